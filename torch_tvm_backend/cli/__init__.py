@@ -1,0 +1,33 @@
+"""The `torch-tvm` command. Nothing here imports torch, so that `--help` answers at once."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from torch_tvm_backend.cli.bench import EXAMPLES as BENCH_EXAMPLES
+from torch_tvm_backend.cli.bench import bench
+from torch_tvm_backend.cli.console import print_error
+from torch_tvm_backend.models.errors import InputError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command(epilog=BENCH_EXAMPLES)(bench)
+
+
+@app.callback(epilog="Example: torch-tvm bench torchvision:resnet18")
+def _commands() -> None:
+    """A TVM backend for torch.compile."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="torch-tvm")
+    except InputError as error:
+        print_error(str(error))
+        sys.exit(2)
