@@ -27,6 +27,8 @@ class Contender:
 
 
 _FROZEN: dict[str, OptionValue] = {"freezing": True, "triton.cudagraphs": True}
+# The extra option changes nothing, but with equal options the two would share code after a graph break.
+_FOLDED: dict[str, OptionValue] = {**_FROZEN, "freezing_discard_parameters": False}
 _MAX_AUTOTUNE: dict[str, OptionValue] = {
     "max_autotune": True,
     "coordinate_descent_tuning": True,
@@ -36,7 +38,7 @@ _PRESETS = {
     preset.name: preset
     for preset in (
         Contender("inductor-frozen", "inductor", _FROZEN),
-        Contender("inductor-folded", "inductor", _FROZEN, freeze_while_tracing=True),
+        Contender("inductor-folded", "inductor", _FOLDED, freeze_while_tracing=True),
         Contender("inductor-max-autotune", "inductor", _MAX_AUTOTUNE),
     )
 }

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -110,7 +110,7 @@ class Heat:
         if self.result.failure or score.status == "crashed":
             return
         options = {name: value for name, value in contender.options.items() if name != "cache_dir"}
-        uncached = Contender(contender.name, contender.backend, options, contender.freeze_while_tracing)
+        uncached = replace(contender, options=options)
         with tempfile.TemporaryDirectory(prefix="torch-tvm-bench-", ignore_cleanup_errors=True) as folder:
             caches = {variable: f"{folder}/{variable.lower()}" for variable in _CACHE_VARIABLES}
             try:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from torch_tvm_backend.bench.ranking import mean_speedup
-from torch_tvm_backend.bench.reports.svg import GRID, INK, MUTED, WIDTH, Drawing, shorten, ticks
+from torch_tvm_backend.bench.reports.svg import GRID, INK, MUTED, PAPER, WIDTH, Drawing, shorten, ticks
 from torch_tvm_backend.bench.reports.tables import figure, throughput
 from torch_tvm_backend.bench.results import ContenderResult, ModelResult, Results
 from torch_tvm_backend.models.parsing import format_shapes
@@ -49,6 +49,8 @@ def speedup_chart(results: Results) -> str:
             if entry.speedup:
                 end = x_of(entry.speedup)
                 drawing.bar(left, y + 1, end - left, pitch - 2, colours[entry.name])
+                if entry.speedup > axis[-1]:  # A gap shows that the bar is cut short.
+                    drawing.line([(end - 18, y + pitch), (end - 12, y)], PAPER, width=4)
             if entry.speedup_interval:
                 low, high = map(x_of, entry.speedup_interval)
                 drawing.line([(low, middle), (high, middle)], INK)

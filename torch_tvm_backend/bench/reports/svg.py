@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch_tvm_backend.bench.reports.tables import printable
 
 WIDTH = 800
+PAPER = "#ffffff"
 INK = "#1f2328"
 MUTED = "#656d76"
 GRID = "#e3e6ea"
@@ -84,7 +85,7 @@ class Drawing:
             [
                 f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" width="{WIDTH}"'
                 f' font-family="system-ui, sans-serif" role="img" aria-label="{escape(self._title)}">',
-                '<rect width="100%" height="100%" fill="#ffffff"/>',
+                f'<rect width="100%" height="100%" fill="{PAPER}"/>',
                 *self._shapes,
                 "</svg>\n",
             ]
