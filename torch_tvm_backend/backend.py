@@ -1,0 +1,63 @@
+"""The torch.compile backend: AOTAutograd in front, one CompiledGraph for each graph that it produces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+from .options import parse_options
+from .requirements import require_tvm
+
+
+def _weight_positions() -> list[int]:
+    context = torch._guards.TracingContext.try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
+def _needs_no_wrapper(inputs: int) -> bool:
+    """Whether AOTAutograd's runtime wrapper would only pass arguments through, at many microseconds a call."""
+    context = torch._guards.TracingContext.try_get()
+    meta = context and context.fw_metadata
+    if not meta or len(meta.input_info) != inputs or torch._C._is_any_autocast_enabled():
+        return False
+    mutates = any(info.mutates_data or info.mutates_metadata for info in meta.input_info)
+    plain_outputs = all(info.output_type.name == "non_alias" and not info.dynamic_dims for info in meta.output_info)
+    return plain_outputs and not (mutates or meta.tokens or meta.num_intermediate_bases or meta.grad_enabled_mutation is not None)
+
+
+def compile_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    chosen = parse_options(options, mode)
+    require_tvm()
+    from .specialize import CompiledGraph
+
+    training = replace(chosen, freeze=False)  # weights change at every step
+    direct: list[CompiledGraph] = []
+    ordinary = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs) and not torch.is_grad_enabled()
+    ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
+
+    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
+        compiled = CompiledGraph(graph, chosen, _weight_positions())
+        outputs = graph.graph.output_node().args[0]
+        metas = [getattr(output, "meta", {}).get("val") for output in outputs]  # type: ignore[union-attr]
+        same_outputs = len(metas) == len(module.graph.output_node().args[0]) and all(isinstance(m, torch.Tensor) for m in metas)  # type: ignore[arg-type]
+        if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
+            direct.append(compiled)
+        return compiled
+
+    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
+        return CompiledGraph(graph, training, _weight_positions())
+
+    def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        compiled = CompiledGraph(graph, training, [])
+        return make_boxed_func(compiled.call_unboxed)
+
+    wrapped = aot_autograd(fw_compiler=forward, bw_compiler=backward, inference_compiler=inference)(module, example_inputs)
+    return direct[0].call_unboxed if direct else wrapped

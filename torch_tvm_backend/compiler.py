@@ -1,0 +1,92 @@
+"""The way through the compiler, for one ATen graph at fixed shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from .dispatch.choose import Choice, Dispatcher
+from .errors import CompileError, warn_once
+from .lowering import Settings, lower
+from .options import Options
+from .passes import optimize
+from .passes.schedule import Schedule, make_schedule
+from .passes.weights import mark_static, split_off_weights
+from .runtime import torch_internals
+from .runtime.executable import Executable
+from .runtime.program import Program
+from .tuning.machine import target_for
+
+log = logging.getLogger(__name__)
+_ATTEMPTS = 4  # each leaves to PyTorch the ops that the one before failed on
+_PRECISIONS = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Compilation:
+    program: Program
+    choices: list[Choice]
+    options: Options
+    seconds: float
+
+
+_observers: list[list[Compilation]] = []
+
+
+@contextlib.contextmanager
+def observe() -> Iterator[list[Compilation]]:
+    """Collects the compilations that happen meanwhile, in any thread."""
+    seen: list[Compilation] = []
+    _observers.append(seen)
+    try:
+        yield seen
+    finally:
+        _observers[:] = [other for other in _observers if other is not seen]
+
+
+def _attempt(module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]) -> Compilation:
+    start, target, on_gpu = time.perf_counter(), target_for(device), device.type == "cuda"
+    switches = torch_internals.tf32_switches() if on_gpu else (False, False)
+    settings = Settings(device, _PRECISIONS.get(options.precision) if target.is_gpu else None, *switches)
+    graph = lower(module, settings, weights, excluded)
+    optimize(graph, target, freeze=options.freeze)
+    dispatcher = Dispatcher(device, target, options.cache_dir, effort=options.tune, freeze=options.freeze, strict=options.strict)
+    choices = dispatcher.run(graph)
+    mark_static(graph)
+    prepare, load = None, dispatcher.kernels.load
+    if options.freeze:
+        early, graph = split_off_weights(graph)
+        prepare = Executable(early, Schedule(early.steps), load, device) if early.steps else None
+    main = Executable(graph, make_schedule(graph, capture=on_gpu and options.cuda_graphs), load, device)
+    return Compilation(Program(main, prepare, strict=options.strict), choices, options, time.perf_counter() - start)
+
+
+def compile_module(module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int]) -> Program | None:
+    """None if the whole graph has to run in PyTorch."""
+    excluded: set[str] = set()
+    for _ in range(_ATTEMPTS):
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+                compilation = _attempt(module, device, options, weights, excluded)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            failure = error if isinstance(error, CompileError) else CompileError.about([], "a whole graph", repr(error))
+            if options.strict:
+                raise failure from (error.__cause__ if failure is error else error)
+            warn_once("compile", f"{failure}\nThat part runs in PyTorch instead.")
+            if not failure.nodes:
+                return None
+            excluded.update(failure.nodes)
+        else:
+            log.info("compiled %d steps for %s in %.1f s", len(compilation.choices), device, compilation.seconds)
+            for seen in _observers:
+                seen.append(compilation)
+            return compilation.program
+    return None

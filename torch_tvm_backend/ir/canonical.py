@@ -1,0 +1,67 @@
+"""A step on fresh buffers, so that equal operations at different places in a model look the same."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, fields, replace
+from typing import Any, Generic, TypeVar
+
+from . import expr as E
+from .steps import Launch, Loop, Step
+from .view import ALIGNMENT, ITEM_SIZES, Buffer, View
+
+StepT = TypeVar("StepT", bound=Step)
+
+
+@dataclass(frozen=True)
+class Canonical(Generic[StepT]):
+    step: StepT
+    sources: list[tuple[Buffer, int]]  # for each fresh buffer in order: the original, and the byte offset into it
+    text: str
+
+
+def buffers_of(step: Step) -> list[Buffer]:
+    return list(dict.fromkeys(view.buffer for view in step.operands() if isinstance(view, View)))
+
+
+def canonical(step: StepT) -> Canonical[StepT]:
+    """A loop's buffers lose their static flags, which change nothing about its kernel."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for view in step.operands():
+        if isinstance(view, View):
+            start = view.offset - view.offset % (ALIGNMENT // view.itemsize)
+            low, high = spans.get(view.buffer, (start, view.end))
+            spans[view.buffer] = min(low, start), max(high, view.end)
+    static = set() if isinstance(step, Loop) else {old for old in spans if old.static}.difference(step.writes())
+    fresh = {old: Buffer(old.dtype, high - low, old in static) for old, (low, high) in spans.items()}
+
+    def move(view: View) -> View:
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+        return View(fresh[view.buffer], view.shape, strides, view.offset - spans[view.buffer][0])
+
+    moved = replace(step.map_views(move), origins=())
+    originals = {new: old for old, new in fresh.items()}
+    numbers = {buffer: number for number, buffer in enumerate(buffers_of(moved))}
+    sources = [(originals[new], spans[originals[new]][0] * ITEM_SIZES[new.dtype]) for new in numbers]
+    return Canonical(moved, sources, _describe(moved, numbers))
+
+
+_launch_forms: weakref.WeakKeyDictionary[Step, Canonical[Step]] = weakref.WeakKeyDictionary()
+
+
+def launch_form(launch: Launch) -> Canonical[Step]:
+    if launch.op not in _launch_forms:
+        _launch_forms[launch.op] = canonical(launch.op)
+    return _launch_forms[launch.op]
+
+
+def _describe(item: Any, numbers: dict[Buffer, int]) -> str:
+    if isinstance(item, View):
+        kind = "w" if item.buffer.static else "b"
+        return f"{kind}{numbers[item.buffer]}:{item.dtype}{list(item.shape)}{list(item.strides)}+{item.offset}"
+    if isinstance(item, E.Expr):
+        return E.describe(item, lambda attr: _describe(attr, numbers))
+    if isinstance(item, Step):
+        parts = (f"{f.name}={_describe(getattr(item, f.name), numbers)}" for f in fields(item) if f.name != "origins")
+        return f"{type(item).__name__}({', '.join(parts)})"
+    return repr(item)

@@ -1,0 +1,148 @@
+"""Changes of a loop's coordinates, and how one view's points map to another's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from . import expr as E
+from .expr import Expr
+from .steps import Loop
+from .view import Shape, View, put, reshape_strides
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """An affine map from new points to old ones: a step along new axis d moves `moves[d] = (old axis, distance)`."""
+
+    shape: Shape
+    moves: tuple[tuple[int, int] | None, ...]
+    origin: Shape
+
+    def carry(self, strides: Sequence[int], offset: int) -> tuple[Shape, int]:
+        new = tuple(0 if move is None else strides[move[0]] * move[1] for move in self.moves)
+        return new, offset + sum(start * stride for start, stride in zip(self.origin, strides, strict=True))
+
+
+def _rewrite_affine(value: Expr, shape: Shape, carry: Callable[[Shape, int], tuple[Shape, int]]) -> Expr:
+    def rule(node: Expr) -> Expr:
+        if node.op == "index":
+            strides, offset = carry(*node.attr)
+            return E.index([t if n > 1 else 0 for n, t in zip(shape, strides, strict=True)], offset, node.dtype)
+        if node.op != "load":
+            return node
+        view, old = node.attr, E.point_strides(node)
+        strides, offset = carry(old, view.offset)
+        moved = View(view.buffer, shape + view.shape[len(old) :], strides + view.strides[len(old) :], offset)
+        return E.load(moved, node.args[1:], node.args[0].attr if node.args else 0)
+
+    return E.rewrite(value, rule)
+
+
+def remap_value(value: Expr, mapping: Mapping) -> Expr:
+    return _rewrite_affine(value, mapping.shape, mapping.carry)
+
+
+def remap(loop: Loop, mapping: Mapping) -> Loop:
+    out = View(loop.out.buffer, mapping.shape, *mapping.carry(loop.out.strides, loop.out.offset))
+    reduced = tuple(d for d, move in enumerate(mapping.moves) if move and move[0] in loop.reduced)
+    return replace(loop, out=out, value=remap_value(loop.value, mapping), reduced=reduced)
+
+
+def permute(loop: Loop, *axes: int) -> Loop:
+    """Reorder the axes. One that is left out is fixed at 0."""
+    shape = tuple(loop.shape[d] for d in axes)
+    return remap(loop, Mapping(shape, tuple((d, 1) for d in axes), (0,) * loop.out.rank))
+
+
+def narrow(loop: Loop, axis: int, start: int, length: int, step: int = 1) -> Loop:
+    moves = tuple((d, step if d == axis else 1) for d in range(loop.out.rank))
+    return remap(loop, Mapping(put(loop.shape, axis, length), moves, put((0,) * loop.out.rank, axis, start)))
+
+
+def _all_strides(loop: Loop) -> set[Shape]:
+    leaves = (node for node in E.walk(loop.value) if node.op in ("index", "load"))
+    return {loop.out.strides, *map(E.point_strides, leaves)}
+
+
+def reshape(loop: Loop, shape: Sequence[int]) -> Loop | None:
+    """The same loop over another shape, or None if some access is not affine in it. Reduced axes are forgotten."""
+    reshaped = {old: reshape_strides(loop.shape, old, shape) for old in _all_strides(loop)}
+    table = {old: new for old, new in reshaped.items() if new is not None}
+    if len(table) < len(reshaped):
+        return None
+    out = replace(loop.out, shape=tuple(shape), strides=table[loop.out.strides])
+    value = _rewrite_affine(loop.value, tuple(shape), lambda strides, offset: (table[strides], offset))
+    return replace(loop, out=out, value=value, reduced=())
+
+
+def split(loop: Loop, axis: int, outer: int, inner: int) -> Loop:
+    moves = [(d, 1) for d in range(loop.out.rank)]
+    moves.insert(axis, (axis, inner))
+    shape = (*loop.shape[:axis], outer, inner, *loop.shape[axis + 1 :])
+    return remap(loop, Mapping(shape, tuple(moves), (0,) * loop.out.rank))
+
+
+def largest_load(loop: Loop) -> View | None:
+    return max((node.attr for node in E.loads(loop.value)), key=lambda view: view.distinct, default=None)
+
+
+def contiguous_axis(loop: Loop) -> int:
+    """The axis along which the largest operand is read in order."""
+    source = largest_load(loop) or loop.out
+    return next((d for d in reversed(range(loop.out.rank)) if source.strides[d] == 1), loop.out.rank - 1)
+
+
+def simplify(loop: Loop) -> Loop:
+    """Fewest axes, in the output's memory order, with the reduced ones last."""
+    source = largest_load(loop) or loop.out
+    axes = [d for d in range(loop.out.rank) if loop.shape[d] > 1]
+    kept = sorted((d for d in axes if d not in loop.reduced), key=lambda d: -loop.out.strides[d])
+    reduced = sorted((d for d in axes if d in loop.reduced), key=lambda d: -source.strides[d])
+    accesses = _all_strides(loop)
+    runs: list[tuple[int, int]] = []  # (innermost old axis, size)
+    for axis in kept + reduced:
+        size = loop.shape[axis]
+        if runs and (runs[-1][0] in reduced) == (axis in reduced):
+            outer = runs[-1][0]
+            if all(strides[outer] == strides[axis] * size for strides in accesses):
+                size *= runs.pop()[1]
+        runs.append((axis, size))
+    shape, moves = tuple(size for _, size in runs), tuple((axis, 1) for axis, _ in runs)
+    simple = remap(loop, Mapping(shape or (1,), moves or (None,), (0,) * loop.out.rank))
+    if reduced or not loop.reduced:
+        return simple
+    return replace(simple, value=E.rewrite(simple.value, lambda n: n.args[0] if n.op in E.REDUCTIONS else n))
+
+
+def locate(access: View, layout: View) -> Mapping | None:
+    """Map each point of `access` to the point of the dense `layout` that has the same address."""
+    axes = [d for d in layout.order() if layout.shape[d] > 1 and layout.strides[d]]
+    origin, rest = [0] * layout.rank, access.offset - layout.offset
+    for axis in axes:
+        origin[axis], rest = divmod(rest, layout.strides[axis])
+    reach = list(origin)
+    moves: list[tuple[int, int] | None] = []
+    for size, stride in zip(access.shape, access.strides, strict=True):
+        if size == 1 or stride == 0:
+            moves.append(None)
+            continue
+        along = next((d for d in axes if layout.strides[d] <= stride), None)
+        if along is None or stride % layout.strides[along]:
+            return None
+        distance = stride // layout.strides[along]
+        moves.append((along, distance))
+        reach[along] += distance * (size - 1)
+    if rest or any(last >= size for last, size in zip(reach, layout.shape, strict=True)):
+        return None
+    return Mapping(access.shape, tuple(moves), tuple(origin))
+
+
+def find_split(access: View, layout: View) -> tuple[int, int] | None:
+    """An (axis, inner size) at which to split `access`, where one of its axes runs across several of `layout`."""
+    for axis, (size, stride) in enumerate(zip(access.shape, access.strides, strict=True)):
+        for length, boundary in zip(layout.shape, layout.strides, strict=True):
+            crosses = length > 1 and 0 < stride < boundary < stride * size
+            if crosses and boundary % stride == 0 and size % (boundary // stride) == 0:
+                return axis, boundary // stride
+    return None

@@ -1,0 +1,206 @@
+"""The operations of a graph. Each writes buffers that no other step writes, or a disjoint part of one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Self
+
+from . import expr as E
+from .expr import Expr
+from .view import Opaque, Shape, Value, View
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a step came from in the user's program."""
+
+    node: str  # its name in the ATen graph
+    op: str
+    module: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    origins: tuple[Origin, ...] = field(default=(), kw_only=True)
+
+    def outputs(self) -> list[View | Opaque]:
+        raise NotImplementedError
+
+    def operands(self) -> list[View | Opaque]:
+        """Everything that the step mentions, outputs included."""
+        found: list[View | Opaque] = []
+        _collect(self, found)
+        return found
+
+    def inputs(self) -> list[View | Opaque]:
+        found = self.operands()
+        for output in self.outputs():
+            found.remove(output)
+        return found
+
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(map(value_of, self.inputs())))
+
+    def writes(self) -> list[Value]:
+        return list(dict.fromkeys(map(value_of, self.outputs())))
+
+    def map_views(self, change: Callable[[View], View]) -> Self:
+        return _map_views(self, change)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Step):
+    """out[point] = value(point). A value that is the same all along the reduced axes is stored with stride 0."""
+
+    out: View
+    value: Expr
+    reduced: Shape = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.out.shape
+
+    @property
+    def is_copy(self) -> bool:
+        value = self.value
+        return value.op == "load" and not value.args and value.attr.dtype == self.out.dtype and not self.reduced
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.out]
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Step):
+    """Sums of products. The epilogue turns each sum, E.ACCUMULATOR, into what is stored."""
+
+    x: View
+    weight: View
+    epilogue: Loop
+    tf32: bool  # whether float32 operands may be rounded to TF32
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.epilogue.out]
+
+    @property
+    def depth(self) -> int:
+        """The number of products in one sum."""
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.epilogue.out.numel * self.depth
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Contraction):
+    """x (batch, m, k) times weight (batch, k, n)."""
+
+    @property
+    def depth(self) -> int:
+        return self.x.shape[2]
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Contraction):
+    """A 2-d convolution, with PyTorch's axis order. It is deformable if it has offsets."""
+
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+    transposed: bool = False
+    offsets: View | None = None
+    mask: View | None = None
+
+    @property
+    def depth(self) -> int:
+        taps = math.prod(self.weight.shape[2:])
+        return max(1, self.x.shape[1] // self.groups * taps // (math.prod(self.stride) if self.transposed else 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(Step):
+    """The leading entries of each row of x in stable sorted order. NaN is the largest value."""
+
+    x: View
+    values: View
+    indices: View
+    descending: bool
+    stable: bool
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.values, self.indices]
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Step):
+    """A call into PyTorch. Views and opaque values may stand anywhere in the arguments.
+
+    PyTorch allocates the results. They line up with the flattened return value; None marks an unused one.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    results: tuple[View | Opaque | None, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    fallback_reason: str = ""  # empty for a library kernel that was chosen on merit
+    capturable: bool = True
+    pure: bool = True
+    any_strides: bool = False  # whether the arguments may be moved to other row strides
+
+    def outputs(self) -> list[View | Opaque]:
+        return [result for result in self.results if result is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Step):
+    """One TVM kernel: `generate(op, config, target)` writes its code."""
+
+    name: str
+    generate: Callable[..., Any]
+    op: Step
+    config: dict[str, Any]
+
+    def outputs(self) -> list[View | Opaque]:
+        return self.op.outputs()
+
+
+def value_of(operand: View | Opaque) -> Value:
+    return operand.buffer if isinstance(operand, View) else operand
+
+
+def copy(source: View, destination: View) -> Loop:
+    return Loop(destination, E.load(source))
+
+
+def _collect(item: Any, found: list[View | Opaque]) -> None:
+    if isinstance(item, View | Opaque):
+        found.append(item)
+    elif isinstance(item, Expr):
+        found.extend(node.attr for node in E.loads(item))
+    elif isinstance(item, Step):
+        _collect([getattr(item, f.name) for f in fields(item) if f.name != "origins"], found)
+    elif isinstance(item, list | tuple | dict):
+        for part in item.values() if isinstance(item, dict) else item:
+            _collect(part, found)
+
+
+def _map_views(item: Any, change: Callable[[View], View]) -> Any:
+    if isinstance(item, View):
+        return change(item)
+    if isinstance(item, Expr):
+        return E.rewrite(item, lambda n: Expr("load", n.dtype, n.args, change(n.attr)) if n.op == "load" else n)
+    if isinstance(item, Step) and is_dataclass(item):
+        parts = {f.name: _map_views(getattr(item, f.name), change) for f in fields(item) if f.name != "origins"}
+        return replace(item, **parts)
+    if isinstance(item, dict):
+        return {key: _map_views(part, change) for key, part in item.items()}
+    if isinstance(item, list | tuple):
+        return (list if isinstance(item, list) else tuple)(_map_views(part, change) for part in item)
+    return item

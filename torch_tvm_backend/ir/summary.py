@@ -1,0 +1,38 @@
+"""A step in one short line, for people."""
+
+from collections.abc import Sequence
+
+from . import expr as E
+from .steps import Call, Contraction, Conv, Loop, Sort, Step
+from .view import View
+
+_PLUMBING = {"const", "index", "load", "accumulator", "cast", "round_to", "checked"}
+
+
+def _size(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _arithmetic(loop: Loop) -> str:
+    return ",".join(dict.fromkeys(node.op for node in E.walk(loop.value) if node.op not in _PLUMBING))
+
+
+def _conv(conv: Conv) -> str:
+    kind = "deform_conv" if conv.offsets else "conv_transpose" if conv.transposed else "conv"
+    settings = {"stride": (conv.stride, (1, 1)), "pad": (conv.padding, (0, 0)), "dilation": (conv.dilation, (1, 1))}
+    extras = [f" {name}={_size(value)}" for name, (value, usual) in settings.items() if value != usual]
+    return f"{kind} {{}}{''.join(extras)}" + (f" groups={conv.groups}" if conv.groups > 1 else "")
+
+
+def summarize(step: Step) -> str:
+    if isinstance(step, Contraction):
+        operands = f"{'tf32' if step.tf32 else step.x.dtype} {_size(step.x.shape)} * {_size(step.weight.shape)}"
+        text = (_conv(step) if isinstance(step, Conv) else "matmul {}").format(operands)
+        return f"{text} [{_arithmetic(step.epilogue)}]".removesuffix(" []")
+    if isinstance(step, Loop):
+        return f"{'reduce' if step.reduced else 'loop'} {step.out.dtype} {_size(step.shape)} [{_arithmetic(step) or 'copy'}]"
+    if isinstance(step, Sort):
+        return f"sort {step.x.dtype} {_size(step.x.shape)} first={step.values.shape[1]}"
+    views = [operand for operand in step.inputs() if isinstance(operand, View)]
+    name = step.name if isinstance(step, Call) else type(step).__name__
+    return " ".join([name, *(f"{view.dtype} {_size(view.shape)}" for view in views[:3])])

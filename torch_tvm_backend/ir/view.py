@@ -1,0 +1,198 @@
+"""Memory: buffers, and strided views of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+Shape = tuple[int, ...]
+
+ITEM_SIZES = {
+    "bool": 1,
+    "uint8": 1,
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+}
+HALF_TYPES = ("float16", "bfloat16")
+FLOAT_TYPES = (*HALF_TYPES, "float32")
+ALIGNMENT = 16  # bytes; kernels may assume that every buffer starts on such a boundary
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat array. A static one holds a weight, or something computed from weights alone."""
+
+    dtype: str
+    size: int
+    static: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_SIZES[self.dtype]
+
+
+@dataclass(eq=False)
+class Opaque:
+    """A value that only PyTorch handles: a scalar, or a tensor of another dtype, device or of unknown size."""
+
+    static: bool = False
+
+
+Value = Buffer | Opaque
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def dtype(self) -> str:
+        return self.buffer.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return ITEM_SIZES[self.dtype]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def distinct(self) -> int:
+        """The number of elements, not counting repeats made by broadcasting."""
+        return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+    @property
+    def end(self) -> int:
+        """One past the last element touched."""
+        return self.offset + extent(self.shape, self.strides)
+
+    @property
+    def covers_buffer(self) -> bool:
+        """Whether it reaches each element of the buffer once, broadcasting aside."""
+        expected = 1
+        for stride, size in sorted((t, n) for n, t in zip(self.shape, self.strides, strict=True) if n > 1 and t):
+            if stride != expected:
+                return False
+            expected *= size
+        return self.offset == 0 and expected == self.buffer.size
+
+    def without_repeats(self) -> View:
+        return replace(self, shape=tuple(n if t else 1 for n, t in zip(self.shape, self.strides, strict=True)))
+
+    def has_strides(self, strides: Sequence[int]) -> bool:
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, strides, strict=True))
+
+    def rows_are_aligned(self) -> bool:
+        """Whether the last axis is contiguous and each row starts on an ALIGNMENT boundary."""
+        starts = [self.offset, *(t for n, t in zip(self.shape[:-1], self.strides[:-1], strict=True) if n > 1)]
+        contiguous = self.shape[-1] == 1 or self.strides[-1] == 1
+        return contiguous and all(start * self.itemsize % ALIGNMENT == 0 for start in starts)
+
+    def order(self) -> Shape:
+        """Axes from the outermost in memory to the innermost."""
+        return tuple(sorted(range(self.rank), key=lambda d: -self.strides[d]))
+
+    def permute(self, *axes: int) -> View:
+        return replace(self, shape=tuple(self.shape[d] for d in axes), strides=tuple(self.strides[d] for d in axes))
+
+    def expand(self, shape: Sequence[int]) -> View:
+        new = len(shape) - self.rank
+        strides = (0,) * new + tuple(t if n > 1 else 0 for n, t in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=tuple(shape), strides=strides)
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> View:
+        stride = self.strides[axis]
+        shape, strides = put(self.shape, axis, length), put(self.strides, axis, stride * step)
+        return View(self.buffer, shape, strides, self.offset + start * stride)
+
+    def unsqueeze(self, axis: int) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+    def select(self, axis: int, position: int) -> View:
+        rest = [d for d in range(self.rank) if d != axis]
+        return self.narrow(axis, position, 1).permute(*rest)
+
+    def split(self, axis: int, *sizes: int) -> View:
+        strides = tuple(step * self.strides[axis] for step in dense_strides(sizes))
+        return replace(
+            self,
+            shape=self.shape[:axis] + sizes + self.shape[axis + 1 :],
+            strides=self.strides[:axis] + strides + self.strides[axis + 1 :],
+        )
+
+    def reshape(self, shape: Sequence[int]) -> View | None:
+        """The same elements in another shape, or None if strides cannot express that."""
+        strides = reshape_strides(self.shape, self.strides, shape)
+        return None if strides is None else replace(self, shape=tuple(shape), strides=strides)
+
+
+def put(values: Sequence[int], axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * max(stride, 0) for size, stride in zip(shape, strides, strict=True))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def reshape_strides(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> Shape | None:
+    pending = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+    result, size, stride = [], 1, 0
+    for wanted in reversed(new_shape):
+        while size % wanted:
+            outer_size, outer_stride = pending.pop()
+            if size == 1:
+                stride = outer_stride
+            elif outer_stride != stride * size:
+                return None
+            size *= outer_size
+        result.append(stride if wanted > 1 else 0)
+        size, stride = size // wanted, stride * wanted
+    return tuple(reversed(result))
+
+
+def allocate(dtype: str, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+    """A dense view of a new buffer."""
+    return allocate_strided(dtype, shape, dense_strides(shape, order))
+
+
+def allocate_strided(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> View:
+    return View(Buffer(dtype, extent(shape, strides)), tuple(shape), tuple(strides))
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

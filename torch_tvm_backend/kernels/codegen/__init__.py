@@ -1,0 +1,1 @@
+"""Writing kernels in TIRx, and compiling them."""

@@ -1,0 +1,257 @@
+"""Builds a TIRx function statement by statement. It is many times faster than parsing TVMScript."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...ir.canonical import buffers_of
+from ...ir.steps import Step
+from ...ir.view import Buffer, round_up
+
+Tir = Any  # a TIRx expression, or a Python int where one is known at compile time
+UNKNOWN_SIZE = 2**30  # arrays are addressed by hand, so a declared size only has to be plausible
+
+
+def pointer(dtype: str = "uint8") -> Tir:
+    return ir.PointerType(ir.PrimType(dtype), "global")
+
+
+def type_of(value: Tir) -> str:
+    return str(value.ty.dtype)
+
+
+def convert(value: Tir, dtype: str) -> Tir:
+    if isinstance(value, int):
+        return tirx.const(value, dtype)
+    return value if type_of(value) == dtype else tirx.Cast(dtype, value)
+
+
+def div(a: Tir, b: int) -> Tir:
+    """a // b for a >= 0, without floor division's care for signs."""
+    if isinstance(a, int):
+        return a // b
+    return a >> (b.bit_length() - 1) if b & (b - 1) == 0 and b > 1 else tirx.truncdiv(a, b)
+
+
+def mod(a: Tir, b: int) -> Tir:
+    if isinstance(a, int) or b == 1:
+        return a % b if isinstance(a, int) else 0
+    return a & (b - 1) if b & (b - 1) == 0 else tirx.truncmod(a, b)
+
+
+def every(*conditions: Tir) -> Tir:
+    """The conjunction, where Python's True stands for a condition known to hold."""
+    result: Tir = True
+    for condition in conditions:
+        if condition is not True:
+            result = condition if result is True else tirx.And(result, condition)
+    return result
+
+
+def select(condition: Tir, yes: Tir, no: Tir) -> Tir:
+    if condition is True:
+        return yes
+    dtype = next((type_of(v) for v in (yes, no) if not isinstance(v, int)), "int32")
+    return tirx.Select(condition, convert(yes, dtype), convert(no, dtype))
+
+
+def equal(a: Tir, b: Tir) -> Tir:
+    return tirx.EQ(convert(a, "int32"), convert(b, "int32"))
+
+
+def within(value: Tir, size: int) -> Tir:
+    """0 <= value < size, as one unsigned comparison."""
+    if isinstance(value, int):
+        return True if 0 <= value < size else tirx.const(False, "bool")
+    unsigned = "uint64" if type_of(value) == "int64" else "uint32"
+    return tirx.Cast(unsigned, value) < tirx.const(size, unsigned)
+
+
+def lane(vector: Tir, number: int) -> Tir:
+    return tirx.Shuffle([vector], [number]) if "x" in type_of(vector) else vector
+
+
+def pack(values: Sequence[Tir]) -> Tir:
+    return tirx.Shuffle(list(values), list(range(len(values)))) if len(values) > 1 else values[0]
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return f"{dtype}x{lanes}" if lanes > 1 else dtype
+
+
+def extern(dtype: str, name: str, *args: Tir) -> Tir:
+    return tirx.call_extern(dtype, name, *args)
+
+
+class Memory:
+    """Untyped memory, indexed in units of whichever type is asked for."""
+
+    def __init__(self, code: Code, data: Tir, scope: str) -> None:
+        self._code, self.data, self._scope = code, data, scope
+        self._typed: dict[str, Tir] = {}
+
+    def typed(self, dtype: str) -> Tir:
+        if dtype not in self._typed:
+            array = tirx.decl_buffer((UNKNOWN_SIZE,), dtype, "data", scope=self._scope, data_alignment=1, layout=None)
+            self._code.declarations.append(tirx.DeclBuffer(array, data=self.data))
+            self._typed[dtype] = array
+        return self._typed[dtype]
+
+    def load(self, dtype: str, position: Tir) -> Tir:
+        return self.typed(dtype)[position]
+
+    def address(self, dtype: str, position: Tir) -> Tir:
+        return tirx.address_of(self.load(dtype, position))
+
+    def store(self, dtype: str, position: Tir, value: Tir) -> None:
+        self._code.store(self.typed(dtype), position, value)
+
+
+class Code:
+    """One kernel under construction. Its parameters are the buffers of `op`, in order."""
+
+    def __init__(self, op: Step) -> None:
+        buffers = buffers_of(op)
+        self.declarations: list[Tir] = []
+        self.memory = {b: Memory(self, tirx.Var(f"p{n}", pointer()), "global") for n, b in enumerate(buffers)}
+        largest = max(max(b.size for b in buffers), max(getattr(view, "numel", 0) for view in op.outputs()))
+        self.index_type = "int64" if largest >= 2**30 else "int32"
+        self._block: list[Tir] = []
+        self._known: ChainMap[Hashable, Any] = ChainMap()
+        self._names = 0
+
+    def variable(self, name: str, dtype: Any) -> Tir:
+        self._names += 1
+        return tirx.Var(f"{name}{self._names}", dtype)
+
+    def let(self, value: Tir, name: str = "v") -> Tir:
+        if isinstance(value, int | tirx.Var):
+            return value
+        if isinstance(value, tirx.IntImm) and type_of(value) == "int32":
+            return int(value)
+        variable = self.variable(name, value.ty)
+        self._block.append(tirx.Bind(variable, value))
+        return variable
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` gave for this key earlier in an enclosing block, else its result now."""
+        for scope in self._known.maps:
+            if key in scope:
+                return scope[key]
+        result = self._known[key] = make()
+        return result
+
+    def unravel(self, flat: Tir, shape: Sequence[int]) -> list[Tir]:
+        """Row-major coordinates. The first is not reduced modulo its size."""
+        coordinates: list[Tir] = []
+        first = next((axis for axis, size in enumerate(shape) if size > 1), len(shape))
+        for axis in reversed(range(len(shape))):
+            if shape[axis] == 1:
+                coordinates.append(0)
+            elif axis == first:
+                coordinates.append(self.let(flat, "i"))
+            else:
+                flat = self.let(flat, "i")
+                coordinates.append(self.let(mod(flat, shape[axis]), "i"))
+                flat = div(flat, shape[axis])
+        return coordinates[::-1]
+
+    def registers(self, dtype: str, count: int, name: str = "r") -> Tir:
+        self._names += 1
+        array = tirx.decl_buffer((count,), dtype, f"{name}{self._names}", scope="local", layout=None)
+        self._block.append(tirx.AllocBuffer(array))
+        return array
+
+    def store(self, array: Tir, position: Tir, value: Tir) -> None:
+        position = tirx.const(position, "int32") if isinstance(position, int) else position
+        value = tirx.const(value, str(array.dtype)) if isinstance(value, int | float) else value
+        self._block.append(tirx.BufferStore(array, value, [position]))
+
+    def call(self, name: str, *args: Tir) -> None:
+        self._block.append(tirx.Evaluate(extern("int32", name, *args)))
+
+    @contextmanager
+    def _nested(self, wrap: Callable[[Tir], Tir]) -> Iterator[None]:
+        outer, self._block, self._known = self._block, [], self._known.new_child()
+        yield
+        body, self._block, self._known = sequence(self._block), outer, self._known.parents
+        outer.append(wrap(body))
+
+    @contextmanager
+    def loop(self, count: Tir, kind: str = "serial", dtype: str = "int32") -> Iterator[Tir]:
+        """kind is "serial", "unrolled" or "parallel"."""
+        if isinstance(count, int) and count == 1:
+            yield 0
+            return
+        counter, how = self.variable("k", dtype), tirx.ForKind[kind.upper()]
+        with self._nested(lambda body: tirx.For(counter, convert(0, dtype), convert(count, dtype), how, body)):
+            yield counter
+
+    @contextmanager
+    def when(self, condition: Tir) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        with self._nested(lambda body: tirx.IfThenElse(condition, body, None)):
+            yield
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        branch = self._block.pop()
+        with self._nested(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body)):
+            yield
+
+    def body(self) -> Tir:
+        return sequence(self.declarations + self._block)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A descriptor for the tensor memory accelerator. Axes run from the innermost outwards."""
+
+    handle: Tir
+    buffer: Buffer
+    byte_offset: int
+    shape: Sequence[int]
+    byte_strides: Sequence[int]  # of every axis but the first
+    box: Sequence[int]
+    steps: Sequence[int]
+    swizzle_bytes: int
+
+
+class GpuCode(Code):
+    def __init__(self, op: Step, blocks: int, threads: int, *, cluster: int = 1, min_blocks: int = 0) -> None:
+        super().__init__(op)
+        self.blocks, self.threads, self.cluster, self.min_blocks = blocks, threads, cluster, min_blocks
+        self.block, self.thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
+        self.tensor_maps: list[TensorMap] = []
+        self.shared_bytes = 0
+        pool = tirx.decl_buffer((0,), "uint8", "shared", scope="shared.dyn", data_alignment=1024, layout=None)
+        self.declarations.append(tirx.AllocBuffer(pool))
+        self.shared = Memory(self, pool.data, "shared.dyn")
+
+    def reserve_shared(self, size: int, alignment: int = 16) -> int:
+        """The byte offset of a new region of shared memory."""
+        start = round_up(self.shared_bytes, alignment)
+        self.shared_bytes = start + size
+        return start
+
+    def shared_address(self) -> Tir:
+        """Where shared memory starts, as PTX instructions address it."""
+        return self.let(extern("int32", "shared_address", self.shared.address("uint8", 0)), "shared_base")
+
+    def follow_predecessors(self) -> None:
+        """Every kernel may start before the previous one ends, so this must precede any use of global memory."""
+        self.call("follow_predecessors")
+
+
+def sequence(statements: list[Tir]) -> Tir:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)

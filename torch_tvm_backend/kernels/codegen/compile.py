@@ -1,0 +1,146 @@
+"""From kernel code to a TVM module whose `main` takes a base address and a byte offset for each buffer.
+
+Only TVM's lowering passes run. Its simplifiers are slow on unrolled code, and do not preserve NaN.
+"""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import ir, tirx
+
+from ...errors import ToolchainError
+from ...ir.target import Target
+from . import nvrtc
+from .code import Code, GpuCode, TensorMap, Tir, pointer, sequence
+
+_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+_callback_lock = threading.Lock()
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_TFLOAT32 = 11  # as this tensor-map type, float32 is rounded to TF32 in transit; wgmma alone would truncate it
+_L2_PROMOTION_128 = 2
+
+
+def c_compiler() -> str | None:
+    return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
+
+
+def link(path: str, sources: Sequence[str], *flags: str) -> None:
+    compiler = c_compiler()
+    if compiler is None:
+        raise ToolchainError("no C compiler (cc, gcc or clang) is on the PATH")
+    done = subprocess.run([compiler, "-shared", "-fPIC", *flags, "-o", path, *sources], capture_output=True, text=True)
+    if done.returncode:
+        raise ToolchainError(f"{compiler} failed: {done.stderr[-2000:]}")
+
+
+def _addresses(code: Code) -> tuple[list[Tir], dict[Any, Tir]]:
+    pairs = [(tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64")) for n in range(len(code.memory))]
+    sums = {buffer: base + offset for buffer, (base, offset) in zip(code.memory, pairs, strict=True)}
+    return [variable for pair in pairs for variable in pair], sums
+
+
+def _as_pointer(address: Tir) -> Tir:
+    return tirx.reinterpret(pointer(), tirx.Cast("uint64", address))
+
+
+def _encode(tensor_map: TensorMap, address: Tir) -> list[Tir]:
+    dtype = tensor_map.buffer.dtype
+    strides = [tirx.const(stride, "int64") for stride in tensor_map.byte_strides]
+    arguments = [tensor_map.handle, dtype, len(tensor_map.shape), _as_pointer(address + tensor_map.byte_offset)]
+    arguments += [*tensor_map.shape, *strides, *tensor_map.box, *tensor_map.steps]
+    arguments += [0, _SWIZZLES[tensor_map.swizzle_bytes], _L2_PROMOTION_128, 0]
+    arguments += [_TFLOAT32] if dtype == "float32" else []
+    return [
+        tirx.Bind(tensor_map.handle, tirx.tvm_stack_alloca("tensormap", 1)),
+        tirx.Evaluate(tirx.call_packed("runtime.cuTensorMapEncodeTiled", *arguments)),
+    ]
+
+
+def _launch_parameters(code: GpuCode, target: Target) -> dict[str, int | None]:
+    parameters: dict[str, int | None] = {"clusterCtaIdx.x": code.cluster} if code.cluster > 1 else {}
+    parameters |= {"blockIdx.x": code.blocks, "threadIdx.x": code.threads}
+    if target.capability >= 90:
+        parameters["tirx.use_programtic_dependent_launch"] = None
+    return parameters | {"tirx.use_dyn_shared_memory": code.shared_bytes}
+
+
+def _cuda_target(target: Target) -> Any:
+    return tvm.target.Target({"kind": "cuda", "arch": target.arch}, host="llvm")
+
+
+def device_function(code: GpuCode, name: str, target: Target) -> Any:
+    if code.shared_bytes > target.shared_memory:
+        raise ToolchainError(f"{name} needs {code.shared_bytes} bytes of shared memory")
+    body = code.body()
+    for variable, tag, count in ((code.thread, "threadIdx.x", code.threads), (code.block, "blockIdx.x", code.blocks)):
+        axis = tirx.IterVar(ir.Range(0, count), variable, tirx.IterVar.ThreadIndex, tag)
+        body = tirx.AttrStmt(axis, "thread_extent", tirx.const(count, "int32"), body)
+    attributes = {
+        "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH),
+        "global_symbol": name,
+        "target": _cuda_target(target),
+        "tirx.kernel_launch_params": list(_launch_parameters(code, target)),
+    }
+    if code.min_blocks:
+        attributes["tirx.launch_bounds_min_blocks_per_sm"] = code.min_blocks
+    parameters = [memory.data for memory in code.memory.values()] + [each.handle for each in code.tensor_maps]
+    return tirx.PrimFunc(parameters, body).with_attr(attributes)
+
+
+def host_function(code: Code, name: str, target: Target) -> Any:
+    parameters, addresses = _addresses(code)
+    if isinstance(code, GpuCode):
+        body = [statement for each in code.tensor_maps for statement in _encode(each, addresses[each.buffer])]
+        arguments = [*map(_as_pointer, addresses.values()), *(each.handle for each in code.tensor_maps)]
+        sizes = [size for size in _launch_parameters(code, target).values() if size is not None]
+        body.append(tirx.Evaluate(tirx.call_packed(name, *arguments, *sizes)))
+    else:
+        body = [tirx.Bind(memory.data, _as_pointer(addresses[buffer])) for buffer, memory in code.memory.items()]
+        body.append(code.body())
+    return tirx.PrimFunc(parameters, sequence(body)).with_attr("global_symbol", "main")
+
+
+@contextmanager
+def _compiling_with_nvrtc(arch: str) -> Iterator[None]:
+    with _callback_lock:
+        original = tvm.get_global_func(_COMPILE_CALLBACK)
+        tvm.register_global_func(_COMPILE_CALLBACK, lambda code: bytearray(nvrtc.compile_cubin(code, arch)), True)
+        try:
+            yield
+        finally:
+            tvm.register_global_func(_COMPILE_CALLBACK, original, True)
+
+
+def device_module(code: GpuCode, name: str, target: Target) -> Any:
+    """Without a CUDA driver the module holds source only."""
+    module = tirx.transform.LowerIntrin()(tvm.IRModule({name: device_function(code, name, target)}))
+    with _compiling_with_nvrtc(target.arch):
+        return tvm.get_global_func("target.build.cuda")(module, _cuda_target(target))
+
+
+def host_module(code: Code, name: str, target: Target) -> Any:
+    llvm = tvm.target.Target({"kind": "llvm"} if target.is_gpu else {"kind": "llvm", "mcpu": target.arch})
+    passes = tirx.transform
+    module = passes.BindTarget(llvm.with_host(llvm))(tvm.IRModule({"main": host_function(code, name, target)}))
+    for lower in (passes.MakePackedAPI(), passes.LowerTVMBuiltin(), passes.LowerIntrin()):
+        module = lower(module)
+    return tvm.get_global_func("target.build.llvm")(module, llvm)
+
+
+def build_module(code: Code, name: str, target: Target) -> Any:
+    module = host_module(code, name, target)
+    if isinstance(code, GpuCode):
+        module.import_module(device_module(code, name, target))
+    return module
+
+
+def export(module: Any, path: Path) -> None:
+    module.export_library(str(path), fcompile=lambda output, objects: link(output, objects, "-lm"))

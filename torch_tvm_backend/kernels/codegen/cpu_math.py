@@ -1,0 +1,56 @@
+"""exp, tanh and erf as plain arithmetic, because the C library's take one element at a time."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...ir import expr as E
+from ...ir.expr import Expr
+
+_LN2_HEAD = 355 / 512  # few enough bits that its product with an exponent is exact
+_TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075)
+_ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10))
+_ERF_SERIES_END, _ERF_IS_ONE = 0.9, 4.0
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = E.const(coefficients[-1], "float32")
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def _exp(x: Expr) -> Expr:
+    x = E.clamp(x, -104.0, 89.0)
+    exponent = E.apply("nearbyint", E.where(E.apply("eq", x, x), x, 0.0) * (1 / math.log(2)))
+    rest = x - exponent * _LN2_HEAD - exponent * (math.log(2) - _LN2_HEAD)
+    half = E.apply("floor", exponent * 0.5)  # two factors reach subnormal results and infinity
+    series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    return series * E.apply("power_of_two", half) * E.apply("power_of_two", exponent - half)
+
+
+def _tanh(x: Expr) -> Expr:
+    size = E.apply("abs", x)
+    far = 1.0 - 2.0 / (_exp(size * 2.0) + 1.0)
+    return E.where(size < 0.4, x * _polynomial(x * x, _TANH_SERIES), E.where(x < 0.0, -far, far))
+
+
+@functools.cache
+def _log_erfc_fit() -> list[float]:
+    """Coefficients in x - 1, weighted by how much an error moves erf."""
+    points = np.linspace(_ERF_SERIES_END, _ERF_IS_ONE, 400)
+    tails = np.array([math.erfc(point) for point in points])
+    return np.polynomial.polynomial.polyfit(points - 1, np.log(tails), 7, w=tails).round(10).tolist()
+
+
+def _erf(x: Expr) -> Expr:
+    size = E.apply("min", E.apply("abs", x), _ERF_IS_ONE)
+    far = 1.0 - _exp(_polynomial(size - 1.0, _log_erfc_fit()))
+    return E.where(size < _ERF_SERIES_END, x * _polynomial(x * x, _ERF_SERIES), E.where(x < 0.0, -far, far))
+
+
+def expand_math(value: Expr) -> Expr:
+    rules = {"exp": _exp, "tanh": _tanh, "erf": _erf}
+    return E.rewrite(value, lambda node: rules[node.op](node.args[0]) if node.op in rules else node)

@@ -1,0 +1,141 @@
+// What generated kernels call. It replaces TVM's preamble and includes nothing, so that NVRTC needs no headers.
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
+#define CUDART_INF_F __int_as_float(0x7f800000)
+#define CUDART_NAN_F __int_as_float(0x7fffffff)
+#define HELPER static __device__ __forceinline__
+
+// Numbers
+
+HELPER float low_float16(uint w) { float f; asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l;}" : "=f"(f) : "r"(w)); return f; }
+HELPER float high_float16(uint w) { float f; asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, h;}" : "=f"(f) : "r"(w)); return f; }
+HELPER float low_bfloat16(uint w) { return __uint_as_float(w << 16); }
+HELPER float high_bfloat16(uint w) { return __uint_as_float(w & 0xffff0000u); }
+HELPER ushort to_float16(float f) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
+#if __CUDA_ARCH__ >= 800
+HELPER ushort to_bfloat16(float f) { ushort h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
+HELPER uint pair_float16(float l, float h) { uint w; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(w) : "f"(h), "f"(l)); return w; }
+HELPER uint pair_bfloat16(float l, float h) { uint w; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(w) : "f"(h), "f"(l)); return w; }
+HELPER uint to_tf32(float f) { uint w; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(w) : "f"(f)); return w; }
+HELPER float max_or_nan(float a, float b) { float f; asm("max.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }
+HELPER float min_or_nan(float a, float b) { float f; asm("min.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }
+#else
+HELPER ushort to_bfloat16(float f) { uint w = __float_as_uint(f); return f != f ? 0x7fc0 : (w + 0x7fff + (w >> 16 & 1)) >> 16; }
+HELPER uint pair_float16(float l, float h) { return to_float16(l) | (uint)to_float16(h) << 16; }
+HELPER uint pair_bfloat16(float l, float h) { return to_bfloat16(l) | (uint)to_bfloat16(h) << 16; }
+HELPER float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+HELPER float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+#endif
+
+// Threads
+
+extern "C" __device__ void __assertfail(const char*, const char*, uint, const char*, size_t);
+HELPER void assert_index(bool in_range) { if (!in_range) __assertfail("index out of range", "torch_tvm_backend", 0, "", 1); }
+HELPER void sync_block() { __syncthreads(); }
+HELPER void sync_warp() { __syncwarp(); }
+HELPER void sync_threads(int count) { asm volatile("bar.sync 1, %0;" :: "r"(count) : "memory"); }
+template <typename T> HELPER T exchange(T value, int lane_mask) { return __shfl_xor_sync(0xffffffffu, value, lane_mask); }
+HELPER int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+HELPER void follow_predecessors() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Memory
+
+HELPER int shared_address(void* p) { return (int)__cvta_generic_to_shared(p); }
+HELPER void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
+// 16 bytes to shared memory, or zeros. They have arrived after finish_copies<n>() once n later groups are closed.
+HELPER void copy_or_zero(void* to, const void* from, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0));
+#else
+  *(uint4*)to = wanted ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
+#endif
+}
+HELPER void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+template <int pending> HELPER void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");
+#endif
+}
+
+// Warp-level tensor cores: 16 rows by 8 columns by 32 bytes of depth
+
+HELPER uint4 load_matrices(int address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
+  return m;
+}
+#define DEFINE_MMA(name, instruction) \
+  HELPER void name(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) { \
+    asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
+  }
+#if __CUDA_ARCH__ >= 800
+DEFINE_MMA(mma_float16, "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(mma_bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_float32, "m16n8k8.row.col.f32.tf32.tf32.f32")
+#else
+HELPER void half_mma(float* d, uint a0, uint a1, uint b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+HELPER void mma_float16(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) {
+  half_mma(d, a0, a1, b0);
+  half_mma(d, a2, a3, b1);
+}
+#endif
+
+// Hopper
+
+HELPER void init_barrier(int barrier, int count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(count) : "memory"); }
+HELPER void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+HELPER void arrive(int barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"); }
+HELPER void arrive_expecting(int barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+HELPER void await_phase(int barrier, int parity) {
+  asm volatile("{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
+               :: "r"(barrier), "r"(parity) : "memory");
+}
+HELPER void prefetch_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
+#define LOAD_BOX(rank) "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes "
+#define BOX_OPERANDS "r"(to), "r"(barrier), "l"(map), "r"(a), "r"(b)
+HELPER void load_box(int to, int barrier, uint64_t map, int a, int b) {
+  asm volatile(LOAD_BOX(2) "[%0], [%2, {%3, %4}], [%1];" :: BOX_OPERANDS : "memory");
+}
+HELPER void load_box(int to, int barrier, uint64_t map, int a, int b, int c) {
+  asm volatile(LOAD_BOX(3) "[%0], [%2, {%3, %4, %5}], [%1];" :: BOX_OPERANDS, "r"(c) : "memory");
+}
+HELPER void load_box(int to, int barrier, uint64_t map, int a, int b, int c, int d) {
+  asm volatile(LOAD_BOX(4) "[%0], [%2, {%3, %4, %5, %6}], [%1];" :: BOX_OPERANDS, "r"(c), "r"(d) : "memory");
+}
+HELPER void load_box(int to, int barrier, uint64_t map, int a, int b, int c, int d, int e) {
+  asm volatile(LOAD_BOX(5) "[%0], [%2, {%3, %4, %5, %6, %7}], [%1];" :: BOX_OPERANDS, "r"(c), "r"(d), "r"(e) : "memory");
+}
+// The wgmma_<type>_<columns> functions themselves are written by nvrtc.py.
+HELPER void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HELPER void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int pending> HELPER void finish_wgmma() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory"); }
+HELPER void pin(float* accumulator) { asm volatile("" : "+f"(*accumulator) :: "memory"); }  // no use may move across
+template <int count> HELPER void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count)); }
+template <int count> HELPER void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count)); }
+HELPER void sync_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
+HELPER float4 load_from_peer(int address, int rank) {
+  float4 v;
+  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];}"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address), "r"(rank) : "memory");
+  return v;
+}

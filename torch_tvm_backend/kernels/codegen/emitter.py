@@ -1,0 +1,189 @@
+"""Turns scalar expressions into TIRx for a small tile of points at once, sharing what the points have in common."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import numpy as np
+from tvm import tirx
+
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.view import FLOAT_TYPES, Shape, View
+from .code import Code, Tir, convert, type_of, vector_type
+
+# The node classes are used directly because TVM's operators fold x * 0 to 0, which is wrong for NaN.
+_BINARY = {
+    "add": tirx.Add,
+    "sub": tirx.Sub,
+    "mul": tirx.Mul,
+    "div": tirx.Div,
+    "rem": tirx.Mod,
+    "max": tirx.Max,
+    "min": tirx.Min,
+    "eq": tirx.EQ,
+    "lt": tirx.LT,
+    "le": tirx.LE,
+    "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)),  # TVM's own is false for NaN on the CPU
+}
+_LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not, "xor": _BINARY["ne"]}
+_BITWISE = {"and": tirx.bitwise_and, "or": tirx.bitwise_or, "not": tirx.bitwise_not, "xor": tirx.bitwise_xor}
+COMBINERS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
+
+
+@dataclass
+class Tile:
+    """The points position + delta, for each delta below `shape`."""
+
+    position: Sequence[Tir]
+    shape: Shape
+    given: dict[Expr, list[Tir]] = field(default_factory=dict)  # values, one for each delta, worked out elsewhere
+    lane_axis: int = 0  # on the CPU, each point stands for `lanes` neighbours along this axis
+    lanes: int = 1
+
+    @cached_property
+    def deltas(self) -> list[Shape]:
+        return list(itertools.product(*map(range, self.shape)))
+
+
+def lanes_of(value: Tir) -> int:
+    return int(type_of(value).partition("x")[2] or 1)
+
+
+def widen(value: Tir, lanes: int) -> Tir:
+    return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
+
+
+def storage_type(dtype: str) -> str:
+    return {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}.get(dtype, dtype)
+
+
+def constant(value: E.Scalar, dtype: str) -> Tir:
+    if dtype == "float32":
+        with np.errstate(over="ignore"):
+            return tirx.FloatImm(dtype, float(np.float32(value)))
+    return tirx.IntImm(dtype, int(value))
+
+
+def identity(reduction: Expr) -> Tir:
+    dtype = reduction.dtype
+    if reduction.op in ("sum", "prod"):
+        return constant(int(reduction.op == "prod"), dtype)
+    bounds = (-math.inf, math.inf) if dtype in FLOAT_TYPES else (0, 1) if dtype == "bool" else E.integer_range(dtype)
+    return constant(bounds[reduction.op == "amin"], dtype)
+
+
+def dot(a: Sequence[int], b: Sequence[int]) -> int:
+    return sum(x * y for x, y in zip(a, b, strict=False))
+
+
+def always_within(index: Expr, domain: Sequence[int], size: int) -> bool:
+    if index.op == "const":
+        return 0 <= index.attr < size
+    if index.op != "index":
+        return False
+    strides, offset = index.attr
+    reach = [stride * (length - 1) for stride, length in zip(strides, domain, strict=False)]
+    return offset + sum(min(r, 0) for r in reach) >= 0 and offset + sum(max(r, 0) for r in reach) < size
+
+
+class Emitter:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+
+    def values(self, root: Expr, tile: Tile) -> list[Tir]:
+        """The expression's value at each of the tile's points."""
+        table: dict[Expr, list[Tir]] = {}
+        for node in E.walk(root, stop=tile.given.__contains__):
+            if node in tile.given:
+                table[node] = tile.given[node]
+            elif node.op == "const":
+                table[node] = [self.code.once(node, partial(constant, node.attr, node.dtype))] * len(tile.deltas)
+            elif node.op == "index":
+                table[node] = [self._index(node, tile, delta) for delta in tile.deltas]
+            elif node.op == "load":
+                table[node] = self.load(node, tile, [table[index] for index in node.args[1:]])
+            else:
+                table[node] = [self._node(node, args) for args in zip(*(table[a] for a in node.args), strict=True)]
+        return table[root]
+
+    def bind(self, key: tuple[object, ...], make: Callable[[], Tir]) -> Tir:
+        """A variable that holds what `make` builds, built only once for each key."""
+
+        def define() -> Tir:
+            value = make()
+            return value if isinstance(value, tirx.IntImm) else self.code.let(value)
+
+        return self.code.once(key, define)
+
+    def affine(self, strides: Sequence[int], tile: Tile, dtype: str) -> tuple[Tir, int]:
+        """The dot product of strides and the tile's position, as a variable part and a constant part."""
+        terms = [(p, stride) for p, stride in zip(tile.position, strides, strict=False) if stride]
+        moving = [(p, stride) for p, stride in terms if not isinstance(p, int)]
+        key = ("affine", dtype, *((id(p), stride) for p, stride in moving))
+        variable = self.bind(key, lambda: sum((convert(p, dtype) * t for p, t in moving), convert(0, dtype)))
+        self.code.once(("alive", key), lambda: moving)  # ids identify objects only while they live
+        return variable, sum(p * stride for p, stride in terms if isinstance(p, int))
+
+    def _index(self, node: Expr, tile: Tile, delta: Shape) -> Tir:
+        strides, offset = node.attr
+        variable, fixed = self.affine(strides, tile, node.dtype)
+        total = offset + fixed + dot(strides, delta)
+        value = self.bind(("index", id(variable), total), lambda: variable + constant(total, node.dtype))
+        step = strides[tile.lane_axis] if tile.lanes > 1 else 0
+        return self.code.let(tirx.Ramp(value, constant(step, node.dtype), tile.lanes)) if step else value
+
+    def _node(self, node: Expr, args: Sequence[Tir]) -> Tir:
+        def make() -> Tir:
+            lanes = max(map(lanes_of, args))
+            wide = [widen(arg, lanes) for arg in args]
+            if node.op == "cast":
+                return tirx.Cast(vector_type(node.dtype, lanes), wide[0])
+            if node.op == "round_to":
+                return self.from_storage(self.to_storage(wide[0], node.attr), node.attr)
+            if node.op == "checked":
+                return self.checked(wide[0], node.attr)
+            return self.operation(node.op, node.args[-1].dtype, *wide)
+
+        self.code.once(("alive", *map(id, args)), lambda: args)
+        return self.bind((node.op, node.dtype, node.attr, *map(id, args)), make)
+
+    def combine(self, reduction: Expr, a: Tir, b: Tir) -> Tir:
+        return self.code.let(self.operation(COMBINERS[reduction.op], reduction.dtype, a, b))
+
+    def operation(self, op: str, dtype: str, *args: Tir) -> Tir:
+        """`op` on operands of type `dtype`."""
+        if op == "where":
+            return tirx.Select(*args)
+        if dtype == "bool":
+            op = {"max": "or", "min": "and"}.get(op, op)
+        if op in _LOGICAL:
+            return (_LOGICAL if dtype == "bool" else _BITWISE)[op](*args)
+        if op == "neg":
+            return tirx.Mul(args[0], widen(constant(E.const(-1, dtype).attr, dtype), lanes_of(args[0])))
+        if op in _BINARY and not (dtype == "float32" and op in ("max", "min")):
+            return _BINARY[op](*args)
+        return self.float_function(op, *args)
+
+    def float_function(self, op: str, *args: Tir) -> Tir:
+        """A math function. max and min must pass NaN on."""
+        raise NotImplementedError
+
+    def checked(self, index: Tir, size: int) -> Tir:
+        raise NotImplementedError
+
+    def to_storage(self, value: Tir, dtype: str) -> Tir:
+        raise NotImplementedError
+
+    def from_storage(self, value: Tir, dtype: str) -> Tir:
+        raise NotImplementedError
+
+    def load(self, node: Expr, tile: Tile, indices: list[list[Tir]]) -> list[Tir]:
+        raise NotImplementedError
+
+    def store(self, view: View, tile: Tile, values: list[Tir]) -> None:
+        raise NotImplementedError

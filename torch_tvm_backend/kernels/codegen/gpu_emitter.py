@@ -1,0 +1,155 @@
+"""Expressions on the GPU: neighbouring elements of a tile share one access of up to 16 bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from tvm import tirx
+
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.view import ALIGNMENT, HALF_TYPES, View
+from .code import Tir, convert, div, every, extern, lane, pack, vector_type, within
+from .emitter import Emitter, Tile, always_within, constant, dot, storage_type
+
+_FUNCTIONS = {"max": "max_or_nan", "min": "min_or_nan", "abs": "fabsf"}
+
+
+def access_type(view: View, width: int) -> str:
+    """The type in which `width` neighbouring elements travel."""
+    size = width * view.itemsize
+    if width == 1:
+        return storage_type(view.dtype)
+    return vector_type("int64", width) if view.itemsize == 8 else vector_type("uint32", size // 4)
+
+
+def access_width(view: View, granule: int, offset: int, footprint: set[int]) -> int:
+    """The most elements around `offset` that are aligned together and are all wanted."""
+    width = math.gcd(ALIGNMENT // view.itemsize, granule)
+    while width * view.itemsize >= 4 and width > 1:
+        start = offset - offset % width
+        if all(start + n in footprint for n in range(width)):
+            return width
+        width //= 2
+    return 1
+
+
+class GpuEmitter(Emitter):
+    """A tile's position must be a multiple of its shape: that is what proves an access aligned."""
+
+    def float_function(self, op: str, *args: Tir) -> Tir:
+        return extern("float32", _FUNCTIONS.get(op, f"{op}f"), *args)
+
+    def checked(self, index: Tir, size: int) -> Tir:
+        self.code.call("assert_index", within(index, size))
+        return index
+
+    def to_storage(self, value: Tir, dtype: str) -> Tir:
+        return extern("uint16", f"to_{dtype}", value) if dtype in HALF_TYPES else convert(value, storage_type(dtype))
+
+    def from_storage(self, value: Tir, dtype: str) -> Tir:
+        return extern("float32", f"low_{dtype}", value) if dtype in HALF_TYPES else convert(value, dtype)
+
+    def unpack(self, raw: Tir, view: View, width: int, number: int) -> Tir:
+        """Element `number` of an access."""
+        if width == 1:
+            return self.from_storage(raw, view.dtype)
+        if view.itemsize == 8:
+            return lane(raw, number)
+        word, part = divmod(number, 4 // view.itemsize)
+        bits = lane(raw, word)
+        if view.dtype in HALF_TYPES:
+            return extern("float32", f"{('low', 'high')[part]}_{view.dtype}", bits)
+        if view.dtype == "float32":
+            return extern("float32", "__uint_as_float", bits)
+        shifted = bits >> constant(part * view.itemsize * 8, "uint32") if part else bits
+        return self.from_storage(convert(shifted, storage_type(view.dtype)), view.dtype)
+
+    def pack(self, values: Sequence[Tir], view: View) -> Tir:
+        """Neighbouring elements as one access."""
+        if len(values) == 1:
+            return self.to_storage(values[0], view.dtype)
+        if view.itemsize == 8:
+            return pack(values)
+        count = 4 // view.itemsize
+        return pack([self._word(values[start : start + count], view) for start in range(0, len(values), count)])
+
+    def _word(self, values: Sequence[Tir], view: View) -> Tir:
+        if view.dtype in HALF_TYPES:
+            return extern("uint32", f"pair_{view.dtype}", *values)
+        if view.dtype == "float32":
+            return extern("uint32", "__float_as_uint", values[0])
+        bits = view.itemsize * 8
+        word = convert(convert(values[0], f"uint{bits}"), "uint32")
+        for part, value in enumerate(values[1:], 1):
+            word = word | convert(convert(value, f"uint{bits}"), "uint32") << constant(part * bits, "uint32")
+        return word
+
+    def _layout(self, view: View, tile: Tile) -> tuple[Tir, int, list[int]]:
+        """The variable part of the address, a number that divides it, and each point's constant part."""
+        rank = len(tile.shape)
+        base, fixed = self.affine(view.strides[:rank], tile, self.code.index_type)
+        moving = (t * n for p, t, n in zip(tile.position, view.strides, tile.shape, strict=False) if not isinstance(p, int))
+        granule = math.gcd(ALIGNMENT, *moving, *view.strides[rank:])
+        return base, granule, [view.offset + fixed + dot(view.strides, delta) for delta in tile.deltas]
+
+    def _accesses(self, node: Expr, tile: Tile, indices: list[list[Tir]]) -> list[tuple[Tir, int, int]]:
+        """For each point: the access that holds its element, the access's width and the element's place in it."""
+        view = node.attr
+        base, granule, offsets = self._layout(view, tile)
+        chosen = [tuple(values[point] for values in indices) for point in range(len(offsets))]
+        footprints: dict[tuple[int, ...], set[int]] = {}
+        for offset, at in zip(offsets, chosen, strict=True):
+            footprints.setdefault(tuple(map(id, at)), set()).add(offset)
+        result = []
+        for offset, at in zip(offsets, chosen, strict=True):
+            identities = tuple(map(id, at))
+            width = access_width(view, granule, offset, footprints[identities])
+            start = offset - offset % width
+            gathers = (node.args[0], view.shape[len(tile.shape) :], view.strides[len(tile.shape) :]) if at else ()
+            key = ("load", view.buffer, id(base), start, width, identities, gathers)
+            result.append((self.bind(key, partial(self._read, node, base, start, width, at)), width, offset - start))
+        return result
+
+    def _read(self, node: Expr, base: Tir, start: int, width: int, indices: Sequence[Tir]) -> Tir:
+        view = node.attr
+        rank = view.rank - len(indices)
+        position, conditions = div(base, width) + start // width, []
+        for expr, index, size, stride in zip(node.args[1:], indices, view.shape[rank:], view.strides[rank:], strict=True):
+            position = position + convert(index, self.code.index_type) * (stride // width)
+            conditions.append(always_within(expr, view.shape[:rank], size) or within(index, size))
+        value = self.code.memory[view.buffer].load(access_type(view, width), position)
+        inside = every(*conditions)
+        if inside is True:
+            return value
+        fill = constant(node.args[0].attr, node.dtype)
+        return tirx.if_then_else(inside, value, self.pack([fill] * width, view))
+
+    def load(self, node: Expr, tile: Tile, indices: list[list[Tir]]) -> list[Tir]:
+        return [
+            self.bind(("element", id(raw), number), partial(self.unpack, raw, node.attr, width, number))
+            for raw, width, number in self._accesses(node, tile, indices)
+        ]
+
+    def start_loads(self, root: Expr, tile: Tile) -> None:
+        """Issue the expression's plain loads now, so that their latency passes before `values` needs them."""
+        for node in E.loads(root):
+            if not node.args:
+                self._accesses(node, tile, [])
+
+    def address(self, view: View, tile: Tile) -> Tir:
+        base, _, offsets = self._layout(view, tile)
+        return self.code.memory[view.buffer].address(storage_type(view.dtype), base + offsets[0])
+
+    def store(self, view: View, tile: Tile, values: list[Tir]) -> None:
+        base, granule, offsets = self._layout(view, tile)
+        pending = dict(zip(offsets, values, strict=True))
+        footprint = set(pending)
+        for offset in sorted(footprint):
+            if offset in pending:
+                width = access_width(view, granule, offset, footprint)
+                packed = self.pack([pending.pop(offset + n) for n in range(width)], view)
+                position = div(base, width) + offset // width
+                self.code.memory[view.buffer].store(access_type(view, width), position, packed)

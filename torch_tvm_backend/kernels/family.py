@@ -1,0 +1,37 @@
+"""What every kind of kernel provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir.steps import Step
+from ..ir.target import Target
+
+Config = dict[str, Any]  # plain JSON data
+
+
+@dataclass(frozen=True)
+class Family:
+    """`configs` lists ways to run a step, the likeliest first, and none for a step that the family declines.
+
+    `expand` gives the steps that do the work: launches, PyTorch calls, and loops for any change of layout.
+    """
+
+    name: str
+    configs: Callable[[Any, Target], list[Config]]
+    expand: Callable[[Any, Config, Target], list[Step]]
+    quick: int  # how many of the configs a quick race tries
+
+
+def distinct(configs: list[Config]) -> list[Config]:
+    return list({repr(config): config for config in configs}.values())
+
+
+def largest_divisor(size: int, limit: int) -> int:
+    return next(n for n in range(max(1, min(size, limit)), 0, -1) if size % n == 0)
+
+
+def power_of_two_above(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()

@@ -1,0 +1,98 @@
+"""Element-wise, pooling and layout kernels on the GPU. Each thread computes a small tile of points."""
+
+from __future__ import annotations
+
+import math
+
+from ..ir import domain
+from ..ir import expr as E
+from ..ir.steps import Launch, Loop, Step
+from ..ir.target import Target
+from ..ir.view import ALIGNMENT, Shape, ceil_div, put
+from .codegen.code import GpuCode, convert
+from .codegen.emitter import Tile
+from .codegen.gpu_emitter import GpuEmitter
+from .family import Config, Family, distinct, largest_divisor
+
+_MAX_WORK = 6000  # expression nodes in one thread; more only slows the build and spills registers
+
+
+def vector_width(loop: Loop, axis: int) -> int:
+    """How many points along `axis` make a 16-byte access to the narrowest large operand."""
+    views = [loop.out, *(node.attr for node in E.loads(loop.value))]
+    sizes = [view.itemsize for view in views if view.strides[axis] == 1 and view.distinct * 8 >= loop.out.distinct]
+    return math.gcd(loop.shape[axis], min(8, ALIGNMENT // min(sizes, default=ALIGNMENT)))
+
+
+def _transposing_tiles(loop: Loop, source_axis: int) -> list[tuple[Shape, int]]:
+    last = loop.out.rank - 1
+    length = loop.shape[source_axis]
+    along_source = length if length <= 9 else vector_width(loop, source_axis)
+    sector = math.gcd(loop.shape[last], min(16, 32 // loop.out.itemsize))
+
+    def tile(across: int, along: int) -> Shape:
+        return put(put((1,) * loop.out.rank, last, loop.shape[last] if loop.shape[last] <= 8 else across), source_axis, along)
+
+    vector = vector_width(loop, last)
+    if length <= 9:
+        return [(tile(vector, length), last), (tile(sector, 1), source_axis)]
+    wide = math.gcd(loop.shape[last], 2 * sector)
+    return [(tile(sector, min(along_source, 4)), source_axis), (tile(sector, 1), source_axis), (tile(wide, 1), source_axis)]
+
+
+def _streaming_tiles(loop: Loop, target: Target) -> list[tuple[Shape, int]]:
+    rank = loop.out.rank
+    width = vector_width(loop, rank - 1)
+    base = put((1,) * rank, rank - 1, width)
+    loads = E.loads(loop.value)
+    windowed = sum(bool(node.args) for node in loads) > 2
+    threads = loop.out.numel // width
+    tiles = [base]
+    if threads < target.cores * 512:  # latency matters more than width
+        tiles += [put(base, rank - 1, math.gcd(width, n)) for n in (4, 2) if windowed]
+    elif rank > 1 and (windowed or any(node.attr.strides[rank - 2] == 0 for node in loads)):
+        rows = put(base, rank - 2, largest_divisor(loop.shape[rank - 2], 4))  # neighbours share loads
+        tiles.insert(0, rows)
+        if windowed and rank > 2:
+            narrow = put(base, rank - 1, math.gcd(width, 4))
+            tiles.append(put(narrow, rank - 2, largest_divisor(loop.shape[rank - 2], 8)))
+            tiles.append(put(put(narrow, rank - 2, rows[rank - 2]), rank - 3, largest_divisor(loop.shape[rank - 3], 2)))
+    return [(tile, rank - 1) for tile in tiles]
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Loop) or not target.is_gpu:
+        return []
+    loop = domain.simplify(step)
+    if loop.reduced:
+        return []
+    rank, source = loop.out.rank, domain.largest_load(loop)
+    across = [d for d in range(rank - 1) if source and source.strides[d] == 1 and source.distinct * 4 >= loop.out.numel]
+    tiles = _transposing_tiles(loop, across[-1]) if across else _streaming_tiles(loop, target)
+    work = len(E.walk(loop.value))
+    tiles = [each for each in tiles if math.prod(each[0]) * work <= _MAX_WORK] or [((1,) * rank, rank - 1)]
+    return distinct([{"tile": list(tile), "lane_axis": axis} for tile, axis in tiles])
+
+
+def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
+    shape = tuple(config["tile"])
+    order = sorted(range(loop.out.rank), key=lambda axis: axis == config["lane_axis"])
+    counts = [loop.shape[axis] // shape[axis] for axis in order]
+    total = math.prod(counts)
+    threads = 256 if total >= target.cores * 1024 else 128 if total >= target.cores * 128 else 64
+    code = GpuCode(loop, ceil_div(total, threads), threads)
+    emitter = GpuEmitter(code)
+    number = code.let(convert(code.block, code.index_type) * threads + convert(code.thread, code.index_type), "number")
+    code.follow_predecessors()
+    with code.when(total % threads == 0 or number < total):
+        coordinates = dict(zip(order, code.unravel(number, counts), strict=True))
+        tile = Tile([code.let(coordinates[axis] * size, "at") for axis, size in enumerate(shape)], shape)
+        emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+    return code
+
+
+def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
+    return [Launch("loop", generate, domain.simplify(loop), config)]
+
+
+FAMILY = Family("loop", configs, expand, quick=3)

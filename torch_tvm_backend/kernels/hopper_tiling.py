@@ -1,0 +1,141 @@
+"""How the Hopper template cuts up a product, and an estimate of how long each way takes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..ir import expr as E
+from ..ir.target import Target
+from ..ir.view import ceil_div, round_up
+from .epilogue import staging_for
+from .family import Config
+from .gemm import Gemm
+
+_MAX_BOX = 256  # elements along one axis of a TMA box
+_BARRIER_BYTES = 256
+_MAX_STAGES = 12
+# (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
+_ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
+
+
+@functools.cache
+def best_box(pixels: tuple[int, ...], rows: int, stride: tuple[int, int], halo: int) -> tuple[int, int, int] | None:
+    """The (images, height, width) of at most `rows` pixels that covers the output in the fewest tiles."""
+    images, height, width = pixels
+    widest = min(rows, _MAX_BOX // stride[1])
+    widths = range(8, min(widest, round_up(width, 8)) + 1, 8) if halo else range(1, min(widest, width) + 1)
+    boxes = []
+    for across in widths:
+        for down in range(1, min(rows // across, height, _MAX_BOX // stride[0] - halo) + 1):
+            boxes.append((1 if halo else min(rows // across // down, images), down, across))
+
+    def cost(box: tuple[int, int, int]) -> tuple[int, ...]:
+        tiles = math.prod(map(ceil_div, pixels, box))
+        return tiles, box[0] * (box[1] + halo) * box[2], -box[2]
+
+    return min(boxes, key=cost, default=None)
+
+
+@dataclass
+class Tiling:
+    gemm: Gemm
+    target: Target
+    groups: int  # warpgroups that share a tile
+    slices: int  # 64-row slices for each of them
+    teams: int  # with two, one team's epilogue overlaps the other's main loop
+    columns: int
+    split: int  # blocks of a cluster that share the sum
+    halo: bool  # one load of x serves a whole column of taps
+    resident: int  # blocks that fit on a multiprocessor
+
+    def __post_init__(self) -> None:
+        gemm = self.gemm
+        self.rows = 64 * self.groups * self.slices
+        self.row_bytes = next(size for size in (32, 64, 128) if gemm.channel_bytes <= size or size == 128)
+        self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
+        self.span = gemm.taps[0] if self.halo else 1
+        self.box = best_box(gemm.pixels, self.rows, gemm.stride, self.span - 1) or (1, 1, 1)
+        self.grid = (gemm.groups, *map(ceil_div, gemm.pixels, self.box), ceil_div(gemm.columns, self.columns))
+        self.tiles = math.prod(self.grid)
+        self.all_steps = math.prod(gemm.taps) // self.span * self.chunks
+        self.steps = self.all_steps // self.split
+        self.blocks = self.tiles * self.split if self.split > 1 else min(self.tiles, self.target.cores * self.resident)
+        self.persistent = self.blocks < self.tiles
+        self.consumers = 128 * self.groups * self.teams
+        self.x_bytes = round_up((self.rows + (self.span - 1) * self.box[2]) * self.row_bytes, 1024)
+        self.stage_bytes = round_up(self.x_bytes + self.span * self.columns * self.row_bytes, 1024)
+        box_rows = self.box[0] * (self.box[1] + self.span - 1) * self.box[2]
+        self.loaded_bytes = (box_rows + self.span * self.columns) * self.row_bytes
+        self.staging = staging_for(gemm.epilogue, self.columns)
+
+    @cached_property
+    def warp_scratch(self) -> int:
+        if self.staging is None:
+            return 0
+        pieces = self.slices * self.columns // self.staging.chunk if self.split > 1 else 1
+        return pieces * self.staging.piece_bytes
+
+    @cached_property
+    def stages(self) -> int:
+        room = self.target.shared_memory // self.resident - 1024 * (self.resident - 1) - _BARRIER_BYTES
+        if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
+            room -= self.warp_scratch * self.consumers // 32
+        return min(room // self.stage_bytes, _MAX_STAGES, self.steps * ceil_div(self.tiles, self.blocks))
+
+    @property
+    def accumulators(self) -> int:
+        return self.slices * self.columns // 2
+
+    def is_valid(self) -> bool:
+        gemm, cores = self.gemm, self.target.cores
+        if self.halo and (gemm.taps[0] == 1 or gemm.stride != (1, 1) or gemm.dilation[0] != 1):
+            return False
+        if self.split > 1 and (self.staging is None or self.all_steps % self.split or self.steps < 2):
+            return False
+        if self.split > 1 and (self.blocks > cores * self.resident or self.teams * self.slices > 1):
+            return False
+        if self.teams > 1 and not self.persistent:
+            return False
+        if self.resident > 1 and self.accumulators * self.consumers > 64 * 128 and self.blocks > cores:
+            return False
+        if self.warp_scratch * self.consumers // 32 + _BARRIER_BYTES > self.target.shared_memory // self.resident:
+            return False
+        return self.stages >= min(3, self.steps * ceil_div(self.tiles, self.blocks))
+
+    def estimate(self) -> float:
+        """Cycles. It only has to rank tilings; a race decides among the best."""
+        gemm, cores = self.gemm, self.target.cores
+        work = self.tiles * self.split
+        turns = ceil_div(work, cores)
+        bandwidth = min(56.0, 3400.0 / min(work, cores))  # bytes a cycle from L2 into one multiprocessor
+        multiply = self.rows / 64 * self.span * self.row_bytes / 32 * max(self.columns / 2, 16 + self.columns / 4)
+        main = self.steps * max(multiply, self.loaded_bytes / bandwidth, 150)
+        finish = 300 + self.slices * self.columns * (6 + len(E.walk(gemm.epilogue.value)) / 4)
+        overlapped = self.teams > 1 or (self.resident > 1 and turns > 1)
+        busy = max(main, (main + finish) / 2) * turns + finish if overlapped else (main + finish) * turns
+        return busy + (1200 + 60 * self.split if self.split > 1 else 0)
+
+
+def tilings(gemm: Gemm, target: Target) -> list[Config]:
+    """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
+    widths = {round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, limit)), 16) for limit in (32, 64, 96, 128, 192, 256)}
+    ranked = []
+    for (groups, slices, teams, widest), columns, split, halo in itertools.product(
+        _ARRANGEMENTS, sorted(widths), (1, 2, 3, 4, 6, 8), (False, True)
+    ):
+        for resident in (2, 1):
+            config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns}
+            config |= {"split": split, "halo": halo, "resident": resident}
+            if columns <= widest and (teams == 1 or resident == 1) and (tiling := Tiling(gemm, target, **config)).is_valid():  # type: ignore[arg-type]
+                ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, halo), config))
+                break
+    seen: dict[object, int] = {}
+    varied = []
+    for estimate, kind, config in sorted(ranked, key=lambda entry: entry[0]):
+        varied.append((estimate * 1.08 ** seen.get(kind, 0), config))
+        seen[kind] = seen.get(kind, 0) + 1
+    return [config for _, config in sorted(varied, key=lambda entry: entry[0])]

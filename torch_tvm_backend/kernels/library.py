@@ -1,0 +1,220 @@
+"""The vendor libraries, reached through PyTorch: cuDNN and cuBLAS, oneDNN and BLAS.
+
+What a library cannot fuse of an epilogue follows it as one of our loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..ir import domain
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Call, Contraction, Conv, Loop, Matmul, Sort, Step
+from ..ir.target import Target
+from ..ir.view import Opaque, View, allocate, channels_last, dense_strides
+from .family import Config, Family
+from .gemm import moved
+
+
+@dataclass
+class _Head:
+    """The start of an epilogue, as far as it has the form relu(sum * scale + shift + residual)."""
+
+    node: Expr = E.ACCUMULATOR
+    scale: Expr | None = None
+    shift: Expr | None = None
+    residual: View | None = None
+    relu: bool = False
+
+
+def _head(step: Contraction, *, scale: bool, residual: bool, relu: bool) -> _Head:
+    head, nodes = _Head(), E.walk(step.epilogue.value)
+    column_axis = 2 if isinstance(step, Matmul) else 1
+    while not head.relu:
+        users = [node for node in nodes if head.node in node.args]
+        if len(users) != 1 or len(users[0].args) != 2:
+            break
+        op, other = users[0].op, users[0].args[users[0].args[0] is head.node]
+        per_column = E.varying_axes(other) <= {column_axis} and E.ACCUMULATOR not in E.walk(other)
+        whole = other.op == "load" and not other.args and other.attr.dtype == step.x.dtype and other.attr.covers_buffer
+        if op == "add" and per_column:
+            head.shift = other if head.shift is None else head.shift + other
+        elif op == "mul" and per_column and scale and head.residual is None:
+            head.scale = other if head.scale is None else head.scale * other
+            head.shift = None if head.shift is None else head.shift * other
+        elif op == "add" and residual and whole and head.residual is None and other.attr.distinct == other.attr.numel:
+            head.residual = other.attr
+        elif op == "max" and relu and other is E.const(0, "float32"):
+            head.relu = True
+        else:
+            break
+        head.node = users[0]
+    return head
+
+
+def _dense(view: View, order: Sequence[int], steps: list[Step]) -> View:
+    strides = dense_strides(view.shape, order)
+    if view.has_strides(strides):
+        return replace(view, strides=strides)
+    return moved(view, steps, allocate(view.dtype, view.shape, order))
+
+
+def _over(value: Expr, step: Contraction, shape: Sequence[int]) -> Expr:
+    """A value that depends on the column alone, over a domain whose first axis is the column."""
+    move = (2 if isinstance(step, Matmul) else 1, 1)
+    moves = (move, *[None] * (len(shape) - 1))
+    return domain.remap_value(value, domain.Mapping(tuple(shape), moves, (0,) * step.epilogue.out.rank))
+
+
+def _bias(step: Contraction, head: _Head, steps: list[Step]) -> View | None:
+    if head.shift is None:
+        return None
+    columns = step.epilogue.shape[2 if isinstance(step, Matmul) else 1]
+    loop = Loop(allocate(step.x.dtype, (columns,)), _over(head.shift, step, (columns,)))
+    if loop.is_copy and loop.value.attr.strides == (1,):
+        return loop.value.attr
+    steps.append(loop)
+    return loop.out
+
+
+def _folded_weight(conv: Conv, head: _Head, order: Sequence[int], steps: list[Step]) -> View:
+    if head.scale is None:
+        return _dense(conv.weight, order, steps)
+    folded = allocate(conv.weight.dtype, conv.weight.shape, order)
+    steps.append(Loop(folded, E.load(conv.weight) * _over(head.scale, conv, folded.shape)))
+    return folded
+
+
+def _finish(step: Contraction, head: _Head, order: Sequence[int], call: Callable[[View], Call]) -> list[Step]:
+    """The library call, and a loop for whatever it leaves undone."""
+    out, result = step.epilogue.out, allocate(step.x.dtype, step.epilogue.shape, order)
+    in_place = out.dtype == result.dtype and out.has_strides(result.strides) and out.covers_buffer
+    if head.node is step.epilogue.value and in_place:
+        return [call(replace(out, strides=result.strides))]
+    return [call(result), Loop(out, E.substitute(step.epilogue.value, {head.node: E.load(result)}))]
+
+
+def _call(name: str, function: Callable[..., Any], *args: Any, capturable: bool = True) -> Callable[[View], Call]:
+    return lambda result: Call(name, function, args, (result,), capturable=capturable)
+
+
+def deform_conv2d(
+    conv: Conv, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, mask: torch.Tensor | None
+) -> torch.Tensor:
+    offset_groups = offsets.shape[1] // (2 * weight.shape[2] * weight.shape[3])
+    settings = (*conv.stride, *conv.padding, *conv.dilation, conv.groups, offset_groups, mask is not None)
+    mask = x.new_zeros(x.shape[0], 1) if mask is None else mask
+    return torch.ops.torchvision.deform_conv2d(x, weight, offsets, mask, x.new_zeros(weight.shape[0]), *settings)
+
+
+def _deformable(conv: Conv) -> list[Step]:
+    # Replayed from a CUDA graph, torchvision's kernel gives wrong results.
+    operands = (conv.x, conv.weight, conv.offsets, conv.mask)
+    return _finish(conv, _Head(), range(4), _call("deform_conv2d", partial(deform_conv2d, conv), *operands, capturable=False))
+
+
+def _conv(conv: Conv, kind: str) -> list[Step]:
+    steps: list[Step] = []
+    order = range(4) if kind == "nchw" else channels_last(4)
+    x, geometry = _dense(conv.x, order, steps), (conv.stride, conv.padding, conv.dilation, conv.groups)
+    if kind in ("plain", "nchw"):
+        head, weight = _Head(), _dense(conv.weight, order, steps)
+        call = _call("convolution", torch.convolution, x, weight, None, *geometry[:3], conv.transposed, output_padding(conv), conv.groups)
+    elif kind == "cudnn_relu":
+        head = _head(conv, scale=True, residual=True, relu=True)
+        weight, bias = _folded_weight(conv, head, order, steps), _bias(conv, head, steps)
+        if head.residual:
+            residual = _dense(head.residual, order, steps)
+            call = _call("cudnn_convolution_add_relu", torch.cudnn_convolution_add_relu, x, weight, residual, 1, bias, *geometry)
+        else:
+            call = _call("cudnn_convolution_relu", torch.cudnn_convolution_relu, x, weight, bias, *geometry)
+    else:
+        # oneDNN's ReLU turns NaN into 0, so only the bias is left to it.
+        head = _head(conv, scale=False, residual=False, relu=False)
+        weight, bias, packed = _folded_weight(conv, head, range(4), steps), _bias(conv, head, steps), Opaque()
+        settings = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        steps.append(Call("onednn_reorder", torch.ops.mkldnn._reorder_convolution_weight, (weight, *settings, x.shape), (packed,)))
+        call = _call("onednn_convolution", torch.ops.mkldnn._convolution_pointwise.default, x, packed, bias, *settings, "none", [], "")
+    return steps + _finish(conv, head, order, call)
+
+
+def output_padding(conv: Conv) -> list[int]:
+    if not conv.transposed:
+        return [0, 0]
+    axes = zip(conv.epilogue.shape[2:], conv.x.shape[2:], conv.weight.shape[2:], conv.stride, conv.padding, conv.dilation, strict=True)
+    return [out - ((size - 1) * stride - 2 * pad + gap * (taps - 1) + 1) for out, size, taps, stride, pad, gap in axes]
+
+
+def _matmul(matmul: Matmul, kind: str) -> list[Step]:
+    if matmul.x.shape[0] > 1:
+        return _finish(matmul, _Head(), range(3), _call("bmm", torch.bmm, matmul.x, matmul.weight))
+    steps: list[Step] = []
+    x, weight = (_matrix(view.select(0, 0)) for view in (matmul.x, matmul.weight))
+    head = _Head() if kind == "plain" else _head(matmul, scale=False, residual=False, relu=kind == "cublas_relu")
+    bias = _bias(matmul, head, steps)
+    if kind == "onednn":
+        packed = Opaque()
+        steps.append(Call("onednn_reorder", torch.ops.mkldnn._reorder_linear_weight, (weight.permute(1, 0), x.shape[0]), (packed,)))
+        call = _call("onednn_linear", torch.ops.mkldnn._linear_pointwise.default, x, packed, bias, "none", [], "")
+    elif bias is None:
+        call = _call("mm", torch.mm, x, weight)
+    else:
+        call = _call("addmm", torch._addmm_activation if head.relu else torch.addmm, bias, x, weight)
+    return steps + _finish(matmul, head, range(3), lambda result: call(result.select(0, 0)))
+
+
+def _matrix(view: View) -> View:
+    """BLAS wants plausible strides even on an axis of one element."""
+    strides = dense_strides(view.shape)
+    return replace(view, strides=strides) if view.has_strides(strides) else view
+
+
+def _sort(sort: Sort) -> list[Step]:
+    results, count = (sort.values, sort.indices), sort.values.shape[1]
+    if count < sort.x.shape[1]:
+        return [Call("topk", torch.topk, (sort.x, count, 1, sort.descending), results)]
+    return [Call("sort", torch.sort, (sort.x,), results, {"stable": sort.stable, "descending": sort.descending})]
+
+
+def _kinds(step: Step, target: Target) -> list[str]:
+    if isinstance(step, Sort) or (isinstance(step, Conv) and step.offsets):
+        return ["plain"]
+    if not isinstance(step, Contraction):
+        return []
+    onednn = not target.is_gpu and step.x.dtype == "float32" and torch.backends.mkldnn.is_available()
+    if isinstance(step, Matmul):
+        head = _head(step, scale=False, residual=False, relu=target.is_gpu)
+        if step.x.shape[0] > 1:
+            return ["plain"]
+        kinds = ["plain"] if head.shift is None else ["cublas_relu", "bias"] if head.relu else ["bias", "plain"]
+        return kinds + ["onednn"] * (onednn and step.weight.buffer.static)
+    assert isinstance(step, Conv)
+    head = _head(step, scale=True, residual=True, relu=True)
+    kinds = ["plain"] + ["nchw"] * (step.x.shape[1] <= 4)
+    if step.transposed:
+        return kinds
+    if target.is_gpu:
+        return ["cudnn_relu"] * (head.relu and torch.backends.cudnn.is_available()) + kinds
+    return ["onednn"] * onednn + kinds
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    return [{"kind": kind} for kind in _kinds(step, target)]
+
+
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
+    if isinstance(step, Sort):
+        return _sort(step)
+    if isinstance(step, Matmul):
+        return _matmul(step, config["kind"])
+    assert isinstance(step, Conv)
+    return _deformable(step) if step.offsets else _conv(step, config["kind"])
+
+
+FAMILY = Family("library", configs, expand, quick=3)

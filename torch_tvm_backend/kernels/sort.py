@@ -1,0 +1,136 @@
+"""Stable sort and top-k on the GPU.
+
+A value and its position make one 64-bit key, so no two keys tie. Blocks sort chunks of a row with a bitonic network.
+If there are several, a second kernel finds each key's final place by a binary search of every chunk.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..ir.steps import Launch, Sort, Step
+from ..ir.target import Target
+from ..ir.view import FLOAT_TYPES, Opaque, View, allocate, ceil_div
+from .codegen.code import GpuCode, Tir, convert, div, extern, mod, select
+from .codegen.emitter import constant, storage_type
+from .codegen.gpu_emitter import GpuEmitter
+from .family import Config, Family, distinct, power_of_two_above
+
+_MAX_CHUNKS = 64
+_LAST = 2**63 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class SortChunks(Step):
+    x: View
+    keys: View  # (row, chunk, key)
+    descending: bool
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.keys]
+
+
+@dataclass(frozen=True, eq=False)
+class MergeChunks(Step):
+    keys: View
+    sort: Sort
+
+    def outputs(self) -> list[View | Opaque]:
+        return self.sort.outputs()
+
+
+def _place(code: GpuCode, view: View, row: Tir, column: Tir) -> Tir:
+    return convert(row, code.index_type) * view.strides[0] + convert(column, code.index_type) * view.strides[1] + view.offset
+
+
+def _key(code: GpuCode, x: View, row: Tir, column: Tir, descending: bool) -> Tir:
+    exists = code.let(column < x.shape[1])
+    stored = code.memory[x.buffer].load(storage_type(x.dtype), _place(code, x, row, select(exists, column, 0)))
+    value = code.let(GpuEmitter(code).from_storage(stored, x.dtype))
+    if x.dtype in FLOAT_TYPES:
+        bits = code.let(select(tirx.EQ(value, constant(0, "float32")), 0, extern("int32", "__float_as_int", value)))
+        value = select(tirx.EQ(value, value), select(bits < 0, bits ^ 0x7FFFFFFF, bits), 0x7FFFFFFF)
+    order = convert(value, "int32")
+    key = convert(~order if descending else order, "int64") * constant(2**32, "int64") + convert(column, "int64")
+    return select(exists, key, constant(_LAST, "int64"))
+
+
+def _write(code: GpuCode, sort: Sort, row: Tir, rank: Tir, key: Tir) -> None:
+    with code.when(rank < sort.values.shape[1]):
+        source, stored = code.let(key & constant(2**32 - 1, "int64")), storage_type(sort.x.dtype)
+        value = code.memory[sort.x.buffer].load(stored, _place(code, sort.x, row, source))
+        code.memory[sort.values.buffer].store(stored, _place(code, sort.values, row, rank), value)
+        code.memory[sort.indices.buffer].store("int64", _place(code, sort.indices, row, rank), source)
+
+
+def generate_chunks(step: Sort | SortChunks, config: Config, target: Target) -> GpuCode:
+    size, (rows, length) = config["chunk"], step.x.shape
+    chunks = ceil_div(length, size)
+    code = GpuCode(step, rows * chunks, size // 2)
+    code.reserve_shared(size * 8)
+    row, chunk = code.unravel(code.block, (rows, chunks))
+    mine = [code.thread, code.let(code.thread + size // 2)]
+    code.follow_predecessors()
+    for slot in mine:
+        code.shared.store("int64", slot, _key(code, step.x, row, code.let(chunk * size + slot), step.descending))
+    previous = size
+    for run in (2**level for level in range(1, size.bit_length())):
+        for distance in (run >> level for level in range(1, run.bit_length())):
+            code.call("sync_block" if max(distance, previous) > 32 else "sync_warp")
+            low = code.let(div(code.thread, distance) * (2 * distance) + mod(code.thread, distance))
+            a, b = (code.let(code.shared.load("int64", slot)) for slot in (low, low + distance))
+            with code.when(tirx.EQ(b < a, tirx.EQ(low & run, 0))):
+                code.shared.store("int64", low, b)
+                code.shared.store("int64", low + distance, a)
+            previous = distance
+    code.call("sync_block")
+    for slot in mine:
+        key = code.let(code.shared.load("int64", slot))
+        if isinstance(step, Sort):
+            _write(code, step, row, slot, key)
+        else:
+            code.memory[step.keys.buffer].store("int64", convert(code.block, code.index_type) * size + slot, key)
+    return code
+
+
+def generate_merge(step: MergeChunks, config: Config, target: Target) -> GpuCode:
+    rows, chunks, size = step.keys.shape
+    code = GpuCode(step, step.keys.numel // 128, 128)
+    keys = code.memory[step.keys.buffer]
+    number = code.let(convert(code.block, code.index_type) * 128 + code.thread)
+    row = code.let(div(number, chunks * size))
+    code.follow_predecessors()
+    key, below = code.let(keys.load("int64", number)), code.registers("int32", chunks)
+    with code.loop(chunks, "unrolled") as chunk:
+        code.store(below, chunk, 0)
+    for leap in [*(size >> level for level in range(1, size.bit_length())), 1]:
+        with code.loop(chunks, "unrolled") as chunk:  # the searches advance together, which overlaps their loads
+            probe = keys.load("int64", (row * chunks + chunk) * size + below[chunk] + (leap - 1))
+            code.store(below, chunk, below[chunk] + select(probe < key, leap, 0))
+    with code.when(key < constant(_LAST, "int64")):
+        _write(code, step.sort, row, code.let(sum(below[chunk] for chunk in range(chunks))), key)
+    return code
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Sort) or not target.is_gpu or step.x.dtype == "int64":
+        return []
+    length = step.x.shape[1]
+    sizes = [max(64, min(size, power_of_two_above(length))) for size in (2048, 1024)]
+    return distinct([{"chunk": size} for size in sizes if length <= size * _MAX_CHUNKS])
+
+
+def expand(sort: Sort, config: Config, target: Target) -> list[Step]:
+    rows, length = sort.x.shape
+    if length <= config["chunk"]:
+        return [Launch("sort", generate_chunks, sort, config)]
+    keys = allocate("int64", (rows, ceil_div(length, config["chunk"]), config["chunk"]))
+    return [
+        Launch("sort_chunks", generate_chunks, SortChunks(sort.x, keys, sort.descending), config),
+        Launch("sort_merge", generate_merge, MergeChunks(keys, sort), config),
+    ]
+
+
+FAMILY = Family("sort", configs, expand, quick=2)

@@ -1,0 +1,130 @@
+"""What lowering rules build with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Loop, Origin, Step, copy
+from ..ir.view import FLOAT_TYPES, HALF_TYPES, Shape, View, allocate, allocate_strided, dense_strides
+from .registry import require
+
+Argument = View | E.Scalar
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    precision: str | None = None  # the 16-bit type in which float32 convs and matmuls take their operands
+    conv_tf32: bool = False
+    matmul_tf32: bool = False
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def static_shape(tensor: torch.Tensor) -> Shape:
+    return tuple(map(int, tensor.shape))
+
+
+class Builder:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.steps: list[Step] = []
+        self.origin = Origin("", "")
+        self.target: Any = None  # the op being lowered
+        self.meta: Any = None  # what eager returns for it, as fake tensors
+        self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
+        self._copies: dict[tuple[View, str, Shape], View] = {}
+
+    @property
+    def result(self) -> torch.Tensor:
+        return self.meta[0] if isinstance(self.meta, list | tuple) else self.meta
+
+    @property
+    def shape(self) -> Shape:
+        return static_shape(self.result)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.result.dtype)
+
+    def emit(self, step: Step) -> None:
+        self.steps.append(replace(step, origins=(self.origin,)))
+
+    def read(self, x: Argument, dtype: str | None = None, shape: Sequence[int] | None = None) -> Expr:
+        """A tensor or a scalar, broadcast and converted: by default to the result's shape and dtype."""
+        dtype = dtype or self.dtype
+        if isinstance(x, View):
+            return E.cast(E.load(x.expand(self.shape if shape is None else shape)), dtype)
+        require(isinstance(x, bool | int | float), "a scalar that is not real")
+        if dtype not in FLOAT_TYPES and dtype != "bool":
+            low, high = E.integer_range(dtype)
+            require(low <= x <= high, f"a scalar outside the range of {dtype}")
+        return E.const(x, dtype)
+
+    def read_rounded(self, x: Argument, dtype: str | None = None) -> Expr:
+        """For ops that jump, like comparisons: fusion must not skip the 16-bit rounding that eager does."""
+        dtype = dtype or self.dtype
+        value = self.read(x, dtype)
+        stored = x.dtype if isinstance(x, View) and dtype not in HALF_TYPES else dtype
+        if stored not in HALF_TYPES:
+            return value
+        if isinstance(x, View):
+            return E.cast(Expr("round_to", "float32", (self.read(x, "float32"),), stored), E.compute_type(dtype))
+        return E.const(torch.tensor(x, dtype=getattr(torch, stored), device="cpu").item(), dtype)
+
+    def order_like(self, sources: Sequence[object], shape: Sequence[int]) -> Shape:
+        """The memory order of the largest source, so that a channels-last layout carries on."""
+        views = [view for view in sources if isinstance(view, View) and view.rank == len(shape)]
+        best = max(views, key=lambda view: view.distinct, default=None)
+        if best is None:
+            return tuple(range(len(shape)))
+        ordered = iter(d for d in best.order() if best.shape[d] > 1 and best.strides[d])
+        return tuple(next(ordered) if best.shape[d] > 1 and best.strides[d] else d for d in range(len(shape)))
+
+    def compute(self, value: Expr, *sources: object, dtype: str | None = None, shape: Sequence[int] | None = None) -> View:
+        """A new tensor, laid out like its sources."""
+        dtype, shape = dtype or self.dtype, self.shape if shape is None else shape
+        out = allocate(dtype, shape, self.order_like(sources, shape))
+        self.emit(Loop(out, E.cast(value, E.compute_type(dtype))))
+        return out
+
+    def reduce(self, value: Expr, source: View, axes: Sequence[int], dtype: str, *, whole: bool = False) -> View:
+        """A loop over `source` with reductions along `axes`. Unless `whole`, the result has size 1 along them."""
+        count = math.prod(source.shape[axis] for axis in axes)
+        many_rows = source.numel >= 128 * count
+        require(count <= (2**20 if many_rows else 2**15), "too few outputs for so long a reduction")
+        shape = [n if whole or d not in axes else 1 for d, n in enumerate(source.shape)]
+        out = allocate(dtype, shape, self.order_like([source], shape))
+        if not axes:
+            value = E.rewrite(value, lambda node: node.args[0] if node.op in E.REDUCTIONS else node)
+        self.emit(Loop(out.expand(source.shape), E.cast(value, E.compute_type(dtype)), tuple(sorted(axes))))
+        return out
+
+    def with_strides(self, view: View, strides: Sequence[int], dtype: str | None = None) -> View:
+        """The same values at these strides, copied at most once however many ops ask."""
+        dtype, strides = dtype or view.dtype, tuple(strides)
+        if view.has_strides(strides) and dtype == view.dtype:
+            return replace(view, strides=strides)
+        key = (view, dtype, strides)
+        if key not in self._copies:
+            out = self._copies[key] = allocate_strided(dtype, view.shape, strides)
+            once = out.without_repeats()
+            self.emit(copy(replace(view, shape=once.shape), once))
+        return self._copies[key]
+
+    def dense(self, view: View, order: Sequence[int] | None = None, dtype: str | None = None) -> View:
+        return self.with_strides(view, dense_strides(view.shape, order), dtype)
+
+    def reshape(self, view: View, shape: Sequence[int]) -> View:
+        reshaped = view.reshape(shape) or self.dense(view).reshape(shape)
+        assert reshaped is not None
+        return reshaped

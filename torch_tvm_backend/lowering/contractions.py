@@ -1,0 +1,90 @@
+"""Convolutions and matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir import expr as E
+from ..ir.steps import Conv, Loop, Matmul, Pair
+from ..ir.view import FLOAT_TYPES, View, allocate, channels_last
+from .builder import Builder
+from .registry import lowers, require
+from .windows import pair
+
+_STEM_CHANNELS = 4  # an image with no more channels than this is read in whatever layout it has
+
+
+def _operand_type(b: Builder, *operands: View) -> str:
+    require(all(x.dtype == b.dtype for x in operands) and b.dtype in FLOAT_TYPES, "integer or mixed operands")
+    return (b.settings.precision or b.dtype) if b.dtype == "float32" else b.dtype
+
+
+def _as(b: Builder, x: View, dtype: str) -> View:
+    return x if x.dtype == dtype else b.dense(x, b.order_like([x], x.shape), dtype)
+
+
+def _conv(b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], tf32: bool, **settings: Any) -> View:
+    dtype = b.dtype if settings.get("offsets") else _operand_type(b, x, weight)
+    x = b.dense(x, channels_last(4), dtype) if x.shape[1] > _STEM_CHANNELS else _as(b, x, dtype)
+    out = allocate(b.dtype, shape, channels_last(4))
+    value = E.ACCUMULATOR if bias is None else E.ACCUMULATOR + b.read(bias.unsqueeze(1).unsqueeze(1), "float32", shape)
+    b.emit(Conv(x, _as(b, weight, dtype), Loop(out, value), tf32 and dtype == "float32", **settings))
+    return out
+
+
+@lowers("convolution")
+def convolution(
+    b: Builder,
+    x: View,
+    weight: View,
+    bias: View | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> View:
+    require(x.rank in (3, 4), "a 3-d convolution")
+    flat = x.rank == 3
+
+    def spatial(values: list[int], neutral: int) -> Pair:
+        return (neutral, values[0]) if flat else pair(values)
+
+    shape = (*b.shape[:2], 1, b.shape[2]) if flat else b.shape
+    x, weight = (view.unsqueeze(2) if flat else view for view in (x, weight))
+    geometry = {"stride": spatial(stride, 1), "padding": spatial(padding, 0), "dilation": spatial(dilation, 1)}
+    out = _conv(b, x, weight, bias, shape, b.settings.conv_tf32, groups=groups, transposed=transposed, **geometry)
+    return out.select(2, 0) if flat else out
+
+
+@lowers("torchvision::deform_conv2d")
+def deformable(b: Builder, x: View, weight: View, offsets: View, mask: View, bias: View, *settings: int) -> View:
+    _operand_type(b, x, weight, offsets)
+    groups, _, use_mask = settings[6:]
+    geometry = {"stride": settings[0:2], "padding": settings[2:4], "dilation": settings[4:6], "groups": groups}
+    # torchvision multiplies with cuBLAS, so the matmul switch decides about TF32.
+    return _conv(b, x, weight, bias, b.shape, b.settings.matmul_tf32, offsets=offsets, mask=mask if use_mask else None, **geometry)
+
+
+def _product(b: Builder, x: View, weight: View, bias: View | None = None, beta: float = 1, alpha: float = 1) -> View:
+    dtype = _operand_type(b, x, weight)
+    if weight.rank == 1:
+        weight, bias = weight.unsqueeze(1), bias and bias.unsqueeze(bias.rank)
+    x, weight = (_as(b, view, dtype).expand((1,) * (3 - view.rank) + view.shape) for view in (x, weight))
+    out = allocate(b.dtype, (*x.shape[:2], weight.shape[2]))
+    value = E.ACCUMULATOR if alpha == 1 else E.ACCUMULATOR * alpha
+    if bias is not None and beta != 0:
+        term = b.read(bias, "float32", out.shape)
+        value = value + (term if beta == 1 else term * beta)
+    b.emit(Matmul(x, weight, Loop(out, value), b.settings.matmul_tf32 and dtype == "float32"))
+    return b.reshape(out, b.shape)
+
+
+lowers("mm", "bmm", "mv", "dot")(_product)
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def product_plus(b: Builder, bias: View, x: View, weight: View, beta: float = 1, alpha: float = 1) -> View:
+    return _product(b, x, weight, bias, beta, alpha)

@@ -1,0 +1,50 @@
+"""Calls back to PyTorch, and what may be assumed of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SYNCING_NAMES = ("linalg", "cholesky", "svd", "index_put", "assert", "histc", "bincount", "ctc", "embedding_dense")
+_CAPTURABLE_OUTSIDE_ATEN = {"torchvision.roi_align.default"}
+
+
+def is_attention(node: fx.Node) -> bool:
+    return str(node.target).startswith("aten._scaled_dot_product") and "backward" not in str(node.target)
+
+
+def _is_random(node: fx.Node, op: torch._ops.OpOverload) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
+    return not is_attention(node) or given.get("dropout_p", 0) != 0
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether the call may be dropped, moved or done once only. A custom op may do anything."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        return getattr(op, "__module__", None) in ("_operator", "math", "torch")
+    return op.namespace in ("aten", "prims", "torchvision") and bool(op._schema.returns) and not _is_random(node, op)
+
+
+def is_capturable(node: fx.Node, device: torch.device) -> bool:
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or not is_pure(node) or _SYNCING_TAGS.intersection(op.tags):
+        return False
+    if op.namespace != "aten":
+        return str(op) in _CAPTURABLE_OUTSIDE_ATEN
+    results = tree_leaves(node.meta.get("val"))[: 1 if is_attention(node) else None]  # attention adds a seed on the CPU
+    values = [*results, *(leaf for source in node.all_input_nodes for leaf in tree_leaves(source.meta.get("val")))]
+    on_device = all(value.device == device for value in values if isinstance(value, torch.Tensor))
+    return on_device and not any(name in str(op) for name in _SYNCING_NAMES)
+
+
+def cloning_results(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For an op that returns a view: our memory is reused, so nothing else may keep pointing into it."""
+    return lambda *args, **kwargs: tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))

@@ -1,0 +1,110 @@
+"""Ops that view, copy, join or create tensors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..ir import expr as E
+from ..ir.steps import Loop
+from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate
+from .builder import Argument, Builder, static_shape
+from .registry import lowers, require
+
+
+@lowers(
+    *("alias", "detach", "diagonal", "expand", "permute", "select.int", "slice.Tensor", "split.Tensor"),
+    *("split_with_sizes", "squeeze", "squeeze.dim", "squeeze.dims", "t", "transpose.int", "unbind.int", "unfold"),
+    *("unsafe_split.Tensor", "unsafe_split_with_sizes", "unsqueeze"),
+)
+def restride(b: Builder, x: View, *args: Any, **kwargs: Any) -> View | list[View]:
+    """PyTorch works out the strides, on a tensor without memory that is laid out as ours is."""
+    stand_in = torch.empty(x.buffer.size, device="meta").as_strided(x.shape, x.strides, x.offset)
+    result = b.target(stand_in, *args, **kwargs)
+
+    def as_view(tensor: torch.Tensor) -> View:
+        return View(x.buffer, static_shape(tensor), tensor.stride(), int(tensor.storage_offset()))
+
+    return as_view(result) if isinstance(result, torch.Tensor) else [as_view(part) for part in result]
+
+
+@lowers("view", "_unsafe_view", "_reshape_alias")
+def reshape(b: Builder, x: View, *_: Any) -> View:
+    return b.reshape(x, b.shape)
+
+
+@lowers("clone", "_to_copy", "lift_fresh_copy", "prims::convert_element_type")
+def convert(b: Builder, x: View, *_: Any, **__: Any) -> View:
+    return b.compute(b.read(x) if b.dtype in FLOAT_TYPES else b.read_rounded(x), x)
+
+
+@lowers("copy")
+def overwrite(b: Builder, _: View, source: View, non_blocking: bool = False) -> View:
+    return convert(b, source)
+
+
+@lowers("cat")
+def cat(b: Builder, pieces: list[View], dim: int = 0) -> View:
+    axis = dim % len(b.shape)
+    out = allocate(b.dtype, b.shape, b.order_like(pieces, b.shape))
+    # A list that grew by one piece (as in DenseNet) extends the earlier result, which can then live inside this one.
+    earlier = b.concatenations.get((axis, tuple(pieces[:-1])))
+    b.concatenations[axis, tuple(pieces)] = out
+    start = 0
+    for piece in [earlier, pieces[-1]] if earlier and earlier.dtype == b.dtype else pieces:
+        b.emit(Loop(out.narrow(axis, start, piece.shape[axis]), b.read(piece, shape=piece.shape)))
+        start += piece.shape[axis]
+    return out
+
+
+@lowers("stack")
+def stack(b: Builder, pieces: list[View], dim: int = 0) -> View:
+    return cat(b, [piece.unsqueeze(dim % len(b.shape)) for piece in pieces], dim)
+
+
+@lowers("repeat")
+def repeat(b: Builder, x: View, repeats: list[int]) -> View:
+    x = x.expand((1,) * (len(repeats) - x.rank) + x.shape)
+    shape = tuple(n for pair in zip(repeats, x.shape, strict=True) for n in pair)
+    tiled = replace(x, shape=shape, strides=tuple(t for stride in x.strides for t in (0, stride)))
+    return b.reshape(b.compute(E.load(tiled), shape=shape), b.shape)
+
+
+@lowers("pixel_shuffle")
+def pixel_shuffle(b: Builder, x: View, factor: int) -> View:
+    require(x.rank == 4, "not a batch of images")
+    images, channels, height, width = b.shape
+    blocks = x.split(1, channels, factor, factor).permute(0, 1, 4, 2, 5, 3)
+    out = allocate(b.dtype, (images, channels, height, width), b.order_like([x], b.shape))
+    b.emit(Loop(out.split(3, x.shape[3], factor).split(2, x.shape[2], factor), E.load(blocks)))
+    return out
+
+
+def _filled(b: Builder, value: Argument, *sources: object) -> View:
+    return b.compute(b.read_rounded(value), *sources)
+
+
+def _constant(value: int, b: Builder, *args: Any, **_: Any) -> View:
+    return _filled(b, value, *args[:1])
+
+
+lowers("zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty")(partial(_constant, 0))
+lowers("empty_strided", "new_empty_strided")(partial(_constant, 0))
+lowers("ones", "ones_like", "new_ones")(partial(_constant, 1))
+
+
+@lowers("full", "full_like", "new_full", "scalar_tensor", "fill.Scalar", "fill.Tensor")
+def full(b: Builder, *args: Any, **_: Any) -> View:
+    return _filled(b, args[-1], *args[:-1])
+
+
+@lowers("arange", "arange.start", "arange.start_step")
+def arange(b: Builder, *bounds: float, **_: Any) -> View:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    require(float(start).is_integer() and float(step).is_integer(), "a fractional start or step")
+    require(b.dtype not in HALF_TYPES, "a 16-bit range")
+    narrow = abs(start) + abs(step) * b.shape[0] < 2**31
+    return b.compute(E.index([int(step)], int(start), "int32" if narrow else "int64"))

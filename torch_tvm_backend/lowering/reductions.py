@@ -1,0 +1,124 @@
+"""Reductions along axes, softmax, and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Sort
+from ..ir.view import FLOAT_TYPES, View, allocate
+from .builder import Builder
+from .registry import lowers, require
+
+Dims = int | Sequence[int] | None
+
+
+def axes_of(x: View, dim: Dims) -> list[int]:
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted({d % x.rank for d in dims}) if x.rank else []
+
+
+def mean(value: Expr, x: View, axes: Sequence[int], correction: float = 0) -> Expr:
+    return E.reduce("sum", value) / max(0, math.prod(x.shape[axis] for axis in axes) - correction)
+
+
+def _finish(b: Builder, value: Expr, x: View, axes: Sequence[int]) -> View:
+    return b.reshape(b.reduce(value, x, axes, b.dtype), b.shape)
+
+
+def _plain(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
+    require(b.dtype != "bool" or op in ("amax", "amin"), "a sum or product of booleans")
+    return _finish(b, E.reduce(op, b.read(x, shape=x.shape)), x, axes_of(x, dim))
+
+
+lowers("sum", "sum.dim_IntList")(partial(_plain, "sum"))
+lowers("prod", "prod.dim_int")(partial(_plain, "prod"))
+lowers("amax", "max")(partial(_plain, "amax"))
+lowers("amin", "min")(partial(_plain, "amin"))
+lowers("max.dim")(lambda *args, **kwargs: (_plain("amax", *args, **kwargs), None))
+lowers("min.dim")(lambda *args, **kwargs: (_plain("amin", *args, **kwargs), None))
+
+
+def _truth(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False) -> View:
+    require(dim not in ([], ()), "an empty list of axes")
+    return _finish(b, E.reduce(op, b.read(x, "bool", x.shape)), x, axes_of(x, dim))
+
+
+lowers("any", "any.dim", "any.dims")(partial(_truth, "amax"))
+lowers("all", "all.dim", "all.dims")(partial(_truth, "amin"))
+
+
+@lowers("mean", "mean.dim")
+def average(b: Builder, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
+    axes = axes_of(x, dim)
+    return _finish(b, mean(b.read(x, "float32", x.shape), x, axes), x, axes)
+
+
+def variance(x: View, axes: Sequence[int], correction: float = 0) -> Expr:
+    centred = E.load(x) - mean(E.load(x), x, axes)
+    return mean(centred * centred, x, axes, correction)
+
+
+def _spread(root: bool, b: Builder, x: View, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> View:
+    axes = axes_of(x, dim)
+    value = variance(x, axes, 1 if correction is None else correction)
+    return _finish(b, E.apply("sqrt", value) if root else value, x, axes)
+
+
+lowers("var.correction")(partial(_spread, False))
+lowers("std.correction")(partial(_spread, True))
+
+
+@lowers("var_mean.correction")
+def variance_and_mean(b: Builder, x: View, dim: Dims = None, **kwargs: Any) -> tuple[View, View]:
+    return _spread(False, b, x, dim, **kwargs), average(b, x, dim)
+
+
+@lowers("linalg_vector_norm")
+def vector_norm(b: Builder, x: View, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
+    require(ord in (1, 2), "an order other than 1 or 2")
+    value = b.read(x, "float32", x.shape)
+    total = E.apply("sqrt", E.reduce("sum", value * value)) if ord == 2 else E.reduce("sum", E.apply("abs", value))
+    return _finish(b, total, x, axes_of(x, dim))
+
+
+def _softmax(kind: str, b: Builder, x: View, dim: int, *_: Any, **__: Any) -> View:
+    require(x.dtype in FLOAT_TYPES, "an integer operand")
+    value = b.read(x, "float32")
+    peak = E.reduce("amax", value)
+    power = E.apply("exp", value - peak)
+    total = E.reduce("sum", power)
+    result = value - peak - E.apply("log", total) if kind == "log" else power * (1.0 / total)
+    if kind == "safe":
+        result = E.where(E.apply("eq", peak, -math.inf), 0, result)
+    return b.reduce(result, x, axes_of(x, dim), b.dtype, whole=True)
+
+
+lowers("_softmax")(partial(_softmax, "plain"))
+lowers("_safe_softmax")(partial(_softmax, "safe"))
+lowers("_log_softmax")(partial(_softmax, "log"))
+
+
+def _sorted(b: Builder, x: View, dim: int, descending: bool, stable: bool) -> tuple[View, ...]:
+    require(x.rank and x.dtype != "bool", "a 0-d or boolean tensor")
+    axis = dim % x.rank
+    order = [*(d for d in range(x.rank) if d != axis), axis]
+    rows = x.numel // x.shape[axis]
+    results = [allocate(dtype, b.shape, order) for dtype in (x.dtype, "int64")]
+    values, indices = (b.reshape(result.permute(*order), (rows, b.shape[axis])) for result in results)
+    b.emit(Sort(b.reshape(x.permute(*order), (rows, x.shape[axis])), values, indices, descending, stable))
+    return tuple(results)
+
+
+@lowers("sort", "sort.stable")
+def sort(b: Builder, x: View, dim: int = -1, descending: bool = False, stable: bool | None = False) -> tuple[View, ...]:
+    return _sorted(b, x, dim, descending, bool(stable))
+
+
+@lowers("topk")
+def topk(b: Builder, x: View, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[View, ...]:
+    return _sorted(b, x, dim, largest, False)

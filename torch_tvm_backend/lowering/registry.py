@@ -1,0 +1,37 @@
+"""The table of lowering rules, by overload name."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Rule = Callable[..., Any]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+
+
+class Declined(Exception):
+    """The rule does not cover this use of the op, so PyTorch runs it. The message says why."""
+
+
+def full_name(overload: str) -> str:
+    """ "relu" and "add.Tensor" are ATen's; another namespace is given as in "torchvision::nms"."""
+    namespace, _, name = overload.rpartition("::")
+    return f"{namespace or 'aten'}.{name if '.' in name else name + '.default'}"
+
+
+def lowers(*overloads: str) -> Callable[[RuleT], RuleT]:
+    """A rule takes a Builder and the op's arguments, with views for tensors, and returns the op's views.
+
+    It may return None for a result that it does not compute; the op is then lowered only where that is unused.
+    """
+
+    def register(rule: RuleT) -> RuleT:
+        RULES.update(dict.fromkeys(map(full_name, overloads), rule))
+        return rule
+
+    return register
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)

@@ -1,0 +1,222 @@
+"""Walks the ATen graph, applying a rule to each op or falling back."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from ..errors import CompileError
+from ..ir.graph import Graph
+from ..ir.steps import Call, Origin, copy, value_of
+from ..ir.view import ITEM_SIZES, Opaque, Value, View, allocate_strided
+from . import fallback
+from .builder import Builder, Settings, dtype_name, static_shape
+from .registry import RULES, Declined, require
+
+__all__ = ["Settings", "lower"]
+_FOLD_LIMIT = 2**16  # elements
+
+
+def _storage(meta: Any) -> int | None:
+    is_strided = isinstance(meta, torch.Tensor) and meta.layout == torch.strided
+    return meta.untyped_storage()._cdata if is_strided else None
+
+
+def _origin(node: fx.Node) -> Origin:
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    path = modules[-1][0] if modules else ""
+    for noise in ("L['self']", "L['fn']", "_modules", "['", "']"):
+        path = path.replace(noise, ".")
+    places = [line.strip() for line in (node.meta.get("stack_trace") or "").splitlines() if line.strip().startswith("File ")]
+    own = [place for place in places if "/torch/" not in place] or places or [""]
+    return Origin(node.name, str(node.target), ".".join(filter(None, path.split("."))), own[-1])
+
+
+def _plain(structure: Any) -> Any:
+    """FX's immutable containers as ordinary ones."""
+    if isinstance(structure, dict):
+        return {key: _plain(value) for key, value in structure.items()}
+    if isinstance(structure, list | tuple):
+        return (list if isinstance(structure, list) else tuple)(map(_plain, structure))
+    return structure
+
+
+class _Translator:
+    def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
+        self.module, self.excluded, self.b = module, excluded, Builder(settings)
+        self.values: dict[fx.Node, Any] = {}
+        self.constants: dict[Value, Any] = {}
+        self.known: dict[fx.Node, torch.Tensor] = {}  # small tensors that do not depend on the inputs
+        self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
+
+    def describe(self, meta: Any) -> View | Opaque:
+        """A place for a value that PyTorch provides."""
+        if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg():
+            return Opaque()
+        static = all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
+        if not static or not meta.numel() or meta.device != self.b.settings.device or dtype_name(meta.dtype) not in ITEM_SIZES:
+            return Opaque()
+        return allocate_strided(dtype_name(meta.dtype), static_shape(meta), meta.stride())
+
+    def constant(self, value: Any) -> View | Opaque:
+        place = self.describe(value)
+        value_of(place).static = True
+        self.constants[value_of(place)] = value
+        return place
+
+    def translate(self, node: fx.Node) -> Any:
+        self.b.origin, self.b.target, self.b.meta = _origin(node), node.target, node.meta.get("val")
+        if node.op == "get_attr":
+            value = operator.attrgetter(str(node.target))(self.module)
+            if isinstance(value, torch.Tensor) and value.numel() <= _FOLD_LIMIT:
+                self.known[node] = value
+            return self.constant(value)
+        if node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list | tuple):
+            return self.values[node.all_input_nodes[0]][node.args[1]]
+        if self._fold(node) and self.known[node].device == self.b.settings.device:
+            return self.constant(self.known[node])
+        try:
+            return self._apply_rule(node)
+        except Declined as declined:
+            return self._call(node, str(declined))
+        except Exception as error:
+            raise CompileError.about([self.b.origin], _shapes(node), f"lowering failed with {error!r}") from error
+
+    def _fold(self, node: fx.Node) -> bool:
+        """Literal tensors start life on the CPU, and would keep whatever uses them out of a CUDA graph."""
+        sources, meta = node.all_input_nodes, self.b.meta
+        if not sources or any(source not in self.known for source in sources) or not fallback.is_pure(node):
+            return False
+        if not isinstance(meta, torch.Tensor) or not isinstance(meta.numel(), int) or meta.numel() > _FOLD_LIMIT:
+            return False
+        self.known[node] = self.b.target(*fx.map_arg(node.args, self.known.__getitem__), **fx.map_arg(node.kwargs, self.known.__getitem__))
+        return True
+
+    def _rule_argument(self, source: fx.Node) -> Any:
+        value = self.values[source]
+        if isinstance(value, Opaque) and source in self.known and self.known[source].dim() == 0:
+            value = self.constant(self.known[source].to(self.b.settings.device))
+        require(not isinstance(value, Opaque), "an operand that is empty, dynamic, or of another dtype or device")
+        return value
+
+    def _apply_rule(self, node: fx.Node) -> Any:
+        require(node.name not in self.excluded, "its kernel failed to compile")
+        require(not fallback.is_attention(node), "PyTorch's fused attention")
+        require(str(node.target) in RULES, "no lowering")
+        metas = tree_leaves(self.b.meta)
+        used = self._used_results(node, len(metas))
+        supported = all(isinstance(self.describe(metas[n]), View) for n in {0, *used})
+        require(supported, "a result that is empty, dynamic, or of another dtype or device")
+        args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), self._rule_argument))  # type: ignore[misc]
+        result = RULES[str(node.target)](self.b, *args, **kwargs)
+        views = result if isinstance(result, list | tuple) else [result]
+        require(all(views[n] is not None for n in used), "a secondary result is used")
+        for n in used:
+            assert (views[n].shape, views[n].dtype) == (static_shape(metas[n]), dtype_name(metas[n].dtype))
+        return result
+
+    def _used_results(self, node: fx.Node, count: int) -> set[int]:
+        flat = isinstance(self.b.meta, list | tuple) and len(self.b.meta) == count
+        if flat and all(user.target is operator.getitem for user in node.users):
+            return {user.args[1] for user in node.users if user.users}  # type: ignore[misc]
+        return set(range(count))
+
+    def _as_in_eager(self, node: fx.Node) -> Any:
+        value = self.values[node]
+        if isinstance(value, list | tuple):
+            return tree_map(lambda v, meta: self.b.with_strides(v, meta.stride()) if isinstance(v, View) else v, list(value), list(node.meta["val"]))
+        return self.b.with_strides(value, node.meta["val"].stride()) if isinstance(value, View) else value
+
+    def _within_owner(self, node: fx.Node, owner_view: View) -> View:
+        meta, owner = node.meta["val"], self.owners[_storage(node.meta["val"])].meta["val"]
+        offset = owner_view.offset + meta.storage_offset() - owner.storage_offset()
+        return View(owner_view.buffer, static_shape(meta), meta.stride(), offset)
+
+    def _in_own_storage(self, node: fx.Node) -> Any:
+        """For as_strided and its kin, which address the storage and not the tensor."""
+        owner = self.owners.get(_storage(node.meta.get("val")))
+        if owner is None or owner.op == "placeholder" or not all(isinstance(self.values[n], View) for n in (node, owner)):
+            return self._as_in_eager(node)
+        source = self._as_in_eager(owner)
+        private = allocate_strided(source.dtype, source.shape, source.strides)
+        flat = replace(source, shape=(private.buffer.size,), strides=(1,))
+        self.b.emit(Call("clone", torch.clone, (flat,), (replace(flat, buffer=private.buffer, offset=0),)))
+        return self._within_owner(node, private)
+
+    def _is_input_memory(self, meta: Any) -> bool:
+        owner = self.owners.get(_storage(meta))
+        return owner is not None and owner.op == "placeholder"
+
+    def _call(self, node: fx.Node, reason: str) -> Any:
+        argument = self._in_own_storage if "as_strided" in str(node.target) else self._as_in_eager
+        args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), argument))  # type: ignore[misc]
+        metas, structure = tree_flatten(self.b.meta)
+        used = self._used_results(node, len(metas))
+        results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]
+        aliases = any(_storage(meta) in self.owners and not self._is_input_memory(meta) for meta in metas)
+        function = fallback.cloning_results(self.b.target) if aliases else self.b.target
+        capturable = fallback.is_capturable(node, self.b.settings.device)
+        name, pure = str(node.target), fallback.is_pure(node)
+        self.b.emit(Call(name, function, args, tuple(results), kwargs, reason, capturable, pure, fallback.is_attention(node)))
+        return tree_unflatten(results, structure)
+
+    def outputs(self, results: Sequence[Any]) -> list[Any]:
+        """Eager's strides and eager's sharing: results alias each other, and the inputs, exactly when its do."""
+        nodes = list(dict.fromkeys(node for node in results if isinstance(node, fx.Node)))
+        sharers = Counter(_storage(node.meta.get("val")) for node in nodes)
+        fresh: dict[fx.Node, Any] = {}
+        finished = {}
+        for node in nodes:
+            meta = node.meta.get("val")
+            owner = self.owners.get(_storage(meta), node)
+            same_kind = all(isinstance(self.values[n], View) for n in (node, owner)) and meta.dtype == owner.meta["val"].dtype
+            self.b.origin = _origin(node)
+            if self._is_input_memory(meta):
+                finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]
+            elif sharers[_storage(meta)] > 1 and same_kind:
+                finished[node] = self._within_owner(node, fresh.get(owner) or fresh.setdefault(owner, self._owned(owner)))
+            else:
+                finished[node] = self._owned(node)
+        return [finished[node] if isinstance(node, fx.Node) else node for node in results]
+
+    def _owned(self, node: fx.Node) -> Any:
+        value = self._as_in_eager(node)
+        if isinstance(value, View) and value.buffer in self.constants:
+            result = allocate_strided(value.dtype, value.shape, value.strides)
+            self.b.emit(copy(value, result))
+            return result
+        if isinstance(value, Opaque) and isinstance(self.constants.get(value), torch.Tensor):
+            self.b.emit(Call("clone", torch.clone, (value,), (clone := Opaque(),), capturable=False))
+            return clone
+        return value
+
+
+def _shapes(node: fx.Node) -> str:
+    metas = (source.meta.get("val") for source in node.all_input_nodes)
+    return ", ".join(f"{dtype_name(m.dtype)}{list(m.shape)}" for m in metas if isinstance(m, torch.Tensor))
+
+
+def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str] = ()) -> Graph:
+    """`static` numbers the inputs that are weights. Nodes named in `excluded` are left to PyTorch."""
+    translator = _Translator(module, settings, excluded)
+    inputs: list[View | Opaque | None] = []
+    for node in module.graph.nodes:
+        if node.op == "output":
+            outputs = translator.outputs(node.args[0])
+            return Graph(inputs, translator.constants, translator.b.steps, outputs)
+        if node.op == "placeholder":
+            place = translator.values[node] = translator.describe(node.meta.get("val"))
+            value_of(place).static = len(inputs) in static
+            inputs.append(place if node.users else None)
+        else:
+            translator.values[node] = translator.translate(node)
+        if (storage := _storage(node.meta.get("val"))) is not None:
+            translator.owners.setdefault(storage, node)
+    raise ValueError("the graph has no output node")

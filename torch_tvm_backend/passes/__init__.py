@@ -1,0 +1,20 @@
+"""Rewrites of the strided graph, and the plan for running it."""
+
+from ..ir.graph import Graph
+from ..ir.target import Target
+from .cleanup import remove_dead_steps
+from .fuse import absorb_consumers, inline_producers
+from .relocate import merge_sibling_matmuls, write_into_concatenations
+from .weights import mark_static
+
+
+def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
+    remove_dead_steps(graph)
+    inline_producers(graph, target)
+    absorb_consumers(graph)
+    inline_producers(graph, target)
+    write_into_concatenations(graph)
+    mark_static(graph)
+    if freeze and target.is_gpu:
+        merge_sibling_matmuls(graph)
+        mark_static(graph)

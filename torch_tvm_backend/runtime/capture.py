@@ -1,0 +1,73 @@
+"""Recording work into a CUDA graph, on several streams."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from . import torch_internals
+from .relax_program import set_stream
+
+_lock = threading.Lock()  # the streams below are shared
+
+
+@functools.cache
+def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Branches:
+    """The streams of one capture. Stream 0 is the one on which it began."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._started = device, {0}
+        self._start = _stream(device, 0).record_event()
+        self._events: dict[int, torch.cuda.Event] = {}
+
+    def switch(self, number: int, waits: Sequence[int]) -> None:
+        stream = _stream(self._device, number)
+        if number not in self._started and not waits:
+            stream.wait_event(self._start)
+        self._started.add(number)
+        for step in waits:
+            stream.wait_event(self._events[step])
+        torch.cuda.set_stream(stream)
+        set_stream(self._device.index, stream.cuda_stream)
+
+    def record(self, step: int) -> None:
+        self._events[step] = torch.cuda.current_stream(self._device).record_event()
+
+    def join(self) -> None:
+        first = _stream(self._device, 0)
+        torch.cuda.set_stream(first)
+        for number in self._started - {0}:
+            first.wait_stream(_stream(self._device, number))
+
+
+def capture(work: Callable[[Branches], None], device: torch.device, *, calls_pytorch: bool) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, this neither collects garbage nor empties the allocator's cache first."""
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    with _lock, torch.cuda.stream(_stream(device, 0)):
+        gc.disable()  # freeing another graph is illegal during a capture
+        try:
+            if calls_pytorch:
+                torch_internals.forget_cublas_workspaces()
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                branches = Branches(device)
+                try:
+                    work(branches)
+                finally:
+                    branches.join()
+            finally:
+                graph.capture_end()
+        finally:
+            if calls_pytorch:
+                torch_internals.forget_cublas_workspaces()
+            if collecting:
+                gc.enable()
+    return graph

@@ -1,0 +1,42 @@
+"""Every private PyTorch function that the runtime relies on. The public ones cost microseconds on each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+_version_of = attrgetter("_version")
+
+
+def raw_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def is_capturing() -> bool:
+    """As a runtime call, this also gives a new thread the CUDA context that TVM's driver calls assume."""
+    return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def tf32_switches() -> tuple[bool, bool]:
+    """For convs and for matmuls. Dynamo does not guard on the first."""
+    read = torch._C._get_fp32_precision_getter
+    return read("cuda", "conv") == "tf32", read("cuda", "matmul") == "tf32"
+
+
+def versions(tensors: Sequence[Any]) -> list[int]:
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:  # tensors made in inference mode have no counter
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def forget_cublas_workspaces() -> None:
+    """Around a capture, as Inductor does: a graph must own the workspace it uses, or anyone may free it."""
+    torch._C._cuda_clearCublasWorkspaces()

@@ -1,0 +1,92 @@
+"""The tuning record format: one line of JSON for each fused op on each device and toolchain."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .files import digest
+
+FORMAT = 1
+EFFORTS = ("off", "quick", "full")
+MAX_RECORD_BYTES = 2**20
+
+
+class InvalidRecord(ValueError):
+    pass
+
+
+class NewerRecord(InvalidRecord):
+    """Written by a later release. It must be left as it is."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    family: str
+    config: dict[str, Any]
+    us: float | None = None  # None if it was checked but not timed
+    weights_us: float = 0.0  # preparing its weights, which `freeze` does only once
+    error: str = ""  # why it cannot be used
+
+
+@dataclass(frozen=True)
+class Record:
+    op: str  # a digest of the op with its shapes, strides, dtypes, scalars and precision switches
+    summary: str
+    device: str
+    arch: str
+    toolchain: str
+    effort: str
+    trials: tuple[Trial, ...]
+    checked: bool = True  # False until its winners have matched PyTorch on this machine
+
+    @property
+    def key(self) -> str:
+        return record_key(self.op, self.device, self.toolchain)
+
+    def to_line(self) -> str:
+        defaults = asdict(Trial("", {}))
+        trials = [{k: v for k, v in asdict(t).items() if k == "config" or v != defaults[k]} for t in self.trials]
+        return json.dumps({"format": FORMAT, **asdict(self), "trials": trials}, separators=(",", ":"))
+
+
+def record_key(op: str, device: str, toolchain: str) -> str:
+    return digest(op, device, toolchain)
+
+
+def _field(data: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any:
+    value = data.get(name, default)
+    if kind is float and value is not default:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise InvalidRecord(f'"{name}" is not a time')
+    elif value is ... or (value is not default and not isinstance(value, kind)):
+        raise InvalidRecord(f'"{name}" is missing or is not a {kind.__name__}')
+    return value
+
+
+def _trial(data: Any) -> Trial:
+    if not isinstance(data, dict):
+        raise InvalidRecord("a trial is not an object")
+    times = _field(data, "us", float, None), _field(data, "weights_us", float, 0.0)
+    return Trial(_field(data, "family", str), _field(data, "config", dict), *times, _field(data, "error", str, ""))
+
+
+def parse_record(line: str | bytes) -> Record:
+    if len(line) > MAX_RECORD_BYTES:
+        raise InvalidRecord(f"it is longer than {MAX_RECORD_BYTES} bytes")
+    try:
+        data = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRecord(f"it is not JSON ({error})") from None
+    if not isinstance(data, dict):
+        raise InvalidRecord("it is not a JSON object")
+    version = _field(data, "format", int)
+    if version != FORMAT:
+        raise (NewerRecord if version > FORMAT else InvalidRecord)(f"its format is {version}, and this release reads {FORMAT}")
+    if data.get("effort") not in EFFORTS:
+        raise InvalidRecord(f'"effort" is not one of {EFFORTS}')
+    op, summary, device, arch, toolchain = (_field(data, n, str) for n in ("op", "summary", "device", "arch", "toolchain"))
+    trials = tuple(map(_trial, _field(data, "trials", list)))
+    return Record(op, summary, device, arch, toolchain, data["effort"], trials, _field(data, "checked", bool, False))

@@ -1,0 +1,117 @@
+"""What a fused op should give, worked out with plain PyTorch in float32."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Contraction, Conv, Loop, Matmul, Sort, Step
+from ..ir.view import Buffer, View
+from ..kernels.library import deform_conv2d, output_padding
+from ..runtime.frame import torch_dtype, window
+
+Tensors = Mapping[Buffer, torch.Tensor]
+
+_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "rem": torch.fmod,
+    "nearbyint": torch.round,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not,
+    "div": lambda a, b: a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc"),
+}
+
+
+class _Interpreter:
+    """Values have the loop's rank, and size 1 along each axis on which they do not depend."""
+
+    def __init__(self, loop: Loop, tensors: Tensors, accumulator: torch.Tensor | None) -> None:
+        self._loop, self._tensors, self._accumulator = loop, tensors, accumulator
+        self._device = tensors[loop.out.buffer].device
+
+    def _along(self, axis: int) -> torch.Tensor:
+        shape = self._loop.shape
+        return torch.arange(shape[axis], device=self._device).view([n if d == axis else 1 for d, n in enumerate(shape)])
+
+    def _affine(self, strides: tuple[int, ...], offset: int) -> torch.Tensor:
+        start = torch.full((1,) * len(strides), offset, device=self._device)
+        return sum((self._along(axis) * stride for axis, stride in enumerate(strides) if stride), start)
+
+    def _load(self, node: Expr, args: list[torch.Tensor]) -> torch.Tensor:
+        view, rank = node.attr, self._loop.out.rank
+        shape = tuple(size if stride or d >= rank else 1 for d, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)))
+        source = window(self._tensors[view.buffer], View(view.buffer, shape, view.strides, view.offset))
+        if not args:
+            return source.to(torch_dtype(node.dtype))
+        fill, *indices = args
+        safe = [index.long().clamp(0, size - 1) for index, size in zip(indices, shape[rank:], strict=True)]
+        values = source[(*(self._along(d) if shape[d] > 1 else self._affine((0,) * rank, 0) for d in range(rank)), *safe)]
+        values = values.to(fill.dtype)
+        for index, clamped in zip(indices, safe, strict=True):
+            values = torch.where(index == clamped, values, fill)
+        return values
+
+    def _node(self, node: Expr, args: list[torch.Tensor]) -> Any:
+        dtype, loop = torch_dtype(node.dtype), self._loop
+        if node.op == "const":
+            return torch.tensor(node.attr, dtype=torch.float64 if dtype.is_floating_point else dtype).to(self._device, dtype).view((1,) * loop.out.rank)
+        if node.op == "index":
+            return self._affine(*node.attr).to(dtype)
+        if node.op == "load":
+            return self._load(node, args)
+        if node.op == "checked" and not bool(((args[0] >= 0) & (args[0] < node.attr)).all()):
+            raise IndexError("index out of range")
+        if node.op in ("cast", "checked"):
+            return args[0].to(dtype)
+        if node.op == "round_to":
+            return args[0].to(torch_dtype(node.attr)).float()
+        if node.op in E.REDUCTIONS:
+            value = args[0].expand([n if d in loop.reduced else -1 for d, n in enumerate(loop.shape)])
+            for axis in loop.reduced:
+                value = getattr(torch, node.op)(value, axis, keepdim=True)
+            return value.to(dtype)
+        return self._accumulator if node is E.ACCUMULATOR else (_FUNCTIONS.get(node.op) or getattr(torch, node.op))(*args)
+
+    def run(self) -> torch.Tensor:
+        nodes, values = E.walk(self._loop.value), {}
+        remaining = Counter(arg for node in nodes for arg in node.args)
+        for node in nodes:
+            values[node] = self._node(node, [values[arg] for arg in node.args])
+            for arg in node.args:
+                remaining[arg] -= 1
+                if not remaining[arg]:
+                    del values[arg]
+        return values[self._loop.value].to(torch_dtype(self._loop.out.dtype)).expand(self._loop.out.without_repeats().shape)
+
+
+def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
+    def read(view: View) -> torch.Tensor:
+        return window(tensors[view.buffer], view).float()
+
+    x, weight = read(step.x), read(step.weight)
+    if isinstance(step, Matmul):
+        return x @ weight
+    assert isinstance(step, Conv)
+    if step.offsets:
+        return deform_conv2d(step, x, weight, read(step.offsets), step.mask and read(step.mask))
+    geometry = (step.stride, step.padding, step.dilation, step.transposed, output_padding(step), step.groups)
+    return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, step.tf32)
+
+
+def expected(step: Step, tensors: Tensors) -> list[torch.Tensor]:
+    """One tensor for each of the step's outputs."""
+    if isinstance(step, Sort):
+        results = torch.sort(window(tensors[step.x.buffer], step.x), stable=True, descending=step.descending)
+        return [result[:, : step.values.shape[1]] for result in results]
+    if isinstance(step, Contraction):
+        return [_Interpreter(step.epilogue, tensors, _sums(step, tensors)).run()]
+    assert isinstance(step, Loop)
+    return [_Interpreter(step, tensors, None).run()]

@@ -1,0 +1,55 @@
+"""How long work takes, in microseconds, under the conditions that it will meet inside a model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..runtime.capture import Branches, capture
+
+_REPEATS = 5
+_CPU_SECONDS = 0.01
+
+
+class Timer:
+    """In a model a layer's weights come from memory, and its input is fresh from the layer before.
+
+    So on a GPU, L2 is flushed before a series of runs that share their input and each have weights of their own.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._flush: torch.Tensor | None = None
+
+    def __call__(self, runs: Sequence[Callable[[], object]], *, capturable: bool, calls_pytorch: bool) -> float:
+        def series(_: Branches | None = None) -> None:
+            for run in runs:
+                run()
+
+        if self._device.type == "cpu":
+            return self._on_host(series) / len(runs)
+        graph = capture(series, self._device, calls_pytorch=calls_pytorch) if capturable else None
+        return self._on_device(graph.replay if graph else series) / len(runs)
+
+    def _on_host(self, work: Callable[[], None]) -> float:
+        times: list[float] = []
+        while len(times) < 3 or (sum(times) < _CPU_SECONDS and len(times) < 50):
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+        return min(times) * 1e6
+
+    def _on_device(self, work: Callable[[], None]) -> float:
+        if self._flush is None:
+            size = 2 * torch.cuda.get_device_properties(self._device).L2_cache_size
+            self._flush = torch.zeros(size // 4, device=self._device)
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(_REPEATS)]
+        for start, end in events:
+            self._flush.amax()  # reading leaves no dirty lines behind, and gives the host time to get ahead
+            start.record()
+            work()
+            end.record()
+        events[-1][1].synchronize()
+        return sorted(start.elapsed_time(end) for start, end in events)[1] * 1e3
