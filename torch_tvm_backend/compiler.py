@@ -52,7 +52,7 @@ def observe() -> Iterator[list[Compilation]]:
 
 def _attempt(module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]) -> Compilation:
     start, target, on_gpu = time.perf_counter(), target_for(device), device.type == "cuda"
-    switches = torch_internals.tf32_switches() if on_gpu else (False, False)
+    switches = torch_internals.tf32_switches() if target.is_gpu else (False, False)
     settings = Settings(device, _PRECISIONS.get(options.precision) if target.is_gpu else None, *switches)
     graph = lower(module, settings, weights, excluded)
     optimize(graph, target, freeze=options.freeze)

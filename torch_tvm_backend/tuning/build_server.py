@@ -13,7 +13,7 @@ from collections import deque
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-_TIME_LIMIT = 300  # seconds for one build
+_TIME_LIMIT = 60  # seconds for one build
 
 
 def _fork(job: Any, path: Any) -> tuple[Connection, int]:

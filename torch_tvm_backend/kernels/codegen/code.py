@@ -139,6 +139,14 @@ class Code:
         self._block.append(tirx.Bind(variable, value))
         return variable
 
+    def hold(self, value: Tir) -> Tir:
+        """A computed value, kept out of sight of TVM's analyzer, which expands chains of lets exponentially."""
+        if type_of(value).startswith("bool"):
+            return self.let(value)
+        cell = self.registers(type_of(value), 1)
+        self.store(cell, 0, value)
+        return self.let(cell[0])
+
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """What `make` gave for this key earlier in an enclosing block, else its result now."""
         for scope in self._known.maps:
@@ -165,7 +173,7 @@ class Code:
     def registers(self, dtype: str, count: int, name: str = "r") -> Tir:
         self._names += 1
         array = tirx.decl_buffer((count,), dtype, f"{name}{self._names}", scope="local", layout=None)
-        self._block.append(tirx.AllocBuffer(array))
+        self._block.append(tirx.AllocBuffer(array, {"disable_lower_builtin": tirx.const(1, "int32")}))  # on the stack
         return array
 
     def store(self, array: Tir, position: Tir, value: Tir) -> None:
@@ -235,6 +243,9 @@ class GpuCode(Code):
         pool = tirx.decl_buffer((0,), "uint8", "shared", scope="shared.dyn", data_alignment=1024, layout=None)
         self.declarations.append(tirx.AllocBuffer(pool))
         self.shared = Memory(self, pool.data, "shared.dyn")
+
+    def hold(self, value: Tir) -> Tir:
+        return self.let(value)  # no analyzer sees device code
 
     def reserve_shared(self, size: int, alignment: int = 16) -> int:
         """The byte offset of a new region of shared memory."""

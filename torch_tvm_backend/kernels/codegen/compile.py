@@ -121,7 +121,7 @@ def _compiling_with_nvrtc(arch: str) -> Iterator[None]:
 
 def device_module(code: GpuCode, name: str, target: Target) -> Any:
     """Without a CUDA driver the module holds source only."""
-    module = tirx.transform.LowerIntrin()(tvm.IRModule({name: device_function(code, name, target)}))
+    module = tvm.IRModule({name: device_function(code, name, target)})
     with _compiling_with_nvrtc(target.arch):
         return tvm.get_global_func("target.build.cuda")(module, _cuda_target(target))
 

@@ -150,10 +150,10 @@ class Emitter:
             return self.operation(node.op, node.args[-1].dtype, *wide)
 
         self.code.once(("alive", *map(id, args)), lambda: args)
-        return self.bind((node.op, node.dtype, node.attr, *map(id, args)), make)
+        return self.bind((node.op, node.dtype, node.attr, *map(id, args)), lambda: self.code.hold(make()))
 
     def combine(self, reduction: Expr, a: Tir, b: Tir) -> Tir:
-        return self.code.let(self.operation(COMBINERS[reduction.op], reduction.dtype, a, b))
+        return self.code.hold(self.operation(COMBINERS[reduction.op], reduction.dtype, a, b))
 
     def operation(self, op: str, dtype: str, *args: Tir) -> Tir:
         """`op` on operands of type `dtype`."""

@@ -1,0 +1,55 @@
+import os
+import shutil
+
+import pytest
+import torch
+
+import torch_tvm_backend  # noqa: F401
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["TORCH_TVM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.setdefault("TORCH_TVM_BUILD_JOBS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def cuda_like(monkeypatch):
+    """A function that gives the device on which CUDA kernels for an architecture run: the GPU, else the emulator."""
+    from dataclasses import replace
+
+    import emulator
+
+    from torch_tvm_backend import compiler
+
+    def choose(arch="sm_90", cores=4):
+        if not torch.cuda.is_available():
+            if shutil.which("g++") is None:
+                pytest.skip("needs a CUDA GPU, or g++ for the emulator")
+            emulator.emulate(monkeypatch, emulator.small_gpu(arch, cores))
+            return "cpu"
+        real = compiler.target_for(torch.device("cuda", 0))
+        if arch == "sm_90" and real.arch != arch:
+            pytest.skip("needs a Hopper GPU")
+        monkeypatch.setattr(compiler, "target_for", lambda device: replace(real, name=f"{real.name} x{cores}", cores=cores))
+        return "cuda"
+
+    return choose

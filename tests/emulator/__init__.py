@@ -1,0 +1,78 @@
+"""Runs the generated CUDA kernels on the CPU, so that their indexing and synchronization are tested without a GPU.
+
+Each kernel is also compiled to a cubin. Timing, memory ordering and the hardware itself are beyond it.
+"""
+
+import ctypes
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import tvm_ffi
+
+from torch_tvm_backend import compiler
+from torch_tvm_backend.ir.target import Target
+from torch_tvm_backend.kernels.codegen import nvrtc
+from torch_tvm_backend.kernels.codegen.compile import device_module, host_module
+from torch_tvm_backend.tuning.builds import KernelStore
+
+SHARED_MEMORY = {"sm_75": 65536, "sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_90": 232448, "sm_120": 101376}
+
+
+def small_gpu(arch="sm_90", cores=4):
+    """Few multiprocessors, so that small tensors already need a persistent grid."""
+    return Target("cuda", f"emulated {arch} x{cores}", arch, cores, SHARED_MEMORY[arch])
+
+
+def _encode_tensor_map(handle, dtype, rank, data, *rest):
+    shape, strides = rest[:rank], rest[rank : 2 * rank - 1]
+    box, steps = rest[2 * rank - 1 : 3 * rank - 1], rest[3 * rank - 1 : 4 * rank - 1]
+    itemsize, row_bytes = 4 if dtype == "float32" else 2, 16 << rest[4 * rank]
+    assert data.value % 16 == 0 and all(stride % 16 == 0 and stride > 0 for stride in strides)
+    assert max(box) <= 256 and max(steps) <= 8 and box[0] * itemsize == row_bytes
+
+    def five(values):
+        return [*values, *[0] * (5 - len(values))]
+
+    fields = [data.value, *five([itemsize, *strides]), rank, itemsize, row_bytes, rest[4 * rank + 3 :] == (11,)]
+    packed = struct.pack("6q19i", *fields, *five(shape), *five(box), *five(steps))
+    ctypes.memmove(handle, packed, len(packed))
+
+
+def cuda_source(job):
+    code = job.code()
+    return code, device_module(code, job.name, job.target).inspect_source()
+
+
+def _emulated_module(_, job):
+    code, source = cuda_source(job)
+    nvrtc.compile_cubin(source, job.target.arch)
+    text = nvrtc.WGMMA_CALL.sub(r"wgmma<\1, \2>(", nvrtc.kernel_text(source))
+    text = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = block->shared;", text)
+    kinds = ["(uchar*)"] * len(code.memory) + ["*(CUtensorMap*)"] * len(code.tensor_maps)
+    call = ", ".join(f"{kind}arguments[{n}]" for n, kind in enumerate(kinds))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cc")
+        path.write_text(f'#include "device.h"\n{text}\nstatic void call_kernel() {{ {job.name}({call}); }}\n')
+        flags = ["-std=c++17", "-O0", "-w", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        subprocess.run(["g++", *flags, f"-I{Path(__file__).parent}", path, "-o", f"{folder}/kernel.so"], check=True)
+        library = ctypes.CDLL(f"{folder}/kernel.so")
+    library.launch.restype = ctypes.c_char_p
+
+    def launch(*args):
+        pointers = (ctypes.c_void_p * len(kinds))(*args[: len(kinds)])
+        if fault := library.launch(pointers, code.blocks, code.threads, code.cluster, code.shared_bytes):
+            raise RuntimeError(f"{job.name}: {fault.decode()}")
+
+    tvm_ffi.register_global_func(job.name, launch, override=True)
+    return host_module(code, job.name, job.target)
+
+
+def emulate(monkeypatch, target):
+    """Compile CPU tensors' graphs as if for `target`."""
+    tvm_ffi.register_global_func("runtime.cuTensorMapEncodeTiled", _encode_tensor_map, override=True)
+    monkeypatch.setattr(compiler, "target_for", lambda device: target)
+    monkeypatch.setattr(KernelStore, "request", lambda *args, **kwargs: None)
+    monkeypatch.setattr(KernelStore, "_module", _emulated_module)

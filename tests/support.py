@@ -1,0 +1,74 @@
+"""What the tests share."""
+
+import contextlib
+import copy
+from collections import Counter
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch import candidates
+
+
+@dataclass
+class Run:
+    function: object
+    output: object
+    compilations: list
+
+    @property
+    def choices(self):
+        return [choice for compilation in self.compilations for choice in compilation.choices]
+
+    @property
+    def kernels(self):
+        """How many fused ops each family of kernels ran."""
+        return Counter(choice.winner.family for choice in self.choices if choice.winner)
+
+    @property
+    def fallbacks(self):
+        return [choice.step.name for choice in self.choices if getattr(choice.step, "fallback_reason", "")]
+
+
+def compile_and_run(function, *args, grad=False, dynamic=False, **options):
+    compiled = torch.compile(function, backend="tvm", dynamic=dynamic, options={"strict": True, **options})
+    with observe() as compilations, torch.set_grad_enabled(grad):
+        output = compiled(*args)
+    assert compilations, "nothing was compiled"
+    return Run(compiled, output, compilations)
+
+
+@contextlib.contextmanager
+def only_family(name, pick=None):
+    """Offer no other conv, matmul or sort kernel than this family's, and of its configs only those that `pick` returns."""
+    families = {key: family for key, family in candidates.FAMILIES.items() if key in (name, "loop", "reduce", "cpu_loop")}
+    if pick:
+        offer = families[name].configs
+        families[name] = replace(families[name], configs=lambda step, target: (c := offer(step, target)) and pick(c))
+    with mock.patch.dict(candidates.FAMILIES, families, clear=True):
+        yield
+
+
+def in_float64(function, *args):
+    function = copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
+    with torch.no_grad():
+        return function(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, args))
+
+
+def relative_error(got, want):
+    got, want = (torch.cat([leaf.double().flatten() for leaf in tree_leaves(each)]) for each in (got, want))
+    return float((got - want).norm() / want.norm())
+
+
+def assert_as_accurate_as_eager(got, function, *args, slack=1e-6):
+    """The project's bound: against float64, at most twice eager's error."""
+    want = in_float64(function, *args)
+    with torch.no_grad():
+        eager = function(*args)
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(eager), strict=True):
+        assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
+        assert all(size == 1 or a == b for size, a, b in zip(ours.shape, ours.stride(), theirs.stride(), strict=True))
+    assert relative_error(got, want) <= 2 * relative_error(eager, want) + slack
