@@ -49,7 +49,9 @@ def cuda_like(monkeypatch):
         real = compiler.target_for(torch.device("cuda", 0))
         if arch == "sm_90" and real.arch != arch:
             pytest.skip("needs a Hopper GPU")
-        monkeypatch.setattr(compiler, "target_for", lambda device: replace(real, name=f"{real.name} x{cores}", cores=cores))
+        monkeypatch.setattr(
+            compiler, "target_for", lambda device: replace(real, name=f"{real.name} x{cores}", cores=cores)
+        )
         return "cuda"
 
     return choose

@@ -25,7 +25,12 @@ def check(function, args, family, pick=None, slack=1e-6, **options):
 class Block(nn.Module):
     def __init__(self, conv, activation, residual):
         super().__init__()
-        self.conv, self.norm, self.activation, self.residual = conv, nn.BatchNorm2d(conv.out_channels), activation, residual
+        self.conv, self.norm, self.activation, self.residual = (
+            conv,
+            nn.BatchNorm2d(conv.out_channels),
+            activation,
+            residual,
+        )
         self.norm.running_mean.normal_(0, 0.1), self.norm.running_var.uniform_(0.5, 1.5)
 
     def forward(self, x, skip):
@@ -46,7 +51,11 @@ def random_conv(rng):
     groups = rng.choice((1, 1, 1, 2))
     inputs = rng.choice((8, 16, 24, 40, 72) if groups > 1 else (5, 8, 20, 32, 72, 136)) * groups
     kernel = rng.choice((1, 1, 3, 3, (1, 3), (5, 2)))
-    settings = {"stride": rng.choice((1, 1, 2, (1, 3))), "padding": rng.choice((0, 1, (2, 1))), "dilation": rng.choice((1, 1, 2))}
+    settings = {
+        "stride": rng.choice((1, 1, 2, (1, 3))),
+        "padding": rng.choice((0, 1, (2, 1))),
+        "dilation": rng.choice((1, 1, 2)),
+    }
     conv = nn.Conv2d(inputs, rng.choice((7, 16, 24, 40, 72)) * groups, kernel, groups=groups, **settings)
     return conv, (rng.randint(1, 3), inputs, rng.randint(9, 14), rng.randint(7, 17))
 
@@ -80,13 +89,17 @@ def test_random_convs(cuda_like, family, seed):
 def test_hopper_arrangements(cuda_like, wanted):
     device = cuda_like(cores=64 if "split" in wanted else 2)
     conv = nn.Conv2d(72, 136 if "columns" in wanted else 40, 3, padding=1)
-    model, args = conv_case(random.Random(1), device, conv, (1, 72, 9, 8) if "split" in wanted else (2, 72, 19, 15), torch.float16, True)
+    model, args = conv_case(
+        random.Random(1), device, conv, (1, 72, 9, 8) if "split" in wanted else (2, 72, 19, 15), torch.float16, True
+    )
     run = check(model, args, "hopper", lambda configs: [c for c in configs if wanted.items() <= c.items()][:1])
     assert any(wanted.items() <= choice.winner.config.items() for choice in run.choices)
 
 
 @pytest.mark.parametrize("family", ["hopper", "mma"])
-@pytest.mark.parametrize(("kernel", "stride", "padding", "extra"), [(2, 2, 0, 0), (3, 2, 1, 1), (4, 2, 1, 0), (3, 1, 0, 0)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "extra"), [(2, 2, 0, 0), (3, 2, 1, 1), (4, 2, 1, 0), (3, 1, 0, 0)]
+)
 def test_transposed_convs(cuda_like, family, kernel, stride, padding, extra):
     conv = nn.ConvTranspose2d(20, 24, kernel, stride, padding, extra)
     model, args = conv_case(random.Random(kernel), cuda_like(), conv, (2, 20, 5, 6), torch.float16, True)
@@ -97,8 +110,15 @@ def test_transposed_convs(cuda_like, family, kernel, stride, padding, extra):
 @pytest.mark.parametrize("family", ["hopper", "mma", "direct"])
 def test_random_matmuls(cuda_like, family, seed):
     rng, device = random.Random(f"{family}{seed}"), cuda_like()
-    batch, rows, depth, columns = rng.choice((1, 3)), rng.randint(1, 8 if family == "direct" else 150), rng.choice((9, 64, 200)), rng.choice((10, 48, 81))
-    x, weight, bias = (torch.randn(s).to(device, DTYPES[seed % 2]) for s in ((batch, rows, depth), (batch, columns, depth), (columns,)))
+    batch, rows, depth, columns = (
+        rng.choice((1, 3)),
+        rng.randint(1, 8 if family == "direct" else 150),
+        rng.choice((9, 64, 200)),
+        rng.choice((10, 48, 81)),
+    )
+    x, weight, bias = (
+        torch.randn(s).to(device, DTYPES[seed % 2]) for s in ((batch, rows, depth), (batch, columns, depth), (columns,))
+    )
     weight = weight.mT.contiguous() if seed % 2 else weight.mT
     check(lambda x, w, b: F.gelu(x @ w * 0.1 + b), (x, weight, bias), family)
 
@@ -108,7 +128,9 @@ def test_random_stems(cuda_like, seed):
     rng, dtype = random.Random(seed), DTYPES[seed % 3]
     channels, (kernel, stride, padding) = 1 + seed % 4, ((7, 2, 3), (3, 1, 1), (3, 2, 1), (4, 4, 0))[(seed + 2) % 4]
     conv = nn.Conv2d(channels, rng.choice((16, 24, 70)), kernel, stride, padding)
-    model, args = conv_case(rng, cuda_like("sm_80", cores=1), conv, (2, channels, rng.randint(16, 30), rng.randint(16, 40)), dtype, seed % 2)
+    model, args = conv_case(
+        rng, cuda_like("sm_80", cores=1), conv, (2, channels, rng.randint(16, 30), rng.randint(16, 40)), dtype, seed % 2
+    )
     check(model, args, "stem", lambda configs: [configs[seed % len(configs)]])
 
 
@@ -123,21 +145,35 @@ def test_random_depthwise_and_grouped_convs(cuda_like, seed):
 
 @pytest.mark.parametrize(
     ("channels", "groups", "offset_groups", "masked", "dtype"),
-    [(3, 1, 1, False, torch.float32), (32, 1, 2, True, torch.float16), (32, 2, 4, True, torch.float32), (48, 2, 1, False, torch.float16)],
+    [
+        (3, 1, 1, False, torch.float32),
+        (32, 1, 2, True, torch.float16),
+        (32, 2, 4, True, torch.float32),
+        (48, 2, 1, False, torch.float16),
+    ],
 )
 def test_deformable_convs(cuda_like, channels, groups, offset_groups, masked, dtype):
     device = cuda_like("sm_80")
-    shapes = (2, channels, 9, 11), (2, 18 * offset_groups, 5, 11), (40, channels // groups, 3, 3), (40,), (2, 9 * offset_groups, 5, 11)
+    shapes = (
+        (2, channels, 9, 11),
+        (2, 18 * offset_groups, 5, 11),
+        (40, channels // groups, 3, 3),
+        (40,),
+        (2, 9 * offset_groups, 5, 11),
+    )
     args = [torch.randn(shape).to(device, dtype) for shape in shapes]
 
     def deform(x, offsets, weight, bias, mask):
-        return torchvision.ops.deform_conv2d(x, offsets * 2, weight, bias, (2, 1), 1, mask=mask if masked else None).relu()
+        return torchvision.ops.deform_conv2d(
+            x, offsets * 2, weight, bias, (2, 1), 1, mask=mask if masked else None
+        ).relu()
 
     check(deform, args, "mma")
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "descending"), [((3, 50), torch.float16, False), ((1, 5000), torch.float32, True), ((2, 2100), torch.int32, True)]
+    ("shape", "dtype", "descending"),
+    [((3, 50), torch.float16, False), ((1, 5000), torch.float32, True), ((2, 2100), torch.int32, True)],
 )
 def test_sort_is_stable_and_puts_nan_last(cuda_like, shape, dtype, descending):
     x = (torch.randn(shape) * 20).round().to(cuda_like("sm_80"), dtype)
@@ -172,4 +208,9 @@ def test_every_config_of_loops(cuda_like, name, dtype):
     x = torch.randn(shape).to(cuda_like("sm_75" if dtype == torch.float16 else "sm_120"), dtype)
     run = compile_and_run(function, x, tune="full")  # strict: any config that is wrong raises
     assert set(run.kernels) <= {"loop", "reduce"} and not run.fallbacks
-    torch.testing.assert_close(run.output, function(x), rtol=4e-3 if dtype == torch.float16 else 1e-5, atol=2e-3 if dtype == torch.float16 else 1e-5)
+    torch.testing.assert_close(
+        run.output,
+        function(x),
+        rtol=4e-3 if dtype == torch.float16 else 1e-5,
+        atol=2e-3 if dtype == torch.float16 else 1e-5,
+    )

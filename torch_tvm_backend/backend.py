@@ -28,11 +28,17 @@ def _needs_no_wrapper(inputs: int) -> bool:
         return False
     mutates = any(info.mutates_data or info.mutates_metadata for info in meta.input_info)
     plain_outputs = all(info.output_type.name == "non_alias" and not info.dynamic_dims for info in meta.output_info)
-    return plain_outputs and not (mutates or meta.tokens or meta.num_intermediate_bases or meta.grad_enabled_mutation is not None)
+    return plain_outputs and not (
+        mutates or meta.tokens or meta.num_intermediate_bases or meta.grad_enabled_mutation is not None
+    )
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = parse_options(options, mode)
     require_tvm()
@@ -40,14 +46,18 @@ def compile_graph(
 
     training = replace(chosen, freeze=False)  # weights change at every step
     direct: list[CompiledGraph] = []
-    ordinary = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs) and not torch.is_grad_enabled()
+    ordinary = (
+        all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs) and not torch.is_grad_enabled()
+    )
     ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
         compiled = CompiledGraph(graph, chosen, _weight_positions())
         outputs = graph.graph.output_node().args[0]
         metas = [getattr(output, "meta", {}).get("val") for output in outputs]  # type: ignore[union-attr]
-        same_outputs = len(metas) == len(module.graph.output_node().args[0]) and all(isinstance(m, torch.Tensor) for m in metas)  # type: ignore[arg-type]
+        same_outputs = len(metas) == len(module.graph.output_node().args[0]) and all(
+            isinstance(m, torch.Tensor) for m in metas
+        )  # type: ignore[arg-type]
         if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
             direct.append(compiled)
         return compiled
@@ -59,5 +69,7 @@ def compile_graph(
         compiled = CompiledGraph(graph, training, [])
         return make_boxed_func(compiled.call_unboxed)
 
-    wrapped = aot_autograd(fw_compiler=forward, bw_compiler=backward, inference_compiler=inference)(module, example_inputs)
+    wrapped = aot_autograd(fw_compiler=forward, bw_compiler=backward, inference_compiler=inference)(
+        module, example_inputs
+    )
     return direct[0].call_unboxed if direct else wrapped

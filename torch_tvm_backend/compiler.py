@@ -50,13 +50,17 @@ def observe() -> Iterator[list[Compilation]]:
         _observers[:] = [other for other in _observers if other is not seen]
 
 
-def _attempt(module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]) -> Compilation:
+def _attempt(
+    module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]
+) -> Compilation:
     start, target, on_gpu = time.perf_counter(), target_for(device), device.type == "cuda"
     switches = torch_internals.tf32_switches() if target.is_gpu else (False, False)
     settings = Settings(device, _PRECISIONS.get(options.precision) if target.is_gpu else None, *switches)
     graph = lower(module, settings, weights, excluded)
     optimize(graph, target, freeze=options.freeze)
-    dispatcher = Dispatcher(device, target, options.cache_dir, effort=options.tune, freeze=options.freeze, strict=options.strict)
+    dispatcher = Dispatcher(
+        device, target, options.cache_dir, effort=options.tune, freeze=options.freeze, strict=options.strict
+    )
     choices = dispatcher.run(graph)
     mark_static(graph)
     prepare, load = None, dispatcher.kernels.load
@@ -67,7 +71,9 @@ def _attempt(module: fx.GraphModule, device: torch.device, options: Options, wei
     return Compilation(Program(main, prepare, strict=options.strict), choices, options, time.perf_counter() - start)
 
 
-def compile_module(module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int]) -> Program | None:
+def compile_module(
+    module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int]
+) -> Program | None:
     """None if the whole graph has to run in PyTorch."""
     excluded: set[str] = set()
     for _ in range(_ATTEMPTS):

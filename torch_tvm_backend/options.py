@@ -48,7 +48,9 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         raise ValueError(f"the tvm backend's option 'cache_dir' must be a path, not {folder!r}")
     for name, value in given.items():
         if name not in _CHOICES:
-            raise ValueError(f"unknown option {name!r} for the tvm backend; the options are {', '.join([*_CHOICES, 'cache_dir'])}")
+            raise ValueError(
+                f"unknown option {name!r} for the tvm backend; the options are {', '.join([*_CHOICES, 'cache_dir'])}"
+            )
         if not any(type(value) is type(choice) and value == choice for choice in _CHOICES[name]):
             valid = ", ".join(map(repr, _CHOICES[name]))
             raise ValueError(f"the tvm backend's option {name!r} cannot be {value!r}; its values are {valid}")

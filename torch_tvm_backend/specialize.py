@@ -40,7 +40,9 @@ def _main_device(module: fx.GraphModule) -> torch.device | None:
 
 def _mutates(module: fx.GraphModule) -> bool:
     """AOTAutograd leaves a few in-place ops in, for example for sharded training. Our passes would reorder them."""
-    return any(isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes)
+    return any(
+        isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes
+    )
 
 
 class _Shapes(fx.Interpreter):
@@ -54,7 +56,10 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     concrete = fx.GraphModule(module, graph)
-    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True) as mode, torch._dispatch.python.enable_python_dispatcher():
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True) as mode,
+        torch._dispatch.python.enable_python_dispatcher(),
+    ):
 
         def fake(arg: Any) -> Any:
             if not isinstance(arg, torch.Tensor) or arg.layout != torch.strided:
@@ -101,7 +106,10 @@ class CompiledGraph:
         if self._device is None:
             return self._in_pytorch
         if self._on_gpu and torch_internals.is_capturing():
-            warn_once("first call", "torch-tvm-backend cannot tune inside a CUDA graph capture; call the model once before capturing it.")
+            warn_once(
+                "first call",
+                "torch-tvm-backend cannot tune inside a CUDA graph capture; call the model once before capturing it.",
+            )
             return self._in_pytorch
         with self._lock:
             if key in self._runners:
@@ -114,5 +122,7 @@ class CompiledGraph:
                     return self._in_pytorch
             with torch.cuda.device(self._device if self._on_gpu else -1):
                 module = _at_shapes_of(self._module, args) if self._symbolic else self._module
-                runner = self._runners[key] = compile_module(module, self._device, self._options, self._weights) or self._in_pytorch
+                runner = self._runners[key] = (
+                    compile_module(module, self._device, self._options, self._weights) or self._in_pytorch
+                )
             return runner

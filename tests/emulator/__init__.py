@@ -56,7 +56,15 @@ def _emulated_module(_, job):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cc")
         path.write_text(f'#include "device.h"\n{text}\nstatic void call_kernel() {{ {job.name}({call}); }}\n')
-        flags = ["-std=c++17", "-O0", "-w", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        flags = [
+            "-std=c++17",
+            "-O0",
+            "-w",
+            "-shared",
+            "-fPIC",
+            "-fsanitize=alignment",
+            "-fsanitize-undefined-trap-on-error",
+        ]
         subprocess.run(["g++", *flags, f"-I{Path(__file__).parent}", path, "-o", f"{folder}/kernel.so"], check=True)
         library = ctypes.CDLL(f"{folder}/kernel.so")
     library.launch.restype = ctypes.c_char_p

@@ -90,7 +90,7 @@ static void copy_or_zero(void* to, const void* from, bool wanted) {
 }
 static void close_copy_group() {}
 template <int> static void finish_copies() {}
-static float4 load_from_peer(int address, int rank) { return *(float4*)shared_at(address, 16, blocks + rank); }
+static void load_from_peer(float* v, int address, int rank) { memcpy(v, shared_at(address, 16, blocks + rank), 16); }
 
 // Tensor cores
 
@@ -100,14 +100,12 @@ static float word_product(Type type, uint a, uint b) {
   if (type == float16) return low_float16(a) * low_float16(b) + high_float16(a) * high_float16(b);
   return low_bfloat16(a) * low_bfloat16(b) + high_bfloat16(a) * high_bfloat16(b);
 }
-static uint4 load_matrices(int address) {
+static void load_matrices(uint* words, int address) {
   int lane = threadIdx.x % 32;
-  uint words[4];
   of_lane(lane)[0] = (uint64_t)shared_at(address, 16);
   sync_warp();
   for (int m = 0; m < 4; m++) words[m] = ((uint*)of_lane(m * 8 + lane / 4)[0])[lane % 4];
   sync_warp();
-  return {words[0], words[1], words[2], words[3]};
 }
 template <Type type> static void mma(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) {
   int lane = threadIdx.x % 32;

@@ -11,7 +11,15 @@ from ..kernels.family import Config, Family
 
 FAMILIES = {
     family.name: family
-    for family in (*direct.LOOP_FAMILIES, sort.FAMILY, stem.FAMILY, direct.FAMILY, hopper.FAMILY, mma.FAMILY, library.FAMILY)
+    for family in (
+        *direct.LOOP_FAMILIES,
+        sort.FAMILY,
+        stem.FAMILY,
+        direct.FAMILY,
+        hopper.FAMILY,
+        mma.FAMILY,
+        library.FAMILY,
+    )
 }
 _FULL = 14  # configs of one family in a full search
 _HEAVY_FLOPS = 6e10  # above this cuDNN and cuBLAS usually beat the Hopper template
@@ -47,7 +55,9 @@ def shortlist(configs: dict[str, list[Config]], effort: str) -> list[Option]:
             return 2 if family.name == "mma" and "hopper" in configs else _FULL
         return 0 if family.name == "mma" and "hopper" in configs else math.inf if effort == "off" else family.quick
 
-    return [(name, c) for name, each in configs.items() for n, c in enumerate(each) if n < min(_FULL, limit(FAMILIES[name]))]
+    return [
+        (name, c) for name, each in configs.items() for n, c in enumerate(each) if n < min(_FULL, limit(FAMILIES[name]))
+    ]
 
 
 def expand(step: Step, option: Option, target: Target) -> list[Step]:

@@ -55,7 +55,9 @@ class Task:
 
 
 class Dispatcher:
-    def __init__(self, device: torch.device, target: Target, cache_dir: Path, *, effort: str, freeze: bool, strict: bool) -> None:
+    def __init__(
+        self, device: torch.device, target: Target, cache_dir: Path, *, effort: str, freeze: bool, strict: bool
+    ) -> None:
         self.target, self._effort, self._freeze, self._strict = target, effort, freeze, strict
         self.kernels, self._records = kernel_store(cache_dir, target), record_store(cache_dir)
         self._race = Race(self.kernels, device)
@@ -104,7 +106,11 @@ class Dispatcher:
         if task.trials:
             checks = [self._race.run(task.step, [candidate], timed=False)[0] for candidate in task.pending]
             if any(check.error for check in checks):
-                task.trials, task.effort, task.reason = [], self._effort, "heuristic" if self._effort == "off" else "race"
+                task.trials, task.effort, task.reason = (
+                    [],
+                    self._effort,
+                    "heuristic" if self._effort == "off" else "race",
+                )
                 self._enter(task, shortlist(task.configs, self._effort), timed=self._effort != "off")
         if not task.trials:
             task.trials = self._race.run(task.step, task.pending, timed=task.timed)
@@ -153,5 +159,7 @@ class Dispatcher:
         if task is None:
             return Choice(step, [step], "fallback")
         winner = self._ranked(task, task.trials, self._freeze)[0]
-        parts = [replace(part, origins=step.origins) for part in expand(step, (winner.family, winner.config), self.target)]
+        parts = [
+            replace(part, origins=step.origins) for part in expand(step, (winner.family, winner.config), self.target)
+        ]
         return Choice(step, parts, task.reason, winner, tuple(task.trials))

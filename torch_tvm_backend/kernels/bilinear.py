@@ -46,7 +46,10 @@ class BilinearSampler:
         """Start the four loads around (group, image, y, x, channel) plus its offset. The result blends them."""
         code, emitter, x = self._code, self._emitter, self._gemm.x
         group, image, whole_y, whole_x, channel = coordinates
-        fields = [code.let(emitter.from_storage(held[number], v.dtype)) for v, held in zip(self._fields, self._held, strict=True)]
+        fields = [
+            code.let(emitter.from_storage(held[number], v.dtype))
+            for v, held in zip(self._fields, self._held, strict=True)
+        ]
         width, zeros = ALIGNMENT // x.itemsize, tirx.Broadcast(constant(0, "uint32"), 4)
         corners = []
         rows, columns = self._neighbours(whole_y, fields[0]), self._neighbours(whole_x, fields[1])

@@ -20,7 +20,6 @@ from .codegen.cpu_math import expand_math
 from .codegen.emitter import Tile, identity, lanes_of, widen
 from .family import Config, Family, largest_divisor
 
-
 _PARALLEL_WORK = 100_000  # expression nodes; less is done before other threads would wake
 _RUN = 256  # vectors that one task handles along the vector axis
 _FLOAT32_TERMS = 256  # a longer running sum is kept in float64

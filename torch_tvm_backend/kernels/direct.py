@@ -30,10 +30,14 @@ def _windowed(conv: Conv, steps: list[Step]) -> Loop:
     for tap_y, tap_x, channel in itertools.product(*map(range, weight.shape[2:])):
         window = {
             axis: E.position(axis, 5, stride, tap * gap - pad)
-            for axis, tap, stride, gap, pad in zip((2, 3), (tap_y, tap_x), gemm.stride, gemm.dilation, gemm.padding, strict=True)
+            for axis, tap, stride, gap, pad in zip(
+                (2, 3), (tap_y, tap_x), gemm.stride, gemm.dilation, gemm.padding, strict=True
+            )
         }
         factor = weight.select(4, channel).select(3, tap_x).select(2, tap_y).unsqueeze(1).unsqueeze(1).unsqueeze(1)
-        terms.append(E.gather(gemm.x.narrow(4, channel, 1), epilogue.shape, window) * E.load(factor.expand(epilogue.shape)))
+        terms.append(
+            E.gather(gemm.x.narrow(4, channel, 1), epilogue.shape, window) * E.load(factor.expand(epilogue.shape))
+        )
     return replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: sum(terms[1:], terms[0])}))
 
 
@@ -51,13 +55,22 @@ def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
     rows = step.epilogue.out.numel // columns // (step.x.shape[0] if isinstance(step, Matmul) else 1)
     narrow = min(rows, columns) <= _NARROW or step.flops <= _TINY_FLOPS
     if isinstance(step, Matmul):
-        return _dot_products(step.epilogue, step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1)) if narrow else None
+        return (
+            _dot_products(step.epilogue, step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1))
+            if narrow
+            else None
+        )
     assert isinstance(step, Conv)
     if step.transposed or step.offsets:
         return None
     if step.depth <= _MAX_TERMS and (step.groups > 1 or narrow):
         return _windowed(step, steps)
-    if narrow and math.prod(step.weight.shape[2:]) == 1 and step.groups == 1 and (step.stride, step.padding) == ((1, 1), (0, 0)):
+    if (
+        narrow
+        and math.prod(step.weight.shape[2:]) == 1
+        and step.groups == 1
+        and (step.stride, step.padding) == ((1, 1), (0, 0))
+    ):
         x, weight = (view.permute(0, 2, 3, 1) for view in (step.x, step.weight))
         return _dot_products(step.epilogue, x.unsqueeze(1), weight.unsqueeze(0))
     return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..ir import expr as E
 from ..ir.steps import Loop
 from ..ir.view import ALIGNMENT
-from .codegen.code import GpuCode, Tir, div, equal, every, extern, lane, mod, pack, select
+from .codegen.code import GpuCode, Tir, div, equal, every, lane, mod, pack, select
 from .codegen.emitter import Tile
 from .codegen.gpu_emitter import GpuEmitter
 
@@ -56,7 +56,14 @@ class WarpEpilogue:
     """The accumulators are `slices` blocks of 16 rows by `columns`, each in the mma instructions' layout."""
 
     def __init__(
-        self, code: GpuCode, loop: Loop, slices: int, columns: int, first_column: Tir, locate_row: RowLocator, block_columns: int = 0
+        self,
+        code: GpuCode,
+        loop: Loop,
+        slices: int,
+        columns: int,
+        first_column: Tir,
+        locate_row: RowLocator,
+        block_columns: int = 0,
     ) -> None:
         self._code, self._emitter, self._loop = code, GpuEmitter(code), loop
         self._columns, self._first_column, self._locate_row = columns, first_column, locate_row
@@ -66,7 +73,9 @@ class WarpEpilogue:
         self._chunk = self._staging.chunk if self._staging else math.gcd(columns, 32)
         self._pieces = [(block, start) for start in range(0, columns, self._chunk) for block in range(slices)]
 
-    def _part(self, row: tuple[int, int], local_row: Tir, column: int, local_column: Tir, width: int, source: Tir) -> _Part:
+    def _part(
+        self, row: tuple[int, int], local_row: Tir, column: int, local_column: Tir, width: int, source: Tir
+    ) -> _Part:
         code, shape = self._code, self._loop.shape
 
         def locate_row() -> tuple[list[Tir], Tir]:
@@ -170,13 +179,15 @@ class WarpEpilogue:
         code.call("sync_cluster")
 
         def sum_four(address: Tir) -> list[Tir]:
-            vectors = [code.let(extern("float32x4", "load_from_peer", address, rank)) for rank in range(code.cluster)]
-            return [code.let(sum((lane(v, n) for v in vectors[1:]), lane(vectors[0], n))) for n in range(4)]
+            vectors = [code.call_for_four("float32", "load_from_peer", address, rank) for rank in range(code.cluster)]
+            return [code.let(sum(terms[1:], terms[0])) for terms in zip(*vectors, strict=True)]
 
         with code.when(equal(mod(div(code.thread, 32), code.cluster), mod(code.block, code.cluster))):
             for number, (piece, start) in enumerate(zip(self._pieces, starts, strict=True)):
                 parts = self._parts(piece)
                 self._start_loads(number + 1)
-                sums = [self._read(part, lambda offset, at=start: sum_four(shared_base + at + offset)) for part in parts]  # type: ignore[misc]
+                sums = [
+                    self._read(part, lambda offset, at=start: sum_four(shared_base + at + offset)) for part in parts
+                ]  # type: ignore[misc]
                 self._write(parts, sums)
         code.call("sync_cluster")  # a block's shared memory must outlive its peers' reads

@@ -81,7 +81,13 @@ def _aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) 
 
 def _flattened(gemm: Gemm) -> Gemm:
     """A pointwise product has no use for image geometry, and one long row of pixels wastes no part of a tile."""
-    if gemm.taps != (1, 1) or gemm.stride != (1, 1) or gemm.offsets or gemm.pixels != gemm.x.shape[1:4] or any(gemm.padding):
+    if (
+        gemm.taps != (1, 1)
+        or gemm.stride != (1, 1)
+        or gemm.offsets
+        or gemm.pixels != gemm.x.shape[1:4]
+        or any(gemm.padding)
+    ):
         return gemm
     lead = (gemm.groups, 1, 1, math.prod(gemm.pixels))
     x = gemm.x.reshape((*lead, gemm.x.shape[4]))
@@ -142,7 +148,9 @@ def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
         assert isinstance(step, Conv)
         gemm = from_conv(step)
         sparse = any(taps < stride for taps, stride in zip(gemm.taps, gemm.stride, strict=True))
-        if (step.groups > 1 and gemm.channel_bytes % ALIGNMENT) or (step.transposed and (sparse or step.dilation != (1, 1))):
+        if (step.groups > 1 and gemm.channel_bytes % ALIGNMENT) or (
+            step.transposed and (sparse or step.dilation != (1, 1))
+        ):
             return [], []
     gemm = replace(gemm, x=_aligned(gemm.x, steps, (1, 2, 3, 0, 4) if isinstance(step, Conv) else None))
     transposed = isinstance(step, Conv) and step.transposed

@@ -31,13 +31,19 @@ def _transposing_tiles(loop: Loop, source_axis: int) -> list[tuple[Shape, int]]:
     sector = math.gcd(loop.shape[last], min(16, 32 // loop.out.itemsize))
 
     def tile(across: int, along: int) -> Shape:
-        return put(put((1,) * loop.out.rank, last, loop.shape[last] if loop.shape[last] <= 8 else across), source_axis, along)
+        return put(
+            put((1,) * loop.out.rank, last, loop.shape[last] if loop.shape[last] <= 8 else across), source_axis, along
+        )
 
     vector = vector_width(loop, last)
     if length <= 9:
         return [(tile(vector, length), last), (tile(sector, 1), source_axis)]
     wide = math.gcd(loop.shape[last], 2 * sector)
-    return [(tile(sector, min(along_source, 4)), source_axis), (tile(sector, 1), source_axis), (tile(wide, 1), source_axis)]
+    return [
+        (tile(sector, min(along_source, 4)), source_axis),
+        (tile(sector, 1), source_axis),
+        (tile(wide, 1), source_axis),
+    ]
 
 
 def _streaming_tiles(loop: Loop, target: Target) -> list[tuple[Shape, int]]:

@@ -132,7 +132,9 @@ class _Team:
 
 def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     axis, width, size = domain.contiguous_axis(loop), config["width"], config["team"]
-    rows = math.prod(n for d, n in enumerate(loop.shape) if d not in loop.reduced) // (1 if axis in loop.reduced else width)
+    rows = math.prod(n for d, n in enumerate(loop.shape) if d not in loop.reduced) // (
+        1 if axis in loop.reduced else width
+    )
     threads = max(128, size if axis in loop.reduced else min(size * 4, 512))
     code = GpuCode(loop, ceil_div(rows, threads // size), threads)
     emitter, team = GpuEmitter(code), _Team(code, loop, axis, width, size)

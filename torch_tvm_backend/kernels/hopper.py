@@ -28,7 +28,9 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # as a wgmma descriptor numbers them
 class _Operand:
     """A view that TMA loads in boxes. Axes that never move are left out of its map."""
 
-    def __init__(self, code: GpuCode, view: View, box: Sequence[int], steps: Sequence[int], moving: Sequence[bool]) -> None:
+    def __init__(
+        self, code: GpuCode, view: View, box: Sequence[int], steps: Sequence[int], moving: Sequence[bool]
+    ) -> None:
         self._code = code
         self._axes = [d for d in reversed(range(view.rank)) if view.shape[d] > 1 or box[d] > 1 or moving[d]]
         if len(self._axes) == 1:
@@ -72,7 +74,10 @@ class _Kernel:
         self.turns = self.base + code.reserve_shared(16)
         self.depth = tiling.row_bytes // gemm.x.itemsize
         images, down, across = tiling.box
-        shifted = [taps > 1 or pad != 0 or size > 1 for taps, pad, size in zip(gemm.taps, gemm.padding, gemm.pixels[1:], strict=True)]
+        shifted = [
+            taps > 1 or pad != 0 or size > 1
+            for taps, pad, size in zip(gemm.taps, gemm.padding, gemm.pixels[1:], strict=True)
+        ]
         x_box = (1, images, down + tiling.span - 1, across, self.depth)
         self.x = _Operand(code, gemm.x, x_box, (1, 1, *gemm.stride, 1), (False, False, *shifted, True))
         self.weight = _Operand(code, gemm.weight, (1, tiling.columns, 1, 1, self.depth), (1,) * 5, (False,) * 5)
@@ -109,7 +114,11 @@ class _Kernel:
 
     def _tile_count(self) -> Tir:
         tiling = self.tiling
-        return self.code.let(div(tiling.tiles + tiling.blocks - 1 - self.code.block, tiling.blocks)) if tiling.persistent else 1
+        return (
+            self.code.let(div(tiling.tiles + tiling.blocks - 1 - self.code.block, tiling.blocks))
+            if tiling.persistent
+            else 1
+        )
 
     def _corner(self, number: Tir) -> list[Tir]:
         """(group, image, y, x, column) of this block's tile."""
@@ -155,7 +164,9 @@ class _Kernel:
             def locate_row(block: int, row: Tir) -> tuple[list[Tir], Tir]:
                 row = code.let(first_row + block * 64 + mod(warp, 4) * 16 + row, "row")
                 position = [code.let(a + b) for a, b in zip(corner, code.unravel(row, tiling.box), strict=True)]
-                ragged = (at < size for at, size, box in zip(position, gemm.pixels, tiling.box, strict=True) if size % box)
+                ragged = (
+                    at < size for at, size, box in zip(position, gemm.pixels, tiling.box, strict=True) if size % box
+                )
                 filled = tiling.box[0] * tiling.box[1] * tiling.box[2]
                 return [group, *position], every(filled == tiling.rows or row < filled, *ragged)
 
@@ -176,7 +187,9 @@ class _Kernel:
     def _descriptor(self, address: Tir) -> Tir:
         row_bytes = self.tiling.row_bytes
         layout = _SWIZZLE_MODES[row_bytes] << 62 | (8 * row_bytes >> 4) << 32 | 1 << 16
-        return self.code.let(convert(convert(div(address & 0x3FFFF, 16), "uint32"), "uint64") | tirx.const(layout, "uint64"))
+        return self.code.let(
+            convert(convert(div(address & 0x3FFFF, 16), "uint32"), "uint64") | tirx.const(layout, "uint64")
+        )
 
     def _multiply(self, accumulators: Tir, number: Tir, first_row: Tir, team: Tir) -> None:
         code, tiling = self.code, self.tiling

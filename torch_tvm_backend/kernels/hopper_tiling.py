@@ -122,7 +122,9 @@ class Tiling:
 
 def tilings(gemm: Gemm, target: Target) -> list[Config]:
     """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
-    widths = {round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, limit)), 16) for limit in (32, 64, 96, 128, 192, 256)}
+    widths = {
+        round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, limit)), 16) for limit in (32, 64, 96, 128, 192, 256)
+    }
     ranked = []
     for (groups, slices, teams, widest), columns, split, halo in itertools.product(
         _ARRANGEMENTS, sorted(widths), (1, 2, 3, 4, 6, 8), (False, True)
@@ -130,7 +132,11 @@ def tilings(gemm: Gemm, target: Target) -> list[Config]:
         for resident in (2, 1):
             config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns}
             config |= {"split": split, "halo": halo, "resident": resident}
-            if columns <= widest and (teams == 1 or resident == 1) and (tiling := Tiling(gemm, target, **config)).is_valid():  # type: ignore[arg-type]
+            if (
+                columns <= widest
+                and (teams == 1 or resident == 1)
+                and (tiling := Tiling(gemm, target, **config)).is_valid()
+            ):  # type: ignore[arg-type]
                 ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, halo), config))
                 break
     seen: dict[object, int] = {}

@@ -116,7 +116,9 @@ def deform_conv2d(
 def _deformable(conv: Conv) -> list[Step]:
     # Replayed from a CUDA graph, torchvision's kernel gives wrong results.
     operands = (conv.x, conv.weight, conv.offsets, conv.mask)
-    return _finish(conv, _Head(), range(4), _call("deform_conv2d", partial(deform_conv2d, conv), *operands, capturable=False))
+    return _finish(
+        conv, _Head(), range(4), _call("deform_conv2d", partial(deform_conv2d, conv), *operands, capturable=False)
+    )
 
 
 def _conv(conv: Conv, kind: str) -> list[Step]:
@@ -125,13 +127,25 @@ def _conv(conv: Conv, kind: str) -> list[Step]:
     x, geometry = _dense(conv.x, order, steps), (conv.stride, conv.padding, conv.dilation, conv.groups)
     if kind in ("plain", "nchw"):
         head, weight = _Head(), _dense(conv.weight, order, steps)
-        call = _call("convolution", torch.convolution, x, weight, None, *geometry[:3], conv.transposed, output_padding(conv), conv.groups)
+        call = _call(
+            "convolution",
+            torch.convolution,
+            x,
+            weight,
+            None,
+            *geometry[:3],
+            conv.transposed,
+            output_padding(conv),
+            conv.groups,
+        )
     elif kind == "cudnn_relu":
         head = _head(conv, scale=True, residual=True, relu=True)
         weight, bias = _folded_weight(conv, head, order, steps), _bias(conv, head, steps)
         if head.residual:
             residual = _dense(head.residual, order, steps)
-            call = _call("cudnn_convolution_add_relu", torch.cudnn_convolution_add_relu, x, weight, residual, 1, bias, *geometry)
+            call = _call(
+                "cudnn_convolution_add_relu", torch.cudnn_convolution_add_relu, x, weight, residual, 1, bias, *geometry
+            )
         else:
             call = _call("cudnn_convolution_relu", torch.cudnn_convolution_relu, x, weight, bias, *geometry)
     else:
@@ -139,15 +153,37 @@ def _conv(conv: Conv, kind: str) -> list[Step]:
         head = _head(conv, scale=False, residual=False, relu=False)
         weight, bias, packed = _folded_weight(conv, head, range(4), steps), _bias(conv, head, steps), Opaque()
         settings = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        steps.append(Call("onednn_reorder", torch.ops.mkldnn._reorder_convolution_weight, (weight, *settings, x.shape), (packed,)))
-        call = _call("onednn_convolution", torch.ops.mkldnn._convolution_pointwise.default, x, packed, bias, *settings, "none", [], "")
+        steps.append(
+            Call(
+                "onednn_reorder", torch.ops.mkldnn._reorder_convolution_weight, (weight, *settings, x.shape), (packed,)
+            )
+        )
+        call = _call(
+            "onednn_convolution",
+            torch.ops.mkldnn._convolution_pointwise.default,
+            x,
+            packed,
+            bias,
+            *settings,
+            "none",
+            [],
+            "",
+        )
     return steps + _finish(conv, head, order, call)
 
 
 def output_padding(conv: Conv) -> list[int]:
     if not conv.transposed:
         return [0, 0]
-    axes = zip(conv.epilogue.shape[2:], conv.x.shape[2:], conv.weight.shape[2:], conv.stride, conv.padding, conv.dilation, strict=True)
+    axes = zip(
+        conv.epilogue.shape[2:],
+        conv.x.shape[2:],
+        conv.weight.shape[2:],
+        conv.stride,
+        conv.padding,
+        conv.dilation,
+        strict=True,
+    )
     return [out - ((size - 1) * stride - 2 * pad + gap * (taps - 1) + 1) for out, size, taps, stride, pad, gap in axes]
 
 
@@ -160,7 +196,11 @@ def _matmul(matmul: Matmul, kind: str) -> list[Step]:
     bias = _bias(matmul, head, steps)
     if kind == "onednn":
         packed = Opaque()
-        steps.append(Call("onednn_reorder", torch.ops.mkldnn._reorder_linear_weight, (weight.permute(1, 0), x.shape[0]), (packed,)))
+        steps.append(
+            Call(
+                "onednn_reorder", torch.ops.mkldnn._reorder_linear_weight, (weight.permute(1, 0), x.shape[0]), (packed,)
+            )
+        )
         call = _call("onednn_linear", torch.ops.mkldnn._linear_pointwise.default, x, packed, bias, "none", [], "")
     elif bias is None:
         call = _call("mm", torch.mm, x, weight)

@@ -13,7 +13,7 @@ from ..ir.steps import Contraction, Conv, Launch, Step
 from ..ir.target import Target
 from ..ir.view import ALIGNMENT, View, ceil_div, round_up
 from .bilinear import BilinearSampler
-from .codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, select, within
+from .codegen.code import GpuCode, Tir, convert, div, every, mod, select, within
 from .epilogue import WarpEpilogue, staging_for
 from .family import Config, Family, distinct
 from .gemm import Gemm, as_gemms, has_tensor_cores, may_round
@@ -21,7 +21,14 @@ from .warp_mma import Fragment, multiply, prefetch_weights, zeroed_accumulators
 
 # (rows, columns, a warp's rows, a warp's columns), from the largest tile down
 _TILES = ((128, 128, 32, 64), (128, 64, 32, 32), (64, 64, 32, 32), (64, 32, 16, 32), (32, 32, 16, 16))
-_DEFORMABLE_TILES = ((64, 256, 32, 64), (64, 128, 32, 32), (64, 64, 16, 32), (64, 256, 32, 32), (32, 64, 16, 32), (64, 32, 16, 32))
+_DEFORMABLE_TILES = (
+    (64, 256, 32, 64),
+    (64, 128, 32, 32),
+    (64, 64, 16, 32),
+    (64, 256, 32, 32),
+    (32, 64, 16, 32),
+    (64, 32, 16, 32),
+)
 
 
 class _Kernel:
@@ -69,7 +76,9 @@ class _Kernel:
     def _copy(self, view: View, coordinates: list[Tir], wanted: Tir, destination: Tir) -> None:
         code = self.code
         wanted = code.let(wanted)
-        position = sum(convert(at, code.index_type) * stride for at, stride in zip(coordinates, view.strides, strict=True))
+        position = sum(
+            convert(at, code.index_type) * stride for at, stride in zip(coordinates, view.strides, strict=True)
+        )
         source = code.memory[view.buffer].address(f"uint{view.itemsize * 8}", select(wanted, position, 0) + view.offset)
         code.call("copy_or_zero", code.shared.address("uint32x4", destination), source, wanted)
 
@@ -82,7 +91,12 @@ class _Kernel:
             with code.when(exists):
                 column = self.first_column + row
                 wanted = every(in_sum, gemm.columns % self.columns == 0 or column < gemm.columns)
-                self._copy(gemm.weight, [self.group, column, tap_y, tap_x, channel], wanted, start + (self.rows + row) * self.pitch)
+                self._copy(
+                    gemm.weight,
+                    [self.group, column, tap_y, tap_x, channel],
+                    wanted,
+                    start + (self.rows + row) * self.pitch,
+                )
         pending = []
         for number, (row, exists, (image, y, x), valid) in enumerate(self.x_rows):
             y = code.let(y * gemm.stride[0] - gemm.padding[0] + tap_y * gemm.dilation[0])
@@ -118,8 +132,8 @@ class _Kernel:
         weight = code.let(start + (weight_row * self.pitch + mod(div(lane_number, 8), 2)) * ALIGNMENT)
 
         def fragment(address: Tir, row: int, vector: int) -> Fragment:
-            words = code.let(extern("uint32x4", "load_matrices", address + (row * self.pitch + vector) * ALIGNMENT))
-            return Fragment(code, [lane(words, n) for n in range(4)], round_to_tf32=gemm.x.dtype == "float32", exact=not gemm.tf32)
+            words = code.call_for_four("uint32", "load_matrices", address + (row * self.pitch + vector) * ALIGNMENT)
+            return Fragment(code, words, round_to_tf32=gemm.x.dtype == "float32", exact=not gemm.tf32)
 
         for vector in range(0, self.vectors, 2):
             lefts = [fragment(x, row, vector) for row in range(0, self.warp_rows, 16)]

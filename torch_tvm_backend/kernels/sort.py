@@ -42,7 +42,11 @@ class MergeChunks(Step):
 
 
 def _place(code: GpuCode, view: View, row: Tir, column: Tir) -> Tir:
-    return convert(row, code.index_type) * view.strides[0] + convert(column, code.index_type) * view.strides[1] + view.offset
+    return (
+        convert(row, code.index_type) * view.strides[0]
+        + convert(column, code.index_type) * view.strides[1]
+        + view.offset
+    )
 
 
 def _key(code: GpuCode, x: View, row: Tir, column: Tir, descending: bool) -> Tir:

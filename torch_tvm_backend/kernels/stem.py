@@ -85,7 +85,9 @@ class _Kernel:
     def _fill_weights(self) -> None:
         code, gemm, layout = self.code, self.gemm, self.layout
         shape = (layout.steps, layout.columns // 16, 8, 4)
-        with code.loop(ceil_div(math.prod(shape), code.threads), "unrolled" if layout.steps <= 24 else "serial") as turn:
+        with code.loop(
+            ceil_div(math.prod(shape), code.threads), "unrolled" if layout.steps <= 24 else "serial"
+        ) as turn:
             slot = code.let(tirx.min(turn * code.threads + code.thread, math.prod(shape) - 1))
             step, pair, row, quad_lane = code.unravel(slot, shape)
             words = []
@@ -108,9 +110,13 @@ class _Kernel:
             for depths in self._depths(div(slot, 4), mod(slot, 4)):
                 for depth in depths:
                     channel, tap_y, tap_x = code.unravel(tirx.min(depth, layout.depth - 1), layout.depth_shape)
-                    offset = (channel * layout.patch[1] + tap_y * gemm.dilation[0]) * layout.patch[2] + tap_x * gemm.dilation[1]
+                    offset = (channel * layout.patch[1] + tap_y * gemm.dilation[0]) * layout.patch[
+                        2
+                    ] + tap_x * gemm.dilation[1]
                     offsets.append(convert(offset, "int32"))
-            code.shared.store(vector_type("int32", len(offsets)), self.table // (4 * len(offsets)) + slot, pack(offsets))
+            code.shared.store(
+                vector_type("int32", len(offsets)), self.table // (4 * len(offsets)) + slot, pack(offsets)
+            )
 
     def _fill_patch(self, image: Tir, top: Tir, left: Tir) -> None:
         code, gemm, size = self.code, self.gemm, math.prod(self.layout.patch)
@@ -121,7 +127,10 @@ class _Kernel:
             for turn in range(batch):
                 slot = code.let(tirx.min((outer * batch + turn) * code.threads + code.thread, size - 1))
                 channel, row, column = code.unravel(slot, self.layout.patch)
-                y, x = code.let(top * gemm.stride[0] - gemm.padding[0] + row), code.let(left * gemm.stride[1] - gemm.padding[1] + column)
+                y, x = (
+                    code.let(top * gemm.stride[0] - gemm.padding[0] + row),
+                    code.let(left * gemm.stride[1] - gemm.padding[1] + column),
+                )
                 wanted = every(within(y, gemm.x.shape[2]), within(x, gemm.x.shape[3]))
                 loaded.append((slot, self._read(gemm.x, [image, y, x, channel], wanted)))
             for slot, bits in loaded:
@@ -130,14 +139,20 @@ class _Kernel:
     def _multiply(self, accumulators: Tir, step: Tir, windows: list[Tir], last: bool) -> None:
         code, layout = self.code, self.layout
         count, quad_lane = 2 * layout.per_word, mod(self.lane, 4)
-        offsets = code.let(code.shared.load(vector_type("int32", count), self.table // (4 * count) + step * 4 + quad_lane))
+        offsets = code.let(
+            code.shared.load(vector_type("int32", count), self.table // (4 * count) + step * 4 + quad_lane)
+        )
         lefts = []
         for block in range(layout.slices):
             words = []
             for half, depths in enumerate(self._depths(step, quad_lane)):
                 for window in windows[2 * block : 2 * block + 2]:
                     elements = [
-                        select(not last or depth < layout.depth, code.shared.load(self.element, window + lane(offsets, n)), 0)
+                        select(
+                            not last or depth < layout.depth,
+                            code.shared.load(self.element, window + lane(offsets, n)),
+                            0,
+                        )
                         for n, depth in enumerate(depths, half * layout.per_word)
                     ]
                     words.append(self._word(elements))
@@ -161,7 +176,9 @@ class _Kernel:
         for block in range(layout.slices):
             for half in (0, 8):
                 y, x = self._in_box(block, div(self.lane, 4) + half)
-                windows.append(code.let(self.patch // gemm.x.itemsize + y * gemm.stride[0] * layout.patch[2] + x * gemm.stride[1]))
+                windows.append(
+                    code.let(self.patch // gemm.x.itemsize + y * gemm.stride[0] * layout.patch[2] + x * gemm.stride[1])
+                )
         walker = code.let(div(code.block, layout.column_tiles))
         with code.loop(div(math.prod(layout.grid) + self.walkers - 1 - walker, self.walkers)) as turn:
             image, tile_y, tile_x = code.unravel(turn * self.walkers + walker, layout.grid)
@@ -194,7 +211,9 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     gemm = from_conv(step)
     small = math.prod(gemm.pixels) < target.cores * 256
-    shapes = [(4, 1, 64), (4, 1, 32), (8, 1, 32), (8, 1, 64)] if small else [(4, 2, 64), (8, 2, 64), (8, 1, 64), (4, 1, 32)]
+    shapes = (
+        [(4, 1, 64), (4, 1, 32), (8, 1, 32), (8, 1, 64)] if small else [(4, 2, 64), (8, 2, 64), (8, 1, 64), (4, 1, 32)]
+    )
     offered = []
     for warps, slices, limit in [*shapes, (2, 1, 16)]:
         columns = round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, limit)), 16)

@@ -56,4 +56,6 @@ def multiply(code: GpuCode, dtype: str, accumulators: Tir, first: int, x: Fragme
     products = [(x.tail, weight.finite_head), (x.finite_head, weight.tail)] if x.tail else []
     for left, right in [*products, (x.head, weight.head)]:
         for half in range(2):
-            code.call(f"mma_{dtype}", tirx.address_of(accumulators[first + half * 4]), *left, *right[half * 2 : half * 2 + 2])
+            code.call(
+                f"mma_{dtype}", tirx.address_of(accumulators[first + half * 4]), *left, *right[half * 2 : half * 2 + 2]
+            )

@@ -90,7 +90,9 @@ class Builder:
         ordered = iter(d for d in best.order() if best.shape[d] > 1 and best.strides[d])
         return tuple(next(ordered) if best.shape[d] > 1 and best.strides[d] else d for d in range(len(shape)))
 
-    def compute(self, value: Expr, *sources: object, dtype: str | None = None, shape: Sequence[int] | None = None) -> View:
+    def compute(
+        self, value: Expr, *sources: object, dtype: str | None = None, shape: Sequence[int] | None = None
+    ) -> View:
         """A new tensor, laid out like its sources."""
         dtype, shape = dtype or self.dtype, self.shape if shape is None else shape
         out = allocate(dtype, shape, self.order_like(sources, shape))

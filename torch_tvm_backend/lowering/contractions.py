@@ -24,7 +24,9 @@ def _as(b: Builder, x: View, dtype: str) -> View:
     return x if x.dtype == dtype else b.dense(x, b.order_like([x], x.shape), dtype)
 
 
-def _conv(b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], tf32: bool, **settings: Any) -> View:
+def _conv(
+    b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], tf32: bool, **settings: Any
+) -> View:
     dtype = b.dtype if settings.get("offsets") else _operand_type(b, x, weight)
     x = b.dense(x, channels_last(4), dtype) if x.shape[1] > _STEM_CHANNELS else _as(b, x, dtype)
     out = allocate(b.dtype, shape, channels_last(4))
@@ -65,7 +67,17 @@ def deformable(b: Builder, x: View, weight: View, offsets: View, mask: View, bia
     groups, _, use_mask = settings[6:]
     geometry = {"stride": settings[0:2], "padding": settings[2:4], "dilation": settings[4:6], "groups": groups}
     # torchvision multiplies with cuBLAS, so the matmul switch decides about TF32.
-    return _conv(b, x, weight, bias, b.shape, b.settings.matmul_tf32, offsets=offsets, mask=mask if use_mask else None, **geometry)
+    return _conv(
+        b,
+        x,
+        weight,
+        bias,
+        b.shape,
+        b.settings.matmul_tf32,
+        offsets=offsets,
+        mask=mask if use_mask else None,
+        **geometry,
+    )
 
 
 def _product(b: Builder, x: View, weight: View, bias: View | None = None, beta: float = 1, alpha: float = 1) -> View:

@@ -22,7 +22,9 @@ def _raise_if_outside(indices: torch.Tensor, low: int, size: int, error: type[Ex
         raise error(f"index out of range: {smallest if smallest < low else largest} is out of bounds for size {size}")
 
 
-def _index(b: Builder, indices: View, size: int, *, wrap: bool = False, error: type[Exception] | None = IndexError) -> Expr:
+def _index(
+    b: Builder, indices: View, size: int, *, wrap: bool = False, error: type[Exception] | None = IndexError
+) -> Expr:
     """`indices` already has the result's shape. With `wrap`, negative ones count from the end."""
     require(indices.dtype in ("int32", "int64"), "a mask as an index")
     value = E.cast(E.load(indices), "int64")
@@ -31,7 +33,15 @@ def _index(b: Builder, indices: View, size: int, *, wrap: bool = False, error: t
     if error is None:
         return value
     if b.settings.device.type == "cpu":
-        b.emit(Call("check_indices", _raise_if_outside, (indices.without_repeats(), -size if wrap else 0, size, error), (), pure=False))
+        b.emit(
+            Call(
+                "check_indices",
+                _raise_if_outside,
+                (indices.without_repeats(), -size if wrap else 0, size, error),
+                (),
+                pure=False,
+            )
+        )
     return E.checked(value, size)
 
 
@@ -50,7 +60,9 @@ def _lookup(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> 
         expressions.append(_index(b, index.expand(b.shape), x.shape[axis], **how))
     strides = [x.strides[axis] for axis in rest]
     strides[first:first] = [0] * count
-    window = View(x.buffer, b.shape + tuple(x.shape[d] for d in axes), (*strides, *(x.strides[d] for d in axes)), x.offset)
+    window = View(
+        x.buffer, b.shape + tuple(x.shape[d] for d in axes), (*strides, *(x.strides[d] for d in axes)), x.offset
+    )
     return b.compute(E.load(window, expressions), *([x] if count == len(axes) else []))
 
 
@@ -130,12 +142,16 @@ lowers("tril")(partial(_triangle, False))
 
 
 @lowers("slice_scatter")
-def slice_scatter(b: Builder, x: View, source: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> View:
+def slice_scatter(
+    b: Builder, x: View, source: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> View:
     require(step == 1, "a strided slice")
     axis = dim % x.rank
     first, last, _ = slice(start, end).indices(x.shape[axis])
     at = _position(b, axis, 1, -first)
-    inserted = E.cast(E.gather(source, b.shape, {axis: at}), b.dtype if source.dtype != b.dtype else E.compute_type(b.dtype))
+    inserted = E.cast(
+        E.gather(source, b.shape, {axis: at}), b.dtype if source.dtype != b.dtype else E.compute_type(b.dtype)
+    )
     return b.compute(E.where((at >= 0) & (at < last - first), inserted, b.read(x)), x)
 
 

@@ -18,7 +18,9 @@ from .registry import Declined, lowers, require
 Formula = Callable[..., Expr]
 
 
-def formula(*overloads: str, operands: int = 1, jumps: bool = False, floats: bool = False) -> Callable[[Formula], Formula]:
+def formula(
+    *overloads: str, operands: int = 1, jumps: bool = False, floats: bool = False
+) -> Callable[[Formula], Formula]:
     """The first `operands` arguments arrive as expressions, and the others as they are."""
 
     def register(function: Formula) -> Formula:
@@ -181,7 +183,10 @@ def divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
 
 
 def _promoted(x: Argument, y: Argument) -> str:
-    stand_ins = [torch.empty((1,) * min(v.rank, 1), dtype=getattr(torch, v.dtype), device="meta") if isinstance(v, View) else v for v in (x, y)]
+    stand_ins = [
+        torch.empty((1,) * min(v.rank, 1), dtype=getattr(torch, v.dtype), device="meta") if isinstance(v, View) else v
+        for v in (x, y)
+    ]
     dtype = dtype_name(torch.result_type(*stand_ins))  # type: ignore[arg-type]
     if dtype == "float64":
         raise Declined("a comparison in float64")

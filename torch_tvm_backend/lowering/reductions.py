@@ -63,7 +63,9 @@ def variance(x: View, axes: Sequence[int], correction: float = 0) -> Expr:
     return mean(centred * centred, x, axes, correction)
 
 
-def _spread(root: bool, b: Builder, x: View, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> View:
+def _spread(
+    root: bool, b: Builder, x: View, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> View:
     axes = axes_of(x, dim)
     value = variance(x, axes, 1 if correction is None else correction)
     return _finish(b, E.apply("sqrt", value) if root else value, x, axes)
@@ -79,7 +81,9 @@ def variance_and_mean(b: Builder, x: View, dim: Dims = None, **kwargs: Any) -> t
 
 
 @lowers("linalg_vector_norm")
-def vector_norm(b: Builder, x: View, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
+def vector_norm(
+    b: Builder, x: View, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> View:
     require(ord in (1, 2), "an order other than 1 or 2")
     value = b.read(x, "float32", x.shape)
     total = E.apply("sqrt", E.reduce("sum", value * value)) if ord == 2 else E.reduce("sum", E.apply("abs", value))

@@ -34,7 +34,9 @@ def _origin(node: fx.Node) -> Origin:
     path = modules[-1][0] if modules else ""
     for noise in ("L['self']", "L['fn']", "_modules", "['", "']"):
         path = path.replace(noise, ".")
-    places = [line.strip() for line in (node.meta.get("stack_trace") or "").splitlines() if line.strip().startswith("File ")]
+    places = [
+        line.strip() for line in (node.meta.get("stack_trace") or "").splitlines() if line.strip().startswith("File ")
+    ]
     own = [place for place in places if "/torch/" not in place] or places or [""]
     return Origin(node.name, str(node.target), ".".join(filter(None, path.split("."))), own[-1])
 
@@ -61,7 +63,12 @@ class _Translator:
         if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg():
             return Opaque()
         static = all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
-        if not static or not meta.numel() or meta.device != self.b.settings.device or dtype_name(meta.dtype) not in ITEM_SIZES:
+        if (
+            not static
+            or not meta.numel()
+            or meta.device != self.b.settings.device
+            or dtype_name(meta.dtype) not in ITEM_SIZES
+        ):
             return Opaque()
         return allocate_strided(dtype_name(meta.dtype), static_shape(meta), meta.stride())
 
@@ -96,7 +103,9 @@ class _Translator:
             return False
         if not isinstance(meta, torch.Tensor) or not isinstance(meta.numel(), int) or meta.numel() > _FOLD_LIMIT:
             return False
-        self.known[node] = self.b.target(*fx.map_arg(node.args, self.known.__getitem__), **fx.map_arg(node.kwargs, self.known.__getitem__))
+        self.known[node] = self.b.target(
+            *fx.map_arg(node.args, self.known.__getitem__), **fx.map_arg(node.kwargs, self.known.__getitem__)
+        )
         return True
 
     def _rule_argument(self, source: fx.Node) -> Any:
@@ -131,7 +140,11 @@ class _Translator:
     def _as_in_eager(self, node: fx.Node) -> Any:
         value = self.values[node]
         if isinstance(value, list | tuple):
-            return tree_map(lambda v, meta: self.b.with_strides(v, meta.stride()) if isinstance(v, View) else v, list(value), list(node.meta["val"]))
+            return tree_map(
+                lambda v, meta: self.b.with_strides(v, meta.stride()) if isinstance(v, View) else v,
+                list(value),
+                list(node.meta["val"]),
+            )
         return self.b.with_strides(value, node.meta["val"].stride()) if isinstance(value, View) else value
 
     def _within_owner(self, node: fx.Node, owner_view: View) -> View:
@@ -142,7 +155,11 @@ class _Translator:
     def _in_own_storage(self, node: fx.Node) -> Any:
         """For as_strided and its kin, which address the storage and not the tensor."""
         owner = self.owners.get(_storage(node.meta.get("val")))
-        if owner is None or owner.op == "placeholder" or not all(isinstance(self.values[n], View) for n in (node, owner)):
+        if (
+            owner is None
+            or owner.op == "placeholder"
+            or not all(isinstance(self.values[n], View) for n in (node, owner))
+        ):
             return self._as_in_eager(node)
         source = self._as_in_eager(owner)
         private = allocate_strided(source.dtype, source.shape, source.strides)
@@ -164,7 +181,9 @@ class _Translator:
         function = fallback.cloning_results(self.b.target) if aliases else self.b.target
         capturable = fallback.is_capturable(node, self.b.settings.device)
         name, pure = str(node.target), fallback.is_pure(node)
-        self.b.emit(Call(name, function, args, tuple(results), kwargs, reason, capturable, pure, fallback.is_attention(node)))
+        self.b.emit(
+            Call(name, function, args, tuple(results), kwargs, reason, capturable, pure, fallback.is_attention(node))
+        )
         return tree_unflatten(results, structure)
 
     def outputs(self, results: Sequence[Any]) -> list[Any]:
@@ -176,12 +195,16 @@ class _Translator:
         for node in nodes:
             meta = node.meta.get("val")
             owner = self.owners.get(_storage(meta), node)
-            same_kind = all(isinstance(self.values[n], View) for n in (node, owner)) and meta.dtype == owner.meta["val"].dtype
+            same_kind = (
+                all(isinstance(self.values[n], View) for n in (node, owner)) and meta.dtype == owner.meta["val"].dtype
+            )
             self.b.origin = _origin(node)
             if self._is_input_memory(meta):
                 finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]
             elif sharers[_storage(meta)] > 1 and same_kind:
-                finished[node] = self._within_owner(node, fresh.get(owner) or fresh.setdefault(owner, self._owned(owner)))
+                finished[node] = self._within_owner(
+                    node, fresh.get(owner) or fresh.setdefault(owner, self._owned(owner))
+                )
             else:
                 finished[node] = self._owned(node)
         return [finished[node] if isinstance(node, fx.Node) else node for node in results]

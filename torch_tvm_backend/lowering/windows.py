@@ -27,13 +27,26 @@ def _window(b: Builder, x: View, size: Pair, stride: Pair, padding: Pair, dilati
     require(math.prod(size) <= _MAX_WINDOW and x.dtype in FLOAT_TYPES, "a large window, or integers")
     axes = (x.rank - 2, x.rank - 1)
     return [
-        E.gather(x, b.shape, {d: E.position(d, x.rank, stride[n], tap[n] * dilation[n] - padding[n]) for n, d in enumerate(axes)}, fill)
+        E.gather(
+            x,
+            b.shape,
+            {d: E.position(d, x.rank, stride[n], tap[n] * dilation[n] - padding[n]) for n, d in enumerate(axes)},
+            fill,
+        )
         for tap in itertools.product(*map(range, size))
     ]
 
 
 @lowers("max_pool2d")
-def max_pool(b: Builder, x: View, size: Sizes, stride: Sizes = (), padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False) -> View:
+def max_pool(
+    b: Builder,
+    x: View,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> View:
     values = _window(b, x, pair(size), pair(stride or size), pair(padding), pair(dilation), -math.inf)
     return b.compute(functools.reduce(functools.partial(E.apply, "max"), values), x)
 
@@ -94,7 +107,9 @@ def nearest(b: Builder, x: View, size: Sizes, scales_h: float | None = None, sca
 
 
 @lowers("upsample_bilinear2d")
-def bilinear(b: Builder, x: View, size: Sizes, align_corners: bool, scales_h: float | None = None, scales_w: float | None = None) -> View:
+def bilinear(
+    b: Builder, x: View, size: Sizes, align_corners: bool, scales_h: float | None = None, scales_w: float | None = None
+) -> View:
     require(x.dtype in FLOAT_TYPES, "integers")
     neighbours = []
     for axis, scale in ((2, scales_h), (3, scales_w)):
@@ -106,5 +121,7 @@ def bilinear(b: Builder, x: View, size: Sizes, align_corners: bool, scales_h: fl
         low = E.apply("min", E.cast(at, "int32"), last)
         fraction = E.apply("min", at - E.cast(low, "float32"), 1)
         neighbours.append([(low, 1 - fraction), (E.apply("min", low + 1, last), fraction)])
-    terms = [E.gather(x, b.shape, {2: row, 3: column}) * (p * q) for (row, p), (column, q) in itertools.product(*neighbours)]
+    terms = [
+        E.gather(x, b.shape, {2: row, 3: column}) * (p * q) for (row, p), (column, q) in itertools.product(*neighbours)
+    ]
     return b.compute(sum(terms[1:], terms[0]), x)

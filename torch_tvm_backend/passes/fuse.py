@@ -87,7 +87,12 @@ def _absorbed(producer: Step, consumer: Loop) -> Step | None:
     if not isinstance(host, Loop) or (host is producer and not host.reduced) or not host.out.covers_buffer:
         return None
     reads = _loads_of(consumer, host.out.buffer)
-    if len(reads) != 1 or reads[0].args or not reads[0].attr.covers_buffer or reads[0].attr.distinct != consumer.out.numel:
+    if (
+        len(reads) != 1
+        or reads[0].args
+        or not reads[0].attr.covers_buffer
+        or reads[0].attr.distinct != consumer.out.numel
+    ):
         return None
     mapping = domain.locate(host.out, reads[0].attr)
     if mapping is None:
@@ -97,7 +102,11 @@ def _absorbed(producer: Step, consumer: Loop) -> Step | None:
     if len(E.walk(value)) > _MAX_EPILOGUE_NODES:
         return None
     fused, origins = Loop(moved.out, value, host.reduced), producer.origins + consumer.origins
-    return replace(producer, epilogue=fused, origins=origins) if isinstance(producer, Contraction) else replace(fused, origins=origins)
+    return (
+        replace(producer, epilogue=fused, origins=origins)
+        if isinstance(producer, Contraction)
+        else replace(fused, origins=origins)
+    )
 
 
 def absorb_consumers(graph: Graph) -> None:

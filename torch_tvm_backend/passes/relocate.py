@@ -18,7 +18,12 @@ def _relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
     move = domain.simplify(move)
     source, destination = move.value.attr, move.out
     buffer = source.buffer
-    if buffer in uses.outputs or not uses.writers[buffer] or not source.covers_buffer or source.distinct != source.numel:
+    if (
+        buffer in uses.outputs
+        or not uses.writers[buffer]
+        or not source.covers_buffer
+        or source.distinct != source.numel
+    ):
         return None
     if source.strides[-1] != 1 or (source.rows_are_aligned() and not destination.rows_are_aligned()):
         return None
@@ -35,7 +40,10 @@ def _relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
                     return None
                 strides, offset = mapping.carry(destination.strides, destination.offset)
                 if isinstance(step, Call):  # PyTorch checks the strides even of axes of size 1
-                    strides = tuple(new if size > 1 else old for size, old, new in zip(view.shape, view.strides, strides, strict=True))
+                    strides = tuple(
+                        new if size > 1 else old
+                        for size, old, new in zip(view.shape, view.strides, strides, strict=True)
+                    )
                 moves[view] = View(destination.buffer, view.shape, strides, offset)
         changed[number] = step.map_views(lambda view, moves=moves: moves.get(view, view))  # type: ignore[misc]
     return changed
@@ -61,7 +69,9 @@ def _plain_bias(matmul: Matmul) -> list[View] | None:
         return []
     if value.op != "add" or value.args[0] is not E.ACCUMULATOR or (bias := value.args[1]).op != "load" or bias.args:
         return None
-    return [bias.attr.select(0, 0).select(0, 0)] if bias.attr.buffer.static and bias.attr.strides[:2] == (0, 0) else None
+    return (
+        [bias.attr.select(0, 0).select(0, 0)] if bias.attr.buffer.static and bias.attr.strides[:2] == (0, 0) else None
+    )
 
 
 def _merge(uses: Uses, numbers: list[int], before: dict[int, list[Step]]) -> None:
@@ -75,7 +85,10 @@ def _merge(uses: Uses, numbers: list[int], before: dict[int, list[Step]]) -> Non
     for step in siblings:
         columns = step.weight.shape[2]
         copies.append(copy(step.weight, weight.narrow(2, start, columns)))
-        copies += [copy(view, bias.narrow(0, start, columns)) for view, bias in zip(_plain_bias(step) or [], biases, strict=True)]
+        copies += [
+            copy(view, bias.narrow(0, start, columns))
+            for view, bias in zip(_plain_bias(step) or [], biases, strict=True)
+        ]
         moves.append(copy(step.epilogue.out, out.narrow(2, start, columns)))
         start += columns
     if any(_relocated(uses, move, number) is None for move, number in zip(moves, numbers, strict=True)):

@@ -55,7 +55,11 @@ def _edges(graph: Graph) -> tuple[set[int], set[int]]:
         added: set[int] = set()
         for value in sorted(values, key=lambda value: -getattr(value, "nbytes", 0)):
             more = _closure(touching[value] - taken, links) - edge
-            if len(added | more) <= _EDGE_STEPS and not more & taken and all(isinstance(steps[n], Launch) for n in more):
+            if (
+                len(added | more) <= _EDGE_STEPS
+                and not more & taken
+                and all(isinstance(steps[n], Launch) for n in more)
+            ):
                 added |= more
         return edge | added
 

@@ -34,5 +34,9 @@ def split_off_weights(graph: Graph) -> tuple[Graph, Graph]:
     late = [step for step in graph.steps if not is_weight_step(step)]
     made = {value for step in early for value in step.writes()}
     handed = dict.fromkeys(value for step in late for value in step.reads() if value in made)
-    results: list[View | Opaque] = [View(value, (value.size,), (1,)) if isinstance(value, Buffer) else value for value in handed]
-    return Graph(graph.inputs, graph.constants, early, results), Graph([*graph.inputs, *results], graph.constants, late, graph.outputs)
+    results: list[View | Opaque] = [
+        View(value, (value.size,), (1,)) if isinstance(value, Buffer) else value for value in handed
+    ]
+    return Graph(graph.inputs, graph.constants, early, results), Graph(
+        [*graph.inputs, *results], graph.constants, late, graph.outputs
+    )

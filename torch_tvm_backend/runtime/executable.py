@@ -27,7 +27,12 @@ class Executable:
     """Its parts are "main", and for a schedule with a body also "head", "body", "branched_body" and "tail"."""
 
     def __init__(
-        self, graph: Graph, schedule: Schedule, load: KernelLoader, device: torch.device, transform: Callable[[Any], Any] | None = None
+        self,
+        graph: Graph,
+        schedule: Schedule,
+        load: KernelLoader,
+        device: torch.device,
+        transform: Callable[[Any], Any] | None = None,
     ) -> None:
         self.graph, self.schedule, self.device = graph, schedule, device
         self._gpu = device.index if device.type == "cuda" else None
@@ -58,7 +63,11 @@ class Executable:
                 self.slot_of[value_of(operand)], self.stored[value_of(operand)] = slot, operand
         results = [out for step in self.schedule.steps if isinstance(step, Call) for out in step.outputs()]
         self.stored |= {value_of(result): result for result in results}
-        fresh = [v for v in graph.output_values() if isinstance(v, Buffer) and v not in self.stored and v not in graph.constants]
+        fresh = [
+            v
+            for v in graph.output_values()
+            if isinstance(v, Buffer) and v not in self.stored and v not in graph.constants
+        ]
         for buffer in fresh:
             views = [out for out in graph.outputs if isinstance(out, View) and out.buffer is buffer]
             whole = (view for view in views if view.offset == 0 and view.end == buffer.size)
@@ -71,7 +80,9 @@ class Executable:
     def allocator(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
         view = self.stored[buffer]
         assert isinstance(view, View)
-        return functools.partial(torch.empty_strided, view.shape, view.strides, dtype=torch_dtype(view.dtype), device=self.device)
+        return functools.partial(
+            torch.empty_strided, view.shape, view.strides, dtype=torch_dtype(view.dtype), device=self.device
+        )
 
     def fetch(self, item: Any) -> Fetch:
         """A function from a frame to `item`, with tensors in place of its views."""
@@ -94,14 +105,20 @@ class Executable:
             program.packed[name] = kernel
             offsets = self.plan.offsets
             sources = launch_form(step).sources
-            return Instruction(name, [(None, offsets[b] + start) if b in offsets else (b, start) for b, start in sources])
+            return Instruction(
+                name, [(None, offsets[b] + start) if b in offsets else (b, start) for b, start in sources]
+            )
         assert isinstance(step, Call)
         name = f"{step.name}_{number}"
         program.packed[name] = _packed_call(
             step,
             self.fetch(step.args),
             self.fetch(step.kwargs),
-            [(n, self.slot_of[value_of(result)], result) for n, result in enumerate(step.results) if result is not None],
+            [
+                (n, self.slot_of[value_of(result)], result)
+                for n, result in enumerate(step.results)
+                if result is not None
+            ],
             [self.slot_of[value] for value in self.plan.releases[number]],
         )
         return Instruction(name, results=[result.buffer for result in step.results if isinstance(result, View)])
@@ -128,7 +145,9 @@ class Executable:
         slots = self.slots(args)
         for slot, allocate in self.allocators.items():
             slots[slot] = allocate()
-        return Frame(slots, torch.empty(self.plan.size, dtype=torch.uint8, device=self.device) if self.plan.size else None)
+        return Frame(
+            slots, torch.empty(self.plan.size, dtype=torch.uint8, device=self.device) if self.plan.size else None
+        )
 
     def run(self, part: str, frame: Frame) -> None:
         needed, machines, slots = self._address_slots.get(part), self._machines, frame.slots
@@ -175,7 +194,9 @@ def _aligned_address(tensor: torch.Tensor, frame: Frame) -> int:
     return tensor.data_ptr()
 
 
-def _packed_call(step: Call, args: Fetch, kwargs: Fetch, results: list[tuple[int, int, View | Opaque]], released: list[int]) -> Callable[[Frame], Any]:
+def _packed_call(
+    step: Call, args: Fetch, kwargs: Fetch, results: list[tuple[int, int, View | Opaque]], released: list[int]
+) -> Callable[[Frame], Any]:
     function, name = step.function, step.name
 
     def call(frame: Frame) -> Any:

@@ -46,7 +46,12 @@ def fetch_from_slot(slot: int, operand: View | Opaque, stored: View | Opaque | N
 
 
 def fetch_from_arena(byte_offset: int, view: View) -> Fetch:
-    dtype, shape, strides, offset = torch_dtype(view.dtype), view.shape, view.strides, byte_offset // view.itemsize + view.offset
+    dtype, shape, strides, offset = (
+        torch_dtype(view.dtype),
+        view.shape,
+        view.strides,
+        byte_offset // view.itemsize + view.offset,
+    )
     return lambda frame: frame.arena.view(dtype).as_strided(shape, strides, offset)  # type: ignore[union-attr]
 
 

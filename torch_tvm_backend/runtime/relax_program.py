@@ -45,7 +45,9 @@ class RelaxProgram:
 
         def call(function: str, *arguments: Any) -> Any:
             result = relax.Var(f"v{next(numbers)}", anything)
-            bindings.append(relax.VarBinding(result, relax.Call(relax.ExternFunc(function), arguments, ret_ty=anything)))
+            bindings.append(
+                relax.VarBinding(result, relax.Call(relax.ExternFunc(function), arguments, ret_ty=anything))
+            )
             return result
 
         for instruction in instructions:
@@ -57,7 +59,9 @@ class RelaxProgram:
             result = call(PREFIX + instruction.function, *arguments)
             for number, buffer in enumerate(instruction.results):
                 alone = len(instruction.results) == 1
-                addresses[buffer] = result if alone else call("vm.builtin.tuple_getitem", result, tvm.tirx.const(number, "int64"))
+                addresses[buffer] = (
+                    result if alone else call("vm.builtin.tuple_getitem", result, tvm.tirx.const(number, "int64"))
+                )
         body = relax.SeqExpr([relax.BindingBlock(bindings)], arena)
         function = relax.Function([frame, arena, *given.values()], body, anything, is_pure=False)
         self.functions[name] = function.with_attr("global_symbol", name)

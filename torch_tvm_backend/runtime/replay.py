@@ -45,7 +45,9 @@ class Replay:
         self._passed_on = [slot_of[value] for value in (written | early) - outputs if value in slot_of]
         self._fresh = [(slot, make) for slot, make in executable.allocators.items() if slot not in self._copied_out]
         self._own = executable.new_frame(args)
-        self._staged = [(slot_of[value], executable.allocator(value)()) for value in variable if isinstance(value, Buffer)]
+        self._staged = [
+            (slot_of[value], executable.allocator(value)()) for value in variable if isinstance(value, Buffer)
+        ]
         self._stream = torch.cuda.current_stream(executable.device)
         self._raw_stream = self._stream.cuda_stream
         self._graph = self._capture(args, any(isinstance(step, Call) for step in body))

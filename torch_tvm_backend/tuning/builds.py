@@ -36,7 +36,9 @@ _pools: dict[str, BuildPool] = {}
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parents[1]
-    files = sorted(path for folder in ("ir", "kernels") for path in (package / folder).rglob("*") if path.suffix in (".py", ".cuh"))
+    files = sorted(
+        path for folder in ("ir", "kernels") for path in (package / folder).rglob("*") if path.suffix in (".py", ".cuh")
+    )
     return digest(*(path.read_text() for path in files))
 
 
@@ -83,7 +85,9 @@ class KernelStore:
     def job(self, launch: Launch) -> BuildJob:
         form = launch_form(launch)
         target = self._target if self._target.is_gpu else replace(self._target, cores=0)
-        code = digest(launch.name, form.text, sorted(launch.config.items()), target, toolchain(target), _source_digest())
+        code = digest(
+            launch.name, form.text, sorted(launch.config.items()), target, toolchain(target), _source_digest()
+        )
         return BuildJob(replace(launch, op=form.step, origins=()), f"tvm_{launch.name}_{code[:16]}", self._target)
 
     def _path(self, name: str) -> Path:
@@ -102,7 +106,9 @@ class KernelStore:
 
     def wait(self, steps: Iterable[Step]) -> None:
         """Until these kernels are built. On the CPU, until all are, since builds would disturb a timing."""
-        names = [self.job(s).name for s in steps if isinstance(s, Launch)] if self._target.is_gpu else list(self._building)
+        names = (
+            [self.job(s).name for s in steps if isinstance(s, Launch)] if self._target.is_gpu else list(self._building)
+        )
         for future in filter(None, map(self._building.get, names)):
             future.result()
 
@@ -123,7 +129,10 @@ class KernelStore:
         if not is_intact(path):
             self.built += 1
             if c_compiler() is None:
-                warn_once("cc", "torch-tvm-backend found no C compiler to link with, so kernels are built one at a time and are not cached.")
+                warn_once(
+                    "cc",
+                    "torch-tvm-backend found no C compiler to link with, so kernels are built one at a time and are not cached.",
+                )
                 return job.module()
             path = self._written(path, job.write)
         with contextlib.suppress(OSError):

@@ -14,7 +14,11 @@ from ..runtime.frame import torch_dtype, window
 from .reference import expected
 
 _TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2}
-_SENSITIVE = E.ROUNDINGS | E.COMPARISONS | {"cast", "round_to", "div", "fmod", "tan", "sin", "cos", "pow", "log", "sqrt", "rsqrt", "prod"}
+_SENSITIVE = (
+    E.ROUNDINGS
+    | E.COMPARISONS
+    | {"cast", "round_to", "div", "fmod", "tan", "sin", "cos", "pow", "log", "sqrt", "rsqrt", "prod"}
+)
 _OUTLIERS = 0.005  # share of results that may differ where a last-bit difference is magnified
 
 
@@ -40,18 +44,28 @@ class Sample:
                 self.expected = None  # no made-up indices are in range, and running the kernel would assert
 
     def _random(self, buffer: Buffer, limit: int) -> torch.Tensor:
-        how = {"size": (buffer.size,), "generator": self._generator, "device": self._device, "dtype": torch_dtype(buffer.dtype)}
+        how = {
+            "size": (buffer.size,),
+            "generator": self._generator,
+            "device": self._device,
+            "dtype": torch_dtype(buffer.dtype),
+        }
         if buffer.dtype not in FLOAT_TYPES:
             return torch.randint(2 if buffer.dtype == "bool" else limit, **how)  # type: ignore[call-overload]
         main = [self.step.x.buffer, self.step.weight.buffer] if isinstance(self.step, Contraction) else []
-        if buffer.size * 2 <= max(view.numel for view in self.step.outputs() if isinstance(view, View)) and buffer not in main:
+        if (
+            buffer.size * 2 <= max(view.numel for view in self.step.outputs() if isinstance(view, View))
+            and buffer not in main
+        ):
             return torch.rand(**how).add_(0.5)  # type: ignore[call-overload]  # scales and variances
         return torch.randn(**how) if not self._is_variance(buffer) else torch.rand(**how).add_(0.5)  # type: ignore[call-overload]
 
     def _is_variance(self, buffer: Buffer) -> bool:
         loop = self.step.epilogue if isinstance(self.step, Contraction) else self.step
         roots = [n for n in E.walk(loop.value) if n.op in ("sqrt", "rsqrt", "log")] if isinstance(loop, Loop) else []
-        return any(n.op == "load" and n.attr.buffer is buffer for n in E.walk(roots, stop=lambda n: n.op in E.REDUCTIONS))
+        return any(
+            n.op == "load" and n.attr.buffer is buffer for n in E.walk(roots, stop=lambda n: n.op in E.REDUCTIONS)
+        )
 
     def _shape_operands(self) -> None:
         step = self.step
@@ -62,8 +76,14 @@ class Sample:
             self.tensors[step.offsets.buffer].normal_(generator=self._generator)
         # A column of NaN finds an activation that swallows it. Over padding, implementations may differ.
         column = step.weight.narrow(0 if isinstance(step, Conv) else 2, 0, 1)
-        hidden = isinstance(step, Conv) and (step.transposed or any(p >= k for p, k in zip(step.padding, step.weight.shape[2:], strict=True)))
-        if column.distinct < step.weight.distinct and not hidden and (not isinstance(step, Conv) or step.dilation == (1, 1)):
+        hidden = isinstance(step, Conv) and (
+            step.transposed or any(p >= k for p, k in zip(step.padding, step.weight.shape[2:], strict=True))
+        )
+        if (
+            column.distinct < step.weight.distinct
+            and not hidden
+            and (not isinstance(step, Conv) or step.dilation == (1, 1))
+        ):
             window(self.tensors[column.buffer], column.without_repeats()).fill_(math.nan)
 
     def poison_outputs(self) -> None:
@@ -87,7 +107,9 @@ class Sample:
         assert self.expected is not None
         pairs = list(zip(results, self.expected, self.outputs, strict=True))
         if isinstance(self.step, Sort) and not self.step.stable:  # ties may come in any order
-            picked = window(self.tensors[self.step.x.buffer], self.step.x).gather(1, results[1].clamp(0, self.step.x.shape[1] - 1))
+            picked = window(self.tensors[self.step.x.buffer], self.step.x).gather(
+                1, results[1].clamp(0, self.step.x.shape[1] - 1)
+            )
             pairs[1] = picked, self.expected[0], self.outputs[0]
         for got, want, view in pairs:
             if view.dtype in FLOAT_TYPES and not isinstance(self.step, Sort):

@@ -30,14 +30,22 @@ def _processor_name(default: str) -> str:
 def _cpu_target(threads: int) -> Target:
     arch = str(tvm.get_global_func("target.llvm_get_system_cpu")())
     vector_bytes = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
-    return Target("cpu", f"{_processor_name(arch)} ({arch}, {threads} threads)", arch, threads, vector_bytes=vector_bytes)
+    return Target(
+        "cpu", f"{_processor_name(arch)} ({arch}, {threads} threads)", arch, threads, vector_bytes=vector_bytes
+    )
 
 
 def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
         return _cpu_target(torch.get_num_threads())
     card = torch.cuda.get_device_properties(device)
-    return Target("cuda", card.name, f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+    return Target(
+        "cuda",
+        card.name,
+        f"sm_{card.major}{card.minor}",
+        card.multi_processor_count,
+        card.shared_memory_per_block_optin,
+    )
 
 
 @functools.cache

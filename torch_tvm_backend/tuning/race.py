@@ -43,7 +43,9 @@ class _Entrant:
         inputs: list[Any] = [None if b in from_calls else View(b, (b.size,), (1,)) for b in buffers_of(sample.step)]
         graph = Graph(inputs, {}, candidate.steps, list(sample.outputs))
         mark_static(graph)
-        self.prepare, self.main = (Executable(g, Schedule(g.steps), kernels.load, device) for g in split_off_weights(graph))
+        self.prepare, self.main = (
+            Executable(g, Schedule(g.steps), kernels.load, device) for g in split_off_weights(graph)
+        )
 
     def arguments(self, tensors: list[torch.Tensor]) -> list[Any]:
         return tensors + self.prepare(tensors)
@@ -69,7 +71,10 @@ class Race:
                 return [Trial(candidates[0].family, candidates[0].config)]
             size = sum(buffer.nbytes for buffer in sample.tensors)
             count = max(2, min(_SERIES, _SERIES_BYTES // size)) if self._device.type == "cuda" else 1
-            series = [[t.clone() if b.static and n else t for b, t in sample.tensors.items()] for n in range(count if timed else 1)]
+            series = [
+                [t.clone() if b.static and n else t for b, t in sample.tensors.items()]
+                for n in range(count if timed else 1)
+            ]
             trials = []
             for candidate in candidates:
                 trials.append(self._trial(candidate, sample, series, timed))

@@ -84,9 +84,13 @@ def parse_record(line: str | bytes) -> Record:
         raise InvalidRecord("it is not a JSON object")
     version = _field(data, "format", int)
     if version != FORMAT:
-        raise (NewerRecord if version > FORMAT else InvalidRecord)(f"its format is {version}, and this release reads {FORMAT}")
+        raise (NewerRecord if version > FORMAT else InvalidRecord)(
+            f"its format is {version}, and this release reads {FORMAT}"
+        )
     if data.get("effort") not in EFFORTS:
         raise InvalidRecord(f'"effort" is not one of {EFFORTS}')
-    op, summary, device, arch, toolchain = (_field(data, n, str) for n in ("op", "summary", "device", "arch", "toolchain"))
+    op, summary, device, arch, toolchain = (
+        _field(data, n, str) for n in ("op", "summary", "device", "arch", "toolchain")
+    )
     trials = tuple(map(_trial, _field(data, "trials", list)))
     return Record(op, summary, device, arch, toolchain, data["effort"], trials, _field(data, "checked", bool, False))

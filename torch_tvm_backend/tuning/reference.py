@@ -47,13 +47,18 @@ class _Interpreter:
 
     def _load(self, node: Expr, args: list[torch.Tensor]) -> torch.Tensor:
         view, rank = node.attr, self._loop.out.rank
-        shape = tuple(size if stride or d >= rank else 1 for d, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)))
+        shape = tuple(
+            size if stride or d >= rank else 1
+            for d, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
+        )
         source = window(self._tensors[view.buffer], View(view.buffer, shape, view.strides, view.offset))
         if not args:
             return source.to(torch_dtype(node.dtype))
         fill, *indices = args
         safe = [index.long().clamp(0, size - 1) for index, size in zip(indices, shape[rank:], strict=True)]
-        values = source[(*(self._along(d) if shape[d] > 1 else self._affine((0,) * rank, 0) for d in range(rank)), *safe)]
+        values = source[
+            (*(self._along(d) if shape[d] > 1 else self._affine((0,) * rank, 0) for d in range(rank)), *safe)
+        ]
         values = values.to(fill.dtype)
         for index, clamped in zip(indices, safe, strict=True):
             values = torch.where(index == clamped, values, fill)
@@ -62,7 +67,11 @@ class _Interpreter:
     def _node(self, node: Expr, args: list[torch.Tensor]) -> Any:
         dtype, loop = torch_dtype(node.dtype), self._loop
         if node.op == "const":
-            return torch.tensor(node.attr, dtype=torch.float64 if dtype.is_floating_point else dtype).to(self._device, dtype).view((1,) * loop.out.rank)
+            return (
+                torch.tensor(node.attr, dtype=torch.float64 if dtype.is_floating_point else dtype)
+                .to(self._device, dtype)
+                .view((1,) * loop.out.rank)
+            )
         if node.op == "index":
             return self._affine(*node.attr).to(dtype)
         if node.op == "load":
@@ -78,7 +87,9 @@ class _Interpreter:
             for axis in loop.reduced:
                 value = getattr(torch, node.op)(value, axis, keepdim=True)
             return value.to(dtype)
-        return self._accumulator if node is E.ACCUMULATOR else (_FUNCTIONS.get(node.op) or getattr(torch, node.op))(*args)
+        return (
+            self._accumulator if node is E.ACCUMULATOR else (_FUNCTIONS.get(node.op) or getattr(torch, node.op))(*args)
+        )
 
     def run(self) -> torch.Tensor:
         nodes, values = E.walk(self._loop.value), {}
@@ -89,7 +100,11 @@ class _Interpreter:
                 remaining[arg] -= 1
                 if not remaining[arg]:
                     del values[arg]
-        return values[self._loop.value].to(torch_dtype(self._loop.out.dtype)).expand(self._loop.out.without_repeats().shape)
+        return (
+            values[self._loop.value]
+            .to(torch_dtype(self._loop.out.dtype))
+            .expand(self._loop.out.without_repeats().shape)
+        )
 
 
 def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:

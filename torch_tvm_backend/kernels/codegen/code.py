@@ -184,6 +184,12 @@ class Code:
     def call(self, name: str, *args: Tir) -> None:
         self._block.append(tirx.Evaluate(extern("int32", name, *args)))
 
+    def call_for_four(self, dtype: str, name: str, *args: Tir) -> list[Tir]:
+        """Results come back through a pointer, because TVM makes one call for each lane of a vector result."""
+        results = self.registers(dtype, 4)
+        self.call(name, tirx.address_of(results[0]), *args)
+        return [self.let(results[n]) for n in range(4)]
+
     @contextmanager
     def _nested(self, wrap: Callable[[Tir], Tir]) -> Iterator[None]:
         outer, self._block, self._known = self._block, [], self._known.new_child()

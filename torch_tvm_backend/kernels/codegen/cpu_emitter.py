@@ -12,7 +12,14 @@ from ...ir.view import View
 from .code import Tir, convert, every, lane, pack, type_of, vector_type
 from .emitter import Emitter, Tile, always_within, constant, dot, lanes_of, storage_type, widen
 
-_INSTRUCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "nearbyint": "nearbyint"}
+_INSTRUCTIONS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "trunc": "trunc",
+    "nearbyint": "nearbyint",
+}
 
 
 def _like(value: Tir, dtype: str) -> str:
@@ -84,7 +91,9 @@ class CpuEmitter(Emitter):
         view, rank = node.attr, len(tile.shape)
         lanes = max(map(lanes_of, indices), default=1)
         position, conditions = widen(position, lanes), []
-        for expr, index, size, stride in zip(node.args[1:], indices, view.shape[rank:], view.strides[rank:], strict=True):
+        for expr, index, size, stride in zip(
+            node.args[1:], indices, view.shape[rank:], view.strides[rank:], strict=True
+        ):
             index = widen(index, lanes)
             if not always_within(expr, view.shape[:rank], size):
                 inside = self.code.let(tirx.And(tirx.LE(_splat(0, index), index), tirx.LT(index, _splat(size, index))))

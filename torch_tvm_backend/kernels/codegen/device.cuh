@@ -72,11 +72,9 @@ template <int pending> HELPER void finish_copies() {
 
 // Warp-level tensor cores: 16 rows by 8 columns by 32 bytes of depth
 
-HELPER uint4 load_matrices(int address) {
-  uint4 m;
+HELPER void load_matrices(uint* m, int address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
-  return m;
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
 #define DEFINE_MMA(name, instruction) \
   HELPER void name(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) { \
@@ -133,9 +131,7 @@ HELPER void pin(float* accumulator) { asm volatile("" : "+f"(*accumulator) :: "m
 template <int count> HELPER void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count)); }
 template <int count> HELPER void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count)); }
 HELPER void sync_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
-HELPER float4 load_from_peer(int address, int rank) {
-  float4 v;
+HELPER void load_from_peer(float* v, int address, int rank) {
   asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];}"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address), "r"(rank) : "memory");
-  return v;
+               : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address), "r"(rank) : "memory");
 }

@@ -91,7 +91,9 @@ class GpuEmitter(Emitter):
         """The variable part of the address, a number that divides it, and each point's constant part."""
         rank = len(tile.shape)
         base, fixed = self.affine(view.strides[:rank], tile, self.code.index_type)
-        moving = (t * n for p, t, n in zip(tile.position, view.strides, tile.shape, strict=False) if not isinstance(p, int))
+        moving = (
+            t * n for p, t, n in zip(tile.position, view.strides, tile.shape, strict=False) if not isinstance(p, int)
+        )
         granule = math.gcd(ALIGNMENT, *moving, *view.strides[rank:])
         return base, granule, [view.offset + fixed + dot(view.strides, delta) for delta in tile.deltas]
 
@@ -117,7 +119,9 @@ class GpuEmitter(Emitter):
         view = node.attr
         rank = view.rank - len(indices)
         position, conditions = div(base, width) + start // width, []
-        for expr, index, size, stride in zip(node.args[1:], indices, view.shape[rank:], view.strides[rank:], strict=True):
+        for expr, index, size, stride in zip(
+            node.args[1:], indices, view.shape[rank:], view.strides[rank:], strict=True
+        ):
             position = position + convert(index, self.code.index_type) * (stride // width)
             conditions.append(always_within(expr, view.shape[:rank], size) or within(index, size))
         value = self.code.memory[view.buffer].load(access_type(view, width), position)
