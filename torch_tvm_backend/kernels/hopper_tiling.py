@@ -90,13 +90,18 @@ class Tiling:
     def accumulators(self) -> int:
         return self.slices * self.columns // 2
 
+    def _cluster_room(self) -> int:
+        """A cluster must fit within one group of about 16 multiprocessors, so larger ones leave some idle."""
+        cores = self.target.cores * self.resident
+        return cores if self.split <= 2 else cores * 10 // 11
+
     def is_valid(self) -> bool:
         gemm, cores = self.gemm, self.target.cores
         if self.halo and (gemm.taps[0] == 1 or gemm.stride != (1, 1) or gemm.dilation[0] != 1):
             return False
         if self.split > 1 and (self.staging is None or self.all_steps % self.split or self.steps < 2):
             return False
-        if self.split > 1 and (self.blocks > cores * self.resident or self.teams * self.slices > 1):
+        if self.split > 1 and (self.blocks > self._cluster_room() or self.teams * self.slices > 1):
             return False
         if self.teams > 1 and not self.persistent:
             return False
@@ -117,14 +122,13 @@ class Tiling:
         finish = 300 + self.slices * self.columns * (6 + len(E.walk(gemm.epilogue.value)) / 4)
         overlapped = self.teams > 1 or (self.resident > 1 and turns > 1)
         busy = max(main, (main + finish) / 2) * turns + finish if overlapped else (main + finish) * turns
-        return busy + (1200 + 60 * self.split if self.split > 1 else 0)
+        return busy + (1500 + 100 * self.split + 8 * self.columns if self.split > 1 else 0)
 
 
 def tilings(gemm: Gemm, target: Target) -> list[Config]:
     """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
-    widths = {
-        round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, limit)), 16) for limit in (32, 64, 96, 128, 192, 256)
-    }
+    even = {n: round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, n)), 16) for n in (32, 64, 96, 128, 192, 256)}
+    widths = {width for limit, width in even.items() if limit % 3 or gemm.columns % width == 0}
     ranked = []
     for (groups, slices, teams, widest), columns, split, halo in itertools.product(
         _ARRANGEMENTS, sorted(widths), (1, 2, 3, 4, 6, 8), (False, True)
@@ -142,6 +146,6 @@ def tilings(gemm: Gemm, target: Target) -> list[Config]:
     seen: dict[object, int] = {}
     varied = []
     for estimate, kind, config in sorted(ranked, key=lambda entry: entry[0]):
-        varied.append((estimate * 1.08 ** seen.get(kind, 0), config))
+        varied.append((estimate * 1.15 ** seen.get(kind, 0), config))
         seen[kind] = seen.get(kind, 0) + 1
     return [config for _, config in sorted(varied, key=lambda entry: entry[0])]

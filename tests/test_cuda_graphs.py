@@ -1,0 +1,158 @@
+"""The runtime on a GPU: captures, streams, and weights that change under a graph."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_as_accurate_as_eager, compile_and_run, relative_error
+from torch import nn
+
+from torch_tvm_backend.errors import CompileError
+from torch_tvm_backend.lowering import fallback
+
+pytestmark = pytest.mark.gpu
+
+
+class Branchy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 32, 3, padding=1)
+        self.branches = nn.ModuleList(nn.Conv2d(32, 32, k, padding=k // 2) for k in (1, 3, 5))
+        self.head = nn.Linear(128, 16)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        y = torch.cat([x, *(branch(x).relu() for branch in self.branches)], 1)
+        return self.head(F.max_pool2d(y, 2).mean((2, 3)).cumsum(1)), x
+
+
+def image():
+    return torch.randn(2, 3, 16, 16, device="cuda", dtype=torch.float16)
+
+
+@pytest.fixture(params=[False, True], ids=["live", "frozen"])
+def replaying(request):
+    model = Branchy().cuda().half().eval()
+    run = compile_and_run(model, image(), freeze=request.param, tune="off")
+    with torch.no_grad():
+        run.function(image())
+        program = run.compilations[0].program
+        assert program.is_replaying and len(set(program.main.schedule.streams.values())) >= 3
+        yield model, run.function, request.param
+
+
+def test_earlier_results_survive_later_calls(replaying):
+    model, function, _ = replaying
+    inputs = [image() for _ in range(4)]
+    for x, result in zip(inputs, [function(x) for x in inputs], strict=True):
+        assert_as_accurate_as_eager(result, model, x)
+
+
+def test_changed_weights_are_seen(replaying):
+    model, function, frozen = replaying
+    weight, x = model.branches[1].weight, image()
+    edits = [lambda: weight.mul_(-2), lambda: setattr(weight, "data", weight.data + 0.1)]
+    for edit in edits if frozen else [*edits, lambda: weight.data.neg_()]:
+        edit()
+        for _ in range(3):
+            assert_as_accurate_as_eager(function(x), model, x)
+
+
+def test_unaligned_input(replaying):
+    model, function, _ = replaying
+    x = torch.randn(2 * 3 * 16 * 16 + 1, device="cuda", dtype=torch.float16)[1:].view(2, 3, 16, 16)
+    assert_as_accurate_as_eager(function(x), model, x)
+
+
+def test_threads_on_their_own_streams(replaying):
+    model, function, _ = replaying
+    inputs = [image() for _ in range(4)]
+    torch.cuda.synchronize()
+
+    def serve(x):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            results = [function(x) for _ in range(50)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(4) as pool:
+        for x, results in zip(inputs, list(pool.map(serve, inputs)), strict=True):
+            assert max(relative_error(result, model(x)) for result in results) < 2e-3
+
+
+def test_inside_the_users_capture(replaying):
+    model, function, _ = replaying
+    x, graph = image(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function(x)
+    x.copy_(image())
+    graph.replay()
+    assert_as_accurate_as_eager(result, model, x)
+
+
+def test_memory_is_flat_and_returned():
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    model, x = Branchy().cuda().half().eval(), image()
+    function = compile_and_run(model, x, freeze=True, tune="off").function
+    with torch.no_grad():
+        levels = []
+        for _ in range(2):
+            for _ in range(5000):
+                function(x)
+            levels.append(torch.cuda.memory_allocated())
+    assert levels[0] == levels[1] > before
+    del model, function, x
+    torch._dynamo.reset()
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    assert torch.cuda.memory_allocated() <= before
+
+
+@torch.library.custom_op("torch_tvm_test::on_default_stream", mutates_args=())
+def on_default_stream(x: torch.Tensor) -> torch.Tensor:
+    result = torch.empty_like(x)
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        return torch.mul(x, 2, out=result)
+
+
+on_default_stream.register_fake(torch.empty_like)
+
+
+def escaping(x):
+    return on_default_stream(x.sin().cumsum(0)).cos().cumsum(0)
+
+
+def test_a_custom_op_stays_outside_the_graph():
+    run = compile_and_run(escaping, torch.randn(64, device="cuda"))
+    for _ in range(3):
+        x = torch.randn(64, device="cuda")
+        torch.testing.assert_close(run.function(x), escaping(x))
+
+
+def test_a_capture_that_misses_a_kernel_is_refused(monkeypatch):
+    monkeypatch.setattr(fallback, "is_capturable", lambda node, device: True)
+    run = compile_and_run(escaping, torch.randn(64, device="cuda"))
+    with torch.no_grad(), pytest.raises(CompileError, match="CUDA graph"):
+        run.function(torch.randn(64, device="cuda"))
+
+
+def test_a_data_dependent_shape_ends_the_capture():
+    import torchvision
+
+    def detect(boxes, logits):
+        scores = (logits @ logits.T).softmax(-1).cumsum(0).amax(0).sqrt()
+        return boxes[torchvision.ops.nms(boxes, scores, 0.3)] * 2
+
+    def inputs():
+        corners = torch.rand(40, 2, device="cuda") * 10
+        return torch.cat([corners, corners + 3], 1), torch.randn(40, 8, device="cuda") * 0.3
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), torch.no_grad():
+        run = compile_and_run(detect, *inputs())
+        for _ in range(3):
+            args = inputs()
+            torch.testing.assert_close(run.function(*args), detect(*args))
+    assert run.compilations[0].program.is_replaying and "torchvision.nms.default" in run.fallbacks
