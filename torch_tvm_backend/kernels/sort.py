@@ -109,7 +109,8 @@ def generate_merge(step: MergeChunks, config: Config, target: Target) -> GpuCode
     key, below = code.let(keys.load("int64", number)), code.registers("int32", chunks)
     with code.loop(chunks, "unrolled") as chunk:
         code.store(below, chunk, 0)
-    for leap in [*(size >> level for level in range(1, size.bit_length())), 1]:
+    with code.loop(size.bit_length()) as level:
+        leap = code.let(tirx.max(convert(size // 2, "int32") >> level, 1))
         with code.loop(chunks, "unrolled") as chunk:  # the searches advance together, which overlaps their loads
             probe = keys.load("int64", (row * chunks + chunk) * size + below[chunk] + (leap - 1))
             code.store(below, chunk, below[chunk] + select(probe < key, leap, 0))

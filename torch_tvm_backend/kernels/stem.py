@@ -51,7 +51,7 @@ class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, target: Target) -> None:
         self.gemm = gemm
         layout = self.layout = _Layout(gemm, **config)
-        resident = max(1, min(16 // layout.warps, target.shared_memory // (sum(layout.region_bytes) + 1024)))
+        resident = max(1, min(3 if layout.warps <= 4 else 2, target.shared_memory // (sum(layout.region_bytes) + 1024)))
         self.walkers = min(math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles))
         code = self.code = GpuCode(gemm, self.walkers * layout.column_tiles, layout.warps * 32, min_blocks=resident)
         self.weights, self.table, self.patch, self.scratch = map(code.reserve_shared, layout.region_bytes)
