@@ -135,6 +135,10 @@ class Code:
             return value
         if isinstance(value, tirx.IntImm) and type_of(value) == "int32":
             return int(value)
+        if type_of(value).startswith("boolx"):  # TVM's analyzer fails on a variable that holds a vector of truths
+            cell = self.registers(type_of(value).replace("bool", "int32"), 1)
+            self.store(cell, 0, tirx.Cast(str(cell.dtype), value))
+            return tirx.Cast(type_of(value), self.let(cell[0]))
         variable = self.variable(name, value.ty)
         self._block.append(tirx.Bind(variable, value))
         return variable
