@@ -25,6 +25,9 @@ def tvm_backend(module: Any, example_inputs: Any, *, mode: str | None = None, op
     return compile_graph(module, example_inputs, mode=mode, options=options)
 
 
+tvm_backend._tags = ()  # type: ignore[attr-defined]  # torch 2.11 reads this when it lists backends
+
+
 def _takes_over() -> bool:
     return os.environ.get("TORCH_TVM_OVERRIDE") != "0"
 
