@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
+from torch_tvm_backend.cli import cache
 from torch_tvm_backend.cli.bench import EXAMPLES as BENCH_EXAMPLES
 from torch_tvm_backend.cli.bench import bench
 from torch_tvm_backend.cli.console import print_error
@@ -18,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(epilog=BENCH_EXAMPLES)(bench)
+app.add_typer(cache.app, name="cache")
 
 
 @app.callback(epilog="Example: torch-tvm bench torchvision:resnet18")

@@ -19,7 +19,7 @@ from ..tuning.builds import kernel_store
 from ..tuning.files import digest
 from ..tuning.machine import toolchain
 from ..tuning.race import Candidate, Race
-from ..tuning.records import EFFORTS, Record, Trial, record_key
+from ..tuning.records import EFFORTS, Record, Trial, label, record_key
 from ..tuning.store import record_store, shipped_records
 from .candidates import Option, expand, offered, shortlist
 
@@ -52,6 +52,11 @@ class Task:
     effort: str = "off"
     pending: list[Candidate] = field(default_factory=list)
     timed: bool = False
+    saved: Record | None = None  # what the user's cache held
+
+    def offers(self, trial: Trial) -> bool:
+        configs = self.configs.get(trial.family, ())
+        return any(label(trial.family, config) == trial.label for config in configs if config == trial.config)
 
 
 class Dispatcher:
@@ -68,7 +73,7 @@ class Dispatcher:
 
     def _ranked(self, task: Task, trials: list[Trial] | tuple[Trial, ...], freeze: bool) -> list[Trial]:
         """A config that this release does not offer is never run, whoever wrote the record."""
-        usable = (t for t in trials if not t.error and t.config in task.configs.get(t.family, ()))
+        usable = (t for t in trials if not t.error and task.offers(t))
         return sorted(usable, key=lambda trial: self._cost(trial, freeze))
 
     def _favourites(self, task: Task, record: Record) -> list[Option]:
@@ -80,7 +85,7 @@ class Dispatcher:
 
     def _plan(self, task: Task) -> None:
         key = record_key(task.op, self.target.name, toolchain(self.target))
-        local = self._records.get(key)
+        local = task.saved = self._records.get(key)
         if local and self._suffices(task, local):
             task.trials, task.effort = list(local.trials), local.effort
             if not local.checked:
@@ -112,10 +117,10 @@ class Dispatcher:
                     "heuristic" if self._effort == "off" else "race",
                 )
                 self._enter(task, shortlist(task.configs, self._effort), timed=self._effort != "off")
-        if not task.trials:
-            task.trials = self._race.run(task.step, task.pending, timed=task.timed)
+        fresh = [] if task.trials else self._race.run(task.step, task.pending, timed=task.timed)
+        task.trials += fresh
         log.debug("%s: %s", summarize(task.step), task.trials)
-        for trial in task.trials:
+        for trial in fresh:
             if trial.error and trial.family != "library":
                 cause = f"its {trial.family} kernel {trial.config} failed: {trial.error}"
                 error = CompileError.about(task.origins, summarize(task.step), cause)
@@ -125,7 +130,7 @@ class Dispatcher:
         if not self._ranked(task, task.trials, self._freeze):
             raise CompileError.about(task.origins, summarize(task.step), f"no kernel worked: {task.trials[0].error}")
         where = self.target.name, self.target.arch, toolchain(self.target)
-        self._records.put(Record(task.op, summarize(task.step), *where, task.effort, tuple(task.trials)))
+        self._records.put(Record(task.op, summarize(task.step), *where, task.effort, tuple(task.trials)), task.saved)
 
     def tasks(self, graph: Graph) -> dict[Step, Task]:
         by_op: dict[str, Task] = {}

@@ -27,6 +27,7 @@ from ..runtime import threads
 from .build_job import BuildJob, is_intact, seal
 from .build_pool import BuildPool
 from .files import digest, warn_about_cache, write_atomically
+from .inventory import trim_kernels
 from .machine import toolchain
 
 _BUILT_HERE = 2  # for no more kernels than this, starting the pool takes longer than building them
@@ -81,6 +82,7 @@ class KernelStore:
         self._building: dict[str, Future[str | None]] = {}
         self._lock = threading.RLock()
         self.built = 0  # kernels that this process had to build
+        atexit.register(lambda: self.built and trim_kernels(root))
 
     def job(self, launch: Launch) -> BuildJob:
         form = launch_form(launch)
@@ -131,7 +133,8 @@ class KernelStore:
             if c_compiler() is None:
                 warn_once(
                     "cc",
-                    "torch-tvm-backend found no C compiler to link with, so kernels are built one at a time and are not cached.",
+                    "torch-tvm-backend found no C compiler to link with, "
+                    "so kernels are built one at a time and are not cached.",
                 )
                 return job.module()
             path = self._written(path, job.write)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from .files import digest
+from .lines import MAX_LINE_BYTES
 
 FORMAT = 1
 EFFORTS = ("off", "quick", "full")
-MAX_RECORD_BYTES = 2**20
+MAX_RECORD_BYTES = MAX_LINE_BYTES
+_MAX_MICROSECONDS = 1e12
 
 
 class InvalidRecord(ValueError):
@@ -29,6 +30,10 @@ class Trial:
     us: float | None = None  # None if it was checked but not timed
     weights_us: float = 0.0  # preparing its weights, which `freeze` does only once
     error: str = ""  # why it cannot be used
+
+    @property
+    def label(self) -> str:
+        return label(self.family, self.config)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,19 @@ class Record:
         return json.dumps({"format": FORMAT, **asdict(self), "trials": trials}, separators=(",", ":"))
 
 
+def label(family: str, config: dict[str, Any]) -> str:
+    """Equal for the same candidate. Unlike ==, it tells 8 from 8.0."""
+    return f"{family} {json.dumps(config, sort_keys=True)}"
+
+
+def merged(record: Record, other: Record) -> Record:
+    """Both records' trials. Where they have tried the same candidate, a timing beats none, and then `record` wins."""
+    trials = {trial.label: trial for trial in other.trials}
+    trials |= {t.label: t for t in record.trials if t.us is not None or t.error or t.label not in trials}
+    effort = max(record.effort, other.effort, key=EFFORTS.index)
+    return replace(record, effort=effort, trials=tuple(trials.values()), checked=record.checked and other.checked)
+
+
 def record_key(op: str, device: str, toolchain: str) -> str:
     return digest(op, device, toolchain)
 
@@ -59,10 +77,12 @@ def record_key(op: str, device: str, toolchain: str) -> str:
 def _field(data: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any:
     value = data.get(name, default)
     if kind is float and value is not default:
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _MAX_MICROSECONDS:
             raise InvalidRecord(f'"{name}" is not a time')
     elif value is ... or (value is not default and not isinstance(value, kind)):
         raise InvalidRecord(f'"{name}" is missing or is not a {kind.__name__}')
+    elif kind is str and name != "error" and not value.isprintable():
+        raise InvalidRecord(f'"{name}" has characters that cannot be printed')
     return value
 
 
@@ -80,6 +100,10 @@ def parse_record(line: str | bytes) -> Record:
         data = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise InvalidRecord(f"it is not JSON ({error})") from None
+    return record_from_json(data)
+
+
+def record_from_json(data: Any) -> Record:
     if not isinstance(data, dict):
         raise InvalidRecord("it is not a JSON object")
     version = _field(data, "format", int)

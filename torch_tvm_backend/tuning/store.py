@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from .files import warn_about_cache, write_atomically
-from .records import MAX_RECORD_BYTES, InvalidRecord, NewerRecord, Record, parse_record
+from .records import MAX_RECORD_BYTES, InvalidRecord, NewerRecord, Record, merged, parse_record
 
 _PACKAGE = Path(__file__).parents[1]
 _SHIPPED_FOLDERS = (_PACKAGE / "tuning_cache", _PACKAGE.parent / "tuning_cache")  # in a wheel, and in a checkout
@@ -37,7 +37,7 @@ class RecordStore:
     def path(self, key: str) -> Path:
         return self.root / "records" / f"{key}.json"
 
-    def _read(self, key: str) -> Record:
+    def read(self, key: str) -> Record:
         with self.path(key).open("rb") as file:
             record = parse_record(file.read(MAX_RECORD_BYTES + 1))
         if record.key != key:
@@ -48,24 +48,30 @@ class RecordStore:
         if key in self._unsaved:
             return self._unsaved[key]
         try:
-            return self._read(key)
+            return self.read(key)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, InvalidRecord) as error:
             warn_about_cache(self.root, f"record {key} was ignored because {error}")
             return None
 
-    def put(self, record: Record) -> None:
-        """A record that cannot be saved still serves this process."""
+    def write(self, record: Record) -> None:
+        write_atomically(self.path(record.key), f"{record.to_line()}\n".encode())
+
+    def put(self, record: Record, replaces: Record | None = None) -> None:
+        """What another process saved since `replaces` was read is kept too. An unsaved record serves this process."""
         try:
-            self._read(record.key)
+            saved = self.read(record.key)
+            if saved != replaces:
+                record = merged(record, saved)
         except NewerRecord:
             self._unsaved[record.key] = record
             return
         except (OSError, InvalidRecord):
             pass
         try:
-            write_atomically(self.path(record.key), f"{record.to_line()}\n".encode())
+            self.write(record)
+            self._unsaved.pop(record.key, None)
         except OSError as error:
             self._unsaved[record.key] = record
             warn_about_cache(self.root, f"it cannot be written ({error.strerror})")
