@@ -1,11 +1,16 @@
-"""Checks TVM's version before it is imported, since the wrong one crashes instead of raising."""
+"""What TVM needs. The wrong version crashes instead of raising, and without CUDA's runtime it says nothing."""
 
+import contextlib
+import ctypes
 import functools
+import sys
 from importlib import metadata
+from pathlib import Path
 
 from .errors import ToolchainError
 
 _PINS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+_CUDA_RUNTIME = "libcudart.so.13"
 
 
 @functools.cache
@@ -18,3 +23,22 @@ def require_tvm() -> None:
             raise ToolchainError(f"torch-tvm-backend needs {name}, which is not installed. Run: {fix}") from None
         if found.split(".")[:3] != wanted.split(".")[:3]:
             raise ToolchainError(f"torch-tvm-backend needs {name} {wanted}, but {found} is installed. Run: {fix}")
+    load_cuda_runtime()
+
+
+def load_cuda_runtime() -> None:
+    """Call this before importing TVM, which looks for the library only on the system's path, not among pip's."""
+    for root in sys.path:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(Path(root, "nvidia", "cu13", "lib", _CUDA_RUNTIME).absolute()))
+            return
+
+
+def require_tvm_cuda() -> None:
+    import tvm
+
+    if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
+        raise ToolchainError(
+            f"TVM's CUDA support did not load; it needs {_CUDA_RUNTIME} and an NVIDIA driver of version 580 or later. "
+            "Install a CUDA 13 build of PyTorch."
+        )

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from .compiler import compile_module
 from .errors import warn_once
 from .options import Options
+from .requirements import require_tvm_cuda
 from .runtime import torch_internals
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
@@ -83,6 +84,8 @@ class CompiledGraph:
         self._module, self._options, self._weights = module, options, frozenset(weights)
         self._device = None if _mutates(module) else _main_device(module)
         self._on_gpu = self._device is not None and self._device.type == "cuda"
+        if self._on_gpu:
+            require_tvm_cuda()
         inputs = module.graph.find_nodes(op="placeholder")
         self._symbolic = [n for n, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
         self._runners: dict[Hashable, Runner] = {}

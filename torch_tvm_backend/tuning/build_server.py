@@ -56,8 +56,10 @@ def serve(client: Connection, workers: int) -> None:
 def main() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds importing it
     from ..kernels.codegen import nvrtc
+    from ..requirements import load_cuda_runtime
 
     if sys.argv[3] != "cpu":
+        load_cuda_runtime()
         nvrtc.compile_cubin('extern "C" __global__ void warm() {}', sys.argv[3])  # each fork starts warm
     try:
         serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
