@@ -2,7 +2,20 @@
 
 from . import hook
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .explanation import explain
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["__version__", "explain"]
 
 hook.install()
+
+
+def __getattr__(name: str) -> object:
+    """`import torch` imports this package, which must therefore not import torch."""
+    if name == "explain":
+        from .explanation import explain
+
+        return explain
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -37,6 +37,10 @@ class FallbackWarning(UserWarning):
 _warned: set[object] = set()
 
 
+def forget_warnings() -> None:
+    _warned.clear()
+
+
 def warn_once(topic: object, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)

@@ -101,6 +101,8 @@ def test_a_mistake_that_only_the_worker_can_see_is_one_line(tmp_path, arguments,
         (["--dtype", "fp17"], "fp16"),
         (["--device", "tpu"], "cuda"),
         (["-c", "tvm:freeze"], "NAME=VALUE"),
+        (["-c", "tvm:freez=true"], "freeze"),
+        (["--options", "tune=fast"], "'quick'"),
         (["-c", "eager:fast=true"], "no options"),
         (["--rounds", "3"], "at least 4"),
         (["-o", "report.txt"], ".json"),
@@ -116,11 +118,11 @@ def test_a_typo_is_one_line_with_the_fix(capsys, arguments, expected):
     assert expected in line
 
 
-@pytest.mark.parametrize("command", [[], ["bench"]])
+@pytest.mark.parametrize("command", [[], ["bench"], ["explain"], ["doctor"]])
 def test_help_has_an_example_and_does_not_import_torch(command):
     run = torch_tvm(*command, "--help", python_flags=["-X", "importtime"])
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "torch-tvm bench torchvision:resnet18" in run.stdout
+    assert f"torch-tvm {command[0] if command else 'bench'}" in run.stdout.partition("Example")[2]
     assert "typer" in imported and not {"torch", "tvm"} & imported
 
 

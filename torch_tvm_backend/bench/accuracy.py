@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.bench.contenders import Contender
-from torch_tvm_backend.models.blueprint import Inputs
+from torch_tvm_backend.models.blueprint import Inputs, clone_inputs
 from torch_tvm_backend.models.errors import summarize
 from torch_tvm_backend.models.loader import Model
 
@@ -97,10 +97,6 @@ class Reference:
     def _outputs_of(self, run: Callable[..., Any], prepare: Callable[[Inputs], Inputs]) -> list[torch.Tensor]:
         # Inductor's CUDA graphs overwrite their outputs on the next call, so each is copied at once.
         return [output for inputs in self._input_sets for output in _copy_numbers(run(*prepare(inputs)))]
-
-
-def clone_inputs(inputs: Inputs) -> Inputs:
-    return tree_map_only(torch.Tensor, torch.clone, inputs)
 
 
 def _copy_into(targets: Inputs, sources: Inputs) -> Inputs:

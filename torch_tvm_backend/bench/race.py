@@ -11,16 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from torch_tvm_backend.bench import compiling, timing
-from torch_tvm_backend.bench.accuracy import Reference, clone_inputs
+from torch_tvm_backend.bench.accuracy import Reference
 from torch_tvm_backend.bench.contenders import Contender
 from torch_tvm_backend.bench.environment import describe_environment
 from torch_tvm_backend.bench.memory import MemoryMeter, release_unused_memory
-from torch_tvm_backend.models.blueprint import Inputs
-from torch_tvm_backend.models.errors import InputError, summarize
-from torch_tvm_backend.models.loader import load_request, resolve_device
+from torch_tvm_backend.models.blueprint import Inputs, clone_inputs
+from torch_tvm_backend.models.loader import load_request, resolve_device, run_eagerly
 from torch_tvm_backend.models.specs import ModelRequest
 
 # Inductor records its CUDA graph on the second call and first replays it on the third.
@@ -56,16 +54,10 @@ class Race:
         """Build the model and run it once. Returns the inputs' shapes and the model's dtype."""
         with _share_of_threads(jobs):
             self._model = model = load_request(request)
-        tensors = [leaf for leaf in tree_leaves(model.inputs) if isinstance(leaf, torch.Tensor)]
-        shapes = [list(tensor.shape) for tensor in tensors]
-        try:
-            model.module(*clone_inputs(model.inputs))
-        except Exception as error:
-            raise InputError(
-                f"it fails in eager on {shapes} ({summarize(error)}); check --shape and --dtype"
-            ) from error
+        run_eagerly(model)
+        tensors = model.input_tensors
         dtypes = (x.dtype for x in (*model.module.parameters(), *tensors) if x.is_floating_point())
-        return shapes, next((str(dtype).removeprefix("torch.") for dtype in dtypes), None)
+        return model.shapes, next((str(dtype).removeprefix("torch.") for dtype in dtypes), None)
 
     def check_contenders(self, contenders: list[Contender]) -> None:
         for contender in contenders:

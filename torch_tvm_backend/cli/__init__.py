@@ -9,6 +9,11 @@ from torch_tvm_backend.cli import cache
 from torch_tvm_backend.cli.bench import EXAMPLES as BENCH_EXAMPLES
 from torch_tvm_backend.cli.bench import bench
 from torch_tvm_backend.cli.console import print_error
+from torch_tvm_backend.cli.doctor import EXAMPLES as DOCTOR_EXAMPLES
+from torch_tvm_backend.cli.doctor import doctor
+from torch_tvm_backend.cli.explain import EXAMPLES as EXPLAIN_EXAMPLES
+from torch_tvm_backend.cli.explain import explain
+from torch_tvm_backend.errors import CompileError, ToolchainError
 from torch_tvm_backend.models.errors import InputError
 
 app = typer.Typer(
@@ -19,6 +24,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(epilog=BENCH_EXAMPLES)(bench)
+app.command(epilog=EXPLAIN_EXAMPLES)(explain)
+app.command(epilog=DOCTOR_EXAMPLES)(doctor)
 app.add_typer(cache.app, name="cache")
 
 
@@ -33,3 +40,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         print_error(str(error))
         sys.exit(2)
+    except (CompileError, ToolchainError) as error:
+        print_error(str(error))
+        sys.exit(1)

@@ -1,10 +1,12 @@
 """The arguments that every command with a MODEL shares."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import typer
 
+from torch_tvm_backend import options
+from torch_tvm_backend.models.errors import InputError
 from torch_tvm_backend.models.parsing import (
     OptionValue,
     Shape,
@@ -61,4 +63,13 @@ def model_requests(
 
 
 def backend_options(texts: Sequence[str] | None) -> dict[str, OptionValue]:
-    return {name: value for text in texts or () for name, value in parse_options(text).items()}
+    chosen = {name: value for text in texts or () for name, value in parse_options(text).items()}
+    check_backend_options(chosen)
+    return chosen
+
+
+def check_backend_options(chosen: Mapping[str, OptionValue]) -> None:
+    try:
+        options.parse_options(chosen)
+    except ValueError as error:
+        raise InputError(str(error)) from None

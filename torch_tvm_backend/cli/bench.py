@@ -76,6 +76,9 @@ def bench(
     our_options = arguments.backend_options(options)
     entered = (parse_contender(text, our_options) for text in contender or DEFAULT_CONTENDERS)
     contenders = list({entry.name: entry for entry in entered}.values())
+    for entry in contenders:
+        if entry.is_ours:
+            arguments.check_backend_options(entry.options)
     _require_at_least(MIN_ROUNDS, rounds=rounds)
     _require_at_least(1, calls=calls, jobs=jobs, timeout=timeout)
     for path in output or ():

@@ -6,10 +6,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from torch_tvm_backend.models.parsing import Shape
 
 Inputs = tuple[Any, ...]
+
+
+def clone_inputs(inputs: Inputs) -> Inputs:
+    return tree_map_only(torch.Tensor, torch.clone, inputs)
 
 
 def normal_inputs(shapes: Sequence[Shape]) -> Inputs:

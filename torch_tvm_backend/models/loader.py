@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.models import files, libraries
-from torch_tvm_backend.models.blueprint import Blueprint, Inputs
-from torch_tvm_backend.models.errors import InputError
+from torch_tvm_backend.models.blueprint import Blueprint, Inputs, clone_inputs
+from torch_tvm_backend.models.errors import InputError, summarize
 from torch_tvm_backend.models.networks import NETWORKS
 from torch_tvm_backend.models.specs import ModelRequest, split_spec
 from torch_tvm_backend.models.workloads import WORKLOADS
@@ -22,6 +22,24 @@ class Model:
     module: nn.Module
     inputs: Inputs
     device: torch.device
+
+    @property
+    def input_tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def shapes(self) -> list[list[int]]:
+        return [list(tensor.shape) for tensor in self.input_tensors]
+
+
+def run_eagerly(model: Model) -> None:
+    """Tells inputs that do not fit the model from a compiler's failure."""
+    try:
+        with torch.no_grad():
+            model.module(*clone_inputs(model.inputs))
+    except Exception as error:
+        cause = f"it fails in eager on {model.shapes} ({summarize(error)})"
+        raise InputError(f"{cause}; check --shape and --dtype") from error
 
 
 def resolve_device(name: str | None) -> torch.device:

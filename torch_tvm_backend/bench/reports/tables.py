@@ -15,12 +15,13 @@ _ABSENT = "-"
 
 @dataclass(frozen=True)
 class Table:
-    """The first column holds names, and the others figures."""
+    """The first columns hold text, and the others figures."""
 
     title: str
     header: list[str]
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
+    text_columns: int = 1
 
 
 def printable(text: str) -> str:

@@ -16,7 +16,12 @@ def print_lines(console: Console, lines: list[str], style: str = "") -> None:
 def print_table(console: Console, table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(table.header):
-        grid.add_column(Text(printable(heading)), justify="right" if index else "left", overflow="fold")
+        is_text = index < table.text_columns
+        # Where there are several columns of text, they wrap so that figures need not.
+        no_wrap = not is_text and table.text_columns > 1
+        grid.add_column(
+            Text(printable(heading)), justify="left" if is_text else "right", overflow="fold", no_wrap=no_wrap
+        )
     for row in table.rows:
         grid.add_row(*(Text(printable(cell), "bold red" if cell in ("wrong", "crashed") else "") for cell in row))
     console.print()

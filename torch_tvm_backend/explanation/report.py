@@ -1,0 +1,126 @@
+"""The facts about one compiled model, and their layout as text."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from dataclasses import dataclass, field
+
+from rich.console import Console
+
+from ..bench.reports.tables import Table, figure
+from ..bench.reports.terminal import print_lines, print_table
+
+_RUNNERS_UP = 2
+_WIDTH = 240
+_SLOWER_FACTOR, _SLOWER_US = 2.0, 5.0  # a race has caches and a clock of its own, so small gaps mean nothing
+
+
+@dataclass(frozen=True)
+class RunnerUp:
+    kernel: str
+    us: float
+    weights_us: float  # 0 under `freeze`
+
+    def __str__(self) -> str:
+        weights = f" + {figure(self.weights_us)} for weights" if self.weights_us else ""
+        return f"{self.kernel}: {figure(self.us)}{weights}"
+
+
+@dataclass(frozen=True)
+class Op:
+    """One fused op, or one call into PyTorch. Times are microseconds for one run; None if not measured."""
+
+    modules: tuple[str, ...]
+    summary: str
+    kernel: str
+    reason: str  # "record", "race", "heuristic" or "fallback"
+    us: float | None
+    calls: int = 1  # runs in one call of the model
+    race_us: float | None = None
+    runners_up: tuple[RunnerUp, ...] = ()
+    roofline_us: float | None = None
+    fallback_reason: str = ""
+    kernel_names: tuple[str, ...] = ()  # as in torch.profiler, and in a dump
+    untuned: bool = False  # it has several candidates, and none was timed
+    float32_products: bool = False
+    outside_cuda_graph: bool = False
+
+    @property
+    def total_us(self) -> float:
+        return (self.us or 0) * self.calls
+
+    @property
+    def slower_than_raced(self) -> bool:
+        if self.us is None or self.race_us is None:
+            return False
+        return self.us > max(_SLOWER_FACTOR * self.race_us, self.race_us + _SLOWER_US)
+
+
+@dataclass(repr=False)
+class Explanation:
+    device: str
+    on_gpu: bool
+    call_us: float
+    host_us: float
+    graphs: int
+    cuda_graphs: int
+    ops: list[Op] = field(default_factory=list)
+    weights_us: float = 0.0  # in each call, on work that depends on the weights alone
+    graph_breaks: list[str] = field(default_factory=list)
+    refused_captures: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def total_us(self) -> float:
+        return sum(op.total_us for op in self.ops) + self.weights_us
+
+    def share(self, us: float) -> str:
+        return f"{us / self.total_us:.1%}" if self.total_us else "-"
+
+    def show(self, console: Console) -> None:
+        replayed = f", {self.cuda_graphs} replayed as a CUDA graph" if self.on_gpu else ""
+        headline = f"{count(self.graphs, 'graph')} on {self.device}{replayed}. One call takes {figure(self.call_us)} µs"
+        print_lines(console, [f"{headline}; its ops, run one at a time, take {figure(self.total_us or None)} µs."])
+        if self.ops:
+            print_table(console, self._table())
+        fallbacks = Counter((op.kernel, op.fallback_reason) for op in self.ops if op.fallback_reason)
+        left = [f"{name} ({count(times, 'place')}): {reason}" for (name, reason), times in fallbacks.items()]
+        for title, lines in {"Left to PyTorch": left, "Failures": self.failures, "Advice": self.advice}.items():
+            if lines:
+                print_lines(console, ["", title], "bold")
+                print_lines(console, [f"- {line}" for line in lines])
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        self.show(Console(file=text, width=_WIDTH, force_jupyter=False, color_system=None))
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _table(self) -> Table:
+        header = ["Module", "Op", "Kernel", "Why", "Runners-up, µs", "Race µs", "µs", "Share", "Roofline"]
+        rows = [self._row(op) for op in sorted(self.ops, key=lambda op: -op.total_us)]
+        if self.weights_us:
+            times = [figure(self.weights_us), self.share(self.weights_us)]
+            rows.append(["(all)", "preparing weights", *["-"] * 4, *times, "-"])
+        flagged = any(op.slower_than_raced for op in self.ops)
+        notes = ["! marks an op that is much slower in the model than it was in its race."] if flagged else []
+        return Table("Ops, slowest first", header, rows, notes, text_columns=5)
+
+    def _row(self, op: Op) -> list[str]:
+        first, *others = op.modules or ["-"]
+        return [
+            f"{first} +{len(others)}" if others else first,
+            op.summary + (f", run {op.calls} times" if op.calls > 1 else ""),
+            op.kernel,
+            op.reason,
+            "; ".join(map(str, op.runners_up[:_RUNNERS_UP])) or "-",
+            figure(op.race_us),
+            ("! " if op.slower_than_raced else "") + figure(op.us),
+            self.share(op.total_us),
+            f"{op.roofline_us / op.us:.0%}" if op.us and op.roofline_us else "-",
+        ]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
