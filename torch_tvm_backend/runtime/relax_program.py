@@ -77,7 +77,8 @@ class Machines:
     def __init__(self, program: RelaxProgram, transform: Callable[[Any], Any] | None = None) -> None:
         self._packed, self._names = program.packed, list(program.functions)
         self.module = program.module() if transform is None else transform(program.module())
-        self._executable = relax.build(self.module, target="llvm", relax_pipeline=None)
+        # The bytecode alone. Given the whole executable, a VM would first link its empty C module with a C compiler.
+        self._executable = relax.build(self.module, target="llvm", relax_pipeline=None).mod
         self.idle = [self.create()]
 
     def create(self) -> dict[str, Callable[..., Any]]:
