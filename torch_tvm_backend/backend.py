@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 
 from .options import parse_options
 from .requirements import require_tvm
@@ -18,6 +17,10 @@ from .requirements import require_tvm
 def _weight_positions() -> list[int]:
     context = torch._guards.TracingContext.try_get()
     return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
+def _outputs(module: fx.GraphModule) -> Any:
+    return module.graph.output_node().args[0]
 
 
 def _needs_no_wrapper(inputs: int) -> bool:
@@ -42,7 +45,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     chosen = parse_options(options, mode)
     require_tvm()
-    from .specialize import CompiledGraph
+    from .specialize import BackwardGraph, CompiledGraph
 
     training = replace(chosen, freeze=False)  # weights change at every step
     direct: list[CompiledGraph] = []
@@ -53,11 +56,8 @@ def compile_graph(
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
         compiled = CompiledGraph(graph, chosen, _weight_positions())
-        outputs = graph.graph.output_node().args[0]
-        metas = [getattr(output, "meta", {}).get("val") for output in outputs]  # type: ignore[union-attr]
-        same_outputs = len(metas) == len(module.graph.output_node().args[0]) and all(
-            isinstance(m, torch.Tensor) for m in metas
-        )  # type: ignore[arg-type]
+        metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
+        same_outputs = len(metas) == len(_outputs(module)) and all(isinstance(m, torch.Tensor) for m in metas)
         if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
             direct.append(compiled)
         return compiled
@@ -66,8 +66,13 @@ def compile_graph(
         return CompiledGraph(graph, training, _weight_positions())
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        compiled = CompiledGraph(graph, training, [])
-        return make_boxed_func(compiled.call_unboxed)
+        compiled = BackwardGraph(graph, training)
+
+        def run(args: list[Any]) -> Sequence[Any]:  # Dynamo wraps it, and needs a function for that
+            return compiled(args)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
 
     wrapped = aot_autograd(fw_compiler=forward, bw_compiler=backward, inference_compiler=inference)(
         module, example_inputs

@@ -22,6 +22,7 @@ from .runtime import torch_internals
 from .runtime.executable import Executable
 from .runtime.program import Program
 from .tuning.machine import target_for
+from .tuning.verify import verification
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 4  # each leaves to PyTorch the ops that the one before failed on
@@ -62,13 +63,25 @@ def _attempt(
         device, target, options.cache_dir, effort=options.tune, freeze=options.freeze, strict=options.strict
     )
     choices = dispatcher.run(graph)
+    if options.verify:
+        graph.steps = [step for choice in choices for step in (*choice.steps, *verification(choice.step))]
     mark_static(graph)
     prepare, load = None, dispatcher.kernels.load
-    if options.freeze:
+    if options.freeze and not options.verify:
         early, graph = split_off_weights(graph)
         prepare = Executable(early, Schedule(early.steps), load, device) if early.steps else None
-    main = Executable(graph, make_schedule(graph, capture=on_gpu and options.cuda_graphs), load, device)
+    schedule = make_schedule(graph, capture=on_gpu and options.cuda_graphs and not options.verify)
+    main = Executable(graph, schedule, load, device, options.pipeline)
     return Compilation(Program(main, prepare, strict=options.strict), choices, options, time.perf_counter() - start)
+
+
+def report_failure(error: Exception, options: Options) -> tuple[str, ...]:
+    """Raise or warn, as the options say. Returns the nodes that are to blame, if they are known."""
+    failure = error if isinstance(error, CompileError) else CompileError.about([], "a graph", repr(error))
+    if options.strict:
+        raise failure from (error.__cause__ if failure is error else error)
+    warn_once("compile", f"{failure}\nThat part runs in PyTorch instead.")
+    return failure.nodes
 
 
 def compile_module(
@@ -83,13 +96,10 @@ def compile_module(
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            failure = error if isinstance(error, CompileError) else CompileError.about([], "a whole graph", repr(error))
-            if options.strict:
-                raise failure from (error.__cause__ if failure is error else error)
-            warn_once("compile", f"{failure}\nThat part runs in PyTorch instead.")
-            if not failure.nodes:
+            nodes = report_failure(error, options)
+            if not nodes:
                 return None
-            excluded.update(failure.nodes)
+            excluded.update(nodes)
         else:
             log.info("compiled %d steps for %s in %.1f s", len(compilation.choices), device, compilation.seconds)
             for seen in _observers:

@@ -7,6 +7,19 @@ from collections.abc import Sequence
 
 from .ir.steps import Origin
 
+_REPORT = (
+    "This is a bug. Please report it on the project's issue tracker, with this message and the output of "
+    "`torch-tvm doctor`."
+)
+
+
+def _subject(origins: Sequence[Origin], operands: str) -> str:
+    if not origins:
+        return operands
+    ops = ", ".join(dict.fromkeys(origin.op for origin in origins))
+    source = next((origin.source for origin in origins if origin.source), "an unknown line")
+    return f"{ops} ({operands}) from {source}"
+
 
 class CompileError(RuntimeError):
     """The backend could not compile part of a graph. Raised only under `strict=True`."""
@@ -15,15 +28,17 @@ class CompileError(RuntimeError):
 
     @classmethod
     def about(cls, origins: Sequence[Origin], operands: str, cause: str) -> CompileError:
-        ops = ", ".join(dict.fromkeys(origin.op for origin in origins))
-        source = next((origin.source for origin in origins if origin.source), "an unknown line")
-        error = cls(
-            f"torch-tvm-backend could not compile {ops} ({operands}) from {source}: {cause}\n"
-            "This is a bug. Please report it on the project's issue tracker, with this message and the output of "
-            "`torch-tvm doctor`."
-        )
+        error = cls(f"torch-tvm-backend could not compile {_subject(origins, operands)}: {cause}\n{_REPORT}")
         error.nodes = tuple(origin.node for origin in origins)
         return error
+
+
+class VerificationError(RuntimeError):
+    """Under `verify=True`, a fused op's result on the real inputs was not PyTorch's."""
+
+    @classmethod
+    def about(cls, origins: Sequence[Origin], operands: str, cause: str) -> VerificationError:
+        return cls(f"torch-tvm-backend got a wrong result for {_subject(origins, operands)}: {cause}\n{_REPORT}")
 
 
 class ToolchainError(RuntimeError):

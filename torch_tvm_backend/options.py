@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "precision": ("torch", "fp16", "bf16"),
     "cuda_graphs": (True, False),
     "strict": (False, True),
+    "verify": (False, True),
+}
+# The options of PyTorch's own tvm backend: for each value, the effort that comes nearest to it.
+_STOCK: dict[str, dict[Any, str | None]] = {
+    "pipeline": {None: None, "default": None, "default_build": None, "zero": None, "static_shape_tuning": "full"},
+    "scheduler": {None: None, "default": None, "auto_scheduler": "full", "meta_schedule": "full"},
+    "opt_level": {0: "off", 1: None, 2: None, 3: None, 4: None},
 }
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -32,11 +39,32 @@ class Options:
     precision: str = "torch"
     cuda_graphs: bool = True
     strict: bool = False
+    verify: bool = False
+    pipeline: Callable[[Any], Any] | None = None  # the user's own Relax pass
 
 
 def default_cache_dir() -> Path:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("TORCH_TVM_CACHE_DIR") or user_cache / "torch-tvm-backend").expanduser()
+
+
+def _check(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        valid = ", ".join(map(repr, choices)) + (", or a Relax pass" if name == "pipeline" else "")
+        raise ValueError(f"the tvm backend's option {name!r} cannot be {value!r}; its values are {valid}")
+
+
+def _take_stock_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove them from `given`, and return ours that stand for them."""
+    ours: dict[str, Any] = {"pipeline": given.pop("pipeline")} if callable(given.get("pipeline")) else {}
+    for name, efforts in _STOCK.items():
+        if name in given:
+            _check(name, given[name], efforts)
+            ours |= {"tune": effort} if (effort := efforts[given.pop(name)]) else {}
+    trials = given.pop("trials", 1)
+    if type(trials) is not int or trials < 0:
+        raise ValueError(f"the tvm backend's option 'trials' must be a whole number, not {trials!r}")
+    return ours if trials else ours | {"tune": "off"}
 
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
@@ -46,12 +74,11 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
     folder = given.pop("cache_dir", None)
     if folder is not None and not (isinstance(folder, str | os.PathLike) and os.fspath(folder)):
         raise ValueError(f"the tvm backend's option 'cache_dir' must be a path, not {folder!r}")
+    implied = _take_stock_options(given)
     for name, value in given.items():
         if name not in _CHOICES:
-            raise ValueError(
-                f"unknown option {name!r} for the tvm backend; the options are {', '.join([*_CHOICES, 'cache_dir'])}"
-            )
-        if not any(type(value) is type(choice) and value == choice for choice in _CHOICES[name]):
-            valid = ", ".join(map(repr, _CHOICES[name]))
-            raise ValueError(f"the tvm backend's option {name!r} cannot be {value!r}; its values are {valid}")
-    return Options(Path(default_cache_dir() if folder is None else folder).expanduser().absolute(), **given)
+            names = ", ".join([*_CHOICES, "cache_dir", *_STOCK, "trials"])
+            raise ValueError(f"unknown option {name!r} for the tvm backend; the options are {names}")
+        _check(name, value, _CHOICES[name])
+    cache_dir = Path(default_cache_dir() if folder is None else folder).expanduser().absolute()
+    return Options(cache_dir, **implied | given)

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
-from .compiler import compile_module
+from .compiler import compile_module, report_failure
 from .errors import warn_once
+from .ir.view import extent
 from .options import Options
 from .requirements import require_tvm_cuda
 from .runtime import torch_internals
+from .runtime.frame import copy_with_strides
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
 _MAX_PROGRAMS = 16
@@ -26,10 +28,14 @@ _MAX_COUNTED = 4096
 Runner = Callable[[list[Any]], Sequence[Any]]
 
 
+def _is_strided(meta: Any) -> bool:
+    return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
+
+
 def _is_symbolic(meta: Any) -> bool:
-    if isinstance(meta, torch.Tensor):
-        return meta.layout == torch.strided and not all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
-    return isinstance(meta, torch.SymInt)
+    if _is_strided(meta):
+        return not all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
+    return isinstance(meta, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def _main_device(module: fx.GraphModule) -> torch.device | None:
@@ -65,15 +71,21 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
         def fake(arg: Any) -> Any:
             if not isinstance(arg, torch.Tensor) or arg.layout != torch.strided:
                 return mode.from_tensor(arg) if isinstance(arg, torch.Tensor) else arg
-            return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device=arg.device)
+            memory = torch.empty(
+                arg.storage_offset() + extent(arg.shape, arg.stride()), dtype=arg.dtype, device=arg.device
+            )
+            tensor = memory.as_strided(arg.shape, arg.stride(), arg.storage_offset())
+            return torch._neg_view(tensor) if arg.is_neg() else tensor.conj() if arg.is_conj() else tensor
 
         _Shapes(concrete).run(*map(fake, args))
 
     def folded(node: fx.Node) -> Any:
         return node.meta["val"] if type(node.meta.get("val")) in (int, bool, float) else node
 
-    for node in graph.nodes:
+    for node in list(graph.nodes):
         node.args, node.kwargs = fx.map_arg(node.args, folded), fx.map_arg(node.kwargs, folded)
+        if node.target is torch.ops.aten._assert_scalar.default and node.args[0] is True:
+            graph.erase_node(node)
     return concrete
 
 
@@ -88,15 +100,21 @@ class CompiledGraph:
             require_tvm_cuda()
         inputs = module.graph.find_nodes(op="placeholder")
         self._symbolic = [n for n, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
+        reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
+        self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and _is_strided(node.meta.get("val"))]
         self._runners: dict[Hashable, Runner] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
+        if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
+            return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
         key: Hashable = torch_internals.tf32_switches() if self._on_gpu else None
         if self._symbolic:
             varying = (args[n] for n in self._symbolic)
             key = (key, *((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in varying))
+            if self._offsets:
+                key = (key, *(args[n].storage_offset() for n in self._offsets))
         return (self._runners.get(key) or self._runner(key, args))(args)
 
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
@@ -124,8 +142,32 @@ class CompiledGraph:
                 if self._sightings[key] < _HOT_CALLS or len(self._runners) >= _MAX_PROGRAMS:
                     return self._in_pytorch
             with torch.cuda.device(self._device if self._on_gpu else -1):
-                module = _at_shapes_of(self._module, args) if self._symbolic else self._module
-                runner = self._runners[key] = (
-                    compile_module(module, self._device, self._options, self._weights) or self._in_pytorch
-                )
+                runner = self._runners[key] = self._compile(args, self._device) or self._in_pytorch
             return runner
+
+    def _compile(self, args: list[Any], device: torch.device) -> Runner | None:
+        try:
+            module = _at_shapes_of(self._module, args) if self._symbolic else self._module
+        except Exception as error:
+            report_failure(error, self._options)
+            return None
+        return compile_module(module, device, self._options, self._weights)
+
+
+class BackwardGraph(CompiledGraph):
+    """No guard covers its arguments: a saved-tensor hook, for one, may give a tensor back with other strides."""
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        super().__init__(module, options, [])
+        metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+        self._strides = [(n, m.stride()) for n, m in enumerate(metas) if _is_strided(m) and not _is_symbolic(m)]
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        given = args.copy()
+        args.clear()
+        for n, strides in self._strides:
+            arg = given[n]
+            if arg is not None and (arg.stride() != strides or arg.is_neg() or arg._is_zerotensor()):
+                given[n] = copy_with_strides(arg, strides)
+        with torch._C._DisableAutocast():  # the casts are in the graph already
+            return super().__call__(given)

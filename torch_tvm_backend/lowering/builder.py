@@ -70,15 +70,15 @@ class Builder:
             require(low <= x <= high, f"a scalar outside the range of {dtype}")
         return E.const(x, dtype)
 
-    def read_rounded(self, x: Argument, dtype: str | None = None) -> Expr:
+    def read_rounded(self, x: Argument, dtype: str | None = None, shape: Sequence[int] | None = None) -> Expr:
         """For ops that jump, like comparisons: fusion must not skip the 16-bit rounding that eager does."""
         dtype = dtype or self.dtype
-        value = self.read(x, dtype)
+        value = self.read(x, dtype, shape)
         stored = x.dtype if isinstance(x, View) and dtype not in HALF_TYPES else dtype
         if stored not in HALF_TYPES:
             return value
         if isinstance(x, View):
-            return E.cast(Expr("round_to", "float32", (self.read(x, "float32"),), stored), E.compute_type(dtype))
+            return E.cast(Expr("round_to", "float32", (self.read(x, "float32", shape),), stored), E.compute_type(dtype))
         return E.const(torch.tensor(x, dtype=getattr(torch, stored), device="cpu").item(), dtype)
 
     def order_like(self, sources: Sequence[object], shape: Sequence[int]) -> Shape:

@@ -45,6 +45,14 @@ def is_capturable(node: fx.Node, device: torch.device) -> bool:
     return on_device and not any(name in str(op) for name in _SYNCING_NAMES)
 
 
+def needs_own_storage(node: fx.Node) -> bool:
+    """Whether the call may address its arguments' whole storage, or keep them after it returns."""
+    op = node.target
+    if isinstance(op, torch._ops.OpOverload) and op.namespace in ("aten", "prims", "torchvision"):
+        return any(part in str(op) for part in ("as_strided", "_scatter.", "aten.copy.", "resize", "storage_offset"))
+    return not is_pure(node)
+
+
 def cloning_results(function: Callable[..., Any]) -> Callable[..., Any]:
     """For an op that returns a view: our memory is reused, so nothing else may keep pointing into it."""
     return lambda *args, **kwargs: tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))

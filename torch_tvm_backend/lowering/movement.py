@@ -92,7 +92,7 @@ def _constant(value: int, b: Builder, *args: Any, **_: Any) -> View:
 
 
 lowers("zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty")(partial(_constant, 0))
-lowers("empty_strided", "new_empty_strided")(partial(_constant, 0))
+lowers("empty_strided", "new_empty_strided", "_efficientzerotensor")(partial(_constant, 0))
 lowers("ones", "ones_like", "new_ones")(partial(_constant, 1))
 
 

@@ -18,6 +18,11 @@ from .registry import Declined, lowers, require
 Formula = Callable[..., Expr]
 
 
+def _read(b: Builder, x: Argument) -> Expr:
+    """A 0-d factor such as a loss scale keeps its float32 range beside a 16-bit tensor."""
+    return b.read(x, E.compute_type(b.dtype) if isinstance(x, View) and not x.rank else None)
+
+
 def formula(
     *overloads: str, operands: int = 1, jumps: bool = False, floats: bool = False
 ) -> Callable[[Formula], Formula]:
@@ -27,7 +32,7 @@ def formula(
         @lowers(*overloads)
         def rule(b: Builder, *args: Any, **kwargs: Any) -> View:
             require(not floats or b.dtype in FLOAT_TYPES, "an integer result")
-            values = [(b.read_rounded if jumps else b.read)(x) for x in args[:operands]]
+            values = [b.read_rounded(x) if jumps else _read(b, x) for x in args[:operands]]
             return b.compute(function(*values, *args[operands:], **kwargs), *args)
 
         return function

@@ -10,7 +10,7 @@ from typing import Any
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Sort
-from ..ir.view import FLOAT_TYPES, View, allocate
+from ..ir.view import FLOAT_TYPES, View, allocate, dense_strides
 from .builder import Builder
 from .registry import lowers, require
 
@@ -39,8 +39,28 @@ lowers("sum", "sum.dim_IntList")(partial(_plain, "sum"))
 lowers("prod", "prod.dim_int")(partial(_plain, "prod"))
 lowers("amax", "max")(partial(_plain, "amax"))
 lowers("amin", "min")(partial(_plain, "amin"))
-lowers("max.dim")(lambda *args, **kwargs: (_plain("amax", *args, **kwargs), None))
-lowers("min.dim")(lambda *args, **kwargs: (_plain("amin", *args, **kwargs), None))
+
+
+def _first_extreme(op: str, b: Builder, x: View, dim: int | None = None, keepdim: bool = False) -> View:
+    """Where the largest or smallest value first occurs. NaN beats every number."""
+    axes, value = axes_of(x, dim), b.read_rounded(x, x.dtype, x.shape)
+    lengths = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    position = E.index(
+        [stride if size > 1 else 0 for size, stride in zip(lengths, dense_strides(lengths), strict=True)]
+    )
+    found = E.apply("eq", value, E.reduce(op, value)) | E.apply("ne", value, value)
+    first = E.reduce("amin", E.where(found, position, math.prod(lengths) - 1))
+    return b.reshape(b.reduce(first, x, axes, "int64"), b.shape)
+
+
+def _extreme(op: str, b: Builder, x: View, dim: int, keepdim: bool = False) -> tuple[View, View]:
+    return _plain(op, b, x, dim), _first_extreme(op, b, x, dim)
+
+
+lowers("argmax")(partial(_first_extreme, "amax"))
+lowers("argmin")(partial(_first_extreme, "amin"))
+lowers("max.dim")(partial(_extreme, "amax"))
+lowers("min.dim")(partial(_extreme, "amin"))
 
 
 def _truth(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False) -> View:

@@ -50,6 +50,15 @@ def _plain(structure: Any) -> Any:
     return structure
 
 
+def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
+    """The node's arguments. A key-value cache, for one, starts as an empty tensor."""
+    if node.target is not torch.ops.aten.cat.default:
+        return node.args
+    pieces: Any = node.args[0]
+    sizes = [piece.meta["val"].numel() for piece in pieces]
+    return [piece for piece, n in zip(pieces, sizes, strict=True) if not isinstance(n, int) or n], *node.args[1:]
+
+
 class _Translator:
     def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
         self.module, self.excluded, self.b = module, excluded, Builder(settings)
@@ -123,7 +132,7 @@ class _Translator:
         used = self._used_results(node, len(metas))
         supported = all(isinstance(self.describe(metas[n]), View) for n in {0, *used})
         require(supported, "a result that is empty, dynamic, or of another dtype or device")
-        args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), self._rule_argument))  # type: ignore[misc]
+        args, kwargs = _plain(fx.map_arg((_without_empty_pieces(node), node.kwargs), self._rule_argument))
         result = RULES[str(node.target)](self.b, *args, **kwargs)
         views = result if isinstance(result, list | tuple) else [result]
         require(all(views[n] is not None for n in used), "a secondary result is used")
@@ -155,11 +164,7 @@ class _Translator:
     def _in_own_storage(self, node: fx.Node) -> Any:
         """For as_strided and its kin, which address the storage and not the tensor."""
         owner = self.owners.get(_storage(node.meta.get("val")))
-        if (
-            owner is None
-            or owner.op == "placeholder"
-            or not all(isinstance(self.values[n], View) for n in (node, owner))
-        ):
+        if owner is None or owner.op == "placeholder" or not self._is_view_within(node, owner):
             return self._as_in_eager(node)
         source = self._as_in_eager(owner)
         private = allocate_strided(source.dtype, source.shape, source.strides)
@@ -167,17 +172,24 @@ class _Translator:
         self.b.emit(Call("clone", torch.clone, (flat,), (replace(flat, buffer=private.buffer, offset=0),)))
         return self._within_owner(node, private)
 
+    def _is_view(self, node: fx.Node) -> bool:
+        return isinstance(self.values[node], View)
+
+    def _is_view_within(self, node: fx.Node, owner: fx.Node) -> bool:
+        return self._is_view(node) and self._is_view(owner) and node.meta["val"].dtype == owner.meta["val"].dtype
+
     def _is_input_memory(self, meta: Any) -> bool:
         owner = self.owners.get(_storage(meta))
         return owner is not None and owner.op == "placeholder"
 
     def _call(self, node: fx.Node, reason: str) -> Any:
-        argument = self._in_own_storage if "as_strided" in str(node.target) else self._as_in_eager
-        args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), argument))  # type: ignore[misc]
+        argument = self._in_own_storage if fallback.needs_own_storage(node) else self._as_in_eager
+        args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), argument))
         metas, structure = tree_flatten(self.b.meta)
         used = self._used_results(node, len(metas))
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]
-        aliases = any(_storage(meta) in self.owners and not self._is_input_memory(meta) for meta in metas)
+        ours = {_storage(source.meta.get("val")) for source in node.all_input_nodes if self._is_view(source)}
+        aliases = any(_storage(meta) in ours and not self._is_input_memory(meta) for meta in metas)
         function = fallback.cloning_results(self.b.target) if aliases else self.b.target
         capturable = fallback.is_capturable(node, self.b.settings.device)
         name, pure = str(node.target), fallback.is_pure(node)
@@ -195,9 +207,7 @@ class _Translator:
         for node in nodes:
             meta = node.meta.get("val")
             owner = self.owners.get(_storage(meta), node)
-            same_kind = (
-                all(isinstance(self.values[n], View) for n in (node, owner)) and meta.dtype == owner.meta["val"].dtype
-            )
+            same_kind = self._is_view_within(node, owner)
             self.b.origin = _origin(node)
             if self._is_input_memory(meta):
                 finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]

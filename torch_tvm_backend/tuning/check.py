@@ -11,7 +11,7 @@ from ..ir.canonical import buffers_of
 from ..ir.steps import Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
-from .reference import expected
+from .reference import Tensors, expected
 
 _TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2}
 _SENSITIVE = (
@@ -61,8 +61,7 @@ class Sample:
         return torch.randn(**how) if not self._is_variance(buffer) else torch.rand(**how).add_(0.5)  # type: ignore[call-overload]
 
     def _is_variance(self, buffer: Buffer) -> bool:
-        loop = self.step.epilogue if isinstance(self.step, Contraction) else self.step
-        roots = [n for n in E.walk(loop.value) if n.op in ("sqrt", "rsqrt", "log")] if isinstance(loop, Loop) else []
+        roots = [node for node in _nodes(self.step) if node.op in ("sqrt", "rsqrt", "log")]
         return any(
             n.op == "load" and n.attr.buffer is buffer for n in E.walk(roots, stop=lambda n: n.op in E.REDUCTIONS)
         )
@@ -90,35 +89,46 @@ class Sample:
         for view in self.outputs:
             window(self.tensors[view.buffer], view).fill_(12345.0 if view.dtype in FLOAT_TYPES else 77)
 
-    def _tolerance(self, dtype: str) -> float:
-        step = self.step
-        operands = ["tf32" if step.tf32 else step.x.dtype] if isinstance(step, Contraction) else []
-        loop = step.epilogue if isinstance(step, Contraction) else step
-        roundings = [n.attr for n in E.walk(loop.value) if n.op == "round_to"] if isinstance(loop, Loop) else []
-        return max(_TOLERANCES[kind] for kind in (dtype, *operands, *roundings))
-
-    def _allowed_outliers(self, count: int) -> int:
-        loop = self.step.epilogue if isinstance(self.step, Contraction) else self.step
-        nodes = E.walk(loop.value) if isinstance(loop, Loop) else []
-        inexact = any(n.op in _SENSITIVE and n.args[0].dtype == "float32" and n.args[0].op != "load" for n in nodes)
-        return math.ceil(count * _OUTLIERS) if inexact and count > 1 else 0
-
     def check(self, results: list[torch.Tensor]) -> None:
         assert self.expected is not None
-        pairs = list(zip(results, self.expected, self.outputs, strict=True))
-        if isinstance(self.step, Sort) and not self.step.stable:  # ties may come in any order
-            picked = window(self.tensors[self.step.x.buffer], self.step.x).gather(
-                1, results[1].clamp(0, self.step.x.shape[1] - 1)
-            )
-            pairs[1] = picked, self.expected[0], self.outputs[0]
-        for got, want, view in pairs:
-            if view.dtype in FLOAT_TYPES and not isinstance(self.step, Sort):
-                got, want, tolerance = got.float(), want.float(), self._tolerance(view.dtype)
-                scale = float(want.nan_to_num(0, 0, 0).abs_().mean(dtype=torch.float64))
-                scale = max(scale, 1.0) if isinstance(self.step, Contraction) or self.step.reduced else scale  # type: ignore[attr-defined]
-                same = torch.isclose(got, want, tolerance, 2 * tolerance * scale + 1e-7, equal_nan=True)
-            else:
-                same = got == want
-            wrong = same.numel() - int(same.count_nonzero())
-            if wrong > self._allowed_outliers(same.numel()):
-                raise Mismatch(f"{wrong} of {same.numel()} results differ from PyTorch's")
+        compare(self.step, self.tensors, results, self.expected)
+
+
+def _nodes(step: Step) -> list[E.Expr]:
+    loop = step.epilogue if isinstance(step, Contraction) else step
+    return E.walk(loop.value) if isinstance(loop, Loop) else []
+
+
+def _tolerance(step: Step, dtype: str) -> float:
+    operands = ["tf32" if step.tf32 else step.x.dtype] if isinstance(step, Contraction) else []
+    roundings = [node.attr for node in _nodes(step) if node.op == "round_to"]
+    return max(_TOLERANCES[kind] for kind in (dtype, *operands, *roundings))
+
+
+def _allowed_outliers(step: Step, count: int) -> int:
+    operands = (arg for node in _nodes(step) if node.op in _SENSITIVE for arg in node.args)
+    inexact = any(arg.dtype == "float32" and arg.op not in ("load", "const") for arg in operands)
+    return math.ceil(count * _OUTLIERS) if inexact and count > 1 else 0
+
+
+def _close(step: Step, got: torch.Tensor, want: torch.Tensor, dtype: str) -> torch.Tensor:
+    got, want, tolerance = got.float(), want.float(), _tolerance(step, dtype)
+    scale = float(want.nan_to_num(0, 0, 0).abs_().mean(dtype=torch.float64))
+    if not isinstance(step, Loop) or step.reduced:  # a sum can be far smaller than its terms
+        scale = max(scale, 1.0)
+    return torch.isclose(got, want, tolerance, 2 * tolerance * scale + 1e-7, equal_nan=True)
+
+
+def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
+    pairs = list(zip(results, wanted, strict=True))
+    if isinstance(step, Sort) and not step.stable:  # ties may come in any order
+        rows = window(tensors[step.x.buffer], step.x)
+        pairs[1] = rows.gather(1, results[1].clamp(0, step.x.shape[1] - 1)), wanted[0]
+    for got, want in pairs:
+        if want.is_floating_point() and not isinstance(step, Sort):
+            same = _close(step, got, want, str(want.dtype).removeprefix("torch."))
+        else:
+            same = (got == want) | (got.isnan() & want.isnan()) if want.is_floating_point() else got == want
+        wrong = same.numel() - int(same.count_nonzero())
+        if wrong > _allowed_outliers(step, same.numel()):
+            raise Mismatch(f"{wrong} of {same.numel()} results differ from PyTorch's")

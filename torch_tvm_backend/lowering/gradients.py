@@ -1,0 +1,75 @@
+"""The ops of backward graphs that are element-wise, or reduce along rows."""
+
+from __future__ import annotations
+
+import math
+
+from ..ir import expr as E
+from ..ir.expr import Expr, apply, where
+from ..ir.view import View
+from .builder import Builder
+from .pointwise import formula, sigmoid
+from .reductions import axes_of, mean
+from .registry import lowers
+
+formula("native_dropout_backward", operands=2)(lambda grad, mask, scale: grad * mask * scale)
+formula("hardtanh_backward", operands=2, jumps=True)(
+    lambda grad, x, min_val, max_val: where((x <= min_val) | (x >= max_val), 0, grad)
+)
+formula("hardsigmoid_backward", operands=2, jumps=True)(lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0))
+formula("hardswish_backward", operands=2, jumps=True)(
+    lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+)
+formula("leaky_relu_backward", operands=2, jumps=True)(
+    lambda grad, x, negative_slope, self_is_result: where(x > 0, grad, grad * negative_slope)
+)
+
+
+@formula("silu_backward", operands=2)
+def silu_backward(grad: Expr, x: Expr) -> Expr:
+    return grad * sigmoid(x) * (1 + x * (1 - sigmoid(x)))
+
+
+@formula("gelu_backward", operands=2)
+def gelu_backward(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        rate = math.sqrt(2 / math.pi)
+        tanh = apply("tanh", (x + x * x * x * 0.044715) * rate)
+        return grad * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * (1 + x * x * (3 * 0.044715)) * rate)
+    density = apply("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return grad * (0.5 * (1 + apply("erf", x * math.sqrt(0.5))) + x * density)
+
+
+@lowers("_softmax_backward_data")
+def softmax_backward(b: Builder, grad: View, y: View, dim: int, _: object) -> View:
+    upstream, share = E.load(grad), E.load(y)
+    return b.reduce(share * (upstream - E.reduce("sum", upstream * share)), y, axes_of(y, dim), b.dtype, whole=True)
+
+
+@lowers("_log_softmax_backward_data")
+def log_softmax_backward(b: Builder, grad: View, y: View, dim: int, _: object) -> View:
+    value = E.load(grad) - apply("exp", E.load(y)) * E.reduce("sum", E.load(grad))
+    return b.reduce(value, y, axes_of(y, dim), b.dtype, whole=True)
+
+
+@lowers("native_layer_norm_backward")
+def layer_norm_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    shape: list[int],
+    centre: View,
+    scale: View,
+    weight: View | None,
+    bias: View | None,
+    wanted: list[bool],
+) -> tuple[View | None, ...]:
+    outer, inner = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
+    normal = (E.load(x) - b.read(centre, "float32")) * b.read(scale, "float32")
+    scaled = E.load(grad) if weight is None else E.load(grad) * b.read(weight, "float32")
+    value = (scaled - mean(scaled, x, inner) - normal * mean(scaled * normal, x, inner)) * b.read(scale, "float32")
+    parameters = [
+        b.reshape(b.reduce(E.reduce("sum", term), x, outer, like.dtype), shape) if like and needed else None
+        for term, like, needed in zip((E.load(grad) * normal, E.load(grad)), (weight, bias), wanted[1:], strict=True)
+    ]
+    return b.reduce(value, x, inner, b.dtype, whole=True), *parameters
