@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_as_accurate_as_eager, compile_and_run, relative_error
+from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_error
 from torch import nn
 
 from torch_tvm_backend.errors import CompileError
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 class Branchy(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem = nn.Conv2d(3, 32, 3, padding=1)
+        self.stem = nn.Conv2d(8, 32, 3, padding=1)
         self.branches = nn.ModuleList(nn.Conv2d(32, 32, k, padding=k // 2) for k in (1, 3, 5))
         self.head = nn.Linear(128, 16)
 
@@ -29,13 +29,14 @@ class Branchy(nn.Module):
 
 
 def image():
-    return torch.randn(2, 3, 16, 16, device="cuda", dtype=torch.float16)
+    return torch.randn(2, 8, 16, 16, device="cuda", dtype=torch.float16)
 
 
 @pytest.fixture(params=[False, True], ids=["live", "frozen"])
 def replaying(request):
     model = Branchy().cuda().half().eval()
-    run = compile_and_run(model, image(), freeze=request.param, tune="off")
+    with only_family("mma"):
+        run = compile_and_run(model, image(), freeze=request.param, tune="off")
     with torch.no_grad():
         run.function(image())
         program = run.compilations[0].program
@@ -62,7 +63,7 @@ def test_changed_weights_are_seen(replaying):
 
 def test_unaligned_input(replaying):
     model, function, _ = replaying
-    x = torch.randn(2 * 3 * 16 * 16 + 1, device="cuda", dtype=torch.float16)[1:].view(2, 3, 16, 16)
+    x = torch.randn(2 * 8 * 16 * 16 + 1, device="cuda", dtype=torch.float16)[1:].view(2, 8, 16, 16)
     assert_as_accurate_as_eager(function(x), model, x)
 
 

@@ -144,21 +144,24 @@ def test_random_depthwise_and_grouped_convs(cuda_like, seed):
 
 
 @pytest.mark.parametrize(
-    ("channels", "groups", "offset_groups", "masked", "dtype"),
+    ("family", "channels", "groups", "offset_groups", "masked", "dtype"),
     [
-        (3, 1, 1, False, torch.float32),
-        (32, 1, 2, True, torch.float16),
-        (32, 2, 4, True, torch.float32),
-        (48, 2, 1, False, torch.float16),
+        ("mma", 3, 1, 1, False, torch.float32),
+        ("mma", 32, 1, 2, True, torch.float16),
+        ("mma", 32, 2, 4, True, torch.float32),
+        ("mma", 48, 2, 1, False, torch.float16),
+        ("hopper_deform", 64, 1, 1, False, torch.float16),
+        ("hopper_deform", 144, 2, 3, True, torch.float16),
     ],
 )
-def test_deformable_convs(cuda_like, channels, groups, offset_groups, masked, dtype):
-    device = cuda_like("sm_80")
+def test_deformable_convs(cuda_like, family, channels, groups, offset_groups, masked, dtype):
+    device = cuda_like("sm_80" if family == "mma" else "sm_90", cores=2)
+    outputs = 150 if channels == 64 else 40
     shapes = (
         (2, channels, 9, 11),
         (2, 18 * offset_groups, 5, 11),
-        (40, channels // groups, 3, 3),
-        (40,),
+        (outputs, channels // groups, 3, 3),
+        (outputs,),
         (2, 9 * offset_groups, 5, 11),
     )
     args = [torch.randn(shape).to(device, dtype) for shape in shapes]
@@ -168,7 +171,7 @@ def test_deformable_convs(cuda_like, channels, groups, offset_groups, masked, dt
             x, offsets * 2, weight, bias, (2, 1), 1, mask=mask if masked else None
         ).relu()
 
-    check(deform, args, "mma")
+    check(deform, args, family)
 
 
 @pytest.mark.parametrize(
@@ -214,3 +217,10 @@ def test_every_config_of_loops(cuda_like, name, dtype):
         rtol=4e-3 if dtype == torch.float16 else 1e-5,
         atol=2e-3 if dtype == torch.float16 else 1e-5,
     )
+
+
+@pytest.mark.parametrize(("teams", "stride"), [(1, 1), (2, 1), (2, 2)])
+def test_hopper_skips_taps_over_padding(cuda_like, teams, stride):
+    conv = nn.Conv2d(16, 16, 3, stride, 1)
+    model, args = conv_case(random.Random(1), cuda_like(cores=2), conv, (125, 16, 3, 3), torch.float16, True)
+    check(model, args, "hopper", lambda configs: [c for c in configs if c.get("trim") and c["teams"] == teams][:1])

@@ -150,7 +150,7 @@ static MemoryBarrier& barrier_at(int address) {
   abort();
 }
 static void init_barrier(int address, int count) { shared_at(address, 8); block->barriers[block->barrier_count++] = {address, count, count, 0, 0}; }
-static void publish_barriers() {}
+static void publish_shared_writes() {}
 static void update(int address, int arrivals, int bytes) {
   MemoryBarrier& b = barrier_at(address);
   b.pending -= arrivals, b.bytes += bytes, progress++;

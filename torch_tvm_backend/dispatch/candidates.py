@@ -6,7 +6,7 @@ import math
 
 from ..ir.steps import Contraction, Conv, Loop, Step
 from ..ir.target import Target
-from ..kernels import direct, hopper, library, mma, sort, stem
+from ..kernels import direct, hopper, hopper_deform, library, mma, sort, stem
 from ..kernels.family import Config, Family
 
 FAMILIES = {
@@ -17,12 +17,13 @@ FAMILIES = {
         stem.FAMILY,
         direct.FAMILY,
         hopper.FAMILY,
+        hopper_deform.FAMILY,
         mma.FAMILY,
         library.FAMILY,
     )
 }
 _FULL = 14  # configs of one family in a full search
-_HEAVY_FLOPS = 6e10  # above this cuDNN and cuBLAS usually beat the Hopper template
+_HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat the Hopper template
 _HEAVY_FLOPS_MMA = 1e9
 
 Option = tuple[str, Config]

@@ -7,11 +7,19 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from ..ir.steps import Conv
 from ..ir.view import ALIGNMENT, View
 from .codegen.code import GpuCode, Tir, convert, div, every, extern, select, within
 from .codegen.emitter import constant, storage_type
 from .codegen.gpu_emitter import GpuEmitter
 from .gemm import Gemm
+
+
+def can_sample(conv: Conv) -> bool:
+    """The channels of one vector must share their offsets."""
+    assert conv.offsets is not None
+    offset_groups = conv.offsets.shape[1] // (2 * conv.weight.shape[2] * conv.weight.shape[3])
+    return offset_groups == 1 or conv.x.shape[1] // offset_groups * conv.x.itemsize % ALIGNMENT == 0
 
 
 class BilinearSampler:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ..ir import expr as E
 from ..ir.steps import Loop
@@ -70,6 +71,8 @@ class WarpEpilogue:
         self._block_columns = block_columns or columns  # more than `columns` where warps sit side by side
         self._lane = code.let(mod(code.thread, 32), "lane")
         self._staging = staging_for(loop, columns)
+        self._residuals = [n for n in E.loads(loop.value) if not n.args and n.attr.distinct == loop.out.numel]
+        self._reach = 0
         self._chunk = self._staging.chunk if self._staging else math.gcd(columns, 32)
         self._pieces = [(block, start) for start in range(0, columns, self._chunk) for block in range(slices)]
 
@@ -115,19 +118,20 @@ class WarpEpilogue:
         return (block * self._columns + left + top // 2) // 2
 
     def _start_loads(self, number: int) -> None:
-        if number < len(self._pieces):
-            for part in self._parts(self._pieces[number]):
-                self._emitter.start_loads(self._loop.value, part.tile)
+        """The loads of one piece. Residuals come from far away, so they run further ahead as registers free up."""
+        for ahead, piece in enumerate(self._pieces[number : number + 1 + self._reach * min(number, 3)]):
+            for part in self._parts(piece):
+                for value in self._residuals if ahead else [self._loop.value]:
+                    self._emitter.start_loads(value, part.tile)
 
-    def begin(self) -> None:
+    def begin(self, *, spare_registers: bool) -> None:
         """Call before the main loop, which then hides the latency of biases and residuals."""
         self._start_loads(0)
-        streamed = [n.attr for n in E.loads(self._loop.value) if not n.args and n.attr.distinct == self._loop.out.numel]
-        if self._staging:
-            for piece in self._pieces[1:]:
-                for view in streamed:
-                    for part in self._parts(piece):
-                        self._code.call("prefetch", self._emitter.address(view, part.tile))
+        self._reach = int(spare_registers and len(self._residuals) == 1 and self._staging is not None)
+        for piece in self._pieces[1:] if self._staging else ():
+            for residual in self._residuals:
+                for part in self._parts(piece):
+                    self._code.call("prefetch", self._emitter.address(residual.attr, part.tile))
 
     def _stage(self, accumulators: Tir, piece: tuple[int, int], start: Tir) -> None:
         assert self._staging is not None
@@ -178,7 +182,8 @@ class WarpEpilogue:
             self._stage(accumulators, piece, start)
         code.call("sync_cluster")
 
-        def sum_four(address: Tir) -> list[Tir]:
+        def sum_four(start: Tir, offset: Tir) -> list[Tir]:
+            address = start + offset
             vectors = [code.call_for_four("float32", "load_from_peer", address, rank) for rank in range(code.cluster)]
             return [code.let(sum(terms[1:], terms[0])) for terms in zip(*vectors, strict=True)]
 
@@ -186,8 +191,5 @@ class WarpEpilogue:
             for number, (piece, start) in enumerate(zip(self._pieces, starts, strict=True)):
                 parts = self._parts(piece)
                 self._start_loads(number + 1)
-                sums = [
-                    self._read(part, lambda offset, at=start: sum_four(shared_base + at + offset)) for part in parts
-                ]  # type: ignore[misc]
-                self._write(parts, sums)
+                self._write(parts, [self._read(part, partial(sum_four, shared_base + start)) for part in parts])
         code.call("sync_cluster")  # a block's shared memory must outlive its peers' reads

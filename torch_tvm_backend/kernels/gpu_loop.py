@@ -8,7 +8,7 @@ from ..ir import domain
 from ..ir import expr as E
 from ..ir.steps import Launch, Loop, Step
 from ..ir.target import Target
-from ..ir.view import ALIGNMENT, Shape, ceil_div, put
+from ..ir.view import ALIGNMENT, ceil_div, put
 from .codegen.code import GpuCode, convert
 from .codegen.emitter import Tile
 from .codegen.gpu_emitter import GpuEmitter
@@ -24,29 +24,31 @@ def vector_width(loop: Loop, axis: int) -> int:
     return math.gcd(loop.shape[axis], min(8, ALIGNMENT // min(sizes, default=ALIGNMENT)))
 
 
-def _transposing_tiles(loop: Loop, source_axis: int) -> list[tuple[Shape, int]]:
-    last = loop.out.rank - 1
-    length = loop.shape[source_axis]
-    along_source = length if length <= 9 else vector_width(loop, source_axis)
+def _transposing(loop: Loop, source_axis: int) -> list[Config]:
+    """Lanes run along the source's rows, or `abreast` at a time along the output's, to fill its sectors."""
+    last, length = loop.out.rank - 1, loop.shape[source_axis]
+    vector = vector_width(loop, last)
     sector = math.gcd(loop.shape[last], min(16, 32 // loop.out.itemsize))
 
-    def tile(across: int, along: int) -> Shape:
-        return put(
-            put((1,) * loop.out.rank, last, loop.shape[last] if loop.shape[last] <= 8 else across), source_axis, along
-        )
+    def config(across: int, along: int, lane_axis: int, abreast: int = 1) -> Config:
+        across = loop.shape[last] if loop.shape[last] <= 8 else across
+        tile = put(put((1,) * loop.out.rank, last, across), source_axis, along)
+        abreast = math.gcd(abreast, loop.shape[last] // across)
+        return {"tile": list(tile), "lane_axis": lane_axis} | ({"abreast": abreast} if abreast > 1 else {})
 
-    vector = vector_width(loop, last)
     if length <= 9:
-        return [(tile(vector, length), last), (tile(sector, 1), source_axis)]
-    wide = math.gcd(loop.shape[last], 2 * sector)
+        return [config(vector, length, last), config(sector, 1, source_axis)]
+    along, store = min(vector_width(loop, source_axis), 4), math.gcd(sector, ALIGNMENT // loop.out.itemsize)
     return [
-        (tile(sector, min(along_source, 4)), source_axis),
-        (tile(sector, 1), source_axis),
-        (tile(wide, 1), source_axis),
+        config(store, along, source_axis, 4),
+        config(store, largest_divisor(length, 7) if along == 1 else along, source_axis, 8),
+        config(sector, along, source_axis),
+        config(store, 1, source_axis, 8),
+        config(store, 1, source_axis, 2),
     ]
 
 
-def _streaming_tiles(loop: Loop, target: Target) -> list[tuple[Shape, int]]:
+def _streaming(loop: Loop, target: Target) -> list[Config]:
     rank = loop.out.rank
     width = vector_width(loop, rank - 1)
     base = put((1,) * rank, rank - 1, width)
@@ -63,7 +65,7 @@ def _streaming_tiles(loop: Loop, target: Target) -> list[tuple[Shape, int]]:
             narrow = put(base, rank - 1, math.gcd(width, 4))
             tiles.append(put(narrow, rank - 2, largest_divisor(loop.shape[rank - 2], 8)))
             tiles.append(put(put(narrow, rank - 2, rows[rank - 2]), rank - 3, largest_divisor(loop.shape[rank - 3], 2)))
-    return [(tile, rank - 1) for tile in tiles]
+    return [{"tile": list(tile), "lane_axis": rank - 1} for tile in tiles]
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -74,24 +76,27 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     rank, source = loop.out.rank, domain.largest_load(loop)
     across = [d for d in range(rank - 1) if source and source.strides[d] == 1 and source.distinct * 4 >= loop.out.numel]
-    tiles = _transposing_tiles(loop, across[-1]) if across else _streaming_tiles(loop, target)
+    offered = _transposing(loop, across[-1]) if across else _streaming(loop, target)
     work = len(E.walk(loop.value))
-    tiles = [each for each in tiles if math.prod(each[0]) * work <= _MAX_WORK] or [((1,) * rank, rank - 1)]
-    return distinct([{"tile": list(tile), "lane_axis": axis} for tile, axis in tiles])
+    offered = [config for config in offered if math.prod(config["tile"]) * work <= _MAX_WORK]
+    return distinct(offered) or [{"tile": [1] * rank, "lane_axis": rank - 1}]
 
 
 def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     shape = tuple(config["tile"])
     order = sorted(range(loop.out.rank), key=lambda axis: axis == config["lane_axis"])
-    counts = [loop.shape[axis] // shape[axis] for axis in order]
-    total = math.prod(counts)
+    abreast, last = config.get("abreast", 1), loop.out.rank - 1
+    counts = [loop.shape[axis] // shape[axis] // (abreast if axis == last else 1) for axis in order]
+    total = math.prod(counts) * abreast
     threads = 256 if total >= target.cores * 1024 else 128 if total >= target.cores * 128 else 64
     code = GpuCode(loop, ceil_div(total, threads), threads)
     emitter = GpuEmitter(code)
     number = code.let(convert(code.block, code.index_type) * threads + convert(code.thread, code.index_type), "number")
     code.follow_predecessors()
     with code.when(total % threads == 0 or number < total):
-        coordinates = dict(zip(order, code.unravel(number, counts), strict=True))
+        *outer, beside = code.unravel(number, [*counts, abreast])
+        coordinates = dict(zip(order, outer, strict=True))
+        coordinates[last] = coordinates[last] * abreast + beside
         tile = Tile([code.let(coordinates[axis] * size, "at") for axis, size in enumerate(shape)], shape)
         emitter.store(loop.out, tile, emitter.values(loop.value, tile))
     return code

@@ -5,15 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ..ir import expr as E
+from ..ir.steps import Pair
 from ..ir.target import Target
 from ..ir.view import ceil_div, round_up
 from .epilogue import staging_for
 from .family import Config
 from .gemm import Gemm
+
+Box = tuple[int, int, int]  # images, height, width
 
 _MAX_BOX = 256  # elements along one axis of a TMA box
 _BARRIER_BYTES = 256
@@ -22,22 +27,44 @@ _MAX_STAGES = 12
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
 
 
-@functools.cache
-def best_box(pixels: tuple[int, ...], rows: int, stride: tuple[int, int], halo: int) -> tuple[int, int, int] | None:
-    """The (images, height, width) of at most `rows` pixels that covers the output in the fewest tiles."""
+def _boxes(pixels: tuple[int, ...], rows: int, stride: Pair, halo: int, widest: int = _MAX_BOX) -> Iterator[Box]:
     images, height, width = pixels
-    widest = min(rows, _MAX_BOX // stride[1])
-    widths = range(8, min(widest, round_up(width, 8)) + 1, 8) if halo else range(1, min(widest, width) + 1)
-    boxes = []
-    for across in widths:
+    widest = min(rows, widest, _MAX_BOX // stride[1])
+    for across in range(8, min(widest, round_up(width, 8)) + 1, 8) if halo else range(1, min(widest, width) + 1):
         for down in range(1, min(rows // across, height, _MAX_BOX // stride[0] - halo) + 1):
-            boxes.append((1 if halo else min(rows // across // down, images), down, across))
+            yield 1 if halo else min(rows // across // down, images), down, across
 
-    def cost(box: tuple[int, int, int]) -> tuple[int, ...]:
+
+@functools.cache
+def best_box(pixels: tuple[int, ...], rows: int, stride: Pair, halo: int, widest: int) -> Box:
+    """The box of at most `rows` pixels that covers the output in the fewest tiles."""
+
+    def cost(box: Box) -> tuple[int, ...]:
         tiles = math.prod(map(ceil_div, pixels, box))
         return tiles, box[0] * (box[1] + halo) * box[2], -box[2]
 
-    return min(boxes, key=cost, default=None)
+    return min(_boxes(pixels, rows, stride, halo, widest), key=cost)
+
+
+def useful_taps(gemm: Gemm, axis: int, start: Any, length: int, least: Any = min, most: Any = max) -> tuple[Any, Any]:
+    """The first and the count of the taps that meet the image, for `length` outputs from `start` along y or x."""
+    stride, pad, final = gemm.stride[axis], gemm.padding[axis], gemm.taps[axis] - 1
+    first = least(most(pad - (start + length - 1) * stride, 0), final)
+    return first, least(most(gemm.x.shape[2 + axis] - 1 + pad - start * stride, first), final) - first + 1
+
+
+def _trimmed_taps(gemm: Gemm, box: Box) -> int:
+    """Over all tiles of pixels."""
+    along = (
+        sum(useful_taps(gemm, axis, start, length)[1] for start in range(0, size, length))
+        for axis, (size, length) in enumerate(zip(gemm.pixels[1:], box[1:], strict=True))
+    )
+    return ceil_div(gemm.pixels[0], box[0]) * math.prod(along)
+
+
+@functools.lru_cache(16)
+def _best_trimmed_box(gemm: Gemm, rows: int) -> Box:
+    return min(_boxes(gemm.pixels, rows, gemm.stride, 0, 4), key=lambda box: _trimmed_taps(gemm, box))
 
 
 @dataclass
@@ -51,6 +78,7 @@ class Tiling:
     split: int  # blocks of a cluster that share the sum
     halo: bool  # one load of x serves a whole column of taps
     resident: int  # blocks that fit on a multiprocessor
+    trim: bool = False  # tiles are a few pixels of many images, and skip the taps that see only padding
 
     def __post_init__(self) -> None:
         gemm = self.gemm
@@ -58,7 +86,13 @@ class Tiling:
         self.row_bytes = next(size for size in (32, 64, 128) if gemm.channel_bytes <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
-        self.box = best_box(gemm.pixels, self.rows, gemm.stride, self.span - 1) or (1, 1, 1)
+        widest = 16 if gemm.offsets else _MAX_BOX  # a compact box keeps scattered reads in L1
+        self.box = best_box(gemm.pixels, self.rows, gemm.stride, self.span - 1, widest)
+        self.useful = 1.0  # the share of the steps that a tile runs, on average
+        if self.trim:
+            self._untrimmed_taps = math.prod((*map(ceil_div, gemm.pixels, self.box), *gemm.taps))
+            self.box = _best_trimmed_box(gemm, self.rows)
+            self.useful = _trimmed_taps(gemm, self.box) / math.prod((*map(ceil_div, gemm.pixels, self.box), *gemm.taps))
         self.grid = (gemm.groups, *map(ceil_div, gemm.pixels, self.box), ceil_div(gemm.columns, self.columns))
         self.tiles = math.prod(self.grid)
         self.all_steps = math.prod(gemm.taps) // self.span * self.chunks
@@ -84,7 +118,11 @@ class Tiling:
         room = self.target.shared_memory // self.resident - 1024 * (self.resident - 1) - _BARRIER_BYTES
         if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
             room -= self.warp_scratch * self.consumers // 32
-        return min(room // self.stage_bytes, _MAX_STAGES, self.steps * ceil_div(self.tiles, self.blocks))
+        return min(
+            room // self.stage_bytes,
+            4 if self.gemm.offsets else _MAX_STAGES,
+            self.steps * ceil_div(self.tiles, self.blocks),
+        )
 
     @property
     def accumulators(self) -> int:
@@ -97,7 +135,7 @@ class Tiling:
 
     def is_valid(self) -> bool:
         gemm, cores = self.gemm, self.target.cores
-        if self.halo and (gemm.taps[0] == 1 or gemm.stride != (1, 1) or gemm.dilation[0] != 1):
+        if self.trim and (not self.persistent or _trimmed_taps(gemm, self.box) > 0.93 * self._untrimmed_taps):
             return False
         if self.split > 1 and (self.staging is None or self.all_steps % self.split or self.steps < 2):
             return False
@@ -118,7 +156,7 @@ class Tiling:
         turns = ceil_div(work, cores)
         bandwidth = min(56.0, 3400.0 / min(work, cores))  # bytes a cycle from L2 into one multiprocessor
         multiply = self.rows / 64 * self.span * self.row_bytes / 32 * max(self.columns / 2, 16 + self.columns / 4)
-        main = self.steps * max(multiply, self.loaded_bytes / bandwidth, 150)
+        main = self.steps * self.useful * max(multiply, self.loaded_bytes / bandwidth, 150)
         finish = 300 + self.slices * self.columns * (6 + len(E.walk(gemm.epilogue.value)) / 4)
         overlapped = self.teams > 1 or (self.resident > 1 and turns > 1)
         busy = max(main, (main + finish) / 2) * turns + finish if overlapped else (main + finish) * turns
@@ -129,19 +167,20 @@ def tilings(gemm: Gemm, target: Target) -> list[Config]:
     """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
     even = {n: round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, n)), 16) for n in (32, 64, 96, 128, 192, 256)}
     widths = {width for limit, width in even.items() if limit % 3 or gemm.columns % width == 0}
+    loadings: list[Config] = [{"halo": False}]
+    if gemm.taps[0] > 1 and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
+        loadings.append({"halo": True})
+    if any(gemm.padding) and gemm.dilation == (1, 1) and gemm.pixels[0] >= 16 and not gemm.offsets:
+        loadings.append({"halo": False, "trim": True})
     ranked = []
-    for (groups, slices, teams, widest), columns, split, halo in itertools.product(
-        _ARRANGEMENTS, sorted(widths), (1, 2, 3, 4, 6, 8), (False, True)
+    for (groups, slices, teams, widest), columns, split, loading in itertools.product(
+        _ARRANGEMENTS, sorted(widths), (1, 2, 3, 4, 6, 8), loadings
     ):
-        for resident in (2, 1):
-            config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns}
-            config |= {"split": split, "halo": halo, "resident": resident}
-            if (
-                columns <= widest
-                and (teams == 1 or resident == 1)
-                and (tiling := Tiling(gemm, target, **config)).is_valid()
-            ):  # type: ignore[arg-type]
-                ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, halo), config))
+        for resident in (2, 1) if teams == 1 else (1,):
+            config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns, "split": split}
+            config |= {**loading, "resident": resident}
+            if columns <= widest and (tiling := Tiling(gemm, target, **config)).is_valid():  # type: ignore[arg-type]
+                ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, *loading.values()), config))
                 break
     seen: dict[object, int] = {}
     varied = []

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ..ir.steps import Contraction, Conv, Launch, Step
 from ..ir.target import Target
 from ..ir.view import ALIGNMENT, View, ceil_div, round_up
-from .bilinear import BilinearSampler
+from .bilinear import BilinearSampler, can_sample
 from .codegen.code import GpuCode, Tir, convert, div, every, mod, select, within
 from .epilogue import WarpEpilogue, staging_for
 from .family import Config, Family, distinct
@@ -175,18 +175,17 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
     return _Kernel(gemm, config, target).write()
 
 
-def _accepts(step: Contraction, gemm: Gemm) -> bool:
-    if gemm.offsets is None:
-        return may_round(step) and not (isinstance(step, Conv) and step.x.shape[1] <= 4)
-    offset_groups = gemm.offsets.shape[1]  # a vector's channels must share their offsets
-    return offset_groups == 1 or step.x.shape[1] // offset_groups * step.x.itemsize % ALIGNMENT == 0
+def _accepts(step: Contraction) -> bool:
+    if not isinstance(step, Conv):
+        return may_round(step)
+    return can_sample(step) if step.offsets else may_round(step) and step.x.shape[1] > 4
 
 
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Contraction) or not has_tensor_cores(step.x.dtype, target):
         return []
     _, gemms = as_gemms(step)
-    if not gemms or not _accepts(step, gemms[0]):
+    if not gemms or not _accepts(step):
         return []
     gemm = gemms[0]
     depth = math.prod(gemm.taps) * gemm.channel_bytes // ALIGNMENT

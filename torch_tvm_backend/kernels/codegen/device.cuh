@@ -99,7 +99,7 @@ HELPER void mma_float16(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, u
 // Hopper
 
 HELPER void init_barrier(int barrier, int count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(count) : "memory"); }
-HELPER void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+HELPER void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 HELPER void arrive(int barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"); }
 HELPER void arrive_expecting(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
