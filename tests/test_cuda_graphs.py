@@ -157,3 +157,14 @@ def test_a_data_dependent_shape_ends_the_capture():
             args = inputs()
             torch.testing.assert_close(run.function(*args), detect(*args))
     assert run.compilations[0].program.is_replaying and "torchvision.nms.default" in run.fallbacks
+
+
+def test_attention_with_a_broadcast_mask_stays_fused():
+    def attend(q, rows):
+        mask = rows.view(1, 1, 32, 1).expand(1, 1, 32, 32)
+        return F.scaled_dot_product_attention(q, q, q, attn_mask=mask).view(-1, 64)
+
+    args = torch.randn(1, 32, 4, 64, device="cuda").half().transpose(1, 2), torch.ones(32, device="cuda").bool()
+    run = compile_and_run(attend, *args)
+    assert [name.startswith("aten._scaled_dot_product") for name in run.fallbacks] == [True]
+    torch.testing.assert_close(run.output, attend(*args), rtol=2e-3, atol=2e-3)

@@ -45,8 +45,10 @@ def compile_graph(
 ) -> Callable[..., Any]:
     chosen = parse_options(options, mode)
     require_tvm()
+    from .lowering.attention import unblock_fused_attention
     from .specialize import BackwardGraph, CompiledGraph
 
+    unblock_fused_attention(module)
     training = replace(chosen, freeze=False)  # weights change at every step
     direct: list[CompiledGraph] = []
     ordinary = (

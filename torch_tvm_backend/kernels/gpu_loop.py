@@ -57,7 +57,8 @@ def _streaming(loop: Loop, target: Target) -> list[Config]:
     threads = loop.out.numel // width
     tiles = [base]
     if threads < target.cores * 512:  # latency matters more than width
-        tiles += [put(base, rank - 1, math.gcd(width, n)) for n in (4, 2) if windowed]
+        narrower = (2, 4) if threads < target.cores * 256 else (4, 2)
+        tiles[:0] = [put(base, rank - 1, math.gcd(width, n)) for n in narrower if windowed]
     elif rank > 1 and (windowed or any(node.attr.strides[rank - 2] == 0 for node in loads)):
         rows = put(base, rank - 2, largest_divisor(loop.shape[rank - 2], 4))  # neighbours share loads
         tiles.insert(0, rows)

@@ -249,7 +249,10 @@ class HopperKernel:
             code.call("begin_wgmma")
             width = tiling.columns // ceil_div(tiling.columns, self.widest_instruction)
             for tap, depth, block, left in itertools.product(
-                range(tiling.span), range(0, tiling.row_bytes, 32), range(tiling.slices), range(0, tiling.columns, width)
+                range(tiling.span),
+                range(0, tiling.row_bytes, 32),
+                range(tiling.slices),
+                range(0, tiling.columns, width),
             ):
                 x_offset = (tap * tiling.box[2] + block * 64) * tiling.row_bytes + depth
                 weight_offset = (tap * tiling.columns + left) * tiling.row_bytes + depth

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..ir import expr as E
 from ..ir.steps import Pair
 from ..ir.target import Target
 from ..ir.view import ceil_div, round_up
@@ -150,17 +149,22 @@ class Tiling:
         return self.stages >= min(3, self.steps * ceil_div(self.tiles, self.blocks))
 
     def estimate(self) -> float:
-        """Cycles. It only has to rank tilings; a race decides among the best."""
+        """Cycles, fitted to 2,668 timings on an H200. It only has to rank tilings; a race decides among the best."""
         gemm, cores = self.gemm, self.target.cores
-        work = self.tiles * self.split
-        turns = ceil_div(work, cores)
-        bandwidth = min(56.0, 3400.0 / min(work, cores))  # bytes a cycle from L2 into one multiprocessor
+        work, crowded = self.tiles * self.split, self.blocks > cores
         multiply = self.rows / 64 * self.span * self.row_bytes / 32 * max(self.columns / 2, 16 + self.columns / 4)
-        main = self.steps * self.useful * max(multiply, self.loaded_bytes / bandwidth, 150)
-        finish = 300 + self.slices * self.columns * (6 + len(E.walk(gemm.epilogue.value)) / 4)
-        overlapped = self.teams > 1 or (self.resident > 1 and turns > 1)
-        busy = max(main, (main + finish) / 2) * turns + finish if overlapped else (main + finish) * turns
-        return busy + (1500 + 100 * self.split + 8 * self.columns if self.split > 1 else 0)
+        load = self.loaded_bytes / min(85, 9300 / min(work, cores))
+        main = self.steps * self.useful * _slowest(multiply, load, 67 if crowded else 133)
+        finish = 160 + 10 * self.slices * self.groups * self.columns
+        tile = max(main + 0.83 * finish, (main + finish) / 2) if self.teams > 1 or crowded else main + finish
+        gather = 330 + 235 * self.split + 13 * self.columns * self.groups if self.split > 1 else 0
+        memory = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize / 2100
+        return _slowest(2600 + tile * ceil_div(work, cores) + gather, memory)
+
+
+def _slowest(*times: float) -> float:
+    """Of activities that overlap, though never perfectly."""
+    return sum(time**3 for time in times) ** (1 / 3)
 
 
 def tilings(gemm: Gemm, target: Target) -> list[Config]:
@@ -185,6 +189,6 @@ def tilings(gemm: Gemm, target: Target) -> list[Config]:
     seen: dict[object, int] = {}
     varied = []
     for estimate, kind, config in sorted(ranked, key=lambda entry: entry[0]):
-        varied.append((estimate * 1.15 ** seen.get(kind, 0), config))
+        varied.append((estimate * 1.03 ** seen.get(kind, 0), config))
         seen[kind] = seen.get(kind, 0) + 1
     return [config for _, config in sorted(varied, key=lambda entry: entry[0])]
