@@ -30,7 +30,7 @@ _BINARY = {
     "le": tirx.LE,
     "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)),  # TVM's own is false for NaN on the CPU
 }
-_LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not, "xor": _BINARY["ne"]}
+_LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not}
 _BITWISE = {"and": tirx.bitwise_and, "or": tirx.bitwise_or, "not": tirx.bitwise_not, "xor": tirx.bitwise_xor}
 COMBINERS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
@@ -159,9 +159,12 @@ class Emitter:
         """`op` on operands of type `dtype`."""
         if op == "where":
             return tirx.Select(*args)
+        if dtype == "bool" and op in ("eq", "ne", "xor"):  # TVM's LLVM backend would compare them as floats
+            numbers = (tirx.Cast(vector_type("int32", lanes_of(arg)), arg) for arg in args)
+            return _BINARY["eq" if op == "eq" else "ne"](*numbers)
         if dtype == "bool":
             op = {"max": "or", "min": "and"}.get(op, op)
-        if op in _LOGICAL:
+        if op in _BITWISE:
             return (_LOGICAL if dtype == "bool" else _BITWISE)[op](*args)
         if op == "neg":
             return tirx.Mul(args[0], widen(constant(E.const(-1, dtype).attr, dtype), lanes_of(args[0])))
