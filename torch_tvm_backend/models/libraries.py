@@ -18,7 +18,7 @@ def import_extra(package: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise InputError(f"this model needs {package}; run: pip install 'torch-tvm-backend[models]'") from error
+        raise InputError(f"this model needs {package}; run: pip install {package}") from error
 
 
 def from_torchvision(name: str) -> Blueprint:

@@ -1,0 +1,50 @@
+"""The README's examples run, and the manual's links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from torch_tvm_backend.cli import main
+
+ROOT = Path(__file__).parents[1]
+TINY = f"{ROOT}/tests/bench/bench_subjects.py:tiny"
+QUICK = ["--rounds", "4", "--calls", "1"]
+
+
+def examples(language):
+    return "".join(
+        re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+    )
+
+
+def test_the_python_examples(capsys):
+    exec(compile(examples("python"), "README.md", "exec"), {"__name__": "__main__"})
+    report = capsys.readouterr().out
+    assert "layer4.1.conv2" in report and "Failures" not in report
+
+
+@pytest.mark.parametrize("line", re.findall(r"^torch-tvm (.*?) *(?:#.*)?$", examples("sh"), re.MULTILINE))
+def test_each_command_on_a_tiny_model(line, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = [TINY if word.startswith("torchvision:") else word for word in shlex.split(line)]
+    with pytest.raises(SystemExit) as stopped:
+        main([*words, *QUICK, "-c", "tvm"] if words[0] == "bench" else words)
+    assert not stopped.value.code and capsys.readouterr().out
+
+
+@pytest.mark.skipif(Path(sys.prefix).resolve() != ROOT.resolve() / ".venv", reason="it would install PyTorch in .venv")
+def test_the_demo_prints_a_speed_up_and_an_error(tmp_path):
+    assert "scripts/demo" in examples("sh")
+    done = subprocess.run([ROOT / "scripts/demo", *QUICK], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^tvm:freeze=true .*\[[\d.]+, [\d.]+\].* \d\.\de-\d\d", done.stdout, re.MULTILINE), done.stdout
+
+
+def test_every_link_leads_to_a_file():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
