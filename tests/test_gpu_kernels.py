@@ -199,6 +199,7 @@ LOOPS = {
     "layer_norm": (lambda x: F.layer_norm(x + 1, (768,)), (5, 768)),
     "long_softmax": (lambda x: x.softmax(-1), (2, 9001)),
     "column_mean": (lambda x: x.mean((1, 2)), (3, 7, 7, 24)),
+    "two_stage_mean": (lambda x: x.mean((1, 2)).sigmoid(), (1, 64, 64, 16)),
     "column_softmax": (lambda x: x.softmax(0), (300, 6)),
     "masks": (lambda x: torch.where(x > 0, x, -x) * (x > 1).any(-1, keepdim=True) + (x * 9).to(torch.int8), (6, 16)),
 }
@@ -224,3 +225,10 @@ def test_hopper_skips_taps_over_padding(cuda_like, teams, stride):
     conv = nn.Conv2d(16, 16, 3, stride, 1)
     model, args = conv_case(random.Random(1), cuda_like(cores=2), conv, (125, 16, 3, 3), torch.float16, True)
     check(model, args, "hopper", lambda configs: [c for c in configs if c.get("trim") and c["teams"] == teams][:1])
+
+
+@pytest.mark.parametrize("family", ["hopper", "mma"])
+def test_patch_embeddings_run_as_plain_products(cuda_like, family):
+    conv = nn.Conv2d(3, 48, (4, 6), (4, 6))
+    model, args = conv_case(random.Random(2), cuda_like(), conv, (2, 3, 17, 25), torch.float16, False)
+    check(model, args, family)

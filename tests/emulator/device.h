@@ -21,6 +21,8 @@ template <typename To, typename From> static To bits(From v) { To r; memcpy(&r, 
 static float __uint_as_float(uint w) { return bits<float>(w); }
 static uint __float_as_uint(float f) { return bits<uint>(f); }
 static int __float_as_int(float f) { return bits<int>(f); }
+#define __expf expf
+static float __fdividef(float a, float b) { return a / b; }
 static float rsqrtf(float f) { return 1 / sqrtf(f); }
 
 static float low_float16(uint w) { return bits<_Float16>((ushort)w); }

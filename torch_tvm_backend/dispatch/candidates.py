@@ -24,6 +24,7 @@ FAMILIES = {
 }
 _FULL = 14  # configs of one family in a full search
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat the Hopper template
+_STEM_DEPTH = 256  # a patch embedding with longer sums is better off as a plain product
 _HEAVY_FLOPS_MMA = 1e9
 
 Option = tuple[str, Config]
@@ -38,6 +39,8 @@ def _priority(name: str, step: Step, target: Target) -> float:
         columns = step.epilogue.shape[1 if isinstance(step, Conv) else 2]
         narrow = min(columns, step.epilogue.out.numel // columns) <= 4
         return 0 if depthwise or (narrow and target.is_gpu) else 3
+    if name == "stem":
+        return 0 if step.depth <= _STEM_DEPTH else 1.5
     if name == "hopper":
         return 2.5 if step.flops > _HEAVY_FLOPS else 1
     if name == "mma":

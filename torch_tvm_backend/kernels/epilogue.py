@@ -12,7 +12,7 @@ from ..ir.steps import Loop
 from ..ir.view import ALIGNMENT
 from .codegen.code import GpuCode, Tir, div, equal, every, lane, mod, pack, select
 from .codegen.emitter import Tile
-from .codegen.gpu_emitter import GpuEmitter
+from .codegen.gpu_emitter import GpuEmitter, with_fast_logistics
 
 ROWS = 16  # in one slice of a warp's accumulators
 _PADDING = 8  # floats after each staged row, against bank conflicts
@@ -66,7 +66,7 @@ class WarpEpilogue:
         locate_row: RowLocator,
         block_columns: int = 0,
     ) -> None:
-        self._code, self._emitter, self._loop = code, GpuEmitter(code), loop
+        self._code, self._emitter, self._loop = code, GpuEmitter(code), with_fast_logistics(loop)
         self._columns, self._first_column, self._locate_row = columns, first_column, locate_row
         self._block_columns = block_columns or columns  # more than `columns` where warps sit side by side
         self._lane = code.let(mod(code.thread, 32), "lane")

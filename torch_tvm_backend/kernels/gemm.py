@@ -97,7 +97,7 @@ def _flattened(gemm: Gemm) -> Gemm:
 
 def from_conv(conv: Conv) -> Gemm:
     """The conv on its operands as they lie. The taps of a transposed one are not yet rearranged."""
-    groups, (images, _, height, width) = conv.groups, conv.epilogue.shape
+    groups = conv.groups
     x = conv.x.split(1, groups, conv.x.shape[1] // groups).permute(1, 0, 3, 4, 2)
     weight = conv.weight.split(0, groups, conv.weight.shape[0] // groups)
     weight = weight.permute(0, 2, 3, 4, 1) if conv.transposed else weight.permute(0, 1, 3, 4, 2)
@@ -132,6 +132,29 @@ def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
     return phases
 
 
+def is_thin(step: Contraction) -> bool:
+    """Whether it is a conv of too few input channels to fill a vector."""
+    return isinstance(step, Conv) and step.x.shape[1] <= 4 and step.offsets is None
+
+
+def _patches(gemm: Gemm, steps: list[Step]) -> Gemm | None:
+    """Windows that tile the image, as in a patch embedding, become the rows of a matrix by a mere permutation."""
+    (taps_y, taps_x), (_, height, width) = gemm.taps, gemm.pixels
+    if gemm.taps != gemm.stride or any(gemm.padding) or gemm.dilation != (1, 1) or gemm.groups > 1:
+        return None
+    used = gemm.x.narrow(2, 0, height * taps_y).narrow(3, 0, width * taps_x)
+    windows = used.split(3, width, taps_x).split(2, height, taps_y).permute(0, 1, 2, 4, 6, 3, 5)
+    filters = gemm.weight.permute(0, 1, 4, 2, 3).unsqueeze(2).unsqueeze(2)
+
+    def as_rows(view: View) -> View:
+        shape = (*view.shape[:4], math.prod(view.shape[4:]))
+        rows = view.reshape(shape) or moved(view, steps, allocate(view.dtype, view.shape)).reshape(shape)
+        assert rows is not None
+        return rows
+
+    return Gemm(as_rows(windows), as_rows(filters), gemm.epilogue, gemm.tf32)
+
+
 def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
     """Products whose operands have aligned, contiguous channels, and the copies that make them so.
 
@@ -147,6 +170,10 @@ def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
     else:
         assert isinstance(step, Conv)
         gemm = from_conv(step)
+        if is_thin(step) and not step.transposed:
+            if (patches := _patches(gemm, steps)) is None:
+                return [], []
+            gemm = patches
         sparse = any(taps < stride for taps, stride in zip(gemm.taps, gemm.stride, strict=True))
         if (step.groups > 1 and gemm.channel_bytes % ALIGNMENT) or (
             step.transposed and (sparse or step.dilation != (1, 1))

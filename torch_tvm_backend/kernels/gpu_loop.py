@@ -11,10 +11,10 @@ from ..ir.target import Target
 from ..ir.view import ALIGNMENT, ceil_div, put
 from .codegen.code import GpuCode, convert
 from .codegen.emitter import Tile
-from .codegen.gpu_emitter import GpuEmitter
+from .codegen.gpu_emitter import GpuEmitter, with_fast_logistics
 from .family import Config, Family, distinct, largest_divisor
 
-_MAX_WORK = 6000  # expression nodes in one thread; more only slows the build and spills registers
+_MAX_WORK = 8000  # expression nodes in one thread; more only slows the build and spills registers
 
 
 def vector_width(loop: Loop, axis: int) -> int:
@@ -99,7 +99,7 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
         coordinates = dict(zip(order, outer, strict=True))
         coordinates[last] = coordinates[last] * abreast + beside
         tile = Tile([code.let(coordinates[axis] * size, "at") for axis, size in enumerate(shape)], shape)
-        emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+        emitter.store(loop.out, tile, emitter.values(with_fast_logistics(loop).value, tile))
     return code
 
 

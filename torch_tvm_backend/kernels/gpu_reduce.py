@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Launch, Loop, Step
 from ..ir.target import Target
-from ..ir.view import ceil_div, put
+from ..ir.view import allocate, ceil_div, put
 from .codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
 from .codegen.emitter import Tile, identity
 from .codegen.gpu_emitter import GpuEmitter
-from .family import Config, Family, distinct, power_of_two_above
+from .family import Config, Family, distinct, largest_divisor, power_of_two_above
 from .gpu_loop import vector_width
 
 _UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
@@ -37,7 +37,15 @@ def configs(step: Step, target: Target) -> list[Config]:
         wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 128]
     else:
         wanted = [busy, max(1, busy // 4)]
-    return distinct([{"width": width, "team": min(team, limit)} for team in wanted])
+    offered = distinct([{"width": width, "team": min(team, limit)} for team in wanted])
+    single = sum(node.op in E.REDUCTIONS for node in E.walk(loop.value)) == 1
+    parts = largest_divisor(
+        loop.shape[loop.reduced[0]] // (width if axis == loop.reduced[0] else 1),
+        min(busy // limit, depth // (4 * limit), 64),
+    )
+    if single and parts >= 4 and not any(loop.out.strides[d] for d in loop.reduced):
+        offered.insert(0, {"parts": parts})  # too few rows to fill the device
+    return offered
 
 
 @dataclass
@@ -153,8 +161,33 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     return code
 
 
+def _in_two_stages(loop: Loop, parts: int) -> list[Loop]:
+    axis, total = loop.reduced[0], next(node for node in E.walk(loop.value) if node.op in E.REDUCTIONS)
+    whole = domain.split(replace(loop, value=total), axis, parts, loop.shape[axis] // parts)
+    partial = allocate(
+        total.dtype, whole.shape[: axis + 1] + (1,) * len(loop.reduced), (axis, *range(axis), *whole.reduced[1:])
+    )
+    first = Loop(partial.expand(whole.shape), whole.value, whole.reduced[1:])
+    rest = domain.narrow(
+        domain.permute(replace(loop, value=E.substitute(loop.value, {total: E.ACCUMULATOR})), *range(axis + 1)),
+        axis,
+        0,
+        parts,
+    )
+    combined = E.reduce(total.op, E.load(partial.permute(*range(axis + 1))))
+    return [first, replace(rest, value=E.substitute(rest.value, {E.ACCUMULATOR: combined}))]
+
+
 def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
-    return [Launch("reduce", generate, domain.simplify(loop), config)]
+    loop = domain.simplify(loop)
+    if "parts" not in config:
+        return [Launch("reduce", generate, loop, config)]
+    stages = _in_two_stages(loop, config["parts"])
+    return [
+        step
+        for stage in stages
+        for step in expand(stage, next(c for c in configs(stage, target) if "team" in c), target)
+    ]
 
 
-FAMILY = Family("reduce", configs, expand, quick=2)
+FAMILY = Family("reduce", configs, expand, quick=3)

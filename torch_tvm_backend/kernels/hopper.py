@@ -282,7 +282,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if target.capability != 90 or not isinstance(step, Contraction) or not may_round(step):
         return []
-    if isinstance(step, Conv) and (step.offsets or max(step.stride) > _MAX_STRIDE or step.x.shape[1] <= 4):
+    if isinstance(step, Conv) and (step.offsets or max(step.stride) > _MAX_STRIDE):
         return []
     _, gemms = as_gemms(step)
     offered = tilings(gemms[0], target) if gemms else []

@@ -176,9 +176,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 
 
 def _accepts(step: Contraction) -> bool:
-    if not isinstance(step, Conv):
-        return may_round(step)
-    return can_sample(step) if step.offsets else may_round(step) and step.x.shape[1] > 4
+    return can_sample(step) if isinstance(step, Conv) and step.offsets else may_round(step)
 
 
 def configs(step: Step, target: Target) -> list[Config]:

@@ -100,7 +100,7 @@ def generate_chunks(step: Sort | SortChunks, config: Config, target: Target) -> 
 
 
 def generate_merge(step: MergeChunks, config: Config, target: Target) -> GpuCode:
-    rows, chunks, size = step.keys.shape
+    _, chunks, size = step.keys.shape
     code = GpuCode(step, step.keys.numel // 128, 128)
     keys = code.memory[step.keys.buffer]
     number = code.let(convert(code.block, code.index_type) * 128 + code.thread)

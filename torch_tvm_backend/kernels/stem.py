@@ -17,7 +17,7 @@ from ..ir.view import View, ceil_div, round_up
 from .codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
 from .epilogue import WarpEpilogue, staging_for
 from .family import Config, Family
-from .gemm import Gemm, from_conv, has_tensor_cores
+from .gemm import Gemm, from_conv, has_tensor_cores, is_thin
 from .warp_mma import Fragment, multiply, zeroed_accumulators
 
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
@@ -207,7 +207,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Conv) or not has_tensor_cores(step.x.dtype, target):
         return []
-    if step.x.shape[1] > 4 or step.groups > 1 or step.transposed or step.offsets:
+    if not is_thin(step) or step.groups > 1 or step.transposed:
         return []
     gemm = from_conv(step)
     small = math.prod(gemm.pixels) < target.cores * 256

@@ -2,9 +2,9 @@
 
 from ..ir.graph import Graph
 from ..ir.target import Target
-from .cleanup import remove_dead_steps, remove_identical_copies
+from .cleanup import remove_dead_steps
 from .fuse import absorb_consumers, inline_producers
-from .relocate import merge_sibling_matmuls, write_into_concatenations
+from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
 from .weights import mark_static
 
 
@@ -13,7 +13,7 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     inline_producers(graph, target)
     absorb_consumers(graph)
     inline_producers(graph, target)
-    remove_identical_copies(graph)
+    read_through_copies(graph)
     write_into_concatenations(graph)
     mark_static(graph)
     if freeze and target.is_gpu:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..ir import domain
@@ -49,17 +50,32 @@ def _relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
     return changed
 
 
-def write_into_concatenations(graph: Graph) -> None:
+def _drop_copies(graph: Graph, as_move: Callable[[Uses, Loop], Loop | None]) -> None:
     uses = Uses(graph)
     for number in range(len(graph.steps)):
         step = uses.steps[number]
-        if isinstance(step, Loop) and step.is_copy and len(uses.writers[step.out.buffer]) > 1:
-            changed = _relocated(uses, step, number)
-            if changed is not None:
-                uses.remove(number)
-                for other, rewritten in changed.items():
-                    uses.put(other, rewritten)
+        move = as_move(uses, step) if isinstance(step, Loop) and step.is_copy else None
+        changed = move and _relocated(uses, move, number)
+        if changed is not None:
+            uses.remove(number)
+            for other, rewritten in changed.items():
+                uses.put(other, rewritten)
     uses.commit()
+
+
+def write_into_concatenations(graph: Graph) -> None:
+    _drop_copies(graph, lambda uses, step: step if len(uses.writers[step.out.buffer]) > 1 else None)
+
+
+def read_through_copies(graph: Graph) -> None:
+    """A copy that keeps rows contiguous is of no use to readers that take any row strides."""
+
+    def backwards(uses: Uses, step: Loop) -> Loop | None:
+        source = step.value.attr
+        keeps_rows = domain.simplify(step).value.attr.strides[-1] == 1 and source.distinct == source.numel
+        return copy(step.out, source) if keeps_rows and len(uses.writers[step.out.buffer]) == 1 else None
+
+    _drop_copies(graph, backwards)
 
 
 def _plain_bias(matmul: Matmul) -> list[View] | None:

@@ -4,17 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from tvm import tirx
 
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
 from .code import Tir, convert, div, every, extern, lane, pack, vector_type, within
 from .emitter import Emitter, Tile, always_within, constant, dot, storage_type
 
-_FUNCTIONS = {"max": "max_or_nan", "min": "min_or_nan", "abs": "fabsf"}
+_FUNCTIONS = {"max": "max_or_nan", "min": "min_or_nan", "abs": "fabsf", "fast_exp": "__expf", "fast_div": "__fdividef"}
+
+
+def with_fast_logistics(loop: Loop) -> Loop:
+    """Sigmoid and SiLU on the special-function unit, where 16-bit storage hides the last bits that this costs."""
+
+    def rule(node: Expr) -> Expr:
+        below = node.args[-1] if node.op == "div" else node
+        if (
+            below is node
+            or below.op != "add"
+            or below.args[0].op != "exp"
+            or below.args[1] is not E.const(1, "float32")
+        ):
+            return node
+        return E.apply("fast_div", node.args[0], E.apply("fast_exp", *below.args[0].args) + 1)
+
+    return replace(loop, value=E.rewrite(loop.value, rule)) if loop.out.dtype == "float16" else loop
 
 
 def access_type(view: View, width: int) -> str:
