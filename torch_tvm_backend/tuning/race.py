@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ..errors import ToolchainError
 from ..ir.canonical import buffers_of
 from ..ir.graph import Graph
 from ..ir.steps import Call, Launch, Step
@@ -19,7 +18,7 @@ from ..passes.schedule import Schedule
 from ..passes.weights import mark_static, split_off_weights
 from ..runtime.executable import Executable
 from .builds import KernelStore
-from .check import Mismatch, Sample
+from .check import Sample
 from .machine import alone_on
 from .records import Trial
 from .timing import Timer
@@ -93,7 +92,7 @@ class Race:
             return Trial(candidate.family, candidate.config, us, self._time_weights(entrant, series))
         except torch.OutOfMemoryError:
             raise
-        except (Mismatch, ToolchainError, RuntimeError) as error:
+        except Exception as error:  # TVM raises many kinds
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)  # a fault on the device is not this candidate's alone
             return Trial(candidate.family, candidate.config, error=str(error).strip()[:300] or type(error).__name__)
