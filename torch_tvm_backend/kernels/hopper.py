@@ -282,10 +282,10 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if target.capability != 90 or not isinstance(step, Contraction) or not may_round(step):
         return []
-    if isinstance(step, Conv) and (step.offsets or max(step.stride) > _MAX_STRIDE):
+    if isinstance(step, Conv) and step.offsets:
         return []
     _, gemms = as_gemms(step)
-    offered = tilings(gemms[0], target) if gemms else []
+    offered = tilings(gemms[0], target) if gemms and max(gemms[0].stride) <= _MAX_STRIDE else []
     return [config for config in offered if all(Tiling(gemm, target, **config).is_valid() for gemm in gemms[1:])]
 
 
