@@ -28,9 +28,9 @@ def _about_graphs(facts: Explanation, options: Options) -> Iterator[str]:
         yield "With cuda_graphs=False, each kernel is launched by itself."
     elif names := sorted({op.kernel for op in facts.ops if op.outside_cuda_graph}):
         yield f"{', '.join(names)} cannot be captured. Whatever depends on that runs outside the CUDA graph too."
-    if facts.ops and not facts.total_us:
+    if facts.ops and facts.ops[0].us is None:
         yield "The ops were not timed, because torch.profiler did not see their kernels. Is another profiler running?"
-    elif facts.host_us > max(1.5 * facts.total_us, facts.total_us + _OVERHEAD_US):
+    elif facts.ops and facts.host_us > max(1.5 * facts.total_us, facts.total_us + _OVERHEAD_US):
         yield (
             f"The host is the limit: it spends {figure(facts.host_us)} µs on a call whose ops take "
             f"{figure(facts.total_us)} µs. Faster kernels will not help much; a larger batch will."

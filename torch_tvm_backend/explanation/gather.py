@@ -95,7 +95,7 @@ def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, .
         modules=tuple(dict.fromkeys(origin.module for origin in step.origins if origin.module)),
         summary=summarize(step),
         kernel=_kernel(winner) if winner else getattr(step, "name", ""),
-        reason=choice.reason,
+        reason="support" if isinstance(step, Call) and not step.fallback_reason else choice.reason,
         us=us,
         calls=run.calls,
         race_us=winner.us if winner else None,

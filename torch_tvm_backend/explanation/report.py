@@ -13,6 +13,7 @@ from ..bench.reports.terminal import print_lines, print_table
 
 _RUNNERS_UP = 2
 _WIDTH = 240
+_NARROW = 130  # columns; a terminal with fewer would wrap each row many times
 _SLOWER_FACTOR, _SLOWER_US = 2.0, 5.0  # a race has caches and a clock of its own, so small gaps mean nothing
 
 
@@ -34,7 +35,7 @@ class Op:
     modules: tuple[str, ...]
     summary: str
     kernel: str
-    reason: str  # "record", "race", "heuristic" or "fallback"
+    reason: str  # "record", "race", "heuristic", "fallback" or "support"
     us: float | None
     calls: int = 1  # runs in one call of the model
     race_us: float | None = None
@@ -82,9 +83,10 @@ class Explanation:
     def show(self, console: Console) -> None:
         replayed = f", {self.cuda_graphs} replayed as a CUDA graph" if self.on_gpu else ""
         headline = f"{count(self.graphs, 'graph')} on {self.device}{replayed}. One call takes {figure(self.call_us)} µs"
-        print_lines(console, [f"{headline}; its ops, run one at a time, take {figure(self.total_us or None)} µs."])
+        in_ops = f"; its ops, run one at a time, take {figure(self.total_us)} µs" if self.total_us else ""
+        print_lines(console, [f"{headline}{in_ops}."])
         if self.ops:
-            print_table(console, self._table())
+            print_table(console, self._table(brief=console.width < _NARROW))
         fallbacks = Counter((op.kernel, op.fallback_reason) for op in self.ops if op.fallback_reason)
         left = [f"{name} ({count(times, 'place')}): {reason}" for (name, reason), times in fallbacks.items()]
         for title, lines in {"Left to PyTorch": left, "Failures": self.failures, "Advice": self.advice}.items():
@@ -97,29 +99,36 @@ class Explanation:
         self.show(Console(file=text, width=_WIDTH, force_jupyter=False, color_system=None))
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
-    def _table(self) -> Table:
-        header = ["Module", "Op", "Kernel", "Why", "Runners-up, µs", "Race µs", "µs", "Share", "Roofline"]
-        rows = [self._row(op) for op in sorted(self.ops, key=lambda op: -op.total_us)]
+    def _table(self, *, brief: bool) -> Table:
+        text = ["Module", "Op", "Kernel", "Why", *([] if brief else ["Runners-up, µs"])]
+        header = [*text, *([] if brief else ["Race µs"]), "µs", "Share", "Roofline"]
+        rows = [self._cells(op, brief) for op in sorted(self.ops, key=lambda op: -op.total_us)]
         if self.weights_us:
-            times = [figure(self.weights_us), self.share(self.weights_us)]
-            rows.append(["(all)", "preparing weights", *["-"] * 4, *times, "-"])
-        flagged = any(op.slower_than_raced for op in self.ops)
-        notes = ["! marks an op that is much slower in the model than it was in its race."] if flagged else []
-        return Table("Ops, slowest first", header, rows, notes, text_columns=5)
+            rows.append(
+                {"Op": "preparing weights", "µs": figure(self.weights_us), "Share": self.share(self.weights_us)}
+            )
+        notes = []
+        if any(op.slower_than_raced for op in self.ops):
+            notes.append("! marks an op that is much slower in the model than it was in its race.")
+        if brief:
+            notes.append("A wider terminal, or a pipe, also gets each kernel's config and its race.")
+        cells = [[row.get(column) or "-" for column in header] for row in rows]
+        return Table("Ops, slowest first", header, cells, notes, text_columns=len(text))
 
-    def _row(self, op: Op) -> list[str]:
-        first, *others = op.modules or ["-"]
-        return [
-            f"{first} +{len(others)}" if others else first,
-            op.summary + (f", run {op.calls} times" if op.calls > 1 else ""),
-            op.kernel,
-            op.reason,
-            "; ".join(map(str, op.runners_up[:_RUNNERS_UP])) or "-",
-            figure(op.race_us),
-            ("! " if op.slower_than_raced else "") + figure(op.us),
-            self.share(op.total_us),
-            f"{op.roofline_us / op.us:.0%}" if op.us and op.roofline_us else "-",
-        ]
+    def _cells(self, op: Op, brief: bool) -> dict[str, str]:
+        first, *others = op.modules or [""]
+        kernel = "PyTorch" if op.reason in ("fallback", "support") else op.kernel
+        return {
+            "Module": f"{first} +{len(others)}" if others else first,
+            "Op": op.summary + (f", run {op.calls} times" if op.calls > 1 else ""),
+            "Kernel": kernel.partition(" ")[0] if brief else kernel,
+            "Why": op.reason,
+            "Runners-up, µs": "; ".join(map(str, op.runners_up[:_RUNNERS_UP])),
+            "Race µs": figure(op.race_us),
+            "µs": ("! " if op.slower_than_raced else "") + figure(op.us),
+            "Share": self.share(op.total_us),
+            "Roofline": f"{op.roofline_us / op.us:.0%}" if op.us and op.roofline_us else "",
+        }
 
 
 def count(number: int, noun: str) -> str:

@@ -52,8 +52,8 @@ def _clock(marked: Callable[[Callable[[], None]], Callable[[], object]]) -> list
         readings.clear()
         run()
         runs.append([(end - start) * 1e6 for start, end in pairwise(readings)])
-    mark_us = min(times[0] for times in runs)  # nothing lies between the first two marks
-    return [[max(0, us - mark_us) for us in times[1:]] for times in runs]
+    mark_us = min(map(min, runs))  # nothing lies between the first two marks
+    return [[us - mark_us for us in times[1:]] for times in runs]
 
 
 def _profile(run: Callable[[], object], device: torch.device) -> list[tuple[str, float]]:

@@ -77,5 +77,6 @@ def _graph_breaks() -> list[str]:
     places = []
     for each in torch._dynamo.utils.graph_break_reasons:
         where = f" at {each.user_stack[-1].filename}:{each.user_stack[-1].lineno}" if each.user_stack else ""
-        places.append(each.reason.strip().partition("\n")[0] + where)
+        reason = each.reason.strip().partition("\n")[0]
+        places.append(("a branch on a tensor's value" if reason.startswith("generic_jump") else reason) + where)
     return list(dict.fromkeys(places))
