@@ -55,7 +55,7 @@ def _drop_copies(graph: Graph, as_move: Callable[[Uses, Loop], Loop | None]) -> 
     for number in range(len(graph.steps)):
         step = uses.steps[number]
         move = as_move(uses, step) if isinstance(step, Loop) and step.is_copy else None
-        changed = move and _relocated(uses, move, number)
+        changed = _relocated(uses, move, number) if move else None
         if changed is not None:
             uses.remove(number)
             for other, rewritten in changed.items():
