@@ -84,6 +84,11 @@ def test_a_graph_that_runs_twice_counts_twice():
     assert op.calls == 2
 
 
+def test_the_checks_of_verify_are_shown_apart():
+    facts = torch_tvm_backend.explain(torch.sin, torch.randn(64), options={"verify": True})
+    assert {op.reason == "support" for op in facts.ops} == {True, False}
+
+
 def test_dumped_cuda_source_stands_alone(cuda_like, monkeypatch, tmp_path):
     device = cuda_like("sm_80")
     monkeypatch.setattr(gather, "target_for", compiler.target_for)

@@ -31,8 +31,9 @@ def test_the_python_examples(capsys):
 def test_each_command_on_a_tiny_model(line, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     words = [TINY if word.startswith("torchvision:") else word for word in shlex.split(line)]
+    shortcuts = {"bench": [*QUICK, "-c", "tvm"], "warmup": ["--budget", "3s"]}
     with pytest.raises(SystemExit) as stopped:
-        main([*words, *QUICK, "-c", "tvm"] if words[0] == "bench" else words)
+        main([*words, *shortcuts.get(words[0], [])])
     assert not stopped.value.code and capsys.readouterr().out
 
 

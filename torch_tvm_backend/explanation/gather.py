@@ -76,7 +76,7 @@ def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore) -> None:
         if is_weight_step(step):
             facts.weights_us += times.get(step, 0) * run.calls
         else:
-            choice = owners[step]
+            choice = owners.get(step) or Choice(step, [step], "support")  # `verify` adds steps of its own
             parts.setdefault(choice.step, (choice, []))[1].append(step)
     for choice, steps in parts.values():
         names = tuple(kernels.job(step).name for step in steps if isinstance(step, Launch))
