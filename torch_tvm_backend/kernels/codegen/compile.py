@@ -8,7 +8,7 @@ from __future__ import annotations
 import shutil
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -109,10 +109,10 @@ def host_function(code: Code, name: str, target: Target) -> Any:
 
 
 @contextmanager
-def _compiling_with_nvrtc(arch: str) -> Iterator[None]:
+def compiling_cuda_with(to_cubin: Callable[[str], bytes]) -> Iterator[None]:
     with _callback_lock:
         original = tvm.get_global_func(_COMPILE_CALLBACK)
-        tvm.register_global_func(_COMPILE_CALLBACK, lambda code: bytearray(nvrtc.compile_cubin(code, arch)), True)
+        tvm.register_global_func(_COMPILE_CALLBACK, lambda code: bytearray(to_cubin(code)), True)
         try:
             yield
         finally:
@@ -122,7 +122,7 @@ def _compiling_with_nvrtc(arch: str) -> Iterator[None]:
 def device_module(code: GpuCode, name: str, target: Target) -> Any:
     """Without a CUDA driver the module holds source only."""
     module = tvm.IRModule({name: device_function(code, name, target)})
-    with _compiling_with_nvrtc(target.arch):
+    with compiling_cuda_with(lambda source: nvrtc.compile_cubin(source, target.arch)):
         return tvm.get_global_func("target.build.cuda")(module, _cuda_target(target))
 
 
