@@ -5,9 +5,10 @@ from . import hook
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .explanation import explain
+    from .warming import warmup
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "explain"]
+__all__ = ["__version__", "explain", "warmup"]
 
 hook.install()
 
@@ -18,4 +19,8 @@ def __getattr__(name: str) -> object:
         from .explanation import explain
 
         return explain
+    if name == "warmup":
+        from .warming import warmup
+
+        return warmup
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -48,9 +48,13 @@ def product():
 def _misbehave(how, x, weight):
     if how == "crash":
         os.kill(os.getpid(), signal.SIGSEGV)
+    if how == "killed" and not (mark := Path(os.environ["KILLED_ONCE"])).exists():
+        mark.touch()
+        os.kill(os.getppid() if "RAY_JOB_ID" in os.environ else os.getpid(), signal.SIGKILL)  # on Ray, the actor
+        time.sleep(60)
     if how == "fault":
         x.flatten()[torch.tensor([2**30], device=x.device)].sum().item()
-    time.sleep({"hang": 3600, "slow": 0.03}.get(how, 0))
+    time.sleep({"hang": 3600, "slow": 0.03, "slower": 0.06}.get(how, 0))
     return torch.bmm(x, weight) + (how == "wrong")
 
 

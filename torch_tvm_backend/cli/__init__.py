@@ -13,6 +13,8 @@ from torch_tvm_backend.cli.doctor import EXAMPLES as DOCTOR_EXAMPLES
 from torch_tvm_backend.cli.doctor import doctor
 from torch_tvm_backend.cli.explain import EXAMPLES as EXPLAIN_EXAMPLES
 from torch_tvm_backend.cli.explain import explain
+from torch_tvm_backend.cli.warmup import EXAMPLES as WARMUP_EXAMPLES
+from torch_tvm_backend.cli.warmup import warmup
 from torch_tvm_backend.errors import CompileError, ToolchainError
 from torch_tvm_backend.models.errors import InputError
 
@@ -26,6 +28,7 @@ app = typer.Typer(
 app.command(epilog=BENCH_EXAMPLES)(bench)
 app.command(epilog=EXPLAIN_EXAMPLES)(explain)
 app.command(epilog=DOCTOR_EXAMPLES)(doctor)
+app.command(epilog=WARMUP_EXAMPLES)(warmup)
 app.add_typer(cache.app, name="cache")
 
 

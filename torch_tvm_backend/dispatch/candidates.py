@@ -6,7 +6,7 @@ import math
 
 from ..ir.steps import Contraction, Conv, Loop, Step
 from ..ir.target import Target
-from ..kernels import direct, hopper, hopper_deform, library, mma, sort, stem
+from ..kernels import direct, hopper, hopper_deform, library, mma, searched, sort, stem
 from ..kernels.family import Config, Family
 
 FAMILIES = {
@@ -20,6 +20,7 @@ FAMILIES = {
         hopper_deform.FAMILY,
         mma.FAMILY,
         library.FAMILY,
+        searched.FAMILY,
     )
 }
 _FULL = 14  # configs of one family in a full search

@@ -11,6 +11,7 @@ from typing import Any
 from ..ir.steps import Launch
 from ..ir.target import Target
 from ..kernels.codegen.compile import build_module, export
+from ..kernels.codegen.scheduled import Scheduled, build_scheduled
 from .files import write_atomically
 
 _CHECKSUM_BYTES = 32
@@ -39,7 +40,10 @@ class BuildJob:
         return self.launch.generate(self.launch.op, self.launch.config, self.target)
 
     def module(self) -> Any:
-        return build_module(self.code(), self.name, self.target)
+        code = self.code()
+        if isinstance(code, Scheduled):
+            return build_scheduled(code, self.target)
+        return build_module(code, self.name, self.target)
 
     def write(self, path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:

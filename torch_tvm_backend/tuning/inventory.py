@@ -47,9 +47,9 @@ def _drafts(root: Path) -> list[Entry]:
     return [entry for kind, name in _NAMES.items() for entry in _scan(root / kind, rf"\.{name}\.[0-9a-f]{{32}}\.tmp")]
 
 
-def records(root: Path) -> Iterator[Record]:
+def records(root: Path, newest: int | None = None) -> Iterator[Record]:
     store = RecordStore(root)
-    for entry in entries(root, "records"):
+    for entry in entries(root, "records")[:newest]:
         with contextlib.suppress(OSError, InvalidRecord):
             yield store.read(entry.path.stem)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -31,7 +32,7 @@ class Trial:
     weights_us: float = 0.0  # preparing its weights, which `freeze` does only once
     error: str = ""  # why it cannot be used
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         return label(self.family, self.config)
 

@@ -25,8 +25,16 @@ def _shipped_by_op() -> dict[str, list[Record]]:
     return records
 
 
+def _shipped() -> dict[str, list[Record]]:
+    return {} if os.environ.get("TORCH_TVM_SHIPPED_RECORDS") == "0" else _shipped_by_op()
+
+
 def shipped_records(op: str) -> list[Record]:
-    return [] if os.environ.get("TORCH_TVM_SHIPPED_RECORDS") == "0" else _shipped_by_op().get(op, [])
+    return _shipped().get(op, [])
+
+
+def all_shipped_records() -> list[Record]:
+    return [record for records in _shipped().values() for record in records]
 
 
 class RecordStore:

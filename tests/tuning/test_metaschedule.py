@@ -1,0 +1,136 @@
+"""Searched schedules: that they are right, that records replay them, and that a record cannot carry code."""
+
+import json
+import math
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import compile_and_run
+from torch import nn
+
+from torch_tvm_backend.dispatch import search
+from torch_tvm_backend.ir.steps import Contraction, Launch
+from torch_tvm_backend.ir.target import Target
+from torch_tvm_backend.kernels import searched
+from torch_tvm_backend.kernels.codegen import nvrtc, scheduled
+from torch_tvm_backend.tuning import builds, evolution, store
+from torch_tvm_backend.tuning.records import Trial
+
+
+def task_of(model, x, folder):
+    run = compile_and_run(model, x, cache_dir=folder, tune="off")
+    return next(choice.task for choice in run.choices if isinstance(choice.step, Contraction))
+
+
+def rerun_with(config, task, model, x, folder):
+    """As if an imported record said that this schedule is the fastest."""
+    record = task.record([Trial(searched.NAME, json.loads(json.dumps(config)), 0.01)])
+    store.record_store(folder).write(replace(record, checked=False, effort="full"))
+    torch._dynamo.reset()
+    return compile_and_run(model, x, cache_dir=folder)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return (super().forward(x) + x).relu()
+
+
+LAYERS = {
+    "conv, norm, residual": (lambda: Residual(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)), (1, 16, 8, 8)),
+    "grouped": (lambda: nn.Sequential(nn.Conv2d(6, 12, (3, 2), 2, (2, 0), 2, groups=3), nn.ReLU6()), (2, 6, 9, 8)),
+    "epilogue of its own": (lambda: nn.Sequential(nn.Linear(32, 16), nn.GELU()), (16, 32)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_record_replays_a_schedule_without_search(tmp_path, monkeypatch, name, device):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, x = LAYERS[name][0]().to(device).eval(), torch.randn(LAYERS[name][1], device=device)
+    task = task_of(model, x, tmp_path)
+    config = evolution.propose(task.step, task.target, [], 1)[0]
+    monkeypatch.setattr(evolution, "propose", None)
+    x.view(-1)[0] = math.nan
+    run = rerun_with(config, task, model, x, tmp_path)
+    assert run.kernels[searched.NAME] == 1
+    torch.testing.assert_close(run.output, model(x), equal_nan=True)
+
+
+def test_a_trace_cannot_carry_code_and_one_that_does_not_fit_is_dropped(tmp_path):
+    model, x = nn.Linear(32, 16), torch.randn(16, 32)
+    task = task_of(model, x, tmp_path)
+    block = ["GetSBlock", [], ["sums", "main"], ["b0"]]
+    call = json.dumps({"nodes": [{"type": "ir.Call", "data": {}}]})
+    assert searched.is_valid({"trace": [[block], []]})
+    for instruction in (
+        ["Annotate", ["b0", '"x"'], ["pragma_import_llvm"], []],
+        ["TransformBlockLayout", ["b0"], [call], []],
+        ["CacheRead", ["b0", []], [0, "shared; abort()"], ["b1"]],
+        ["UnsafeSetDType", ["b0"], [0, "int8"], []],
+        7,
+    ):
+        assert not searched.is_valid({"trace": [[block, instruction], []]})
+    run = rerun_with({"trace": [[["GetSBlock", [], ["missing", "main"], ["b0"]]], []]}, task, model, x, tmp_path)
+    assert not run.kernels[searched.NAME] and [choice.reason for choice in run.choices] == ["race"]
+
+
+def test_old_tile_sizes_come_first_and_a_search_measures_them(tmp_path):
+    (tmp_path / "workloads").mkdir()
+    tiles = {"x": [2, 1, 2, 4, 1], "column": [1, 1, 2, 1, 8], "channel": [4, 8]}
+    (tmp_path / "workloads" / f"{'0' * 24}.json").write_text(
+        json.dumps({"x": [16, 32], "weight": [16, 32], "tiles": tiles})
+    )
+    task = task_of(nn.Linear(32, 16), torch.randn(16, 32), tmp_path)
+    hunt = search.Search([task], search.setup_for(torch.device("cpu"), task.target, tmp_path), freeze=True)
+
+    def tick():
+        if any(trial.family == searched.NAME for trial in task.trials):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        hunt.run(tick=tick)
+    first = next(trial for trial in task.trials if trial.family == searched.NAME)
+    splits = [decision for _, decision in first.config["trace"][1] if isinstance(decision, list)]
+    assert first.us and splits == [[1, 1, 1, 1], [2, 2, 4, 1], [1, 2, 1, 8], [4, 8]]
+
+
+def test_evolution_learns_from_history(tmp_path, monkeypatch):
+    task = task_of(nn.Linear(64, 48), torch.randn(24, 64), tmp_path)
+    history = [(config, 1.0 + n) for n, config in enumerate(evolution.propose(task.step, task.target, [], 8))]
+    asked, real = [], evolution.fit
+    monkeypatch.setattr(evolution, "fit", lambda *data: lambda rows: asked.append(rows) or real(*data)(rows))
+    assert evolution.propose(task.step, task.target, history, 2) and asked
+
+
+@pytest.mark.parametrize("boosted", [False, True])
+def test_the_cost_model_ranks_unseen_schedules(monkeypatch, boosted):
+    pytest.importorskip("xgboost") if boosted else monkeypatch.setitem(sys.modules, "xgboost", None)
+    features = np.random.default_rng(0).normal(size=(80, 10))
+    scores = 0.5 + 0.2 * features[:, 3]
+    assert np.corrcoef(evolution.fit(features[:50], scores[:50])(features[50:]), scores[50:])[0, 1] > 0.8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_gpu_schedules_compile_without_the_toolkits_headers(tmp_path, dtype):
+    model = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()).to(dtype)
+    step = task_of(model, torch.randn(1, 16, 8, 8, dtype=dtype), tmp_path).step
+    target = Target("cuda", "card", "sm_90", 132, 232448)
+    config = evolution.propose(step, target, [], 1)[0]
+    (launch,) = (part for part in searched.expand(step, config, target) if isinstance(part, Launch))
+    module = builds.KernelStore(tmp_path, target).job(launch).module()
+    assert module.imports[0].kind == "cuda"
+    source = module.imports[0].inspect_source()
+    assert nvrtc.compile_cubin(scheduled.cuda_source(source), "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.gpu
+def test_tensor_core_schedules_are_right(tmp_path):
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()).cuda().half()
+    x = torch.randn(1, 32, 16, 16, device="cuda", dtype=torch.float16)
+    task = task_of(model, x, tmp_path)
+    config = next(c for c in evolution.propose(task.step, task.target, [], 4) if "wmma_sync" in json.dumps(c))
+    run = rerun_with(config, task, model, x, tmp_path)
+    assert run.kernels[searched.NAME] == 1
+    torch.testing.assert_close(run.output, model(x), rtol=4e-3, atol=4e-3)

@@ -1,0 +1,41 @@
+"""A real Ray, on loopback."""
+
+import sys
+
+import pytest
+import torch
+from tuning_support import command, product, rogue_family
+
+import torch_tvm_backend
+from torch_tvm_backend.tuning import inventory
+
+
+@pytest.fixture
+def cluster(monkeypatch, tmp_path):
+    # With this off Ray takes the loopback address, instead of asking the route to an outside host for its own.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("KILLED_ONCE", str(tmp_path / "killed"))
+    monkeypatch.setenv("PYTHONPATH", ":".join(filter(None, sys.path)))
+    ray = pytest.importorskip("ray")
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+    # Even with the dashboard and the statistics off, that process asks the clouds' metadata servers where it is.
+    monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
+    size = {"num_cpus": torch.get_num_threads(), "num_gpus": 0, "object_store_memory": 2**27}
+    yield ray.init("local", include_dashboard=False, log_to_driver=False, **size).address_info["gcs_address"]
+    ray.shutdown()
+
+
+def test_a_killed_ray_worker_costs_nothing(cluster, tmp_path):
+    function, *arguments = product()
+    with rogue_family("slow", "killed", "wrong"):
+        report = torch_tvm_backend.warmup(function, tuple(arguments), options={"cache_dir": tmp_path}, ray=cluster)
+    (record,) = inventory.records(tmp_path)
+    assert (tmp_path / "killed").exists() and record.effort == "full" and len(report.failures) == 1
+    assert [trial.config["how"] for trial in record.trials if trial.us] == ["slow", "killed"]
+
+
+def test_without_ray_the_message_says_how_to_get_it(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    status, _, err = command(capsys, "warmup", "stem7x7", "--ray", "auto")
+    assert status == 2 and "pip install ray" in err

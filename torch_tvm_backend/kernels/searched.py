@@ -1,0 +1,189 @@
+"""Convs and matmuls with schedules that MetaSchedule found. A config holds the schedule's trace, as data."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+
+from ..ir import domain
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Contraction, Conv, Launch, Loop, Matmul, Step
+from ..ir.target import Target
+from ..ir.view import ALIGNMENT, View, allocate, channels_last, dense_strides
+from . import traces
+from .codegen.code import Tir
+from .codegen.scheduled import Scheduled
+from .family import Config, Family
+from .gemm import moved
+
+NAME = "metaschedule"
+_MAX_ELEMENTS = 2**30
+_ARITHMETIC: dict[str, Callable[..., Tir]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+}
+
+
+def _types(target: Target) -> tuple[str, ...]:
+    return ("float32", "float16") if target.is_gpu else ("float32",)
+
+
+def accepts(step: Step, target: Target) -> bool:
+    if not isinstance(step, Contraction) or (isinstance(step, Conv) and (step.transposed or step.offsets)):
+        return False
+    small = all(max(view.numel, view.end) < _MAX_ELEMENTS for view in step.operands() if isinstance(view, View))
+    return small and step.x.dtype in _types(target)
+
+
+def is_valid(config: Config) -> bool:
+    return config.keys() == {"trace"} and traces.is_safe(config["trace"])
+
+
+def _orders(step: Contraction) -> tuple[Sequence[int], Sequence[int]]:
+    """The memory order of the input and the output, and that of the weight. Columns are innermost."""
+    return (channels_last(4), (2, 3, 1, 0)) if isinstance(step, Conv) else (range(3), range(3))
+
+
+def _is_aligned(view: View) -> bool:
+    return view.offset * view.itemsize % ALIGNMENT == 0
+
+
+def _is_dense(view: View, order: Sequence[int]) -> bool:
+    return view.has_strides(dense_strides(view.shape, order)) and _is_aligned(view)
+
+
+def _inlined(epilogue: Loop, target: Target, steps: list[Step]) -> Expr | None:
+    """The epilogue with all that does not depend on the sum worked out beforehand. None if TVM might change it."""
+    spine = {E.ACCUMULATOR: None}
+    for node in E.walk(epilogue.value):
+        if any(arg in spine for arg in node.args):
+            clamps = node.op in ("max", "min") and node.args[1].op == "const" and node.args[1].attr == node.args[1].attr
+            rounds = node.op == "round_to" and node.attr in _types(target)
+            if node.dtype != "float32" or not (node.op in _ARITHMETIC or clamps or rounds):
+                return None
+            spine[node] = None
+    if epilogue.value not in spine:
+        return None
+    done: dict[Expr, Expr] = {}
+    for node in E.walk(epilogue.value, stop=lambda node: node not in spine):
+        plain = node.op == "load" and not node.args and node.attr.dtype in _types(target) and _is_aligned(node.attr)
+        if node in spine:
+            done[node] = Expr(node.op, node.dtype, [done[arg] for arg in node.args], node.attr)
+        elif plain or node.op == "const":
+            done[node] = node
+        else:
+            varying, rank = E.varying_axes(node), epilogue.out.rank
+            shape = tuple(size if d in varying else 1 for d, size in enumerate(epilogue.shape))
+            mapping = domain.Mapping(shape, tuple((d, 1) if d in varying else None for d in range(rank)), (0,) * rank)
+            side = allocate("float32", shape, channels_last(4) if rank == 4 else None)
+            steps.append(Loop(side, domain.remap_value(node, mapping)))
+            done[node] = E.load(side.expand(epilogue.shape))
+    return done[epilogue.value]
+
+
+def split(step: Contraction, target: Target) -> tuple[list[Step], Contraction, list[Step]]:
+    """The op in the form that is scheduled, between the loops that it needs."""
+    before: list[Step] = []
+    order, weight_order = _orders(step)
+    x, weight = (
+        view if _is_dense(view, axes) else moved(view, before, allocate(view.dtype, view.shape, axes))
+        for view, axes in ((step.x, order), (step.weight, weight_order))
+    )
+    out = step.epilogue.out
+    value = _inlined(step.epilogue, target, before) if _is_dense(out, order) and out.dtype in _types(target) else None
+    if value is not None:
+        return before, replace(step, x=x, weight=weight, epilogue=Loop(out, value)), []
+    sums = allocate("float32", out.shape, order)
+    finish = Loop(out, E.substitute(step.epilogue.value, {E.ACCUMULATOR: E.load(sums)}))
+    return before, replace(step, x=x, weight=weight, epilogue=Loop(sums, E.ACCUMULATOR)), [finish]
+
+
+def _conv_sums(conv: Conv, x: Any, weight: Any, shape: Sequence[int]) -> Any:
+    (images, channels, height, width), (pad_y, pad_x) = conv.x.shape, conv.padding
+    source = x
+
+    def padded(n: Tir, row: Tir, col: Tir, c: Tir) -> Tir:
+        inside = tirx.all(row >= pad_y, row < height + pad_y, col >= pad_x, col < width + pad_x)
+        return tirx.if_then_else(inside, x[n, row - pad_y, col - pad_x, c], tirx.const(0, conv.x.dtype))
+
+    if pad_y or pad_x:
+        source = te.compute((images, height + 2 * pad_y, width + 2 * pad_x, channels), padded, name="padded")
+    columns, depth, taps_y, taps_x = conv.weight.shape
+    ty, tx, k = (te.reduce_axis((0, size), name) for size, name in ((taps_y, "ty"), (taps_x, "tx"), (depth, "k")))
+
+    def total(n: Tir, row: Tir, col: Tir, column: Tir) -> Tir:
+        channel = k if conv.groups == 1 else column // (columns // conv.groups) * depth + k
+        at_y, at_x = row * conv.stride[0] + ty * conv.dilation[0], col * conv.stride[1] + tx * conv.dilation[1]
+        product = source[n, at_y, at_x, channel].astype("float32") * weight[ty, tx, k, column].astype("float32")
+        return te.sum(product, axis=[ty, tx, k])
+
+    return te.compute(shape, total, name="sums")
+
+
+def _matmul_sums(matmul: Contraction, x: Any, weight: Any, shape: Sequence[int]) -> Any:
+    k = te.reduce_axis((0, matmul.depth), "k")
+    return te.compute(
+        shape,
+        lambda b, i, j: te.sum(x[b, i, k].astype("float32") * weight[b, k, j].astype("float32"), axis=k),
+        name="sums",
+    )
+
+
+def _operation(node: Expr, args: list[Tir]) -> Tir:
+    if node.op == "const":
+        return tirx.const(node.attr, "float32")
+    if node.op == "round_to":
+        return args[0].astype(node.attr).astype("float32")
+    if node.op in ("max", "min"):  # TVM's own would drop NaN
+        return tirx.Select(args[0] < args[1] if node.op == "max" else args[1] < args[0], args[1], args[0])
+    return _ARITHMETIC[node.op](*args)
+
+
+def unscheduled(op: Contraction) -> tuple[Any, list[View]]:
+    """A module for an op that `split` gave, and the view behind each of its parameters."""
+    (order, weight_order), epilogue = _orders(op), op.epilogue
+    x = te.placeholder([op.x.shape[d] for d in order], op.x.dtype, "x")
+    weight = te.placeholder([op.weight.shape[d] for d in weight_order], op.weight.dtype, "weight")
+    shape = [epilogue.shape[d] for d in order]
+    sums = _conv_sums(op, x, weight, shape) if isinstance(op, Conv) else _matmul_sums(op, x, weight, shape)
+    extras = {
+        node: te.placeholder((node.attr.end - node.attr.offset,), node.attr.dtype, f"extra{n}")
+        for n, node in enumerate(E.loads(epilogue.value))
+    }
+
+    def finish(*point: Tir) -> Tir:
+        values = {E.ACCUMULATOR: sums[point]}
+        for node in E.walk(epilogue.value):
+            if node in extras:
+                terms = (at * node.attr.strides[d] for at, d in zip(point, order, strict=True))
+                values[node] = extras[node][sum(terms, tirx.const(0, "int32"))].astype("float32")
+            elif node not in values:
+                values[node] = _operation(node, [values[arg] for arg in node.args])
+        return values[epilogue.value].astype(epilogue.out.dtype)
+
+    bare = epilogue.value is E.ACCUMULATOR and epilogue.out.dtype == "float32"
+    out = sums if bare else te.compute(shape, finish, name="out")
+    function = te.create_prim_func([x, weight, *extras.values(), out])
+    return tvm.IRModule({"main": function}), [op.x, op.weight, *(node.attr for node in extras), epilogue.out]
+
+
+def generate(op: Conv | Matmul, config: Config, target: Target) -> Scheduled:
+    module, views = unscheduled(op)
+    return Scheduled(op, traces.replay(config["trace"], module).mod["main"], views)
+
+
+def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
+    before, op, after = split(step, target)
+    return [*before, Launch(NAME, generate, op, config), *after]
+
+
+FAMILY = Family(NAME, lambda step, target: [], expand, quick=0)  # its configs come from a search, or from a record

@@ -1,0 +1,133 @@
+"""One generation of MetaSchedule's evolutionary search. The caller measures, and keeps the history."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import s_tir
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+from ..ir.canonical import canonical
+from ..ir.steps import Contraction, Conv
+from ..ir.target import Target
+from ..kernels import searched, traces
+from ..kernels.codegen.scheduled import tvm_target
+from ..kernels.family import Config, largest_divisor
+from .build_pool import worker_count
+from .legacy import AXES, Tiles
+
+_LEAST_HISTORY = 6  # with fewer measurements, a model would only repeat their accidents
+_RIDGE = 5.0
+
+Predictor = Callable[[Any], Any]
+
+
+def fit(features: Any, scores: Any) -> Predictor:
+    """Boosted trees if xgboost is installed, else ridge regression."""
+    try:
+        import xgboost
+    except ImportError:
+        mean, spread = features.mean(0), features.std(0) + 0.1
+        known = (features - mean) / spread
+        gram = known @ known.T + _RIDGE * np.eye(len(known))
+        weights = known.T @ np.linalg.solve(gram, scores - scores.mean())
+        return lambda rows: np.clip((rows - mean) / spread, -3, 3) @ weights + scores.mean()
+    settings = {"max_depth": 4, "eta": 0.2, "colsample_bytree": 0.5, "nthread": 1, "verbosity": 0}
+    trees = xgboost.train(settings, xgboost.DMatrix(features, scores), num_boost_round=40)
+    return lambda rows: trees.predict(xgboost.DMatrix(rows))
+
+
+def _features(context: Any, candidates: Sequence[Any]) -> Any:
+    """MetaSchedule describes each store of a schedule. This is the greatest and the mean of each figure."""
+    stores = [each.numpy() for each in ms.feature_extractor.PerStoreFeature().extract_from(context, candidates)]
+    return np.nan_to_num([np.concatenate([each.max(0), each.mean(0)]) for each in stores])
+
+
+@derived_object
+class _CostModel(ms.cost_model.PyCostModel):
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    def predict(self, context: Any, candidates: Sequence[Any]) -> Any:
+        return np.maximum(self._predictor(_features(context, candidates)), 1e-3).astype("float64")
+
+
+def _context(module: Any, target: Target, tensor_cores: bool, count: int) -> Any:
+    kind = "cuda-tensorcore" if tensor_cores else "cuda" if target.is_gpu else "llvm"
+    if tensor_cores:
+        traces.register_tensor_intrinsics()
+    space = ms.space_generator.PostOrderApply(
+        sch_rules=ms.ScheduleRule.create(kind),
+        postprocs=ms.Postproc.create(kind),
+        mutator_probs=ms.Mutator.create(kind),
+    )
+    strategy = ms.search_strategy.EvolutionarySearch(
+        population_size=6 * count, init_min_unmeasured=count, genetic_num_iters=2, eps_greedy=0.15
+    )
+    # The public constructor imports every tensor intrinsic, which takes long even where none is used.
+    seed = random.SystemRandom().randrange(1, 2**31 - 1)
+    context = ms._ffi_api.TuneContext(
+        module, tvm_target(target), space, strategy, "main", worker_count(), seed, lambda *_: None
+    )
+    ms._ffi_api.TuneContextInitialize(context)
+    return context
+
+
+def refit(tiles: Sequence[int], extent: int, levels: int) -> list[int]:
+    """The nearest split of `extent` into so many levels. Inner sizes are kept, and surplus outer ones are merged."""
+    inner = [*tiles[1:], *[1] * (levels - len(tiles))][1 - levels :]
+    sizes: list[int] = []
+    for wanted in reversed(inner):
+        sizes.insert(0, largest_divisor(extent // math.prod(sizes), wanted))
+    return [extent // math.prod(sizes), *sizes]
+
+
+def _with_tiles(context: Any, module: Any, tiles: Tiles, axes: Sequence[str]) -> Any | None:
+    """A schedule whose loops are split as an old log's were, if one is valid on this device."""
+    for space in context.generate_design_space()[::-1] * 3:
+        trace = space.trace.simplified(remove_postproc=True)
+        splits = [each for each in trace.insts if each.kind.name == "SamplePerfectTile"]
+        if len(splits) != len(axes):
+            continue
+        decisions = {}
+        for split, axis in zip(splits, axes, strict=True):
+            sampled = [int(size) for size in trace.get_decision(split)]
+            decisions[split] = refit(tiles.get(axis, [1]), math.prod(sampled), len(sampled))
+        schedule = s_tir.Schedule(module, error_render_level="none")
+        with contextlib.suppress(Exception):  # such as a tile too large for this device
+            s_tir.schedule.Trace(trace.insts, decisions).apply_to_schedule(schedule, remove_postproc=True)
+            schedule.enter_postproc()
+            if all(postproc.apply(schedule) for postproc in context.space_generator.postprocs):
+                return schedule
+    return None
+
+
+def propose(
+    step: Contraction, target: Target, history: Sequence[tuple[Config, float]], count: int, tiles: Tiles | None = None
+) -> list[Config]:
+    """Up to `count` new schedules, given earlier ones and their times. Old tile sizes come first."""
+    module, _ = searched.unscheduled(canonical(searched.split(step, target)[1]).step)
+    context = _context(module, target, target.capability >= 75 and step.x.dtype == "float16", count)
+    database, arguments = ms.database.MemoryDatabase(), ms.arg_info.ArgInfo.from_prim_func(module["main"])
+    workload, measured = database.commit_workload(module), []
+    for config, us in history:
+        schedule = traces.replay(config["trace"], module)
+        database.commit_tuning_record(ms.database.TuningRecord(schedule.trace, workload, [us / 1e6], context.target))
+        measured.append(ms.MeasureCandidate(schedule, arguments))
+    model = ms.cost_model.RandomModel()
+    if len(history) >= _LEAST_HISTORY:
+        times = np.array([us for _, us in history])
+        model = _CostModel(fit(_features(context, measured), times.min() / times))
+    context.pre_tuning(count, count, database=database, cost_model=model)
+    schedules = [candidate.sch for candidate in context.generate_measure_candidates() or ()]
+    if tiles:
+        axes = AXES if isinstance(step, Conv) else ("image", "x", "column", "channel")
+        schedules.insert(0, _with_tiles(_context(module, target, False, count), module, tiles, axes))
+    configs = [{"trace": traces.to_json(schedule.trace)} for schedule in schedules if schedule is not None]
+    return [config for config in configs if searched.is_valid(config)]
