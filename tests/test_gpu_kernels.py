@@ -232,3 +232,11 @@ def test_patch_embeddings_run_as_plain_products(cuda_like, family):
     conv = nn.Conv2d(3, 48, (4, 6), (4, 6))
     model, args = conv_case(random.Random(2), cuda_like(), conv, (2, 3, 17, 25), torch.float16, False)
     check(model, args, family)
+
+
+@pytest.mark.parametrize(("precision", "dtype", "bound"), [("fp16", "float16", 1e-3), ("bf16", "bfloat16", 8e-3)])
+def test_reduced_precision_keeps_float32_at_the_edges(cuda_like, precision, dtype, bound):
+    device = cuda_like()
+    model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 1)).to(device)
+    run = check(model, (torch.randn(2, 16, 9, 9, device=device),), "hopper", slack=bound, precision=precision)
+    assert [choice.step.x.dtype for choice in run.choices if choice.winner.family == "hopper"] == [dtype] * 2

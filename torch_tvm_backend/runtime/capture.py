@@ -12,6 +12,7 @@ import torch
 from . import torch_internals
 from .relax_program import set_stream
 
+_START = -1  # in place of a step
 _lock = threading.Lock()  # the streams below are shared
 
 
@@ -25,13 +26,14 @@ class Branches:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._started = device, {0}
-        self._start = _stream(device, 0).record_event()
         self._events: dict[int, torch.cuda.Event] = {}
 
     def switch(self, number: int, waits: Sequence[int]) -> None:
         stream = _stream(self._device, number)
+        if not self._events:  # no earlier, since the copies that align operands must precede every branch
+            self.record(_START)
         if number not in self._started and not waits:
-            stream.wait_event(self._start)
+            stream.wait_event(self._events[_START])
         self._started.add(number)
         for step in waits:
             stream.wait_event(self._events[step])

@@ -124,7 +124,7 @@ class Executable:
         return Instruction(name, results=[result.buffer for result in step.results if isinstance(result, View)])
 
     def _branched(self, program: RelaxProgram, instructions: list[Instruction]) -> list[Instruction]:
-        schedule, result, current = self.schedule, [], 0
+        schedule, result, current = self.schedule, [], None
         awaited = {need for waits in schedule.waits.values() for need in waits}
         for number in schedule.body:
             stream, waits = schedule.streams[number], schedule.waits[number]
