@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -48,13 +49,13 @@ def warmup(
 
     from torch_tvm_backend.models.loader import load_request, resolve_device
     from torch_tvm_backend.warming.imported import as_call
-    from torch_tvm_backend.warming.run import checked_options, warm
+    from torch_tvm_backend.warming.run import Call, checked_options, warm
 
     chosen = checked_options(given)
     workloads = list(inventory.workloads(chosen.cache_dir)) if imported else []
     if imported and not workloads:
         raise InputError(f"{chosen.cache_dir} has no imported workloads; run torch-tvm cache import LOG first")
-    calls = itertools.chain(
+    calls: Iterator[Call] = itertools.chain(
         ((model.module, model.inputs) for model in map(load_request, requests)),
         (as_call(workload, resolve_device(device), dtype) for workload in workloads),
     )

@@ -40,13 +40,14 @@ def serve(client: Connection, workers: int) -> None:
             ticket, job, path = queue.popleft()
             receiver, child = _fork(job, path)
             running[receiver] = ticket, child
-        for ready in wait([client, *running]):
+        readable: list[Any] = wait([client, *running])
+        for ready in readable:
             if ready is client:
                 queue.append(pickle.loads(client.recv_bytes()))
                 continue
             ticket, child = running.pop(ready)
             try:
-                error = ready.recv()  # type: ignore[union-attr]
+                error = ready.recv()
             except EOFError:
                 error = "the compiler crashed or timed out"
             os.waitpid(child, 0)

@@ -46,7 +46,7 @@ def _source_digest() -> str:
 def _private_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="torch-tvm-")
     owner = os.getpid()
-    atexit.register(lambda: owner == os.getpid() and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if owner == os.getpid() else None)
     return Path(folder)
 
 
@@ -82,7 +82,7 @@ class KernelStore:
         self._building: dict[str, Future[str | None]] = {}
         self._lock = threading.RLock()
         self.built = 0  # kernels that this process had to build
-        atexit.register(lambda: self.built and trim_kernels(root))
+        atexit.register(lambda: trim_kernels(root) if self.built else None)
 
     def job(self, launch: Launch) -> BuildJob:
         form = launch_form(launch)

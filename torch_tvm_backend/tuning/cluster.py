@@ -27,7 +27,7 @@ def connected(address: str) -> Iterator[None]:
     try:
         import ray
     except ImportError:
-        raise InputError("Ray is not installed; run pip install ray, or leave out --ray to use this machine") from None
+        raise InputError("Ray is not installed; run pip install ray, or leave out --ray") from None
     if ray.is_initialized():  # the caller's own connection
         yield
         return

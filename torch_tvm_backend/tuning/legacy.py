@@ -79,7 +79,8 @@ class Workload:
     @classmethod
     def from_json(cls, data: Any) -> Workload:
         try:
-            workload = cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in data.items()})
+            fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in data.items()}
+            workload = cls(**fields)
             return replace(workload, seconds=_seconds([[workload.seconds], 0]))
         except (TypeError, AttributeError):
             raise Skipped("it is not a workload") from None
@@ -140,7 +141,8 @@ def _from_autotvm(inputs: list[Any], data: dict[str, Any]) -> tuple[Workload, Ti
             raise Skipped("its layout is neither NCHW nor NHWC")
         if "depthwise" in task:
             filters[:2] = filters[0] * filters[1], 1
-        workload, names = Workload(tuple(shape), tuple(filters), x[2], *map(_pair, rest[:3])), _AUTOTVM_AXES
+        stride, padding, dilation = map(_pair, rest[:3])
+        workload, names = Workload(tuple(shape), tuple(filters), x[2], stride, padding, dilation), _AUTOTVM_AXES
     else:
         raise Skipped(f"its task {task[:60]!r} is not an ordinary 2-d conv or a dense layer")
     if "winograd" in task or config.get("t") == "winograd":  # those tiles are of another computation

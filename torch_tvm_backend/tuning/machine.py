@@ -44,7 +44,7 @@ def target_for(device: torch.device) -> Target:
         card.name,
         f"sm_{card.major}{card.minor}",
         card.multi_processor_count,
-        card.shared_memory_per_block_optin,
+        card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
 
 

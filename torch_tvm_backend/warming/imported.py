@@ -16,4 +16,4 @@ def as_call(workload: Workload, device: torch.device, dtype: str | None) -> tupl
         return torch.nn.Linear(w.x[1], w.weight[0], **where), (torch.zeros(w.x, **where),)
     geometry: list[Any] = [w.weight[2:], w.stride, w.padding, w.dilation, w.groups]
     x = torch.zeros(w.x, **where).contiguous(memory_format=torch.channels_last)  # as it is inside a model
-    return torch.nn.Conv2d(w.x[1], w.weight[0], *geometry, **where), (x,)  # type: ignore[misc]
+    return torch.nn.Conv2d(w.x[1], w.weight[0], *geometry, **where), (x,)
