@@ -75,6 +75,13 @@ def _attempt(
     return Compilation(Program(main, prepare, strict=options.strict), choices, options, time.perf_counter() - start)
 
 
+@contextlib.contextmanager
+def _plain_pytorch() -> Iterator[None]:
+    """Compiling happens inside the user's call, under their autocast, default device and grad mode."""
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
 def report_failure(error: Exception, options: Options) -> tuple[str, ...]:
     """Raise or warn, as the options say. Returns the nodes that are to blame, if they are known."""
     failure = error if isinstance(error, CompileError) else CompileError.about([], "a graph", repr(error))
@@ -91,7 +98,7 @@ def compile_module(
     excluded: set[str] = set()
     for _ in range(_ATTEMPTS):
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            with _plain_pytorch():
                 compilation = _attempt(module, device, options, weights, excluded)
         except torch.OutOfMemoryError:
             raise

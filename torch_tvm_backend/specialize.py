@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -50,6 +51,14 @@ def _mutates(module: fx.GraphModule) -> bool:
     return any(
         isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes
     )
+
+
+def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
+    """Whether the graph's metadata is complete, and true of these arguments."""
+    metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    same = all(arg.dtype == m.dtype for arg, m in zip(args, metas, strict=True) if _is_strided(arg) and _is_strided(m))
+    used = (node for node in module.graph.nodes if node.op == "call_function" and node.users)
+    return same and all(node.meta.get("val") is not None for node in used if node.target is not operator.getitem)
 
 
 class _Shapes(fx.Interpreter):
@@ -106,10 +115,12 @@ class CompiledGraph:
         self._sightings: Counter[Hashable] = Counter()
         self._lock = threading.Lock()
 
-    def __call__(self, args: list[Any]) -> Sequence[Any]:
+    def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
         if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
             return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
         key: Hashable = torch_internals.tf32_switches() if self._on_gpu else None
+        if variant:
+            key = (key, variant)
         if self._symbolic:
             varying = (args[n] for n in self._symbolic)
             key = (key, *((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in varying))
@@ -147,7 +158,8 @@ class CompiledGraph:
 
     def _compile(self, args: list[Any], device: torch.device) -> Runner | None:
         try:
-            module = _at_shapes_of(self._module, args) if self._symbolic else self._module
+            described = not self._symbolic and _describes(self._module, args)
+            module = self._module if described else _at_shapes_of(self._module, args)
         except Exception as error:
             report_failure(error, self._options)
             return None
@@ -155,14 +167,16 @@ class CompiledGraph:
 
 
 class BackwardGraph(CompiledGraph):
-    """No guard covers its arguments: a saved-tensor hook, for one, may give a tensor back with other strides."""
+    """No guard covers its arguments: a saved-tensor hook, for one, may give a tensor back with other strides,
+    and some ops save another dtype than their fakes announce.
+    """
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         super().__init__(module, options, [])
         metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
         self._strides = [(n, m.stride()) for n, m in enumerate(metas) if _is_strided(m) and not _is_symbolic(m)]
 
-    def __call__(self, args: list[Any]) -> Sequence[Any]:
+    def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
         given = args.copy()
         args.clear()
         for n, strides in self._strides:
@@ -170,4 +184,4 @@ class BackwardGraph(CompiledGraph):
             if arg is not None and (arg.stride() != strides or arg.is_neg() or arg._is_zerotensor()):
                 given[n] = copy_with_strides(arg, strides)
         with torch._C._DisableAutocast():  # the casts are in the graph already
-            return super().__call__(given)
+            return super().__call__(given, tuple([getattr(arg, "dtype", None) for arg in given]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SYNCING_NAMES = ("linalg", "cholesky", "svd", "index_put", "assert", "histc", "bincount", "ctc", "embedding_dense")
+_NORMS = ("aten._native_batch_norm", "aten.native_batch_norm", "aten.native_layer_norm", "aten.native_group_norm")
 _CAPTURABLE_OUTSIDE_ATEN = {"torchvision.roi_align.default"}
 
 
@@ -43,6 +45,18 @@ def is_capturable(node: fx.Node, device: torch.device) -> bool:
     values = [*results, *(leaf for source in node.all_input_nodes for leaf in tree_leaves(source.meta.get("val")))]
     on_device = all(value.device == device for value in values if isinstance(value, torch.Tensor))
     return on_device and not any(name in str(op) for name in _SYNCING_NAMES)
+
+
+def correct_statistics_types(node: fx.Node) -> None:
+    """With float32 parameters and a 16-bit input, the CPU's norms save float32 statistics; their fakes say 16-bit."""
+    results = node.meta.get("val")
+    if not str(node.target).startswith(_NORMS) or "backward" in str(node.target) or not isinstance(results, tuple):
+        return
+    if any(getattr(source.meta.get("val"), "dtype", None) == torch.float32 for source in node.all_input_nodes):
+        fixed = node.meta["val"] = (results[0], *(each.float() for each in results[1:3]), *results[3:])
+        for user in node.users:
+            if user.target is operator.getitem:
+                user.meta["val"] = fixed[user.args[1]]  # type: ignore[call-overload]
 
 
 def needs_own_storage(node: fx.Node) -> bool:

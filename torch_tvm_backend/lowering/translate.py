@@ -88,6 +88,7 @@ class _Translator:
         return place
 
     def translate(self, node: fx.Node) -> Any:
+        fallback.correct_statistics_types(node)
         self.b.origin, self.b.target, self.b.meta = _origin(node), node.target, node.meta.get("val")
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self.module)

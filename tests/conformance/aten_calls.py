@@ -1,0 +1,166 @@
+"""The ATen calls that PyTorch's OpInfo samples make, forwards and backwards, and many of them run as one graph."""
+
+import operator
+import random
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tvm_backend.ir.view import ITEM_SIZES
+from torch_tvm_backend.lowering import RULES
+from torch_tvm_backend.runtime.frame import flat
+
+DTYPES = [getattr(torch, name) for name in ITEM_SIZES]
+_LARGEST = 20_000  # elements
+
+
+@dataclass
+class AtenCall:
+    op: object
+    args: tuple
+    kwargs: dict
+
+    @property
+    def tensors(self):
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    def __repr__(self):
+        shown = tree_map_only(torch.Tensor, lambda t: f"{t.dtype}{list(t.shape)}{t.stride()}", (self.args, self.kwargs))
+        return f"{self.op}{shown}".replace("'", "").replace("torch.", "")
+
+    def eager(self, convert=lambda tensor: tensor):
+        args, kwargs = tree_map_only(torch.Tensor, convert, (self.args, self.kwargs))
+        return self.op(*args, **kwargs)
+
+
+def _snapshot(tensor):
+    tensor = tensor.detach()
+    return flat(tensor).clone().as_strided(tensor.shape, tensor.stride()) if tensor.numel() else tensor
+
+
+def _is_plain(tensor):
+    ordinary = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return ordinary and tensor.dtype in DTYPES and tensor.numel() <= _LARGEST and not tensor._is_zerotensor()
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        call = AtenCall(op, args, kwargs or {})
+        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        if str(op) in RULES and all(map(_is_plain, call.tensors + results)) and repr(call) not in self.calls:
+            self.calls[repr(call)] = AtenCall(op, *tree_map_only(torch.Tensor, _snapshot, (args, call.kwargs)))
+        return result
+
+
+def _run_sample(info, sample, backward):
+    results = [r for r in tree_leaves(info(sample.input, *sample.args, **sample.kwargs)) if isinstance(r, torch.Tensor)]
+    results = [result for result in results if result.requires_grad]
+    if backward and results:
+        torch.autograd.backward(results, [torch.randn_like(result) for result in results])
+
+
+def relevant_infos():
+    """The OpInfos named after an op that has a rule, and those of torch.nn.functional, which reach many of them."""
+    with mock.patch("torch.backends.disable_global_flags"):  # the import would freeze them for all later tests
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    names = {name.split(".")[1].strip("_") for name in RULES}
+    names |= {"to", "__getitem__", "__rsub__", "__rpow__", "linalg.vector_norm", "matmul", "reshape", "contiguous"}
+    return [
+        info
+        for info in op_db
+        if info.name.strip("_") in names
+        or info.name in names
+        or (info.name.startswith("nn.functional.") and not info.name.endswith("_loss"))
+    ]
+
+
+def record(info, dtype, device, limit=None):
+    """The distinct calls of at most `limit` samples, chosen by a fixed seed."""
+    if dtype not in info.supported_dtypes(device):
+        return []
+    backward = dtype.is_floating_point and info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+    samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
+    random.Random(f"{info.name}{dtype}").shuffle(samples)
+    for sample in samples[:limit]:
+        with _Recorder(calls):
+            _run_sample(info, sample, backward)
+    return list(calls.values())
+
+
+def calls_beyond_opinfo(dtype, device):
+    """For the overloads that only tracing produces, or that OpInfo's samples leave to PyTorch."""
+    aten, x = torch.ops.aten, torch.testing.make_tensor(2, 4, 5, 6, dtype=dtype, device=device, low=-9, high=9)
+    order, row = torch.tensor([1, -1, 0], device=device), x[0, :, 0, 0].clone()
+    calls = [
+        (aten._reshape_alias.default, x, [8, 30], [30, 1]),
+        (aten._unsafe_index.Tensor, x, [None, order]),
+        (aten.copy.default, x.float(), x[0]),
+        (aten.fill.Tensor, x, x[1, 1, 1, 1]),
+        (aten.lift_fresh_copy.default, x),
+        (aten.unsafe_split_with_sizes.default, x, [1, 3], 1),
+        (torch.ops.prims.convert_element_type.default, x, torch.float16),
+        *((getattr(aten, name).Scalar, x, 3) for name in ("eq", "ne", "lt", "le", "gt", "ge", "mul", "div", "add")),
+    ]
+    if dtype != torch.bool:
+        calls += [(op, x, 3) for op in (aten.clamp.default, aten.clamp_max.default, aten.rsub.Scalar, aten.sub.Scalar)]
+        calls += [(op, x, n) for op in (aten.fmod.Scalar, aten.remainder.Scalar) for n in (3, -4)]
+    if dtype.is_floating_point:
+        statistics = (x, row, row + 1, row / 4, row.abs() + 1, 0.1, 1e-5)
+        calls += [(aten._batch_norm_no_update.default, *statistics), (aten.pow.Scalar, 1.5, x)]
+        calls += [
+            (aten._native_batch_norm_legit_no_training.default, *statistics),
+            (aten.max_pool2d.default, x, [2, 3]),
+        ]
+        calls += [(aten.native_dropout_backward.default, x, x > 0, 1.25)]
+    else:
+        calls += [(getattr(aten, f"bitwise_{name}").Scalar, x, 5) for name in ("and", "or", "xor")]
+    result = [AtenCall(op, tuple(args), {}) for op, *args in calls]
+    if not dtype.is_floating_point and dtype != torch.bool:
+        divisions = [(op, mode) for op in (aten.div.Scalar_mode, aten.div.Tensor_mode) for mode in ("floor", "trunc")]
+        result += [AtenCall(op, (x, n), {"rounding_mode": mode}) for op, mode in divisions for n in (3, -4)]
+        result += [AtenCall(aten.floor_divide.default, (x, n), {}) for n in (3, -4)]
+    return result
+
+
+def as_graph(calls):
+    """A graph of independent calls, its inputs, and for each output the call and the number of its result."""
+    graph, inputs, outputs, labels = fx.Graph(), [], [], []
+    mode = FakeTensorMode()
+
+    def placeholder(tensor):
+        node = graph.placeholder(f"x{len(inputs)}")
+        node.meta["val"] = mode.from_tensor(tensor)
+        inputs.append(tensor)
+        return node
+
+    for call, (args, kwargs) in [(c, tree_map_only(torch.Tensor, placeholder, (c.args, c.kwargs))) for c in calls]:
+        node, result = graph.call_function(call.op, args, kwargs), call.eager()
+        node.meta["val"] = meta = tree_map_only(torch.Tensor, mode.from_tensor, result)
+        node.meta["stack_trace"] = f"File {call}"
+        if isinstance(result, torch.Tensor):
+            outputs.append(node)
+            labels.append((call, 0))
+            continue
+        for number in range(len(result))[: 1 if _has_only_first_result(call) else None]:
+            if result[number] is not None:
+                outputs.append(graph.call_function(operator.getitem, (node, number)))
+                outputs[-1].meta["val"] = meta[number]
+                labels.append((call, number))
+    graph.output(outputs)
+    return fx.GraphModule({}, graph), inputs, labels
+
+
+def _has_only_first_result(call):
+    """Asking for the others would hand the op to PyTorch."""
+    return "batch_norm" in str(call.op) or "max_pool" in str(call.op)

@@ -1,0 +1,171 @@
+"""Seeded random programs: chains of ops over inputs with odd shapes, strides and offsets.
+
+Values stay small and well conditioned, and only exact ones reach an op that jumps, so any large error is a fault.
+"""
+
+import math
+import random
+
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+_SIZES = (1, 2, 3, 4, 4, 5, 6, 8, 8, 9, 12, 16, 17)
+_LARGEST = 6000  # elements
+
+
+def _strided(rng, shape, device):
+    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else range(len(shape))
+    strides, step = [0] * len(shape), rng.choice((1, 1, 1, 2))
+    for axis in reversed(order):
+        if rng.random() > 0.08:
+            strides[axis], step = step, step * shape[axis] + rng.choice((0, 0, 0, 1, 4))
+    offset = rng.choice((0, 0, 1, 3, 4))
+    values = torch.randint(-8, 9, (offset + step,), generator=torch.Generator().manual_seed(rng.getrandbits(31))) / 4
+    return values.to(device).as_strided(shape, strides, offset)
+
+
+def _factors(rng, count):
+    shape = []
+    for _ in range(rng.randint(0, 3)):
+        shape.append(rng.choice([n for n in range(1, count + 1) if count % n == 0]))
+        count //= shape[-1]
+    return [*shape, count]
+
+
+def _view(rng, x, new):
+    axis, rank = rng.randrange(x.dim()), x.dim()
+    size, order = x.shape[axis], rng.sample(range(rank), rank)
+    start, step, shape = rng.randrange(size), rng.choice((1, 1, 2, 3)), _factors(rng, x.numel())
+    return rng.choice(
+        [
+            lambda v: v.permute(order),
+            lambda v: v.reshape(shape),
+            lambda v: v.reshape(shape),
+            lambda v: v.contiguous(),
+            lambda v: v[(slice(None),) * axis + (slice(start, None, step),)],
+            lambda v: v.unsqueeze(0).select(axis + 1, start),
+            lambda v: v.unsqueeze(axis).expand(*v.shape[:axis], step, *v.shape[axis:]),
+            lambda v: v.unfold(axis, size - start, step),
+            lambda v: v.chunk(2, axis)[-1],
+        ]
+    ), []
+
+
+def _movement(rng, x, new):
+    axis, before, after = rng.randrange(x.dim()), rng.randrange(3), rng.randrange(3)
+    size = x.shape[axis]
+    picks = torch.tensor([rng.randrange(-size, size) for _ in range(rng.choice(_SIZES))], device=x.device)
+
+    def overwrite(v):
+        v = v.clone()
+        v.narrow(axis, size // 2, size - size // 2).mul_(-1)
+        return v
+
+    return rng.choice(
+        [
+            (lambda v: v.flip(axis), []),
+            (lambda v: v.roll(before + 1, axis), []),
+            (lambda v: F.pad(v, (before, after), value=0.5), []),
+            (lambda v: v.repeat(*[1] * (v.dim() - 1), 2), []),
+            (lambda v, at: v[(slice(None),) * axis + (at,)], [new(picks)]),
+            (overwrite, []),
+        ]
+    )
+
+
+def _join(rng, x, new):
+    axis, other = rng.randrange(x.dim()), new(x.shape, reuse=True)
+    return rng.choice(
+        [
+            lambda v, w: torch.cat([v, w], axis),
+            lambda v, w: torch.cat([w, v, v.relu()], axis),
+            lambda v, w: torch.cat([torch.cat([v, w], axis).relu(), torch.cat([v, w, v], axis)], axis),
+            lambda v, w: torch.stack([v, w], axis),
+        ]
+    ), [other]
+
+
+def _pointwise(rng, x, new):
+    if rng.random() < 0.4:
+        return rng.choice([torch.relu, torch.tanh, torch.sigmoid, torch.neg, F.gelu, F.hardswish, torch.sin]), []
+    shape = [size if rng.random() < 0.7 else 1 for size in x.shape]
+    if rng.random() < 0.2:
+        return (lambda v, w: torch.where(w > 0, v, w.long() * 0.5)), [new(shape)]
+    return rng.choice([torch.add, torch.sub, torch.maximum, lambda v, w: v * w / 2]), [new(shape, reuse=True)]
+
+
+def _reduction(rng, x, new):
+    axes, keep = rng.sample(range(x.dim()), rng.randint(1, min(2, x.dim()))), x.dim() < 3 or rng.random() < 0.5
+    return rng.choice(
+        [
+            lambda v: v.mean(axes, keep),
+            lambda v: v.amax(axes, keep),
+            lambda v: v - v.mean(axes, True),
+            lambda v: v.softmax(axes[0]),
+            lambda v: F.layer_norm(v, v.shape[-1:], eps=0.5),
+            lambda v: v.sort(axes[0]).values,
+            lambda v: v.cumsum(axes[0]) / v.shape[axes[0]],  # runs in PyTorch
+        ]
+    ), []
+
+
+def _contraction(rng, x, new):
+    width, taps, stride = rng.choice(_SIZES), rng.choice((1, 1, 2, 3)), rng.choice((1, 1, 2))
+    if x.dim() != 4 or x.shape[1] > 32:
+        if x.shape[-1] > 64:
+            return _view(rng, x, new)
+        return (lambda v, w, b: F.linear(v, w, b) / v.shape[-1]), [new((width, x.shape[-1])), new((width,))]
+    channels, pad = x.shape[1], taps // 2
+    function, weight = rng.choice(
+        [
+            (lambda v, w: F.conv2d(v, w, None, stride, pad) / (channels * taps), (width, channels, taps, taps)),
+            (lambda v, w: F.conv2d(v, w, None, stride, pad, groups=channels) / taps, (channels, 1, taps, taps)),
+            (lambda v, w: F.conv_transpose2d(v, w, None, stride) / channels, (channels, width, taps, taps)),
+            (lambda v, w: F.max_pool2d(v, taps, stride, pad) + w, (1,)),
+            (lambda v, w: F.avg_pool2d(v, taps, stride, pad, count_include_pad=False) + w, (1,)),
+            (lambda v, w: F.interpolate(v, scale_factor=2, mode=("nearest", "bilinear")[stride - 1]) + w, (1,)),
+        ]
+    )
+    return function, [new(weight)]
+
+
+def random_program(seed, device, length=8):
+    """A functional ATen graph, and its inputs."""
+    rng = random.Random(seed)
+    values, given, steps = [], [], []
+
+    def new(what, reuse=False):
+        same = [
+            n for n, value in enumerate(values) if reuse and value.shape == tuple(what) and value.is_floating_point()
+        ]
+        if same and rng.random() < 0.7:
+            return rng.choice(same)
+        given.append(len(values))
+        values.append(what if isinstance(what, torch.Tensor) else _strided(rng, what, device))
+        return given[-1]
+
+    shape = [rng.choice(_SIZES) for _ in range(rng.choice((1, 2, 3, 4, 4)))]
+    chain = [new([min(size, 8) for size in shape] if math.prod(shape) > _LARGEST else shape)]
+    while len(steps) < length:
+        source = chain[-1] if rng.random() < 0.8 else rng.choice(chain)
+        kind = rng.choice([_view, _view, _view, _pointwise, _pointwise, _pointwise, _movement, _join, _reduction, _contraction])  # fmt: skip
+        function, others = kind(rng, values[source], new)
+        result = function(values[source], *(values[n] for n in others))
+        if result.numel() <= _LARGEST and result.dim() <= 5:
+            chain.append(len(values))
+            steps.append((len(values), function, (source, *others)))
+            values.append(result)
+    wanted = sorted({chain[-1], *rng.sample(chain[1:], rng.randrange(3))})
+
+    def program(*inputs):
+        known = dict(zip(given, inputs, strict=True))
+        for number, function, operands in steps:
+            known[number] = function(*(known[n] for n in operands))
+        return [known[n] for n in wanted]
+
+    return program, [values[n] for n in given]
+
+
+def traced(program, inputs):
+    return make_fx(torch.func.functionalize(program), tracing_mode="fake")(*inputs)

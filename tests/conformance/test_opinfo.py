@@ -1,0 +1,60 @@
+"""PyTorch's OpInfo samples on our kernels. A seeded slice, or with TORCH_TVM_CONFORMANCE=all, every sample."""
+
+import os
+import random
+
+import pytest
+import torch
+from aten_calls import DTYPES, calls_beyond_opinfo, record, relevant_infos
+from judging import check_calls, interpreted
+
+from torch_tvm_backend.lowering import RULES
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_tf32")]
+_ALL = os.environ.get("TORCH_TVM_CONFORMANCE") == "all"
+_SHARDS = 64 if _ALL else 8
+_BATCH = 100  # calls in one graph
+_REACHED_ONLY_BY_MODELS = {
+    "aten._efficientzerotensor.default",
+    "aten._fused_rms_norm.default",
+    "aten.cudnn_batch_norm.default",
+    "torchvision.deform_conv2d.default",
+}
+
+
+def assert_conform(calls, device, **how):
+    verdicts = [check_calls(calls[n : n + _BATCH], device, **how) for n in range(0, len(calls), _BATCH)]
+    assert not [fault for faults, _ in verdicts for fault in faults]
+    return {name for _, ours in verdicts for name in ours}
+
+
+def _slice(info, device):
+    rng = random.Random(info.name + info.variant_test_name)
+    dtypes = [dtype for dtype in DTYPES if dtype in info.supported_dtypes(device)]
+    calls = [call for dtype in rng.sample(dtypes, min(2, len(dtypes))) for call in record(info, dtype, device, 2)]
+    return rng.sample(calls, min(2, len(calls)))
+
+
+@pytest.mark.parametrize("shard", range(_SHARDS))
+def test_samples_on_our_kernels(device, shard):
+    infos = relevant_infos()[shard::_SHARDS]
+    if _ALL:
+        calls = [call for info in infos for dtype in DTYPES for call in record(info, dtype, device)]
+    else:
+        calls = [call for info in infos for call in _slice(info, device)]
+    assert assert_conform(list({repr(call): call for call in calls}.values()), device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES if _ALL else [torch.bfloat16, torch.int16, torch.bool], ids=str)
+def test_other_overloads_on_our_kernels(device, dtype):
+    assert assert_conform(calls_beyond_opinfo(dtype, device), device)
+
+
+def test_every_rule_is_reached_and_right():
+    calls = [call for dtype in (torch.float32, torch.int32) for call in calls_beyond_opinfo(dtype, "cpu")]
+    for info in relevant_infos():
+        supported = (dtype for dtype in (torch.float32, torch.int32) if dtype in info.supported_dtypes("cpu"))
+        calls += [call for dtype in list(supported)[:1] for call in record(info, dtype, "cpu", 12)]
+    reached = assert_conform(list({repr(call): call for call in calls}.values()), "cpu", run=interpreted)
+    assert set(RULES) - reached <= _REACHED_ONLY_BY_MODELS
+    assert len(reached) >= 150

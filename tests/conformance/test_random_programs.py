@@ -1,0 +1,33 @@
+"""Random chains of ops against eager. TORCH_TVM_CONFORMANCE=all runs twenty times as many."""
+
+import os
+
+import pytest
+import torch
+from judging import interpreted, on_kernels
+from programs import random_program, traced
+
+_SCALE = 20 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
+
+
+def assert_like_eager(seeds, device, run):
+    for seed in seeds:
+        program, inputs = random_program(seed, device)
+        before = [x.clone() for x in inputs]
+        got, _ = run(traced(program, inputs), inputs, inputs[0].device)
+        torch.testing.assert_close(got, program(*inputs), msg=lambda text, seed=seed: f"seed {seed}: {text}")
+        assert all(map(torch.equal, inputs, before))
+
+
+def test_lowering_and_fusion():
+    assert_like_eager(range(150 * _SCALE), "cpu", interpreted)
+
+
+@pytest.mark.parametrize("first", range(10_000, 10_000 + 40 * _SCALE, 10))
+def test_kernels(device, without_tf32, first):
+    assert_like_eager(range(first, first + 10), device, on_kernels)
+
+
+@pytest.mark.parametrize("seed", range(20_000, 20_000 + 3 * _SCALE))
+def test_cuda_kernels(cuda_like, without_tf32, seed):
+    assert_like_eager([seed], cuda_like(), on_kernels)

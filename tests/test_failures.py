@@ -1,0 +1,94 @@
+"""What users see when the compiler is at fault."""
+
+import pytest
+import torch
+from support import compile_and_run
+from torch import nn
+from torch.testing import assert_close
+
+from torch_tvm_backend import errors, specialize
+from torch_tvm_backend.errors import CompileError, FallbackWarning, VerificationError
+from torch_tvm_backend.kernels.codegen.cpu_emitter import CpuEmitter
+from torch_tvm_backend.lowering import RULES
+from torch_tvm_backend.tuning.builds import KernelStore
+
+
+def program(x):
+    y = x.sin().cumsum(0)
+    return y.cosh().cumsum(1) * 2
+
+
+_NAMES_THE_OP = rf"(?s)aten\.cosh.*3.*21.*test_failures.py\", line {program.__code__.co_firstlineno + 2}.*report it"
+
+
+def _broken(*args, **kwargs):
+    raise ValueError("broken on purpose")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path):
+    """Kernels are built in this process, so that they are spoilt, and are kept from other tests."""
+    monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(KernelStore, "request", lambda *args, **kwargs: None)
+    monkeypatch.setattr(errors, "_warned", set())
+
+
+def _spoil_cosh(monkeypatch, spoilt):
+    real = CpuEmitter.float_function
+    monkeypatch.setattr(
+        CpuEmitter,
+        "float_function",
+        lambda self, op, *a: spoilt(self, real, *a) if op == "cosh" else real(self, op, *a),
+    )
+
+
+@pytest.fixture(params=["lowering", "building", "wrong_kernel"])
+def fault(request, monkeypatch):
+    if request.param == "lowering":
+        monkeypatch.setitem(RULES, "aten.cosh.default", _broken)
+    else:
+        _spoil_cosh(monkeypatch, _broken if request.param == "building" else lambda e, real, x: real(e, "sinh", x))
+
+
+def test_strict_raises_and_names_the_op_shape_and_line(fault):
+    with pytest.raises(CompileError, match=_NAMES_THE_OP):
+        compile_and_run(program, torch.rand(3, 21))
+
+
+def test_otherwise_only_that_op_runs_in_pytorch(fault):
+    x = torch.rand(3, 21)
+    with pytest.warns(FallbackWarning, match=_NAMES_THE_OP):
+        run = compile_and_run(program, x, strict=False)
+    assert_close(run.output, program(x))
+    assert "aten.cosh.default" in run.fallbacks and run.kernels.total() == 2
+
+
+def test_a_failure_to_specialize_falls_back(monkeypatch):
+    monkeypatch.setattr(specialize, "_at_shapes_of", _broken)
+    x = torch.rand(3, 21)
+    with pytest.warns(FallbackWarning, match="broken on purpose"):
+        assert_close(torch.compile(program, backend="tvm", dynamic=True)(x), program(x))
+
+
+def test_verify_finds_a_fault_that_only_the_real_inputs_show(monkeypatch):
+    def saturating(emitter, real, x):
+        from tvm import tirx
+
+        limit = tirx.Broadcast(tirx.const(9.0, "float32"), int(str(x.ty.dtype).partition("x")[2]))
+        return real(emitter, "cosh", emitter.code.let(tirx.Min(x, limit)))
+
+    def scaled(x):
+        return (x * 1.5).cumsum(0).cosh().cumsum(1)
+
+    _spoil_cosh(monkeypatch, saturating)
+    compiled = compile_and_run(scaled, torch.rand(3, 21), verify=True).function
+    with pytest.raises(VerificationError, match=r"wrong result for aten\.cosh.*3x21.*test_failures.py"):
+        compiled(torch.rand(3, 21) + 3)
+
+
+def test_verify_passes_a_correct_model(device):
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 9)
+    model, x = nn.Sequential(*layers, nn.Softmax(-1)).to(device).eval(), torch.randn(2, 3, 6, 6, device=device)
+    run = compile_and_run(lambda x: model(x).topk(3), x, verify=True, freeze=True, tune="off")
+    steps = run.compilations[0].program.main.graph.steps
+    assert sum(step.name == "verify" for step in steps) == run.kernels.total()

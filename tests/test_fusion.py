@@ -1,0 +1,86 @@
+"""Which ops share a kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_as_accurate_as_eager, compile_and_run
+from torch import nn
+
+from torch_tvm_backend.ir.steps import Conv, Loop, Matmul
+
+
+def fused(function, *args, **options):
+    """For each step that is run at every call, its kind and its ATen ops."""
+    run = compile_and_run(function, *args, tune="off", **options)
+    assert_as_accurate_as_eager(run.output, function, *args)
+    assert not run.fallbacks
+    steps = [choice.step for choice in run.choices if not all(value.static for value in choice.step.writes())]
+    return [(type(step), {origin.op.split(".")[1] for origin in step.origins}) for step in steps]
+
+
+def test_a_chain_with_shared_values_is_one_kernel(device):
+    def chain(x, y):
+        gate = torch.sigmoid(x.t() + y)
+        return gate * gate.tanh() - gate
+
+    x, y = torch.randn(19, 33, device=device), torch.randn(19, device=device)
+    assert fused(chain, x, y) == [(Loop, {"add", "sigmoid", "tanh", "mul", "sub"})]
+
+
+def test_a_handwritten_norm_is_one_kernel(device):
+    def norm(x, weight):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+    x, weight = torch.randn(6, 40, device=device), torch.randn(40, device=device)
+    assert fused(norm, x, weight) == [(Loop, {"pow", "mean", "add", "rsqrt", "mul"})]
+
+
+def test_scaling_and_masking_join_a_softmax(device):
+    def attend(scores, mask):
+        return (scores / 8).masked_fill(mask, -1e9).softmax(-1)
+
+    scores = torch.randn(3, 20, 20, device=device)
+    assert fused(attend, scores, scores[0] > 1) == [(Loop, {"div", "masked_fill", "_softmax"})]
+
+
+def test_a_linear_layer_takes_its_activation_and_residual(device):
+    def layer(x, weight, bias):
+        return F.gelu(F.linear(x, weight, bias)) + x
+
+    args = [torch.randn(shape, device=device) for shape in ((2, 9, 32), (32, 32), (32,))]
+    assert fused(layer, *args) == [(Matmul, {"addmm", "gelu", "add"})]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)
+
+    def forward(self, x):
+        return torch.relu(self.norm(self.conv(x)) + x)
+
+
+def test_a_conv_takes_its_norm_residual_and_activation(device):
+    x = torch.randn(1, 16, 8, 8, device=device).contiguous(memory_format=torch.channels_last)
+    ((kind, ops),) = fused(Residual().eval().to(device, memory_format=torch.channels_last), x)
+    assert kind is Conv and {"convolution", "add", "relu"} < ops and any("batch_norm" in op for op in ops)
+
+
+def test_convs_write_straight_into_a_concatenation_and_stay_channels_last(device):
+    def block(x, left, right, last):
+        return F.conv2d(torch.cat([F.conv2d(x, left).relu(), F.conv2d(x, right).tanh()], 1), last)
+
+    args = [
+        torch.randn(shape, device=device) for shape in ((1, 16, 6, 6), (16, 16, 1, 1), (16, 16, 1, 1), (8, 32, 1, 1))
+    ]
+    assert [kind for kind, _ in fused(block, *args)] == [Loop, Conv, Conv, Conv]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fusion_keeps_the_rounding_that_decides_a_result(device, dtype):
+    def jumps(x, y):
+        return x.to(dtype).float(), y * 3 == 0.3, (y * 1000).floor(), (y * 3).argmax(-1)
+
+    x = torch.randn(4, 64, device=device)
+    y = (0.1 + x / 4000).to(dtype)
+    torch.testing.assert_close(compile_and_run(jumps, x, y).output, jumps(x, y), rtol=0, atol=0)

@@ -1,0 +1,119 @@
+"""Threads, several models, graph breaks and memory."""
+
+import gc
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import compile_and_run
+from torch import nn
+from torch.testing import assert_close
+
+from torch_tvm_backend import compiler
+from torch_tvm_backend.compiler import observe
+
+
+def mlp(device="cpu"):
+    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Softmax(-1), nn.Linear(32, 4)).to(device)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_threads_share_a_model_from_its_first_call(device, freeze):
+    model, inputs = mlp(device), [torch.randn(16, 32, device=device) for _ in range(4)]
+    compiled = torch.compile(model, backend="tvm", options={"strict": True, "freeze": freeze})
+    start = threading.Barrier(len(inputs))
+
+    @torch.no_grad()
+    def serve(x):
+        start.wait(timeout=60)
+        return torch.stack([compiled(x) for _ in range(100)])
+
+    with observe() as seen, ThreadPoolExecutor(len(inputs)) as pool:
+        answers = list(pool.map(serve, inputs))
+    assert seen
+    for x, got in zip(inputs, answers, strict=True):
+        assert_close(got, model(x).expand_as(got))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_two_instances_keep_their_own_weights(device, freeze):
+    models, x = [mlp(device), mlp(device)], torch.randn(16, 32, device=device)
+    compiled = [torch.compile(model, backend="tvm", options={"strict": True, "freeze": freeze}) for model in models]
+    with observe() as seen:
+        for _ in range(4):
+            assert_close([each(x) for each in compiled], [model(x) for model in models])
+    assert len(seen) == 1
+
+
+def test_graph_breaks(device):
+    def program(x):
+        y = x.sin().t()
+        torch._dynamo.graph_break()
+        return y * 2 if y.sum() > 0 else y - 1
+
+    x = torch.rand(4, 6, device=device)
+    run = compile_and_run(program, x)
+    assert len(run.compilations) == 3
+    assert_close((run.output, run.function(-x)), (program(x), program(-x)))
+
+
+def _live_tensors():
+    gc.collect()
+    return sum(type(item) is torch.Tensor for item in gc.get_objects())
+
+
+@torch.no_grad()
+def test_memory_is_flat_over_ten_thousand_calls(device):
+    x = torch.randn(16, 32, device=device)
+    compiled = compile_and_run(mlp(device), x).function
+
+    def after(calls):
+        for _ in range(calls):
+            compiled(x)
+        return _live_tensors(), torch.cuda.memory_allocated() if device == "cuda" else 0, sys.getallocatedblocks()
+
+    before, later = after(100), after(10_000)
+    assert later[:2] == before[:2] and later[2] - before[2] < 1000
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_memory_is_given_back(device, freeze):
+    model, x = mlp(device), torch.randn(16, 32, device=device)
+    run = compile_and_run(model, x, freeze=freeze)
+    for _ in range(3):
+        run.function(x)
+    program = run.compilations[0].program
+    watched = [weakref.ref(item) for item in (program, program.main, model[0].weight.untyped_storage())]
+    del model, run, program
+    torch._dynamo.reset()
+    gc.collect()
+    assert [item() for item in watched] == [None] * 3
+
+
+def test_running_out_of_memory_while_compiling_spoils_nothing(monkeypatch):
+    def exhausted(*args, **kwargs):
+        raise torch.OutOfMemoryError("out of memory")
+
+    x = torch.randn(17)
+    compiled = torch.compile(lambda x: x.cos() + 3, backend="tvm", options={"strict": True})
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(compiler.Dispatcher, "run", exhausted)
+        compiled(x)
+    with observe() as seen:
+        assert_close(compiled(x), x.cos() + 3)
+    assert seen[0].choices[0].winner
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@torch.no_grad()
+def test_a_device_other_than_the_current_one():
+    model, x = mlp("cuda:1"), torch.randn(16, 32, device="cuda:1")
+    compiled = compile_and_run(model, x).function
+    for _ in range(4):
+        assert_close(compiled(x), model(x))
