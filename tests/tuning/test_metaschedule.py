@@ -98,7 +98,9 @@ def test_old_tile_sizes_come_first_and_a_search_measures_them(tmp_path):
 
 def test_evolution_learns_from_history(tmp_path, monkeypatch):
     task = task_of(nn.Linear(64, 48), torch.randn(24, 64), tmp_path)
-    history = [(config, 1.0 + n) for n, config in enumerate(evolution.propose(task.step, task.target, [], 8))]
+    history = []
+    for _ in range(2):
+        history += [(c, 1.0 + n) for n, c in enumerate(evolution.propose(task.step, task.target, history, 6))]
     asked, real = [], evolution.fit
     monkeypatch.setattr(evolution, "fit", lambda *data: lambda rows: asked.append(rows) or real(*data)(rows))
     assert evolution.propose(task.step, task.target, history, 2) and asked

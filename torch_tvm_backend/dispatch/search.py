@@ -205,6 +205,7 @@ class Search:
         behind = 2 * before < subject.best(searched.NAME) < math.inf
         if subject.evolves and (not options or (subject.rounds % 2 == bool(tiles) and not behind)):
             history = [(t.config, t.us) for t in task.ranked(task.trials, True) if t.family == searched.NAME and t.us]
+            tiles = None if history else tiles
             try:
                 configs = self._call(worker, request("propose", task.step, history, count, tiles), _BUILD_SECONDS)
             except (Failed, Interrupted) as reason:

@@ -24,6 +24,7 @@ from .legacy import AXES, Tiles
 
 _LEAST_HISTORY = 6  # with fewer measurements, a model would only repeat their accidents
 _RIDGE = 5.0
+_CPU_DECISIONS = {"SampleCategorical": 2, "SampleComputeLocation": -1}  # unroll 64 steps, and pad beforehand
 
 Predictor = Callable[[Any], Any]
 
@@ -89,16 +90,19 @@ def refit(tiles: Sequence[int], extent: int, levels: int) -> list[int]:
 
 
 def _with_tiles(context: Any, module: Any, tiles: Tiles, axes: Sequence[str]) -> Any | None:
-    """A schedule whose loops are split as an old log's were, if one is valid on this device."""
-    for space in context.generate_design_space()[::-1] * 3:
-        trace = space.trace.simplified(remove_postproc=True)
+    """A schedule with these loop splits, if one is valid on this device. Sums in a local buffer are preferred."""
+    spaces = [space.trace.simplified(remove_postproc=True) for space in context.generate_design_space()]
+    for trace in sorted(spaces, key=lambda trace: -str(trace).count("reverse_compute_at")) * 3:
         splits = [each for each in trace.insts if each.kind.name == "SamplePerfectTile"]
         if len(splits) != len(axes):
             continue
-        decisions = {}
+        decisions: dict[Any, Any] = {}
         for split, axis in zip(splits, axes, strict=True):
             sampled = [int(size) for size in trace.get_decision(split)]
             decisions[split] = refit(tiles.get(axis, [1]), math.prod(sampled), len(sampled))
+        for each in () if context.target.kind.name == "cuda" else trace.insts:
+            if each.kind.name in _CPU_DECISIONS:
+                decisions[each] = _CPU_DECISIONS[each.kind.name]
         schedule = s_tir.Schedule(module, error_render_level="none")
         with contextlib.suppress(Exception):  # such as a tile too large for this device
             s_tir.schedule.Trace(trace.insts, decisions).apply_to_schedule(schedule, remove_postproc=True)
@@ -108,10 +112,26 @@ def _with_tiles(context: Any, module: Any, tiles: Tiles, axes: Sequence[str]) ->
     return None
 
 
+def _register_tiles(step: Contraction, target: Target) -> list[Tiles]:
+    """Sums that fill a CPU's vector registers. Random schedules come near these only after hundreds of trials."""
+    lanes, registers = target.vector_bytes // 4, 28 if target.vector_bytes == 64 else 14
+    shape = step.epilogue.shape
+    height, width, columns = (*shape[2:], shape[1]) if isinstance(step, Conv) else (1, *shape[1:])
+    found = []
+    for vectors in (2, 1, 4):
+        across = largest_divisor(width, rows := registers // vectors)
+        down = largest_divisor(height, rows // across)
+        if columns % (vectors * lanes) == 0:
+            for band in dict.fromkeys((1, height // down)):  # the rows that pass while one panel of weights is cached
+                pixels = {"y": [1, band, 1, down], "x": [1, width // across, 1, across]}
+                found.append({**pixels, "column": [1, 1, 1, vectors * lanes], "channel": [1, 4096]})
+    return found
+
+
 def propose(
     step: Contraction, target: Target, history: Sequence[tuple[Config, float]], count: int, tiles: Tiles | None = None
 ) -> list[Config]:
-    """Up to `count` new schedules, given earlier ones and their times. Old tile sizes come first."""
+    """About `count` new schedules, given earlier ones and their times. Old tile sizes come first."""
     module, _ = searched.unscheduled(canonical(searched.split(step, target)[1]).step)
     context = _context(module, target, target.capability >= 75 and step.x.dtype == "float16", count)
     database, arguments = ms.database.MemoryDatabase(), ms.arg_info.ArgInfo.from_prim_func(module["main"])
@@ -124,10 +144,13 @@ def propose(
     if len(history) >= _LEAST_HISTORY:
         times = np.array([us for _, us in history])
         model = _CostModel(fit(_features(context, measured), times.min() / times))
-    context.pre_tuning(count, count, database=database, cost_model=model)
-    schedules = [candidate.sch for candidate in context.generate_measure_candidates() or ()]
-    if tiles:
-        axes = AXES if isinstance(step, Conv) else ("image", "x", "column", "channel")
-        schedules.insert(0, _with_tiles(_context(module, target, False, count), module, tiles, axes))
-    configs = [{"trace": traces.to_json(schedule.trace)} for schedule in schedules if schedule is not None]
+    axes = AXES if isinstance(step, Conv) else ("image", "x", "column", "channel")
+    seeds = [tiles] if tiles else []
+    seeds += [] if history or target.is_gpu else _register_tiles(step, target)[:count]
+    plain = _context(module, target, False, count)
+    schedules = [each for seed in seeds if (each := _with_tiles(plain, module, seed, axes)) is not None]
+    if history or len(schedules) < min(count, 2):
+        context.pre_tuning(count, count, database=database, cost_model=model)
+        schedules += [candidate.sch for candidate in context.generate_measure_candidates() or ()]
+    configs = [{"trace": traces.to_json(schedule.trace)} for schedule in schedules]
     return [config for config in configs if searched.is_valid(config)]
