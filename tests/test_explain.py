@@ -3,6 +3,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import emulator
 import pytest
 import torch
 from torch import nn
@@ -12,14 +13,18 @@ from torch_tvm_backend import compiler
 from torch_tvm_backend.cli import main
 from torch_tvm_backend.explanation import gather
 from torch_tvm_backend.explanation.advice import advise
+from torch_tvm_backend.explanation.dump import dump_kernel
 from torch_tvm_backend.explanation.report import Explanation, Op
 from torch_tvm_backend.explanation.roofline import bytes_moved
 from torch_tvm_backend.explanation.step_times import split_at_marks
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Call, Launch, Loop
+from torch_tvm_backend.ir.steps import Call, Launch, Loop, Matmul
 from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.kernels import searched
 from torch_tvm_backend.kernels.codegen import nvrtc
 from torch_tvm_backend.options import parse_options
+from torch_tvm_backend.tuning import evolution
+from torch_tvm_backend.tuning.build_job import BuildJob
 
 NAP_S = 0.02
 
@@ -100,6 +105,18 @@ def test_dumped_cuda_source_stands_alone(cuda_like, monkeypatch, tmp_path):
     assert nvrtc.compile_cubin(source, "sm_80").startswith(b"\x7fELF")
 
 
+def test_a_searched_schedule_is_dumped_too(monkeypatch, tmp_path):
+    x, weight, out = (allocate("float32", (1, 16, 16)) for _ in range(3))
+    step, target = Matmul(x, weight, Loop(out, E.ACCUMULATOR), tf32=False), emulator.small_gpu("sm_80")
+    config = evolution.propose(step, target, [], 1)[0]
+    (launch,) = (part for part in searched.expand(step, config, target) if isinstance(part, Launch))
+    dump_kernel(BuildJob(launch, "found", target), tmp_path)
+    assert "threadIdx.x" in (tmp_path / "found.tir.txt").read_text()
+    source = (tmp_path / "found.cu").read_text()
+    monkeypatch.setattr(nvrtc, "full_source", str)
+    assert b"main_kernel" in nvrtc.compile_cubin(source, "sm_80")
+
+
 def test_a_profile_is_split_among_steps_even_if_it_lost_events():
     steps = [Launch("loop", print, None, {}), Call("convolution", print, (), ()), Call("view", print, (), ())]
     mark = ("at::cuda::(anonymous namespace)::spin_kernel(long)", 1)
@@ -151,13 +168,11 @@ def test_the_command_gives_the_warmup_line_for_untuned_ops(capsys, tmp_path):
     (tmp_path / "my net.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(8, 24)\n")
     model = [f"{tmp_path}/my net.py:build", "--shape", "4x8", "--device", "cpu"]
 
-    def advice():
-        with pytest.raises(SystemExit) as stopped:
-            main(["explain", *model, "--options", f"tune=off,cache_dir={tmp_path}"])
-        assert not stopped.value.code
-        return capsys.readouterr().out.partition("To tune them: ")[2].partition("\n")[0]
-
-    assert shlex.split(advice()) == ["torch-tvm", "warmup", *model, "--options", f"cache_dir={tmp_path}"]
+    with pytest.raises(SystemExit) as stopped:
+        main(["explain", *model, "--options", f"tune=off,cache_dir={tmp_path}"])
+    command = capsys.readouterr().out.partition("To tune them: ")[2].partition("\n")[0]
+    assert not stopped.value.code
+    assert shlex.split(command) == ["torch-tvm", "warmup", *model, "--options", f"cache_dir={tmp_path}"]
 
 
 @pytest.mark.parametrize(

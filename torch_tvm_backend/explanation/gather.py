@@ -14,6 +14,7 @@ from ..dispatch.candidates import offered, shortlist
 from ..dispatch.choose import Choice
 from ..ir.steps import Call, Contraction, Launch, Step
 from ..ir.summary import summarize
+from ..kernels import searched
 from ..options import parse_options
 from ..passes.weights import is_weight_step
 from ..tuning.builds import KernelStore, kernel_store
@@ -35,7 +36,7 @@ def gather(
     inputs: Sequence[Any],
     options: Mapping[str, Any],
     dump: Path | None,
-    how_to_tune: str = 'compile once with options={"tune": "full"}',
+    how_to_tune: str = "torch_tvm_backend.warmup(model, inputs)",
 ) -> Explanation:
     chosen = parse_options(options)
     with torch.no_grad(), traced(model, inputs, options) as trace:
@@ -115,4 +116,6 @@ def _kernel(trial: Trial) -> str:
             return value
         return f"{name}={'x'.join(map(str, value)) if isinstance(value, list) else value}"
 
+    if trial.family == searched.NAME:  # its config is a whole schedule
+        return trial.family
     return " ".join([trial.family, *(setting(*item) for item in trial.config.items())])

@@ -18,6 +18,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from ..ir.steps import Call, Launch, Step
+from ..kernels import searched
 from ..passes.schedule import Schedule
 from ..runtime.executable import Executable, KernelLoader
 from ..runtime.program import Program
@@ -78,7 +79,10 @@ def split_at_marks(events: Iterable[tuple[str, float]], steps: Sequence[Step]) -
             groups[-1].append((name, us))
 
     def fits(step: Step, group: list[tuple[str, float]]) -> bool:
-        return not isinstance(step, Launch) or any(name.startswith(f"tvm_{step.name}_") for name, _ in group)
+        if not isinstance(step, Launch):
+            return True
+        prefix = "" if step.name == searched.NAME else f"tvm_{step.name}_"  # TVM names those itself
+        return any(name.startswith(prefix) for name, _ in group)
 
     period = len(steps) + 2
     runs = (groups[start : start + period] for start in range(len(groups) % period, len(groups), period))
