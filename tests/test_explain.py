@@ -106,9 +106,9 @@ def test_dumped_cuda_source_stands_alone(cuda_like, monkeypatch, tmp_path):
 
 
 def test_a_searched_schedule_is_dumped_too(monkeypatch, tmp_path):
-    x, weight, out = (allocate("float32", (1, 16, 16)) for _ in range(3))
+    x, weight, out = (allocate("float32", (1, 64, 64)) for _ in range(3))
     step, target = Matmul(x, weight, Loop(out, E.ACCUMULATOR), tf32=False), emulator.small_gpu("sm_80")
-    config = evolution.propose(step, target, [], 1)[0]
+    config = evolution.propose(step, target, [], 4)[0]
     (launch,) = (part for part in searched.expand(step, config, target) if isinstance(part, Launch))
     dump_kernel(BuildJob(launch, "found", target), tmp_path)
     assert "threadIdx.x" in (tmp_path / "found.tir.txt").read_text()

@@ -1,5 +1,6 @@
 """Models from the user's own files."""
 
+import functools
 import importlib.util
 import sys
 import zipfile
@@ -35,6 +36,7 @@ def from_factory(spec: str) -> Blueprint:
     raise InputError(f"{spec} returned {type(made).__name__}; return an nn.Module, or (module, inputs)")
 
 
+@functools.cache  # a file that registers an op or a backend cannot run twice
 def _import_callables(path: Path) -> dict[str, type]:
     # As when the file is run as a script, it can import its neighbours.
     if str(path.parent) not in sys.path:
