@@ -71,6 +71,8 @@ class Dispatcher:
         for name, config in self._hints.nearby(task, self._freeze) if self._effort != "off" else ():
             first, *others = configs[name]  # second place, so that the race grows no longer
             configs[name] = [first, *sorted(others, key=lambda other: other != config)]
+        if hints and self._effort == "quick":  # a similar device has already tried the rest
+            configs = {name: each if name == "library" else each[:1] for name, each in configs.items()}
         task.trials, task.pending = [], task.candidates(hints + shortlist(configs, self._effort))
         task.timed = self._effort != "off" and len(task.pending) > 1
         task.effort, task.reason = self._effort, "race" if task.timed else "heuristic"
