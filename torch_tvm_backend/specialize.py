@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
@@ -74,7 +75,7 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
     concrete = fx.GraphModule(module, graph)
     with (
         FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True) as mode,
-        torch._dispatch.python.enable_python_dispatcher(),
+        enable_python_dispatcher(),
     ):
 
         def fake(arg: Any) -> Any:

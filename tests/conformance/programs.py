@@ -149,7 +149,7 @@ def random_program(seed, device, length=8):
     chain = [new([min(size, 8) for size in shape] if math.prod(shape) > _LARGEST else shape)]
     while len(steps) < length:
         source = chain[-1] if rng.random() < 0.8 else rng.choice(chain)
-        kind = rng.choice([_view, _view, _view, _pointwise, _pointwise, _pointwise, _movement, _join, _reduction, _contraction])  # fmt: skip
+        kind = rng.choice([_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction])
         function, others = kind(rng, values[source], new)
         result = function(values[source], *(values[n] for n in others))
         if result.numel() <= _LARGEST and result.dim() <= 5:

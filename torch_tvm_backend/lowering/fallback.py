@@ -24,7 +24,7 @@ def _is_random(node: fx.Node, op: torch._ops.OpOverload) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
-    return not is_attention(node) or given.get("dropout_p", 0) != 0
+    return not is_attention(node) or bool(given.get("dropout_p", 0) != 0)
 
 
 def is_pure(node: fx.Node) -> bool:
@@ -56,7 +56,7 @@ def correct_statistics_types(node: fx.Node) -> None:
         fixed = node.meta["val"] = (results[0], *(each.float() for each in results[1:3]), *results[3:])
         for user in node.users:
             if user.target is operator.getitem:
-                user.meta["val"] = fixed[user.args[1]]  # type: ignore[call-overload]
+                user.meta["val"] = fixed[user.args[1]]  # type: ignore[index]
 
 
 def needs_own_storage(node: fx.Node) -> bool:

@@ -92,7 +92,8 @@ class _Interpreter:
         )
 
     def run(self) -> torch.Tensor:
-        nodes, values = E.walk(self._loop.value), {}
+        nodes = E.walk(self._loop.value)
+        values: dict[Expr, torch.Tensor] = {}
         remaining = Counter(arg for node in nodes for arg in node.args)
         for node in nodes:
             values[node] = self._node(node, [values[arg] for arg in node.args])
@@ -116,7 +117,7 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
         return x @ weight
     assert isinstance(step, Conv)
     if step.offsets:
-        return deform_conv2d(step, x, weight, read(step.offsets), step.mask and read(step.mask))
+        return deform_conv2d(step, x, weight, read(step.offsets), read(step.mask) if step.mask else None)
     geometry = (step.stride, step.padding, step.dilation, step.transposed, output_padding(step), step.groups)
     return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, step.tf32)
 
