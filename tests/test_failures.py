@@ -86,6 +86,20 @@ def test_verify_finds_a_fault_that_only_the_real_inputs_show(monkeypatch):
         compiled(torch.rand(3, 21) + 3)
 
 
+@pytest.mark.parametrize(
+    "touchy",
+    [
+        lambda x: (x.exp() * 1e4).sin(),
+        lambda x: (1 - (x * 1e-4).exp()) * 1e4,
+        lambda x: x.exp() * 1000 % 1 > 0.5,
+        lambda x: (x + 100).square().mean(1) - (x + 100).mean(1).square(),
+    ],
+    ids=["large_angle", "cancellation", "jump", "one_pass_variance"],
+)
+def test_a_right_kernel_is_not_blamed_for_an_ill_conditioned_formula(device, touchy):
+    assert compile_and_run(touchy, torch.randn(50, 300, device=device), verify=True).kernels
+
+
 def test_verify_passes_a_correct_model(device):
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 9)
     model, x = nn.Sequential(*layers, nn.Softmax(-1)).to(device).eval(), torch.randn(2, 3, 6, 6, device=device)

@@ -43,6 +43,20 @@ def test_scaling_and_masking_join_a_softmax(device):
     assert fused(attend, scores, scores[0] > 1) == [(Loop, {"div", "masked_fill", "_softmax"})]
 
 
+def test_a_scaled_softmax_of_huge_values_stays_finite(device):
+    def attend(scores):
+        return (scores * 0.3).softmax(-1), (scores * 0.7).log_softmax(-1).exp()
+
+    scores = torch.randn(64, 40, device=device) * 1e12
+    torch.testing.assert_close(compile_and_run(attend, scores).output, attend(scores))
+
+
+def test_values_that_are_compared_with_their_maximum_are_computed_once(device):
+    x, y = torch.randn(2, 50, 40, device=device)
+    run = compile_and_run(lambda x, y: (x * x + y * y).argmax(-1), x, y)
+    assert run.kernels.total() == 2 and torch.equal(run.output, (x * x + y * y).argmax(-1))
+
+
 def test_a_linear_layer_takes_its_activation_and_residual(device):
     def layer(x, weight, bias):
         return F.gelu(F.linear(x, weight, bias)) + x

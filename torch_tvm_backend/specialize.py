@@ -47,11 +47,10 @@ def _main_device(module: fx.GraphModule) -> torch.device | None:
     return gpus[0] if gpus else torch.device("cpu") if torch.device("cpu") in devices else None
 
 
-def _mutates(module: fx.GraphModule) -> bool:
-    """AOTAutograd leaves a few in-place ops in, for example for sharded training. Our passes would reorder them."""
-    return any(
-        isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes
-    )
+def _depends_on_order(module: fx.GraphModule) -> bool:
+    """Our passes would reorder stream switches, and the few in-place ops that AOTAutograd leaves in."""
+    ops = (node.target for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    return any(op._schema.is_mutable or op.namespace == "streams" for op in ops)
 
 
 def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
@@ -104,7 +103,7 @@ class CompiledGraph:
 
     def __init__(self, module: fx.GraphModule, options: Options, weights: Sequence[int]) -> None:
         self._module, self._options, self._weights = module, options, frozenset(weights)
-        self._device = None if _mutates(module) else _main_device(module)
+        self._device = None if _depends_on_order(module) else _main_device(module)
         self._on_gpu = self._device is not None and self._device.type == "cuda"
         if self._on_gpu:
             require_tvm_cuda()

@@ -3,7 +3,7 @@
 from ..ir.graph import Graph
 from ..ir.target import Target
 from .cleanup import remove_dead_steps
-from .fuse import absorb_consumers, inline_producers
+from .fuse import absorb_consumers, inline_producers, keep_peaks_at_zero
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
 from .weights import mark_static
 
@@ -14,6 +14,7 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     absorb_consumers(graph)
     inline_producers(graph, target)
     read_through_copies(graph)
+    keep_peaks_at_zero(graph)
     write_into_concatenations(graph)
     mark_static(graph)
     if freeze and target.is_gpu:

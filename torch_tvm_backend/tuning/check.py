@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import torch
@@ -19,6 +20,7 @@ _SENSITIVE = (
     | E.COMPARISONS
     | {"cast", "round_to", "div", "fmod", "tan", "sin", "cos", "pow", "log", "sqrt", "rsqrt", "prod"}
 )
+_NOISY_RUNS = 12
 _OUTLIERS = 0.005  # share of results that may differ where a last-bit difference is magnified
 
 
@@ -119,6 +121,16 @@ def _close(step: Step, got: torch.Tensor, want: torch.Tensor, dtype: str) -> tor
     return torch.isclose(got, want, tolerance, 2 * tolerance * scale + 1e-7, equal_nan=True)
 
 
+def _within_rounding(step: Step, tensors: Tensors, got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    """Where a difference is no more than last-bit errors cause, as in sin(1e4 * x) or after cancellation."""
+    noise, spread = torch.Generator(got.device).manual_seed(0), torch.zeros_like(want, dtype=torch.float64)
+    exact = want.double()
+    for _ in range(_NOISY_RUNS):
+        with contextlib.suppress(IndexError):
+            spread = torch.fmax(spread, (expected(step, tensors, noise)[0].double() - exact).abs())
+    return (spread > 0) & ((got.double() - exact).abs() <= 2 * spread)
+
+
 def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
     pairs = list(zip(results, wanted, strict=True))
     if isinstance(step, Sort) and not step.stable:  # ties may come in any order
@@ -129,6 +141,8 @@ def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: l
             same = _close(step, got, want, str(want.dtype).removeprefix("torch."))
         else:
             same = (got == want) | (got.isnan() & want.isnan()) if want.is_floating_point() else got == want
+        if not same.all() and not isinstance(step, Sort):
+            same |= _within_rounding(step, tensors, got, want)
         wrong = same.numel() - int(same.count_nonzero())
         if wrong > _allowed_outliers(step, same.numel()):
             raise Mismatch(f"{wrong} of {same.numel()} results differ from PyTorch's")

@@ -16,7 +16,9 @@ from ..kernels.library import deform_conv2d, output_padding
 from ..runtime.frame import torch_dtype, window
 
 Tensors = Mapping[Buffer, torch.Tensor]
+Noise = torch.Generator | None
 
+_ROUNDED = (E.COSTLY - {"fmod"}) | {"mul", "sum", "prod", "accumulator"}  # where correct kernels may differ
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
     "min": torch.minimum,
@@ -33,8 +35,8 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 class _Interpreter:
     """Values have the loop's rank, and size 1 along each axis on which they do not depend."""
 
-    def __init__(self, loop: Loop, tensors: Tensors, accumulator: torch.Tensor | None) -> None:
-        self._loop, self._tensors, self._accumulator = loop, tensors, accumulator
+    def __init__(self, loop: Loop, tensors: Tensors, accumulator: torch.Tensor | None, noise: Noise) -> None:
+        self._loop, self._tensors, self._accumulator, self._noise = loop, tensors, accumulator, noise
         self._device = tensors[loop.out.buffer].device
 
     def _along(self, axis: int) -> torch.Tensor:
@@ -97,6 +99,9 @@ class _Interpreter:
         remaining = Counter(arg for node in nodes for arg in node.args)
         for node in nodes:
             values[node] = self._node(node, [values[arg] for arg in node.args])
+            if self._noise is not None and node.dtype == "float32" and node.op in _ROUNDED:
+                shake = torch.randint(-2, 3, values[node].shape, generator=self._noise, device=self._device)
+                values[node] = values[node] * (1 + shake * torch.finfo(torch.float32).eps)
             for arg in node.args:
                 remaining[arg] -= 1
                 if not remaining[arg]:
@@ -122,12 +127,12 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
     return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, step.tf32)
 
 
-def expected(step: Step, tensors: Tensors) -> list[torch.Tensor]:
-    """One tensor for each of the step's outputs."""
+def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
+    """One tensor for each of the step's outputs. With `noise`, each rounded value is off in its last bits."""
     if isinstance(step, Sort):
         results = torch.sort(window(tensors[step.x.buffer], step.x), stable=True, descending=step.descending)
         return [result[:, : step.values.shape[1]] for result in results]
     if isinstance(step, Contraction):
-        return [_Interpreter(step.epilogue, tensors, _sums(step, tensors)).run()]
+        return [_Interpreter(step.epilogue, tensors, _sums(step, tensors), noise).run()]
     assert isinstance(step, Loop)
-    return [_Interpreter(step, tensors, None).run()]
+    return [_Interpreter(step, tensors, None, noise).run()]
