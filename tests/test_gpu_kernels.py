@@ -147,6 +147,7 @@ def test_random_depthwise_and_grouped_convs(cuda_like, seed):
     ("family", "channels", "groups", "offset_groups", "masked", "dtype"),
     [
         ("mma", 3, 1, 1, False, torch.float32),
+        ("mma", 5, 1, 1, True, torch.float16),
         ("mma", 32, 1, 2, True, torch.float16),
         ("mma", 32, 2, 4, True, torch.float32),
         ("mma", 48, 2, 1, False, torch.float16),

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.graph import Graph
-from torch_tvm_backend.ir.steps import Call, Launch, Loop
+from torch_tvm_backend.ir.graph import Graph, dependencies
+from torch_tvm_backend.ir.steps import Call, Launch, Loop, copy
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.passes.memory import plan_memory
 from torch_tvm_backend.passes.schedule import make_schedule
@@ -81,3 +81,15 @@ def test_what_follows_an_uncapturable_call_runs_after_the_graph():
     steps.append(Call("call", None, tuple(steps[-1].outputs()), (allocate("float32", (64,)),), capturable=False))
     schedule = make_schedule(graph_of(x, steps + chain(*steps[-1].outputs(), 5)), capture=True)
     assert schedule.body == range(1, 6)
+
+
+def test_a_step_waits_only_for_the_slices_that_it_reads():
+    x, joined = allocate("float32", (6, 8)), allocate("float32", (6, 24))
+    left, middle, right = (joined.narrow(1, start, 8) for start in (0, 8, 16))
+    steps = [
+        copy(x, left),
+        copy(left, middle),
+        copy(left, right),
+        copy(joined.narrow(1, 12, 8), allocate("float32", (6, 8))),
+    ]
+    assert dependencies(steps) == [[], [0], [0], [1, 2]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .steps import Call, Step, value_of
-from .view import Opaque, Value, View
+from .view import Opaque, Value, View, extent
 
 
 @dataclass
@@ -27,19 +27,34 @@ class Graph:
 
 def dependencies(steps: Sequence[Step]) -> list[list[int]]:
     """For each step, the earlier steps that it must follow."""
-    writers: dict[Value, list[int]] = defaultdict(list)
+    writers: dict[Value, list[tuple[int, View | Opaque]]] = defaultdict(list)
     last_effect: list[int] = []
     result = []
     for number, step in enumerate(steps):
-        needs = {writer for value in step.reads() for writer in writers[value]}
+        needs = {n for read in step.inputs() for n, written in writers[value_of(read)] if not _apart(read, written)}
         if not is_pure(step):
             needs.update(last_effect)
             last_effect = [number]
         result.append(sorted(needs))
-        for value in step.writes():
-            writers[value].append(number)
+        for written in step.outputs():
+            writers[value_of(written)].append((number, written))
     return result
 
 
 def is_pure(step: Step) -> bool:
     return not isinstance(step, Call) or step.pure
+
+
+def _columns(view: View, pitch: int) -> range:
+    """The part of each row that a view may touch, with its buffer cut into rows of `pitch` elements."""
+    start = view.offset % pitch
+    stop = start + extent(view.shape, [stride % pitch for stride in view.strides])
+    return range(start, stop) if stop <= pitch else range(pitch)
+
+
+def _apart(a: View | Opaque, b: View | Opaque) -> bool:
+    """Whether two views of one buffer, such as slices of a concatenation, surely share no element."""
+    if not isinstance(a, View) or not isinstance(b, View):
+        return False
+    spans = ((_columns(a, pitch), _columns(b, pitch)) for pitch in {b.buffer.size, *b.strides} - {0, 1})
+    return any(first.stop <= second.start or second.stop <= first.start for first, second in spans)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from tvm import tirx
-
 from ..ir.steps import Conv
-from ..ir.view import ALIGNMENT, View
+from ..ir.view import ALIGNMENT
 from .codegen.code import GpuCode, Tir, convert, div, every, extern, select, within
 from .codegen.emitter import constant, storage_type
 from .codegen.gpu_emitter import GpuEmitter
 from .gemm import Gemm
+from .warp_mma import element_position, read_channels
 
 
 def can_sample(conv: Conv) -> bool:
@@ -31,15 +30,11 @@ class BilinearSampler:
         self._fields = [gemm.offsets.select(3, 0), gemm.offsets.select(3, 1), *([gemm.mask] if gemm.mask else [])]
         self._held = [code.registers(storage_type(view.dtype), count) for view in self._fields]
 
-    def _position(self, view: View, coordinates: Sequence[Tir]) -> Tir:
-        terms = zip(coordinates, view.strides, strict=True)
-        return sum(convert(at, self._code.index_type) * stride for at, stride in terms) + view.offset
-
     def read_offsets(self, number: int, pixel: Sequence[Tir], tap: Tir, group: Tir, channel: Tir) -> None:
         groups, channels, offset_groups = self._gemm.groups, self._gemm.x.shape[4], self._fields[0].shape[1]
         offset_group = div(group * channels + channel, groups * channels // offset_groups) if offset_groups > 1 else 0
         for view, held in zip(self._fields, self._held, strict=True):
-            position = self._position(view, [pixel[0], offset_group, tap, *pixel[1:]])
+            position = element_position(self._code, view, [pixel[0], offset_group, tap, *pixel[1:]])
             self._code.store(held, number, self._code.memory[view.buffer].load(storage_type(view.dtype), position))
 
     def _neighbours(self, whole: Tir, offset: Tir) -> list[tuple[Tir, Tir]]:
@@ -58,13 +53,12 @@ class BilinearSampler:
             code.let(emitter.from_storage(held[number], v.dtype))
             for v, held in zip(self._fields, self._held, strict=True)
         ]
-        width, zeros = ALIGNMENT // x.itemsize, tirx.Broadcast(constant(0, "uint32"), 4)
+        width = ALIGNMENT // x.itemsize
         corners = []
         rows, columns = self._neighbours(whole_y, fields[0]), self._neighbours(whole_x, fields[1])
         for (row, row_weight), (column, column_weight) in itertools.product(rows, columns):
             inside = every(wanted, within(row, x.shape[2]), within(column, x.shape[3]))
-            position = div(self._position(x, [group, image, row, column, channel]), width)
-            raw = code.let(tirx.if_then_else(inside, code.memory[x.buffer].load("uint32x4", position), zeros))
+            raw = read_channels(code, x, [group, image, row, column, channel], inside)
             weight = row_weight * column_weight
             corners.append((raw, code.let(select(wanted, weight * fields[2] if self._gemm.mask else weight, 0))))
 

@@ -158,7 +158,7 @@ def _patches(gemm: Gemm, steps: list[Step]) -> Gemm | None:
 def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
     """Products whose operands have aligned, contiguous channels, and the copies that make them so.
 
-    There are none for a step that has no such form.
+    There are none for a step that has no such form. Only a deformable conv can have less than a vector of channels.
     """
     steps: list[Step] = []
     if isinstance(step, Matmul):
@@ -170,6 +170,8 @@ def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
     else:
         assert isinstance(step, Conv)
         gemm = from_conv(step)
+        if step.offsets and step.groups == 1 and gemm.channel_bytes < ALIGNMENT:
+            return [], [gemm]  # so few channels are read one by one, which costs less than launching copies
         if is_thin(step) and not step.transposed:
             if (patches := _patches(gemm, steps)) is None:
                 return [], []

@@ -13,11 +13,11 @@ from ..ir.steps import Contraction, Conv, Launch, Step
 from ..ir.target import Target
 from ..ir.view import ALIGNMENT, View, ceil_div, round_up
 from .bilinear import BilinearSampler, can_sample
-from .codegen.code import GpuCode, Tir, convert, div, every, mod, select, within
+from .codegen.code import GpuCode, Tir, div, every, mod, select, within
 from .epilogue import WarpEpilogue, staging_for
 from .family import Config, Family, distinct
 from .gemm import Gemm, as_gemms, has_tensor_cores, may_round
-from .warp_mma import Fragment, multiply, prefetch_weights, zeroed_accumulators
+from .warp_mma import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
 
 # (rows, columns, a warp's rows, a warp's columns), from the largest tile down
 _TILES = ((128, 128, 32, 64), (128, 64, 32, 32), (64, 64, 32, 32), (64, 32, 16, 32), (32, 32, 16, 16))
@@ -37,7 +37,7 @@ class _Kernel:
         self.rows, self.columns, self.warp_rows, self.warp_columns = config["tile"]
         self.vectors, self.stages = config["vectors"], config["stages"]
         self.pitch = self.vectors + 1  # in vectors; the odd pitch keeps ldmatrix free of bank conflicts
-        self.channel_vectors = gemm.channel_bytes // ALIGNMENT
+        self.channel_vectors = ceil_div(gemm.channel_bytes, ALIGNMENT)
         self.depth = math.prod(gemm.taps) * self.channel_vectors
         self.pixels = math.prod(gemm.pixels)
         grid = (gemm.groups, ceil_div(self.pixels, self.rows), ceil_div(gemm.columns, self.columns))
@@ -75,11 +75,12 @@ class _Kernel:
 
     def _copy(self, view: View, coordinates: list[Tir], wanted: Tir, destination: Tir) -> None:
         code = self.code
+        if self.gemm.channel_bytes < ALIGNMENT:
+            code.shared.store("uint32x4", destination, read_channels(code, view, coordinates, wanted))
+            return
         wanted = code.let(wanted)
-        position = sum(
-            convert(at, code.index_type) * stride for at, stride in zip(coordinates, view.strides, strict=True)
-        )
-        source = code.memory[view.buffer].address(f"uint{view.itemsize * 8}", select(wanted, position, 0) + view.offset)
+        position = select(wanted, element_position(code, view, coordinates), view.offset)
+        source = code.memory[view.buffer].address(f"uint{view.itemsize * 8}", position)
         code.call("copy_or_zero", code.shared.address("uint32x4", destination), source, wanted)
 
     def _fetch(self, step: Tir, sampler: BilinearSampler | None) -> Callable[[], None]:
@@ -186,7 +187,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not gemms or not _accepts(step):
         return []
     gemm = gemms[0]
-    depth = math.prod(gemm.taps) * gemm.channel_bytes // ALIGNMENT
+    depth = math.prod(gemm.taps) * ceil_div(gemm.channel_bytes, ALIGNMENT)
 
     def blocks(tile: tuple[int, ...]) -> int:
         return gemm.groups * ceil_div(math.prod(gemm.pixels), tile[0]) * ceil_div(gemm.columns, tile[1])

@@ -18,7 +18,7 @@ from .codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, 
 from .epilogue import WarpEpilogue, staging_for
 from .family import Config, Family
 from .gemm import Gemm, from_conv, has_tensor_cores, is_thin
-from .warp_mma import Fragment, multiply, zeroed_accumulators
+from .warp_mma import Fragment, element_position, multiply, zeroed_accumulators
 
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
 
@@ -64,8 +64,7 @@ class _Kernel:
     def _read(self, view: View, coordinates: Sequence[Tir], wanted: Tir) -> Tir:
         """An element's bits, ready for the tensor cores, or zero."""
         code = self.code
-        position = sum(convert(at, code.index_type) * t for at, t in zip(coordinates, view.strides[1:], strict=True))
-        value = code.memory[view.buffer].load(self.element, position + view.offset)
+        value = code.memory[view.buffer].load(self.element, element_position(code, view, [0, *coordinates]))
         return code.let(value if wanted is True else tirx.if_then_else(wanted, value, convert(0, self.element)))
 
     def _rounded(self, bits: Tir) -> Tir:

@@ -6,11 +6,32 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ..ir.view import View, ceil_div
-from .codegen.code import GpuCode, Tir, extern, select
+from ..ir.view import ALIGNMENT, View, ceil_div
+from .codegen.code import GpuCode, Tir, convert, div, extern, pack, select
 
 _PREFETCH_LIMIT = 24 * 2**20  # bytes; more would push itself out of L2
 _LINE = 128
+
+
+def element_position(code: GpuCode, view: View, coordinates: Sequence[Tir]) -> Tir:
+    terms = zip(coordinates, view.strides, strict=True)
+    return sum(convert(at, code.index_type) * stride for at, stride in terms) + view.offset
+
+
+def read_channels(code: GpuCode, view: View, coordinates: Sequence[Tir], wanted: Tir) -> Tir:
+    """16 bytes along the last axis, or zeros. A shorter axis may have any stride, and is padded with zeros."""
+    memory, width, zero = code.memory[view.buffer], ALIGNMENT // view.itemsize, convert(0, "uint32")
+    position, wanted = element_position(code, view, coordinates), code.let(wanted)
+    if view.shape[-1] >= width:
+        return code.let(
+            tirx.if_then_else(wanted, memory.load("uint32x4", div(position, width)), tirx.Broadcast(zero, 4))
+        )
+    first, words = code.let(select(wanted, position, view.offset)), [zero] * 4
+    for channel in range(view.shape[-1]):
+        word, byte = divmod(channel * view.itemsize, 4)
+        bits = convert(memory.load(f"uint{view.itemsize * 8}", first + channel * view.strides[-1]), "uint32")
+        words[word] = words[word] | bits << convert(byte * 8, "uint32")
+    return code.let(pack([word if word is zero else select(wanted, word, 0) for word in words]))
 
 
 def zeroed_accumulators(code: GpuCode, count: int) -> Tir:

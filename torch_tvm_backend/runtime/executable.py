@@ -37,6 +37,7 @@ class Executable:
         self.graph, self.schedule, self.device = graph, schedule, device
         self._gpu = device.index if device.type == "cuda" else None
         self.plan = plan_memory(graph, schedule)
+        self._new_arena = torch_internals.allocator((self.plan.size,), (1,), torch.uint8, device)
         self._assign_slots()
         self._outputs = [self.fetch(output) for output in graph.outputs]
         program = RelaxProgram()
@@ -48,6 +49,7 @@ class Executable:
         self._address_slots = {
             name: [self.slot_of[buffer] for buffer in program.add(name, part)] for name, part in parts.items() if part
         }
+        self._calling_back = {name for name, part in parts.items() if any(each.operands is None for each in part)}
         self._machines = Machines(program, transform) if instructions else None
 
     @property
@@ -80,9 +82,7 @@ class Executable:
     def allocator(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
         view = self.stored[buffer]
         assert isinstance(view, View)
-        return functools.partial(
-            torch.empty_strided, view.shape, view.strides, dtype=torch_dtype(view.dtype), device=self.device
-        )
+        return torch_internals.allocator(view.shape, view.strides, torch_dtype(view.dtype), self.device)
 
     def fetch(self, item: Any) -> Fetch:
         """A function from a frame to `item`, with tensors in place of its views."""
@@ -145,9 +145,7 @@ class Executable:
         slots = self.slots(args)
         for slot, allocate in self.allocators.items():
             slots[slot] = allocate()
-        return Frame(
-            slots, torch.empty(self.plan.size, dtype=torch.uint8, device=self.device) if self.plan.size else None
-        )
+        return Frame(slots, self._new_arena() if self.plan.size else None)
 
     def run(self, part: str, frame: Frame) -> None:
         needed, machines, slots = self._address_slots.get(part), self._machines, frame.slots
@@ -163,7 +161,8 @@ class Executable:
         gpu = self._gpu
         previous = 0 if gpu is None else set_stream(gpu, torch_internals.raw_stream(gpu))
         try:
-            machine[part](frame, 0 if frame.arena is None else frame.arena.data_ptr(), *addresses)
+            context = frame if part in self._calling_back else 0  # wrapping an object for the VM takes time
+            machine[part](context, 0 if frame.arena is None else frame.arena.data_ptr(), *addresses)
         except Exception:
             error, frame.error = frame.error, None
             if error is None:

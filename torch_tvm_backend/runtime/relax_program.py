@@ -20,6 +20,7 @@ from tvm import relax
 from ..ir.view import Buffer
 
 _registry_lock = threading.Lock()
+_CUDA = int(tvm_ffi.DLDeviceType.kDLCUDA)
 PREFIX = "torch_tvm."
 
 
@@ -97,4 +98,4 @@ class Machines:
 
 def set_stream(device_index: int, stream: int) -> int:
     """Set this thread's stream for TVM kernels, and return the previous one."""
-    return tvm_ffi.core._env_set_current_stream(tvm_ffi.DLDeviceType.kDLCUDA, device_index, stream)
+    return tvm_ffi.core._env_set_current_stream(_CUDA, device_index, stream)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -28,6 +29,15 @@ def tf32_switches() -> tuple[bool, bool]:
     """For convs and for matmuls. Dynamo does not guard on the first."""
     read = torch._C._get_fp32_precision_getter
     return read("cuda", "conv") == "tf32", read("cuda", "matmul") == "tf32"
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """On a GPU it skips the dispatcher, as Inductor does, and so needs that GPU to be the current device."""
+    if device.type == "cuda":
+        return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined,unused-ignore]
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def versions(tensors: Sequence[Any]) -> list[int]:
