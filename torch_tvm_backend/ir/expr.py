@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from .view import HALF_TYPES, View
 
@@ -33,7 +33,7 @@ class Expr:
     dtype: str
     args: tuple[Expr, ...]
     attr: Any
-    _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, Expr]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     def __new__(cls, op: str, dtype: str, args: Sequence[Expr] = (), attr: Any = None) -> Expr:

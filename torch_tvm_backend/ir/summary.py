@@ -30,7 +30,8 @@ def summarize(step: Step) -> str:
         text = (_conv(step) if isinstance(step, Conv) else "matmul {}").format(operands)
         return f"{text} [{_arithmetic(step.epilogue)}]".removesuffix(" []")
     if isinstance(step, Loop):
-        return f"{'reduce' if step.reduced else 'loop'} {step.out.dtype} {_size(step.shape)} [{_arithmetic(step) or 'copy'}]"
+        kind = "reduce" if step.reduced else "loop"
+        return f"{kind} {step.out.dtype} {_size(step.shape)} [{_arithmetic(step) or 'copy'}]"
     if isinstance(step, Sort):
         return f"sort {step.x.dtype} {_size(step.x.shape)} first={step.values.shape[1]}"
     views = [operand for operand in step.inputs() if isinstance(operand, View)]

@@ -21,6 +21,14 @@ def import_extra(package: str) -> ModuleType:
         raise InputError(f"this model needs {package}; run: pip install {package}") from error
 
 
+def _randomized(module: torch.nn.Module, sample: Shape) -> Blueprint:
+    """Some classifiers start at zero, and then any kernel would give the right output."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear) and not layer.weight.any():
+            layer.reset_parameters()
+    return Blueprint(randomize_batch_norms(module, sample), ((1, *sample),))
+
+
 def from_torchvision(name: str) -> Blueprint:
     models = import_extra("torchvision").models
     if name not in models.list_models():
@@ -35,7 +43,7 @@ def from_torchvision(name: str) -> Blueprint:
     sample: Shape = (3, 299, 299) if name == "inception_v3" else (3, 224, 224)
     if name in models.list_models(models.video):
         sample = (3, 16, 224, 224)
-    return Blueprint(randomize_batch_norms(builder(**arguments), sample), ((1, *sample),))
+    return _randomized(builder(**arguments), sample)
 
 
 def from_timm(name: str) -> Blueprint:
@@ -44,7 +52,7 @@ def from_timm(name: str) -> Blueprint:
         raise InputError(f"timm has no model {name!r}; {suggest(name, timm.list_models(), 'see timm.list_models()')}")
     module = timm.create_model(name, pretrained=False)
     sample = tuple(module.pretrained_cfg["input_size"])
-    return Blueprint(randomize_batch_norms(module, sample), ((1, *sample),))
+    return _randomized(module, sample)
 
 
 def from_hugging_face(name: str) -> Blueprint:
@@ -65,7 +73,7 @@ def from_hugging_face(name: str) -> Blueprint:
     if module.main_input_name == "pixel_values":
         size = getattr(config, "image_size", 224)
         sample = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-        return Blueprint(randomize_batch_norms(module, sample), ((1, *sample),))
+        return _randomized(module, sample)
     return Blueprint(module)
 
 
