@@ -16,6 +16,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["TORCH_TVM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TORCH_TVM_SEARCH_SECONDS"] = "0"
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("TORCH_TVM_BUILD_JOBS", "1")
 
@@ -37,10 +38,13 @@ def cuda_like(monkeypatch):
     from dataclasses import replace
 
     import emulator
+    from support import InProcessWorker
 
     from torch_tvm_backend import compiler
+    from torch_tvm_backend.dispatch import search
 
     def choose(arch="sm_90", cores=4):
+        monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
         if not torch.cuda.is_available():
             if shutil.which("g++") is None:
                 pytest.skip("needs a CUDA GPU, or g++ for the emulator")

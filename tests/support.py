@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 from collections import Counter
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
+from torch_tvm_backend.tuning.workbench import Workbench
 
 
 @dataclass
@@ -52,6 +54,23 @@ def only_family(name, pick=None):
         families[name] = replace(families[name], configs=lambda step, target: (c := offer(step, target)) and pick(c))
     with mock.patch.dict(candidates.FAMILIES, families, clear=True):
         yield
+
+
+class InProcessWorker:
+    """A search's worker that sees the test's patches, such as the emulator, and starts at once."""
+
+    def __init__(self, setup):
+        self._bench = Workbench(setup)
+
+    def start(self, seconds):
+        pass
+
+    def call(self, request, seconds):
+        method, arguments = pickle.loads(request)
+        return getattr(self._bench, method)(*arguments)
+
+    def close(self):
+        pass
 
 
 def in_float64(function, *args):

@@ -1,16 +1,19 @@
 import json
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
-from support import assert_as_accurate_as_eager, compile_and_run
+from support import InProcessWorker, assert_as_accurate_as_eager, compile_and_run
 from tuning_support import command, product, python, rogue_family
 
 import torch_tvm_backend
+from torch_tvm_backend import errors
 from torch_tvm_backend.dispatch import candidates, search
+from torch_tvm_backend.kernels import searched
 from torch_tvm_backend.models import InputError
-from torch_tvm_backend.tuning import builds, inventory, store
+from torch_tvm_backend.tuning import builds, evolution, inventory, store
 from torch_tvm_backend.tuning.race import Race
 
 
@@ -37,6 +40,43 @@ def test_a_crash_a_hang_or_a_fault_costs_one_candidate(tmp_path, monkeypatch, de
     assert trials["fault"].error and "differ" in trials["wrong"].error
     assert (tmp_path / "killed").exists() and (len(report.failures), report.searched) == (4, 1) and report.speedup > 1
     assert [(choice.reason, choice.winner.config) for choice in run.choices] == [("record", {"how": "killed"})]
+
+
+def test_a_full_tune_is_isolated_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
+    with rogue_family("slow", "right", "crash"), pytest.warns(errors.FallbackWarning, match="crashed"):
+        run = compile_and_run(*product(), cache_dir=tmp_path, tune="full", strict=False)
+    assert [(choice.reason, choice.winner.config) for choice in run.choices] == [("race", {"how": "right"})]
+
+
+def test_a_full_tune_goes_on_to_metaschedule(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TVM_SEARCH_SECONDS", "200")
+    real = evolution.propose
+    monkeypatch.setattr(evolution, "propose", lambda *args: [] if args[2] else real(*args))  # one generation
+    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+    function, x, w = product()
+    with rogue_family("slow"), mock.patch.dict(candidates.FAMILIES, {searched.NAME: searched.FAMILY}):
+        run = compile_and_run(function, x, w, cache_dir=tmp_path, tune="full")
+    assert run.kernels == {"metaschedule": 1}
+    torch.testing.assert_close(run.output, x @ w)
+
+
+def test_a_worker_that_cannot_start_is_reported(tmp_path, monkeypatch):
+    with rogue_family("slow", "right"):
+        compile_and_run(*product(), cache_dir=tmp_path, tune="off")
+        monkeypatch.setenv("PYTHONHASHSEED", "invalid")
+        with pytest.raises(errors.ToolchainError, match="did not start"):
+            warm_product(tmp_path)
+
+
+def test_the_budget_goes_where_the_time_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+    sizes, real = [], search.Search._try
+    monkeypatch.setattr(search.Search, "_try", lambda *args: sizes.append(args[2].task.step.depth) or real(*args))
+    small, large = torch.randn(8, 8), torch.randn(256, 256)
+    with rogue_family("right"):
+        torch_tvm_backend.warmup(lambda a, b: (a @ a, b @ b), (small, large), options={"cache_dir": tmp_path})
+    assert sizes == [256, 8]
 
 
 def test_ctrl_c_in_an_unguarded_script_loses_one_trial_and_a_rerun_resumes(tmp_path):
@@ -85,6 +125,7 @@ def test_after_a_warm_up_nothing_is_timed_or_built(tmp_path, monkeypatch, device
 
 def test_the_command_tunes_imported_workloads(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
     monkeypatch.delitem(candidates.FAMILIES, "metaschedule")
     assert "cache import LOG" in command(capsys, "warmup", "--imported")[2]
     tensors = [["TENSOR", shape, "float32"] for shape in ([4, 32], [16, 32])]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import CompileError, warn_once
+from ..errors import CompileError, ToolchainError, warn_once
 from ..ir.canonical import canonical
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
@@ -21,8 +21,10 @@ from ..tuning.machine import toolchain
 from ..tuning.race import Race
 from ..tuning.records import EFFORTS, Record, Trial, record_key
 from ..tuning.store import record_store, shipped_records
+from ..tuning.workbench import Setup
 from .candidates import Option, expand, offered, shortlist
 from .hints import Hints
+from .search import Search, extra_seconds, setup_for
 from .task import Task
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,11 @@ class Dispatcher:
     def __init__(
         self, device: torch.device, target: Target, cache_dir: Path, *, effort: str, freeze: bool, strict: bool
     ) -> None:
-        self.target, self._effort, self._freeze, self._strict = target, effort, freeze, strict
+        self.target, self._freeze, self._strict = target, freeze, strict
+        # A search starts from the heuristic choice, and tries everything else in another process.
+        self._effort, self._setup = (
+            ("off", setup_for(device, target, cache_dir)) if effort == "full" else (effort, None)
+        )
         self.kernels, self._records = kernel_store(cache_dir, target), record_store(cache_dir)
         self._race, self._hints = Race(self.kernels, device), Hints(cache_dir)
 
@@ -99,6 +105,23 @@ class Dispatcher:
                 raise error
             warn_once("kernel", str(error))
 
+    def _search(self, tasks: list[Task], setup: Setup) -> None:
+        seconds = extra_seconds()
+        tasks = [t for t in tasks if sum(map(len, t.configs.values())) > 1 or (seconds and t.is_searchable)]
+        if not tasks:
+            return
+        search = Search(tasks, setup, freeze=self._freeze)
+        try:
+            search.run(extra_seconds=seconds)
+        except ToolchainError as error:
+            if self._strict:
+                raise
+            warn_once("search", f"torch-tvm-backend chose kernels without a search, because {error}")
+        for subject in search.subjects:
+            subject.task.reason = "race" if subject.measured else subject.task.reason
+        for task, trial in search.failures:
+            self._complain(task, trial)
+
     def tasks(self, graph: Graph) -> dict[Step, Task]:
         by_op: dict[str, Task] = {}
         by_step = {}
@@ -122,6 +145,8 @@ class Dispatcher:
         for task in tasks:
             if task.pending:
                 self._settle(task)
+        if self._setup:
+            self._search([task for task in tasks if task.effort != "full"], self._setup)
         choices = [self._choose(step, by_step.get(step)) for step in graph.steps]
         graph.steps = [part for choice in choices for part in choice.steps]
         self.kernels.request(graph.steps)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ToolchainError
+from ..errors import ToolchainError, warn_once
 from ..ir.canonical import buffers_of
 from ..ir.steps import Contraction
 from ..ir.summary import summarize
@@ -89,6 +90,14 @@ class Subject:
         flops = task.step.flops if isinstance(task.step, Contraction) else 0
         work = flops + 50 * sum(buffer.nbytes for buffer in buffers_of(task.step))
         return task.count * (best if best < math.inf else 2 + work / 2e8 if task.target.is_gpu else work / 1e5)
+
+
+def extra_seconds() -> int:
+    """How long `tune="full"` goes on for each graph, after the likely configs."""
+    wanted = os.environ.get("TORCH_TVM_SEARCH_SECONDS") or "30"
+    if not wanted.isdecimal():
+        warn_once("search seconds", f"TORCH_TVM_SEARCH_SECONDS={wanted} was ignored; give a whole number of seconds")
+    return int(wanted) if wanted.isdecimal() else 30
 
 
 def setup_for(device: torch.device, target: Target, cache_dir: Path) -> Setup:
