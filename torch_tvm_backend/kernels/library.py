@@ -236,7 +236,8 @@ def _kinds(step: Step, target: Target) -> list[str]:
         return kinds + ["onednn"] * (onednn and step.weight.buffer.static)
     assert isinstance(step, Conv)
     head = _head(step, scale=True, residual=True, relu=True)
-    kinds = ["plain"] + ["nchw"] * (step.x.shape[1] <= 4)
+    heavy_weight = not target.is_gpu and step.weight.numel > 4 * step.x.numel  # moving x costs less than moving it
+    kinds = ["plain"] + ["nchw"] * (step.x.shape[1] <= 4 or heavy_weight)
     if step.transposed:
         return kinds
     if target.is_gpu:
