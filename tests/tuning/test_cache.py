@@ -166,6 +166,15 @@ def test_a_wrong_candidate_cannot_win(tmp_path):
             run(tmp_path / "b")
 
 
+def test_a_race_leaves_out_what_crashed_in_an_unfinished_search(tmp_path):
+    with rogue_family("slow", "wrong", "right"):
+        run(tmp_path, tune="off")
+        (saved,) = inventory.records(tmp_path)
+        crashed = Trial("rogue", {"how": "wrong"}, error="it crashed")
+        store.RecordStore(tmp_path).write(replace(saved, trials=(*saved.trials, crashed)))
+        assert [trial.config["how"] for trial in run(tmp_path)[0].trials] == ["slow", "right"]
+
+
 def test_imported_records_are_checked_once_and_not_timed(warm, tmp_path, capsys, monkeypatch):
     (saved,) = inventory.records(warm)
     failed_there = Trial("direct", {}, error="it crashed")

@@ -19,7 +19,7 @@ from ..tuning.builds import kernel_store
 from ..tuning.files import digest
 from ..tuning.machine import toolchain
 from ..tuning.race import Race
-from ..tuning.records import EFFORTS, Record, Trial, record_key
+from ..tuning.records import EFFORTS, Record, Trial, label, record_key
 from ..tuning.store import record_store, shipped_records
 from ..tuning.workbench import Setup
 from .candidates import Option, expand, offered, shortlist
@@ -79,7 +79,10 @@ class Dispatcher:
             configs[name] = [first, *sorted(others, key=lambda other: other != config)]
         if hints and self._effort == "quick":  # a similar device has already tried the rest
             configs = {name: each if name == "library" else each[:1] for name, each in configs.items()}
-        task.trials, task.pending = [], task.candidates(hints + shortlist(configs, self._effort))
+        options = hints + shortlist(configs, self._effort)
+        # What crashed a worker in an unfinished search must not get to crash this process.
+        failed = {t.label for t in task.saved.trials if t.error} if task.saved and task.saved.checked else set()
+        task.trials, task.pending = [], task.candidates([o for o in options if label(*o) not in failed] or options)
         task.timed = self._effort != "off" and len(task.pending) > 1
         task.effort, task.reason = self._effort, "race" if task.timed else "heuristic"
 
