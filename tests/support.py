@@ -45,7 +45,7 @@ def compile_and_run(function, *args, grad=False, dynamic=False, **options):
 
 @contextlib.contextmanager
 def only_family(name, pick=None):
-    """Offer no other conv, matmul or sort kernel than this family's, and of its configs only those that `pick` returns."""
+    """Offer only this family's conv, matmul or sort kernels, and of its configs only those that `pick` returns."""
     families = {
         key: family for key, family in candidates.FAMILIES.items() if key in (name, "loop", "reduce", "cpu_loop")
     }

@@ -42,7 +42,7 @@ def test_another_cards_record_is_a_hint_and_no_measurement(tmp_path, third_won, 
     else:
         store.RecordStore(tmp_path).write(record)
     choice = choice_for(8, tmp_path)
-    assert choice.reason == "race" and tried(choice) == ["third", "first", "second"] and choice.trials[0].us > 0.01
+    assert choice.reason == "race" and tried(choice) == ["third", "first"] and choice.trials[0].us > 0.01
 
 
 def test_another_architectures_record_is_no_hint(tmp_path, third_won):

@@ -48,9 +48,8 @@ class Dispatcher:
     ) -> None:
         self.target, self._freeze, self._strict = target, freeze, strict
         # A search starts from the heuristic choice, and tries everything else in another process.
-        self._effort, self._setup = (
-            ("off", setup_for(device, target, cache_dir)) if effort == "full" else (effort, None)
-        )
+        self._effort = "off" if effort == "full" else effort
+        self._setup = setup_for(device, target, cache_dir) if effort == "full" else None
         self.kernels, self._records = kernel_store(cache_dir, target), record_store(cache_dir)
         self._race, self._hints = Race(self.kernels, device), Hints(cache_dir)
 
