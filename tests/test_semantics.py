@@ -134,6 +134,20 @@ def test_results_survive_later_calls_and_may_be_overwritten(device):
     assert_close([run.function(x) for x in inputs], [program(x) for x in inputs])
 
 
+@torch.no_grad()
+def test_a_view_of_something_made_from_frozen_weights_is_the_callers_own(device):
+    def program(x):
+        return (layer.weight.double() + 1).t(), (layer.weight * 2)[1:], layer(x)
+
+    layer, x = nn.Linear(4, 4).to(device), torch.randn(3, 4, device=device)
+    compiled = compile_and_run(program, x, freeze=True).function
+    for _ in range(4):
+        results = compiled(x)
+        assert_close(results, program(x))
+        for result in results:
+            result.zero_()
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
 def test_changed_weights_are_used(device, freeze, without_tf32):

@@ -128,6 +128,16 @@ def test_several_forward_passes_before_their_backward_passes(device):
         assert_close(got, gradients(model(x * n), model))
 
 
+def test_norms_with_float32_parameters_on_a_16_bit_input():
+    """The first shape is compiled and the second runs in PyTorch. The statistics must be float32 in both."""
+    model = nn.Sequential(nn.LayerNorm(8), nn.GroupNorm(2, 4))
+    runner = torch.compile(model, backend="tvm", dynamic=True, options=_OPTIONS)
+    for batch in (3, 5):
+        x, weights = torch.randn(batch, 4, 8).bfloat16().requires_grad_(), torch.randn(batch, 4, 8)
+        got, want = (torch.autograd.grad((each(x) * weights).sum(), x)[0] for each in (runner, model))
+        assert relative_error(got, want) < 2 * torch.finfo(torch.bfloat16).eps
+
+
 def test_checkpointing_redraws_the_same_dropout_mask(device):
     def program(x):
         return torch.utils.checkpoint.checkpoint(lambda v: F.dropout(v.exp(), 0.5).relu(), x, use_reentrant=False)

@@ -53,10 +53,17 @@ def correct_statistics_types(node: fx.Node) -> None:
     if not str(node.target).startswith(_NORMS) or "backward" in str(node.target) or not isinstance(results, tuple):
         return
     if any(getattr(source.meta.get("val"), "dtype", None) == torch.float32 for source in node.all_input_nodes):
-        fixed = node.meta["val"] = (results[0], *(each.float() for each in results[1:3]), *results[3:])
-        for user in node.users:
-            if user.target is operator.getitem:
-                user.meta["val"] = fixed[user.args[1]]  # type: ignore[index]
+        _retype(node, (results[0], *(each.float() for each in results[1:3]), *results[3:]))
+
+
+def _retype(node: fx.Node, meta: Any) -> None:
+    node.meta["val"] = meta
+    for user in node.users:
+        if user.target is operator.getitem:
+            _retype(user, meta[user.args[1]])
+        elif user.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            if user.meta["val"].dtype != meta.dtype:
+                _retype(user, meta)
 
 
 def needs_own_storage(node: fx.Node) -> bool:

@@ -210,6 +210,8 @@ class _Translator:
             owner = self.owners.get(_storage(meta), node)
             same_kind = self._is_view_within(node, owner)
             self.b.origin = _origin(node)
+            if owner is not node and isinstance(self.values[owner], Opaque):
+                self._make_anew_at_each_call(self.values[owner])
             if self._is_input_memory(meta):
                 finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]
             elif sharers[_storage(meta)] > 1 and same_kind:
@@ -219,6 +221,13 @@ class _Translator:
             else:
                 finished[node] = self._owned(node)
         return [finished[node] if isinstance(node, fx.Node) else node for node in results]
+
+    def _make_anew_at_each_call(self, value: Opaque) -> None:
+        """The caller gets a view of it, so neither frozen weights nor a CUDA graph may keep it."""
+        self.b.steps = [
+            replace(step, pure=False, capturable=False) if isinstance(step, Call) and value in step.results else step
+            for step in self.b.steps
+        ]
 
     def _owned(self, node: fx.Node) -> Any:
         value = self._as_in_eager(node)
