@@ -61,9 +61,20 @@ def _retype(node: fx.Node, meta: Any) -> None:
     for user in node.users:
         if user.target is operator.getitem:
             _retype(user, meta[user.args[1]])
-        elif user.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            if user.meta["val"].dtype != meta.dtype:
-                _retype(user, meta)
+        elif str(user.target) in ("aten.detach.default", "aten.alias.default") and user.meta["val"].dtype != meta.dtype:
+            _retype(user, meta)
+
+
+def function_of(node: fx.Node) -> Callable[..., Any]:
+    """The op. With mixed dtypes a norm's gradients are not of the types that its fake announces, so they are cast."""
+    op: Any = node.target
+    if not (str(op).startswith(_NORMS) and "backward" in str(op)):
+        return op
+    dtypes = [getattr(meta, "dtype", None) for meta in node.meta["val"]]
+    return lambda *args, **kwargs: [
+        result if result is None else result.to(dtype=dtype)
+        for result, dtype in zip(op(*args, **kwargs), dtypes, strict=True)
+    ]
 
 
 def needs_own_storage(node: fx.Node) -> bool:

@@ -191,7 +191,7 @@ class _Translator:
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]
         ours = {_storage(source.meta.get("val")) for source in node.all_input_nodes if self._is_view(source)}
         aliases = any(_storage(meta) in ours and not self._is_input_memory(meta) for meta in metas)
-        function = fallback.cloning_results(self.b.target) if aliases else self.b.target
+        function = fallback.cloning_results(self.b.target) if aliases else fallback.function_of(node)
         capturable = fallback.is_capturable(node, self.b.settings.device)
         name, pure = str(node.target), fallback.is_pure(node)
         self.b.emit(
