@@ -12,7 +12,7 @@ from torch_tvm_backend.lowering import RULES
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_tf32")]
 _ALL = os.environ.get("TORCH_TVM_CONFORMANCE") == "all"
-_SHARDS = 64 if _ALL else 8
+_SHARDS = 8
 _BATCH = 100  # calls in one graph
 _REACHED_ONLY_BY_MODELS = {
     "aten._efficientzerotensor.default",
