@@ -33,6 +33,13 @@ def device(request):
 
 
 @pytest.fixture
+def without_tf32():
+    """For small convs cuDNN may pass up the TF32 that it is allowed, and then eager's error is no measure of ours."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
 def cuda_like(monkeypatch):
     """A function that gives the device on which CUDA kernels for an architecture run: the GPU, else the emulator."""
     from dataclasses import replace

@@ -95,6 +95,7 @@ def test_inside_the_users_capture(replaying):
 
 def test_memory_is_flat_and_returned():
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
     before = torch.cuda.memory_allocated()
     model, x = Branchy().cuda().half().eval(), image()
     function = compile_and_run(model, x, freeze=True, tune="off").function

@@ -117,7 +117,9 @@ def calls_beyond_opinfo(dtype, device):
         calls += [(op, x, n) for op in (aten.fmod.Scalar, aten.remainder.Scalar) for n in (3, -4)]
     if dtype.is_floating_point:
         statistics = (x, row, row + 1, row / 4, row.abs() + 1, 0.1, 1e-5)
-        calls += [(aten._batch_norm_no_update.default, *statistics), (aten.pow.Scalar, 1.5, x)]
+        calls += [(aten.pow.Scalar, 1.5, x)]
+        if x.is_cpu or dtype != torch.bfloat16:  # for bfloat16 on a GPU, torch 2.11 calls its CPU kernel and raises
+            calls += [(aten._batch_norm_no_update.default, *statistics)]
         calls += [
             (aten._native_batch_norm_legit_no_training.default, *statistics),
             (aten.max_pool2d.default, x, [2, 3]),
