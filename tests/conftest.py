@@ -66,10 +66,3 @@ def cuda_like(monkeypatch):
         return "cuda"
 
     return choose
-
-
-@pytest.fixture
-def without_tf32():
-    """For tests that hold a GPU's float32 convs to float32's tolerances."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
