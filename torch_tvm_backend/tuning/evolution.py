@@ -23,6 +23,7 @@ from .build_pool import worker_count
 from .legacy import AXES, Tiles
 
 _LEAST_HISTORY = 6  # with fewer measurements, a model would only repeat their accidents
+_DRAWS = 8  # most random GPU schedules are invalid, so a small population may well come out empty
 _RIDGE = 5.0
 _CPU_DECISIONS = {"SampleCategorical": 2, "SampleComputeLocation": -1}  # unroll 64 steps, and pad beforehand
 
@@ -150,7 +151,8 @@ def propose(
     plain = _context(module, target, False, count)
     schedules = [each for seed in seeds if (each := _with_tiles(plain, module, seed, axes)) is not None]
     if history or len(schedules) < min(count, 2):
-        context.pre_tuning(count, count, database=database, cost_model=model)
-        schedules += [candidate.sch for candidate in context.generate_measure_candidates() or ()]
+        context.pre_tuning(_DRAWS * count, count, database=database, cost_model=model)
+        draws = (context.generate_measure_candidates() for _ in range(_DRAWS))
+        schedules += [candidate.sch for candidate in next(filter(None, draws), ())]
     configs = [{"trace": traces.to_json(schedule.trace)} for schedule in schedules]
     return [config for config in configs if searched.is_valid(config)]
