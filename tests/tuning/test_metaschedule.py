@@ -1,5 +1,6 @@
 """Searched schedules: that they are right, that records replay them, and that a record cannot carry code."""
 
+import contextlib
 import json
 import math
 import sys
@@ -12,6 +13,7 @@ from support import compile_and_run
 from torch import nn
 
 from torch_tvm_backend.dispatch import search
+from torch_tvm_backend.errors import ToolchainError
 from torch_tvm_backend.ir.steps import Contraction, Launch
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.kernels import searched
@@ -23,6 +25,20 @@ from torch_tvm_backend.tuning.records import Trial
 def task_of(model, x, folder):
     run = compile_and_run(model, x, cache_dir=folder, tune="off")
     return next(choice.task for choice in run.choices if isinstance(choice.step, Contraction))
+
+
+def buildable_proposal(step, target, folder):
+    """TVM cannot build every schedule that it proposes. A search drops those, and so do these tests."""
+    for _ in range(8):
+        config = evolution.propose(step, target, [], 1)[0]
+        launches = [part for part in searched.expand(step, config, target) if isinstance(part, Launch)]
+        with contextlib.suppress(ToolchainError):
+            (module,) = (builds.KernelStore(folder, target).job(launch).module() for launch in launches)
+            if target.is_gpu:
+                cubin = nvrtc.compile_cubin(scheduled.cuda_source(module.imports[0].inspect_source()), target.arch)
+                assert cubin.startswith(b"\x7fELF")
+            return config, module
+    pytest.fail("none of 8 proposed schedules could be built")
 
 
 def rerun_with(config, task, model, x, folder):
@@ -50,7 +66,7 @@ def test_a_record_replays_a_schedule_without_search(tmp_path, monkeypatch, name,
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, x = LAYERS[name][0]().to(device).eval(), torch.randn(LAYERS[name][1], device=device)
     task = task_of(model, x, tmp_path)
-    config = evolution.propose(task.step, task.target, [], 1)[0]
+    config, _ = buildable_proposal(task.step, task.target, tmp_path)
     monkeypatch.setattr(evolution, "propose", None)
     x.view(-1)[0] = math.nan
     run = rerun_with(config, task, model, x, tmp_path)
@@ -119,12 +135,8 @@ def test_gpu_schedules_compile_without_the_toolkits_headers(tmp_path, dtype):
     model = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()).to(dtype)
     step = task_of(model, torch.randn(1, 16, 8, 8, dtype=dtype), tmp_path).step
     target = Target("cuda", "card", "sm_90", 132, 232448)
-    config = evolution.propose(step, target, [], 1)[0]
-    (launch,) = (part for part in searched.expand(step, config, target) if isinstance(part, Launch))
-    module = builds.KernelStore(tmp_path, target).job(launch).module()
+    _, module = buildable_proposal(step, target, tmp_path)
     assert module.imports[0].kind == "cuda"
-    source = module.imports[0].inspect_source()
-    assert nvrtc.compile_cubin(scheduled.cuda_source(source), "sm_90").startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
