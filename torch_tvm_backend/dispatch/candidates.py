@@ -37,8 +37,7 @@ def _priority(name: str, step: Step, target: Target) -> float:
         return 0
     depthwise = isinstance(step, Conv) and step.groups > 1 and step.weight.shape[1] == 1
     if name == "direct":
-        columns = step.epilogue.shape[1 if isinstance(step, Conv) else 2]
-        narrow = min(columns, step.epilogue.out.numel // columns) <= 4
+        narrow = min(step.columns, step.epilogue.out.numel // step.columns) <= 4
         return 0 if depthwise or (narrow and target.is_gpu) else 3
     if name == "stem":
         return 0 if step.depth <= _STEM_DEPTH else 1.5

@@ -92,6 +92,15 @@ class Contraction(Step):
         raise NotImplementedError
 
     @property
+    def column_axis(self) -> int:
+        """The output's axis that runs over the weight's filters or columns."""
+        return 2 if isinstance(self, Matmul) else 1
+
+    @property
+    def columns(self) -> int:
+        return self.epilogue.shape[self.column_axis]
+
+    @property
     def flops(self) -> int:
         return 2 * self.epilogue.out.numel * self.depth
 

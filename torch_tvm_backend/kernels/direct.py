@@ -51,7 +51,7 @@ def _dot_products(epilogue: Loop, x: View, weight: View) -> Loop:
 
 
 def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
-    columns = step.epilogue.shape[2 if isinstance(step, Matmul) else 1]
+    columns = step.columns
     rows = step.epilogue.out.numel // columns // (step.x.shape[0] if isinstance(step, Matmul) else 1)
     narrow = min(rows, columns) <= _NARROW or step.flops <= _TINY_FLOPS
     if isinstance(step, Matmul):

@@ -35,13 +35,12 @@ class _Head:
 
 def _head(step: Contraction, *, scale: bool, residual: bool, relu: bool) -> _Head:
     head, nodes = _Head(), E.walk(step.epilogue.value)
-    column_axis = 2 if isinstance(step, Matmul) else 1
     while not head.relu:
         users = [node for node in nodes if head.node in node.args]
         if len(users) != 1 or len(users[0].args) != 2:
             break
         op, other = users[0].op, users[0].args[users[0].args[0] is head.node]
-        per_column = E.varying_axes(other) <= {column_axis} and E.ACCUMULATOR not in E.walk(other)
+        per_column = E.varying_axes(other) <= {step.column_axis} and E.ACCUMULATOR not in E.walk(other)
         whole = other.op == "load" and not other.args and other.attr.dtype == step.x.dtype and other.attr.covers_buffer
         if op == "add" and per_column:
             head.shift = other if head.shift is None else head.shift + other
@@ -67,7 +66,7 @@ def _dense(view: View, order: Sequence[int], steps: list[Step]) -> View:
 
 def _over(value: Expr, step: Contraction, shape: Sequence[int]) -> Expr:
     """A value that depends on the column alone, over a domain whose first axis is the column."""
-    move = (2 if isinstance(step, Matmul) else 1, 1)
+    move = (step.column_axis, 1)
     moves = (move, *[None] * (len(shape) - 1))
     return domain.remap_value(value, domain.Mapping(tuple(shape), moves, (0,) * step.epilogue.out.rank))
 
@@ -75,7 +74,7 @@ def _over(value: Expr, step: Contraction, shape: Sequence[int]) -> Expr:
 def _bias(step: Contraction, head: _Head, steps: list[Step]) -> View | None:
     if head.shift is None:
         return None
-    columns = step.epilogue.shape[2 if isinstance(step, Matmul) else 1]
+    columns = step.columns
     loop = Loop(allocate(step.x.dtype, (columns,)), _over(head.shift, step, (columns,)))
     if loop.is_copy and loop.value.attr.strides == (1,):
         return loop.value.attr

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..ir.view import ALIGNMENT, Opaque, View
+from ..ir.view import ALIGNMENT, Opaque, View, extent
 
 Fetch = Callable[["Frame"], Any]
 
@@ -35,8 +35,7 @@ def window(base: torch.Tensor, view: View) -> torch.Tensor:
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """All the memory from the tensor's first element to its last."""
-    size = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((size,), (1,))
+    return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))
 
 
 def fetch_from_slot(slot: int, operand: View | Opaque, stored: View | Opaque | None) -> Fetch:
