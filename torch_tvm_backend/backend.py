@@ -46,7 +46,8 @@ def compile_graph(
     chosen = parse_options(options, mode)
     require_tvm()
     from .lowering.attention import unblock_fused_attention
-    from .specialize import BackwardGraph, CompiledGraph
+    from .specialize import CompiledGraph
+    from .training import BackwardGraph
 
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False)  # weights change at every step

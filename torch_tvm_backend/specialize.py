@@ -21,7 +21,6 @@ from .ir.view import extent
 from .options import Options
 from .requirements import require_tvm_cuda
 from .runtime import torch_internals
-from .runtime.frame import copy_with_strides
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
 _MAX_PROGRAMS = 16
@@ -30,12 +29,12 @@ _MAX_COUNTED = 4096
 Runner = Callable[[list[Any]], Sequence[Any]]
 
 
-def _is_strided(meta: Any) -> bool:
+def is_strided(meta: Any) -> bool:
     return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
 
 
-def _is_symbolic(meta: Any) -> bool:
-    if _is_strided(meta):
+def is_symbolic(meta: Any) -> bool:
+    if is_strided(meta):
         return not all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
     return isinstance(meta, torch.SymInt | torch.SymFloat | torch.SymBool)
 
@@ -56,7 +55,7 @@ def _depends_on_order(module: fx.GraphModule) -> bool:
 def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     """Whether the graph's metadata is complete, and true of these arguments."""
     metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-    same = all(arg.dtype == m.dtype for arg, m in zip(args, metas, strict=True) if _is_strided(arg) and _is_strided(m))
+    same = all(arg.dtype == m.dtype for arg, m in zip(args, metas, strict=True) if is_strided(arg) and is_strided(m))
     used = (node for node in module.graph.nodes if node.op == "call_function" and node.users)
     return same and all(node.meta.get("val") is not None for node in used if node.target is not operator.getitem)
 
@@ -108,9 +107,9 @@ class CompiledGraph:
         if self._on_gpu:
             require_tvm_cuda()
         inputs = module.graph.find_nodes(op="placeholder")
-        self._symbolic = [n for n, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
+        self._symbolic = [n for n, node in enumerate(inputs) if is_symbolic(node.meta.get("val"))]
         reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
-        self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and _is_strided(node.meta.get("val"))]
+        self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and is_strided(node.meta.get("val"))]
         self._runners: dict[Hashable, Runner] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._lock = threading.Lock()
@@ -164,24 +163,3 @@ class CompiledGraph:
             report_failure(error, self._options)
             return None
         return compile_module(module, device, self._options, self._weights)
-
-
-class BackwardGraph(CompiledGraph):
-    """No guard covers its arguments: a saved-tensor hook, for one, may give a tensor back with other strides,
-    and some ops save another dtype than their fakes announce.
-    """
-
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        super().__init__(module, options, [])
-        metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-        self._strides = [(n, m.stride()) for n, m in enumerate(metas) if _is_strided(m) and not _is_symbolic(m)]
-
-    def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
-        given = args.copy()
-        args.clear()
-        for n, strides in self._strides:
-            arg = given[n]
-            if arg is not None and (arg.stride() != strides or arg.is_neg() or arg._is_zerotensor()):
-                given[n] = copy_with_strides(arg, strides)
-        with torch._C._DisableAutocast():  # the casts are in the graph already
-            return super().__call__(given, tuple([getattr(arg, "dtype", None) for arg in given]))
