@@ -76,7 +76,7 @@ def _attempt(
 
 
 @contextlib.contextmanager
-def _plain_pytorch() -> Iterator[None]:
+def plain_pytorch() -> Iterator[None]:
     """Compiling happens inside the user's call, under their autocast, default device and grad mode."""
     with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         yield
@@ -98,7 +98,7 @@ def compile_module(
     excluded: set[str] = set()
     for _ in range(_ATTEMPTS):
         try:
-            with _plain_pytorch():
+            with plain_pytorch():
                 compilation = _attempt(module, device, options, weights, excluded)
         except torch.OutOfMemoryError:
             raise

@@ -29,7 +29,7 @@ def _storage(meta: Any) -> int | None:
     return meta.untyped_storage()._cdata if is_strided else None
 
 
-def _origin(node: fx.Node) -> Origin:
+def origin_of(node: fx.Node) -> Origin:
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     path = modules[-1][0] if modules else ""
     for noise in ("L['self']", "L['fn']", "_modules", "['", "']"):
@@ -89,7 +89,7 @@ class _Translator:
 
     def translate(self, node: fx.Node) -> Any:
         fallback.correct_statistics_types(node)
-        self.b.origin, self.b.target, self.b.meta = _origin(node), node.target, node.meta.get("val")
+        self.b.origin, self.b.target, self.b.meta = origin_of(node), node.target, node.meta.get("val")
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self.module)
             if isinstance(value, torch.Tensor) and value.numel() <= _FOLD_LIMIT:
@@ -209,7 +209,7 @@ class _Translator:
             meta = node.meta.get("val")
             owner = self.owners.get(_storage(meta), node)
             same_kind = self._is_view_within(node, owner)
-            self.b.origin = _origin(node)
+            self.b.origin = origin_of(node)
             if owner is not node and isinstance(self.values[owner], Opaque):
                 self._make_anew_at_each_call(self.values[owner])
             if self._is_input_memory(meta):

@@ -33,7 +33,7 @@ def _has(root: Expr, ops: Collection[str]) -> bool:
     return any(node.op in ops and node.dtype == "float32" for node in E.walk(root))
 
 
-def _needs_exact_repeats(loop: Loop) -> bool:
+def needs_exact_repeats(loop: Loop) -> bool:
     """As in argmax: a value is compared with its own reduction, but may be rounded differently in the two sweeps."""
     pairs = (node.args[::way] for node in E.walk(loop.value) if node.op in E.COMPARISONS for way in (1, -1))
     return bool(loop.reduced) and any(_has(a, ("amax", "amin")) and _has(b, ("mul", "add", "sub")) for a, b in pairs)
@@ -76,7 +76,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target) -> bool
             fused = _with_row_results(consumer, producer) if private else None
         else:
             fused = _inlined(consumer, producer) if _is_cheap(producer, target) or (private and not repeated) else None
-        if fused and len(E.walk(fused.value)) <= _MAX_NODES and not _needs_exact_repeats(fused):
+        if fused and len(E.walk(fused.value)) <= _MAX_NODES and not needs_exact_repeats(fused):
             uses.put(number, replace(fused, origins=producer.origins + consumer.origins))
             if private:
                 uses.remove(source)
