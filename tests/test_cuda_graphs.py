@@ -11,6 +11,7 @@ from torch import nn
 
 from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.lowering import fallback
+from torch_tvm_backend.runtime import pinned
 
 pytestmark = pytest.mark.gpu
 
@@ -40,7 +41,7 @@ def replaying(request):
     with torch.no_grad():
         run.function(image())
         program = run.compilations[0].program
-        assert program.is_replaying and len(set(program.main.schedule.streams.values())) >= 3
+        assert program.replays and len(set(program.main.schedule.streams.values())) >= 3
         yield model, run.function, request.param
 
 
@@ -49,6 +50,25 @@ def test_earlier_results_survive_later_calls(replaying):
     inputs = [image() for _ in range(4)]
     for x, result in zip(inputs, [function(x) for x in inputs], strict=True):
         assert_as_accurate_as_eager(result, model, x)
+
+
+@pytest.mark.parametrize("library_last", [False, True])
+@torch.no_grad()
+def test_recurring_addresses_get_graphs_of_their_own(monkeypatch, library_last):
+    monkeypatch.setattr(pinned, "_MAX_GRAPHS", 3)
+    monkeypatch.setattr(pinned, "_SIGHTINGS_TO_EVICT", 5)
+    model = Branchy().cuda().half().eval()
+
+    def program(x, row):
+        scores, features = model(x)
+        return (scores + row).cumsum(0) if library_last else scores + row, features
+
+    rows = [torch.randn(16, device="cuda").half().expand(2, 16) for _ in range(5)]
+    run, x = compile_and_run(program, image(), rows[0], tune="off"), image()
+    for row in [*rows] * 8:
+        x.copy_(image())
+        assert relative_error(run.function(x, row), program(x, row)) < 2e-3
+    assert len(run.compilations[0].program.replays[0].pinned) == 3
 
 
 def test_changed_weights_are_seen(replaying):
@@ -157,7 +177,28 @@ def test_a_data_dependent_shape_ends_the_capture():
         for _ in range(3):
             args = inputs()
             torch.testing.assert_close(run.function(*args), detect(*args))
-    assert run.compilations[0].program.is_replaying and "torchvision.nms.default" in run.fallbacks
+    assert run.compilations[0].program.replays and "torchvision.nms.default" in run.fallbacks
+
+
+@torch.no_grad()
+def test_roi_align_is_replayed_with_new_boxes():
+    import torchvision
+
+    conv, head = nn.Conv2d(8, 16, 3, padding=1).cuda().half(), nn.Linear(16 * 9, 4).cuda().half()
+
+    def pooled(x, boxes):
+        regions = torchvision.ops.roi_align(conv(x).relu().float(), boxes, 3, aligned=True)
+        return head(regions.half().flatten(1)).softmax(-1)
+
+    def boxes():
+        corners = torch.rand(10, 2, device="cuda") * 10
+        return torch.cat([torch.randint(2, (10, 1), device="cuda"), corners, corners + 5], 1)
+
+    run = compile_and_run(pooled, image(), boxes(), tune="off")
+    for _ in range(6):
+        args = image(), boxes()
+        assert relative_error(run.function(*args), pooled(*args)) < 2e-3
+    assert run.compilations[0].program.replays and run.fallbacks == ["torchvision.roi_align.default"]
 
 
 def test_attention_with_a_broadcast_mask_stays_fused():

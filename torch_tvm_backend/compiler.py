@@ -18,7 +18,7 @@ from .options import Options
 from .passes import optimize
 from .passes.schedule import Schedule, make_schedule
 from .passes.weights import mark_static, split_off_weights
-from .runtime import torch_internals
+from .runtime import torch_internals, watch
 from .runtime.executable import Executable
 from .runtime.program import Program
 from .tuning.machine import target_for
@@ -72,7 +72,8 @@ def _attempt(
         prepare = Executable(early, Schedule(early.steps), load, device) if early.steps else None
     schedule = make_schedule(graph, capture=on_gpu and options.cuda_graphs and not options.verify)
     main = Executable(graph, schedule, load, device, options.pipeline)
-    return Compilation(Program(main, prepare, strict=options.strict), choices, options, time.perf_counter() - start)
+    program = Program(main, prepare, dispatcher.kernels.c_library(watch.SOURCE), strict=options.strict)
+    return Compilation(program, choices, options, time.perf_counter() - start)
 
 
 @contextlib.contextmanager

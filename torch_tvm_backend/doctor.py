@@ -176,7 +176,7 @@ def _kernels(device: str) -> str:
     if not error < _TOLERANCE[device]:
         raise ToolchainError(f"a small network's relative error is {error:.1e}. This is a bug; please report it.")
     families = sorted({choice.winner.family for choice in compilations[0].choices if choice.winner})
-    replayed = ", replayed as a CUDA graph" if compilations[0].program.is_replaying else ""
+    replayed = ", replayed as a CUDA graph" if compilations[0].program.replays else ""
     return f"built and ran {', '.join(families)} in {time.perf_counter() - start:.0f} s{replayed}; error {error:.1e}"
 
 

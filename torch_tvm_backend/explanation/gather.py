@@ -51,7 +51,7 @@ def gather(
             call_us=median(wall for wall, _ in rounds) * 1e3,
             host_us=median(host for _, host in rounds) * 1e3,
             graphs=len(programs),
-            cuda_graphs=sum(program.is_replaying for program in programs),
+            cuda_graphs=sum(bool(program.replays) for program in programs),
             graph_breaks=trace.graph_breaks,
             refused_captures=refusals,
             failures=[text for text in trace.warnings if not any(refusal in text for refusal in refusals)],

@@ -6,6 +6,7 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -48,9 +49,12 @@ class Branches:
         torch.cuda.set_stream(first)
         for number in self._started - {0}:
             first.wait_stream(_stream(self._device, number))
+        self._started = {0}
 
 
-def capture(work: Callable[[Branches], None], device: torch.device, *, calls_pytorch: bool) -> torch.cuda.CUDAGraph:
+def capture(
+    work: Callable[[Branches], None], device: torch.device, *, calls_pytorch: bool, pool: Any = None
+) -> torch.cuda.CUDAGraph:
     """Unlike `torch.cuda.graph`, this neither collects garbage nor empties the allocator's cache first."""
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     with _lock, torch.cuda.stream(_stream(device, 0)):
@@ -58,7 +62,7 @@ def capture(work: Callable[[Branches], None], device: torch.device, *, calls_pyt
         try:
             if calls_pytorch:
                 torch_internals.forget_cublas_workspaces()
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 branches = Branches(device)
                 try:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,16 +16,16 @@ from ..ir.steps import value_of
 from . import torch_internals
 from .executable import Executable
 from .replay import Replay
+from .watch import Watch
 
 _MAX_BINDINGS = 16  # models of one class share a compiled graph
-_address = torch.Tensor.data_ptr
 
 
 @dataclass
 class _Binding:
     """What holds for one set of weight tensors."""
 
-    versions: list[int]
+    watch: Watch
     prepared: list[Any]
     ready: torch.cuda.Event | None = None  # when the prepared weights were finished, for calls on other streams
     watchers: list[Any] = field(default_factory=list)
@@ -33,27 +33,33 @@ class _Binding:
     replay: Replay | None = None
 
 
-def _getter(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    return operator.itemgetter(*positions) if len(positions) > 1 else lambda args: [args[n] for n in positions]
+def _report_refusal(strict: bool, error: RuntimeError) -> None:
+    message = f"torch-tvm-backend could not use a CUDA graph: {str(error).splitlines()[0]}"
+    if strict and not torch_internals.is_out_of_memory(error):
+        raise CompileError(message) from error
+    warn_once("capture", message)
 
 
 class Program:
-    def __init__(self, main: Executable, prepare: Executable | None, *, strict: bool) -> None:
-        self.main, self.prepare, self._strict = main, prepare, strict
-        self.capture_refusal = ""
+    """`watch_library` is built from `watch.SOURCE`."""
+
+    def __init__(
+        self, main: Executable, prepare: Executable | None, watch_library: Path | None, *, strict: bool
+    ) -> None:
+        self.main, self.prepare, self._watch_library = main, prepare, watch_library
+        self.capture_refusal, self._refuse = "", partial(_report_refusal, strict)
         self._gpu = main.device.index if main.device.type == "cuda" else None
         self._captures = bool(main.schedule.body)
         inputs = (prepare or main).graph.inputs
-        static = [n for n, operand in enumerate(inputs) if operand is not None and value_of(operand).static]
         baked = {value for step in prepare.graph.steps for value in step.reads()} if prepare else set()
-        self._weights = _getter(static)
-        self._baked_weights = _getter([n for n in static if value_of(inputs[n]) in baked])  # type: ignore[arg-type]
+        self._weights = [n for n, operand in enumerate(inputs) if operand is not None and value_of(operand).static]
+        self._baked_weights = [n for n in self._weights if value_of(inputs[n]) in baked]  # type: ignore[arg-type]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._lock = threading.RLock()
 
     @property
-    def is_replaying(self) -> bool:
-        return any(binding.replay for binding in self._bindings.values())
+    def replays(self) -> list[Replay]:
+        return [binding.replay for binding in tuple(self._bindings.values()) if binding.replay]
 
     def __call__(self, args: list[Any]) -> list[Any]:
         captured_by_user = False
@@ -65,10 +71,11 @@ class Program:
         if captured_by_user or not (self._captures or self.prepare):
             # The user's graph may outlive anything kept here, so it prepares the weights itself.
             return self.main([*args, *self.prepare(args)] if self.prepare else args)
-        key = tuple(map(_address, self._weights(args)))
-        binding, versions = self._bindings.get(key), torch_internals.versions(self._baked_weights(args))
-        if binding is None or binding.versions != versions:
-            binding = self._bind(key, versions, args)
+        for binding in tuple(self._bindings.values()):
+            if binding.watch.holds(args):
+                break
+        else:
+            binding = self._bind(args)
         if binding.prepared:
             args = args + binding.prepared
         if binding.replay is None:
@@ -79,22 +86,23 @@ class Program:
                 return self.main(args)
         return binding.replay(args)  # type: ignore[misc]
 
-    def _bind(self, key: tuple[int, ...], versions: list[int], args: list[Any]) -> _Binding:
+    def _bind(self, args: list[Any]) -> _Binding:
+        watch = Watch(args, self._weights, self._baked_weights, self._watch_library)
+        key, program = tuple(watch.addresses), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (alive := program()) is not None:
+                alive._bindings.pop(key, None)
+
         with self._lock:
             self._bindings.pop(key, None)
             while len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.pop(next(iter(self._bindings)), None)
-            binding = _Binding(versions, self.prepare(args) if self.prepare else [])
+            binding = _Binding(watch, self.prepare(args) if self.prepare else [])
             if binding.prepared and self._gpu is not None:
                 binding.ready = torch.cuda.current_stream().record_event()
             # Other weights may later be allocated at the same addresses.
-            program = weakref.ref(self)
-
-            def forget(_: object) -> None:
-                if (alive := program()) is not None:
-                    alive._bindings.pop(key, None)
-
-            binding.watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in self._weights(args)]
+            binding.watchers = [weakref.ref(args[n].untyped_storage(), forget) for n in self._weights]
             self._bindings[key] = binding
         return binding
 
@@ -108,11 +116,8 @@ class Program:
     def _capture(self, binding: _Binding, args: list[Any]) -> bool:
         with self._lock, torch.inference_mode(False), torch.no_grad():  # its tensors serve calls in either mode
             try:
-                binding.replay = binding.replay or Replay(self.main, args)
+                binding.replay = binding.replay or Replay(self.main, args, self._refuse)
             except RuntimeError as error:
                 self._captures, self.capture_refusal = False, str(error).splitlines()[0]
-                message = f"torch-tvm-backend could not use a CUDA graph: {self.capture_refusal}"
-                if self._strict and not isinstance(error, torch.OutOfMemoryError):
-                    raise CompileError(message) from error
-                warn_once("capture", message)
+                self._refuse(error)
         return binding.replay is not None

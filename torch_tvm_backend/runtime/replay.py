@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from . import torch_internals
 from .capture import Branches, capture
 from .executable import Executable
 from .frame import Frame, flat
+from .pinned import PinnedGraphs
+
+Copier = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 class ReplayMismatch(RuntimeError):
@@ -27,55 +30,71 @@ def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.allclose(a, b, rtol=0.02, atol=0.02 * float(b.nan_to_num(0, 0, 0).abs().mean()), equal_nan=True)
 
 
+def _copy_flat(destination: torch.Tensor, source: torch.Tensor) -> None:
+    flat(destination).copy_(flat(source))
+
+
 class Replay:
-    def __init__(self, executable: Executable, args: Sequence[Any]) -> None:
-        self._executable, self._lock = executable, threading.Lock()
+    """A graph's addresses are fixed, so the head and the tail are launched around it, and what the body touches of the
+    caller's tensors is copied. A call on addresses that recur gets a pinned graph of all of that instead."""
+
+    def __init__(self, executable: Executable, args: Sequence[Any], refuse: Callable[[RuntimeError], None]) -> None:
+        self._executable, self._lock, self._refuse = executable, threading.Lock(), refuse
         graph, schedule, slot_of = executable.graph, executable.schedule, executable.slot_of
         body, tail = schedule.steps[schedule.body.start : schedule.body.stop], schedule.steps[schedule.body.stop :]
         read = {value for step in body for value in step.reads()}
         written = {value for step in body for value in step.writes()}
         early = {value for step in schedule.steps[: schedule.body.start] for value in step.writes()}
-        variable = [value for value in graph.input_values() if value in read and not value.static]
-        if not all(isinstance(value, Buffer) for value in variable):
+        variable = [value for value in graph.input_values() if not value.static]
+        if not all(isinstance(value, Buffer) for value in variable if value in read):
             raise ReplayMismatch("it reads an input that is not a plain tensor")
         later = [operand for step in tail for operand in step.inputs()] + graph.outputs
         self._products = [executable.fetch(view) for view in later if isinstance(view, View) and view.buffer in written]
         outputs = set(graph.output_values())
-        self._copied_out = [slot_of[value] for value in outputs & (written | early)]
+        copied = [value for value in outputs & (written | early) if isinstance(value, Buffer)]
+        self._copied_out = [(slot_of[value], self._copier(value)) for value in copied]
         self._passed_on = [slot_of[value] for value in (written | early) - outputs if value in slot_of]
-        self._fresh = [(slot, make) for slot, make in executable.allocators.items() if slot not in self._copied_out]
+        self._allocators = executable.allocators | {slot_of[value]: executable.allocator(value) for value in copied}
         self._own = executable.new_frame(args)
         self._staged = [
-            (slot_of[value], executable.allocator(value)()) for value in variable if isinstance(value, Buffer)
+            (slot_of[value], executable.allocator(value)(), self._copier(value))
+            for value in variable
+            if value in read and isinstance(value, Buffer)
         ]
         self._stream = torch.cuda.current_stream(executable.device)
         self._raw_stream = self._stream.cuda_stream
-        self._graph = self._capture(args, any(isinstance(step, Call) for step in body))
-        keep = {*self._copied_out, *self._passed_on}  # in particular not the weights, which belong to the model
+        self._calls_pytorch = any(isinstance(step, Call) for step in body)
+        self._graph = self._capture(args)
+        keep = {*dict(self._copied_out), *self._passed_on}  # in particular not the weights, which belong to the model
         self._own.slots = [value if slot in keep else None for slot, value in enumerate(self._own.slots)]
+        moving = [*(slot_of[value] for value in variable if isinstance(value, Buffer)), *self._allocators]
+        self.pinned = None if any(isinstance(step, Call) for step in tail) else PinnedGraphs(moving)
+
+    def _copier(self, buffer: Buffer) -> Copier:
+        """An expanded or overlapping tensor cannot be written element by element."""
+        view = self._executable.stored[buffer]
+        dense = isinstance(view, View) and view.covers_buffer and view.distinct == view.numel
+        return torch.Tensor.copy_ if dense else _copy_flat
 
     def _begin(self, args: Sequence[Any]) -> Frame:
         frame = Frame(self._executable.slots(args), self._own.arena)
-        for slot in self._copied_out:
+        for slot, _ in self._copied_out:
             frame.slots[slot] = self._own.slots[slot]
         self._executable.run("head", frame)
-        for slot, staged in self._staged:
-            try:
-                staged.copy_(args[slot])
-            except RuntimeError:  # an expanded tensor cannot be written element by element
-                flat(staged).copy_(flat(args[slot]))
+        for slot, staged, copy in self._staged:
+            copy(staged, args[slot])
         return frame
 
-    def _capture(self, args: Sequence[Any], calls_pytorch: bool) -> torch.cuda.CUDAGraph:
+    def _capture(self, args: Sequence[Any]) -> torch.cuda.CUDAGraph:
         """A kernel that escapes the capture runs once, on the poison, so the replay will not match a plain run."""
         executable, own = self._executable, self._own
-        for slot, staged in self._staged:
+        for slot, staged, _ in self._staged:
             own.slots[slot] = staged
         self._begin(args)
         executable.run("body", own)
         expected = [fetch(own).clone() for fetch in self._products]
-        outputs = [own.slots[slot] for slot in self._copied_out]
-        for tensor in (own.arena, *(staged for _, staged in self._staged), *outputs):
+        outputs = [own.slots[slot] for slot, _ in self._copied_out]
+        for tensor in (own.arena, *(staged for _, staged, _ in self._staged), *outputs):
             if tensor is not None:
                 flat(tensor).view(torch.uint8).fill_(255)
 
@@ -84,7 +103,7 @@ class Replay:
             executable.run("branched_body", own)
 
         own.kept.clear()
-        graph = capture(work, executable.device, calls_pytorch=calls_pytorch)
+        graph = capture(work, executable.device, calls_pytorch=self._calls_pytorch)
         own.branches = None
         self._begin(args)
         graph.replay()
@@ -92,33 +111,58 @@ class Replay:
             raise ReplayMismatch("its replay gave other results than a plain run")
         return graph
 
+    def _capture_whole(self, call: Frame) -> torch.cuda.CUDAGraph:
+        """The body has been checked, and the head and the tail are our own kernels, so this needs no second check."""
+        executable, frame = self._executable, Frame(call.slots.copy(), call.arena)
+
+        def work(branches: Branches) -> None:
+            frame.branches = branches
+            executable.run("head", frame)
+            executable.run("branched_body", frame)
+            branches.join()
+            executable.run("tail", frame)
+            for slot, copy in self._copied_out:
+                if frame.slots[slot] is not call.slots[slot]:  # a library allocated it
+                    copy(call.slots[slot], frame.slots[slot])
+
+        # Calls take turns, so all of their graphs can share one pool.
+        return capture(work, executable.device, calls_pytorch=self._calls_pytorch, pool=self._graph.pool())
+
+    def _run_in_parts(self, args: Sequence[Any], frame: Frame) -> None:
+        own, slots = self._own.slots, frame.slots
+        self._begin(args)
+        self._graph.replay()
+        for slot, copy in self._copied_out:
+            copy(slots[slot], own[slot])
+        for slot in self._passed_on:
+            slots[slot] = own[slot]
+        self._executable.run("tail", frame)
+
     def __call__(self, args: Sequence[Any]) -> list[Any]:
-        executable, own = self._executable, self._own.slots
+        executable, whole = self._executable, None
+        frame = Frame(executable.slots(args), self._own.arena)
+        for slot, allocate in self._allocators.items():
+            frame.slots[slot] = allocate()
         with self._lock:
             if torch_internals.raw_stream(executable.device.index) != self._raw_stream:
                 self._change_stream()
-            frame = self._begin(args)
-            self._graph.replay()
-            slots = frame.slots
-            for slot in self._copied_out:
-                slots[slot] = _clone(own[slot])
-            for slot in self._passed_on:
-                slots[slot] = own[slot]
-            for slot, allocate in self._fresh:
-                slots[slot] = allocate()
-            executable.run("tail", frame)
+            if self.pinned is not None:
+                try:
+                    whole = self.pinned.find(frame, self._capture_whole)
+                except RuntimeError as error:
+                    self.pinned = None
+                    self._refuse(error)
+            if whole is None:
+                self._run_in_parts(args, frame)
+            else:
+                whole.replay()
         return executable.results(frame)
 
     def _change_stream(self) -> None:
         """There is one arena, so calls take turns even on different streams."""
         stream = torch.cuda.current_stream(self._executable.device)
         stream.wait_stream(self._stream)
-        for tensor in (self._own.arena, *self._own.slots, *(staged for _, staged in self._staged)):
+        for tensor in (self._own.arena, *self._own.slots, *(staged for _, staged, _ in self._staged)):
             if isinstance(tensor, torch.Tensor):
                 tensor.record_stream(stream)
         self._stream, self._raw_stream = stream, stream.cuda_stream
-
-
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    copy = tensor.clone()
-    return copy if copy.stride() == tensor.stride() else flat(tensor).clone().as_strided(tensor.shape, tensor.stride())

@@ -50,3 +50,8 @@ def versions(tensors: Sequence[Any]) -> list[int]:
 def forget_cublas_workspaces() -> None:
     """Around a capture, as Inductor does: a graph must own the workspace it uses, or anyone may free it."""
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The allocator has a class for it. The driver, when it loads a kernel or builds a graph, has only a message."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower().replace("_", " ")

@@ -79,6 +79,7 @@ class KernelStore:
         self._root, self._target, self._folder = root, target, _trusted_folder(root)
         self._loaded: dict[str, Callable[..., Any]] = {}
         self._modules: list[Any] = []
+        self._libraries: dict[Path, Path | None] = {}
         self._building: dict[str, Future[str | None]] = {}
         self._lock = threading.RLock()
         self.built = 0  # kernels that this process had to build
@@ -160,15 +161,22 @@ class KernelStore:
 
     @functools.cached_property
     def _launcher(self) -> Path | None:
+        return self.c_library(threads.SOURCE) if threads.pytorch_uses_openmp() else None
+
+    def c_library(self, source: Path) -> Path | None:
+        """One of the runtime's C files, built. None if that would need a compiler, and there is none."""
+
         def write(path: Path) -> None:
             with tempfile.TemporaryDirectory() as folder:
-                link(f"{folder}/threads.so", [str(threads.SOURCE)], "-O2")
-                write_atomically(path, seal(Path(folder, "threads.so").read_bytes()))
+                link(f"{folder}/built.so", [str(source)], "-O2")
+                write_atomically(path, seal(Path(folder, "built.so").read_bytes()))
 
-        path = self._path(f"tvm_threads_{digest(threads.SOURCE.read_text())[:16]}")
-        if not threads.pytorch_uses_openmp() or not (is_intact(path) or c_compiler()):
-            return None
-        return path if is_intact(path) else self._written(path, write)
+        path = self._path(f"tvm_{source.stem}_{digest(source.read_text())[:16]}")
+        with self._lock:
+            if source not in self._libraries:
+                built = path if is_intact(path) else self._written(path, write) if c_compiler() else None
+                self._libraries[source] = built
+            return self._libraries[source]
 
 
 @functools.cache

@@ -1,0 +1,100 @@
+"""Whether a call's weights are those of an earlier call.
+
+From Python, asking a few hundred tensors for their address and version costs more than all the rest of a call.
+So a few lines of C read the fields directly. Where they lie is found by experiment, not assumed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import torch_internals
+
+SOURCE = Path(__file__).with_name("watch.c")
+_WORD = 8
+_TENSOR_BYTES = 22 * _WORD  # no TensorImpl is smaller
+
+Check = Callable[[list[Any], Any], int]
+
+
+def _word(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
+
+
+def _place_of(value: int, start: int, size: int) -> int:
+    return next(place for place in range(0, size, _WORD) if _word(start + place) == value)
+
+
+@torch.inference_mode(False)
+def _fields() -> list[int]:
+    """Byte offsets, in the order of `struct fields`. Raises StopIteration if one is not found."""
+    offset, version = 1234, 7
+    probe = torch.zeros(offset + 2, device="cpu")[offset:]
+    for _ in range(version):
+        probe.add_(1)
+    storage, same_counter, own_counter = probe.untyped_storage(), probe.detach(), probe.data
+
+    def is_counter(place: int) -> bool:
+        ours, shared, other = (_word(each._cdata + place) for each in (probe, same_counter, own_counter))
+        return ours == shared != other and ours > 2**16 and ours % _WORD == 0
+
+    counter = next(filter(is_counter, range(0, _TENSOR_BYTES, _WORD)))
+    numbers = (ctypes.c_uint32 * 6).from_address(_word(probe._cdata + counter))
+    return [
+        _place_of(probe._cdata, id(probe), torch._C.TensorBase.__basicsize__),
+        _place_of(storage._cdata, probe._cdata, _TENSOR_BYTES),
+        _place_of(storage.data_ptr(), storage._cdata, 6 * _WORD),
+        _place_of(offset, probe._cdata, _TENSOR_BYTES),
+        counter,
+        next(4 * n for n in range(len(numbers)) if numbers[n] == version),
+    ]
+
+
+@functools.cache
+def _native(library: Path) -> tuple[Check, list[int]] | None:
+    try:
+        check = ctypes.PyDLL(str(library)).unchanged
+        check.argtypes = ctypes.py_object, ctypes.c_void_p
+        with torch._C.DisableTorchFunction():
+            return check, _fields()
+    except (OSError, StopIteration):
+        return None
+
+
+def _state(args: Sequence[Any], positions: Sequence[int], versioned: Sequence[int]) -> tuple[list[int], list[int]]:
+    return [args[n].data_ptr() for n in positions], torch_internals.versions([args[n] for n in versioned])
+
+
+class Watch:
+    """Follows the addresses of the arguments at `positions`, and the version counters of those at `versioned`.
+
+    `library` is built from SOURCE. Without it the same is done in Python.
+    """
+
+    def __init__(
+        self, args: Sequence[Any], positions: Sequence[int], versioned: Collection[int], library: Path | None
+    ) -> None:
+        self._positions, self._versioned = positions, list(versioned)
+        self.addresses, self._versions = _state(args, positions, self._versioned)
+        self._check: Check | None = None
+        if native := library and _native(library):
+            self._check, fields = native
+            versions = dict(zip(self._versioned, self._versions, strict=True))
+            weights = (
+                (n, args[n].untyped_storage().data_ptr(), args[n].storage_offset(), versions.get(n, -1))
+                for n in positions
+            )
+            words = [*fields, len(positions), *itertools.chain.from_iterable(weights)]
+            self._table = (ctypes.c_int64 * len(words))(*words)
+
+    def holds(self, args: list[Any]) -> bool:
+        if self._check:
+            return self._check(args, self._table) == 1
+        return _state(args, self._positions, self._versioned) == (self.addresses, self._versions)
