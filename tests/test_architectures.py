@@ -5,7 +5,7 @@ import pytest
 
 from torch_tvm_backend.dispatch.candidates import expand, offered
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Conv, Launch, Loop, Sort
+from torch_tvm_backend.ir.steps import Attention, Conv, Launch, Loop, Sort
 from torch_tvm_backend.ir.view import allocate, channels_last
 from torch_tvm_backend.kernels.codegen import nvrtc
 from torch_tvm_backend.tuning.build_job import BuildJob
@@ -28,13 +28,18 @@ def sort(dtype):
     return Sort(allocate(dtype, (1, 3000)), allocate(dtype, (1, 3000)), allocate("int64", (1, 3000)), True, True)
 
 
+def attention(dtype):
+    query, key, value, out = (allocate(dtype, (1, 2, 100, 128)) for _ in range(4))
+    return [Attention(query, key, value, None, out, 0.1, True)] * (dtype != "float32")
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("arch", emulator.SHARED_MEMORY)
 def test_offered_kernels_compile(arch, dtype):
     target = emulator.small_gpu(arch, cores=40)
     steps = [conv(dtype), conv(dtype, inputs=3), conv(dtype, groups=64), conv(dtype, deformable=True)]
     compiled = set()
-    for step in [*steps, softmax(dtype), sort(dtype)]:
+    for step in [*steps, softmax(dtype), sort(dtype), *attention(dtype)]:
         for family, configs in offered(step, target).items():
             for launch in expand(step, (family, configs[0]), target) if family != "library" else ():
                 assert isinstance(launch, Launch)
@@ -44,7 +49,7 @@ def test_offered_kernels_compile(arch, dtype):
                 compiled.add(family)
     expected = {"direct", "reduce", "sort"}
     if arch != "sm_75" or dtype == "float16":
-        expected |= {"mma", "stem"}
+        expected |= {"mma", "stem"} if dtype == "float32" else {"mma", "stem", "attention"}
     if arch == "sm_90":
         expected |= {"hopper"} if dtype == "float32" else {"hopper", "hopper_deform"}
     assert compiled == expected

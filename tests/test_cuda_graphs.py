@@ -10,6 +10,7 @@ from support import assert_as_accurate_as_eager, compile_and_run, only_family, r
 from torch import nn
 
 from torch_tvm_backend.errors import CompileError
+from torch_tvm_backend.ir.steps import Attention
 from torch_tvm_backend.lowering import fallback
 from torch_tvm_backend.runtime import pinned
 
@@ -208,5 +209,5 @@ def test_attention_with_a_broadcast_mask_stays_fused():
 
     args = torch.randn(1, 32, 4, 64, device="cuda").half().transpose(1, 2), torch.ones(32, device="cuda").bool()
     run = compile_and_run(attend, *args)
-    assert [name.startswith("aten._scaled_dot_product") for name in run.fallbacks] == [True]
+    assert not run.fallbacks and sum(isinstance(choice.step, Attention) for choice in run.choices) == 1
     torch.testing.assert_close(run.output, attend(*args), rtol=2e-3, atol=2e-3)

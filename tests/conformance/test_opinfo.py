@@ -17,6 +17,7 @@ _BATCH = 100  # calls in one graph
 _REACHED_ONLY_BY_MODELS = {
     "aten._efficientzerotensor.default",
     "aten._fused_rms_norm.default",
+    *(f"aten._scaled_dot_product_{kind}_attention.default" for kind in ("cudnn", "efficient", "flash")),
     "aten.cudnn_batch_norm.default",
     "torchvision.deform_conv2d.default",
 }

@@ -22,6 +22,7 @@ static float __uint_as_float(uint w) { return bits<float>(w); }
 static uint __float_as_uint(float f) { return bits<uint>(f); }
 static int __float_as_int(float f) { return bits<int>(f); }
 #define __expf expf
+#define flushed_exp expf
 static float __fdividef(float a, float b) { return a / b; }
 static float rsqrtf(float f) { return 1 / sqrtf(f); }
 
@@ -107,6 +108,14 @@ static void load_matrices(uint* words, int address) {
   of_lane(lane)[0] = (uint64_t)shared_at(address, 16);
   sync_warp();
   for (int m = 0; m < 4; m++) words[m] = ((uint*)of_lane(m * 8 + lane / 4)[0])[lane % 4];
+  sync_warp();
+}
+static void load_transposed_matrices(uint* words, int address) {
+  int lane = threadIdx.x % 32;
+  of_lane(lane)[0] = (uint64_t)shared_at(address, 16);
+  sync_warp();
+  auto element = [&](int row) -> uint { return ((ushort*)of_lane(row)[0])[lane / 4]; };
+  for (int m = 0; m < 4; m++) words[m] = element(m * 8 + lane % 4 * 2) | element(m * 8 + lane % 4 * 2 + 1) << 16;
   sync_warp();
 }
 template <Type type> static void mma(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) {

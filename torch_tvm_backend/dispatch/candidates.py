@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ..ir.steps import Contraction, Conv, Loop, Step
+from ..ir.steps import Attention, Contraction, Conv, Loop, Step
 from ..ir.target import Target
-from ..kernels import direct, hopper, hopper_deform, library, mma, searched, sort, stem
+from ..kernels import attention, direct, hopper, hopper_deform, library, mma, searched, sort, stem
 from ..kernels.family import Config, Family
 
 FAMILIES = {
@@ -14,6 +14,7 @@ FAMILIES = {
     for family in (
         *direct.LOOP_FAMILIES,
         sort.FAMILY,
+        attention.FAMILY,
         stem.FAMILY,
         direct.FAMILY,
         hopper.FAMILY,
@@ -27,12 +28,15 @@ _FULL = 14  # configs of one family in a full search
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat the Hopper template
 _STEM_DEPTH = 256  # a patch embedding with longer sums is better off as a plain product
 _HEAVY_FLOPS_MMA = 1e9
+_SHORT_KEYS = 256  # beyond this the libraries' attention usually wins
 
 Option = tuple[str, Config]
 
 
 def _priority(name: str, step: Step, target: Target) -> float:
     """Lower goes first. Ties keep the order of FAMILIES."""
+    if isinstance(step, Attention):
+        return name == "attention" and step.key.shape[2] > _SHORT_KEYS
     if not isinstance(step, Contraction):
         return 0
     depthwise = isinstance(step, Conv) and step.groups > 1 and step.weight.shape[1] == 1

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ..bench.timing import time_calls
-from ..ir.steps import Call, Contraction, Loop, Step
+from ..ir.steps import Attention, Call, Contraction, Loop, Step
 from ..ir.view import Buffer, View
 
 _COPY_BYTES = {"cpu": 2**26, "cuda": 2**28}  # well beyond the caches
@@ -27,6 +27,8 @@ def roofline_us(step: Step, device: torch.device) -> float | None:
         tf32 = step.tf32 and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         rate = _flops_per_second(device, "float16") / 2 if tf32 else _flops_per_second(device, step.x.dtype)
         seconds = max(seconds, step.flops / rate)
+    if isinstance(step, Attention):
+        seconds = max(seconds, step.flops / _flops_per_second(device, step.out.dtype))
     return seconds * 1e6
 
 

@@ -147,6 +147,27 @@ class Sort(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Attention(Step):
+    """softmax(query key' * scale + mask) value, on (batch, head, position, feature). Heads may share their keys."""
+
+    query: View
+    key: View
+    value: View
+    mask: View | None  # (batch, head, query, key)
+    out: View
+    scale: float
+    causal: bool  # a query sees the keys up to its own position
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.out]
+
+    @property
+    def flops(self) -> int:
+        scores = math.prod(self.query.shape[:3]) * self.key.shape[2]
+        return (1 if self.causal else 2) * scores * (self.query.shape[3] + self.value.shape[3])
+
+
+@dataclass(frozen=True, eq=False)
 class Call(Step):
     """A call into PyTorch. Views and opaque values may stand anywhere in the arguments.
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from . import expr as E
-from .steps import Call, Contraction, Conv, Loop, Sort, Step
+from .steps import Attention, Call, Contraction, Conv, Loop, Sort, Step
 from .view import View
 
 _PLUMBING = {"const", "index", "load", "accumulator", "cast", "round_to", "checked"}
@@ -34,6 +34,9 @@ def summarize(step: Step) -> str:
         return f"{kind} {step.out.dtype} {_size(step.shape)} [{_arithmetic(step) or 'copy'}]"
     if isinstance(step, Sort):
         return f"sort {step.x.dtype} {_size(step.x.shape)} first={step.values.shape[1]}"
+    if isinstance(step, Attention):
+        masks = " masked" * bool(step.mask) + " causal" * step.causal
+        return f"attention {step.out.dtype} {_size(step.query.shape)} keys={step.key.shape[2]}{masks}"
     views = [operand for operand in step.inputs() if isinstance(operand, View)]
     name = step.name if isinstance(step, Call) else type(step).__name__
     return " ".join([name, *(f"{view.dtype} {_size(view.shape)}" for view in views[:3])])

@@ -15,9 +15,9 @@ import torch
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Call, Contraction, Conv, Loop, Matmul, Sort, Step
+from ..ir.steps import Attention, Call, Contraction, Conv, Loop, Matmul, Sort, Step, copy
 from ..ir.target import Target
-from ..ir.view import Opaque, View, allocate, channels_last, dense_strides
+from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
 from .family import Config, Family
 from .gemm import moved
 
@@ -221,8 +221,24 @@ def _sort(sort: Sort) -> list[Step]:
     return [Call("sort", torch.sort, (sort.x,), results, {"stable": sort.stable, "descending": sort.descending})]
 
 
+def _with_plausible_strides(view: View) -> View:
+    """The fused attention kernels check the strides even of axes of one element."""
+    whole = round_up(view.end - view.offset, 16)
+    outer = (stride if size > 1 else whole for size, stride in zip(view.shape[:-1], view.strides, strict=False))
+    return replace(view, strides=(*outer, view.strides[-1] if view.shape[-1] > 1 else 1))
+
+
+def _attention(step: Attention) -> list[Step]:
+    mask = step.mask and replace(step.mask, shape=step.mask.without_repeats().shape[:2] + step.mask.shape[2:])
+    operands = tuple(view and _with_plausible_strides(view) for view in (step.query, step.key, step.value, mask))
+    settings = {"is_causal": step.causal, "scale": step.scale, "enable_gqa": step.key.shape[1] < step.query.shape[1]}
+    out = step.out if step.out.covers_buffer else allocate(step.out.dtype, step.out.shape, step.out.order())
+    call = Call("attention", torch.nn.functional.scaled_dot_product_attention, operands, (out,), settings)
+    return [call] if out is step.out else [call, copy(out, step.out)]
+
+
 def _kinds(step: Step, target: Target) -> list[str]:
-    if isinstance(step, Sort) or (isinstance(step, Conv) and step.offsets):
+    if isinstance(step, Sort | Attention) or (isinstance(step, Conv) and step.offsets):
         return ["plain"]
     if not isinstance(step, Contraction):
         return []
@@ -251,6 +267,8 @@ def configs(step: Step, target: Target) -> list[Config]:
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
     if isinstance(step, Sort):
         return _sort(step)
+    if isinstance(step, Attention):
+        return _attention(step)
     if isinstance(step, Matmul):
         return _matmul(step, config["kind"])
     assert isinstance(step, Conv)

@@ -1,7 +1,7 @@
 """From a functional ATen graph to the strided graph. An op without a rule becomes a call back to ATen."""
 
 # Importing these registers their rules.
-from . import contractions, gradients, indexing, movement, norms, pointwise, reductions, windows  # noqa: F401
+from . import attention, contractions, gradients, indexing, movement, norms, pointwise, reductions, windows  # noqa: F401
 from .registry import RULES
 from .translate import Settings, lower
 

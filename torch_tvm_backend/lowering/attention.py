@@ -1,7 +1,62 @@
-"""Keeps attention on PyTorch's fused kernels."""
+"""Fused attention."""
+
+from __future__ import annotations
+
+import math
 
 import torch
 from torch import fx
+
+from ..ir.steps import Attention
+from ..ir.view import HALF_TYPES, View, allocate_strided
+from .builder import Builder
+from .registry import lowers, require
+
+_MAX_SCORES = 2**26  # for one entry of the batch; checking a kernel holds them all in memory
+Results = tuple[View | None, ...]
+
+
+@lowers("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def attention(
+    b: Builder,
+    query: View,
+    key: View,
+    value: View,
+    attn_bias: View | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> Results:
+    scores = (*query.shape[:3], key.shape[2])
+    require(b.dtype in HALF_TYPES, "attention in float32")
+    require(not dropout_p and not compute_log_sumexp, "attention in training")
+    require(math.prod(scores[1:]) <= _MAX_SCORES, "attention over long sequences")
+    usual = key.shape[:3] == value.shape[:3] and key.shape[0] == query.shape[0] and not scores[1] % key.shape[1]
+    require(usual and not (attn_bias and (is_causal or attn_bias.dtype != b.dtype)), "an unusual form of attention")
+    query, key, value = (view if view.strides[3] == 1 else b.dense(view) for view in (query, key, value))
+    if attn_bias and attn_bias.strides[-1] != 1:
+        attn_bias = b.dense(attn_bias)
+    out = allocate_strided(b.dtype, b.shape, b.result.stride())
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    b.emit(Attention(query, key, value, attn_bias and attn_bias.expand(scores), out, float(scale), is_causal))
+    return out, *[None] * (len(b.meta) - 1)
+
+
+@lowers("_scaled_dot_product_flash_attention")
+def flash_attention(
+    b: Builder,
+    query: View,
+    key: View,
+    value: View,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> Results:
+    require(not is_causal or query.shape[2] == key.shape[2], "a causal mask that is aligned with the last key")
+    return attention(b, query, key, value, None, False, dropout_p, is_causal, scale=scale)
 
 
 def unblock_fused_attention(module: fx.GraphModule) -> None:

@@ -16,6 +16,7 @@ HELPER float high_float16(uint w) { float f; asm("{.reg .b16 l, h; mov.b32 {l, h
 HELPER float low_bfloat16(uint w) { return __uint_as_float(w << 16); }
 HELPER float high_bfloat16(uint w) { return __uint_as_float(w & 0xffff0000u); }
 HELPER ushort to_float16(float f) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
+HELPER float flushed_exp(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x * 1.44269504f)); return f; }
 #if __CUDA_ARCH__ >= 800
 HELPER ushort to_bfloat16(float f) { ushort h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 HELPER uint pair_float16(float l, float h) { uint w; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(w) : "f"(h), "f"(l)); return w; }
@@ -74,6 +75,10 @@ template <int pending> HELPER void finish_copies() {
 
 HELPER void load_matrices(uint* m, int address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
+}
+HELPER void load_transposed_matrices(uint* m, int address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
 #define DEFINE_MMA(name, instruction) \
