@@ -34,7 +34,7 @@ def device(request):
 
 @pytest.fixture
 def without_tf32():
-    """For small convs cuDNN may pass up the TF32 that it is allowed, and then eager's error is no measure of ours."""
+    """For tests that compare with eager element by element, at float32's tolerance."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 

@@ -74,7 +74,7 @@ class Residual(nn.Module):
         return torch.relu(self.norm(self.conv(x)) + x)
 
 
-def test_a_conv_takes_its_norm_residual_and_activation(device, without_tf32):
+def test_a_conv_takes_its_norm_residual_and_activation(device):
     x = torch.randn(1, 16, 8, 8, device=device).contiguous(memory_format=torch.channels_last)
     ((kind, ops),) = fused(Residual().eval().to(device, memory_format=torch.channels_last), x)
     assert kind is Conv and {"convolution", "add", "relu"} < ops and any("batch_norm" in op for op in ops)

@@ -30,7 +30,7 @@ def test_torchvision(device, name, arguments):
     assert_all_in_tvm(run)
 
 
-def test_unet(device, without_tf32):
+def test_unet(device):
     model = randomize_batch_norms(UNet((8, 16, 32)), (1, 32, 32)).to(device)
     x = torch.randn(1, 1, 32, 32, device=device)
     run = compile_and_run(model, x)

@@ -1,5 +1,6 @@
 """Threads, several models, graph breaks and memory."""
 
+import contextlib
 import gc
 import sys
 import threading
@@ -107,6 +108,39 @@ def test_running_out_of_memory_while_compiling_spoils_nothing(monkeypatch):
     with observe() as seen:
         assert_close(compiled(x), x.cos() + 3)
     assert seen[0].choices[0].winner
+
+
+@contextlib.contextmanager
+def _room_for(megabytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + megabytes * 2**20
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties().total_memory)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*could not use a CUDA graph")
+@pytest.mark.parametrize(("calls_before", "megabytes"), [(0, 40), (0, 300), (1, 40), (1, 150), (1, 230)])
+@torch.no_grad()
+def test_a_full_gpu_while_tuning_or_capturing(tmp_path, calls_before, megabytes):
+    """Each activation takes 32 MiB. The first call tunes, and the second captures."""
+    layers = (layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.Softmax(-1)))
+    model, x = nn.Sequential(*layers).cuda(), torch.randn(2**15, 256, device="cuda")
+    compiled = torch.compile(model, backend="tvm", options={"strict": True, "cache_dir": tmp_path})
+    with observe() as seen:
+        for _ in range(calls_before):
+            compiled(x)
+        with _room_for(megabytes), contextlib.suppress(torch.OutOfMemoryError):
+            compiled(x)
+        if megabytes == 40:
+            assert seen[0].program.capture_refusal if calls_before else not seen
+        for _ in range(4):
+            assert_close(compiled(x), model(x))
+    assert len(seen) == 1 and not any(trial.error for choice in seen[0].choices for trial in choice.trials)
 
 
 @pytest.mark.gpu

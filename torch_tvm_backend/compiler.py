@@ -22,6 +22,7 @@ from .runtime import torch_internals, watch
 from .runtime.executable import Executable
 from .runtime.program import Program
 from .tuning.machine import target_for
+from .tuning.rounding import follow_eager
 from .tuning.verify import verification
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ def _attempt(
     settings = Settings(device, _PRECISIONS.get(options.precision) if target.is_gpu else None, *switches)
     graph = lower(module, settings, weights, excluded)
     optimize(graph, target, freeze=options.freeze)
+    if on_gpu:
+        follow_eager(graph, device)
     dispatcher = Dispatcher(
         device, target, options.cache_dir, effort=options.tune, freeze=options.freeze, strict=options.strict
     )

@@ -120,7 +120,17 @@ def _deformable(conv: Conv) -> list[Step]:
     )
 
 
-def _conv(conv: Conv, kind: str) -> list[Step]:
+def _must_refuse_tf32(conv: Conv) -> bool:
+    """Whether the conv may not round, although PyTorch's switch lets cuDNN."""
+    return conv.x.dtype == "float32" and not conv.tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def _without_tf32(*args: Any) -> torch.Tensor:
+    cudnn = torch.backends.cudnn
+    return torch._convolution(*args, cudnn.benchmark, cudnn.deterministic, cudnn.enabled, False)  # type: ignore[call-overload]
+
+
+def _conv(conv: Conv, kind: str, target: Target) -> list[Step]:
     steps: list[Step] = []
     order = range(4) if kind == "nchw" else channels_last(4)
     x, geometry = _dense(conv.x, order, steps), (conv.stride, conv.padding, conv.dilation, conv.groups)
@@ -128,7 +138,7 @@ def _conv(conv: Conv, kind: str) -> list[Step]:
         head, weight = _Head(), _dense(conv.weight, order, steps)
         call = _call(
             "convolution",
-            torch.convolution,
+            _without_tf32 if target.is_gpu and _must_refuse_tf32(conv) else torch.convolution,
             x,
             weight,
             None,
@@ -256,7 +266,8 @@ def _kinds(step: Step, target: Target) -> list[str]:
     if step.transposed:
         return kinds
     if target.is_gpu:
-        return ["cudnn_relu"] * (head.relu and torch.backends.cudnn.is_available()) + kinds
+        fused = head.relu and torch.backends.cudnn.is_available() and not _must_refuse_tf32(step)
+        return ["cudnn_relu"] * fused + kinds
     return ["onednn"] * onednn + kinds
 
 
@@ -272,7 +283,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     if isinstance(step, Matmul):
         return _matmul(step, config["kind"])
     assert isinstance(step, Conv)
-    return _deformable(step) if step.offsets else _conv(step, config["kind"])
+    return _deformable(step) if step.offsets else _conv(step, config["kind"], target)
 
 
 FAMILY = Family("library", configs, expand, quick=3)

@@ -42,7 +42,7 @@ class BuildJob:
     def module(self) -> Any:
         code = self.code()
         if isinstance(code, Scheduled):
-            return build_scheduled(code, self.target)
+            return build_scheduled(code, self.name, self.target)
         return build_module(code, self.name, self.target)
 
     def write(self, path: Path) -> None:

@@ -17,6 +17,7 @@ from ..kernels.family import Config
 from ..passes.schedule import Schedule
 from ..passes.weights import mark_static, split_off_weights
 from ..runtime.executable import Executable
+from ..runtime.torch_internals import is_out_of_memory
 from .builds import KernelStore
 from .check import Sample
 from .machine import alone_on
@@ -90,9 +91,9 @@ class Race:
                 return Trial(candidate.family, candidate.config)
             us = _time(self._timer, entrant.main, [entrant.arguments(tensors) for tensors in series])
             return Trial(candidate.family, candidate.config, us, self._time_weights(entrant, series))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # TVM raises many kinds
+            if is_out_of_memory(error):  # which is not the candidate's fault, and must not be recorded against it
+                raise error if isinstance(error, torch.OutOfMemoryError) else torch.OutOfMemoryError(str(error)) from None
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)  # a fault on the device is not this candidate's alone
             return Trial(candidate.family, candidate.config, error=str(error).strip()[:300] or type(error).__name__)

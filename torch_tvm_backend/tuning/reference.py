@@ -14,6 +14,7 @@ from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
 from ..ir.view import Buffer, View
 from ..kernels.library import deform_conv2d, output_padding
 from ..runtime.frame import torch_dtype, window
+from ..runtime.torch_internals import tf32_switches
 
 Tensors = Mapping[Buffer, torch.Tensor]
 Noise = torch.Generator | None
@@ -119,7 +120,8 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
 
     x, weight = read(step.x), read(step.weight)
     if isinstance(step, Matmul):
-        return x @ weight
+        may_round = x.is_cuda and not step.tf32 and tf32_switches()[1]  # a product has no switch of its own
+        return (x.double() @ weight.double()).float() if may_round else x @ weight
     assert isinstance(step, Conv)
     if step.offsets:
         return deform_conv2d(step, x, weight, read(step.offsets), read(step.mask) if step.mask else None)

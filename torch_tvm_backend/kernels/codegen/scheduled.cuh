@@ -11,6 +11,10 @@ HELPER half __float2half_rn(float f) { return half(f); }
 HELPER half2 make_half2(half x, half y) { return {x, y}; }
 HELPER half4 make_half4(half x, half y, half z, half w) { return {x, y, z, w}; }
 HELPER uint __pack_half2(half x, half y) { return x.bits | (uint)y.bits << 16; }
+using ::make_uint4;
+HELPER uint4 make_uint4(half a, half b, half c, half d, half e, half f, half g, half h) {  // TVM gathers 8 halves so
+  return {__pack_half2(a, b), __pack_half2(c, d), __pack_half2(e, f), __pack_half2(g, h)};
+}
 
 // Pipelined schedules mark their stages. Their copies are ordinary ones, so there is nothing to wait for.
 HELPER void tvm_builtin_ptx_cp_async_commit_group_async_commit_group() {}

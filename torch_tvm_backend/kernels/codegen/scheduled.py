@@ -88,7 +88,7 @@ def _on_the_cpu(module: Any) -> Any:
     return tvm.IRModule({"main": module["main"].with_body(body)})
 
 
-def build_scheduled(code: Scheduled, target: Target) -> Any:
+def build_scheduled(code: Scheduled, name: str, target: Target) -> Any:
     where = tvm_target(target)
     host = where.host or where
     lower, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
@@ -97,8 +97,10 @@ def build_scheduled(code: Scheduled, target: Target) -> Any:
     compiler = compiling_cuda_with(lambda generated: nvrtc.compile_cubin(cuda_source(generated), target.arch))
     try:
         with where, context, compiler:
-            module = tirx.transform.BindTarget(where.with_host(host))(tvm.IRModule({"main": _taking_addresses(code)}))
+            named = _taking_addresses(code).with_attr("global_symbol", name)  # the device's kernel takes it up
+            module = tirx.transform.BindTarget(where.with_host(host))(tvm.IRModule({"main": named}))
             on_host, on_devices = split_host_device_mods(lower(module))
+            on_host = tvm.IRModule({"main": on_host["main"].with_attr("global_symbol", "__tvm_ffi_main")})
             on_host = finish_host()(on_host if target.is_gpu else _on_the_cpu(on_host))
             return tir_to_runtime(on_host, {kind: finish_device()(each) for kind, each in on_devices.items()}, host)
     except Exception as error:
