@@ -18,7 +18,8 @@ def product(rows):
 
 
 @pytest.mark.parametrize(
-    ("rounded_in_eager", "expected"), [((), ()), ((2,), (2, 6, 7)), ((1, 7), (1, 3, 4, 5, 6, 7)), ((5, 6, 7), range(1, 8))]
+    ("rounded_in_eager", "expected"),
+    [((), ()), ((2,), (2, 6, 7)), ((1, 7), (1, 3, 4, 5, 6, 7)), ((5, 6, 7), range(1, 8))],
 )
 def test_the_heaviest_layers_keep_tf32(monkeypatch, rounded_in_eager, expected):
     monkeypatch.setattr(rounding, "eager_rounds", lambda step, device: step.x.shape[1] in rounded_in_eager)

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import sys
+import threading
 from importlib import metadata
 from pathlib import Path
 
@@ -24,6 +26,19 @@ def require_tvm() -> None:
         if found.split(".")[:3] != wanted.split(".")[:3]:
             raise ToolchainError(f"torch-tvm-backend needs {name} {wanted}, but {found} is installed. Run: {fix}")
     load_cuda_runtime()
+    if "tvm" not in sys.modules:
+        threading.Thread(target=_prepare_backtraces, name="torch-tvm-import").start()
+
+
+def _prepare_backtraces() -> None:
+    """Importing TVM raises and catches C++ errors, and the first of them reads the symbols of every loaded library.
+
+    With PyTorch's that takes over a second, which can pass while the graph is being traced.
+    """
+    spec = importlib.util.find_spec("tvm_ffi")
+    if spec and spec.origin:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(str(Path(spec.origin).parent / "lib" / "libtvm_ffi.so")).TVMFFIBacktrace(None, 0, None, 0)
 
 
 def load_cuda_runtime() -> None:

@@ -1,8 +1,9 @@
 """Turns a contender and a module into something to call."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -11,6 +12,7 @@ from torch import nn
 
 from torch_tvm_backend.bench.contenders import EAGER, STOCK_TVM, Contender
 from torch_tvm_backend.models.errors import InputError, suggest
+from torch_tvm_backend.tuning.turns import alone_on
 
 
 def prepare_dynamo(contender_count: int) -> None:
@@ -41,8 +43,18 @@ def compile_module(module: nn.Module, contender: Contender) -> Callable[..., Any
     return torch.compile(_with_own_frame(module), backend=_backend(contender), options=options, dynamic=False)
 
 
-def tracing_settings(contender: Contender) -> contextlib.AbstractContextManager[object]:
-    return torch._inductor.config.patch(freezing=True) if contender.freeze_while_tracing else contextlib.nullcontext()
+@contextlib.contextmanager
+def tracing_settings(contender: Contender, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if contender.freeze_while_tracing:
+            stack.enter_context(torch._inductor.config.patch(freezing=True))
+        if contender.backend == "inductor" and device.type == "cuda":
+            from torch._inductor.runtime.benchmarking import benchmarker
+
+            # Models compile side by side, and Inductor's autotuning must have the card to itself as ours does.
+            alone = alone_on(device)(benchmarker.benchmark_gpu)
+            stack.enter_context(mock.patch.object(benchmarker, "benchmark_gpu", alone))
+        yield
 
 
 def _backend(contender: Contender) -> str | Callable[..., Any]:

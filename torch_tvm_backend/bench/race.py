@@ -75,7 +75,7 @@ class Race:
         """Returns the seconds taken, and any warnings of ours: one may mean that PyTorch ran in our place."""
         meter = MemoryMeter(self._device)
         module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
-        with _collect_warnings(contender) as messages, compiling.tracing_settings(contender):
+        with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
             start = time.perf_counter()
             entrant = _Entrant(contender, compiling.compile_module(module, contender), inputs, meter)
             entrant.call()
@@ -87,7 +87,10 @@ class Race:
     def warm_up(self, name: str) -> tuple[int | None, list[str]]:
         """Returns the peak memory and any warnings of ours."""
         entrant = self._entrants[name]
-        with _collect_warnings(entrant.contender) as messages, compiling.tracing_settings(entrant.contender):
+        with (
+            _collect_warnings(entrant.contender) as messages,
+            compiling.tracing_settings(entrant.contender, self._device),
+        ):
             for _ in range(_WARM_UP_CALLS):
                 entrant.call()
         return entrant.meter.peak_bytes(entrant.call), messages

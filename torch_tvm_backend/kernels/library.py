@@ -122,7 +122,7 @@ def _deformable(conv: Conv) -> list[Step]:
 
 def _must_refuse_tf32(conv: Conv) -> bool:
     """Whether the conv may not round, although PyTorch's switch lets cuDNN."""
-    return conv.x.dtype == "float32" and not conv.tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return conv.x.dtype == "float32" and not conv.tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 def _without_tf32(*args: Any) -> torch.Tensor:

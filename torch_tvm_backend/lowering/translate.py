@@ -127,7 +127,9 @@ class _Translator:
 
     def _apply_rule(self, node: fx.Node) -> Any:
         require(node.name not in self.excluded, "its kernel failed to compile")
-        require(str(node.target) in RULES, "PyTorch's fused attention" if fallback.is_attention(node) else "no lowering")
+        require(
+            str(node.target) in RULES, "PyTorch's fused attention" if fallback.is_attention(node) else "no lowering"
+        )
         metas = tree_leaves(self.b.meta)
         used = self._used_results(node, len(metas))
         supported = all(isinstance(self.describe(metas[n]), View) for n in {0, *used})

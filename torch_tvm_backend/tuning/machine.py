@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import torch
 import tvm
 
@@ -52,14 +48,3 @@ def target_for(device: torch.device) -> Target:
 def toolchain(target: Target) -> str:
     common = f"torch-tvm {__version__}, tvm {tvm.__version__}, torch {torch.__version__}"
     return f"{common}, nvrtc {nvrtc.version()}, cudnn {torch.backends.cudnn.version()}" if target.is_gpu else common
-
-
-@contextlib.contextmanager
-def alone_on(device: torch.device) -> Iterator[None]:
-    """Keep this user's other processes from timing on the same device meanwhile."""
-    name = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else "cpu"
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # includes a timeout: a noisy timing is better than none
-            path = Path(tempfile.gettempdir(), f"torch-tvm-{os.geteuid()}-{name}.lock")
-            stack.enter_context(filelock.FileLock(path).acquire(timeout=120, poll_interval=0.005))
-        yield

@@ -20,9 +20,9 @@ from ..runtime.executable import Executable
 from ..runtime.torch_internals import is_out_of_memory
 from .builds import KernelStore
 from .check import Sample
-from .machine import alone_on
 from .records import Trial
 from .timing import Timer
+from .turns import alone_on
 
 _SERIES = 8
 _SERIES_BYTES = 2**27  # a larger op is run fewer times
@@ -93,7 +93,9 @@ class Race:
             return Trial(candidate.family, candidate.config, us, self._time_weights(entrant, series))
         except Exception as error:  # TVM raises many kinds
             if is_out_of_memory(error):  # which is not the candidate's fault, and must not be recorded against it
-                raise error if isinstance(error, torch.OutOfMemoryError) else torch.OutOfMemoryError(str(error)) from None
+                raise (
+                    error if isinstance(error, torch.OutOfMemoryError) else torch.OutOfMemoryError(str(error))
+                ) from None
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)  # a fault on the device is not this candidate's alone
             return Trial(candidate.family, candidate.config, error=str(error).strip()[:300] or type(error).__name__)
