@@ -4,19 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from .options import parse_options
+from .options import Options, parse_options
 from .requirements import require_tvm
+
+if TYPE_CHECKING:
+    from .specialize import CompiledGraph
 
 
 def _weight_positions() -> list[int]:
     context = torch._guards.TracingContext.try_get()
     return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
+def _compiled(graph: fx.GraphModule, options: Options) -> CompiledGraph:
+    from .specialize import CompiledGraph  # only after tracing, during which `require_tvm` makes this import quicker
+
+    return CompiledGraph(graph, options, _weight_positions())
 
 
 def _outputs(module: fx.GraphModule) -> Any:
@@ -46,8 +55,6 @@ def compile_graph(
     chosen = parse_options(options, mode)
     require_tvm()
     from .lowering.attention import unblock_fused_attention
-    from .specialize import CompiledGraph
-    from .training import BackwardGraph
 
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False)  # weights change at every step
@@ -58,7 +65,7 @@ def compile_graph(
     ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
-        compiled = CompiledGraph(graph, chosen, _weight_positions())
+        compiled = _compiled(graph, chosen)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
         same_outputs = len(metas) == len(_outputs(module)) and all(isinstance(m, torch.Tensor) for m in metas)
         if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
@@ -66,9 +73,11 @@ def compile_graph(
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
-        return CompiledGraph(graph, training, _weight_positions())
+        return _compiled(graph, training)
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        from .training import BackwardGraph
+
         compiled = BackwardGraph(graph, training)
 
         def run(args: list[Any]) -> Sequence[Any]:  # Dynamo wraps it, and needs a function for that
