@@ -3,7 +3,10 @@
 import contextlib
 import copy
 import os
+import runpy
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.ir.steps import Call, Conv, Loop
 
 _OPTIONS = {"strict": True, "tune": "off"}
 
@@ -80,6 +84,77 @@ def test_twenty_steps(device, make, autocast):
     if (make, device, autocast) == (resnet18, "cpu", True):
         make = residual_blocks  # eager's bfloat16 convs take minutes on a CPU without instructions for them
     assert_trains_like_eager(make, device, autocast=autocast)
+
+
+def strided_block():
+    resnet = pytest.importorskip("torchvision").models.resnet
+    stem = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    block = resnet.BasicBlock(8, 16, 2, nn.Sequential(nn.Conv2d(8, 16, 1, 2, bias=False), nn.BatchNorm2d(16)))
+    return Stack(*stem, block, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)), torch.randn(2, 6, 3, 14, 14)
+
+
+def steps_of(compilation):
+    return [choice.step for choice in compilation.choices]
+
+
+@pytest.mark.usefixtures("without_tf32")
+def test_a_conv_net_stays_channels_last_on_our_gpu_kernels(cuda_like):
+    forward, backward = assert_trains_like_eager(strided_block, cuda_like())
+    assert not any(isinstance(step, Call) for step in steps_of(forward))
+    assert [step.name for step in steps_of(backward) if isinstance(step, Call)] == ["convolution_weight_gradient"] * 4
+    assert sum(isinstance(step, Conv) for step in steps_of(backward)) == 3
+    loops = [choice for each in (forward, backward) for choice in each.choices if isinstance(choice.step, Loop)]
+    assert {choice.winner.family for choice in loops} == {"loop", "reduce"}
+    images = [choice.step for choice in loops if choice.step.out.rank == 4 and choice.step.shape[0] == 6]
+    assert all(step.out.strides[1] == 1 for step in images)
+    assert [step.shape for step in images if step.is_copy] == [(6, 3, 14, 14)], "only the input may be copied"
+    assert "int16" in {step.out.dtype for step in images}, "the pooling indices should be saved narrow"
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+def test_batch_statistics_of_values_far_from_zero(cuda_like, memory_format):
+    device = cuda_like()
+    x = (torch.randn(3, 8, 37, 29, device=device) + 1000).contiguous(memory_format=memory_format)
+    ours, exact = nn.BatchNorm2d(8, momentum=1).to(device), nn.BatchNorm2d(8, momentum=1).to(device).double()
+    with observe() as seen:
+        compiled(Stack(ours))(x)
+    exact(x.double())
+    assert [choice.winner.family for choice in seen[0].choices].count("reduce") == 2
+    assert relative_error(ours.running_mean, exact.running_mean) < 2e-7
+    assert relative_error(ours.running_var, exact.running_var) < 1e-5
+
+
+@pytest.mark.usefixtures("without_tf32")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_activations_may_reach_the_backward_graph_in_any_layout(device, dynamic):
+    """The flattening is a view only in eager's layout. With `dynamic`, the second shape is not compiled."""
+    layers = nn.Conv2d(6, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1), nn.Tanh(), nn.Flatten(2)
+    model = Stack(*layers, nn.Conv1d(8, 4, 1), nn.Flatten(), nn.Softmax(1)).to(device)
+    runner = torch.compile(model, backend="tvm", dynamic=dynamic, options=_OPTIONS)
+
+    def reversed_in_memory(tensor):
+        order = list(range(tensor.dim()))[::-1]
+        return tensor.permute(order).contiguous().permute(order)
+
+    for batch, pack in [(3, torch.detach), (3, reversed_in_memory), (5 if dynamic else 3, reversed_in_memory)]:
+        x, saved = torch.randn(batch, 6, 10, 12, device=device), []
+
+        def keep(tensor, pack=pack, saved=saved):
+            saved.append(tensor.stride())
+            return pack(tensor)
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            result = runner(x)
+        assert batch == 5 or (640, 1, 80, 8) in saved
+        assert_close(gradients(result, model), gradients(model(x), model))
+
+
+def test_the_benchmark_prints_a_row(monkeypatch, capsys):
+    script = Path(__file__).parents[1] / "benchmarks" / "training.py"
+    monkeypatch.setattr(sys, "argv", ["", "transformer_fp32", "--small", "--tune=off", "--rounds=1", "--steps=1"])
+    runpy.run_path(str(script), run_name="__main__")
+    name, _, _, _, error, *_ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert name == "`transformer_fp32`" and float(error) < 1e-5
 
 
 def _one_rank(rank, rendezvous):

@@ -28,6 +28,12 @@ def _compiled(graph: fx.GraphModule, options: Options) -> CompiledGraph:
     return CompiledGraph(graph, options, _weight_positions())
 
 
+def _partition(*args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
+    from .training import partition
+
+    return partition(*args, **kwargs)
+
+
 def _outputs(module: fx.GraphModule) -> Any:
     return module.graph.output_node().args[0]
 
@@ -86,7 +92,7 @@ def compile_graph(
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    wrapped = aot_autograd(fw_compiler=forward, bw_compiler=backward, inference_compiler=inference)(
-        module, example_inputs
-    )
+    wrapped = aot_autograd(
+        fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, partition_fn=_partition
+    )(module, example_inputs)
     return direct[0].call_unboxed if direct else wrapped

@@ -98,6 +98,36 @@ def record(info, dtype, device, limit=None):
     return list(calls.values())
 
 
+def _training_calls(dtype, device):
+    """Sums that are short and sums that are cut into parts, in both layouts, and pooling over ties and NaN."""
+    aten, calls = torch.ops.aten, []
+    weight, bias = torch.randn(2, 4, device=device)
+    for x in (torch.randn(3, 4, 5), torch.randn(3, 4, 20, 22), torch.randn(2, 37, 15, 4).permute(0, 3, 1, 2)):
+        x, running = (x + 3).to(device, dtype), (bias / 4, weight.abs())
+        _, *saved = aten._native_batch_norm_legit.no_stats(x, weight, bias, True, 0.1, 1e-5)
+        calls += [
+            (aten._native_batch_norm_legit_functional.default, x, weight, bias, *running, True, 0.1, 1e-5),
+            (aten.native_batch_norm_backward.default, x.sin(), x, weight, *running, *saved, True, 1e-5, [True] * 3),
+        ]
+    calls += [(aten._native_batch_norm_legit.no_stats, x.float(), None, None, True, 0.1, 1e-5)]
+    coarse = x[:, :, :9, :8].round().clamp(min=3).contiguous()
+    coarse[0, 0, :3], coarse[1, 1, 2:4, 2:4] = -torch.inf, torch.nan
+    for geometry in (([3, 3], [2, 2], [1, 1], [1, 1], True), ([3, 2], [1, 3], [1, 0], [2, 1], False)):
+        peaks, indices = aten.max_pool2d_with_indices(coarse, *geometry)
+        calls += [
+            (aten.max_pool2d_with_indices.default, coarse, *geometry),
+            (aten.max_pool2d_with_indices_backward.default, torch.randn_like(peaks), coarse, *geometry, indices),
+        ]
+    grad = torch.randn(2, 4, 3, 4, device=device).to(dtype)
+    return [
+        *calls,
+        (aten._adaptive_avg_pool2d_backward.default, grad, coarse),
+        (aten.avg_pool2d_backward.default, grad[:, :, :2].contiguous(), coarse, [4, 2], [], [0, 0], False, True, None),
+        (aten.slice_backward.default, grad, [2, 4, 7, 4], 2, -5, 5, 1),
+        (aten.select_backward.default, grad, [2, 3, 4, 3, 4], 1, -1),
+    ]
+
+
 def calls_beyond_opinfo(dtype, device):
     """For the overloads that only tracing produces, or that OpInfo's samples leave to PyTorch."""
     aten, x = torch.ops.aten, torch.testing.make_tensor(2, 4, 5, 6, dtype=dtype, device=device, low=-9, high=9)
@@ -124,7 +154,7 @@ def calls_beyond_opinfo(dtype, device):
             (aten._native_batch_norm_legit_no_training.default, *statistics),
             (aten.max_pool2d.default, x, [2, 3]),
         ]
-        calls += [(aten.native_dropout_backward.default, x, x > 0, 1.25)]
+        calls += [(aten.native_dropout_backward.default, x, x > 0, 1.25), *_training_calls(dtype, device)]
     else:
         calls += [(getattr(aten, f"bitwise_{name}").Scalar, x, 5) for name in ("and", "or", "xor")]
     result = [AtenCall(op, tuple(args), {}) for op, *args in calls]
@@ -165,4 +195,6 @@ def as_graph(calls):
 
 def _has_only_first_result(call):
     """Asking for the others would hand the op to PyTorch."""
-    return "batch_norm" in str(call.op) or "max_pool" in str(call.op)
+    name = str(call.op)
+    in_training = "backward" in name or "legit_functional" in name or "no_stats" in name
+    return "batch_norm" in name and not in_training

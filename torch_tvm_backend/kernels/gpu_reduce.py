@@ -19,6 +19,26 @@ from .family import Config, Family, distinct, largest_divisor, power_of_two_abov
 from .gpu_loop import vector_width
 
 _UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
+_MAX_STACKED = 8
+
+
+def _stacked(loop: Loop) -> int:
+    """How many results along the first axis are made from the same reductions, so that one team can store them all."""
+    reads = (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS or node.op == "load")
+    chooses = 0 in E.varying_axes(loop.value) - E.varying_axes(reads) - {*loop.reduced, domain.contiguous_axis(loop)}
+    whole = any(loop.out.strides[d] for d in loop.reduced)
+    return loop.shape[0] if chooses and not whole and loop.shape[0] <= _MAX_STACKED else 1
+
+
+def _sweeps(value: Expr) -> list[list[Expr]]:
+    """The reductions, in groups that need only the results of earlier groups."""
+    levels: dict[Expr, int] = {}
+    groups: dict[int, list[Expr]] = {}
+    for node in E.walk(value):
+        levels[node] = max((levels[arg] for arg in node.args), default=0) + (node.op in E.REDUCTIONS)
+        if node.op in E.REDUCTIONS:
+            groups.setdefault(levels[node], []).append(node)
+    return [groups[level] for level in sorted(groups)]
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -30,11 +50,14 @@ def configs(step: Step, target: Target) -> list[Config]:
     axis = domain.contiguous_axis(loop)
     width = vector_width(loop, axis)
     depth = math.prod(loop.shape[d] for d in loop.reduced) // (width if axis in loop.reduced else 1)
-    rows = loop.out.numel // width // depth
+    rows = loop.out.numel // width // depth // _stacked(loop)
     busy = power_of_two_above(ceil_div(target.cores * 1024, rows))  # threads to a row that would fill the device
     limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
     if axis in loop.reduced:
         wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 128]
+    elif _stacked(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
+        ample = min(busy, power_of_two_above(ceil_div(depth, 8)))
+        wanted = [min(ample, 32), busy, max(1, ample // 4)]
     else:
         wanted = [busy, max(1, busy // 4)]
     offered = distinct([{"width": width, "team": min(team, limit)} for team in wanted])
@@ -64,6 +87,7 @@ class _Team:
         self.teams = code.threads // self.size
         self.shape = put((1,) * loop.out.rank, self.axis, self.width)
         self.counts = [n // t for n, t in zip(loop.shape, self.shape, strict=True)]
+        self.counts[0] //= _stacked(loop)
         self.kept = loop.out.rank - len(loop.reduced)
         # Neighbouring threads read neighbouring memory.
         self.member = code.let(mod(code.thread, self.size) if self.along_rows else div(code.thread, self.teams))
@@ -100,16 +124,22 @@ class _Team:
             inner, valid = self.code.once(("round", number), lambda n=number: self._round(n, n == rounds - 1))  # type: ignore[misc]
             yield self.tile(inner), valid
 
-    def reduce(self, emitter: GpuEmitter, node: Expr) -> None:
+    def reduce(self, emitter: GpuEmitter, nodes: list[Expr]) -> None:
         code, count = self.code, 1 if self.along_rows else self.width
-        partial = code.registers(node.dtype, count)
-        for n in range(count):
-            code.store(partial, n, identity(node))
+        partials = {node: code.registers(node.dtype, count) for node in nodes}
+        for node, partial in partials.items():
+            for n in range(count):
+                code.store(partial, n, identity(node))
         for tile, valid in self.sweep():
-            for n, value in enumerate(emitter.values(node.args[0], tile)):
-                value = code.let(select(valid, value, identity(node)))
-                code.store(partial, n % count, emitter.combine(node, partial[n % count], value))
-        totals, sharers, sharer = [code.let(partial[n]) for n in range(count)], self.size, self.member
+            for node, partial in partials.items():
+                for n, value in enumerate(emitter.values(node.args[0], tile)):
+                    value = code.let(select(valid, value, identity(node)))
+                    code.store(partial, n % count, emitter.combine(node, partial[n % count], value))
+        for node, partial in partials.items():
+            self._across_threads(emitter, node, [code.let(partial[n]) for n in range(count)])
+
+    def _across_threads(self, emitter: GpuEmitter, node: Expr, totals: list[Tir]) -> None:
+        code, sharers, sharer = self.code, self.size, self.member
         apart = 1 if self.along_rows else self.teams  # the distance between a team's threads
         while apart < 32 and sharers > 1:
             totals = [emitter.combine(node, v, code.let(extern(node.dtype, "exchange", v, apart))) for v in totals]
@@ -144,12 +174,11 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
         1 if axis in loop.reduced else width
     )
     threads = max(128, size if axis in loop.reduced else min(size * 4, 512))
-    code = GpuCode(loop, ceil_div(rows, threads // size), threads)
+    code = GpuCode(loop, ceil_div(rows // _stacked(loop), threads // size), threads)
     emitter, team = GpuEmitter(code), _Team(code, loop, axis, width, size)
     code.follow_predecessors()
-    for node in E.walk(loop.value):
-        if node.op in E.REDUCTIONS:
-            team.reduce(emitter, node)
+    for nodes in _sweeps(loop.value):
+        team.reduce(emitter, nodes)
     if any(loop.out.strides[d] for d in loop.reduced):
         for tile, valid in team.sweep():
             with code.when(every(team.active, valid)):
@@ -158,6 +187,9 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
         with code.when(every(team.active, size == 1 or equal(team.member, 0))):
             tile = team.tile([0] * len(loop.reduced))
             emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+            for number in range(1, _stacked(loop)):
+                tile = replace(tile, position=[number, *tile.position[1:]])
+                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
     return code
 
 

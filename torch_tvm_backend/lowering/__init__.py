@@ -1,8 +1,21 @@
 """From a functional ATen graph to the strided graph. An op without a rule becomes a call back to ATen."""
 
 # Importing these registers their rules.
-from . import attention, contractions, gradients, indexing, movement, norms, pointwise, reductions, windows  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    batch_statistics,
+    contractions,
+    conv_gradients,
+    gradients,
+    indexing,
+    movement,
+    norms,
+    pointwise,
+    pool_gradients,
+    reductions,
+    windows,
+)
 from .registry import RULES
-from .translate import Settings, lower
+from .translate import ANY_STRIDES, GIVEN_STRIDES, Settings, lower
 
-__all__ = ["RULES", "Settings", "lower"]
+__all__ = ["ANY_STRIDES", "GIVEN_STRIDES", "RULES", "Settings", "lower"]

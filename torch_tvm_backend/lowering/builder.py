@@ -42,11 +42,14 @@ class Builder:
         self.target: Any = None  # the op being lowered
         self.meta: Any = None  # what eager returns for it, as fake tensors
         self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
+        self.widened: dict[View, View] = {}  # for int64 copies of narrower integers, their sources
         self._copies: dict[tuple[View, str, Shape], View] = {}
 
     @property
     def result(self) -> torch.Tensor:
-        return self.meta[0] if isinstance(self.meta, list | tuple) else self.meta
+        """The first one. A backward op leaves out those that nobody asked for."""
+        several = isinstance(self.meta, list | tuple)
+        return next(meta for meta in self.meta if meta is not None) if several else self.meta
 
     @property
     def shape(self) -> Shape:

@@ -8,9 +8,10 @@ from ..ir import expr as E
 from ..ir.expr import Expr, apply, where
 from ..ir.view import View
 from .builder import Builder
+from .partial_sums import totals
 from .pointwise import formula, sigmoid
 from .reductions import axes_of, mean
-from .registry import lowers
+from .registry import lowers, require
 
 formula("native_dropout_backward", operands=2)(lambda grad, mask, scale: grad * mask * scale)
 formula("hardtanh_backward", operands=2, jumps=True)(
@@ -65,11 +66,28 @@ def layer_norm_backward(
     wanted: list[bool],
 ) -> tuple[View | None, ...]:
     outer, inner = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
-    normal = (E.load(x) - b.read(centre, "float32")) * b.read(scale, "float32")
-    scaled = E.load(grad) if weight is None else E.load(grad) * b.read(weight, "float32")
-    value = (scaled - mean(scaled, x, inner) - normal * mean(scaled * normal, x, inner)) * b.read(scale, "float32")
+    factor = b.read(scale, "float32", x.shape)
+    normal = (E.load(x) - b.read(centre, "float32", x.shape)) * factor
+    scaled = E.load(grad) if weight is None else E.load(grad) * b.read(weight, "float32", x.shape)
+    value = (scaled - mean(scaled, x, inner) - normal * mean(scaled * normal, x, inner)) * factor
+    sums = totals(b, [E.load(grad) * normal, E.load(grad)], x, outer) if any(wanted[1:]) else [None, None]
     parameters = [
-        b.reshape(b.reduce(E.reduce("sum", term), x, outer, like.dtype), shape) if like and needed else None
-        for term, like, needed in zip((E.load(grad) * normal, E.load(grad)), (weight, bias), wanted[1:], strict=True)
+        b.dense(b.reshape(total, shape), dtype=like.dtype) if total and like and needed else None
+        for total, like, needed in zip(sums, (weight, bias), wanted[1:], strict=True)
     ]
-    return b.reduce(value, x, inner, b.dtype, whole=True), *parameters
+    return b.reduce(value, x, inner, x.dtype, whole=True), *parameters
+
+
+@lowers("select_backward")
+def select_backward(b: Builder, grad: View, _: list[int], dim: int, index: int) -> View:
+    axis = dim % len(b.shape)
+    here = apply("eq", E.position(axis, len(b.shape)), index % b.shape[axis])
+    return b.compute(where(here, b.read(grad.unsqueeze(axis)), 0))
+
+
+@lowers("slice_backward")
+def slice_backward(b: Builder, grad: View, _: list[int], dim: int, start: int, end: int, step: int) -> View:
+    axis = dim % len(b.shape)
+    require(step == 1 and b.shape[axis] < 2**30, "a strided or very long slice")
+    first = slice(start, end).indices(b.shape[axis])[0]
+    return b.compute(E.gather(grad, b.shape, {axis: E.position(axis, grad.rank, 1, -first)}), grad)

@@ -38,7 +38,10 @@ def reshape(b: Builder, x: View, *_: Any) -> View:
 
 @lowers("clone", "_to_copy", "lift_fresh_copy", "prims::convert_element_type")
 def convert(b: Builder, x: View, *_: Any, **__: Any) -> View:
-    return b.compute(b.read(x) if b.dtype in FLOAT_TYPES else b.read_rounded(x), x)
+    out = b.compute(b.read(x) if b.dtype in FLOAT_TYPES else b.read_rounded(x), x)
+    if out.dtype == "int64" and x.dtype in ("int16", "int32") and x.shape == out.shape:
+        b.widened[out] = x
+    return out
 
 
 @lowers("copy")

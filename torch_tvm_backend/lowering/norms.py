@@ -16,13 +16,13 @@ from .registry import lowers, require
 Results = tuple[View | None, ...]
 
 
-def _per_channel(view: View, rank: int) -> View:
+def per_channel(view: View, rank: int) -> View:
     for _ in range(rank - 2):
         view = view.unsqueeze(view.rank)
     return view
 
 
-def _affine(b: Builder, value: Expr, weight: View | None, bias: View | None, shape: Sequence[int]) -> Expr:
+def affine(b: Builder, value: Expr, weight: View | None, bias: View | None, shape: Sequence[int]) -> Expr:
     value = value if weight is None else value * b.read(weight, "float32", shape)
     return value if bias is None else value + b.read(bias, "float32", shape)
 
@@ -32,11 +32,11 @@ def batch_norm(
     b: Builder, x: View, weight: View | None, bias: View | None, mean: View, var: View, momentum: float, eps: float
 ) -> Results:
     shape = mean.shape
-    factor = _affine(b, E.apply("rsqrt", b.read(var, "float32", shape) + eps), weight, None, shape)
+    factor = affine(b, E.apply("rsqrt", b.read(var, "float32", shape) + eps), weight, None, shape)
     scale = b.compute(factor, dtype="float32", shape=shape)
-    offset = _affine(b, -(b.read(mean, "float32", shape) * E.load(scale)), None, bias, shape)
+    offset = affine(b, -(b.read(mean, "float32", shape) * E.load(scale)), None, bias, shape)
     shift = b.compute(offset, dtype="float32", shape=shape)
-    out = b.compute(_affine(b, b.read(x), _per_channel(scale, x.rank), _per_channel(shift, x.rank), b.shape), x)
+    out = b.compute(affine(b, b.read(x), per_channel(scale, x.rank), per_channel(shift, x.rank), b.shape), x)
     return out, *[None] * (len(b.meta) - 1)
 
 
@@ -44,7 +44,7 @@ def batch_norm(
 def batch_norm_in_either_mode(
     b: Builder, x: View, weight: View | None, bias: View | None, mean: View, var: View, training: bool, *rest: float
 ) -> Results:
-    require(not training, "batch statistics")
+    require(not training, "it updates its running statistics in place")
     return batch_norm(b, x, weight, bias, mean, var, *rest)
 
 
@@ -58,7 +58,7 @@ def _statistics(b: Builder, values: Sequence[Expr], x: View, axes: Sequence[int]
 def layer_norm(b: Builder, x: View, shape: list[int], weight: View | None, bias: View | None, eps: float) -> Results:
     axes = range(x.rank - len(shape), x.rank)
     centre, scale = mean(E.load(x), x, axes), E.apply("rsqrt", variance(x, axes) + eps)
-    out = b.reduce(_affine(b, (E.load(x) - centre) * scale, weight, bias, b.shape), x, axes, b.dtype, whole=True)
+    out = b.reduce(affine(b, (E.load(x) - centre) * scale, weight, bias, b.shape), x, axes, b.dtype, whole=True)
     return out, *_statistics(b, (centre, scale), x, axes)
 
 
@@ -67,7 +67,7 @@ def rms_norm(b: Builder, x: View, shape: list[int], weight: View | None, eps: fl
     axes = range(x.rank - len(shape), x.rank)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     scale = E.apply("rsqrt", mean(E.load(x) * E.load(x), x, axes) + eps)
-    out = b.reduce(_affine(b, E.load(x) * scale, weight, None, b.shape), x, axes, b.dtype, whole=True)
+    out = b.reduce(affine(b, E.load(x) * scale, weight, None, b.shape), x, axes, b.dtype, whole=True)
     return out, *_statistics(b, (scale,), x, axes)
 
 
@@ -81,6 +81,6 @@ def group_norm(
     by_channel = (*grouped.shape[:3], *[1] * (x.rank - 2))
     centre, scale = (b.reduce(value, grouped, axes, "float32").expand(by_channel) for value in values)
     centre, scale = (b.reshape(view, (*x.shape[:2], *by_channel[3:])) for view in (centre, scale))
-    weight, bias = (view and _per_channel(view, x.rank) for view in (weight, bias))
+    weight, bias = (view and per_channel(view, x.rank) for view in (weight, bias))
     normal = (b.read(x) - b.read(centre, "float32")) * b.read(scale, "float32")
-    return b.compute(_affine(b, normal, weight, bias, b.shape), x), *_statistics(b, values, grouped, axes)
+    return b.compute(affine(b, normal, weight, bias, b.shape), x), *_statistics(b, values, grouped, axes)

@@ -33,7 +33,9 @@ def formula(
         def rule(b: Builder, *args: Any, **kwargs: Any) -> View:
             require(not floats or b.dtype in FLOAT_TYPES, "an integer result")
             values = [b.read_rounded(x) if jumps else _read(b, x) for x in args[:operands]]
-            return b.compute(function(*values, *args[operands:], **kwargs), *args)
+            # A gradient may come in any layout. The saved activation has the one that the network runs in.
+            sources = args[::-1] if overloads[0].endswith("_backward") else args
+            return b.compute(function(*values, *args[operands:], **kwargs), *sources)
 
         return function
 

@@ -21,6 +21,8 @@ from .builder import Builder, Settings, dtype_name, static_shape
 from .registry import RULES, Declined, require
 
 __all__ = ["Settings", "lower"]
+ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
+GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the argument, where they are not eager's
 _FOLD_LIMIT = 2**16  # elements
 
 
@@ -66,6 +68,15 @@ class _Translator:
         self.constants: dict[Value, Any] = {}
         self.known: dict[fx.Node, torch.Tensor] = {}  # small tensors that do not depend on the inputs
         self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
+        self.restrided: set[int | None] = set()  # eager's storages for inputs that have other strides
+
+    def placeholder(self, node: fx.Node) -> View | Opaque:
+        place = self.describe(node.meta.get("val"))
+        if GIVEN_STRIDES not in node.meta:
+            return place
+        assert isinstance(place, View)
+        self.restrided.add(_storage(node.meta["val"]))
+        return allocate_strided(place.dtype, place.shape, node.meta[GIVEN_STRIDES])
 
     def describe(self, meta: Any) -> View | Opaque:
         """A place for a value that PyTorch provides."""
@@ -132,7 +143,8 @@ class _Translator:
         )
         metas = tree_leaves(self.b.meta)
         used = self._used_results(node, len(metas))
-        supported = all(isinstance(self.describe(metas[n]), View) for n in {0, *used})
+        first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
+        supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, dynamic, or of another dtype or device")
         args, kwargs = _plain(fx.map_arg((_without_empty_pieces(node), node.kwargs), self._rule_argument))
         result = RULES[str(node.target)](self.b, *args, **kwargs)
@@ -182,7 +194,7 @@ class _Translator:
 
     def _is_input_memory(self, meta: Any) -> bool:
         owner = self.owners.get(_storage(meta))
-        return owner is not None and owner.op == "placeholder"
+        return owner is not None and owner.op == "placeholder" and _storage(meta) not in self.restrided
 
     def _call(self, node: fx.Node, reason: str) -> Any:
         argument = self._in_own_storage if fallback.needs_own_storage(node) else self._as_in_eager
@@ -204,6 +216,7 @@ class _Translator:
         """Eager's strides and eager's sharing: results alias each other, and the inputs, exactly when its do."""
         nodes = list(dict.fromkeys(node for node in results if isinstance(node, fx.Node)))
         sharers = Counter(_storage(node.meta.get("val")) for node in nodes)
+        exposed = {_storage(node.meta.get("val")) for node in nodes if ANY_STRIDES not in node.meta}
         fresh: dict[fx.Node, Any] = {}
         finished = {}
         for node in nodes:
@@ -215,6 +228,10 @@ class _Translator:
                 self._make_anew_at_each_call(self.values[owner])
             if self._is_input_memory(meta):
                 finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]
+            elif (
+                _storage(meta) not in exposed and self._is_view(node) and self.values[node].buffer not in self.constants
+            ):
+                finished[node] = self.values[node]
             elif sharers[_storage(meta)] > 1 and same_kind:
                 finished[node] = self._within_owner(
                     node, fresh.get(owner) or fresh.setdefault(owner, self._owned(owner))
@@ -256,7 +273,7 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
             outputs = translator.outputs(node.args[0])
             return Graph(inputs, translator.constants, translator.b.steps, outputs)
         if node.op == "placeholder":
-            place = translator.values[node] = translator.describe(node.meta.get("val"))
+            place = translator.values[node] = translator.placeholder(node)
             value_of(place).static = len(inputs) in static
             inputs.append(place if node.users else None)
         else:

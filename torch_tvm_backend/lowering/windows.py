@@ -51,7 +51,34 @@ def max_pool(
     return b.compute(functools.reduce(functools.partial(E.apply, "max"), values), x)
 
 
-lowers("max_pool2d_with_indices")(lambda *args, **kwargs: (max_pool(*args, **kwargs), None))
+@lowers("max_pool2d_with_indices")
+def max_pool_with_indices(
+    b: Builder,
+    x: View,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> tuple[View, View | None]:
+    """As in eager, the first of equal maxima wins, or else the last NaN."""
+    size, stride, padding, dilation = pair(size), pair(stride or size), pair(padding), pair(dilation)
+    peaks, (height, width) = max_pool(b, x, size, stride, padding, dilation), x.shape[-2:]
+    if height * width >= 2**30:
+        return peaks, None
+    top, left = (E.position(x.rank - 2 + n, x.rank, stride[n], -padding[n]) for n in range(2))
+    row, column = (
+        E.where(start < 0, E.apply("rem", start + gap * pad, gap), start)
+        for start, gap, pad in zip((top, left), dilation, padding, strict=True)
+    )
+    corner = top * width + left
+    best, found = E.const(-math.inf, "float32"), row * width + column - corner
+    taps = itertools.product(*map(range, size))
+    for (down, across), value in zip(taps, _window(b, x, size, stride, padding, dilation, -math.inf), strict=True):
+        better = (value > best) | E.apply("ne", value, value)
+        best = E.where(better, value, best)
+        found = E.where(better, down * dilation[0] * width + across * dilation[1], found)
+    return peaks, b.compute(corner + found, x, dtype="int64")
 
 
 @lowers("avg_pool2d")

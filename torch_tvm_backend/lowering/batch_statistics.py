@@ -1,0 +1,107 @@
+"""Batch norm in training mode, and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.view import View
+from .builder import Builder, dtype_name
+from .norms import Results, affine, per_channel
+from .partial_sums import Parts, is_long, reduce_together, totals
+from .reductions import mean, variance
+from .registry import lowers, require
+
+
+def _batch_axes(x: View) -> list[int]:
+    return [0, *range(2, x.rank)]
+
+
+def _moments(b: Builder, x: View) -> tuple[Expr, Expr, View, Sequence[int], int]:
+    """Each channel's mean and variance, as reductions over a view along some of its axes; then its channel axis."""
+    axes = _batch_axes(x)
+    if not is_long(x, axes):
+        return mean(E.load(x), x, axes), variance(x, axes), x, axes, 1
+    # One pass over x. Measuring from one of a part's own elements avoids the cancellation in E[x^2] - E[x]^2.
+    parts = Parts(x, axes)
+    pivot = E.load(parts.middle())
+    distance = E.load(parts.x) - pivot
+    drift = mean(distance, parts.x, parts.inner)
+    spread = mean(distance * distance, parts.x, parts.inner) - drift * drift
+    means, spreads = reduce_together(b, [pivot + drift, spread], parts.x, parts.inner)
+    centre = mean(E.load(means), means, parts.outer)
+    apart = E.load(means) - centre
+    channel = next(d for d in range(means.rank) if d not in (*parts.outer, *parts.inner))
+    return centre, mean(E.load(spreads) + apart * apart, means, parts.outer), means, parts.outer, channel
+
+
+def _as_results(b: Builder, vectors: Sequence[View | None]) -> list[View | None]:
+    """The results after the first, each with one value for each channel."""
+    return [
+        b.dense(b.reshape(vector, (vector.numel,)), dtype=dtype_name(meta.dtype))
+        if vector and meta is not None
+        else None
+        for vector, meta in zip(vectors, b.meta[1:], strict=True)
+    ]
+
+
+def _normalize(
+    b: Builder, x: View, weight: View | None, bias: View | None, running: Sequence[View], momentum: float, eps: float
+) -> Results:
+    count = x.numel // x.shape[1]
+    require(count > 1, "a single value in each channel")
+    centre, spread, source, axes, channel = _moments(b, x)
+    values = [centre, E.apply("rsqrt", spread + eps)]
+    for old, new in zip(running, (centre, spread * (count / (count - 1))), strict=False):
+        before = b.read(per_channel(old, source.rank - channel + 1), "float32", source.shape)
+        values.append(before * (1 - momentum) + new * momentum)
+    vectors = [b.reshape(view, (x.shape[1],)) for view in reduce_together(b, values, source, axes)]
+    centre, scale = (b.read(per_channel(vector, x.rank), "float32") for vector in vectors[:2])
+    weight, bias = (view and per_channel(view, x.rank) for view in (weight, bias))
+    out = b.compute(affine(b, (b.read(x) - centre) * affine(b, scale, weight, None, x.shape), None, bias, x.shape), x)
+    return out, *_as_results(b, vectors)
+
+
+@lowers("_native_batch_norm_legit_functional")
+def with_running_statistics(
+    b: Builder, x: View, weight: View | None, bias: View | None, mean: View, var: View, training: bool, *rest: float
+) -> Results:
+    require(training, "not in training mode")
+    return _normalize(b, x, weight, bias, (mean, var), *rest)
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def without_running_statistics(
+    b: Builder, x: View, weight: View | None, bias: View | None, training: bool, *rest: float
+) -> Results:
+    require(training, "not in training mode")
+    return _normalize(b, x, weight, bias, (), *rest)
+
+
+@lowers("native_batch_norm_backward")
+def batch_norm_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    weight: View | None,
+    running_mean: View,
+    running_var: View,
+    saved_mean: View,
+    saved_scale: View,
+    training: bool,
+    eps: float,
+    wanted: list[bool],
+) -> Results:
+    def read(vector: View) -> Expr:
+        return b.read(per_channel(vector, x.rank), "float32", x.shape)
+
+    scale = read(saved_scale) if training else E.apply("rsqrt", read(running_var) + eps)
+    normal = (E.load(x) - read(saved_mean if training else running_mean)) * scale
+    sums = totals(b, [E.load(grad) * normal, E.load(grad)], x, _batch_axes(x))
+    value = E.load(grad)
+    if training:
+        along_normal, along_ones = (b.read(total, "float32", x.shape) * (x.shape[1] / x.numel) for total in sums)
+        value = value - along_ones - normal * along_normal
+    value = value * (scale if weight is None else scale * read(weight))
+    return b.compute(value, x, dtype=x.dtype, shape=x.shape), *_as_results(b, sums)

@@ -1,0 +1,81 @@
+"""Long sums with few results, cut into parts so that they fill a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..ir import domain
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Loop
+from ..ir.view import View, allocate
+from .builder import Builder
+
+_PARTIAL_RESULTS = 2**15  # enough to keep a GPU busy, and few enough for one short kernel to finish
+_SHORTEST_PART = 64
+_SHORT_SUM = 1024
+
+
+def is_long(x: View, axes: Sequence[int]) -> bool:
+    return math.prod(x.shape[axis] for axis in axes) > _SHORT_SUM
+
+
+def reduce_together(b: Builder, values: Sequence[Expr], source: View, axes: Sequence[int]) -> list[View]:
+    """Several float32 reductions over `source` in one loop, as slices of one buffer with size 1 along `axes`."""
+    rank, whole = source.rank, (len(values), *source.shape)
+    lift = domain.Mapping(whole, (None, *((d, 1) for d in range(rank))), (0,) * rank)
+    *others, value = (domain.remap_value(each, lift) for each in values)
+    for number, other in enumerate(others):
+        value = E.where(E.apply("eq", E.position(0, rank + 1), number), other, value)
+    shape = [1 if d in axes else n for d, n in enumerate(source.shape)]
+    order = [0, *(d + 1 for d in b.order_like([source], shape))]
+    out = allocate("float32", (len(values), *shape), order)
+    b.emit(Loop(out.expand(whole), value, tuple(sorted(axis + 1 for axis in axes))))
+    return [out.select(0, number) for number in range(len(values))]
+
+
+def _nearest_divisor(size: int, wanted: float) -> int:
+    small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
+    return min((*small, *(size // n for n in small)), key=lambda n: abs(math.log(n / wanted)))
+
+
+class Parts:
+    """`x` with one of the summed axes split in two. The `outer` axes then number the parts, and the `inner` ones run
+    through each."""
+
+    def __init__(self, x: View, axes: Sequence[int]) -> None:
+        count = math.prod(x.shape[axis] for axis in axes)
+        wanted = max(1.0, min(_PARTIAL_RESULTS * count / x.numel, count / _SHORTEST_PART))
+        pending, outer = [axis for axis in x.order() if axis in axes], []
+        while len(pending) > 1 and x.shape[pending[0]] <= wanted:
+            outer.append(pending.pop(0))
+            wanted /= x.shape[outer[-1]]
+        cut = pending[0]
+        pieces = _nearest_divisor(x.shape[cut], wanted)
+        self._whole, self._split = x, (cut, pieces, x.shape[cut] // pieces)
+        self.x = x.split(*self._split)
+        self.outer = [cut, *(axis + (axis > cut) for axis in outer)]
+        self.inner = [axis + (axis >= cut) for axis in pending]
+        self.length = math.prod(self.x.shape[axis] for axis in self.inner)
+
+    def over(self, value: Expr) -> Expr:
+        """A value at the points of the unsplit tensor, at those of the split one."""
+        return domain.split(Loop(self._whole, value), *self._split).value
+
+    def middle(self) -> View:
+        """Each part's middle element, at all of its points."""
+        view = self.x
+        for axis in self.inner:
+            view = view.narrow(axis, view.shape[axis] // 2, 1)
+        return view.expand(self.x.shape)
+
+
+def totals(b: Builder, terms: Sequence[Expr], x: View, axes: Sequence[int]) -> list[View]:
+    """The float32 sum of each term along these axes of `x`, whose shape the terms have. Each has its own buffer."""
+    shape = [1 if d in axes else n for d, n in enumerate(x.shape)]
+    if not is_long(x, axes):
+        return [b.reduce(E.reduce("sum", term), x, axes, "float32") for term in terms]
+    parts = Parts(x, axes)
+    partials = reduce_together(b, [E.reduce("sum", parts.over(term)) for term in terms], parts.x, parts.inner)
+    return [b.reshape(b.reduce(E.reduce("sum", E.load(p)), p, parts.outer, "float32"), shape) for p in partials]

@@ -1,0 +1,84 @@
+"""The gradients of pooling. Each input element collects from the windows that hold it, so nothing is scattered."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Pair
+from ..ir.view import View, ceil_div
+from .builder import Builder
+from .registry import lowers, require
+from .windows import Sizes, pair
+
+_MAX_OVERLAP = 25  # windows that hold one element
+
+
+def _windows_over(rank: int, reach: Pair, stride: Pair, padding: Pair) -> list[dict[int, Expr]]:
+    """The positions of all windows that may hold the point. Some may lie outside the pooled image."""
+    counts = list(map(ceil_div, reach, stride))
+    require(math.prod(counts) <= _MAX_OVERLAP, "windows that overlap too much")
+    axes = (rank - 2, rank - 1)
+    lasts = [E.apply("div", E.position(d, rank, 1, padding[n]), stride[n]) for n, d in enumerate(axes)]
+    return [
+        {axis: last - back if back else last for axis, last, back in zip(axes, lasts, backs, strict=True)}
+        for backs in itertools.product(*(reversed(range(count)) for count in counts))
+    ]
+
+
+@lowers("max_pool2d_with_indices_backward")
+def max_pool_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    indices: View,
+) -> View:
+    height, width = x.shape[-2:]
+    require(height * width < 2**30, "an image too large for 32-bit positions")
+    rows, columns = (gap * (taps - 1) + 1 for gap, taps in zip(pair(dilation), pair(size), strict=True))
+    here, indices = E.index([0] * (x.rank - 2) + [width, 1]), b.widened.get(indices, indices)
+    terms = [
+        E.where(
+            E.apply("eq", E.cast(E.gather(indices, b.shape, at, -1), "int32"), here), E.gather(grad, b.shape, at), 0
+        )
+        for at in _windows_over(x.rank, (rows, columns), pair(stride or size), pair(padding))
+    ]
+    return b.compute(sum(terms[1:], terms[0]), x)
+
+
+def _spread_evenly(b: Builder, grad: View, x: View, size: Pair, divisor: int) -> View:
+    (at,) = _windows_over(x.rank, size, size, (0, 0))
+    return b.compute(E.gather(grad, b.shape, at) / divisor, x)
+
+
+@lowers("avg_pool2d_backward")
+def average_pool_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> View:
+    tiled = pair(stride or size) == pair(size) and pair(padding) == (0, 0)
+    whole = all(n * taps <= length for n, taps, length in zip(grad.shape[-2:], pair(size), x.shape[-2:], strict=True))
+    require(tiled and whole, "windows that overlap, leave gaps or cross the border")
+    return _spread_evenly(b, grad, x, pair(size), divisor_override or math.prod(pair(size)))
+
+
+@lowers("_adaptive_avg_pool2d_backward")
+def adaptive_average_pool_backward(b: Builder, grad: View, x: View) -> View:
+    (rows, columns), (height, width) = grad.shape[-2:], x.shape[-2:]
+    require(height % rows == 0 and width % columns == 0, "windows of unequal size")
+    size = height // rows, width // columns
+    return _spread_evenly(b, grad, x, size, math.prod(size))
