@@ -149,6 +149,19 @@ def test_activations_may_reach_the_backward_graph_in_any_layout(device, dynamic)
         assert_close(gradients(result, model), gradients(model(x), model))
 
 
+@pytest.mark.usefixtures("without_tf32")
+def test_frozen_batch_norms(device):
+    def make():
+        model = Stack(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8).eval(), nn.ReLU(), nn.Flatten(), nn.Linear(72, 10))
+        model[1].running_mean.normal_()
+        model[1].running_var.uniform_(0.5, 2)
+        return model, torch.randn(2, 4, 3, 5, 5)
+
+    seen = assert_trains_like_eager(make, device)
+    calls = [step.name for each in seen for step in steps_of(each) if isinstance(step, Call)]
+    assert any("batch_norm" in name for name in calls) == (device == "cpu")
+
+
 def test_the_benchmark_prints_a_row(monkeypatch, capsys):
     script = Path(__file__).parents[1] / "benchmarks" / "training.py"
     monkeypatch.setattr(sys, "argv", ["", "transformer_fp32", "--small", "--tune=off", "--rounds=1", "--steps=1"])

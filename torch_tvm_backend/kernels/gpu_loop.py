@@ -39,7 +39,9 @@ def _transposing(loop: Loop, source_axis: int) -> list[Config]:
     if length <= 9:
         return [config(vector, length, last), config(sector, 1, source_axis)]
     along, store = min(vector_width(loop, source_axis), 4), math.gcd(sector, ALIGNMENT // loop.out.itemsize)
+    filters = [config(9, along, source_axis), config(9, 1, source_axis)]  # a thread writes whole 3x3 filters
     return [
+        *(filters if loop.shape[last] == 9 else ()),
         config(store, along, source_axis, 4),
         config(store, largest_divisor(length, 7) if along == 1 else along, source_axis, 8),
         config(sector, along, source_axis),

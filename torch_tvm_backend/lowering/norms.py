@@ -32,12 +32,17 @@ def batch_norm(
     b: Builder, x: View, weight: View | None, bias: View | None, mean: View, var: View, momentum: float, eps: float
 ) -> Results:
     shape = mean.shape
-    factor = affine(b, E.apply("rsqrt", b.read(var, "float32", shape) + eps), weight, None, shape)
+    inverse_deviation = E.apply("rsqrt", b.read(var, "float32", shape) + eps)
+    factor = affine(b, inverse_deviation, weight, None, shape)
     scale = b.compute(factor, dtype="float32", shape=shape)
     offset = affine(b, -(b.read(mean, "float32", shape) * E.load(scale)), None, bias, shape)
     shift = b.compute(offset, dtype="float32", shape=shape)
     out = b.compute(affine(b, b.read(x), per_channel(scale, x.rank), per_channel(shift, x.rank), b.shape), x)
-    return out, *[None] * (len(b.meta) - 1)
+    saved = [  # on a GPU the op hands these to the backward pass, and on the CPU empty tensors
+        b.compute(value, dtype=dtype_name(meta.dtype), shape=shape) if static_shape(meta) == shape else None
+        for value, meta in zip((b.read(mean, "float32", shape), inverse_deviation), b.meta[1:], strict=False)
+    ]
+    return out, *saved, *[None] * (len(b.meta) - 3)
 
 
 @lowers("native_batch_norm", "cudnn_batch_norm")
