@@ -21,7 +21,7 @@ from torch_tvm_backend.bench.memory import MemoryMeter, release_unused_memory
 from torch_tvm_backend.bench.timing import time_calls, time_kernels
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir.steps import Call
-from torch_tvm_backend.tuning.machine import alone_on
+from torch_tvm_backend.tuning.turns import alone_on
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LOSS_SCALE = 1024.0
@@ -146,7 +146,7 @@ def measure(case: str, arguments: argparse.Namespace) -> list[str]:
     options: Any = {"strict": True, "tune": arguments.tune}
     ours.forward = torch.compile(ours.model, backend="tvm", options=options)
     with observe() as seen:
-        got = ours.gradients()  # tuning takes the device's lock itself
+        got = ours.gradients()  # outside the lock, so that others may time while this builds
     seconds = time.perf_counter() - start
 
     with alone_on(device):

@@ -8,7 +8,7 @@ import torch
 
 from ..ir import expr as E
 from ..ir.steps import Call, Conv, Loop
-from ..ir.view import FLOAT_TYPES, View, allocate, channels_last
+from ..ir.view import FLOAT_TYPES, Shape, View, allocate, channels_last
 from .builder import Builder, dtype_name
 from .partial_sums import totals
 from .registry import lowers, require
@@ -18,7 +18,9 @@ _ORDER = channels_last(4)
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
 
-def _weight_gradient(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *geometry: Any) -> torch.Tensor:
+def _weight_gradient(grad: torch.Tensor, x: torch.Tensor, shape: Shape, *geometry: Any) -> torch.Tensor:
+    """The weight's values play no part, but PyTorch would copy them into the images' layout."""
+    weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     return _convolution_backward(grad, x, weight, None, *geometry, (False, True, False))[1]
 
 
@@ -47,7 +49,7 @@ def convolution_backward(
     grad = b.dense(grad, _ORDER)
     of_x, of_weight, of_bias = allocate(x.dtype, x.shape, _ORDER), allocate(x.dtype, weight.shape, _ORDER), None
     if wanted[1]:
-        arguments = (grad, b.dense(x, _ORDER), weight, *geometry, transposed, pair(output_padding), groups)
+        arguments = (grad, b.dense(x, _ORDER), weight.shape, *geometry, transposed, pair(output_padding), groups)
         b.emit(Call("convolution_weight_gradient", _weight_gradient, arguments, (of_weight,)))
         of_weight = b.with_strides(of_weight, b.meta[1].stride())  # now, so that only one copy stays alive
     if wanted[2]:

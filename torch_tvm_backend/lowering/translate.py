@@ -228,10 +228,8 @@ class _Translator:
                 self._make_anew_at_each_call(self.values[owner])
             if self._is_input_memory(meta):
                 finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]
-            elif (
-                _storage(meta) not in exposed and self._is_view(node) and self.values[node].buffer not in self.constants
-            ):
-                finished[node] = self.values[node]
+            elif _storage(meta) not in exposed and self._is_view(node):
+                finished[node] = self._owned(node, any_strides=True)
             elif sharers[_storage(meta)] > 1 and same_kind:
                 finished[node] = self._within_owner(
                     node, fresh.get(owner) or fresh.setdefault(owner, self._owned(owner))
@@ -247,8 +245,9 @@ class _Translator:
             for step in self.b.steps
         ]
 
-    def _owned(self, node: fx.Node) -> Any:
-        value = self._as_in_eager(node)
+    def _owned(self, node: fx.Node, *, any_strides: bool = False) -> Any:
+        saves_copy = any_strides and not self.values[node].has_strides(node.meta["val"].stride())
+        value = self.values[node] if saves_copy else self._as_in_eager(node)
         if isinstance(value, View) and value.buffer in self.constants:
             result = allocate_strided(value.dtype, value.shape, value.strides)
             self.b.emit(copy(value, result))
