@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
+import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +19,7 @@ from torch import nn
 from torch_tvm_backend.compiler import observe
 
 _WIDTH = 128
+_LENGTHS = range(8, 208)
 
 
 class Layer(nn.Module):
@@ -28,36 +33,99 @@ class Layer(nn.Module):
         return x + self.mlp(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
 
 
-def _serve(model: Callable[..., Any], lengths: Iterable[int], device: str) -> float:
-    start = time.perf_counter()
+class Fusable(nn.Module):
+    """An RMS norm, a gate and a masked softmax: no library op."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(_WIDTH))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        normal = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.gain
+        return x + (F.silu(normal) * x).masked_fill(x < -2, -1e4).softmax(-1)
+
+
+def _stack(layer: type[nn.Module], count: int, device: str) -> nn.Module:
+    return nn.Sequential(*(layer() for _ in range(count))).to(device)
+
+
+@contextlib.contextmanager
+def _compiled(model: nn.Module, dynamic: bool | None) -> Iterator[Callable[..., Any]]:
+    torch._dynamo.reset()
+    with tempfile.TemporaryDirectory() as folder:
+        options: Any = {"strict": True, "cache_dir": folder}
+        yield torch.compile(model, backend="tvm", dynamic=dynamic, options=options)
+
+
+def _serve(model: Callable[..., Any], lengths: Iterable[int], device: str, batch: int = 1) -> list[float]:
+    """The seconds that each call takes."""
+    wait, seconds = torch.get_device_module(device).synchronize, []
     for length in lengths:
-        model(torch.randn(1, length, _WIDTH, device=device)).cpu()
-    return time.perf_counter() - start
+        x = torch.randn(batch, length, _WIDTH, device=device)
+        wait()
+        start = time.perf_counter()
+        model(x)
+        wait()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def _memory(device: str) -> str:
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    on_gpu = f" + {torch.cuda.memory_reserved() / 2**20:.0f} on the GPU" if device == "cuda" else ""
+    return f"{resident / 2**20:.0f}{on_gpu}"
+
+
+def depth(device: str) -> None:
+    for layers in (10, 100):
+        with _compiled(_stack(Layer, layers, device), False) as compiled, observe() as seen:
+            (seconds,) = _serve(compiled, [64], device)
+        print(f"{layers} layers: first call {seconds:.1f} s, of which this backend {seen[0].seconds:.1f} s")
+
+
+def lengths(device: str) -> None:
+    model = _stack(Layer, 10, device)
+    eager = sum(_serve(model, _LENGTHS, device))
+    with _compiled(model, False) as compiled:
+        (cold,) = _serve(compiled, _LENGTHS[:1], device)
+    print(f"200 lengths: eager {eager:.2f} s, one cold compile at a fixed shape {cold:.1f} s")
+    for dynamic in (True, None):
+        with _compiled(model, dynamic) as compiled, observe() as seen:
+            seconds, memory = _serve(compiled, _LENGTHS, device), [_memory(device)]
+            for _ in range(2):
+                _serve(compiled, _LENGTHS, device)
+                memory.append(_memory(device))
+        total, ours = sum(seconds), sum(each.seconds for each in seen)
+        print(
+            f"  dynamic={dynamic}: {total:.1f} s = eager + {(total - eager) / cold:.1f} such compiles. "
+            f"First call {seconds[0]:.1f} s, second {seconds[1]:.2f} s, the rest {sum(seconds[2:]):.2f} s; "
+            f"{ours:.1f} s went into {len(seen)} fixed-shape programs. MB after each of 3 rounds: {', '.join(memory)}"
+        )
+
+
+def rare(device: str) -> None:
+    """Each length is seen once, by the two in turn."""
+    for layer in (Layer, Fusable):
+        model = _stack(layer, 10, device)
+        with _compiled(model, True) as compiled:
+            _serve(compiled, [8], device, batch=2)
+            for batch in (2, 512 if device == "cuda" else 16):
+                pairs = [[_serve(each, [n], device, batch)[0] for each in (compiled, model)] for n in range(100, 160)]
+                ours, eager = (statistics.median(column) * 1e3 for column in zip(*pairs, strict=True))
+                print(f"A rare shape, 10 x {layer.__name__}, batch {batch}: {ours:.3f} ms (eager {eager:.3f} ms)")
 
 
 @torch.no_grad()
 def main() -> None:
+    parts = {part.__name__: part for part in (depth, lengths, rare)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    device = parser.parse_args().device
-    with tempfile.TemporaryDirectory() as folder:
-
-        def fresh(layers: int, name: str, dynamic: bool = False) -> tuple[nn.Module, Callable[..., Any]]:
-            torch._dynamo.reset()
-            model = nn.Sequential(*(Layer() for _ in range(layers))).to(device)
-            options: Any = {"strict": True, "cache_dir": f"{folder}/{name}"}
-            return model, torch.compile(model, backend="tvm", dynamic=dynamic, options=options)
-
-        _serve(fresh(1, "imports")[1], [32], device)
-        for layers in (10, 100):
-            with observe() as seen:
-                seconds = _serve(fresh(layers, str(layers))[1], [64], device)
-            print(f"{layers} layers: first call {seconds:.1f} s, of which this backend {seen[0].seconds:.1f} s")
-
-        model, compiled = fresh(10, "lengths", dynamic=True)
-        cold = _serve(compiled, [8], device)
-        ours, eager = (_serve(each, range(9, 208), device) for each in (compiled, model))
-        print(f"200 lengths: first call {cold:.1f} s, the other 199 {ours:.1f} s (eager {eager:.1f} s)")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    with _compiled(_stack(Layer, 1, arguments.device), True) as compiled:  # imports, and the libraries' start
+        _serve(compiled, [32, 33], arguments.device)
+    for name in arguments.only:
+        parts[name](arguments.device)
 
 
 if __name__ == "__main__":

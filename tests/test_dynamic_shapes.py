@@ -1,11 +1,13 @@
 import pytest
 import torch
-from support import compile_and_run
+from support import InProcessWorker, compile_and_run
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tvm_backend import specialize
+from torch_tvm_backend import specialize, symbolic, warmup
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch import search
+from torch_tvm_backend.tuning.builds import KernelStore
 
 
 def uses_sizes(x):
@@ -14,7 +16,7 @@ def uses_sizes(x):
 
 
 @pytest.mark.parametrize("how", ["dynamic", "marked", "automatic"])
-def test_rare_shapes_build_nothing_and_hot_ones_are_compiled(device, how):
+def test_rare_shapes_build_nothing_and_hot_ones_are_compiled(device, how, monkeypatch):
     def sample(batch, length):
         x = torch.randn(batch, length, 4, device=device)
         if how == "marked":
@@ -25,14 +27,31 @@ def test_rare_shapes_build_nothing_and_hot_ones_are_compiled(device, how):
     for x in (sample(2, 3), sample(3, 5)):
         assert_close(compiled(x), uses_sizes(x))
     with observe() as seen:
-        for length in range(6, 40):
-            x = sample(5, length)
-            assert_close(compiled(x), uses_sizes(x))
-        assert not seen
+        with monkeypatch.context() as patch, symbolic.observe() as launches:
+            patch.setattr(KernelStore, "load", None)  # any build would fail
+            for length in range(6, 40):
+                x = sample(5, length)
+                assert_close(compiled(x), uses_sizes(x))
+        assert not seen and [launch.name for launch in launches] == ["symbolic_loop"] * 34
         for _ in range(specialize._HOT_CALLS + 2):
             x = sample(7, 9)
             assert_close(compiled(x), uses_sizes(x))
     assert len(seen) == 1 and all(choice.winner for choice in seen[0].choices)
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_warmed_up_shapes_get_their_tuned_programs_at_once(device, dynamic, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+    model, options = nn.Sequential(nn.LayerNorm(8), nn.ReLU()).to(device), {"strict": True, "cache_dir": tmp_path}
+    inputs = {length: torch.randn(length, 8, device=device) for length in (3, 5, 6, 7, 9)}
+    warmup(model, [inputs[7], inputs[9]], budget=100, options=options, progress=False)
+    compiled = torch.compile(model, backend="tvm", dynamic=dynamic, options=options)
+    with torch.no_grad():
+        compiled(inputs[3]), compiled(inputs[5])
+        with observe() as seen, symbolic.observe() as launches:
+            for length in (7, 6, 9):
+                assert_close(compiled(inputs[length]), model(inputs[length]))
+    assert [[choice.reason for choice in each.choices] for each in seen] == [["record"]] * 2 and len(launches) == 1
 
 
 def test_the_number_of_compiled_shapes_is_bounded(monkeypatch):

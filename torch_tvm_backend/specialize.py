@@ -1,4 +1,4 @@
-"""One ATen graph from AOTAutograd, compiled on first use for each set of shapes that proves worth it."""
+"""One ATen graph from AOTAutograd, compiled for each set of shapes that proves worth it, and once for all others."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from .ir.view import extent
 from .options import Options
 from .requirements import require_tvm_cuda
 from .runtime import torch_internals
+from .symbolic import SymbolicProgram, compile_symbolic
+from .tuning import warmed
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
 _MAX_PROGRAMS = 16
@@ -52,12 +54,16 @@ def _depends_on_order(module: fx.GraphModule) -> bool:
     return any(op._schema.is_mutable or op.namespace == "streams" for op in ops)
 
 
+def _has_metadata(module: fx.GraphModule) -> bool:
+    used = (node for node in module.graph.nodes if node.op == "call_function" and node.users)
+    return all(node.meta.get("val") is not None for node in used if node.target is not operator.getitem)
+
+
 def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     """Whether the graph's metadata is complete, and true of these arguments."""
     metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     same = all(arg.dtype == m.dtype for arg, m in zip(args, metas, strict=True) if is_strided(arg) and is_strided(m))
-    used = (node for node in module.graph.nodes if node.op == "call_function" and node.users)
-    return same and all(node.meta.get("val") is not None for node in used if node.target is not operator.getitem)
+    return same and _has_metadata(module)
 
 
 class _Shapes(fx.Interpreter):
@@ -112,9 +118,12 @@ class CompiledGraph:
         self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and is_strided(node.meta.get("val"))]
         self._runners: dict[Hashable, Runner] = {}
         self._sightings: Counter[Hashable] = Counter()
+        self._for_any_shape: SymbolicProgram | None = None
+        self._warmed: Callable[[list[Any]], bool] = lambda args: False
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
+        """A caller whose arguments no guard covers tells them apart by `variant`."""
         if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
             return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
         key: Hashable = torch_internals.tf32_switches() if self._on_gpu else None
@@ -125,7 +134,7 @@ class CompiledGraph:
             key = (key, *((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in varying))
             if self._offsets:
                 key = (key, *(args[n].storage_offset() for n in self._offsets))
-        return (self._runners.get(key) or self._runner(key, args))(args)
+        return (self._runners.get(key) or self._runner(key, args, guarded=not variant))(args)
 
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
         return self(list(args))
@@ -133,10 +142,24 @@ class CompiledGraph:
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
         return self._module.forward(*args)
 
-    def _runner(self, key: Hashable, args: list[Any]) -> Runner:
+    def _at_rare_shapes(self, args: list[Any]) -> Sequence[Any]:
+        results = self._for_any_shape(args) if self._for_any_shape else None
+        return self._in_pytorch(args) if results is None else results
+
+    def _is_rare(self, key: Hashable, args: list[Any]) -> bool:
+        if len(self._runners) >= _MAX_PROGRAMS:
+            return True
+        if len(self._sightings) >= _MAX_COUNTED:
+            self._sightings.clear()
+        count = self._sightings[key] = self._sightings[key] + 1
+        return count < _HOT_CALLS and not self._warmed(args)
+
+    def _runner(self, key: Hashable, args: list[Any], *, guarded: bool) -> Runner:
         if self._device is None:
             return self._in_pytorch
         if self._on_gpu and torch_internals.is_capturing():
+            if self._for_any_shape:
+                return self._at_rare_shapes
             warn_once(
                 "first call",
                 "torch-tvm-backend cannot tune inside a CUDA graph capture; call the model once before capturing it.",
@@ -145,14 +168,15 @@ class CompiledGraph:
         with self._lock:
             if key in self._runners:
                 return self._runners[key]
-            if self._symbolic and self._runners:
-                if len(self._sightings) >= _MAX_COUNTED:
-                    self._sightings.clear()
-                self._sightings[key] += 1
-                if self._sightings[key] < _HOT_CALLS or len(self._runners) >= _MAX_PROGRAMS:
-                    return self._in_pytorch
+            if self._symbolic and self._runners and self._is_rare(key, args):
+                return self._at_rare_shapes
             with torch.cuda.device(self._device if self._on_gpu else -1):
-                runner = self._runners[key] = self._compile(args, self._device) or self._in_pytorch
+                runner = self._compile(args, self._device) or self._in_pytorch
+                if self._symbolic and not self._runners:  # now, so that no rare shape ever waits for a build
+                    self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
+                    if _has_metadata(self._module):
+                        self._for_any_shape = compile_symbolic(self._module, self._device, self._options, guarded)
+            self._runners[key] = runner
             return runner
 
     def _compile(self, args: list[Any], device: torch.device) -> Runner | None:

@@ -15,10 +15,12 @@ import tvm_ffi
 from torch_tvm_backend import compiler
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.kernels.codegen import nvrtc
+from torch_tvm_backend.kernels.codegen.code import type_of
 from torch_tvm_backend.kernels.codegen.compile import device_module, host_module
 from torch_tvm_backend.tuning.builds import KernelStore
 
 SHARED_MEMORY = {"sm_75": 65536, "sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_90": 232448, "sm_120": 101376}
+_NUMBER_TYPES = {"int64": ("int64_t", ctypes.c_int64), "float32": ("float", ctypes.c_float)}
 
 
 def small_gpu(arch="sm_90", cores=4):
@@ -52,6 +54,9 @@ def _emulated_module(_, job):
     text = nvrtc.WGMMA_CALL.sub(r"wgmma<\1, \2>(", nvrtc.kernel_text(source))
     text = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = block->shared;", text)
     kinds = ["(uchar*)"] * len(code.memory) + ["*(CUtensorMap*)"] * len(code.tensor_maps)
+    numbers = [_NUMBER_TYPES[type_of(variable)] for variable, _ in code.number_arguments()]
+    addresses = len(kinds)
+    kinds += [f"*({name}*)" for name, _ in numbers]
     call = ", ".join(f"{kind}arguments[{n}]" for n, kind in enumerate(kinds))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cc")
@@ -70,8 +75,11 @@ def _emulated_module(_, job):
     library.launch.restype = ctypes.c_char_p
 
     def launch(*args):
-        pointers = (ctypes.c_void_p * len(kinds))(*args[: len(kinds)])
-        if fault := library.launch(pointers, code.blocks, code.threads, code.cluster, code.shared_bytes):
+        values = [kind(value) for (_, kind), value in zip(numbers, args[addresses:], strict=False)]
+        pointers = (ctypes.c_void_p * len(kinds))(*args[:addresses], *map(ctypes.addressof, values))
+        blocks = args[len(kinds) + (code.cluster > 1)]
+        assert blocks > 0, "CUDA refuses an empty grid"
+        if fault := library.launch(pointers, blocks, code.threads, code.cluster, code.shared_bytes):
             raise RuntimeError(f"{job.name}: {fault.decode()}")
 
     tvm_ffi.register_global_func(job.name, launch, override=True)

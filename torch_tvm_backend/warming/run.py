@@ -35,6 +35,7 @@ def checked_options(options: Mapping[str, Any] | None) -> Options:
 
 def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task]]:
     from ..compiler import observe
+    from ..tuning import warmed
 
     (model, arguments), settings = call, {**vars(options), "tune": "off", "verify": False}
 
@@ -42,6 +43,7 @@ def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task]]:
         return model(*args)
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        warmed.remember(options.cache_dir, inputs)
         return compile_graph(module, inputs, options=settings)
 
     try:

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
@@ -15,6 +15,7 @@ from ...ir.steps import Step
 from ...ir.view import Buffer, round_up
 
 Tir = Any  # a TIRx expression, or a Python int where one is known at compile time
+T = TypeVar("T")
 UNKNOWN_SIZE = 2**30  # arrays are addressed by hand, so a declared size only has to be plausible
 
 
@@ -114,12 +115,16 @@ class Memory:
 
 
 class Code:
-    """One kernel under construction. Its parameters are the buffers of `op`, in order."""
+    """One kernel under construction. Its parameters are the buffers of `op`, in order, and then any numbers."""
 
     def __init__(self, op: Step) -> None:
         buffers = buffers_of(op)
         self.declarations: list[Tir] = []
         self.memory = {b: Memory(self, tirx.Var(f"p{n}", pointer()), "global") for n, b in enumerate(buffers)}
+        self.addresses = {
+            b: (tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64")) for n, b in enumerate(buffers)
+        }
+        self.numbers: list[Tir] = []
         largest = max(max(b.size for b in buffers), max(getattr(view, "numel", 0) for view in op.outputs()))
         self.index_type = "int64" if largest >= 2**30 else "int32"
         self._block: list[Tir] = []
@@ -129,6 +134,11 @@ class Code:
     def variable(self, name: str, dtype: Any) -> Tir:
         self._names += 1
         return tirx.Var(f"{name}{self._names}", dtype)
+
+    def parameter(self, dtype: str) -> Tir:
+        """A number that the caller passes."""
+        self.numbers.append(self.variable("given", dtype))
+        return self.numbers[-1]
 
     def let(self, value: Tir, name: str = "v") -> Tir:
         if isinstance(value, int | tirx.Var):
@@ -225,6 +235,16 @@ class Code:
         with self._nested(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body)):
             yield
 
+    def either(self, condition: Tir, yes: T, no: T) -> Iterator[T]:
+        """Gives `yes` inside the branch where the condition holds, and `no` inside the other."""
+        if isinstance(condition, bool):
+            yield yes if condition else no
+            return
+        with self.when(condition):
+            yield yes
+        with self.otherwise():
+            yield no
+
     def body(self) -> Tir:
         return sequence(self.declarations + self._block)
 
@@ -244,11 +264,12 @@ class TensorMap:
 
 
 class GpuCode(Code):
-    def __init__(self, op: Step, blocks: int, threads: int, *, cluster: int = 1, min_blocks: int = 0) -> None:
+    def __init__(self, op: Step, blocks: Tir, threads: int, *, cluster: int = 1, min_blocks: int = 0) -> None:
         super().__init__(op)
         self.blocks, self.threads, self.cluster, self.min_blocks = blocks, threads, cluster, min_blocks
         self.block, self.thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
         self.tensor_maps: list[TensorMap] = []
+        self.host_values: list[tuple[Tir, Tir]] = []
         self.shared_bytes = 0
         pool = tirx.decl_buffer((0,), "uint8", "shared", scope="shared.dyn", data_alignment=1024, layout=None)
         self.declarations.append(tirx.AllocBuffer(pool))
@@ -256,6 +277,16 @@ class GpuCode(Code):
 
     def hold(self, value: Tir) -> Tir:
         return self.let(value)  # no analyzer sees device code
+
+    def from_host(self, value: Tir) -> Tir:
+        """An expression of the addresses and the numbers, worked out once before the launch."""
+        variable = self.variable("host", value.ty)
+        self.host_values.append((variable, value))
+        return variable
+
+    def number_arguments(self) -> list[tuple[Tir, Tir]]:
+        """The device function's last parameters, each with what the host passes for it."""
+        return [(number, number) for number in self.numbers] + self.host_values
 
     def reserve_shared(self, size: int, alignment: int = 16) -> int:
         """The byte offset of a new region of shared memory."""

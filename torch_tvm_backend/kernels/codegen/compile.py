@@ -1,4 +1,5 @@
-"""From kernel code to a TVM module whose `main` takes a base address and a byte offset for each buffer.
+"""From kernel code to a TVM module whose `main` takes a base address and a byte offset for each buffer,
+and then the numbers of a symbolic kernel.
 
 Only TVM's lowering passes run. Its simplifiers are slow on unrolled code, and do not preserve NaN.
 """
@@ -26,6 +27,7 @@ _callback_lock = threading.Lock()
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _TFLOAT32 = 11  # as this tensor-map type, float32 is rounded to TF32 in transit; wgmma alone would truncate it
 _L2_PROMOTION_128 = 2
+_MAX_BLOCKS = 2**31 - 1
 
 
 def c_compiler() -> str | None:
@@ -39,12 +41,6 @@ def link(path: str, sources: Sequence[str], *flags: str) -> None:
     done = subprocess.run([compiler, "-shared", "-fPIC", *flags, "-o", path, *sources], capture_output=True, text=True)
     if done.returncode:
         raise ToolchainError(f"{compiler} failed: {done.stderr[-2000:]}")
-
-
-def _addresses(code: Code) -> tuple[list[Tir], dict[Any, Tir]]:
-    pairs = [(tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64")) for n in range(len(code.memory))]
-    sums = {buffer: base + offset for buffer, (base, offset) in zip(code.memory, pairs, strict=True)}
-    return [variable for pair in pairs for variable in pair], sums
 
 
 def _as_pointer(address: Tir) -> Tir:
@@ -64,8 +60,8 @@ def _encode(tensor_map: TensorMap, address: Tir) -> list[Tir]:
     ]
 
 
-def _launch_parameters(code: GpuCode, target: Target) -> dict[str, int | None]:
-    parameters: dict[str, int | None] = {"clusterCtaIdx.x": code.cluster} if code.cluster > 1 else {}
+def _launch_parameters(code: GpuCode, target: Target) -> dict[str, Tir]:
+    parameters: dict[str, Tir] = {"clusterCtaIdx.x": code.cluster} if code.cluster > 1 else {}
     parameters |= {"blockIdx.x": code.blocks, "threadIdx.x": code.threads}
     if target.capability >= 90:
         parameters["tirx.use_programtic_dependent_launch"] = None
@@ -80,7 +76,8 @@ def device_function(code: GpuCode, name: str, target: Target) -> Any:
     if code.shared_bytes > target.shared_memory:
         raise ToolchainError(f"{name} needs {code.shared_bytes} bytes of shared memory")
     body = code.body()
-    for variable, tag, count in ((code.thread, "threadIdx.x", code.threads), (code.block, "blockIdx.x", code.blocks)):
+    blocks = code.blocks if isinstance(code.blocks, int) else _MAX_BLOCKS  # the launch has the real count
+    for variable, tag, count in ((code.thread, "threadIdx.x", code.threads), (code.block, "blockIdx.x", blocks)):
         axis = tirx.IterVar(ir.Range(0, count), variable, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(axis, "thread_extent", tirx.const(count, "int32"), body)
     attributes = {
@@ -92,14 +89,17 @@ def device_function(code: GpuCode, name: str, target: Target) -> Any:
     if code.min_blocks:
         attributes["tirx.launch_bounds_min_blocks_per_sm"] = code.min_blocks
     parameters = [memory.data for memory in code.memory.values()] + [each.handle for each in code.tensor_maps]
+    parameters += [variable for variable, _ in code.number_arguments()]
     return tirx.PrimFunc(parameters, body).with_attr(attributes)
 
 
 def host_function(code: Code, name: str, target: Target) -> Any:
-    parameters, addresses = _addresses(code)
+    parameters = [variable for pair in code.addresses.values() for variable in pair] + code.numbers
+    addresses = {buffer: base + offset for buffer, (base, offset) in code.addresses.items()}
     if isinstance(code, GpuCode):
         body = [statement for each in code.tensor_maps for statement in _encode(each, addresses[each.buffer])]
         arguments = [*map(_as_pointer, addresses.values()), *(each.handle for each in code.tensor_maps)]
+        arguments += [value for _, value in code.number_arguments()]
         sizes = [size for size in _launch_parameters(code, target).values() if size is not None]
         body.append(tirx.Evaluate(tirx.call_packed(name, *arguments, *sizes)))
     else:

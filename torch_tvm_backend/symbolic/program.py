@@ -1,0 +1,89 @@
+"""Builds and checks the kernels of a symbolic graph, once, and gives the function that serves all its shapes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import compiler
+from ..errors import CompileError
+from ..ir.steps import Launch
+from ..lowering import fallback
+from ..options import Options
+from ..tuning.builds import kernel_store
+from .checking import check, verifying
+from .host import on_current_stream
+from .layouts import Layouts
+from .plan import Plan
+from .source import Source
+
+_ATTEMPTS = 4  # each leaves to PyTorch the ops that the one before failed on
+_observers: list[list[Launch]] = []
+
+
+@contextlib.contextmanager
+def observe() -> Iterator[list[Launch]]:
+    """Collects the symbolic kernels that run meanwhile, in any thread."""
+    seen: list[Launch] = []
+    _observers.append(seen)
+    try:
+        yield seen
+    finally:
+        _observers[:] = [other for other in _observers if other is not seen]
+
+
+class SymbolicProgram:
+    def __init__(self, module: fx.GraphModule, device: torch.device, options: Options, plan: Plan) -> None:
+        target = compiler.target_for(device)
+        store = kernel_store(options.cache_dir, target)
+        launches = {node: kernel.launch(target) for node, kernel in sorted(plan.kernels.items())}
+        store.request(launches.values())
+        functions, checked = {}, set()
+        for node, launch in launches.items():
+            try:
+                name, function = store.load(launch)
+                if name not in checked:
+                    check(launch, on_current_stream(function, device), device)
+                    checked.add(name)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # TVM raises many kinds
+                cause = f"its {launch.name} kernel {launch.config} failed: {str(error).strip()[:300]}"
+                raise CompileError.about(launch.origins, "symbolic shapes", cause) from error
+            functions[node] = verifying(launch, function) if options.verify else function
+        source = Source(module, plan, functions, device, pass_tensors=options.verify)
+        self._launches = list(launches.values())
+        self._run = on_current_stream(source.function(), device)
+
+    def __call__(self, args: list[Any]) -> Sequence[Any] | None:
+        """None for arguments that it leaves to PyTorch."""
+        results = self._run(args)
+        for seen in _observers:
+            seen.extend(self._launches if results is not None else ())
+        return results
+
+
+def compile_symbolic(
+    module: fx.GraphModule, device: torch.device, options: Options, guarded: bool
+) -> SymbolicProgram | None:
+    """None if the whole graph has to run in PyTorch. Only `guarded` arguments surely are as the graph describes."""
+    excluded: set[str] = set()
+    for _ in range(_ATTEMPTS):
+        try:
+            with compiler.plain_pytorch():
+                for node in module.graph.nodes:
+                    fallback.correct_statistics_types(node)
+                plan = Plan(Layouts(module.graph, device, guarded), excluded)
+                return SymbolicProgram(module, device, options, plan)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            nodes = compiler.report_failure(error, options)
+            if not nodes:
+                return None
+            excluded.update(nodes)
+    return None
