@@ -53,7 +53,7 @@ def rms_norm(x, y):
 
 
 PROGRAMS = {
-    "chain": (lambda x, y: F.gelu(x * y[0] + y[:, :1]) - y[..., :1].abs(), ["mul add gelu abs sub"]),
+    "chain": (lambda x, y: F.silu(x * y[0] + y[:, :1]) - y[..., :1].abs(), ["mul add silu abs sub"]),
     "views": (lambda x, y: ((x + 1).transpose(0, 2).unsqueeze(1) * 2).flatten(0, 1).relu(), ["add mul relu"]),
     "transposing": (lambda x, y: (x * y).permute(2, 0, 1).contiguous(), ["mul clone"]),
     "sizes": (lambda x, y: x / x.shape[1] + (x.shape[0] * x.shape[2] - 1), ["div add"]),
@@ -87,6 +87,21 @@ def test_random_shapes_and_strides(anywhere, name, monkeypatch):
             assert ran == kernels
             assert_same(got, program(x, y), rtol=1e-5, atol=1e-5)
             monkeypatch.setattr(KernelStore, "load", None)  # any further build would fail
+
+
+@torch.no_grad()
+def test_a_chain_of_reductions_is_cut_before_its_sweeps_repeat_too_much(anywhere):
+    def program(x):
+        for _ in range(6):
+            x = F.gelu(x).softmax(-1) * 8
+        return x
+
+    runner = compiled(program)
+    for shape in ((3, 9), (5, 44)):
+        x = torch.randn(shape, device=anywhere)
+        got, ran = traced(runner, x)
+        assert " ".join(ran).count("_softmax") == 6 and all(kernel.count("_softmax") <= 2 for kernel in ran)
+        assert_same(got, program(x), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -153,23 +168,23 @@ def test_results_alias_as_in_eager(device):
 @torch.no_grad()
 def test_a_size_that_shrinks_to_one_or_to_nothing(device):
     def program(x):
-        return x[2:].exp().softmax(-1) + x[:1]
+        return x[2:].abs().softmax(-1) + x[:1]
 
     runner = compiled(program)
     for rows in (6, 3, 2, 4):
         x = torch.randn(rows, 7, device=device)
         got, ran = traced(runner, x)
         assert_same(got, program(x))
-        assert ran == ["exp _softmax add"] or rows == 2
+        assert ran == ["abs _softmax add"] or rows == 2
 
 
 @torch.no_grad()
 def test_columns_totals_and_very_long_rows_are_left_to_pytorch(device):
     def program(x):
-        return x.sin().sum(0), x.cos().sum(), x.mean(1)
+        return x.abs().sum(0), x.neg().sum(), x.mean(1)
 
     runner = compiled(program)
-    for length, kernels in ((9, ["sin", "cos", "mean"]), (2**15 + 1, [])):
+    for length, kernels in ((9, ["abs", "neg", "mean"]), (2**15 + 1, [])):
         x = torch.rand(3, length, device=device)
         got, ran = traced(runner, x)
         assert ran == kernels
@@ -195,7 +210,7 @@ def test_a_library_may_return_other_strides_than_it_announces(device):
 
 
 def test_training(anywhere, without_tf32):
-    model = nn.Sequential(nn.Linear(8, 12), nn.GELU(), nn.Softmax(-1), nn.LayerNorm(12), nn.Linear(12, 4)).to(anywhere)
+    model = nn.Sequential(nn.Linear(8, 12), nn.ReLU(), nn.Softmin(-1), nn.LayerNorm(12), nn.Linear(12, 4)).to(anywhere)
     runner = compiled(model)
 
     def gradients(function, x, upstream):
@@ -205,7 +220,7 @@ def test_training(anywhere, without_tf32):
         x = torch.randn(batch, 8, device=anywhere, requires_grad=True)
         upstream = torch.randn(4, batch, device=anywhere).t()
         got, ran = traced(gradients, runner, x, upstream)
-        assert ran == ["gelu _softmax", "_softmax_backward_data gelu_backward"]
+        assert ran == ["relu", "neg _softmax", "_softmax_backward_data neg threshold_backward"]
         assert_close(got, gradients(model, x, upstream), rtol=1e-4, atol=1e-4)
 
 
@@ -282,15 +297,15 @@ def test_offsets_beyond_2_to_the_31():
 
 
 @pytest.fixture
-def faulty_sinh(monkeypatch, tmp_path):
-    """A function that makes the CPU's sinh take another operand, and gives the options that build it so."""
+def faulty_sqrt(monkeypatch, tmp_path):
+    """A function that makes the CPU's sqrt take another operand, and gives the options that build it so."""
     real = CpuEmitter.float_function
     monkeypatch.setattr(KernelStore, "request", lambda *args, **kwargs: None)  # build here, where the fault is
     forget_warnings()
 
     def install(operand):
         def function(emitter, op, *args):
-            return real(emitter, op, *([emitter.code.let(operand(*args))] if op == "sinh" else args))
+            return real(emitter, op, *([emitter.code.let(operand(*args))] if op == "sqrt" else args))
 
         monkeypatch.setattr(CpuEmitter, "float_function", function)
         return {"cache_dir": tmp_path}
@@ -298,27 +313,27 @@ def faulty_sinh(monkeypatch, tmp_path):
     return install
 
 
-def test_a_wrong_kernel_is_never_trusted(faulty_sinh):
+def test_a_wrong_kernel_is_never_trusted(faulty_sqrt):
     def program(x):
-        return x.sinh(), x + 1
+        return x.sqrt(), x + 1
 
-    options, x = faulty_sinh(lambda x: x + x), torch.randn(4, 9)
-    with pytest.raises(CompileError, match=r"aten\.sinh.*differ from PyTorch's"):
+    options, x = faulty_sqrt(lambda x: x + x), torch.rand(4, 9)
+    with pytest.raises(CompileError, match=r"aten\.sqrt.*differ from PyTorch's"):
         compiled(program, **options)(x)
     torch._dynamo.reset()
-    with pytest.warns(FallbackWarning, match=r"aten\.sinh"):
+    with pytest.warns(FallbackWarning, match=r"aten\.sqrt"):
         got, ran = traced(compiled(program, strict=False, **options), x)
     assert ran == ["add"]
     assert_same(got, program(x))
 
 
-def test_verify_finds_a_fault_that_only_the_real_inputs_show(faulty_sinh):
+def test_verify_finds_a_fault_that_only_the_real_inputs_show(faulty_sqrt):
     from tvm import tirx
 
     from torch_tvm_backend.kernels.codegen.emitter import constant, lanes_of, widen
 
-    options = faulty_sinh(lambda x: tirx.Min(x, widen(constant(9, "float32"), lanes_of(x))))
-    runner, x = compiled(lambda x: x[1:].sinh(), verify=True, **options), torch.rand(4, 9)
-    assert traced(runner, x)[1] == ["sinh"]
-    with pytest.raises(VerificationError, match=r"aten\.sinh"):
+    options = faulty_sqrt(lambda x: tirx.Min(x, widen(constant(9, "float32"), lanes_of(x))))
+    runner, x = compiled(lambda x: x[1:].sqrt(), verify=True, **options), torch.rand(4, 9)
+    assert traced(runner, x)[1] == ["sqrt"]
+    with pytest.raises(VerificationError, match=r"aten\.sqrt"):
         runner(torch.rand(5, 11) + 20)

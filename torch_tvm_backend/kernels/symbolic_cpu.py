@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -27,12 +28,12 @@ _FLOAT32_TERMS = 256  # a running sum that may be longer is kept in float64
 class _Row:
     """Where the length is no multiple of the lanes, the last vector overlaps the one before."""
 
-    def __init__(self, rows: Rows, starts: dict[Buffer, Tir], value: Expr, lanes: int) -> None:
-        self.code, self.rows, self.starts, self.lanes = rows.code, rows, starts, lanes
+    def __init__(self, rows: Rows, starts: dict[Buffer, Tir], loop: Loop, lanes: int) -> None:
+        self.code, self.rows, self.starts, self.lanes, self.loop = rows.code, rows, starts, lanes, loop
         self.emitter = CpuEmitter(self.code)
         self.vectors = covering(rows.length, lanes)
         self.known = {node: [number] for node, number in rows.scalars.items()}
-        self.known |= {n: [self._load(n, 0)] for n in E.loads(value) if is_constant(rows.step(n.attr.buffer), 0)}
+        self.known |= {n: [self._load(n, 0)] for n in E.loads(loop.value) if is_constant(rows.step(n.attr.buffer), 0)}
 
     def _position(self, buffer: Buffer, column: Tir) -> Tir:
         step, start = self.rows.step(buffer), self.starts[buffer]
@@ -51,8 +52,9 @@ class _Row:
         loaded = {node: [self._load(node, column)] for node in needed if node.op == "load"}
         return self.emitter.values(root, Tile([], (1,), self.known | loaded))[0]
 
-    def store(self, out: Buffer, root: Expr, column: Tir) -> None:
-        stored = self.emitter.to_storage(self.value(root, column), out.dtype)
+    def store(self, value: Tir, column: Tir) -> None:
+        out = self.loop.out.buffer
+        stored = self.emitter.to_storage(value, out.dtype)
         stored = stored if is_constant(self.rows.step(out), 0) else widen(stored, self.lanes)
         self.code.memory[out].store(storage_type(out.dtype), self._position(out, column), stored)
 
@@ -67,7 +69,21 @@ class _Row:
                 start = self.code.let(tirx.min(column, wide(self.rows.length - self.lanes)))
                 yield start, column - start
 
-    def reduce(self, node: Expr) -> None:
+    def _fresh_lanes(self, value: Tir, otherwise: Tir, repeated: Tir) -> Tir:
+        if isinstance(repeated, int):
+            return value
+        fresh = tirx.LE(widen(convert(repeated, "int32"), self.lanes), tirx.Ramp(0, 1, self.lanes))
+        return self.code.let(tirx.Select(fresh, value, otherwise))
+
+    def finish(self, first: Tir, count: Tir, parked: Expr | None) -> None:
+        earlier = E.load(self.loop.out)
+        root = E.substitute(self.loop.value, {parked: earlier} if parked else {})
+        self.known |= {E.substitute(node, {parked: earlier}): v for node, v in self.known.items() if parked}
+        with self.sweep(first, count) as (column, repeated):
+            value = self.value(root, column)
+            self.store(self._fresh_lanes(value, self.value(earlier, column), repeated) if parked else value, column)
+
+    def reduce(self, node: Expr, *, park: bool) -> None:
         code, lanes = self.code, self.lanes
         short = isinstance(self.vectors, int) and self.vectors <= _FLOAT32_TERMS
         long_sum = node.op == "sum" and node.dtype == "float32" and not short
@@ -77,9 +93,9 @@ class _Row:
         code.store(running, 0, convert(nothing, held))
         with self.sweep(0, self.vectors) as (column, repeated):
             value = widen(self.value(node.args[0], column), lanes)
-            if not isinstance(repeated, int):
-                fresh = tirx.LE(widen(convert(repeated, "int32"), lanes), tirx.Ramp(0, 1, lanes))
-                value = tirx.Select(fresh, value, nothing)
+            if park:
+                self.store(value, column)
+            value = self._fresh_lanes(value, nothing, repeated)
             code.store(running, 0, self.emitter.combine(combiner, code.let(running[0]), code.let(convert(value, held))))
         total = code.let(running[0])
         parts = [code.let(lane(total, n)) for n in range(lanes)]
@@ -88,9 +104,21 @@ class _Row:
         self.known[node] = [code.let(convert(parts[0], node.dtype))]
 
 
+def _parking(loop: Loop, rows: Rows) -> Expr | None:
+    """The last reduction, if its terms are costly and can wait in the output for their next use, as softmax's can."""
+    last = next((node for node in reversed(E.walk(loop.value)) if node.op in E.REDUCTIONS), None)
+    if last is None or last.args[0].op != "exp" or loop.out.dtype != "float32":
+        return None
+    reused = last.args[0] in E.walk(loop.value, stop=lambda node: node.op in E.REDUCTIONS)
+    return last if reused and is_constant(rows.step(loop.out.buffer), 1) else None
+
+
 def generate(loop: Loop, config: Config, target: Target) -> Code:
-    code, value, out = Code(loop), expand_math(loop.value), loop.out.buffer
-    rows, nodes = Rows(code, loop, config), E.walk(value)
+    code = Code(loop)
+    rows = Rows(code, loop, config)
+    parking = _parking(loop, rows)
+    loop, parking = replace(loop, value=expand_math(loop.value)), parking and expand_math(parking)
+    nodes = E.walk(loop.value)
     most = target.vector_bytes // 4
     if isinstance(rows.length, int):
         most = min(2 * most, 1 << rows.length.bit_length() - 1)
@@ -100,14 +128,13 @@ def generate(loop: Loop, config: Config, target: Target) -> Code:
             number, run = rows.divide(task, runs)
             starts = rows.starts(number)
             for lanes in code.either(rows.length >= most, most, 1):
-                row = _Row(rows, starts, value, lanes)
+                row = _Row(rows, starts, loop, lanes)
                 for node in nodes:
                     if node.op in E.REDUCTIONS:
-                        row.reduce(node)
-                if is_constant(rows.step(out), 0):
-                    row.store(out, value, 0)
+                        row.reduce(node, park=node is parking)
+                if is_constant(rows.step(loop.out.buffer), 0):
+                    row.store(row.value(loop.value, 0), 0)
                     continue
                 count = row.vectors if is_constant(runs, 1) else tirx.min(wide(_RUN), row.vectors - run * _RUN)
-                with row.sweep(run * _RUN, count) as (column, _):
-                    row.store(out, value, column)
+                row.finish(run * _RUN, count, parking and parking.args[0])
     return code

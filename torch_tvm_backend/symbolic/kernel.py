@@ -18,7 +18,7 @@ from ..kernels import symbolic_cpu, symbolic_gpu
 from ..kernels.symbolic import scalar
 from ..lowering.builder import dtype_name
 from ..lowering.translate import origin_of
-from ..passes.fuse import keep_peaks_at_zero, needs_exact_repeats
+from ..passes.fuse import keep_peaks_at_zero
 from .layouts import is_host_scalar, operation_of
 from .nest import Access, Nest, simplified
 from .sizes import Sizes
@@ -30,18 +30,6 @@ def _formula_view(dtype: str) -> View:
 
 def _tensor_type(node: fx.Node) -> str:
     return dtype_name(node.meta["val"].dtype)
-
-
-def can_run(nest: Nest) -> bool:
-    """Single numbers, reductions to one and reductions down columns are better left to PyTorch."""
-    simple = simplified(nest)
-    if simple is None or not simple.shape:
-        return False
-    if not simple.reduced:
-        return True
-    along_rows = len(simple.reduced) == 1 and any(node.attr.strides[-1] == 1 for node in simple.operands())
-    many_results = simple.out[-1] == 1 or (simple.out[-1] == 0 and len(simple.shape) > 1)
-    return along_rows and many_results and not needs_exact_repeats(Loop(_formula_view("float32"), simple.value, (0,)))
 
 
 class Kernel:

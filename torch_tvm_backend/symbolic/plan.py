@@ -9,21 +9,20 @@ from collections.abc import Collection
 from torch import fx
 
 from ..ir import expr as E
+from ..ir.target import Target
 from ..lowering import fallback
+from .cost import can_run, is_worth_fusing, is_worth_running_alone
 from .formulas import nest_of
-from .kernel import Kernel, can_run
+from .kernel import Kernel
 from .layouts import Layouts, operation_of
 from .nest import Nest, inlined, simplified
-
-_MAX_NODES = 200  # in one fused expression
-_MAX_OPERANDS = 24  # their strides must fit among a CUDA kernel's parameters
 
 
 class Plan:
     """`needs` lists the nodes that get a value, in order, each with the values that it is made from."""
 
-    def __init__(self, layouts: Layouts, excluded: Collection[str]) -> None:
-        self.layouts = layouts
+    def __init__(self, layouts: Layouts, target: Target, excluded: Collection[str]) -> None:
+        self.layouts, self.target = layouts, target
         self.kernels: dict[fx.Node, Kernel] = {}
         self._nest = functools.cache(lambda n: None if operation_of(n)[0].name in excluded else nest_of(n, layouts))
         needs: dict[fx.Node, list[fx.Node]] = {}
@@ -38,9 +37,11 @@ class Plan:
         if self.layouts.is_view(node):
             return [self.layouts[node].owner]
         nest = self._nest(node)
-        if nest is None or not can_run(nest):
+        if nest is None or not can_run(nest, self.target):
             return node.all_input_nodes
         nest, members = self._fused(node, nest)
+        if len(members) == 1 and not is_worth_running_alone(nest, self.target):
+            return node.all_input_nodes
         self.kernels[node] = Kernel(nest, sorted(members))
         return list(dict.fromkeys(operand.attr.source for operand in nest.operands()))
 
@@ -50,7 +51,7 @@ class Plan:
         while sources := {operand.attr.source for operand in nest.operands()} - tried:
             tried.add(source := max(sources))
             fused = self._with_producer(nest, source, members)
-            if fused and can_run(fused):
+            if fused and is_worth_fusing(fused, self.target):
                 nest = fused
                 members.add(source)
         return nest, members
@@ -65,9 +66,7 @@ class Plan:
         repeated = any(0 in each.attr.strides for each in nest.operands() if each.attr.source is source)
         if repeated and not producer.reduced and any(node.op in E.LIBM for node in E.walk(producer.value)):
             return None
-        fused = inlined(nest, source, producer)
-        small = fused and len(E.walk(fused.value)) <= _MAX_NODES and len(fused.operands()) <= _MAX_OPERANDS
-        return fused if small else None
+        return inlined(nest, source, producer)
 
     def _is_private(self, node: fx.Node, members: set[fx.Node]) -> bool:
         def passes_it_on(user: fx.Node) -> bool:

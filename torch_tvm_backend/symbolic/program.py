@@ -38,9 +38,8 @@ def observe() -> Iterator[list[Launch]]:
 
 class SymbolicProgram:
     def __init__(self, module: fx.GraphModule, device: torch.device, options: Options, plan: Plan) -> None:
-        target = compiler.target_for(device)
-        store = kernel_store(options.cache_dir, target)
-        launches = {node: kernel.launch(target) for node, kernel in sorted(plan.kernels.items())}
+        store = kernel_store(options.cache_dir, plan.target)
+        launches = {node: kernel.launch(plan.target) for node, kernel in sorted(plan.kernels.items())}
         store.request(launches.values())
         functions, checked = {}, set()
         for node, launch in launches.items():
@@ -77,7 +76,7 @@ def compile_symbolic(
             with compiler.plain_pytorch():
                 for node in module.graph.nodes:
                     fallback.correct_statistics_types(node)
-                plan = Plan(Layouts(module.graph, device, guarded), excluded)
+                plan = Plan(Layouts(module.graph, device, guarded), compiler.target_for(device), excluded)
                 return SymbolicProgram(module, device, options, plan)
         except torch.OutOfMemoryError:
             raise
