@@ -49,9 +49,11 @@ def cuda_like(monkeypatch):
 
     from torch_tvm_backend import compiler
     from torch_tvm_backend.dispatch import search
+    from torch_tvm_backend.tuning import rounding
 
     def choose(arch="sm_90", cores=4):
         monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+        monkeypatch.setattr(rounding, "eager_rounds", lambda step, device: True)  # small shapes get TF32 too
         if not torch.cuda.is_available():
             if shutil.which("g++") is None:
                 pytest.skip("needs a CUDA GPU, or g++ for the emulator")

@@ -62,14 +62,14 @@ def test_recurring_addresses_get_graphs_of_their_own(monkeypatch, library_last):
 
     def program(x, row):
         scores, features = model(x)
-        return (scores + row).cumsum(0) if library_last else scores + row, features
+        return (scores + row).cumsum(0) if library_last else scores + row, features, x[1]
 
     rows = [torch.randn(16, device="cuda").half().expand(2, 16) for _ in range(5)]
     run, x = compile_and_run(program, image(), rows[0], tune="off"), image()
     for row in [*rows] * 8:
         x.copy_(image())
         assert relative_error(run.function(x, row), program(x, row)) < 2e-3
-    assert len(run.compilations[0].program.replays[0].pinned) == 3
+    assert len(run.compilations[0].program.replays[0].pinned.graphs) == 3
 
 
 def test_changed_weights_are_seen(replaying):

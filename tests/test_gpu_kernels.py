@@ -123,6 +123,12 @@ def test_random_matmuls(cuda_like, family, seed):
     check(lambda x, w, b: F.gelu(x @ w * 0.1 + b), (x, weight, bias), family)
 
 
+def test_float32_without_tf32_keeps_its_accuracy(cuda_like, without_tf32):
+    rng, device = random.Random(3), cuda_like("sm_80")
+    check(*conv_case(rng, device, *random_conv(rng), torch.float32), "mma")
+    check(lambda x, w: x @ w.T, (torch.rand(20, 3000, device=device), torch.rand(24, 3000, device=device)), "mma")
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_stems(cuda_like, seed):
     rng, dtype = random.Random(seed), DTYPES[seed % 3]

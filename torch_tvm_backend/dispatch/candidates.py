@@ -8,6 +8,7 @@ from ..ir.steps import Attention, Contraction, Conv, Loop, Step
 from ..ir.target import Target
 from ..kernels import attention, direct, hopper, hopper_deform, library, mma, searched, sort, stem
 from ..kernels.family import Config, Family
+from ..kernels.gemm import may_round
 
 FAMILIES = {
     family.name: family
@@ -48,7 +49,8 @@ def _priority(name: str, step: Step, target: Target) -> float:
     if name == "hopper":
         return 2.5 if step.flops > _HEAVY_FLOPS else 1
     if name == "mma":
-        return 1 if step.flops < _HEAVY_FLOPS_MMA or (isinstance(step, Conv) and step.offsets) else 2.6
+        limit = _HEAVY_FLOPS_MMA if may_round(step) else _HEAVY_FLOPS_MMA / 10
+        return 1 if step.flops < limit or (isinstance(step, Conv) and step.offsets) else 2.6
     return 2 if name == "library" else 0
 
 

@@ -16,7 +16,7 @@ from .bilinear import BilinearSampler, can_sample
 from .codegen.code import GpuCode, Tir, div, every, mod, select, within
 from .epilogue import WarpEpilogue, staging_for
 from .family import Config, Family, distinct
-from .gemm import Gemm, as_gemms, has_tensor_cores, may_round
+from .gemm import Gemm, as_gemms, has_tensor_cores
 from .warp_mma import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
 
 # (rows, columns, a warp's rows, a warp's columns), from the largest tile down
@@ -177,7 +177,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 
 
 def _accepts(step: Contraction) -> bool:
-    return can_sample(step) if isinstance(step, Conv) and step.offsets else may_round(step)
+    return not isinstance(step, Conv) or not step.offsets or can_sample(step)
 
 
 def configs(step: Step, target: Target) -> list[Config]:

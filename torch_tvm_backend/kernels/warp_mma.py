@@ -75,8 +75,10 @@ class Fragment:
 def multiply(code: GpuCode, dtype: str, accumulators: Tir, first: int, x: Fragment, weight: Fragment) -> None:
     """Add a 16 by 16 block of products: `weight` holds two blocks of 8 columns."""
     products = [(x.tail, weight.finite_head), (x.finite_head, weight.tail)] if x.tail else []
+    # Tensor cores truncate their sums, and over a long one that bias would undo the gain of splitting.
+    sums, start = (zeroed_accumulators(code, 8), 0) if products else (accumulators, first)
     for left, right in [*products, (x.head, weight.head)]:
         for half in range(2):
-            code.call(
-                f"mma_{dtype}", tirx.address_of(accumulators[first + half * 4]), *left, *right[half * 2 : half * 2 + 2]
-            )
+            code.call(f"mma_{dtype}", tirx.address_of(sums[start + half * 4]), *left, *right[half * 2 : half * 2 + 2])
+    for n in range(8) if products else ():
+        code.store(accumulators, first + n, accumulators[first + n] + sums[n])

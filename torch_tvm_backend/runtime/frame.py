@@ -17,7 +17,7 @@ class Frame:
 
     __slots__ = ("arena", "branches", "error", "kept", "slots")
 
-    def __init__(self, slots: list[Any], arena: torch.Tensor | None) -> None:
+    def __init__(self, slots: list[Any] | dict[int, Any], arena: torch.Tensor | None) -> None:
         self.slots, self.arena = slots, arena
         self.kept: list[torch.Tensor] = []
         self.branches: Any = None  # set while a CUDA graph is captured

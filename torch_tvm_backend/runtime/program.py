@@ -76,14 +76,12 @@ class Program:
                 break
         else:
             binding = self._bind(args)
-        if binding.prepared:
-            args = args + binding.prepared
         if binding.replay is None:
             self._await_weights(binding)
             binding.calls += 1
             # Capturing on the second call spares those whose weights move or change all the time.
             if not self._captures or binding.calls < 2 or not self._capture(binding, args):
-                return self.main(args)
+                return self.main(args + binding.prepared)
         return binding.replay(args)  # type: ignore[misc]
 
     def _bind(self, args: list[Any]) -> _Binding:
@@ -116,7 +114,7 @@ class Program:
     def _capture(self, binding: _Binding, args: list[Any]) -> bool:
         with self._lock, torch.inference_mode(False), torch.no_grad():  # its tensors serve calls in either mode
             try:
-                binding.replay = binding.replay or Replay(self.main, args, self._refuse)
+                binding.replay = binding.replay or Replay(self.main, args, binding.prepared, self._refuse)
             except RuntimeError as error:
                 self._captures, self.capture_refusal = False, str(error).splitlines()[0]
                 self._refuse(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from . import torch_internals
 from .capture import Branches, capture
 from .executable import Executable
 from .frame import Frame, flat
-from .pinned import PinnedGraphs
+from .pinned import Addresses, PinnedGraphs
 
 Copier = Callable[[torch.Tensor, torch.Tensor], object]
 
@@ -38,8 +39,11 @@ class Replay:
     """A graph's addresses are fixed, so the head and the tail are launched around it, and what the body touches of the
     caller's tensors is copied. A call on addresses that recur gets a pinned graph of all of that instead."""
 
-    def __init__(self, executable: Executable, args: Sequence[Any], refuse: Callable[[RuntimeError], None]) -> None:
-        self._executable, self._lock, self._refuse = executable, threading.Lock(), refuse
+    def __init__(
+        self, executable: Executable, args: list[Any], prepared: list[Any], refuse: Callable[[RuntimeError], None]
+    ) -> None:
+        self._executable, self._prepared, self._refuse = executable, prepared, refuse
+        self._lock, given, args = threading.Lock(), len(args), args + prepared
         graph, schedule, slot_of = executable.graph, executable.schedule, executable.slot_of
         body, tail = schedule.steps[schedule.body.start : schedule.body.stop], schedule.steps[schedule.body.stop :]
         read = {value for step in body for value in step.reads()}
@@ -62,13 +66,17 @@ class Replay:
             if value in read and isinstance(value, Buffer)
         ]
         self._stream = torch.cuda.current_stream(executable.device)
-        self._raw_stream = self._stream.cuda_stream
+        self._gpu, self._raw_stream = executable.device.index, self._stream.cuda_stream
         self._calls_pytorch = any(isinstance(step, Call) for step in body)
         self._graph = self._capture(args)
         keep = {*dict(self._copied_out), *self._passed_on}  # in particular not the weights, which belong to the model
         self._own.slots = [value if slot in keep else None for slot, value in enumerate(self._own.slots)]
-        moving = [*(slot_of[value] for value in variable if isinstance(value, Buffer)), *self._allocators]
-        self.pinned = None if any(isinstance(step, Call) for step in tail) else PinnedGraphs(moving)
+        self._moving = [slot_of[value] for value in variable if isinstance(value, Buffer)]
+        self._returned_inputs = [slot_of[value] for value in outputs if slot_of[value] < given]
+        self._returned_constants = {
+            slot_of[value]: graph.constants[value] for value in outputs & graph.constants.keys()
+        }
+        self.pinned = None if any(isinstance(step, Call) for step in tail) else PinnedGraphs()
 
     def _copier(self, buffer: Buffer) -> Copier:
         """An expanded or overlapping tensor cannot be written element by element."""
@@ -138,25 +146,40 @@ class Replay:
             slots[slot] = own[slot]
         self._executable.run("tail", frame)
 
-    def __call__(self, args: Sequence[Any]) -> list[Any]:
-        executable, whole = self._executable, None
-        frame = Frame(executable.slots(args), self._own.arena)
+    def _run_unpinned(self, args: list[Any], fresh: dict[int, torch.Tensor], key: Addresses) -> list[Any]:
+        args, whole = args + self._prepared, None
+        frame = Frame(self._executable.slots(args), self._own.arena)
+        for slot, tensor in fresh.items():
+            frame.slots[slot] = tensor
+        try:
+            whole = self.pinned.sight(key, partial(self._capture_whole, frame)) if self.pinned else None
+        except RuntimeError as error:
+            self.pinned = None
+            self._refuse(error)
+        if whole is None:
+            self._run_in_parts(args, frame)
+        else:
+            whole.replay()
+        return self._executable.results(frame)
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        """On a pinned graph this touches none of the weights, so its cost does not grow with the model."""
+        fresh, addresses = {}, []
+        for slot in self._moving:
+            addresses.append(args[slot].data_ptr())
         for slot, allocate in self._allocators.items():
-            frame.slots[slot] = allocate()
+            fresh[slot] = tensor = allocate()
+            addresses.append(tensor.data_ptr())
         with self._lock:
-            if torch_internals.raw_stream(executable.device.index) != self._raw_stream:
+            if torch_internals.raw_stream(self._gpu) != self._raw_stream:
                 self._change_stream()
-            if self.pinned is not None:
-                try:
-                    whole = self.pinned.find(frame, self._capture_whole)
-                except RuntimeError as error:
-                    self.pinned = None
-                    self._refuse(error)
+            whole = self.pinned.graphs.get(tuple(addresses)) if self.pinned else None
             if whole is None:
-                self._run_in_parts(args, frame)
-            else:
-                whole.replay()
-        return executable.results(frame)
+                return self._run_unpinned(args, fresh, tuple(addresses))
+            whole.replay()
+        for slot in self._returned_inputs:
+            fresh[slot] = args[slot]
+        return self._executable.results(Frame(fresh | self._returned_constants, None))
 
     def _change_stream(self) -> None:
         """There is one arena, so calls take turns even on different streams."""
