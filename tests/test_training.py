@@ -162,6 +162,40 @@ def test_frozen_batch_norms(device):
     assert any("batch_norm" in name for name in calls) == (device == "cpu")
 
 
+@pytest.mark.parametrize("learns", [False, True])
+def test_inputs_that_the_forward_pass_changes(device, learns):
+    def program(x, a, b, count):
+        result = (x * a.clone() + b).sin()
+        kept = a.clone()
+        a.copy_(b)
+        b.copy_(kept)
+        count[1:] += 1
+        return result * b, a[1:]
+
+    def run(function):
+        torch.manual_seed(0)
+        x, a, b = (torch.randn(5, device=device) for _ in range(3))
+        count = torch.arange(3, device=device)
+        result, view = function(x.requires_grad_(learns), a, b, count)
+        assert view.data_ptr() == a[1:].data_ptr() and a._version and count._version
+        return result, view, a, b, count, torch.autograd.grad(result.sum(), x) if learns else ()
+
+    with observe() as seen:
+        assert_close(run(compiled(program)), run(program))
+    assert len(seen) == 1 + learns and not any(isinstance(step, Call) for each in seen for step in steps_of(each))
+
+
+def test_checkpointing_recomputes_from_a_changed_inputs_old_value(device):
+    def program(x, factor):
+        result = torch.utils.checkpoint.checkpoint(lambda v: v * factor.square(), x, use_reentrant=False)
+        factor.add_(1)
+        return result
+
+    x, factor = torch.randn(5, device=device, requires_grad=True), torch.full((5,), 2.0, device=device)
+    compiled(program)(x, factor).sum().backward()
+    assert x.grad.tolist() == [4] * 5 and factor.tolist() == [3] * 5
+
+
 def test_the_benchmark_prints_a_row(monkeypatch, capsys):
     script = Path(__file__).parents[1] / "benchmarks" / "training.py"
     monkeypatch.setattr(sys, "argv", ["", "transformer_fp32", "--small", "--tune=off", "--rounds=1", "--steps=1"])

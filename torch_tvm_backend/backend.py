@@ -22,10 +22,11 @@ def _weight_positions() -> list[int]:
     return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
 
 
-def _compiled(graph: fx.GraphModule, options: Options) -> CompiledGraph:
+def _compiled(graph: fx.GraphModule, options: Options) -> Callable[..., Any]:
     from .specialize import CompiledGraph  # only after tracing, during which `require_tvm` makes this import quicker
+    from .updates import with_updates
 
-    return CompiledGraph(graph, options, _weight_positions())
+    return with_updates(graph, lambda pure: CompiledGraph(pure, options, _weight_positions()))
 
 
 def _partition(*args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
@@ -70,15 +71,15 @@ def compile_graph(
     )
     ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
 
-    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
-        compiled = _compiled(graph, chosen)
+    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        compiled: Any = _compiled(graph, chosen)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
         same_outputs = len(metas) == len(_outputs(module)) and all(isinstance(m, torch.Tensor) for m in metas)
         if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
             direct.append(compiled)
         return compiled
 
-    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
+    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return _compiled(graph, training)
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -93,6 +94,10 @@ def compile_graph(
         return run
 
     wrapped = aot_autograd(
-        fw_compiler=forward, bw_compiler=backward, inference_compiler=inference, partition_fn=_partition
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
+        partition_fn=_partition,
+        keep_inference_input_mutations=torch.is_grad_enabled(),
     )(module, example_inputs)
     return direct[0].call_unboxed if direct else wrapped

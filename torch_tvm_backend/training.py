@@ -16,9 +16,11 @@ from .ir.view import ITEM_SIZES, Shape, dense_strides
 from .lowering import ANY_STRIDES, GIVEN_STRIDES
 from .lowering.builder import dtype_name
 from .lowering.fallback import needs_own_storage
+from .lowering.translate import storage_of
 from .options import Options
 from .runtime.frame import copy_with_strides
 from .specialize import CompiledGraph, Runner, is_strided, is_symbolic
+from .updates import before_updates, updates_in
 
 aten = torch.ops.aten
 StrideRule = Callable[[Sequence[int]], Shape]
@@ -76,6 +78,10 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     results: Any = output.args[0]
     visible, saved = results[:num_fwd_outputs], list(results[num_fwd_outputs:])
     _narrow_pooling_indices(saved, backward.graph)
+    # An input that the backward graph changes too has to be the caller's own tensor.
+    changed_later = {update.all_input_nodes[0].name for update in updates_in(backward.graph)}
+    updates = [each for each in updates_in(forward.graph) if each.all_input_nodes[0].name not in changed_later]
+    saved = before_updates(saved, updates)
     output.args = ((*visible, *saved),)
     for node in set(saved).difference(visible):
         if _eager_strides(node.meta.get("val")):
@@ -85,11 +91,10 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     return forward, backward
 
 
-def _storages_that_show(module: fx.GraphModule) -> set[int]:
+def _storages_that_show(module: fx.GraphModule) -> set[int | None]:
     """Those whose layout the graph gives away: it returns a view of them, or addresses them as raw memory."""
     users = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))
-    metas = (source.meta.get("val") for user in users for source in user.all_input_nodes)
-    return {meta.untyped_storage()._cdata for meta in metas if is_strided(meta)}
+    return {storage_of(source.meta.get("val")) for user in users for source in user.all_input_nodes}
 
 
 class BackwardGraph(CompiledGraph):
@@ -102,9 +107,7 @@ class BackwardGraph(CompiledGraph):
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         metas, shown = [node.meta.get("val") for node in self._placeholders], _storages_that_show(module)
         self._eager = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
-        self._rigid = [
-            n for n in self._eager if metas[n].untyped_storage()._cdata in shown or not self._is_ours(metas[n])
-        ]
+        self._rigid = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
 
     def _is_ours(self, meta: torch.Tensor) -> bool:
         """Whether lowering makes a view of it."""

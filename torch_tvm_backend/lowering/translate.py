@@ -26,7 +26,7 @@ GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the arg
 _FOLD_LIMIT = 2**16  # elements
 
 
-def _storage(meta: Any) -> int | None:
+def storage_of(meta: Any) -> int | None:
     is_strided = isinstance(meta, torch.Tensor) and meta.layout == torch.strided
     return meta.untyped_storage()._cdata if is_strided else None
 
@@ -75,7 +75,7 @@ class _Translator:
         if GIVEN_STRIDES not in node.meta:
             return place
         assert isinstance(place, View)
-        self.restrided.add(_storage(node.meta["val"]))
+        self.restrided.add(storage_of(node.meta["val"]))
         return allocate_strided(place.dtype, place.shape, node.meta[GIVEN_STRIDES])
 
     def describe(self, meta: Any) -> View | Opaque:
@@ -171,13 +171,13 @@ class _Translator:
         return self.b.with_strides(value, node.meta["val"].stride()) if isinstance(value, View) else value
 
     def _within_owner(self, node: fx.Node, owner_view: View) -> View:
-        meta, owner = node.meta["val"], self.owners[_storage(node.meta["val"])].meta["val"]
+        meta, owner = node.meta["val"], self.owners[storage_of(node.meta["val"])].meta["val"]
         offset = owner_view.offset + meta.storage_offset() - owner.storage_offset()
         return View(owner_view.buffer, static_shape(meta), meta.stride(), offset)
 
     def _in_own_storage(self, node: fx.Node) -> Any:
         """For as_strided and its kin, which address the storage and not the tensor."""
-        owner = self.owners.get(_storage(node.meta.get("val")))
+        owner = self.owners.get(storage_of(node.meta.get("val")))
         if owner is None or owner.op == "placeholder" or not self._is_view_within(node, owner):
             return self._as_in_eager(node)
         source = self._as_in_eager(owner)
@@ -193,8 +193,8 @@ class _Translator:
         return self._is_view(node) and self._is_view(owner) and node.meta["val"].dtype == owner.meta["val"].dtype
 
     def _is_input_memory(self, meta: Any) -> bool:
-        owner = self.owners.get(_storage(meta))
-        return owner is not None and owner.op == "placeholder" and _storage(meta) not in self.restrided
+        owner = self.owners.get(storage_of(meta))
+        return owner is not None and owner.op == "placeholder" and storage_of(meta) not in self.restrided
 
     def _call(self, node: fx.Node, reason: str) -> Any:
         argument = self._in_own_storage if fallback.needs_own_storage(node) else self._as_in_eager
@@ -202,8 +202,8 @@ class _Translator:
         metas, structure = tree_flatten(self.b.meta)
         used = self._used_results(node, len(metas))
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]
-        ours = {_storage(source.meta.get("val")) for source in node.all_input_nodes if self._is_view(source)}
-        aliases = any(_storage(meta) in ours and not self._is_input_memory(meta) for meta in metas)
+        ours = {storage_of(source.meta.get("val")) for source in node.all_input_nodes if self._is_view(source)}
+        aliases = any(storage_of(meta) in ours and not self._is_input_memory(meta) for meta in metas)
         function = fallback.cloning_results(self.b.target) if aliases else fallback.function_of(node)
         capturable = fallback.is_capturable(node, self.b.settings.device)
         name, pure = str(node.target), fallback.is_pure(node)
@@ -215,22 +215,22 @@ class _Translator:
     def outputs(self, results: Sequence[Any]) -> list[Any]:
         """Eager's strides and eager's sharing: results alias each other, and the inputs, exactly when its do."""
         nodes = list(dict.fromkeys(node for node in results if isinstance(node, fx.Node)))
-        sharers = Counter(_storage(node.meta.get("val")) for node in nodes)
-        exposed = {_storage(node.meta.get("val")) for node in nodes if ANY_STRIDES not in node.meta}
+        sharers = Counter(storage_of(node.meta.get("val")) for node in nodes)
+        exposed = {storage_of(node.meta.get("val")) for node in nodes if ANY_STRIDES not in node.meta}
         fresh: dict[fx.Node, Any] = {}
         finished = {}
         for node in nodes:
             meta = node.meta.get("val")
-            owner = self.owners.get(_storage(meta), node)
+            owner = self.owners.get(storage_of(meta), node)
             same_kind = self._is_view_within(node, owner)
             self.b.origin = origin_of(node)
             if owner is not node and isinstance(self.values[owner], Opaque):
                 self._make_anew_at_each_call(self.values[owner])
             if self._is_input_memory(meta):
                 finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]
-            elif _storage(meta) not in exposed and self._is_view(node):
+            elif storage_of(meta) not in exposed and self._is_view(node):
                 finished[node] = self._owned(node, any_strides=True)
-            elif sharers[_storage(meta)] > 1 and same_kind:
+            elif sharers[storage_of(meta)] > 1 and same_kind:
                 finished[node] = self._within_owner(
                     node, fresh.get(owner) or fresh.setdefault(owner, self._owned(owner))
                 )
@@ -277,6 +277,6 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
             inputs.append(place if node.users else None)
         else:
             translator.values[node] = translator.translate(node)
-        if (storage := _storage(node.meta.get("val"))) is not None:
+        if (storage := storage_of(node.meta.get("val"))) is not None:
             translator.owners.setdefault(storage, node)
     raise ValueError("the graph has no output node")
