@@ -85,7 +85,7 @@ def compile_graph(
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training import BackwardGraph
 
-        compiled = BackwardGraph(graph, training)
+        compiled = BackwardGraph(graph, replace(training, precision="torch"))  # gradients underflow in float16
 
         def run(args: list[Any]) -> Sequence[Any]:  # Dynamo wraps it, and needs a function for that
             return compiled(args)

@@ -39,7 +39,6 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> tuple[View | None, ...]:
-    """The `precision` option does not apply here: gradients would underflow in float16."""
     require(x.rank == 4, "not a 2-d convolution")
     require(x.dtype in FLOAT_TYPES and grad.dtype == weight.dtype == x.dtype, "integer or mixed operands")
     geometry = pair(stride), pair(padding), pair(dilation)
