@@ -1,5 +1,6 @@
 """Rare shapes: one set of kernels serves every size, stride and offset."""
 
+import os
 import random
 import threading
 
@@ -27,7 +28,7 @@ def _every_shape_is_rare(monkeypatch):
 @pytest.fixture(params=["cpu", "cuda_like"])
 def anywhere(request, cuda_like):
     """The CPU's kernels, and then the GPU's: on the real one, else on the emulator."""
-    return "cpu" if request.param == "cpu" else cuda_like("sm_80" if torch.cuda.is_available() else "sm_90")
+    return "cpu" if request.param == "cpu" else cuda_like("sm_80")
 
 
 def compiled(function, **options):
@@ -87,6 +88,47 @@ def test_random_shapes_and_strides(anywhere, name, monkeypatch):
             assert ran == kernels
             assert_same(got, program(x, y), rtol=1e-5, atol=1e-5)
             monkeypatch.setattr(KernelStore, "load", None)  # any further build would fail
+
+
+STEPS = [
+    lambda v, w: v + w,
+    lambda v, w: (v * w[:1] / 2).tanh(),
+    lambda v, w: torch.maximum(v, w[..., :1]),
+    lambda v, w: torch.where(w[0, 0] > 0, v, -v),
+    lambda v, w: (v.transpose(0, 2) - 1).transpose(0, 2),
+    lambda v, w: v.permute(1, 0, 2).contiguous().permute(1, 0, 2),
+    lambda v, w: v.flatten(0, 1).abs().view(v.shape),
+    lambda v, w: v.flatten(1).softmax(-1).view(v.shape) * v.shape[1],
+    lambda v, w: (v.unsqueeze(-1).expand(*v.shape, 3) + 1).mean(-1),
+    lambda v, w: v - v.mean((1, 2), keepdim=True),
+    lambda v, w: v - w.amax(-1).unsqueeze(-1).sigmoid(),
+    lambda v, w: w + v.mean(1, keepdim=True),
+    lambda v, w: w + v[-1:, 1:2],
+    lambda v, w: v + v[..., ::2].mean(-1, keepdim=True),
+    lambda v, w: F.layer_norm(v, v.shape[-1:], eps=0.5),
+    lambda v, w: v.flip(0),  # runs in PyTorch
+]
+
+
+@pytest.mark.parametrize("seed", range(60 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 2))
+@torch.no_grad()
+def test_random_programs(anywhere, seed):
+    rng = random.Random(seed)
+    steps = [(rng.choice(STEPS), rng.randrange(n + 2)) for n in range(6)]
+
+    def program(*inputs):
+        values = list(inputs)
+        for step, other in steps:
+            values.append(step(values[-1], values[other]))
+        return values[-1], values[3 + seed % 4]
+
+    runner = compiled(program)
+    for number in range(5):
+        shape = (rng.randint(2, 5), rng.randint(3, 6), rng.choice(LENGTHS[1:-2])) if number else (3, 4, 5)
+        x, y = (random_tensor(rng, shape, anywhere, padded=padded) for padded in (seed % 2, False))
+        got, ran = traced(runner, x, y)
+        assert ran
+        assert_same(got, program(x, y), rtol=1e-5, atol=1e-5)
 
 
 @torch.no_grad()
@@ -263,7 +305,7 @@ def test_threads_share_one_program(device):
 def test_a_rare_shape_inside_the_users_cuda_graph():
     runner, x = compiled(rms_norm), torch.randn(2, 3, 50, device="cuda")
     y, graph = torch.randn_like(x), torch.cuda.CUDAGraph()
-    runner(*torch.randn(2, 4, 5, 7, device="cuda").clone().unbind()), runner(x[..., :9].clone(), y[..., :9].clone())
+    runner(torch.randn(4, 5, 7, device="cuda"), torch.randn(4, 5, 7, device="cuda"))
     with torch.cuda.graph(graph):
         got, ran = traced(runner, x, y)
     x.normal_()
@@ -286,9 +328,12 @@ def test_more_than_2_to_the_31_elements():
 
 
 @torch.no_grad()
-def test_offsets_beyond_2_to_the_31():
-    """Only the pages that are touched take memory."""
-    runner, memory = compiled(lambda x: (x + 1, x.amax(-1))), torch.empty(2**32 + 99, dtype=torch.uint8)
+def test_offsets_beyond_2_to_the_31(anywhere):
+    """On the CPU only the pages that are touched take memory."""
+    runner, memory = (
+        compiled(lambda x: (x + 1, x.amax(-1))),
+        torch.empty(2**32 + 99, dtype=torch.uint8, device=anywhere),
+    )
     for pitch in (50, 2**31 + 1):
         x = memory.as_strided((3, 40), (pitch, 1)).detach().copy_(torch.randint(200, (3, 40)))
         got, ran = traced(runner, x)

@@ -14,6 +14,7 @@ from ..errors import CompileError
 from ..ir.steps import Launch
 from ..lowering import fallback
 from ..options import Options
+from ..runtime.torch_internals import is_out_of_memory
 from ..tuning.builds import kernel_store
 from .checking import check, verifying
 from .host import on_current_stream
@@ -48,9 +49,9 @@ class SymbolicProgram:
                 if name not in checked:
                     check(launch, on_current_stream(function, device), device)
                     checked.add(name)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # TVM raises many kinds
+                if is_out_of_memory(error):
+                    raise torch.OutOfMemoryError(str(error)) from None
                 cause = f"its {launch.name} kernel {launch.config} failed: {str(error).strip()[:300]}"
                 raise CompileError.about(launch.origins, "symbolic shapes", cause) from error
             functions[node] = verifying(launch, function) if options.verify else function
