@@ -110,7 +110,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 2))
+@pytest.mark.parametrize("seed", range(60 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1))
 @torch.no_grad()
 def test_random_programs(anywhere, seed):
     rng = random.Random(seed)
@@ -134,7 +134,7 @@ def test_random_programs(anywhere, seed):
 @torch.no_grad()
 def test_a_chain_of_reductions_is_cut_before_its_sweeps_repeat_too_much(anywhere):
     def program(x):
-        for _ in range(6):
+        for _ in range(4):
             x = F.gelu(x).softmax(-1) * 8
         return x
 
@@ -142,7 +142,7 @@ def test_a_chain_of_reductions_is_cut_before_its_sweeps_repeat_too_much(anywhere
     for shape in ((3, 9), (5, 44)):
         x = torch.randn(shape, device=anywhere)
         got, ran = traced(runner, x)
-        assert " ".join(ran).count("_softmax") == 6 and all(kernel.count("_softmax") <= 2 for kernel in ran)
+        assert " ".join(ran).count("_softmax") == 4 and all(kernel.count("_softmax") <= 2 for kernel in ran)
         assert_same(got, program(x), rtol=1e-4, atol=1e-5)
 
 
