@@ -41,6 +41,8 @@ def convolution_backward(
 ) -> tuple[View | None, ...]:
     require(x.rank == 4, "not a 2-d convolution")
     require(x.dtype in FLOAT_TYPES and grad.dtype == weight.dtype == x.dtype, "integer or mixed operands")
+    cheap_weight = b.settings.device.type == "cuda" or weight.numel <= 4 * x.numel
+    require(cheap_weight, "on the CPU, changing so large a weight's layout costs more than changing the images'")
     geometry = pair(stride), pair(padding), pair(dilation)
     # Such padding lets the opposite conv have more outputs than x has elements.
     overhangs = any(extra >= step for extra, step in zip(pair(output_padding), pair(stride), strict=True))
