@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.compiler import Compilation, observe
 from torch_tvm_backend.models.libraries import from_torchvision
+from torch_tvm_backend.tuning.turns import alone_on
 
 _SENTENCE = "The quick brown fox jumps over the lazy dog, and then"
 _CLASSIFIERS = (
@@ -156,7 +157,8 @@ def measure(name: str, device: str, tune: str = "quick", rounds: int = 5) -> Res
     with observe() as compilations:
         compile_seconds = _seconds(runs[0], device)
     errors = [max(_error(run(), exact) for _ in range(2)) for run in runs]  # later calls replay a CUDA graph
-    times = [[_seconds(run, device) for run in runs] for _ in range(rounds)]
+    with alone_on(torch.device(device)):
+        times = [[_seconds(run, device) for run in runs] for _ in range(rounds)]
     speedup = statistics.median(theirs / mine for mine, theirs in times)
     return Result(errors[0], errors[1], _share_in_tvm(compilations), compile_seconds, speedup)
 

@@ -1,4 +1,8 @@
-"""PyTorch's OpInfo samples on our kernels. A seeded slice, or with TORCH_TVM_CONFORMANCE=all, every sample."""
+"""PyTorch's OpInfo samples on our kernels.
+
+By default a seeded slice runs. TORCH_TVM_CONFORMANCE=all runs every sample of every op in every dtype, and a number
+runs that many samples of each.
+"""
 
 import os
 import random
@@ -11,8 +15,8 @@ from judging import check_calls, interpreted
 from torch_tvm_backend.lowering import RULES
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_tf32")]
-_ALL = os.environ.get("TORCH_TVM_CONFORMANCE") == "all"
-_SHARDS = 8
+_DEPTH = os.environ.get("TORCH_TVM_CONFORMANCE")
+_SHARDS = 32 if _DEPTH else 8
 _BATCH = 100  # calls in one graph
 _REACHED_ONLY_BY_MODELS = {
     "aten._efficientzerotensor.default",
@@ -39,14 +43,15 @@ def _slice(info, device):
 @pytest.mark.parametrize("shard", range(_SHARDS))
 def test_samples_on_our_kernels(device, shard):
     infos = relevant_infos()[shard::_SHARDS]
-    if _ALL:
-        calls = [call for info in infos for dtype in DTYPES for call in record(info, dtype, device)]
+    if _DEPTH:
+        limit = None if _DEPTH == "all" else int(_DEPTH)
+        calls = [call for info in infos for dtype in DTYPES for call in record(info, dtype, device, limit)]
     else:
         calls = [call for info in infos for call in _slice(info, device)]
     assert assert_conform(list({repr(call): call for call in calls}.values()), device)
 
 
-@pytest.mark.parametrize("dtype", DTYPES if _ALL else [torch.bfloat16, torch.int16, torch.bool], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES if _DEPTH else [torch.bfloat16, torch.int16, torch.bool], ids=str)
 def test_other_overloads_on_our_kernels(device, dtype):
     assert assert_conform(calls_beyond_opinfo(dtype, device), device)
 
