@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -43,6 +44,15 @@ def compile_module(module: nn.Module, contender: Contender) -> Callable[..., Any
     return torch.compile(_with_own_frame(module), backend=_backend(contender), options=options, dynamic=False)
 
 
+def _time_alone(
+    timer: Callable[..., Any], device: torch.device, _callable: Callable[[], Any], *args: Any, **how: Any
+) -> Any:
+    """Models compile side by side, and Inductor's autotuning must have the card to itself as ours does."""
+    _callable()  # a first run may spend seconds compiling, which nobody else should wait for
+    with alone_on(device):
+        return timer(_callable, *args, **how)
+
+
 @contextlib.contextmanager
 def tracing_settings(contender: Contender, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -51,8 +61,7 @@ def tracing_settings(contender: Contender, device: torch.device) -> Iterator[Non
         if contender.backend == "inductor" and device.type == "cuda":
             from torch._inductor.runtime.benchmarking import benchmarker
 
-            # Models compile side by side, and Inductor's autotuning must have the card to itself as ours does.
-            alone = alone_on(device)(benchmarker.benchmark_gpu)
+            alone = partial(_time_alone, benchmarker.benchmark_gpu, device)
             stack.enter_context(mock.patch.object(benchmarker, "benchmark_gpu", alone))
         yield
 
