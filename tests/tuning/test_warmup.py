@@ -1,6 +1,7 @@
 import json
 import signal
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ from torch_tvm_backend.kernels import searched
 from torch_tvm_backend.models import InputError
 from torch_tvm_backend.tuning import builds, evolution, inventory, store
 from torch_tvm_backend.tuning.race import Race
+from torch_tvm_backend.tuning.records import Trial
 
 
 def warm_product(folder, device="cpu", budget=200):
@@ -77,6 +79,20 @@ def test_the_budget_goes_where_the_time_is(tmp_path, monkeypatch):
     with rogue_family("right"):
         torch_tvm_backend.warmup(lambda a, b: (a @ a, b @ b), (small, large), options={"cache_dir": tmp_path})
     assert sizes == [256, 8]
+
+
+def test_one_unlucky_time_does_not_lose_a_family_the_race(tmp_path, monkeypatch):
+    times = {"a": iter([50] * 9), "b": iter([51] * 9), "c": iter([52] * 9), "outsider": iter([100, *[10] * 9])}
+
+    def run(self, step, entered, timed):
+        return [Trial(c.family, c.config, next(times[c.config["how"]]) if timed else None) for c in entered[:1]]
+
+    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+    monkeypatch.setattr(Race, "run", run)
+    with rogue_family("a", "b", "c"):
+        lone = replace(candidates.FAMILIES["rogue"], name="lone", configs=lambda step, target: [{"how": "outsider"}])
+        candidates.FAMILIES["lone"] = lone
+        assert warm_product(tmp_path).after_us == 10
 
 
 def test_ctrl_c_in_an_unguarded_script_loses_one_trial_and_a_rerun_resumes(tmp_path):

@@ -236,8 +236,10 @@ class Search:
         for candidate in candidates:
             self._try(worker, subject, candidate)
         # Times drift, and the least of many noisy times flatters its candidate.
-        leaders = [t for t in task.ranked(task.trials, self._freeze)[:3] if t.us is not None]
-        close = [t for n, t in enumerate(leaders) if n < 2 or task.cost(t, self._freeze) < _CLOSE * subject.best()]
+        timed = [trial for trial in task.ranked(task.trials, self._freeze) if trial.us is not None]
+        close = [t for n, t in enumerate(timed[:3]) if n < 2 or task.cost(t, self._freeze) < _CLOSE * subject.best()]
+        # A family with many candidates has had more chances of a lucky time, so the best outsider is timed again too.
+        close += [t for t in timed if t.family != timed[0].family][:1] * (len({t.family for t in close}) == 1)
         entered = {label(candidate.family, candidate.config) for candidate in candidates}
         if len(close) > 1 and any(
             t.label in entered and task.cost(t, self._freeze) < _CLOSE * subject.best() for t in close

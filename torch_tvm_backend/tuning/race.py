@@ -70,7 +70,7 @@ class Race:
             if sample.expected is None:
                 return [Trial(candidates[0].family, candidates[0].config)]
             size = sum(buffer.nbytes for buffer in sample.tensors)
-            count = max(2, min(_SERIES, _SERIES_BYTES // size)) if self._device.type == "cuda" else 1
+            count = max(2, min(_SERIES, _SERIES_BYTES // size))
             series = [
                 [t.clone() if b.static and n else t for b, t in sample.tensors.items()]
                 for n in range(count if timed else 1)

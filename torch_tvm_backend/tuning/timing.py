@@ -16,7 +16,7 @@ _CPU_SECONDS = 0.01
 class Timer:
     """In a model a layer's weights come from memory, and its input is fresh from the layer before.
 
-    So on a GPU, L2 is flushed before a series of runs that share their input and each have weights of their own.
+    So runs share their input and each have weights of their own. On a GPU, L2 is flushed before the series of them.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -29,15 +29,15 @@ class Timer:
                 run()
 
         if self._device.type == "cpu":
-            return self._on_host(series) / len(runs)
+            return self._on_host(runs)
         graph = capture(series, self._device, calls_pytorch=calls_pytorch) if capturable else None
         return self._on_device(graph.replay if graph else series) / len(runs)
 
-    def _on_host(self, work: Callable[[], None]) -> float:
+    def _on_host(self, runs: Sequence[Callable[[], object]]) -> float:
         times: list[float] = []
         while len(times) < 3 or (sum(times) < _CPU_SECONDS and len(times) < 50):
             start = time.perf_counter()
-            work()
+            runs[len(times) % len(runs)]()
             times.append(time.perf_counter() - start)
         return min(times) * 1e6
 
