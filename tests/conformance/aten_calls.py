@@ -1,5 +1,6 @@
 """The ATen calls that PyTorch's OpInfo samples make, forwards and backwards, and many of them run as one graph."""
 
+import contextlib
 import operator
 import random
 from dataclasses import dataclass
@@ -93,7 +94,7 @@ def record(info, dtype, device, limit=None):
     samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
     random.Random(f"{info.name}{dtype}").shuffle(samples)
     for sample in samples[:limit]:
-        with _Recorder(calls):
+        with _Recorder(calls), contextlib.suppress(RuntimeError):  # on a GPU, eager refuses a few of its own samples
             _run_sample(info, sample, backward)
     return list(calls.values())
 

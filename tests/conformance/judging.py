@@ -94,6 +94,12 @@ def _widened(tensor):
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
+def _in_float64(call):
+    """A softmax's gradient names its input's dtype, which on a GPU has to agree with the tensors'."""
+    names_a_dtype = str(call.op).endswith("softmax_backward_data.default")
+    return replace(call, args=(*call.args[:-1], torch.float64)) if names_a_dtype else call
+
+
 def _result(call, number, convert=lambda tensor: tensor):
     result = call.eager(convert)
     return result if isinstance(result, torch.Tensor) else result[number]
@@ -106,7 +112,7 @@ def _judge(call, number, got):
     if number == 1 and name in ("aten.sort.default", "aten.topk.default") and got.dim():  # ties come in any order
         axis = call.kwargs.get("dim", (*call.args, -1, -1)[1 if "sort" in name else 2])
         return difference(call.args[0].gather(axis, got).contiguous(), _result(call, 0).contiguous(), lambda: want)
-    return difference(got, want, lambda: _result(call, number, _widened))
+    return difference(got, want, lambda: _result(_in_float64(call), number, _widened))
 
 
 def check_calls(calls, device, run=on_kernels):
