@@ -24,7 +24,7 @@ from torch_tvm_backend.tuning.records import Trial
 
 def task_of(model, x, folder):
     run = compile_and_run(model, x, cache_dir=folder, tune="off")
-    return next(choice.task for choice in run.choices if isinstance(choice.step, Contraction))
+    return max(run.choices, key=lambda choice: isinstance(choice.step, Contraction)).task
 
 
 def buildable_proposal(step, target, folder):
@@ -58,6 +58,12 @@ LAYERS = {
     "conv, norm, residual": (lambda: Residual(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)), (1, 16, 8, 8)),
     "grouped": (lambda: nn.Sequential(nn.Conv2d(6, 12, (3, 2), 2, (2, 0), 2, groups=3), nn.ReLU6()), (2, 6, 9, 8)),
     "epilogue of its own": (lambda: nn.Sequential(nn.Linear(32, 16), nn.GELU()), (16, 32)),
+    "transposed": (lambda: nn.ConvTranspose2d(6, 4, (3, 4), (2, 3), (1, 0), (1, 2), groups=2), (2, 6, 5, 4)),
+    "transposed, cropped": (lambda: nn.ConvTranspose2d(5, 4, 2, 2, 3, dilation=(1, 2)), (1, 5, 7, 6)),
+    "chain": (lambda: nn.Sequential(nn.BatchNorm1d(6), nn.SiLU(), nn.ReLU6()), (4, 6, 16)),
+    "layer norm": (lambda: nn.LayerNorm(48), (8, 48)),
+    "padded pooling": (lambda: nn.AvgPool2d(3, 2, 1), (2, 4, 9, 8)),
+    "one mean": (lambda: nn.AdaptiveAvgPool2d(1), (1, 1, 8, 12)),
 }
 
 
@@ -72,6 +78,11 @@ def test_a_record_replays_a_schedule_without_search(tmp_path, monkeypatch, name,
     run = rerun_with(config, task, model, x, tmp_path)
     assert run.kernels[searched.NAME] == 1
     torch.testing.assert_close(run.output, model(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(-1), lambda x: x * 0, lambda x: torch.maximum(x, x.T)])
+def test_ops_whose_nan_tvm_would_drop_are_not_searched(tmp_path, function):
+    assert not task_of(function, torch.randn(8, 8), tmp_path).is_searchable
 
 
 def test_a_trace_cannot_carry_code_and_one_that_does_not_fit_is_dropped(tmp_path):
@@ -136,6 +147,13 @@ def test_gpu_schedules_compile_without_the_toolkits_headers(tmp_path, dtype):
     step = task_of(model, torch.randn(1, 16, 8, 8, dtype=dtype), tmp_path).step
     target = Target("cuda", "card", "sm_90", 132, 232448)
     _, module = buildable_proposal(step, target, tmp_path)
+    assert module.imports[0].kind == "cuda"
+
+
+@pytest.mark.parametrize("name", ["transposed", "chain", "layer norm"])
+def test_gpu_schedules_of_other_ops_compile(tmp_path, name):
+    step = task_of(LAYERS[name][0]().half().eval(), torch.randn(LAYERS[name][1]).half(), tmp_path).step
+    _, module = buildable_proposal(step, Target("cuda", "card", "sm_90", 132, 232448), tmp_path)
     assert module.imports[0].kind == "cuda"
 
 

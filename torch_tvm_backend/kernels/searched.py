@@ -1,9 +1,8 @@
-"""Convs and matmuls with schedules that MetaSchedule found. A config holds the schedule's trace, as data."""
+"""Fused ops with schedules that MetaSchedule found. A config holds the schedule's trace, as data."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from tvm import te, tirx
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Contraction, Conv, Launch, Loop, Matmul, Step
+from ..ir.steps import Contraction, Conv, Launch, Loop, Step
 from ..ir.target import Target
 from ..ir.view import ALIGNMENT, View, allocate, channels_last, dense_strides
 from . import traces
@@ -21,16 +20,10 @@ from .codegen.code import Tir
 from .codegen.scheduled import Scheduled
 from .family import Config, Family
 from .gemm import moved
+from .tensor_expressions import is_plain_arithmetic, is_translatable, loop_module, operation
 
 NAME = "metaschedule"
 _MAX_ELEMENTS = 2**30
-_ARITHMETIC: dict[str, Callable[..., Tir]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-}
 
 
 def _types(target: Target) -> tuple[str, ...]:
@@ -38,10 +31,13 @@ def _types(target: Target) -> tuple[str, ...]:
 
 
 def accepts(step: Step, target: Target) -> bool:
-    if not isinstance(step, Contraction) or (isinstance(step, Conv) and (step.transposed or step.offsets)):
+    if not all(max(view.numel, view.end) < _MAX_ELEMENTS for view in step.operands() if isinstance(view, View)):
         return False
-    small = all(max(view.numel, view.end) < _MAX_ELEMENTS for view in step.operands() if isinstance(view, View))
-    return small and step.x.dtype in _types(target)
+    if isinstance(step, Loop):
+        return is_translatable(domain.simplify(step), _types(target))
+    if not isinstance(step, Contraction) or (isinstance(step, Conv) and step.offsets):
+        return False
+    return step.x.dtype in _types(target)
 
 
 def is_valid(config: Config) -> bool:
@@ -66,9 +62,7 @@ def _inlined(epilogue: Loop, target: Target, steps: list[Step]) -> Expr | None:
     spine = {E.ACCUMULATOR: None}
     for node in E.walk(epilogue.value):
         if any(arg in spine for arg in node.args):
-            clamps = node.op in ("max", "min") and node.args[1].op == "const" and node.args[1].attr == node.args[1].attr
-            rounds = node.op == "round_to" and node.attr in _types(target)
-            if node.dtype != "float32" or not (node.op in _ARITHMETIC or clamps or rounds):
+            if not is_plain_arithmetic(node, _types(target)):
                 return None
             spine[node] = None
     if epilogue.value not in spine:
@@ -90,8 +84,10 @@ def _inlined(epilogue: Loop, target: Target, steps: list[Step]) -> Expr | None:
     return done[epilogue.value]
 
 
-def split(step: Contraction, target: Target) -> tuple[list[Step], Contraction, list[Step]]:
+def split(step: Contraction | Loop, target: Target) -> tuple[list[Step], Contraction | Loop, list[Step]]:
     """The op in the form that is scheduled, between the loops that it needs."""
+    if isinstance(step, Loop):
+        return [], domain.simplify(step), []
     before: list[Step] = []
     order, weight_order = _orders(step)
     x, weight = (
@@ -108,23 +104,37 @@ def split(step: Contraction, target: Target) -> tuple[list[Step], Contraction, l
 
 
 def _conv_sums(conv: Conv, x: Any, weight: Any, shape: Sequence[int]) -> Any:
-    (images, channels, height, width), (pad_y, pad_x) = conv.x.shape, conv.padding
+    """A transposed conv is an ordinary one with its taps reversed, over an image whose pixels are spread apart."""
+    (images, channels, *sizes), taps = conv.x.shape, conv.weight.shape[2:]
+    reach = [(count - 1) * gap for count, gap in zip(taps, conv.dilation, strict=True)]
+    pads, stride, spread = conv.padding, conv.stride, (1, 1)
+    outer = [size + 2 * pad for size, pad in zip(sizes, pads, strict=True)]
+    if conv.transposed:
+        pads, stride, spread = (reach[0] - pads[0], reach[1] - pads[1]), (1, 1), conv.stride
+        outer = [shape[1] + reach[0], shape[2] + reach[1]]
     source = x
 
     def padded(n: Tir, row: Tir, col: Tir, c: Tir) -> Tir:
-        inside = tirx.all(row >= pad_y, row < height + pad_y, col >= pad_x, col < width + pad_x)
-        return tirx.if_then_else(inside, x[n, row - pad_y, col - pad_x, c], tirx.const(0, conv.x.dtype))
+        inside, at = [], []
+        for position, pad, size, step in zip((row, col), pads, sizes, spread, strict=True):
+            inside += [position >= pad, position < (size - 1) * step + 1 + pad]
+            inside += [tirx.EQ((position - pad) % step, tirx.const(0, "int32"))] if step > 1 else []
+            at.append((position - pad) // step if step > 1 else position - pad)
+        return tirx.if_then_else(tirx.all(*inside), x[n, at[0], at[1], c], tirx.const(0, conv.x.dtype))
 
-    if pad_y or pad_x:
-        source = te.compute((images, height + 2 * pad_y, width + 2 * pad_x, channels), padded, name="padded")
-    columns, depth, taps_y, taps_x = conv.weight.shape
-    ty, tx, k = (te.reduce_axis((0, size), name) for size, name in ((taps_y, "ty"), (taps_x, "tx"), (depth, "k")))
+    if any(pads) or conv.transposed:
+        source = te.compute((images, *outer, channels), padded, name="padded")
+    depth, width = channels // conv.groups, shape[3] // conv.groups
+    ty, tx, k = (te.reduce_axis((0, size), name) for size, name in ((taps[0], "ty"), (taps[1], "tx"), (depth, "k")))
 
     def total(n: Tir, row: Tir, col: Tir, column: Tir) -> Tir:
-        channel = k if conv.groups == 1 else column // (columns // conv.groups) * depth + k
-        at_y, at_x = row * conv.stride[0] + ty * conv.dilation[0], col * conv.stride[1] + tx * conv.dilation[1]
-        product = source[n, at_y, at_x, channel].astype("float32") * weight[ty, tx, k, column].astype("float32")
-        return te.sum(product, axis=[ty, tx, k])
+        channel = k if conv.groups == 1 else column // width * depth + k
+        at_y, at_x = row * stride[0] + ty * conv.dilation[0], col * stride[1] + tx * conv.dilation[1]
+        if conv.transposed:
+            factor = weight[taps[0] - 1 - ty, taps[1] - 1 - tx, column % width, channel]
+        else:
+            factor = weight[ty, tx, k, column]
+        return te.sum(source[n, at_y, at_x, channel].astype("float32") * factor.astype("float32"), axis=[ty, tx, k])
 
     return te.compute(shape, total, name="sums")
 
@@ -138,18 +148,10 @@ def _matmul_sums(matmul: Contraction, x: Any, weight: Any, shape: Sequence[int])
     )
 
 
-def _operation(node: Expr, args: list[Tir]) -> Tir:
-    if node.op == "const":
-        return tirx.const(node.attr, "float32")
-    if node.op == "round_to":
-        return args[0].astype(node.attr).astype("float32")
-    if node.op in ("max", "min"):  # TVM's own would drop NaN
-        return tirx.Select(args[0] < args[1] if node.op == "max" else args[1] < args[0], args[1], args[0])
-    return _ARITHMETIC[node.op](*args)
-
-
-def unscheduled(op: Contraction) -> tuple[Any, list[View]]:
+def unscheduled(op: Contraction | Loop) -> tuple[Any, list[View]]:
     """A module for an op that `split` gave, and the view behind each of its parameters."""
+    if isinstance(op, Loop):
+        return loop_module(op)
     (order, weight_order), epilogue = _orders(op), op.epilogue
     x = te.placeholder([op.x.shape[d] for d in order], op.x.dtype, "x")
     weight = te.placeholder([op.weight.shape[d] for d in weight_order], op.weight.dtype, "weight")
@@ -167,7 +169,7 @@ def unscheduled(op: Contraction) -> tuple[Any, list[View]]:
                 terms = (at * node.attr.strides[d] for at, d in zip(point, order, strict=True))
                 values[node] = extras[node][sum(terms, tirx.const(0, "int32"))].astype("float32")
             elif node not in values:
-                values[node] = _operation(node, [values[arg] for arg in node.args])
+                values[node] = operation(node, [values[arg] for arg in node.args])
         return values[epilogue.value].astype(epilogue.out.dtype)
 
     bare = epilogue.value is E.ACCUMULATOR and epilogue.out.dtype == "float32"
@@ -176,12 +178,12 @@ def unscheduled(op: Contraction) -> tuple[Any, list[View]]:
     return tvm.IRModule({"main": function}), [op.x, op.weight, *(node.attr for node in extras), epilogue.out]
 
 
-def generate(op: Conv | Matmul, config: Config, target: Target) -> Scheduled:
+def generate(op: Contraction | Loop, config: Config, target: Target) -> Scheduled:
     module, views = unscheduled(op)
     return Scheduled(op, traces.replay(config["trace"], module).mod["main"], views)
 
 
-def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
+def expand(step: Contraction | Loop, config: Config, target: Target) -> list[Step]:
     before, op, after = split(step, target)
     return [*before, Launch(NAME, generate, op, config), *after]
 

@@ -14,7 +14,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from ..ir.canonical import canonical
-from ..ir.steps import Contraction, Conv
+from ..ir.steps import Contraction, Conv, Loop
 from ..ir.target import Target
 from ..kernels import searched, traces
 from ..kernels.codegen.scheduled import tvm_target
@@ -130,11 +130,16 @@ def _register_tiles(step: Contraction, target: Target) -> list[Tiles]:
 
 
 def propose(
-    step: Contraction, target: Target, history: Sequence[tuple[Config, float]], count: int, tiles: Tiles | None = None
+    step: Contraction | Loop,
+    target: Target,
+    history: Sequence[tuple[Config, float]],
+    count: int,
+    tiles: Tiles | None = None,
 ) -> list[Config]:
     """About `count` new schedules, given earlier ones and their times. Old tile sizes come first."""
     module, _ = searched.unscheduled(canonical(searched.split(step, target)[1]).step)
-    context = _context(module, target, target.capability >= 75 and step.x.dtype == "float16", count)
+    tensor_cores = target.capability >= 75 and isinstance(step, Contraction) and step.x.dtype == "float16"
+    context = _context(module, target, tensor_cores, count)
     database, arguments = ms.database.MemoryDatabase(), ms.arg_info.ArgInfo.from_prim_func(module["main"])
     workload, measured = database.commit_workload(module), []
     for config, us in history:
@@ -147,7 +152,7 @@ def propose(
         model = _CostModel(fit(_features(context, measured), times.min() / times))
     axes = AXES if isinstance(step, Conv) else ("image", "x", "column", "channel")
     seeds = [tiles] if tiles else []
-    seeds += [] if history or target.is_gpu else _register_tiles(step, target)[:count]
+    seeds += [] if history or target.is_gpu or isinstance(step, Loop) else _register_tiles(step, target)[:count]
     plain = _context(module, target, False, count)
     schedules = [each for seed in seeds if (each := _with_tiles(plain, module, seed, axes)) is not None]
     if history or len(schedules) < min(count, 2):

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from ..ir.steps import Contraction, Conv, Step
+from ..ir.steps import Contraction, Conv, Loop, Step
 from ..ir.target import Target
 from ..kernels.family import Config
 from .builds import kernel_store
@@ -62,7 +62,7 @@ class Workbench:
             return self._race.run(step, [candidate], timed=True)[0]
 
     def propose(
-        self, step: Contraction, history: Sequence[tuple[Config, float]], count: int, tiles: Tiles | None
+        self, step: Contraction | Loop, history: Sequence[tuple[Config, float]], count: int, tiles: Tiles | None
     ) -> list[Config]:
         from .evolution import propose
 
