@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=HERE / "results.json")
     parser.add_argument("--tflops", type=float, default=790, help="the card's 16-bit rate; TF32 is taken as half")
-    parser.add_argument("--terabytes", type=float, default=3.0, help="its memory bandwidth, per second")
+    parser.add_argument("--terabytes", type=float, default=4.8, help="its memory bandwidth, per second")
     arguments = parser.parse_args()
     print("| Workload | GFLOP | MB | Floor, µs | Ours, µs | GPU time in our kernels |\n|---|--:|--:|--:|--:|--:|")
     for model in json.loads(arguments.results.read_text())["models"]:
