@@ -54,6 +54,12 @@ def test_random_shapes(cuda_like, family, seed):
     assert_as_accurate_as_eager(run.output, attend, *args)
 
 
+def test_wide_heads_fit_in_turings_shared_memory(cuda_like):
+    query, key, value = torch.randn(3, 1, 2, 100, 128).to(cuda_like("sm_75"), torch.float16)
+    run = run_on("attention", lambda *args: F.scaled_dot_product_attention(*args), query, key, value)
+    assert_as_accurate_as_eager(run.output, F.scaled_dot_product_attention, query, key, value)
+
+
 def test_masked_rows_huge_masks_and_nan(cuda_like):
     device = cuda_like()
     query, key, value = torch.randn(3, 1, 1, 80, 16).to(device, torch.bfloat16)

@@ -225,15 +225,16 @@ def configs(step: Step, target: Target) -> list[Config]:
     (batch, heads, queries, _), length = step.query.shape, step.key.shape[2]
     sparse = batch * heads * ceil_div(queries, ROWS) <= 4 * target.cores  # no two warps need share a scheduler
     shapes = [(4, 128), (2, 128), (4, 64), (2, 64)] if sparse else [(4, 64), (8, 64), (4, 128), (8, 128), (4, 32)]
-    offered = []
-    for warps, limit in shapes:
+
+    def fitting(warps: int, limit: int) -> list[Config]:
         keys = round_up(ceil_div(length, ceil_div(length, limit)), 16)
         config = {"warps": warps, "keys": keys, "stages": min(ceil_div(length, keys), 4 if sparse else 2)}
         while config["stages"] > 2 and _shared_bytes(step, **config) > target.shared_memory // 2:
             config["stages"] -= 1
-        if _shared_bytes(step, **config) <= target.shared_memory:
-            offered.append(config)
-    return distinct(offered)
+        return [config] if _shared_bytes(step, **config) <= target.shared_memory else []
+
+    offered = [config for shape in shapes for config in fitting(*shape)]
+    return distinct(offered) or fitting(4, 32)  # for wide heads in Turing's 64 KB
 
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:
