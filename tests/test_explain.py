@@ -114,7 +114,7 @@ def test_a_searched_schedule_is_dumped_too(monkeypatch, tmp_path):
     assert "threadIdx.x" in (tmp_path / "found.tir.txt").read_text()
     source = (tmp_path / "found.cu").read_text()
     monkeypatch.setattr(nvrtc, "full_source", str)
-    assert b"main_kernel" in nvrtc.compile_cubin(source, "sm_80")
+    assert b"found_kernel" in nvrtc.compile_cubin(source, "sm_80")
 
 
 def test_a_profile_is_split_among_steps_even_if_it_lost_events():
