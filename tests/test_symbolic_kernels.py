@@ -22,7 +22,7 @@ from torch_tvm_backend.tuning.builds import KernelStore
 def _every_shape_is_rare(monkeypatch):
     """The first call still builds the symbolic kernels, but no fixed-shape ones."""
     monkeypatch.setattr(specialize, "_MAX_PROGRAMS", 1)
-    monkeypatch.setattr(specialize.CompiledGraph, "_compile", lambda self, args, device: self._at_rare_shapes)
+    monkeypatch.setattr(specialize.CompiledGraph, "_compile", lambda self, *_: self._at_rare_shapes)
 
 
 @pytest.fixture(params=["cpu", "cuda_like"])

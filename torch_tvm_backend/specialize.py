@@ -21,6 +21,7 @@ from .ir.view import extent
 from .options import Options
 from .requirements import require_tvm_cuda
 from .runtime import torch_internals
+from .scalars import SteadyFloats
 from .symbolic import SymbolicProgram, compile_symbolic
 from .tuning import warmed
 
@@ -116,6 +117,7 @@ class CompiledGraph:
         self._symbolic = [n for n, node in enumerate(inputs) if is_symbolic(node.meta.get("val"))]
         reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
         self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and is_strided(node.meta.get("val"))]
+        self._floats = SteadyFloats.of(module.graph, self._device) if self._device else SteadyFloats([])
         self._runners: dict[Hashable, Runner] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._for_any_shape: SymbolicProgram | None = None
@@ -134,7 +136,18 @@ class CompiledGraph:
             key = (key, *((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in varying))
             if self._offsets:
                 key = (key, *(args[n].storage_offset() for n in self._offsets))
-        return (self._runners.get(key) or self._runner(key, args, guarded=not variant))(args)
+        floats = self._floats
+        if floats.positions and floats.after(args) is not floats:
+            floats = self._follow_floats(args)
+        if floats.positions:
+            key = (key, floats)
+        return (self._runners.get(key) or self._runner(key, args, floats, guarded=not variant))(args)
+
+    def _follow_floats(self, args: list[Any]) -> SteadyFloats:
+        """The programs for the old values stay: a CUDA graph that the user captured may use their memory."""
+        with self._lock:
+            self._floats = self._floats.after(args)
+            return self._floats
 
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
         return self(list(args))
@@ -154,7 +167,7 @@ class CompiledGraph:
         count = self._sightings[key] = self._sightings[key] + 1
         return count < _HOT_CALLS and not self._warmed(args)
 
-    def _runner(self, key: Hashable, args: list[Any], *, guarded: bool) -> Runner:
+    def _runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, *, guarded: bool) -> Runner:
         if self._device is None:
             return self._in_pytorch
         if self._on_gpu and torch_internals.is_capturing():
@@ -171,7 +184,7 @@ class CompiledGraph:
             if self._symbolic and self._runners and self._is_rare(key, args):
                 return self._at_rare_shapes
             with torch.cuda.device(self._device if self._on_gpu else -1):
-                runner = self._compile(args, self._device) or self._in_pytorch
+                runner = self._compile(args, self._device, floats) or self._in_pytorch
                 if self._symbolic and not self._runners:  # now, so that no rare shape ever waits for a build
                     self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
                     if _has_metadata(self._module):
@@ -179,10 +192,10 @@ class CompiledGraph:
             self._runners[key] = runner
             return runner
 
-    def _compile(self, args: list[Any], device: torch.device) -> Runner | None:
+    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
         try:
             described = not self._symbolic and _describes(self._module, args)
-            module = self._module if described else _at_shapes_of(self._module, args)
+            module = floats.as_constants(self._module if described else _at_shapes_of(self._module, args), args)
         except Exception as error:
             report_failure(error, self._options)
             return None

@@ -19,6 +19,7 @@ from .lowering.fallback import needs_own_storage
 from .lowering.translate import storage_of
 from .options import Options
 from .runtime.frame import copy_with_strides
+from .scalars import SteadyFloats
 from .specialize import CompiledGraph, Runner, is_strided, is_symbolic
 from .updates import before_updates, updates_in
 
@@ -140,7 +141,7 @@ class BackwardGraph(CompiledGraph):
         self._conform(args, self._eager)
         return super()._in_pytorch(args)
 
-    def _compile(self, args: list[Any], device: torch.device) -> Runner | None:
+    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
         """The graph's views are valid for eager's strides only, so its metadata keeps those."""
         misfits, stand_ins = self._misfits(args, self._eager), args.copy()
         with FakeTensorMode():
@@ -148,7 +149,7 @@ class BackwardGraph(CompiledGraph):
                 self._placeholders[n].meta[GIVEN_STRIDES] = args[n].stride()
                 stand_ins[n] = torch.empty_strided(args[n].shape, strides, dtype=args[n].dtype, device=device)
         try:
-            return super()._compile(stand_ins, device)
+            return super()._compile(stand_ins, device, floats)
         finally:
             for n in misfits:
                 del self._placeholders[n].meta[GIVEN_STRIDES]
