@@ -122,4 +122,7 @@ class SteadyFloats:
                 tensor, scalar = pair
                 number = float(values[_unrounded(scalar, node)].item())
                 node.target, node.args = _TAKING_A_NUMBER[node.target], (tensor, number, *node.args[2:])
+        for node in reversed(scalars):
+            if not node.users and node.op != "placeholder":
+                graph.erase_node(node)
         return fx.GraphModule(module, graph)
