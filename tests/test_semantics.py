@@ -205,6 +205,13 @@ def test_a_cpu_scalar_tensor_may_change(device):
         assert_close(compiled(x, torch.tensor(scale)), (x.float() * scale).half().relu())
 
 
+def test_hyperbolic_functions_just_short_of_overflow(device):
+    x = torch.arange(-99, 101, device=device)
+    run = compile_and_run(lambda x: (x.sinh(), x.cosh()), x)
+    assert not run.fallbacks
+    assert_close(run.output, (x.double().sinh().float(), x.double().cosh().float()), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_nan_and_infinities(device, dtype):
     def program(a, b):

@@ -39,6 +39,22 @@ def test_threads_share_a_model_from_its_first_call(device, freeze):
         assert_close(got, model(x).expand_as(got))
 
 
+def test_a_thread_may_serve_while_another_is_tracing():
+    x, answers = torch.randn(8), []
+    served = compile_and_run(lambda x: x.relu() + 1, x).function
+
+    @torch.compiler.allow_in_graph
+    def serve_meanwhile(y):
+        if torch.fx.experimental.proxy_tensor.get_proxy_mode():
+            answers.append(pool.submit(torch.no_grad()(served), x).result(timeout=60))
+        return y * 2
+
+    with ThreadPoolExecutor(1) as pool:
+        compile_and_run(lambda y: serve_meanwhile(y), x)
+    assert_close(answers, [x.relu() + 1])
+    assert not torch.compiler.is_compiling()
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
 def test_two_instances_keep_their_own_weights(device, freeze):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,16 @@ def _needs_no_wrapper(inputs: int) -> bool:
     )
 
 
+@contextlib.contextmanager
+def _marked_as_compiling() -> Iterator[None]:
+    """Else, in torch 2.11 and 2.12, compiled functions raise in all other threads while AOTAutograd traces."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -93,11 +104,12 @@ def compile_graph(
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    wrapped = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=backward,
-        inference_compiler=inference,
-        partition_fn=_partition,
-        keep_inference_input_mutations=torch.is_grad_enabled(),
-    )(module, example_inputs)
+    with _marked_as_compiling():
+        wrapped = aot_autograd(
+            fw_compiler=forward,
+            bw_compiler=backward,
+            inference_compiler=inference,
+            partition_fn=_partition,
+            keep_inference_input_mutations=torch.is_grad_enabled(),
+        )(module, example_inputs)
     return direct[0].call_unboxed if direct else wrapped

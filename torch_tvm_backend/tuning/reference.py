@@ -29,6 +29,9 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "or": torch.bitwise_or,
     "xor": torch.bitwise_xor,
     "not": torch.bitwise_not,
+    # In float32 on the CPU, those of older PyTorch releases overflow too early, at 88.7.
+    "sinh": lambda a: a.double().sinh().float(),
+    "cosh": lambda a: a.double().cosh().float(),
     "div": lambda a, b: a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc"),
 }
 
