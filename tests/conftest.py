@@ -25,6 +25,9 @@ def _private_cache(tmp_path_factory):
 def _fresh_dynamo():
     torch._dynamo.reset()
     torch.manual_seed(0)
+    # In torch 2.11, threads that share a function compiled with `dynamic` can leave its settings on for everyone.
+    with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
