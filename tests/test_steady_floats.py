@@ -8,10 +8,14 @@ from support import Run, compile_and_run
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tvm_backend import scalars
+from torch_tvm_backend import scalars, symbolic
 from torch_tvm_backend.compiler import observe
 
 OFF = {"strict": True, "tune": "off"}
+
+
+def fallbacks_of(compilation):
+    return Run(None, None, [compilation]).fallbacks
 
 
 class Norm(nn.Module):
@@ -55,7 +59,7 @@ def test_a_float_that_changes_is_followed_and_the_others_stay_constants(device):
         for value in (0.0, 0.0, -0.0, math.inf, 2.0, 0.0):
             changing = torch.tensor(value, dtype=torch.float64)
             assert_close(compiled(x, steady, changing), program(x, steady, changing), equal_nan=True)
-    assert [Run(None, None, [each]).fallbacks for each in seen] == [[], ["aten.mul.Tensor"]]
+    assert [fallbacks_of(each) for each in seen] == [[], ["aten.mul.Tensor"]]
 
 
 def test_floats_that_change_one_by_one_cost_few_compilations(device):
@@ -77,9 +81,11 @@ def test_a_python_float_may_change_between_calls_at_any_shape(device):
         return (x * f + 1).relu()
 
     compiled = torch.compile(program, backend="tvm", dynamic=True, options=OFF)
-    for length, f in [(5, 0.5), (6, 0.5), (5, 1.5), *[(7, 0.1 * n) for n in range(12)], (5, 0.5)]:
-        x = torch.randn(length, device=device)
-        assert_close(compiled(x, f), program(x, f))
+    with observe() as seen, symbolic.observe() as launches:
+        for length, f in [(5, 0.5), (6, 0.5), (5, 1.5), *[(7, 0.1 * n) for n in range(12)], (5, 0.5)]:
+            x = torch.randn(length, device=device)
+            assert_close(compiled(x, f), program(x, f))
+    assert launches and [bool(fallbacks_of(each)) for each in seen] == [False, True]
 
 
 def test_a_tensor_keeps_the_meaning_that_a_number_lacks(device):
@@ -96,9 +102,13 @@ def test_a_tensor_keeps_the_meaning_that_a_number_lacks(device):
 def test_gradients_follow_a_float(device):
     model = Norm().to(device)
     compiled = torch.compile(model, backend="tvm", dynamic=True, options=OFF)
-    for model.scale in (0.3, 0.3, 0.9):
-        x = torch.randn(5, 8, device=device, requires_grad=True)
-        assert_close(*(torch.autograd.grad(f(x).sin().sum(), [x, model.weight]) for f in (compiled, model)))
+    with observe() as seen:
+        for model.scale in (0.3, 0.3, 0.9):
+            x = torch.randn(5, 8, device=device, requires_grad=True)
+            assert_close(*(torch.autograd.grad(f(x).sin().sum(), [x, model.weight]) for f in (compiled, model)))
+    forward, backward = seen
+    assert set(fallbacks_of(forward)) <= {"prims.convert_element_type.default"}  # of the floats that it saves
+    assert not fallbacks_of(backward)
 
 
 def test_a_scalar_gets_its_own_gradient(device):

@@ -1,7 +1,7 @@
 """Floats that reach a graph as 0-d CPU tensors, compiled as constants for as long as they do not change.
 
 Under `dynamic=True` Dynamo passes every Python float this way, even a norm's epsilon. Our tuned kernels cannot read
-such a tensor, so its op would run in PyTorch and, on a GPU, end the CUDA graph.
+such a tensor, so its op would run in PyTorch, and on a GPU all that depends on it outside the CUDA graph.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ import torch
 from torch import fx
 
 from .compiler import plain_pytorch
+from .ir.view import FLOAT_TYPES
+from .lowering.builder import dtype_name
 from .lowering.fallback import is_pure
 from .symbolic.layouts import is_host_scalar
 
@@ -26,7 +28,6 @@ _TAKING_A_NUMBER: dict[Any, Any] = {
     aten.pow.Tensor_Tensor: aten.pow.Tensor_Scalar,
 }
 _COMMUTING = (aten.add.Tensor, aten.mul.Tensor)
-_COMPUTED_IN_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
 _RETRIES = 2  # each change costs a compilation, so after this many no float counts as steady
 
 
@@ -70,7 +71,7 @@ def _operands(node: fx.Node, scalars: dict[fx.Node, set[int]]) -> tuple[fx.Node,
 def _unrounded(scalar: fx.Node, user: fx.Node) -> fx.Node:
     """Skip a rounding that the op does anyway. It then equals the op of a static graph, and shares its records."""
     rounds = scalar.target is _DYNAMOS_CAST and scalar.meta["val"].dtype == torch.float32
-    return scalar.all_input_nodes[0] if rounds and user.meta["val"].dtype in _COMPUTED_IN_FLOAT32 else scalar
+    return scalar.all_input_nodes[0] if rounds and dtype_name(user.meta["val"].dtype) in FLOAT_TYPES else scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,10 @@ class SteadyFloats:
             return is_float and (meta.device != device or meta.dtype == torch.float64)
 
         inputs = graph.find_nodes(op="placeholder")
-        scalars = _derived(graph, [n for n, node in enumerate(inputs) if is_unreadable(node.meta.get("val"))])
+        unreadable = [n for n, node in enumerate(inputs) if is_unreadable(node.meta.get("val"))]
+        if not unreadable:
+            return cls([])
+        scalars = _derived(graph, unreadable)
         pairs = filter(None, (_operands(node, scalars) for node in graph.nodes))
         return cls(sorted({n for _, scalar in pairs for n in scalars[scalar]}))
 
