@@ -1,7 +1,7 @@
 """PyTorch's OpInfo samples on our kernels.
 
 By default a seeded slice runs. TORCH_TVM_CONFORMANCE=all runs every sample of every op in every dtype, and a number
-runs that many samples of each.
+runs that many samples of each; there is then a test for each op and dtype, which `-k` can select.
 """
 
 import os
@@ -16,7 +16,7 @@ from torch_tvm_backend.lowering import RULES
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_tf32")]
 _DEPTH = os.environ.get("TORCH_TVM_CONFORMANCE")
-_SHARDS = 32 if _DEPTH else 8
+_SHARDS = 8
 _BATCH = 100  # calls in one graph
 _REACHED_ONLY_BY_MODELS = {
     "aten._efficientzerotensor.default",
@@ -29,7 +29,8 @@ _REACHED_ONLY_BY_MODELS = {
 
 def assert_conform(calls, device, **how):
     verdicts = [check_calls(calls[n : n + _BATCH], device, **how) for n in range(0, len(calls), _BATCH)]
-    assert not [fault for faults, _ in verdicts for fault in faults]
+    faults = [fault for faults, _ in verdicts for fault in faults]
+    assert not faults, "\n".join(faults)
     return {name for _, ours in verdicts for name in ours}
 
 
@@ -40,15 +41,32 @@ def _slice(info, device):
     return rng.sample(calls, min(2, len(calls)))
 
 
-@pytest.mark.parametrize("shard", range(_SHARDS))
-def test_samples_on_our_kernels(device, shard):
-    infos = relevant_infos()[shard::_SHARDS]
-    if _DEPTH:
-        limit = None if _DEPTH == "all" else int(_DEPTH)
-        calls = [call for info in infos for dtype in DTYPES for call in record(info, dtype, device, limit)]
-    else:
-        calls = [call for info in infos for call in _slice(info, device)]
-    assert assert_conform(list({repr(call): call for call in calls}.values()), device)
+def _distinct(calls):
+    return list({repr(call): call for call in calls}.values())
+
+
+def _cases():
+    for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu)):
+        for info in relevant_infos():
+            for dtype in filter(info.supported_dtypes(device).__contains__, DTYPES):
+                yield pytest.param(device, info, dtype, marks=marks, id=f"{device}-{info.full_name}-{dtype}")
+
+
+if _DEPTH:
+
+    @pytest.mark.parametrize(("device", "info", "dtype"), list(_cases()))
+    def test_samples_on_our_kernels(device, info, dtype):
+        calls = record(info, dtype, device, None if _DEPTH == "all" else int(_DEPTH))
+        if not calls:
+            pytest.skip("its samples reach no rule")
+        assert_conform(calls, device)
+
+else:
+
+    @pytest.mark.parametrize("shard", range(_SHARDS))
+    def test_samples_on_our_kernels(device, shard):
+        infos = relevant_infos()[shard::_SHARDS]
+        assert assert_conform(_distinct(call for info in infos for call in _slice(info, device)), device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES if _DEPTH else [torch.bfloat16, torch.int16, torch.bool], ids=str)
@@ -61,6 +79,6 @@ def test_every_rule_is_reached_and_right():
     for info in relevant_infos():
         supported = (dtype for dtype in (torch.float32, torch.int32) if dtype in info.supported_dtypes("cpu"))
         calls += [call for dtype in list(supported)[:1] for call in record(info, dtype, "cpu", 12)]
-    reached = assert_conform(list({repr(call): call for call in calls}.values()), "cpu", run=interpreted)
+    reached = assert_conform(_distinct(calls), "cpu", run=interpreted)
     assert set(RULES) - reached <= _REACHED_ONLY_BY_MODELS
     assert len(reached) >= 150
