@@ -1,6 +1,9 @@
 """The runtime on a GPU: captures, streams, and weights that change under a graph."""
 
 import gc
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -211,3 +214,20 @@ def test_attention_with_a_broadcast_mask_stays_fused():
     run = compile_and_run(attend, *args)
     assert not run.fallbacks and sum(isinstance(choice.step, Attention) for choice in run.choices) == 1
     torch.testing.assert_close(run.output, attend(*args), rtol=2e-3, atol=2e-3)
+
+
+def test_without_the_caching_allocator_no_kernel_is_blamed():
+    script = """
+import torch, torch_tvm_backend
+from support import compile_and_run
+function, x = lambda x: (x.mean((1, 2)) @ x[0, 0].T).cumsum(1), torch.randn(1, 64, 64, 16, device="cuda")
+run = compile_and_run(function, x)
+trials = [trial for choice in run.choices for trial in choice.trials]
+assert any(trial.us for trial in trials) and not any(trial.error for trial in trials), trials
+with torch.no_grad():
+    for _ in range(3):
+        torch.testing.assert_close(run.function(x), function(x))
+assert "caching allocator" in run.compilations[0].program.capture_refusal
+"""
+    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)

@@ -34,6 +34,15 @@ class AtenCall:
         shown = tree_map_only(torch.Tensor, lambda t: f"{t.dtype}{list(t.shape)}{t.stride()}", (self.args, self.kwargs))
         return f"{self.op}{shown}".replace("'", "").replace("torch.", "")
 
+    @property
+    def is_attention(self):
+        return "scaled_dot_product" in str(self.op)
+
+    @property
+    def named(self):
+        names = (argument.name for argument in self.op._schema.arguments)
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
     def eager(self, convert=lambda tensor: tensor):
         args, kwargs = tree_map_only(torch.Tensor, convert, (self.args, self.kwargs))
         return self.op(*args, **kwargs)
@@ -58,7 +67,10 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         call = AtenCall(op, args, kwargs or {})
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        if str(op) in RULES and all(map(_is_plain, call.tensors + results)) and repr(call) not in self.calls:
+        if call.is_attention:  # its other results are for the backward pass, and dropout is random
+            results = results[:1]
+        wanted = str(op) in RULES and not call.named.get("dropout_p")
+        if wanted and all(map(_is_plain, call.tensors + results)) and repr(call) not in self.calls:
             self.calls[repr(call)] = AtenCall(op, *tree_map_only(torch.Tensor, _snapshot, (args, call.kwargs)))
         return result
 
@@ -91,6 +103,7 @@ def record(info, dtype, device, limit=None):
     if dtype not in info.supported_dtypes(device):
         return []
     backward = dtype.is_floating_point and info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+    backward = backward and "attention" not in info.name  # training would leave it to PyTorch
     samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
     random.Random(f"{info.name}{dtype}").shuffle(samples)
     for sample in samples[:limit]:
@@ -149,7 +162,7 @@ def calls_beyond_opinfo(dtype, device):
     if dtype.is_floating_point:
         statistics = (x, row, row + 1, row / 4, row.abs() + 1, 0.1, 1e-5)
         calls += [(aten.pow.Scalar, 1.5, x)]
-        if x.is_cpu or dtype != torch.bfloat16:  # for bfloat16 on a GPU, torch 2.11 calls its CPU kernel and raises
+        if x.is_cpu:  # on a GPU, torch 2.11 can call its CPU kernel and raise
             calls += [(aten._batch_norm_no_update.default, *statistics)]
         calls += [
             (aten._native_batch_norm_legit_no_training.default, *statistics),
@@ -198,4 +211,4 @@ def _has_only_first_result(call):
     """Asking for the others would hand the op to PyTorch."""
     name = str(call.op)
     in_training = "backward" in name or "legit_functional" in name or "no_stats" in name
-    return "batch_norm" in name and not in_training
+    return call.is_attention or ("batch_norm" in name and not in_training)

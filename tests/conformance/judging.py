@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from aten_calls import as_graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -105,6 +106,14 @@ def _result(call, number, convert=lambda tensor: tensor):
     return result if isinstance(result, torch.Tensor) else result[number]
 
 
+def _exact(call, number):
+    if not call.is_attention:
+        return _result(_in_float64(call), number, _widened)
+    named = tree_map_only(torch.Tensor, _widened, call.named)  # the fused ops have no float64
+    how = {"attn_mask": named.get("attn_bias"), "is_causal": named.get("is_causal", False), "scale": named.get("scale")}
+    return F.scaled_dot_product_attention(named["query"], named["key"], named["value"], enable_gqa=True, **how)
+
+
 def _judge(call, number, got):
     want, name = _result(call, number), str(call.op)
     if "empty" in name:
@@ -112,7 +121,7 @@ def _judge(call, number, got):
     if number == 1 and name in ("aten.sort.default", "aten.topk.default") and got.dim():  # ties come in any order
         axis = call.kwargs.get("dim", (*call.args, -1, -1)[1 if "sort" in name else 2])
         return difference(call.args[0].gather(axis, got).contiguous(), _result(call, 0).contiguous(), lambda: want)
-    return difference(got, want, lambda: _result(_in_float64(call), number, _widened))
+    return difference(got, want, lambda: _exact(call, number))
 
 
 def check_calls(calls, device, run=on_kernels):

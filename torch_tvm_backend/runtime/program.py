@@ -49,7 +49,9 @@ class Program:
         self.main, self.prepare, self._watch_library = main, prepare, watch_library
         self.capture_refusal, self._refuse = "", partial(_report_refusal, strict)
         self._gpu = main.device.index if main.device.type == "cuda" else None
-        self._captures = bool(main.schedule.body)
+        if main.schedule.body and self._gpu is not None and not torch_internals.allocator_caches():
+            self.capture_refusal = "PyTorch's caching allocator is switched off"
+        self._captures = bool(main.schedule.body) and not self.capture_refusal
         inputs = (prepare or main).graph.inputs
         baked = {value for step in prepare.graph.steps for value in step.reads()} if prepare else set()
         self._weights = [n for n, operand in enumerate(inputs) if operand is not None and value_of(operand).static]

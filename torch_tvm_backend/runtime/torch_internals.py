@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -23,6 +24,12 @@ def current_device() -> int:
 def is_capturing() -> bool:
     """As a runtime call, this also gives a new thread the CUDA context that TVM's driver calls assume."""
     return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def allocator_caches() -> bool:
+    """Memory checkers need the cache off, and nothing can then be allocated inside a capture."""
+    switched_on = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)  # torch 2.11 cannot tell
+    return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1" and switched_on()
 
 
 def tf32_switches() -> tuple[bool, bool]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..runtime.capture import Branches, capture
+from ..runtime.torch_internals import allocator_caches
 
 _REPEATS = 5
 _CPU_SECONDS = 0.01
@@ -30,7 +31,9 @@ class Timer:
 
         if self._device.type == "cpu":
             return self._on_host(runs)
-        graph = capture(series, self._device, calls_pytorch=calls_pytorch) if capturable else None
+        graph = (
+            capture(series, self._device, calls_pytorch=calls_pytorch) if capturable and allocator_caches() else None
+        )
         return self._on_device(graph.replay if graph else series) / len(runs)
 
     def _on_host(self, runs: Sequence[Callable[[], object]]) -> float:
