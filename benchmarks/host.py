@@ -8,77 +8,69 @@ Models compile side by side, and are timed alone. It needs a GPU, on which a cal
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import multiprocessing
 import statistics
 import sys
-import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
 from torch_tvm_backend import models
 from torch_tvm_backend.backend import compile_graph
-from torch_tvm_backend.bench.compiling import compile_module, prepare_dynamo
+from torch_tvm_backend.bench.compiling import compile_module
 from torch_tvm_backend.bench.contenders import Contender
 from torch_tvm_backend.bench.timing import time_calls
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.runtime.replay import Replay
 from torch_tvm_backend.tuning.turns import alone_on
 
 _ROUNDS, _CALLS = 41, 20
-_inside = [0.0]  # seconds spent in our callable
+_answers: dict[str, Any] = {}
 
 
 @torch._dynamo.register_backend
-def nothing(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+def switchable(module: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """Both answer behind one set of guards, whose time differs by tens of microseconds between copies of a model."""
+    assert not _answers, "the model has a graph break"
     results = module(*inputs)
-    return lambda *_: results
+    _answers["nothing"] = lambda *_: results
+    _answers["chosen"] = _answers["ours"] = compile_graph(module, inputs, options=options)
+    return lambda *args: _answers["chosen"](*args)
 
 
-@torch._dynamo.register_backend
-def clocked(module: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
-    ours = compile_graph(module, inputs, options=options)
-
-    def run(*args: Any) -> Any:
-        start = time.perf_counter()
-        results = ours(*args)
-        _inside[0] += time.perf_counter() - start
-        return results
-
-    return run
+def _prepare(name: str, device: torch.device) -> tuple[Callable[[], object], Replay | None]:
+    model, contender = models.load(name), Contender("", "switchable", {"strict": True, "freeze": True})
+    call = partial(compile_module(model.module, contender), *model.inputs)
+    with observe() as seen:
+        call()
+    with alone_on(device):
+        time_calls(call, 5, device)
+    return call, next(iter(seen[0].program.replays), None)
 
 
-def _prepare(name: str, device: torch.device) -> list[Any]:
-    model, calls = models.load(name), []
-    ours = [Contender("", backend, {"strict": True, "freeze": True}) for backend in ("tvm", "clocked", "tvm")]
-    prepare_dynamo(4)
-    for contender in (Contender("", "nothing"), *ours):
-        calls.append(partial(compile_module(copy.deepcopy(model.module), contender), *model.inputs))
-        with observe() as seen:
-            calls[-1]()
-        with alone_on(device):
-            time_calls(calls[-1], 5, device)
-    for replay in (replay for each in seen for replay in each.program.replays):
-        replay.pinned = None  # the last stands for a caller whose addresses never recur
-    return calls
-
-
-def _round(calls: list[Any], device: torch.device) -> list[float]:
-    _inside[0] = 0.0
-    (_, dynamo), (whole, usual), _, (_, unpinned) = (time_calls(call, _CALLS, device) for call in calls)
-    return [whole, dynamo, usual - dynamo, _inside[0] * 1e3 / (_CALLS + 1), unpinned - dynamo]
+def _round(call: Callable[[], object], replay: Replay | None, device: torch.device) -> list[float]:
+    _answers["chosen"] = _answers["nothing"]
+    _, dynamo = time_calls(call, _CALLS, device)
+    _answers["chosen"] = _answers["ours"]
+    whole, usual = time_calls(call, _CALLS, device)
+    with mock.patch.object(replay, "pinned", None) if replay else contextlib.nullcontext():
+        _, unpinned = time_calls(call, _CALLS, device)
+    return [whole, dynamo, usual - dynamo, unpinned - dynamo]
 
 
 @torch.no_grad()
 def _measure(name: str, everyone: Any, turn: Any) -> str:
     try:
-        calls = _prepare(name, device := torch.device("cuda"))
+        call, replay = _prepare(name, device := torch.device("cuda"))
     finally:
         everyone.wait()
     with turn:
-        rounds = [_round(calls, device) for _ in range(_ROUNDS)]
+        rounds = [_round(call, replay, device) for _ in range(_ROUNDS)]
     return (
         " | ".join([f"| `{name}`", *(f"{statistics.median(ms) * 1e3:.0f}" for ms in zip(*rounds, strict=True))]) + " |"
     )
@@ -88,8 +80,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("error: this benchmark needs a CUDA GPU")
     names, context = sys.argv[1:] or list(models.WORKLOADS), multiprocessing.get_context("spawn")
-    print("| Workload | Whole call, µs | Dynamo | Ours, on top | Of it, in our callable | Addresses never recur |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Workload | Whole call, µs | Dynamo | Ours, on top | Addresses never recur |")
+    print("|---|--:|--:|--:|--:|")
     with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
         for row in pool.map(partial(_measure, everyone=manager.Barrier(len(names)), turn=manager.Lock()), names):
             print(row, flush=True)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_error
+from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 from torch import nn
 
 from torch_tvm_backend.errors import CompileError
@@ -231,3 +231,39 @@ assert "caching allocator" in run.compilations[0].program.capture_refusal
 """
     variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0), (1, 0, 1)])
+@torch.no_grad()
+def test_a_pinned_graph_returns_its_results_in_order(order):
+    model = Branchy().cuda().half().eval()
+
+    def program(x):
+        results = model(x)
+        return [results[n] * 2 for n in order]
+
+    run, x = compile_and_run(program, image(), tune="off"), image()
+    for _ in range(6):
+        x.copy_(image())
+        torch.testing.assert_close(run.function(x), program(x), rtol=1e-2, atol=1e-2)
+    assert run.compilations[0].program.replays[0].pinned.graphs
+
+
+def test_a_new_thread_on_the_default_stream(replaying):
+    model, function, _ = replaying
+    x = image()
+    for _ in range(4):
+        function(x)
+    with ThreadPoolExecutor(1) as pool:
+        assert_as_accurate_as_eager(pool.submit(torch.no_grad()(function), x).result(), model, x)
+
+
+@torch.no_grad()
+def test_a_change_of_the_tf32_switch_is_followed():
+    model = nn.Sequential(*(nn.Conv2d(64, 64, 3) for _ in range(6))).cuda()
+    x = torch.randn(4, 64, 40, 40, device="cuda")
+    function, errors = compile_and_run(model, x, tune="off").function, []
+    for allowed in (True, False, True):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            errors.append(max(relative_error(function(x), in_float64(model, x)) for _ in range(5)))
+    assert errors[1] < 5e-6 and errors[0] == errors[2] > 5 * errors[1]

@@ -51,6 +51,6 @@ def test_what_is_noticed(device, library, edit, noticed):
     args = [torch.ones(2), torch.nn.Parameter(torch.ones(8, device=device)[:4]), torch.ones(4, device=device), 7]
     args.append(counterless)
     watched = watch.Watch(args, [1, 2, 4], [2, 4], library)
-    assert watched.holds(args)
+    assert watched.holds(args) and watched.holds(tuple(args))
     edit(args)
-    assert watched.holds(args) != noticed
+    assert watched.holds(args) == watched.holds(tuple(args)) != noticed

@@ -150,7 +150,9 @@ class CompiledGraph:
             return self._floats
 
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
-        return self(list(args))
+        """A static graph's key is the switches alone, and its program takes the tuple as it is."""
+        runner: Any = self._runners.get(torch_internals.tf32_switches() if self._on_gpu else None)
+        return runner(args) if runner else self(list(args))
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
         return self._module.forward(*args)
@@ -170,7 +172,7 @@ class CompiledGraph:
     def _runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, *, guarded: bool) -> Runner:
         if self._device is None:
             return self._in_pytorch
-        if self._on_gpu and torch_internals.is_capturing():
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
             if self._for_any_shape:
                 return self._at_rare_shapes
             warn_once(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import threading
@@ -20,6 +21,27 @@ _lock = threading.Lock()  # the streams below are shared
 @functools.cache
 def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+class Recording:
+    """A CUDA graph that draws no random numbers.
+
+    It is launched through the driver: in a model's call, where little of it is in the CPU's caches, PyTorch's `replay`
+    takes twice as long.
+    """
+
+    def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
+        self.graph, self._handle = graph, ctypes.c_void_p(graph.raw_cuda_graph_exec())
+        self._launch = _driver().cuGraphLaunch
+
+    def replay(self, current_stream: int) -> None:
+        if self._launch(self._handle, ctypes.c_void_p(current_stream) if current_stream else None):
+            self.graph.replay()  # which raises PyTorch's own error
 
 
 class Branches:

@@ -84,6 +84,10 @@ class Executable:
         assert isinstance(view, View)
         return torch_internals.allocator(view.shape, view.strides, torch_dtype(view.dtype), self.device)
 
+    def slot_holding(self, item: Any) -> int | None:
+        """The slot whose tensor is `item` itself, and not just its memory."""
+        return self.slot_of[item.buffer] if isinstance(item, View) and self.stored.get(item.buffer) == item else None
+
     def fetch(self, item: Any) -> Fetch:
         """A function from a frame to `item`, with tensors in place of its views."""
         if isinstance(item, View) and item.buffer in self.plan.offsets and item.buffer not in self.slot_of:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-import torch
+from .capture import Recording
 
 _MAX_GRAPHS = 16
 _SIGHTINGS = 2  # of one set of addresses, before it is recorded
@@ -21,10 +21,10 @@ Addresses = tuple[int, ...]
 
 class PinnedGraphs:
     def __init__(self) -> None:
-        self.graphs: dict[Addresses, torch.cuda.CUDAGraph] = {}
+        self.graphs: dict[Addresses, Recording] = {}
         self._sightings: Counter[Addresses] = Counter()
 
-    def sight(self, key: Addresses, record: Callable[[], torch.cuda.CUDAGraph]) -> torch.cuda.CUDAGraph | None:
+    def sight(self, key: Addresses, record: Callable[[], Recording]) -> Recording | None:
         """Counts addresses that have no graph, and records one once they have recurred."""
         if len(self._sightings) >= _MAX_COUNTED:
             self._sightings = Counter(dict(self._sightings.most_common(_MAX_GRAPHS)))

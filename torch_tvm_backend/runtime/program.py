@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -63,13 +64,14 @@ class Program:
     def replays(self) -> list[Replay]:
         return [binding.replay for binding in tuple(self._bindings.values()) if binding.replay]
 
-    def __call__(self, args: list[Any]) -> list[Any]:
-        captured_by_user = False
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
+        captured_by_user, stream = False, 0
         if self._gpu is not None:
             if torch_internals.current_device() != self._gpu:
                 with torch.cuda.device(self._gpu):
                     return self(args)
-            captured_by_user = torch_internals.is_capturing()
+            stream = torch_internals.raw_stream(self._gpu)
+            captured_by_user = torch_internals.is_capturing(stream)
         if captured_by_user or not (self._captures or self.prepare):
             # The user's graph may outlive anything kept here, so it prepares the weights itself.
             return self.main([*args, *self.prepare(args)] if self.prepare else args)
@@ -83,10 +85,10 @@ class Program:
             binding.calls += 1
             # Capturing on the second call spares those whose weights move or change all the time.
             if not self._captures or binding.calls < 2 or not self._capture(binding, args):
-                return self.main(args + binding.prepared)
-        return binding.replay(args)  # type: ignore[misc]
+                return self.main([*args, *binding.prepared])
+        return binding.replay(args, stream)  # type: ignore[misc]
 
-    def _bind(self, args: list[Any]) -> _Binding:
+    def _bind(self, args: Sequence[Any]) -> _Binding:
         watch = Watch(args, self._weights, self._baked_weights, self._watch_library)
         key, program = tuple(watch.addresses), weakref.ref(self)
 
@@ -113,7 +115,7 @@ class Program:
             else:
                 ready.wait()
 
-    def _capture(self, binding: _Binding, args: list[Any]) -> bool:
+    def _capture(self, binding: _Binding, args: Sequence[Any]) -> bool:
         with self._lock, torch.inference_mode(False), torch.no_grad():  # its tensors serve calls in either mode
             try:
                 binding.replay = binding.replay or Replay(self.main, args, binding.prepared, self._refuse)

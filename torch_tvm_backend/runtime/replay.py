@@ -5,19 +5,20 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
 
 from ..ir.steps import Call
 from ..ir.view import Buffer, View
-from . import torch_internals
-from .capture import Branches, capture
+from .capture import Branches, Recording, capture
 from .executable import Executable
 from .frame import Frame, flat
 from .pinned import Addresses, PinnedGraphs
 
 Copier = Callable[[torch.Tensor, torch.Tensor], object]
+_address = torch.Tensor.data_ptr
 
 
 class ReplayMismatch(RuntimeError):
@@ -40,10 +41,10 @@ class Replay:
     caller's tensors is copied. A call on addresses that recur gets a pinned graph of all of that instead."""
 
     def __init__(
-        self, executable: Executable, args: list[Any], prepared: list[Any], refuse: Callable[[RuntimeError], None]
+        self, executable: Executable, args: Sequence[Any], prepared: list[Any], refuse: Callable[[RuntimeError], None]
     ) -> None:
         self._executable, self._prepared, self._refuse = executable, prepared, refuse
-        self._lock, given, args = threading.Lock(), len(args), args + prepared
+        self._lock, given, args = threading.Lock(), len(args), [*args, *prepared]
         graph, schedule, slot_of = executable.graph, executable.schedule, executable.slot_of
         body, tail = schedule.steps[schedule.body.start : schedule.body.stop], schedule.steps[schedule.body.stop :]
         read = {value for step in body for value in step.reads()}
@@ -58,7 +59,11 @@ class Replay:
         copied = [value for value in outputs & (written | early) if isinstance(value, Buffer)]
         self._copied_out = [(slot_of[value], self._copier(value)) for value in copied]
         self._passed_on = [slot_of[value] for value in (written | early) - outputs if value in slot_of]
-        self._allocators = executable.allocators | {slot_of[value]: executable.allocator(value) for value in copied}
+        allocators = executable.allocators | {slot_of[value]: executable.allocator(value) for value in copied}
+        whole: list[Any] = [executable.slot_holding(output) for output in graph.outputs]
+        self._returns_what_it_allocates = len(whole) == len(allocators) and set(whole) == allocators.keys()
+        self._allocated: list[int] = whole if self._returns_what_it_allocates else list(allocators)
+        self._allocators = [allocators[slot] for slot in self._allocated]
         self._own = executable.new_frame(args)
         self._staged = [
             (slot_of[value], executable.allocator(value)(), self._copier(value))
@@ -66,9 +71,9 @@ class Replay:
             if value in read and isinstance(value, Buffer)
         ]
         self._stream = torch.cuda.current_stream(executable.device)
-        self._gpu, self._raw_stream = executable.device.index, self._stream.cuda_stream
+        self._raw_stream = self._stream.cuda_stream
         self._calls_pytorch = any(isinstance(step, Call) for step in body)
-        self._graph = self._capture(args)
+        self._body = self._capture(args)
         keep = {*dict(self._copied_out), *self._passed_on}  # in particular not the weights, which belong to the model
         self._own.slots = [value if slot in keep else None for slot, value in enumerate(self._own.slots)]
         self._moving = [slot_of[value] for value in variable if isinstance(value, Buffer)]
@@ -93,7 +98,7 @@ class Replay:
             copy(staged, args[slot])
         return frame
 
-    def _capture(self, args: Sequence[Any]) -> torch.cuda.CUDAGraph:
+    def _capture(self, args: Sequence[Any]) -> Recording:
         """A kernel that escapes the capture runs once, on the poison, so the replay will not match a plain run."""
         executable, own = self._executable, self._own
         for slot, staged, _ in self._staged:
@@ -111,17 +116,17 @@ class Replay:
             executable.run("branched_body", own)
 
         own.kept.clear()
-        graph = capture(work, executable.device, calls_pytorch=self._calls_pytorch)
+        body = Recording(capture(work, executable.device, calls_pytorch=self._calls_pytorch))
         own.branches = None
         self._begin(args)
-        graph.replay()
+        body.replay(self._raw_stream)
         if not all(_agree(fetch(own), want) for fetch, want in zip(self._products, expected, strict=True)):
             raise ReplayMismatch("its replay gave other results than a plain run")
-        return graph
+        return body
 
-    def _capture_whole(self, call: Frame) -> torch.cuda.CUDAGraph:
+    def _capture_whole(self, given: Frame) -> Recording:
         """The body has been checked, and the head and the tail are our own kernels, so this needs no second check."""
-        executable, frame = self._executable, Frame(call.slots.copy(), call.arena)
+        executable, frame = self._executable, Frame(given.slots.copy(), given.arena)
 
         def work(branches: Branches) -> None:
             frame.branches = branches
@@ -130,26 +135,27 @@ class Replay:
             branches.join()
             executable.run("tail", frame)
             for slot, copy in self._copied_out:
-                if frame.slots[slot] is not call.slots[slot]:  # a library allocated it
-                    copy(call.slots[slot], frame.slots[slot])
+                if frame.slots[slot] is not given.slots[slot]:  # a library allocated it
+                    copy(given.slots[slot], frame.slots[slot])
 
         # Calls take turns, so all of their graphs can share one pool.
-        return capture(work, executable.device, calls_pytorch=self._calls_pytorch, pool=self._graph.pool())
+        pool = self._body.graph.pool()
+        return Recording(capture(work, executable.device, calls_pytorch=self._calls_pytorch, pool=pool))
 
     def _run_in_parts(self, args: Sequence[Any], frame: Frame) -> None:
         own, slots = self._own.slots, frame.slots
         self._begin(args)
-        self._graph.replay()
+        self._body.replay(self._raw_stream)
         for slot, copy in self._copied_out:
             copy(slots[slot], own[slot])
         for slot in self._passed_on:
             slots[slot] = own[slot]
         self._executable.run("tail", frame)
 
-    def _run_unpinned(self, args: list[Any], fresh: dict[int, torch.Tensor], key: Addresses) -> list[Any]:
-        args, whole = args + self._prepared, None
+    def _run_unpinned(self, args: Sequence[Any], fresh: list[torch.Tensor], key: Addresses) -> list[Any]:
+        args, whole = [*args, *self._prepared], None
         frame = Frame(self._executable.slots(args), self._own.arena)
-        for slot, tensor in fresh.items():
+        for slot, tensor in zip(self._allocated, fresh, strict=True):
             frame.slots[slot] = tensor
         try:
             whole = self.pinned.sight(key, partial(self._capture_whole, frame)) if self.pinned else None
@@ -159,27 +165,24 @@ class Replay:
         if whole is None:
             self._run_in_parts(args, frame)
         else:
-            whole.replay()
+            whole.replay(self._raw_stream)
         return self._executable.results(frame)
 
-    def __call__(self, args: list[Any]) -> list[Any]:
+    def __call__(self, args: Sequence[Any], stream: int) -> list[Any]:
         """On a pinned graph this touches none of the weights, so its cost does not grow with the model."""
-        fresh, addresses = {}, []
-        for slot in self._moving:
-            addresses.append(args[slot].data_ptr())
-        for slot, allocate in self._allocators.items():
-            fresh[slot] = tensor = allocate()
-            addresses.append(tensor.data_ptr())
+        fresh = list(map(call, self._allocators))
+        key = tuple(map(_address, (*map(args.__getitem__, self._moving), *fresh)))
         with self._lock:
-            if torch_internals.raw_stream(self._gpu) != self._raw_stream:
+            if stream != self._raw_stream:
                 self._change_stream()
-            whole = self.pinned.graphs.get(tuple(addresses)) if self.pinned else None
+            whole = self.pinned.graphs.get(key) if self.pinned else None
             if whole is None:
-                return self._run_unpinned(args, fresh, tuple(addresses))
-            whole.replay()
-        for slot in self._returned_inputs:
-            fresh[slot] = args[slot]
-        return self._executable.results(Frame(fresh | self._returned_constants, None))
+                return self._run_unpinned(args, fresh, key)
+            whole.replay(stream)
+        if self._returns_what_it_allocates:
+            return fresh
+        slots = dict(zip(self._allocated, fresh, strict=True)) | {slot: args[slot] for slot in self._returned_inputs}
+        return self._executable.results(Frame(slots | self._returned_constants, None))
 
     def _change_stream(self) -> None:
         """There is one arena, so calls take turns even on different streams."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -11,18 +12,18 @@ from typing import Any
 import torch
 
 _version_of = attrgetter("_version")
+_this_thread = threading.local()
+_CUDA: Any = vars(torch._C)  # a build for the CPU alone lacks these
+raw_stream: Callable[[int], int] = _CUDA.get("_cuda_getCurrentRawStream")
+current_device: Callable[[], int] = _CUDA.get("_cuda_getDevice")
 
 
-def raw_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
-
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def is_capturing() -> bool:
-    """As a runtime call, this also gives a new thread the CUDA context that TVM's driver calls assume."""
+def is_capturing(stream: int) -> bool:
+    """Of the current stream. The default one cannot be captured, but a new thread asks the runtime all the same,
+    which gives it the CUDA context that driver calls assume."""
+    if not stream and hasattr(_this_thread, "has_context"):
+        return False
+    _this_thread.has_context = True
     return torch._C._cuda_isCurrentStreamCapturing()
 
 

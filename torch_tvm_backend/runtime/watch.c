@@ -1,6 +1,7 @@
 /* Tells whether a call's weights are still where, and what, they were. watch.py finds the fields. */
 typedef long long word;
 extern char* PyList_GetItem(void* list, long position);
+extern char* PyTuple_GetItem(void* tuple, long position);
 
 struct fields { word tensor, storage, data, offset, counter, version; };
 struct weight { word position, data, offset, version; };  /* a negative version is not followed */
@@ -8,9 +9,9 @@ struct watch { struct fields at; word count; struct weight weights[]; };
 
 #define FIELD(type, object, name) (*(type*)((object) + watch->at.name))
 
-int unchanged(void* arguments, const struct watch* watch) {
+int unchanged(void* arguments, int is_tuple, const struct watch* watch) {
   for (const struct weight* was = watch->weights; was < watch->weights + watch->count; was++) {
-    char* object = PyList_GetItem(arguments, was->position);
+    char* object = (is_tuple ? PyTuple_GetItem : PyList_GetItem)(arguments, was->position);
     if (!object) return 0;
     char* tensor = FIELD(char*, object, tensor);
     char* storage = FIELD(char*, tensor, storage);

@@ -21,7 +21,7 @@ SOURCE = Path(__file__).with_name("watch.c")
 _WORD = 8
 _TENSOR_BYTES = 22 * _WORD  # no TensorImpl is smaller
 
-Check = Callable[[list[Any], Any], int]
+Check = Callable[[Sequence[Any], bool, Any], int]
 
 
 def _word(address: int) -> int:
@@ -61,7 +61,7 @@ def _fields() -> list[int]:
 def _native(library: Path) -> tuple[Check, list[int]] | None:
     try:
         check = ctypes.PyDLL(str(library)).unchanged
-        check.argtypes = ctypes.py_object, ctypes.c_void_p
+        check.argtypes = ctypes.py_object, ctypes.c_int, ctypes.c_void_p
         with torch._C.DisableTorchFunction():
             return check, _fields()
     except (OSError, StopIteration):
@@ -94,7 +94,7 @@ class Watch:
             words = [*fields, len(positions), *itertools.chain.from_iterable(weights)]
             self._table = (ctypes.c_int64 * len(words))(*words)
 
-    def holds(self, args: list[Any]) -> bool:
+    def holds(self, args: Sequence[Any]) -> bool:
         if self._check:
-            return self._check(args, self._table) == 1
+            return self._check(args, type(args) is tuple, self._table) == 1
         return _state(args, self._positions, self._versioned) == (self.addresses, self._versions)

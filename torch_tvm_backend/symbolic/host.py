@@ -61,8 +61,9 @@ def on_current_stream(function: Callable[..., Any], device: torch.device) -> Cal
         if torch_internals.current_device() != gpu:
             with torch.cuda.device(gpu):
                 return run(*args)
-        torch_internals.is_capturing()  # gives a new thread its CUDA context
-        previous = set_stream(gpu, torch_internals.raw_stream(gpu))
+        stream = torch_internals.raw_stream(gpu)
+        torch_internals.is_capturing(stream)  # gives a new thread its CUDA context
+        previous = set_stream(gpu, stream)
         try:
             return function(*args)
         finally:
