@@ -267,3 +267,30 @@ def test_a_change_of_the_tf32_switch_is_followed():
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
             errors.append(max(relative_error(function(x), in_float64(model, x)) for _ in range(5)))
     assert errors[1] < 5e-6 and errors[0] == errors[2] > 5 * errors[1]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_few_launches_are_replayed_as_a_whole(freeze):
+    model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU()).cuda().half()
+    with only_family("mma"):
+        run = compile_and_run(model, image(), tune="off", freeze=freeze)
+    x, program = image(), run.compilations[0].program
+    for _ in range(2):
+        for _ in range(8):
+            x.copy_(image())
+            assert relative_error(run.function(x), model(x)) < 2e-3
+        assert not program.main.schedule.body and program.replays[0].pinned.graphs
+        model[0].weight.neg_()
+
+
+@torch.no_grad()
+def test_many_small_modules_of_one_class_stop_being_replayed():
+    layers, x = [nn.LayerNorm(64).cuda() for _ in range(20)], torch.randn(4, 64, device="cuda")
+    for layer in layers:
+        layer.weight.normal_()
+    run = compile_and_run(lambda layer, x: layer(x), layers[0], x, tune="off")
+    for layer in layers * 4:
+        torch.testing.assert_close(run.function(layer, x), layer(x))
+    program = run.compilations[0].program
+    assert program.main.schedule.replayed and not program.replays

@@ -75,6 +75,14 @@ def test_steps_that_touch_the_callers_tensors_stay_outside_the_graph():
     assert plan_memory(graph, schedule).size == 2 * 256
 
 
+def test_a_few_launches_are_replayed_without_a_body():
+    x = allocate("float32", (64,))
+    graph = graph_of(x, chain(x, 3))
+    schedule = make_schedule(graph, capture=True)
+    assert schedule.replayed and not schedule.body
+    assert not make_schedule(graph, capture=False).replayed
+
+
 def test_what_follows_an_uncapturable_call_runs_after_the_graph():
     x = allocate("float32", (64,))
     steps = chain(x, 6)

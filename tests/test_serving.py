@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -167,3 +168,21 @@ def test_a_device_other_than_the_current_one():
     compiled = compile_and_run(model, x).function
     for _ in range(4):
         assert_close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_each_of_many_layers_keeps_its_prepared_weights_and_its_graph(device, without_tf32):
+    def block():
+        return nn.Sequential(
+            *(part for _ in range(10) for part in (nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)))
+        )
+
+    layers, x = [block().to(device).eval() for _ in range(24)], torch.randn(1, 16, 8, 8, device=device)
+    run = compile_and_run(lambda layer, x: layer(x), layers[0], x, freeze=True, tune="off")
+    program = run.compilations[0].program
+    for layer in layers:
+        run.function(layer, x)
+    program.prepare = mock.Mock(side_effect=AssertionError("weights were prepared again"))
+    for layer in layers * 2:
+        assert_close(run.function(layer, x), layer(x))
+    assert len(program.replays) == (len(layers) if device == "cuda" else 0)

@@ -18,10 +18,13 @@ _MAX_OUTPUT_COPIES = 16
 @dataclass
 class Schedule:
     """`steps[body]` is captured. A graph's addresses are fixed, so the steps that touch the caller's tensors are
-    launched before and after it where they can be, which saves copying those tensors."""
+    launched before and after it where they can be, which saves copying those tensors.
+
+    A few launches are all tail: only a graph of the whole call, on addresses that recur, makes them any faster."""
 
     steps: list[Step]
     body: range = range(0)
+    replayed: bool = False
     streams: dict[int, int] = field(default_factory=dict)  # by step; 0 unless listed
     waits: dict[int, list[int]] = field(default_factory=dict)  # steps on other streams to wait for
     finished: list[int] = field(default_factory=list)  # for each step, a bit set of those surely done before it
@@ -108,8 +111,9 @@ def make_schedule(graph: Graph, *, capture: bool) -> Schedule:
     copied = set(graph.output_values()).intersection(value for step in body for value in step.writes())
     trivial = len(body) <= 2 and all(isinstance(step, Launch) for step in body)
     if trivial or len(copied) > _MAX_OUTPUT_COPIES or any(not hasattr(value, "nbytes") for value in copied):
-        return Schedule(graph.steps)
+        few_launches = trivial and bool(graph.steps) and all(isinstance(step, Launch) for step in graph.steps)
+        return Schedule(graph.steps, replayed=few_launches)
     steps = [*(graph.steps[n] for n in sorted(head)), *body, *(graph.steps[n] for n in sorted(tail))]
-    schedule = Schedule(steps, range(len(head), len(head) + len(body)))
+    schedule = Schedule(steps, range(len(head), len(head) + len(body)), replayed=True)
     _assign_streams(schedule)
     return schedule

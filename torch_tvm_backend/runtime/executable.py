@@ -24,7 +24,7 @@ KernelLoader = Callable[[Launch], tuple[str, Callable[..., Any]]]
 
 
 class Executable:
-    """Its parts are "main", and for a schedule with a body also "head", "body", "branched_body" and "tail"."""
+    """Its parts are "main", and for a schedule that is replayed also "head", "body", "branched_body" and "tail"."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Executable:
         program = RelaxProgram()
         instructions = [self._instruction(program, number, load) for number in range(len(schedule.steps))]
         parts, body = {"main": instructions}, schedule.body
-        if body:
+        if schedule.replayed:
             parts |= {"head": instructions[: body.start], "body": instructions[body.start : body.stop]}
             parts |= {"tail": instructions[body.stop :], "branched_body": self._branched(program, instructions)}
         self._address_slots = {

@@ -14,12 +14,16 @@ import torch
 
 from ..errors import CompileError, warn_once
 from ..ir.steps import value_of
+from ..ir.view import Buffer
 from . import torch_internals
 from .executable import Executable
 from .replay import Replay
 from .watch import Watch
 
-_MAX_BINDINGS = 16  # models of one class share a compiled graph
+# Models of one class share a compiled graph, and so do the layers of a model that is compiled layer by layer.
+_FEW_BINDINGS, _MANY_BINDINGS = 16, 256
+_BINDING_BYTES = 2**30  # what the replays of more than a few may hold together
+_SMALL_ARENA = 2**24  # bytes; a replay keeps its arena, and a few launches on more than this hide the host's time
 
 
 @dataclass
@@ -41,6 +45,11 @@ def _report_refusal(strict: bool, error: RuntimeError) -> None:
     warn_once("capture", message)
 
 
+def _replay_bytes(main: Executable) -> int:
+    """At most: the arena, and a copy of each input, output and library result."""
+    return main.plan.size + sum(value.nbytes for value in main.stored if isinstance(value, Buffer) and not value.static)
+
+
 class Program:
     """`watch_library` is built from `watch.SOURCE`."""
 
@@ -50,14 +59,17 @@ class Program:
         self.main, self.prepare, self._watch_library = main, prepare, watch_library
         self.capture_refusal, self._refuse = "", partial(_report_refusal, strict)
         self._gpu = main.device.index if main.device.type == "cuda" else None
-        if main.schedule.body and self._gpu is not None and not torch_internals.allocator_caches():
+        pays = bool(main.schedule.body) or (main.schedule.replayed and main.plan.size <= _SMALL_ARENA)
+        if pays and not torch_internals.allocator_caches():
             self.capture_refusal = "PyTorch's caching allocator is switched off"
-        self._captures = bool(main.schedule.body) and not self.capture_refusal
+        self._captures = pays and not self.capture_refusal
         inputs = (prepare or main).graph.inputs
         baked = {value for step in prepare.graph.steps for value in step.reads()} if prepare else set()
         self._weights = [n for n, operand in enumerate(inputs) if operand is not None and value_of(operand).static]
         self._baked_weights = [n for n in self._weights if value_of(inputs[n]) in baked]  # type: ignore[arg-type]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
+        affordable = _BINDING_BYTES // max(1, _replay_bytes(main) if self._captures else 0)
+        self._max_bindings = min(max(affordable, _FEW_BINDINGS), _MANY_BINDINGS)
         self._lock = threading.RLock()
 
     @property
@@ -98,7 +110,9 @@ class Program:
 
         with self._lock:
             self._bindings.pop(key, None)
-            while len(self._bindings) >= _MAX_BINDINGS:
+            if len(self._bindings) >= _FEW_BINDINGS and not self.main.schedule.body:
+                self._captures = False  # finding the binding would cost more than the launches
+            while len(self._bindings) >= self._max_bindings:
                 self._bindings.pop(next(iter(self._bindings)), None)
             binding = _Binding(watch, self.prepare(args) if self.prepare else [])
             if binding.prepared and self._gpu is not None:

@@ -73,7 +73,7 @@ class Replay:
         self._stream = torch.cuda.current_stream(executable.device)
         self._raw_stream = self._stream.cuda_stream
         self._calls_pytorch = any(isinstance(step, Call) for step in body)
-        self._body = self._capture(args)
+        self._body = self._capture(args) if body else None
         keep = {*dict(self._copied_out), *self._passed_on}  # in particular not the weights, which belong to the model
         self._own.slots = [value if slot in keep else None for slot, value in enumerate(self._own.slots)]
         self._moving = [slot_of[value] for value in variable if isinstance(value, Buffer)]
@@ -139,13 +139,14 @@ class Replay:
                     copy(given.slots[slot], frame.slots[slot])
 
         # Calls take turns, so all of their graphs can share one pool.
-        pool = self._body.graph.pool()
+        pool = self._body.graph.pool() if self._body else None
         return Recording(capture(work, executable.device, calls_pytorch=self._calls_pytorch, pool=pool))
 
     def _run_in_parts(self, args: Sequence[Any], frame: Frame) -> None:
         own, slots = self._own.slots, frame.slots
         self._begin(args)
-        self._body.replay(self._raw_stream)
+        if self._body:
+            self._body.replay(self._raw_stream)
         for slot, copy in self._copied_out:
             copy(slots[slot], own[slot])
         for slot in self._passed_on:
