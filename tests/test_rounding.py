@@ -4,7 +4,9 @@ import pytest
 import torch
 from support import assert_as_accurate_as_eager, compile_and_run
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_tvm_backend import specialize
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.graph import Graph
 from torch_tvm_backend.ir.steps import Loop, Matmul
@@ -44,3 +46,16 @@ def test_small_convs_are_as_accurate_as_eager(channels, size):
     model = nn.Sequential(nn.Conv2d(channels, 8, 3), nn.ReLU(), nn.Conv2d(8, channels, 1)).cuda()
     x = torch.randn(1, channels, size, size, device="cuda")
     assert_as_accurate_as_eager(compile_and_run(model, x).output, model, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "expected"),
+    [
+        (lambda x: x @ x, torch.float32, True),
+        (lambda x: x.float() @ x.float(), torch.float16, True),
+        (lambda x: x @ x, torch.complex64, True),
+        (lambda x: x @ x + x[0].float().sum().half(), torch.float16, False),
+    ],
+)
+def test_which_graphs_follow_the_switches(function, dtype, expected):
+    assert specialize._may_use_tf32(make_fx(function)(torch.ones(4, 4, dtype=dtype))) == expected

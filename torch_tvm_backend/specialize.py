@@ -55,6 +55,18 @@ def _depends_on_order(module: fx.GraphModule) -> bool:
     return any(op._schema.is_mutable or op.namespace == "streams" for op in ops)
 
 
+def _may_use_tf32(module: fx.GraphModule) -> bool:
+    """A custom op may do anything inside. An ATen op would need a float32 matrix."""
+    for node in module.graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        operands = (source.meta.get("val") for source in node.all_input_nodes)
+        types = {meta.dtype for meta in operands if isinstance(meta, torch.Tensor) and meta.dim() > 1}
+        if getattr(node.target, "namespace", None) != "aten" or types & {torch.float32, torch.complex64}:
+            return True
+    return False
+
+
 def _has_metadata(module: fx.GraphModule) -> bool:
     used = (node for node in module.graph.nodes if node.op == "call_function" and node.users)
     return all(node.meta.get("val") is not None for node in used if node.target is not operator.getitem)
@@ -111,6 +123,7 @@ class CompiledGraph:
         self._module, self._options, self._weights = module, options, frozenset(weights)
         self._device = None if _depends_on_order(module) else _main_device(module)
         self._on_gpu = self._device is not None and self._device.type == "cuda"
+        self._follows_tf32 = self._on_gpu and (_may_use_tf32(module) or not _has_metadata(module))
         if self._on_gpu:
             require_tvm_cuda()
         inputs = module.graph.find_nodes(op="placeholder")
@@ -128,7 +141,7 @@ class CompiledGraph:
         """A caller whose arguments no guard covers tells them apart by `variant`."""
         if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
             return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
-        key: Hashable = torch_internals.tf32_switches() if self._on_gpu else None
+        key: Hashable = torch_internals.tf32_switches() if self._follows_tf32 else None
         if variant:
             key = (key, variant)
         if self._symbolic:
@@ -151,7 +164,7 @@ class CompiledGraph:
 
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
         """A static graph's key is the switches alone, and its program takes the tuple as it is."""
-        runner: Any = self._runners.get(torch_internals.tf32_switches() if self._on_gpu else None)
+        runner: Any = self._runners.get(torch_internals.tf32_switches() if self._follows_tf32 else None)
         return runner(args) if runner else self(list(args))
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:

@@ -110,8 +110,9 @@ class Program:
 
         with self._lock:
             self._bindings.pop(key, None)
-            if len(self._bindings) >= _FEW_BINDINGS and not self.main.schedule.body:
+            if self._captures and len(self._bindings) >= _FEW_BINDINGS and not self.main.schedule.body:
                 self._captures = False  # finding the binding would cost more than the launches
+                self._bindings.clear()
             while len(self._bindings) >= self._max_bindings:
                 self._bindings.pop(next(iter(self._bindings)), None)
             binding = _Binding(watch, self.prepare(args) if self.prepare else [])

@@ -1,19 +1,19 @@
 /* Tells whether a call's weights are still where, and what, they were. watch.py finds the fields. */
 typedef long long word;
-extern char* PyList_GetItem(void* list, long position);
-extern char* PyTuple_GetItem(void* tuple, long position);
+extern long PyTuple_Size(void* tuple);
 
-struct fields { word tensor, storage, data, offset, counter, version; };
+struct fields { word items, tensor, storage, data, offset, counter, version; };
 struct weight { word position, data, offset, version; };  /* a negative version is not followed */
 struct watch { struct fields at; word count; struct weight weights[]; };
 
 #define FIELD(type, object, name) (*(type*)((object) + watch->at.name))
 
-int unchanged(void* arguments, int is_tuple, const struct watch* watch) {
+int unchanged(char* arguments, const struct watch* watch) {
+  char** items = &FIELD(char*, arguments, items);
+  long count = PyTuple_Size(arguments);
   for (const struct weight* was = watch->weights; was < watch->weights + watch->count; was++) {
-    char* object = (is_tuple ? PyTuple_GetItem : PyList_GetItem)(arguments, was->position);
-    if (!object) return 0;
-    char* tensor = FIELD(char*, object, tensor);
+    if (was->position >= count) return 0;
+    char* tensor = FIELD(char*, items[was->position], tensor);
     char* storage = FIELD(char*, tensor, storage);
     if (!storage || FIELD(word, storage, data) != was->data || FIELD(word, tensor, offset) != was->offset) return 0;
     if (was->version < 0) continue;

@@ -21,7 +21,7 @@ SOURCE = Path(__file__).with_name("watch.c")
 _WORD = 8
 _TENSOR_BYTES = 22 * _WORD  # no TensorImpl is smaller
 
-Check = Callable[[Sequence[Any], bool, Any], int]
+Check = Callable[[tuple[Any, ...], Any], int]
 
 
 def _word(address: int) -> int:
@@ -47,7 +47,9 @@ def _fields() -> list[int]:
 
     counter = next(filter(is_counter, range(0, _TENSOR_BYTES, _WORD)))
     numbers = (ctypes.c_uint32 * 6).from_address(_word(probe._cdata + counter))
+    arguments = (probe,)
     return [
+        _place_of(id(probe), id(arguments), arguments.__sizeof__()),
         _place_of(probe._cdata, id(probe), torch._C.TensorBase.__basicsize__),
         _place_of(storage._cdata, probe._cdata, _TENSOR_BYTES),
         _place_of(storage.data_ptr(), storage._cdata, 6 * _WORD),
@@ -61,7 +63,7 @@ def _fields() -> list[int]:
 def _native(library: Path) -> tuple[Check, list[int]] | None:
     try:
         check = ctypes.PyDLL(str(library)).unchanged
-        check.argtypes = ctypes.py_object, ctypes.c_int, ctypes.c_void_p
+        check.argtypes = ctypes.py_object, ctypes.c_void_p
         with torch._C.DisableTorchFunction():
             return check, _fields()
     except (OSError, StopIteration):
@@ -96,5 +98,5 @@ class Watch:
 
     def holds(self, args: Sequence[Any]) -> bool:
         if self._check:
-            return self._check(args, type(args) is tuple, self._table) == 1
+            return self._check(tuple(args), self._table) == 1
         return _state(args, self._positions, self._versioned) == (self.addresses, self._versions)
