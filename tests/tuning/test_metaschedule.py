@@ -157,6 +157,26 @@ def test_gpu_schedules_of_other_ops_compile(tmp_path, name):
     assert module.imports[0].kind == "cuda"
 
 
+@pytest.mark.parametrize("name", ["layer norm", "one mean"])
+def test_a_gpu_schedule_never_gets_a_temporary_in_global_memory(tmp_path, monkeypatch, name):
+    step = task_of(LAYERS[name][0]().eval(), torch.randn(LAYERS[name][1]), tmp_path).step
+    target = Target("cuda", "card", "sm_90", 132, 232448)
+
+    def build(config):
+        (launch,) = searched.expand(step, config, target)
+        return builds.KernelStore(tmp_path, target).job(launch).module()
+
+    sources = [build(config).imports[0].inspect_source() for config in evolution.propose(step, target, [], 4)]
+    assert sources and all(
+        nvrtc.kernel_text(source).count("__global__") == 2 for source in sources
+    )  # and its prototype
+    monkeypatch.setattr(
+        evolution, "has_global_temporary", lambda function: not scheduled.has_global_temporary(function)
+    )
+    with pytest.raises(ToolchainError, match="temporary in global memory"):
+        build(evolution.propose(step, target, [], 4)[0])
+
+
 @pytest.mark.gpu
 def test_tensor_core_schedules_are_right(tmp_path):
     model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()).cuda().half()

@@ -17,7 +17,7 @@ from ..ir.canonical import canonical
 from ..ir.steps import Contraction, Conv, Loop
 from ..ir.target import Target
 from ..kernels import searched, traces
-from ..kernels.codegen.scheduled import tvm_target
+from ..kernels.codegen.scheduled import has_global_temporary, tvm_target
 from ..kernels.family import Config, largest_divisor
 from .build_pool import worker_count
 from .legacy import AXES, Tiles
@@ -155,8 +155,10 @@ def propose(
     seeds += [] if history or target.is_gpu or isinstance(step, Loop) else _register_tiles(step, target)[:count]
     plain = _context(module, target, False, count)
     schedules = [each for seed in seeds if (each := _with_tiles(plain, module, seed, axes)) is not None]
-    if history or len(schedules) < min(count, 2):
-        context.pre_tuning(_DRAWS * count, count, database=database, cost_model=model)
+    spaces = context.generate_design_space()
+    spaces = [space for space in spaces if not (target.is_gpu and has_global_temporary(space.mod["main"]))]
+    if spaces and (history or len(schedules) < min(count, 2)):
+        context.pre_tuning(_DRAWS * count, count, spaces, database=database, cost_model=model)
         draws = (context.generate_measure_candidates() for _ in range(_DRAWS))
         schedules += [candidate.sch for candidate in next(filter(None, draws), ())]
     configs = [{"trace": traces.to_json(schedule.trace)} for schedule in schedules]

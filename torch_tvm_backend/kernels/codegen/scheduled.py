@@ -42,6 +42,11 @@ def cuda_source(generated: str) -> str:
     return f"{start}\nnamespace scheduled {{\n{prelude}\n{nvrtc.kernel_text(generated)}\n}}\n"
 
 
+def has_global_temporary(function: Any) -> bool:
+    """On a GPU, TVM would put a small one on the host's stack, and allocating a large one would break a CUDA graph."""
+    return any(buffer.scope() == "global" for buffer in function.body.block.alloc_buffers)
+
+
 def _without_blocks(function: Any) -> Any:
     """These passes tell a parameter from a temporary, so they must run while the parameters are still buffers."""
     passes = s_tir.transform
@@ -81,7 +86,7 @@ def _taking_addresses(code: Scheduled) -> Any:
 
 
 def _on_the_cpu(module: Any) -> Any:
-    """Temporaries need to know their device. A GPU's get none, since allocating there would break a CUDA graph."""
+    """Temporaries need to know their device."""
     body = module["main"].body
     for key, value in (("device_type", 1), ("device_id", 0)):
         body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
@@ -89,6 +94,8 @@ def _on_the_cpu(module: Any) -> Any:
 
 
 def build_scheduled(code: Scheduled, name: str, target: Target) -> Any:
+    if target.is_gpu and has_global_temporary(code.function):
+        raise ToolchainError("a searched schedule for a GPU cannot keep a temporary in global memory")
     where = tvm_target(target)
     host = where.host or where
     lower, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
