@@ -57,9 +57,8 @@ if _DEPTH:
     @pytest.mark.parametrize(("device", "info", "dtype"), list(_cases()))
     def test_samples_on_our_kernels(device, info, dtype):
         calls = record(info, dtype, device, None if _DEPTH == "all" else int(_DEPTH))
-        if not calls:
-            pytest.skip("its samples reach no rule")
-        assert_conform(calls, device)
+        if not assert_conform(calls, device):
+            pytest.skip(f"none of its {len(calls)} calls ran without PyTorch")
 
 else:
 

@@ -167,9 +167,7 @@ def test_a_gpu_schedule_never_gets_a_temporary_in_global_memory(tmp_path, monkey
         return builds.KernelStore(tmp_path, target).job(launch).module()
 
     sources = [build(config).imports[0].inspect_source() for config in evolution.propose(step, target, [], 4)]
-    assert sources and all(
-        nvrtc.kernel_text(source).count("__global__") == 2 for source in sources
-    )  # and its prototype
+    assert {nvrtc.kernel_text(source).count("__global__") for source in sources} == {2}  # a kernel and its prototype
     monkeypatch.setattr(
         evolution, "has_global_temporary", lambda function: not scheduled.has_global_temporary(function)
     )

@@ -47,7 +47,7 @@ def traced(model: Callable[..., Any], inputs: Sequence[Any], options: Mapping[st
                 compiled(*inputs)
             with _recording_calls() as calls:
                 compiled(*inputs)
-        runs = [GraphRun(c, list(made[0]), len(made)) for c in compilations if (made := calls.get(c.program))]
+        runs = [GraphRun(c, made[0], len(made)) for c in compilations if (made := calls.get(c.program))]
         ours = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, errors.FallbackWarning)]
         yield Trace(lambda: compiled(*inputs), runs, _graph_breaks(), ours)
     finally:
@@ -55,15 +55,15 @@ def traced(model: Callable[..., Any], inputs: Sequence[Any], options: Mapping[st
 
 
 @contextlib.contextmanager
-def _recording_calls() -> Iterator[dict[Program, list[Sequence[Any]]]]:
+def _recording_calls() -> Iterator[dict[Program, list[list[Any]]]]:
     """Done from outside, so that ordinary calls pay nothing for it."""
-    calls: dict[Program, list[Sequence[Any]]] = {}
+    calls: dict[Program, list[list[Any]]] = {}
     original = Program.__call__
 
     def recorded(self: Program, args: Sequence[Any]) -> list[Any]:
         made = calls.setdefault(self, [])
         if not made or made[-1] is not args:  # it calls itself to change device
-            made.append(args)
+            made.append(args := list(args))  # not a tuple: all empty ones are one object
         return original(self, args)
 
     Program.__call__ = recorded  # type: ignore[method-assign]

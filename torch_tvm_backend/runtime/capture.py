@@ -32,7 +32,7 @@ class Recording:
     """A CUDA graph that draws no random numbers.
 
     It is launched through the driver: in a model's call, where little of it is in the CPU's caches, PyTorch's `replay`
-    takes twice as long.
+    takes up to twice as long.
     """
 
     def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
