@@ -1,12 +1,16 @@
 """Which ops share a kernel."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_as_accurate_as_eager, compile_and_run
+from support import assert_as_accurate_as_eager, compile_and_run, only_family
 from torch import nn
 
+from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.ir.steps import Conv, Loop, Matmul
+from torch_tvm_backend.kernels import library
 
 
 def fused(function, *args, **options):
@@ -88,6 +92,33 @@ def test_convs_write_straight_into_a_concatenation_and_stay_channels_last(device
         torch.randn(shape, device=device) for shape in ((1, 16, 6, 6), (16, 16, 1, 1), (16, 16, 1, 1), (8, 32, 1, 1))
     ]
     assert [kind for kind, _ in fused(block, *args)] == [Loop, Conv, Conv, Conv]
+
+
+LIBRARY_OPS = {
+    "sort": lambda x: x.sort().values,
+    "argsort": lambda x: x.argsort(),
+    "topk": lambda x: x.topk(4).values,
+    "matmul": lambda x: x @ x,
+    "conv": lambda x: F.conv2d(x, x[:, :, :1, :1]),
+}
+
+
+@pytest.mark.parametrize("name", LIBRARY_OPS)
+def test_a_librarys_result_reaches_its_place_in_a_concatenation(device, without_tf32, name):
+    def joined(x, y):
+        return torch.cat([LIBRARY_OPS[name](x), LIBRARY_OPS[name](y)])
+
+    x, y = torch.randn(2, 2, 2, 8, 8, device=device)
+    with only_family("library"):
+        run = compile_and_run(joined, x, y, tune="off")
+    assert run.kernels["library"] == 2
+    torch.testing.assert_close(run.output, joined(x, y))
+
+
+def test_a_call_that_would_replace_a_whole_concatenation_is_refused(monkeypatch):
+    monkeypatch.setattr(library, "_into_own_buffers", lambda call, *outs: [replace(call, results=outs)])
+    with pytest.raises(CompileError, match="part of a buffer"):
+        compile_and_run(lambda x: torch.cat([x.sort().values, x]), torch.randn(4, 8))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

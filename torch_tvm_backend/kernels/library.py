@@ -224,11 +224,19 @@ def _matrix(view: View) -> View:
     return replace(view, strides=strides) if view.has_strides(strides) else view
 
 
+def _into_own_buffers(call: Call, *outs: View) -> list[Step]:
+    """PyTorch allocates a call's results, so one that is a piece of a concatenation is copied there."""
+    results = [out if out.covers_buffer else allocate(out.dtype, out.shape, out.order()) for out in outs]
+    copies = [copy(result, out) for result, out in zip(results, outs, strict=True) if result is not out]
+    return [replace(call, results=tuple(results)), *copies]
+
+
 def _sort(sort: Sort) -> list[Step]:
-    results, count = (sort.values, sort.indices), sort.values.shape[1]
-    if count < sort.x.shape[1]:
-        return [Call("topk", torch.topk, (sort.x, count, 1, sort.descending), results)]
-    return [Call("sort", torch.sort, (sort.x,), results, {"stable": sort.stable, "descending": sort.descending})]
+    if (count := sort.values.shape[1]) < sort.x.shape[1]:
+        call = Call("topk", torch.topk, (sort.x, count, 1, sort.descending), ())
+    else:
+        call = Call("sort", torch.sort, (sort.x,), (), {"stable": sort.stable, "descending": sort.descending})
+    return _into_own_buffers(call, sort.values, sort.indices)
 
 
 def _with_plausible_strides(view: View) -> View:
@@ -242,9 +250,8 @@ def _attention(step: Attention) -> list[Step]:
     mask = step.mask and replace(step.mask, shape=step.mask.without_repeats().shape[:2] + step.mask.shape[2:])
     operands = tuple(view and _with_plausible_strides(view) for view in (step.query, step.key, step.value, mask))
     settings = {"is_causal": step.causal, "scale": step.scale, "enable_gqa": step.key.shape[1] < step.query.shape[1]}
-    out = step.out if step.out.covers_buffer else allocate(step.out.dtype, step.out.shape, step.out.order())
-    call = Call("attention", torch.nn.functional.scaled_dot_product_attention, operands, (out,), settings)
-    return [call] if out is step.out else [call, copy(out, step.out)]
+    call = Call("attention", torch.nn.functional.scaled_dot_product_attention, operands, (), settings)
+    return _into_own_buffers(call, step.out)
 
 
 def _kinds(step: Step, target: Target) -> list[str]:

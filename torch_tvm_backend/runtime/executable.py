@@ -64,6 +64,8 @@ class Executable:
             if operand is not None:
                 self.slot_of[value_of(operand)], self.stored[value_of(operand)] = slot, operand
         results = [out for step in self.schedule.steps if isinstance(step, Call) for out in step.outputs()]
+        if any(isinstance(out, View) and (out.offset or out.end != out.buffer.size) for out in results):
+            raise ValueError("PyTorch allocates a call's result, which therefore cannot be a part of a buffer")
         self.stored |= {value_of(result): result for result in results}
         fresh = [
             v
