@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import compile_and_run
+from support import compile_and_run, in_float64
 from torch import nn
 
 from torch_tvm_backend.dispatch import search
@@ -80,8 +80,47 @@ def test_a_record_replays_a_schedule_without_search(tmp_path, monkeypatch, name,
     torch.testing.assert_close(run.output, model(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("function", [lambda x: x.softmax(-1), lambda x: x * 0, lambda x: torch.maximum(x, x.T)])
-def test_ops_whose_nan_tvm_would_drop_are_not_searched(tmp_path, function):
+SIMPLIFIER_TRAPS = {
+    "softmax": lambda x: x.softmax(0),
+    "least": lambda x: x.amin(1),
+    "pooling": lambda x: nn.functional.max_pool2d(x[None], 3, 2, 1),
+    "maximum": lambda x: torch.maximum(x, x.T),
+    "times zero": lambda x: x * 0 + 1 / (0 - x),
+    "cancelling": lambda x: (x + x.T) - x.T,
+    "rounding": lambda x: (x.float() * 9 + 12582912.0) - 12582912.0,
+    "comparisons": lambda x: ~(x < x.T) & (x != x) | (x >= 1),
+}
+
+
+@pytest.mark.parametrize("name", SIMPLIFIER_TRAPS)
+def test_nan_infinities_and_rounding_survive_a_schedule(tmp_path, name, device):
+    function, x = SIMPLIFIER_TRAPS[name], torch.randn(16, 16, device=device)
+    x[0, 1], x[2, 3], x[4, 5], x[6, 7], x[8, 9] = math.nan, -math.nan, math.inf, -math.inf, 0
+    task = task_of(function, x, tmp_path)
+    run = rerun_with(buildable_proposal(task.step, task.target, tmp_path)[0], task, function, x, tmp_path)
+    assert run.kernels == {searched.NAME: 1}
+    torch.testing.assert_close(run.output, function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_schedules_round_once(tmp_path, dtype, device):
+    model = nn.Sequential(nn.Conv2d(8, 8, 5, padding=2, groups=8), nn.ReLU()).to(device, dtype)
+    x = torch.randn(1, 8, 9, 9, device=device, dtype=dtype)
+    task = task_of(model, x, tmp_path)
+    run = rerun_with(buildable_proposal(task.step, task.target, tmp_path)[0], task, model, x, tmp_path)
+    assert run.kernels[searched.NAME] == 1
+    exact = in_float64(model, x)
+    torch.testing.assert_close(run.output.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-6)
+
+
+def squared_again_and_again(x):
+    for _ in range(16):
+        x = x * x - 0.5
+    return x
+
+
+@pytest.mark.parametrize("function", [squared_again_and_again, lambda x: x.long() + 1])
+def test_huge_expressions_and_integer_arithmetic_are_not_searched(tmp_path, function):
     assert not task_of(function, torch.randn(8, 8), tmp_path).is_searchable
 
 
@@ -150,9 +189,11 @@ def test_gpu_schedules_compile_without_the_toolkits_headers(tmp_path, dtype):
     assert module.imports[0].kind == "cuda"
 
 
-@pytest.mark.parametrize("name", ["transposed", "chain", "layer norm"])
-def test_gpu_schedules_of_other_ops_compile(tmp_path, name):
-    step = task_of(LAYERS[name][0]().half().eval(), torch.randn(LAYERS[name][1]).half(), tmp_path).step
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("transposed", torch.float16), ("chain", torch.bfloat16), ("layer norm", torch.float16)]
+)
+def test_gpu_schedules_of_other_ops_compile(tmp_path, name, dtype):
+    step = task_of(LAYERS[name][0]().to(dtype).eval(), torch.randn(LAYERS[name][1]).to(dtype), tmp_path).step
     _, module = buildable_proposal(step, Target("cuda", "card", "sm_90", 132, 232448), tmp_path)
     assert module.imports[0].kind == "cuda"
 

@@ -37,7 +37,7 @@ class Task:
 
     @property
     def is_searchable(self) -> bool:
-        return searched.NAME in FAMILIES and searched.accepts(self.step, self.target)
+        return searched.NAME in FAMILIES and searched.accepts(self.step)
 
     def offers(self, trial: Trial) -> bool:
         """A config that this release does not offer is never run, whoever wrote the record."""

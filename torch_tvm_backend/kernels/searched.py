@@ -14,30 +14,27 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Contraction, Conv, Launch, Loop, Step
 from ..ir.target import Target
-from ..ir.view import ALIGNMENT, View, allocate, channels_last, dense_strides
+from ..ir.view import ALIGNMENT, FLOAT_TYPES, View, allocate, channels_last, dense_strides
 from . import traces
 from .codegen.code import Tir
 from .codegen.scheduled import Scheduled
 from .family import Config, Family
 from .gemm import moved
-from .tensor_expressions import is_plain_arithmetic, is_translatable, loop_module, operation
+from .tensor_arithmetic import from_stored, is_plain_arithmetic, operation, stored_type, to_stored, tree_size
+from .tensor_expressions import MAX_TREE, is_translatable, loop_module
 
 NAME = "metaschedule"
 _MAX_ELEMENTS = 2**30
 
 
-def _types(target: Target) -> tuple[str, ...]:
-    return ("float32", "float16") if target.is_gpu else ("float32",)
-
-
-def accepts(step: Step, target: Target) -> bool:
+def accepts(step: Step) -> bool:
     if not all(max(view.numel, view.end) < _MAX_ELEMENTS for view in step.operands() if isinstance(view, View)):
         return False
     if isinstance(step, Loop):
-        return is_translatable(domain.simplify(step), _types(target))
+        return is_translatable(domain.simplify(step))
     if not isinstance(step, Contraction) or (isinstance(step, Conv) and step.offsets):
         return False
-    return step.x.dtype in _types(target)
+    return step.x.dtype in FLOAT_TYPES
 
 
 def is_valid(config: Config) -> bool:
@@ -57,19 +54,19 @@ def _is_dense(view: View, order: Sequence[int]) -> bool:
     return view.has_strides(dense_strides(view.shape, order)) and _is_aligned(view)
 
 
-def _inlined(epilogue: Loop, target: Target, steps: list[Step]) -> Expr | None:
-    """The epilogue with all that does not depend on the sum worked out beforehand. None if TVM might change it."""
+def _inlined(epilogue: Loop, steps: list[Step]) -> Expr | None:
+    """The epilogue with all that does not depend on the sum worked out beforehand. None if it is not plain."""
     spine = {E.ACCUMULATOR: None}
     for node in E.walk(epilogue.value):
         if any(arg in spine for arg in node.args):
-            if not is_plain_arithmetic(node, _types(target)):
+            if not is_plain_arithmetic(node):
                 return None
             spine[node] = None
-    if epilogue.value not in spine:
+    if epilogue.value not in spine or tree_size(epilogue.value) > MAX_TREE:
         return None
     done: dict[Expr, Expr] = {}
     for node in E.walk(epilogue.value, stop=lambda node: node not in spine):
-        plain = node.op == "load" and not node.args and node.attr.dtype in _types(target) and _is_aligned(node.attr)
+        plain = node.op == "load" and not node.args and node.attr.dtype in FLOAT_TYPES and _is_aligned(node.attr)
         if node in spine:
             done[node] = Expr(node.op, node.dtype, [done[arg] for arg in node.args], node.attr)
         elif plain or node.op == "const":
@@ -84,7 +81,7 @@ def _inlined(epilogue: Loop, target: Target, steps: list[Step]) -> Expr | None:
     return done[epilogue.value]
 
 
-def split(step: Contraction | Loop, target: Target) -> tuple[list[Step], Contraction | Loop, list[Step]]:
+def split(step: Contraction | Loop) -> tuple[list[Step], Contraction | Loop, list[Step]]:
     """The op in the form that is scheduled, between the loops that it needs."""
     if isinstance(step, Loop):
         return [], domain.simplify(step), []
@@ -95,12 +92,16 @@ def split(step: Contraction | Loop, target: Target) -> tuple[list[Step], Contrac
         for view, axes in ((step.x, order), (step.weight, weight_order))
     )
     out = step.epilogue.out
-    value = _inlined(step.epilogue, target, before) if _is_dense(out, order) and out.dtype in _types(target) else None
+    value = _inlined(step.epilogue, before) if _is_dense(out, order) and out.dtype in FLOAT_TYPES else None
     if value is not None:
         return before, replace(step, x=x, weight=weight, epilogue=Loop(out, value)), []
     sums = allocate("float32", out.shape, order)
     finish = Loop(out, E.substitute(step.epilogue.value, {E.ACCUMULATOR: E.load(sums)}))
     return before, replace(step, x=x, weight=weight, epilogue=Loop(sums, E.ACCUMULATOR)), [finish]
+
+
+def _product(op: Contraction, x: Tir, weight: Tir) -> Tir:
+    return from_stored(x, op.x.dtype) * from_stored(weight, op.weight.dtype)
 
 
 def _conv_sums(conv: Conv, x: Any, weight: Any, shape: Sequence[int]) -> Any:
@@ -120,7 +121,7 @@ def _conv_sums(conv: Conv, x: Any, weight: Any, shape: Sequence[int]) -> Any:
             inside += [position >= pad, position < (size - 1) * step + 1 + pad]
             inside += [tirx.EQ((position - pad) % step, tirx.const(0, "int32"))] if step > 1 else []
             at.append((position - pad) // step if step > 1 else position - pad)
-        return tirx.if_then_else(tirx.all(*inside), x[n, at[0], at[1], c], tirx.const(0, conv.x.dtype))
+        return tirx.if_then_else(tirx.all(*inside), x[n, at[0], at[1], c], tirx.const(0, stored_type(conv.x.dtype)))
 
     if any(pads) or conv.transposed:
         source = te.compute((images, *outer, channels), padded, name="padded")
@@ -134,18 +135,14 @@ def _conv_sums(conv: Conv, x: Any, weight: Any, shape: Sequence[int]) -> Any:
             factor = weight[taps[0] - 1 - ty, taps[1] - 1 - tx, column % width, channel]
         else:
             factor = weight[ty, tx, k, column]
-        return te.sum(source[n, at_y, at_x, channel].astype("float32") * factor.astype("float32"), axis=[ty, tx, k])
+        return te.sum(_product(conv, source[n, at_y, at_x, channel], factor), axis=[ty, tx, k])
 
     return te.compute(shape, total, name="sums")
 
 
 def _matmul_sums(matmul: Contraction, x: Any, weight: Any, shape: Sequence[int]) -> Any:
     k = te.reduce_axis((0, matmul.depth), "k")
-    return te.compute(
-        shape,
-        lambda b, i, j: te.sum(x[b, i, k].astype("float32") * weight[b, k, j].astype("float32"), axis=k),
-        name="sums",
-    )
+    return te.compute(shape, lambda b, i, j: te.sum(_product(matmul, x[b, i, k], weight[b, k, j]), axis=k), name="sums")
 
 
 def unscheduled(op: Contraction | Loop) -> tuple[Any, list[View]]:
@@ -153,12 +150,12 @@ def unscheduled(op: Contraction | Loop) -> tuple[Any, list[View]]:
     if isinstance(op, Loop):
         return loop_module(op)
     (order, weight_order), epilogue = _orders(op), op.epilogue
-    x = te.placeholder([op.x.shape[d] for d in order], op.x.dtype, "x")
-    weight = te.placeholder([op.weight.shape[d] for d in weight_order], op.weight.dtype, "weight")
+    x = te.placeholder([op.x.shape[d] for d in order], stored_type(op.x.dtype), "x")
+    weight = te.placeholder([op.weight.shape[d] for d in weight_order], stored_type(op.weight.dtype), "weight")
     shape = [epilogue.shape[d] for d in order]
     sums = _conv_sums(op, x, weight, shape) if isinstance(op, Conv) else _matmul_sums(op, x, weight, shape)
     extras = {
-        node: te.placeholder((node.attr.end - node.attr.offset,), node.attr.dtype, f"extra{n}")
+        node: te.placeholder((node.attr.end - node.attr.offset,), stored_type(node.attr.dtype), f"extra{n}")
         for n, node in enumerate(E.loads(epilogue.value))
     }
 
@@ -167,10 +164,10 @@ def unscheduled(op: Contraction | Loop) -> tuple[Any, list[View]]:
         for node in E.walk(epilogue.value):
             if node in extras:
                 terms = (at * node.attr.strides[d] for at, d in zip(point, order, strict=True))
-                values[node] = extras[node][sum(terms, tirx.const(0, "int32"))].astype("float32")
+                values[node] = from_stored(extras[node][sum(terms, tirx.const(0, "int32"))], node.attr.dtype)
             elif node not in values:
                 values[node] = operation(node, [values[arg] for arg in node.args])
-        return values[epilogue.value].astype(epilogue.out.dtype)
+        return to_stored(values[epilogue.value], epilogue.out.dtype)
 
     bare = epilogue.value is E.ACCUMULATOR and epilogue.out.dtype == "float32"
     out = sums if bare else te.compute(shape, finish, name="out")
@@ -184,7 +181,7 @@ def generate(op: Contraction | Loop, config: Config, target: Target) -> Schedule
 
 
 def expand(step: Contraction | Loop, config: Config, target: Target) -> list[Step]:
-    before, op, after = split(step, target)
+    before, op, after = split(step)
     return [*before, Launch(NAME, generate, op, config), *after]
 
 

@@ -1,13 +1,9 @@
-"""Our scalar expressions as TVM's tensor expressions, which its schedules can transform.
-
-A schedule passes through TVM's simplifier, so only operations whose NaN and infinities survive that are translated.
-"""
+"""Our loops as TVM's tensor expressions, which its schedules can transform."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
@@ -17,75 +13,54 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Loop
 from ..ir.view import ALIGNMENT, View, dense_strides
+from . import tensor_arithmetic as arithmetic
 from .codegen.code import Tir
 
-_ARITHMETIC: dict[str, Callable[..., Tir]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-}
-_FUNCTIONS = E.LIBM | {"sqrt", "rsqrt"}
 _MAX_TERMS = 4096  # a schedule may add them one by one in float32, which would spoil a longer sum
+MAX_TREE = 4000  # TVM takes seconds for each schedule of a larger expression
 
 
-def is_plain_arithmetic(node: Expr, types: Collection[str]) -> bool:
-    constants = [arg.attr for arg in node.args if arg.op == "const"]
-    if node.dtype != "float32" or (node.op in ("mul", "div") and 0 in constants):  # TVM folds x * 0 to 0
-        return False
-    clamps = node.op in ("max", "min") and node.args[1].op == "const" and node.args[1].attr == node.args[1].attr
-    return node.op in _ARITHMETIC or clamps or (node.op == "round_to" and node.attr in types)
+def _written_axes(loop: Loop) -> list[int]:
+    """In the order of the output's memory."""
+    out = loop.out
+    axes = range(out.rank - len(loop.reduced) * (not any(out.strides[d] for d in loop.reduced)))
+    return sorted(axes, key=lambda d: -out.strides[d])
 
 
-def operation(node: Expr, args: list[Tir]) -> Tir:
-    if node.op == "const":
-        return tirx.const(node.attr, node.dtype)
-    if node.op == "round_to":
-        return args[0].astype(node.attr).astype("float32")
-    if node.op in ("max", "min"):  # TVM's own would drop NaN
-        return tirx.Select(args[0] < args[1] if node.op == "max" else args[1] < args[0], args[1], args[0])
-    if node.op == "rsqrt":
-        return 1.0 / tirx.call_pure_extern("float32", "sqrtf", *args)
-    if node.op in _FUNCTIONS:
-        return tirx.call_pure_extern("float32", f"{node.op}f", *args)
-    return _ARITHMETIC[node.op](*args)
-
-
-def _written_shape(loop: Loop) -> tuple[int, ...]:
-    return loop.shape[: loop.out.rank - len(loop.reduced) * (not any(loop.out.strides[d] for d in loop.reduced))]
-
-
-def is_translatable(loop: Loop, types: Collection[str]) -> bool:
+def is_translatable(loop: Loop) -> bool:
     """The loop is simplified."""
-    out, shape = loop.out, _written_shape(loop)
-    dense = out.has_strides(dense_strides(shape) + (0,) * (out.rank - len(shape)))
-    if not dense or out.offset * out.itemsize % ALIGNMENT or out.dtype not in types:
+    out, axes = loop.out, _written_axes(loop)
+    dense = out.has_strides(dense_strides(out.shape[: len(axes)], axes) + (0,) * (out.rank - len(axes)))
+    if not dense or out.offset * out.itemsize % ALIGNMENT:
         return False
-    if math.prod(loop.shape[d] for d in loop.reduced) > _MAX_TERMS:
-        return False
+    terms = math.prod(loop.shape[d] for d in loop.reduced)
 
     def fits(node: Expr) -> bool:
         if node.op == "load":
-            return node.attr.dtype in types and all(at.op == "index" and at.dtype == "int32" for at in node.args[1:])
-        return node.op in ("const", "index", "sum", *_FUNCTIONS) or is_plain_arithmetic(node, types)
+            return all(at.op == "index" and at.dtype == "int32" for at in node.args[1:])
+        return arithmetic.is_supported(node) and not (node.op in ("sum", "prod") and terms > _MAX_TERMS)
 
-    return all(map(fits, E.walk(loop.value)))
+    return all(map(fits, E.walk(loop.value))) and (
+        arithmetic.tree_size(arithmetic.with_ranked_extremes(loop.value)) <= MAX_TREE
+    )
 
 
-def _affine(point: Sequence[Tir], strides: Sequence[int], offset: int) -> Tir:
-    return sum((at * stride for at, stride in zip(point, strides, strict=True)), tirx.const(offset, "int32"))
+def _affine(point: Sequence[Tir], strides: Sequence[int], offset: int, dtype: str = "int32") -> Tir:
+    terms = (at * tirx.const(stride, dtype) for at, stride in zip(point, strides, strict=True))
+    return sum(terms, tirx.const(offset, dtype))
 
 
 def loop_module(loop: Loop) -> tuple[Any, list[View]]:
-    """A module for a translatable loop, and the view behind each of its parameters. Each sum is a stage of its own."""
+    """A module for a translatable loop, and the view behind each of its parameters. A reduction is a stage."""
     buffers = dict.fromkeys(node.attr.buffer for node in E.loads(loop.value))
-    arrays = {b: te.placeholder((b.size,), b.dtype, f"x{n}") for n, b in enumerate(buffers)}
+    arrays = {b: te.placeholder((b.size,), arithmetic.stored_type(b.dtype), f"x{n}") for n, b in enumerate(buffers)}
+    whole = arithmetic.with_ranked_extremes(loop.value)
     kept, sums = loop.out.rank - len(loop.reduced), dict[Expr, Any]()
 
     def read(view: View, point: Sequence[Tir], args: list[Tir]) -> Tir:
         fill, *indices = args or [None]
-        value = arrays[view.buffer][_affine([*point, *indices], view.strides, view.offset)].astype("float32")
+        stored = arrays[view.buffer][_affine([*point, *indices], view.strides, view.offset)]
+        value = arithmetic.from_stored(stored, view.dtype)
         inside = [tirx.all(at >= 0, at < size) for at, size in zip(indices, view.shape[len(point) :], strict=True)]
         return tirx.if_then_else(tirx.all(*inside), value, fill) if inside else value
 
@@ -95,26 +70,28 @@ def loop_module(loop: Loop) -> tuple[Any, list[View]]:
             if node in sums:
                 values[node] = sums[node][(*point[:kept],) or 0]
             elif node.op == "index":
-                values[node] = _affine(point, *node.attr)
+                values[node] = _affine(point, node.attr[0], node.attr[1], node.dtype)
             elif node.op == "load":
                 values[node] = read(node.attr, point, [values[arg] for arg in node.args])
             else:
-                values[node] = operation(node, [values[arg] for arg in node.args])
+                values[node] = arithmetic.operation(node, [values[arg] for arg in node.args])
         return values[root]
 
-    def total(term: Expr, name: str) -> Any:
-        axes = [te.reduce_axis((0, size), "k") for size in loop.shape[kept:]]
+    def total(node: Expr, name: str) -> Any:
+        axes, reducer = [te.reduce_axis((0, size), "k") for size in loop.shape[kept:]], arithmetic.REDUCERS[node.op]
         return te.compute(
-            loop.shape[:kept] or (1,), lambda *row: te.sum(evaluate(term, [*row[:kept], *axes]), axis=axes), name=name
+            loop.shape[:kept] or (1,), lambda *row: reducer(evaluate(node.args[0], [*row[:kept], *axes]), axes), name
         )
 
-    for node in E.walk(loop.value):
-        if node.op == "sum":
-            sums[node] = total(node.args[0], f"sum{len(sums)}")
-    written = len(shape := _written_shape(loop))
-    rest = [0] * (loop.out.rank - written)
-    out = te.compute(
-        shape or (1,), lambda *at: evaluate(loop.value, [*at[:written], *rest]).astype(loop.out.dtype), name="out"
-    )
+    for node in E.walk(whole):
+        if node.op in E.REDUCTIONS:
+            sums[node] = total(node, f"sum{len(sums)}")
+    written = _written_axes(loop)
+
+    def result(*at: Tir) -> Tir:
+        point = [at[written.index(d)] if d in written else 0 for d in range(loop.out.rank)]
+        return arithmetic.to_stored(evaluate(whole, point), loop.out.dtype)
+
+    out = te.compute([loop.shape[d] for d in written] or (1,), result, "out")
     module = tvm.IRModule({"main": te.create_prim_func([*arrays.values(), out])})
     return module, [*(View(buffer, (buffer.size,), (1,)) for buffer in buffers), loop.out]

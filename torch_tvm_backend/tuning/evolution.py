@@ -137,7 +137,7 @@ def propose(
     tiles: Tiles | None = None,
 ) -> list[Config]:
     """About `count` new schedules, given earlier ones and their times. Old tile sizes come first."""
-    module, _ = searched.unscheduled(canonical(searched.split(step, target)[1]).step)
+    module, _ = searched.unscheduled(canonical(searched.split(step)[1]).step)
     tensor_cores = target.capability >= 75 and isinstance(step, Contraction) and step.x.dtype == "float16"
     context = _context(module, target, tensor_cores, count)
     database, arguments = ms.database.MemoryDatabase(), ms.arg_info.ArgInfo.from_prim_func(module["main"])

@@ -1,3 +1,5 @@
+template <class To, class From> HELPER To bits_as(From value) { To to; memcpy(&to, &value, 4); return to; }
+
 // As much of cuda_fp16.h and mma.h as TVM's schedules of convs and matmuls use.
 struct __align__(2) half {
   ushort bits;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from ...ir.view import View
 from . import nvrtc
 from .code import pointer
 from .compile import compiling_cuda_with
+
+_REINTERPRET = re.compile(r"\*\((int|uint|float) \*\)\(&\(")  # TVM takes the operand's address, even of a constant
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ def cuda_source(generated: str) -> str:
     """With our small prelude in place of the CUDA toolkit's headers, which a pip install lacks."""
     prelude = Path(__file__).with_name("scheduled.cuh").read_text()
     start = 'extern "C" __global__ void start_of_kernel_text();'
-    return f"{start}\nnamespace scheduled {{\n{prelude}\n{nvrtc.kernel_text(generated)}\n}}\n"
+    text = _REINTERPRET.sub(r"bits_as<\1>((", nvrtc.kernel_text(generated))
+    return f"{start}\nnamespace scheduled {{\n{prelude}\n{text}\n}}\n"
 
 
 def has_global_temporary(function: Any) -> bool:
