@@ -294,3 +294,22 @@ def test_many_small_modules_of_one_class_stop_being_replayed():
         torch.testing.assert_close(run.function(layer, x), layer(x))
     program = run.compilations[0].program
     assert program.main.schedule.replayed and not program.replays
+
+
+@torch.no_grad()
+def test_a_result_that_is_finished_after_the_graph_does_not_fail_its_check():
+    def program(x, weight):
+        y = x
+        for _ in range(4):
+            y = (y @ weight).tanh()
+        late = y.clone().normal_(1, 0)  # drawing random numbers stays outside the graph
+        return torch.cat([y, late.sin()], 1)
+
+    x, weight = torch.randn(2, 16, 16, device="cuda")
+    run = compile_and_run(program, x, weight, tune="off")
+    for _ in range(4):
+        torch.testing.assert_close(run.function(x, weight), program(x, weight), rtol=1e-4, atol=1e-4)
+    compiled = run.compilations[0].program
+    schedule, (result,) = compiled.main.schedule, compiled.main.graph.output_values()
+    assert {n in schedule.body for n, step in enumerate(schedule.steps) if result in step.writes()} == {True, False}
+    assert compiled.replays

@@ -53,9 +53,10 @@ class Replay:
         variable = [value for value in graph.input_values() if not value.static]
         if not all(isinstance(value, Buffer) for value in variable if value in read):
             raise ReplayMismatch("it reads an input that is not a plain tensor")
-        later = [operand for step in tail for operand in step.inputs()] + graph.outputs
-        self._products = [executable.fetch(view) for view in later if isinstance(view, View) and view.buffer in written]
         outputs = set(graph.output_values())
+        later = outputs.union(value for step in tail for value in step.reads())
+        pieces = (view for step in body for view in step.outputs())  # the tail may write the rest of their buffers
+        self._products = [executable.fetch(view) for view in pieces if isinstance(view, View) and view.buffer in later]
         copied = [value for value in outputs & (written | early) if isinstance(value, Buffer)]
         self._copied_out = [(slot_of[value], self._copier(value)) for value in copied]
         self._passed_on = [slot_of[value] for value in (written | early) - outputs if value in slot_of]
