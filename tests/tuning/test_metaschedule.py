@@ -84,7 +84,7 @@ SIMPLIFIER_TRAPS = {
     "softmax": lambda x: x.softmax(0),
     "least": lambda x: x.amin(1),
     "pooling": lambda x: nn.functional.max_pool2d(x[None], 3, 2, 1),
-    "maximum": lambda x: torch.maximum(x, x.T),
+    "maximum": lambda x: torch.maximum(x, x.T).square(),
     "times zero": lambda x: x * 0 + 1 / (0 - x),
     "cancelling": lambda x: (x + x.T) - x.T,
     "rounding": lambda x: (x.float() * 9 + 12582912.0) - 12582912.0,

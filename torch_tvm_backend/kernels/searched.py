@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import tvm
 from tvm import te, tirx
 
 from ..ir import domain
@@ -21,7 +20,7 @@ from .codegen.scheduled import Scheduled
 from .family import Config, Family
 from .gemm import moved
 from .tensor_arithmetic import from_stored, is_plain_arithmetic, operation, stored_type, to_stored, tree_size
-from .tensor_expressions import MAX_TREE, is_translatable, loop_module
+from .tensor_expressions import MAX_TREE, is_translatable, loop_module, module_of
 
 NAME = "metaschedule"
 _MAX_ELEMENTS = 2**30
@@ -171,8 +170,8 @@ def unscheduled(op: Contraction | Loop) -> tuple[Any, list[View]]:
 
     bare = epilogue.value is E.ACCUMULATOR and epilogue.out.dtype == "float32"
     out = sums if bare else te.compute(shape, finish, name="out")
-    function = te.create_prim_func([x, weight, *extras.values(), out])
-    return tvm.IRModule({"main": function}), [op.x, op.weight, *(node.attr for node in extras), epilogue.out]
+    module = module_of([x, weight, *extras.values(), out])
+    return module, [op.x, op.weight, *(node.attr for node in extras), epilogue.out]
 
 
 def generate(op: Contraction | Loop, config: Config, target: Target) -> Scheduled:

@@ -14,7 +14,7 @@ from tvm import te, tirx
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.view import FLOAT_TYPES
-from .codegen.code import Tir
+from .codegen.code import Tir, type_of
 from .codegen.emitter import constant
 
 _ARITHMETIC: dict[str, Callable[..., Tir]] = {
@@ -29,7 +29,6 @@ _COMPARISONS = {"eq": tirx.EQ, "ne": tirx.EQ, "lt": tirx.LT, "le": tirx.LE}
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not}
 _EXTREMES = {"max": "max", "amax": "max", "min": "min", "amin": "min"}
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
-_MOST_MENTIONS = {"rank": 4, "unrank": 2, "round_to": 4, **dict.fromkeys(E.COMPARISONS, 2)}
 
 REDUCERS = {
     "sum": te.sum,
@@ -77,7 +76,7 @@ def tree_size(root: Expr) -> int:
     """TVM's expressions are trees, in which a value counts once for each mention."""
     sizes: dict[Expr, int] = {}
     for node in E.walk(root):
-        mentions = 2 if _is_clamp(node) else _MOST_MENTIONS.get(node.op, 1)
+        mentions = 2 if _is_clamp(node) or node.op in _COMPARISONS else 1
         sizes[node] = 1 + mentions * sum(1 if arg.op in REDUCERS else sizes[arg] for arg in node.args)
     return sum(size for node, size in sizes.items() if node is root or node.op in REDUCERS)
 
@@ -96,18 +95,27 @@ def from_stored(value: Tir, dtype: str) -> Tir:
 
 
 def to_stored(value: Tir, dtype: str) -> Tir:
-    if dtype == "bfloat16":
-        bits, one, sixteen = tirx.reinterpret("uint32", value), tirx.const(1, "uint32"), tirx.const(16, "uint32")
-        nearest_even = (bits + tirx.const(0x7FFF, "uint32") + (bits >> sixteen & one)) >> sixteen
-        value = tirx.Select(_is_number(value), nearest_even, tirx.const(0x7FC0, "uint32"))
-    return value.astype(stored_type(dtype))
+    return (_named(value, _bfloat16_bits) if dtype == "bfloat16" else value).astype(stored_type(dtype))
+
+
+def _named(value: Tir, use: Callable[[Tir], Tir]) -> Tir:
+    """For a `use` that mentions it several times. Else TVM takes a minute to draw a few schedules of a max pool."""
+    value = value.asobject() if isinstance(value, te.TensorSlice) else value
+    name = tirx.Var("value", type_of(value))
+    return tirx.Let(name, value, use(name))
+
+
+def _bfloat16_bits(value: Tir) -> Tir:
+    bits, one, sixteen = tirx.reinterpret("uint32", value), tirx.const(1, "uint32"), tirx.const(16, "uint32")
+    nearest_even = (bits + tirx.const(0x7FFF, "uint32") + (bits >> sixteen & one)) >> sixteen
+    return tirx.Select(_is_number(value), nearest_even, tirx.const(0x7FC0, "uint32"))
 
 
 def _is_number(value: Tir) -> Tir:
     return tirx.LE(tirx.reinterpret("int32", value) & _MAGNITUDE, tirx.const(_INFINITY, "int32"))
 
 
-def _mirror_negatives(bits: Tir) -> Tir:
+def _mirrored(bits: Tir) -> Tir:
     return bits ^ (bits >> 31 & _MAGNITUDE)
 
 
@@ -135,9 +143,9 @@ def operation(node: Expr, args: list[Tir]) -> Tir:
         return _float_constant(node.attr) if node.dtype == "float32" else constant(node.attr, node.dtype)
     if op == "rank":
         ahead = tirx.const(_MAGNITUDE if node.attr == "max" else -_MAGNITUDE, "int32")  # both unrank to a NaN
-        return tirx.Select(_is_number(args[0]), _mirror_negatives(tirx.reinterpret("int32", args[0])), ahead)
+        return _named(args[0], lambda x: tirx.Select(_is_number(x), _mirrored(tirx.reinterpret("int32", x)), ahead))
     if op == "unrank":
-        return tirx.reinterpret("float32", _mirror_negatives(args[0]))
+        return tirx.reinterpret("float32", _named(args[0], _mirrored))
     if op in ("max", "min") and node.dtype == "float32":
         value, limit = args[0], constant(node.args[1].attr, "float32")
         return tirx.Select(value < limit if op == "max" else limit < value, limit, value)

@@ -17,7 +17,12 @@ from . import tensor_arithmetic as arithmetic
 from .codegen.code import Tir
 
 _MAX_TERMS = 4096  # a schedule may add them one by one in float32, which would spoil a longer sum
-MAX_TREE = 4000  # TVM takes seconds for each schedule of a larger expression
+MAX_TREE = 2000  # TVM's time for a schedule grows faster than the expression does
+
+
+def module_of(tensors: Sequence[Any]) -> Any:
+    """A value that is used twice repeats the names inside it, which a schedule does not allow."""
+    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": te.create_prim_func(tensors)}))
 
 
 def _written_axes(loop: Loop) -> list[int]:
@@ -93,5 +98,5 @@ def loop_module(loop: Loop) -> tuple[Any, list[View]]:
         return arithmetic.to_stored(evaluate(whole, point), loop.out.dtype)
 
     out = te.compute([loop.shape[d] for d in written] or (1,), result, "out")
-    module = tvm.IRModule({"main": te.create_prim_func([*arrays.values(), out])})
+    module = module_of([*arrays.values(), out])
     return module, [*(View(buffer, (buffer.size,), (1,)) for buffer in buffers), loop.out]
