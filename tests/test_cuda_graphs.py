@@ -299,13 +299,13 @@ def test_many_small_modules_of_one_class_stop_being_replayed():
 @torch.no_grad()
 def test_a_result_that_is_finished_after_the_graph_does_not_fail_its_check():
     def program(x, weight):
-        y = x
-        for _ in range(4):
-            y = (y @ weight).tanh()
-        late = y.clone().normal_(1, 0)  # drawing random numbers stays outside the graph
-        return torch.cat([y, late.sin()], 1)
+        pieces = [x]
+        for _ in range(6):
+            pieces.append((pieces[-1] @ weight).tanh())
+        late = pieces[-1].clone().normal_(1, 0)  # drawing random numbers stays outside the graph
+        return torch.cat([*pieces[1:], late.sin()], 1)
 
-    x, weight = torch.randn(2, 16, 16, device="cuda")
+    x, weight = torch.randn(2, 16, 16, device="cuda") / 4
     run = compile_and_run(program, x, weight, tune="off")
     for _ in range(4):
         torch.testing.assert_close(run.function(x, weight), program(x, weight), rtol=1e-4, atol=1e-4)
