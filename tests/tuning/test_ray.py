@@ -1,5 +1,6 @@
 """A real Ray, on loopback."""
 
+import os
 import sys
 
 import pytest
@@ -7,13 +8,17 @@ import torch
 from tuning_support import command, product, rogue_family
 
 import torch_tvm_backend
+from torch_tvm_backend.dispatch.search import setup_for
+from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.tuning import inventory
+from torch_tvm_backend.tuning.cluster import workers
 
 
 @pytest.fixture
 def cluster(monkeypatch, tmp_path):
     # With this off Ray takes the loopback address, instead of asking the route to an outside host for its own.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("KILLED_ONCE", str(tmp_path / "killed"))
     monkeypatch.setenv("PYTHONPATH", ":".join(filter(None, sys.path)))
@@ -21,7 +26,7 @@ def cluster(monkeypatch, tmp_path):
     assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
     # Even with the dashboard and the statistics off, that process asks the clouds' metadata servers where it is.
     monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
-    size = {"num_cpus": torch.get_num_threads(), "num_gpus": 0, "object_store_memory": 2**27}
+    size = {"num_cpus": torch.get_num_threads(), "num_gpus": 2, "object_store_memory": 2**27}  # GPUs in name only
     yield ray.init("local", include_dashboard=False, log_to_driver=False, **size).address_info["gcs_address"]
     ray.shutdown()
 
@@ -33,6 +38,18 @@ def test_a_killed_ray_worker_costs_nothing(cluster, tmp_path):
     (record,) = inventory.records(tmp_path)
     assert (tmp_path / "killed").exists() and record.effort == "full" and len(report.failures) == 1
     assert [trial.config["how"] for trial in record.trials if trial.us] == ["slow", "killed"]
+
+
+def test_each_gpu_gets_one_worker_that_has_it_to_itself(cluster, tmp_path):
+    import ray
+
+    class Probe:
+        def gpus(self):
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    setup = setup_for(torch.device("cuda", 0), Target("cuda", "card", "sm_90", 132, 232448), tmp_path)
+    actors = [ray.remote(Probe).options(**worker._resources).remote() for worker in workers(setup)]
+    assert sorted(ray.get([actor.gpus.remote() for actor in actors], timeout=100)) == ["0", "1"]
 
 
 def test_without_ray_the_message_says_how_to_get_it(capsys, monkeypatch):
