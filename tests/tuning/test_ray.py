@@ -13,6 +13,8 @@ from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.tuning import inventory
 from torch_tvm_backend.tuning.cluster import workers
 
+GPUS = torch.cuda.device_count() or 2  # without any, Ray still hands out GPUs in name
+
 
 @pytest.fixture
 def cluster(monkeypatch, tmp_path):
@@ -26,15 +28,16 @@ def cluster(monkeypatch, tmp_path):
     assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
     # Even with the dashboard and the statistics off, that process asks the clouds' metadata servers where it is.
     monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
-    size = {"num_cpus": torch.get_num_threads(), "num_gpus": 2, "object_store_memory": 2**27}  # GPUs in name only
+    size = {"num_cpus": torch.get_num_threads(), "num_gpus": GPUS, "object_store_memory": 2**27}
     yield ray.init("local", include_dashboard=False, log_to_driver=False, **size).address_info["gcs_address"]
     ray.shutdown()
 
 
-def test_a_killed_ray_worker_costs_nothing(cluster, tmp_path):
-    function, *arguments = product()
+def test_a_killed_ray_worker_costs_nothing(cluster, tmp_path, device):
+    function, x, w = product()
+    arguments = x.to(device), w.to(device)
     with rogue_family("slow", "killed", "wrong"):
-        report = torch_tvm_backend.warmup(function, tuple(arguments), options={"cache_dir": tmp_path}, ray=cluster)
+        report = torch_tvm_backend.warmup(function, arguments, options={"cache_dir": tmp_path}, ray=cluster)
     (record,) = inventory.records(tmp_path)
     assert (tmp_path / "killed").exists() and record.effort == "full" and len(report.failures) == 1
     assert [trial.config["how"] for trial in record.trials if trial.us] == ["slow", "killed"]
@@ -49,7 +52,7 @@ def test_each_gpu_gets_one_worker_that_has_it_to_itself(cluster, tmp_path):
 
     setup = setup_for(torch.device("cuda", 0), Target("cuda", "card", "sm_90", 132, 232448), tmp_path)
     actors = [ray.remote(Probe).options(**worker._resources).remote() for worker in workers(setup)]
-    assert sorted(ray.get([actor.gpus.remote() for actor in actors], timeout=100)) == ["0", "1"]
+    assert sorted(ray.get([actor.gpus.remote() for actor in actors], timeout=100)) == sorted(map(str, range(GPUS)))
 
 
 def test_without_ray_the_message_says_how_to_get_it(capsys, monkeypatch):
