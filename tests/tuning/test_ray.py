@@ -43,6 +43,17 @@ def test_a_killed_ray_worker_costs_nothing(cluster, tmp_path, device):
     assert [trial.config["how"] for trial in record.trials if trial.us] == ["slow", "killed"]
 
 
+@pytest.mark.gpu
+def test_a_candidate_that_faults_a_ray_workers_gpu_costs_only_itself(cluster, tmp_path):
+    function, x, w = product()
+    with rogue_family("slower", "fault", "slow"):
+        options = {"cache_dir": tmp_path, "strict": True}
+        report = torch_tvm_backend.warmup(function, (x.cuda(), w.cuda()), options=options, ray=cluster)
+    (record,) = inventory.records(tmp_path)
+    assert [trial.config["how"] for trial in record.trials if trial.us] == ["slower", "slow"]
+    assert len(report.failures) == 1 and "CUDA error" in report.failures[0]
+
+
 def test_each_gpu_gets_one_worker_that_has_it_to_itself(cluster, tmp_path):
     import ray
 
