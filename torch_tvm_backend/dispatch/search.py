@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 HANG_SECONDS = 30.0  # for one trial, plus an allowance for the op's size
 _BUILD_SECONDS = 600.0
 _ATTEMPTS = 3  # of a request whose worker is lost through no fault of its own
+_RESTART_SECONDS = 30.0  # for which a lost worker keeps its op from the others
 _LOOK_AHEAD = 4  # ops whose kernels are built while a GPU times another's
 _CLOSE = 1.1  # candidates within this factor of the best are timed again, side by side
 _KEPT_SCHEDULES = 4  # traces are large, so a record keeps only a few, and only those that are nearly the best
@@ -49,6 +50,10 @@ _NEARLY = 1.5
 
 class _Over(Exception):
     pass
+
+
+class _Away(Exception):
+    """A worker was lost, and is not back yet."""
 
 
 @dataclass(eq=False)
@@ -118,7 +123,7 @@ class Search:
         self._turn = threading.Condition()
         self._deadline = self._extra_seconds = math.inf
         self._queue: list[tuple[Subject, str]] = []
-        self._builds_ahead = False
+        self._is_shared = False  # between several workers
 
     def microseconds(self) -> tuple[float, float]:
         """Of the ops timed so far: with the kernels that they had before, and now."""
@@ -136,7 +141,7 @@ class Search:
         """It ends at `deadline`, or `extra_seconds` after the likely configs, or when nothing is left to try."""
         workers = workers or [LocalWorker(self._setup)]
         self._deadline, self._extra_seconds = deadline, extra_seconds
-        self._builds_ahead = self._setup.target.is_gpu and len(workers) == 1
+        self._is_shared = len(workers) > 1
         self._queue = [(subject, effort) for effort in EFFORTS[1:] for subject in self.subjects]
         with ThreadPoolExecutor(len(workers), "torch-tvm-search") as threads:
             try:
@@ -157,14 +162,17 @@ class Search:
     def _work(self, worker: Worker) -> None:
         with contextlib.suppress(_Over):
             while True:
+                if self._is_shared:  # one that waits for its device must not hold an op meanwhile
+                    self._start(worker)
                 subject, effort = self._next()
                 start, self.activity = time.monotonic(), summarize(subject.task.step)
                 try:
                     self._shortlisted(worker, subject, effort) if effort else self._explore(worker, subject)
-                except ToolchainError:
+                except (ToolchainError, _Away) as trouble:
                     with self._turn:  # another worker may take it
                         self._queue += [(subject, effort)] * bool(effort)
-                    raise
+                    if isinstance(trouble, ToolchainError):
+                        raise
                 finally:
                     with self._turn:
                         subject.busy = False
@@ -191,6 +199,7 @@ class Search:
                     job[0].rounds += not job[1]
                     return job
                 if not any(subject.busy for subject in self.subjects):
+                    self._deadline = -math.inf  # also for the workers that are still starting
                     break
                 self._turn.wait(0.5)
         raise _Over
@@ -202,7 +211,8 @@ class Search:
         return task.candidates(subject.untried(options))
 
     def _shortlisted(self, worker: Worker, subject: Subject, effort: str) -> None:
-        ahead = [self._due(*job) for job in self._queue[:_LOOK_AHEAD]] if self._builds_ahead else []
+        builds_ahead = self._setup.target.is_gpu and not self._is_shared
+        ahead = [self._due(*job) for job in self._queue[:_LOOK_AHEAD]] if builds_ahead else []
         self._round(worker, subject, self._due(subject, effort), [each for some in ahead for each in some])
         if EFFORTS.index(effort) > EFFORTS.index(subject.task.effort):
             subject.task.effort = effort
@@ -274,22 +284,33 @@ class Search:
         log.info("%s: %.60s: %s", summarize(task.step), name, trial.error or f"{trial.us} us")
         self._save(subject)
 
-    def _call(self, worker: Worker, message: bytes, seconds: float) -> Any:
-        def left(limit: float) -> float:
-            if (remaining := self._deadline - time.monotonic()) <= 0:
-                raise _Over
-            return min(limit, remaining)
+    def _left(self, limit: float) -> float:
+        if (remaining := self._deadline - time.monotonic()) <= 0:
+            raise _Over
+        return min(limit, remaining)
 
+    def _start(self, worker: Worker) -> None:
         for attempt in range(1, _ATTEMPTS + 1):
-            started = False
             try:
-                worker.start(left(START_SECONDS))
-                started = True
-                return worker.call(message, left(seconds))
+                return worker.start(self._left(START_SECONDS))
             except (Failed, Interrupted) as reason:
-                left(0)  # the end of the budget is no candidate's fault
-                if attempt == _ATTEMPTS and not started:
+                self._left(0)
+                if attempt == _ATTEMPTS:
                     raise ToolchainError(f"the search cannot go on, since {reason}") from None
+
+    def _restart_or_give_way(self, worker: Worker) -> None:
+        try:
+            worker.start(self._left(_RESTART_SECONDS))
+        except (Failed, Interrupted):
+            raise _Away from None
+
+    def _call(self, worker: Worker, message: bytes, seconds: float) -> Any:
+        for attempt in range(1, _ATTEMPTS + 1):
+            self._restart_or_give_way(worker) if self._is_shared else self._start(worker)
+            try:
+                return worker.call(message, self._left(seconds))
+            except (Failed, Interrupted) as reason:
+                self._left(0)  # the end of the budget is no candidate's fault
                 if attempt == _ATTEMPTS or isinstance(reason, Failed):
                     raise
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import subprocess
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,8 +21,21 @@ from .isolation import Failed, Interrupted, LocalWorker, Worker, request
 from .machine import toolchain
 from .workbench import Setup
 
+log = logging.getLogger(__name__)
+JOIN_SECONDS = 30.0
+SLOW_START_SECONDS = 60.0
 _GRACE_SECONDS = 30.0  # beyond a request's own limit, for the network
 _POLL_SECONDS = 0.2
+
+
+def _require_answer(address: str) -> None:
+    """`ray.init` tries a dead address for many minutes, and takes no limit. So a process that we can end goes first."""
+    join = [sys.executable, "-Pc", "import ray, sys; ray.init(sys.argv[1])", address]
+    silent = subprocess.DEVNULL
+    try:
+        subprocess.run(join, stdin=silent, stdout=silent, stderr=silent, timeout=JOIN_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"no answer in {JOIN_SECONDS:.0f} s") from None
 
 
 @contextlib.contextmanager
@@ -32,6 +48,7 @@ def connected(address: str) -> Iterator[None]:
         yield
         return
     try:
+        _require_answer(address)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot join Ray at {address} ({summarize(error)}); give what `ray start` printed") from None
@@ -61,7 +78,7 @@ class RayWorker:
     def __init__(self, setup: Setup, resources: dict[str, Any]) -> None:
         self._setup, self._resources, self._closed = setup, resources, False
         self._actor: Any = None
-        self._ready = False
+        self._ready = self._has_warned = False
 
     def start(self, seconds: float) -> None:
         import ray
@@ -70,11 +87,21 @@ class RayWorker:
             return
         if self._actor is None and not self._closed:
             self._actor = ray.remote(_Host).options(**self._resources).remote(self._setup)
-        theirs, target = self.call(request("identity"), seconds), self._setup.target
+        (reminder := threading.Timer(SLOW_START_SECONDS, self._warn_of_waiting)).start()
+        try:
+            theirs, target = self.call(request("identity"), seconds), self._setup.target
+        finally:
+            reminder.cancel()
         if theirs != (ours := (target.name, toolchain(target))):  # its times would be filed under the wrong device
             self.close()
             raise ToolchainError(f"a Ray node has {'; '.join(theirs)}, but this machine has {'; '.join(ours)}")
         self._ready = True
+
+    def _warn_of_waiting(self) -> None:
+        if not self._has_warned:
+            wanted = "a GPU" if self._setup.target.is_gpu else "a node's CPUs"
+            log.warning("a Ray worker is still waiting for %s; `ray status` shows what is free", wanted)
+        self._has_warned = True
 
     def call(self, request: bytes, seconds: float) -> Any:
         import ray
