@@ -1,4 +1,4 @@
-"""The vendor libraries, reached through PyTorch: cuDNN and cuBLAS, oneDNN and BLAS.
+"""The vendor libraries, reached through PyTorch: cuDNN and cuBLAS, oneDNN, MKL and BLAS.
 
 What a library cannot fuse of an epilogue follows it as one of our loops.
 """
@@ -211,6 +211,10 @@ def _matmul(matmul: Matmul, kind: str) -> list[Step]:
             )
         )
         call = _call("onednn_linear", torch.ops.mkldnn._linear_pointwise.default, x, packed, bias, "none", [], "")
+    elif kind == "mkl":
+        rows, by_column, packed = x.shape[0], weight.permute(1, 0), Opaque()
+        steps.append(Call("mkl_reorder", torch.ops.mkl._mkl_reorder_linear_weight, (by_column, rows), (packed,)))
+        call = _call("mkl_linear", torch.ops.mkl._mkl_linear.default, x, packed, by_column, bias, rows)
     elif bias is None:
         call = _call("mm", torch.mm, x, weight)
     else:
@@ -265,7 +269,9 @@ def _kinds(step: Step, target: Target) -> list[str]:
         if step.x.shape[0] > 1:
             return ["plain"]
         kinds = ["plain"] if head.shift is None else ["cublas_relu", "bias"] if head.relu else ["bias", "plain"]
-        return kinds + ["onednn"] * (onednn and step.weight.buffer.static)
+        prepacked = onednn and step.weight.buffer.static
+        # PyTorch keeps MKL's packed weights in oneDNN's tensors.
+        return kinds + ["onednn"] * prepacked + ["mkl"] * (prepacked and torch.backends.mkl.is_available())
     assert isinstance(step, Conv)
     head = _head(step, scale=True, residual=True, relu=True)
     heavy_weight = not target.is_gpu and step.weight.numel > 4 * step.x.numel  # moving x costs less than moving it
@@ -293,4 +299,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return _deformable(step) if step.offsets else _conv(step, config["kind"], target)
 
 
-FAMILY = Family("library", configs, expand, quick=3)
+FAMILY = Family("library", configs, expand, quick=4)
