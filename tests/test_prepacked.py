@@ -23,8 +23,12 @@ class RowMajor(nn.Module):
         return x @ self.weight
 
 
+def only_kind(kind):
+    return only_family("library", lambda configs: [config for config in configs if config["kind"] == kind])
+
+
 def run_packed(kind, model, x, **options):
-    with only_family("library", lambda configs: [config for config in configs if config["kind"] == kind]):
+    with only_kind(kind):
         run = compile_and_run(model, x, tune="off", **options)
     assert [c.winner.config for c in run.choices if c.winner and c.winner.family == "library"] == [{"kind": kind}]
     return run
@@ -60,9 +64,9 @@ def test_nan_stays_in_its_row(kind):
 
 
 @torch.no_grad()
-def test_packed_weights_serve_any_number_of_threads(kind):
+def test_the_number_of_threads_may_change_between_calls(kind):
     model, x, threads = nn.Linear(512, 384), torch.randn(96, 512), torch.get_num_threads()
-    with only_family("library", lambda configs: [config for config in configs if config["kind"] == kind]):
+    with only_kind(kind):
         run = run_packed(kind, model, x, freeze=True)
         try:
             for count in (1, 3):

@@ -203,16 +203,11 @@ def _matmul(matmul: Matmul, kind: str) -> list[Step]:
     x, weight = (_matrix(view.select(0, 0)) for view in (matmul.x, matmul.weight))
     head = _Head() if kind == "plain" else _head(matmul, scale=False, residual=False, relu=kind == "cublas_relu")
     bias = _bias(matmul, head, steps)
+    rows, by_column, packed = x.shape[0], weight.permute(1, 0), Opaque()
     if kind == "onednn":
-        packed = Opaque()
-        steps.append(
-            Call(
-                "onednn_reorder", torch.ops.mkldnn._reorder_linear_weight, (weight.permute(1, 0), x.shape[0]), (packed,)
-            )
-        )
+        steps.append(Call("onednn_reorder", torch.ops.mkldnn._reorder_linear_weight, (by_column, rows), (packed,)))
         call = _call("onednn_linear", torch.ops.mkldnn._linear_pointwise.default, x, packed, bias, "none", [], "")
     elif kind == "mkl":
-        rows, by_column, packed = x.shape[0], weight.permute(1, 0), Opaque()
         steps.append(Call("mkl_reorder", torch.ops.mkl._mkl_reorder_linear_weight, (by_column, rows), (packed,)))
         call = _call("mkl_linear", torch.ops.mkl._mkl_linear.default, x, packed, by_column, bias, rows)
     elif bias is None:
