@@ -10,7 +10,7 @@ import torchvision  # noqa: F401  (it registers deform_conv2d)
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from torch_tvm_backend import models
+from torch_tvm_backend.tools import models
 
 HERE = Path(__file__).resolve().parent
 

@@ -20,14 +20,14 @@ from unittest import mock
 
 import torch
 
-from torch_tvm_backend import models
-from torch_tvm_backend.backend import compile_graph
-from torch_tvm_backend.bench.compiling import compile_module
-from torch_tvm_backend.bench.contenders import Contender
-from torch_tvm_backend.bench.timing import time_calls
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch.turns import alone_on
+from torch_tvm_backend.frontend.backend import compile_graph
 from torch_tvm_backend.runtime.replay import Replay
-from torch_tvm_backend.tuning.turns import alone_on
+from torch_tvm_backend.tools import models
+from torch_tvm_backend.tools.bench.compiling import compile_module
+from torch_tvm_backend.tools.bench.contenders import Contender
+from torch_tvm_backend.tools.bench.timing import time_calls
 
 _ROUNDS, _CALLS = 41, 20
 _answers: dict[str, Any] = {}

@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from torch_tvm_backend.bench.reports.charts import speedup_chart
-from torch_tvm_backend.bench.reports.markdown import to_markdown
-from torch_tvm_backend.bench.results import read_results
-from torch_tvm_backend.models import InputError
+from torch_tvm_backend.tools.bench.reports.charts import speedup_chart
+from torch_tvm_backend.tools.bench.reports.markdown import to_markdown
+from torch_tvm_backend.tools.bench.results import read_results
+from torch_tvm_backend.tools.models import InputError
 
 HERE = Path(__file__).resolve().parent
 

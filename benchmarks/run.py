@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from torch_tvm_backend.cli import main
+from torch_tvm_backend.tools.cli import main
 
 if __name__ == "__main__":
     main(["bench", "--output", str(Path(__file__).with_name("results.json")), *sys.argv[1:]])

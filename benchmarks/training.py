@@ -17,11 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torch_tvm_backend.bench.memory import MemoryMeter, release_unused_memory
-from torch_tvm_backend.bench.timing import time_calls, time_kernels
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.ir.steps import Call
-from torch_tvm_backend.tuning.turns import alone_on
+from torch_tvm_backend.tools.bench.memory import MemoryMeter, release_unused_memory
+from torch_tvm_backend.tools.bench.timing import time_calls, time_kernels
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LOSS_SCALE = 1024.0

@@ -20,8 +20,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.compiler import Compilation, observe
-from torch_tvm_backend.models.libraries import from_torchvision
-from torch_tvm_backend.tuning.turns import alone_on
+from torch_tvm_backend.dispatch.turns import alone_on
+from torch_tvm_backend.tools.models.libraries import from_torchvision
 
 _SENTENCE = "The quick brown fox jumps over the lazy dog, and then"
 _CLASSIFIERS = (
@@ -84,7 +84,7 @@ def _detector(name: str) -> Subject:
     """Random weights leave many boxes nearly tied, so only the scores of the best, in order, are compared."""
     from torchvision.models import get_model
 
-    from torch_tvm_backend.models.batch_norm import randomize_batch_norms
+    from torch_tvm_backend.tools.models.batch_norm import randomize_batch_norms
 
     threshold = {"score_thresh" if name.startswith("retinanet") else "box_score_thresh": 0.0}
     module = get_model(name, weights_backbone=None, min_size=224, max_size=224, **threshold)

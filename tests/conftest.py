@@ -51,8 +51,8 @@ def cuda_like(monkeypatch):
     from support import InProcessWorker
 
     from torch_tvm_backend import compiler
-    from torch_tvm_backend.dispatch import search
-    from torch_tvm_backend.tuning import rounding
+    from torch_tvm_backend.checking import rounding
+    from torch_tvm_backend.dispatch.search import budget as search
 
     def choose(arch="sm_90", cores=4):
         monkeypatch.setattr(search, "LocalWorker", InProcessWorker)

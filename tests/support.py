@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
-from torch_tvm_backend.tuning.workbench import Workbench
+from torch_tvm_backend.dispatch.search.workbench import Workbench
 
 
 @dataclass

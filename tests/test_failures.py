@@ -6,11 +6,12 @@ from support import compile_and_run
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tvm_backend import errors, specialize
+from torch_tvm_backend import errors
 from torch_tvm_backend.errors import CompileError, FallbackWarning, VerificationError
+from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.kernels.codegen.cpu_emitter import CpuEmitter
 from torch_tvm_backend.lowering import RULES
-from torch_tvm_backend.tuning.builds import KernelStore
+from torch_tvm_backend.toolchain.builds import KernelStore
 
 
 def program(x):

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_tvm_backend import hook, requirements
+from torch_tvm_backend import hook
 from torch_tvm_backend.errors import ToolchainError
+from torch_tvm_backend.toolchain import requirements
 
 _OWNERS = (
     "from torch._dynamo import lookup_backend as f; print(*(f(n).__module__ for n in ('tvm', 'torch_tvm', 'eager')))"

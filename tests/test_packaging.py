@@ -71,9 +71,9 @@ def test_build_workers_make_cubins_from_pip_packages_alone(tmp_path, monkeypatch
 
     from torch_tvm_backend.ir.steps import copy
     from torch_tvm_backend.ir.view import allocate
-    from torch_tvm_backend.kernels import gpu_loop
-    from torch_tvm_backend.tuning.build_pool import BuildPool
-    from torch_tvm_backend.tuning.builds import KernelStore
+    from torch_tvm_backend.kernels.loops import gpu_loop
+    from torch_tvm_backend.toolchain.build_pool import BuildPool
+    from torch_tvm_backend.toolchain.builds import KernelStore
 
     # A build only needs the driver's names to resolve.
     library = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"

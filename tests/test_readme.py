@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_tvm_backend.cli import main
+from torch_tvm_backend.tools.cli import main
 
 ROOT = Path(__file__).parents[1]
 TINY = f"{ROOT}/tests/bench/bench_subjects.py:tiny"

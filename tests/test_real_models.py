@@ -7,8 +7,8 @@ from support import assert_as_accurate_as_eager, compile_and_run
 from torch import nn
 
 from torch_tvm_backend.ir.steps import Contraction
-from torch_tvm_backend.models.batch_norm import randomize_batch_norms
-from torch_tvm_backend.models.networks import UNet
+from torch_tvm_backend.tools.models.batch_norm import randomize_batch_norms
+from torch_tvm_backend.tools.models.networks import UNet
 
 
 def assert_all_in_tvm(run, but=()):

@@ -4,8 +4,8 @@ from . import hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .explanation import explain
-    from .warming import warmup
+    from .tools.explanation import explain
+    from .tools.warming import warmup
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "explain", "warmup"]
@@ -16,11 +16,11 @@ hook.install()
 def __getattr__(name: str) -> object:
     """`import torch` imports this package, which must therefore not import torch."""
     if name == "explain":
-        from .explanation import explain
+        from .tools.explanation import explain
 
         return explain
     if name == "warmup":
-        from .warming import warmup
+        from .tools.warming import warmup
 
         return warmup
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from .checking.rounding import follow_eager
+from .checking.verify import verification
 from .dispatch.choose import Choice, Dispatcher
 from .errors import CompileError, warn_once
 from .lowering import Settings, lower
@@ -21,9 +23,7 @@ from .passes.weights import mark_static, split_off_weights
 from .runtime import torch_internals, watch
 from .runtime.executable import Executable
 from .runtime.program import Program
-from .tuning.machine import target_for
-from .tuning.rounding import follow_eager
-from .tuning.verify import verification
+from .toolchain.machine import target_for
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 4  # each leaves to PyTorch the ops that the one before failed on

@@ -20,7 +20,7 @@ _STOCK = "torch._dynamo.backends.tvm"
 
 
 def tvm_backend(module: Any, example_inputs: Any, *, mode: str | None = None, options: Any = None) -> Any:
-    from .backend import compile_graph
+    from .frontend.backend import compile_graph
 
     return compile_graph(module, example_inputs, mode=mode, options=options)
 

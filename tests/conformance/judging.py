@@ -11,6 +11,7 @@ from aten_calls import as_graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend import compiler
+from torch_tvm_backend.checking.reference import expected
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.ir.steps import Call, value_of
 from torch_tvm_backend.ir.view import Buffer, Opaque, View
@@ -18,7 +19,6 @@ from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes import optimize
 from torch_tvm_backend.runtime.frame import conforming, flat, torch_dtype, window
-from torch_tvm_backend.tuning.reference import expected
 
 # torch.testing.assert_close's own, as (relative, absolute)
 _TOLERANCES = {torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}

@@ -6,9 +6,13 @@ import math
 
 from ..ir.steps import Attention, Contraction, Conv, Loop, Step
 from ..ir.target import Target
-from ..kernels import attention, direct, hopper, hopper_deform, library, mma, searched, sort, stem
+from ..kernels import library, sort
+from ..kernels.attention import warp_attention as attention
 from ..kernels.family import Config, Family
-from ..kernels.gemm import may_round
+from ..kernels.gemm import hopper, hopper_deform, mma, stem
+from ..kernels.gemm.implicit import may_round
+from ..kernels.loops import direct
+from ..kernels.searched import schedules as searched
 
 FAMILIES = {
     family.name: family

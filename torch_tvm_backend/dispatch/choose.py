@@ -8,23 +8,23 @@ from pathlib import Path
 
 import torch
 
+from ..cache.files import digest
+from ..cache.records import EFFORTS, Record, Trial, label, record_key
+from ..cache.store import record_store, shipped_records
 from ..errors import CompileError, ToolchainError, warn_once
 from ..ir.canonical import canonical
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
-from ..kernels import searched
-from ..tuning.builds import kernel_store
-from ..tuning.files import digest
-from ..tuning.machine import toolchain
-from ..tuning.race import Race
-from ..tuning.records import EFFORTS, Record, Trial, label, record_key
-from ..tuning.store import record_store, shipped_records
-from ..tuning.workbench import Setup
+from ..kernels.searched import schedules as searched
+from ..toolchain.builds import kernel_store
+from ..toolchain.machine import toolchain
 from .candidates import Option, expand, offered, shortlist
 from .hints import Hints
-from .search import Search, extra_seconds, setup_for
+from .race import Race
+from .search.budget import Search, extra_seconds, setup_for
+from .search.workbench import Setup
 from .task import Task
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from ..cache import inventory
+from ..cache.legacy import Tiles
+from ..cache.records import Record
+from ..cache.store import all_shipped_records, shipped_records
 from ..ir.steps import Contraction, Conv, Matmul, Step
 from ..ir.summary import summarize
-from ..kernels import searched
-from ..tuning import inventory
-from ..tuning.legacy import Tiles
-from ..tuning.records import Record
-from ..tuning.store import all_shipped_records, shipped_records
+from ..kernels.searched import schedules as searched
 from .candidates import Option
 from .task import Task
 

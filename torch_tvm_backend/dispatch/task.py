@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..cache.records import Record, Trial, label
 from ..ir.steps import Origin, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
-from ..kernels import searched
 from ..kernels.family import Config
-from ..tuning.machine import toolchain
-from ..tuning.race import Candidate
-from ..tuning.records import Record, Trial, label
+from ..kernels.searched import schedules as searched
+from ..toolchain.machine import toolchain
 from .candidates import FAMILIES, Option, expand
+from .race import Candidate
 
 _SIDE_BRANCH_SHARE = 0.5  # of the time of preparing weights that a GPU fails to hide behind other work
 

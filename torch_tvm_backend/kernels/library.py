@@ -19,7 +19,7 @@ from ..ir.steps import Attention, Call, Contraction, Conv, Loop, Matmul, Sort, S
 from ..ir.target import Target
 from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
 from .family import Config, Family
-from .gemm import moved
+from .gemm.implicit import moved
 
 
 @dataclass

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from ..plan.relax_program import set_stream
 from . import torch_internals
-from .relax_program import set_stream
 
 _START = -1  # in place of a step
 _lock = threading.Lock()  # the streams below are shared

@@ -16,9 +16,9 @@ from ..ir.steps import Call, Launch, value_of
 from ..ir.view import ALIGNMENT, Buffer, Opaque, Value, View
 from ..passes.memory import plan_memory
 from ..passes.schedule import Schedule
+from ..plan.relax_program import Instruction, Machines, RelaxProgram, set_stream
 from . import torch_internals
 from .frame import Fetch, Frame, conforming, fetch_from_arena, fetch_from_slot, flat, torch_dtype
-from .relax_program import Instruction, Machines, RelaxProgram, set_stream
 
 KernelLoader = Callable[[Launch], tuple[str, Callable[..., Any]]]
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
+from ..checking.check import Mismatch, Sample, compare
+from ..checking.reference import expected
 from ..errors import VerificationError
 from ..ir import expr as E
 from ..ir.canonical import buffers_of
 from ..ir.steps import Launch, Loop
 from ..ir.summary import summarize
 from ..ir.view import ITEM_SIZES, Buffer, View, dense_strides, extent
-from ..kernels.symbolic import ROW_LENGTH, scalars_of
+from ..kernels.symbolic.any_size import ROW_LENGTH, scalars_of
 from ..runtime.frame import window
-from ..tuning.check import Mismatch, Sample, compare
-from ..tuning.reference import expected
 
 # Row lengths, with an offset for the operands: shorter than a vector, ragged and unaligned, and for several warps.
 _CASES = ((3, 0), (37, 1), (1104, 0))

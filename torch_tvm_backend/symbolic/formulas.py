@@ -18,7 +18,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, Buffer, Shape, View, allocate
-from ..kernels.symbolic import ROW_LENGTH
+from ..kernels.symbolic.any_size import ROW_LENGTH
 from ..lowering import RULES, Settings, gradients, movement, norms, pointwise, reductions
 from ..lowering.builder import Builder, dtype_name
 from ..lowering.registry import require

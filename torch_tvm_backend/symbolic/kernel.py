@@ -14,8 +14,8 @@ from ..ir.graph import Graph
 from ..ir.steps import Launch, Loop
 from ..ir.target import Target
 from ..ir.view import Buffer, View, allocate
-from ..kernels import symbolic_cpu, symbolic_gpu
-from ..kernels.symbolic import scalar
+from ..kernels.symbolic import symbolic_cpu, symbolic_gpu
+from ..kernels.symbolic.any_size import scalar
 from ..lowering.builder import dtype_name
 from ..lowering.translate import origin_of
 from ..passes.fuse import keep_peaks_at_zero

@@ -15,7 +15,7 @@ from ..ir.steps import Launch
 from ..lowering import fallback
 from ..options import Options
 from ..runtime.torch_internals import is_out_of_memory
-from ..tuning.builds import kernel_store
+from ..toolchain.builds import kernel_store
 from .checking import check, verifying
 from .host import on_current_stream
 from .layouts import Layouts

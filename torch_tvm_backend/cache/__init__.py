@@ -1,0 +1,1 @@
+"""Tuning records on disk. Importing this package does not import PyTorch."""

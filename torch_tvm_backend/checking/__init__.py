@@ -1,0 +1,1 @@
+"""The PyTorch oracle that every kernel is held to."""

@@ -1,0 +1,110 @@
+"""Checks and times the candidates for one fused op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..cache.records import Trial
+from ..checking.check import Sample
+from ..ir.canonical import buffers_of
+from ..ir.graph import Graph
+from ..ir.steps import Call, Launch, Step
+from ..ir.view import View
+from ..kernels.family import Config
+from ..passes.schedule import Schedule
+from ..passes.weights import mark_static, split_off_weights
+from ..runtime.executable import Executable
+from ..runtime.torch_internals import is_out_of_memory
+from ..toolchain.builds import KernelStore
+from .timing import Timer
+from .turns import alone_on
+
+_SERIES = 8
+_SERIES_BYTES = 2**27  # a larger op is run fewer times
+
+
+@dataclass(frozen=True)
+class Candidate:
+    family: str
+    config: Config
+    steps: list[Step]
+
+
+class _Entrant:
+    """A candidate as the runtime would run it."""
+
+    def __init__(self, candidate: Candidate, sample: Sample, kernels: KernelStore, device: torch.device) -> None:
+        from_calls = {value for step in candidate.steps if isinstance(step, Call) for value in step.writes()}
+        inputs: list[Any] = [None if b in from_calls else View(b, (b.size,), (1,)) for b in buffers_of(sample.step)]
+        graph = Graph(inputs, {}, candidate.steps, list(sample.outputs))
+        mark_static(graph)
+        self.prepare, self.main = (
+            Executable(g, Schedule(g.steps), kernels.load, device) for g in split_off_weights(graph)
+        )
+
+    def arguments(self, tensors: list[torch.Tensor]) -> list[Any]:
+        return tensors + self.prepare(tensors)
+
+
+def _time(timer: Timer, executable: Executable, argument_lists: list[list[Any]]) -> float:
+    calls = [step for step in executable.graph.steps if isinstance(step, Call)]
+    runs: list[Callable[[], object]] = [functools.partial(executable, arguments) for arguments in argument_lists]
+    return round(timer(runs, capturable=all(call.capturable for call in calls), calls_pytorch=bool(calls)), 2)
+
+
+class Race:
+    def __init__(self, kernels: KernelStore, device: torch.device) -> None:
+        self._kernels, self._device, self._timer = kernels, device, Timer(device)
+        self._weight_times: dict[tuple[str, ...], float] = {}
+
+    def run(self, step: Step, candidates: Sequence[Candidate], *, timed: bool) -> list[Trial]:
+        """`step` is canonical. Untimed, this stops at the first candidate that is right."""
+        self._kernels.wait([step for candidate in candidates for step in candidate.steps])
+        with alone_on(self._device):
+            sample = Sample(step, self._device)
+            if sample.expected is None:
+                return [Trial(candidates[0].family, candidates[0].config)]
+            size = sum(buffer.nbytes for buffer in sample.tensors)
+            count = max(2, min(_SERIES, _SERIES_BYTES // size))
+            series = [
+                [t.clone() if b.static and n else t for b, t in sample.tensors.items()]
+                for n in range(count if timed else 1)
+            ]
+            trials = []
+            for candidate in candidates:
+                trials.append(self._trial(candidate, sample, series, timed))
+                if not timed and not trials[-1].error:
+                    break
+            return trials
+
+    def _trial(self, candidate: Candidate, sample: Sample, series: list[list[torch.Tensor]], timed: bool) -> Trial:
+        try:
+            entrant = _Entrant(candidate, sample, self._kernels, self._device)
+            sample.poison_outputs()
+            sample.check(entrant.main(entrant.arguments(series[0])))
+            if not timed:
+                return Trial(candidate.family, candidate.config)
+            us = _time(self._timer, entrant.main, [entrant.arguments(tensors) for tensors in series])
+            return Trial(candidate.family, candidate.config, us, self._time_weights(entrant, series))
+        except Exception as error:  # TVM raises many kinds
+            if is_out_of_memory(error):  # which is not the candidate's fault, and must not be recorded against it
+                raise (
+                    error if isinstance(error, torch.OutOfMemoryError) else torch.OutOfMemoryError(str(error))
+                ) from None
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)  # a fault on the device is not this candidate's alone
+            return Trial(candidate.family, candidate.config, error=str(error).strip()[:300] or type(error).__name__)
+
+    def _time_weights(self, entrant: _Entrant, series: list[list[torch.Tensor]]) -> float:
+        steps = entrant.prepare.graph.steps
+        if not steps or not all(isinstance(step, Launch) for step in steps):
+            return _time(self._timer, entrant.prepare, series) if steps else 0.0
+        key = tuple(self._kernels.job(step).name for step in steps if isinstance(step, Launch))
+        if key not in self._weight_times:
+            self._weight_times[key] = _time(self._timer, entrant.prepare, series)
+        return self._weight_times[key]

@@ -1,0 +1,1 @@
+"""All that faces Dynamo and AOTAutograd."""

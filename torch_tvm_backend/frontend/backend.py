@@ -1,0 +1,115 @@
+"""The torch.compile backend: AOTAutograd in front, one CompiledGraph for each graph that it produces."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from ..options import Options, parse_options
+from ..toolchain.requirements import require_tvm
+
+if TYPE_CHECKING:
+    from .specialize import CompiledGraph
+
+
+def _weight_positions() -> list[int]:
+    context = torch._guards.TracingContext.try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
+def _compiled(graph: fx.GraphModule, options: Options) -> Callable[..., Any]:
+    from .specialize import CompiledGraph  # only after tracing, during which `require_tvm` makes this import quicker
+    from .updates import with_updates
+
+    return with_updates(graph, lambda pure: CompiledGraph(pure, options, _weight_positions()))
+
+
+def _partition(*args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
+    from .training import partition
+
+    return partition(*args, **kwargs)
+
+
+def _outputs(module: fx.GraphModule) -> Any:
+    return module.graph.output_node().args[0]
+
+
+def _needs_no_wrapper(inputs: int) -> bool:
+    """Whether AOTAutograd's runtime wrapper would only pass arguments through, at many microseconds a call."""
+    context = torch._guards.TracingContext.try_get()
+    meta = context and context.fw_metadata
+    if not meta or len(meta.input_info) != inputs or torch._C._is_any_autocast_enabled():
+        return False
+    mutates = any(info.mutates_data or info.mutates_metadata for info in meta.input_info)
+    plain_outputs = all(info.output_type.name == "non_alias" and not info.dynamic_dims for info in meta.output_info)
+    return plain_outputs and not (
+        mutates or meta.tokens or meta.num_intermediate_bases or meta.grad_enabled_mutation is not None
+    )
+
+
+@contextlib.contextmanager
+def _marked_as_compiling() -> Iterator[None]:
+    """Else, in torch 2.11 and 2.12, compiled functions raise in all other threads while AOTAutograd traces."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = parse_options(options, mode)
+    require_tvm()
+    from ..lowering.attention import unblock_fused_attention
+
+    unblock_fused_attention(module)
+    training = replace(chosen, freeze=False)  # weights change at every step
+    direct: list[CompiledGraph] = []
+    ordinary = (
+        all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs) and not torch.is_grad_enabled()
+    )
+    ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
+
+    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        compiled: Any = _compiled(graph, chosen)
+        metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
+        same_outputs = len(metas) == len(_outputs(module)) and all(isinstance(m, torch.Tensor) for m in metas)
+        if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
+            direct.append(compiled)
+        return compiled
+
+    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return _compiled(graph, training)
+
+    def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        from .training import BackwardGraph
+
+        compiled = BackwardGraph(graph, replace(training, precision="torch"))  # gradients underflow in float16
+
+        def run(args: list[Any]) -> Sequence[Any]:  # Dynamo wraps it, and needs a function for that
+            return compiled(args)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    with _marked_as_compiling():
+        wrapped = aot_autograd(
+            fw_compiler=forward,
+            bw_compiler=backward,
+            inference_compiler=inference,
+            partition_fn=_partition,
+            keep_inference_input_mutations=torch.is_grad_enabled(),
+        )(module, example_inputs)
+    return direct[0].call_unboxed if direct else wrapped

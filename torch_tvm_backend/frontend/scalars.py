@@ -1,0 +1,132 @@
+"""Floats that reach a graph as 0-d CPU tensors, compiled as constants for as long as they do not change.
+
+Under `dynamic=True` Dynamo passes every Python float this way, even a norm's epsilon. Our tuned kernels cannot read
+such a tensor, so its op would run in PyTorch, and on a GPU all that depends on it outside the CUDA graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..compiler import plain_pytorch
+from ..ir.view import FLOAT_TYPES
+from ..lowering.builder import dtype_name
+from ..lowering.fallback import is_pure
+from ..symbolic.layouts import is_host_scalar
+
+aten = torch.ops.aten
+_DYNAMOS_CAST = torch.ops.prims.convert_element_type.default  # a user's own cast is `_to_copy`
+# The ops that Dynamo rewrites to take a float as a tensor, and the overloads that they had before.
+_TAKING_A_NUMBER: dict[Any, Any] = {
+    **{op.Tensor: op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div)},
+    **{op.Tensor: op.Scalar for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)},
+    aten.pow.Tensor_Tensor: aten.pow.Tensor_Scalar,
+}
+_COMMUTING = (aten.add.Tensor, aten.mul.Tensor)
+_RETRIES = 2  # each change costs a compilation, so after this many no float counts as steady
+
+
+def _read(args: Sequence[Any], positions: Sequence[int]) -> list[str]:
+    """As text, in which NaN equals itself and the two zeros differ."""
+    return [args[n].item().hex() for n in positions]
+
+
+def _derived(graph: fx.Graph, positions: Sequence[int]) -> dict[fx.Node, set[int]]:
+    """The scalars that follow from these arguments alone, in order, each with the arguments that it needs."""
+    inputs = graph.find_nodes(op="placeholder")
+    needs = {inputs[n]: {n} for n in positions}
+    for node in graph.nodes:
+        if node.op == "call_function" and is_host_scalar(node.meta.get("val")) and is_pure(node):
+            sources = node.all_input_nodes
+            if all(source in needs for source in sources) and (sources or node.target is aten.scalar_tensor.default):
+                needs[node] = set().union(*(needs[source] for source in sources))
+    return needs
+
+
+def _operands(node: fx.Node, scalars: dict[fx.Node, set[int]]) -> tuple[fx.Node, fx.Node] | None:
+    """The op's tensor and its scalar, if it gives the same with a number in the scalar's place."""
+    if node.target not in _TAKING_A_NUMBER or node in scalars:
+        return None
+    tensor, scalar = node.args[:2]
+    if not isinstance(tensor, fx.Node) or not isinstance(scalar, fx.Node):
+        return None
+    if tensor in scalars and node.target in _COMMUTING and not node.kwargs:
+        tensor, scalar = scalar, tensor
+    if scalar not in scalars or not isinstance(meta := tensor.meta.get("val"), torch.Tensor):
+        return None
+    if node.target is aten.pow.Tensor_Tensor and scalar.target is not _DYNAMOS_CAST:
+        return None  # a number's shortcuts differ from a tensor's power: the square root of -inf is NaN
+    # A number weighs less in type promotion than a tensor does.
+    stand_in = torch.empty((1,) * min(meta.dim(), 1), dtype=meta.dtype, device="cpu")
+    one = torch.ones((), dtype=scalar.meta["val"].dtype, device="cpu")
+    same = one.is_floating_point() and torch.result_type(stand_in, one) == torch.result_type(stand_in, 1.0)
+    return (tensor, scalar) if same else None
+
+
+def _unrounded(scalar: fx.Node, user: fx.Node) -> fx.Node:
+    """Skip a rounding that the op does anyway. It then equals the op of a static graph, and shares its records."""
+    rounds = scalar.target is _DYNAMOS_CAST and scalar.meta["val"].dtype == torch.float32
+    return scalar.all_input_nodes[0] if rounds and dtype_name(user.meta["val"].dtype) in FLOAT_TYPES else scalar
+
+
+@dataclass(frozen=True, eq=False)
+class SteadyFloats:
+    """The arguments that have had one value in every call so far."""
+
+    positions: Sequence[int]
+    values: Sequence[str] | None = None  # before the first call
+    retries: int = _RETRIES
+
+    @classmethod
+    def of(cls, graph: fx.Graph, device: torch.device) -> SteadyFloats:
+        """Those that our kernels cannot read, and that some op could take as a number."""
+
+        def is_unreadable(meta: Any) -> bool:
+            is_float = is_host_scalar(meta) and meta.is_floating_point()
+            return is_float and (meta.device != device or meta.dtype == torch.float64)
+
+        inputs = graph.find_nodes(op="placeholder")
+        unreadable = [n for n, node in enumerate(inputs) if is_unreadable(node.meta.get("val"))]
+        if not unreadable:
+            return cls([])
+        scalars = _derived(graph, unreadable)
+        pairs = filter(None, (_operands(node, scalars) for node in graph.nodes))
+        return cls(sorted({n for _, scalar in pairs for n in scalars[scalar]}))
+
+    def after(self, args: Sequence[Any]) -> SteadyFloats:
+        """Itself, if these arguments have its values."""
+        values = _read(args, self.positions)
+        if values == self.values:
+            return self
+        if self.values is None:
+            return SteadyFloats(self.positions, values)
+        unchanged = [n for n, old, new in zip(self.positions, self.values, values, strict=True) if old == new]
+        kept = unchanged if self.retries else []
+        return SteadyFloats(kept, _read(args, kept), self.retries - 1)
+
+    def as_constants(self, module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
+        """A copy of a graph at fixed shapes, with numbers as the operands that follow from the steady arguments."""
+        if not self.positions:
+            return module
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        inputs, scalars = graph.find_nodes(op="placeholder"), _derived(graph, self.positions)
+        values = {inputs[n]: args[n] for n in self.positions}
+        with plain_pytorch():
+            for node in (node for node in scalars if node not in values):
+                operands, named = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*operands, **named)  # type: ignore[operator]
+        for node in graph.nodes:
+            if pair := _operands(node, scalars):
+                tensor, scalar = pair
+                number = float(values[_unrounded(scalar, node)].item())
+                node.target, node.args = _TAKING_A_NUMBER[node.target], (tensor, number, *node.args[2:])
+        for node in reversed(scalars):
+            if not node.users and node.op != "placeholder":
+                graph.erase_node(node)
+        return fx.GraphModule(module, graph)

@@ -1,0 +1,217 @@
+"""One ATen graph from AOTAutograd, compiled for each set of shapes that proves worth it, and once for all others."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+
+from ..cache import warmed
+from ..compiler import compile_module, report_failure
+from ..errors import warn_once
+from ..ir.view import extent
+from ..options import Options
+from ..runtime import torch_internals
+from ..symbolic import SymbolicProgram, compile_symbolic
+from ..toolchain.requirements import require_tvm_cuda
+from .scalars import SteadyFloats
+
+_HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
+_MAX_PROGRAMS = 16
+_MAX_COUNTED = 4096
+
+Runner = Callable[[list[Any]], Sequence[Any]]
+
+
+def is_strided(meta: Any) -> bool:
+    return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
+
+
+def is_symbolic(meta: Any) -> bool:
+    if is_strided(meta):
+        return not all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
+    return isinstance(meta, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _main_device(module: fx.GraphModule) -> torch.device | None:
+    metas = (leaf for node in module.graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+    devices = Counter(meta.device for meta in metas if isinstance(meta, torch.Tensor))
+    gpus = [device for device, _ in devices.most_common() if device.type == "cuda" and torch.version.cuda]
+    return gpus[0] if gpus else torch.device("cpu") if torch.device("cpu") in devices else None
+
+
+def _depends_on_order(module: fx.GraphModule) -> bool:
+    """Our passes would reorder stream switches, and the few in-place ops that AOTAutograd leaves in."""
+    ops = (node.target for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    return any(op._schema.is_mutable or op.namespace == "streams" for op in ops)
+
+
+def _may_use_tf32(module: fx.GraphModule) -> bool:
+    """A custom op may do anything inside. An ATen op would need a float32 matrix."""
+    for node in module.graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        operands = (source.meta.get("val") for source in node.all_input_nodes)
+        types = {meta.dtype for meta in operands if isinstance(meta, torch.Tensor) and meta.dim() > 1}
+        if getattr(node.target, "namespace", None) != "aten" or types & {torch.float32, torch.complex64}:
+            return True
+    return False
+
+
+def _has_metadata(module: fx.GraphModule) -> bool:
+    used = (node for node in module.graph.nodes if node.op == "call_function" and node.users)
+    return all(node.meta.get("val") is not None for node in used if node.target is not operator.getitem)
+
+
+def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
+    """Whether the graph's metadata is complete, and true of these arguments."""
+    metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    same = all(arg.dtype == m.dtype for arg, m in zip(args, metas, strict=True) if is_strided(arg) and is_strided(m))
+    return same and _has_metadata(module)
+
+
+class _Shapes(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        result = node.meta["val"] = super().run_node(node)
+        return result
+
+
+def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
+    """A copy of the graph, with the arguments' concrete sizes in its metadata and in place of its size arithmetic."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    concrete = fx.GraphModule(module, graph)
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True) as mode,
+        enable_python_dispatcher(),
+    ):
+
+        def fake(arg: Any) -> Any:
+            if not isinstance(arg, torch.Tensor) or arg.layout != torch.strided:
+                return mode.from_tensor(arg) if isinstance(arg, torch.Tensor) else arg
+            memory = torch.empty(
+                arg.storage_offset() + extent(arg.shape, arg.stride()), dtype=arg.dtype, device=arg.device
+            )
+            tensor = memory.as_strided(arg.shape, arg.stride(), arg.storage_offset())
+            return torch._neg_view(tensor) if arg.is_neg() else tensor.conj() if arg.is_conj() else tensor
+
+        _Shapes(concrete).run(*map(fake, args))
+
+    def folded(node: fx.Node) -> Any:
+        return node.meta["val"] if type(node.meta.get("val")) in (int, bool, float) else node
+
+    for node in list(graph.nodes):
+        node.args, node.kwargs = fx.map_arg(node.args, folded), fx.map_arg(node.kwargs, folded)
+        if node.target is torch.ops.aten._assert_scalar.default and node.args[0] is True:
+            graph.erase_node(node)
+    return concrete
+
+
+class CompiledGraph:
+    _boxed_call = True  # AOTAutograd passes one list
+
+    def __init__(self, module: fx.GraphModule, options: Options, weights: Sequence[int]) -> None:
+        self._module, self._options, self._weights = module, options, frozenset(weights)
+        self._device = None if _depends_on_order(module) else _main_device(module)
+        self._on_gpu = self._device is not None and self._device.type == "cuda"
+        self._follows_tf32 = self._on_gpu and (_may_use_tf32(module) or not _has_metadata(module))
+        if self._on_gpu:
+            require_tvm_cuda()
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._symbolic = [n for n, node in enumerate(inputs) if is_symbolic(node.meta.get("val"))]
+        reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
+        self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and is_strided(node.meta.get("val"))]
+        self._floats = SteadyFloats.of(module.graph, self._device) if self._device else SteadyFloats([])
+        self._runners: dict[Hashable, Runner] = {}
+        self._sightings: Counter[Hashable] = Counter()
+        self._for_any_shape: SymbolicProgram | None = None
+        self._warmed: Callable[[list[Any]], bool] = lambda args: False
+        self._lock = threading.Lock()
+
+    def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
+        """A caller whose arguments no guard covers tells them apart by `variant`."""
+        if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
+            return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
+        key: Hashable = torch_internals.tf32_switches() if self._follows_tf32 else None
+        if variant:
+            key = (key, variant)
+        if self._symbolic:
+            varying = (args[n] for n in self._symbolic)
+            key = (key, *((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in varying))
+            if self._offsets:
+                key = (key, *(args[n].storage_offset() for n in self._offsets))
+        floats = self._floats
+        if floats.positions and floats.after(args) is not floats:
+            floats = self._follow_floats(args)
+        if floats.positions:
+            key = (key, floats)
+        return (self._runners.get(key) or self._runner(key, args, floats, guarded=not variant))(args)
+
+    def _follow_floats(self, args: list[Any]) -> SteadyFloats:
+        """The programs for the old values stay: a CUDA graph that the user captured may use their memory."""
+        with self._lock:
+            self._floats = self._floats.after(args)
+            return self._floats
+
+    def call_unboxed(self, *args: Any) -> Sequence[Any]:
+        """A static graph's key is the switches alone, and its program takes the tuple as it is."""
+        runner: Any = self._runners.get(torch_internals.tf32_switches() if self._follows_tf32 else None)
+        return runner(args) if runner else self(list(args))
+
+    def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
+        return self._module.forward(*args)
+
+    def _at_rare_shapes(self, args: list[Any]) -> Sequence[Any]:
+        results = self._for_any_shape(args) if self._for_any_shape else None
+        return self._in_pytorch(args) if results is None else results
+
+    def _is_rare(self, key: Hashable, args: list[Any]) -> bool:
+        if len(self._runners) >= _MAX_PROGRAMS:
+            return True
+        if len(self._sightings) >= _MAX_COUNTED:
+            self._sightings.clear()
+        count = self._sightings[key] = self._sightings[key] + 1
+        return count < _HOT_CALLS and not self._warmed(args)
+
+    def _runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, *, guarded: bool) -> Runner:
+        if self._device is None:
+            return self._in_pytorch
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            if self._for_any_shape:
+                return self._at_rare_shapes
+            warn_once(
+                "first call",
+                "torch-tvm-backend cannot tune inside a CUDA graph capture; call the model once before capturing it.",
+            )
+            return self._in_pytorch
+        with self._lock:
+            if key in self._runners:
+                return self._runners[key]
+            if self._symbolic and self._runners and self._is_rare(key, args):
+                return self._at_rare_shapes
+            with torch.cuda.device(self._device if self._on_gpu else -1):
+                runner = self._compile(args, self._device, floats) or self._in_pytorch
+                if self._symbolic and not self._runners:  # now, so that no rare shape ever waits for a build
+                    self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
+                    if _has_metadata(self._module):
+                        self._for_any_shape = compile_symbolic(self._module, self._device, self._options, guarded)
+            self._runners[key] = runner
+            return runner
+
+    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
+        try:
+            described = not self._symbolic and _describes(self._module, args)
+            module = floats.as_constants(self._module if described else _at_shapes_of(self._module, args), args)
+        except Exception as error:
+            report_failure(error, self._options)
+            return None
+        return compile_module(module, device, self._options, self._weights)

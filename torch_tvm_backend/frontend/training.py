@@ -1,0 +1,155 @@
+"""The graphs of a training step, and the layouts in which activations pass from the one to the other."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import default_partition
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from ..ir.view import ITEM_SIZES, Shape, dense_strides
+from ..lowering import ANY_STRIDES, GIVEN_STRIDES
+from ..lowering.builder import dtype_name
+from ..lowering.fallback import needs_own_storage
+from ..lowering.translate import storage_of
+from ..options import Options
+from ..runtime.frame import copy_with_strides
+from .scalars import SteadyFloats
+from .specialize import CompiledGraph, Runner, is_strided, is_symbolic
+from .updates import before_updates, updates_in
+
+aten = torch.ops.aten
+StrideRule = Callable[[Sequence[int]], Shape]
+
+
+def _eager_strides(meta: Any) -> StrideRule | None:
+    """A function from the real shape to eager's strides, if the fake tensor tells them."""
+    if not is_strided(meta):
+        return None
+    if not is_symbolic(meta):
+        strides = meta.stride()
+        return lambda shape: strides
+    if has_free_unbacked_symbols(meta):
+        return None
+    order: list[int] = []
+    pending, step = sorted(range(meta.dim()), key=lambda d: not statically_known_true(meta.shape[d] == 1)), 1
+    while pending:
+        fits = (d for d in pending if statically_known_true((meta.shape[d] == 1) | (meta.stride(d) == step)))
+        if (axis := next(fits, None)) is None:
+            return None
+        pending.remove(axis)
+        order.insert(0, axis)
+        step = step * meta.shape[axis]
+    return lambda shape: dense_strides(shape, order)
+
+
+def _converted(node: fx.Node, meta: torch.Tensor) -> fx.Node:
+    with node.graph.inserting_after(node):
+        converted = node.graph.call_function(aten._to_copy.default, (node,), {"dtype": meta.dtype})
+    converted.meta = {**node.meta, "val": meta}
+    return converted
+
+
+def _narrow_pooling_indices(saved: list[Any], backward: fx.Graph) -> None:
+    """As int64 they would take more memory, and more time to write and read, than the pooled values."""
+    receivers = {node.name: node for node in backward.find_nodes(op="placeholder")}
+    for number, node in enumerate(saved):
+        pool = node.args[0] if node.target is operator.getitem and node.args[1] == 1 else None
+        if pool is None or pool.target is not aten.max_pool2d_with_indices.default or node.name not in receivers:
+            continue
+        height, width = pool.args[0].meta["val"].shape[-2:]
+        fitting = (t for t in (torch.int16, torch.int32) if statically_known_true(height * width <= torch.iinfo(t).max))
+        if dtype := next(fitting, None):
+            wide, receiver = node.meta["val"], receivers[node.name]
+            saved[number] = _converted(node, wide.to(dtype))
+            receiver.meta["val"] = saved[number].meta["val"]
+            restored = _converted(receiver, wide)
+            receiver.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
+
+
+def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, ...]:
+    """AOTAutograd's own split, which saves what eager saves. Only our backward graph reads those tensors."""
+    forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
+    output = forward.graph.output_node()
+    results: Any = output.args[0]
+    visible, saved = results[:num_fwd_outputs], list(results[num_fwd_outputs:])
+    _narrow_pooling_indices(saved, backward.graph)
+    # An input that the backward graph changes too has to be the caller's own tensor.
+    changed_later = {update.all_input_nodes[0].name for update in updates_in(backward.graph)}
+    updates = [each for each in updates_in(forward.graph) if each.all_input_nodes[0].name not in changed_later]
+    saved = before_updates(saved, updates)
+    output.args = ((*visible, *saved),)
+    for node in set(saved).difference(visible):
+        if _eager_strides(node.meta.get("val")):
+            node.meta[ANY_STRIDES] = True
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def _storages_that_show(module: fx.GraphModule) -> set[int | None]:
+    """Those whose layout the graph gives away: it returns a view of them, or addresses them as raw memory."""
+    users = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))
+    return {storage_of(source.meta.get("val")) for user in users for source in user.all_input_nodes}
+
+
+class BackwardGraph(CompiledGraph):
+    """Compiled for the strides and dtypes that its arguments turn out to have. No guard covers them: the forward graph
+    picks its own layouts, a saved-tensor hook may change them, and some ops save other dtypes than their fakes say.
+    """
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        super().__init__(module, options, [])
+        self._placeholders = list(module.graph.find_nodes(op="placeholder"))
+        metas, shown = [node.meta.get("val") for node in self._placeholders], _storages_that_show(module)
+        self._eager = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
+        self._rigid = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
+
+    def _is_ours(self, meta: torch.Tensor) -> bool:
+        """Whether lowering makes a view of it."""
+        plain = dtype_name(meta.dtype) in ITEM_SIZES and not meta.is_neg()
+        return plain and meta.device == self._device
+
+    def _misfits(self, args: list[Any], numbers: Iterable[int]) -> dict[int, Shape]:
+        """Eager's strides for those arguments that have others."""
+        wanted = ((n, self._eager[n](args[n].shape)) for n in numbers if args[n] is not None)
+        return {n: strides for n, strides in wanted if args[n].stride() != strides and args[n].numel()}
+
+    def _conform(self, args: list[Any], numbers: Iterable[int]) -> None:
+        for n, strides in self._misfits(args, numbers).items():
+            args[n] = copy_with_strides(args[n], strides)
+
+    def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
+        given = args.copy()
+        args.clear()
+        self._conform(given, self._rigid)
+        layouts = []
+        for n in self._eager:
+            if (arg := given[n]) is not None:
+                if arg.is_neg() or arg._is_zerotensor():
+                    arg = given[n] = copy_with_strides(arg, self._eager[n](arg.shape))
+                layouts.append(arg.stride())
+        with torch._C._DisableAutocast():  # the casts are in the graph already
+            return super().__call__(given, (*layouts, *[getattr(arg, "dtype", None) for arg in given]))
+
+    def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
+        self._conform(args, self._eager)
+        return super()._in_pytorch(args)
+
+    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
+        """The graph's views are valid for eager's strides only, so its metadata keeps those."""
+        misfits, stand_ins = self._misfits(args, self._eager), args.copy()
+        with FakeTensorMode():
+            for n, strides in misfits.items():
+                self._placeholders[n].meta[GIVEN_STRIDES] = args[n].stride()
+                stand_ins[n] = torch.empty_strided(args[n].shape, strides, dtype=args[n].dtype, device=device)
+        try:
+            return super()._compile(stand_ins, device, floats)
+        finally:
+            for n in misfits:
+                del self._placeholders[n].meta[GIVEN_STRIDES]

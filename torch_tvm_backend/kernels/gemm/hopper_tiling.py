@@ -1,0 +1,194 @@
+"""How the Hopper template cuts up a product, and an estimate of how long each way takes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...ir.steps import Pair
+from ...ir.target import Target
+from ...ir.view import ceil_div, round_up
+from ..family import Config
+from .epilogue import staging_for
+from .implicit import Gemm
+
+Box = tuple[int, int, int]  # images, height, width
+
+_MAX_BOX = 256  # elements along one axis of a TMA box
+_BARRIER_BYTES = 256
+_MAX_STAGES = 12
+# (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
+_ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
+
+
+def _boxes(pixels: tuple[int, ...], rows: int, stride: Pair, halo: int, widest: int = _MAX_BOX) -> Iterator[Box]:
+    images, height, width = pixels
+    widest = min(rows, widest, _MAX_BOX // stride[1])
+    for across in range(8, min(widest, round_up(width, 8)) + 1, 8) if halo else range(1, min(widest, width) + 1):
+        for down in range(1, min(rows // across, height, _MAX_BOX // stride[0] - halo) + 1):
+            yield 1 if halo else min(rows // across // down, images), down, across
+
+
+@functools.cache
+def best_box(pixels: tuple[int, ...], rows: int, stride: Pair, halo: int, widest: int) -> Box:
+    """The box of at most `rows` pixels that covers the output in the fewest tiles."""
+
+    def cost(box: Box) -> tuple[int, ...]:
+        tiles = math.prod(map(ceil_div, pixels, box))
+        return tiles, box[0] * (box[1] + halo) * box[2], -box[2]
+
+    return min(_boxes(pixels, rows, stride, halo, widest), key=cost)
+
+
+def useful_taps(gemm: Gemm, axis: int, start: Any, length: int, least: Any = min, most: Any = max) -> tuple[Any, Any]:
+    """The first and the count of the taps that meet the image, for `length` outputs from `start` along y or x."""
+    stride, pad, final = gemm.stride[axis], gemm.padding[axis], gemm.taps[axis] - 1
+    first = least(most(pad - (start + length - 1) * stride, 0), final)
+    return first, least(most(gemm.x.shape[2 + axis] - 1 + pad - start * stride, first), final) - first + 1
+
+
+def _trimmed_taps(gemm: Gemm, box: Box) -> int:
+    """Over all tiles of pixels."""
+    along = (
+        sum(useful_taps(gemm, axis, start, length)[1] for start in range(0, size, length))
+        for axis, (size, length) in enumerate(zip(gemm.pixels[1:], box[1:], strict=True))
+    )
+    return ceil_div(gemm.pixels[0], box[0]) * math.prod(along)
+
+
+@functools.lru_cache(16)
+def _best_trimmed_box(gemm: Gemm, rows: int) -> Box:
+    return min(_boxes(gemm.pixels, rows, gemm.stride, 0, 4), key=lambda box: _trimmed_taps(gemm, box))
+
+
+@dataclass
+class Tiling:
+    gemm: Gemm
+    target: Target
+    groups: int  # warpgroups that share a tile
+    slices: int  # 64-row slices for each of them
+    teams: int  # with two, one team's epilogue overlaps the other's main loop
+    columns: int
+    split: int  # blocks of a cluster that share the sum
+    halo: bool  # one load of x serves a whole column of taps
+    resident: int  # blocks that fit on a multiprocessor
+    trim: bool = False  # tiles are a few pixels of many images, and skip the taps that see only padding
+
+    def __post_init__(self) -> None:
+        gemm = self.gemm
+        self.rows = 64 * self.groups * self.slices
+        self.row_bytes = next(size for size in (32, 64, 128) if gemm.channel_bytes <= size or size == 128)
+        self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
+        self.span = gemm.taps[0] if self.halo else 1
+        widest = 16 if gemm.offsets else _MAX_BOX  # a compact box keeps scattered reads in L1
+        self.box = best_box(gemm.pixels, self.rows, gemm.stride, self.span - 1, widest)
+        self.useful = 1.0  # the share of the steps that a tile runs, on average
+        if self.trim:
+            self._untrimmed_taps = math.prod((*map(ceil_div, gemm.pixels, self.box), *gemm.taps))
+            self.box = _best_trimmed_box(gemm, self.rows)
+            self.useful = _trimmed_taps(gemm, self.box) / math.prod((*map(ceil_div, gemm.pixels, self.box), *gemm.taps))
+        self.grid = (gemm.groups, *map(ceil_div, gemm.pixels, self.box), ceil_div(gemm.columns, self.columns))
+        self.tiles = math.prod(self.grid)
+        self.all_steps = math.prod(gemm.taps) // self.span * self.chunks
+        self.steps = self.all_steps // self.split
+        self.blocks = self.tiles * self.split if self.split > 1 else min(self.tiles, self.target.cores * self.resident)
+        self.persistent = self.blocks < self.tiles
+        self.consumers = 128 * self.groups * self.teams
+        self.x_bytes = round_up((self.rows + (self.span - 1) * self.box[2]) * self.row_bytes, 1024)
+        self.stage_bytes = round_up(self.x_bytes + self.span * self.columns * self.row_bytes, 1024)
+        box_rows = self.box[0] * (self.box[1] + self.span - 1) * self.box[2]
+        self.loaded_bytes = (box_rows + self.span * self.columns) * self.row_bytes
+        self.staging = staging_for(gemm.epilogue, self.columns)
+
+    @cached_property
+    def warp_scratch(self) -> int:
+        if self.staging is None:
+            return 0
+        pieces = self.slices * self.columns // self.staging.chunk if self.split > 1 else 1
+        return pieces * self.staging.piece_bytes
+
+    @cached_property
+    def stages(self) -> int:
+        room = self.target.shared_memory // self.resident - 1024 * (self.resident - 1) - _BARRIER_BYTES
+        if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
+            room -= self.warp_scratch * self.consumers // 32
+        return min(
+            room // self.stage_bytes,
+            4 if self.gemm.offsets else _MAX_STAGES,
+            self.steps * ceil_div(self.tiles, self.blocks),
+        )
+
+    @property
+    def accumulators(self) -> int:
+        return self.slices * self.columns // 2
+
+    def _cluster_room(self) -> int:
+        """A cluster must fit within one group of about 16 multiprocessors, so larger ones leave some idle."""
+        cores = self.target.cores * self.resident
+        return cores if self.split <= 2 else cores * 10 // 11
+
+    def is_valid(self) -> bool:
+        gemm, cores = self.gemm, self.target.cores
+        if self.trim and (not self.persistent or _trimmed_taps(gemm, self.box) > 0.93 * self._untrimmed_taps):
+            return False
+        if self.split > 1 and (self.staging is None or self.all_steps % self.split or self.steps < 2):
+            return False
+        if self.split > 1 and (self.blocks > self._cluster_room() or self.teams * self.slices > 1):
+            return False
+        if self.teams > 1 and not self.persistent:
+            return False
+        if self.resident > 1 and self.accumulators * self.consumers > 64 * 128 and self.blocks > cores:
+            return False
+        if self.warp_scratch * self.consumers // 32 + _BARRIER_BYTES > self.target.shared_memory // self.resident:
+            return False
+        return self.stages >= min(3, self.steps * ceil_div(self.tiles, self.blocks))
+
+    def estimate(self) -> float:
+        """Cycles, fitted to 2,668 timings on an H200. It only has to rank tilings; a race decides among the best."""
+        gemm, cores = self.gemm, self.target.cores
+        work, crowded = self.tiles * self.split, self.blocks > cores
+        multiply = self.rows / 64 * self.span * self.row_bytes / 32 * max(self.columns / 2, 16 + self.columns / 4)
+        load = self.loaded_bytes / min(85, 9300 / min(work, cores))
+        main = self.steps * self.useful * _slowest(multiply, load, 67 if crowded else 133)
+        finish = 160 + 10 * self.slices * self.groups * self.columns
+        tile = max(main + 0.83 * finish, (main + finish) / 2) if self.teams > 1 or crowded else main + finish
+        gather = 330 + 235 * self.split + 13 * self.columns * self.groups if self.split > 1 else 0
+        memory = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize / 2100
+        return _slowest(2600 + tile * ceil_div(work, cores) + gather, memory)
+
+
+def _slowest(*times: float) -> float:
+    """Of activities that overlap, though never perfectly."""
+    return sum(time**3 for time in times) ** (1 / 3)
+
+
+def tilings(gemm: Gemm, target: Target) -> list[Config]:
+    """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
+    even = {n: round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, n)), 16) for n in (32, 64, 96, 128, 192, 256)}
+    widths = {width for limit, width in even.items() if limit % 3 or gemm.columns % width == 0}
+    loadings: list[Config] = [{"halo": False}]
+    if gemm.taps[0] > 1 and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
+        loadings.append({"halo": True})
+    if any(gemm.padding) and gemm.dilation == (1, 1) and gemm.pixels[0] >= 16 and not gemm.offsets:
+        loadings.append({"halo": False, "trim": True})
+    ranked = []
+    for (groups, slices, teams, widest), columns, split, loading in itertools.product(
+        _ARRANGEMENTS, sorted(widths), (1, 2, 3, 4, 6, 8), loadings
+    ):
+        for resident in (2, 1) if teams == 1 else (1,):
+            config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns, "split": split}
+            config |= {**loading, "resident": resident}
+            if columns <= widest and (tiling := Tiling(gemm, target, **config)).is_valid():  # type: ignore[arg-type]
+                ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, *loading.values()), config))
+                break
+    seen: dict[object, int] = {}
+    varied = []
+    for estimate, kind, config in sorted(ranked, key=lambda entry: entry[0]):
+        varied.append((estimate * 1.03 ** seen.get(kind, 0), config))
+        seen[kind] = seen.get(kind, 0) + 1
+    return [config for _, config in sorted(varied, key=lambda entry: entry[0])]

@@ -1,0 +1,187 @@
+"""Convolutions and matmuls in the one form that the tensor-core templates run: an implicit matrix product."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
+from ...ir.target import Target
+from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, View, allocate, put, round_up
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Step):
+    """Rows are output pixels, columns are output channels, and the sum runs over taps and input channels."""
+
+    x: View  # (group, image, y, x, channel)
+    weight: View  # (group, column, tap y, tap x, channel)
+    epilogue: Loop  # (group, image, y, x, column axes...)
+    tf32: bool
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    offsets: View | None = None  # (image, offset group, tap, y or x, output y, output x)
+    mask: View | None = None  # (image, offset group, tap, output y, output x)
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.epilogue.out]
+
+    @property
+    def groups(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def pixels(self) -> tuple[int, ...]:
+        return self.epilogue.shape[1:4]
+
+    @property
+    def columns(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.weight.shape[2:4]
+
+    @property
+    def channel_bytes(self) -> int:
+        return self.x.shape[4] * self.x.itemsize
+
+
+def has_tensor_cores(dtype: str, target: Target) -> bool:
+    return target.capability >= (75 if dtype == "float16" else 80)
+
+
+def may_round(step: Contraction) -> bool:
+    """Whether one tensor-core product for each pair of operands is as accurate as PyTorch promises."""
+    return step.x.dtype in HALF_TYPES or step.tf32
+
+
+def moved(source: View, steps: list[Step], destination: View) -> View:
+    """Copy `source` to `destination`, which may have a longer last axis that is filled with zeros."""
+    destination.buffer.static = source.buffer.static
+    last = source.rank - 1
+    if source.shape == destination.shape:
+        steps.append(copy(source, destination))
+    else:
+        steps.append(Loop(destination, E.gather(source, destination.shape, {last: E.position(last, source.rank)})))
+    return destination
+
+
+def _aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) -> View:
+    channels = round_up(view.shape[-1], ALIGNMENT // view.itemsize)
+    if channels == view.shape[-1] and view.rows_are_aligned() and view.distinct == view.numel:
+        return view
+    return moved(view, steps, allocate(view.dtype, put(view.shape, view.rank - 1, channels), order))
+
+
+def _flattened(gemm: Gemm) -> Gemm:
+    """A pointwise product has no use for image geometry, and one long row of pixels wastes no part of a tile."""
+    if (
+        gemm.taps != (1, 1)
+        or gemm.stride != (1, 1)
+        or gemm.offsets
+        or gemm.pixels != gemm.x.shape[1:4]
+        or any(gemm.padding)
+    ):
+        return gemm
+    lead = (gemm.groups, 1, 1, math.prod(gemm.pixels))
+    x = gemm.x.reshape((*lead, gemm.x.shape[4]))
+    epilogue = domain.reshape(gemm.epilogue, lead + gemm.epilogue.shape[4:])
+    return replace(gemm, x=x, epilogue=epilogue) if x and epilogue else gemm
+
+
+def from_conv(conv: Conv) -> Gemm:
+    """The conv on its operands as they lie. The taps of a transposed one are not yet rearranged."""
+    groups = conv.groups
+    x = conv.x.split(1, groups, conv.x.shape[1] // groups).permute(1, 0, 3, 4, 2)
+    weight = conv.weight.split(0, groups, conv.weight.shape[0] // groups)
+    weight = weight.permute(0, 2, 3, 4, 1) if conv.transposed else weight.permute(0, 1, 3, 4, 2)
+    epilogue = domain.permute(domain.split(conv.epilogue, 1, groups, weight.shape[1]), 1, 0, 3, 4, 2)
+    taps = math.prod(weight.shape[2:4])
+    offsets = conv.offsets and conv.offsets.split(1, conv.offsets.shape[1] // (2 * taps), taps, 2)
+    mask = conv.mask and conv.mask.split(1, conv.mask.shape[1] // taps, taps)
+    return Gemm(x, weight, epilogue, conv.tf32, conv.stride, conv.padding, conv.dilation, offsets, mask)
+
+
+def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
+    (taps_y, taps_x), (stride_y, stride_x) = gemm.taps, gemm.stride
+    groups, _, height, width, _ = gemm.x.shape
+    if gemm.taps == gemm.stride and gemm.padding == (0, 0) and gemm.pixels[1:] == (height * taps_y, width * taps_x):
+        # Each input pixel owns a block of the output, so the taps are simply more columns.
+        by_tap = gemm.weight.permute(0, 2, 3, 1, 4)
+        packed = moved(by_tap, steps, allocate(by_tap.dtype, put(by_tap.shape, 4, gemm.x.shape[4])))
+        weight = packed.reshape((groups, taps_y * taps_x * gemm.columns, 1, 1, gemm.x.shape[4]))
+        blocks = domain.split(domain.split(gemm.epilogue, 3, width, taps_x), 2, height, taps_y)
+        assert weight is not None
+        return [Gemm(gemm.x, weight, domain.permute(blocks, 0, 1, 2, 4, 3, 5, 6), gemm.tf32)]
+    # Outputs that agree modulo the stride share their taps, and form an ordinary conv that steps backwards.
+    whole, phases = _aligned(gemm.weight, steps), []
+    for phase in itertools.product(range(min(stride_y, gemm.pixels[1])), range(min(stride_x, gemm.pixels[2]))):
+        weight, epilogue, padding = whole, gemm.epilogue, []
+        for axis, (start, stride, pad) in enumerate(zip(phase, gemm.stride, gemm.padding, strict=True), 2):
+            lead, first_tap = divmod(start + pad, stride)
+            weight = weight.narrow(axis, first_tap, len(range(first_tap, whole.shape[axis], stride)), stride)
+            epilogue = domain.narrow(epilogue, axis, start, len(range(start, epilogue.shape[axis], stride)), stride)
+            padding.append(-lead)
+        phases.append(Gemm(gemm.x, weight, epilogue, gemm.tf32, (1, 1), (padding[0], padding[1]), (-1, -1)))
+    return phases
+
+
+def is_thin(step: Contraction) -> bool:
+    """Whether it is a conv of too few input channels to fill a vector."""
+    return isinstance(step, Conv) and step.x.shape[1] <= 4 and step.offsets is None
+
+
+def _patches(gemm: Gemm, steps: list[Step]) -> Gemm | None:
+    """Windows that tile the image, as in a patch embedding, become the rows of a matrix by a mere permutation."""
+    (taps_y, taps_x), (_, height, width) = gemm.taps, gemm.pixels
+    if gemm.taps != gemm.stride or any(gemm.padding) or gemm.dilation != (1, 1) or gemm.groups > 1:
+        return None
+    used = gemm.x.narrow(2, 0, height * taps_y).narrow(3, 0, width * taps_x)
+    windows = used.split(3, width, taps_x).split(2, height, taps_y).permute(0, 1, 2, 4, 6, 3, 5)
+    filters = gemm.weight.permute(0, 1, 4, 2, 3).unsqueeze(2).unsqueeze(2)
+
+    def as_rows(view: View) -> View:
+        shape = (*view.shape[:4], math.prod(view.shape[4:]))
+        rows = view.reshape(shape) or moved(view, steps, allocate(view.dtype, view.shape)).reshape(shape)
+        assert rows is not None
+        return rows
+
+    return Gemm(as_rows(windows), as_rows(filters), gemm.epilogue, gemm.tf32)
+
+
+def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
+    """Products whose operands have aligned, contiguous channels, and the copies that make them so.
+
+    There are none for a step that has no such form. Only a deformable conv can have less than a vector of channels.
+    """
+    steps: list[Step] = []
+    if isinstance(step, Matmul):
+        batch, rows, columns = step.epilogue.shape
+        epilogue = domain.reshape(step.epilogue, (batch, 1, 1, rows, columns))
+        assert epilogue is not None
+        weight = step.weight.permute(0, 2, 1).unsqueeze(2).unsqueeze(2)
+        gemm = Gemm(step.x.unsqueeze(1).unsqueeze(1), weight, epilogue, step.tf32)
+    else:
+        assert isinstance(step, Conv)
+        gemm = from_conv(step)
+        if step.offsets and step.groups == 1 and gemm.channel_bytes < ALIGNMENT:
+            return [], [gemm]  # so few channels are read one by one, which costs less than launching copies
+        if is_thin(step) and not step.transposed:
+            if (patches := _patches(gemm, steps)) is None:
+                return [], []
+            gemm = patches
+        sparse = any(taps < stride for taps, stride in zip(gemm.taps, gemm.stride, strict=True))
+        if (step.groups > 1 and gemm.channel_bytes % ALIGNMENT) or (
+            step.transposed and (sparse or step.dilation != (1, 1))
+        ):
+            return [], []
+    gemm = replace(gemm, x=_aligned(gemm.x, steps, (1, 2, 3, 0, 4) if isinstance(step, Conv) else None))
+    transposed = isinstance(step, Conv) and step.transposed
+    gemms = _transposed(gemm, steps) if transposed else [replace(gemm, weight=_aligned(gemm.weight, steps))]
+    return steps, [_flattened(each) for each in gemms]

@@ -1,0 +1,229 @@
+"""Convolutions of 1 to 4 input channels on tensor cores, reading the image in whatever layout it has.
+
+Each block keeps its weights in shared memory in the mma instruction's order, and walks over tiles of the output.
+For each it loads the patch of the image below, from which threads pick their operands by a table of offsets.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from ...ir.steps import Conv, Launch, Step
+from ...ir.target import Target
+from ...ir.view import View, ceil_div, round_up
+from ..codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
+from ..family import Config, Family
+from .epilogue import WarpEpilogue, staging_for
+from .implicit import Gemm, from_conv, has_tensor_cores, is_thin
+from .warp_mma import Fragment, element_position, multiply, zeroed_accumulators
+
+_EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
+
+
+class _Layout:
+    def __init__(self, gemm: Gemm, warps: int, slices: int, columns: int) -> None:
+        self.warps, self.slices, self.columns = warps, slices, columns
+        pixels, (_, height, width) = warps * slices * 16, gemm.pixels
+        boxes = [(pixels // across, across) for across in (32, 16, 8)]
+        self.box = min(boxes, key=lambda box: ceil_div(height, box[0]) * ceil_div(width, box[1]))
+        reach = zip(self.box, gemm.stride, gemm.taps, gemm.dilation, strict=True)
+        self.patch = (gemm.x.shape[4], *((n - 1) * stride + (taps - 1) * gap + 1 for n, stride, taps, gap in reach))
+        self.grid = (gemm.pixels[0], ceil_div(height, self.box[0]), ceil_div(width, self.box[1]))
+        self.column_tiles = ceil_div(gemm.columns, columns)
+        self.depth_shape = (gemm.x.shape[4], *gemm.taps)
+        self.depth = math.prod(self.depth_shape)
+        self.per_word = 4 // gemm.x.itemsize
+        self.steps = ceil_div(self.depth, 8 * self.per_word)
+        staging = staging_for(gemm.epilogue, columns)
+        self.warp_scratch = staging.piece_bytes if staging else 0
+        self.region_bytes = [
+            self.steps * columns * 32,
+            self.steps * 32 * self.per_word,
+            round_up(math.prod(self.patch) * gemm.x.itemsize, 16),
+            self.warp_scratch * warps,
+        ]
+
+
+class _Kernel:
+    def __init__(self, gemm: Gemm, config: Config, target: Target) -> None:
+        self.gemm = gemm
+        layout = self.layout = _Layout(gemm, **config)
+        resident = max(1, min(3 if layout.warps <= 4 else 2, target.shared_memory // (sum(layout.region_bytes) + 1024)))
+        self.walkers = min(math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles))
+        code = self.code = GpuCode(gemm, self.walkers * layout.column_tiles, layout.warps * 32, min_blocks=resident)
+        self.weights, self.table, self.patch, self.scratch = map(code.reserve_shared, layout.region_bytes)
+        self.element = f"uint{gemm.x.itemsize * 8}"
+        flops = 2 * gemm.epilogue.out.numel * layout.depth
+        self.exact = gemm.x.dtype == "float32" and (not gemm.tf32 or flops < _EXACT_BELOW_FLOPS)
+        self.first_column = code.let(mod(code.block, layout.column_tiles) * layout.columns, "first_column")
+        self.warp, self.lane = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32), "lane")
+
+    def _read(self, view: View, coordinates: Sequence[Tir], wanted: Tir) -> Tir:
+        """An element's bits, ready for the tensor cores, or zero."""
+        code = self.code
+        value = code.memory[view.buffer].load(self.element, element_position(code, view, [0, *coordinates]))
+        return code.let(value if wanted is True else tirx.if_then_else(wanted, value, convert(0, self.element)))
+
+    def _rounded(self, bits: Tir) -> Tir:
+        if self.gemm.x.dtype != "float32" or self.exact:
+            return bits
+        return extern("uint32", "to_tf32", extern("float32", "__uint_as_float", bits))
+
+    def _word(self, elements: Sequence[Tir]) -> Tir:
+        word = convert(elements[0], "uint32")
+        return word | convert(elements[1], "uint32") << convert(16, "uint32") if len(elements) > 1 else word
+
+    def _depths(self, step: Tir, quad_lane: Tir) -> list[list[Tir]]:
+        """The positions in the sum that make up each of a thread's two words."""
+        per_word = self.layout.per_word
+        return [[(step * 8 + quad_lane + half) * per_word + n for n in range(per_word)] for half in (0, 4)]
+
+    def _fill_weights(self) -> None:
+        code, gemm, layout = self.code, self.gemm, self.layout
+        shape = (layout.steps, layout.columns // 16, 8, 4)
+        with code.loop(
+            ceil_div(math.prod(shape), code.threads), "unrolled" if layout.steps <= 24 else "serial"
+        ) as turn:
+            slot = code.let(tirx.min(turn * code.threads + code.thread, math.prod(shape) - 1))
+            step, pair, row, quad_lane = code.unravel(slot, shape)
+            words = []
+            for half in (0, 8):
+                column = code.let(self.first_column + pair * 16 + half + row)
+                for depths in self._depths(step, quad_lane):
+                    elements = []
+                    for depth in map(code.let, depths):
+                        channel, tap_y, tap_x = code.unravel(depth, layout.depth_shape)
+                        wanted = every(depth < layout.depth, column < gemm.columns)
+                        elements.append(self._rounded(self._read(gemm.weight, [column, tap_y, tap_x, channel], wanted)))
+                    words.append(self._word(elements))
+            code.shared.store("uint32x4", self.weights // 16 + slot, pack(words))
+
+    def _fill_table(self) -> None:
+        code, gemm, layout = self.code, self.gemm, self.layout
+        with code.loop(ceil_div(layout.steps * 4, code.threads)) as turn:
+            slot = code.let(tirx.min(turn * code.threads + code.thread, layout.steps * 4 - 1))
+            offsets = []
+            for depths in self._depths(div(slot, 4), mod(slot, 4)):
+                for depth in depths:
+                    channel, tap_y, tap_x = code.unravel(tirx.min(depth, layout.depth - 1), layout.depth_shape)
+                    offset = (channel * layout.patch[1] + tap_y * gemm.dilation[0]) * layout.patch[
+                        2
+                    ] + tap_x * gemm.dilation[1]
+                    offsets.append(convert(offset, "int32"))
+            code.shared.store(
+                vector_type("int32", len(offsets)), self.table // (4 * len(offsets)) + slot, pack(offsets)
+            )
+
+    def _fill_patch(self, image: Tir, top: Tir, left: Tir) -> None:
+        code, gemm, size = self.code, self.gemm, math.prod(self.layout.patch)
+        turns = ceil_div(size, code.threads)
+        batch = ceil_div(turns, ceil_div(turns, 24))  # loads in flight together
+        with code.loop(ceil_div(turns, batch)) as outer:
+            loaded = []
+            for turn in range(batch):
+                slot = code.let(tirx.min((outer * batch + turn) * code.threads + code.thread, size - 1))
+                channel, row, column = code.unravel(slot, self.layout.patch)
+                y, x = (
+                    code.let(top * gemm.stride[0] - gemm.padding[0] + row),
+                    code.let(left * gemm.stride[1] - gemm.padding[1] + column),
+                )
+                wanted = every(within(y, gemm.x.shape[2]), within(x, gemm.x.shape[3]))
+                loaded.append((slot, self._read(gemm.x, [image, y, x, channel], wanted)))
+            for slot, bits in loaded:
+                code.shared.store(self.element, self.patch // gemm.x.itemsize + slot, self._rounded(bits))
+
+    def _multiply(self, accumulators: Tir, step: Tir, windows: list[Tir], last: bool) -> None:
+        code, layout = self.code, self.layout
+        count, quad_lane = 2 * layout.per_word, mod(self.lane, 4)
+        offsets = code.let(
+            code.shared.load(vector_type("int32", count), self.table // (4 * count) + step * 4 + quad_lane)
+        )
+        lefts = []
+        for block in range(layout.slices):
+            words = []
+            for half, depths in enumerate(self._depths(step, quad_lane)):
+                for window in windows[2 * block : 2 * block + 2]:
+                    elements = [
+                        select(
+                            not last or depth < layout.depth,
+                            code.shared.load(self.element, window + lane(offsets, n)),
+                            0,
+                        )
+                        for n, depth in enumerate(depths, half * layout.per_word)
+                    ]
+                    words.append(self._word(elements))
+            lefts.append(Fragment(code, words, round_to_tf32=self.exact, exact=self.exact))
+        for pair in range(layout.columns // 16):
+            slot = self.weights // 16 + (step * (layout.columns // 16) + pair) * 32 + self.lane
+            vector = code.let(code.shared.load("uint32x4", slot))
+            right = Fragment(code, [lane(vector, n) for n in range(4)], round_to_tf32=self.exact, exact=self.exact)
+            for block, left in enumerate(lefts):
+                multiply(code, self.gemm.x.dtype, accumulators, block * layout.columns // 2 + pair * 8, left, right)
+
+    def _in_box(self, block: int, row: Tir) -> list[Tir]:
+        return self.code.unravel((self.warp * self.layout.slices + block) * 16 + row, self.layout.box)
+
+    def write(self) -> GpuCode:
+        code, gemm, layout = self.code, self.gemm, self.layout
+        self._fill_table()
+        code.follow_predecessors()
+        self._fill_weights()
+        windows = []  # where the windows of this thread's pixels start
+        for block in range(layout.slices):
+            for half in (0, 8):
+                y, x = self._in_box(block, div(self.lane, 4) + half)
+                windows.append(
+                    code.let(self.patch // gemm.x.itemsize + y * gemm.stride[0] * layout.patch[2] + x * gemm.stride[1])
+                )
+        walker = code.let(div(code.block, layout.column_tiles))
+        with code.loop(div(math.prod(layout.grid) + self.walkers - 1 - walker, self.walkers)) as turn:
+            image, tile_y, tile_x = code.unravel(turn * self.walkers + walker, layout.grid)
+            top, left = code.let(tile_y * layout.box[0]), code.let(tile_x * layout.box[1])
+            self._fill_patch(image, top, left)
+            code.call("sync_block")
+            accumulators = zeroed_accumulators(code, layout.slices * layout.columns // 2)
+            with code.loop(layout.steps - 1, "unrolled" if layout.steps <= 10 else "serial") as step:
+                self._multiply(accumulators, step, windows, last=False)
+            self._multiply(accumulators, layout.steps - 1, windows, last=True)
+            code.call("sync_block")
+
+            def locate_row(block: int, row: Tir) -> tuple[list[Tir], Tir]:
+                y, x = (code.let(start + at) for start, at in zip((top, left), self._in_box(block, row), strict=True))
+                return [0, image, y, x], every(within(y, gemm.pixels[1]), within(x, gemm.pixels[2]))
+
+            epilogue = WarpEpilogue(code, gemm.epilogue, layout.slices, layout.columns, self.first_column, locate_row)
+            epilogue.finish(accumulators, code.let(self.scratch + self.warp * layout.warp_scratch))
+        return code
+
+
+def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
+    return _Kernel(gemm, config, target).write()
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Conv) or not has_tensor_cores(step.x.dtype, target):
+        return []
+    if not is_thin(step) or step.groups > 1 or step.transposed:
+        return []
+    gemm = from_conv(step)
+    small = math.prod(gemm.pixels) < target.cores * 256
+    shapes = (
+        [(4, 1, 64), (4, 1, 32), (8, 1, 32), (8, 1, 64)] if small else [(4, 2, 64), (8, 2, 64), (8, 1, 64), (4, 1, 32)]
+    )
+    offered = []
+    for warps, slices, limit in [*shapes, (2, 1, 16)]:
+        columns = round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, limit)), 16)
+        config = {"warps": warps, "slices": slices, "columns": columns}
+        if sum(_Layout(gemm, **config).region_bytes) <= target.shared_memory and config not in offered:
+            offered.append(config)
+    return offered
+
+
+def expand(step: Conv, config: Config, target: Target) -> list[Step]:
+    return [Launch("stem", generate, from_conv(step), config)]
+
+
+FAMILY = Family("stem", configs, expand, quick=3)

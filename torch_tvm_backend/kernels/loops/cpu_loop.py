@@ -1,0 +1,139 @@
+"""Element-wise, pooling, layout and reduction kernels on the CPU: vectors along one axis, threads over the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.steps import Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import ceil_div, put
+from ..codegen.code import Code, Tir, convert, lane, vector_type
+from ..codegen.cpu_emitter import CpuEmitter
+from ..codegen.cpu_math import expand_math
+from ..codegen.emitter import Tile, identity, lanes_of, widen
+from ..family import Config, Family, largest_divisor
+
+_PARALLEL_WORK = 100_000  # expression nodes; less is done before other threads would wake
+_RUN = 256  # vectors that one task handles along the vector axis
+_FLOAT32_TERMS = 256  # a longer running sum is kept in float64
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Loop) or target.is_gpu:
+        return []
+    loop = domain.simplify(step)
+    rank = loop.out.rank
+    axis = domain.contiguous_axis(loop) if loop.reduced else rank - 1
+    if not loop.reduced and rank > 1 and loop.shape[axis] < 4:
+        axis -= 1
+    windowed = sum(bool(node.args) for node in E.loads(loop.value)) > 2
+    lanes = target.vector_bytes // 4 * (2 if loop.reduced else 1)  # two vectors hide an addition's latency
+    shares_loads = windowed and not loop.reduced and axis > 0 and len(E.walk(loop.value)) < 400
+    rows = largest_divisor(loop.shape[axis - 1], 4) if shares_loads else 1
+    return [{"axis": axis, "lanes": min(lanes, 1 << loop.shape[axis].bit_length() - 1), "rows": rows}]
+
+
+class _Nest:
+    """Where an axis is no multiple of the lanes, its last vector overlaps the one before."""
+
+    def __init__(self, loop: Loop, config: Config) -> None:
+        self.code, self.loop = Code(loop), loop
+        self.axis, self.lanes = config["axis"], config["lanes"]
+        self.emitter = CpuEmitter(self.code)
+        self.shape = (1,) * loop.out.rank
+        if config["rows"] > 1:
+            self.shape = put(self.shape, self.axis - 1, config["rows"])
+        self.vectors = ceil_div(loop.shape[self.axis], self.lanes)
+        self.kept = loop.out.rank - len(loop.reduced)
+        self.results: dict[Expr, list[Tir]] = {}
+
+    def _start(self, vector: Tir) -> Tir:
+        last = self.loop.shape[self.axis] - self.lanes
+        if isinstance(vector, int):
+            return min(vector * self.lanes, last)
+        return self.code.let(tirx.min(vector * self.lanes, last) if last % self.lanes else vector * self.lanes)
+
+    @contextmanager
+    def rows(self, parallel: bool) -> Iterator[list[Tir]]:
+        """Positions along the axes that are kept."""
+        code, axis = self.code, self.axis
+        counts = [self.loop.shape[d] // self.shape[d] for d in range(self.kept)]
+        run = 1
+        if axis < self.kept:
+            tasks = ceil_div(self.vectors, 1 if self.loop.reduced else _RUN)
+            counts[axis], run = tasks, ceil_div(self.vectors, tasks)
+        with code.loop(math.prod(counts), "parallel" if parallel else "serial", code.index_type) as task:
+            position = [code.let(at * self.shape[d]) for d, at in enumerate(code.unravel(task, counts))]
+            if axis >= self.kept:
+                yield position
+                return
+            first = position[axis] * run
+            ragged = self.vectors % run and not isinstance(first, int)
+            with code.loop(tirx.min(run, self.vectors - first) if ragged else run, dtype=code.index_type) as step:
+                position[axis] = self._start(first + step)
+                yield position
+
+    @contextmanager
+    def sweep(self, row: list[Tir]) -> Iterator[tuple[Tile, Tir]]:
+        """Tiles along the reduced axes, each with the number of its leading lanes that were seen before."""
+        counts = [self.vectors if d == self.axis else self.loop.shape[d] for d in self.loop.reduced]
+        with self.code.loop(math.prod(counts), dtype=self.code.index_type) as step:
+            position, repeated = row + self.code.unravel(step, counts), 0
+            if self.axis >= self.kept:
+                vector = position[self.axis]
+                position[self.axis] = self._start(vector)
+                if self.loop.shape[self.axis] % self.lanes:
+                    repeated = vector * self.lanes - position[self.axis]
+            yield Tile(position, self.shape, dict(self.results), self.axis, self.lanes), repeated
+
+    def reduce(self, node: Expr, row: list[Tir]) -> None:
+        code, lanes, across = self.code, self.lanes, self.axis >= self.kept
+        terms = math.prod(self.loop.shape[self.kept :]) // (lanes if across else 1)
+        long_sum = node.op == "sum" and node.dtype == "float32" and terms > _FLOAT32_TERMS
+        held = vector_type("float64" if long_sum else "uint8" if node.dtype == "bool" else node.dtype, lanes)
+        combiner = Expr(node.op, "uint8") if node.dtype == "bool" else node
+        nothing, running = widen(identity(node), lanes), code.registers(held, 1)
+        code.store(running, 0, convert(nothing, held))
+        with self.sweep(row) as (tile, repeated):
+            value = widen(self.emitter.values(node.args[0], tile)[0], lanes)
+            if not isinstance(repeated, int):
+                fresh = tirx.LE(widen(convert(repeated, "int32"), lanes), tirx.Ramp(0, 1, lanes))
+                value = tirx.Select(fresh, value, nothing)
+            code.store(running, 0, self.emitter.combine(combiner, code.let(running[0]), code.let(convert(value, held))))
+        parts = [code.let(running[0])]
+        if across:
+            parts = [code.let(lane(parts[0], n)) for n in range(lanes)]
+            while len(parts) > 1:
+                parts = [self.emitter.combine(combiner, a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        self.results[node] = [code.let(convert(parts[0], vector_type(node.dtype, lanes_of(parts[0]))))]
+
+
+def generate(loop: Loop, config: Config, target: Target) -> Code:
+    value, nest = expand_math(loop.value), _Nest(loop, config)
+    nodes = E.walk(value)
+    with nest.rows(parallel=loop.out.numel * len(nodes) >= _PARALLEL_WORK) as row:
+        for node in nodes:
+            if node.op in E.REDUCTIONS:
+                nest.reduce(node, row)
+        if any(loop.out.strides[d] for d in loop.reduced):
+            with nest.sweep(row) as (tile, _):
+                nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))
+        else:
+            lanes = nest.lanes if nest.axis < nest.kept else 1
+            tile = Tile(row + [0] * len(loop.reduced), nest.shape, nest.results, nest.axis, lanes)
+            nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))
+    return nest.code
+
+
+def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
+    return [Launch("cpu_loop", generate, domain.simplify(loop), config)]
+
+
+FAMILY = Family("cpu_loop", configs, expand, quick=1)

@@ -1,0 +1,225 @@
+"""Reductions on the GPU, with whatever precedes and follows them: means, softmax, norms, matrix-vector products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.steps import Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import allocate, ceil_div, put
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
+from ..codegen.emitter import Tile, identity
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import Config, Family, distinct, largest_divisor, power_of_two_above
+from .gpu_loop import vector_width
+
+_UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
+_MAX_STACKED = 8
+
+
+def _stacked(loop: Loop) -> int:
+    """How many results along the first axis are made from the same reductions, so that one team can store them all."""
+    reads = (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS or node.op == "load")
+    chooses = 0 in E.varying_axes(loop.value) - E.varying_axes(reads) - {*loop.reduced, domain.contiguous_axis(loop)}
+    whole = any(loop.out.strides[d] for d in loop.reduced)
+    return loop.shape[0] if chooses and not whole and loop.shape[0] <= _MAX_STACKED else 1
+
+
+def _sweeps(value: Expr) -> list[list[Expr]]:
+    """The reductions, in groups that need only the results of earlier groups."""
+    levels: dict[Expr, int] = {}
+    groups: dict[int, list[Expr]] = {}
+    for node in E.walk(value):
+        levels[node] = max((levels[arg] for arg in node.args), default=0) + (node.op in E.REDUCTIONS)
+        if node.op in E.REDUCTIONS:
+            groups.setdefault(levels[node], []).append(node)
+    return [groups[level] for level in sorted(groups)]
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Loop) or not target.is_gpu:
+        return []
+    loop = domain.simplify(step)
+    if not loop.reduced:
+        return []
+    axis = domain.contiguous_axis(loop)
+    width = vector_width(loop, axis)
+    depth = math.prod(loop.shape[d] for d in loop.reduced) // (width if axis in loop.reduced else 1)
+    rows = loop.out.numel // width // depth // _stacked(loop)
+    busy = power_of_two_above(ceil_div(target.cores * 1024, rows))  # threads to a row that would fill the device
+    limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
+    if axis in loop.reduced:
+        wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 128]
+    elif _stacked(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
+        ample = min(busy, power_of_two_above(ceil_div(depth, 8)))
+        wanted = [min(ample, 32), busy, max(1, ample // 4)]
+    else:
+        wanted = [busy, max(1, busy // 4)]
+    offered = distinct([{"width": width, "team": min(team, limit)} for team in wanted])
+    single = sum(node.op in E.REDUCTIONS for node in E.walk(loop.value)) == 1
+    parts = largest_divisor(
+        loop.shape[loop.reduced[0]] // (width if axis == loop.reduced[0] else 1),
+        min(busy // limit, depth // (4 * limit), 64),
+    )
+    if single and parts >= 4 and not any(loop.out.strides[d] for d in loop.reduced):
+        offered.insert(0, {"parts": parts})  # too few rows to fill the device
+    return offered
+
+
+@dataclass
+class _Team:
+    """The threads that share one row, or one vector of neighbouring rows."""
+
+    code: GpuCode
+    loop: Loop
+    axis: int
+    width: int
+    size: int
+
+    def __post_init__(self) -> None:
+        code, loop = self.code, self.loop
+        self.along_rows = self.axis in loop.reduced
+        self.teams = code.threads // self.size
+        self.shape = put((1,) * loop.out.rank, self.axis, self.width)
+        self.counts = [n // t for n, t in zip(loop.shape, self.shape, strict=True)]
+        self.counts[0] //= _stacked(loop)
+        self.kept = loop.out.rank - len(loop.reduced)
+        # Neighbouring threads read neighbouring memory.
+        self.member = code.let(mod(code.thread, self.size) if self.along_rows else div(code.thread, self.teams))
+        self.slot = code.let(div(code.thread, self.size) if self.along_rows else mod(code.thread, self.teams))
+        rows = math.prod(self.counts[: self.kept])
+        row = code.let(convert(code.block, code.index_type) * self.teams + convert(self.slot, code.index_type))
+        self.active = rows % self.teams == 0 or code.let(row < rows)
+        self.row = self._position(select(self.active, row, 0), range(self.kept))
+        self.results: dict[Expr, list[Tir]] = {}
+
+    def _position(self, flat: Tir, axes: range) -> list[Tir]:
+        coordinates = self.code.unravel(flat, [self.counts[d] for d in axes])
+        return [self.code.let(at * self.shape[d]) for at, d in zip(coordinates, axes, strict=True)]
+
+    def tile(self, inner: list[Tir]) -> Tile:
+        repeats = self.width if self.along_rows else 1
+        return Tile(self.row + inner, self.shape, {node: values * repeats for node, values in self.results.items()})
+
+    def _round(self, number: Tir, last: bool) -> tuple[list[Tir], Tir]:
+        depth = math.prod(self.counts[self.kept :])
+        flat = self.code.let(number * self.size + self.member)
+        valid = not last or depth % self.size == 0 or self.code.let(convert(flat, "int32") < depth)
+        return self._position(select(valid, flat, 0), range(self.kept, self.loop.out.rank)), valid
+
+    def sweep(self) -> Iterator[tuple[Tile, Tir]]:
+        """This thread's tiles of the row, each with whether it exists."""
+        rounds = ceil_div(math.prod(self.counts[self.kept :]), self.size)
+        looped = 0 if rounds <= _UNROLL else (rounds - 1) // 4
+        if looped:
+            with self.code.loop(looped) as outer:
+                for part in range(4):
+                    yield self.tile(self._round(outer * 4 + part, False)[0]), True
+        for number in range(looped * 4, rounds):
+            inner, valid = self.code.once(("round", number), lambda n=number: self._round(n, n == rounds - 1))  # type: ignore[misc]
+            yield self.tile(inner), valid
+
+    def reduce(self, emitter: GpuEmitter, nodes: list[Expr]) -> None:
+        code, count = self.code, 1 if self.along_rows else self.width
+        partials = {node: code.registers(node.dtype, count) for node in nodes}
+        for node, partial in partials.items():
+            for n in range(count):
+                code.store(partial, n, identity(node))
+        for tile, valid in self.sweep():
+            for node, partial in partials.items():
+                for n, value in enumerate(emitter.values(node.args[0], tile)):
+                    value = code.let(select(valid, value, identity(node)))
+                    code.store(partial, n % count, emitter.combine(node, partial[n % count], value))
+        for node, partial in partials.items():
+            self._across_threads(emitter, node, [code.let(partial[n]) for n in range(count)])
+
+    def _across_threads(self, emitter: GpuEmitter, node: Expr, totals: list[Tir]) -> None:
+        code, sharers, sharer = self.code, self.size, self.member
+        apart = 1 if self.along_rows else self.teams  # the distance between a team's threads
+        while apart < 32 and sharers > 1:
+            totals = [emitter.combine(node, v, code.let(extern(node.dtype, "exchange", v, apart))) for v in totals]
+            apart, sharers, sharer = apart * 2, sharers // 2, div(sharer, 2)
+        self.results[node] = totals if sharers == 1 else self._across_warps(emitter, node, totals, sharers, sharer)
+
+    def _across_warps(self, emitter: GpuEmitter, node: Expr, totals: list[Tir], sharers: int, sharer: Tir) -> list[Tir]:
+        code, stored = self.code, "float32" if node.dtype == "float32" else "int64"
+        size = 4 if stored == "float32" else 8
+        start = code.reserve_shared(sharers * self.teams * len(totals) * size) // size
+
+        def place(who: Tir, n: int) -> Tir:
+            return start + (who * len(totals) + n) * self.teams + self.slot
+
+        with code.when(self.size == sharers or equal(mod(self.member, self.size // sharers), 0)):
+            for n, total in enumerate(totals):
+                code.shared.store(stored, place(sharer, n), convert(total, stored))
+        code.call("sync_block")
+        combined = code.registers(node.dtype, len(totals))
+        for n in range(len(totals)):
+            code.store(combined, n, identity(node))
+        with code.loop(sharers, "unrolled") as who:
+            for n in range(len(totals)):
+                value = code.let(convert(code.shared.load(stored, place(who, n)), node.dtype))
+                code.store(combined, n, emitter.combine(node, combined[n], value))
+        return [code.let(combined[n]) for n in range(len(totals))]
+
+
+def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
+    axis, width, size = domain.contiguous_axis(loop), config["width"], config["team"]
+    rows = math.prod(n for d, n in enumerate(loop.shape) if d not in loop.reduced) // (
+        1 if axis in loop.reduced else width
+    )
+    threads = max(128, size if axis in loop.reduced else min(size * 4, 512))
+    code = GpuCode(loop, ceil_div(rows // _stacked(loop), threads // size), threads)
+    emitter, team = GpuEmitter(code), _Team(code, loop, axis, width, size)
+    code.follow_predecessors()
+    for nodes in _sweeps(loop.value):
+        team.reduce(emitter, nodes)
+    if any(loop.out.strides[d] for d in loop.reduced):
+        for tile, valid in team.sweep():
+            with code.when(every(team.active, valid)):
+                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+    else:
+        with code.when(every(team.active, size == 1 or equal(team.member, 0))):
+            tile = team.tile([0] * len(loop.reduced))
+            emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+            for number in range(1, _stacked(loop)):
+                tile = replace(tile, position=[number, *tile.position[1:]])
+                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+    return code
+
+
+def _in_two_stages(loop: Loop, parts: int) -> list[Loop]:
+    axis, total = loop.reduced[0], next(node for node in E.walk(loop.value) if node.op in E.REDUCTIONS)
+    whole = domain.split(replace(loop, value=total), axis, parts, loop.shape[axis] // parts)
+    partial = allocate(
+        total.dtype, whole.shape[: axis + 1] + (1,) * len(loop.reduced), (axis, *range(axis), *whole.reduced[1:])
+    )
+    first = Loop(partial.expand(whole.shape), whole.value, whole.reduced[1:])
+    rest = domain.narrow(
+        domain.permute(replace(loop, value=E.substitute(loop.value, {total: E.ACCUMULATOR})), *range(axis + 1)),
+        axis,
+        0,
+        parts,
+    )
+    combined = E.reduce(total.op, E.load(partial.permute(*range(axis + 1))))
+    return [first, replace(rest, value=E.substitute(rest.value, {E.ACCUMULATOR: combined}))]
+
+
+def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
+    loop = domain.simplify(loop)
+    if "parts" not in config:
+        return [Launch("reduce", generate, loop, config)]
+    stages = _in_two_stages(loop, config["parts"])
+    return [
+        step
+        for stage in stages
+        for step in expand(stage, next(c for c in configs(stage, target) if "team" in c), target)
+    ]
+
+
+FAMILY = Family("reduce", configs, expand, quick=3)

@@ -1,0 +1,1 @@
+"""Kernels whose schedules MetaSchedule finds."""

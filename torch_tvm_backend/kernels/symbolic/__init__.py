@@ -1,0 +1,1 @@
+"""Kernels for sizes that are known only at run time."""

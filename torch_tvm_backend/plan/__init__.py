@@ -1,0 +1,1 @@
+"""A compiled graph as plain data, and its Relax form."""

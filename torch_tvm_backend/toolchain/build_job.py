@@ -1,0 +1,52 @@
+"""Building one kernel into a shared library. This runs in build workers too, so it must not import PyTorch."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..cache.files import write_atomically
+from ..ir.steps import Launch
+from ..ir.target import Target
+from ..kernels.codegen.compile import build_module, export
+from ..kernels.codegen.scheduled import Scheduled, build_scheduled
+
+_CHECKSUM_BYTES = 32
+
+
+def seal(library: bytes) -> bytes:
+    """A checksum follows each library, because loading a damaged one would crash the process."""
+    return library + hashlib.sha256(library).digest()
+
+
+def is_intact(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return len(content) > _CHECKSUM_BYTES and seal(content[:-_CHECKSUM_BYTES]) == content
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    launch: Launch
+    name: str
+    target: Target
+
+    def code(self) -> Any:
+        return self.launch.generate(self.launch.op, self.launch.config, self.target)
+
+    def module(self) -> Any:
+        code = self.code()
+        if isinstance(code, Scheduled):
+            return build_scheduled(code, self.name, self.target)
+        return build_module(code, self.name, self.target)
+
+    def write(self, path: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder, "kernel.so")
+            export(self.module(), draft)
+            write_atomically(path, seal(draft.read_bytes()))

@@ -1,0 +1,72 @@
+"""A process that imports TVM once and forks for each build, so a crash or a hang costs one kernel.
+
+Requests and replies are messages on the socket whose descriptor is the first argument. It ends with its client.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+from collections import deque
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+_TIME_LIMIT = 60  # seconds for one build
+
+
+def _fork(job: Any, path: Any) -> tuple[Connection, int]:
+    receiver, sender = Pipe(duplex=False)
+    child = os.fork()
+    if child == 0:
+        try:
+            signal.alarm(_TIME_LIMIT)
+            job.write(path)
+            sender.send("")
+        except Exception as error:
+            sender.send(f"{type(error).__name__}: {error}"[:4000])
+        finally:
+            os._exit(0)
+    sender.close()
+    return receiver, child
+
+
+def serve(client: Connection, workers: int) -> None:
+    queue: deque[tuple[int, Any, Any]] = deque()
+    running: dict[Any, tuple[int, int]] = {}
+    while True:
+        while queue and len(running) < workers:
+            ticket, job, path = queue.popleft()
+            receiver, child = _fork(job, path)
+            running[receiver] = ticket, child
+        readable: list[Any] = wait([client, *running])
+        for ready in readable:
+            if ready is client:
+                queue.append(pickle.loads(client.recv_bytes()))
+                continue
+            ticket, child = running.pop(ready)
+            try:
+                error = ready.recv()
+            except EOFError:
+                error = "the compiler crashed or timed out"
+            os.waitpid(child, 0)
+            client.send((ticket, error))
+
+
+def main() -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds importing it
+    from ..kernels.codegen import nvrtc
+    from .requirements import load_cuda_runtime
+
+    if sys.argv[3] != "cpu":
+        load_cuda_runtime()
+        nvrtc.compile_cubin('extern "C" __global__ void warm() {}', sys.argv[3])  # each fork starts warm
+    try:
+        serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    except (EOFError, ConnectionError):
+        return
+
+
+if __name__ == "__main__":
+    main()

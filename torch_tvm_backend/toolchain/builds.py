@@ -1,0 +1,184 @@
+"""Built kernels: kept on disk, built in parallel when they are missing, and loaded once."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from ..cache.files import digest, warn_about_cache, write_atomically
+from ..cache.inventory import trim_kernels
+from ..errors import ToolchainError, warn_once
+from ..ir.canonical import launch_form
+from ..ir.steps import Launch, Step
+from ..ir.target import Target
+from ..kernels.codegen.compile import c_compiler, link
+from ..runtime import threads
+from .build_job import BuildJob, is_intact, seal
+from .build_pool import BuildPool
+from .machine import toolchain
+
+_BUILT_HERE = 2  # for no more kernels than this, starting the pool takes longer than building them
+_pools: dict[str, BuildPool] = {}
+
+
+@functools.cache
+def _source_digest() -> str:
+    package = Path(__file__).parents[1]
+    files = sorted(
+        path for folder in ("ir", "kernels") for path in (package / folder).rglob("*") if path.suffix in (".py", ".cuh")
+    )
+    return digest(*(path.read_text() for path in files))
+
+
+def _private_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="torch-tvm-")
+    owner = os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if owner == os.getpid() else None)
+    return Path(folder)
+
+
+def _trusted_folder(root: Path) -> Path:
+    """Kernels are code, so they load only from a folder that no other user can write."""
+    folder = root / "kernels"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for path in (folder, root):
+            status = path.stat()
+            shared = status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid())
+            protected = path is root and status.st_mode & stat.S_ISVTX
+            if status.st_uid not in (0, os.geteuid()) or (shared and not protected):
+                raise PermissionError(0, f"other users can write to {path}")
+    except OSError as error:
+        warn_about_cache(root, f"built kernels are not kept there ({error.strerror})")
+        return _private_folder()
+    return folder
+
+
+def start_pool(target: Target) -> BuildPool:
+    pool = _pools.get(target.arch)
+    if pool is None or not pool.is_usable:
+        pool = _pools[target.arch] = BuildPool(target)
+    return pool
+
+
+class KernelStore:
+    def __init__(self, root: Path, target: Target) -> None:
+        self._root, self._target, self._folder = root, target, _trusted_folder(root)
+        self._loaded: dict[str, Callable[..., Any]] = {}
+        self._modules: list[Any] = []
+        self._libraries: dict[Path, Path | None] = {}
+        self._building: dict[str, Future[str | None]] = {}
+        self._lock = threading.RLock()
+        self.built = 0  # kernels that this process had to build
+        atexit.register(lambda: trim_kernels(root) if self.built else None)
+
+    def job(self, launch: Launch) -> BuildJob:
+        form = launch_form(launch)
+        target = self._target if self._target.is_gpu else replace(self._target, cores=0)
+        code = digest(
+            launch.name, form.text, sorted(launch.config.items()), target, toolchain(target), _source_digest()
+        )
+        return BuildJob(replace(launch, op=form.step, origins=()), f"tvm_{launch.name}_{code[:16]}", self._target)
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.so"
+
+    def request(self, steps: Iterable[Step], *, more_to_come: bool = False) -> None:
+        """Start building whichever of these kernels are missing."""
+        with self._lock:
+            jobs = {job.name: job for job in (self.job(step) for step in steps if isinstance(step, Launch))}
+            known = self._loaded.keys() | self._building.keys()
+            missing = [job for name, job in jobs.items() if name not in known and not is_intact(self._path(name))]
+            worthwhile = more_to_come or len(missing) > _BUILT_HERE or self._target.arch in _pools
+            for job in missing if worthwhile and c_compiler() else ():
+                self._building[job.name] = start_pool(self._target).submit(job, self._path(job.name))
+                self.built += 1
+
+    def wait(self, steps: Iterable[Step]) -> None:
+        """Until these kernels are built. On the CPU, until all are, since builds would disturb a timing."""
+        names = (
+            [self.job(s).name for s in steps if isinstance(s, Launch)] if self._target.is_gpu else list(self._building)
+        )
+        for future in filter(None, map(self._building.get, names)):
+            future.result()
+
+    def load(self, launch: Launch) -> tuple[str, Callable[..., Any]]:
+        job = self.job(launch)
+        with self._lock:
+            if job.name not in self._loaded:
+                module = self._module(job)
+                self._modules.append(module)
+                self._loaded[job.name] = module["main"]
+            return job.name, self._loaded[job.name]
+
+    def _module(self, job: BuildJob) -> Any:
+        path = self._path(job.name)
+        error = self._building.pop(job.name).result() if job.name in self._building else None
+        if error and not error.startswith(("OSError", "PermissionError", "FileNotFoundError")):
+            raise ToolchainError(error)
+        if not is_intact(path):
+            self.built += 1
+            if c_compiler() is None:
+                warn_once(
+                    "cc",
+                    "torch-tvm-backend found no C compiler to link with, "
+                    "so kernels are built one at a time and are not cached.",
+                )
+                return job.module()
+            path = self._written(path, job.write)
+        with contextlib.suppress(OSError):
+            os.utime(path)  # the least recently used kernels are the first to go
+        module = tvm_ffi.load_module(str(path))
+        if not self._target.is_gpu and self._launcher is not None:
+            threads.share_pytorch_threads(path, self._launcher)
+        return module
+
+    def _written(self, path: Path, write: Callable[[Path], None]) -> Path:
+        try:
+            write(path)
+        except OSError as error:
+            warn_about_cache(self._root, f"it cannot be written ({error.strerror})")
+            path = self._spare_folder / path.name
+            write(path)
+        return path
+
+    @functools.cached_property
+    def _spare_folder(self) -> Path:
+        return _private_folder()
+
+    @functools.cached_property
+    def _launcher(self) -> Path | None:
+        return self.c_library(threads.SOURCE) if threads.pytorch_uses_openmp() else None
+
+    def c_library(self, source: Path) -> Path | None:
+        """One of the runtime's C files, built. None if that would need a compiler, and there is none."""
+
+        def write(path: Path) -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                link(f"{folder}/built.so", [str(source)], "-O2")
+                write_atomically(path, seal(Path(folder, "built.so").read_bytes()))
+
+        path = self._path(f"tvm_{source.stem}_{digest(source.read_text())[:16]}")
+        with self._lock:
+            if source not in self._libraries:
+                built = path if is_intact(path) else self._written(path, write) if c_compiler() else None
+                self._libraries[source] = built
+            return self._libraries[source]
+
+
+@functools.cache
+def kernel_store(root: Path, target: Target) -> KernelStore:
+    return KernelStore(root, target)

@@ -1,0 +1,59 @@
+"""What TVM needs. The wrong version crashes instead of raising, and without CUDA's runtime it says nothing."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import sys
+import threading
+from importlib import metadata
+from pathlib import Path
+
+from ..errors import ToolchainError
+
+_PINS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+_CUDA_RUNTIME = "libcudart.so.13"
+
+
+@functools.cache
+def require_tvm() -> None:
+    fix = "pip install " + " ".join(f"{name}=={version}" for name, version in _PINS.items())
+    for name, wanted in _PINS.items():
+        try:
+            found = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            raise ToolchainError(f"torch-tvm-backend needs {name}, which is not installed. Run: {fix}") from None
+        if found.split(".")[:3] != wanted.split(".")[:3]:
+            raise ToolchainError(f"torch-tvm-backend needs {name} {wanted}, but {found} is installed. Run: {fix}")
+    load_cuda_runtime()
+    if "tvm" not in sys.modules:
+        threading.Thread(target=_prepare_backtraces, name="torch-tvm-import").start()
+
+
+def _prepare_backtraces() -> None:
+    """Importing TVM raises and catches C++ errors, and the first of them reads the symbols of every loaded library.
+
+    With PyTorch's that takes over a second, which can pass while the graph is being traced.
+    """
+    spec = importlib.util.find_spec("tvm_ffi")
+    if spec and spec.origin:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(str(Path(spec.origin).parent / "lib" / "libtvm_ffi.so")).TVMFFIBacktrace(None, 0, None, 0)
+
+
+def load_cuda_runtime() -> None:
+    """Call this before importing TVM, which looks for the library only on the system's path, not among pip's."""
+    for root in sys.path:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(Path(root, "nvidia", "cu13", "lib", _CUDA_RUNTIME).absolute()))
+            return
+
+
+def require_tvm_cuda() -> None:
+    import tvm
+
+    if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
+        raise ToolchainError(
+            f"TVM's CUDA support did not load; it needs {_CUDA_RUNTIME} and an NVIDIA driver of version 580 or later. "
+            "Install a CUDA 13 build of PyTorch."
+        )

@@ -1,0 +1,1 @@
+"""The command line and what it runs. The compiler never imports them."""

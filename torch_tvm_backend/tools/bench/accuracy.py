@@ -1,0 +1,144 @@
+"""Decides whether a contender computes what the model computes."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tvm_backend.tools.bench.contenders import Contender
+from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
+from torch_tvm_backend.tools.models.errors import summarize
+from torch_tvm_backend.tools.models.loader import Model
+
+logger = logging.getLogger(__name__)
+
+# Rounding to TF32 or float16 costs the workloads up to 0.004, and to bfloat16 up to 0.03.
+# Replaying a stale input costs at least 0.12.
+_GROSS_ERROR = 0.02
+_GROSS_ERROR_BFLOAT16 = 0.08
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """The worst over all outputs."""
+
+    relative_error: float
+    mismatched_share: float
+    """Of the elements of an integer or bool output."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float | None
+    within_bound: bool
+    objection: str | None
+    """Why the contender is wrong, if it is."""
+
+
+class Reference:
+    """The model's true outputs, on its own inputs and on changed ones.
+
+    The changed inputs expose a contender that replays work from an earlier call, as a bad CUDA graph does.
+    """
+
+    def __init__(self, model: Model) -> None:
+        generator = torch.Generator(model.device).manual_seed(0)
+        # The model's own come last, so that a check leaves the timed tensors as it found them.
+        self._input_sets = (tree_map_only(torch.Tensor, lambda x: _shuffle(x, generator), model.inputs), model.inputs)
+        eager = self._outputs_of(copy.deepcopy(model.module), clone_inputs)
+        self._signature = _signature(eager)
+        self._uses_bfloat16 = any(x.dtype == torch.bfloat16 for x in (*eager, *model.module.parameters()))
+        exact = self._float64_outputs(model, eager)
+        self.kind: Literal["float64", "eager"] = "eager" if exact is None else "float64"
+        self._expected = eager if exact is None else exact
+        self._eager_deviation = _deviation(eager, self._expected)
+
+    def judge(self, contender: Contender, run: Callable[..., Any], timed_inputs: Inputs) -> Verdict:
+        """Try the very tensors that are timed, and new ones: a backend may take another path for each."""
+        outputs = self._outputs_of(run, partial(_copy_into, timed_inputs)) + self._outputs_of(run, clone_inputs)
+        if _signature(outputs) != self._signature * 2:
+            return Verdict(None, False, "its outputs differ from eager's in number, shape or dtype")
+        found, eager = _deviation(outputs, self._expected * 2), self._eager_deviation
+        if not math.isfinite(found.relative_error):
+            return Verdict(None, False, "its output has NaN or infinity where the reference does not")
+        error = max(found.relative_error, found.mismatched_share)
+        if found.mismatched_share > 2 * eager.mismatched_share:
+            return Verdict(error, False, f"{found.mismatched_share:.2%} of an integer output differs")
+        bound = 2 * eager.relative_error + 1e-6
+        limit = bound if self._must_meet_bound(contender) else self._gross_error(contender)
+        objection = f"its error is {error:.1e}, and the limit is {limit:.1e}" if found.relative_error > limit else None
+        return Verdict(error, found.relative_error <= bound, objection)
+
+    def _must_meet_bound(self, contender: Contender) -> bool:
+        """Only we must, so that we never gain by disqualifying a peer on rounding."""
+        return contender.is_ours and self.kind == "float64" and contender.options.get("precision", "torch") == "torch"
+
+    def _gross_error(self, contender: Contender) -> float:
+        coarse = self._uses_bfloat16 or contender.options.get("precision") == "bf16"
+        return max(_GROSS_ERROR_BFLOAT16 if coarse else _GROSS_ERROR, 4 * self._eager_deviation.relative_error)
+
+    def _float64_outputs(self, model: Model, eager: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        try:
+            exact = self._outputs_of(copy.deepcopy(model.module).double(), _widen)
+        except Exception as error:
+            logger.info("%s cannot run in float64 (%s)", model.name, summarize(error))
+            return None
+        if [output.shape for output in exact] != [output.shape for output in eager]:
+            return None
+        # Where eager itself overflows, its error would excuse anything.
+        return exact if math.isfinite(_deviation(eager, exact).relative_error) else None
+
+    def _outputs_of(self, run: Callable[..., Any], prepare: Callable[[Inputs], Inputs]) -> list[torch.Tensor]:
+        # Inductor's CUDA graphs overwrite their outputs on the next call, so each is copied at once.
+        return [output for inputs in self._input_sets for output in _copy_numbers(run(*prepare(inputs)))]
+
+
+def _copy_into(targets: Inputs, sources: Inputs) -> Inputs:
+    for target, source in zip(tree_leaves(targets), tree_leaves(sources), strict=True):
+        if isinstance(target, torch.Tensor):
+            target.copy_(source)
+    return targets
+
+
+def _shuffle(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The same values in other places: token ids stay valid, and distinct values stay distinct."""
+    order = torch.randperm(tensor.numel(), generator=generator, device=tensor.device)
+    return torch.empty_like(tensor).copy_(tensor.flatten()[order].view(tensor.shape))
+
+
+def _widen(inputs: Inputs) -> Inputs:
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, clone_inputs(inputs))
+
+
+def _copy_numbers(outputs: Any) -> list[torch.Tensor]:
+    leaves = tree_leaves(outputs)
+    return [torch.as_tensor(leaf).clone() for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
+
+
+def _signature(outputs: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
+    return [(output.shape, output.dtype, output.device) for output in outputs]
+
+
+def _deviation(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> Deviation:
+    errors, mismatches = [0.0], [0.0]
+    for output, truth in zip(outputs, expected, strict=True):
+        if output.is_floating_point() or output.is_complex():
+            errors.append(_relative_error(output, truth))
+        elif output.numel():
+            mismatches.append((output != truth).sum().item() / output.numel())
+    return Deviation(max(errors), max(mismatches))
+
+
+def _relative_error(output: torch.Tensor, truth: torch.Tensor) -> float:
+    wide = torch.promote_types(truth.dtype, torch.float64)
+    output, truth = output.to(wide), truth.to(wide)
+    agree = (output == truth) | (output.isnan() & truth.isnan())
+    distance = torch.linalg.vector_norm(torch.where(agree, 0, output - truth)).item()
+    size = torch.linalg.vector_norm(torch.where(truth.isfinite(), truth, 0)).item()
+    return distance / (size or 1.0) if math.isfinite(distance) else math.inf

@@ -1,0 +1,90 @@
+"""Turns a contender and a module into something to call."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch import nn
+
+from torch_tvm_backend.dispatch.turns import alone_on
+from torch_tvm_backend.tools.bench.contenders import EAGER, STOCK_TVM, Contender
+from torch_tvm_backend.tools.models.errors import InputError, suggest
+
+
+def prepare_dynamo(contender_count: int) -> None:
+    # Frames after a graph break are still shared, and past this limit Dynamo would quietly run them in eager.
+    torch._dynamo.config.recompile_limit *= contender_count
+    torch._dynamo.config.accumulated_recompile_limit *= contender_count
+    torch._dynamo.config.suppress_errors = False
+
+
+def check_contender(contender: Contender) -> None:
+    installed = [*torch.compiler.list_backends(exclude_tags=()), STOCK_TVM]
+    if contender.backend not in installed:
+        fix = suggest(contender.backend, installed, "see --help, or torch.compiler.list_backends()")
+        raise InputError(f"no backend is named {contender.backend!r}; {fix}")
+    if contender.is_ours and torch._dynamo.lookup_backend(contender.backend).__module__ == "torch._dynamo.backends.tvm":
+        raise InputError("the name tvm leads to PyTorch's own backend here; use --contender torch_tvm")
+    if contender.backend == "inductor":
+        known = torch._inductor.list_options()
+        for option in contender.options.keys() - set(known):
+            fix = suggest(option, known, "see torch._inductor.list_options()")
+            raise InputError(f"Inductor has no option {option!r}; {fix}")
+
+
+def compile_module(module: nn.Module, contender: Contender) -> Callable[..., Any]:
+    if contender.backend == EAGER:
+        return module
+    options: dict[str, Any] | None = dict(contender.options) or None
+    return torch.compile(_with_own_frame(module), backend=_backend(contender), options=options, dynamic=False)
+
+
+def _time_alone(
+    timer: Callable[..., Any], device: torch.device, _callable: Callable[[], Any], *args: Any, **how: Any
+) -> Any:
+    """Models compile side by side, and Inductor's autotuning must have the card to itself as ours does."""
+    _callable()  # a first run may spend seconds compiling, which nobody else should wait for
+    with alone_on(device):
+        return timer(_callable, *args, **how)
+
+
+@contextlib.contextmanager
+def tracing_settings(contender: Contender, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if contender.freeze_while_tracing:
+            stack.enter_context(torch._inductor.config.patch(freezing=True))
+        if contender.backend == "inductor" and device.type == "cuda":
+            from torch._inductor.runtime.benchmarking import benchmarker
+
+            alone = partial(_time_alone, benchmarker.benchmark_gpu, device)
+            stack.enter_context(mock.patch.object(benchmarker, "benchmark_gpu", alone))
+        yield
+
+
+def _backend(contender: Contender) -> str | Callable[..., Any]:
+    if contender.backend == STOCK_TVM:
+        from torch._dynamo.backends.tvm import tvm
+
+        return tvm
+    return contender.backend
+
+
+def _with_own_frame(module: nn.Module) -> nn.Module:
+    """Dynamo caches per code object. Sharing one, each contender would also check the others' guards."""
+
+    class Entry(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = module
+
+        def forward(self, *inputs: Any) -> Any:
+            return self.model(*inputs)
+
+    # Code objects compare by value, so the copy needs a name of its own.
+    Entry.forward.__code__ = Entry.forward.__code__.replace(co_name=f"forward_{id(module)}")
+    return Entry()

@@ -1,0 +1,180 @@
+"""One model's way through the benchmark: asks its worker for each step and keeps the score."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+from torch_tvm_backend.tools.bench.contenders import Contender
+from torch_tvm_backend.tools.bench.ranking import rank_contenders
+from torch_tvm_backend.tools.bench.results import ContenderResult, Method, ModelResult
+from torch_tvm_backend.tools.bench.worker import StepFailed, Worker
+from torch_tvm_backend.tools.models.errors import InputError
+from torch_tvm_backend.tools.models.specs import ModelRequest
+
+_CACHE_VARIABLES = ("TORCH_TVM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
+@dataclass(frozen=True)
+class Plan:
+    contenders: list[Contender]
+    method: Method
+    timeout_s: float
+    profile: bool = False
+    cold_start: bool = False
+
+
+class Heat:
+    """A contender that takes the worker down is struck off, and the rest carry on in a new worker."""
+
+    def __init__(self, request: ModelRequest, plan: Plan) -> None:
+        self._request = request
+        self._plan = plan
+        self._worker: Worker | None = None
+        self._cancelled = False
+        self._scores = {
+            entry.name: ContenderResult(entry.name, entry.backend, entry.options) for entry in plan.contenders
+        }
+        self._warmed_up: list[Contender] = []
+        self.result = ModelResult(request.name, request.spec)
+        self.environment: dict[str, str] = {}
+
+    def start(self) -> None:
+        """Raises InputError for a mistake that would spoil every model; this model's own go in its result."""
+        try:
+            if self._load():
+                self.result.reference = self._run("compute_reference")
+        except StepFailed as error:
+            self.result.failure = str(error)
+        if self.result.failure is None:
+            self.result.contenders = list(self._scores.values())
+
+    def first_call(self, contender: Contender) -> None:
+        if reply := self._attempt(contender, "first_call", contender):
+            score = self._scores[contender.name]
+            score.first_call_s = reply[0]
+            score.notes += reply[1]
+
+    def warm_up(self, contender: Contender) -> None:
+        if reply := self._attempt(contender, "warm_up", contender.name):
+            score = self._scores[contender.name]
+            score.peak_memory_bytes = reply[0]
+            score.notes += reply[1]
+            self._warmed_up.append(contender)
+
+    def check(self) -> None:
+        """Comes once all have compiled, so that it also catches one contender corrupting another."""
+        for contender in self._plan.contenders:
+            if reply := self._attempt(contender, "check", contender.name):
+                score = self._scores[contender.name]
+                score.error, score.within_bound, objection = reply
+                if objection:
+                    score.status = "wrong"
+                    score.notes.insert(0, objection)
+
+    def time(self) -> None:
+        contenders, method = self._plan.contenders, self._plan.method
+        rounds: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in contenders}
+        # The extra round comes first, and brings an idle device back up to speed.
+        for index in range(method.rounds + 1):
+            first = index % len(contenders)
+            for contender in contenders[first:] + contenders[:first]:
+                reply = self._attempt(contender, "time_round", contender.name, method.calls)
+                if reply and index > 0:
+                    rounds[contender.name].append(reply)
+        for score in self.result.contenders:
+            if score.status != "crashed":
+                score.round_ms = [round(wall, 6) for wall, _ in rounds[score.name]]
+                score.host_ms = median(host for _, host in rounds[score.name])
+        rank_contenders(self.result)
+
+    def start_profiler(self) -> None:
+        try:
+            self._run("start_profiler")
+        except StepFailed as error:
+            for score in self.result.contenders:
+                score.notes.append(f"the profiler did not start: {error}")
+
+    def profile(self) -> None:
+        for score in self.result.contenders:
+            if score.status != "crashed":
+                try:
+                    score.kernel_us = self._run("profile", score.name)
+                except StepFailed as error:
+                    score.notes.append(f"no profile: {error}")
+
+    def time_fresh_starts(self, contender: Contender) -> None:
+        """First calls in two new processes: one on empty caches, and one on what the first left in them."""
+        score = self._scores[contender.name]
+        if self.result.failure or score.status == "crashed":
+            return
+        options = {name: value for name, value in contender.options.items() if name != "cache_dir"}
+        uncached = replace(contender, options=options)
+        with tempfile.TemporaryDirectory(prefix="torch-tvm-bench-", ignore_cleanup_errors=True) as folder:
+            caches = {variable: f"{folder}/{variable.lower()}" for variable in _CACHE_VARIABLES}
+            try:
+                score.cold_first_call_s = self._fresh_first_call(uncached, caches)
+                score.warm_first_call_s = self._fresh_first_call(uncached, caches)
+            except StepFailed as error:
+                score.notes.append(f"no first call in a new process: {error}")
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.close()
+
+    def cancel(self) -> None:
+        """May be called from another thread than the one that is running a step."""
+        self._cancelled = True
+        if worker := self._worker:
+            worker.kill()
+
+    def _load(self, variables: Mapping[str, str] | None = None) -> bool:
+        self.close()
+        if self._cancelled:
+            raise StepFailed("cancelled")
+        self._worker = Worker(self._plan.timeout_s, variables)
+        self.environment = self._run("select_device", self._request.device)
+        try:
+            self.result.shapes, self.result.dtype = self._run("load", self._request, self._plan.method.jobs)
+        except InputError as error:
+            self.result.failure = str(error)
+            return False
+        # The model's own file may be what registers a backend.
+        self._run("check_contenders", self._plan.contenders)
+        return True
+
+    def _fresh_first_call(self, contender: Contender, caches: Mapping[str, str]) -> float:
+        try:
+            self._load(caches)
+            return self._run("first_call", contender)[0]
+        finally:
+            self.close()
+
+    def _run(self, step: str, *arguments: object) -> Any:
+        if self._worker is None:
+            raise StepFailed("its process is gone")
+        return self._worker.run(step, *arguments)
+
+    def _attempt(self, contender: Contender, step: str, *arguments: object) -> Any:
+        """Run one of a contender's steps. Returns None if it has crashed, now or earlier."""
+        score = self._scores[contender.name]
+        if self.result.failure or score.status == "crashed":
+            return None
+        try:
+            return self._run(step, *arguments)
+        except StepFailed as error:
+            score.status = "crashed"
+            score.notes.insert(0, str(error))
+            if error.worker_lost:
+                self._replace_worker()
+            return None
+
+    def _replace_worker(self) -> None:
+        self.start()
+        for contender in self._warmed_up:
+            self._attempt(contender, "first_call", contender)
+            self._attempt(contender, "warm_up", contender.name)
+        if self.result.failure:
+            self.result.contenders = []

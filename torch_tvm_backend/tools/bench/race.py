@@ -1,0 +1,152 @@
+"""The measuring steps for one model, as they run inside its worker process."""
+
+import contextlib
+import copy
+import logging
+import logging.handlers
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_tvm_backend.tools.bench import compiling, timing
+from torch_tvm_backend.tools.bench.accuracy import Reference
+from torch_tvm_backend.tools.bench.contenders import Contender
+from torch_tvm_backend.tools.bench.environment import describe_environment
+from torch_tvm_backend.tools.bench.memory import MemoryMeter, release_unused_memory
+from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
+from torch_tvm_backend.tools.models.loader import load_request, resolve_device, run_eagerly
+from torch_tvm_backend.tools.models.specs import ModelRequest
+
+# Inductor records its CUDA graph on the second call and first replays it on the third.
+_WARM_UP_CALLS = 4
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    contender: Contender
+    run: Callable[..., Any]
+    inputs: Inputs
+    meter: MemoryMeter
+
+    def call(self) -> None:
+        self.run(*self.inputs)
+
+
+class Race:
+    """Each public method is a step that a `Worker` can ask for. Steps return plain data, never torch objects."""
+
+    def __init__(self) -> None:
+        torch.set_grad_enabled(False)
+        self._device = torch.device("cpu")
+        self._entrants: dict[str, _Entrant] = {}
+
+    def select_device(self, name: str | None) -> dict[str, str]:
+        self._device = resolve_device(name)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        return describe_environment(self._device)
+
+    def load(self, request: ModelRequest, jobs: int) -> tuple[list[list[int]], str | None]:
+        """Build the model and run it once. Returns the inputs' shapes and the model's dtype."""
+        with _share_of_threads(jobs):
+            self._model = model = load_request(request)
+        run_eagerly(model)
+        tensors = model.input_tensors
+        dtypes = (x.dtype for x in (*model.module.parameters(), *tensors) if x.is_floating_point())
+        return model.shapes, next((str(dtype).removeprefix("torch.") for dtype in dtypes), None)
+
+    def check_contenders(self, contenders: list[Contender]) -> None:
+        for contender in contenders:
+            compiling.check_contender(contender)
+        compiling.prepare_dynamo(len(contenders))
+
+    def compute_reference(self) -> str:
+        self._reference = Reference(self._model)
+        release_unused_memory(self._device)
+        # Dynamo's own start-up would otherwise be charged to whichever contender compiles first.
+        torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1))
+        return self._reference.kind
+
+    def first_call(self, contender: Contender) -> tuple[float, list[str]]:
+        """Returns the seconds taken, and any warnings of ours: one may mean that PyTorch ran in our place."""
+        meter = MemoryMeter(self._device)
+        module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
+        with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
+            start = time.perf_counter()
+            entrant = _Entrant(contender, compiling.compile_module(module, contender), inputs, meter)
+            entrant.call()
+            timing.synchronize(self._device)
+            seconds = time.perf_counter() - start
+        self._entrants[contender.name] = entrant
+        return seconds, messages
+
+    def warm_up(self, name: str) -> tuple[int | None, list[str]]:
+        """Returns the peak memory and any warnings of ours."""
+        entrant = self._entrants[name]
+        with (
+            _collect_warnings(entrant.contender) as messages,
+            compiling.tracing_settings(entrant.contender, self._device),
+        ):
+            for _ in range(_WARM_UP_CALLS):
+                entrant.call()
+        return entrant.meter.peak_bytes(entrant.call), messages
+
+    def check(self, name: str) -> tuple[float | None, bool, str | None]:
+        entrant = self._entrants[name]
+        verdict = self._reference.judge(entrant.contender, entrant.run, entrant.inputs)
+        return verdict.error, verdict.within_bound, verdict.objection
+
+    def time_round(self, name: str, calls: int) -> tuple[float, float]:
+        return timing.time_calls(self._entrants[name].call, calls, self._device)
+
+    def start_profiler(self) -> None:
+        """Its first use takes seconds, and slows every later launch, so this must come after the timing."""
+        timing.time_kernels(lambda: torch.ones(1, device=self._device), self._device)
+
+    def profile(self, name: str) -> dict[str, float]:
+        return timing.time_kernels(self._entrants[name].call, self._device)
+
+    def device_works(self) -> bool:
+        """After a fault, or a capture that was left open, every later CUDA call in the process fails."""
+        try:
+            timing.synchronize(self._device)
+            return torch.rand(1, device=self._device).item() < 1
+        except RuntimeError:
+            return False
+
+
+@contextlib.contextmanager
+def _share_of_threads(jobs: int) -> Iterator[None]:
+    """Several full thread pools that spin on the same cores are far slower than one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // jobs))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def _collect_warnings(contender: Contender) -> Iterator[list[str]]:
+    messages: list[str] = []
+    if not contender.is_ours:
+        yield messages
+        return
+    logger = logging.getLogger("torch_tvm_backend")
+    handler = logging.handlers.BufferingHandler(capacity=1000)
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield messages
+    finally:
+        logger.removeHandler(handler)
+    texts = [str(item.message) for item in caught if not issubclass(item.category, DeprecationWarning | FutureWarning)]
+    for text in texts:
+        logger.warning("%s", text)
+    texts += [record.getMessage() for record in handler.buffer]
+    messages += [" ".join(text.split())[:300] for text in texts]

@@ -1,0 +1,33 @@
+"""Results, written out for people and for programs."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from torch_tvm_backend.tools.bench.reports.markdown import to_markdown
+from torch_tvm_backend.tools.bench.reports.page import to_html
+from torch_tvm_backend.tools.bench.results import Results, to_json
+from torch_tvm_backend.tools.models.errors import InputError
+
+_FORMATS: dict[str, Callable[[Results], str]] = {".json": to_json, ".md": to_markdown, ".html": to_html}
+
+
+def check_destination(path: Path) -> None:
+    """Fail now, and not after the minutes that a run takes."""
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"cannot tell which format {path} should have; end its name in .json, .md or .html")
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent}; create it first")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}; choose another path")
+
+
+def write_report(results: Results, path: Path) -> None:
+    """Replace the file in one step, so that a kill never leaves half a report."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(_FORMATS[path.suffix.lower()](results), encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise InputError(f"cannot write {path} ({error.strerror}); choose another path") from error

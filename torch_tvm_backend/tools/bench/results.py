@@ -1,0 +1,94 @@
+"""What a benchmark found. These fields are the JSON format."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from torch_tvm_backend.tools.models.errors import InputError, summarize
+from torch_tvm_backend.tools.models.parsing import OptionValue
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class ContenderResult:
+    name: str
+    backend: str
+    options: dict[str, OptionValue] = field(default_factory=dict)
+    status: Literal["ok", "wrong", "crashed"] = "ok"
+    notes: list[str] = field(default_factory=list)
+    error: float | None = None
+    within_bound: bool | None = None
+    round_ms: list[float] = field(default_factory=list)
+    median_ms: float | None = None
+    host_ms: float | None = None
+    speedup: float | None = None
+    speedup_interval: list[float] | None = None
+    first_call_s: float | None = None
+    cold_first_call_s: float | None = None
+    warm_first_call_s: float | None = None
+    peak_memory_bytes: int | None = None
+    kernel_us: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class ModelResult:
+    name: str
+    spec: str
+    shapes: list[list[int]] = field(default_factory=list)
+    dtype: str | None = None
+    reference: Literal["float64", "eager"] | None = None
+    failure: str | None = None
+    best_peer: str | None = None
+    contenders: list[ContenderResult] = field(default_factory=list)
+
+    @property
+    def batch(self) -> int:
+        return self.shapes[0][0] if self.shapes and self.shapes[0] else 1
+
+    def contender(self, name: str | None) -> ContenderResult | None:
+        return next((contender for contender in self.contenders if contender.name == name), None)
+
+
+@dataclass(frozen=True)
+class Method:
+    rounds: int = 7
+    calls: int = 20
+    jobs: int = 1
+
+
+@dataclass
+class Results:
+    method: Method
+    environment: dict[str, str] = field(default_factory=dict)
+    models: list[ModelResult] = field(default_factory=list)
+
+    @property
+    def contender_names(self) -> list[str]:
+        return list(dict.fromkeys(contender.name for model in self.models for contender in model.contenders))
+
+
+def to_json(results: Results) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **asdict(results)}, indent=1, allow_nan=False) + "\n"
+
+
+def read_results(path: Path) -> Results:
+    fix = "give a file written by: torch-tvm bench --output FILE.json"
+    try:
+        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = data["format_version"]
+        if version == FORMAT_VERSION:
+            return Results(Method(**data["method"]), dict(data["environment"]), list(map(_read_model, data["models"])))
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}); {fix}") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} holds no benchmark results ({summarize(error)}); {fix}") from error
+    raise InputError(f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}; {fix}")
+
+
+def _read_model(data: dict[str, Any]) -> ModelResult:
+    contenders = [ContenderResult(**fields) for fields in data["contenders"]]
+    if not all(time > 0 for contender in contenders for time in contender.round_ms):
+        raise ValueError("a time is not positive")
+    return ModelResult(**{**data, "contenders": contenders})

@@ -1,0 +1,48 @@
+"""The `torch-tvm` command. Nothing here imports torch, so that `--help` answers at once."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from torch_tvm_backend.errors import CompileError, ToolchainError
+from torch_tvm_backend.tools.cli import cache
+from torch_tvm_backend.tools.cli.bench import EXAMPLES as BENCH_EXAMPLES
+from torch_tvm_backend.tools.cli.bench import bench
+from torch_tvm_backend.tools.cli.console import print_error
+from torch_tvm_backend.tools.cli.doctor import EXAMPLES as DOCTOR_EXAMPLES
+from torch_tvm_backend.tools.cli.doctor import doctor
+from torch_tvm_backend.tools.cli.explain import EXAMPLES as EXPLAIN_EXAMPLES
+from torch_tvm_backend.tools.cli.explain import explain
+from torch_tvm_backend.tools.cli.warmup import EXAMPLES as WARMUP_EXAMPLES
+from torch_tvm_backend.tools.cli.warmup import warmup
+from torch_tvm_backend.tools.models.errors import InputError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command(epilog=BENCH_EXAMPLES)(bench)
+app.command(epilog=EXPLAIN_EXAMPLES)(explain)
+app.command(epilog=DOCTOR_EXAMPLES)(doctor)
+app.command(epilog=WARMUP_EXAMPLES)(warmup)
+app.add_typer(cache.app, name="cache")
+
+
+@app.callback(epilog="Example: torch-tvm bench torchvision:resnet18")
+def _commands() -> None:
+    """A TVM backend for torch.compile."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="torch-tvm")
+    except InputError as error:
+        print_error(str(error))
+        sys.exit(2)
+    except (CompileError, ToolchainError) as error:
+        print_error(str(error))
+        sys.exit(1)

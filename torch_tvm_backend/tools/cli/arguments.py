@@ -1,0 +1,75 @@
+"""The arguments that every command with a MODEL shares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import typer
+
+from torch_tvm_backend import options
+from torch_tvm_backend.tools.models.errors import InputError
+from torch_tvm_backend.tools.models.parsing import (
+    OptionValue,
+    Shape,
+    parse_batches,
+    parse_device,
+    parse_dtype,
+    parse_options,
+    parse_shapes,
+)
+from torch_tvm_backend.tools.models.specs import SPEC_FORMS, ModelRequest, split_spec
+
+Models = Annotated[list[str] | None, typer.Argument(metavar="MODEL", help=f"Each is {SPEC_FORMS}.", show_default=False)]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="SHAPE",
+        help="The input's shape, such as 1x3x224x224. Join several inputs with +. Repeat for one run per shape.",
+    ),
+]
+Batches = Annotated[
+    str | None, typer.Option("--batch", metavar="N,N,...", help="One run for each of these batch sizes.")
+]
+Dtype = Annotated[
+    str | None, typer.Option("--dtype", metavar="DTYPE", help="fp32, fp16, bf16 or fp64. Default: the model's own.")
+]
+Device = Annotated[
+    str | None, typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+]
+BackendOptions = Annotated[
+    list[str] | None,
+    typer.Option("--options", metavar="NAME=VALUE,...", help="Options for the tvm backend, such as freeze=true."),
+]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Log each step, with the compilers' own output.")]
+
+
+def model_requests(
+    specs: Sequence[str], shapes: Sequence[str] | None, batches: str | None, dtype: str | None, device: str | None
+) -> list[ModelRequest]:
+    """One request for each combination of model, shape and batch size."""
+    for spec in specs:
+        split_spec(spec)
+    shape_sets: list[tuple[Shape, ...]] = [parse_shapes(text) for text in shapes or ()] or [()]
+    batch_sizes = (None,) if batches is None else parse_batches(batches)
+    dtype = None if dtype is None else parse_dtype(dtype)
+    device = None if device is None else parse_device(device)
+    requests = (
+        ModelRequest(spec, shape_set, dtype, device, batch)
+        for spec in specs
+        for shape_set in shape_sets
+        for batch in batch_sizes
+    )
+    return list(dict.fromkeys(requests))
+
+
+def backend_options(texts: Sequence[str] | None) -> dict[str, OptionValue]:
+    chosen = {name: value for text in texts or () for name, value in parse_options(text).items()}
+    check_backend_options(chosen)
+    return chosen
+
+
+def check_backend_options(chosen: Mapping[str, OptionValue]) -> None:
+    try:
+        options.parse_options(chosen)
+    except ValueError as error:
+        raise InputError(str(error)) from None

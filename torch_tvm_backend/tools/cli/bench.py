@@ -1,0 +1,139 @@
+"""`torch-tvm bench`."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torch_tvm_backend.tools.bench.baseline import find_regressions
+from torch_tvm_backend.tools.bench.contenders import DEFAULT_CONTENDERS, OUR_BACKENDS, parse_contender
+from torch_tvm_backend.tools.bench.heat import Plan
+from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS
+from torch_tvm_backend.tools.bench.reports import check_destination, tables, write_report
+from torch_tvm_backend.tools.bench.reports.terminal import print_lines, print_table
+from torch_tvm_backend.tools.bench.results import Method, Results, read_results
+from torch_tvm_backend.tools.bench.runner import run_benchmark
+from torch_tvm_backend.tools.cli import arguments
+from torch_tvm_backend.tools.cli.console import configure_logging, print_error, progress_line, results_console
+from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest
+
+logger = logging.getLogger(__name__)
+
+# \b keeps a paragraph from being rewrapped.
+EXAMPLES = f"""\b
+Examples:
+  torch-tvm bench torchvision:resnet18 --batch 1,8 -o report.html
+  torch-tvm bench net.py:build --shape 1x3x64x64 -c tvm:tune=off -c tvm
+  torch-tvm bench --jobs 12 -o new.json --baseline old.json
+
+Workloads: {", ".join(WORKLOADS)}.
+"""
+
+_CONTENDER_HELP = (
+    "eager, inductor, inductor-frozen, inductor-folded, inductor-max-autotune, stock-tvm, tvm or another installed"
+    f" backend, with any options. Repeatable. Default: {', '.join(DEFAULT_CONTENDERS)}."
+)
+
+
+def bench(
+    models: arguments.Models = None,
+    shape: arguments.Shapes = None,
+    batch: arguments.Batches = None,
+    dtype: arguments.Dtype = None,
+    device: arguments.Device = None,
+    options: arguments.BackendOptions = None,
+    contender: Annotated[
+        list[str] | None, typer.Option("--contender", "-c", metavar="NAME[:OPTION=VALUE,...]", help=_CONTENDER_HELP)
+    ] = None,
+    output: Annotated[
+        list[Path] | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write a .json, .md or .html report. Repeatable."),
+    ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="OLD.json", help="Exit with 1 on a regression from these results.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(metavar="N", help="Timed rounds per contender.")] = Method.rounds,
+    calls: Annotated[int, typer.Option(metavar="N", help="Calls per round.")] = Method.calls,
+    jobs: Annotated[int, typer.Option(metavar="N", help="Models to compile at once. Each is timed alone.")] = 1,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", help="Give up on a step, such as a first call, after this long.")
+    ] = 3600,
+    profile: Annotated[bool, typer.Option("--profile", help="Also record the time in each kernel.")] = False,
+    cold_start: Annotated[
+        bool, typer.Option("--cold-start", help="Also time first calls in new processes, on empty and warm caches.")
+    ] = False,
+    verbose: arguments.Verbose = False,
+) -> None:
+    """Race backends on models, and check every output.
+
+    With no MODEL, it runs the twelve workloads.
+    """
+    configure_logging(verbose)
+    requests = arguments.model_requests(models or list(WORKLOADS), shape, batch, dtype, device)
+    our_options = arguments.backend_options(options)
+    entered = (parse_contender(text, our_options) for text in contender or DEFAULT_CONTENDERS)
+    contenders = list({entry.name: entry for entry in entered}.values())
+    for entry in contenders:
+        if entry.is_ours:
+            arguments.check_backend_options(entry.options)
+    _require_at_least(MIN_ROUNDS, rounds=rounds)
+    _require_at_least(1, calls=calls, jobs=jobs, timeout=timeout)
+    for path in output or ():
+        check_destination(path)
+    earlier = read_results(baseline) if baseline else None
+
+    plan = Plan(contenders, Method(rounds, calls, min(jobs, len(requests))), timeout, profile, cold_start)
+    results = _run_and_report(requests, plan, output or ())
+    raise typer.Exit(_exit_status(results, earlier))
+
+
+def _require_at_least(least: int, **flags: int) -> None:
+    for flag, value in flags.items():
+        if value < least:
+            raise InputError(f"--{flag} {value} is too few; give at least {least}")
+
+
+def _run_and_report(requests: Sequence[ModelRequest], plan: Plan, outputs: Sequence[Path]) -> Results:
+    console = results_console()
+    shown, described = 0, False
+    with progress_line() as show, contextlib.closing(run_benchmark(requests, plan, show)) as updates:
+        for results in updates:
+            show(None)
+            for model in results.models[shown:]:
+                if model.failure:
+                    print_error(f"{model.name}: {model.failure}")
+                    continue
+                if not described:
+                    print_lines(console, tables.describe_run(results))
+                    described = True
+                print_table(console, tables.model_table(model))
+            shown = len(results.models)
+            if described:  # A typo must not replace an earlier report with an empty one.
+                for path in outputs:
+                    write_report(results, path)
+    for table in tables.later_tables(results):
+        print_table(console, table)
+    if described and shown > 1:
+        print_table(console, tables.summary_table(results))
+    return results
+
+
+def _exit_status(results: Results, baseline: Results | None) -> int:
+    if any(model.failure for model in results.models):
+        return 2
+    problems = [
+        f"{model.name}, {entry.name}: {entry.status}; {entry.notes[0]}"
+        for model in results.models
+        for entry in model.contenders
+        if entry.backend in OUR_BACKENDS and entry.status != "ok"
+    ]
+    if baseline is not None:
+        if (device := baseline.environment.get("device")) != results.environment["device"]:
+            logger.warning("warning: the baseline was measured on another device, %s", device)
+        problems += [f"regression in {regression}" for regression in find_regressions(baseline, results)]
+    for problem in problems:
+        print_error(problem)
+    return 1 if problems else 0

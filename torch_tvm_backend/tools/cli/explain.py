@@ -1,0 +1,77 @@
+"""`torch-tvm explain`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torch_tvm_backend.toolchain.requirements import require_tvm, require_tvm_cuda
+from torch_tvm_backend.tools.cli import arguments
+from torch_tvm_backend.tools.cli.console import configure_logging, progress_line, results_console
+from torch_tvm_backend.tools.models import InputError, ModelRequest
+from torch_tvm_backend.tools.models.parsing import OptionValue, format_shapes
+from torch_tvm_backend.tools.models.specs import SPEC_FORMS
+
+EXAMPLES = """\b
+Examples:
+  torch-tvm explain torchvision:resnet18
+  torch-tvm explain net.py:build --shape 8x3x64x64 --options freeze=true --dump source
+"""
+
+
+def explain(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"It is {SPEC_FORMS}.", show_default=False)],
+    shape: arguments.Shapes = None,
+    batch: arguments.Batches = None,
+    dtype: arguments.Dtype = None,
+    device: arguments.Device = None,
+    options: arguments.BackendOptions = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write the Relax, TIR and CUDA source there.")
+    ] = None,
+    verbose: arguments.Verbose = False,
+) -> None:
+    """Show each op's kernel and time, and how to gain more."""
+    configure_logging(verbose)
+    requests = arguments.model_requests([model], shape, batch, dtype, device)
+    chosen = arguments.backend_options(options)
+    if dump is not None:
+        _make_folder(dump, len(requests))
+    require_tvm()
+    from torch_tvm_backend.tools.explanation.gather import gather
+    from torch_tvm_backend.tools.models.loader import load_request, run_eagerly
+
+    console = results_console()
+    for request in requests:
+        with progress_line() as show:
+            show(f"{request.name}: loading")
+            loaded = load_request(request)
+            run_eagerly(loaded)
+            if loaded.device.type == "cuda":
+                require_tvm_cuda()
+            show(f"{request.name}: compiling and timing")
+            explanation = gather(loaded.module, loaded.inputs, chosen, dump, _warmup_command(request, chosen))
+        console.print(request.name, style="bold", markup=False, highlight=False, emoji=False, soft_wrap=True)
+        explanation.show(console)
+
+
+def _make_folder(folder: Path, runs: int) -> None:
+    if runs > 1:
+        raise InputError("--dump takes one run; give one --shape and one --batch")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder} ({error.strerror}); give --dump another") from error
+
+
+def _warmup_command(request: ModelRequest, options: dict[str, OptionValue]) -> str:
+    flags = {
+        "--shape": format_shapes(request.shapes),
+        "--batch": request.batch,
+        "--dtype": request.dtype,
+        "--device": request.device,
+        "--options": ",".join(f"{name}={value}" for name, value in options.items() if name != "tune"),
+    }
+    given = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    return shlex.join(["torch-tvm", "warmup", request.spec, *given])

@@ -1,0 +1,121 @@
+"""Puts the compiler's choices and the measured times together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from ...cache.records import Trial
+from ...dispatch.candidates import offered, shortlist
+from ...dispatch.choose import Choice
+from ...ir.steps import Call, Contraction, Launch, Step
+from ...ir.summary import summarize
+from ...kernels.searched import schedules as searched
+from ...options import parse_options
+from ...passes.weights import is_weight_step
+from ...toolchain.builds import KernelStore, kernel_store
+from ...toolchain.machine import target_for
+from ..bench.timing import time_calls
+from .advice import advise
+from .dump import dump_program
+from .report import Explanation, Op, RunnerUp
+from .roofline import roofline_us
+from .step_times import time_steps
+from .trace import GraphRun, traced
+
+_ROUNDS = 5
+_CALLS = {"cpu": 2, "cuda": 20}
+
+
+def gather(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    options: Mapping[str, Any],
+    dump: Path | None,
+    how_to_tune: str = "torch_tvm_backend.warmup(model, inputs)",
+) -> Explanation:
+    chosen = parse_options(options)
+    with torch.no_grad(), traced(model, inputs, options) as trace:
+        programs = [run.compilation.program for run in trace.runs]
+        gpus = (program.main.device for program in programs if program.main.device.type == "cuda")
+        device = next(gpus, torch.device("cpu"))
+        rounds = [time_calls(trace.call, _CALLS[device.type], device) for _ in range(_ROUNDS)]
+        refusals = [program.capture_refusal for program in programs if program.capture_refusal]
+        facts = Explanation(
+            device=target_for(device).name,
+            on_gpu=device.type == "cuda",
+            call_us=median(wall for wall, _ in rounds) * 1e3,
+            host_us=median(host for _, host in rounds) * 1e3,
+            graphs=len(programs),
+            cuda_graphs=sum(bool(program.replays) for program in programs),
+            graph_breaks=trace.graph_breaks,
+            refused_captures=refusals,
+            failures=[text for text in trace.warnings if not any(refusal in text for refusal in refusals)],
+        )
+        for number, (run, program) in enumerate(zip(trace.runs, programs, strict=True)):
+            kernels = kernel_store(chosen.cache_dir, target_for(program.main.device))
+            _add_ops(facts, run, kernels)
+            if dump is not None:
+                dump_program(program, kernels, dump, f"graph{number}")
+    facts.advice = advise(facts, chosen, how_to_tune)
+    if dump is not None and programs:
+        lines = (f"{name}\t{' '.join(op.modules)}\t{op.summary}\n" for op in facts.ops for name in op.kernel_names)
+        (dump / "kernels.tsv").write_text("".join(lines))
+    return facts
+
+
+def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore) -> None:
+    program = run.compilation.program
+    times = time_steps(program, run.args, kernels.load)
+    owners = {step: choice for choice in run.compilation.choices for step in choice.steps}
+    parts: dict[Step, tuple[Choice, list[Step]]] = {}
+    for step in program.main.schedule.steps:
+        if is_weight_step(step):
+            facts.weights_us += times.get(step, 0) * run.calls
+        else:
+            choice = owners.get(step) or Choice(step, [step], "support")  # `verify` adds steps of its own
+            parts.setdefault(choice.step, (choice, []))[1].append(step)
+    for choice, steps in parts.values():
+        names = tuple(kernels.job(step).name for step in steps if isinstance(step, Launch))
+        facts.ops.append(_op(choice, steps, sum(times[step] for step in steps) if times else None, names, run))
+
+
+def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, ...], run: GraphRun) -> Op:
+    step, winner, device = choice.step, choice.winner, run.compilation.program.main.device
+    others = [
+        RunnerUp(_kernel(trial), trial.us, 0 if run.compilation.options.freeze else trial.weights_us)
+        for trial in choice.trials
+        if trial != winner and trial.us is not None and not trial.error
+    ]
+    untimed = winner is not None and winner.us is None
+    return Op(
+        modules=tuple(dict.fromkeys(origin.module for origin in step.origins if origin.module)),
+        summary=summarize(step),
+        kernel=_kernel(winner) if winner else getattr(step, "name", ""),
+        reason="support" if isinstance(step, Call) and not step.fallback_reason else choice.reason,
+        us=us,
+        calls=run.calls,
+        race_us=winner.us if winner else None,
+        runners_up=tuple(sorted(others, key=lambda other: other.us + other.weights_us)),
+        roofline_us=roofline_us(step, device),
+        fallback_reason=step.fallback_reason if isinstance(step, Call) else "",
+        kernel_names=names,
+        untuned=untimed and len(shortlist(offered(step, target_for(device)), "quick")) > 1,
+        float32_products=isinstance(step, Contraction) and step.x.dtype == "float32",
+        outside_cuda_graph=device.type == "cuda" and any(isinstance(s, Call) and not s.capturable for s in steps),
+    )
+
+
+def _kernel(trial: Trial) -> str:
+    def setting(name: str, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        return f"{name}={'x'.join(map(str, value)) if isinstance(value, list) else value}"
+
+    if trial.family == searched.NAME:  # its config is a whole schedule
+        return trial.family
+    return " ".join([trial.family, *(setting(*item) for item in trial.config.items())])

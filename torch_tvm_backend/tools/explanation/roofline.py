@@ -1,0 +1,67 @@
+"""The least time that an op could take, from the device's measured rates of copying and multiplying."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+from ...ir.steps import Attention, Call, Contraction, Loop, Step
+from ...ir.view import Buffer, View
+from ..bench.timing import time_calls
+
+_COPY_BYTES = {"cpu": 2**26, "cuda": 2**28}  # well beyond the caches
+_MATRIX_SIZES = (256, 512, 1024, 2048, 4096)
+_LONG_ENOUGH_S = 0.002
+
+
+def roofline_us(step: Step, device: torch.device) -> float | None:
+    if isinstance(step, Call):
+        return None
+    seconds = bytes_moved(step) / _bytes_per_second(device)
+    if isinstance(step, Contraction):
+        # TF32 runs at half the 16-bit rate. Measuring it would mean changing the user's precision switches.
+        tf32 = step.tf32 and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        rate = _flops_per_second(device, "float16") / 2 if tf32 else _flops_per_second(device, step.x.dtype)
+        seconds = max(seconds, step.flops / rate)
+    if isinstance(step, Attention):
+        seconds = max(seconds, step.flops / _flops_per_second(device, step.out.dtype))
+    return seconds * 1e6
+
+
+def bytes_moved(step: Step) -> int:
+    """Each element counts once. A loop that picks rows from a table reads no more elements than it has points."""
+    most = math.prod(step.shape) if isinstance(step, Loop) else math.inf
+    touched: Counter[Buffer] = Counter()
+    for view in step.operands():
+        if isinstance(view, View):
+            touched[view.buffer] += int(min(view.distinct, most)) * view.itemsize
+    return sum(min(size, buffer.nbytes) for buffer, size in touched.items())
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    return min(time_calls(work, 10 if device.type == "cuda" else 1, device)[0] for _ in range(3)) / 1e3
+
+
+@functools.cache
+def _bytes_per_second(device: torch.device) -> float:
+    source = torch.ones(_COPY_BYTES[device.type] // 4, dtype=torch.float32, device=device)
+    destination = torch.empty_like(source)
+    return 2 * source.nbytes / _seconds(functools.partial(destination.copy_, source), device)
+
+
+@functools.cache
+def _flops_per_second(device: torch.device, dtype: str) -> float:
+    # Where a CPU has no 16-bit arithmetic, our kernels convert to float32 and may beat the library.
+    best = _flops_per_second(device, "float32") if device.type == "cpu" and dtype != "float32" else 0.0
+    generator = torch.Generator(device)
+    for size in _MATRIX_SIZES:
+        matrix = torch.randn(size, size, dtype=getattr(torch, dtype), device=device, generator=generator)
+        seconds = _seconds(functools.partial(torch.mm, matrix, matrix.T), device)
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > _LONG_ENOUGH_S:
+            break
+    return best

@@ -1,0 +1,82 @@
+"""Compiles a model afresh, and watches what one call of it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._dynamo
+
+from ... import errors
+from ...compiler import Compilation, observe
+from ...hook import tvm_backend
+from ...runtime.program import Program
+
+_WARM_UP_CALLS = 3  # a CUDA graph is captured on the second
+
+
+@dataclass(frozen=True)
+class GraphRun:
+    compilation: Compilation
+    args: list[Any]
+    calls: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    call: Callable[[], object]
+    runs: list[GraphRun]
+    graph_breaks: list[str]
+    warnings: list[str]
+
+
+@contextlib.contextmanager
+def traced(model: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Trace]:
+    torch._dynamo.reset()  # what Dynamo has cached would not be compiled again, and so not be observed
+    errors.forget_warnings()
+    original = model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+    compiled = torch.compile(original, backend=tvm_backend, options=dict(options) or None, dynamic=False)
+    try:
+        with observe() as compilations, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", errors.FallbackWarning)
+            for _ in range(_WARM_UP_CALLS):
+                compiled(*inputs)
+            with _recording_calls() as calls:
+                compiled(*inputs)
+        runs = [GraphRun(c, made[0], len(made)) for c in compilations if (made := calls.get(c.program))]
+        ours = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, errors.FallbackWarning)]
+        yield Trace(lambda: compiled(*inputs), runs, _graph_breaks(), ours)
+    finally:
+        torch._dynamo.reset()
+
+
+@contextlib.contextmanager
+def _recording_calls() -> Iterator[dict[Program, list[list[Any]]]]:
+    """Done from outside, so that ordinary calls pay nothing for it."""
+    calls: dict[Program, list[list[Any]]] = {}
+    original = Program.__call__
+
+    def recorded(self: Program, args: Sequence[Any]) -> list[Any]:
+        made = calls.setdefault(self, [])
+        if not made or made[-1] is not args:  # it calls itself to change device
+            made.append(args := list(args))  # not a tuple: all empty ones are one object
+        return original(self, args)
+
+    Program.__call__ = recorded  # type: ignore[method-assign]
+    try:
+        yield calls
+    finally:
+        Program.__call__ = original  # type: ignore[method-assign]
+
+
+def _graph_breaks() -> list[str]:
+    places = []
+    for each in torch._dynamo.utils.graph_break_reasons:
+        where = f" at {each.user_stack[-1].filename}:{each.user_stack[-1].lineno}" if each.user_stack else ""
+        reason = each.reason.strip().partition("\n")[0]
+        places.append(("a branch on a tensor's value" if reason.startswith("generic_jump") else reason) + where)
+    return list(dict.fromkeys(places))

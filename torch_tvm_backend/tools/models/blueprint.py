@@ -1,0 +1,43 @@
+"""What every source of models returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from torch_tvm_backend.tools.models.parsing import Shape
+
+Inputs = tuple[Any, ...]
+
+
+def clone_inputs(inputs: Inputs) -> Inputs:
+    return tree_map_only(torch.Tensor, torch.clone, inputs)
+
+
+def normal_inputs(shapes: Sequence[Shape]) -> Inputs:
+    return tuple(torch.randn(shape) for shape in shapes)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A module in eval mode, and a way to make inputs of any shape for it."""
+
+    module: nn.Module
+    default_shapes: tuple[Shape, ...] = ()
+    make_inputs: Callable[[Sequence[Shape]], Inputs] = normal_inputs
+
+
+class KeywordCall(nn.Module):
+    """Takes only positional inputs, and passes the last of them on under the given names."""
+
+    def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.module = module
+        self.names = tuple(names)
+
+    def forward(self, *inputs: Any) -> Any:
+        split = len(inputs) - len(self.names)
+        return self.module(*inputs[:split], **dict(zip(self.names, inputs[split:], strict=True)))

@@ -1,0 +1,81 @@
+"""Models from the user's own files."""
+
+import functools
+import importlib.util
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.export.passes import move_to_device_pass
+
+from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, KeywordCall
+from torch_tvm_backend.tools.models.errors import InputError, suggest, summarize
+from torch_tvm_backend.tools.models.parsing import Shape
+
+
+def from_factory(spec: str) -> Blueprint:
+    """Call `file.py:factory`, which returns a module, or a module and its example inputs."""
+    path, _, name = spec.rpartition(":")
+    try:
+        functions = _import_callables(Path(path).resolve())
+        made = functions[name]() if name in functions else None
+    except Exception as error:
+        raise InputError(f"{spec} raised {summarize(error)}; it must run with no arguments") from error
+    if name not in functions:
+        raise InputError(f"{path} has no function {name!r}; {suggest(name, functions, 'name one that it defines')}")
+    match made:
+        case nn.Module():
+            return Blueprint(made.eval())
+        case (nn.Module() as module, tuple() | list() as examples):
+            return _with_examples(module.eval(), tuple(examples))
+        case (nn.Module() as module, torch.Tensor() as example):
+            return _with_examples(module.eval(), (example,))
+    raise InputError(f"{spec} returned {type(made).__name__}; return an nn.Module, or (module, inputs)")
+
+
+@functools.cache  # a file that registers an op or a backend cannot run twice
+def _import_callables(path: Path) -> dict[str, type]:
+    # As when the file is run as a script, it can import its neighbours.
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"torch_tvm_model_{path.stem.replace('.', '_')}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return {name: value for name, value in vars(module).items() if callable(value)}
+
+
+def from_export(path: str, device: torch.device) -> Blueprint:
+    fix = "write it with torch.export.save, under this version of PyTorch"
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is not an exported program; {fix}")
+    try:
+        program = torch.export.load(path)
+    except Exception as error:
+        raise InputError(f"cannot load {path} ({summarize(error)}); {fix}") from error
+    args, kwargs = program.example_inputs or ((), {})
+    # Module.to would miss the devices that are written into the graph.
+    module = move_to_device_pass(program, device).module()
+    return _with_examples(KeywordCall(module, list(kwargs)) if kwargs else module, (*args, *kwargs.values()))
+
+
+def _with_examples(module: nn.Module, examples: Inputs) -> Blueprint:
+    shapes = tuple(tuple(example.shape) for example in examples if isinstance(example, torch.Tensor))
+
+    def resized_examples(wanted: Sequence[Shape]) -> Inputs:
+        if len(wanted) != len(shapes):
+            raise InputError(f"the model takes {len(shapes)} tensors; give one shape for each, joined by +")
+        remaining = iter(wanted)
+        return tuple(_resample(x, next(remaining)) if isinstance(x, torch.Tensor) else x for x in examples)
+
+    return Blueprint(module, shapes, resized_examples)
+
+
+def _resample(example: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """Draw from the example's own values, which keeps token ids and masks valid."""
+    if example.shape == shape:
+        return example.detach()
+    return example.detach().flatten()[torch.randint(example.numel(), shape)]

@@ -1,0 +1,98 @@
+"""Turns a request into a module and inputs on a device."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tvm_backend.tools.models import files, libraries
+from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_inputs
+from torch_tvm_backend.tools.models.errors import InputError, summarize
+from torch_tvm_backend.tools.models.networks import NETWORKS
+from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec
+from torch_tvm_backend.tools.models.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Model:
+    """Call it as `model.module(*model.inputs)`."""
+
+    name: str
+    module: nn.Module
+    inputs: Inputs
+    device: torch.device
+
+    @property
+    def input_tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def shapes(self) -> list[list[int]]:
+        return [list(tensor.shape) for tensor in self.input_tensors]
+
+
+def run_eagerly(model: Model) -> None:
+    """Tells inputs that do not fit the model from a compiler's failure."""
+    try:
+        with torch.no_grad():
+            model.module(*clone_inputs(model.inputs))
+    except Exception as error:
+        cause = f"it fails in eager on {model.shapes} ({summarize(error)})"
+        raise InputError(f"{cause}; check --shape and --dtype") from error
+
+
+def resolve_device(name: str | None) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise InputError("PyTorch sees no CUDA GPU; use --device cpu, or check the driver and PyTorch's build")
+    if device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    if device.index >= torch.cuda.device_count():
+        raise InputError(f"there is no {device}; the last GPU is cuda:{torch.cuda.device_count() - 1}")
+    return device
+
+
+def load_request(request: ModelRequest) -> Model:
+    source, name = split_spec(request.spec)
+    device = resolve_device(request.device)
+    # Drawn on the CPU, so that every device gets the same numbers and the caller's generators are untouched.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        blueprint = _build(source, name, device)
+        inputs = _make_inputs(blueprint, request)
+    dtype_name = request.dtype or (WORKLOADS[name].dtype if source == "workload" else None)
+    dtype = getattr(torch, dtype_name) if dtype_name else None
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    return Model(request.name, blueprint.module.to(device, dtype), tree_map_only(torch.Tensor, place, inputs), device)
+
+
+def _build(source: str, name: str, device: torch.device) -> Blueprint:
+    match source:
+        case "workload":
+            workload = WORKLOADS[name]
+            return replace(NETWORKS[workload.network](), default_shapes=(workload.shape,))
+        case "torchvision":
+            return libraries.from_torchvision(name)
+        case "timm":
+            return libraries.from_timm(name)
+        case "hf":
+            return libraries.from_hugging_face(name)
+        case "factory":
+            return files.from_factory(name)
+        case _:
+            return files.from_export(name, device)
+
+
+def _make_inputs(blueprint: Blueprint, request: ModelRequest) -> Inputs:
+    shapes = request.shapes or blueprint.default_shapes
+    if not shapes:
+        raise InputError(f"{request.spec} has no example inputs; give their shapes, such as --shape 1x3x224x224")
+    if request.batch is not None:
+        shapes = tuple((request.batch, *shape[1:]) if shape else shape for shape in shapes)
+    return blueprint.make_inputs(shapes)

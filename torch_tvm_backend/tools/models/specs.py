@@ -1,0 +1,50 @@
+"""What a MODEL argument names, and the request that goes with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch_tvm_backend.tools.models.errors import InputError, suggest
+from torch_tvm_backend.tools.models.parsing import Shape, format_shapes
+from torch_tvm_backend.tools.models.workloads import WORKLOADS
+
+SPEC_FORMS = "a workload's name, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or model.pt2"
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """A model and the ways in which its inputs differ from its own defaults."""
+
+    spec: str
+    shapes: tuple[Shape, ...] = ()
+    dtype: str | None = None
+    device: str | None = None
+    batch: int | None = None
+
+    @property
+    def name(self) -> str:
+        batch = self.batch and f"batch {self.batch}"
+        return " ".join(part for part in (self.spec, format_shapes(self.shapes), self.dtype, batch) if part)
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """Return a spec's source (workload, torchvision, timm, hf, factory or export) and the name within it."""
+    if spec in WORKLOADS:
+        return "workload", spec
+    library, _, name = spec.partition(":")
+    if library in ("torchvision", "timm", "hf") and name:
+        return library, name
+    if spec.endswith(".pt2"):
+        _require_file(spec)
+        return "export", spec
+    if spec.endswith(".py"):
+        raise InputError(f"{spec!r} names no function; write {spec}:FUNCTION")
+    path = spec.rpartition(":")[0]
+    if path.endswith(".py"):
+        _require_file(path)
+        return "factory", spec
+    raise InputError(f"unknown model {spec!r}; {suggest(spec, WORKLOADS, f'use {SPEC_FORMS}')}")
+
+
+def _require_file(path: str) -> None:
+    if not Path(path).is_file():
+        raise InputError(f"there is no file {path!r}; give a path that is absolute or starts from {Path.cwd()}")

@@ -1,0 +1,45 @@
+"""Filling the cache ahead of time. Importing this package does not import torch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .report import Report
+
+
+def warmup(
+    model: Callable[..., Any] | str,
+    inputs: Any = None,
+    *,
+    budget: str | float = "5m",
+    options: Mapping[str, Any] | None = None,
+    ray: str | None = None,
+    progress: bool = True,
+) -> Report:
+    """Search for the model's fastest kernels, and keep them in the cache for `torch.compile(backend="tvm")`.
+
+    `model` is a module, a function, or a MODEL as the command line takes it, such as "torchvision:resnet18".
+    `inputs` is a tensor, a tuple of arguments, or a list of either for several shapes.
+    `budget` is seconds, or text such as "90s" or "5m". `options` are those that you will give to `torch.compile`.
+    `ray` is the address of a Ray cluster to spread the work over.
+    """
+    start = time.monotonic()
+    from ..durations import parse_duration
+    from ..models import InputError, load
+
+    seconds = parse_duration(budget)
+    from .run import checked_options, warm
+
+    chosen = checked_options(options)
+    if isinstance(model, str):
+        loaded = load(model)
+        model, inputs = loaded.module, loaded.inputs if inputs is None else inputs
+    if not callable(model) or inputs is None or (isinstance(inputs, list) and not inputs):
+        raise InputError("warmup needs a module or a function and its inputs, as in warmup(model, (x,))")
+    calls = [
+        each if isinstance(each, tuple) else (each,) for each in (inputs if isinstance(inputs, list) else [inputs])
+    ]
+    return warm([(model, arguments) for arguments in calls], chosen, start, seconds, ray=ray, progress=progress)

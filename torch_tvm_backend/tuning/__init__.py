@@ -1,1 +1,0 @@
-"""Building, checking and timing candidates, and remembering the results."""
