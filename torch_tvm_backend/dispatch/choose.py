@@ -17,10 +17,9 @@ from ..ir.graph import Graph
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
-from ..kernels.searched import schedules as searched
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import toolchain
-from .candidates import Option, expand, offered, shortlist
+from .candidates import FAMILIES, Option, expand, offered, shortlist
 from .hints import Hints
 from .race import Race
 from .search.budget import Search, extra_seconds, setup_for
@@ -77,7 +76,7 @@ class Dispatcher:
             first, *others = configs[name]  # second place, so that the race grows no longer
             configs[name] = [first, *sorted(others, key=lambda other: other != config)]
         if hints and self._effort == "quick":  # a similar device has already tried the rest
-            configs = {name: each if name == "library" else each[:1] for name, each in configs.items()}
+            configs = {name: each if FAMILIES[name].vendor else each[:1] for name, each in configs.items()}
         options = hints + shortlist(configs, self._effort)
         # What crashed a worker in an unfinished search must not get to crash this process.
         failed = {t.label for t in task.saved.trials if t.error} if task.saved and task.saved.checked else set()
@@ -100,7 +99,7 @@ class Dispatcher:
 
     def _complain(self, task: Task, trial: Trial) -> None:
         """A library may decline, and a searched schedule may be invalid. A template that fails is our bug."""
-        if trial.error and trial.family not in ("library", searched.NAME):
+        if trial.error and not FAMILIES[trial.family].may_fail:
             cause = f"its {trial.family} kernel {trial.config} failed: {trial.error}"
             error = CompileError.about(task.origins, summarize(task.step), cause)
             if self._strict:

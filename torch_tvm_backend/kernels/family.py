@@ -10,6 +10,8 @@ from ..ir.steps import Step
 from ..ir.target import Target
 
 Config = dict[str, Any]  # plain JSON data
+# Landmarks for priorities.
+FIRST, TEMPLATE, VENDOR, LAST = 0, 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,17 @@ class Family:
     """`configs` lists ways to run a step, the likeliest first, and none for a step that the family declines.
 
     `expand` gives the steps that do the work: launches, PyTorch calls, and loops for any change of layout.
+    `priority` places the family among those that offer to run a step: the lowest is tried first, and wins untimed.
     """
 
     name: str
     configs: Callable[[Any, Target], list[Config]]
     expand: Callable[[Any, Config, Target], list[Step]]
     quick: int  # how many of the configs a quick race tries
+    priority: Callable[[Any, Target], float] = lambda step, target: FIRST
+    outclassed_by: str = ""  # a family that nearly always beats it; beside that one it enters only a full search
+    vendor: bool = False  # its configs are different library calls, which no other device's record can rank
+    may_fail: bool = False  # whether a wrong or refused candidate is to be expected, and is no bug of ours
 
 
 def distinct(configs: list[Config]) -> list[Config]:

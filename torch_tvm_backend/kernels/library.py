@@ -18,7 +18,7 @@ from ..ir.expr import Expr
 from ..ir.steps import Attention, Call, Contraction, Conv, Loop, Matmul, Sort, Step, copy
 from ..ir.target import Target
 from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
-from .family import Config, Family
+from .family import VENDOR, Config, Family
 from .gemm.implicit import moved
 
 
@@ -294,4 +294,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return _deformable(step) if step.offsets else _conv(step, config["kind"], target)
 
 
-FAMILY = Family("library", configs, expand, quick=4)
+FAMILY = Family("library", configs, expand, quick=4, priority=lambda step, target: VENDOR, vendor=True, may_fail=True)

@@ -17,11 +17,12 @@ from ...ir.view import ALIGNMENT, View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, extern, mod, select
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
-from ..family import Config, Family, distinct
+from ..family import LAST, TEMPLATE, Config, Family, distinct
 from ..gemm.epilogue import ROWS, WarpEpilogue, staging_for
 from ..gemm.implicit import has_tensor_cores
 from ..gemm.warp_mma import Fragment, element_position, multiply, zeroed_accumulators
 
+_SHORT_KEYS = 256  # beyond this the libraries' attention usually wins
 _MAX_WIDTH = 128  # of a head; the sums of a wider one would not fit in registers
 _VECTOR = ALIGNMENT // 2  # elements
 _LOWEST = constant(-math.inf, "float32")
@@ -241,4 +242,8 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
     return [Launch("attention", generate, op, config)]
 
 
-FAMILY = Family("attention", configs, expand, quick=4)
+def priority(step: Attention, target: Target) -> float:
+    return LAST if step.key.shape[2] > _SHORT_KEYS else TEMPLATE
+
+
+FAMILY = Family("attention", configs, expand, quick=4, priority=priority)

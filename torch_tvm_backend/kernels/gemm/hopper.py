@@ -20,12 +20,13 @@ from ...ir.steps import Contraction, Conv, Launch, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, View, ceil_div
 from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, extern, mod
-from ..family import Config, Family
+from ..family import TEMPLATE, VENDOR, Config, Family
 from .epilogue import WarpEpilogue
 from .hopper_tiling import Tiling, tilings, useful_taps
 from .implicit import Gemm, as_gemms, may_round
 from .warp_mma import prefetch_weights, zeroed_accumulators
 
+_HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
 _MAX_STRIDE = 8  # TMA's limit
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # as a wgmma descriptor numbers them
 
@@ -294,4 +295,8 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
     return [*copies, *(Launch("hopper", generate, gemm, config) for gemm in gemms)]
 
 
-FAMILY = Family("hopper", configs, expand, quick=4)
+def priority(step: Contraction, target: Target) -> float:
+    return VENDOR + 0.5 if step.flops > _HEAVY_FLOPS else TEMPLATE
+
+
+FAMILY = Family("hopper", configs, expand, quick=4, priority=priority)

@@ -13,13 +13,14 @@ from ...ir.steps import Contraction, Conv, Launch, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
-from ..family import Config, Family, distinct
+from ..family import TEMPLATE, VENDOR, Config, Family, distinct
 from .bilinear import BilinearSampler, can_sample
 from .epilogue import WarpEpilogue, staging_for
 from .implicit import Gemm, as_gemms, has_tensor_cores
 from .warp_mma import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
 
 # (rows, columns, a warp's rows, a warp's columns), from the largest tile down
+_HEAVY_FLOPS = 1e9  # above this cuDNN and cuBLAS usually beat this template
 _TILES = ((128, 128, 32, 64), (128, 64, 32, 32), (64, 64, 32, 32), (64, 32, 16, 32), (32, 32, 16, 16))
 _DEFORMABLE_TILES = (
     (64, 256, 32, 64),
@@ -211,4 +212,9 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
     return [*copies, *(Launch("deform" if gemm.offsets else "mma", generate, gemm, config) for gemm in gemms)]
 
 
-FAMILY = Family("mma", configs, expand, quick=4)
+def priority(step: Contraction, target: Target) -> float:
+    limit = _HEAVY_FLOPS if may_round(step) else _HEAVY_FLOPS / 10
+    return TEMPLATE if step.flops < limit or (isinstance(step, Conv) and step.offsets) else VENDOR + 0.6
+
+
+FAMILY = Family("mma", configs, expand, quick=4, priority=priority, outclassed_by="hopper")

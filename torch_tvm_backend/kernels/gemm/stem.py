@@ -15,11 +15,12 @@ from ...ir.steps import Conv, Launch, Step
 from ...ir.target import Target
 from ...ir.view import View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
-from ..family import Config, Family
+from ..family import FIRST, TEMPLATE, Config, Family
 from .epilogue import WarpEpilogue, staging_for
 from .implicit import Gemm, from_conv, has_tensor_cores, is_thin
 from .warp_mma import Fragment, element_position, multiply, zeroed_accumulators
 
+_SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain product
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
 
 
@@ -226,4 +227,8 @@ def expand(step: Conv, config: Config, target: Target) -> list[Step]:
     return [Launch("stem", generate, from_conv(step), config)]
 
 
-FAMILY = Family("stem", configs, expand, quick=3)
+def priority(step: Conv, target: Target) -> float:
+    return FIRST if step.depth <= _SHORT_SUM else TEMPLATE + 0.5
+
+
+FAMILY = Family("stem", configs, expand, quick=3, priority=priority)

@@ -11,7 +11,7 @@ from ...ir import expr as E
 from ...ir.steps import Contraction, Conv, Loop, Matmul, Step
 from ...ir.target import Target
 from ...ir.view import View, allocate
-from ..family import Config, Family
+from ..family import FIRST, LAST, Config, Family
 from ..gemm.implicit import from_conv, moved
 from . import cpu_loop, gpu_loop, gpu_reduce
 
@@ -88,4 +88,10 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
     return steps + family.expand(loop, config, target)
 
 
-FAMILY = Family("direct", configs, expand, quick=3)
+def priority(step: Contraction, target: Target) -> float:
+    depthwise = isinstance(step, Conv) and step.groups > 1 and step.weight.shape[1] == 1
+    narrow = min(step.columns, step.epilogue.out.numel // step.columns) <= _NARROW // 2
+    return FIRST if depthwise or (narrow and target.is_gpu) else LAST
+
+
+FAMILY = Family("direct", configs, expand, quick=3, priority=priority)

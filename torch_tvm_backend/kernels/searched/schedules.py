@@ -184,4 +184,5 @@ def expand(step: Contraction | Loop, config: Config, target: Target) -> list[Ste
     return [*before, Launch(NAME, generate, op, config), *after]
 
 
-FAMILY = Family(NAME, lambda step, target: [], expand, quick=0)  # its configs come from a search, or from a record
+# Its configs come from a search, or from a record.
+FAMILY = Family(NAME, lambda step, target: [], expand, quick=0, may_fail=True)
