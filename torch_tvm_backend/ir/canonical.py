@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, fields, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
-from . import expr as E
+from .keys import describe
 from .steps import Launch, Loop, Step
 from .view import ALIGNMENT, ITEM_SIZES, Buffer, View
 
@@ -43,7 +43,7 @@ def canonical(step: StepT) -> Canonical[StepT]:
     originals = {new: old for old, new in fresh.items()}
     numbers = {buffer: number for number, buffer in enumerate(buffers_of(moved))}
     sources = [(originals[new], spans[originals[new]][0] * ITEM_SIZES[new.dtype]) for new in numbers]
-    return Canonical(moved, sources, _describe(moved, numbers))
+    return Canonical(moved, sources, describe(moved, numbers))
 
 
 _launch_forms: weakref.WeakKeyDictionary[Step, Canonical[Step]] = weakref.WeakKeyDictionary()
@@ -53,15 +53,3 @@ def launch_form(launch: Launch) -> Canonical[Step]:
     if launch.op not in _launch_forms:
         _launch_forms[launch.op] = canonical(launch.op)
     return _launch_forms[launch.op]
-
-
-def _describe(item: Any, numbers: dict[Buffer, int]) -> str:
-    if isinstance(item, View):
-        kind = "w" if item.buffer.static else "b"
-        return f"{kind}{numbers[item.buffer]}:{item.dtype}{list(item.shape)}{list(item.strides)}+{item.offset}"
-    if isinstance(item, E.Expr):
-        return E.describe(item, lambda attr: _describe(attr, numbers))
-    if isinstance(item, Step):
-        parts = (f"{f.name}={_describe(getattr(item, f.name), numbers)}" for f in fields(item) if f.name != "origins")
-        return f"{type(item).__name__}({', '.join(parts)})"
-    return repr(item)
