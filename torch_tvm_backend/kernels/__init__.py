@@ -1,1 +1,1 @@
-"""The candidates for each fused op. Only `library` and `catalogue` import PyTorch, so build workers start without it."""
+"""The candidates for each fused op. Only `library` and `catalogue` import PyTorch, which build workers lack."""

@@ -16,7 +16,7 @@ from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ..family import TEMPLATE, VENDOR, Config, Family, distinct
 from .bilinear import BilinearSampler, can_sample
 from .epilogue import WarpEpilogue, staging_for
-from .implicit import Gemm, as_gemms, has_tensor_cores
+from .implicit import Gemm, as_gemms, has_tensor_cores, may_round
 from .warp_mma import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
 
 # (rows, columns, a warp's rows, a warp's columns), from the largest tile down
