@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from .keys import describe
 from .steps import Launch, Loop, Step
-from .view import ALIGNMENT, ITEM_SIZES, Buffer, View
+from .view import ALIGNMENT, ITEM_SIZES, Buffer, Role, View
 
 StepT = TypeVar("StepT", bound=Step)
 
@@ -25,15 +25,21 @@ def buffers_of(step: Step) -> list[Buffer]:
 
 
 def canonical(step: StepT) -> Canonical[StepT]:
-    """A loop's buffers lose their static flags, which change nothing about its kernel."""
+    """Its buffers keep only the roles that can change its kernel: a product's weights, and state that it writes."""
     spans: dict[Buffer, tuple[int, int]] = {}
     for view in step.operands():
         if isinstance(view, View):
             start = view.offset - view.offset % (ALIGNMENT // view.itemsize)
             low, high = spans.get(view.buffer, (start, view.end))
             spans[view.buffer] = min(low, start), max(high, view.end)
-    static = set() if isinstance(step, Loop) else {old for old in spans if old.static}.difference(step.writes())
-    fresh = {old: Buffer(old.dtype, high - low, old in static) for old, (low, high) in spans.items()}
+    written = step.writes()
+
+    def role(buffer: Buffer) -> Role:
+        if buffer in written:
+            return Role.STATE if buffer.role is Role.STATE else Role.TEMPORARY
+        return Role.WEIGHT if buffer.static and not isinstance(step, Loop) else Role.TEMPORARY
+
+    fresh = {old: Buffer(old.dtype, high - low, role(old)) for old, (low, high) in spans.items()}
 
     def move(view: View) -> View:
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -97,7 +98,8 @@ def simplify(loop: Loop) -> Loop:
     """Fewest axes, in the output's memory order, with the reduced ones last."""
     source = largest_load(loop) or loop.out
     axes = [d for d in range(loop.out.rank) if loop.shape[d] > 1]
-    kept = sorted((d for d in axes if d not in loop.reduced), key=lambda d: -loop.out.strides[d])
+    # A scatter's output has no stride along the axes of its indices, and those go first.
+    kept = sorted((d for d in axes if d not in loop.reduced), key=lambda d: -(loop.out.strides[d] or math.inf))
     reduced = sorted((d for d in axes if d in loop.reduced), key=lambda d: -source.strides[d])
     accesses = _all_strides(loop)
     runs: list[tuple[int, int]] = []  # (innermost old axis, size)

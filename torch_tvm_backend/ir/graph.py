@@ -10,6 +10,8 @@ from typing import Any
 from .steps import Call, Step, value_of
 from .view import Opaque, Value, View, extent
 
+Accesses = dict[Value, list[tuple[int, View | Opaque]]]  # for each value, the steps that touch it and where
+
 
 @dataclass
 class Graph:
@@ -26,19 +28,26 @@ class Graph:
 
 
 def dependencies(steps: Sequence[Step]) -> list[list[int]]:
-    """For each step, the earlier steps that it must follow."""
-    writers: dict[Value, list[tuple[int, View | Opaque]]] = defaultdict(list)
+    """For each step, the earlier ones that it must follow: read after write, write after read, write after write."""
+    writers: Accesses = defaultdict(list)
+    readers: Accesses = defaultdict(list)
     last_effect: list[int] = []
     result = []
     for number, step in enumerate(steps):
-        needs = {n for read in step.inputs() for n, written in writers[value_of(read)] if not _apart(read, written)}
+        reads, writes = step.inputs(), step.outputs()
+        needs = _touching(writers, [*reads, *writes]) | _touching(readers, writes)
         if not is_pure(step):
             needs.update(last_effect)
             last_effect = [number]
         result.append(sorted(needs))
-        for written in step.outputs():
-            writers[value_of(written)].append((number, written))
+        for accesses, operands in ((readers, reads), (writers, writes)):
+            for operand in operands:
+                accesses[value_of(operand)].append((number, operand))
     return result
+
+
+def _touching(accesses: Accesses, operands: Sequence[View | Opaque]) -> set[int]:
+    return {n for operand in operands for n, other in accesses[value_of(operand)] if not _apart(operand, other)}
 
 
 def is_pure(step: Step) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from . import expr as E
 from .steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
-from .view import Buffer, View
+from .view import Buffer, Role, View
 
 Terms = dict[str, Any]
 
@@ -62,7 +62,7 @@ def _terms(step: Step) -> tuple[str, Terms]:
 
 def describe(item: Any, numbers: dict[Buffer, int]) -> str:
     if isinstance(item, View):
-        kind = "w" if item.buffer.static else "b"
+        kind = {Role.WEIGHT: "w", Role.STATE: "s"}.get(item.buffer.role, "b")
         return f"{kind}{numbers[item.buffer]}:{item.dtype}{list(item.shape)}{list(item.strides)}+{item.offset}"
     if isinstance(item, E.Expr):
         return E.describe(item, lambda attr: describe(attr, numbers))

@@ -1,4 +1,7 @@
-"""The operations of a graph. Each writes buffers that no other step writes, or a disjoint part of one."""
+"""The operations of a graph.
+
+Until `passes.in_place` has run, no value is overwritten once it may have been read, so passes are free to move steps.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from .expr import Expr
 from .view import Opaque, Shape, Value, View
 
 Pair = tuple[int, int]
+SCATTERS = frozenset({"store_at", "add_at"})
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,10 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Loop(Step):
-    """out[point] = value(point). A value that is the same all along the reduced axes is stored with stride 0."""
+    """out[point] = value(point). A value that is the same all along the reduced axes is stored with stride 0.
+
+    If the value is a `scatter`, `out` is only the part of the address that follows the point.
+    """
 
     out: View
     value: Expr
@@ -70,8 +77,35 @@ class Loop(Step):
         value = self.value
         return value.op == "load" and not value.args and value.attr.dtype == self.out.dtype and not self.reduced
 
+    @property
+    def place(self) -> Expr | None:
+        """Where a scatter stores."""
+        return self.value.args[1] if self.value.op in SCATTERS else None
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.place.attr if self.place else self.out]
+
+
+@dataclass(frozen=True, eq=False)
+class Inherit(Step):
+    """`out` starts as a copy of the whole buffer `base`, and the next step that writes it changes a part of it."""
+
+    base: View
+    out: View
+
     def outputs(self) -> list[View | Opaque]:
         return [self.out]
+
+
+@dataclass(frozen=True, eq=False)
+class Commit(Step):
+    """Gives an input its new value. These come last, and each reads its source as it was before any of them."""
+
+    source: View
+    state: View
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.state]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +118,7 @@ class Contraction(Step):
     tf32: bool  # whether float32 operands may be rounded to TF32
 
     def outputs(self) -> list[View | Opaque]:
-        return [self.epilogue.out]
+        return self.epilogue.outputs()
 
     @property
     def depth(self) -> int:
@@ -207,6 +241,11 @@ def value_of(operand: View | Opaque) -> Value:
 
 def copy(source: View, destination: View) -> Loop:
     return Loop(destination, E.load(source))
+
+
+def scatter(value: Expr, place: Expr, *, accumulate: bool = False) -> Expr:
+    """The root of a loop that stores its value at computed indices: in the element that the load `place` would read."""
+    return Expr("add_at" if accumulate else "store_at", value.dtype, (value, place))
 
 
 def _collect(item: Any, found: list[View | Opaque]) -> None:

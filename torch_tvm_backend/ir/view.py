@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 Shape = tuple[int, ...]
 
@@ -24,13 +25,34 @@ FLOAT_TYPES = (*HALF_TYPES, "float32")
 ALIGNMENT = 16  # bytes; kernels may assume that every buffer starts on such a boundary
 
 
+class Role(StrEnum):
+    INPUT = "input"
+    WEIGHT = "weight"  # a weight or a constant, or something computed from those alone
+    STATE = "state"  # an input that the graph writes in place
+    TEMPORARY = "temporary"
+    OUTPUT = "output"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a tensor lies in memory. The dtype is any of PyTorch's."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape
+
+
 @dataclass(eq=False)
 class Buffer:
-    """A flat array. A static one holds a weight, or something computed from weights alone."""
+    """A flat array."""
 
     dtype: str
     size: int
-    static: bool = False
+    role: Role = Role.TEMPORARY
+
+    @property
+    def static(self) -> bool:
+        return self.role is Role.WEIGHT
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +63,12 @@ class Buffer:
 class Opaque:
     """A value that only PyTorch handles: a scalar, or a tensor of another dtype, device or of unknown size."""
 
-    static: bool = False
+    role: Role = Role.TEMPORARY
+    layout: Layout | None = None  # of a tensor of known size on the graph's device, which a CUDA graph can address
+
+    @property
+    def static(self) -> bool:
+        return self.role is Role.WEIGHT
 
 
 Value = Buffer | Opaque
@@ -89,6 +116,11 @@ class View:
                 return False
             expected *= size
         return self.offset == 0 and expected == self.buffer.size
+
+    @property
+    def can_be_allocated(self) -> bool:
+        """Whether a library's own result can stand in for the buffer."""
+        return self.covers_buffer and self.buffer.role is not Role.STATE
 
     def without_repeats(self) -> View:
         return replace(self, shape=tuple(n if t else 1 for n, t in zip(self.shape, self.strides, strict=True)))
@@ -184,6 +216,10 @@ def allocate(dtype: str, shape: Sequence[int], order: Sequence[int] | None = Non
 
 def allocate_strided(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> View:
     return View(Buffer(dtype, extent(shape, strides)), tuple(shape), tuple(strides))
+
+
+def whole(buffer: Buffer) -> View:
+    return View(buffer, (buffer.size,), (1,))
 
 
 def channels_last(rank: int) -> Shape:

@@ -93,7 +93,7 @@ def _folded_weight(conv: Conv, head: _Head, order: Sequence[int], steps: list[St
 def _finish(step: Contraction, head: _Head, order: Sequence[int], call: Callable[[View], Call]) -> list[Step]:
     """The library call, and a loop for whatever it leaves undone."""
     out, result = step.epilogue.out, allocate(step.x.dtype, step.epilogue.shape, order)
-    in_place = out.dtype == result.dtype and out.has_strides(result.strides) and out.covers_buffer
+    in_place = out.dtype == result.dtype and out.has_strides(result.strides) and out.can_be_allocated
     if head.node is step.epilogue.value and in_place:
         return [call(replace(out, strides=result.strides))]
     return [call(result), Loop(out, E.substitute(step.epilogue.value, {head.node: E.load(result)}))]
@@ -224,8 +224,8 @@ def _matrix(view: View) -> View:
 
 
 def _into_own_buffers(call: Call, *outs: View) -> list[Step]:
-    """PyTorch allocates a call's results, so one that is a piece of a concatenation is copied there."""
-    results = [out if out.covers_buffer else allocate(out.dtype, out.shape, out.order()) for out in outs]
+    """PyTorch allocates a call's results, so one that is a piece of a concatenation, or state, is copied there."""
+    results = [out if out.can_be_allocated else allocate(out.dtype, out.shape, out.order()) for out in outs]
     copies = [copy(result, out) for result, out in zip(results, outs, strict=True) if result is not out]
     return [replace(call, results=tuple(results)), *copies]
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.steps import Call, Origin, copy, value_of
-from ..ir.view import ITEM_SIZES, Opaque, Value, View, allocate_strided
+from ..ir.view import ITEM_SIZES, Opaque, Role, Value, View, allocate_strided
 from . import fallback
 from .builder import Builder, Settings, dtype_name, static_shape
 from .registry import RULES, Declined, require
@@ -94,7 +94,7 @@ class _Translator:
 
     def constant(self, value: Any) -> View | Opaque:
         place = self.describe(value)
-        value_of(place).static = True
+        value_of(place).role = Role.WEIGHT
         self.constants[value_of(place)] = value
         return place
 
@@ -273,7 +273,7 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
             return Graph(inputs, translator.constants, translator.b.steps, outputs)
         if node.op == "placeholder":
             place = translator.values[node] = translator.placeholder(node)
-            value_of(place).static = len(inputs) in static
+            value_of(place).role = Role.WEIGHT if len(inputs) in static else Role.INPUT
             inputs.append(place if node.users else None)
         else:
             translator.values[node] = translator.translate(node)

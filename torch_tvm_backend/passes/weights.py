@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..ir.graph import Graph, is_pure
 from ..ir.steps import Step
-from ..ir.view import Buffer, Opaque, View
+from ..ir.view import Buffer, Opaque, Role, View, whole
 
 
 def mark_static(graph: Graph) -> None:
@@ -12,15 +12,15 @@ def mark_static(graph: Graph) -> None:
     uses = [(step, step.reads(), step.writes()) for step in graph.steps]
     for _, _, writes in uses:
         for value in writes:
-            value.static = value not in given
+            if value not in given:
+                value.role = Role.WEIGHT
     changed = True
     while changed:  # a buffer with several writers can turn out variable after it was first read
         changed = False
         for step, reads, writes in uses:
-            if any(v.static for v in writes) and not (is_pure(step) and all(v.static for v in (*reads, *writes))):
-                changed = True
-                for value in writes:
-                    value.static = False
+            if not (is_pure(step) and all(value.static for value in (*reads, *writes))):
+                for value in (value for value in writes if value.static):
+                    value.role, changed = Role.TEMPORARY, True
 
 
 def is_weight_step(step: Step) -> bool:
@@ -34,9 +34,7 @@ def split_off_weights(graph: Graph) -> tuple[Graph, Graph]:
     late = [step for step in graph.steps if not is_weight_step(step)]
     made = {value for step in early for value in step.writes()}
     handed = dict.fromkeys(value for step in late for value in step.reads() if value in made)
-    results: list[View | Opaque] = [
-        View(value, (value.size,), (1,)) if isinstance(value, Buffer) else value for value in handed
-    ]
+    results: list[View | Opaque] = [whole(value) if isinstance(value, Buffer) else value for value in handed]
     return Graph(graph.inputs, graph.constants, early, results), Graph(
         [*graph.inputs, *results], graph.constants, late, graph.outputs
     )

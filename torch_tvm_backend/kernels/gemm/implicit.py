@@ -11,7 +11,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
 from ...ir.target import Target
-from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, View, allocate, put, round_up
+from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, View, allocate, put, round_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Gemm(Step):
     mask: View | None = None  # (image, offset group, tap, output y, output x)
 
     def outputs(self) -> list[View | Opaque]:
-        return [self.epilogue.out]
+        return self.epilogue.outputs()
 
     @property
     def groups(self) -> int:
@@ -63,7 +63,7 @@ def may_round(step: Contraction) -> bool:
 
 def moved(source: View, steps: list[Step], destination: View) -> View:
     """Copy `source` to `destination`, which may have a longer last axis that is filled with zeros."""
-    destination.buffer.static = source.buffer.static
+    destination.buffer.role = Role.WEIGHT if source.buffer.static else Role.TEMPORARY
     last = source.rank - 1
     if source.shape == destination.shape:
         steps.append(copy(source, destination))
