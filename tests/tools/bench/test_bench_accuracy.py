@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -23,7 +25,7 @@ def reference_for(function, dtype=torch.float32):
 
 def judge(function, run, contender="tvm"):
     reference, inputs = reference_for(function)
-    return reference.judge(parse_contender(contender), run, clone_inputs(inputs))
+    return reference.judge(parse_contender(contender), Function(run), run, clone_inputs(inputs))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def test_a_reused_output_buffer_is_not_wrong():
 def test_a_check_restores_the_timed_inputs():
     reference, inputs = reference_for(torch.sin)
     timed = clone_inputs(inputs)
-    reference.judge(parse_contender("eager"), torch.sin, timed)
+    reference.judge(parse_contender("eager"), Function(torch.sin), torch.sin, timed)
     assert torch.equal(timed[0], inputs[0])
 
 
@@ -87,3 +89,45 @@ def test_eager_is_the_reference_where_float64_cannot_be():
     assert reference_for(lambda x: x @ torch.ones(64))[0].kind == "eager"
     assert reference_for(lambda x: (x * 10).exp(), torch.float16)[0].kind == "eager"
     assert reference_for(torch.exp, torch.float16)[0].kind == "float64"
+
+
+class Cache(nn.Module):
+    def __init__(self, shift=0):
+        super().__init__()
+        self.shift = shift
+        self.register_buffer("rows", torch.ones(4096, 4))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, row, position):
+        self.rows.index_add_(0, position + self.shift, row)
+        return row * self.calls.add_(1)
+
+
+@pytest.mark.parametrize(("shift", "wrong"), [(0, False), (1, True)])
+def test_state_is_reset_before_a_check_and_checked_after_it(shift, wrong):
+    inputs = torch.rand(1, 4) / 10, torch.tensor([9])
+    reference, module = Reference(Model("model", Cache(), inputs, torch.device("cpu"))), Cache(shift)
+    for _ in range(3):
+        module(*inputs)
+    verdict = reference.judge(parse_contender("inductor"), module, module, clone_inputs(inputs))
+    assert (verdict.objection is not None) == wrong
+
+
+@torch.no_grad()
+def test_a_stale_replay_of_a_single_token_is_wrong():
+    module, inputs = nn.Embedding(10, 4), (torch.tensor([7]),)
+    reference, first = Reference(Model("model", module, inputs, torch.device("cpu"))), module(*inputs)
+    assert reference.judge(parse_contender("inductor"), module, lambda _: first, clone_inputs(inputs)).objection
+
+
+@pytest.mark.parametrize(("factor", "wrong"), [(0.5, False), (1.1, False), (1.3, True)])
+@torch.no_grad()
+def test_a_quantized_model_is_judged_against_the_unquantized_one(factor, wrong):
+    exact, x = nn.Linear(16, 16), torch.randn(4, 16)
+    rounded = copy.deepcopy(exact)
+    rounded.weight.mul_(32).round_().div_(32)
+    reference = Reference(Model("model", rounded, (x,), x.device, unquantized=lambda: copy.deepcopy(exact)))
+    verdict = reference.judge(
+        parse_contender("tvm"), rounded, lambda x: exact(x).lerp(rounded(x), factor), (x.clone(),)
+    )
+    assert (verdict.objection is not None) == wrong

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.tools.bench.contenders import Contender
@@ -22,6 +23,9 @@ logger = logging.getLogger(__name__)
 # Replaying a stale input costs at least 0.12.
 _GROSS_ERROR = 0.02
 _GROSS_ERROR_BFLOAT16 = 0.08
+# How many times eager's error we may have. Quantization's error is the same for everyone, and dwarfs rounding's.
+_ALLOWANCE = 2
+_ALLOWANCE_QUANTIZED = 1.2
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,19 @@ class Reference:
     """The model's true outputs, on its own inputs and on changed ones.
 
     The changed inputs expose a contender that replays work from an earlier call, as a bad CUDA graph does.
+    Buffers that the model changes are its state. Each check starts from the same state, and its change is an output.
     """
 
     def __init__(self, model: Model) -> None:
         generator = torch.Generator(model.device).manual_seed(0)
         # The model's own come last, so that a check leaves the timed tensors as it found them.
-        self._input_sets = (tree_map_only(torch.Tensor, lambda x: _shuffle(x, generator), model.inputs), model.inputs)
-        eager = self._outputs_of(copy.deepcopy(model.module), clone_inputs)
+        self._input_sets = (tree_map_only(torch.Tensor, lambda x: _vary(x, generator), model.inputs), model.inputs)
+        self._state: dict[str, torch.Tensor] = {}
+        module = copy.deepcopy(model.module)
+        eager = self._outputs_of(module, module, clone_inputs)
+        self._state = _changed_buffers(model.module, module)
+        eager += self._state_changes(module)
+        self._allowance = _ALLOWANCE_QUANTIZED if model.unquantized else _ALLOWANCE
         self._signature = _signature(eager)
         self._uses_bfloat16 = any(x.dtype == torch.bfloat16 for x in (*eager, *model.module.parameters()))
         exact = self._float64_outputs(model, eager)
@@ -59,9 +69,13 @@ class Reference:
         self._expected = eager if exact is None else exact
         self._eager_deviation = _deviation(eager, self._expected)
 
-    def judge(self, contender: Contender, run: Callable[..., Any], timed_inputs: Inputs) -> Verdict:
-        """Try the very tensors that are timed, and new ones: a backend may take another path for each."""
-        outputs = self._outputs_of(run, partial(_copy_into, timed_inputs)) + self._outputs_of(run, clone_inputs)
+    def judge(self, contender: Contender, module: nn.Module, run: Callable[..., Any], timed_inputs: Inputs) -> Verdict:
+        """Try the very tensors that are timed, and new ones: a backend may take another path for each.
+
+        `module` is the contender's own copy of the model, which `run` calls.
+        """
+        outputs = self._outputs_of(module, run, partial(_copy_into, timed_inputs))
+        outputs += self._outputs_of(module, run, clone_inputs)
         if _signature(outputs) != self._signature * 2:
             return Verdict(None, False, "its outputs differ from eager's in number, shape or dtype")
         found, eager = _deviation(outputs, self._expected * 2), self._eager_deviation
@@ -70,7 +84,7 @@ class Reference:
         error = max(found.relative_error, found.mismatched_share)
         if found.mismatched_share > 2 * eager.mismatched_share:
             return Verdict(error, False, f"{found.mismatched_share:.2%} of an integer output differs")
-        bound = 2 * eager.relative_error + 1e-6
+        bound = self._allowance * eager.relative_error + 1e-6
         limit = bound if self._must_meet_bound(contender) else self._gross_error(contender)
         objection = f"its error is {error:.1e}, and the limit is {limit:.1e}" if found.relative_error > limit else None
         return Verdict(error, found.relative_error <= bound, objection)
@@ -85,7 +99,8 @@ class Reference:
 
     def _float64_outputs(self, model: Model, eager: list[torch.Tensor]) -> list[torch.Tensor] | None:
         try:
-            exact = self._outputs_of(copy.deepcopy(model.module).double(), _widen)
+            module = (model.unquantized() if model.unquantized else copy.deepcopy(model.module)).double()
+            exact = self._outputs_of(module, module, _widen)
         except Exception as error:
             logger.info("%s cannot run in float64 (%s)", model.name, summarize(error))
             return None
@@ -94,9 +109,29 @@ class Reference:
         # Where eager itself overflows, its error would excuse anything.
         return exact if math.isfinite(_deviation(eager, exact).relative_error) else None
 
-    def _outputs_of(self, run: Callable[..., Any], prepare: Callable[[Inputs], Inputs]) -> list[torch.Tensor]:
+    def _outputs_of(
+        self, module: nn.Module, run: Callable[..., Any], prepare: Callable[[Inputs], Inputs]
+    ) -> list[torch.Tensor]:
+        for name, initial in self._state.items():
+            module.get_buffer(name).copy_(initial)
         # Inductor's CUDA graphs overwrite their outputs on the next call, so each is copied at once.
-        return [output for inputs in self._input_sets for output in _copy_numbers(run(*prepare(inputs)))]
+        outputs = [output for inputs in self._input_sets for output in _copy_numbers(run(*prepare(inputs)))]
+        return outputs + self._state_changes(module)
+
+    def _state_changes(self, module: nn.Module) -> list[torch.Tensor]:
+        """Differences, because one wrong row would vanish in the norm of a whole cache."""
+        pairs = ((module.get_buffer(name), initial) for name, initial in self._state.items())
+        return [now.double() - initial if now.is_floating_point() else now.clone() for now, initial in pairs]
+
+
+def _changed_buffers(original: nn.Module, used: nn.Module) -> dict[str, torch.Tensor]:
+    """The original's buffers to which calls of a copy of it have written."""
+    after = dict(used.named_buffers())
+    return {
+        name: before
+        for name, before in original.named_buffers()
+        if name in after and before.shape == after[name].shape and not torch.equal(before, after[name])
+    }
 
 
 def _copy_into(targets: Inputs, sources: Inputs) -> Inputs:
@@ -106,8 +141,10 @@ def _copy_into(targets: Inputs, sources: Inputs) -> Inputs:
     return targets
 
 
-def _shuffle(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """The same values in other places: token ids stay valid, and distinct values stay distinct."""
+    if tensor.numel() == 1:  # a lone token or position cannot move, and half of it is valid too
+        return (tensor / 2).to(tensor.dtype)
     order = torch.randperm(tensor.numel(), generator=generator, device=tensor.device)
     return torch.empty_like(tensor).copy_(tensor.flatten()[order].view(tensor.shape))
 

@@ -39,6 +39,9 @@ _PRESETS = {
     for preset in (
         Contender("inductor-frozen", "inductor", _FROZEN),
         Contender("inductor-folded", "inductor", _FOLDED, freeze_while_tracing=True),
+        Contender(
+            "inductor-tuned", "inductor", _FOLDED | {"coordinate_descent_tuning": True}, freeze_while_tracing=True
+        ),
         Contender("inductor-max-autotune", "inductor", _MAX_AUTOTUNE),
     )
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.tools.bench import compiling, timing
 from torch_tvm_backend.tools.bench.accuracy import Reference
 from torch_tvm_backend.tools.bench.contenders import Contender
@@ -28,6 +29,7 @@ _WARM_UP_CALLS = 4
 @dataclass(frozen=True)
 class _Entrant:
     contender: Contender
+    module: torch.nn.Module
     run: Callable[..., Any]
     inputs: Inputs
     meter: MemoryMeter
@@ -65,8 +67,9 @@ class Race:
         compiling.prepare_dynamo(len(contenders))
 
     def compute_reference(self) -> str:
-        self._reference = Reference(self._model)
-        release_unused_memory(self._device)
+        with alone_on(self._device):  # several large models in float64 would not fit side by side
+            self._reference = Reference(self._model)
+            release_unused_memory(self._device)
         # Dynamo's own start-up would otherwise be charged to whichever contender compiles first.
         torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1))
         return self._reference.kind
@@ -77,7 +80,7 @@ class Race:
         module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
         with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
             start = time.perf_counter()
-            entrant = _Entrant(contender, compiling.compile_module(module, contender), inputs, meter)
+            entrant = _Entrant(contender, module, compiling.compile_module(module, contender), inputs, meter)
             entrant.call()
             timing.synchronize(self._device)
             seconds = time.perf_counter() - start
@@ -97,7 +100,7 @@ class Race:
 
     def check(self, name: str) -> tuple[float | None, bool, str | None]:
         entrant = self._entrants[name]
-        verdict = self._reference.judge(entrant.contender, entrant.run, entrant.inputs)
+        verdict = self._reference.judge(entrant.contender, entrant.module, entrant.run, entrant.inputs)
         return verdict.error, verdict.within_bound, verdict.objection
 
     def time_round(self, name: str, calls: int) -> tuple[float, float]:

@@ -1,10 +1,10 @@
-"""Schedules the heats: they compile side by side, and are timed alone."""
+"""Schedules the models' runs: they compile side by side, and are timed alone."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import methodcaller
 
-from torch_tvm_backend.tools.bench.heat import Heat, Plan
+from torch_tvm_backend.tools.bench.model_run import ModelRun, Plan
 from torch_tvm_backend.tools.bench.results import Results
 from torch_tvm_backend.tools.models.specs import ModelRequest
 
@@ -16,47 +16,47 @@ def run_benchmark(
     results = Results(plan.method)
     jobs = plan.method.jobs
     for first in range(0, len(requests), jobs):
-        heats = [Heat(request, plan) for request in requests[first : first + jobs]]
-        with ThreadPoolExecutor(len(heats)) as pool:
+        runs = [ModelRun(request, plan) for request in requests[first : first + jobs]]
+        with ThreadPoolExecutor(len(runs)) as pool:
             try:
-                yield from _run_wave(heats, plan, results, pool, announce)
+                yield from _run_wave(runs, plan, results, pool, announce)
             finally:
-                for heat in heats:
-                    heat.cancel()
+                for run in runs:
+                    run.cancel()
 
 
 def _run_wave(
-    heats: Sequence[Heat], plan: Plan, results: Results, pool: ThreadPoolExecutor, announce: Callable[[str], None]
+    runs: Sequence[ModelRun], plan: Plan, results: Results, pool: ThreadPoolExecutor, announce: Callable[[str], None]
 ) -> Iterator[Results]:
-    subject = heats[0].result.name if len(heats) == 1 else f"{len(heats)} models"
+    subject = runs[0].result.name if len(runs) == 1 else f"{len(runs)} models"
 
-    def together(activity: str, step: Callable[[Heat], None]) -> None:
+    def together(activity: str, step: Callable[[ModelRun], None]) -> None:
         announce(f"{subject}: {activity}")
-        list(pool.map(step, heats))
+        list(pool.map(step, runs))
 
-    together("loading", Heat.start)
+    together("loading", ModelRun.start)
     for contender in plan.contenders:
         # Apart, because a first call may time kernels, and another model's warm-up would disturb that.
         together(f"first call of {contender.name}", methodcaller("first_call", contender))
         together(f"warming up {contender.name}", methodcaller("warm_up", contender))
-    together("checking outputs", Heat.check)
+    together("checking outputs", ModelRun.check)
 
-    for heat in heats:
-        announce(f"{heat.result.name}: timing")
-        heat.time()
-        results.environment = results.environment or heat.environment
-        results.models.append(heat.result)
+    for run in runs:
+        announce(f"{run.result.name}: timing")
+        run.time()
+        results.environment = results.environment or run.environment
+        results.models.append(run.result)
         yield results
 
     if plan.profile:
-        together("starting the profiler", Heat.start_profiler)
-        for heat in heats:
-            announce(f"{heat.result.name}: profiling")
-            heat.profile()
+        together("starting the profiler", ModelRun.start_profiler)
+        for run in runs:
+            announce(f"{run.result.name}: profiling")
+            run.profile()
             yield results
 
     # Only now, because a process that is letting go of the GPU would disturb the one being timed.
-    together("finishing", Heat.close)
+    together("finishing", ModelRun.close)
     if plan.cold_start:
         for contender in plan.contenders:
             together(f"cold and warm start of {contender.name}", methodcaller("time_fresh_starts", contender))

@@ -10,7 +10,7 @@ import typer
 
 from torch_tvm_backend.tools.bench.baseline import find_regressions
 from torch_tvm_backend.tools.bench.contenders import DEFAULT_CONTENDERS, OUR_BACKENDS, parse_contender
-from torch_tvm_backend.tools.bench.heat import Plan
+from torch_tvm_backend.tools.bench.model_run import Plan
 from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS
 from torch_tvm_backend.tools.bench.reports import check_destination, tables, write_report
 from torch_tvm_backend.tools.bench.reports.terminal import print_lines, print_table
@@ -19,6 +19,7 @@ from torch_tvm_backend.tools.bench.runner import run_benchmark
 from torch_tvm_backend.tools.cli import arguments
 from torch_tvm_backend.tools.cli.console import configure_logging, print_error, progress_line, results_console
 from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest
+from torch_tvm_backend.tools.models.workloads import FIELD_WORKLOADS
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +31,13 @@ Examples:
   torch-tvm bench --jobs 12 -o new.json --baseline old.json
 
 Workloads: {", ".join(WORKLOADS)}.
+
+The field suite, which runs only by name: {", ".join(FIELD_WORKLOADS)}.
 """
 
 _CONTENDER_HELP = (
-    "eager, inductor, inductor-frozen, inductor-folded, inductor-max-autotune, stock-tvm, tvm or another installed"
-    f" backend, with any options. Repeatable. Default: {', '.join(DEFAULT_CONTENDERS)}."
+    "eager, inductor, inductor-frozen, inductor-folded, inductor-tuned, inductor-max-autotune, stock-tvm, tvm or"
+    f" another installed backend, with any options. Repeatable. Default: {', '.join(DEFAULT_CONTENDERS)}."
 )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from torch_tvm_backend.tools.models.errors import InputError
 from torch_tvm_backend.tools.models.parsing import Shape
 
 Inputs = tuple[Any, ...]
@@ -41,3 +42,22 @@ class KeywordCall(nn.Module):
     def forward(self, *inputs: Any) -> Any:
         split = len(inputs) - len(self.names)
         return self.module(*inputs[:split], **dict(zip(self.names, inputs[split:], strict=True)))
+
+
+def with_examples(module: nn.Module, examples: Inputs) -> Blueprint:
+    shapes = tuple(tuple(example.shape) for example in examples if isinstance(example, torch.Tensor))
+
+    def resized_examples(wanted: Sequence[Shape]) -> Inputs:
+        if len(wanted) != len(shapes):
+            raise InputError(f"the model takes {len(shapes)} tensors; give one shape for each, joined by +")
+        remaining = iter(wanted)
+        return tuple(_resample(x, next(remaining)) if isinstance(x, torch.Tensor) else x for x in examples)
+
+    return Blueprint(module, shapes, resized_examples)
+
+
+def _resample(example: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """Draw from the example's own values, which keeps token ids and masks valid."""
+    if example.shape == shape:
+        return example.detach()
+    return example.detach().flatten()[torch.randint(example.numel(), shape)]

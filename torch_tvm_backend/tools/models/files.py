@@ -4,16 +4,14 @@ import functools
 import importlib.util
 import sys
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.export.passes import move_to_device_pass
 
-from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, KeywordCall
+from torch_tvm_backend.tools.models.blueprint import Blueprint, KeywordCall, with_examples
 from torch_tvm_backend.tools.models.errors import InputError, suggest, summarize
-from torch_tvm_backend.tools.models.parsing import Shape
 
 
 def from_factory(spec: str) -> Blueprint:
@@ -30,9 +28,9 @@ def from_factory(spec: str) -> Blueprint:
         case nn.Module():
             return Blueprint(made.eval())
         case (nn.Module() as module, tuple() | list() as examples):
-            return _with_examples(module.eval(), tuple(examples))
+            return with_examples(module.eval(), tuple(examples))
         case (nn.Module() as module, torch.Tensor() as example):
-            return _with_examples(module.eval(), (example,))
+            return with_examples(module.eval(), (example,))
     raise InputError(f"{spec} returned {type(made).__name__}; return an nn.Module, or (module, inputs)")
 
 
@@ -59,23 +57,4 @@ def from_export(path: str, device: torch.device) -> Blueprint:
     args, kwargs = program.example_inputs or ((), {})
     # Module.to would miss the devices that are written into the graph.
     module = move_to_device_pass(program, device).module()
-    return _with_examples(KeywordCall(module, list(kwargs)) if kwargs else module, (*args, *kwargs.values()))
-
-
-def _with_examples(module: nn.Module, examples: Inputs) -> Blueprint:
-    shapes = tuple(tuple(example.shape) for example in examples if isinstance(example, torch.Tensor))
-
-    def resized_examples(wanted: Sequence[Shape]) -> Inputs:
-        if len(wanted) != len(shapes):
-            raise InputError(f"the model takes {len(shapes)} tensors; give one shape for each, joined by +")
-        remaining = iter(wanted)
-        return tuple(_resample(x, next(remaining)) if isinstance(x, torch.Tensor) else x for x in examples)
-
-    return Blueprint(module, shapes, resized_examples)
-
-
-def _resample(example: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """Draw from the example's own values, which keeps token ids and masks valid."""
-    if example.shape == shape:
-        return example.detach()
-    return example.detach().flatten()[torch.randint(example.numel(), shape)]
+    return with_examples(KeywordCall(module, list(kwargs)) if kwargs else module, (*args, *kwargs.values()))

@@ -1,17 +1,19 @@
 """Turns a request into a module and inputs on a device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_tvm_backend.tools.models import files, libraries
+from torch_tvm_backend.tools.models import field, files, libraries
 from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_inputs
+from torch_tvm_backend.tools.models.decoder import mark_caches_static
 from torch_tvm_backend.tools.models.errors import InputError, summarize
 from torch_tvm_backend.tools.models.networks import NETWORKS
 from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec
-from torch_tvm_backend.tools.models.workloads import WORKLOADS
+from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS, FIELD_WORKLOADS, WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Model:
     module: nn.Module
     inputs: Inputs
     device: torch.device
+    unquantized: Callable[[], nn.Module] | None = None
+    """For a quantized model: builds the module as it was before."""
 
     @property
     def input_tensors(self) -> list[torch.Tensor]:
@@ -56,14 +60,26 @@ def resolve_device(name: str | None) -> torch.device:
 
 
 def load_request(request: ModelRequest) -> Model:
+    model = _load_unquantized(request)
+    workload = FIELD_WORKLOADS.get(request.spec)
+    if workload and workload.quantization:
+        field.quantize(model.module, workload.quantization)
+        model = replace(model, unquantized=lambda: _load_unquantized(request).module)
+    mark_caches_static(model.module)
+    return model
+
+
+def _load_unquantized(request: ModelRequest) -> Model:
     source, name = split_spec(request.spec)
     device = resolve_device(request.device)
-    # Drawn on the CPU, so that every device gets the same numbers and the caller's generators are untouched.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    # All but the field suite are drawn on the CPU, so that every device gets the same numbers.
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(0)
         blueprint = _build(source, name, device)
         inputs = _make_inputs(blueprint, request)
-    dtype_name = request.dtype or (WORKLOADS[name].dtype if source == "workload" else None)
+    dtype_name = request.dtype or (ALL_WORKLOADS[name].dtype if source == "workload" else None)
     dtype = getattr(torch, dtype_name) if dtype_name else None
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,6 +90,8 @@ def load_request(request: ModelRequest) -> Model:
 
 def _build(source: str, name: str, device: torch.device) -> Blueprint:
     match source:
+        case "workload" if name in FIELD_WORKLOADS:
+            return field.build(FIELD_WORKLOADS[name].network, device)
         case "workload":
             workload = WORKLOADS[name]
             return replace(NETWORKS[workload.network](), default_shapes=(workload.shape,))

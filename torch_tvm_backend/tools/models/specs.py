@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch_tvm_backend.tools.models.errors import InputError, suggest
 from torch_tvm_backend.tools.models.parsing import Shape, format_shapes
-from torch_tvm_backend.tools.models.workloads import WORKLOADS
+from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS
 
 SPEC_FORMS = "a workload's name, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or model.pt2"
 
@@ -28,7 +28,7 @@ class ModelRequest:
 
 def split_spec(spec: str) -> tuple[str, str]:
     """Return a spec's source (workload, torchvision, timm, hf, factory or export) and the name within it."""
-    if spec in WORKLOADS:
+    if spec in ALL_WORKLOADS:
         return "workload", spec
     library, _, name = spec.partition(":")
     if library in ("torchvision", "timm", "hf") and name:
@@ -42,7 +42,7 @@ def split_spec(spec: str) -> tuple[str, str]:
     if path.endswith(".py"):
         _require_file(path)
         return "factory", spec
-    raise InputError(f"unknown model {spec!r}; {suggest(spec, WORKLOADS, f'use {SPEC_FORMS}')}")
+    raise InputError(f"unknown model {spec!r}; {suggest(spec, ALL_WORKLOADS, f'use {SPEC_FORMS}')}")
 
 
 def _require_file(path: str) -> None:

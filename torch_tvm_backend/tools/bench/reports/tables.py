@@ -8,6 +8,7 @@ from torch_tvm_backend.tools.bench.contenders import OUR_BACKENDS
 from torch_tvm_backend.tools.bench.ranking import mean_speedup
 from torch_tvm_backend.tools.bench.results import ContenderResult, ModelResult, Results
 from torch_tvm_backend.tools.models.parsing import format_shapes
+from torch_tvm_backend.tools.models.workloads import FIELD_WORKLOADS
 
 _OUR_KERNEL_PREFIX = "tvm_"
 _ABSENT = "-"
@@ -105,7 +106,8 @@ def _model_notes(model: ModelResult) -> list[str]:
     if model.reference == "eager":
         notes.append("Errors are against eager, because a float64 run failed or eager overflows.")
     elif any(entry.within_bound is False and entry.error is not None for entry in model.contenders):
-        notes.append("* Beyond twice eager's error plus 1e-6.")
+        is_quantized = model.spec in FIELD_WORKLOADS and FIELD_WORKLOADS[model.spec].quantization
+        notes.append(f"* Beyond {'1.2 times' if is_quantized else 'twice'} eager's error plus 1e-6.")
     return notes
 
 

@@ -25,7 +25,7 @@ class Plan:
     cold_start: bool = False
 
 
-class Heat:
+class ModelRun:
     """A contender that takes the worker down is struck off, and the rest carry on in a new worker."""
 
     def __init__(self, request: ModelRequest, plan: Plan) -> None:
