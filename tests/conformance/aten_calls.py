@@ -16,7 +16,7 @@ from torch_tvm_backend.ir.view import ITEM_SIZES
 from torch_tvm_backend.lowering import RULES
 from torch_tvm_backend.runtime.frame import flat
 
-DTYPES = [getattr(torch, name) for name in ITEM_SIZES]
+DTYPES = [getattr(torch, name) for name in ITEM_SIZES if "float8" not in name]  # OpInfo has few for float8
 _LARGEST = 20_000  # elements
 
 

@@ -21,6 +21,8 @@ from torch_tvm_backend.toolchain.builds import KernelStore
 
 SHARED_MEMORY = {"sm_75": 65536, "sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_90": 232448, "sm_120": 101376}
 _NUMBER_TYPES = {"int64": ("int64_t", ctypes.c_int64), "float32": ("float", ctypes.c_float)}
+_HEADERS = sorted((path.name for path in Path(__file__).parent.glob("*.h")), key=lambda name: name != "device.h")
+_INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
 
 
 def small_gpu(arch="sm_90", cores=4):
@@ -31,7 +33,7 @@ def small_gpu(arch="sm_90", cores=4):
 def _encode_tensor_map(handle, dtype, rank, data, *rest):
     shape, strides = rest[:rank], rest[rank : 2 * rank - 1]
     box, steps = rest[2 * rank - 1 : 3 * rank - 1], rest[3 * rank - 1 : 4 * rank - 1]
-    itemsize, row_bytes = 4 if dtype == "float32" else 2, 16 << rest[4 * rank]
+    itemsize, row_bytes = {"float32": 4, "uint8": 1}.get(str(dtype), 2), 16 << rest[4 * rank]
     assert data.value % 16 == 0 and all(stride % 16 == 0 and stride > 0 for stride in strides)
     assert max(box) <= 256 and max(steps) <= 8 and box[0] * itemsize == row_bytes
 
@@ -60,7 +62,7 @@ def _emulated_module(_, job):
     call = ", ".join(f"{kind}arguments[{n}]" for n, kind in enumerate(kinds))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cc")
-        path.write_text(f'#include "device.h"\n{text}\nstatic void call_kernel() {{ {job.name}({call}); }}\n')
+        path.write_text(f"{_INCLUDES}{text}\nstatic void call_kernel() {{ {job.name}({call}); }}\n")
         flags = [
             "-std=c++17",
             "-O0",

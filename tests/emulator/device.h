@@ -97,8 +97,9 @@ static void load_from_peer(float* v, int address, int rank) { memcpy(v, shared_a
 
 // Tensor cores
 
-enum Type { float16, bfloat16, float32 };
+#include "quantized.h"
 static float word_product(Type type, uint a, uint b) {
+  if (type >= int8) return byte_products(type, a, b);
   if (type == float32) return bits<float>(a & ~0x1fffu) * bits<float>(b & ~0x1fffu);
   if (type == float16) return low_float16(a) * low_float16(b) + high_float16(a) * high_float16(b);
   return low_bfloat16(a) * low_bfloat16(b) + high_bfloat16(a) * high_bfloat16(b);
@@ -118,14 +119,14 @@ static void load_transposed_matrices(uint* words, int address) {
   for (int m = 0; m < 4; m++) words[m] = element(m * 8 + lane % 4 * 2) | element(m * 8 + lane % 4 * 2 + 1) << 16;
   sync_warp();
 }
-template <Type type> static void mma(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) {
+template <Type type, typename Sum> static void mma(Sum* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) {
   int lane = threadIdx.x % 32;
   uint64_t mine[] = {a0, a1, a2, a3, b0, b1};
   memcpy(of_lane(lane), mine, sizeof mine);
   sync_warp();
   for (int i = 0; i < 4; i++)
     for (int k = 0; k < 8; k++)
-      d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 + k / 4 * 2], of_lane((lane % 4 * 2 + i % 2) * 4 + k % 4)[4 + k / 4]);
+      d[i] += (Sum)word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 + k / 4 * 2], of_lane((lane % 4 * 2 + i % 2) * 4 + k % 4)[4 + k / 4]);
   sync_warp();
 }
 #define mma_float16 mma<float16>
@@ -137,12 +138,12 @@ static uint* matrix_half_row(uint64_t descriptor, int row, int half) {
   int row_bytes = 256 >> (descriptor >> 62), start = (descriptor & 0x3fff) << 4, group_bytes = (descriptor >> 32 & 0x3fff) << 4;
   return (uint*)shared_at(swizzled(start + row / 8 * group_bytes + row % 8 * row_bytes + half * 16, row_bytes), 16);
 }
-template <Type type, int columns> static void wgmma(float* d, uint64_t a, uint64_t b) {
+template <Type type, int columns, typename Sum> static void wgmma(Sum* d, uint64_t a, uint64_t b) {
   int t = threadIdx.x % 128;
   for (int i = 0; i < columns / 2; i++)
     for (int half = 0; half < 2; half++) {
       uint *x = matrix_half_row(a, t / 32 * 16 + t % 32 / 4 + i / 2 % 2 * 8, half), *w = matrix_half_row(b, i / 4 * 8 + t % 4 * 2 + i % 2, half);
-      for (int k = 0; k < 4; k++) d[i] += word_product(type, x[k], w[k]);
+      for (int k = 0; k < 4; k++) d[i] += (Sum)word_product(type, x[k], w[k]);
     }
 }
 static void begin_wgmma() {}

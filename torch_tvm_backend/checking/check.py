@@ -9,12 +9,13 @@ import torch
 
 from ..ir import expr as E
 from ..ir.canonical import buffers_of
+from ..ir.dtypes import FP8_TYPES
 from ..ir.steps import Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .reference import Tensors, expected
 
-_TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2}
+_TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2, "float8 sums": 8e-3}
 _SENSITIVE = (
     E.ROUNDINGS
     | E.COMPARISONS
@@ -52,6 +53,10 @@ class Sample:
             "device": self._device,
             "dtype": torch_dtype(buffer.dtype),
         }
+        if buffer.dtype in FP8_TYPES:
+            return torch.randn(**how | {"dtype": torch.float32}).to(torch_dtype(buffer.dtype))  # type: ignore[call-overload]
+        if buffer.dtype == "int8" and isinstance(self.step, Contraction):
+            return torch.randint(-128, 128, **how)  # type: ignore[call-overload]
         if buffer.dtype not in FLOAT_TYPES:
             return torch.randint(2 if buffer.dtype == "bool" else limit, **how)  # type: ignore[call-overload]
         main = [self.step.x.buffer, self.step.weight.buffer] if isinstance(self.step, Contraction) else []
@@ -71,6 +76,8 @@ class Sample:
     def _shape_operands(self) -> None:
         step = self.step
         if not isinstance(step, Contraction) or step.weight.buffer is step.x.buffer:
+            return
+        if step.weight.dtype not in FLOAT_TYPES:
             return
         self.tensors[step.weight.buffer].mul_(1 / math.sqrt(step.depth))
         if isinstance(step, Conv) and step.offsets:
@@ -102,9 +109,11 @@ def _nodes(step: Step) -> list[E.Expr]:
 
 
 def _tolerance(step: Step, dtype: str) -> float:
-    operands = ["tf32" if step.tf32 else step.x.dtype] if isinstance(step, Contraction) else []
-    roundings = [node.attr for node in _nodes(step) if node.op == "round_to"]
-    return max(_TOLERANCES[kind] for kind in (dtype, *operands, *roundings))
+    """An 8-bit type has none: its products are exact, and a value that rounds the other way is an outlier."""
+    kinds = [dtype, *(node.attr for node in _nodes(step) if node.op == "round_to")]
+    if isinstance(step, Contraction):
+        kinds.append("tf32" if step.tf32 else "float8 sums" if step.x.dtype in FP8_TYPES else step.x.dtype)
+    return max(_TOLERANCES.get(kind, _TOLERANCES["float32"]) for kind in kinds)
 
 
 def _allowed_outliers(step: Step, count: int) -> int:

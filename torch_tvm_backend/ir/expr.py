@@ -1,7 +1,7 @@
 """Scalar expressions, evaluated at each point of a loop's domain.
 
 They depend on the point only through `index` and `load` leaves, both of which are affine in it.
-Values are never 16-bit: a load widens to float32 and a store rounds.
+Values are never 16-bit or 8-bit floats: a load widens to float32 and a store rounds.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-from .view import HALF_TYPES, View
+from .dtypes import NARROW_FLOATS
+from .view import View
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin"})
@@ -99,10 +100,11 @@ class Expr:
 
 Operand = Expr | Scalar
 ACCUMULATOR = Expr("accumulator", "float32")  # a conv's or matmul's sum, inside its epilogue
+INTEGER_ACCUMULATOR = Expr("accumulator", "int32")  # the same, where its operands are integers
 
 
 def compute_type(dtype: str) -> str:
-    return "float32" if dtype in HALF_TYPES else dtype
+    return "float32" if dtype in NARROW_FLOATS else dtype
 
 
 def integer_range(dtype: str) -> tuple[int, int]:
@@ -171,8 +173,8 @@ def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
 
 
 def cast(value: Expr, dtype: str) -> Expr:
-    """Convert as PyTorch does. The result of a cast to 16 bits is the rounded value, held in float32."""
-    if dtype in HALF_TYPES:
+    """Convert as PyTorch does. The result of a cast to a narrow float is the rounded value, held in float32."""
+    if dtype in NARROW_FLOATS:
         if value.op == "load" and value.attr.dtype == dtype:
             return value
         return Expr("round_to", "float32", (cast(value, "float32"),), dtype)

@@ -21,7 +21,8 @@ def _with(released: Terms, **later: Any) -> Terms:
 
 
 def _contraction(step: Contraction) -> Terms:
-    return _with({"x": step.x, "weight": step.weight, "epilogue": step.epilogue, "tf32": step.tf32})
+    released = {"x": step.x, "weight": step.weight, "epilogue": step.epilogue, "tf32": step.tf32}
+    return _with(released, fast_sums=step.fast_sums)
 
 
 def _conv(step: Conv) -> Terms:

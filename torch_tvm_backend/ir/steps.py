@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Self
 
 from . import expr as E
+from .dtypes import DTYPES, QUANTIZED_TYPES
 from .expr import Expr
 from .view import Opaque, Shape, Value, View
 
@@ -110,12 +111,13 @@ class Commit(Step):
 
 @dataclass(frozen=True, eq=False)
 class Contraction(Step):
-    """Sums of products. The epilogue turns each sum, E.ACCUMULATOR, into what is stored."""
+    """Sums of products. The epilogue turns each sum, its `accumulator`, into what is stored."""
 
     x: View
     weight: View
     epilogue: Loop
     tf32: bool  # whether float32 operands may be rounded to TF32
+    fast_sums: bool = field(default=False, kw_only=True)  # whether float8 products may be summed in fewer than 24 bits
 
     def outputs(self) -> list[View | Opaque]:
         return self.epilogue.outputs()
@@ -124,6 +126,15 @@ class Contraction(Step):
     def depth(self) -> int:
         """The number of products in one sum."""
         raise NotImplementedError
+
+    @property
+    def accumulator(self) -> Expr:
+        return E.INTEGER_ACCUMULATOR if DTYPES[self.x.dtype].accumulator == "int32" else E.ACCUMULATOR
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether both operands have 8 bits."""
+        return self.x.dtype in QUANTIZED_TYPES
 
     @property
     def column_axis(self) -> int:

@@ -7,21 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from .dtypes import DTYPES
+
 Shape = tuple[int, ...]
 
-ITEM_SIZES = {
-    "bool": 1,
-    "uint8": 1,
-    "int8": 1,
-    "int16": 2,
-    "int32": 4,
-    "int64": 8,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-}
+ITEM_SIZES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 HALF_TYPES = ("float16", "bfloat16")
-FLOAT_TYPES = (*HALF_TYPES, "float32")
+FLOAT_TYPES = (*HALF_TYPES, "float32")  # those that PyTorch has arithmetic for
 ALIGNMENT = 16  # bytes; kernels may assume that every buffer starts on such a boundary
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..ir import expr as E
+from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.steps import Sort
 from ..ir.view import FLOAT_TYPES, View, allocate, dense_strides
@@ -128,7 +129,7 @@ lowers("_log_softmax")(partial(_softmax, "log"))
 
 
 def _sorted(b: Builder, x: View, dim: int, descending: bool, stable: bool) -> tuple[View, ...]:
-    require(x.rank and x.dtype != "bool", "a 0-d or boolean tensor")
+    require(x.rank and x.dtype not in ("bool", *FP8_TYPES), "a 0-d, boolean or float8 tensor")
     axis = dim % x.rank
     order = [*(d for d in range(x.rank) if d != axis), axis]
     rows = x.numel // x.shape[axis]

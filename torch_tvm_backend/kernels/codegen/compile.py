@@ -18,6 +18,7 @@ import tvm
 from tvm import ir, tirx
 
 from ...errors import ToolchainError
+from ...ir.dtypes import QUANTIZED_TYPES
 from ...ir.target import Target
 from . import nvrtc
 from .code import Code, GpuCode, TensorMap, Tir, pointer, sequence
@@ -48,7 +49,7 @@ def _as_pointer(address: Tir) -> Tir:
 
 
 def _encode(tensor_map: TensorMap, address: Tir) -> list[Tir]:
-    dtype = tensor_map.buffer.dtype
+    dtype = "uint8" if tensor_map.buffer.dtype in QUANTIZED_TYPES else tensor_map.buffer.dtype
     strides = [tirx.const(stride, "int64") for stride in tensor_map.byte_strides]
     arguments = [tensor_map.handle, dtype, len(tensor_map.shape), _as_pointer(address + tensor_map.byte_offset)]
     arguments += [*tensor_map.shape, *strides, *tensor_map.box, *tensor_map.steps]

@@ -7,9 +7,11 @@ from functools import partial
 
 from tvm import tirx
 
+from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
 from ...ir.view import View
 from .code import Tir, convert, every, lane, pack, type_of, vector_type
+from .cpu_float8 import from_float8, to_float8
 from .emitter import Emitter, Tile, always_within, constant, dot, lanes_of, storage_type, widen
 
 _INSTRUCTIONS = {
@@ -50,6 +52,8 @@ class CpuEmitter(Emitter):
         return index  # a kernel cannot raise here, so the lowering checks the indices in a step of their own
 
     def to_storage(self, value: Tir, dtype: str) -> Tir:
+        if dtype in FP8_TYPES:
+            return to_float8(self.code, value, dtype)
         if dtype == "float16":
             return tirx.reinterpret(_like(value, "uint16"), tirx.Cast(_like(value, dtype), value))
         if dtype == "bfloat16":
@@ -60,6 +64,8 @@ class CpuEmitter(Emitter):
         return convert(value, _like(value, storage_type(dtype)))
 
     def from_storage(self, value: Tir, dtype: str) -> Tir:
+        if dtype in FP8_TYPES:
+            return from_float8(self.code, value, dtype)
         if dtype == "float16":
             return tirx.Cast(_like(value, "float32"), tirx.reinterpret(_like(value, dtype), value))
         if dtype == "bfloat16":

@@ -12,6 +12,7 @@ import numpy as np
 from tvm import tirx
 
 from ...ir import expr as E
+from ...ir.dtypes import DTYPES, NARROW_FLOATS
 from ...ir.expr import Expr
 from ...ir.view import FLOAT_TYPES, Shape, View
 from .code import Code, Tir, convert, type_of, vector_type
@@ -59,7 +60,7 @@ def widen(value: Tir, lanes: int) -> Tir:
 
 
 def storage_type(dtype: str) -> str:
-    return {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}.get(dtype, dtype)
+    return f"uint{DTYPES[dtype].bits}" if dtype in (*NARROW_FLOATS, "bool") else dtype
 
 
 def constant(value: E.Scalar, dtype: str) -> Tir:

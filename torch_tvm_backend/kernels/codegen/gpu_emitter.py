@@ -10,6 +10,7 @@ from functools import partial
 from tvm import tirx
 
 from ...ir import expr as E
+from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
 from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
@@ -66,9 +67,13 @@ class GpuEmitter(Emitter):
         return index
 
     def to_storage(self, value: Tir, dtype: str) -> Tir:
+        if dtype in FP8_TYPES:
+            return convert(extern("uint32", f"pair_{dtype}", value, value), "uint8")
         return extern("uint16", f"to_{dtype}", value) if dtype in HALF_TYPES else convert(value, storage_type(dtype))
 
     def from_storage(self, value: Tir, dtype: str) -> Tir:
+        if dtype in FP8_TYPES:
+            return self.from_storage(extern("uint32", f"halves_{dtype}", value), "float16")
         return extern("float32", f"low_{dtype}", value) if dtype in HALF_TYPES else convert(value, dtype)
 
     def unpack(self, raw: Tir, view: View, width: int, number: int) -> Tir:
@@ -81,6 +86,10 @@ class GpuEmitter(Emitter):
         bits = lane(raw, word)
         if view.dtype in HALF_TYPES:
             return extern("float32", f"{('low', 'high')[part]}_{view.dtype}", bits)
+        if view.dtype in FP8_TYPES:
+            pair = bits >> constant(16, "uint32") if part > 1 else bits
+            halves = self.bind(("halves", id(raw), number // 2), lambda: extern("uint32", f"halves_{view.dtype}", pair))
+            return extern("float32", f"{('low', 'high')[part % 2]}_float16", halves)
         if view.dtype == "float32":
             return extern("float32", "__uint_as_float", bits)
         shifted = bits >> constant(part * view.itemsize * 8, "uint32") if part else bits
@@ -100,6 +109,11 @@ class GpuEmitter(Emitter):
             return extern("uint32", f"pair_{view.dtype}", *values)
         if view.dtype == "float32":
             return extern("uint32", "__float_as_uint", values[0])
+        if view.dtype in FP8_TYPES:
+            low, high = (extern("uint32", f"pair_{view.dtype}", *pair) for pair in (values[:2], values[2:]))
+            return low | high << constant(16, "uint32")
+        if view.dtype in ("int8", "uint8"):
+            return extern("uint32", "pack_bytes", *values)
         bits = view.itemsize * 8
         word = convert(convert(values[0], f"uint{bits}"), "uint32")
         for part, value in enumerate(values[1:], 1):

@@ -11,13 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import ToolchainError
+from ...ir.dtypes import MMAS
 
-WGMMA_CALL = re.compile(r"\bwgmma_(float16|bfloat16|float32)_(\d+)\(")
-_WGMMA_FORMS = {
-    "float16": ("k16.f32.f16.f16", ", 0, 0"),
-    "bfloat16": ("k16.f32.bf16.bf16", ", 0, 0"),
-    "float32": ("k8.f32.tf32.tf32", ""),
-}
+_MMAS = {mma.name: mma for mma in MMAS.values()}
+WGMMA_CALL = re.compile(rf"\bwgmma_({'|'.join(_MMAS)})_(\d+)\(")
 
 
 def _library_paths() -> Iterator[str]:
@@ -45,15 +42,18 @@ def version() -> str:
     return f"{major.value}.{minor.value}"
 
 
-def _wgmma(dtype: str, columns: int) -> str:
-    form, transposes = _WGMMA_FORMS[dtype]
-    count = columns // 2
+def _wgmma(name: str, columns: int) -> str:
+    mma, count = _MMAS[name], columns // 2
+    integer = mma.accumulator == "int32"
+    kind, sums, constraint = ("int", "s32", "r") if integer else ("float", "f32", "f")
+    signs_and_transposes = "" if integer else ", 1, 1, 0, 0" if mma.depth == 16 else ", 1, 1"
     slots = ", ".join(f"%{n}" for n in range(count))
-    accumulators = ", ".join(f'"+f"(d[{n}])' for n in range(count))
+    accumulators = ", ".join(f'"+{constraint}"(d[{n}])' for n in range(count))
     return (
-        f"HELPER void wgmma_{dtype}_{columns}(float* d, uint64_t a, uint64_t b) {{\n"
-        f'  asm volatile("{{.reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n{columns}{form} '
-        f'{{{slots}}}, %{count}, %{count + 1}, add, 1, 1{transposes};}}" : {accumulators} : "l"(a), "l"(b));\n}}\n'
+        f"HELPER void wgmma_{name}_{columns}({kind}* d, uint64_t a, uint64_t b) {{\n"
+        f'  asm volatile("{{.reg .pred add; setp.eq.b32 add, 0, 0; '
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{mma.depth}.{sums}.{mma.operands} "
+        f'{{{slots}}}, %{count}, %{count + 1}, add{signs_and_transposes};}}" : {accumulators} : "l"(a), "l"(b));\n}}\n'
     )
 
 
@@ -62,10 +62,18 @@ def kernel_text(generated: str) -> str:
     return generated[generated.index('extern "C" __global__') :]
 
 
+@functools.cache
+def _helpers() -> str:
+    """device.cuh, then the headers that build on it. scheduled.cuh belongs to TVM's own kernels."""
+    first = Path(__file__).with_name("device.cuh")
+    others = (path for path in sorted(first.parents[1].glob("*/*.cuh")) if path.stem not in ("device", "scheduled"))
+    return "\n".join(path.read_text() for path in (first, *others))
+
+
 def full_source(generated: str) -> str:
     text = kernel_text(generated)
     wgmmas = [_wgmma(dtype, int(columns)) for dtype, columns in sorted(set(WGMMA_CALL.findall(text)))]
-    return "".join([Path(__file__).with_name("device.cuh").read_text(), *wgmmas, text])
+    return "".join([_helpers(), *wgmmas, text])
 
 
 def compile_cubin(generated: str, arch: str) -> bytes:

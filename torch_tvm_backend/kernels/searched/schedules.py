@@ -10,6 +10,7 @@ from tvm import te, tirx
 
 from ...ir import domain
 from ...ir import expr as E
+from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
 from ...ir.steps import Contraction, Conv, Launch, Loop, Step
 from ...ir.target import Target
@@ -26,8 +27,17 @@ NAME = "metaschedule"
 _MAX_ELEMENTS = 2**30
 
 
+def _has_float8(step: Step) -> bool:
+    loop = step.epilogue if isinstance(step, Contraction) else step
+    roundings = [node.attr for node in E.walk(loop.value) if node.op == "round_to"] if isinstance(loop, Loop) else []
+    stored = [view.dtype for view in step.operands() if isinstance(view, View)]
+    return any(dtype in FP8_TYPES for dtype in (*roundings, *stored))
+
+
 def accepts(step: Step) -> bool:
     if not all(max(view.numel, view.end) < _MAX_ELEMENTS for view in step.operands() if isinstance(view, View)):
+        return False
+    if _has_float8(step):
         return False
     if isinstance(step, Loop):
         return is_translatable(domain.simplify(step))

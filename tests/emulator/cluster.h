@@ -1,0 +1,15 @@
+// cluster.cuh for the CPU.
+template <typename Work> static void in_peer(int rank, Work work) {
+  require(rank < cluster, "no such block in the cluster");
+  require(!(fiber + (blocks + rank - block) * threads - threadIdx.x)->done, "a peer's shared memory was used after it ended");
+  Block* own = block;
+  block = blocks + rank;
+  work();
+  block = own;
+}
+static void arrive_at_peer(int barrier, int rank) { in_peer(rank, [&] { arrive(barrier); }); }
+static void publish_barriers() {}
+template <typename... Int> static void multicast_box(int mask, int to, int barrier, uint64_t map, Int... coordinates) {
+  for (int rank = 0; mask >> rank; rank++)
+    if (mask >> rank & 1) in_peer(rank, [&] { load_box(to, barrier, map, coordinates...); });
+}

@@ -1,0 +1,46 @@
+
+// 8-bit numbers. pair_<type> rounds two floats into the low 16 bits of a word, and halves_<type> widens those to float16.
+
+#if __CUDA_ARCH__ >= 890
+HELPER uint pair_float8_e4m3fn(float l, float h) { ushort w; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(w) : "f"(h), "f"(l)); return w; }
+HELPER uint pair_float8_e5m2(float l, float h) {  // the instruction saturates, and the next code is infinity
+  ushort w;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(w) : "f"(h), "f"(l));
+  return w + (fabsf(l) >= 61440.f) + ((fabsf(h) >= 61440.f) << 8);
+}
+HELPER uint halves_float8_e4m3fn(uint w) { uint h; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(h) : "h"((ushort)w)); return h; }
+#else
+template <int mantissa, int overflow> HELPER uint to_float8(float f) {
+  const int bias = (64 >> mantissa) - 1, dropped = 23 - mantissa, anchor = 128 - bias + dropped << 23;
+  int size = __float_as_uint(f) & 0x7fffffff;
+  int normal = (uint)(size - (127 - bias << 23) + (1 << dropped - 1) - 1 + (size >> dropped & 1)) >> dropped;
+  int subnormal = __float_as_uint(fabsf(f) + __uint_as_float(anchor)) - anchor;  // the addition does the rounding
+  return (f != f ? 0x7f : size < 128 - bias << 23 ? subnormal : min(normal, overflow)) | __float_as_uint(f) >> 24 & 0x80;
+}
+HELPER uint pair_float8_e4m3fn(float l, float h) { return to_float8<3, 0x7e>(l) | to_float8<3, 0x7e>(h) << 8; }
+HELPER uint pair_float8_e5m2(float l, float h) { return to_float8<2, 0x7c>(l) | to_float8<2, 0x7c>(h) << 8; }
+HELPER float widen_e4m3(uint b) { return (b & 0x7f) == 0x7f ? CUDART_NAN_F : low_float16((b & 0x7f) << 7 | (b & 0x80) << 8) * 256.f; }
+HELPER uint halves_float8_e4m3fn(uint w) { return pair_float16(widen_e4m3(w), widen_e4m3(w >> 8)); }
+#endif
+HELPER uint halves_float8_e5m2(uint w) { return (w & 0xff) << 8 | (w & 0xff00) << 16; }
+
+// The lowest byte of each of four words, as one word.
+HELPER uint pack_bytes(uint a, uint b, uint c, uint d) { return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410); }
+
+// Tensor cores, as in device.cuh
+
+#define DEFINE_INTEGER_MMA(name, operands) \
+  HELPER void name(int* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) { \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." operands ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
+  }
+#if __CUDA_ARCH__ >= 800
+DEFINE_INTEGER_MMA(mma_int8, "s8.s8")
+DEFINE_INTEGER_MMA(mma_uint8_by_int8, "u8.s8")
+#endif
+#if __CUDA_ARCH__ >= 890
+DEFINE_MMA(mma_float8_e4m3fn, "m16n8k32.row.col.f32.e4m3.e4m3.f32")
+DEFINE_MMA(mma_float8_e4m3fn_by_float8_e5m2, "m16n8k32.row.col.f32.e4m3.e5m2.f32")
+DEFINE_MMA(mma_float8_e5m2_by_float8_e4m3fn, "m16n8k32.row.col.f32.e5m2.e4m3.f32")
+#endif
+HELPER void pin(int* accumulator) { asm volatile("" : "+r"(*accumulator) :: "memory"); }
