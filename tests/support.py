@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import pickle
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -79,17 +80,29 @@ def in_float64(function, *args):
         return function(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, args))
 
 
+def relative_errors(got, want):
+    """One for each output, so that a large right one cannot hide a small wrong one. NaN counts as infinite."""
+    errors = []
+    for ours, exact in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        distance = (ours.double() - exact.double()).where(ours != exact, 0).norm()
+        error = distance / exact.double().nan_to_num(0, 0, 0).norm() if distance else distance
+        errors.append(float(error.nan_to_num(math.inf, math.inf)))
+    return errors
+
+
 def relative_error(got, want):
-    got, want = (torch.cat([leaf.double().flatten() for leaf in tree_leaves(each)]) for each in (got, want))
-    return float((got - want).norm() / want.norm())
+    """That of the worst output."""
+    return max(relative_errors(got, want))
 
 
 def assert_as_accurate_as_eager(got, function, *args, slack=1e-6):
-    """The project's bound: against float64, at most twice eager's error."""
+    """The project's bound: against float64, each output has at most twice eager's error."""
     want = in_float64(function, *args)
     with torch.no_grad():
         eager = function(*args)
     for ours, theirs in zip(tree_leaves(got), tree_leaves(eager), strict=True):
         assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
         assert all(size == 1 or a == b for size, a, b in zip(ours.shape, ours.stride(), theirs.stride(), strict=True))
-    assert relative_error(got, want) <= 2 * relative_error(eager, want) + slack
+    for number, (ours, theirs) in enumerate(zip(relative_errors(got, want), relative_errors(eager, want), strict=True)):
+        assert math.isfinite(theirs), f"eager's output {number} has NaN or overflows, so it sets no bound"
+        assert ours <= 2 * theirs + slack, f"output {number} is off by {ours:.2g}, and eager's by {theirs:.2g}"
