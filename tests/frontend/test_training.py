@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import relative_error
+from support import relative_error, relative_errors
 from torch import nn
 from torch.testing import assert_close
 
@@ -73,8 +73,12 @@ def assert_trains_like_eager(make, device, *, autocast=False, wrap=lambda model:
     with observe() as seen:
         ours = train(model, batches, wrap=lambda model: compiled(wrap(model)), autocast=autocast)
     assert len(seen) >= 2 and all(any(choice.winner for choice in each.choices) for each in seen)
-    for got, theirs, want in zip(ours, eager, exact, strict=True):
-        assert relative_error(got, want) <= 2 * relative_error(theirs, want) + 1e-6
+    for got, theirs in zip(relative_errors(ours[0], exact[0]), relative_errors(eager[0], exact[0]), strict=True):
+        assert got <= 2 * theirs + 1e-6
+    # Sooner or later a ReLU's input is within rounding of 0, and from then on any two float32 runs drift apart.
+    for steps, slack in ((3, 1e-6), (None, 2e-3)):
+        got, theirs, want = (losses[:steps] for _, losses in (ours, eager, exact))
+        assert relative_error(got, want) <= 2 * relative_error(theirs, want) + slack
     return seen
 
 

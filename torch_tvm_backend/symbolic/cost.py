@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Loop
 from ..ir.target import Target
-from ..ir.view import allocate
-from ..passes.fuse import needs_exact_repeats
 from .nest import Nest, simplified
 
 _MAX_NODES = 200  # in one fused expression
@@ -28,7 +25,7 @@ def can_run(nest: Nest, target: Target) -> bool:
         return True
     along_rows = len(simple.reduced) == 1 and any(node.attr.strides[-1] == 1 for node in simple.operands())
     many_results = simple.out[-1] == 1 or (simple.out[-1] == 0 and len(simple.shape) > 1)
-    return along_rows and many_results and not needs_exact_repeats(Loop(allocate("float32", (2,)), simple.value, (0,)))
+    return along_rows and many_results
 
 
 def _along_rows(nest: Nest) -> set[Expr]:

@@ -10,7 +10,6 @@ from torch import fx
 from ..ir import expr as E
 from ..ir.canonical import buffers_of
 from ..ir.expr import Expr
-from ..ir.graph import Graph
 from ..ir.steps import Launch, Loop
 from ..ir.target import Target
 from ..ir.view import Buffer, View, allocate
@@ -18,7 +17,6 @@ from ..kernels.symbolic import symbolic_cpu, symbolic_gpu
 from ..kernels.symbolic.any_size import scalar
 from ..lowering.builder import dtype_name
 from ..lowering.translate import origin_of
-from ..passes.fuse import keep_peaks_at_zero
 from .layouts import is_host_scalar, operation_of
 from .nest import Access, Nest, simplified
 from .sizes import Sizes
@@ -44,10 +42,7 @@ class Kernel:
         out = _formula_view(_tensor_type(members[-1]))
         self._accesses: dict[Buffer, Access] = {out.buffer: Access(members[-1], simple.out)}
         value = E.substitute(simple.value, {node: self._leaf(node) for node in simple.operands()})
-        graph = Graph([], {}, [Loop(out, value, (0,) if simple.reduced else ())], [])
-        keep_peaks_at_zero(graph)
-        assert isinstance(graph.steps[0], Loop)
-        self.loop = graph.steps[0]
+        self.loop = Loop(out, value, (0,) if simple.reduced else ())
         self.accesses = [self._accesses[buffer] for buffer in buffers_of(self.loop)]
 
     def _leaf(self, operand: Expr) -> Expr:

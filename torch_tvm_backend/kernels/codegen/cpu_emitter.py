@@ -33,6 +33,18 @@ def _splat(number: int, value: Tir) -> Tir:
 
 
 class CpuEmitter(Emitter):
+    def overflow_free_type(self, dtype: str) -> str:
+        """TVM tells LLVM that unsigned arithmetic does not wrap either. LLVM narrows the wide operation again."""
+        return "int128" if dtype == "int64" else "int64"
+
+    def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
+        return tirx.call_llvm_pure_intrin(type_of(a), "llvm.fmuladd", a, b, addend)
+
+    def rounded_addition(self, op: str, a: Tir, b: Tir) -> Tir:
+        """TVM has no switch for LLVM's contraction, but a fence stops it and is no instruction."""
+        fenced = (tirx.call_llvm_pure_intrin(type_of(x), "llvm.arithmetic.fence", x) for x in (a, b))
+        return self.operation(op, "float32", *fenced)
+
     def float_function(self, op: str, *args: Tir) -> Tir:
         a = args[0]
         if op in ("max", "min"):

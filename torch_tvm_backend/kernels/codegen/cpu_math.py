@@ -8,6 +8,7 @@ import numpy as np
 
 from ...ir import expr as E
 from ...ir.expr import Expr
+from .fma import add_product
 
 _LN2_HEAD = 355 / 512  # few enough bits that its product with an exponent is exact
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075)
@@ -18,14 +19,14 @@ _ERF_SERIES_END, _ERF_IS_ONE = 0.9, 4.0
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = E.const(coefficients[-1], "float32")
     for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
+        result = add_product(result * x, coefficient)
     return result
 
 
 def _exp(x: Expr) -> Expr:
     x = E.clamp(x, -104.0, 89.0)
     exponent = E.apply("nearbyint", E.where(E.apply("eq", x, x), x, 0.0) * (1 / math.log(2)))
-    rest = x - exponent * _LN2_HEAD - exponent * (math.log(2) - _LN2_HEAD)
+    rest = add_product(exponent * (_LN2_HEAD - math.log(2)), add_product(exponent * -_LN2_HEAD, x))
     half = E.apply("floor", exponent * 0.5)  # two factors reach subnormal results and infinity
     series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     return series * E.apply("power_of_two", half) * E.apply("power_of_two", exponent - half)

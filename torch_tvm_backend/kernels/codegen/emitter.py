@@ -16,6 +16,7 @@ from ...ir.dtypes import DTYPES, NARROW_FLOATS
 from ...ir.expr import Expr
 from ...ir.view import FLOAT_TYPES, Shape, View
 from .code import Code, Tir, convert, type_of, vector_type
+from .fma import fma_operands
 
 # The node classes are used directly because TVM's operators fold x * 0 to 0, which is wrong for NaN.
 _BINARY = {
@@ -33,6 +34,7 @@ _BINARY = {
 }
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not}
 _BITWISE = {"and": tirx.bitwise_and, "or": tirx.bitwise_or, "not": tirx.bitwise_not, "xor": tirx.bitwise_xor}
+_FMA = Expr("fma", "float32")
 COMBINERS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
 
@@ -109,7 +111,9 @@ class Emitter:
             elif node.op == "load":
                 table[node] = self.load(node, tile, [table[index] for index in node.args[1:]])
             else:
-                table[node] = [self._node(node, args) for args in zip(*(table[a] for a in node.args), strict=True)]
+                fused = fma_operands(node)
+                how, operands = (_FMA, fused) if fused else (node, node.args)
+                table[node] = [self._node(how, args) for args in zip(*(table[a] for a in operands), strict=True)]
         return table[root]
 
     def bind(self, key: tuple[object, ...], make: Callable[[], Tir]) -> Tir:
@@ -142,6 +146,10 @@ class Emitter:
         def make() -> Tir:
             lanes = max(map(lanes_of, args))
             wide = [widen(arg, lanes) for arg in args]
+            if node is _FMA:
+                return self.fma(*wide)
+            if node.op in ("add", "sub") and node.dtype == "float32":
+                return self.rounded_addition(node.op, *wide)
             if node.op == "cast":
                 return tirx.Cast(vector_type(node.dtype, lanes), wide[0])
             if node.op == "round_to":
@@ -154,6 +162,7 @@ class Emitter:
         return self.bind((node.op, node.dtype, node.attr, *map(id, args)), lambda: self.code.hold(make()))
 
     def combine(self, reduction: Expr, a: Tir, b: Tir) -> Tir:
+        """One step of a reduction. The compiler may contract it with a term that is a product."""
         return self.code.hold(self.operation(COMBINERS[reduction.op], reduction.dtype, a, b))
 
     def operation(self, op: str, dtype: str, *args: Tir) -> Tir:
@@ -168,10 +177,25 @@ class Emitter:
         if op in _BITWISE:
             return (_LOGICAL if dtype == "bool" else _BITWISE)[op](*args)
         if op == "neg":
-            return tirx.Mul(args[0], widen(constant(E.const(-1, dtype).attr, dtype), lanes_of(args[0])))
+            op, args = "mul", (args[0], widen(constant(E.const(-1, dtype).attr, dtype), lanes_of(args[0])))
+        if op in ("add", "sub", "mul") and dtype.startswith(("int", "uint")):
+            carrier, lanes = self.overflow_free_type(dtype), lanes_of(args[0])
+            result = _BINARY[op](*(tirx.Cast(vector_type(carrier, lanes), arg) for arg in args))
+            return tirx.Cast(vector_type(dtype, lanes), result)
         if op in _BINARY and not (dtype == "float32" and op in ("max", "min")):
             return _BINARY[op](*args)
         return self.float_function(op, *args)
+
+    def overflow_free_type(self, dtype: str) -> str:
+        """Integers wrap around in PyTorch, but compilers assume that they never overflow. In this type they may."""
+        raise NotImplementedError
+
+    def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
+        raise NotImplementedError
+
+    def rounded_addition(self, op: str, a: Tir, b: Tir) -> Tir:
+        """An "add" or a "sub" that the compiler cannot contract with a product."""
+        raise NotImplementedError
 
     def float_function(self, op: str, *args: Tir) -> Tir:
         """A math function. max and min must pass NaN on."""

@@ -59,6 +59,15 @@ def access_width(view: View, granule: int, offset: int, footprint: set[int]) -> 
 class GpuEmitter(Emitter):
     """A tile's position must be a multiple of its shape: that is what proves an access aligned."""
 
+    def overflow_free_type(self, dtype: str) -> str:
+        return "uint64" if dtype == "int64" else "uint32"
+
+    def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
+        return extern("float32", "fmaf", a, b, addend)
+
+    def rounded_addition(self, op: str, a: Tir, b: Tir) -> Tir:
+        return extern("float32", f"__f{op}_rn", a, b)
+
     def float_function(self, op: str, *args: Tir) -> Tir:
         return extern("float32", _FUNCTIONS.get(op, f"{op}f"), *args)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -11,6 +12,7 @@ from ...ir import expr as E
 from ...ir.steps import Contraction, Conv, Loop, Matmul, Step
 from ...ir.target import Target
 from ...ir.view import View, allocate
+from ..codegen.fma import add_product
 from ..family import FIRST, LAST, Config, Family
 from ..gemm.implicit import from_conv, moved
 from . import cpu_loop, gpu_loop, gpu_reduce
@@ -38,7 +40,8 @@ def _windowed(conv: Conv, steps: list[Step]) -> Loop:
         terms.append(
             E.gather(gemm.x.narrow(4, channel, 1), epilogue.shape, window) * E.load(factor.expand(epilogue.shape))
         )
-    return replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: sum(terms[1:], terms[0])}))
+    total = functools.reduce(lambda total, term: add_product(term, total), terms)
+    return replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: total}))
 
 
 def _dot_products(epilogue: Loop, x: View, weight: View) -> Loop:

@@ -16,6 +16,7 @@ from ...ir.expr import Expr
 from ...ir.view import FLOAT_TYPES
 from ..codegen.code import Tir, type_of
 from ..codegen.emitter import constant
+from ..codegen.fma import is_rounded_addition, may_end_in_a_product
 
 _ARITHMETIC: dict[str, Callable[..., Tir]] = {
     "add": operator.add,
@@ -163,4 +164,6 @@ def operation(node: Expr, args: list[Tir]) -> Tir:
         return 1.0 / tirx.call_pure_extern("float32", "sqrtf", *args)
     if op in _FUNCTIONS:
         return tirx.call_pure_extern("float32", _FUNCTIONS[op], *args)
+    if is_rounded_addition(node):  # contracted or not, a product plus zero is the rounded product
+        args = [x + _float_constant(0) if may_end_in_a_product(a) else x for a, x in zip(node.args, args, strict=True)]
     return (_LOGICAL | _ARITHMETIC)[op](*args)
