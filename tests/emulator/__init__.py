@@ -21,7 +21,7 @@ from torch_tvm_backend.toolchain.builds import KernelStore
 
 SHARED_MEMORY = {"sm_75": 65536, "sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_90": 232448, "sm_120": 101376}
 _NUMBER_TYPES = {"int64": ("int64_t", ctypes.c_int64), "float32": ("float", ctypes.c_float)}
-_HEADERS = sorted((path.name for path in Path(__file__).parent.glob("*.h")), key=lambda name: name != "device.h")
+_HEADERS = dict.fromkeys(["device.h", "cluster.h", *sorted(path.name for path in Path(__file__).parent.glob("*.h"))])
 _INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
 
 
@@ -54,6 +54,7 @@ def _emulated_module(_, job):
     code, source = cuda_source(job)
     nvrtc.compile_cubin(source, job.target.arch)
     text = nvrtc.WGMMA_CALL.sub(r"wgmma<\1, \2>(", nvrtc.kernel_text(source))
+    text = nvrtc.ATTENTION_WGMMA_CALL.sub(r"\1_wgmma<\2, \3>(", text)
     text = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = block->shared;", text)
     kinds = ["(uchar*)"] * len(code.memory) + ["*(CUtensorMap*)"] * len(code.tensor_maps)
     numbers = [_NUMBER_TYPES[type_of(variable)] for variable, _ in code.number_arguments()]

@@ -10,9 +10,10 @@ import torch
 from ..ir import expr as E
 from ..ir.canonical import buffers_of
 from ..ir.dtypes import FP8_TYPES
-from ..ir.steps import Contraction, Conv, Loop, Sort, Step
+from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
+from .attention import checked_rows, shape_attention
 from .reference import Tensors, expected
 
 _TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2, "float8 sums": 8e-3}
@@ -75,6 +76,8 @@ class Sample:
 
     def _shape_operands(self) -> None:
         step = self.step
+        if isinstance(step, Attention):
+            shape_attention(step, self.tensors, self._generator)
         if not isinstance(step, Contraction) or step.weight.buffer is step.x.buffer:
             return
         if step.weight.dtype not in FLOAT_TYPES:
@@ -145,12 +148,14 @@ def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: l
     if isinstance(step, Sort) and not step.stable:  # ties may come in any order
         rows = window(tensors[step.x.buffer], step.x)
         pairs[1] = rows.gather(1, results[1].clamp(0, step.x.shape[1] - 1)), wanted[0]
+    if isinstance(step, Attention):
+        pairs[0] = results[0][:, :, checked_rows(step, results[0].device)], wanted[0]
     for got, want in pairs:
         if want.is_floating_point() and not isinstance(step, Sort):
             same = _close(step, got, want, str(want.dtype).removeprefix("torch."))
         else:
             same = (got == want) | (got.isnan() & want.isnan()) if want.is_floating_point() else got == want
-        if not same.all() and not isinstance(step, Sort):
+        if not same.all() and not isinstance(step, Sort | Attention):
             same |= _within_rounding(step, tensors, got, want)
         wrong = same.numel() - int(same.count_nonzero())
         if wrong > _allowed_outliers(step, same.numel()):

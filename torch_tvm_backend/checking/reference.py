@@ -15,6 +15,7 @@ from ..ir.view import Buffer, View
 from ..kernels.library import deform_conv2d, output_padding
 from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
+from .attention import attended
 
 Tensors = Mapping[Buffer, torch.Tensor]
 Noise = torch.Generator | None
@@ -132,26 +133,13 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
     return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, step.tf32)
 
 
-def _attended(step: Attention, tensors: Tensors) -> torch.Tensor:
-    """One entry of the batch at a time, to keep the scores small."""
-    views = (step.query, step.key, step.value, *([step.mask] if step.mask else []))
-    sharing, results = step.query.shape[1] // step.key.shape[1], []
-    for query, key, value, *mask in zip(*(window(tensors[view.buffer], view) for view in views), strict=True):
-        key, value = (each.float().repeat_interleave(sharing, 0) for each in (key, value))
-        scores = sum(mask, query.float() @ key.mT * step.scale)
-        if step.causal:
-            scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu(1), -torch.inf)
-        results.append((torch._safe_softmax(scores, -1) @ value).to(query.dtype))
-    return torch.stack(results)
-
-
 def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     """One tensor for each of the step's outputs. With `noise`, each rounded value is off in its last bits."""
     if isinstance(step, Sort):
         results = torch.sort(window(tensors[step.x.buffer], step.x), stable=True, descending=step.descending)
         return [result[:, : step.values.shape[1]] for result in results]
     if isinstance(step, Attention):
-        return [_attended(step, tensors)]
+        return [attended(step, tensors)]
     if isinstance(step, Contraction):
         return [_Interpreter(step.epilogue, tensors, _sums(step, tensors), noise).run()]
     assert isinstance(step, Loop)

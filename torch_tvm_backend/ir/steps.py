@@ -202,14 +202,26 @@ class Attention(Step):
     out: View
     scale: float
     causal: bool  # a query sees the keys up to its own position
+    band: Pair | None = None  # in place of `causal`: the least and the greatest key - query that is seen
+    boolean: bool = False  # the mask is known to hold only 0 and -inf
 
     def outputs(self) -> list[View | Opaque]:
         return [self.out]
 
     @property
+    def diagonals(self) -> Pair:
+        """The least and the greatest key - query that is seen, the mask aside."""
+        return self.band or (1 - self.query.shape[2], 0 if self.causal else self.key.shape[2] - 1)
+
+    @property
+    def is_banded(self) -> bool:
+        return self.causal or self.band is not None
+
+    @property
     def flops(self) -> int:
-        scores = math.prod(self.query.shape[:3]) * self.key.shape[2]
-        return (1 if self.causal else 2) * scores * (self.query.shape[3] + self.value.shape[3])
+        (low, high), (batch, heads, queries, width) = self.diagonals, self.query.shape
+        seen = sum(len(range(max(row + low, 0), min(row + high + 1, self.key.shape[2]))) for row in range(queries))
+        return 2 * batch * heads * seen * (width + self.value.shape[3])
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import fx
 
@@ -12,7 +10,6 @@ from ..ir.view import HALF_TYPES, View, allocate_strided
 from .builder import Builder
 from .registry import lowers, require
 
-_MAX_SCORES = 2**26  # for one entry of the batch; checking a kernel holds them all in memory
 Results = tuple[View | None, ...]
 
 
@@ -32,7 +29,6 @@ def attention(
     scores = (*query.shape[:3], key.shape[2])
     require(b.dtype in HALF_TYPES, "attention in float32")
     require(not dropout_p and not compute_log_sumexp, "attention in training")
-    require(math.prod(scores[1:]) <= _MAX_SCORES, "attention over long sequences")
     usual = key.shape[:3] == value.shape[:3] and key.shape[0] == query.shape[0] and not scores[1] % key.shape[1]
     require(usual and not (attn_bias and (is_causal or attn_bias.dtype != b.dtype)), "an unusual form of attention")
     query, key, value = (view if view.strides[3] == 1 else b.dense(view) for view in (query, key, value))

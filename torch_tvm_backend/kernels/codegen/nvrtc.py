@@ -15,6 +15,7 @@ from ...ir.dtypes import MMAS
 
 _MMAS = {mma.name: mma for mma in MMAS.values()}
 WGMMA_CALL = re.compile(rf"\bwgmma_({'|'.join(_MMAS)})_(\d+)\(")
+ATTENTION_WGMMA_CALL = re.compile(r"\b(starting|register)_wgmma_(b?float16)_(\d+)\(")
 
 
 def _library_paths() -> Iterator[str]:
@@ -57,6 +58,24 @@ def _wgmma(name: str, columns: int) -> str:
     )
 
 
+def _attention_wgmma(form: str, name: str, columns: int) -> str:
+    """The "starting" form overwrites its sums. The "register" form takes A from registers, and B transposed."""
+    count = columns // 2
+    slots = ", ".join(f"%{n}" for n in range(count))
+    if form == "starting":
+        access, parameters, inputs = "=", "uint64_t a", '"l"(a)'
+        operands = f"%{count}, %{count + 1}, 0, 1, 1, 0, 0"
+    else:
+        access, parameters, inputs = "+", "const uint* a", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
+        operands = f"{{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}, 1, 1, 1, 1"
+    accumulators = ", ".join(f'"{access}f"(d[{n}])' for n in range(count))
+    return (
+        f"HELPER void {form}_wgmma_{name}_{columns}(float* d, {parameters}, uint64_t b) {{\n"
+        f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{_MMAS[name].operands} '
+        f'{{{slots}}}, {operands};" : {accumulators} : {inputs}, "l"(b));\n}}\n'
+    )
+
+
 def kernel_text(generated: str) -> str:
     """TVM's output without its preamble."""
     return generated[generated.index('extern "C" __global__') :]
@@ -73,6 +92,9 @@ def _helpers() -> str:
 def full_source(generated: str) -> str:
     text = kernel_text(generated)
     wgmmas = [_wgmma(dtype, int(columns)) for dtype, columns in sorted(set(WGMMA_CALL.findall(text)))]
+    wgmmas += [
+        _attention_wgmma(form, name, int(n)) for form, name, n in sorted(set(ATTENTION_WGMMA_CALL.findall(text)))
+    ]
     return "".join([_helpers(), *wgmmas, text])
 
 

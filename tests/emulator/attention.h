@@ -1,0 +1,59 @@
+// attention.cuh for the CPU.
+
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
+static uint lanes_where(bool condition) {
+  uint votes = 0;
+  block->lanes[threadIdx.x][0] = condition;
+  sync_warp();
+  for (int lane = 0; lane < 32; lane++) votes |= of_lane(lane)[0] << lane;
+  sync_warp();
+  return votes;
+}
+static float from_lane(float value, int lane) { return shuffle(value, lane); }
+static uint low_halves(uint a, uint b) { return (a & 0xffff) | b << 16; }
+static uint high_halves(uint a, uint b) { return a >> 16 | (b & 0xffff0000); }
+static uint peek(const ushort* p) { return *p; }
+
+// Distributed shared memory
+
+static void announce_to_cluster() {}
+static void await_cluster() { sync_cluster(); }
+static void send_to_peer(int address, int barrier, int rank, float a, float b, float c, float d) {
+  in_peer(rank, [&] {
+    *(float4*)shared_at(address, 16) = {a, b, c, d};
+    update(barrier, 0, -16);
+  });
+}
+
+// Warpgroups
+
+static Gate turn_gates[4];
+static void await_turn(int group) { pass(turn_gates[group], 256); }
+static void give_turn(int group) {
+  Gate& gate = turn_gates[group];
+  progress++;
+  if (++gate.arrived == 256) gate = {0, gate.generation + 1};
+}
+static void pin(uint*) {}
+#define flushed_exp2 exp2f
+static float __fmul_rn(float a, float b) { return a * b; }
+template <Type type, int columns> static void starting_wgmma(float* d, uint64_t a, uint64_t b) {
+  memset(d, 0, columns / 2 * sizeof(float));
+  wgmma<type, columns>(d, a, b);
+}
+// B's rows in shared memory run along its columns, and a wide B is cut into blocks of one swizzled row's width.
+template <Type type, int columns> static void register_wgmma(float* d, const uint* a, uint64_t b) {
+  int lane = threadIdx.x % 32, row_bytes = 256 >> (b >> 62);
+  int start = (b & 0x3fff) << 4, block_bytes = (b >> 16 & 0x3fff) << 4, group_bytes = (b >> 32 & 0x3fff) << 4;
+  auto element = [&](int k, int byte) -> uint {
+    int address = start + byte / row_bytes * block_bytes + k / 8 * group_bytes + k % 8 * row_bytes + byte % row_bytes;
+    return *(ushort*)shared_at(swizzled(address, row_bytes), 2);
+  };
+  for (int n = 0; n < 4; n++) of_lane(lane)[n] = a[n];
+  sync_warp();
+  for (int i = 0; i < columns / 2; i++)
+    for (int k = 0, byte = (i / 4 * 8 + lane % 4 * 2 + i % 2) * 2; k < 8; k++)
+      d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 % 2 + k / 4 * 2], element(2 * k, byte) | element(2 * k + 1, byte) << 16);
+  sync_warp();
+}
