@@ -52,10 +52,10 @@ def cuda_like(monkeypatch):
 
     from torch_tvm_backend import compiler
     from torch_tvm_backend.checking import rounding
-    from torch_tvm_backend.dispatch.search import budget as search
+    from torch_tvm_backend.dispatch.search import budget
 
     def choose(arch="sm_90", cores=4):
-        monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+        monkeypatch.setattr(budget, "LocalWorker", InProcessWorker)
         monkeypatch.setattr(rounding, "eager_rounds", lambda step, device: True)  # small shapes get TF32 too
         if not torch.cuda.is_available():
             if shutil.which("g++") is None:

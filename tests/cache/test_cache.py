@@ -9,12 +9,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import tuning_support
 from support import compile_and_run
 from tuning_support import command, product, python, record, rogue_family
 
 from torch_tvm_backend import errors
 from torch_tvm_backend.cache import files, inventory, store
 from torch_tvm_backend.cache.records import Trial
+from torch_tvm_backend.dispatch import task
 from torch_tvm_backend.dispatch.race import Race
 from torch_tvm_backend.toolchain import builds
 
@@ -54,7 +56,8 @@ def test_a_new_process_on_a_warm_cache_neither_times_nor_builds(warm):
 import sys, torch
 from support import compile_and_run
 from tuning_support import product
-from torch_tvm_backend.tuning import builds, race
+from torch_tvm_backend.dispatch import race
+from torch_tvm_backend.toolchain import builds
 race.Race.run = builds.BuildJob.module = builds.BuildPool = None
 function, x, w = product()
 run = compile_and_run(function, x, w, cache_dir=sys.argv[1])
@@ -131,8 +134,8 @@ def test_kernels_are_not_loaded_from_a_folder_that_others_can_write(warm):
 def test_eight_writers_killed_in_mid_write_lose_nothing(tmp_path):
     source = """
 import itertools, pathlib, sys
-from torch_tvm_backend.tuning.records import Record, Trial
-from torch_tvm_backend.tuning.store import RecordStore
+from torch_tvm_backend.cache.records import Record, Trial
+from torch_tvm_backend.cache.store import RecordStore
 store, me = RecordStore(pathlib.Path(sys.argv[1])), sys.argv[2]
 for n in itertools.count():
     for op in ("shared", me):
@@ -197,3 +200,37 @@ def test_an_imported_record_cannot_make_a_wrong_kernel_win(tmp_path, how):
         store.RecordStore(tmp_path).write(replace(saved, trials=(Trial("rogue", {"how": how}, 0.01),), checked=False))
         choice, _ = run(tmp_path)
     assert (choice.reason, choice.winner.config) == ("race", {"how": "right"})
+
+
+@pytest.mark.parametrize("written_by", ["an earlier source", "release 0.1.0"])
+def test_after_a_change_of_source_a_record_is_checked_once_and_not_timed(warm, monkeypatch, written_by):
+    if written_by == "release 0.1.0":
+        (saved,) = inventory.records(warm)
+        store.RecordStore(warm).write(replace(saved.from_elsewhere(), checked=True))
+    else:
+        monkeypatch.setattr(task, "source_digest", lambda: "edited")
+    races, real = [], Race.run
+    monkeypatch.setattr(Race, "run", lambda *args, timed: races.append(timed) or real(*args, timed=timed))
+    for _ in range(2):
+        choice, warned = run(warm)
+        assert (choice.reason, choice.winner.family, warned, races) == ("record", "direct", [], [False])
+
+
+def test_an_edit_that_breaks_the_recorded_winner_is_caught(tmp_path, monkeypatch):
+    with rogue_family("right", "slow"):
+        assert run(tmp_path)[0].winner.config == {"how": "right"}
+        monkeypatch.setattr(task, "source_digest", lambda: "edited")
+        real = tuning_support._misbehave
+        monkeypatch.setattr(tuning_support, "_misbehave", lambda how, *args: real(how, *args) + (how == "right"))
+        choice, warned = run(tmp_path, strict=False)
+    assert (choice.winner.config, len(warned)) == ({"how": "slow"}, 1)
+
+
+def test_a_runner_up_is_checked_before_it_first_serves(tmp_path):
+    with rogue_family("right", "slow"):
+        run(tmp_path)
+    (saved,) = inventory.records(tmp_path)
+    imported = Trial("rogue", {"how": "wrong"}, saved.trials[0].us + 1)
+    store.RecordStore(tmp_path).write(replace(saved, trials=(*saved.trials, imported)))
+    with rogue_family("slow", "wrong", quick=1):  # the winner is no longer offered
+        assert run(tmp_path)[0].winner.config == {"how": "slow"}

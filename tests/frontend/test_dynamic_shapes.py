@@ -6,9 +6,10 @@ from torch.testing import assert_close
 
 from torch_tvm_backend import symbolic, warmup
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.dispatch.search import budget as search
+from torch_tvm_backend.dispatch.candidates import FAMILIES
+from torch_tvm_backend.dispatch.search import budget
 from torch_tvm_backend.frontend import specialize
-from torch_tvm_backend.kernels.searched import schedules as searched
+from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.toolchain.builds import KernelStore
 
 
@@ -43,8 +44,8 @@ def test_rare_shapes_build_nothing_and_hot_ones_are_compiled(device, how, monkey
 
 @pytest.mark.parametrize("dynamic", [True, None])
 def test_warmed_up_shapes_get_their_tuned_programs_at_once(device, dynamic, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
-    monkeypatch.setattr(searched, "accepts", lambda step: False)  # so that the warm-up ends early
+    monkeypatch.setattr(budget, "LocalWorker", InProcessWorker)
+    monkeypatch.delitem(FAMILIES, schedules.NAME)  # so that the warm-up ends early
     model, options = nn.Sequential(nn.LayerNorm(8), nn.ReLU()).to(device), {"strict": True, "cache_dir": tmp_path}
     inputs = {length: torch.randn(length, 8, device=device) for length in (3, 5, 6, 7, 9)}
     warmup(model, [inputs[7], inputs[9]], budget=100, options=options, progress=False)

@@ -1,11 +1,13 @@
 import json
 import os
 import time
+from dataclasses import replace
 
 import pytest
 from tuning_support import command, python, record
 
 from torch_tvm_backend.cache import inventory, lines
+from torch_tvm_backend.cache.records import Trial
 from torch_tvm_backend.cache.store import RecordStore
 from torch_tvm_backend.tools.durations import parse_duration
 from torch_tvm_backend.tools.models import InputError
@@ -91,6 +93,22 @@ def test_import_keeps_the_better_record(root, tmp_path, capsys):
         "a": ("full", True),
         "b": ("quick", False),
     }
+
+
+@pytest.mark.parametrize("winner_is", ["ours", "imported"])
+def test_import_merges_trials_and_keeps_the_fastest(root, tmp_path, capsys, winner_is):
+    few, many = (
+        [Trial("hopper", {}, 1.0, checked_with="x")],
+        [Trial("mma", {"n": n}, 5.0, checked_with="x") for n in range(3)],
+    )
+    ours, theirs = (few, many) if winner_is == "ours" else (many, few)
+    RecordStore(root).write(record(trials=ours))
+    (tmp_path / "in").write_text(record(trials=[*theirs, replace(ours[0], us=99.0)]).to_line())
+    assert "added 1 record" in command(capsys, "cache", "import", tmp_path / "in")[1]
+    (both,) = inventory.records(root)
+    unchecked = [replace(trial, checked_with="") for trial in theirs]
+    assert sorted(both.trials, key=repr) == sorted(ours + unchecked, key=repr) and not both.checked
+    assert "added 0 records" in command(capsys, "cache", "import", tmp_path / "in")[1]
 
 
 def test_prune_and_clear_delete_only_our_files(root, capsys):

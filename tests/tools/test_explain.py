@@ -15,7 +15,7 @@ from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.steps import Call, Launch, Loop, Matmul
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.codegen import nvrtc
-from torch_tvm_backend.kernels.searched import schedules as searched
+from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.toolchain.build_job import BuildJob
 from torch_tvm_backend.tools.cli import main
@@ -109,7 +109,7 @@ def test_a_searched_schedule_is_dumped_too(monkeypatch, tmp_path):
     x, weight, out = (allocate("float32", (1, 64, 64)) for _ in range(3))
     step, target = Matmul(x, weight, Loop(out, E.ACCUMULATOR), tf32=False), emulator.small_gpu("sm_80")
     config = evolution.propose(step, target, [], 4)[0]
-    (launch,) = (part for part in searched.expand(step, config, target) if isinstance(part, Launch))
+    (launch,) = (part for part in schedules.expand(step, config, target) if isinstance(part, Launch))
     dump_kernel(BuildJob(launch, "found", target), tmp_path)
     assert "threadIdx.x" in (tmp_path / "found.tir.txt").read_text()
     source = (tmp_path / "found.cu").read_text()

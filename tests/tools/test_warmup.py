@@ -15,9 +15,8 @@ from torch_tvm_backend.cache import inventory, store
 from torch_tvm_backend.cache.records import Trial
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.race import Race
-from torch_tvm_backend.dispatch.search import budget as search
-from torch_tvm_backend.dispatch.search import evolution
-from torch_tvm_backend.kernels.searched import schedules as searched
+from torch_tvm_backend.dispatch.search import budget, evolution
+from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.toolchain import builds
 from torch_tvm_backend.tools.models import InputError
 
@@ -33,7 +32,7 @@ def outcomes(folder):
 
 
 def test_a_crash_a_hang_or_a_fault_costs_one_candidate(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(search, "HANG_SECONDS", 5)
+    monkeypatch.setattr(budget, "HANG_SECONDS", 5)
     monkeypatch.setenv("KILLED_ONCE", str(tmp_path / "killed"))
     with rogue_family("slow", "crash", "hang", "fault", "wrong", "killed"):
         report = warm_product(tmp_path, device)
@@ -58,9 +57,9 @@ def test_a_full_tune_goes_on_to_metaschedule(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_TVM_SEARCH_SECONDS", "200")
     real = evolution.propose
     monkeypatch.setattr(evolution, "propose", lambda *args: [] if args[2] else real(*args))  # one generation
-    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+    monkeypatch.setattr(budget, "LocalWorker", InProcessWorker)
     function, x, w = product()
-    with rogue_family("slow"), mock.patch.dict(candidates.FAMILIES, {searched.NAME: searched.FAMILY}):
+    with rogue_family("slow"), mock.patch.dict(candidates.FAMILIES, {schedules.NAME: schedules.FAMILY}):
         run = compile_and_run(function, x, w, cache_dir=tmp_path, tune="full")
     assert run.kernels == {"metaschedule": 1}
     torch.testing.assert_close(run.output, x @ w)
@@ -75,9 +74,9 @@ def test_a_worker_that_cannot_start_is_reported(tmp_path, monkeypatch):
 
 
 def test_the_budget_goes_where_the_time_is(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
-    sizes, real = [], search.Search._try
-    monkeypatch.setattr(search.Search, "_try", lambda *args: sizes.append(args[2].task.step.depth) or real(*args))
+    monkeypatch.setattr(budget, "LocalWorker", InProcessWorker)
+    sizes, real = [], budget.Search._try
+    monkeypatch.setattr(budget.Search, "_try", lambda *args: sizes.append(args[2].task.step.depth) or real(*args))
     small, large = torch.randn(8, 8), torch.randn(256, 256)
     with rogue_family("right"):
         torch_tvm_backend.warmup(lambda a, b: (a @ a, b @ b), (small, large), options={"cache_dir": tmp_path})
@@ -90,7 +89,7 @@ def test_one_unlucky_time_does_not_lose_a_family_the_race(tmp_path, monkeypatch)
     def run(self, step, entered, timed):
         return [Trial(c.family, c.config, next(times[c.config["how"]]) if timed else None) for c in entered[:1]]
 
-    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+    monkeypatch.setattr(budget, "LocalWorker", InProcessWorker)
     monkeypatch.setattr(Race, "run", run)
     with rogue_family("a", "b", "c"):
         lone = replace(candidates.FAMILIES["rogue"], name="lone", configs=lambda step, target: [{"how": "outsider"}])
@@ -101,7 +100,7 @@ def test_one_unlucky_time_does_not_lose_a_family_the_race(tmp_path, monkeypatch)
 def test_ctrl_c_in_an_unguarded_script_loses_one_trial_and_a_rerun_resumes(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        "import signal, sys, test_warmup\n"
+        "import signal, sys, tools.test_warmup as test_warmup\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "with test_warmup.rogue_family('slow', 'slower', 'hang'):\n"
         "    test_warmup.warm_product(sys.argv[1])\n"
@@ -144,7 +143,7 @@ def test_after_a_warm_up_nothing_is_timed_or_built(tmp_path, monkeypatch, device
 
 def test_the_command_tunes_imported_workloads(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(search, "LocalWorker", InProcessWorker)
+    monkeypatch.setattr(budget, "LocalWorker", InProcessWorker)
     monkeypatch.delitem(candidates.FAMILIES, "metaschedule")
     assert "cache import LOG" in command(capsys, "warmup", "--imported")[2]
     tensors = [["TENSOR", shape, "float32"] for shape in ([4, 32], [16, 32])]

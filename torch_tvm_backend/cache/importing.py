@@ -9,28 +9,34 @@ from pathlib import Path
 from . import inventory, legacy
 from .files import write_atomically
 from .lines import parse_json, read_lines
-from .records import EFFORTS, InvalidRecord, NewerRecord, Record, record_from_json
+from .records import MAX_RECORD_BYTES, InvalidRecord, NewerRecord, Record, merged, record_from_json
 from .store import RecordStore
 
 
 @dataclass
 class Imported:
     added: int = 0
-    kept: int = 0  # records for which the cache had one at least as good
+    kept: int = 0  # records that added nothing to the cache's
     workloads: dict[str, legacy.Workload] = field(default_factory=dict)
     skipped: list[tuple[int, str]] = field(default_factory=list)  # line numbers and reasons
 
 
-def _improves(store: RecordStore, record: Record) -> bool:
-    def worth(each: Record) -> tuple[int, int]:
-        return EFFORTS.index(each.effort), len(each.trials)
-
+def _merge_into(store: RecordStore, record: Record) -> bool:
+    """Whether the record added anything. Where both have timed a candidate, this machine's time stays."""
     try:
-        return worth(record) > worth(store.read(record.key))
+        ours = store.read(record.key)
     except NewerRecord:
         return False
     except (OSError, InvalidRecord):
+        store.write(record)
         return True
+    timed_or_new = (t for t in record.trials if t.us is not None or all(t.label != own.label for own in ours.trials))
+    both = merged(ours, replace(record, trials=tuple(timed_or_new)))
+    is_news = both.effort != ours.effort or any(trial not in ours.trials for trial in both.trials)
+    if not is_news or len(both.to_line()) >= MAX_RECORD_BYTES:  # a longer one could not be read again
+        return False
+    store.write(both)
+    return True
 
 
 def import_file(root: Path, path: Path) -> Imported:
@@ -45,8 +51,7 @@ def import_file(root: Path, path: Path) -> Imported:
         if isinstance(item, legacy.Workload):
             if item.key not in result.workloads or item.beats(result.workloads[item.key]):
                 result.workloads[item.key] = item
-        elif _improves(store, item):
-            store.write(replace(item, checked=False))
+        elif _merge_into(store, item.from_elsewhere()):
             result.added += 1
         else:
             result.kept += 1

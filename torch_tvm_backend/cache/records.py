@@ -31,6 +31,7 @@ class Trial:
     us: float | None = None  # None if it was checked but not timed
     weights_us: float = 0.0  # preparing its weights, which `freeze` does only once
     error: str = ""  # why it cannot be used
+    checked_with: str = ""  # a digest of the kernels' source with which it last ran here
 
     @functools.cached_property
     def label(self) -> str:
@@ -51,6 +52,10 @@ class Record:
     @property
     def key(self) -> str:
         return record_key(self.op, self.device, self.toolchain)
+
+    def from_elsewhere(self) -> Record:
+        """The same measurements, without the claim that they were checked on this machine."""
+        return replace(self, trials=tuple(replace(trial, checked_with="") for trial in self.trials), checked=False)
 
     def to_line(self) -> str:
         defaults = asdict(Trial("", {}))
@@ -91,7 +96,8 @@ def _trial(data: Any) -> Trial:
     if not isinstance(data, dict):
         raise InvalidRecord("a trial is not an object")
     times = _field(data, "us", float, None), _field(data, "weights_us", float, 0.0)
-    return Trial(_field(data, "family", str), _field(data, "config", dict), *times, _field(data, "error", str, ""))
+    error, checked_with = _field(data, "error", str, ""), _field(data, "checked_with", str, "")
+    return Trial(_field(data, "family", str), _field(data, "config", dict), *times, error, checked_with)
 
 
 def parse_record(line: str | bytes) -> Record:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -21,10 +22,10 @@ from ..toolchain.builds import kernel_store
 from ..toolchain.machine import toolchain
 from .candidates import FAMILIES, Option, expand, offered, shortlist
 from .hints import Hints
-from .race import Race
+from .race import Candidate, Race
 from .search.budget import Search, extra_seconds, setup_for
 from .search.workbench import Setup
-from .task import Task
+from .task import Findings, Task
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,21 @@ class Choice:
     steps: list[Step]
     reason: str  # "record", "race", "heuristic" or "fallback"
     winner: Trial | None = None
-    trials: tuple[Trial, ...] = ()
     task: Task | None = None
+    findings: Findings = field(default_factory=Findings)
+
+    @property
+    def trials(self) -> tuple[Trial, ...]:
+        return self.findings.trials
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """How far the dispatcher is with a task. With trials, `pending` are to be checked; without, they are to race."""
+
+    findings: Findings
+    reason: str
+    pending: tuple[Candidate, ...] = ()
 
 
 class Dispatcher:
@@ -56,21 +70,22 @@ class Dispatcher:
         thorough = EFFORTS.index(record.effort) >= EFFORTS.index(self._effort)
         return thorough and bool(task.ranked(record.trials, self._freeze))
 
-    def _plan(self, task: Task) -> None:
+    def _look_up(self, task: Task) -> _Progress:
         key = record_key(task.op, self.target.name, toolchain(self.target))
-        local = task.saved = self._records.get(key)
-        shipped = [replace(record, checked=False) for record in shipped_records(task.op) if record.key == key]
+        saved = self._records.get(key)
+        shipped = [record.from_elsewhere() for record in shipped_records(task.op) if record.key == key]
         # An untimed choice that was saved here must not hide a measurement that ships.
-        known = sorted(filter(None, (local, *shipped)), key=lambda record: record.effort == "off")
-        record = next((record for record in known if self._suffices(task, record)), None)
-        if record:
-            task.trials, task.effort = list(record.trials), record.effort
-            if not record.checked:
-                task.pending = task.candidates(task.favourites(record.trials, self._freeze))
-        else:
-            self._enter(task, self._hints.same_op(task, self._freeze))
+        known = sorted(filter(None, (saved, *shipped)), key=lambda record: record.effort == "off")
+        if record := next((record for record in known if self._suffices(task, record)), None):
+            return self._due_for_check(task, Findings(record.trials, record.effort, saved), "record")
+        return self._due_for_race(task, saved, self._hints.same_op(task, saved, self._freeze))
 
-    def _enter(self, task: Task, hints: list[Option]) -> None:
+    def _due_for_check(self, task: Task, findings: Findings, reason: str) -> _Progress:
+        return _Progress(
+            findings, reason, tuple(task.candidates(task.unchecked_favourites(findings.trials, self._freeze)))
+        )
+
+    def _due_for_race(self, task: Task, saved: Record | None, hints: list[Option]) -> _Progress:
         configs = dict(task.configs)
         for name, config in self._hints.nearby(task, self._freeze) if self._effort != "off" else ():
             first, *others = configs[name]  # second place, so that the race grows no longer
@@ -78,24 +93,36 @@ class Dispatcher:
         if hints and self._effort == "quick":  # a similar device has already tried the rest
             configs = {name: each if FAMILIES[name].vendor else each[:1] for name, each in configs.items()}
         options = hints + shortlist(configs, self._effort)
-        # What crashed a worker in an unfinished search must not get to crash this process.
-        failed = {t.label for t in task.saved.trials if t.error} if task.saved and task.saved.checked else set()
-        task.trials, task.pending = [], task.candidates([o for o in options if label(*o) not in failed] or options)
-        task.timed = self._effort != "off" and len(task.pending) > 1
-        task.effort, task.reason = self._effort, "race" if task.timed else "heuristic"
+        # What crashed a worker here in an unfinished search must not get to crash this process.
+        failed = {t.label for t in saved.trials if t.error and (saved.checked or t.checked_with)} if saved else set()
+        pending = task.candidates([option for option in options if label(*option) not in failed] or options)
+        reason = "race" if self._effort != "off" and len(pending) > 1 else "heuristic"
+        return _Progress(Findings((), self._effort, saved), reason, tuple(pending))
 
-    def _settle(self, task: Task) -> None:
-        if task.trials and any(self._race.run(task.step, [each], timed=False)[0].error for each in task.pending):
-            self._enter(task, [])
-        fresh = [] if task.trials else self._race.run(task.step, task.pending, timed=task.timed)
-        task.trials += fresh
-        log.debug("%s: %s", summarize(task.step), task.trials)
-        for trial in fresh:
+    def _settle(self, task: Task, progress: _Progress) -> _Progress:
+        """Runs what is pending, and saves the result."""
+        if not progress.pending:
+            return progress
+        findings = progress.findings
+        if not findings.trials:
+            trials = self._run_race(task, progress)
+        elif any(self._race.run(task.step, [each], timed=False)[0].error for each in progress.pending):
+            return self._settle(task, self._due_for_race(task, findings.saved, []))
+        else:
+            checked = {label(each.family, each.config) for each in progress.pending}
+            trials = [task.stamped(trial) if trial.label in checked else trial for trial in findings.trials]
+        record = task.record(trials, findings.effort)
+        self._records.put(record, findings.saved)
+        return _Progress(Findings(record.trials, record.effort, record), progress.reason)
+
+    def _run_race(self, task: Task, progress: _Progress) -> list[Trial]:
+        trials = self._race.run(task.step, progress.pending, timed=progress.reason == "race")
+        log.debug("%s: %s", summarize(task.step), trials)
+        for trial in trials:
             self._complain(task, trial)
-        if not task.ranked(task.trials, self._freeze):
-            raise CompileError.about(task.origins, summarize(task.step), f"no kernel worked: {task.trials[0].error}")
-        self._records.put(record := task.record(task.trials), task.saved)
-        task.saved = record
+        if not task.ranked(trials, self._freeze):
+            raise CompileError.about(task.origins, summarize(task.step), f"no kernel worked: {trials[0].error}")
+        return [task.stamped(trial) for trial in trials]
 
     def _complain(self, task: Task, trial: Trial) -> None:
         """A library may decline, and a searched schedule may be invalid. A template that fails is our bug."""
@@ -106,58 +133,64 @@ class Dispatcher:
                 raise error
             warn_once("kernel", str(error))
 
-    def _search(self, tasks: list[Task], setup: Setup) -> None:
+    def _search(self, progress: dict[Task, _Progress], setup: Setup) -> dict[Task, _Progress]:
+        """The new state of each task that was worth a search."""
         seconds = extra_seconds()
-        tasks = [t for t in tasks if sum(map(len, t.configs.values())) > 1 or (seconds and t.is_searchable)]
-        if not tasks:
-            return
-        search = Search(tasks, setup, freeze=self._freeze)
+        known = {
+            task: each.findings
+            for task, each in progress.items()
+            if each.findings.effort != "full"
+            and (sum(map(len, task.configs.values())) > 1 or (seconds and task.is_searchable))
+        }
+        if not known:
+            return {}
+        search = Search(known, setup, freeze=self._freeze)
         try:
             search.run(extra_seconds=seconds)
         except ToolchainError as error:
             if self._strict:
                 raise
             warn_once("search", f"torch-tvm-backend chose kernels without a search, because {error}")
-        for subject in search.subjects:
-            subject.task.reason = "race" if subject.measured else subject.task.reason
         for task, trial in search.failures:
             self._complain(task, trial)
+        searched = {}
+        for subject in search.subjects:  # where the old winner failed, an older trial may now be the best
+            task, reason = subject.task, "race" if subject.measured else progress[subject.task].reason
+            searched[task] = self._settle(task, self._due_for_check(task, subject.findings, reason))
+        return searched
 
     def tasks(self, graph: Graph) -> dict[Step, Task]:
-        by_op: dict[str, Task] = {}
-        by_step = {}
-        for step in graph.steps:
-            if not isinstance(step, Call):
-                form = canonical(step)
-                op = digest(form.text)
-                if op not in by_op:
-                    by_op[op] = Task(form.step, op, step.origins, offered(form.step, self.target), self.target)
-                by_step[step] = by_op[op]
-                by_op[op].count += 1
-        return by_step
+        forms = {step: canonical(step) for step in graph.steps if not isinstance(step, Call)}
+        counts = Counter(form.text for form in forms.values())
+        by_text: dict[str, Task] = {}
+        for step, form in forms.items():
+            if form.text not in by_text:
+                configs, count = offered(form.step, self.target), counts[form.text]
+                by_text[form.text] = Task(form.step, digest(form.text), step.origins, configs, self.target, count)
+        return {step: by_text[form.text] for step, form in forms.items()}
 
     def run(self, graph: Graph) -> list[Choice]:
         by_step = self.tasks(graph)
-        tasks = list({task.op: task for task in by_step.values()}.values())
+        tasks, progress = dict.fromkeys(by_step.values()), {}
         for task in tasks:
-            self._plan(task)
-            likely = task.pending if task.timed or task.trials else task.pending[:1]
+            progress[task] = due = self._look_up(task)
+            likely = due.pending[:1] if due.reason == "heuristic" else due.pending
             self.kernels.request((step for each in likely for step in each.steps), more_to_come=len(tasks) > 2)
-        for task in tasks:
-            if task.pending:
-                self._settle(task)
+        progress = {task: self._settle(task, due) for task, due in progress.items()}
         if self._setup:
-            self._search([task for task in tasks if task.effort != "full"], self._setup)
-        choices = [self._choose(step, by_step.get(step)) for step in graph.steps]
+            progress |= self._search(progress, self._setup)
+        choices = [
+            self._choose(step, by_step[step], progress[by_step[step]])
+            if step in by_step
+            else Choice(step, [step], "fallback")
+            for step in graph.steps
+        ]
         graph.steps = [part for choice in choices for part in choice.steps]
         self.kernels.request(graph.steps)
         return choices
 
-    def _choose(self, step: Step, task: Task | None) -> Choice:
-        if task is None:
-            return Choice(step, [step], "fallback")
-        winner = task.ranked(task.trials, self._freeze)[0]
-        parts = [
-            replace(part, origins=step.origins) for part in expand(step, (winner.family, winner.config), self.target)
-        ]
-        return Choice(step, parts, task.reason, winner, tuple(task.trials), task)
+    def _choose(self, step: Step, task: Task, progress: _Progress) -> Choice:
+        winner = task.ranked(progress.findings.trials, self._freeze)[0]
+        parts = expand(step, (winner.family, winner.config), self.target)
+        steps = [replace(part, origins=step.origins) for part in parts]
+        return Choice(step, steps, progress.reason, winner, task, progress.findings)

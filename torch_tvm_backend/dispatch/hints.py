@@ -14,8 +14,7 @@ from ..cache.records import Record
 from ..cache.store import all_shipped_records, shipped_records
 from ..ir.steps import Contraction, Conv, Matmul, Step
 from ..ir.summary import summarize
-from ..kernels.searched import schedules as searched
-from .candidates import Option
+from .candidates import FAMILIES, Option
 from .task import Task
 
 _OPERANDS = re.compile(r" ([0-9x]{1,99}) \* ([0-9x]{1,99})")
@@ -51,9 +50,9 @@ class Hints:
                 found[kind].append((sizes, record))
         return found
 
-    def same_op(self, task: Task, freeze: bool) -> list[Option]:
+    def same_op(self, task: Task, saved: Record | None, freeze: bool) -> list[Option]:
         """The winners on other devices of this architecture, with other toolchains, or after less effort."""
-        records = filter(None, (task.saved, *self._local.get(task.op, [])[:2], *shipped_records(task.op)))
+        records = filter(None, (saved, *self._local.get(task.op, [])[:2], *shipped_records(task.op)))
         measured = (r for r in records if r.arch == task.target.arch and any(t.us is not None for t in r.trials))
         return [option for record in measured for option in task.favourites(record.trials, freeze)]
 
@@ -67,9 +66,9 @@ class Hints:
             for others, record in self._by_kind.get(kind, ())
             if record.arch == task.target.arch and record.op != task.op and len(others) == len(sizes)
         )
+        fit_one_op = {name for name, family in FAMILIES.items() if family.search_space}
         for distance, record in sorted(distances, key=lambda pair: pair[0])[:4]:
-            # A searched schedule fits only the op that it was made for.
-            timed = (trial for trial in record.trials if trial.us is not None and trial.family != searched.NAME)
+            timed = (trial for trial in record.trials if trial.us is not None and trial.family not in fit_one_op)
             if distance <= _NEAR and (options := task.favourites(timed, freeze)):
                 return options[:1]
         return []

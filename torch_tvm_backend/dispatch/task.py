@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
+from ..cache.files import digest
 from ..cache.records import Record, Trial, label
 from ..ir.steps import Origin, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
 from ..kernels.family import Config
-from ..kernels.searched import schedules as searched
+from ..toolchain.builds import source_digest
 from ..toolchain.machine import toolchain
 from .candidates import FAMILIES, Option, expand
 from .race import Candidate
@@ -18,7 +19,16 @@ from .race import Candidate
 _SIDE_BRANCH_SHARE = 0.5  # of the time of preparing weights that a GPU fails to hide behind other work
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Findings:
+    """What races, searches and records say of a task's candidates."""
+
+    trials: tuple[Trial, ...] = ()
+    effort: str = "off"
+    saved: Record | None = None  # what the user's cache held when it was last read or written
+
+
+@dataclass(frozen=True, eq=False)
 class Task:
     """A fused op that may occur several times."""
 
@@ -27,22 +37,16 @@ class Task:
     origins: tuple[Origin, ...]
     configs: dict[str, list[Config]]
     target: Target
-    count: int = 0
-    trials: list[Trial] = field(default_factory=list)
-    reason: str = "record"
-    effort: str = "off"
-    pending: list[Candidate] = field(default_factory=list)
-    timed: bool = False
-    saved: Record | None = None  # what the user's cache held
+    count: int
 
     @property
     def is_searchable(self) -> bool:
-        return searched.NAME in FAMILIES and searched.accepts(self.step)
+        return any(family.search_space and family.search_space.accepts(self.step) for family in FAMILIES.values())
 
     def offers(self, trial: Trial) -> bool:
         """A config that this release does not offer is never run, whoever wrote the record."""
-        if trial.family == searched.NAME:
-            return self.is_searchable and searched.is_valid(trial.config)
+        if trial.family in FAMILIES and (space := FAMILIES[trial.family].search_space):
+            return space.accepts(self.step) and space.contains(trial.config)
         configs = self.configs.get(trial.family, ())
         return any(label(trial.family, config) == trial.label for config in configs if config == trial.config)
 
@@ -63,6 +67,15 @@ class Task:
         unique = {label(*option): option for option in options}.values()
         return [Candidate(*option, expand(self.step, option, self.target)) for option in unique]
 
-    def record(self, trials: Iterable[Trial]) -> Record:
+    def stamped(self, trial: Trial) -> Trial:
+        """A trial that has just run. Its verdict holds until the kernels' source or the target changes."""
+        return replace(trial, checked_with=digest(source_digest(), self.target)[:8])
+
+    def unchecked_favourites(self, trials: Iterable[Trial], freeze: bool) -> list[Option]:
+        trials = list(trials)
+        checked = {trial.label for trial in trials if trial == self.stamped(trial)}
+        return [option for option in self.favourites(trials, freeze) if label(*option) not in checked]
+
+    def record(self, trials: Iterable[Trial], effort: str) -> Record:
         where = self.target.name, self.target.arch, toolchain(self.target)
-        return Record(self.op, summarize(self.step), *where, self.effort, tuple(trials))
+        return Record(self.op, summarize(self.step), *where, effort, tuple(trials))

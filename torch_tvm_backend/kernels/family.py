@@ -15,6 +15,14 @@ FIRST, TEMPLATE, VENDOR, LAST = 0, 1, 2, 3
 
 
 @dataclass(frozen=True)
+class SearchSpace:
+    """For a family whose configs are too many to list. A search proposes them, and each fits only its own op."""
+
+    accepts: Callable[[Any], bool]  # whether a step can be searched
+    contains: Callable[[Config], bool]  # whether a config from a record is safe to run
+
+
+@dataclass(frozen=True)
 class Family:
     """`configs` lists ways to run a step, the likeliest first, and none for a step that the family declines.
 
@@ -30,6 +38,7 @@ class Family:
     outclassed_by: str = ""  # a family that nearly always beats it; beside that one it enters only a full search
     vendor: bool = False  # its configs are different library calls, which no other device's record can rank
     may_fail: bool = False  # whether a wrong or refused candidate is to be expected, and is no bug of ours
+    search_space: SearchSpace | None = None
 
 
 def distinct(configs: list[Config]) -> list[Config]:

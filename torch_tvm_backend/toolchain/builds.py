@@ -35,7 +35,8 @@ _pools: dict[str, BuildPool] = {}
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
+    """Of all that goes into a kernel's code."""
     package = Path(__file__).parents[1]
     files = sorted(
         path for folder in ("ir", "kernels") for path in (package / folder).rglob("*") if path.suffix in (".py", ".cuh")
@@ -88,9 +89,7 @@ class KernelStore:
     def job(self, launch: Launch) -> BuildJob:
         form = launch_form(launch)
         target = self._target if self._target.is_gpu else replace(self._target, cores=0)
-        code = digest(
-            launch.name, form.text, sorted(launch.config.items()), target, toolchain(target), _source_digest()
-        )
+        code = digest(launch.name, form.text, sorted(launch.config.items()), target, toolchain(target), source_digest())
         return BuildJob(replace(launch, op=form.step, origins=()), f"tvm_{launch.name}_{code[:16]}", self._target)
 
     def _path(self, name: str) -> Path:

@@ -14,13 +14,12 @@ from torch import nn
 
 from torch_tvm_backend.cache import store
 from torch_tvm_backend.cache.records import Trial
-from torch_tvm_backend.dispatch.search import budget as search
-from torch_tvm_backend.dispatch.search import evolution
+from torch_tvm_backend.dispatch.search import budget, evolution
 from torch_tvm_backend.errors import ToolchainError
 from torch_tvm_backend.ir.steps import Contraction, Launch
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.kernels.codegen import nvrtc, scheduled
-from torch_tvm_backend.kernels.searched import schedules as searched
+from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.toolchain import builds
 
 
@@ -33,7 +32,7 @@ def buildable_proposal(step, target, folder):
     """TVM cannot build every schedule that it proposes. A search drops those, and so do these tests."""
     for _ in range(8):
         config = evolution.propose(step, target, [], 1)[0]
-        launches = [part for part in searched.expand(step, config, target) if isinstance(part, Launch)]
+        launches = [part for part in schedules.expand(step, config, target) if isinstance(part, Launch)]
         with contextlib.suppress(ToolchainError):
             (module,) = (builds.KernelStore(folder, target).job(launch).module() for launch in launches)
             if target.is_gpu:
@@ -45,8 +44,8 @@ def buildable_proposal(step, target, folder):
 
 def rerun_with(config, task, model, x, folder):
     """As if an imported record said that this schedule is the fastest."""
-    record = task.record([Trial(searched.NAME, json.loads(json.dumps(config)), 0.01)])
-    store.record_store(folder).write(replace(record, checked=False, effort="full"))
+    record = task.record([Trial(schedules.NAME, json.loads(json.dumps(config)), 0.01)], "full")
+    store.record_store(folder).write(replace(record, checked=False))
     torch._dynamo.reset()
     return compile_and_run(model, x, cache_dir=folder)
 
@@ -78,7 +77,7 @@ def test_a_record_replays_a_schedule_without_search(tmp_path, monkeypatch, name,
     monkeypatch.setattr(evolution, "propose", None)
     x.view(-1)[0] = math.nan
     run = rerun_with(config, task, model, x, tmp_path)
-    assert run.kernels[searched.NAME] == 1
+    assert run.kernels[schedules.NAME] == 1
     torch.testing.assert_close(run.output, model(x), equal_nan=True)
 
 
@@ -100,7 +99,7 @@ def test_nan_infinities_and_rounding_survive_a_schedule(tmp_path, name, device):
     x[0, 1], x[2, 3], x[4, 5], x[6, 7], x[8, 9] = math.nan, -math.nan, math.inf, -math.inf, 0
     task = task_of(function, x, tmp_path)
     run = rerun_with(buildable_proposal(task.step, task.target, tmp_path)[0], task, function, x, tmp_path)
-    assert run.kernels == {searched.NAME: 1}
+    assert run.kernels == {schedules.NAME: 1}
     torch.testing.assert_close(run.output, function(x), equal_nan=True)
 
 
@@ -110,7 +109,7 @@ def test_16_bit_schedules_round_once(tmp_path, dtype, device):
     x = torch.randn(1, 8, 9, 9, device=device, dtype=dtype)
     task = task_of(model, x, tmp_path)
     run = rerun_with(buildable_proposal(task.step, task.target, tmp_path)[0], task, model, x, tmp_path)
-    assert run.kernels[searched.NAME] == 1
+    assert run.kernels[schedules.NAME] == 1
     exact = in_float64(model, x)
     torch.testing.assert_close(run.output.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-6)
 
@@ -131,7 +130,7 @@ def test_a_trace_cannot_carry_code_and_one_that_does_not_fit_is_dropped(tmp_path
     task = task_of(model, x, tmp_path)
     block = ["GetSBlock", [], ["sums", "main"], ["b0"]]
     call = json.dumps({"nodes": [{"type": "ir.Call", "data": {}}]})
-    assert searched.is_valid({"trace": [[block], []]})
+    assert schedules.is_valid({"trace": [[block], []]})
     for instruction in (
         ["Annotate", ["b0", '"x"'], ["pragma_import_llvm"], []],
         ["TransformBlockLayout", ["b0"], [call], []],
@@ -139,9 +138,9 @@ def test_a_trace_cannot_carry_code_and_one_that_does_not_fit_is_dropped(tmp_path
         ["UnsafeSetDType", ["b0"], [0, "int8"], []],
         7,
     ):
-        assert not searched.is_valid({"trace": [[block, instruction], []]})
+        assert not schedules.is_valid({"trace": [[block, instruction], []]})
     run = rerun_with({"trace": [[["GetSBlock", [], ["missing", "main"], ["b0"]]], []]}, task, model, x, tmp_path)
-    assert not run.kernels[searched.NAME] and [choice.reason for choice in run.choices] == ["race"]
+    assert not run.kernels[schedules.NAME] and [choice.reason for choice in run.choices] == ["race"]
 
 
 def test_old_tile_sizes_come_first_and_a_search_measures_them(tmp_path):
@@ -150,16 +149,17 @@ def test_old_tile_sizes_come_first_and_a_search_measures_them(tmp_path):
     (tmp_path / "workloads" / f"{'0' * 24}.json").write_text(
         json.dumps({"x": [16, 32], "weight": [16, 32], "tiles": tiles})
     )
-    task = task_of(nn.Linear(32, 16), torch.randn(16, 32), tmp_path)
-    hunt = search.Search([task], search.setup_for(torch.device("cpu"), task.target, tmp_path), freeze=True)
+    (choice,) = compile_and_run(nn.Linear(32, 16), torch.randn(16, 32), cache_dir=tmp_path, tune="off").choices
+    setup = budget.setup_for(torch.device("cpu"), choice.task.target, tmp_path)
+    hunt = budget.Search({choice.task: choice.findings}, setup, freeze=True)
 
     def tick():
-        if any(trial.family == searched.NAME for trial in task.trials):
+        if any(trial.family == schedules.NAME for trial in hunt.subjects[0].findings.trials):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         hunt.run(tick=tick)
-    first = next(trial for trial in task.trials if trial.family == searched.NAME)
+    first = next(trial for trial in hunt.subjects[0].findings.trials if trial.family == schedules.NAME)
     splits = [decision for _, decision in first.config["trace"][1] if isinstance(decision, list)]
     assert first.us and splits == [[1, 1, 1, 1], [2, 2, 4, 1], [1, 2, 1, 8], [4, 8]]
 
@@ -206,7 +206,7 @@ def test_a_gpu_schedule_never_gets_a_temporary_in_global_memory(tmp_path, monkey
     target = Target("cuda", "card", "sm_90", 132, 232448)
 
     def build(config):
-        (launch,) = searched.expand(step, config, target)
+        (launch,) = schedules.expand(step, config, target)
         return builds.KernelStore(tmp_path, target).job(launch).module()
 
     sources = [build(config).imports[0].inspect_source() for config in evolution.propose(step, target, [], 4)]
@@ -225,5 +225,5 @@ def test_tensor_core_schedules_are_right(tmp_path):
     task = task_of(model, x, tmp_path)
     config = next(c for c in evolution.propose(task.step, task.target, [], 4) if "wmma_sync" in json.dumps(c))
     run = rerun_with(config, task, model, x, tmp_path)
-    assert run.kernels[searched.NAME] == 1
+    assert run.kernels[schedules.NAME] == 1
     torch.testing.assert_close(run.output, model(x), rtol=4e-3, atol=4e-3)

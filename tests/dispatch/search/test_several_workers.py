@@ -10,8 +10,7 @@ from tuning_support import rogue_family
 
 import torch_tvm_backend
 from torch_tvm_backend.cache import inventory
-from torch_tvm_backend.dispatch.search import budget as search
-from torch_tvm_backend.dispatch.search import cluster
+from torch_tvm_backend.dispatch.search import cluster, retrying
 from torch_tvm_backend.dispatch.search.isolation import Interrupted
 
 
@@ -45,7 +44,7 @@ def test_an_absent_worker_holds_up_neither_an_op_nor_the_end(tmp_path, monkeypat
         steady.start = deserter.gone.wait  # so that the deserter has first choice of the ops
         return [deserter, steady]
 
-    monkeypatch.setattr(search, "_RESTART_SECONDS", 0.2)
+    monkeypatch.setattr(retrying, "_RESTART_SECONDS", 0.2)
     monkeypatch.setattr(cluster, "connected", contextlib.nullcontext)
     monkeypatch.setattr(cluster, "workers", workers)
     inputs, options = (torch.randn(8, 8), torch.randn(64, 64)), {"cache_dir": tmp_path, "strict": True}

@@ -19,8 +19,7 @@ from ...ir.steps import Contraction, Conv, Loop
 from ...ir.target import Target
 from ...kernels.codegen.scheduled import has_global_temporary, tvm_target
 from ...kernels.family import Config, largest_divisor
-from ...kernels.searched import schedules as searched
-from ...kernels.searched import traces
+from ...kernels.searched import schedules, traces
 from ...toolchain.build_pool import worker_count
 
 _LEAST_HISTORY = 6  # with fewer measurements, a model would only repeat their accidents
@@ -138,7 +137,7 @@ def propose(
     tiles: Tiles | None = None,
 ) -> list[Config]:
     """About `count` new schedules, given earlier ones and their times. Old tile sizes come first."""
-    module, _ = searched.unscheduled(canonical(searched.split(step)[1]).step)
+    module, _ = schedules.unscheduled(canonical(schedules.split(step)[1]).step)
     tensor_cores = target.capability >= 75 and isinstance(step, Contraction) and step.x.dtype == "float16"
     context = _context(module, target, tensor_cores, count)
     database, arguments = ms.database.MemoryDatabase(), ms.arg_info.ArgInfo.from_prim_func(module["main"])
@@ -155,12 +154,12 @@ def propose(
     seeds = [tiles] if tiles else []
     seeds += [] if history or target.is_gpu or isinstance(step, Loop) else _register_tiles(step, target)[:count]
     plain = _context(module, target, False, count)
-    schedules = [each for seed in seeds if (each := _with_tiles(plain, module, seed, axes)) is not None]
+    proposals = [each for seed in seeds if (each := _with_tiles(plain, module, seed, axes)) is not None]
     spaces = context.generate_design_space()
     spaces = [space for space in spaces if not (target.is_gpu and has_global_temporary(space.mod["main"]))]
-    if spaces and (history or len(schedules) < min(count, 2)):
+    if spaces and (history or len(proposals) < min(count, 2)):
         context.pre_tuning(_DRAWS * count, count, spaces, database=database, cost_model=model)
         draws = (context.generate_measure_candidates() for _ in range(_DRAWS))
-        schedules += [candidate.sch for candidate in next(filter(None, draws), ())]
-    configs = [{"trace": traces.to_json(schedule.trace)} for schedule in schedules]
-    return [config for config in configs if searched.is_valid(config)]
+        proposals += [candidate.sch for candidate in next(filter(None, draws), ())]
+    configs = [{"trace": traces.to_json(schedule.trace)} for schedule in proposals]
+    return [config for config in configs if schedules.is_valid(config)]

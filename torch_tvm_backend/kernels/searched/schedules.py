@@ -17,7 +17,7 @@ from ...ir.target import Target
 from ...ir.view import ALIGNMENT, FLOAT_TYPES, View, allocate, channels_last, dense_strides
 from ..codegen.code import Tir
 from ..codegen.scheduled import Scheduled
-from ..family import Config, Family
+from ..family import Config, Family, SearchSpace
 from ..gemm.implicit import moved
 from . import traces
 from .tensor_arithmetic import from_stored, is_plain_arithmetic, operation, stored_type, to_stored, tree_size
@@ -194,5 +194,6 @@ def expand(step: Contraction | Loop, config: Config, target: Target) -> list[Ste
     return [*before, Launch(NAME, generate, op, config), *after]
 
 
-# Its configs come from a search, or from a record.
-FAMILY = Family(NAME, lambda step, target: [], expand, quick=0, may_fail=True)
+FAMILY = Family(
+    NAME, lambda step, target: [], expand, quick=0, may_fail=True, search_space=SearchSpace(accepts, is_valid)
+)

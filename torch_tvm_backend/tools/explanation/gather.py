@@ -14,7 +14,7 @@ from ...dispatch.candidates import offered, shortlist
 from ...dispatch.choose import Choice
 from ...ir.steps import Call, Contraction, Launch, Step
 from ...ir.summary import summarize
-from ...kernels.searched import schedules as searched
+from ...kernels.searched import schedules
 from ...options import parse_options
 from ...passes.weights import is_weight_step
 from ...toolchain.builds import KernelStore, kernel_store
@@ -116,6 +116,6 @@ def _kernel(trial: Trial) -> str:
             return value
         return f"{name}={'x'.join(map(str, value)) if isinstance(value, list) else value}"
 
-    if trial.family == searched.NAME:  # its config is a whole schedule
+    if trial.family == schedules.NAME:  # its config is a whole schedule
         return trial.family
     return " ".join([trial.family, *(setting(*item) for item in trial.config.items())])

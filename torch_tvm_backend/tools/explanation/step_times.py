@@ -18,7 +18,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from ...ir.steps import Call, Launch, Step
-from ...kernels.searched import schedules as searched
+from ...kernels.searched import schedules
 from ...passes.schedule import Schedule
 from ...runtime.executable import Executable, KernelLoader
 from ...runtime.program import Program
@@ -81,7 +81,7 @@ def split_at_marks(events: Iterable[tuple[str, float]], steps: Sequence[Step]) -
     def fits(step: Step, group: list[tuple[str, float]]) -> bool:
         if not isinstance(step, Launch):
             return True
-        prefix = "" if step.name == searched.NAME else f"tvm_{step.name}_"  # TVM names those itself
+        prefix = "" if step.name == schedules.NAME else f"tvm_{step.name}_"  # TVM names those itself
         return any(name.startswith(prefix) for name, _ in group)
 
     period = len(steps) + 2

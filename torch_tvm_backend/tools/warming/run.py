@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +22,7 @@ from .report import Report
 
 if TYPE_CHECKING:  # TVM is imported only after its version has been checked
     from ...dispatch.search.budget import Search
-    from ...dispatch.task import Task
+    from ...dispatch.task import Findings, Task
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 _RESERVE = 0.02  # of the budget, for stopping the workers and building the winners
@@ -33,7 +35,7 @@ def checked_options(options: Mapping[str, Any] | None) -> Options:
         raise InputError(str(error)) from None
 
 
-def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task]]:
+def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Findings]]:
     from ...cache import warmed
     from ...compiler import observe
 
@@ -54,11 +56,11 @@ def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task]]:
         raise InputError(f"the model fails on these inputs ({cause}); check their shapes, dtype and device") from error
     finally:
         torch._dynamo.eval_frame.remove_from_cache(forward)
-    return [(each.program.main.device, c.task) for each in seen for c in each.choices if c.task]
+    return [(each.program.main.device, c.task, c.findings) for each in seen for c in each.choices if c.task]
 
 
 def _report(search: Search, start: float, complete: bool) -> Report:
-    efforts = [subject.task.effort for subject in search.subjects]
+    efforts = [subject.findings.effort for subject in search.subjects]
     failures = tuple(
         f"a {trial.family} candidate for {summarize(task.step)}: {trial.error.splitlines()[0]}"
         for task, trial in search.failures
@@ -80,7 +82,7 @@ def warm(
         if ray is not None:
             stack.enter_context(cluster.connected(ray))
         show = stack.enter_context(progress_bar(start, seconds, wanted=progress))
-        found: list[tuple[torch.device, Task]] = []
+        found: list[tuple[torch.device, Task, Findings]] = []
         for number, call in enumerate(calls):
             if number and time.monotonic() > deadline:
                 complete = False
@@ -89,19 +91,18 @@ def warm(
             found += _tasks_in(call, options)
         if not found:
             raise InputError("the model has no op that this backend compiles; torch-tvm explain MODEL says why")
-        device = max((device for device, _ in found), key=lambda device: device.type == "cuda")
-        ours = [task for where, task in found if where == device]
-        tasks = {task.op: task for task in ours}
-        for op, task in tasks.items():
-            task.count = sum(other.op == op for other in ours)
-        setup = setup_for(device, ours[0].target, options.cache_dir)
-        search = Search(list(tasks.values()), setup, freeze=options.freeze)
+        device = max((device for device, _, _ in found), key=lambda device: device.type == "cuda")
+        counts = Counter(task.op for where, task, _ in found if where == device)
+        latest = {task.op: (task, findings) for where, task, findings in found if where == device}
+        known = {replace(task, count=counts[op]): findings for op, (task, findings) in latest.items()}
+        setup = setup_for(device, next(iter(known)).target, options.cache_dir)
+        search = Search(known, setup, freeze=options.freeze)
 
         def tick() -> None:
             show(f"{_report(search, start, complete).speedup:.2f}x so far  {search.trials} trials  {search.activity}")
 
         search.run(deadline=deadline, workers=() if ray is None else cluster.workers(setup), tick=tick)
-        winners = (c for t in tasks.values() for c in t.candidates(t.favourites(t.trials, options.freeze)[:1]))
+        winners = (c for s in search.subjects for c in s.task.candidates((t.family, t.config) for t in s.ranked()[:1]))
         steps, kernels = [s for winner in winners for s in winner.steps], kernel_store(setup.cache_dir, setup.target)
         kernels.request(steps, more_to_come=True)  # another host may have built them
         kernels.wait(steps)
