@@ -156,7 +156,7 @@ def measure(case: str, arguments: argparse.Namespace) -> list[str]:
             for _ in range(arguments.rounds)
         ]
         if arguments.profile:
-            for graph in (compilation.program.main.graph for compilation in seen):
+            for graph in (compilation.graph for compilation in seen):
                 calls = sum(isinstance(step, Call) for step in graph.steps)
                 print(f"{case}: a graph of {len(graph.steps) - calls} launches and {calls} calls", file=sys.stderr)
             for title, trainer in (("eager", eager), ("ours", ours)):

@@ -105,5 +105,5 @@ def test_verify_passes_a_correct_model(device):
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 9)
     model, x = nn.Sequential(*layers, nn.Softmax(-1)).to(device).eval(), torch.randn(2, 3, 6, 6, device=device)
     run = compile_and_run(lambda x: model(x).topk(3), x, verify=True, freeze=True, tune="off")
-    steps = run.compilations[0].program.main.graph.steps
+    steps = run.compilations[0].graph.steps
     assert sum(step.name == "verify" for step in steps) == run.kernels.total()

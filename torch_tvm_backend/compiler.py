@@ -12,16 +12,17 @@ import torch
 from torch import fx
 
 from .checking.rounding import follow_eager
-from .checking.verify import verification
+from .checking.verify import verified
 from .dispatch.choose import Choice, Dispatcher
+from .dispatch.linking import link
 from .errors import CompileError, warn_once
+from .ir.graph import Graph
 from .lowering import Settings, lower
 from .options import Options
 from .passes import optimize
-from .passes.schedule import Schedule, make_schedule
+from .passes.schedule import on_streams
 from .passes.weights import mark_static, split_off_weights
 from .runtime import torch_internals, watch
-from .runtime.executable import Executable
 from .runtime.program import Program
 from .toolchain.machine import target_for
 
@@ -36,6 +37,7 @@ class Compilation:
     choices: list[Choice]
     options: Options
     seconds: float
+    graph: Graph  # of launches and calls; the program's plan has an instruction for each
 
 
 _observers: list[list[Compilation]] = []
@@ -67,16 +69,17 @@ def _attempt(
     )
     choices = dispatcher.run(graph)
     if options.verify:
-        graph.steps = [step for choice in choices for step in (*choice.steps, *verification(choice.step))]
+        graph.steps = [step for choice in choices for step in verified(choice.step, choice.steps)]
     mark_static(graph)
     prepare, load = None, dispatcher.kernels.load
     if options.freeze and not options.verify:
         early, graph = split_off_weights(graph)
-        prepare = Executable(early, Schedule(early.steps), load, device) if early.steps else None
-    schedule = make_schedule(graph, capture=on_gpu and options.cuda_graphs and not options.verify)
-    main = Executable(graph, schedule, load, device, options.pipeline)
-    program = Program(main, prepare, dispatcher.kernels.c_library(watch.SOURCE), strict=options.strict)
-    return Compilation(program, choices, options, time.perf_counter() - start)
+        prepare = link(early, load, device) if early.steps else None
+    replays = on_gpu and options.cuda_graphs and not options.verify
+    main = link(graph, load, device, on_streams(graph.steps) if replays else None, options.pipeline)
+    watch_library = dispatcher.kernels.c_library(watch.SOURCE)
+    program = Program(main, prepare, weights, watch_library, cuda_graphs=replays, strict=options.strict)
+    return Compilation(program, choices, options, time.perf_counter() - start, graph)
 
 
 @contextlib.contextmanager

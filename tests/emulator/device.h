@@ -89,6 +89,11 @@ static uchar* shared_at(int address, int size, Block* owner = block) {
   return owner->shared + address - SHARED_BASE;
 }
 static void prefetch(const void*) {}
+static void atomic_add_float32(float* p, float v) { *p += v; }
+static void atomic_add_int32(int* p, int v) { *p += v; }
+static void atomic_add_int64(int64_t* p, int64_t v) { *p += v; }
+static void atomic_add_float16(ushort* p, float v) { *p = to_float16(low_float16(*p) + v); }
+static void atomic_add_bfloat16(ushort* p, float v) { *p = to_bfloat16(low_bfloat16(*p) + v); }
 static void copy_or_zero(void* to, const void* from, bool wanted) {
   require((uintptr_t)from % 16 == 0, "unaligned copy");
   *(uint4*)shared_at(shared_address(to), 16) = wanted ? *(const uint4*)from : uint4{};

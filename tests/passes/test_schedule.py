@@ -10,7 +10,7 @@ from torch_tvm_backend.ir.graph import Graph, dependencies
 from torch_tvm_backend.ir.steps import Call, Launch, Loop, copy
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.passes.memory import plan_memory
-from torch_tvm_backend.passes.schedule import make_schedule
+from torch_tvm_backend.passes.schedule import on_streams
 
 
 def launch(*sources, size=64):
@@ -26,7 +26,7 @@ def random_graph(rng):
     values, steps = [allocate("float32", (64,))], []
     for _ in range(40):
         sources = rng.sample(values[-6:], min(len(values), rng.randint(1, 2)))
-        call = Call("call", None, tuple(sources), (allocate("float32", (64,)),))
+        call = Call("call", None, tuple(sources), (allocate("float32", (64,)),), capturable=rng.random() < 0.8)
         steps.append(call if rng.random() < 0.2 else launch(*sources, size=64 * rng.randint(1, 9)))
         values += steps[-1].outputs()
     return graph_of(values[0], steps)
@@ -37,9 +37,10 @@ def predecessors(schedule):
     before = []
     for number in range(len(schedule.steps)):
         direct = range(number)
-        if number in schedule.body:
-            same_stream = [n for n in direct if schedule.streams.get(n) == schedule.streams[number]]
-            direct = [*range(schedule.body.start), *same_stream, *schedule.waits[number]]
+        if number in schedule.streams:
+            start = max((n + 1 for n in direct if n not in schedule.streams), default=0)
+            same_stream = [n for n in direct[start:] if schedule.streams[n] == schedule.streams[number]]
+            direct = [*range(start), *same_stream, *schedule.waits[number]]
         before.append(set(direct).union(*(before[n] for n in direct)))
     return before
 
@@ -47,7 +48,7 @@ def predecessors(schedule):
 @pytest.mark.parametrize("seed", range(20))
 def test_branches_are_ordered_and_share_memory_safely(seed):
     graph = random_graph(random.Random(seed))
-    schedule = make_schedule(graph, capture=True)
+    schedule = on_streams(graph.steps)
     plan, before, steps = plan_memory(graph, schedule), predecessors(schedule), schedule.steps
     writer = {value: number for number, step in enumerate(steps) for value in step.writes()}
     users = {value: {n for n, step in enumerate(steps) if value in step.reads()} | {w} for value, w in writer.items()}
@@ -60,35 +61,18 @@ def test_branches_are_ordered_and_share_memory_safely(seed):
     assert plan.size < sum(buffer.nbytes for buffer in plan.offsets)
 
 
-def chain(x, length):
-    steps = [launch(x)]
-    while len(steps) < length:
-        steps.append(launch(*steps[-1].outputs()))
-    return steps
-
-
-def test_steps_that_touch_the_callers_tensors_stay_outside_the_graph():
-    x = allocate("float32", (64,))
-    graph = graph_of(x, chain(x, 8))
-    schedule = make_schedule(graph, capture=True)
-    assert schedule.body == range(1, 7)
-    assert plan_memory(graph, schedule).size == 2 * 256
-
-
-def test_a_few_launches_are_replayed_without_a_body():
-    x = allocate("float32", (64,))
-    graph = graph_of(x, chain(x, 3))
-    schedule = make_schedule(graph, capture=True)
-    assert schedule.replayed and not schedule.body
-    assert not make_schedule(graph, capture=False).replayed
-
-
-def test_what_follows_an_uncapturable_call_runs_after_the_graph():
-    x = allocate("float32", (64,))
-    steps = chain(x, 6)
-    steps.append(Call("call", None, tuple(steps[-1].outputs()), (allocate("float32", (64,)),), capturable=False))
-    schedule = make_schedule(graph_of(x, steps + chain(*steps[-1].outputs(), 5)), capture=True)
-    assert schedule.body == range(1, 6)
+def test_a_write_follows_the_reads_and_the_writes_before_it():
+    state, x = allocate("float32", (6, 8)), allocate("float32", (3, 8))
+    top, bottom = state.narrow(0, 0, 3), state.narrow(0, 3, 3)
+    steps = [
+        copy(top, allocate("float32", (3, 8))),
+        copy(x, bottom),
+        copy(x, top),
+        copy(x.narrow(0, 0, 2), state.narrow(0, 2, 2)),
+    ]
+    assert dependencies(steps) == [[], [], [0], [0, 1, 2]]
+    schedule = on_streams(steps)
+    assert predecessors(schedule) == [set(), set(), {0}, {0, 1, 2}] and schedule.streams[0] != schedule.streams[1]
 
 
 def test_a_step_waits_only_for_the_slices_that_it_reads():

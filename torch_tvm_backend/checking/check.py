@@ -15,6 +15,7 @@ from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .attention import checked_rows, shape_attention
 from .reference import Tensors, expected
+from .scatters import addresses_of, scattering_loop, values_of
 
 _TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2, "float8 sums": 8e-3}
 _SENSITIVE = (
@@ -41,6 +42,7 @@ class Sample:
         for limit in (min(limits, default=100), 2, 1):
             self.tensors = {buffer: self._random(buffer, limit) for buffer in buffers_of(step)}
             self._shape_operands()
+            self._initial = {b: t.clone() for b, t in self.tensors.items() if b in step.writes() and b in step.reads()}
             try:
                 self.expected: list[torch.Tensor] | None = [result.clone() for result in expected(step, self.tensors)]
                 break
@@ -98,12 +100,15 @@ class Sample:
             window(self.tensors[column.buffer], column.without_repeats()).fill_(math.nan)
 
     def poison_outputs(self) -> None:
+        """What the step changes in place gets its first values back instead."""
         for view in self.outputs:
             window(self.tensors[view.buffer], view).fill_(12345.0 if view.dtype in FLOAT_TYPES else 77)
+        for buffer, values in self._initial.items():
+            self.tensors[buffer].copy_(values)
 
     def check(self, results: list[torch.Tensor]) -> None:
         assert self.expected is not None
-        compare(self.step, self.tensors, results, self.expected)
+        compare(self.step, {**self.tensors, **self._initial}, results, self.expected)
 
 
 def _nodes(step: Step) -> list[E.Expr]:
@@ -143,7 +148,37 @@ def _within_rounding(step: Step, tensors: Tensors, got: torch.Tensor, want: torc
     return (spread > 0) & ((got.double() - exact).abs() <= 2 * spread)
 
 
+def _compare_scatter(step: Step, loop: Loop, tensors: Tensors, got: torch.Tensor, want: torch.Tensor) -> None:
+    """Only at the indices, since a few wrong elements would vanish among a whole cache's. The rest must not change."""
+    assert loop.place is not None
+    before, (addresses,) = tensors[loop.out.buffer], expected(addresses_of(loop), tensors)
+    after, plain = before.clone(), values_of(step, loop)
+    window(after, loop.place.attr.without_repeats()).copy_(got)
+    stored = after[addresses]
+    changed = (after.view(torch.uint8) != before.view(torch.uint8)).view(len(before), -1).any(1)
+    if count := int(changed.index_fill_(0, addresses.flatten(), False).sum()):
+        raise Mismatch(f"{count} elements changed that no index names")
+    if loop.value.op == "add_at":
+        window(after, loop.place.attr.without_repeats()).copy_(want)
+        sums = after[addresses]
+        same = _close(step, stored, sums, loop.out.dtype) if sums.is_floating_point() else stored == sums
+        if not same.all():
+            raise Mismatch(f"{int((~same).sum())} of {same.numel()} sums differ from PyTorch's")
+        return
+    # Where indices repeat, any one of their values may have been stored, so the nearest is held to the result.
+    (values,) = expected(plain, tensors)
+    distance = (stored.double() - values.double()).abs().nan_to_num(math.inf)
+    distance[(stored == values) | (stored.isnan() & values.isnan())] = 0
+    groups = addresses.unique(return_inverse=True)[1]
+    nearest = distance.new_zeros(groups.numel()).scatter_reduce(
+        0, groups.flatten(), distance.flatten(), "amin", include_self=False
+    )
+    compare(plain, tensors, [torch.where(distance == nearest[groups], stored, values)], [values])
+
+
 def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
+    if loop := scattering_loop(step):
+        return _compare_scatter(step, loop, tensors, results[0], wanted[0])
     pairs = list(zip(results, wanted, strict=True))
     if isinstance(step, Sort) and not step.stable:  # ties may come in any order
         rows = window(tensors[step.x.buffer], step.x)

@@ -12,10 +12,11 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
 from ..ir.view import Buffer, View
-from ..kernels.library import deform_conv2d, output_padding
+from ..kernels.library import deform_conv2d, geometry_of, output_padding
 from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
 from .attention import attended
+from .scatters import addresses_of, scattering_loop, values_of
 
 Tensors = Mapping[Buffer, torch.Tensor]
 Noise = torch.Generator | None
@@ -42,7 +43,7 @@ class _Interpreter:
 
     def __init__(self, loop: Loop, tensors: Tensors, accumulator: torch.Tensor | None, noise: Noise) -> None:
         self._loop, self._tensors, self._accumulator, self._noise = loop, tensors, accumulator, noise
-        self._device = tensors[loop.out.buffer].device
+        self._device = next(iter(tensors.values())).device
 
     def _along(self, axis: int) -> torch.Tensor:
         shape = self._loop.shape
@@ -128,13 +129,23 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
         return (x.double() @ weight.double()).float() if may_round else x @ weight
     assert isinstance(step, Conv)
     if step.offsets:
-        return deform_conv2d(step, x, weight, read(step.offsets), read(step.mask) if step.mask else None)
+        return deform_conv2d(geometry_of(step), x, weight, read(step.offsets), read(step.mask) if step.mask else None)
     geometry = (step.stride, step.padding, step.dilation, step.transposed, output_padding(step), step.groups)
     return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, step.tf32)
 
 
+def _scattered(step: Step, loop: Loop, tensors: Tensors, noise: Noise) -> torch.Tensor:
+    assert loop.place is not None
+    (values,), (addresses,) = expected(values_of(step, loop), tensors, noise), expected(addresses_of(loop), tensors)
+    memory = tensors[loop.out.buffer].to(torch_dtype(E.compute_type(loop.out.dtype)), copy=True)
+    memory.index_put_((addresses,), values.to(memory.dtype), accumulate=loop.value.op == "add_at")
+    return window(memory.to(values.dtype), loop.place.attr.without_repeats())
+
+
 def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     """One tensor for each of the step's outputs. With `noise`, each rounded value is off in its last bits."""
+    if loop := scattering_loop(step):
+        return [_scattered(step, loop, tensors, noise)]
     if isinstance(step, Sort):
         results = torch.sort(window(tensors[step.x.buffer], step.x), stable=True, descending=step.descending)
         return [result[:, : step.values.shape[1]] for result in results]

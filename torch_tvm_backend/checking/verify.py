@@ -8,24 +8,28 @@ from ..errors import VerificationError
 from ..ir.canonical import buffers_of
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
-from ..ir.view import View
+from ..ir.view import Opaque, View, whole
 from ..runtime.frame import window
 from .check import Mismatch, compare
 from .reference import expected
 
 
-def verification(step: Step) -> list[Step]:
+def verified(step: Step, parts: list[Step]) -> list[Step]:
+    """The parts that run a step, and its check. What the step changes in place is set aside first."""
     if isinstance(step, Call):
-        return []
+        return parts
     buffers = buffers_of(step)
     outputs = [view.without_repeats() for view in step.outputs() if isinstance(view, View)]
+    earlier = {buffer: Opaque() for buffer in buffers if buffer in step.reads() and buffer in step.writes()}
 
-    def verify(*memory: torch.Tensor) -> None:
-        tensors = dict(zip(buffers, memory, strict=True))
+    def verify(after: list[torch.Tensor], before: list[torch.Tensor]) -> None:
+        tensors = dict(zip(buffers, after, strict=True))
+        results = [window(tensors[view.buffer], view) for view in outputs]
+        tensors.update(zip(earlier, before, strict=True))
         try:
-            compare(step, tensors, [window(tensors[view.buffer], view) for view in outputs], expected(step, tensors))
+            compare(step, tensors, results, expected(step, tensors))
         except Mismatch as mismatch:
             raise VerificationError.about(step.origins, summarize(step), str(mismatch)) from None
 
-    whole = tuple(View(buffer, (buffer.size,), (1,)) for buffer in buffers)
-    return [Call("verify", verify, whole, (), capturable=False, pure=False)]
+    clones = [Call("clone", torch.clone, (whole(buffer),), (copy,), pure=False) for buffer, copy in earlier.items()]
+    return [*clones, *parts, Call("verify", verify, ([*map(whole, buffers)], [*earlier.values()]), (), pure=False)]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +12,13 @@ from ..cache.records import Trial
 from ..checking.check import Sample
 from ..ir.canonical import buffers_of
 from ..ir.graph import Graph
-from ..ir.steps import Call, Launch, Step
-from ..ir.view import View
+from ..ir.steps import Call, Step
+from ..ir.view import whole
 from ..kernels.family import Config
-from ..passes.schedule import Schedule
 from ..passes.weights import mark_static, split_off_weights
-from ..runtime.executable import Executable
 from ..runtime.torch_internals import is_out_of_memory
 from ..toolchain.builds import KernelStore
+from .linking import link
 from .timing import Timer
 from .turns import alone_on
 
@@ -40,21 +38,14 @@ class _Entrant:
 
     def __init__(self, candidate: Candidate, sample: Sample, kernels: KernelStore, device: torch.device) -> None:
         from_calls = {value for step in candidate.steps if isinstance(step, Call) for value in step.writes()}
-        inputs: list[Any] = [None if b in from_calls else View(b, (b.size,), (1,)) for b in buffers_of(sample.step)]
+        inputs: list[Any] = [None if b in from_calls else whole(b) for b in buffers_of(sample.step)]
         graph = Graph(inputs, {}, candidate.steps, list(sample.outputs))
         mark_static(graph)
-        self.prepare, self.main = (
-            Executable(g, Schedule(g.steps), kernels.load, device) for g in split_off_weights(graph)
-        )
+        early, late = split_off_weights(graph)
+        self.prepare, self.main = link(early, kernels.load, device), link(late, kernels.load, device)
 
     def arguments(self, tensors: list[torch.Tensor]) -> list[Any]:
         return tensors + self.prepare(tensors)
-
-
-def _time(timer: Timer, executable: Executable, argument_lists: list[list[Any]]) -> float:
-    calls = [step for step in executable.graph.steps if isinstance(step, Call)]
-    runs: list[Callable[[], object]] = [functools.partial(executable, arguments) for arguments in argument_lists]
-    return round(timer(runs, capturable=all(call.capturable for call in calls), calls_pytorch=bool(calls)), 2)
 
 
 class Race:
@@ -89,7 +80,7 @@ class Race:
             sample.check(entrant.main(entrant.arguments(series[0])))
             if not timed:
                 return Trial(candidate.family, candidate.config)
-            us = _time(self._timer, entrant.main, [entrant.arguments(tensors) for tensors in series])
+            us = self._timer(entrant.main, [entrant.arguments(tensors) for tensors in series])
             return Trial(candidate.family, candidate.config, us, self._time_weights(entrant, series))
         except Exception as error:  # TVM raises many kinds
             if is_out_of_memory(error):  # which is not the candidate's fault, and must not be recorded against it
@@ -101,10 +92,10 @@ class Race:
             return Trial(candidate.family, candidate.config, error=str(error).strip()[:300] or type(error).__name__)
 
     def _time_weights(self, entrant: _Entrant, series: list[list[torch.Tensor]]) -> float:
-        steps = entrant.prepare.graph.steps
-        if not steps or not all(isinstance(step, Launch) for step in steps):
-            return _time(self._timer, entrant.prepare, series) if steps else 0.0
-        key = tuple(self._kernels.job(step).name for step in steps if isinstance(step, Launch))
+        plan = entrant.prepare.plan
+        if not plan.instructions or plan.calls():
+            return self._timer(entrant.prepare, series) if plan.instructions else 0.0
+        key = tuple(launch.name for launch in plan.instructions)
         if key not in self._weight_times:
-            self._weight_times[key] = _time(self._timer, entrant.prepare, series)
+            self._weight_times[key] = self._timer(entrant.prepare, series)
         return self._weight_times[key]

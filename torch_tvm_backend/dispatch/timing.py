@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
-from ..runtime.capture import Branches, capture
-from ..runtime.torch_internals import allocator_caches
+from ..runtime.capture import Branches, Lane, capture
+from ..runtime.executable import Executable
+from ..runtime.frame import Frame
+from ..runtime.torch_internals import allocator_serves_captures
 
 _REPEATS = 5
 _CPU_SECONDS = 0.01
@@ -24,17 +28,22 @@ class Timer:
         self._device = device
         self._flush: torch.Tensor | None = None
 
-    def __call__(self, runs: Sequence[Callable[[], object]], *, capturable: bool, calls_pytorch: bool) -> float:
-        def series(_: Branches | None = None) -> None:
-            for run in runs:
-                run()
-
+    def __call__(self, executable: Executable, argument_lists: Sequence[Sequence[Any]]) -> float:
         if self._device.type == "cpu":
-            return self._on_host(runs)
-        graph = (
-            capture(series, self._device, calls_pytorch=calls_pytorch) if capturable and allocator_caches() else None
+            return round(self._on_host([partial(executable, arguments) for arguments in argument_lists]), 2)
+        arena = executable.new_arena()
+        frames = [executable.new_frame(arguments, arena) for arguments in argument_lists]
+
+        def series(_: Branches | None = None) -> None:
+            for frame in frames:
+                executable.run_all(Frame(frame.slots.copy(), arena))
+
+        allocates = bool(executable.plan.calls())
+        captures = all(each.capturable for each in executable.sections) and (
+            allocator_serves_captures() or not allocates
         )
-        return self._on_device(graph.replay if graph else series) / len(runs)
+        graph = capture(series, Lane(self._device.index, "race"), allocates=allocates) if captures else None
+        return round(self._on_device(graph.launch if graph else series) / len(frames), 2)
 
     def _on_host(self, runs: Sequence[Callable[[], object]]) -> float:
         times: list[float] = []

@@ -18,16 +18,27 @@ if TYPE_CHECKING:
     from .specialize import CompiledGraph
 
 
-def _weight_positions() -> list[int]:
+def _metadata() -> Any:
+    """What AOTAutograd has found out about the graph that it is compiling."""
     context = torch._guards.TracingContext.try_get()
-    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+    return context and context.fw_metadata
 
 
-def _compiled(graph: fx.GraphModule, options: Options) -> Callable[..., Any]:
+def _compiled(graph: fx.GraphModule, options: Options) -> CompiledGraph:
     from .specialize import CompiledGraph  # only after tracing, during which `require_tvm` makes this import quicker
-    from .updates import with_updates
 
-    return with_updates(graph, lambda pure: CompiledGraph(pure, options, _weight_positions()))
+    return CompiledGraph(graph, options, meta.static_input_indices if (meta := _metadata()) else [])
+
+
+def _mark_views_of_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    from ..lowering import VIEW_OF_INPUT
+
+    meta, outputs = _metadata(), _outputs(graph)
+    if not meta or len(meta.output_info) != len(outputs) or len(meta.input_info) != len(inputs):
+        return
+    for info, node in zip(meta.output_info, outputs, strict=True):
+        if info.output_type.name in ("alias_of_input", "is_input") and isinstance(node, fx.Node):
+            node.meta[VIEW_OF_INPUT] = info.base_idx
 
 
 def _partition(*args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
@@ -41,16 +52,26 @@ def _outputs(module: fx.GraphModule) -> Any:
 
 
 def _needs_no_wrapper(inputs: int) -> bool:
-    """Whether AOTAutograd's runtime wrapper would only pass arguments through, at many microseconds a call."""
-    context = torch._guards.TracingContext.try_get()
-    meta = context and context.fw_metadata
+    """Whether AOTAutograd's runtime wrapper would only pass arguments through, and advance the version counters of
+    those that the graph writes. It takes many microseconds a call."""
+    meta = _metadata()
     if not meta or len(meta.input_info) != inputs or torch._C._is_any_autocast_enabled():
         return False
-    mutates = any(info.mutates_data or info.mutates_metadata for info in meta.input_info)
+    mutates = any(info.mutation_type.name == "MUTATED_OUT_GRAPH" or info.mutates_metadata for info in meta.input_info)
     plain_outputs = all(info.output_type.name == "non_alias" and not info.dynamic_dims for info in meta.output_info)
     return plain_outputs and not (
         mutates or meta.tokens or meta.num_intermediate_bases or meta.grad_enabled_mutation is not None
     )
+
+
+def _without_wrapper(compiled: CompiledGraph) -> Callable[..., Any]:
+    run, written = compiled.call_unboxed, list(_metadata().mutated_graph_handled_indices_seen_by_autograd)
+
+    def run_and_count(*args: Any) -> Sequence[Any]:
+        torch.autograd.graph.increment_version(list(map(args.__getitem__, written)))
+        return run(*args)
+
+    return run_and_count if written else run
 
 
 @contextlib.contextmanager
@@ -76,18 +97,19 @@ def compile_graph(
 
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False)  # weights change at every step
-    direct: list[CompiledGraph] = []
+    direct: list[Callable[..., Any]] = []
     ordinary = (
         all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs) and not torch.is_grad_enabled()
     )
     ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        compiled: Any = _compiled(graph, chosen)
+        _mark_views_of_inputs(graph, inputs)
+        compiled = _compiled(graph, chosen)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
         same_outputs = len(metas) == len(_outputs(module)) and all(isinstance(m, torch.Tensor) for m in metas)
         if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
-            direct.append(compiled)
+            direct.append(_without_wrapper(compiled))
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -110,6 +132,6 @@ def compile_graph(
             bw_compiler=backward,
             inference_compiler=inference,
             partition_fn=_partition,
-            keep_inference_input_mutations=torch.is_grad_enabled(),
+            keep_inference_input_mutations=True,
         )(module, example_inputs)
-    return direct[0].call_unboxed if direct else wrapped
+    return direct[0] if direct else wrapped

@@ -19,11 +19,13 @@ from ..cache import warmed
 from ..compiler import compile_module, report_failure
 from ..errors import warn_once
 from ..ir.view import extent
+from ..lowering.fallback import updates_in
 from ..options import Options
 from ..runtime import torch_internals
 from ..symbolic import SymbolicProgram, compile_symbolic
 from ..toolchain.requirements import require_tvm_cuda
 from .scalars import SteadyFloats
+from .updates import without_updates
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
 _MAX_PROGRAMS = 16
@@ -50,8 +52,9 @@ def _main_device(module: fx.GraphModule) -> torch.device | None:
 
 
 def _depends_on_order(module: fx.GraphModule) -> bool:
-    """Our passes would reorder stream switches, and the few in-place ops that AOTAutograd leaves in."""
-    ops = (node.target for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    """Our passes would reorder stream switches, and any in-place op but the closing copies into the inputs."""
+    updates = [each for each in updates_in(module.graph) if all(user.op == "output" for user in each.users)]
+    ops = (n.target for n in module.graph.nodes if isinstance(n.target, torch._ops.OpOverload) and n not in updates)
     return any(op._schema.is_mutable or op.namespace == "streams" for op in ops)
 
 
@@ -172,7 +175,7 @@ class CompiledGraph:
 
     def _at_rare_shapes(self, args: list[Any]) -> Sequence[Any]:
         results = self._for_any_shape(args) if self._for_any_shape else None
-        return self._in_pytorch(args) if results is None else results
+        return self._in_pytorch(args) if results is None else self._store_updates(args, results)
 
     def _is_rare(self, key: Hashable, args: list[Any]) -> bool:
         if len(self._runners) >= _MAX_PROGRAMS:
@@ -203,7 +206,8 @@ class CompiledGraph:
                 if self._symbolic and not self._runners:  # now, so that no rare shape ever waits for a build
                     self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
                     if _has_metadata(self._module):
-                        self._for_any_shape = compile_symbolic(self._module, self._device, self._options, guarded)
+                        pure, self._store_updates = without_updates(self._module)
+                        self._for_any_shape = compile_symbolic(pure, self._device, self._options, guarded)
             self._runners[key] = runner
             return runner
 

@@ -1,7 +1,4 @@
-"""Changes to a graph's inputs, such as running statistics, written back in one call for each dtype.
-
-Left to itself AOTAutograd makes one call for each input, which costs a conv net's host a tenth of a training step.
-"""
+"""Graphs that change their inputs, such as a cache or running statistics."""
 
 from __future__ import annotations
 
@@ -14,15 +11,11 @@ from torch import fx
 
 from ..ir.view import ITEM_SIZES
 from ..lowering.builder import dtype_name
+from ..lowering.fallback import updates_in
 from ..lowering.translate import storage_of
 
 aten = torch.ops.aten
-Boxed = Callable[[list[Any]], Sequence[Any]]
-
-
-def updates_in(graph: fx.Graph) -> list[fx.Node]:
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return [node for node in copies if node.args[0].op == "placeholder"]
+Store = Callable[[list[Any], Sequence[Any]], Sequence[Any]]
 
 
 def before_updates(nodes: Sequence[fx.Node], updates: Sequence[fx.Node]) -> list[fx.Node]:
@@ -45,11 +38,13 @@ def _copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None
         target.copy_(source)
 
 
-def with_updates(module: fx.GraphModule, compile_pure: Callable[[fx.GraphModule], Boxed]) -> Boxed:
-    """Compiles a graph that returns the inputs' new values instead of storing them."""
-    found = updates_in(module.graph)
-    if not found or any(user.op != "output" for update in found for user in update.users):
-        return compile_pure(module)
+def without_updates(module: fx.GraphModule) -> tuple[fx.GraphModule, Store]:
+    """For symbolic kernels, which cannot write in place: a graph that returns the inputs' new values too.
+
+    The function stores them, in one call for each dtype, and gives the graph's own results.
+    """
+    if not updates_in(module.graph):
+        return module, lambda args, returned: returned
     graph = fx.Graph()
     results: Any = graph.graph_copy(module.graph, {})
     output, updates, count = graph.output(results), updates_in(graph), len(results)
@@ -66,13 +61,10 @@ def with_updates(module: fx.GraphModule, compile_pure: Callable[[fx.GraphModule]
         (torch._foreach_copy_ if dtype_name(dtype) in ITEM_SIZES else _copy_each, *zip(*pairs, strict=True))
         for (dtype, _), pairs in groups.items()
     ]
-    compiled = compile_pure(fx.GraphModule(module, graph))
 
-    def run(args: list[Any]) -> Sequence[Any]:
-        returned = compiled(args)
+    def store(args: list[Any], returned: Sequence[Any]) -> Sequence[Any]:
         for copy, targets, values in copiers:
             copy([args[n] for n in targets], [returned[n] for n in values])
         return returned[:count]
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return fx.GraphModule(module, graph), store

@@ -120,6 +120,11 @@ class View:
     def has_strides(self, strides: Sequence[int]) -> bool:
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, strides, strict=True))
 
+    def is_laid_out_as(self, other: View) -> bool:
+        """Whether it takes the same places in its buffer, which is of the same type and size."""
+        same = (self.dtype, self.buffer.size, self.shape) == (other.dtype, other.buffer.size, other.shape)
+        return same and self.offset == other.offset and self.has_strides(other.strides)
+
     def rows_are_aligned(self) -> bool:
         """Whether the last axis is contiguous and each row starts on an ALIGNMENT boundary."""
         starts = [self.offset, *(t for n, t in zip(self.shape[:-1], self.strides[:-1], strict=True) if n > 1)]

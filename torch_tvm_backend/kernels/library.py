@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -104,20 +103,21 @@ def _call(name: str, function: Callable[..., Any], *args: Any, capturable: bool 
 
 
 def deform_conv2d(
-    conv: Conv, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, mask: torch.Tensor | None
+    geometry: Sequence[int], x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, mask: torch.Tensor | None
 ) -> torch.Tensor:
-    offset_groups = offsets.shape[1] // (2 * weight.shape[2] * weight.shape[3])
-    settings = (*conv.stride, *conv.padding, *conv.dilation, conv.groups, offset_groups, mask is not None)
+    settings = (*geometry, offsets.shape[1] // (2 * weight.shape[2] * weight.shape[3]), mask is not None)
     mask = x.new_zeros(x.shape[0], 1) if mask is None else mask
     return torch.ops.torchvision.deform_conv2d(x, weight, offsets, mask, x.new_zeros(weight.shape[0]), *settings)
 
 
+def geometry_of(conv: Conv) -> tuple[int, ...]:
+    return *conv.stride, *conv.padding, *conv.dilation, conv.groups
+
+
 def _deformable(conv: Conv) -> list[Step]:
-    # Replayed from a CUDA graph, torchvision's kernel gives wrong results.
-    operands = (conv.x, conv.weight, conv.offsets, conv.mask)
-    return _finish(
-        conv, _Head(), range(4), _call("deform_conv2d", partial(deform_conv2d, conv), *operands, capturable=False)
-    )
+    # torchvision launches its kernel on the default stream, where it escapes a capture.
+    operands = (geometry_of(conv), conv.x, conv.weight, conv.offsets, conv.mask)
+    return _finish(conv, _Head(), range(4), _call("deform_conv2d", deform_conv2d, *operands, capturable=False))
 
 
 def _must_refuse_tf32(conv: Conv) -> bool:

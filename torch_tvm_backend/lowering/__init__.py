@@ -14,8 +14,9 @@ from . import (  # noqa: F401
     pool_gradients,
     reductions,
     windows,
+    writes,
 )
 from .registry import RULES
-from .translate import ANY_STRIDES, GIVEN_STRIDES, Settings, lower
+from .translate import ANY_STRIDES, GIVEN_STRIDES, VIEW_OF_INPUT, Settings, lower
 
-__all__ = ["ANY_STRIDES", "GIVEN_STRIDES", "RULES", "Settings", "lower"]
+__all__ = ["ANY_STRIDES", "GIVEN_STRIDES", "RULES", "VIEW_OF_INPUT", "Settings", "lower"]

@@ -12,7 +12,7 @@ import torch
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Loop, Origin, Step, copy
-from ..ir.view import FLOAT_TYPES, HALF_TYPES, Shape, View, allocate, allocate_strided, dense_strides
+from ..ir.view import FLOAT_TYPES, HALF_TYPES, Buffer, Role, Shape, View, allocate, allocate_strided, dense_strides
 from .registry import require
 
 Argument = View | E.Scalar
@@ -43,6 +43,7 @@ class Builder:
         self.meta: Any = None  # what eager returns for it, as fake tensors
         self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
         self.widened: dict[View, View] = {}  # for int64 copies of narrower integers, their sources
+        self.changes: dict[Buffer, View] = {}  # for each new version of a buffer, the changed part of the one before
         self._copies: dict[tuple[View, str, Shape], View] = {}
 
     @property
@@ -58,6 +59,12 @@ class Builder:
     @property
     def dtype(self) -> str:
         return dtype_name(self.result.dtype)
+
+    def is_state(self, view: View) -> bool:
+        """Whether it lies in an input that the graph writes, or in a later version of one."""
+        while view.buffer in self.changes:
+            view = self.changes[view.buffer]
+        return view.buffer.role is Role.STATE
 
     def emit(self, step: Step) -> None:
         self.steps.append(replace(step, origins=(self.origin,)))

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-_SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_SYNCING_NAMES = ("linalg", "cholesky", "svd", "index_put", "assert", "histc", "bincount", "ctc", "embedding_dense")
 _NORMS = ("aten._native_batch_norm", "aten.native_batch_norm", "aten.native_layer_norm", "aten.native_group_norm")
-_CAPTURABLE_OUTSIDE_ATEN = {"torchvision.roi_align.default"}
 
 
 def is_attention(node: fx.Node) -> bool:
@@ -35,16 +33,10 @@ def is_pure(node: fx.Node) -> bool:
     return op.namespace in ("aten", "prims", "torchvision") and bool(op._schema.returns) and not _is_random(node, op)
 
 
-def is_capturable(node: fx.Node, device: torch.device) -> bool:
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or not is_pure(node) or _SYNCING_TAGS.intersection(op.tags):
-        return False
-    if op.namespace != "aten":
-        return str(op) in _CAPTURABLE_OUTSIDE_ATEN
-    results = tree_leaves(node.meta.get("val"))[: 1 if is_attention(node) else None]  # attention adds a seed on the CPU
-    values = [*results, *(leaf for source in node.all_input_nodes for leaf in tree_leaves(source.meta.get("val")))]
-    on_device = all(value.device == device for value in values if isinstance(value, torch.Tensor))
-    return on_device and not any(name in str(op) for name in _SYNCING_NAMES)
+def updates_in(graph: fx.Graph) -> list[fx.Node]:
+    """The copies by which AOTAutograd gives inputs their new values. They are the only writes in its graphs."""
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return [node for node in copies if node.args[0].op == "placeholder"]
 
 
 def correct_statistics_types(node: fx.Node) -> None:
@@ -70,11 +62,12 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
     op: Any = node.target
     if not (str(op).startswith(_NORMS) and "backward" in str(op)):
         return op
-    dtypes = [getattr(meta, "dtype", None) for meta in node.meta["val"]]
-    return lambda *args, **kwargs: [
-        result if result is None else result.to(dtype=dtype)
-        for result, dtype in zip(op(*args, **kwargs), dtypes, strict=True)
-    ]
+    return partial(_casting_results, op, [getattr(meta, "dtype", None) for meta in node.meta["val"]])
+
+
+def _casting_results(op: Callable[..., Any], dtypes: Sequence[torch.dtype | None], *args: Any, **kwargs: Any) -> Any:
+    pairs = zip(op(*args, **kwargs), dtypes, strict=True)
+    return [result if result is None else result.to(dtype=dtype) for result, dtype in pairs]
 
 
 def needs_own_storage(node: fx.Node) -> bool:
@@ -85,6 +78,6 @@ def needs_own_storage(node: fx.Node) -> bool:
     return not is_pure(node)
 
 
-def cloning_results(function: Callable[..., Any]) -> Callable[..., Any]:
+def cloning_results(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For an op that returns a view: our memory is reused, so nothing else may keep pointing into it."""
-    return lambda *args, **kwargs: tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))
+    return tree_map_only(torch.Tensor, torch.clone, op(*args, **kwargs))

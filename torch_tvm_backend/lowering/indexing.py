@@ -15,6 +15,8 @@ from ..ir.view import View
 from .builder import Builder
 from .registry import lowers, require
 
+_INDEX_TYPES = ("int32", "int64")
+
 
 def _raise_if_outside(indices: torch.Tensor, low: int, size: int, error: type[Exception]) -> None:
     smallest, largest = map(int, torch.aminmax(indices))
@@ -22,11 +24,11 @@ def _raise_if_outside(indices: torch.Tensor, low: int, size: int, error: type[Ex
         raise error(f"index out of range: {smallest if smallest < low else largest} is out of bounds for size {size}")
 
 
-def _index(
+def checked_index(
     b: Builder, indices: View, size: int, *, wrap: bool = False, error: type[Exception] | None = IndexError
 ) -> Expr:
-    """`indices` already has the result's shape. With `wrap`, negative ones count from the end."""
-    require(indices.dtype in ("int32", "int64"), "a mask as an index")
+    """`indices` already has the loop's shape. With `wrap`, negative ones count from the end."""
+    require(indices.dtype in _INDEX_TYPES, "a mask as an index")
     value = E.cast(E.load(indices), "int64")
     if wrap:
         value = E.where(value < 0, value + size, value)
@@ -45,25 +47,26 @@ def _index(
     return E.checked(value, size)
 
 
-def _lookup(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> View:
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    rest = [axis for axis in range(x.rank) if axis not in axes]
-    count = len(b.shape) - len(rest)
+def indexed_place(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> Expr:
+    """x[indices] as a load, over the shape that advanced indexing gives."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(all(index.dtype in _INDEX_TYPES for index in given.values()), "a mask as an index")
+    axes, rest = list(given), [axis for axis in range(x.rank) if axis not in given]
+    common = tuple(torch.broadcast_shapes(*(index.shape for index in given.values())))
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # where the indices' axes go in the result
-    after = len(rest) - first
+    shape, strides = [x.shape[axis] for axis in rest], [x.strides[axis] for axis in rest]
+    shape[first:first], strides[first:first] = common, [0] * len(common)
     expressions = []
-    for axis in axes:
-        index = indices[axis]
-        assert index is not None
-        for _ in range(after):
+    for axis, index in given.items():
+        for _ in rest[first:]:
             index = index.unsqueeze(index.rank)
-        expressions.append(_index(b, index.expand(b.shape), x.shape[axis], **how))
-    strides = [x.strides[axis] for axis in rest]
-    strides[first:first] = [0] * count
-    window = View(
-        x.buffer, b.shape + tuple(x.shape[d] for d in axes), (*strides, *(x.strides[d] for d in axes)), x.offset
-    )
-    return b.compute(E.load(window, expressions), *([x] if count == len(axes) else []))
+        expressions.append(checked_index(b, index.expand(shape), x.shape[axis], **how))
+    indexed = x.permute(*axes)
+    return E.load(View(x.buffer, (*shape, *indexed.shape), (*strides, *indexed.strides), x.offset), expressions)
+
+
+def _lookup(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> View:
+    return b.compute(indexed_place(b, x, indices, **how), x)
 
 
 lowers("index.Tensor")(partial(_lookup, wrap=True))
@@ -85,10 +88,10 @@ def index_select(b: Builder, x: View, dim: int, index: View) -> View:
 def gather(b: Builder, x: View, dim: int, index: View, sparse_grad: bool = False) -> View:
     require(x.rank and index.rank, "a 0-d tensor")
     axis = dim % x.rank
-    return b.compute(E.gather(x, b.shape, {axis: _index(b, index, x.shape[axis], error=RuntimeError)}), index)
+    return b.compute(E.gather(x, b.shape, {axis: checked_index(b, index, x.shape[axis], error=RuntimeError)}), index)
 
 
-def _position(b: Builder, axis: int, step: int = 1, offset: int = 0) -> Expr:
+def position(b: Builder, axis: int, step: int = 1, offset: int = 0) -> Expr:
     require(b.shape[axis] < 2**30, "an axis too long for 32-bit positions")
     return E.position(axis, len(b.shape), step, offset)
 
@@ -96,7 +99,7 @@ def _position(b: Builder, axis: int, step: int = 1, offset: int = 0) -> Expr:
 def _padded(b: Builder, padding: Sequence[int]) -> dict[int, Expr]:
     """For each padded axis, the position in the input."""
     pairs = zip(reversed(range(len(b.shape))), padding[::2], padding[1::2], strict=False)
-    return {axis: _position(b, axis, 1, -before) for axis, before, after in pairs if before or after}
+    return {axis: position(b, axis, 1, -before) for axis, before, after in pairs if before or after}
 
 
 @lowers("constant_pad_nd")
@@ -120,43 +123,22 @@ def reflection_pad(b: Builder, x: View, padding: list[int]) -> View:
 @lowers("flip")
 def flip(b: Builder, x: View, dims: list[int]) -> View:
     require(x.rank, "a 0-d tensor")
-    return b.compute(E.gather(x, b.shape, {d % x.rank: _position(b, d % x.rank, -1, x.shape[d] - 1) for d in dims}), x)
+    return b.compute(E.gather(x, b.shape, {d % x.rank: position(b, d % x.rank, -1, x.shape[d] - 1) for d in dims}), x)
 
 
 @lowers("roll")
 def roll(b: Builder, x: View, shifts: list[int], dims: Sequence[int] = ()) -> View:
     axes = [dim % max(x.rank, 1) for dim in dims]
     require(axes and x.rank and len(set(axes)) == len(axes), "a flat or repeated roll")
-    moved = {axis: _position(b, axis, 1, -(shift % x.shape[axis])) for axis, shift in zip(axes, shifts, strict=True)}
+    moved = {axis: position(b, axis, 1, -(shift % x.shape[axis])) for axis, shift in zip(axes, shifts, strict=True)}
     return b.compute(E.gather(x, b.shape, {d: E.where(at < 0, at + x.shape[d], at) for d, at in moved.items()}), x)
 
 
 def _triangle(upper: bool, b: Builder, x: View, diagonal: int = 0) -> View:
-    above = _position(b, x.rank - 1) - _position(b, x.rank - 2)
+    above = position(b, x.rank - 1) - position(b, x.rank - 2)
     bound = b.read(diagonal, "int32")
     return b.compute(E.where(above >= bound if upper else above <= bound, b.read(x), 0), x)
 
 
 lowers("triu")(partial(_triangle, True))
 lowers("tril")(partial(_triangle, False))
-
-
-@lowers("slice_scatter")
-def slice_scatter(
-    b: Builder, x: View, source: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> View:
-    require(step == 1, "a strided slice")
-    axis = dim % x.rank
-    first, last, _ = slice(start, end).indices(x.shape[axis])
-    at = _position(b, axis, 1, -first)
-    inserted = E.cast(
-        E.gather(source, b.shape, {axis: at}), b.dtype if source.dtype != b.dtype else E.compute_type(b.dtype)
-    )
-    return b.compute(E.where((at >= 0) & (at < last - first), inserted, b.read(x)), x)
-
-
-@lowers("select_scatter")
-def select_scatter(b: Builder, x: View, source: View, dim: int, index: int) -> View:
-    axis = dim % x.rank
-    here = E.apply("eq", _position(b, axis), index % x.shape[axis])
-    return b.compute(E.where(here, b.read(source.unsqueeze(axis)), b.read(x)), x)

@@ -6,6 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +15,17 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 
 from ..errors import CompileError
 from ..ir.graph import Graph
-from ..ir.steps import Call, Origin, copy, value_of
-from ..ir.view import ITEM_SIZES, Opaque, Role, Value, View, allocate_strided
+from ..ir.steps import Call, Commit, Origin, Step, copy, value_of
+from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, Value, View, allocate_strided
 from . import fallback
 from .builder import Builder, Settings, dtype_name, static_shape
+from .fallback import needs_own_storage
 from .registry import RULES, Declined, require
 
 __all__ = ["Settings", "lower"]
 ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
 GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the argument, where they are not eager's
+VIEW_OF_INPUT = "tvm_view_of_input"  # in an output node's meta: the number of the mutated input that it is a view of
 _FOLD_LIMIT = 2**16  # elements
 
 
@@ -69,6 +72,10 @@ class _Translator:
         self.known: dict[fx.Node, torch.Tensor] = {}  # small tensors that do not depend on the inputs
         self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
         self.restrided: set[int | None] = set()  # eager's storages for inputs that have other strides
+        self.updates = fallback.updates_in(module.graph)
+        self.mutated = {storage_of(update.all_input_nodes[0].meta.get("val")) for update in self.updates}
+        ends = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))
+        self.exposed = {storage_of(source.meta.get("val")) for end in ends for source in end.all_input_nodes}
 
     def placeholder(self, node: fx.Node) -> View | Opaque:
         place = self.describe(node.meta.get("val"))
@@ -82,15 +89,12 @@ class _Translator:
         """A place for a value that PyTorch provides."""
         if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg():
             return Opaque()
-        static = all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
-        if (
-            not static
-            or not meta.numel()
-            or meta.device != self.b.settings.device
-            or dtype_name(meta.dtype) not in ITEM_SIZES
-        ):
+        if not all(isinstance(n, int) for n in (*meta.shape, *meta.stride())) or meta.device != self.b.settings.device:
             return Opaque()
-        return allocate_strided(dtype_name(meta.dtype), static_shape(meta), meta.stride())
+        dtype, shape = dtype_name(meta.dtype), static_shape(meta)
+        if not meta.numel() or dtype not in ITEM_SIZES:
+            return Opaque(layout=None if meta.is_conj() else Layout(dtype, shape, meta.stride()))
+        return allocate_strided(dtype, shape, meta.stride())
 
     def constant(self, value: Any) -> View | Opaque:
         place = self.describe(value)
@@ -106,6 +110,8 @@ class _Translator:
             if isinstance(value, torch.Tensor) and value.numel() <= _FOLD_LIMIT:
                 self.known[node] = value
             return self.constant(value)
+        if node in self.updates:  # `commit` makes them, after everything that reads the old values
+            return self.values[node.all_input_nodes[0]]
         if node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list | tuple):
             return self.values[node.all_input_nodes[0]][node.args[1]]
         if self._fold(node) and self.known[node].device == self.b.settings.device:
@@ -196,17 +202,26 @@ class _Translator:
         owner = self.owners.get(storage_of(meta))
         return owner is not None and owner.op == "placeholder" and storage_of(meta) not in self.restrided
 
+    def _needs_real_storage(self, node: fx.Node, results: Sequence[Any]) -> bool:
+        """Whether it addresses, or makes a view of, storage that shows. A CUDA graph may be given a copy instead."""
+        storages = {storage_of(source.meta.get("val")) for source in node.all_input_nodes} & self.exposed
+        if not needs_own_storage(node):
+            storages &= set(map(storage_of, results))
+        owners = (self.owners[storage] for storage in storages if storage is not None)
+        return any(owner.op == "placeholder" or not self._is_view(owner) for owner in owners)
+
     def _call(self, node: fx.Node, reason: str) -> Any:
-        argument = self._in_own_storage if fallback.needs_own_storage(node) else self._as_in_eager
+        argument = self._in_own_storage if needs_own_storage(node) else self._as_in_eager
         args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), argument))
         metas, structure = tree_flatten(self.b.meta)
         used = self._used_results(node, len(metas))
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]
         ours = {storage_of(source.meta.get("val")) for source in node.all_input_nodes if self._is_view(source)}
-        aliases = any(storage_of(meta) in ours and not self._is_input_memory(meta) for meta in metas)
-        function = fallback.cloning_results(self.b.target) if aliases else fallback.function_of(node)
-        capturable = fallback.is_capturable(node, self.b.settings.device)
+        lasting = {storage_of(meta) for meta in metas if self._is_input_memory(meta)} - self.mutated
+        aliases = any(storage_of(meta) in ours - lasting for meta in metas)
+        function = partial(fallback.cloning_results, self.b.target) if aliases else fallback.function_of(node)
         name, pure = str(node.target), fallback.is_pure(node)
+        capturable = pure and not self._needs_real_storage(node, metas)
         self.b.emit(
             Call(name, function, args, tuple(results), kwargs, reason, capturable, pure, fallback.is_attention(node))
         )
@@ -226,7 +241,9 @@ class _Translator:
             self.b.origin = origin_of(node)
             if owner is not node and isinstance(self.values[owner], Opaque):
                 self._make_anew_at_each_call(self.values[owner])
-            if self._is_input_memory(meta):
+            if view := self._within_state(node):
+                finished[node] = view
+            elif self._is_input_memory(meta):
                 finished[node] = self._within_owner(node, self.values[owner]) if same_kind else self.values[node]
             elif storage_of(meta) not in exposed and self._is_view(node):
                 finished[node] = self._owned(node, any_strides=True)
@@ -237,6 +254,35 @@ class _Translator:
             else:
                 finished[node] = self._owned(node)
         return [finished[node] if isinstance(node, fx.Node) else node for node in results]
+
+    def _within_state(self, node: fx.Node) -> View | None:
+        """A result that eager gives as a view of a mutated input. The graph has it as a view of the new value."""
+        if VIEW_OF_INPUT not in node.meta or not self._is_view(node):
+            return None
+        given, view = self.module.graph.find_nodes(op="placeholder")[node.meta[VIEW_OF_INPUT]], self.values[node]
+        state = self.values[given]
+        for update in self.updates:
+            new = self.values[update.args[1]]  # type: ignore[index]
+            if update.args[0] is given and isinstance(new, View) and new.is_laid_out_as(state):
+                return replace(view, buffer=state.buffer) if view.buffer is new.buffer else None
+        return None
+
+    def commit(self) -> None:
+        """Inputs that only PyTorch handles get their new values from it."""
+        last: list[Step] = []
+        for update in self.updates:
+            given, source = update.args[:2]
+            assert isinstance(given, fx.Node) and isinstance(source, fx.Node)
+            state, new, self.b.origin = self.values[given], self.values[source], origin_of(update)
+            if isinstance(state, View) and isinstance(new, View) and update.name not in self.excluded:
+                last.append(Commit(new.expand(state.shape), state, origins=(self.b.origin,)))
+                continue
+            if storage_of(source.meta.get("val")) in self.mutated or (isinstance(new, View) and self.b.is_state(new)):
+                self.b.emit(Call("clone", torch.clone, (new,), (new := Opaque(),)))
+            reason = "an input that is empty, dynamic, or of another dtype or device"
+            call = Call(str(update.target), update.target, (state, new), (), {}, reason, capturable=False, pure=False)  # type: ignore[arg-type]
+            last.append(replace(call, origins=(self.b.origin,)))
+        self.b.steps += sorted(last, key=lambda step: isinstance(step, Call))
 
     def _make_anew_at_each_call(self, value: Opaque) -> None:
         """The caller gets a view of it, so neither frozen weights nor a CUDA graph may keep it."""
@@ -264,16 +310,24 @@ def _shapes(node: fx.Node) -> str:
 
 
 def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str] = ()) -> Graph:
-    """`static` numbers the inputs that are weights. Nodes named in `excluded` are left to PyTorch."""
+    """`static` numbers the inputs that are weights, unless the graph writes them.
+
+    Nodes named in `excluded` are left to PyTorch.
+    """
     translator = _Translator(module, settings, excluded)
     inputs: list[View | Opaque | None] = []
     for node in module.graph.nodes:
         if node.op == "output":
             outputs = translator.outputs(node.args[0])
-            return Graph(inputs, translator.constants, translator.b.steps, outputs)
+            translator.commit()
+            graph = Graph(inputs, translator.constants, translator.b.steps, outputs)
+            for value in graph.output_values():
+                value.role = Role.OUTPUT if value.role is Role.TEMPORARY else value.role
+            return graph
         if node.op == "placeholder":
             place = translator.values[node] = translator.placeholder(node)
-            value_of(place).role = Role.WEIGHT if len(inputs) in static else Role.INPUT
+            written = any(update.args[0] is node for update in translator.updates)
+            value_of(place).role = Role.STATE if written else Role.WEIGHT if len(inputs) in static else Role.INPUT
             inputs.append(place if node.users else None)
         else:
             translator.values[node] = translator.translate(node)

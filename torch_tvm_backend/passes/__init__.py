@@ -4,6 +4,7 @@ from ..ir.graph import Graph
 from ..ir.target import Target
 from .cleanup import remove_dead_steps
 from .fuse import absorb_consumers, inline_producers, keep_peaks_at_zero
+from .in_place import write_in_place
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
 from .weights import mark_static
 
@@ -19,4 +20,5 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     mark_static(graph)
     if freeze and target.is_gpu:
         merge_sibling_matmuls(graph)
-        mark_static(graph)
+    write_in_place(graph)
+    mark_static(graph)

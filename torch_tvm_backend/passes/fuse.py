@@ -72,6 +72,8 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target) -> bool
         repeated = consumer.out.numel * len(reads) > 2 * producer.out.numel
         if any(read.args for read in reads) or not (private or not producer.reads()):
             continue
+        if not uses.may_delay(source, number):
+            continue
         if producer.reduced:
             fused = _with_row_results(consumer, producer) if private else None
         else:
@@ -144,8 +146,9 @@ def absorb_consumers(graph: Graph) -> None:
         if not isinstance(step, Loop) or step.reduced:
             continue
         sources = [uses.sole_writer(value) for value in step.reads() if uses.is_private_to(value, number)]
+        movable = (n for n in sources if n is not None and uses.may_delay(n, number))
         # The producer that finishes last takes it, which leaves the others free to run alongside.
-        for source in sorted((n for n in sources if n is not None), key=lambda n: -depths[n]):
+        for source in sorted(movable, key=lambda n: -depths[n]):
             if fused := _absorbed(uses.steps[source], domain.simplify(step)):
                 uses.remove(source)
                 uses.put(number, fused)

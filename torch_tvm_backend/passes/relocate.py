@@ -10,7 +10,7 @@ from ..ir import domain
 from ..ir import expr as E
 from ..ir.graph import Graph
 from ..ir.steps import Call, Loop, Matmul, Step, copy
-from ..ir.view import View, allocate
+from ..ir.view import Role, View, allocate
 from .uses import Uses
 
 
@@ -22,6 +22,9 @@ def _relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
     if (
         buffer in uses.outputs
         or not uses.writers[buffer]
+        or uses.is_versioned(buffer)
+        or uses.is_versioned(destination.buffer)
+        or destination.buffer.role is Role.STATE
         or not source.covers_buffer
         or source.distinct != source.numel
     ):

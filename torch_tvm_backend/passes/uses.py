@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..ir.graph import Graph
-from ..ir.steps import Step
+from ..ir.steps import Inherit, Step
 from ..ir.view import Value
 
 
@@ -37,6 +37,18 @@ class Uses:
 
     def is_private_to(self, value: Value, reader: int) -> bool:
         return self.readers[value] == {reader} and value not in self.outputs
+
+    def is_versioned(self, value: Value) -> bool:
+        """Whether it is, or is inherited by, a version of a buffer that is meant to be written in place."""
+        return any(isinstance(self.steps[number], Inherit) for number in self.readers[value] | self.writers[value])
+
+    def may_delay(self, number: int, until: int) -> bool:
+        """Whether what a step reads is neither overwritten, nor due to be overwritten in place, before step `until`."""
+        for value in self.steps[number].reads():
+            heirs = (other for other in self.readers[value] if isinstance(self.steps[other], Inherit))
+            if any(number < other < until for other in (*heirs, *self.writers[value])):
+                return False
+        return True
 
     def commit(self) -> None:
         self._graph.steps = [self.steps[number] for number in sorted(self.steps)]

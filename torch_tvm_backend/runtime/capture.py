@@ -1,101 +1,146 @@
-"""Recording work into a CUDA graph, on several streams."""
+"""Stream capture that the rest of the process does not notice.
+
+`torch.cuda.CUDAGraph` takes its stream from a pool that other threads are dealt too, puts the random generator in a
+mode in which their draws raise, and leaves it so after a failure. So captures go through the driver, on streams that
+are ours alone.
+"""
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import functools
-import gc
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from cuda.bindings import driver
 
-from ..plan.relax_program import set_stream
 from . import torch_internals
+from .machines import set_stream
 
-_START = -1  # in place of a step
-_lock = threading.Lock()  # the streams below are shared
+_lock = threading.RLock()  # the streams below are shared
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returns after its status."""
+    if result[0]:
+        raise RuntimeError(f"CUDA error: {result[0].name}")
+    return result[-1]
 
 
 @functools.cache
-def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _private_stream(device: int, purpose: object) -> int:
+    return int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _workspace_pool(device: int) -> torch_internals.PrivatePool:
+    return torch_internals.PrivatePool(device)
 
 
-class Recording:
-    """A CUDA graph that draws no random numbers.
+class Lane:
+    """Where work is captured: a stream, and a private memory pool for what PyTorch allocates meanwhile.
 
-    It is launched through the driver: in a model's call, where little of it is in the CPU's caches, PyTorch's `replay`
-    takes up to twice as long.
+    Graphs of one lane share that memory and the stream's cuBLAS workspace, so they must never run at the same time.
     """
 
-    def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
-        self.graph, self._handle = graph, ctypes.c_void_p(graph.raw_cuda_graph_exec())
-        self._launch = _driver().cuGraphLaunch
+    def __init__(self, device: int, key: object) -> None:
+        self.device, self.stream = device, _private_stream(device, ("lane", key))
+        self._pool = torch_internals.PrivatePool(device)
 
-    def replay(self, current_stream: int) -> None:
-        if self._launch(self._handle, ctypes.c_void_p(current_stream) if current_stream else None):
-            self.graph.replay()  # which raises PyTorch's own error
+    @contextlib.contextmanager
+    def entered(self, *, allocates: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self.stream, self.device)))
+            if allocates:
+                # Anyone may clear cuBLAS's workspaces. Made in a pool of their own, they then go to no other tensor.
+                with _workspace_pool(self.device).serving_current_stream():
+                    operand = torch.empty(16, 16, dtype=torch.float16, device=self.device)
+                    torch.addmm(operand[0], operand @ operand, operand)
+                stack.enter_context(self._pool.serving_current_stream())
+            yield
+
+
+_lanes: weakref.WeakValueDictionary[tuple[int, int], Lane] = weakref.WeakValueDictionary()
+
+
+def lane_for(device: int, stream: int) -> Lane:
+    """The lane of all graphs that are launched on `stream`. Its memory is given back with the last of them."""
+    with _lock:
+        lane = _lanes[device, stream] = _lanes.get((device, stream)) or Lane(device, stream)
+        return lane
 
 
 class Branches:
-    """The streams of one capture. Stream 0 is the one on which it began."""
+    """The streams of one capture. Stream 0 is the one on which it began, and takes all calls into PyTorch."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._started = device, {0}
-        self._events: dict[int, torch.cuda.Event] = {}
+    def __init__(self, device: int, first: int) -> None:
+        self._device, self._first, self._current = device, first, first
+        self._started: set[int] = set()
+        self._events: dict[object, Any] = {}
 
-    def switch(self, number: int, waits: Sequence[int]) -> None:
-        stream = _stream(self._device, number)
-        if not self._events:  # no earlier, since the copies that align operands must precede every branch
-            self.record(_START)
-        if number not in self._started and not waits:
-            stream.wait_event(self._events[_START])
-        self._started.add(number)
-        for step in waits:
-            stream.wait_event(self._events[step])
-        torch.cuda.set_stream(stream)
-        set_stream(self._device.index, stream.cuda_stream)
+    def fork(self) -> None:
+        """Branches begin after what has been captured so far."""
+        self.mark("fork")
 
-    def record(self, step: int) -> None:
-        self._events[step] = torch.cuda.current_stream(self._device).record_event()
+    def switch(self, number: int) -> None:
+        self._current = _private_stream(self._device, number) if number else self._first
+        set_stream(self._device, self._current)
+        if number and self._current not in self._started:
+            self._started.add(self._current)
+            self.wait_for("fork")
+
+    def mark(self, name: object) -> None:
+        if name not in self._events:
+            self._events[name] = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        checked(driver.cuEventRecord(self._events[name], self._current))
+
+    def wait_for(self, name: object) -> None:
+        checked(driver.cuStreamWaitEvent(self._current, self._events[name], 0))
 
     def join(self) -> None:
-        first = _stream(self._device, 0)
-        torch.cuda.set_stream(first)
-        for number in self._started - {0}:
-            first.wait_stream(_stream(self._device, number))
-        self._started = {0}
+        while self._started:
+            self._current = self._started.pop()
+            self.mark("join")
+            self._current = self._first
+            self.wait_for("join")
+        self._current = self._first
+
+    def close(self) -> None:
+        for event in self._events.values():
+            driver.cuEventDestroy(event)
 
 
-def capture(
-    work: Callable[[Branches], None], device: torch.device, *, calls_pytorch: bool, pool: Any = None
-) -> torch.cuda.CUDAGraph:
-    """Unlike `torch.cuda.graph`, this neither collects garbage nor empties the allocator's cache first."""
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-    with _lock, torch.cuda.stream(_stream(device, 0)):
-        gc.disable()  # freeing another graph is illegal during a capture
+class CudaGraph:
+    """A captured graph, and the stream on which it is launched."""
+
+    def __init__(self, graph: Any, stream: int, lane: Lane) -> None:
+        self._stream, self._lane = driver.CUstream(stream), lane
+        self._executable = checked(driver.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+
+    def launch(self) -> None:
+        if (result := driver.cuGraphLaunch(self._executable, self._stream))[0]:
+            checked(result)
+
+
+def capture(work: Callable[[Branches], object], lane: Lane, *, allocates: bool) -> CudaGraph:
+    """A graph of `work`, for the current stream. Nothing runs. Only if it `allocates` may it call PyTorch."""
+    stream = torch_internals.raw_stream(lane.device)
+    with _lock, lane.entered(allocates=allocates), contextlib.closing(Branches(lane.device, lane.stream)) as branches:
+        checked(driver.cuStreamBeginCapture(lane.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
-            if calls_pytorch:
-                torch_internals.forget_cublas_workspaces()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                branches = Branches(device)
-                try:
-                    work(branches)
-                finally:
-                    branches.join()
-            finally:
-                graph.capture_end()
-        finally:
-            if calls_pytorch:
-                torch_internals.forget_cublas_workspaces()
-            if collecting:
-                gc.enable()
-    return graph
+            work(branches)
+        except BaseException:
+            status, graph = driver.cuStreamEndCapture(lane.stream)
+            if not status:
+                driver.cuGraphDestroy(graph)
+            torch_internals.forget_last_cuda_error()
+            raise
+        graph = checked(driver.cuStreamEndCapture(lane.stream))
+    try:
+        return CudaGraph(graph, stream, lane)
+    finally:
+        driver.cuGraphDestroy(graph)

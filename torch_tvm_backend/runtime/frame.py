@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from ..ir.view import ALIGNMENT, Opaque, View, extent
+from ..ir.view import ALIGNMENT, Layout, View, extent
+from ..plan.names import resolve
+from ..plan.plan import Named, Whole, Window
 
 Fetch = Callable[["Frame"], Any]
 
@@ -15,12 +17,12 @@ Fetch = Callable[["Frame"], Any]
 class Frame:
     """Temporaries lie in the arena. Everything else that PyTorch allocated has a numbered slot."""
 
-    __slots__ = ("arena", "branches", "error", "kept", "slots")
+    __slots__ = ("after_call", "arena", "branches", "error", "slots")
 
-    def __init__(self, slots: list[Any] | dict[int, Any], arena: torch.Tensor | None) -> None:
+    def __init__(self, slots: list[Any], arena: torch.Tensor | None) -> None:
         self.slots, self.arena = slots, arena
-        self.kept: list[torch.Tensor] = []
         self.branches: Any = None  # set while a CUDA graph is captured
+        self.after_call: Callable[..., None] | None = None
         self.error: BaseException | None = None
 
 
@@ -28,7 +30,7 @@ def torch_dtype(name: str) -> torch.dtype:
     return getattr(torch, name)
 
 
-def window(base: torch.Tensor, view: View) -> torch.Tensor:
+def window(base: torch.Tensor, view: View | Window) -> torch.Tensor:
     """`view` of the buffer that starts where `base` does."""
     return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
 
@@ -38,37 +40,67 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))
 
 
-def fetch_from_slot(slot: int, operand: View | Opaque, stored: View | Opaque | None) -> Fetch:
-    if isinstance(operand, Opaque) or operand == stored:
+def _resolved(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: _resolved(part) for key, part in item.items()}
+    if isinstance(item, list | tuple):
+        return type(item)(map(_resolved, item))
+    return resolve(item) if isinstance(item, Named) else item
+
+
+def _needs_frame(item: Any) -> bool:
+    parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    return isinstance(item, Whole | Window) or any(map(_needs_frame, parts))
+
+
+def fetcher(item: Any) -> Fetch:
+    """A function from a frame to what a plan's `item` stands for."""
+    if not _needs_frame(item):
+        value = _resolved(item)
+        return lambda frame: value
+    if isinstance(item, Whole):
+        slot = item.slot
         return lambda frame: frame.slots[slot]
-    return lambda frame: window(frame.slots[slot], operand)
+    if isinstance(item, Window) and item.slot is not None:
+        slot = item.slot
+        return lambda frame: window(frame.slots[slot], item)
+    if isinstance(item, Window):
+        dtype, geometry = torch_dtype(item.dtype), (item.shape, item.strides, item.offset)
+        return lambda frame: frame.arena.view(dtype).as_strided(*geometry)  # type: ignore[union-attr]
+    if isinstance(item, dict):
+        named = {key: fetcher(part) for key, part in item.items()}
+        return lambda frame: {key: part(frame) for key, part in named.items()}
+    parts, kind = [fetcher(part) for part in item], type(item)
+    return lambda frame: kind([part(frame) for part in parts])
 
 
-def fetch_from_arena(byte_offset: int, view: View) -> Fetch:
-    dtype, shape, strides, offset = (
-        torch_dtype(view.dtype),
-        view.shape,
-        view.strides,
-        byte_offset // view.itemsize + view.offset,
-    )
-    return lambda frame: frame.arena.view(dtype).as_strided(shape, strides, offset)  # type: ignore[union-attr]
+def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """The destination's strides may repeat or overlap elements."""
+    once = tuple(slice(None) if stride else slice(1) for stride in destination.stride())
+    destination[once].copy_(source[once])
+    return destination
 
 
 def copy_with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A new, aligned tensor. The strides may repeat or overlap elements."""
-    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    once = tuple(slice(None) if stride else slice(1) for stride in strides)
-    result[once].copy_(tensor[once])
-    return result
+    """A new, aligned tensor."""
+    return copy_into(torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device), tensor)
 
 
-def conforming(tensor: torch.Tensor, view: View, name: str) -> torch.Tensor:
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """As kernels need it. A CPU's take any address."""
+    return not tensor.is_cuda or tensor.data_ptr() % ALIGNMENT == 0
+
+
+def conforming(tensor: torch.Tensor, wanted: Layout | View, name: str) -> torch.Tensor:
     """A PyTorch result as the kernels after it expect it: libraries do not always use the strides they announce."""
-    if tensor.shape != view.shape or tensor.dtype != torch_dtype(view.dtype):
+    if tensor.shape != wanted.shape or tensor.dtype != torch_dtype(wanted.dtype):
         raise RuntimeError(
             f"{name} returned {tensor.dtype}{list(tensor.shape)}, but its fake implementation promised "
-            f"torch.{view.dtype}{list(view.shape)}"
+            f"torch.{wanted.dtype}{list(wanted.shape)}"
         )
-    if tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or not view.has_strides(tensor.stride()):
-        return copy_with_strides(tensor, view.strides)
-    return tensor if tensor.stride() == view.strides else tensor.as_strided(view.shape, view.strides)
+    strides, usable = tensor.stride(), is_aligned(tensor) and not tensor.is_neg()
+    if usable and strides == wanted.strides:
+        return tensor
+    if usable and all(n == 1 or a == b for n, a, b in zip(wanted.shape, strides, wanted.strides, strict=True)):
+        return tensor.as_strided(wanted.shape, wanted.strides)
+    return copy_with_strides(tensor, wanted.strides)

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..errors import CompileError, warn_once
-from ..ir.steps import value_of
-from ..ir.view import Buffer
+from ..ir.view import Role
 from . import torch_internals
 from .executable import Executable
+from .probe import Probe
 from .replay import Replay
+from .section_graphs import nbytes
 from .watch import Watch
 
 # Models of one class share a compiled graph, and so do the layers of a model that is compiled layer by layer.
 _FEW_BINDINGS, _MANY_BINDINGS = 16, 256
 _BINDING_BYTES = 2**30  # what the replays of more than a few may hold together
+_FEW_LAUNCHES = 4
 _SMALL_ARENA = 2**24  # bytes; a replay keeps its arena, and a few launches on more than this hide the host's time
 
 
@@ -38,35 +39,60 @@ class _Binding:
     replay: Replay | None = None
 
 
-def _report_refusal(strict: bool, error: RuntimeError) -> None:
-    message = f"torch-tvm-backend could not use a CUDA graph: {str(error).splitlines()[0]}"
-    if strict and not torch_internals.is_out_of_memory(error):
-        raise CompileError(message) from error
-    warn_once("capture", message)
+@dataclass
+class _Refusal:
+    """Why there is no CUDA graph, or one less."""
+
+    strict: bool
+    reason: str = ""
+
+    def __call__(self, error: RuntimeError) -> None:
+        self.reason = str(error).partition("\n")[0]
+        message = f"torch-tvm-backend could not use a CUDA graph: {self.reason}"
+        if self.strict and not torch_internals.is_out_of_memory(error):
+            raise CompileError(message) from error
+        warn_once("capture", message)
+
+
+def _is_short(main: Executable) -> bool:
+    return len(main.plan.instructions) <= _FEW_LAUNCHES and not main.plan.calls()
+
+
+def _replay_pays(main: Executable) -> bool:
+    capturable = any(section.capturable for section in main.sections)
+    return capturable and (main.plan.arena_bytes <= _SMALL_ARENA or not _is_short(main))
 
 
 def _replay_bytes(main: Executable) -> int:
     """At most: the arena, and a copy of each input, output and library result."""
-    return main.plan.size + sum(value.nbytes for value in main.stored if isinstance(value, Buffer) and not value.static)
+    copied = (slot for slot in main.plan.slots if slot.role not in (Role.WEIGHT, Role.STATE))
+    return main.plan.arena_bytes + sum(nbytes(slot.layout) for slot in copied)
 
 
 class Program:
-    """`watch_library` is built from `watch.SOURCE`."""
+    """`prepare` makes the further arguments of `main` from the weights.
+
+    `steady` numbers the arguments that are expected to stay where they are, the weights and a model's own state.
+    `watch_library` is built from `watch.SOURCE`.
+    """
 
     def __init__(
-        self, main: Executable, prepare: Executable | None, watch_library: Path | None, *, strict: bool
+        self,
+        main: Executable,
+        prepare: Executable | None,
+        steady: Collection[int],
+        watch_library: Path | None,
+        *,
+        cuda_graphs: bool,
+        strict: bool,
     ) -> None:
-        self.main, self.prepare, self._watch_library = main, prepare, watch_library
-        self.capture_refusal, self._refuse = "", partial(_report_refusal, strict)
+        self.main, self.prepare, self._watch_library, self._refuse = main, prepare, watch_library, _Refusal(strict)
         self._gpu = main.device.index if main.device.type == "cuda" else None
-        pays = bool(main.schedule.body) or (main.schedule.replayed and main.plan.size <= _SMALL_ARENA)
-        if pays and not torch_internals.allocator_caches():
-            self.capture_refusal = "PyTorch's caching allocator is switched off"
-        self._captures = pays and not self.capture_refusal
-        inputs = (prepare or main).graph.inputs
-        baked = {value for step in prepare.graph.steps for value in step.reads()} if prepare else set()
-        self._weights = [n for n, operand in enumerate(inputs) if operand is not None and value_of(operand).static]
-        self._baked_weights = [n for n in self._weights if value_of(inputs[n]) in baked]  # type: ignore[arg-type]
+        self._captures = cuda_graphs and _replay_pays(main)
+        self._untried = {n for n, call in main.plan.calls().items() if call.capturable and self._captures}
+        self._watched = sorted(n for n in steady if main.plan.slots[n].role in (Role.WEIGHT, Role.STATE))
+        baked = {slot for section in prepare.sections for slot in section.given} if prepare else set()
+        self._baked = [n for n in self._watched if n in baked]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         affordable = _BINDING_BYTES // max(1, _replay_bytes(main) if self._captures else 0)
         self._max_bindings = min(max(affordable, _FEW_BINDINGS), _MANY_BINDINGS)
@@ -74,7 +100,12 @@ class Program:
 
     @property
     def replays(self) -> list[Replay]:
-        return [binding.replay for binding in tuple(self._bindings.values()) if binding.replay]
+        """Those that hold a CUDA graph."""
+        return [each.replay for each in tuple(self._bindings.values()) if each.replay and each.replay.graphs]
+
+    @property
+    def capture_refusal(self) -> str:
+        return self._refuse.reason
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         captured_by_user, stream = False, 0
@@ -95,13 +126,15 @@ class Program:
         if binding.replay is None:
             self._await_weights(binding)
             binding.calls += 1
+            if self._untried:
+                return self._try_calls([*args, *binding.prepared])
             # Capturing on the second call spares those whose weights move or change all the time.
-            if not self._captures or binding.calls < 2 or not self._capture(binding, args):
+            if not self._captures or binding.calls < 2 or not self._start_replay(binding):
                 return self.main([*args, *binding.prepared])
         return binding.replay(args, stream)  # type: ignore[misc]
 
     def _bind(self, args: Sequence[Any]) -> _Binding:
-        watch = Watch(args, self._weights, self._baked_weights, self._watch_library)
+        watch = Watch(args, self._watched, self._baked, self._watch_library)
         key, program = tuple(watch.addresses), weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -110,7 +143,7 @@ class Program:
 
         with self._lock:
             self._bindings.pop(key, None)
-            if self._captures and len(self._bindings) >= _FEW_BINDINGS and not self.main.schedule.body:
+            if self._captures and len(self._bindings) >= _FEW_BINDINGS and _is_short(self.main):
                 self._captures = False  # finding the binding would cost more than the launches
                 self._bindings.clear()
             while len(self._bindings) >= self._max_bindings:
@@ -119,7 +152,7 @@ class Program:
             if binding.prepared and self._gpu is not None:
                 binding.ready = torch.cuda.current_stream().record_event()
             # Other weights may later be allocated at the same addresses.
-            binding.watchers = [weakref.ref(args[n].untyped_storage(), forget) for n in self._weights]
+            binding.watchers = [weakref.ref(args[n].untyped_storage(), forget) for n in self._watched]
             self._bindings[key] = binding
         return binding
 
@@ -130,11 +163,26 @@ class Program:
             else:
                 ready.wait()
 
-    def _capture(self, binding: _Binding, args: Sequence[Any]) -> bool:
-        with self._lock, torch.inference_mode(False), torch.no_grad():  # its tensors serve calls in either mode
+    def _try_calls(self, args: list[Any]) -> list[Any]:
+        """A plain run, after which the calls that a CUDA graph cannot hold stand between the graphs."""
+        with self._lock:
+            main, refused = self.main, self._untried
+            frame = main.new_frame(args, main.new_arena())
+            if torch_internals.allocator_serves_captures():
+                frame.after_call = probe = Probe(main.device.index, self._untried)
+                refused = probe.refused
+            results = main.run_all(frame)
+            if refused:
+                self.main = Executable(main.plan.never_capturing(refused), main.kernels, main.transform)
+                self._captures = _replay_pays(self.main)
+            self._untried = set()
+            return results
+
+    def _start_replay(self, binding: _Binding) -> bool:
+        with self._lock, torch.inference_mode(False):  # its arena serves calls in either mode
             try:
-                binding.replay = binding.replay or Replay(self.main, args, binding.prepared, self._refuse)
-            except RuntimeError as error:
-                self._captures, self.capture_refusal = False, str(error).splitlines()[0]
+                binding.replay = binding.replay or Replay(self.main, self._watched, binding.prepared, self._refuse)
+            except torch.OutOfMemoryError as error:
+                self._captures = False
                 self._refuse(error)
         return binding.replay is not None

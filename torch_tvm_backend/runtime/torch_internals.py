@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -27,10 +30,32 @@ def is_capturing(stream: int) -> bool:
     return torch._C._cuda_isCurrentStreamCapturing()
 
 
-def allocator_caches() -> bool:
-    """Memory checkers need the cache off, and nothing can then be allocated inside a capture."""
+def allocator_serves_captures() -> bool:
+    """Only the native caching allocator has private pools. Memory checkers switch it off, and cudaMallocAsync would
+    put its allocations into the graph, for every thread."""
     switched_on = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)  # torch 2.11 cannot tell
-    return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1" and switched_on()
+    native = torch.cuda.get_allocator_backend() == "native"
+    return native and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1" and switched_on()
+
+
+class PrivatePool:
+    """Memory that the caching allocator gives to nobody else for as long as this object lives."""
+
+    def __init__(self, device: int) -> None:
+        self._key, self._exists = (device, torch.cuda.graph_pool_handle()), False
+
+    @contextlib.contextmanager
+    def serving_current_stream(self) -> Iterator[None]:
+        torch._C._cuda_beginAllocateCurrentStreamToPool(*self._key)  # which also counts one more user of the pool
+        try:
+            yield
+        finally:
+            torch._C._cuda_endAllocateToPool(*self._key)
+            if self._exists:
+                torch._C._cuda_releasePool(*self._key)
+            else:
+                self._exists = True
+                weakref.finalize(self, torch._C._cuda_releasePool, *self._key).atexit = False
 
 
 def tf32_switches() -> tuple[bool, bool]:
@@ -55,9 +80,9 @@ def versions(tensors: Sequence[Any]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-def forget_cublas_workspaces() -> None:
-    """Around a capture, as Inductor does: a graph must own the workspace it uses, or anyone may free it."""
-    torch._C._cuda_clearCublasWorkspaces()
+def forget_last_cuda_error() -> None:
+    """After a failed capture. PyTorch would report it for the next kernel that this thread launches."""
+    ctypes.CDLL("libcudart.so.13").cudaGetLastError()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

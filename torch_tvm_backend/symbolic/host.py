@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..ir.view import Shape
-from ..plan.relax_program import set_stream
 from ..runtime import torch_internals
 from ..runtime.frame import copy_with_strides
+from ..runtime.machines import set_stream
 
 # Private, and what Inductor's generated code calls: they skip the dispatcher.
 _guards: Any = torch._C._dynamo.guards

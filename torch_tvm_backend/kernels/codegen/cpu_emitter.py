@@ -8,7 +8,7 @@ from functools import partial
 from tvm import tirx
 
 from ...ir.dtypes import FP8_TYPES
-from ...ir.expr import Expr
+from ...ir.expr import Expr, compute_type
 from ...ir.view import View
 from .code import Tir, convert, every, lane, pack, type_of, vector_type
 from .cpu_float8 import from_float8, to_float8
@@ -125,9 +125,15 @@ class CpuEmitter(Emitter):
         fill = widen(constant(node.args[0].attr, node.dtype), lanes_of(value))
         return tirx.Select(widen(every(*conditions), lanes_of(value)), value, fill)
 
-    def store(self, view: View, tile: Tile, values: list[Tir]) -> None:
+    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, *, add: bool) -> None:
         base, fixed = self.affine(view.strides, tile, self.code.index_type)
+        memory, stored_as = self.code.memory[view.buffer], storage_type(view.dtype)
         for delta, value in zip(tile.deltas, values, strict=True):
-            position = self._spread(base + (view.offset + fixed + dot(view.strides, delta)), view, tile)
-            stored = widen(self.to_storage(value, view.dtype), lanes_of(position))
-            self.code.memory[view.buffer].store(storage_type(view.dtype), position, stored)
+            if value is None:
+                continue
+            position = self._spread(base + shift + (view.offset + fixed + dot(view.strides, delta)), view, tile)
+            value = widen(value, lanes_of(position))
+            if add:
+                old = self.code.let(self.from_storage(memory.load(stored_as, position), view.dtype))
+                value = self.code.let(self.operation("add", compute_type(view.dtype), old, value))
+            memory.store(stored_as, position, self.to_storage(value, view.dtype))

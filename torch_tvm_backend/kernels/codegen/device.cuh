@@ -52,6 +52,18 @@ HELPER void follow_predecessors() {
 
 HELPER int shared_address(void* p) { return (int)__cvta_generic_to_shared(p); }
 HELPER void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
+HELPER void atomic_add_float32(float* p, float v) { asm volatile("red.add.f32 [%0], %1;" :: "l"(p), "f"(v) : "memory"); }
+HELPER void atomic_add_int32(int* p, int v) { asm volatile("red.add.s32 [%0], %1;" :: "l"(p), "r"(v) : "memory"); }
+HELPER void atomic_add_int64(int64_t* p, int64_t v) { asm volatile("red.add.u64 [%0], %1;" :: "l"(p), "l"(v) : "memory"); }
+#define DEFINE_ATOMIC_ADD(type) \
+  HELPER void atomic_add_##type(ushort* p, float v) { \
+    for (ushort seen = *p, assumed = ~seen; seen != assumed;) { \
+      assumed = seen; \
+      asm volatile("atom.cas.b16 %0, [%1], %2, %3;" : "=h"(seen) : "l"(p), "h"(assumed), "h"(to_##type(low_##type(assumed) + v)) : "memory"); \
+    } \
+  }
+DEFINE_ATOMIC_ADD(float16)
+DEFINE_ATOMIC_ADD(bfloat16)
 // 16 bytes to shared memory, or zeros. They have arrived after finish_copies<n>() once n later groups are closed.
 HELPER void copy_or_zero(void* to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800

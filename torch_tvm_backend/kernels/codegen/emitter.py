@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -14,8 +15,9 @@ from tvm import tirx
 from ...ir import expr as E
 from ...ir.dtypes import DTYPES, NARROW_FLOATS
 from ...ir.expr import Expr
+from ...ir.steps import SCATTERS
 from ...ir.view import FLOAT_TYPES, Shape, View
-from .code import Code, Tir, convert, type_of, vector_type
+from .code import Code, Tir, convert, every, type_of, vector_type, within
 from .fma import fma_operands
 
 # The node classes are used directly because TVM's operators fold x * 0 to 0, which is wrong for NaN.
@@ -51,6 +53,15 @@ class Tile:
     @cached_property
     def deltas(self) -> list[Shape]:
         return list(itertools.product(*map(range, self.shape)))
+
+
+@dataclass
+class Placed:
+    """A scatter's result at one point, which only `Emitter.store` takes."""
+
+    root: Expr
+    value: Tir
+    indices: tuple[Tir, ...]
 
 
 def lanes_of(value: Tir) -> int:
@@ -100,6 +111,10 @@ class Emitter:
 
     def values(self, root: Expr, tile: Tile) -> list[Tir]:
         """The expression's value at each of the tile's points."""
+        if root.op in SCATTERS:
+            value, place = root.args
+            points = zip(*(self.values(each, tile) for each in (value, *place.args[1:])), strict=True)
+            return [Placed(root, result, tuple(indices)) for result, *indices in points]
         table: dict[Expr, list[Tir]] = {}
         for node in E.walk(root, stop=tile.given.__contains__):
             if node in tile.given:
@@ -214,4 +229,19 @@ class Emitter:
         raise NotImplementedError
 
     def store(self, view: View, tile: Tile, values: list[Tir]) -> None:
+        if not isinstance(values[0], Placed):
+            return self.store_shifted(view, tile, values, 0, add=False)
+        root, rank = values[0].root, view.rank
+        sizes, strides = root.args[1].attr.shape[rank:], root.args[1].attr.strides[rank:]
+        for indices in {tuple(map(id, each.indices)): each.indices for each in values}.values():
+            chosen = [each.value if all(map(operator.is_, each.indices, indices)) else None for each in values]
+            with self.code.when(every(*map(within, indices, sizes))):
+                shift = sum(convert(at, self.code.index_type) * t for at, t in zip(indices, strides, strict=True))
+                self.store_shifted(root.args[1].attr, tile, chosen, self.code.let(shift), add=root.op == "add_at")
+
+    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, *, add: bool) -> None:
+        """`shift` elements further on, which is a multiple of the view's strides beyond the tile's axes.
+
+        A point whose value is None is left out.
+        """
         raise NotImplementedError

@@ -189,13 +189,20 @@ class GpuEmitter(Emitter):
         base, _, offsets = self._layout(view, tile)
         return self.code.memory[view.buffer].address(storage_type(view.dtype), base + offsets[0])
 
-    def store(self, view: View, tile: Tile, values: list[Tir]) -> None:
+    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, *, add: bool) -> None:
         base, granule, offsets = self._layout(view, tile)
-        pending = dict(zip(offsets, values, strict=True))
+        base, memory = base + shift, self.code.memory[view.buffer]
+        points = [(offset, value) for offset, value in zip(offsets, values, strict=True) if value is not None]
+        if add:
+            for offset, value in points:
+                self.code.call(
+                    f"atomic_add_{view.dtype}", memory.address(storage_type(view.dtype), base + offset), value
+                )
+            return
+        pending = dict(points)
         footprint = set(pending)
         for offset in sorted(footprint):
             if offset in pending:
                 width = access_width(view, granule, offset, footprint)
                 packed = self.pack([pending.pop(offset + n) for n in range(width)], view)
-                position = div(base, width) + offset // width
-                self.code.memory[view.buffer].store(access_type(view, width), position, packed)
+                memory.store(access_type(view, width), div(base, width) + offset // width, packed)

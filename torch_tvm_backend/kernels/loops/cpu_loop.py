@@ -25,6 +25,11 @@ _RUN = 256  # vectors that one task handles along the vector axis
 _FLOAT32_TERMS = 256  # a longer running sum is kept in float64
 
 
+def _indexed_axes(loop: Loop) -> set[int]:
+    """Those along which a scatter's indices change. Indices may repeat, so such points go one by one, in order."""
+    return E.varying_axes(loop.place.args[1:]) if loop.place else set()
+
+
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Loop) or target.is_gpu:
         return []
@@ -35,6 +40,7 @@ def configs(step: Step, target: Target) -> list[Config]:
         axis -= 1
     windowed = sum(bool(node.args) for node in E.loads(loop.value)) > 2
     lanes = target.vector_bytes // 4 * (2 if loop.reduced else 1)  # two vectors hide an addition's latency
+    lanes = 1 if axis in _indexed_axes(loop) else lanes
     shares_loads = windowed and not loop.reduced and axis > 0 and len(E.walk(loop.value)) < 400
     rows = largest_divisor(loop.shape[axis - 1], 4) if shares_loads else 1
     return [{"axis": axis, "lanes": min(lanes, 1 << loop.shape[axis].bit_length() - 1), "rows": rows}]
@@ -118,7 +124,7 @@ class _Nest:
 def generate(loop: Loop, config: Config, target: Target) -> Code:
     value, nest = expand_math(loop.value), _Nest(loop, config)
     nodes = E.walk(value)
-    with nest.rows(parallel=loop.out.numel * len(nodes) >= _PARALLEL_WORK) as row:
+    with nest.rows(parallel=loop.out.numel * len(nodes) >= _PARALLEL_WORK and not _indexed_axes(loop)) as row:
         for node in nodes:
             if node.op in E.REDUCTIONS:
                 nest.reduce(node, row)
@@ -133,7 +139,17 @@ def generate(loop: Loop, config: Config, target: Target) -> Code:
 
 
 def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
-    return [Launch("cpu_loop", generate, domain.simplify(loop), config)]
+    loop, axis = domain.simplify(loop), config["axis"]
+    rest = loop.shape[axis] % config["lanes"]
+    if not rest or axis in loop.reduced or loop.out.buffer not in loop.reads():
+        return [Launch("cpu_loop", generate, loop, config)]
+    # In place, a last vector that overlaps the one before would change those elements twice.
+    vectors = domain.narrow(loop, axis, 0, loop.shape[axis] - rest)
+    remainder = domain.narrow(loop, axis, vectors.shape[axis], rest)
+    return [
+        Launch("cpu_loop", generate, vectors, config),
+        Launch("cpu_loop", generate, remainder, config | {"lanes": 1}),
+    ]
 
 
 FAMILY = Family("cpu_loop", configs, expand, quick=1)

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ...compiler import Compilation
 from ...ir.steps import Launch
 from ...kernels.codegen import nvrtc
 from ...kernels.codegen.code import GpuCode
 from ...kernels.codegen.compile import device_function, host_function
 from ...kernels.codegen.scheduled import Scheduled, cuda_source
-from ...runtime.program import Program
 from ...toolchain.build_job import BuildJob
 from ...toolchain.builds import KernelStore
 
 
-def dump_program(program: Program, kernels: KernelStore, folder: Path, name: str) -> None:
+def dump_program(compilation: Compilation, kernels: KernelStore, folder: Path, name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    program = compilation.program
     for stem, executable in ((name, program.main), (f"{name}_weights", program.prepare)):
-        if executable is None or executable.relax_module is None:
-            continue
-        (folder / f"{stem}.relax.txt").write_text(executable.relax_module.script())
-        jobs = (kernels.job(step) for step in executable.schedule.steps if isinstance(step, Launch))
-        for job in {job.name: job for job in jobs}.values():
-            dump_kernel(job, folder)
+        if executable is not None and executable.relax_module is not None:
+            (folder / f"{stem}.relax.txt").write_text(executable.relax_module.script())
+    steps = (step for choice in compilation.choices for step in choice.steps if isinstance(step, Launch))
+    for job in {job.name: job for job in map(kernels.job, steps)}.values():
+        dump_kernel(job, folder)
 
 
 def dump_kernel(job: BuildJob, folder: Path) -> None:

@@ -16,6 +16,7 @@ from ...ir.steps import Call, Contraction, Launch, Step
 from ...ir.summary import summarize
 from ...kernels.searched import schedules
 from ...options import parse_options
+from ...passes.schedule import may_be_captured
 from ...passes.weights import is_weight_step
 from ...toolchain.builds import KernelStore, kernel_store
 from ...toolchain.machine import target_for
@@ -56,11 +57,11 @@ def gather(
             refused_captures=refusals,
             failures=[text for text in trace.warnings if not any(refusal in text for refusal in refusals)],
         )
-        for number, (run, program) in enumerate(zip(trace.runs, programs, strict=True)):
-            kernels = kernel_store(chosen.cache_dir, target_for(program.main.device))
+        for number, run in enumerate(trace.runs):
+            kernels = kernel_store(chosen.cache_dir, target_for(run.compilation.program.main.device))
             _add_ops(facts, run, kernels)
             if dump is not None:
-                dump_program(program, kernels, dump, f"graph{number}")
+                dump_program(run.compilation, kernels, dump, f"graph{number}")
     facts.advice = advise(facts, chosen, how_to_tune)
     if dump is not None and programs:
         lines = (f"{name}\t{' '.join(op.modules)}\t{op.summary}\n" for op in facts.ops for name in op.kernel_names)
@@ -69,11 +70,10 @@ def gather(
 
 
 def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore) -> None:
-    program = run.compilation.program
-    times = time_steps(program, run.args, kernels.load)
+    times = time_steps(run.compilation, run.args, kernels.load)
     owners = {step: choice for choice in run.compilation.choices for step in choice.steps}
     parts: dict[Step, tuple[Choice, list[Step]]] = {}
-    for step in program.main.schedule.steps:
+    for step in run.compilation.graph.steps:
         if is_weight_step(step):
             facts.weights_us += times.get(step, 0) * run.calls
         else:
@@ -106,7 +106,7 @@ def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, .
         kernel_names=names,
         untuned=untimed and len(shortlist(offered(step, target_for(device)), "quick")) > 1,
         float32_products=isinstance(step, Contraction) and step.x.dtype == "float32",
-        outside_cuda_graph=device.type == "cuda" and any(isinstance(s, Call) and not s.capturable for s in steps),
+        outside_cuda_graph=device.type == "cuda" and not all(map(may_be_captured, steps)),
     )
 
 

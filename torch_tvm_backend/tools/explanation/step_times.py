@@ -17,25 +17,25 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from ...compiler import Compilation
+from ...dispatch.linking import KernelLoader, link
 from ...ir.steps import Call, Launch, Step
 from ...kernels.searched import schedules
-from ...passes.schedule import Schedule
-from ...runtime.executable import Executable, KernelLoader
-from ...runtime.program import Program
 
 _RUNS = 7
 _MARK_KERNEL = "spin_kernel"  # what torch.cuda._sleep launches
 
 
-def time_steps(program: Program, args: Sequence[Any], load: KernelLoader) -> dict[Step, float]:
+def time_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> dict[Step, float]:
     """Median microseconds. Empty if the profiler missed kernels."""
-    main, steps = program.main, program.main.schedule.steps
+    program, graph = compilation.program, compilation.graph
+    main, steps = program.main, graph.steps
     arguments = [*args, *program.prepare(args)] if program.prepare else args
 
     def marked(mark: Callable[[], None]) -> Callable[[], object]:
         first, second, *later = (Call("mark", mark, (), (), pure=False) for _ in range(len(steps) + 2))
         sequence = [first, second, *(each for pair in zip(steps, later, strict=True) for each in pair)]
-        executable = Executable(replace(main.graph, steps=sequence), Schedule(sequence), load, main.device)
+        executable = link(replace(graph, steps=sequence), load, main.device)
         return lambda: executable(arguments)
 
     if main.device.type == "cuda":

@@ -1,0 +1,85 @@
+"""A plan is plain data."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from support import compile_and_run
+from torch import nn
+from torch.testing import assert_close
+
+from torch_tvm_backend.plan.sections import sections_of
+from torch_tvm_backend.plan.serialize import PlanError, from_json, to_json
+from torch_tvm_backend.runtime.executable import Executable
+
+
+def program(x, weight, cache, at):
+    y = nn.functional.conv2d(x, weight).relu().flatten(1)
+    cache[at] = y[:, :5] + torch.tensor([1.0, 2, 3, 4, 5], device=x.device)
+    wide = y.double().masked_fill(y > 3, -math.inf).cumsum(1)
+    return y.t(), wide.to(torch.complex128) * 2j, y.view(torch.int32)
+
+
+def arguments(device):
+    torch.manual_seed(1)
+    shapes = (2, 8, 6, 6), (8, 8, 3, 3), (7, 5)
+    return [*(torch.randn(shape, device=device) for shape in shapes), torch.tensor([4, 1], device=device)]
+
+
+def test_a_plan_survives_json(device):
+    first, second = arguments(device), arguments(device)
+    run = compile_and_run(program, *first, tune="off")
+    main = run.compilations[0].program.main
+    assert main.plan.calls() and main.plan.constants
+    text = to_json(main.plan)
+    plan = from_json(text)
+    assert to_json(plan) == text and plan.instructions == main.plan.instructions
+    assert_close(Executable(plan, main.kernels)(second), list(run.output), equal_nan=True)
+    assert_close(second, first)
+
+
+@torch.library.custom_op("torch_tvm_test::tripled", mutates_args=())
+def tripled(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+tripled.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: tripled(x.sin()), "torch_tvm_test.tripled"),
+        (lambda x: torch.cond(x.sin().sum() > 0, torch.cos, torch.exp, (x,)), "cond"),
+    ],
+)
+def test_a_plan_that_is_not_data_names_the_step(function, name):
+    plan = compile_and_run(function, torch.randn(4)).compilations[0].program.main.plan
+    with pytest.raises(PlanError, match=rf"step \d calls {name}"):
+        to_json(plan)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps({"format": 2, "plan": None}), "format is 2"),
+        ('{"format": 1, "pl', "not a plan"),
+        ("[]", "not a plan"),
+    ],
+)
+def test_other_text_is_refused(text, cause):
+    with pytest.raises(PlanError, match=cause):
+        from_json(text)
+
+
+def test_a_call_that_cannot_be_captured_splits_the_plan():
+    plan = compile_and_run(lambda x: x.sin().cumsum(0).cos().cumprod(0) * 2, torch.randn(9))
+    plan = replace(plan.compilations[0].program.main.plan, device="cuda:0")
+    (whole,) = sections_of(plan)
+    assert whole.capturable and not whole.returned
+    before, between, after = sections_of(plan.never_capturing({3}))
+    assert [list(each.numbers) for each in (before, between, after)] == [[0, 1, 2], [3], [4]]
+    assert [each.capturable for each in (before, between, after)] == [True, False, True]
+    assert between.returned == after.given and after.allocated == whole.allocated

@@ -1,0 +1,133 @@
+"""The CUDA graphs of one section of a plan.
+
+A graph's addresses are fixed, but PyTorch's allocator hands a steady loop the same few blocks again and again. So a
+section has a graph for each set of addresses that recurs, which copies nothing and costs the host a single launch.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from ..ir.view import Layout, Role, extent
+from ..plan.plan import Whole
+from . import torch_internals
+from .capture import Branches, CudaGraph, capture, lane_for
+from .executable import Executable
+from .frame import Frame, copy_into, flat, is_aligned, torch_dtype
+
+_AT_FIRST_SIGHT = 2  # graphs; later addresses have to recur
+_MAX_GRAPHS = 16
+_SIGHTINGS, _SIGHTINGS_TO_EVICT = 2, 1000  # a capture takes milliseconds, so replacing graphs must stay rare
+_MAX_COUNTED = 256
+_ATTEMPTS = 3  # a capture fails when another thread synchronizes the device, or a library first meets this thread
+_MAX_STAGED_BYTES = 2**28
+_STAGING_LAUNCHES, _BYTES_PER_LAUNCH = 5, 2**21  # what staging's copies cost, in launches by the host
+
+Key = tuple[int, ...]  # the stream, then the address of each tensor that moves, then of each that is fresh
+
+
+def nbytes(layout: Layout | None) -> int:
+    return extent(layout.shape, layout.strides) * torch_dtype(layout.dtype).itemsize if layout else 0
+
+
+def _are_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A tensor that only PyTorch handles need not have the strides that its fake announced."""
+    return a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
+
+
+def _copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Between tensors of equal strides, which may repeat or overlap elements."""
+    if destinations:
+        into, out_of = ([t if t.is_contiguous() else flat(t) for t in tensors] for tensors in (destinations, sources))
+        torch._foreach_copy_(into, out_of)
+
+
+class SectionGraphs:
+    """`steady` are the slots whose addresses the caller watches. `refuse` hears why captures were given up."""
+
+    def __init__(
+        self, executable: Executable, number: int, steady: Collection[int], refuse: Callable[[RuntimeError], None]
+    ) -> None:
+        self._executable, self._number, self._refuse = executable, number, refuse
+        section = self._section = executable.sections[number]
+        slots, outputs = executable.plan.slots, executable.plan.outputs
+        self.moving = [slot for slot in section.given if slot not in steady]
+        fresh, returned = [*section.allocated, *section.returned], [o.slot for o in outputs if isinstance(o, Whole)]
+        self.makes_the_outputs = len(returned) == len(outputs) and sorted(returned) == sorted(fresh)
+        self.fresh = returned if self.makes_the_outputs else fresh
+        self.allocators = [executable.allocator(slot) for slot in self.fresh]
+        self.graphs: dict[Key, CudaGraph] = {}
+        self._sightings: Counter[Key] = Counter()
+        self._failures = 0
+        self._staged_in = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
+        self._staged_out = [*self.fresh, *(slot for slot in self._staged_in if slot in section.rewritten)]
+        copied = sum(nbytes(slots[slot].layout) for slot in (*self._staged_in, *self._staged_out))
+        saves_launches = len(section.numbers) > _STAGING_LAUNCHES + copied // _BYTES_PER_LAUNCH
+        self.staged_bytes = copied if copied <= _MAX_STAGED_BYTES and saves_launches else 0
+        self.staging: dict[int, torch.Tensor] = {}
+
+    def run(self, frame: Frame, fresh: Sequence[torch.Tensor], stream: int) -> None:
+        for slot, tensor in zip(self.fresh, fresh, strict=True):
+            frame.slots[slot] = tensor
+        if graph := self._graph(frame, stream):
+            graph.launch()
+        elif not (self.staged_bytes and self._failures < _ATTEMPTS and self._run_staged(frame, stream)):
+            self._executable.run(self._number, frame)
+
+    def _graph(self, frame: Frame, stream: int) -> CudaGraph | None:
+        """For the frame's addresses. Those without one are counted, and get one once they have recurred."""
+        key = (stream, *(frame.slots[slot].data_ptr() for slot in (*self.moving, *self.fresh)))
+        if key in self.graphs or self._failures >= _ATTEMPTS or not self._is_due(key):
+            return self.graphs.get(key)
+        allocates = self._section.calls_pytorch or not all(is_aligned(frame.slots[n]) for n in self._section.given)
+        if allocates and not torch_internals.allocator_serves_captures():
+            return None
+        try:
+            graph = self._record(frame, stream, allocates)
+        except RuntimeError as error:
+            self._failures = _ATTEMPTS if torch_internals.is_out_of_memory(error) else self._failures + 1
+            if self._failures >= _ATTEMPTS:
+                self._refuse(error)
+            return None
+        if len(self.graphs) >= _MAX_GRAPHS:
+            del self.graphs[next(iter(self.graphs))]
+        self.graphs[key], self._failures = graph, 0
+        del self._sightings[key]
+        return graph
+
+    def _is_due(self, key: Key) -> bool:
+        if len(self._sightings) >= _MAX_COUNTED:
+            self._sightings = Counter(dict(self._sightings.most_common(_MAX_GRAPHS)))
+        self._sightings[key] += 1
+        needed = _SIGHTINGS if len(self.graphs) < _MAX_GRAPHS else _SIGHTINGS_TO_EVICT
+        return len(self.graphs) < _AT_FIRST_SIGHT or self._sightings[key] >= needed
+
+    def _record(self, frame: Frame, stream: int, allocates: bool) -> CudaGraph:
+        executable, recording = self._executable, Frame(frame.slots.copy(), frame.arena)
+
+        def work(branches: Branches) -> None:
+            recording.branches = branches
+            executable.run(self._number, recording)
+            for slot in self._section.returned:  # the lane's pool is every graph's, so nothing may stay there
+                copy_into(frame.slots[slot], recording.slots[slot])
+
+        return capture(work, lane_for(executable.device.index, stream), allocates=allocates)
+
+    def _run_staged(self, frame: Frame, stream: int) -> bool:
+        """For addresses that do not recur: a graph on tensors of our own, with copies in and out."""
+        if not self.staging:
+            with torch.inference_mode(False):  # they serve calls in either mode
+                self.staging = {slot: self._executable.allocator(slot)() for slot in (*self._staged_in, *self.fresh)}
+        slots, own, staged = frame.slots, self.staging, Frame(frame.slots.copy(), frame.arena)
+        inputs, stand_ins = [slots[slot] for slot in self._staged_in], [own[slot] for slot in self._staged_in]
+        for slot, tensor in own.items():
+            staged.slots[slot] = tensor
+        if not all(map(_are_alike, inputs, stand_ins)) or (graph := self._graph(staged, stream)) is None:
+            return False
+        _copy_all(stand_ins, inputs)
+        graph.launch()
+        _copy_all([slots[slot] for slot in self._staged_out], [own[slot] for slot in self._staged_out])
+        return True
