@@ -8,7 +8,6 @@ Models compile side by side, and are timed alone. It needs a GPU, on which a cal
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import statistics
 import sys
@@ -16,14 +15,11 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 
-from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.frontend.backend import compile_graph
-from torch_tvm_backend.runtime.replay import Replay
 from torch_tvm_backend.tools import models
 from torch_tvm_backend.tools.bench.compiling import compile_module
 from torch_tvm_backend.tools.bench.contenders import Contender
@@ -43,34 +39,31 @@ def switchable(module: torch.fx.GraphModule, inputs: list[Any], options: dict[st
     return lambda *args: _answers["chosen"](*args)
 
 
-def _prepare(name: str, device: torch.device) -> tuple[Callable[[], object], Replay | None]:
+def _prepare(name: str, device: torch.device) -> Callable[[], object]:
     model, contender = models.load(name), Contender("", "switchable", {"strict": True, "freeze": True})
     call = partial(compile_module(model.module, contender), *model.inputs)
-    with observe() as seen:
-        call()
+    call()
     with alone_on(device):
         time_calls(call, 5, device)
-    return call, next(iter(seen[0].program.replays), None)
+    return call
 
 
-def _round(call: Callable[[], object], replay: Replay | None, device: torch.device) -> list[float]:
+def _round(call: Callable[[], object], device: torch.device) -> list[float]:
     _answers["chosen"] = _answers["nothing"]
     _, dynamo = time_calls(call, _CALLS, device)
     _answers["chosen"] = _answers["ours"]
     whole, usual = time_calls(call, _CALLS, device)
-    with mock.patch.object(replay, "pinned", None) if replay else contextlib.nullcontext():
-        _, unpinned = time_calls(call, _CALLS, device)
-    return [whole, dynamo, usual - dynamo, unpinned - dynamo]
+    return [whole, dynamo, usual - dynamo]
 
 
 @torch.no_grad()
 def _measure(name: str, everyone: Any, turn: Any) -> str:
     try:
-        call, replay = _prepare(name, device := torch.device("cuda"))
+        call = _prepare(name, device := torch.device("cuda"))
     finally:
         everyone.wait()
     with turn:
-        rounds = [_round(call, replay, device) for _ in range(_ROUNDS)]
+        rounds = [_round(call, device) for _ in range(_ROUNDS)]
     return (
         " | ".join([f"| `{name}`", *(f"{statistics.median(ms) * 1e3:.0f}" for ms in zip(*rounds, strict=True))]) + " |"
     )
@@ -80,8 +73,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("error: this benchmark needs a CUDA GPU")
     names, context = sys.argv[1:] or list(models.WORKLOADS), multiprocessing.get_context("spawn")
-    print("| Workload | Whole call, µs | Dynamo | Ours, on top | Addresses never recur |")
-    print("|---|--:|--:|--:|--:|")
+    print("| Workload | Whole call, µs | Dynamo | Ours, on top |")
+    print("|---|--:|--:|--:|")
     with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
         for row in pool.map(partial(_measure, everyone=manager.Barrier(len(names)), turn=manager.Lock()), names):
             print(row, flush=True)

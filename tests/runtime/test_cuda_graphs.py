@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 from torch import nn
 
-from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.ir.steps import Attention
 from torch_tvm_backend.lowering import fallback
-from torch_tvm_backend.runtime import pinned
+from torch_tvm_backend.runtime import section_graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -45,7 +44,7 @@ def replaying(request):
     with torch.no_grad():
         run.function(image())
         program = run.compilations[0].program
-        assert program.replays and len(set(program.main.schedule.streams.values())) >= 3
+        assert program.replays and len({each.stream for each in program.main.plan.instructions}) >= 3
         yield model, run.function, request.param
 
 
@@ -59,8 +58,8 @@ def test_earlier_results_survive_later_calls(replaying):
 @pytest.mark.parametrize("library_last", [False, True])
 @torch.no_grad()
 def test_recurring_addresses_get_graphs_of_their_own(monkeypatch, library_last):
-    monkeypatch.setattr(pinned, "_MAX_GRAPHS", 3)
-    monkeypatch.setattr(pinned, "_SIGHTINGS_TO_EVICT", 5)
+    monkeypatch.setattr(section_graphs, "_MAX_GRAPHS", 3)
+    monkeypatch.setattr(section_graphs, "_SIGHTINGS_TO_EVICT", 5)
     model = Branchy().cuda().half().eval()
 
     def program(x, row):
@@ -72,7 +71,7 @@ def test_recurring_addresses_get_graphs_of_their_own(monkeypatch, library_last):
     for row in [*rows] * 8:
         x.copy_(image())
         assert relative_error(run.function(x, row), program(x, row)) < 2e-3
-    assert len(run.compilations[0].program.replays[0].pinned.graphs) == 3
+    assert len(run.compilations[0].program.replays[0].graphs) == 3
 
 
 def test_changed_weights_are_seen(replaying):
@@ -158,14 +157,95 @@ def test_a_custom_op_stays_outside_the_graph():
         torch.testing.assert_close(run.function(x), escaping(x))
 
 
-def test_a_capture_that_misses_a_kernel_is_refused(monkeypatch):
-    monkeypatch.setattr(fallback, "is_capturable", lambda node, device: True)
-    run = compile_and_run(escaping, torch.randn(64, device="cuda"))
-    with torch.no_grad(), pytest.raises(CompileError, match="CUDA graph"):
-        run.function(torch.randn(64, device="cuda"))
+def graphs_and_gaps(run):
+    """For each section of the plan, whether it has been replayed as a CUDA graph."""
+    (replay,) = run.compilations[0].program.replays
+    return [bool(section and section.graphs) for section in replay.sections]
 
 
-def test_a_data_dependent_shape_ends_the_capture():
+@torch.no_grad()
+def test_a_call_whose_kernel_escapes_the_capture_is_found_out(monkeypatch):
+    monkeypatch.setattr(fallback, "is_pure", lambda node: True)
+    run = compile_and_run(escaping, torch.zeros(64, device="cuda"))
+    for _ in range(3):
+        x = torch.randn(64, device="cuda")
+        torch.testing.assert_close(run.function(x), escaping(x))
+    assert graphs_and_gaps(run) == [True, False, True]
+
+
+def many_steps(x):
+    for _ in range(6):
+        x = x.softmax(-1).t().contiguous() * 3
+    return x
+
+
+@torch.no_grad()
+def test_a_call_that_waits_for_the_gpu_splits_the_graph():
+    def program(x, ids):
+        y = many_steps(x)
+        return many_steps(y + torch.isin(y.long(), ids))
+
+    ids = torch.randint(64, (2000,), device="cuda")
+    run = compile_and_run(program, torch.randn(64, 64, device="cuda"), ids, tune="off")
+    for _ in range(5):
+        x = torch.randn(64, 64, device="cuda")  # which raised after a failed capture by PyTorch's own means
+        torch.testing.assert_close(run.function(x, ids), program(x, ids))
+    assert graphs_and_gaps(run) == [True, False, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
+@torch.no_grad()
+def test_operands_that_only_pytorch_handles_keep_the_graph(dtype):
+    def program(x, scale):
+        return many_steps(x / (scale.abs() + 1).float()), scale * 2
+
+    calls = [(torch.randn(16, 16, device="cuda"), torch.randn(16, 1, dtype=dtype, device="cuda")) for _ in range(6)]
+    run = compile_and_run(program, *calls[0], tune="off")
+    torch.testing.assert_close([run.function(*args) for args in calls], [program(*args) for args in calls])
+    assert graphs_and_gaps(run) == [True]
+
+
+@torch.no_grad()
+def test_as_strided_counts_from_the_start_of_the_callers_storage():
+    def program(x):
+        return many_steps(x.as_strided((8, 8), (8, 1), 16).cumsum(1))
+
+    inputs = [torch.randn(96, device="cuda")[8:72] for _ in range(6)]
+    run = compile_and_run(program, inputs[0], tune="off")
+    torch.testing.assert_close(list(map(run.function, inputs)), list(map(program, inputs)))
+    assert graphs_and_gaps(run) == [False, True]
+
+
+@torch.no_grad()
+def test_many_outputs_at_addresses_that_never_recur():
+    def program(x):
+        return [x := x.softmax(-1).t().contiguous() * 3 for _ in range(40)]
+
+    inputs = [torch.randn(16, 16, device="cuda") for _ in range(8)]
+    run = compile_and_run(program, inputs[0], tune="off")
+    torch.testing.assert_close(list(map(run.function, inputs)), list(map(program, inputs)))
+    (section,) = run.compilations[0].program.replays[0].sections
+    assert section.staging and len(section.graphs) == 3
+
+
+@torch.no_grad()
+def test_state_that_moves_is_never_staged():
+    def program(cache, at, x):
+        cache.index_copy_(0, at, many_steps(x)[:1])
+        return cache.sum(0)
+
+    ours, theirs = ([torch.zeros(8, 16, device="cuda") for _ in range(3)] for _ in range(2))
+    at, results = torch.arange(8, device="cuda")[:, None], []
+    run = compile_and_run(program, torch.zeros_like(ours[0]), at[0], torch.randn(16, 16, device="cuda"), tune="off")
+    for n in range(24):
+        x = torch.randn(16, 16, device="cuda")
+        results.append((x, run.function(ours[n % 3], at[n % 8], x)))
+        torch.testing.assert_close(results[-1][1], program(theirs[n % 3], at[n % 8], x))
+    torch.testing.assert_close(ours, theirs)
+    assert graphs_and_gaps(run) == [True]
+
+
+def test_a_data_dependent_shape_stays_outside_the_graph():
     import torchvision
 
     def detect(boxes, logits):
@@ -227,7 +307,8 @@ assert any(trial.us for trial in trials) and not any(trial.error for trial in tr
 with torch.no_grad():
     for _ in range(3):
         torch.testing.assert_close(run.function(x), function(x))
-assert "caching allocator" in run.compilations[0].program.capture_refusal
+program = run.compilations[0].program
+assert program.replays and not any(call.capturable for call in program.main.plan.calls().values())
 """
     variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
@@ -235,7 +316,7 @@ assert "caching allocator" in run.compilations[0].program.capture_refusal
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0), (1, 0, 1)])
 @torch.no_grad()
-def test_a_pinned_graph_returns_its_results_in_order(order):
+def test_a_graph_returns_its_results_in_order(order):
     model = Branchy().cuda().half().eval()
 
     def program(x):
@@ -246,7 +327,7 @@ def test_a_pinned_graph_returns_its_results_in_order(order):
     for _ in range(6):
         x.copy_(image())
         torch.testing.assert_close(run.function(x), program(x), rtol=1e-2, atol=1e-2)
-    assert run.compilations[0].program.replays[0].pinned.graphs
+    assert run.compilations[0].program.replays[0].graphs
 
 
 def test_a_new_thread_on_the_default_stream(replaying):
@@ -280,7 +361,7 @@ def test_a_few_launches_are_replayed_as_a_whole(freeze):
         for _ in range(8):
             x.copy_(image())
             assert relative_error(run.function(x), model(x)) < 2e-3
-        assert not program.main.schedule.body and program.replays[0].pinned.graphs
+        assert len(program.main.plan.instructions) <= 4 and program.replays
         model[0].weight.neg_()
 
 
@@ -293,11 +374,11 @@ def test_many_small_modules_of_one_class_stop_being_replayed():
     for layer in layers * 4:
         torch.testing.assert_close(run.function(layer, x), layer(x))
     program = run.compilations[0].program
-    assert program.main.schedule.replayed and not program.replays
+    assert program.main.sections[0].capturable and not program.replays
 
 
 @torch.no_grad()
-def test_a_result_that_is_finished_after_the_graph_does_not_fail_its_check():
+def test_a_result_that_two_graphs_write():
     def program(x, weight):
         pieces = [x]
         for _ in range(6):
@@ -309,7 +390,4 @@ def test_a_result_that_is_finished_after_the_graph_does_not_fail_its_check():
     run = compile_and_run(program, x, weight, tune="off")
     for _ in range(4):
         torch.testing.assert_close(run.function(x, weight), program(x, weight), rtol=1e-4, atol=1e-4)
-    compiled = run.compilations[0].program
-    schedule, (result,) = compiled.main.schedule, compiled.main.graph.output_values()
-    assert {n in schedule.body for n, step in enumerate(schedule.steps) if result in step.writes()} == {True, False}
-    assert compiled.replays
+    assert graphs_and_gaps(run) == [True, False, True]
