@@ -7,9 +7,9 @@ from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.cache.legacy import Skipped, Workload, recover
 
 
-def ansor(shapes, splits=(), seconds=1e-5, error=0):
+def ansor(shapes, splits=(), seconds=1e-5, error=0, name="0f" * 16):
     steps = [["CI", 1], *(["SP", 3, 0, extent, lengths, 1] for extent, lengths in splits), ["SP", 5, 0, 64, [2], 1]]
-    task = [json.dumps(["0f" * 16, *shapes]), "cuda -keys=cuda,gpu", [-1, 16, 64, 49152, 0, 1024, 8, 32], "", 0, []]
+    task = [json.dumps([name, *shapes]), "cuda -keys=cuda,gpu", [-1, 16, 64, 49152, 0, 1024, 8, 32], "", 0, []]
     return {"i": [task, [[], steps]], "r": [[seconds], error, 1.0, 1700000000], "v": "v0.6"}
 
 
@@ -66,6 +66,8 @@ def test_layouts(entry, x, weight):
     ("entry", "reason"),
     [
         (ansor([[1, 12, 12, 8], [1, 1, 1, 8], [1, 6, 6, 8]]), "not those of a conv"),
+        (ansor([1, 7, 7, 512, 512, 3, 3, [1, 1], [1, 1]], name="conv2d_layer"), "hand-registered.*conv2d_layer"),
+        (ansor([1024, 1024, 1024, "float32"], name="matmul_add"), "hand-registered.*matmul_add"),
         (ansor([1, 12, 12, 8]), "where each shape ends"),
         (autotvm("conv2d_transpose_nchw.cuda", CONV.x, CONV.weight, *GEOMETRY), "not an ordinary"),
         (autotvm("conv2d_nchw.cuda", CONV.x, CONV.weight, *GEOMETRY, dtype="int8"), "int8"),
@@ -90,3 +92,19 @@ def test_import_keeps_the_fastest_tiles_of_each_workload(tmp_path, capsys):
     status, out, _ = command(capsys, "cache", "import", tmp_path / "old.log", "--cache-dir", tmp_path)
     assert status == 0 and "skipped line 4 because" in out and "dense float32 4x32 * 16x32, with its tile sizes" in out
     assert [workload.tiles for workload in inventory.workloads(tmp_path)] == [{"column": [4, 4]}]
+
+
+@pytest.mark.parametrize(
+    ("target", "task", "rows", "columns"),
+    [
+        ("cuda", "dense_large_batch.gpu", "tile_x", "tile_y"),
+        ("cuda", "dense_large_batch.cuda", "tile_x", "tile_y"),
+        ("cuda -model=unknown", "topi_nn_dense", "tile_x", "tile_y"),
+        ("llvm", "dense_pack.x86", "tile_y", "tile_x"),
+        ("llvm", "topi_nn_dense", "tile_y", "tile_x"),
+    ],
+)
+def test_autotvms_dense_templates_name_their_axes_differently(target, task, rows, columns):
+    entry = autotvm(task, [64, 32], [512, 32], entity=[[rows, "sp", [-1, 8]], [columns, "sp", [-1, 128]]])
+    entry["input"][0] = target
+    assert recover(entry).tiles == {"x": [8, 8], "column": [4, 128]}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ _MAX_ELEMENTS = 2**31
 _AUTOTVM_AXES = {"tile_f": "column", "tile_y": "y", "tile_x": "x", "tile_ry": "tap_y", "tile_rx": "tap_x"}
 _AUTOTVM_AXES |= {"tile_n": "image", "tile_rc": "channel", "tile_oc": "column", "tile_ic": "channel", "tile_ow": "x"}
 _AUTOTVM_DENSE_AXES = {"tile_y": "x", "tile_x": "column", "tile_k": "channel"}
+_AUTOTVM_GPU_DENSE_AXES = {"tile_x": "x", "tile_y": "column", "tile_k": "channel"}  # of dense_large_batch
 
 
 class Skipped(ValueError):
@@ -131,7 +133,10 @@ def _from_autotvm(inputs: list[Any], data: dict[str, Any]) -> tuple[Workload, Ti
     task, (x, weight, *rest) = str(inputs[1]), inputs[2]
     config = data.get("config") or inputs[5]
     if "dense" in task and len(weight[1]) == 2:
-        workload, names = Workload(tuple(x[1]), tuple(weight[1]), x[2]), _AUTOTVM_DENSE_AXES
+        # Early logs name no template, but CUDA's float dense layers had no other with two-dimensional tiles.
+        splits_rows_by_x = "large_batch" in task or (task == "topi_nn_dense" and str(inputs[0]).startswith("cuda"))
+        workload = Workload(tuple(x[1]), tuple(weight[1]), x[2])
+        names = _AUTOTVM_GPU_DENSE_AXES if splits_rows_by_x else _AUTOTVM_DENSE_AXES
     elif "conv2d" in task and not any(word in task for word in ("transpose", "deformable", "without_weight")):
         shape, filters = list(x[1]), list(weight[1])
         if "nhwc" in task.lower() or "NHWC" in rest:
@@ -171,7 +176,12 @@ def _geometry(size: int, taps: int, out: int) -> tuple[int, int]:
 
 
 def _from_ansor(inputs: list[Any]) -> tuple[Workload, Tiles]:
-    shapes = parse_json(inputs[0][0])[1:]
+    name, *shapes = parse_json(inputs[0][0])
+    if not re.fullmatch("[0-9a-f]{32}", name):  # Relay's tasks are named by a hash of their computation
+        raise Skipped(
+            f"its workload is the hand-registered function {name[:60]!r}, "
+            "whose arguments mean nothing without its code; warm up a PyTorch layer of those sizes instead"
+        )
     if shapes and all(type(size) is int for size in shapes):
         raise Skipped("its workload key does not say where each shape ends")
     shapes = [shape for shape in shapes if isinstance(shape, list)]

@@ -11,6 +11,7 @@ class Target:
     cores: int  # multiprocessors, or threads
     shared_memory: int = 0  # the most bytes that one block may use
     vector_bytes: int = 16
+    features: tuple[str, ...] = ()  # a CPU's, in LLVM's notation: "+avx2", "-avx512f"
 
     @property
     def is_gpu(self) -> bool:

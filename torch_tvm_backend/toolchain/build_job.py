@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cache.files import write_atomically
+from ..cache.files import write_atomically, write_if_absent
 from ..ir.steps import Launch
 from ..ir.target import Target
 from ..kernels.codegen.compile import build_module, export
@@ -22,12 +22,22 @@ def seal(library: bytes) -> bytes:
     return library + hashlib.sha256(library).digest()
 
 
+def _is_sealed(content: bytes) -> bool:
+    return len(content) > _CHECKSUM_BYTES and seal(content[:-_CHECKSUM_BYTES]) == content
+
+
 def is_intact(path: Path) -> bool:
     try:
-        content = path.read_bytes()
+        return _is_sealed(path.read_bytes())
     except OSError:
         return False
-    return len(content) > _CHECKSUM_BYTES and seal(content[:-_CHECKSUM_BYTES]) == content
+
+
+def publish(path: Path, library: bytes) -> None:
+    """An intact library is never replaced. Over NFS, that would kill any process on another host that has mapped it."""
+    write_if_absent(path, seal(library))
+    if not _is_sealed(path.read_bytes()):
+        write_atomically(path, seal(library))
 
 
 @dataclass(frozen=True)
@@ -49,4 +59,4 @@ class BuildJob:
         with tempfile.TemporaryDirectory() as folder:
             draft = Path(folder, "kernel.so")
             export(self.module(), draft)
-            write_atomically(path, seal(draft.read_bytes()))
+            publish(path, draft.read_bytes())

@@ -18,7 +18,7 @@ from typing import Any
 
 import tvm_ffi
 
-from ..cache.files import digest, warn_about_cache, write_atomically
+from ..cache.files import digest, warn_about_cache
 from ..cache.inventory import trim_kernels
 from ..errors import ToolchainError, warn_once
 from ..ir.canonical import launch_form
@@ -26,9 +26,9 @@ from ..ir.steps import Launch, Step
 from ..ir.target import Target
 from ..kernels.codegen.compile import c_compiler, link
 from ..runtime import threads
-from .build_job import BuildJob, is_intact, seal
+from .build_job import BuildJob, is_intact, publish
 from .build_pool import BuildPool
-from .machine import toolchain
+from .machine import host_platform, versions
 
 _BUILT_HERE = 2  # for no more kernels than this, starting the pool takes longer than building them
 _pools: dict[str, BuildPool] = {}
@@ -55,13 +55,15 @@ def _trusted_folder(root: Path) -> Path:
     """Kernels are code, so they load only from a folder that no other user can write."""
     folder = root / "kernels"
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         for path in (folder, root):
             status = path.stat()
             shared = status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid())
             protected = path is root and status.st_mode & stat.S_ISVTX
             if status.st_uid not in (0, os.geteuid()) or (shared and not protected):
                 raise PermissionError(0, f"other users can write to {path}")
+        if not os.access(folder, os.R_OK | os.X_OK, effective_ids=True):
+            raise PermissionError(0, f"this user cannot read {folder}; its owner can run: chmod -R a+rX {root}")
     except OSError as error:
         warn_about_cache(root, f"built kernels are not kept there ({error.strerror})")
         return _private_folder()
@@ -89,11 +91,16 @@ class KernelStore:
     def job(self, launch: Launch) -> BuildJob:
         form = launch_form(launch)
         target = self._target if self._target.is_gpu else replace(self._target, cores=0)
-        code = digest(launch.name, form.text, sorted(launch.config.items()), target, toolchain(target), source_digest())
+        built_with = versions(target), host_platform(), source_digest()
+        code = digest(launch.name, form.text, sorted(launch.config.items()), target, *built_with)
         return BuildJob(replace(launch, op=form.step, origins=()), f"tvm_{launch.name}_{code[:16]}", self._target)
 
     def _path(self, name: str) -> Path:
-        return self._folder / f"{name}.so"
+        path = self._folder / f"{name}.so"
+        if os.access(self._folder, os.W_OK, effective_ids=True) or not self._folder.exists() or is_intact(path):
+            return path
+        warn_about_cache(self._root, "it lacks a kernel, and this user cannot write there")
+        return self._spare_folder / path.name
 
     def request(self, steps: Iterable[Step], *, more_to_come: bool = False) -> None:
         """Start building whichever of these kernels are missing."""
@@ -168,9 +175,9 @@ class KernelStore:
         def write(path: Path) -> None:
             with tempfile.TemporaryDirectory() as folder:
                 link(f"{folder}/built.so", [str(source)], "-O2")
-                write_atomically(path, seal(Path(folder, "built.so").read_bytes()))
+                publish(path, Path(folder, "built.so").read_bytes())
 
-        path = self._path(f"tvm_{source.stem}_{digest(source.read_text())[:16]}")
+        path = self._path(f"tvm_{source.stem}_{digest(source.read_text(), host_platform())[:16]}")
         with self._lock:
             if source not in self._libraries:
                 built = path if is_intact(path) else self._written(path, write) if c_compiler() else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import platform
 from pathlib import Path
 
 import torch
@@ -22,13 +23,18 @@ def _processor_name(default: str) -> str:
     return default
 
 
+def _host_features() -> tuple[str, ...]:
+    """Those that are missing come last, so that no feature that implies one can bring it back."""
+    present = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    return tuple(sorted(f"{'+' if int(has) else '-'}{name}" for name, has in present.items()))
+
+
 @functools.cache
 def _cpu_target(threads: int) -> Target:
     arch = str(tvm.get_global_func("target.llvm_get_system_cpu")())
     vector_bytes = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
-    return Target(
-        "cpu", f"{_processor_name(arch)} ({arch}, {threads} threads)", arch, threads, vector_bytes=vector_bytes
-    )
+    name = f"{_processor_name(arch)} ({arch}, {threads} threads)"
+    return Target("cpu", name, arch, threads, vector_bytes=vector_bytes, features=_host_features())
 
 
 def target_for(device: torch.device) -> Target:
@@ -45,6 +51,18 @@ def target_for(device: torch.device) -> Target:
 
 
 @functools.cache
-def toolchain(target: Target) -> str:
+def host_platform() -> str:
+    """What a built library needs of its host. A GPU kernel's library has host code too."""
+    return " ".join((platform.machine(), *platform.libc_ver()))
+
+
+@functools.cache
+def versions(target: Target) -> str:
     common = f"torch-tvm {__version__}, tvm {tvm.__version__}, torch {torch.__version__}"
     return f"{common}, nvrtc {nvrtc.version()}, cudnn {torch.backends.cudnn.version()}" if target.is_gpu else common
+
+
+def toolchain(target: Target) -> str:
+    """Part of a record's key. x86-64 goes unnamed, as in the records of release 0.1.0."""
+    machine = platform.machine()
+    return versions(target) if machine == "x86_64" else f"{versions(target)}, {machine}"

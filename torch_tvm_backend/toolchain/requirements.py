@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import signal
 import sys
 import threading
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -28,6 +30,33 @@ def require_tvm() -> None:
     load_cuda_runtime()
     if "tvm" not in sys.modules:
         threading.Thread(target=_prepare_backtraces, name="torch-tvm-import").start()
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield  # no KeyboardInterrupt can arrive
+        return
+    pressed: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)
+
+
+def import_tvm() -> None:
+    """Call this before importing a module that imports TVM.
+
+    TVM registers types and functions while it is imported, and refuses to do so twice. An import that is interrupted
+    could therefore never be repeated, so Ctrl-C waits for its end.
+    """
+    require_tvm()
+    with _ctrl_c_deferred():
+        for name in ("tvm", "tvm.relax", "tvm.s_tir", "tvm.te"):
+            importlib.import_module(name)
 
 
 def _prepare_backtraces() -> None:

@@ -115,7 +115,7 @@ def _cache() -> str:
 
     root = default_cache_dir()
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        root.mkdir(mode=0o755, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
     except OSError as error:
         raise _Degraded(f"{root} cannot be written ({error.strerror}). Set TORCH_TVM_CACHE_DIR.") from error

@@ -127,8 +127,13 @@ def device_module(code: GpuCode, name: str, target: Target) -> Any:
         return tvm.get_global_func("target.build.cuda")(module, _cuda_target(target))
 
 
+def llvm_options(target: Target) -> dict[str, Any]:
+    """For a CPU. Its name alone would not do: a virtual machine may mask features that the name implies."""
+    return {"kind": "llvm", "mcpu": target.arch, "mattr": list(target.features)}
+
+
 def host_module(code: Code, name: str, target: Target) -> Any:
-    llvm = tvm.target.Target({"kind": "llvm"} if target.is_gpu else {"kind": "llvm", "mcpu": target.arch})
+    llvm = tvm.target.Target({"kind": "llvm"} if target.is_gpu else llvm_options(target))
     passes = tirx.transform
     module = passes.BindTarget(llvm.with_host(llvm))(tvm.IRModule({"main": host_function(code, name, target)}))
     for lower in (passes.MakePackedAPI(), passes.LowerTVMBuiltin(), passes.LowerIntrin()):

@@ -3,12 +3,10 @@
 TVM's own NVRTC path needs the toolkit's headers, spends most of its time on them, and turns on fast math.
 """
 
-import ctypes
 import functools
 import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ...errors import ToolchainError
 from ...ir.dtypes import MMAS
@@ -18,29 +16,21 @@ WGMMA_CALL = re.compile(rf"\bwgmma_({'|'.join(_MMAS)})_(\d+)\(")
 ATTENTION_WGMMA_CALL = re.compile(r"\b(starting|register)_wgmma_(b?float16)_(\d+)\(")
 
 
-def _library_paths() -> Iterator[str]:
-    for root in sys.path:
-        for folder in ("cu13", "cuda_nvrtc"):
-            yield from map(str, sorted(Path(root, "nvidia", folder, "lib").glob("libnvrtc.so.*")))
-    yield from ("libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so")
-
-
 @functools.cache
-def _library() -> ctypes.CDLL:
-    for path in _library_paths():
-        try:
-            for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
-                ctypes.CDLL(str(builtins))  # NVRTC opens it by name alone
-            return ctypes.CDLL(path)
-        except OSError:
-            continue
-    raise ToolchainError("NVRTC was not found. Install a CUDA build of PyTorch, or `pip install nvidia-cuda-nvrtc`.")
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call loads the library
+    except (ImportError, RuntimeError) as error:
+        fix = "Install a CUDA build of PyTorch, or `pip install cuda-bindings nvidia-cuda-nvrtc`."
+        raise ToolchainError(f"NVRTC was not found. {fix}") from error
+    return nvrtc
 
 
 def version() -> str:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    _library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return f"{major.value}.{minor.value}"
+    _, major, minor = _bindings().nvrtcVersion()
+    return f"{major}.{minor}"
 
 
 def _wgmma(name: str, columns: int) -> str:
@@ -99,22 +89,18 @@ def full_source(generated: str) -> str:
 
 
 def compile_cubin(generated: str, arch: str) -> bytes:
-    nvrtc, program, size = _library(), ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc = _bindings()
     real_arch = "sm_90a" if arch == "sm_90" else arch  # wgmma exists only in the "a" variant
     options = [f"--gpu-architecture={real_arch}".encode(), b"--std=c++17", b"--disable-warnings"]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), full_source(generated).encode(), b"kernel.cu", 0, None, None)
+    _, program = nvrtc.nvrtcCreateProgram(full_source(generated).encode(), b"kernel.cu", 0, [], [])
     try:
-        failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-        measure, fetch = (
-            (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            if failed
-            else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        )
-        measure(program, ctypes.byref(size))
-        result = ctypes.create_string_buffer(size.value)
-        fetch(program, result)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise ToolchainError(f"NVRTC could not compile a kernel for {arch}: {log[:-1].decode()[:2000]}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin)
     finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    if failed:
-        raise ToolchainError(f"NVRTC could not compile a kernel for {arch}: {result.value.decode()[:2000]}")
-    return result.raw
+        nvrtc.nvrtcDestroyProgram(program)

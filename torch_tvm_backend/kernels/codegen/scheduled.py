@@ -19,7 +19,7 @@ from ...ir.target import Target
 from ...ir.view import View
 from . import nvrtc
 from .code import pointer
-from .compile import compiling_cuda_with
+from .compile import compiling_cuda_with, llvm_options
 
 _REINTERPRET = re.compile(r"\*\((int|uint|float) \*\)\(&\(")  # TVM takes the operand's address, even of a constant
 
@@ -33,7 +33,7 @@ class Scheduled:
 
 def tvm_target(target: Target) -> Any:
     if not target.is_gpu:
-        return tvm.target.Target({"kind": "llvm", "mcpu": target.arch, "num-cores": max(target.cores, 1)})
+        return tvm.target.Target({**llvm_options(target), "num-cores": max(target.cores, 1)})
     limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024, "thread_warp_size": 32}
     return tvm.target.Target({"kind": "cuda", "arch": target.arch, **limits}, host="llvm")
 

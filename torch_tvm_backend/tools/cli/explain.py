@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from torch_tvm_backend.toolchain.requirements import require_tvm, require_tvm_cuda
+from torch_tvm_backend.toolchain.requirements import import_tvm, require_tvm_cuda
 from torch_tvm_backend.tools.cli import arguments
 from torch_tvm_backend.tools.cli.console import configure_logging, progress_line, results_console
 from torch_tvm_backend.tools.models import InputError, ModelRequest
@@ -38,7 +38,7 @@ def explain(
     chosen = arguments.backend_options(options)
     if dump is not None:
         _make_folder(dump, len(requests))
-    require_tvm()
+    import_tvm()
     from torch_tvm_backend.tools.explanation.gather import gather
     from torch_tvm_backend.tools.models.loader import load_request, run_eagerly
 

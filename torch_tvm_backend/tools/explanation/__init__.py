@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...toolchain.requirements import require_tvm
+from ...toolchain.requirements import import_tvm
 from .report import Explanation
 
 
@@ -22,7 +22,7 @@ def explain(
     The model is called many times, without gradients. `dump` names a folder for the Relax, TIR and CUDA source.
     Like `torch._dynamo.explain`, this resets Dynamo, so functions that were compiled earlier will compile again.
     """
-    require_tvm()
+    import_tvm()
     from .gather import gather
 
     return gather(model, inputs, options or {}, None if dump is None else Path(dump))

@@ -14,7 +14,7 @@ import torch
 from ...frontend.backend import compile_graph
 from ...ir.summary import summarize
 from ...options import Options, parse_options
-from ...toolchain.requirements import require_tvm
+from ...toolchain.requirements import import_tvm
 from ..models.errors import InputError
 from ..models.errors import summarize as summarize_error
 from .bar import progress_bar
@@ -72,7 +72,7 @@ def _report(search: Search, start: float, complete: bool) -> Report:
 def warm(
     calls: Iterable[Call], options: Options, start: float, seconds: float, *, ray: str | None, progress: bool
 ) -> Report:
-    require_tvm()
+    import_tvm()
     from ...dispatch.search import cluster
     from ...dispatch.search.budget import Search, setup_for
     from ...toolchain.builds import kernel_store
