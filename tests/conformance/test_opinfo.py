@@ -22,6 +22,9 @@ _REACHED_ONLY_BY_MODELS = {
     "aten._efficientzerotensor.default",
     "aten._fused_rms_norm.default",
     *(f"aten._scaled_dot_product_{kind}_attention.default" for kind in ("cudnn", "efficient", "flash")),
+    "aten._int_mm.default",
+    "aten._scaled_mm.default",
+    "higher_order.out_dtype.default",
     "aten.cudnn_batch_norm.default",
     "torchvision.deform_conv2d.default",
 }

@@ -1,7 +1,10 @@
 // cluster.cuh for the CPU.
 template <typename Work> static void in_peer(int rank, Work work) {
   require(rank < cluster, "no such block in the cluster");
-  require(!(fiber + (blocks + rank - block) * threads - threadIdx.x)->done, "a peer's shared memory was used after it ended");
+  Fiber* peers = fiber - threadIdx.x + (blocks + rank - block) * threads;
+  bool alive = false;
+  for (int n = 0; n < threads; n++) alive |= !peers[n].done;
+  require(alive, "a peer's shared memory was used after it ended");
   Block* own = block;
   block = blocks + rank;
   work();
@@ -13,3 +16,4 @@ template <typename... Int> static void multicast_box(int mask, int to, int barri
   for (int rank = 0; mask >> rank; rank++)
     if (mask >> rank & 1) in_peer(rank, [&] { load_box(to, barrier, map, coordinates...); });
 }
+static void load_from_peer(int* v, int address, int rank) { load_from_peer((float*)v, address, rank); }

@@ -43,3 +43,15 @@ def test_casts_are_pytorchs(place, dtype):
     assert not run.fallbacks
     for got, want in zip(run.output, casts(*inputs), strict=True):
         assert_same_values(got, want)
+
+
+def test_float8_is_moved_filled_and_looked_up(device):
+    def moves(x, rows):
+        filled = torch.full((16, 2), 0.3, dtype=x.dtype, device=x.device)
+        return torch.cat([x.t(), filled], 1), x[rows], x.to(torch.float8_e5m2), (x.bfloat16() * 3).to(x.dtype)
+
+    inputs = every_code(FP8[0]).view(16, 16).to(device), torch.tensor([3, 15, 0], device=device)
+    run = compile_and_run(moves, *inputs, tune="off")
+    assert not run.fallbacks
+    for got, want in zip(run.output, moves(*inputs), strict=True):
+        assert_same_values(got, want)

@@ -9,11 +9,13 @@ import torch
 
 from ..ir import expr as E
 from ..ir.canonical import buffers_of
-from ..ir.dtypes import FP8_TYPES
+from ..ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
+from ..ir.fused import Fused, parts_of
 from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .attention import checked_rows, shape_attention
+from .quantized import rare_neighbours, shape_quantized
 from .reference import Tensors, expected
 from .scatters import addresses_of, scattering_loop, values_of
 
@@ -38,10 +40,11 @@ class Sample:
         self.step, self._device = step, device
         self._generator = torch.Generator(device).manual_seed(0)
         self.outputs = [view.without_repeats() for view in step.outputs() if isinstance(view, View)]
-        limits = [node.attr for node in E.walk(step.value) if node.op == "checked"] if isinstance(step, Loop) else []
+        limits = [node.attr for node in _nodes(step) if node.op == "checked"]
         for limit in (min(limits, default=100), 2, 1):
             self.tensors = {buffer: self._random(buffer, limit) for buffer in buffers_of(step)}
-            self._shape_operands()
+            for part in parts_of(step):
+                self._shape_operands(part)
             self._initial = {b: t.clone() for b, t in self.tensors.items() if b in step.writes() and b in step.reads()}
             try:
                 self.expected: list[torch.Tensor] | None = [result.clone() for result in expected(step, self.tensors)]
@@ -58,11 +61,11 @@ class Sample:
         }
         if buffer.dtype in FP8_TYPES:
             return torch.randn(**how | {"dtype": torch.float32}).to(torch_dtype(buffer.dtype))  # type: ignore[call-overload]
-        if buffer.dtype == "int8" and isinstance(self.step, Contraction):
+        main = [view.buffer for each in _products(self.step) for view in (each.x, each.weight)]
+        if buffer.dtype == "int8" and buffer in main:
             return torch.randint(-128, 128, **how)  # type: ignore[call-overload]
         if buffer.dtype not in FLOAT_TYPES:
             return torch.randint(2 if buffer.dtype == "bool" else limit, **how)  # type: ignore[call-overload]
-        main = [self.step.x.buffer, self.step.weight.buffer] if isinstance(self.step, Contraction) else []
         if (
             buffer.size * 2 <= max(view.numel for view in self.step.outputs() if isinstance(view, View))
             and buffer not in main
@@ -76,12 +79,13 @@ class Sample:
             n.op == "load" and n.attr.buffer is buffer for n in E.walk(roots, stop=lambda n: n.op in E.REDUCTIONS)
         )
 
-    def _shape_operands(self) -> None:
-        step = self.step
+    def _shape_operands(self, step: Step) -> None:
         if isinstance(step, Attention):
             shape_attention(step, self.tensors, self._generator)
         if not isinstance(step, Contraction) or step.weight.buffer is step.x.buffer:
             return
+        if step.is_quantized:
+            shape_quantized(step, self.tensors)
         if step.weight.dtype not in FLOAT_TYPES:
             return
         self.tensors[step.weight.buffer].mul_(1 / math.sqrt(step.depth))
@@ -112,15 +116,21 @@ class Sample:
 
 
 def _nodes(step: Step) -> list[E.Expr]:
-    loop = step.epilogue if isinstance(step, Contraction) else step
-    return E.walk(loop.value) if isinstance(loop, Loop) else []
+    loops = (part.epilogue if isinstance(part, Contraction) else part for part in parts_of(step))
+    return E.walk(loop.value for loop in loops if isinstance(loop, Loop))
+
+
+def _products(step: Step) -> list[Contraction]:
+    return [part for part in parts_of(step) if isinstance(part, Contraction)]
 
 
 def _tolerance(step: Step, dtype: str) -> float:
     """An 8-bit type has none: its products are exact, and a value that rounds the other way is an outlier."""
     kinds = [dtype, *(node.attr for node in _nodes(step) if node.op == "round_to")]
-    if isinstance(step, Contraction):
-        kinds.append("tf32" if step.tf32 else "float8 sums" if step.x.dtype in FP8_TYPES else step.x.dtype)
+    for each in _products(step):
+        kinds.append("tf32" if each.tf32 else "float8 sums" if each.x.dtype in FP8_TYPES else each.x.dtype)
+    if isinstance(step, Fused) and dtype not in QUANTIZED_TYPES:  # its parts may round what they hand on
+        kinds += [view.dtype for part in step.parts for view in part.outputs() if isinstance(view, View)]
     return max(_TOLERANCES.get(kind, _TOLERANCES["float32"]) for kind in kinds)
 
 
@@ -138,13 +148,13 @@ def _close(step: Step, got: torch.Tensor, want: torch.Tensor, dtype: str) -> tor
     return torch.isclose(got, want, tolerance, 2 * tolerance * scale + 1e-7, equal_nan=True)
 
 
-def _within_rounding(step: Step, tensors: Tensors, got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+def _within_rounding(step: Step, tensors: Tensors, got: torch.Tensor, want: torch.Tensor, number: int) -> torch.Tensor:
     """Where a difference is no more than last-bit errors cause, as in sin(1e4 * x) or after cancellation."""
     noise, spread = torch.Generator(got.device).manual_seed(0), torch.zeros_like(want, dtype=torch.float64)
     exact = want.double()
     for _ in range(_NOISY_RUNS):
         with contextlib.suppress(IndexError):
-            spread = torch.fmax(spread, (expected(step, tensors, noise)[0].double() - exact).abs())
+            spread = torch.fmax(spread, (expected(step, tensors, noise)[number].double() - exact).abs())
     return (spread > 0) & ((got.double() - exact).abs() <= 2 * spread)
 
 
@@ -185,13 +195,16 @@ def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: l
         pairs[1] = rows.gather(1, results[1].clamp(0, step.x.shape[1] - 1)), wanted[0]
     if isinstance(step, Attention):
         pairs[0] = results[0][:, :, checked_rows(step, results[0].device)], wanted[0]
-    for got, want in pairs:
+    for number, (got, want) in enumerate(pairs):
+        dtype = str(want.dtype).removeprefix("torch.")
         if want.is_floating_point() and not isinstance(step, Sort):
-            same = _close(step, got, want, str(want.dtype).removeprefix("torch."))
+            same = _close(step, got, want, dtype)
         else:
             same = (got == want) | (got.isnan() & want.isnan()) if want.is_floating_point() else got == want
+        if dtype in QUANTIZED_TYPES and (isinstance(step, Fused) or _products(step)):
+            same |= rare_neighbours(got, want, dtype, same)
         if not same.all() and not isinstance(step, Sort | Attention):
-            same |= _within_rounding(step, tensors, got, want)
+            same |= _within_rounding(step, tensors, got, want, number)
         wrong = same.numel() - int(same.count_nonzero())
         if wrong > _allowed_outliers(step, same.numel()):
             raise Mismatch(f"{wrong} of {same.numel()} results differ from PyTorch's")

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..ir import expr as E
+from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
+from ..ir.fused import Fused
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
-from ..ir.view import Buffer, View
+from ..ir.view import HALF_TYPES, Buffer, View
 from ..kernels.library import deform_conv2d, geometry_of, output_padding
 from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
@@ -38,6 +41,12 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+def _stored(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    if dtype == "float8_e4m3fn":  # not every release of PyTorch saturates
+        values = values.clamp(-DTYPES[dtype].largest, DTYPES[dtype].largest)
+    return values.to(torch_dtype(dtype))
+
+
 class _Interpreter:
     """Values have the loop's rank, and size 1 along each axis on which they do not depend."""
 
@@ -60,6 +69,7 @@ class _Interpreter:
             for d, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
         )
         source = window(self._tensors[view.buffer], View(view.buffer, shape, view.strides, view.offset))
+        source = source.float() if view.dtype in FP8_TYPES else source  # PyTorch has few ops for them
         if not args:
             return source.to(torch_dtype(node.dtype))
         fill, *indices = args
@@ -89,15 +99,15 @@ class _Interpreter:
         if node.op in ("cast", "checked"):
             return args[0].to(dtype)
         if node.op == "round_to":
-            return args[0].to(torch_dtype(node.attr)).float()
+            return _stored(args[0], node.attr).float()
         if node.op in E.REDUCTIONS:
             value = args[0].expand([n if d in loop.reduced else -1 for d, n in enumerate(loop.shape)])
             for axis in loop.reduced:
                 value = getattr(torch, node.op)(value, axis, keepdim=True)
             return value.to(dtype)
-        return (
-            self._accumulator if node is E.ACCUMULATOR else (_FUNCTIONS.get(node.op) or getattr(torch, node.op))(*args)
-        )
+        if node.op == "accumulator":
+            return self._accumulator
+        return (_FUNCTIONS.get(node.op) or getattr(torch, node.op))(*args)
 
     def run(self) -> torch.Tensor:
         nodes = E.walk(self._loop.value)
@@ -112,11 +122,14 @@ class _Interpreter:
                 remaining[arg] -= 1
                 if not remaining[arg]:
                     del values[arg]
-        return (
-            values[self._loop.value]
-            .to(torch_dtype(self._loop.out.dtype))
-            .expand(self._loop.out.without_repeats().shape)
-        )
+        return _stored(values[self._loop.value], self._loop.out.dtype).expand(self._loop.out.without_repeats().shape)
+
+
+def _integer_sums(step: Contraction, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if not isinstance(step, Conv):
+        return x @ weight
+    geometry = (step.stride, step.padding, step.dilation, step.transposed, output_padding(step), step.groups)
+    return torch.convolution(x.contiguous(), weight.contiguous(), None, *geometry)
 
 
 def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
@@ -124,6 +137,8 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
         return window(tensors[view.buffer], view).float()
 
     x, weight = read(step.x), read(step.weight)
+    if step.accumulator is E.INTEGER_ACCUMULATOR:  # float64 holds these sums exactly
+        return _integer_sums(step, x.double(), weight.double()).round().int()
     if isinstance(step, Matmul):
         may_round = x.is_cuda and not step.tf32 and tf32_switches()[1]  # a product has no switch of its own
         return (x.double() @ weight.double()).float() if may_round else x @ weight
@@ -142,8 +157,29 @@ def _scattered(step: Step, loop: Loop, tensors: Tensors, noise: Noise) -> torch.
     return window(memory.to(values.dtype), loop.place.attr.without_repeats())
 
 
+def _part_by_part(step: Fused, tensors: Tensors, noise: Noise) -> list[torch.Tensor]:
+    """16-bit values pass between the parts unrounded."""
+    written = [value for part in step.parts for value in part.writes() if isinstance(value, Buffer)]
+    wide = {old: Buffer("float32" if old.dtype in HALF_TYPES else old.dtype, old.size) for old in written}
+    memory = {**tensors, **{new: tensors[old].to(torch_dtype(new.dtype), copy=True) for old, new in wide.items()}}
+
+    def widened(view: View) -> View:
+        return replace(view, buffer=wide.get(view.buffer, view.buffer))
+
+    def stored(view: View) -> torch.Tensor:
+        return window(memory[view.buffer], view.without_repeats())
+
+    for part in (each.map_views(widened) for each in step.parts):
+        for view, values in zip(part.outputs(), expected(part, memory, noise), strict=True):
+            assert isinstance(view, View)
+            stored(view).copy_(values)
+    return [stored(widened(view)).to(torch_dtype(view.dtype)) for view in step.results]
+
+
 def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     """One tensor for each of the step's outputs. With `noise`, each rounded value is off in its last bits."""
+    if isinstance(step, Fused):
+        return _part_by_part(step, tensors, noise)
     if loop := scattering_loop(step):
         return [_scattered(step, loop, tensors, noise)]
     if isinstance(step, Sort):

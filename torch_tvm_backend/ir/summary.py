@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from . import expr as E
+from .fused import Fused
 from .steps import Attention, Call, Contraction, Conv, Loop, Sort, Step
 from .view import View
 
@@ -25,6 +26,8 @@ def _conv(conv: Conv) -> str:
 
 
 def summarize(step: Step) -> str:
+    if isinstance(step, Fused):
+        return " + ".join(map(summarize, step.parts))
     if isinstance(step, Contraction):
         operands = f"{'tf32' if step.tf32 else step.x.dtype} {_size(step.x.shape)} * {_size(step.weight.shape)}"
         text = (_conv(step) if isinstance(step, Conv) else "matmul {}").format(operands)

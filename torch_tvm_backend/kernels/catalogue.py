@@ -1,21 +1,24 @@
 """Every family of kernels. Among those of equal priority, the one listed first goes first."""
 
 from . import library, sort
+from .apart import apart_family
 from .attention import warp_attention
-from .gemm import hopper, hopper_deform, mma, stem
-from .loops import direct
+from .gemm import hopper, hopper_deform, large, mma, stem, vendor_quantized
+from .loops import direct, gpu_rows
 from .searched import schedules
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
-ALL_FAMILIES = (
+_FOR_ONE_STEP = (
     *LOOP_FAMILIES,
     sort.FAMILY,
     warp_attention.FAMILY,
     stem.FAMILY,
     direct.FAMILY,
+    large.FAMILY,
     hopper.FAMILY,
     hopper_deform.FAMILY,
     mma.FAMILY,
     library.FAMILY,
-    schedules.FAMILY,
+    vendor_quantized.FAMILY,
 )
+ALL_FAMILIES = (*_FOR_ONE_STEP, gpu_rows.FAMILY, apart_family(_FOR_ONE_STEP), schedules.FAMILY)

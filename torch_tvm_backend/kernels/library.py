@@ -256,7 +256,7 @@ def _attention(step: Attention) -> list[Step]:
 def _kinds(step: Step, target: Target) -> list[str]:
     if isinstance(step, Sort | Attention) or (isinstance(step, Conv) and step.offsets):
         return ["plain"]
-    if not isinstance(step, Contraction):
+    if not isinstance(step, Contraction) or step.is_quantized:
         return []
     onednn = not target.is_gpu and step.x.dtype == "float32" and torch.backends.mkldnn.is_available()
     if isinstance(step, Matmul):

@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     norms,
     pointwise,
     pool_gradients,
+    quantized,
     reductions,
     windows,
     writes,

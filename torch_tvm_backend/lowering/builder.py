@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from ..ir import expr as E
+from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.steps import Loop, Origin, Step, copy
-from ..ir.view import FLOAT_TYPES, HALF_TYPES, Buffer, Role, Shape, View, allocate, allocate_strided, dense_strides
+from ..ir.view import HALF_TYPES, Buffer, Role, Shape, View, allocate, allocate_strided, dense_strides
 from .registry import require
 
 Argument = View | E.Scalar
+_E4M3_OVERFLOW = 464.0  # half a step above the largest value
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def static_shape(tensor: torch.Tensor) -> Shape:
     return tuple(map(int, tensor.shape))
+
+
+def _to_float8(value: Expr, dtype: str) -> Expr:
+    """Our rounding to e4m3 saturates. In older releases of PyTorch, what would round beyond the range becomes NaN."""
+    if torch.tensor(math.inf, device="cpu").to(getattr(torch, dtype)).float().isnan():
+        value = E.where(E.apply("abs", value) > _E4M3_OVERFLOW, math.nan, value)
+    return E.cast(value, dtype)
 
 
 class Builder:
@@ -72,10 +81,12 @@ class Builder:
     def read(self, x: Argument, dtype: str | None = None, shape: Sequence[int] | None = None) -> Expr:
         """A tensor or a scalar, broadcast and converted: by default to the result's shape and dtype."""
         dtype = dtype or self.dtype
+        if dtype in FP8_TYPES and not (isinstance(x, View) and x.dtype == dtype):
+            return _to_float8(self.read_rounded(x, "float32", shape), dtype)
         if isinstance(x, View):
             return E.cast(E.load(x.expand(self.shape if shape is None else shape)), dtype)
         require(isinstance(x, bool | int | float), "a scalar that is not real")
-        if dtype not in FLOAT_TYPES and dtype != "bool":
+        if E.compute_type(dtype) not in ("float32", "bool"):
             low, high = E.integer_range(dtype)
             require(low <= x <= high, f"a scalar outside the range of {dtype}")
         return E.const(x, dtype)
@@ -85,7 +96,7 @@ class Builder:
         dtype = dtype or self.dtype
         value = self.read(x, dtype, shape)
         stored = x.dtype if isinstance(x, View) and dtype not in HALF_TYPES else dtype
-        if stored not in HALF_TYPES:
+        if stored not in HALF_TYPES or dtype in FP8_TYPES:
             return value
         if isinstance(x, View):
             return E.cast(Expr("round_to", "float32", (self.read(x, "float32", shape),), stored), E.compute_type(dtype))

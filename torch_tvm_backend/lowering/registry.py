@@ -19,6 +19,11 @@ def full_name(overload: str) -> str:
     return f"{namespace or 'aten'}.{name if '.' in name else name + '.default'}"
 
 
+def rule_name(op: Any) -> str:
+    """A higher-order op prints without its namespace."""
+    return full_name(f"higher_order::{op}") if getattr(op, "namespace", "") == "higher_order" else str(op)
+
+
 def lowers(*overloads: str) -> Callable[[RuleT], RuleT]:
     """A rule takes a Builder and the op's arguments, with views for tensors, and returns the op's views.
 

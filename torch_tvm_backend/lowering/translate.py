@@ -20,7 +20,7 @@ from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, Value, View, allocate_st
 from . import fallback
 from .builder import Builder, Settings, dtype_name, static_shape
 from .fallback import needs_own_storage
-from .registry import RULES, Declined, require
+from .registry import RULES, Declined, require, rule_name
 
 __all__ = ["Settings", "lower"]
 ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
@@ -145,7 +145,8 @@ class _Translator:
     def _apply_rule(self, node: fx.Node) -> Any:
         require(node.name not in self.excluded, "its kernel failed to compile")
         require(
-            str(node.target) in RULES, "PyTorch's fused attention" if fallback.is_attention(node) else "no lowering"
+            rule_name(node.target) in RULES,
+            "PyTorch's fused attention" if fallback.is_attention(node) else "no lowering",
         )
         metas = tree_leaves(self.b.meta)
         used = self._used_results(node, len(metas))
@@ -153,7 +154,7 @@ class _Translator:
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, dynamic, or of another dtype or device")
         args, kwargs = _plain(fx.map_arg((_without_empty_pieces(node), node.kwargs), self._rule_argument))
-        result = RULES[str(node.target)](self.b, *args, **kwargs)
+        result = RULES[rule_name(node.target)](self.b, *args, **kwargs)
         views = result if isinstance(result, list | tuple) else [result]
         require(all(views[n] is not None for n in used), "a secondary result is used")
         for n in used:

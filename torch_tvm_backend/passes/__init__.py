@@ -4,13 +4,17 @@ from ..ir.graph import Graph
 from ..ir.target import Target
 from .cleanup import remove_dead_steps
 from .fuse import absorb_consumers, inline_producers, keep_peaks_at_zero
+from .gated import pair_gated_matmuls
 from .in_place import write_in_place
+from .quantization import fuse_row_quantization, share_repeated_loops
+from .quantized_siblings import merge_quantized_siblings
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
 from .weights import mark_static
 
 
 def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     remove_dead_steps(graph)
+    share_repeated_loops(graph)
     inline_producers(graph, target)
     absorb_consumers(graph)
     inline_producers(graph, target)
@@ -20,5 +24,10 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     mark_static(graph)
     if freeze and target.is_gpu:
         merge_sibling_matmuls(graph)
+        if merge_quantized_siblings(graph):
+            read_through_copies(graph)
+    if target.is_gpu:
+        pair_gated_matmuls(graph, target)
+        fuse_row_quantization(graph)
     write_in_place(graph)
     mark_static(graph)

@@ -21,3 +21,4 @@ HELPER void multicast_box(int blocks, int to, int barrier, uint64_t map, int a, 
 HELPER void multicast_box(int blocks, int to, int barrier, uint64_t map, int a, int b, int c, int d, int e) {
   asm volatile(MULTICAST_BOX(5) "[%0], [%2, {%4, %5, %6, %7, %8}], [%1], %3;" :: MULTICAST_OPERANDS, "r"(c), "r"(d), "r"(e) : "memory");
 }
+HELPER void load_from_peer(int* v, int address, int rank) { load_from_peer((float*)v, address, rank); }

@@ -69,6 +69,8 @@ class GpuEmitter(Emitter):
         return extern("float32", f"__f{op}_rn", a, b)
 
     def float_function(self, op: str, *args: Tir) -> Tir:
+        if op == "bits":
+            return extern("int32", "__float_as_int", *args)
         return extern("float32", _FUNCTIONS.get(op, f"{op}f"), *args)
 
     def checked(self, index: Tir, size: int) -> Tir:

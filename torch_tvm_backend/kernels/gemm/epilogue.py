@@ -12,7 +12,8 @@ from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT
 from ..codegen.code import GpuCode, Tir, div, equal, every, lane, mod, pack, select
 from ..codegen.emitter import Tile
-from ..codegen.gpu_emitter import GpuEmitter, with_fast_logistics
+from ..codegen.gpu_emitter import GpuEmitter
+from .activations import with_fast_activations
 
 ROWS = 16  # in one slice of a warp's accumulators
 _PADDING = 8  # floats after each staged row, against bank conflicts
@@ -66,13 +67,14 @@ class WarpEpilogue:
         locate_row: RowLocator,
         block_columns: int = 0,
     ) -> None:
-        self._code, self._emitter, self._loop = code, GpuEmitter(code), with_fast_logistics(loop)
+        self._code, self._emitter, self._loop = code, GpuEmitter(code), with_fast_activations(loop)
         self._columns, self._first_column, self._locate_row = columns, first_column, locate_row
         self._block_columns = block_columns or columns  # more than `columns` where warps sit side by side
         self._lane = code.let(mod(code.thread, 32), "lane")
         self._staging = staging_for(loop, columns)
         self._residuals = [n for n in E.loads(loop.value) if not n.args and n.attr.distinct == loop.out.numel]
         self._reach = 0
+        self._sum = E.INTEGER_ACCUMULATOR if E.INTEGER_ACCUMULATOR in E.walk(loop.value) else E.ACCUMULATOR
         self._chunk = self._staging.chunk if self._staging else math.gcd(columns, 32)
         self._pieces = [(block, start) for start in range(0, columns, self._chunk) for block in range(slices)]
 
@@ -141,11 +143,11 @@ class WarpEpilogue:
             for top in (0, 8):
                 register = self._register(piece[0], piece[1] + left, top)
                 pair = pack([accumulators[register], accumulators[register + 1]])
-                self._code.shared.store("float32x2", first + (top * pitch + left) // 2, pair)
+                self._code.shared.store(f"{accumulators.dtype}x2", first + (top * pitch + left) // 2, pair)
 
     def _write(self, parts: list[_Part], sums: Sequence[list[Tir]]) -> None:
         for part, values in zip(parts, sums, strict=True):
-            part.tile.given[E.ACCUMULATOR] = values
+            part.tile.given[self._sum] = values
             results = self._emitter.values(self._loop.value, part.tile)
             with self._code.when(part.valid):
                 self._emitter.store(self._loop.out, part.tile, results)
@@ -158,7 +160,7 @@ class WarpEpilogue:
         code = self._code
 
         def read_four(offset: Tir) -> list[Tir]:
-            vector = code.let(code.shared.load("float32x4", div(scratch + offset, 16)))
+            vector = code.let(code.shared.load(f"{self._sum.dtype}x4", div(scratch + offset, 16)))
             return [code.let(lane(vector, n)) for n in range(4)]
 
         for number, piece in enumerate(self._pieces):
@@ -183,8 +185,8 @@ class WarpEpilogue:
         code.call("sync_cluster")
 
         def sum_four(start: Tir, offset: Tir) -> list[Tir]:
-            address = start + offset
-            vectors = [code.call_for_four("float32", "load_from_peer", address, rank) for rank in range(code.cluster)]
+            address, dtype = start + offset, self._sum.dtype
+            vectors = [code.call_for_four(dtype, "load_from_peer", address, rank) for rank in range(code.cluster)]
             return [code.let(sum(terms[1:], terms[0])) for terms in zip(*vectors, strict=True)]
 
         with code.when(equal(mod(div(code.thread, 32), code.cluster), mod(code.block, code.cluster))):

@@ -9,59 +9,26 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from ...ir.steps import Contraction, Conv, Launch, Step
 from ...ir.target import Target
-from ...ir.view import ALIGNMENT, View, ceil_div
-from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, extern, mod
+from ...ir.view import ceil_div
+from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod
 from ..family import TEMPLATE, VENDOR, Config, Family
 from .epilogue import WarpEpilogue
+from .hopper_pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
 from .hopper_tiling import Tiling, tilings, useful_taps
-from .implicit import Gemm, as_gemms, may_round
+from .implicit import Gemm, as_gemms, suits_wgmma
 from .warp_mma import prefetch_weights, zeroed_accumulators
 
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
 _MAX_STRIDE = 8  # TMA's limit
-_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # as a wgmma descriptor numbers them
-
-
-class _Operand:
-    """A view that TMA loads in boxes. Axes that never move are left out of its map."""
-
-    def __init__(
-        self, code: GpuCode, view: View, box: Sequence[int], steps: Sequence[int], moving: Sequence[bool]
-    ) -> None:
-        self._code = code
-        self._axes = [d for d in reversed(range(view.rank)) if view.shape[d] > 1 or box[d] > 1 or moving[d]]
-        if len(self._axes) == 1:
-            self._axes.append(0)
-        handle = code.variable("map", ir.PointerType(tirx.TensorMapType()))
-        self._map = tirx.address_of(handle)
-        strides = [view.strides[d] * view.itemsize if view.shape[d] > 1 else ALIGNMENT for d in self._axes[1:]]
-        code.tensor_maps.append(
-            TensorMap(
-                handle,
-                view.buffer,
-                view.offset * view.itemsize,
-                [view.shape[d] for d in self._axes],
-                strides,
-                [(box[d] - 1) * steps[d] + 1 for d in self._axes],
-                [steps[d] for d in self._axes],
-                box[-1] * view.itemsize,
-            )
-        )
-
-    def prefetch_map(self) -> None:
-        self._code.call("prefetch_map", self._map)
-
-    def load(self, destination: Tir, barrier: Tir, corner: Sequence[Tir]) -> None:
-        self._code.call("load_box", destination, barrier, self._map, *(corner[d] for d in self._axes))
 
 
 @dataclass(frozen=True)
@@ -83,7 +50,7 @@ class HopperKernel:
 
     def __init__(self, gemm: Gemm, tiling: Tiling) -> None:
         self.gemm, self.tiling = gemm, tiling
-        producers, self.registers = self.staffing()
+        producers, self.register_split = self.warp_specialization()
         crowded = tiling.blocks > tiling.target.cores
         code = self.code = GpuCode(
             gemm, tiling.blocks, tiling.consumers + producers, cluster=tiling.split, min_blocks=2 if crowded else 1
@@ -91,53 +58,48 @@ class HopperKernel:
         ring, scratch = tiling.stages * tiling.stage_bytes, tiling.warp_scratch * tiling.consumers // 32
         code.reserve_shared(ring if tiling.persistent else max(ring, scratch))
         self.scratch = code.reserve_shared(scratch) if tiling.persistent else 0
-        self.base = code.shared_address()
-        self.full, self.empty = (self.base + code.reserve_shared(8 * tiling.stages) for _ in range(2))
-        self.turns = self.base + code.reserve_shared(16)
+        self.ring, self.turns = Ring(code, tiling.stages, tiling.stage_bytes), Turns(code, tiling.teams)
         self.depth = tiling.row_bytes // gemm.x.itemsize
         self.reuses_stages = tiling.persistent or tiling.steps > tiling.stages
-        self.weight = _Operand(code, gemm.weight, (1, tiling.columns, 1, 1, self.depth), (1,) * 5, (False,) * 5)
+        self.weight = BoxLoader(code, gemm.weight, (1, tiling.columns, 1, 1, self.depth), (1,) * 5, (False,) * 5)
 
-    def staffing(self) -> tuple[int, tuple[int, int] | None]:
+    def warp_specialization(self) -> tuple[int, tuple[int, int] | None]:
         """The producer threads, and the registers of a producer and of a consumer if they are not to be equal."""
         if self.tiling.consumers > 128 and self.tiling.accumulators > 64:
             return 128, (40, 232)  # nine warps would get only 168 each
         return 32, None
 
     @cached_property
-    def x(self) -> _Operand:
+    def x(self) -> BoxLoader:
         gemm, (images, down, across) = self.gemm, self.tiling.box
         geometry = zip(gemm.taps, gemm.padding, gemm.pixels[1:], strict=True)
         shifted = [taps > 1 or pad != 0 or size > 1 for taps, pad, size in geometry]
         box = (1, images, down + self.tiling.span - 1, across, self.depth)
-        return _Operand(self.code, gemm.x, box, (1, 1, *gemm.stride, 1), (False, False, *shifted, True))
+        return BoxLoader(self.code, gemm.x, box, (1, 1, *gemm.stride, 1), (False, False, *shifted, True))
 
     def write(self) -> GpuCode:
         code, tiling = self.code, self.tiling
         with code.when(equal(code.thread, tiling.consumers)):
             for operand in (self.weight,) if self.gemm.offsets else (self.x, self.weight):
                 operand.prefetch_map()
-            with code.loop(tiling.stages, "unrolled") as stage:
-                code.call("init_barrier", self.full + stage * 8, self.arrivals)
-                code.call("init_barrier", self.empty + stage * 8, 4 * tiling.groups)
-            for team in range(2 * (tiling.teams - 1)):
-                code.call("init_barrier", self.turns + team * 8, 4 * tiling.groups)
+            self.ring.initialize(self.arrivals, 4 * tiling.groups)
+            self.turns.initialize(self.ring, 4 * tiling.groups)
             code.call("publish_shared_writes")
         prefetch_weights(code, self.gemm.weight)
         code.call("sync_block")
         code.follow_predecessors()
         warpgroup = code.let(extern("int32", "warp_uniform", div(code.thread, 128)), "warpgroup")
         with code.when(warpgroup >= tiling.consumers // 128):
-            if self.registers:
-                code.call(f"yield_registers<{self.registers[0]}>")
+            if self.register_split:
+                code.call(f"yield_registers<{self.register_split[0]}>")
             self.produce()
             if tiling.split > 1:
                 code.call("sync_warp")
                 code.call("sync_cluster")
                 code.call("sync_cluster")
         with code.otherwise():
-            if self.registers:
-                code.call(f"take_registers<{self.registers[1]}>")
+            if self.register_split:
+                code.call(f"take_registers<{self.register_split[1]}>")
             team = warpgroup if tiling.teams > 1 else 0
             with self.tiles() as work, code.when(tiling.teams == 1 or equal(mod(work.number, 2), team)):
                 self._consume(work, warpgroup, team)
@@ -163,16 +125,9 @@ class HopperKernel:
             yield work
             code.store(done, 0, work.steps_before + work.steps)
 
-    def stage(self, work: Work, step: Tir) -> tuple[Tir, Tir]:
-        """A step's slot in the ring, and the phase of its barriers."""
-        count = self.code.let(work.steps_before + step)
-        return self.code.let(mod(count, self.tiling.stages), "slot"), mod(div(count, self.tiling.stages), 2)
-
     def free_slot(self, work: Work, step: Tir) -> Tir:
-        slot, phase = self.stage(work, step)
-        if self.reuses_stages:
-            self.code.call("await_phase", self.empty + slot * 8, 1 - phase)
-        return slot
+        count = work.steps_before + step
+        return self.ring.await_empty(count) if self.reuses_stages else self.ring.locate(count)[0]
 
     def locate(self, work: Work, row: Tir) -> tuple[list[Tir], Tir]:
         """The (group, image, y, x) of a tile's row, and whether the output has that pixel."""
@@ -191,7 +146,7 @@ class HopperKernel:
             tap, channel = code.let(div(number, tiling.chunks)), code.let(mod(number, tiling.chunks) * self.depth)
             tap_row = code.let(div(tap, across) if isinstance(across, int) else tirx.truncdiv(tap, across))
             tap_y, tap_x = code.let(first_y + tap_row), code.let(first_x + tap - tap_row * across)
-            full, start = code.let(self.full + slot * 8), code.let(self.base + slot * tiling.stage_bytes)
+            full, start = code.let(self.ring.full + slot * 8), code.let(self.ring.base + slot * tiling.stage_bytes)
             code.call("arrive_expecting", full, tiling.loaded_bytes)
             top = y * gemm.stride[0] - gemm.padding[0] + tap_y * gemm.dilation[0]
             left = x * gemm.stride[1] - gemm.padding[1] + tap_x * gemm.dilation[1]
@@ -210,70 +165,38 @@ class HopperKernel:
 
         epilogue = WarpEpilogue(code, self.gemm.epilogue, tiling.slices, tiling.columns, work.corner[4], locate_row)
         epilogue.begin(spare_registers=tiling.blocks <= tiling.target.cores)
-        accumulators = zeroed_accumulators(code, tiling.accumulators)
-        if tiling.teams > 1:
-            code.call("await_phase", self.turns + team * 8, mod(div(work.number, 2) + 1 - team, 2))
-        self._multiply(accumulators, work, first_row, team)
+        accumulators = zeroed_accumulators(code, tiling.accumulators, self.gemm.mma.accumulator)
+        main = MainLoop(code, self.ring, self.gemm.mma, tiling.row_bytes, self._instructions(), accumulators)
+        self.turns.take(self.ring, team, work.number)
+        reused = self.reuses_stages and tiling.steps > 1
+        main.issue(work.steps_before, work.steps, first_row * tiling.row_bytes, tiling.x_bytes, release=reused)
+        self.turns.hand_over(self.ring, team)
+        main.finish()
+        if tiling.persistent:
+            self.ring.release(work.steps_before + (work.steps - 1))
         if tiling.staging and not tiling.persistent:
             code.call("sync_threads", tiling.consumers)  # the stages become the epilogue's scratch
         scratch = code.let(self.scratch + warp * tiling.warp_scratch, "scratch")
         if tiling.split > 1:
-            epilogue.finish_split(accumulators, scratch, self.base)
+            epilogue.finish_split(accumulators, scratch, self.ring.base)
         else:
             epilogue.finish(accumulators, scratch)
 
-    def _descriptor(self, address: Tir) -> Tir:
-        row_bytes = self.tiling.row_bytes
-        layout = _SWIZZLE_MODES[row_bytes] << 62 | (8 * row_bytes >> 4) << 32 | 1 << 16
-        return self.code.let(
-            convert(convert(div(address & 0x3FFFF, 16), "uint32"), "uint64") | tirx.const(layout, "uint64")
+    def _instructions(self) -> list[Instruction]:
+        tiling = self.tiling
+        width = tiling.columns // ceil_div(tiling.columns, self.widest_instruction)
+        places = itertools.product(
+            range(tiling.span), range(0, tiling.row_bytes, 32), range(tiling.slices), range(0, tiling.columns, width)
         )
-
-    def _multiply(self, accumulators: Tir, work: Work, first_row: Tir, team: Tir) -> None:
-        code, tiling = self.code, self.tiling
-        leader = equal(mod(code.thread, 32), 0)
-
-        def pin() -> None:
-            with code.loop(tiling.accumulators, "unrolled") as n:
-                code.call("pin", tirx.address_of(accumulators[n]))
-
-        def release(step: Tir, wanted: Tir) -> None:
-            with code.when(every(leader, wanted)):
-                code.call("arrive", self.empty + self.stage(work, step)[0] * 8)
-
-        pin()
-        with code.loop(work.steps) as step:
-            slot, phase = self.stage(work, step)
-            start = self.base + slot * tiling.stage_bytes
-            x, weight = self._descriptor(start + first_row * tiling.row_bytes), self._descriptor(start + tiling.x_bytes)
-            code.call("await_phase", self.full + slot * 8, phase)
-            code.call("begin_wgmma")
-            width = tiling.columns // ceil_div(tiling.columns, self.widest_instruction)
-            for tap, depth, block, left in itertools.product(
-                range(tiling.span),
-                range(0, tiling.row_bytes, 32),
-                range(tiling.slices),
-                range(0, tiling.columns, width),
-            ):
-                x_offset = (tap * tiling.box[2] + block * 64) * tiling.row_bytes + depth
-                weight_offset = (tap * tiling.columns + left) * tiling.row_bytes + depth
-                code.call(
-                    f"wgmma_{self.gemm.x.dtype}_{width}",
-                    tirx.address_of(accumulators[(block * tiling.columns + left) // 2]),
-                    x + tirx.const(x_offset // 16, "uint64"),
-                    weight + tirx.const(weight_offset // 16, "uint64"),
-                )
-            code.call("commit_wgmma")
-            if self.reuses_stages and tiling.steps > 1:
-                code.call("finish_wgmma<1>")
-                release(step - 1, step > 0)
-        if tiling.teams > 1:
-            with code.when(leader):
-                code.call("arrive", self.turns + (1 - team) * 8)
-        code.call("finish_wgmma<0>")
-        pin()
-        if tiling.persistent:
-            release(work.steps - 1, True)
+        return [
+            Instruction(
+                (tap * tiling.box[2] + block * 64) * tiling.row_bytes + depth,
+                (tap * tiling.columns + left) * tiling.row_bytes + depth,
+                width,
+                (block * tiling.columns + left) // 2,
+            )
+            for tap, depth, block, left in places
+        ]
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
@@ -281,7 +204,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.capability != 90 or not isinstance(step, Contraction) or not may_round(step):
+    if target.capability != 90 or not isinstance(step, Contraction) or not suits_wgmma(step):
         return []
     if isinstance(step, Conv) and step.offsets:
         return []

@@ -20,7 +20,7 @@ class _DeformableKernel(HopperKernel):
     arrivals = 1 + _SAMPLERS // 32
     widest_instruction = 128  # ptxas wants each to fit the registers that a thread has before the trade
 
-    def staffing(self) -> tuple[int, tuple[int, int] | None]:
+    def warp_specialization(self) -> tuple[int, tuple[int, int] | None]:
         return _SAMPLERS, (64, 224)
 
     def _tap(self, step: Tir, vector: Tir) -> tuple[Tir, Tir, Tir, Tir, Tir]:
@@ -52,10 +52,10 @@ class _DeformableKernel(HopperKernel):
                 blend = sampler.sample(0, [group, image, top, left, channel], exists)
                 read_offsets(mod(step + 1, tiling.steps))
                 slot = self.free_slot(work, step)
-                full = code.let(self.full + slot * 8)
+                full = code.let(self.ring.full + slot * 8)
                 with code.when(equal(code.thread, tiling.consumers)):
                     code.call("arrive_expecting", full, tiling.columns * tiling.row_bytes)
-                    destination = self.base + slot * tiling.stage_bytes + tiling.x_bytes
+                    destination = self.ring.base + slot * tiling.stage_bytes + tiling.x_bytes
                     self.weight.load(destination, full, (group, work.corner[4], tap_y, tap_x, chunk * self.depth))
                 code.shared.store("uint32x4", slot * div(tiling.stage_bytes, ALIGNMENT) + swizzled, blend())
                 code.call("publish_shared_writes")

@@ -53,7 +53,7 @@ def useful_taps(gemm: Gemm, axis: int, start: Any, length: int, least: Any = min
 
 
 def _trimmed_taps(gemm: Gemm, box: Box) -> int:
-    """Over all tiles of pixels."""
+    """The number of taps that meet the image, summed over the tiles of pixels."""
     along = (
         sum(useful_taps(gemm, axis, start, length)[1] for start in range(0, size, length))
         for axis, (size, length) in enumerate(zip(gemm.pixels[1:], box[1:], strict=True))
@@ -172,7 +172,7 @@ def tilings(gemm: Gemm, target: Target) -> list[Config]:
     even = {n: round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, n)), 16) for n in (32, 64, 96, 128, 192, 256)}
     widths = {width for limit, width in even.items() if limit % 3 or gemm.columns % width == 0}
     loadings: list[Config] = [{"halo": False}]
-    if gemm.taps[0] > 1 and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
+    if 1 < gemm.taps[0] <= _MAX_BOX and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
         loadings.append({"halo": True})
     if any(gemm.padding) and gemm.dilation == (1, 1) and gemm.pixels[0] >= 16 and not gemm.offsets:
         loadings.append({"halo": False, "trim": True})

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from ...ir import domain
 from ...ir import expr as E
+from ...ir.dtypes import FP8_TYPES, MMAS, Mma
 from ...ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, View, allocate, put, round_up
@@ -32,6 +33,10 @@ class Gemm(Step):
         return self.epilogue.outputs()
 
     @property
+    def mma(self) -> Mma:
+        return MMAS[self.x.dtype, self.weight.dtype]
+
+    @property
     def groups(self) -> int:
         return self.x.shape[0]
 
@@ -53,12 +58,24 @@ class Gemm(Step):
 
 
 def has_tensor_cores(dtype: str, target: Target) -> bool:
-    return target.capability >= (75 if dtype == "float16" else 80)
+    return (dtype, dtype) in MMAS and target.capability >= MMAS[dtype, dtype].capability
+
+
+def has_mma_sync(step: Contraction, target: Target) -> bool:
+    mma = MMAS.get((step.x.dtype, step.weight.dtype))
+    return mma is not None and target.capability >= mma.capability
 
 
 def may_round(step: Contraction) -> bool:
     """Whether one tensor-core product for each pair of operands is as accurate as PyTorch promises."""
     return step.x.dtype in HALF_TYPES or step.tf32
+
+
+def suits_wgmma(step: Contraction) -> bool:
+    """Hopper sums float8 products in about 14 bits, which the caller must have allowed."""
+    if (step.x.dtype, step.weight.dtype) not in MMAS:
+        return False
+    return step.fast_sums if step.x.dtype in FP8_TYPES else step.is_quantized or may_round(step)
 
 
 def moved(source: View, steps: list[Step], destination: View) -> View:
@@ -72,7 +89,7 @@ def moved(source: View, steps: list[Step], destination: View) -> View:
     return destination
 
 
-def _aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) -> View:
+def aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) -> View:
     channels = round_up(view.shape[-1], ALIGNMENT // view.itemsize)
     if channels == view.shape[-1] and view.rows_are_aligned() and view.distinct == view.numel:
         return view
@@ -120,7 +137,7 @@ def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
         assert weight is not None
         return [Gemm(gemm.x, weight, domain.permute(blocks, 0, 1, 2, 4, 3, 5, 6), gemm.tf32)]
     # Outputs that agree modulo the stride share their taps, and form an ordinary conv that steps backwards.
-    whole, phases = _aligned(gemm.weight, steps), []
+    whole, phases = aligned(gemm.weight, steps), []
     for phase in itertools.product(range(min(stride_y, gemm.pixels[1])), range(min(stride_x, gemm.pixels[2]))):
         weight, epilogue, padding = whole, gemm.epilogue, []
         for axis, (start, stride, pad) in enumerate(zip(phase, gemm.stride, gemm.padding, strict=True), 2):
@@ -181,7 +198,7 @@ def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
             step.transposed and (sparse or step.dilation != (1, 1))
         ):
             return [], []
-    gemm = replace(gemm, x=_aligned(gemm.x, steps, (1, 2, 3, 0, 4) if isinstance(step, Conv) else None))
+    gemm = replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4) if isinstance(step, Conv) else None))
     transposed = isinstance(step, Conv) and step.transposed
-    gemms = _transposed(gemm, steps) if transposed else [replace(gemm, weight=_aligned(gemm.weight, steps))]
+    gemms = _transposed(gemm, steps) if transposed else [replace(gemm, weight=aligned(gemm.weight, steps))]
     return steps, [_flattened(each) for each in gemms]

@@ -16,11 +16,11 @@ from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ..family import TEMPLATE, VENDOR, Config, Family, distinct
 from .bilinear import BilinearSampler, can_sample
 from .epilogue import WarpEpilogue, staging_for
-from .implicit import Gemm, as_gemms, has_tensor_cores, may_round
+from .implicit import Gemm, as_gemms, has_mma_sync, may_round
 from .warp_mma import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
 
-# (rows, columns, a warp's rows, a warp's columns), from the largest tile down
 _HEAVY_FLOPS = 1e9  # above this cuDNN and cuBLAS usually beat this template
+# (rows, columns, a warp's rows, a warp's columns), from the largest tile down
 _TILES = ((128, 128, 32, 64), (128, 64, 32, 32), (64, 64, 32, 32), (64, 32, 16, 32), (32, 32, 16, 16))
 _DEFORMABLE_TILES = (
     (64, 256, 32, 64),
@@ -142,7 +142,7 @@ class _Kernel:
             for column in range(0, self.warp_columns, 16):
                 right = fragment(weight, column, vector)
                 for block, left in enumerate(lefts):
-                    multiply(code, gemm.x.dtype, accumulators, (block * self.warp_columns + column) // 2, left, right)
+                    multiply(code, gemm.mma.name, accumulators, (block * self.warp_columns + column) // 2, left, right)
 
     def write(self) -> GpuCode:
         code, gemm, slices = self.code, self.gemm, self.warp_rows // 16
@@ -153,7 +153,8 @@ class _Kernel:
             self._read_offsets(0, sampler)
         for step in range(self.stages - 1):
             self._fetch(step, sampler)()
-        accumulators, base = zeroed_accumulators(code, slices * self.warp_columns // 2), code.shared_address()
+        accumulators = zeroed_accumulators(code, slices * self.warp_columns // 2, gemm.mma.accumulator)
+        base = code.shared_address()
         with code.loop(ceil_div(self.depth, self.vectors)) as step:
             code.call(f"finish_copies<{self.stages - 2}>")
             code.call("sync_block")
@@ -182,7 +183,7 @@ def _accepts(step: Contraction) -> bool:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Contraction) or not has_tensor_cores(step.x.dtype, target):
+    if not isinstance(step, Contraction) or not has_mma_sync(step, target):
         return []
     _, gemms = as_gemms(step)
     if not gemms or not _accepts(step):
@@ -213,7 +214,7 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Contraction, target: Target) -> float:
-    limit = _HEAVY_FLOPS if may_round(step) else _HEAVY_FLOPS / 10
+    limit = _HEAVY_FLOPS if may_round(step) or step.is_quantized else _HEAVY_FLOPS / 10
     return TEMPLATE if step.flops < limit or (isinstance(step, Conv) and step.offsets) else VENDOR + 0.6
 
 

@@ -34,10 +34,10 @@ def read_channels(code: GpuCode, view: View, coordinates: Sequence[Tir], wanted:
     return code.let(pack([word if word is zero else select(wanted, word, 0) for word in words]))
 
 
-def zeroed_accumulators(code: GpuCode, count: int) -> Tir:
-    accumulators = code.registers("float32", count, "sums")
+def zeroed_accumulators(code: GpuCode, count: int, dtype: str = "float32") -> Tir:
+    accumulators = code.registers(dtype, count, "sums")
     with code.loop(count, "unrolled") as n:
-        code.store(accumulators, n, 0.0)
+        code.store(accumulators, n, 0)
     return accumulators
 
 
@@ -72,13 +72,13 @@ class Fragment:
             self.tail.append(code.let(select(finite, extern("uint32", "to_tf32", rest), 0)))
 
 
-def multiply(code: GpuCode, dtype: str, accumulators: Tir, first: int, x: Fragment, weight: Fragment) -> None:
-    """Add a 16 by 16 block of products: `weight` holds two blocks of 8 columns."""
+def multiply(code: GpuCode, name: str, accumulators: Tir, first: int, x: Fragment, weight: Fragment) -> None:
+    """Add a 16 by 16 block of products with the instruction of that name: `weight` holds two blocks of 8 columns."""
     products = [(x.tail, weight.finite_head), (x.finite_head, weight.tail)] if x.tail else []
     # Tensor cores truncate their sums, and over a long one that bias would undo the gain of splitting.
     sums, start = (zeroed_accumulators(code, 8), 0) if products else (accumulators, first)
     for left, right in [*products, (x.head, weight.head)]:
         for half in range(2):
-            code.call(f"mma_{dtype}", tirx.address_of(sums[start + half * 4]), *left, *right[half * 2 : half * 2 + 2])
+            code.call(f"mma_{name}", tirx.address_of(sums[start + half * 4]), *left, *right[half * 2 : half * 2 + 2])
     for n in range(8) if products else ():
         code.store(accumulators, first + n, accumulators[first + n] + sums[n])

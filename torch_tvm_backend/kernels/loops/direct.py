@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
+from ...ir.dtypes import DTYPES
 from ...ir.steps import Contraction, Conv, Loop, Matmul, Step
 from ...ir.target import Target
 from ...ir.view import View, allocate
@@ -21,6 +22,11 @@ LOOP_FAMILIES = (gpu_loop.FAMILY, gpu_reduce.FAMILY, cpu_loop.FAMILY)
 _MAX_TERMS = 81  # products in one unrolled sum
 _NARROW = 8  # rows or columns up to which a product is limited by memory, not arithmetic
 _TINY_FLOPS = 2**22
+
+
+def _product(x: E.Expr, weight: E.Expr) -> E.Expr:
+    dtype = DTYPES[x.dtype].accumulator
+    return E.cast(x, dtype) * E.cast(weight, dtype)
 
 
 def _windowed(conv: Conv, steps: list[Step]) -> Loop:
@@ -37,11 +43,11 @@ def _windowed(conv: Conv, steps: list[Step]) -> Loop:
             )
         }
         factor = weight.select(4, channel).select(3, tap_x).select(2, tap_y).unsqueeze(1).unsqueeze(1).unsqueeze(1)
-        terms.append(
-            E.gather(gemm.x.narrow(4, channel, 1), epilogue.shape, window) * E.load(factor.expand(epilogue.shape))
-        )
-    total = functools.reduce(lambda total, term: add_product(term, total), terms)
-    return replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: total}))
+        pixel = E.gather(gemm.x.narrow(4, channel, 1), epilogue.shape, window)
+        terms.append(_product(pixel, E.load(factor.expand(epilogue.shape))))
+    exact = conv.accumulator is E.INTEGER_ACCUMULATOR
+    total = functools.reduce(lambda total, term: total + term if exact else add_product(term, total), terms)
+    return replace(epilogue, value=E.substitute(epilogue.value, {conv.accumulator: total}))
 
 
 def _dot_products(epilogue: Loop, x: View, weight: View) -> Loop:
@@ -49,8 +55,9 @@ def _dot_products(epilogue: Loop, x: View, weight: View) -> Loop:
     rank = epilogue.out.rank
     shape = (*epilogue.shape, x.shape[-1])
     deep = domain.remap(epilogue, domain.Mapping(shape, (*((d, 1) for d in range(rank)), None), (0,) * rank))
-    total = E.reduce("sum", E.load(x.expand(shape)) * E.load(weight.expand(shape)))
-    return Loop(deep.out, E.substitute(deep.value, {E.ACCUMULATOR: total}), (rank,))
+    total = E.reduce("sum", _product(E.load(x.expand(shape)), E.load(weight.expand(shape))))
+    accumulator = E.INTEGER_ACCUMULATOR if total.dtype == "int32" else E.ACCUMULATOR
+    return Loop(deep.out, E.substitute(deep.value, {accumulator: total}), (rank,))
 
 
 def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:

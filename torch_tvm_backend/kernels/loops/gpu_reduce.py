@@ -30,7 +30,7 @@ def _stacked(loop: Loop) -> int:
     return loop.shape[0] if chooses and not whole and loop.shape[0] <= _MAX_STACKED else 1
 
 
-def _sweeps(value: Expr) -> list[list[Expr]]:
+def sweeps(value: Expr | list[Expr]) -> list[list[Expr]]:
     """The reductions, in groups that need only the results of earlier groups."""
     levels: dict[Expr, int] = {}
     groups: dict[int, list[Expr]] = {}
@@ -72,7 +72,7 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 @dataclass
-class _Team:
+class Team:
     """The threads that share one row, or one vector of neighbouring rows."""
 
     code: GpuCode
@@ -175,9 +175,9 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     )
     threads = max(128, size if axis in loop.reduced else min(size * 4, 512))
     code = GpuCode(loop, ceil_div(rows // _stacked(loop), threads // size), threads)
-    emitter, team = GpuEmitter(code), _Team(code, loop, axis, width, size)
+    emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size)
     code.follow_predecessors()
-    for nodes in _sweeps(loop.value):
+    for nodes in sweeps(loop.value):
         team.reduce(emitter, nodes)
     if any(loop.out.strides[d] for d in loop.reduced):
         for tile, valid in team.sweep():

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from ...ir.fused import parts_of
 from ...ir.steps import Attention, Call, Contraction, Loop, Step
 from ...ir.view import Buffer, View
 from ..bench.timing import time_calls
@@ -18,15 +19,20 @@ _MATRIX_SIZES = (256, 512, 1024, 2048, 4096)
 _LONG_ENOUGH_S = 0.002
 
 
+def _rate(step: Contraction, device: torch.device) -> float:
+    """Tensor cores run TF32 at half the 16-bit rate, and 8 bits at twice it. Measuring TF32 would flip a switch."""
+    has_both = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if has_both and (step.tf32 or step.is_quantized):
+        return _flops_per_second(device, "float16") * (0.5 if step.tf32 else 2)
+    return _flops_per_second(device, "float16" if step.is_quantized else step.x.dtype)
+
+
 def roofline_us(step: Step, device: torch.device) -> float | None:
     if isinstance(step, Call):
         return None
     seconds = bytes_moved(step) / _bytes_per_second(device)
-    if isinstance(step, Contraction):
-        # TF32 runs at half the 16-bit rate. Measuring it would mean changing the user's precision switches.
-        tf32 = step.tf32 and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        rate = _flops_per_second(device, "float16") / 2 if tf32 else _flops_per_second(device, step.x.dtype)
-        seconds = max(seconds, step.flops / rate)
+    products = [part for part in parts_of(step) if isinstance(part, Contraction)]
+    seconds = max(seconds, sum(part.flops / _rate(part, device) for part in products))
     if isinstance(step, Attention):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.out.dtype))
     return seconds * 1e6
@@ -36,7 +42,7 @@ def bytes_moved(step: Step) -> int:
     """Each element counts once. A loop that picks rows from a table reads no more elements than it has points."""
     most = math.prod(step.shape) if isinstance(step, Loop) else math.inf
     touched: Counter[Buffer] = Counter()
-    for view in step.operands():
+    for view in (*step.inputs(), *step.outputs()):
         if isinstance(view, View):
             touched[view.buffer] += int(min(view.distinct, most)) * view.itemsize
     return sum(min(size, buffer.nbytes) for buffer, size in touched.items())

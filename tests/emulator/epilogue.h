@@ -1,0 +1,5 @@
+// epilogue.cuh for the CPU.
+static float times_logisticf(float factor, float x) { return factor / (expf(-x) + 1); }
+static float one_plus_erff(float x) { return erfcf(-x); }
+static void prefetch_to_l1(const void*) {}
+static float quotientf(float a, float b) { return a / b; }

@@ -1,0 +1,36 @@
+"""The rival of a kernel that runs several steps together: each of them in a kernel of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir.fused import Fused
+from ..ir.steps import Step
+from ..ir.target import Target
+from .family import LAST, Config, Family
+
+
+def apart_family(families: Sequence[Family]) -> Family:
+    """Each part gets the likeliest of `families`' kernels: with "vendor", the library's where it has one."""
+
+    def likeliest(part: Step, vendor: bool, target: Target) -> tuple[Family, Config] | None:
+        offers = [(family, config) for family in families for config in family.configs(part, target)[:1]]
+        return min(offers, key=lambda o: (o[0].vendor != vendor, o[0].priority(part, target)), default=None)
+
+    def configs(step: Step, target: Target) -> list[Config]:
+        if not isinstance(step, Fused):
+            return []
+        ways = {vendor: [likeliest(part, vendor, target) for part in step.parts] for vendor in (True, False)}
+        if None in ways[True]:
+            return []
+        return [{"vendor": False}] if ways[True] == ways[False] else [{"vendor": True}, {"vendor": False}]
+
+    def expand(step: Fused, config: Config, target: Target) -> list[Step]:
+        steps: list[Step] = []
+        for part in step.parts:
+            choice = likeliest(part, config["vendor"], target)
+            assert choice is not None
+            steps += choice[0].expand(part, choice[1], target)
+        return steps
+
+    return Family("apart", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)

@@ -1,0 +1,14 @@
+
+// What epilogues call
+
+HELPER float flushed_inverse(float x) { float f; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x)); return f; }
+HELPER float times_logisticf(float factor, float x) { return factor * flushed_inverse(flushed_exp2(x * -1.44269504f) + 1); }
+// erfc(t) is 2 to the power of a falling polynomial, within 6e-7 (a minimax fit).
+HELPER float one_plus_erff(float x) {
+  float t = fabsf(x), p = fmaf(fmaf(fmaf(fmaf(-0.00294410655f, t, 0.0295898722f), t, -0.148665445f), t, -0.918509439f), t, -1.627889f);
+  float tail = flushed_exp2(p * t);
+  return x < 0 ? tail : 2 - tail;
+}
+HELPER void prefetch_to_l1(const void* p) { asm volatile("prefetch.global.L1 [%0];" :: "l"(p)); }
+// Within two units in the last place, over the whole range. Quotients with one divisor share its reciprocal.
+HELPER float quotientf(float a, float b) { float f; asm("div.full.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }

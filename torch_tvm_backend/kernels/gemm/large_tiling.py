@@ -1,0 +1,107 @@
+"""How the template for large matmuls cuts up a product, and an estimate of how long each way takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...ir import expr as E
+from ...ir.steps import Loop, Step
+from ...ir.target import Target
+from ...ir.view import ALIGNMENT, Opaque, View, ceil_div
+from ..family import Config
+
+ROW_BYTES = 128  # of each operand's rows in one stage
+_BARRIER_BYTES = 256
+_BAND_ROWS = 2048  # the rows of x that stay in L2 while the weights stream past
+# (warpgroups on a tile, 64-row slices in each, tiles in flight, the widths that fit the registers)
+_ARRANGEMENTS = (
+    (2, 1, 1, (256, 192, 128)),
+    (3, 1, 1, (256, 192)),
+    (2, 2, 1, (192, 128)),
+    (1, 2, 2, (192, 128)),
+)
+
+
+def sums_of(weight: int, dtype: str) -> E.Expr:
+    """What stands for the sums of the first or the second weight in a product's epilogue."""
+    return E.Expr("accumulator", dtype, (), weight or None)
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Step):
+    """x (rows, depth) times each of one or two weights (columns, depth), with one epilogue over (rows, columns)."""
+
+    x: View
+    weights: tuple[View, ...]
+    epilogue: Loop
+
+    def outputs(self) -> list[View | Opaque]:
+        return self.epilogue.outputs()
+
+    @property
+    def run(self) -> int:
+        """The neighbouring columns that one thread finishes, and stores at once."""
+        return max(2, ALIGNMENT // self.epilogue.out.itemsize)
+
+
+@dataclass
+class LargeTiling:
+    product: Product
+    target: Target
+    groups: int  # warpgroups that share a tile
+    slices: int  # 64-row slices for each of them
+    teams: int  # with two, one team's epilogue overlaps the other's main loop
+    columns: int  # of all the weights together
+    multicast: str  # "x" or "weight": what a cluster of two blocks loads once for both; or "none"
+
+    def __post_init__(self) -> None:
+        product = self.product
+        self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(product.weights)
+        self.cluster_shape = (1 + (self.multicast == "weight"), 1 + (self.multicast == "x"))  # in tiles
+        self.cluster = self.cluster_shape[0] * self.cluster_shape[1]
+        self.cluster_tile = (self.rows * self.cluster_shape[0], self.out_columns * self.cluster_shape[1])
+        self.grid = tuple(map(ceil_div, product.epilogue.shape, self.cluster_tile))
+        self.turns = ceil_div(self.grid[0] * self.grid[1], max(1, self.target.cores // self.cluster))
+        self.clusters = min(self.grid[0] * self.grid[1], max(1, self.target.cores // self.cluster))
+        self.band = ceil_div(self.grid[0], ceil_div(self.grid[0] * self.cluster_tile[0], _BAND_ROWS))
+        self.steps = ceil_div(product.x.shape[1] * product.x.itemsize, ROW_BYTES)
+        self.stage_bytes = (self.rows + self.columns) * ROW_BYTES
+        self.stages = (self.target.shared_memory - _BARRIER_BYTES) // self.stage_bytes
+        self.consumers = 128 * self.groups * self.teams
+        self.accumulators = self.slices * self.columns // 2
+        self.weight_boxes = max(len(product.weights), self.cluster_shape[0])
+
+    @property
+    def register_split(self) -> tuple[int, int]:
+        """For each thread of the producer, and of a consumer."""
+        return (32, 160) if self.consumers > 256 else (24, 240)
+
+    def is_valid(self) -> bool:
+        quad = 4 * self.product.run
+        whole_runs = self.columns // self.weight_boxes % quad == 0 and self.product.epilogue.shape[1] % quad == 0
+        return whole_runs and self.stages >= 3 and (self.teams == 1 or self.turns > 1)
+
+    def estimate(self) -> float:
+        """Cycles. It only has to rank tilings; a race decides among the best."""
+        shared = {"x": self.rows, "weight": self.columns, "none": 0}[self.multicast]
+        multiply = self.rows * self.columns / 32
+        load = (self.rows + self.columns - shared / 2) * ROW_BYTES / 45
+        main = self.steps * (multiply**4 + load**4) ** 0.25
+        work = sum(3 if node.op in E.COSTLY else 1 for node in E.walk(self.product.epilogue.value) if node.args)
+        finish = 300 + self.rows * self.out_columns * (3 * self.product.epilogue.out.itemsize + work) / 100
+        if self.teams > 1:
+            return main + (self.turns - 1) * max(main, (main + 1.5 * finish) / 2) + 1.5 * finish
+        return self.turns * (main + finish)
+
+
+def large_tilings(product: Product, target: Target) -> list[Config]:
+    """Valid configs, the most promising first, with those that differ only in their multicast moved back."""
+    ranked = []
+    for groups, slices, teams, widths in _ARRANGEMENTS:
+        for columns in widths:
+            shape = {"groups": groups, "slices": slices, "teams": teams, "columns": columns}
+            configs = [shape | {"multicast": shared} for shared in ("weight", "x", "none")]
+            tilings = [(LargeTiling(product, target, **config), config) for config in configs]  # type: ignore[arg-type]
+            valid = sorted(((t.estimate(), config) for t, config in tilings if t.is_valid()), key=lambda e: e[0])
+            ranked += [(cycles * 1.1**place, config) for place, (cycles, config) in enumerate(valid)]
+    return [config for _, config in sorted(ranked, key=lambda entry: entry[0])]

@@ -1,0 +1,100 @@
+"""8-bit products in the vendor's library, reached through PyTorch. The rest of an epilogue follows as a loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from ...ir import expr as E
+from ...ir.dtypes import FP8_TYPES
+from ...ir.expr import Expr
+from ...ir.steps import Call, Loop, Matmul, Step
+from ...ir.target import Target
+from ...ir.view import View, allocate, dense_strides
+from ..family import VENDOR, Config, Family
+from .implicit import moved
+
+_FEWEST_INTEGER_ROWS = 17  # that cuBLAS takes through torch._int_mm
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """The part of an epilogue that has the form sum * row scale * column scale + bias."""
+
+    node: Expr
+    scales: tuple[View, View]
+    bias: View | None
+
+
+def _dense(view: View, steps: list[Step]) -> View:
+    strides = dense_strides(view.shape)
+    is_dense = view.has_strides(strides) and view.offset * view.itemsize % 16 == 0
+    return replace(view, strides=strides) if is_dense else moved(view, steps, allocate(view.dtype, view.shape))
+
+
+def _applied(value: Expr, node: Expr, op: str, dtype: str, still_axis: int) -> tuple[Expr, View] | None:
+    """The only user of `node` and its other operand, if that is a vector that is the same all along one axis."""
+    users = [user for user in E.walk(value) if node in user.args]
+    if len(users) != 1 or users[0].op != op or (other := users[0].args[1]).op != "load" or other.args:
+        return None
+    view = other.attr.select(0, 0)
+    return (users[0], view.narrow(still_axis, 0, 1)) if view.dtype == dtype and not view.strides[still_axis] else None
+
+
+def _scaled(step: Matmul) -> _Scaled | None:
+    value, dtype = step.epilogue.value, step.epilogue.out.dtype
+    rows = _applied(value, E.ACCUMULATOR, "mul", "float32", 1)
+    columns = rows and _applied(value, rows[0], "mul", "float32", 0)
+    if not rows or not columns or dtype not in ("bfloat16", "float16"):
+        return None
+    scales = rows[1], columns[1]
+    if scales[0].distinct == scales[1].distinct == 1:
+        scales = scales[0].without_repeats(), scales[1].without_repeats()
+    biased = _applied(value, columns[0], "add", dtype, 0)
+    return _Scaled(biased[0], scales, biased[1].select(0, 0)) if biased else _Scaled(columns[0], scales, None)
+
+
+def scaled_mm(dtype: str, fast_sums: bool, *operands: torch.Tensor) -> torch.Tensor:
+    x, weight, row_scale, column_scale, *bias = operands
+    result_type = getattr(torch, dtype)
+    return torch._scaled_mm(x, weight, row_scale, column_scale, *bias, out_dtype=result_type, use_fast_accum=fast_sums)
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Matmul) or not step.is_quantized:
+        return []
+    if step.x.dtype in FP8_TYPES:
+        return [{"kind": "scaled"}, {"kind": "plain"}] if _scaled(step) else [{"kind": "plain"}]
+    _, rows, depth = step.x.shape
+    fits = rows >= _FEWEST_INTEGER_ROWS and depth % 8 == step.columns % 8 == 0 and step.x.dtype == "int8"
+    return [{"kind": "plain"}] if fits or not target.is_gpu else []
+
+
+def expand(step: Matmul, config: Config, target: Target) -> list[Step]:
+    steps: list[Step] = []
+    x, weight = _dense(step.x.select(0, 0), steps), _dense(step.weight.select(0, 0).permute(1, 0), steps).permute(1, 0)
+    out, scaled = step.epilogue.out, _scaled(step) if config["kind"] == "scaled" else None
+    done, result = (scaled.node, out.dtype) if scaled else (step.accumulator, step.accumulator.dtype)
+    sums = allocate(result, out.shape)
+    in_place = done is step.epilogue.value and result == out.dtype and out.has_strides(sums.strides)
+    sums = replace(out, strides=sums.strides) if in_place and out.can_be_allocated else sums
+    if step.x.dtype not in FP8_TYPES:
+        steps.append(Call("int_mm", torch._int_mm, (x, weight), (sums.select(0, 0),)))
+    else:
+        if scaled:
+            extras = [_dense(view, steps) for view in (*scaled.scales, scaled.bias) if view]
+        else:
+            extras = [allocate("float32", (1, 1))] * 2
+            steps.append(Loop(extras[0], E.const(1, "float32")))
+        function = partial(scaled_mm, result, step.fast_sums)
+        steps.append(Call("scaled_mm", function, (x, weight, *extras), (sums.select(0, 0),)))
+    if sums.buffer is not out.buffer:
+        steps.append(Loop(out, E.substitute(step.epilogue.value, {done: E.load(sums)})))
+    return steps
+
+
+FAMILY = Family(
+    "library_8bit", configs, expand, quick=2, priority=lambda step, target: VENDOR, vendor=True, may_fail=True
+)

@@ -1,0 +1,78 @@
+"""Several results from one pass over each row: a norm or an activation, its quantized form, and that form's scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...ir import expr as E
+from ...ir.fused import Fused
+from ...ir.rows import over_rows
+from ...ir.steps import Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import Opaque, View, ceil_div
+from ..codegen.code import GpuCode, equal, every
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import Config, Family, distinct, power_of_two_above
+from ..gemm.activations import faster, faster_quantization
+from .gpu_loop import vector_width
+from .gpu_reduce import Team, sweeps
+
+_SMALLEST_BLOCK = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Step):
+    loops: tuple[Loop, ...]
+
+    def outputs(self) -> list[View | Opaque]:
+        return [loop.out for loop in self.loops]
+
+
+def _as_rows(step: Step) -> Rows | None:
+    if not isinstance(step, Fused) or len(parts := [p for p in step.parts if isinstance(p, Loop)]) < len(step.parts):
+        return None
+    loops = over_rows(parts, {view.buffer for view in step.results})
+    return Rows(tuple(loops)) if loops else None
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    rows = _as_rows(step) if target.is_gpu else None
+    if rows is None:
+        return []
+    first = rows.loops[0]
+    width = vector_width(first, first.out.rank - 1)
+    vectors, count = first.shape[-1] // width, first.out.numel // first.shape[-1]
+    each = (4, 2, 8) if count >= 4 * target.cores else (1, 2, 4)  # vectors that a thread keeps in registers
+    return distinct([{"width": width, "team": min(power_of_two_above(ceil_div(vectors, n)), 1024)} for n in each])
+
+
+def generate(rows: Rows, config: Config, target: Target) -> GpuCode:
+    first, size = rows.loops[0], config["team"]
+    threads = max(_SMALLEST_BLOCK, size)
+    code = GpuCode(rows, ceil_div(first.out.numel // first.shape[-1], threads // size), threads)
+    emitter, team = GpuEmitter(code), Team(code, first, first.out.rank - 1, config["width"], size)
+    # Every result takes the cheaper arithmetic, or the row would be worked out twice.
+    values = [E.rewrite(E.rewrite(loop.value, faster), faster_quantization) for loop in rows.loops]
+    code.follow_predecessors()
+    for nodes in sweeps(values):
+        team.reduce(emitter, nodes)
+    for loop, value in zip(rows.loops, values, strict=True):
+        if loop.out.strides[-1]:
+            for tile, valid in team.sweep():
+                results = emitter.values(value, tile)
+                with code.when(every(team.active, valid)):
+                    emitter.store(loop.out, tile, results)
+        else:
+            with code.when(every(team.active, size == 1 or equal(team.member, 0))):
+                tile = team.tile([0])
+                emitter.store(loop.out, tile, emitter.values(value, tile))
+    return code
+
+
+def expand(step: Fused, config: Config, target: Target) -> list[Step]:
+    rows = _as_rows(step)
+    assert rows is not None
+    return [Launch("rows", generate, rows, config)]
+
+
+FAMILY = Family("rows", configs, expand, quick=3)
