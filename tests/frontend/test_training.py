@@ -20,6 +20,7 @@ from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir.steps import Call, Conv, Loop
 
 _OPTIONS = {"strict": True, "tune": "off"}
+_FLIPPED_RELU = 0.1  # the relative error that a few flips may cause in a gradient
 
 
 class Stack(nn.Sequential):
@@ -43,19 +44,13 @@ def residual_blocks():
     return nn.Sequential(*layers), torch.randn(20, 8, 3, 10, 10)
 
 
-def train(model, batches, *, wrap=lambda model: model, autocast=False):
-    """The first step's gradients and buffers, and the loss at each step."""
-    runner, optimizer, losses = wrap(model), torch.optim.SGD(model.parameters(), lr=1e-4), []
-    labels = torch.arange(batches.shape[1], device=batches.device)
-    for x in batches:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
-            losses.append(F.cross_entropy(runner(x), labels))
-        optimizer.zero_grad()
-        losses[-1].backward()
-        if len(losses) == 1:
-            first = [tensor.clone() for tensor in (*(p.grad for p in model.parameters()), *model.buffers())]
-        optimizer.step()
-    return first, torch.stack(losses).detach()
+def training_step(model, runner, x, autocast=False):
+    """The loss and the buffers after it, and the gradients."""
+    model.zero_grad()
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+        loss = F.cross_entropy(runner(x), torch.arange(len(x), device=x.device))
+    loss.backward()
+    return [loss.detach(), *model.buffers()], [parameter.grad for parameter in model.parameters()]
 
 
 def compiled(model):
@@ -63,22 +58,31 @@ def compiled(model):
 
 
 def assert_trains_like_eager(make, device, *, autocast=False, wrap=lambda model: model):
-    """The project's bound on accuracy, with eager in the same precision as the yardstick."""
+    """The project's bound on accuracy, with eager in the same precision as the yardstick.
+
+    Now and then a ReLU's input is within rounding of 0. Its gradient then flips, which changes the others by a few
+    percent, and two runs drift apart. So eager and float64 take each step from our weights, and the bound is for each
+    tensor's median over the steps.
+    """
     model, batches = make()
     model, batches = model.to(device), batches.to(device)
-    exact = train(
-        copy.deepcopy(model).double(), batches.double() if batches.is_floating_point() else batches, wrap=wrap
-    )
-    eager = train(copy.deepcopy(model), batches, wrap=wrap, autocast=autocast)
+    exact, eager = copy.deepcopy(model).double(), copy.deepcopy(model)
+    run_exact, run_eager, run_ours = wrap(exact), wrap(eager), compiled(wrap(model))
+    optimizer, our_errors, eager_errors = torch.optim.SGD(model.parameters(), lr=1e-4), [], []
     with observe() as seen:
-        ours = train(model, batches, wrap=lambda model: compiled(wrap(model)), autocast=autocast)
+        for x in batches:
+            for follower in (exact, eager):
+                follower.load_state_dict(model.state_dict())
+            want = training_step(exact, run_exact, x.double() if x.is_floating_point() else x)
+            eager_errors.append(relative_errors(training_step(eager, run_eager, x, autocast), want))
+            our_errors.append(relative_errors(training_step(model, run_ours, x, autocast), want))
+            optimizer.step()
     assert len(seen) >= 2 and all(any(choice.winner for choice in each.choices) for each in seen)
-    for got, theirs in zip(relative_errors(ours[0], exact[0]), relative_errors(eager[0], exact[0]), strict=True):
-        assert got <= 2 * theirs + 1e-6
-    # Sooner or later a ReLU's input is within rounding of 0, and from then on any two float32 runs drift apart.
-    for steps, slack in ((3, 1e-6), (None, 2e-3)):
-        got, theirs, want = (losses[:steps] for _, losses in (ours, eager, exact))
-        assert relative_error(got, want) <= 2 * relative_error(theirs, want) + slack
+    ours, theirs, forward = torch.tensor(our_errors), torch.tensor(eager_errors), len(want[0])
+    assert (ours.quantile(0.5, 0) <= 2 * theirs.quantile(0.5, 0) + 1e-6).all()
+    # A flip does not show in the forward pass, so there the worst step is bounded as tightly.
+    assert (ours.amax(0) <= 2 * theirs.amax(0) + 1e-6)[:forward].all()
+    assert (ours.amax(0) <= 2 * theirs.amax(0) + _FLIPPED_RELU).all()
     return seen
 
 
