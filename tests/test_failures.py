@@ -1,9 +1,12 @@
 """What users see when the compiler is at fault."""
 
+from collections import Counter
+
 import pytest
 import torch
 from support import compile_and_run
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from torch_tvm_backend import errors
@@ -11,6 +14,7 @@ from torch_tvm_backend.errors import CompileError, FallbackWarning, Verification
 from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.kernels.codegen.cpu_emitter import CpuEmitter
 from torch_tvm_backend.lowering import RULES
+from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.toolchain.builds import KernelStore
 
 
@@ -107,3 +111,36 @@ def test_verify_passes_a_correct_model(device):
     run = compile_and_run(lambda x: model(x).topk(3), x, verify=True, freeze=True, tune="off")
     steps = run.compilations[0].graph.steps
     assert sum(step.name == "verify" for step in steps) == run.kernels.total()
+
+
+def test_a_rule_that_fails_at_symbolic_shapes_alone_is_reported(monkeypatch):
+    real = RULES["aten.tanh.default"]
+
+    def spoilt(b, x):
+        return real(b, x) if x.shape == (30, 21) else _broken()
+
+    spoilt.__module__ = real.__module__
+    monkeypatch.setitem(RULES, "aten.tanh.default", spoilt)
+    x = torch.rand(30, 21)
+    with pytest.raises(CompileError, match=r"aten\.tanh.*symbolic shapes.*broken on purpose"):
+        compile_and_run(lambda x: x.tanh() + 1, x, dynamic=True)
+    with pytest.warns(FallbackWarning, match="broken on purpose"):
+        run = compile_and_run(lambda x: x.tanh() + 2, x, dynamic=True, strict=False)
+    assert_close(run.function(x[:7]), x[:7].tanh() + 2)
+
+
+def test_a_graph_that_goes_to_pytorch_whole_says_so():
+    x = torch.rand(3)
+    module = make_fx(lambda x: [x.sin().add_(1)], tracing_mode="fake")(x)
+    with pytest.warns(FallbackWarning, match=r"whole graph in PyTorch.*aten\.add_"):
+        assert_close(specialize.CompiledGraph(module, parse_options({}), [])([x]), [x.sin() + 1])
+
+
+@pytest.mark.parametrize(("device_type", "hip", "name"), [("xpu", None, "xpu"), ("cuda", "7.0", "ROCm")])
+def test_a_device_without_kernels_is_named(monkeypatch, device_type, hip, name):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(specialize, "_devices", lambda module: Counter([torch.device(device_type, 0)]))
+    x = torch.rand(3, 21)
+    with pytest.warns(FallbackWarning, match=f"no kernels for {name} devices"):
+        assert_close(torch.compile(program, backend="tvm")(x), program(x))

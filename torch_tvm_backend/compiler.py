@@ -15,8 +15,9 @@ from .checking.rounding import follow_eager
 from .checking.verify import verified
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.linking import link
-from .errors import CompileError, warn_once
+from .errors import CompileError, UncheckableError, warn_once
 from .ir.graph import Graph
+from .ir.target import Target
 from .lowering import Settings, lower
 from .options import Options
 from .passes import optimize
@@ -54,19 +55,34 @@ def observe() -> Iterator[list[Compilation]]:
         _observers[:] = [other for other in _observers if other is not seen]
 
 
+def _settings(device: torch.device, target: Target, options: Options) -> Settings:
+    if not target.is_gpu:
+        return Settings(device)
+    conv_tf32, matmul_tf32 = torch_internals.tf32_switches()
+    conv_tf32 = conv_tf32 if torch.backends.cudnn.enabled else matmul_tf32  # eager's convs then use cuBLAS
+    return Settings(device, _PRECISIONS.get(options.precision), conv_tf32, matmul_tf32)
+
+
+def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispatcher:
+    """Records hold timings, taken with the vendor's library switched on. Other runs neither read nor write them."""
+    effort, uses_records = options.tune, True
+    if torch.are_deterministic_algorithms_enabled():
+        effort, uses_records = "off", False
+    elif not (torch.backends.cudnn if target.is_gpu else torch.backends.mkldnn).enabled:
+        effort, uses_records = "quick" if effort == "full" else effort, False  # a search's workers save records
+    how = {"effort": effort, "freeze": options.freeze, "strict": options.strict, "uses_records": uses_records}
+    return Dispatcher(device, target, options.cache_dir, **how)  # type: ignore[arg-type]
+
+
 def _attempt(
     module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]
 ) -> Compilation:
     start, target, on_gpu = time.perf_counter(), target_for(device), device.type == "cuda"
-    switches = torch_internals.tf32_switches() if target.is_gpu else (False, False)
-    settings = Settings(device, _PRECISIONS.get(options.precision) if target.is_gpu else None, *switches)
-    graph = lower(module, settings, weights, excluded)
+    graph = lower(module, _settings(device, target, options), weights, excluded)
     optimize(graph, target, freeze=options.freeze)
     if on_gpu:
         follow_eager(graph, device)
-    dispatcher = Dispatcher(
-        device, target, options.cache_dir, effort=options.tune, freeze=options.freeze, strict=options.strict
-    )
+    dispatcher = _dispatcher(device, target, options)
     choices = dispatcher.run(graph)
     if options.verify:
         graph.steps = [step for choice in choices for step in verified(choice.step, choice.steps)]
@@ -92,7 +108,7 @@ def plain_pytorch() -> Iterator[None]:
 def report_failure(error: Exception, options: Options) -> tuple[str, ...]:
     """Raise or warn, as the options say. Returns the nodes that are to blame, if they are known."""
     failure = error if isinstance(error, CompileError) else CompileError.about([], "a graph", repr(error))
-    if options.strict:
+    if options.strict and not isinstance(failure, UncheckableError):
         raise failure from (error.__cause__ if failure is error else error)
     warn_once("compile", f"{failure}\nThat part runs in PyTorch instead.")
     return failure.nodes
@@ -119,4 +135,5 @@ def compile_module(
             for seen in _observers:
                 seen.append(compilation)
             return compilation.program
+    warn_once("attempts", "torch-tvm-backend runs a whole graph in PyTorch, because too many of its ops failed.")
     return None

@@ -33,6 +33,17 @@ class CompileError(RuntimeError):
         return error
 
 
+class UncheckableError(CompileError):
+    """A kernel that cannot be checked is not used. Nothing is broken, so even under `strict` this only warns."""
+
+    @classmethod
+    def of(cls, origins: Sequence[Origin], operands: str) -> UncheckableError:
+        subject = _subject(origins, operands)
+        error = cls(f"torch-tvm-backend cannot check a kernel for {subject}: it found no inputs with valid indices.")
+        error.nodes = tuple(origin.node for origin in origins)
+        return error
+
+
 class VerificationError(RuntimeError):
     """Under `verify=True`, a fused op's result on the real inputs was not PyTorch's."""
 

@@ -130,26 +130,70 @@ def _contraction(rng, x, new):
     return function, [new(weight)]
 
 
-def random_program(seed, device, length=8):
-    """A functional ATen graph, and its inputs."""
+def _has_distinct_elements(x):
+    places = torch.arange(x.untyped_storage().nbytes() // x.element_size()).as_strided(x.shape, x.stride())
+    return places.unique().numel() == x.numel()
+
+
+def _write(rng, x, new):
+    """Into an input, or into an earlier value and so perhaps through a view. The source is always a temporary."""
+    axis = rng.randrange(x.dim())
+    size = x.shape[axis]
+    start, rows = rng.randrange(size), torch.tensor(rng.sample(range(size), rng.randint(1, size)), device=x.device)
+    target, count, lead = new(x.shape, reuse=True, written=True), len(rows), (slice(None),) * axis
+    write, others = rng.choice(
+        [
+            (lambda v, t: t.copy_(v), []),
+            (lambda v, t: t.mul_(0.5).add_(v), []),
+            (lambda v, t: t.copy_(t.flip(axis) - v), []),
+            (lambda v, t: t.copy_(t.roll(1, axis)), []),
+            (lambda v, t: t.sub_(t.mean(axis, True)), []),
+            (lambda v, t: t.narrow(axis, start, size - start).copy_(v.narrow(axis, 0, size - start)), []),
+            (lambda v, t: t.narrow(axis, 0, size - start).copy_(t.narrow(axis, start, size - start) * 1), []),
+            (lambda v, t: t.select(axis, start).zero_(), []),
+            (lambda v, t: t[(*lead, slice(start, None, 2))].neg_(), []),
+            (lambda v, t, at: t.index_copy_(axis, at, v.narrow(axis, 0, count)), [rows]),
+            (lambda v, t, at: t.index_add_(axis, at, v.narrow(axis, 0, count)), [rows]),
+            (lambda v, t, at: t.__setitem__((*lead, at), t.narrow(axis, 0, count) + 1), [rows]),
+        ]
+    )
+    result = rng.choice([lambda old, t: old, lambda old, t: t, lambda old, t: old + t, lambda old, t: t[..., -1:]])
+
+    def step(v, t, *rest):
+        old = t + v
+        write(v * 1, t, *rest)
+        return result(old, t)
+
+    return step, [target, *map(new, others)]
+
+
+PURE = [_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction]
+WRITING = [*PURE, *[_write] * 5]
+
+
+def random_program(seed, device, length=8, kinds=PURE):
+    """A function, and its inputs."""
     rng = random.Random(seed)
     values, given, steps = [], [], []
 
-    def new(what, reuse=False):
+    def new(what, reuse=False, written=False):
         same = [
             n for n, value in enumerate(values) if reuse and value.shape == tuple(what) and value.is_floating_point()
         ]
+        same = [n for n in same if not written or _has_distinct_elements(values[n])]
         if same and rng.random() < 0.7:
             return rng.choice(same)
         given.append(len(values))
         values.append(what if isinstance(what, torch.Tensor) else _strided(rng, what, device))
+        if written and not _has_distinct_elements(values[-1]):
+            values[-1] = values[-1].contiguous()
         return given[-1]
 
     shape = [rng.choice(_SIZES) for _ in range(rng.choice((1, 2, 3, 4, 4)))]
     chain = [new([min(size, 8) for size in shape] if math.prod(shape) > _LARGEST else shape)]
     while len(steps) < length:
         source = chain[-1] if rng.random() < 0.8 else rng.choice(chain)
-        kind = rng.choice([_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction])
+        kind = rng.choice(kinds)
         function, others = kind(rng, values[source], new)
         result = function(values[source], *(values[n] for n in others))
         if result.numel() <= _LARGEST and result.dim() <= 5:

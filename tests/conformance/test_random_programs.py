@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from exact_programs import cancelling_program, integer_program
 from judging import interpreted, on_kernels
 from programs import random_program, traced
 
@@ -31,3 +32,17 @@ def test_kernels(device, without_tf32, first):
 @pytest.mark.parametrize("seed", range(20_000, 20_000 + 3 * _SCALE))
 def test_cuda_kernels(cuda_like, without_tf32, seed):
     assert_like_eager([seed], cuda_like(), on_kernels)
+
+
+def assert_identical_to_eager(make, seeds, device):
+    for seed in seeds:
+        program, inputs = make(seed, device)
+        got, _ = on_kernels(traced(program, inputs), inputs, inputs[0].device)
+        how = {"rtol": 0, "atol": 0, "equal_nan": True}
+        torch.testing.assert_close(got, program(*inputs), **how, msg=lambda text, seed=seed: f"seed {seed}: {text}")
+
+
+@pytest.mark.parametrize("make", [integer_program, cancelling_program])
+@pytest.mark.parametrize("first", range(0, 10 * _SCALE, 10))
+def test_exact_answers(device, make, first):
+    assert_identical_to_eager(make, range(first, first + 10), device)

@@ -88,17 +88,6 @@ def test_aliasing_and_mutation(device, name):
     assert like_eager(PROGRAMS[name], torch.randn(4, 6, device=device), fallbacks=None).kernels
 
 
-def test_overlapping_inputs_see_each_others_writes(device):
-    def program(a, b):
-        a.add_(1)
-        return a * b
-
-    ours = torch.randn(20, device=device)
-    theirs = ours.clone()
-    assert_close(compile_and_run(program, ours[:16], ours[4:]).output, program(theirs[:16], theirs[4:]))
-    assert_close(ours, theirs)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.uint8])
 def test_an_input_may_start_anywhere(device, dtype):
     memory = (torch.rand(200, device=device) * 9).to(dtype)

@@ -109,6 +109,16 @@ def test_a_product_cancels_the_peak_that_another_kernel_found(anywhere, ours):
     assert_identical(ours(below_peak, x), below_peak(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_product_is_rounded_before_it_cancels(anywhere, ours, dtype):
+    def residues(a, square):
+        peak = (a * 0.37).amax(-1, keepdim=True)
+        return (a * a - square).sqrt() + (-(a * a) + square), a * 0.37 - peak, peak
+
+    a = (torch.randn(9, 40, device=anywhere) * 30).to(dtype)
+    assert_identical(ours(residues, a, a * a), residues(a, a * a))
+
+
 def test_an_explicit_float32_product_of_16_bit_values_is_not_rounded(device):
     def residue(a, square):
         return (a.float() * a.float() - square.float()).half()

@@ -55,10 +55,10 @@ def test_a_scaled_softmax_of_huge_values_stays_finite(device):
     torch.testing.assert_close(compile_and_run(attend, scores).output, attend(scores))
 
 
-def test_values_that_are_compared_with_their_maximum_are_computed_once(device):
+def test_values_that_are_worked_out_again_still_equal_their_maximum(device):
     x, y = torch.randn(2, 50, 40, device=device)
     run = compile_and_run(lambda x, y: (x * x + y * y).argmax(-1), x, y)
-    assert run.kernels.total() == 2 and torch.equal(run.output, (x * x + y * y).argmax(-1))
+    assert run.kernels.total() == 1 and torch.equal(run.output, (x * x + y * y).argmax(-1))
 
 
 def test_a_linear_layer_takes_its_activation_and_residual(device):

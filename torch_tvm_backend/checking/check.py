@@ -15,6 +15,7 @@ from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .attention import checked_rows, shape_attention
+from .indices import NoIndexInRange, bring_indices_into_range
 from .quantized import rare_neighbours, shape_quantized
 from .reference import Tensors, expected
 from .scatters import addresses_of, scattering_loop, values_of
@@ -41,16 +42,16 @@ class Sample:
         self._generator = torch.Generator(device).manual_seed(0)
         self.outputs = [view.without_repeats() for view in step.outputs() if isinstance(view, View)]
         limits = [node.attr for node in _nodes(step) if node.op == "checked"]
-        for limit in (min(limits, default=100), 2, 1):
+        for limit in (min(limits, default=100), 2, 1):  # the whole range if possible
             self.tensors = {buffer: self._random(buffer, limit) for buffer in buffers_of(step)}
             for part in parts_of(step):
                 self._shape_operands(part)
+                bring_indices_into_range(part, self.tensors, self._generator)
             self._initial = {b: t.clone() for b, t in self.tensors.items() if b in step.writes() and b in step.reads()}
-            try:
-                self.expected: list[torch.Tensor] | None = [result.clone() for result in expected(step, self.tensors)]
-                break
-            except IndexError:
-                self.expected = None  # no made-up indices are in range, and running the kernel would assert
+            with contextlib.suppress(IndexError):
+                self.expected = [result.clone() for result in expected(step, self.tensors)]
+                return
+        raise NoIndexInRange
 
     def _random(self, buffer: Buffer, limit: int) -> torch.Tensor:
         how = {
@@ -111,7 +112,6 @@ class Sample:
             self.tensors[buffer].copy_(values)
 
     def check(self, results: list[torch.Tensor]) -> None:
-        assert self.expected is not None
         compare(self.step, {**self.tensors, **self._initial}, results, self.expected)
 
 

@@ -12,7 +12,8 @@ import torch
 from ..cache.files import digest
 from ..cache.records import EFFORTS, Record, Trial, label, record_key
 from ..cache.store import record_store, shipped_records
-from ..errors import CompileError, ToolchainError, warn_once
+from ..checking.indices import NoIndexInRange
+from ..errors import CompileError, ToolchainError, UncheckableError, warn_once
 from ..ir.canonical import canonical
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
@@ -57,9 +58,17 @@ class _Progress:
 
 class Dispatcher:
     def __init__(
-        self, device: torch.device, target: Target, cache_dir: Path, *, effort: str, freeze: bool, strict: bool
+        self,
+        device: torch.device,
+        target: Target,
+        cache_dir: Path,
+        *,
+        effort: str,
+        freeze: bool,
+        strict: bool,
+        uses_records: bool = True,
     ) -> None:
-        self.target, self._freeze, self._strict = target, freeze, strict
+        self.target, self._freeze, self._strict, self._uses_records = target, freeze, strict, uses_records
         # A search starts from the heuristic choice, and tries everything else in another process.
         self._effort = "off" if effort == "full" else effort
         self._setup = setup_for(device, target, cache_dir) if effort == "full" else None
@@ -71,6 +80,8 @@ class Dispatcher:
         return thorough and bool(task.ranked(record.trials, self._freeze))
 
     def _look_up(self, task: Task) -> _Progress:
+        if not self._uses_records:
+            return self._due_for_race(task, None, [])
         key = record_key(task.op, self.target.name, toolchain(self.target))
         saved = self._records.get(key)
         shipped = [record.from_elsewhere() for record in shipped_records(task.op) if record.key == key]
@@ -112,7 +123,8 @@ class Dispatcher:
             checked = {label(each.family, each.config) for each in progress.pending}
             trials = [task.stamped(trial) if trial.label in checked else trial for trial in findings.trials]
         record = task.record(trials, findings.effort)
-        self._records.put(record, findings.saved)
+        if self._uses_records:
+            self._records.put(record, findings.saved)
         return _Progress(Findings(record.trials, record.effort, record), progress.reason)
 
     def _run_race(self, task: Task, progress: _Progress) -> list[Trial]:
@@ -176,7 +188,12 @@ class Dispatcher:
             progress[task] = due = self._look_up(task)
             likely = due.pending[:1] if due.reason == "heuristic" else due.pending
             self.kernels.request((step for each in likely for step in each.steps), more_to_come=len(tasks) > 2)
-        progress = {task: self._settle(task, due) for task, due in progress.items()}
+        for task, due in progress.items():
+            try:
+                progress[task] = self._settle(task, due)
+            except NoIndexInRange:
+                origins = [origin for step, each in by_step.items() if each is task for origin in step.origins]
+                raise UncheckableError.of(origins, summarize(task.step)) from None
         if self._setup:
             progress |= self._search(progress, self._setup)
         choices = [

@@ -58,8 +58,6 @@ class Race:
         self._kernels.wait([step for candidate in candidates for step in candidate.steps])
         with alone_on(self._device):
             sample = Sample(step, self._device)
-            if sample.expected is None:
-                return [Trial(candidates[0].family, candidates[0].config)]
             size = sum(buffer.nbytes for buffer in sample.tensors)
             count = max(2, min(_SERIES, _SERIES_BYTES // size))
             series = [

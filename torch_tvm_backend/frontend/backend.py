@@ -12,7 +12,9 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from ..options import Options, parse_options
-from ..toolchain.requirements import require_tvm
+from ..toolchain.requirements import import_tvm, require_tvm
+from .aliasing import eager_on_overlap, kept_apart
+from .transforms import forward_mode_is_on, recompile_when_forward_mode_changes
 
 if TYPE_CHECKING:
     from .specialize import CompiledGraph
@@ -25,9 +27,17 @@ def _metadata() -> Any:
 
 
 def _compiled(graph: fx.GraphModule, options: Options) -> CompiledGraph:
+    import_tvm()
     from .specialize import CompiledGraph  # only after tracing, during which `require_tvm` makes this import quicker
 
-    return CompiledGraph(graph, options, meta.static_input_indices if (meta := _metadata()) else [])
+    return CompiledGraph(graph, options, meta.static_input_indices if (meta := _metadata()) else [], _written(graph))
+
+
+def _written(graph: fx.GraphModule) -> list[int]:
+    """The inputs that the graph writes, or AOTAutograd after it. Effect tokens come before them all."""
+    infos = meta.input_info if (meta := _metadata()) else []
+    first = len(graph.graph.find_nodes(op="placeholder")) - len(infos)
+    return [first + number for number, info in enumerate(infos) if info.mutates_data]
 
 
 def _mark_views_of_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -42,6 +52,7 @@ def _mark_views_of_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 
 def _partition(*args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
+    import_tvm()
     from .training import partition
 
     return partition(*args, **kwargs)
@@ -92,12 +103,16 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = parse_options(options, mode)
+    recompile_when_forward_mode_changes()
+    if forward_mode_is_on():
+        return module.forward
     require_tvm()
     from ..lowering.attention import unblock_fused_attention
 
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False)  # weights change at every step
     direct: list[Callable[..., Any]] = []
+    written: list[int] = []
     ordinary = (
         all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs) and not torch.is_grad_enabled()
     )
@@ -105,6 +120,7 @@ def compile_graph(
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _mark_views_of_inputs(graph, inputs)
+        written.extend(_written(graph))
         compiled = _compiled(graph, chosen)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
         same_outputs = len(metas) == len(_outputs(module)) and all(isinstance(m, torch.Tensor) for m in metas)
@@ -113,6 +129,7 @@ def compile_graph(
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        written.extend(_written(graph))
         return _compiled(graph, training)
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -133,5 +150,6 @@ def compile_graph(
             inference_compiler=inference,
             partition_fn=_partition,
             keep_inference_input_mutations=True,
-        )(module, example_inputs)
-    return direct[0] if direct else wrapped
+        )(module, kept_apart(example_inputs))
+    run = direct[0] if direct else wrapped
+    return eager_on_overlap(run, module) if written else run

@@ -20,11 +20,15 @@ from ..compiler import compile_module, report_failure
 from ..errors import warn_once
 from ..ir.view import extent
 from ..lowering.fallback import updates_in
+from ..lowering.translate import storage_of
 from ..options import Options
-from ..runtime import torch_internals
+from ..runtime import overlap
 from ..symbolic import SymbolicProgram, compile_symbolic
+from ..toolchain.builds import kernel_store
+from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from .scalars import SteadyFloats
+from .switches import switch_reader
 from .updates import without_updates
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
@@ -44,30 +48,30 @@ def is_symbolic(meta: Any) -> bool:
     return isinstance(meta, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
-def _main_device(module: fx.GraphModule) -> torch.device | None:
+def _devices(module: fx.GraphModule) -> Counter[torch.device]:
     metas = (leaf for node in module.graph.nodes for leaf in tree_leaves(node.meta.get("val")))
-    devices = Counter(meta.device for meta in metas if isinstance(meta, torch.Tensor))
+    return Counter(meta.device for meta in metas if isinstance(meta, torch.Tensor))
+
+
+def _main_device(module: fx.GraphModule) -> torch.device | None:
+    devices = _devices(module)
     gpus = [device for device, _ in devices.most_common() if device.type == "cuda" and torch.version.cuda]
     return gpus[0] if gpus else torch.device("cpu") if torch.device("cpu") in devices else None
 
 
-def _depends_on_order(module: fx.GraphModule) -> bool:
+def _order_dependent_op(module: fx.GraphModule) -> torch._ops.OpOverload | None:
     """Our passes would reorder stream switches, and any in-place op but the closing copies into the inputs."""
     updates = [each for each in updates_in(module.graph) if all(user.op == "output" for user in each.users)]
     ops = (n.target for n in module.graph.nodes if isinstance(n.target, torch._ops.OpOverload) and n not in updates)
-    return any(op._schema.is_mutable or op.namespace == "streams" for op in ops)
+    return next((op for op in ops if op._schema.is_mutable or op.namespace == "streams"), None)
 
 
-def _may_use_tf32(module: fx.GraphModule) -> bool:
-    """A custom op may do anything inside. An ATen op would need a float32 matrix."""
-    for node in module.graph.nodes:
-        if node.op != "call_function" or node.target is operator.getitem:
-            continue
-        operands = (source.meta.get("val") for source in node.all_input_nodes)
-        types = {meta.dtype for meta in operands if isinstance(meta, torch.Tensor) and meta.dim() > 1}
-        if getattr(node.target, "namespace", None) != "aten" or types & {torch.float32, torch.complex64}:
-            return True
-    return False
+def _warn_if_unsupported(module: fx.GraphModule) -> None:
+    if op := _order_dependent_op(module):
+        warn_once(op, f"torch-tvm-backend runs a whole graph in PyTorch, because it must keep its order around {op}.")
+    for kind in {"ROCm" if device.type == "cuda" and torch.version.hip else device.type for device in _devices(module)}:
+        if kind not in ("cpu", "cuda", "meta"):
+            warn_once(kind, f"torch-tvm-backend has no kernels for {kind} devices, so PyTorch runs all ops on them.")
 
 
 def _has_metadata(module: fx.GraphModule) -> bool:
@@ -75,11 +79,18 @@ def _has_metadata(module: fx.GraphModule) -> bool:
     return all(node.meta.get("val") is not None for node in used if node.target is not operator.getitem)
 
 
+def _returns_shared_memory(module: fx.GraphModule) -> bool:
+    """Whether a result lies in a storage that two arguments share by the metadata, though they need not."""
+    owners = Counter(storage_of(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder"))
+    results = {storage_of(node.meta.get("val")) for node in module.graph.output_node().all_input_nodes}
+    return any(owners[storage] > 1 for storage in results - {None})
+
+
 def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     """Whether the graph's metadata is complete, and true of these arguments."""
     metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     same = all(arg.dtype == m.dtype for arg, m in zip(args, metas, strict=True) if is_strided(arg) and is_strided(m))
-    return same and _has_metadata(module)
+    return same and _has_metadata(module) and not _returns_shared_memory(module)
 
 
 class _Shapes(fx.Interpreter):
@@ -119,17 +130,30 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
     return concrete
 
 
+def _overlaps(graph: fx.Graph, written: Sequence[int], options: Options) -> overlap.Overlaps:
+    """A write that AOTAutograd makes after the graph would, by the version counter, spoil any saved sibling view."""
+    metas = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    library = kernel_store(options.cache_dir, target_for(torch.device("cpu"))).c_library(overlap.SOURCE)
+    return overlap.Overlaps(metas, frozenset(written), library, by_storage=len(written) > len(updates_in(graph)))
+
+
 class CompiledGraph:
+    """`weights` and `written` number some of its arguments. A call raises OverlapError if a written one overlaps."""
+
     _boxed_call = True  # AOTAutograd passes one list
 
-    def __init__(self, module: fx.GraphModule, options: Options, weights: Sequence[int]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, options: Options, weights: Sequence[int], written: Sequence[int] = ()
+    ) -> None:
         self._module, self._options, self._weights = module, options, frozenset(weights)
-        self._device = None if _depends_on_order(module) else _main_device(module)
+        self._device = None if _order_dependent_op(module) else _main_device(module)
         self._on_gpu = self._device is not None and self._device.type == "cuda"
-        self._follows_tf32 = self._on_gpu and (_may_use_tf32(module) or not _has_metadata(module))
+        self._switches = switch_reader(module, self._device)
+        _warn_if_unsupported(module)
         if self._on_gpu:
             require_tvm_cuda()
         inputs = module.graph.find_nodes(op="placeholder")
+        self._overlaps = _overlaps(module.graph, written, options) if written else None
         self._symbolic = [n for n, node in enumerate(inputs) if is_symbolic(node.meta.get("val"))]
         reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
         self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and is_strided(node.meta.get("val"))]
@@ -144,7 +168,9 @@ class CompiledGraph:
         """A caller whose arguments no guard covers tells them apart by `variant`."""
         if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
             return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
-        key: Hashable = torch_internals.tf32_switches() if self._follows_tf32 else None
+        if self._overlaps:
+            self._overlaps.refuse(args)
+        key: Hashable = self._switches()
         if variant:
             key = (key, variant)
         if self._symbolic:
@@ -167,8 +193,12 @@ class CompiledGraph:
 
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
         """A static graph's key is the switches alone, and its program takes the tuple as it is."""
-        runner: Any = self._runners.get(torch_internals.tf32_switches() if self._follows_tf32 else None)
-        return runner(args) if runner else self(list(args))
+        runner: Any = self._runners.get(self._switches())
+        if not runner:
+            return self(list(args))
+        if self._overlaps:
+            self._overlaps.refuse(args)
+        return runner(args)
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
         return self._module.forward(*args)
@@ -180,6 +210,8 @@ class CompiledGraph:
     def _is_rare(self, key: Hashable, args: list[Any]) -> bool:
         if len(self._runners) >= _MAX_PROGRAMS:
             return True
+        if torch.are_deterministic_algorithms_enabled():
+            return False  # a shape that got other kernels once it was hot would get other bits too
         if len(self._sightings) >= _MAX_COUNTED:
             self._sightings.clear()
         count = self._sightings[key] = self._sightings[key] + 1

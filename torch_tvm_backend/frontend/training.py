@@ -21,6 +21,7 @@ from ..options import Options
 from ..runtime.frame import copy_with_strides
 from .scalars import SteadyFloats
 from .specialize import CompiledGraph, Runner, is_strided, is_symbolic
+from .transforms import forward_mode_is_on, is_plain
 from .updates import before_updates, updates_in
 
 aten = torch.ops.aten
@@ -107,6 +108,7 @@ class BackwardGraph(CompiledGraph):
         super().__init__(module, options, [])
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         metas, shown = [node.meta.get("val") for node in self._placeholders], _storages_that_show(module)
+        self._tangents = [n for n, node in enumerate(self._placeholders) if node.name.startswith("tangents_")]
         self._eager = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
         self._rigid = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
 
@@ -127,8 +129,11 @@ class BackwardGraph(CompiledGraph):
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
         given = args.copy()
         args.clear()
+        if not all(is_plain(given[n]) for n in self._tangents) or forward_mode_is_on():
+            with torch._C._DisableAutocast():
+                return self._in_pytorch(given)
         self._conform(given, self._rigid)
-        layouts = []
+        layouts: list[Any] = [torch.are_deterministic_algorithms_enabled()]
         for n in self._eager:
             if (arg := given[n]) is not None:
                 if arg.is_neg() or arg._is_zerotensor():
@@ -138,7 +143,7 @@ class BackwardGraph(CompiledGraph):
             return super().__call__(given, (*layouts, *[getattr(arg, "dtype", None) for arg in given]))
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
-        self._conform(args, self._eager)
+        self._conform(args, [n for n in self._eager if is_plain(args[n])])
         return super()._in_pytorch(args)
 
     def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:

@@ -127,7 +127,8 @@ def _must_refuse_tf32(conv: Conv) -> bool:
 
 def _without_tf32(*args: Any) -> torch.Tensor:
     cudnn = torch.backends.cudnn
-    return torch._convolution(*args, cudnn.benchmark, cudnn.deterministic, cudnn.enabled, False)  # type: ignore[call-overload]
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    return torch._convolution(*args, cudnn.benchmark, deterministic, cudnn.enabled, False)  # type: ignore[call-overload]
 
 
 def _conv(conv: Conv, kind: str, target: Target) -> list[Step]:
@@ -253,12 +254,16 @@ def _attention(step: Attention) -> list[Step]:
     return _into_own_buffers(call, step.out)
 
 
+def _is_on(library: Any) -> bool:
+    return library.is_available() and library.enabled
+
+
 def _kinds(step: Step, target: Target) -> list[str]:
     if isinstance(step, Sort | Attention) or (isinstance(step, Conv) and step.offsets):
         return ["plain"]
     if not isinstance(step, Contraction) or step.is_quantized:
         return []
-    onednn = not target.is_gpu and step.x.dtype == "float32" and torch.backends.mkldnn.is_available()
+    onednn = not target.is_gpu and step.x.dtype == "float32" and _is_on(torch.backends.mkldnn)
     if isinstance(step, Matmul):
         head = _head(step, scale=False, residual=False, relu=target.is_gpu)
         if step.x.shape[0] > 1:
@@ -274,7 +279,7 @@ def _kinds(step: Step, target: Target) -> list[str]:
     if step.transposed:
         return kinds
     if target.is_gpu:
-        fused = head.relu and torch.backends.cudnn.is_available() and not _must_refuse_tf32(step)
+        fused = head.relu and _is_on(torch.backends.cudnn) and not _must_refuse_tf32(step)
         return ["cudnn_relu"] * fused + kinds
     return ["onednn"] * onednn + kinds
 

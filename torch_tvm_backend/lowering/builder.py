@@ -53,6 +53,8 @@ class Builder:
         self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
         self.widened: dict[View, View] = {}  # for int64 copies of narrower integers, their sources
         self.changes: dict[Buffer, View] = {}  # for each new version of a buffer, the changed part of the one before
+        self.products: set[Buffer] = set()  # results of a multiplication or a division, perhaps negated since
+        self.negations: set[Buffer] = set()  # results of a negation, and products with one
         self._copies: dict[tuple[View, str, Shape], View] = {}
 
     @property
@@ -118,6 +120,12 @@ class Builder:
         dtype, shape = dtype or self.dtype, self.shape if shape is None else shape
         out = allocate(dtype, shape, self.order_like(sources, shape))
         self.emit(Loop(out, E.cast(value, E.compute_type(dtype))))
+        if value.op in ("mul", "div", "neg"):
+            operands = {source.buffer for source in sources if isinstance(source, View)}
+            if value.op != "neg" or operands & self.products:
+                self.products.add(out.buffer)
+            if value.op == "neg" or operands & self.negations:
+                self.negations.add(out.buffer)
         return out
 
     def reduce(self, value: Expr, source: View, axes: Sequence[int], dtype: str, *, whole: bool = False) -> View:

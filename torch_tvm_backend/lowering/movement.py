@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -94,9 +95,18 @@ def _constant(value: int, b: Builder, *args: Any, **_: Any) -> View:
     return _filled(b, value, *args[:1])
 
 
-lowers("zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty")(partial(_constant, 0))
-lowers("empty_strided", "new_empty_strided", "_efficientzerotensor")(partial(_constant, 0))
+lowers("zeros", "zeros_like", "new_zeros", "_efficientzerotensor")(partial(_constant, 0))
 lowers("ones", "ones_like", "new_ones")(partial(_constant, 1))
+
+
+@lowers("empty.memory_format", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
+def empty(b: Builder, *args: Any, **_: Any) -> View:
+    """Under deterministic algorithms eager marks uninitialized memory with NaN, or with the largest integer."""
+    dtype = b.result.dtype
+    if not (torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory()):
+        return _filled(b, 0, *args[:1])
+    mark = math.nan if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
+    return _filled(b, mark, *args[:1])
 
 
 @lowers("full", "full_like", "new_full", "scalar_tensor", "fill.Scalar", "fill.Tensor")

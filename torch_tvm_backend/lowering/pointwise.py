@@ -61,9 +61,6 @@ for _name, _op in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": 
 for _name in ("and", "or", "xor"):
     formula(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar", operands=2)(partial(apply, _name))
 
-formula("add.Tensor", "add.Scalar", operands=2)(lambda x, y, alpha=1: x + _scaled(y, alpha))
-formula("sub.Tensor", "sub.Scalar", operands=2)(lambda x, y, alpha=1: x - _scaled(y, alpha))
-formula("rsub.Tensor", "rsub.Scalar", operands=2)(lambda x, y, alpha=1: y - _scaled(x, alpha))
 formula("mul.Tensor", "mul.Scalar", operands=2)(lambda x, y: x * y)
 formula("div.Tensor", "div.Scalar", operands=2)(lambda x, y: x / y)
 formula("maximum", operands=2)(partial(apply, "max"))
@@ -89,6 +86,31 @@ formula("hardswish")(lambda x: x * E.clamp(x + 3, 0, 6) * (1 / 6))
 formula("threshold_backward", operands=2, jumps=True)(lambda grad, x, threshold: where(x <= threshold, 0, grad))
 formula("sigmoid_backward", operands=2)(lambda grad, y: grad * (1 - y) * y)
 formula("tanh_backward", operands=2)(lambda grad, y: grad * (1 - y * y))
+
+
+def _terms(b: Builder, x: Argument, y: Argument, *, subtracts: bool) -> list[Expr]:
+    """A 16-bit product that another tensor may cancel is rounded first, as in eager: see `kernels.codegen.fma`."""
+    buffers = {term.buffer for term in (x, y) if isinstance(term, View) and term.dtype == b.dtype}
+    cancels = len(buffers) == 2 and buffers & b.products and (subtracts or buffers & b.negations)
+    return [b.read_rounded(term) if cancels else _read(b, term) for term in (x, y)]
+
+
+@lowers("add.Tensor", "add.Scalar")
+def add(b: Builder, x: Argument, y: Argument, alpha: E.Scalar = 1) -> View:
+    first, second = _terms(b, x, y, subtracts=False)
+    return b.compute(first + _scaled(second, alpha), x, y)
+
+
+@lowers("sub.Tensor", "sub.Scalar")
+def subtract(b: Builder, x: Argument, y: Argument, alpha: E.Scalar = 1) -> View:
+    first, second = _terms(b, x, y, subtracts=True)
+    return b.compute(first - _scaled(second, alpha), x, y)
+
+
+@lowers("rsub.Tensor", "rsub.Scalar")
+def subtract_from(b: Builder, x: Argument, y: Argument, alpha: E.Scalar = 1) -> View:
+    first, second = _terms(b, x, y, subtracts=True)
+    return b.compute(second - _scaled(first, alpha), x, y)
 
 
 @formula("sigmoid")

@@ -3,7 +3,7 @@
 from ..ir.graph import Graph
 from ..ir.target import Target
 from .cleanup import remove_dead_steps
-from .fuse import absorb_consumers, inline_producers, keep_peaks_at_zero
+from .fuse import absorb_consumers, inline_producers
 from .gated import pair_gated_matmuls
 from .in_place import write_in_place
 from .quantization import fuse_row_quantization, share_repeated_loops
@@ -19,7 +19,6 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     absorb_consumers(graph)
     inline_producers(graph, target)
     read_through_copies(graph)
-    keep_peaks_at_zero(graph)
     write_into_concatenations(graph)
     mark_static(graph)
     if freeze and target.is_gpu:

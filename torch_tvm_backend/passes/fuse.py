@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from ..ir import domain
@@ -27,16 +26,6 @@ def _is_cheap(loop: Loop, target: Target) -> bool:
     nodes = E.walk(loop.value)
     costly = E.LIBM if target.is_gpu else E.COSTLY
     return len(nodes) <= _CHEAP_NODES and not any(n.op in costly or (n.op == "load" and n.args) for n in nodes)
-
-
-def _has(root: Expr, ops: Collection[str]) -> bool:
-    return any(node.op in ops and node.dtype == "float32" for node in E.walk(root))
-
-
-def needs_exact_repeats(loop: Loop) -> bool:
-    """As in argmax: a value is compared with its own reduction, but may be rounded differently in the two sweeps."""
-    pairs = (node.args[::way] for node in E.walk(loop.value) if node.op in E.COMPARISONS for way in (1, -1))
-    return bool(loop.reduced) and any(_has(a, ("amax", "amin")) and _has(b, ("mul", "add", "sub")) for a, b in pairs)
 
 
 def _with_row_results(consumer: Loop, producer: Loop) -> Loop | None:
@@ -78,7 +67,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target) -> bool
             fused = _with_row_results(consumer, producer) if private else None
         else:
             fused = _inlined(consumer, producer) if _is_cheap(producer, target) or (private and not repeated) else None
-        if fused and len(E.walk(fused.value)) <= _MAX_NODES and not needs_exact_repeats(fused):
+        if fused and len(E.walk(fused.value)) <= _MAX_NODES:
             uses.put(number, replace(fused, origins=producer.origins + consumer.origins))
             if private:
                 uses.remove(source)
@@ -93,21 +82,6 @@ def inline_producers(graph: Graph, target: Target) -> None:
         while isinstance(step := uses.steps.get(number), Loop) and _inline_one(uses, number, step, target):
             pass
     uses.commit()
-
-
-def keep_peaks_at_zero(graph: Graph) -> None:
-    """In x * scale - peak, a fused multiply-add would not give 0 at the peak, and softmax could overflow."""
-
-    def rule(node: Expr) -> Expr:
-        if node.op == "sub" and node.args[1].op in ("amax", "amin") and _has(node.args[0], ("mul",)):
-            value, peak = node.args
-            return E.where(E.apply("eq", value, peak), peak - peak, node)
-        return node
-
-    graph.steps = [
-        replace(step, value=E.rewrite(step.value, rule)) if isinstance(step, Loop) and step.reduced else step
-        for step in graph.steps
-    ]
 
 
 def _absorbed(producer: Step, consumer: Loop) -> Step | None:

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..errors import CompileError
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
@@ -21,7 +22,8 @@ from ..ir.view import FLOAT_TYPES, Buffer, Shape, View, allocate
 from ..kernels.symbolic.any_size import ROW_LENGTH
 from ..lowering import RULES, Settings, gradients, movement, norms, pointwise, reductions
 from ..lowering.builder import Builder, dtype_name
-from ..lowering.registry import require
+from ..lowering.registry import Declined, require
+from ..lowering.translate import origin_of
 from .layouts import Layout, Layouts, operation_of
 from .nest import Access, Nest
 from .sizes import Size, Sizes, assuming_elements, expression, product
@@ -29,12 +31,19 @@ from .sizes import Size, Sizes, assuming_elements, expression, product
 # The rules elsewhere choose among formulas by their sizes, which two runs need not show.
 _MODULES = {module.__name__ for module in (pointwise, reductions, norms, gradients)}
 _RULES = (movement.convert, movement.overwrite, movement.full)
+_CUTTING_AN_AXIS = (pointwise.glu, norms.group_norm)  # a stand-in for its size would not divide
 _FIRST_STAND_INS = (3, 11)
 _NUMBER_TYPES = {torch.SymInt: "int64", torch.SymFloat: "float32", torch.SymBool: "bool"}
 
 
 def _size(number: int | torch.SymInt) -> Size:
     return assuming_elements(expression(number))[0]
+
+
+def _is_made_by(node: fx.Node, *ops: str) -> bool:
+    """Perhaps with a negation after it."""
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+    return name in ops or (name == "neg" and _is_made_by(node.all_input_nodes[0], *ops))
 
 
 class _Trial:
@@ -50,6 +59,7 @@ class _Trial:
         self._stand_ins = {size: size if isinstance(size, int) else next(spare) for size in sizes}
         self._sizes = {stand_in: size for size, stand_in in self._stand_ins.items()}
         self._operands: dict[Buffer, tuple[View, Layout]] = {}
+        self._passes_numbers = False
 
     def _shape(self, meta: torch.Tensor) -> Shape:
         return tuple(self._stand_ins[_size(n)] for n in meta.shape)
@@ -61,16 +71,27 @@ class _Trial:
             require(meta.dtype != torch.float64 or result == "float32", "arithmetic in float64")
             view = allocate(dtype_name(meta.dtype).replace("float64", "float32"), self._shape(meta))
             layout = self._layouts[source]
+            if _is_made_by(layout.owner, "mul", "div", "pow"):
+                self._b.products.add(view.buffer)
+            if _is_made_by(layout.owner, "neg") or any(_is_made_by(n, "neg") for n in layout.owner.all_input_nodes):
+                self._b.negations.add(view.buffer)
         else:  # as a 0-d tensor, which is promoted like a number only beside a larger one, and has no range check
             wide = (*FLOAT_TYPES, "int64", "bool")
             require(all(m.dim() and dtype_name(m.dtype) in wide for m in self._tensors), "a number that may not fit")
+            require(type(meta) in _NUMBER_TYPES, "an operand that is no number")
             view, layout = allocate(_NUMBER_TYPES[type(meta)], ()), Layout(source, (), ())
+            self._passes_numbers = True
         self._operands[view.buffer] = view, layout
         return view
 
+    def _listed_size(self, source: fx.Node) -> int:
+        meta = source.meta["val"]
+        require(isinstance(meta, int | torch.SymInt) and _size(meta) in self._stand_ins, "a number that is no size")
+        return self._stand_ins[_size(meta)]
+
     def _argument(self, given: Any) -> Any:
         if isinstance(given, list | tuple):
-            return [self._stand_ins[_size(n.meta["val"])] if isinstance(n, fx.Node) else n for n in given]
+            return [self._listed_size(n) if isinstance(n, fx.Node) else n for n in given]
         return self._operand(given) if isinstance(given, fx.Node) else given
 
     def _whole_formula(self, loop: Loop, loops: dict[Buffer, Loop]) -> Expr:
@@ -92,12 +113,20 @@ class _Trial:
             torch.Tensor, lambda m: torch.empty(self._shape(m), dtype=m.dtype, device="meta"), op.meta["val"]
         )
         kwargs = {name: self._argument(given) for name, given in op.kwargs.items()}
-        results = RULES[str(op.target)](b, *map(self._argument, op.args), **kwargs)
+        args = [self._argument(given) for given in op.args]
+        try:
+            results = RULES[str(op.target)](b, *args, **kwargs)
+        except TypeError:
+            require(not self._passes_numbers, "a number that varies, where the rule needs its value")
+            raise
         result = results if self._number is None else results[self._number]
+        require(result is not None, "a secondary result")
         loops = {step.out.buffer: step for step in b.steps if isinstance(step, Loop)}
         require(len(loops) == len(b.steps) and result.shape == self._shape(self._node.meta["val"]), "not a plain loop")
+        require(result.buffer in loops, "a view of an operand")
         loop = loops[result.buffer]
         axes = [d for d, size in enumerate(loop.shape) if size > 1]
+        require(all(loop.shape[d] in self._sizes for d in axes), "axes that are split or merged")
         shape = tuple(self._sizes[loop.shape[d]] for d in axes)
         reduced = tuple(n for n, d in enumerate(axes) if d in loop.reduced)
         require(reduced or not loop.reduced, "a reduction of single elements")
@@ -107,6 +136,8 @@ class _Trial:
         def strides(access: View, whole: View, layout: Layout) -> Sizes:
             require(access.offset == 0, "a part of an operand")
             real = dict(zip(zip(whole.shape, whole.strides, strict=True), layout.strides, strict=True))
+            known = ((access.shape[d], access.strides[d]) in real for d in axes if access.strides[d])
+            require(all(known), "an operand whose axes are split or merged")
             return tuple(real[access.shape[d], access.strides[d]] if access.strides[d] else 0 for d in axes)
 
         def rule(node: Expr) -> Expr:
@@ -127,14 +158,16 @@ class _Trial:
 def nest_of(node: fx.Node, layouts: Layouts) -> Nest | None:
     op, number = operation_of(node)
     rule = RULES.get(str(op.target))
-    if node not in layouts or not (rule in _RULES or _module(rule) in _MODULES):
+    if node not in layouts or not (rule in _RULES or _module(rule) in _MODULES) or rule in _CUTTING_AN_AXIS:
         return None
     if node.meta["val"].dtype == torch.float64 or (number is not None and sum(bool(u.users) for u in op.users) > 1):
         return None  # PyTorch's kernel gives several results in one pass
     try:
         first, second = (_Trial(node, layouts, start).nest() for start in _FIRST_STAND_INS)
-    except Exception:  # a rule may object in any way to stand-ins, such as a tensor where it needs a number
+    except Declined:
         return None
+    except Exception as error:
+        raise CompileError.about([origin_of(op)], "symbolic shapes", f"lowering failed with {error!r}") from error
     return first if first == second else None
 
 

@@ -88,6 +88,7 @@ SIMPLIFIER_TRAPS = {
     "maximum": lambda x: torch.maximum(x, x.T).square(),
     "times zero": lambda x: x * 0 + 1 / (0 - x),
     "cancelling": lambda x: (x + x.T) - x.T,
+    "equal products": lambda x: (x * x.T - x.T * x) * 1e9 + (x * x.T + x.T * -x) * 1e9,
     "rounding": lambda x: (x.float() * 9 + 12582912.0) - 12582912.0,
     "comparisons": lambda x: ~(x < x.T) & (x != x) | (x >= 1),
 }

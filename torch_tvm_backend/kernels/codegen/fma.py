@@ -9,6 +9,9 @@ Eager rounds every product, and programs count on it: `a * a - b * b` is 0 for e
 
 Every other addition takes its operands as they are rounded, and LLVM and NVRTC get no say in it. The rule never looks
 at what else uses a value, so an expression gives the same bits wherever a kernel works it out.
+
+Fused 16-bit values stay in float32, and by this stage nothing tells them from float32 ones. So it is the lowering of
+`sub` and `add` that rounds a 16-bit product which another tensor may cancel.
 """
 
 from __future__ import annotations

@@ -37,7 +37,7 @@ def _has_float8(step: Step) -> bool:
 def accepts(step: Step) -> bool:
     if not all(max(view.numel, view.end) < _MAX_ELEMENTS for view in step.operands() if isinstance(view, View)):
         return False
-    if _has_float8(step):
+    if _has_float8(step) or not set(step.writes()).isdisjoint(step.reads()):  # TVM takes parameters for distinct
         return False
     if isinstance(step, Loop):
         return is_translatable(domain.simplify(step))

@@ -1,0 +1,56 @@
+"""Inputs that share memory. No guard covers that, so nothing may be concluded from how they lay in the first call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..errors import warn_once
+from ..runtime.overlap import OverlapError
+
+
+def _on_own_storage(tensor: torch.Tensor, context: Any) -> torch.Tensor:
+    """A fake tensor like the one that AOTAutograd would make, with the same symbols for its sizes."""
+    symbols = context.tensor_to_context.get(tensor)
+    source = symbols and symbols.tensor_source
+    fake = context.fake_mode.from_tensor(tensor, static_shapes=not symbols, symbolic_context=symbols, source=source)
+    shape, strides, offset = fake.shape, fake.stride(), fake.storage_offset()
+    size = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    with context.fake_mode, torch.enable_grad():
+        memory = torch.empty(size, dtype=fake.dtype, device=fake.device, requires_grad=tensor.requires_grad)
+        apart = memory.clone().as_strided(shape, strides, offset)
+        apart = torch._neg_view(apart) if tensor.is_neg() else apart
+        apart = apart.conj() if tensor.is_conj() else apart
+        return apart.detach().requires_grad_(tensor.requires_grad) if tensor.is_leaf else apart
+
+
+def kept_apart(example_inputs: Sequence[Any]) -> list[Any]:
+    """The inputs to trace with. If two shared a storage, AOTAutograd would take one for a fixed view of the other."""
+    context, inputs, storages = torch._guards.TracingContext.try_get(), list(example_inputs), set()
+    for number, x in enumerate(inputs if context else ()):
+        plain = type(x) in (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
+        if plain and x.layout == torch.strided and torch._C._has_storage(x) and not x.is_quantized:
+            if (storage := x.untyped_storage()._cdata) in storages and 0 not in x.shape:
+                inputs[number] = _on_own_storage(x, context)
+            storages.add(storage)
+    return inputs
+
+
+def eager_on_overlap(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's own graph still has its reads and writes in the program's order, which overlapping inputs depend on."""
+
+    def run(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except OverlapError:
+            warn_once(
+                "overlap",
+                "torch-tvm-backend runs a graph in PyTorch when an input that it writes overlaps another input. "
+                "Pass a clone of one of them to keep it compiled.",
+            )
+        return module.forward(*args)
+
+    return run
