@@ -15,6 +15,8 @@ import emulator
 import pytest
 import torch
 import tvm
+from support import compile_and_run
+from tuning_support import product, python, rogue_family
 
 from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.errors import ToolchainError
@@ -75,6 +77,18 @@ def test_hosts_of_two_architectures_share_no_library(tmp_path, become_arm):
     on_x86 = libraries()
     become_arm()
     assert not libraries() & on_x86
+
+
+@x86_only
+def test_an_arm_host_checks_a_record_that_names_no_host_and_saves_its_own(tmp_path, become_arm):
+    with rogue_family("right", "slow"):
+        compile_and_run(*product(), cache_dir=tmp_path)
+        (before,) = inventory.records(tmp_path)
+        torch._dynamo.reset()
+        become_arm()
+        assert compile_and_run(*product(), cache_dir=tmp_path).choices[0].reason == "record"
+    (own,) = (record for record in inventory.records(tmp_path) if record != before)
+    assert own.toolchain == f"{before.toolchain}, aarch64" and len(list(inventory.records(tmp_path))) == 2
 
 
 @pytest.mark.parametrize("hard_links", [True, False])
@@ -142,6 +156,29 @@ def test_an_unreadable_cache_is_named_as_the_cause(warmed_by_root):
     with as_nobody() as caught:
         builds.KernelStore(warmed_by_root, target)
     assert ["chmod -R a+rX" in str(warning.message) for warning in caught] == [True]
+
+
+def test_ctrl_c_while_tvm_is_imported_costs_only_that_call():
+    source = """
+import signal, sys, torch, torch_tvm_backend
+signal.signal(signal.SIGINT, signal.default_int_handler)
+imported = []
+
+def press_ctrl_c_in_mid_import(event, arguments):
+    if event == "import" and arguments[0].startswith("tvm."):
+        imported.append(arguments[0])
+        if len(imported) == 100:
+            signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(press_ctrl_c_in_mid_import)
+function = torch.compile(lambda x: x.sin() + 1, backend="tvm", options={"strict": True, "tune": "off"})
+try:
+    function(torch.zeros(4))
+except KeyboardInterrupt:
+    protected = set(imported)
+    print(function(torch.zeros(4)).sum().item(), sorted(set(imported) - protected))
+"""
+    assert python(source).communicate(timeout=200)[0] == "4.0 []\n"
 
 
 def test_nvrtc_says_what_is_wrong_with_a_source():

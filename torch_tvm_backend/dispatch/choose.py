@@ -20,7 +20,7 @@ from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
 from ..toolchain.builds import kernel_store
-from ..toolchain.machine import toolchain
+from ..toolchain.machine import toolchain, versions
 from .candidates import FAMILIES, Option, expand, offered, shortlist
 from .hints import Hints
 from .race import Candidate, Race
@@ -84,9 +84,12 @@ class Dispatcher:
             return self._due_for_race(task, None, [])
         key = record_key(task.op, self.target.name, toolchain(self.target))
         saved = self._records.get(key)
-        shipped = [record.from_elsewhere() for record in shipped_records(task.op) if record.key == key]
+        # On Arm, a record whose key names no host is from an x86-64 host with this device, or from release 0.1.0.
+        hostless = record_key(task.op, self.target.name, versions(self.target))
+        others = [self._records.get(hostless) if hostless != key else None, *shipped_records(task.op)]
+        borrowed = [record.from_elsewhere() for record in others if record and record.key in (key, hostless)]
         # An untimed choice that was saved here must not hide a measurement that ships.
-        known = sorted(filter(None, (saved, *shipped)), key=lambda record: record.effort == "off")
+        known = sorted(filter(None, (saved, *borrowed)), key=lambda record: record.effort == "off")
         if record := next((record for record in known if self._suffices(task, record)), None):
             return self._due_for_check(task, Findings(record.trials, record.effort, saved), "record")
         return self._due_for_race(task, saved, self._hints.same_op(task, saved, self._freeze))
