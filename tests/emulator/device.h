@@ -79,6 +79,8 @@ template <typename T> static T shuffle(T value, int lane) {
 }
 template <typename T> static T exchange(T value, int lane_mask) { return shuffle(value, threadIdx.x % 32 ^ lane_mask); }
 static int warp_uniform(int value) { return shuffle(value, 0); }
+static void await_predecessors() {}
+static void admit_successors() {}
 static void follow_predecessors() {}
 
 // Memory

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from ..ir import expr as E
+from ..ir.bundle import Bundle
 from ..ir.canonical import buffers_of
 from ..ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
 from ..ir.fused import Fused, parts_of
+from ..ir.projections import Projections, without_prologue
 from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .attention import checked_rows, shape_attention
 from .indices import NoIndexInRange, bring_indices_into_range
+from .projections import shape_projections
 from .quantized import rare_neighbours, shape_quantized
-from .reference import Tensors, expected
+from .reference import Tensors, expected, stores_over_sums, with_result
 from .scatters import addresses_of, scattering_loop, values_of
 
 _TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2, "float8 sums": 8e-3}
@@ -44,7 +49,7 @@ class Sample:
         limits = [node.attr for node in _nodes(step) if node.op == "checked"]
         for limit in (min(limits, default=100), 2, 1):  # the whole range if possible
             self.tensors = {buffer: self._random(buffer, limit) for buffer in buffers_of(step)}
-            for part in parts_of(step):
+            for part in _parts(step):
                 self._shape_operands(part)
                 bring_indices_into_range(part, self.tensors, self._generator)
             self._initial = {b: t.clone() for b, t in self.tensors.items() if b in step.writes() and b in step.reads()}
@@ -81,6 +86,8 @@ class Sample:
         )
 
     def _shape_operands(self, step: Step) -> None:
+        if isinstance(step, Projections):
+            shape_projections(step, self.tensors, self._generator)
         if isinstance(step, Attention):
             shape_attention(step, self.tensors, self._generator)
         if not isinstance(step, Contraction) or step.weight.buffer is step.x.buffer:
@@ -115,8 +122,15 @@ class Sample:
         compare(self.step, {**self.tensors, **self._initial}, results, self.expected)
 
 
+def _parts(step: Step) -> tuple[Step, ...]:
+    if isinstance(step, Projections):
+        prologue = without_prologue(step)[0]  # only its expression is looked at, so any output will do
+        return step, replace(prologue, out=replace(prologue.out, buffer=step.stores[0].out.buffer)), *step.stores
+    return step.loops if isinstance(step, Bundle) else parts_of(step)
+
+
 def _nodes(step: Step) -> list[E.Expr]:
-    loops = (part.epilogue if isinstance(part, Contraction) else part for part in parts_of(step))
+    loops = (part.epilogue if isinstance(part, Contraction) else part for part in _parts(step))
     return E.walk(loop.value for loop in loops if isinstance(loop, Loop))
 
 
@@ -186,7 +200,18 @@ def _compare_scatter(step: Step, loop: Loop, tensors: Tensors, got: torch.Tensor
     compare(plain, tensors, [torch.where(distance == nearest[groups], stored, values)], [values])
 
 
+def _compare_in_turn(loops: Sequence[Step], tensors: Tensors, results: list[torch.Tensor]) -> None:
+    """Each loop is held to what follows from the results before it, so that rounding errors do not pile up."""
+    for loop, got in zip(loops, results, strict=True):
+        compare(loop, tensors, [got], expected(loop, tensors))
+        tensors = with_result(loop, tensors, got)
+
+
 def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
+    if isinstance(step, Projections):
+        return _compare_in_turn(*stores_over_sums(step, tensors), results)
+    if isinstance(step, Bundle):
+        return _compare_in_turn(step.loops, tensors, results)
     if loop := scattering_loop(step):
         return _compare_scatter(step, loop, tensors, results[0], wanted[0])
     pairs = list(zip(results, wanted, strict=True))

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from ..ir import expr as E
+from ..ir.bundle import Bundle
 from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.fused import Fused
+from ..ir.projections import Projections, unfused
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
 from ..ir.view import HALF_TYPES, Buffer, View
 from ..kernels.library import deform_conv2d, geometry_of, output_padding
@@ -34,6 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "or": torch.bitwise_or,
     "xor": torch.bitwise_xor,
     "not": torch.bitwise_not,
+    "shift_right": torch.bitwise_right_shift,
     # In float32 on the CPU, those of older PyTorch releases overflow too early, at 88.7.
     "sinh": lambda a: a.double().sinh().float(),
     "cosh": lambda a: a.double().cosh().float(),
@@ -176,8 +179,44 @@ def _part_by_part(step: Fused, tensors: Tensors, noise: Noise) -> list[torch.Ten
     return [stored(widened(view)).to(torch_dtype(view.dtype)) for view in step.results]
 
 
+def with_result(step: Step, tensors: Tensors, result: torch.Tensor) -> Tensors:
+    """The tensors as they are after a step with one output. Those that were given stay as they are."""
+    (out,) = step.outputs()
+    assert isinstance(out, View)
+    memory = tensors[out.buffer].clone() if out.buffer in tensors else result.new_empty(out.buffer.size)
+    window(memory, out.without_repeats()).copy_(result)
+    return {**tensors, out.buffer: memory}
+
+
+def stores_over_sums(step: Projections, tensors: Tensors) -> tuple[list[Step], Tensors]:
+    """The step's stores as plain loops, and the tensors with the sums that those read.
+
+    A sum is only as exact as the operands' type, which a rounding of it tells whoever sets a loop's tolerance.
+    """
+    parts, memory = unfused(step, exact_sums=True), tensors
+    anything, precision = next(iter(tensors.values())), "float16" if step.tf32 else step.dtype
+    for part in parts[: -len(step.stores)]:
+        placeholders = dict.fromkeys(part.writes(), anything)  # an output's tensor only tells the device
+        memory = with_result(part, memory, expected(part, {**memory, **placeholders})[0])  # type: ignore[dict-item]
+
+    def rounded(node: Expr) -> Expr:
+        return E.cast(node, precision) if node.op == "load" and node.attr.buffer not in tensors else node
+
+    stores = (part for part in parts[-len(step.stores) :] if isinstance(part, Loop))
+    return [replace(store, value=E.rewrite(store.value, rounded)) for store in stores], memory
+
+
 def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     """One tensor for each of the step's outputs. With `noise`, each rounded value is off in its last bits."""
+    if isinstance(step, Projections):
+        stores, tensors = stores_over_sums(step, tensors)
+        return [expected(store, tensors, noise)[0] for store in stores]
+    if isinstance(step, Bundle):
+        results = []
+        for part in step.loops:
+            results += expected(part, tensors, noise)
+            tensors = with_result(part, tensors, results[-1])
+        return results
     if isinstance(step, Fused):
         return _part_by_part(step, tensors, noise)
     if loop := scattering_loop(step):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from . import expr as E
+from .dtypes import DTYPES
 from .expr import Expr
 from .steps import Loop
 from .view import Shape, View, put, reshape_strides
@@ -82,6 +83,22 @@ def split(loop: Loop, axis: int, outer: int, inner: int) -> Loop:
     moves.insert(axis, (axis, inner))
     shape = (*loop.shape[:axis], outer, inner, *loop.shape[axis + 1 :])
     return remap(loop, Mapping(shape, tuple(moves), (0,) * loop.out.rank))
+
+
+def product(x: Expr, weight: Expr) -> Expr:
+    """One term of a conv or a matmul, in the type of its sum."""
+    dtype = DTYPES[x.dtype].accumulator
+    return E.cast(x, dtype) * E.cast(weight, dtype)
+
+
+def dot_products(epilogue: Loop, x: View, weight: View) -> Loop:
+    """A product as a reduction. Both operands have the epilogue's axes, then the axis of the sum."""
+    rank = epilogue.out.rank
+    shape = (*epilogue.shape, x.shape[-1])
+    deep = remap(epilogue, Mapping(shape, (*((d, 1) for d in range(rank)), None), (0,) * rank))
+    total = E.reduce("sum", product(E.load(x.expand(shape)), E.load(weight.expand(shape))))
+    accumulator = E.INTEGER_ACCUMULATOR if total.dtype == "int32" else E.ACCUMULATOR
+    return Loop(deep.out, E.substitute(deep.value, {accumulator: total}), (rank,))
 
 
 def largest_load(loop: Loop) -> View | None:

@@ -47,7 +47,7 @@ def dependencies(steps: Sequence[Step]) -> list[list[int]]:
 
 
 def _touching(accesses: Accesses, operands: Sequence[View | Opaque]) -> set[int]:
-    return {n for operand in operands for n, other in accesses[value_of(operand)] if not _apart(operand, other)}
+    return {n for operand in operands for n, other in accesses[value_of(operand)] if not apart(operand, other)}
 
 
 def is_pure(step: Step) -> bool:
@@ -61,7 +61,7 @@ def _columns(view: View, pitch: int) -> range:
     return range(start, stop) if stop <= pitch else range(pitch)
 
 
-def _apart(a: View | Opaque, b: View | Opaque) -> bool:
+def apart(a: View | Opaque, b: View | Opaque) -> bool:
     """Whether two views of one buffer, such as slices of a concatenation, surely share no element."""
     if not isinstance(a, View) or not isinstance(b, View):
         return False

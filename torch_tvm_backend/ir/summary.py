@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from . import expr as E
+from .bundle import Bundle
 from .fused import Fused
+from .projections import Projections
 from .steps import Attention, Call, Contraction, Conv, Loop, Sort, Step
 from .view import View
 
@@ -14,8 +16,21 @@ def _size(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def _operations(*roots: E.Expr) -> str:
+    return ",".join(dict.fromkeys(node.op for node in E.walk(roots) if node.op not in _PLUMBING))
+
+
 def _arithmetic(loop: Loop) -> str:
-    return ",".join(dict.fromkeys(node.op for node in E.walk(loop.value) if node.op not in _PLUMBING))
+    return _operations(loop.value)
+
+
+def _projections(step: Projections) -> str:
+    weights = {source.weight: source for source in step.sources}.values()
+    narrow = {"int4" if source.scales else source.weight.dtype for source in weights} - {step.dtype}
+    columns = "+".join(str(source.columns) for source in weights)
+    before, after = _operations(step.x), _operations(*(store.value for store in step.stores))
+    parts = [f"[{before}]", step.dtype, f"{step.rows}x{step.depth} *", *narrow, f"{step.depth}x{columns}", f"[{after}]"]
+    return " ".join(["projections", *(part for part in parts if part != "[]")])
 
 
 def _conv(conv: Conv) -> str:
@@ -28,6 +43,10 @@ def _conv(conv: Conv) -> str:
 def summarize(step: Step) -> str:
     if isinstance(step, Fused):
         return " + ".join(map(summarize, step.parts))
+    if isinstance(step, Bundle):
+        return f"{len(step.loops)} small loops [{_operations(*(loop.value for loop in step.loops)) or 'copy'}]"
+    if isinstance(step, Projections):
+        return _projections(step)
     if isinstance(step, Contraction):
         operands = f"{'tf32' if step.tf32 else step.x.dtype} {_size(step.x.shape)} * {_size(step.weight.shape)}"
         text = (_conv(step) if isinstance(step, Conv) else "matmul {}").format(operands)

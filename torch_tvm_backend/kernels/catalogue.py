@@ -4,8 +4,9 @@ from . import library, sort
 from .apart import apart_family
 from .attention import warp_attention
 from .gemm import hopper, hopper_deform, large, mma, stem, vendor_quantized
-from .loops import direct, gpu_rows
+from .loops import direct, gpu_bundle, gpu_rows
 from .searched import schedules
+from .streaming import family as streaming
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
@@ -14,6 +15,7 @@ _FOR_ONE_STEP = (
     warp_attention.FAMILY,
     stem.FAMILY,
     direct.FAMILY,
+    streaming.FAMILY,
     large.FAMILY,
     hopper.FAMILY,
     hopper_deform.FAMILY,
@@ -21,4 +23,11 @@ _FOR_ONE_STEP = (
     library.FAMILY,
     vendor_quantized.FAMILY,
 )
-ALL_FAMILIES = (*_FOR_ONE_STEP, gpu_rows.FAMILY, apart_family(_FOR_ONE_STEP), schedules.FAMILY)
+ALL_FAMILIES = (
+    *_FOR_ONE_STEP,
+    gpu_rows.FAMILY,
+    gpu_bundle.FAMILY,
+    apart_family(_FOR_ONE_STEP),
+    streaming.unfused_family([library.FAMILY, direct.FAMILY]),
+    schedules.FAMILY,
+)

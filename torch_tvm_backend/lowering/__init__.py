@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     indexing,
     movement,
     norms,
+    packed_weights,
     pointwise,
     pool_gradients,
     quantized,

@@ -6,6 +6,7 @@ from .cleanup import remove_dead_steps
 from .fuse import absorb_consumers, inline_producers
 from .gated import pair_gated_matmuls
 from .in_place import write_in_place
+from .projections import fuse_projections
 from .quantization import fuse_row_quantization, share_repeated_loops
 from .quantized_siblings import merge_quantized_siblings
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
@@ -30,3 +31,4 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
         fuse_row_quantization(graph)
     write_in_place(graph)
     mark_static(graph)
+    fuse_projections(graph, target)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.graph import Graph
+from ..ir.projections import MAX_ROWS
 from ..ir.steps import Call, Loop, Matmul, Step, copy
 from ..ir.view import Role, View, allocate
 from .uses import Uses
@@ -123,13 +124,16 @@ def _merge(uses: Uses, numbers: list[int], before: dict[int, list[Step]]) -> Non
 
 
 def merge_sibling_matmuls(graph: Graph) -> None:
-    """Projections of one input, such as Q, K and V, become one product with the weights side by side."""
+    """Projections of one input, such as Q, K and V, become one product with the weights side by side.
+
+    With few rows they become one launch without that copy of the weights, in projections.py.
+    """
     uses = Uses(graph)
     families: dict[object, list[int]] = defaultdict(list)
     for number, step in enumerate(graph.steps):
         if isinstance(step, Matmul) and step.weight.buffer.static and (bias := _plain_bias(step)) is not None:
             given = not any(uses.writers[view.buffer] for view in (step.weight, *bias))
-            if given and step.x.shape[0] == 1 and not step.x.buffer.static:
+            if given and step.x.shape[0] == 1 and step.x.shape[1] > MAX_ROWS and not step.x.buffer.static:
                 families[step.x, step.epilogue.out.dtype, step.tf32, *(view.dtype for view in bias)].append(number)
     before: dict[int, list[Step]] = {}
     for numbers in families.values():

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+from ..ir import expr as E
+from ..ir.dtypes import QUANTIZED_TYPES
 from ..ir.graph import Graph, is_pure
-from ..ir.steps import Step
-from ..ir.view import Buffer, Opaque, Role, View, whole
+from ..ir.steps import Launch, Loop, Step
+from ..ir.view import FLOAT_TYPES, Buffer, Opaque, Role, View, whole
+
+_NUMBERS_IN_ELEMENT = {"int32": 8} | dict.fromkeys(QUANTIZED_TYPES, 1)
+_MIN_MATRIX = 1024  # elements
+
+
+def widens(step: Step) -> bool:
+    """Whether it dequantizes a matrix of 8-bit numbers, or of nibbles packed in int32."""
+    loop = step.op if isinstance(step, Launch) else step
+    if not isinstance(loop, Loop) or loop.out.dtype not in FLOAT_TYPES or loop.out.distinct < _MIN_MATRIX:
+        return False
+    sources = (node.attr for node in E.loads(loop.value) if not node.args)
+    return any(view.distinct * _NUMBERS_IN_ELEMENT.get(view.dtype, 0) == loop.out.distinct for view in sources)
 
 
 def mark_static(graph: Graph) -> None:
+    """A dequantized weight does not count as static: keeping it would take the memory that quantizing it saved."""
     given = {*graph.input_values(), *graph.output_values()}
-    uses = [(step, step.reads(), step.writes()) for step in graph.steps]
+    uses = [(is_pure(step) and not widens(step), step.reads(), step.writes()) for step in graph.steps]
     for _, _, writes in uses:
         for value in writes:
             if value not in given:
@@ -17,8 +32,8 @@ def mark_static(graph: Graph) -> None:
     changed = True
     while changed:  # a buffer with several writers can turn out variable after it was first read
         changed = False
-        for step, reads, writes in uses:
-            if not (is_pure(step) and all(value.static for value in (*reads, *writes))):
+        for may_be_kept, reads, writes in uses:
+            if not (may_be_kept and all(value.static for value in (*reads, *writes))):
                 for value in (value for value in writes if value.static):
                     value.role, changed = Role.TEMPORARY, True
 

@@ -41,12 +41,18 @@ HELPER void sync_warp() { __syncwarp(); }
 HELPER void sync_threads(int count) { asm volatile("bar.sync 1, %0;" :: "r"(count) : "memory"); }
 template <typename T> HELPER T exchange(T value, int lane_mask) { return __shfl_xor_sync(0xffffffffu, value, lane_mask); }
 HELPER int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
-HELPER void follow_predecessors() {
+// Programmatic dependent launch
+HELPER void await_predecessors() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+HELPER void admit_successors() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+HELPER void follow_predecessors() { await_predecessors(); admit_successors(); }
 
 // Memory
 
@@ -121,8 +127,13 @@ HELPER void arrive(int barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 
 HELPER void arrive_expecting(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
+#if __CUDA_ARCH__ >= 900
+#define BARRIER_WAIT "try_wait"
+#else
+#define BARRIER_WAIT "test_wait"  // Ampere has these barriers too, but cannot suspend a thread on them
+#endif
 HELPER void await_phase(int barrier, int parity) {
-  asm volatile("{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
+  asm volatile("{.reg .pred done; retry: mbarrier." BARRIER_WAIT ".parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
                :: "r"(barrier), "r"(parity) : "memory");
 }
 HELPER void prefetch_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }

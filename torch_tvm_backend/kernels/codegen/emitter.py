@@ -36,6 +36,7 @@ _BINARY = {
 }
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not}
 _BITWISE = {"and": tirx.bitwise_and, "or": tirx.bitwise_or, "not": tirx.bitwise_not, "xor": tirx.bitwise_xor}
+_BITWISE["shift_right"] = tirx.shift_right
 _FMA = Expr("fma", "float32")
 COMBINERS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 

@@ -9,10 +9,9 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.dtypes import DTYPES
 from ...ir.steps import Contraction, Conv, Loop, Matmul, Step
 from ...ir.target import Target
-from ...ir.view import View, allocate
+from ...ir.view import allocate
 from ..codegen.fma import add_product
 from ..family import FIRST, LAST, Config, Family
 from ..gemm.implicit import from_conv, moved
@@ -22,11 +21,6 @@ LOOP_FAMILIES = (gpu_loop.FAMILY, gpu_reduce.FAMILY, cpu_loop.FAMILY)
 _MAX_TERMS = 81  # products in one unrolled sum
 _NARROW = 8  # rows or columns up to which a product is limited by memory, not arithmetic
 _TINY_FLOPS = 2**22
-
-
-def _product(x: E.Expr, weight: E.Expr) -> E.Expr:
-    dtype = DTYPES[x.dtype].accumulator
-    return E.cast(x, dtype) * E.cast(weight, dtype)
 
 
 def _windowed(conv: Conv, steps: list[Step]) -> Loop:
@@ -44,20 +38,10 @@ def _windowed(conv: Conv, steps: list[Step]) -> Loop:
         }
         factor = weight.select(4, channel).select(3, tap_x).select(2, tap_y).unsqueeze(1).unsqueeze(1).unsqueeze(1)
         pixel = E.gather(gemm.x.narrow(4, channel, 1), epilogue.shape, window)
-        terms.append(_product(pixel, E.load(factor.expand(epilogue.shape))))
+        terms.append(domain.product(pixel, E.load(factor.expand(epilogue.shape))))
     exact = conv.accumulator is E.INTEGER_ACCUMULATOR
     total = functools.reduce(lambda total, term: total + term if exact else add_product(term, total), terms)
     return replace(epilogue, value=E.substitute(epilogue.value, {conv.accumulator: total}))
-
-
-def _dot_products(epilogue: Loop, x: View, weight: View) -> Loop:
-    """Both operands have the epilogue's axes, then the axis of the sum."""
-    rank = epilogue.out.rank
-    shape = (*epilogue.shape, x.shape[-1])
-    deep = domain.remap(epilogue, domain.Mapping(shape, (*((d, 1) for d in range(rank)), None), (0,) * rank))
-    total = E.reduce("sum", _product(E.load(x.expand(shape)), E.load(weight.expand(shape))))
-    accumulator = E.INTEGER_ACCUMULATOR if total.dtype == "int32" else E.ACCUMULATOR
-    return Loop(deep.out, E.substitute(deep.value, {accumulator: total}), (rank,))
 
 
 def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
@@ -66,7 +50,7 @@ def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
     narrow = min(rows, columns) <= _NARROW or step.flops <= _TINY_FLOPS
     if isinstance(step, Matmul):
         return (
-            _dot_products(step.epilogue, step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1))
+            domain.dot_products(step.epilogue, step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1))
             if narrow
             else None
         )
@@ -82,7 +66,7 @@ def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
         and (step.stride, step.padding) == ((1, 1), (0, 0))
     ):
         x, weight = (view.permute(0, 2, 3, 1) for view in (step.x, step.weight))
-        return _dot_products(step.epilogue, x.unsqueeze(1), weight.unsqueeze(0))
+        return domain.dot_products(step.epilogue, x.unsqueeze(1), weight.unsqueeze(0))
     return None
 
 

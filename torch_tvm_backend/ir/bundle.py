@@ -1,0 +1,45 @@
+"""Small loops that share one launch, since each would take less time than launching it does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from . import domain
+from . import expr as E
+from .graph import dependencies
+from .steps import Loop, Step
+from .view import Opaque, View
+
+_MAX_POINTS = 2**15
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle(Step):
+    """The loops run in order, and each leaves its own result in memory: none overwrites another's."""
+
+    loops: tuple[Loop, ...]
+
+    def outputs(self) -> list[View | Opaque]:
+        return [view for loop in self.loops for view in loop.outputs()]
+
+    def chains(self) -> list[list[list[Loop]]]:
+        """Groups that do not depend on one another, each as stages whose loops do not either."""
+        depths: list[int] = []
+        groups: list[set[int]] = []
+        for number, needs in enumerate(dependencies(self.loops)):
+            depths.append(max((depths[need] + 1 for need in needs), default=0))
+            joined = [group for group in groups if not group.isdisjoint(needs)]
+            groups = [*(group for group in groups if group not in joined), {number}.union(*joined)]
+        return [
+            [
+                [self.loops[n] for n in sorted(group) if depths[n] == depth]
+                for depth in sorted({depths[n] for n in group})
+            ]
+            for group in groups
+        ]
+
+
+def is_small(loop: Loop) -> bool:
+    """And if it reduces, then floats along one axis."""
+    in_floats = all(node.dtype == "float32" for node in E.walk(loop.value) if node.op in E.REDUCTIONS)
+    return loop.out.numel <= _MAX_POINTS and in_floats and len(domain.simplify(loop).reduced) <= 1

@@ -1,0 +1,104 @@
+"""A bundle of small loops as one kernel. Loops that depend on one another share a block, and meet at its barrier."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.bundle import Bundle
+from ...ir.steps import Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import ceil_div, put
+from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod, select
+from ..codegen.emitter import Tile, identity
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import Config, Family, power_of_two_above
+from .gpu_loop import vector_width
+
+_THREADS = 512
+
+
+def _width(loop: Loop, threads: int) -> int:
+    """Vectors only where there are too few threads without them, since latency is all that counts here."""
+    points = loop.shape[-1] if loop.reduced else loop.out.numel
+    return min(vector_width(loop, loop.out.rank - 1), power_of_two_above(ceil_div(points, threads)))
+
+
+def _points(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
+    emitter, width = GpuEmitter(code), _width(loop, threads)
+    shape, count = put((1,) * loop.out.rank, loop.out.rank - 1, width), loop.out.numel // width
+    with code.loop(ceil_div(count, threads)) as turn:
+        number = code.let(turn * threads + thread)
+        with code.when(number < count):
+            tile = Tile(code.unravel(number * width, loop.shape), shape)
+            emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+
+
+def _rows(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
+    """A team of up to a warp for each row."""
+    emitter, length, rows = GpuEmitter(code), loop.shape[-1], math.prod(loop.shape[:-1])
+    team = min(32, max(4, threads // power_of_two_above(rows)))
+    width = _width(loop, team)
+    shape, member = put((1,) * loop.out.rank, loop.out.rank - 1, width), code.let(mod(thread, team))
+    with code.loop(ceil_div(rows * team, threads)) as turn:
+        row = code.let(turn * (threads // team) + div(thread, team))
+        position, results = code.unravel(select(row < rows, row, 0), loop.shape[:-1]), {}
+
+        def tile_at(number: Tir) -> tuple[Tile, Tir]:
+            at = code.let((number * team + member) * width)
+            return Tile([*position, code.let(select(at < length, at, 0))], shape, results), at < length
+
+        rounds = ceil_div(length, team * width)
+        for node in (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS):
+            partial = code.registers(node.dtype, 1)
+            code.store(partial, 0, identity(node))
+            with code.loop(rounds) as number:
+                tile, valid = tile_at(number)
+                for value in emitter.values(node.args[0], tile):
+                    term = code.let(select(valid, value, identity(node)))
+                    code.store(partial, 0, emitter.combine(node, partial[0], term))
+            total = code.let(partial[0])
+            for apart in (n for n in (1, 2, 4, 8, 16) if n < team):
+                total = emitter.combine(node, total, code.let(extern(node.dtype, "exchange", total, apart)))
+            results[node] = [total] * width
+        whole = bool(loop.out.strides[-1])
+        with code.loop(rounds if whole else 1) as number:
+            tile, valid = tile_at(number)
+            with code.when(every(row < rows, valid if whole else equal(member, 0))):
+                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+
+
+def _blocks(stages: list[list[Loop]]) -> int:
+    if len(stages) > 1:
+        return 1
+    loop = stages[0][0]
+    return ceil_div(loop.out.numel // loop.shape[-1] * 32 if loop.reduced else loop.out.numel // 8 + 1, _THREADS)
+
+
+def generate(bundle: Bundle, config: Config, target: Target) -> GpuCode:
+    chains = [[[domain.simplify(loop) for loop in stage] for stage in chain] for chain in bundle.chains()]
+    starts = [0, *itertools.accumulate(map(_blocks, chains))]
+    code = GpuCode(bundle, starts[-1], _THREADS)
+    code.follow_predecessors()
+    for chain, start, stop in zip(chains, starts, starts[1:], strict=False):
+        with code.when(every(code.block >= start, code.block < stop)):
+            thread = code.let((code.block - start) * _THREADS + code.thread)
+            for number, stage in enumerate(chain):
+                if number:
+                    code.call("sync_block")
+                for loop in stage:
+                    (_rows if loop.reduced else _points)(code, loop, thread, (stop - start) * _THREADS)
+    return code
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    return [{"together": True}, {"together": False}] if isinstance(step, Bundle) and target.is_gpu else []
+
+
+def expand(bundle: Bundle, config: Config, target: Target) -> list[Step]:
+    return [Launch("bundle", generate, bundle, config)] if config["together"] else list(bundle.loops)
+
+
+FAMILY = Family("bundle", configs, expand, quick=2)

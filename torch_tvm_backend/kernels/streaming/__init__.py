@@ -1,0 +1,1 @@
+"""Products of a few rows, which are bound by reading their weights: the kernels of decoding."""

@@ -1,0 +1,86 @@
+"""The candidates for products of a few rows: the streaming template, and the same work as separate kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir.projections import Projections, from_matmul, streams_weights, unfused, without_prologue
+from ...ir.steps import Launch, Matmul, Step
+from ...ir.target import Target
+from ...ir.view import ITEM_SIZES
+from ..family import FIRST, LAST, TEMPLATE, Config, Family, distinct
+from .plan import Plan
+from .template import generate
+
+_SMALL_X = 24 * 1024  # bytes of x that leave the ring deep enough
+_MIN_WEIGHT_BYTES = 2**18  # for a lone Matmul; less is over before the ring has started
+
+
+def _projections(step: Step) -> Projections | None:
+    if isinstance(step, Matmul):
+        large = step.weight.distinct * step.weight.itemsize >= _MIN_WEIGHT_BYTES
+        return from_matmul(step) if large and not step.is_quantized else None
+    return step if isinstance(step, Projections) else None
+
+
+def _launched(op: Projections, config: Config) -> tuple[list[Step], Projections]:
+    """To go straight into registers, x has to lie in memory in aligned rows."""
+    if config["x"] == "shared" or (op.x_view and op.x_view.rows_are_aligned()):
+        return [], op
+    prologue, op = without_prologue(op)
+    return [prologue], op
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    op = _projections(step)
+    if op is None or not streams_weights(target):
+        return []
+    hopper, whole_kb = target.capability >= 90, target.shared_memory // 1024
+    usual = {
+        "warps": 8,
+        "stage": 16,
+        "abreast": 1,
+        "copy": "bulk" if hopper and op.sources[0].layout != "by_depth" else "async",
+        "shared_kb": min(108, whole_kb // 2 - 4) if hopper and whole_kb > 128 else min(96, whole_kb),
+        "ahead_kb": 64,
+    }
+    shared, registers = usual | {"x": "shared"}, usual | {"x": "registers"}
+    offered = [shared, registers] if op.rows * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X else [registers, shared]
+    if op.rows > 8:
+        offered += [registers | {"abreast": 2}, shared | {"shared_kb": whole_kb}]
+    plans = (Plan(_launched(op, config)[1], config, target) for config in distinct(offered))
+    return [plan.config for plan in plans if plan.is_feasible]
+
+
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
+    op = _projections(step)
+    assert op is not None
+    before, op = _launched(op, config)
+    return [*before, Launch("streaming", generate, op, config)]
+
+
+def priority(step: Step, target: Target) -> float:
+    return FIRST if isinstance(step, Projections) else TEMPLATE
+
+
+FAMILY = Family("streaming", configs, expand, quick=4, priority=priority)
+
+
+def unfused_family(families: Sequence[Family]) -> Family:
+    """A config names the family that runs each product, with its likeliest kernel."""
+    by_name = {family.name: family for family in families}
+
+    def configs(step: Step, target: Target) -> list[Config]:
+        products = [part for part in unfused(step) if isinstance(part, Matmul)] if isinstance(step, Projections) else []
+        able = (f for f in families if products and all(f.configs(part, target) for part in products))
+        return [{"products": family.name} for family in able]
+
+    def expand(step: Projections, config: Config, target: Target) -> list[Step]:
+        family, steps = by_name[config["products"]], list[Step]()
+        for part in unfused(step):
+            steps += (
+                family.expand(part, family.configs(part, target)[0], target) if isinstance(part, Matmul) else [part]
+            )
+        return steps
+
+    return Family("unfused", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)

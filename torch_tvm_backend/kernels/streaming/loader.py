@@ -1,0 +1,116 @@
+"""The producer warps of the streaming template, which copy weights into the ring."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from ...ir.projections import UNIT, Branch
+from ...ir.view import ALIGNMENT, ceil_div
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod
+from .layouts import TILE
+from .plan import Plan
+from .ring import Ring
+
+
+def at_most(value: Tir, limit: Tir) -> Tir:
+    return min(value, limit) if isinstance(value, int) and isinstance(limit, int) else tirx.min(value, limit)
+
+
+def each_branch(code: GpuCode, plan: Plan, tile: Tir) -> Iterator[tuple[Branch, Tir]]:
+    """Each branch inside the test that the tile is one of its own, with the tile's number among those."""
+    for branch, start, stop in zip(plan.op.branches, plan.branch_starts, plan.branch_starts[1:], strict=False):
+        with code.when(every(start == 0 or tile >= start, stop == plan.tiles or tile < stop)):
+            yield branch, code.let(tile - start)
+
+
+class Loader:
+    """`threads` threads, of which this one is `thread`, divided among the pieces of a tile."""
+
+    def __init__(self, code: GpuCode, plan: Plan, thread: Tir, threads: int) -> None:
+        self._code, self._plan, layout = code, plan, plan.layout
+        self._sharers = threads // layout.pieces
+        # Neighbouring threads read neighbouring memory.
+        self._piece = code.let(div(thread, self._sharers) if layout.contiguous else mod(thread, layout.pieces))
+        self._member = code.let(mod(thread, self._sharers) if layout.contiguous else div(thread, layout.pieces))
+        self._first = code.let(equal(thread, 0))
+
+    def _origins(self, tile: Tir) -> list[Tir]:
+        """Past the end of a branch, its last columns are read again."""
+        code, layout = self._code, self._plan.layout
+        held, count, width = code.registers("uint64", 3), 0, TILE // layout.pieces
+        for branch, number in each_branch(code, self._plan, tile):
+            across, place = TILE // len(branch.sources), self._piece * width
+            flat = at_most(number * across + mod(place, across), (branch.columns - 1) // width * width)
+            point = code.unravel(flat, branch.shape)
+            for which, source in enumerate(branch.sources):
+                with code.when(across == TILE or equal(div(place, UNIT), which)):
+                    column = sum((at * stride for at, stride in zip(point, source.strides, strict=True)), source.first)
+                    for count, origin in enumerate(layout.origins(code, source, column), 1):
+                        code.store(held, count - 1, origin)
+        return [code.let(held[n]) for n in range(count)]
+
+    def _stage(self, turn: Tir) -> tuple[list[Tir], Tir, Tir]:
+        """Where the block's stage of that number comes from: its piece's origins, its first chunk and their count."""
+        code, plan = self._code, self._plan
+        group, step, beside = code.unravel(turn, (plan.block_tiles // plan.abreast, plan.steps, plan.abreast))
+        tile = code.let(at_most(code.block * plan.block_tiles + group * plan.abreast + beside, plan.tiles - 1))
+        first = code.let(step * plan.stage_chunks)
+        whole = plan.chunks % plan.stage_chunks == 0
+        count = plan.stage_chunks if whole else code.let(at_most(plan.chunks - first, plan.stage_chunks))
+        return self._origins(tile), first, count
+
+    def _shared_out(self, in_chunk: int, chunks: Tir) -> Iterator[Tir]:
+        """This thread's numbers among the piece's 16-byte vectors."""
+        code, most = self._code, in_chunk * self._plan.stage_chunks
+        with code.loop(ceil_div(most, self._sharers), "unrolled") as turn:
+            number = code.let(turn * self._sharers + self._member)
+            with code.when((isinstance(chunks, int) and most % self._sharers == 0) or number < chunks * in_chunk):
+                yield number
+
+    def fill(self, ring: Ring, turns: Tir) -> None:
+        code, plan, layout = self._code, self._plan, self._plan.layout
+        vectors, base = layout.piece_chunk_bytes // ALIGNMENT, code.shared_address()
+        policy = code.let(extern("uint64", f"evict_{plan.config.get('evict', 'first')}_policy"))
+        with code.loop(turns) as turn:
+            origins, first, chunks = self._stage(turn)
+            target = code.let(base + ring.await_empty(turn) + self._piece * layout.pitch)
+            if plan.bulk:
+                size = chunks * layout.piece_chunk_bytes
+                with code.when(self._first):
+                    code.call("arrive_expecting", ring.filled(turn), size * layout.pieces)
+                code.call("sync_warp")
+                with code.when(equal(self._member, 0)):
+                    source = layout.vector(origins, first * vectors)
+                    code.call("stream_bulk", target, source, size, ring.filled(turn), policy)
+            else:
+                for number in self._shared_out(vectors, chunks):
+                    source = layout.vector(origins, first * vectors + number)
+                    code.call("stream_16_bytes", target + number * ALIGNMENT, source)
+            if layout.scale_vectors_in_chunk:
+                for number in self._shared_out(layout.scale_vectors_in_chunk, chunks):
+                    place = target + (plan.stage_chunks * vectors + number) * ALIGNMENT
+                    code.call("stream_16_bytes", place, layout.scale_vectors(origins, first, number))
+            if _copies_by_thread(plan):
+                code.call("arrive_after_copies", ring.filled(turn))
+        if _copies_by_thread(plan):
+            code.call("await_all_copies")
+
+    def prefetch(self, start: int, stop: Tir) -> None:
+        """Asks for these stages to be brought into L2, which is safe whatever the kernels before may write."""
+        code, layout = self._code, self._plan.layout
+        with code.loop(convert(stop - start, "int32")) as turn:
+            origins, first, chunks = self._stage(turn + start)
+            with code.when(equal(self._member, 0)):
+                source = layout.vector(origins, first * (layout.piece_chunk_bytes // ALIGNMENT))
+                code.call("prefetch_bulk", source, chunks * layout.piece_chunk_bytes)
+
+
+def _copies_by_thread(plan: Plan) -> bool:
+    return not plan.bulk or bool(plan.layout.scale_vectors_in_chunk)
+
+
+def arrivals(plan: Plan) -> int:
+    """What a stage's barrier waits for, beside the bytes of bulk copies."""
+    return plan.bulk + plan.copiers * _copies_by_thread(plan)

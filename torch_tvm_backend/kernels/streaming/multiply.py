@@ -1,0 +1,133 @@
+"""The consumer warps of the streaming template. Weights are mma.sync's 16-row operand, and x its 8-column one."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from ...ir.view import ALIGNMENT
+from ..codegen.code import GpuCode, Tir, convert, div, every, lane, mod
+from ..gemm.warp_mma import Fragment, zeroed_accumulators
+from .layouts import words_at
+from .loader import at_most
+from .plan import SUMS_PITCH, Plan
+from .prologue import Prologue
+from .ring import Ring
+
+_X_REGISTERS = 64  # for x, where it is read straight from global memory
+_CHAINS = 2  # independent sums, which hide the instruction's latency
+
+
+class Multiplier:
+    def __init__(self, code: GpuCode, plan: Plan, warp: Tir) -> None:
+        self._code, self._plan, self._warp = code, plan, warp
+        self._lane = code.let(mod(code.thread, 32))
+        self._step_words = plan.warp_chunks * plan.row_blocks * plan.layout.x_words
+        self._chains = _CHAINS if plan.row_blocks * plan.abreast == 1 else 1
+        self._x_start = code.reserve_shared(plan.x_bytes, 128)
+
+    def _chunk(self, step: Tir, number: int) -> tuple[Tir, Tir, Tir]:
+        """This warp's chunk of that number: its place in the stage and along the depth, and whether it exists."""
+        plan = self._plan
+        local = self._code.let(self._warp + number * plan.warps)
+        chunk = self._code.let(step * plan.stage_chunks + local)
+        if plan.stage_chunks % plan.warps == 0 and plan.chunks % plan.stage_chunks == 0:
+            return local, chunk, True
+        return local, at_most(chunk, plan.chunks - 1), chunk < plan.chunks
+
+    def _x_words(self, chunk: Tir, block: int) -> list[Tir]:
+        """This lane's part of 8 rows of a chunk. Past the last row, that row is read again."""
+        code, plan, lane_id = self._code, self._plan, self._lane
+        count, run = plan.layout.x_words, plan.layout.x_run
+        by_matrix = bool(plan.x_bytes) and run == 1
+        row = at_most(block * 8 + (mod(lane_id, 8) if by_matrix else div(lane_id, 4)), plan.op.rows - 1)
+        start = chunk * count * 16 + (div(lane_id, 8) * ALIGNMENT if by_matrix else mod(lane_id, 4) * run * 4)
+        if plan.x_bytes:
+            start = code.let(self._x_start + row * plan.x_pitch + start)
+            if by_matrix:
+                rows = (code.shared_address() + start + n * 64 for n in range(count // 4))
+                return [word for at in rows for word in code.call_for_four("uint32", "load_matrices", at)]
+            return [word for n in range(count // 4) for word in words_at(code, start + n * ALIGNMENT)]
+        x = plan.op.x.attr
+        start = code.let((convert(row, code.index_type) * x.strides[0] + x.offset) * x.itemsize + start)
+        if run == 1:
+            return [code.memory[x.buffer].load("uint32", div(start, 4) + 4 * n) for n in range(count)]
+        places = (div(start, ALIGNMENT) + n for n in range(count // 4))
+        vectors = [code.let(code.memory[x.buffer].load("uint32x4", at)) for at in places]
+        return [lane(vector, n) for vector in vectors for n in range(4)]
+
+    def _fetch_x(self, held: Tir, slot: Tir, step: Tir) -> None:
+        plan = self._plan
+        chunks = [self._chunk(step, number)[1] for number in range(plan.warp_chunks)]
+        words = (word for chunk in chunks for block in range(plan.row_blocks) for word in self._x_words(chunk, block))
+        for n, word in enumerate(words):
+            self._code.store(held, slot * self._step_words + n, word)
+
+    def _multiply_chunk(self, sums: Tir, first: int, weights: list[list[Tir]], x: list[list[Tir]]) -> None:
+        code, op = self._code, self._plan.op
+        floats = op.dtype == "float32"
+        split = floats and not op.tf32
+        # Tensor cores truncate their sums, and over a long one that bias would undo the gain of splitting.
+        into, start = (zeroed_accumulators(code, 4 * len(x)), 0) if split else (sums, first)
+        for pair in range(0, len(x[0]), 2):
+            words = [unit[pair + half] for half in range(2) for unit in weights]
+            a = Fragment(code, words, round_to_tf32=floats, exact=split)
+            for block, rows in enumerate(x):
+                b = Fragment(code, rows[pair : pair + 2], round_to_tf32=floats, exact=split)
+                at = start + 4 * (block if split else block + pair // 2 % self._chains)
+                corrections = [(a.tail, b.finite_head), (a.finite_head, b.tail)] if split else []
+                for left, right in [*corrections, (a.head, b.head)]:
+                    code.call(f"mma_{op.dtype}", tirx.address_of(into[at]), *left, *right)
+        for n in range(4 * len(x)) if split else ():
+            code.store(sums, first + n, sums[first + n] + into[n])
+
+    def _hand_over(self, sums: Tir, first: int, ring: Ring, turn: Tir) -> None:
+        code, rows = self._code, self._plan.op.rows
+        start = code.let(div(ring.await_empty(turn), 4) + self._warp * rows * SUMS_PITCH + div(self._lane, 4))
+        for block in range(self._plan.row_blocks):
+            for odd in range(min(2, rows - block * 8)):
+                row = code.let(block * 8 + mod(self._lane, 4) * 2 + odd)
+                with code.when(block * 8 + 8 <= rows or row < rows):
+                    for unit in range(2):
+                        head, *rest = (sums[first + 4 * (block + n) + unit * 2 + odd] for n in range(self._chains))
+                        code.shared.store("float32", start + row * SUMS_PITCH + unit * 8, sum(rest, head))
+        ring.warp_has_filled(turn)
+
+    def run(self, weights: Ring, results: Ring, tiles: Tir) -> None:
+        code, plan = self._code, self._plan
+        words, tile_sums = plan.layout.x_words, 4 * plan.row_blocks * self._chains
+        # From global memory, x is fetched this many steps before its use.
+        lead = 1 if plan.x_bytes else min(plan.steps, max(1, _X_REGISTERS // self._step_words))
+        held, resident = code.registers("uint32", lead * self._step_words, "x"), lead == plan.steps
+
+        def fetch_first_steps() -> None:
+            for step in range(lead):
+                self._fetch_x(held, step, step)
+
+        if plan.x_bytes:
+            Prologue(code, plan).run(self._x_start)
+        if resident:
+            fetch_first_steps()
+        with code.loop(div(tiles + plan.abreast - 1, plan.abreast)) as group:
+            sums = zeroed_accumulators(code, plan.abreast * tile_sums)
+            if not resident:
+                fetch_first_steps()
+            with code.loop(plan.steps, "unrolled" if lead > 1 else "serial") as step:
+                slot = mod(step, lead)
+                for beside in range(plan.abreast):
+                    turn = code.let((group * plan.steps + step) * plan.abreast + beside)
+                    stage = weights.await_filled(turn)
+                    for number in range(plan.warp_chunks):
+                        local, _, exists = self._chunk(step, number)
+                        first = slot * self._step_words + number * plan.row_blocks * words
+                        x = [[held[first + b * words + n] for n in range(words)] for b in range(plan.row_blocks)]
+                        with code.when(exists):
+                            fragments = plan.layout.fragments(code, stage, local, self._lane)
+                            self._multiply_chunk(sums, beside * tile_sums, fragments, x)
+                    weights.warp_has_read(turn)
+                if not resident:
+                    with code.when(step + lead < plan.steps):
+                        self._fetch_x(held, slot, step + lead)
+            for beside in range(plan.abreast):
+                turn = code.let(group * plan.abreast + beside)
+                with code.when(every(beside == 0 or turn < tiles)):
+                    self._hand_over(sums, beside * tile_sums, results, turn)

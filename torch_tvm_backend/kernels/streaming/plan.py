@@ -1,0 +1,64 @@
+"""How the streaming template divides its work and its shared memory."""
+
+from __future__ import annotations
+
+import itertools
+
+from ...ir.projections import Branch, Projections
+from ...ir.target import Target
+from ...ir.view import ITEM_SIZES, ceil_div, round_up
+from ..family import Config
+from .layouts import LAYOUTS, TILE, Layout
+
+SUMS_PITCH = TILE + 4  # floats between the rows of a warp's sums, which avoids bank conflicts
+_MAX_STAGES = 24
+_LINE = 128
+_SMALL_REGIONS = 2048  # bytes: barriers, a prologue's partial results, and alignment
+
+
+def branch_tiles(branch: Branch) -> int:
+    """With two sources, a tile holds 8 columns of each."""
+    return ceil_div(branch.columns * len(branch.sources), TILE)
+
+
+class Plan:
+    """A block takes neighbouring tiles, `abreast` of them at a time, and each in `steps` stages along the depth.
+
+    Its warps are specialized: `warps` multiply and split a stage between them, `finishers` run the epilogues of
+    alternate tiles, and the last ones copy the weights.
+    """
+
+    def __init__(self, op: Projections, config: Config, target: Target) -> None:
+        self.op, self.config, self.warps, self.abreast = op, config, config["warps"], config["abreast"]
+        self.branch_starts = [0, *itertools.accumulate(map(branch_tiles, op.branches))]
+        self.tiles = self.branch_starts[-1]
+        self.block_tiles = round_up(ceil_div(self.tiles, target.cores), self.abreast)
+        self.blocks = ceil_div(self.tiles, self.block_tiles)
+
+        self.chunk_depth = Layout.chunk_depth(op.sources[0])
+        self.chunks = ceil_div(op.depth, self.chunk_depth)
+        self.steps = ceil_div(self.chunks, config["stage"])
+        self.stage_chunks = min(round_up(ceil_div(self.chunks, self.steps), self.warps), self.chunks)
+        self.steps = ceil_div(self.chunks, self.stage_chunks)
+        self.warp_chunks = ceil_div(self.stage_chunks, self.warps)
+        self.layout = LAYOUTS[op.sources[0].layout](op, self.stage_chunks)
+        self.row_blocks = ceil_div(op.rows, 8)
+
+        self.bulk = config["copy"] == "bulk"
+        self.finishers = min(self.block_tiles, 2 if op.rows <= 8 else 1)
+        self.copiers = 32 if self.bulk else 128
+        self.threads = (self.warps + self.finishers) * 32 + self.copiers
+
+        self.slot_bytes = self.warps * op.rows * SUMS_PITCH * 4
+        x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], _LINE)
+        self.x_pitch = x_bytes + (64 if self.layout.x_run == 4 else 16)  # no bank conflicts for either way of reading
+        self.x_bytes = op.rows * self.x_pitch if config["x"] == "shared" else 0
+        room = min(config["shared_kb"] * 1024, target.shared_memory) - _SMALL_REGIONS
+        room -= self.x_bytes + self.finishers * self.slot_bytes
+        self.block_stages = self.block_tiles * self.steps
+        self.stages = min(room // self.layout.stage_bytes, self.block_stages, _MAX_STAGES)
+
+    @property
+    def is_feasible(self) -> bool:
+        padded = self.op.depth % self.chunk_depth  # only shared memory has the zeros that fill the last chunk
+        return self.stages >= min(2, self.block_stages) and bool(self.x_bytes or not padded)

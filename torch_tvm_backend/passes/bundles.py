@@ -1,0 +1,38 @@
+"""Gathers the small loops of a decoding step, such as lookups, masks and position counters, into few launches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from ..ir.bundle import Bundle, is_small
+from ..ir.graph import Graph, apart, dependencies
+from ..ir.steps import Loop, Step, value_of
+from .weights import is_weight_step
+
+_MAX_OPERANDS = 400  # a kernel's parameters must fit in 4 KB
+
+
+def _bundled(loops: list[Loop]) -> list[Step]:
+    if len(loops) < 2:
+        return list(loops)
+    bundle = Bundle(tuple(replace(loop, origins=()) for loop in loops))
+    if len({*bundle.reads(), *bundle.writes()}) > _MAX_OPERANDS:
+        return _bundled(loops[: len(loops) // 2]) + _bundled(loops[len(loops) // 2 :])
+    return [replace(bundle, origins=tuple(origin for loop in loops for origin in loop.origins))]
+
+
+def bundle_small_loops(graph: Graph) -> None:
+    """Each small loop moves up to just behind the last larger step that it depends on."""
+    anchors: list[int] = []
+    behind: dict[int, list[Loop]] = defaultdict(list)
+    for number, (step, needs) in enumerate(zip(graph.steps, dependencies(graph.steps), strict=True)):
+        earlier = (view for need in needs for view in graph.steps[need].outputs())
+        rewrites = any(value_of(a) is value_of(b) and not apart(a, b) for a in earlier for b in step.outputs())
+        if isinstance(step, Loop) and is_small(step) and not is_weight_step(step) and not rewrites:
+            anchors.append(max((anchors[need] for need in needs), default=-1))
+            behind[anchors[-1]].append(step)
+        else:
+            anchors.append(number)
+    larger = (number for number, anchor in enumerate(anchors) if anchor == number)
+    graph.steps = _bundled(behind[-1]) + [step for n in larger for step in (graph.steps[n], *_bundled(behind[n]))]
