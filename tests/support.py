@@ -48,7 +48,9 @@ def compile_and_run(function, *args, grad=False, dynamic=False, **options):
 def only_family(name, pick=None):
     """Offer only this family's conv, matmul or sort kernels, and of its configs only those that `pick` returns."""
     families = {
-        key: family for key, family in candidates.FAMILIES.items() if key in (name, "loop", "reduce", "cpu_loop")
+        key: family
+        for key, family in candidates.FAMILIES.items()
+        if key in (name, "loop", "reduce", "cpu_loop", "bundle")
     }
     if pick:
         offer = families[name].configs

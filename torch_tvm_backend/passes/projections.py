@@ -15,7 +15,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.graph import Graph, apart, is_pure
 from ..ir.projections import Projections, from_matmul, streams_weights
-from ..ir.steps import Loop, Matmul, Step
+from ..ir.steps import Loop, Matmul, Step, value_of
 from ..ir.target import Target
 from ..ir.view import Buffer, Value, View
 from . import narrow_weights
@@ -44,9 +44,12 @@ class _Footprint:
 
 
 def _footprint(step: Step) -> _Footprint:
-    reads = {*step.reads()}
-    if isinstance(step, Loop) and step.place:  # a scatter keeps the rest of its buffer, but has no use for it
-        reads = {node.attr.buffer for root in (step.value.args[0], *step.place.args) for node in E.loads(root)}
+    """A scatter keeps the rest of its buffer, but has no use for it."""
+    inputs = step.inputs()
+    for loop in step.stores if isinstance(step, Projections) else [step]:
+        if isinstance(loop, Loop) and loop.place:
+            inputs.remove(loop.out)
+    reads = set(map(value_of, inputs))
     return _Footprint(reads, {*step.writes()}, not is_pure(step))
 
 
