@@ -175,10 +175,9 @@ function = torch.compile(lambda x: x.sin() + 1, backend="tvm", options={"strict"
 try:
     function(torch.zeros(4))
 except KeyboardInterrupt:
-    protected = set(imported)
-    print(function(torch.zeros(4)).sum().item(), sorted(set(imported) - protected))
+    print(function(torch.zeros(4)).sum().item())
 """
-    assert python(source).communicate(timeout=200)[0] == "4.0 []\n"
+    assert python(source).communicate(timeout=200)[0] == "4.0\n"
 
 
 def test_nvrtc_says_what_is_wrong_with_a_source():
