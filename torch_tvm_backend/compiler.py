@@ -7,20 +7,25 @@ import logging
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import fx
 
+from .checking.known_masks import find_band
 from .checking.rounding import follow_eager
 from .checking.verify import verified
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.linking import link
+from .dispatch.sharing import share_mask_work
 from .errors import CompileError, UncheckableError, warn_once
 from .ir.graph import Graph
 from .ir.target import Target
 from .lowering import Settings, lower
 from .options import Options
 from .passes import optimize
+from .passes.attention_operands import simplify_attention
+from .passes.attention_patterns import fuse_attention
 from .passes.schedule import on_streams
 from .passes.weights import mark_static, split_off_weights
 from .runtime import torch_internals, watch
@@ -74,16 +79,32 @@ def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispa
     return Dispatcher(device, target, options.cache_dir, **how)  # type: ignore[arg-type]
 
 
+def optimized(
+    module: fx.GraphModule,
+    device: torch.device,
+    target: Target,
+    options: Options,
+    weights: Collection[int],
+    excluded: Collection[str] = (),
+) -> Graph:
+    graph = lower(module, _settings(device, target, options), weights, excluded)
+    if target.is_gpu:
+        for rewrite in (fuse_attention, simplify_attention):
+            rewrite(graph, partial(find_band, device=device))
+    optimize(graph, target, freeze=options.freeze)
+    return graph
+
+
 def _attempt(
     module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]
 ) -> Compilation:
     start, target, on_gpu = time.perf_counter(), target_for(device), device.type == "cuda"
-    graph = lower(module, _settings(device, target, options), weights, excluded)
-    optimize(graph, target, freeze=options.freeze)
+    graph = optimized(module, device, target, options, weights, excluded)
     if on_gpu:
         follow_eager(graph, device)
     dispatcher = _dispatcher(device, target, options)
-    choices = dispatcher.run(graph)
+    choices = share_mask_work(dispatcher.run(graph))
+    graph.steps = [step for choice in choices for step in choice.steps]
     if options.verify:
         graph.steps = [step for choice in choices for step in verified(choice.step, choice.steps)]
     mark_static(graph)

@@ -43,14 +43,12 @@ def shape_attention(step: Attention, tensors: Mapping[Buffer, torch.Tensor], gen
     query = window(tensors[step.query.buffer], step.query.without_repeats())
     if step.scale and step.query not in (step.key, step.value):
         query.normal_(0, min(_SCORE_SPREAD / abs(step.scale) / step.query.shape[3] ** 0.5, 100), generator=generator)
-    if step.mask is None:
+    if step.mask is None or step.has_bias:
         return
     mask = window(tensors[step.mask.buffer], step.mask.without_repeats())
     (batch, _, rows, _), queries, keys = mask.shape, step.query.shape[2], step.key.shape[2]
     if step.boolean:
         mask.zero_()
-    elif rows > 1:  # a bias
-        return
     if rows > 1 or queries == 1:
         ends = torch.arange(1, rows + 1, device=mask.device)[:, None] + max(keys - queries, 0) // 2
     else:

@@ -214,6 +214,11 @@ class Attention(Step):
         return self.band or (1 - self.query.shape[2], 0 if self.causal else self.key.shape[2] - 1)
 
     @property
+    def has_bias(self) -> bool:
+        """A mask that differs from head to head is likely to weigh keys, and to hide few."""
+        return self.mask is not None and not self.boolean and self.mask.shape[1] > 1 and self.mask.strides[1] != 0
+
+    @property
     def is_banded(self) -> bool:
         return self.causal or self.band is not None
 

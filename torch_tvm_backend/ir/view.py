@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 ITEM_SIZES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32")  # those that PyTorch has arithmetic for
+LOWEST = {"float16": -65504.0, "bfloat16": -(2 - 2**-7) * 2.0**127}  # finite values
 ALIGNMENT = 16  # bytes; kernels may assume that every buffer starts on such a boundary
 
 
@@ -213,6 +214,12 @@ def allocate(dtype: str, shape: Sequence[int], order: Sequence[int] | None = Non
 
 def allocate_strided(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> View:
     return View(Buffer(dtype, extent(shape, strides)), tuple(shape), tuple(strides))
+
+
+def allocate_rows(dtype: str, shape: Sequence[int]) -> View:
+    """A view of a new buffer, with each row padded to start on an ALIGNMENT boundary."""
+    pitch = round_up(shape[-1], ALIGNMENT // ITEM_SIZES[dtype])
+    return allocate(dtype, (*shape[:-1], pitch)).narrow(len(shape) - 1, 0, shape[-1])
 
 
 def whole(buffer: Buffer) -> View:

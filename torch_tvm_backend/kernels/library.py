@@ -17,6 +17,7 @@ from ..ir.expr import Expr
 from ..ir.steps import Attention, Call, Contraction, Conv, Loop, Matmul, Sort, Step, copy
 from ..ir.target import Target
 from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
+from .attention.sight import spelled_out
 from .family import VENDOR, Config, Family
 from .gemm.implicit import moved
 
@@ -246,12 +247,31 @@ def _with_plausible_strides(view: View) -> View:
     return replace(view, strides=(*outer, view.strides[-1] if view.shape[-1] > 1 else 1))
 
 
-def _attention(step: Attention) -> list[Step]:
+def _for_each_head(view: View, heads: int, steps: list[Step]) -> View:
+    repeated = allocate(view.dtype, (view.shape[0], heads, *view.shape[2:]))
+    groups = repeated.split(1, view.shape[1], heads // view.shape[1])
+    steps.append(copy(view.unsqueeze(2).expand(groups.shape), groups))
+    return repeated
+
+
+def _attention_kinds(step: Attention, target: Target) -> list[str]:
+    """Only cuDNN takes shared heads together with a mask. Without it, PyTorch would store all scores in float32."""
+    if step.key.shape[1] == step.query.shape[1] or not (step.mask or step.band):
+        return ["plain"]
+    cudnn = target.capability >= 90 and step.query.shape[3] <= 128 and torch.backends.cuda.cudnn_sdp_enabled()
+    return ["plain", "repeated"] if cudnn else ["repeated"]
+
+
+def _attention(step: Attention, kind: str) -> list[Step]:
+    steps, step = spelled_out(step, causal_flag=True)
+    if kind == "repeated":
+        key, value = (_for_each_head(view, step.query.shape[1], steps) for view in (step.key, step.value))
+        step = replace(step, key=key, value=value)
     mask = step.mask and replace(step.mask, shape=step.mask.without_repeats().shape[:2] + step.mask.shape[2:])
     operands = tuple(view and _with_plausible_strides(view) for view in (step.query, step.key, step.value, mask))
     settings = {"is_causal": step.causal, "scale": step.scale, "enable_gqa": step.key.shape[1] < step.query.shape[1]}
     call = Call("attention", torch.nn.functional.scaled_dot_product_attention, operands, (), settings)
-    return _into_own_buffers(call, step.out)
+    return steps + _into_own_buffers(call, step.out)
 
 
 def _is_on(library: Any) -> bool:
@@ -259,7 +279,9 @@ def _is_on(library: Any) -> bool:
 
 
 def _kinds(step: Step, target: Target) -> list[str]:
-    if isinstance(step, Sort | Attention) or (isinstance(step, Conv) and step.offsets):
+    if isinstance(step, Attention):
+        return _attention_kinds(step, target)
+    if isinstance(step, Sort) or (isinstance(step, Conv) and step.offsets):
         return ["plain"]
     if not isinstance(step, Contraction) or step.is_quantized:
         return []
@@ -292,7 +314,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     if isinstance(step, Sort):
         return _sort(step)
     if isinstance(step, Attention):
-        return _attention(step)
+        return _attention(step, config["kind"])
     if isinstance(step, Matmul):
         return _matmul(step, config["kind"])
     assert isinstance(step, Conv)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -55,22 +57,57 @@ def flash_attention(
     return attention(b, query, key, value, None, False, dropout_p, is_causal, scale=scale)
 
 
-def unblock_fused_attention(module: fx.GraphModule) -> None:
-    """In Dynamo's graph, before AOTAutograd picks the kernel.
+def _example(given: object) -> Any:
+    return getattr(given, "meta", {}).get("example_value")
 
-    The fused GPU kernels refuse a mask that is broadcast along the keys, which transformers builds under tracing,
-    and attention then becomes float32 matmuls.
-    """
+
+def _mask_of(node: fx.Node) -> Any:
+    return node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+
+
+def repeat_heads(x: torch.Tensor, sharing: int) -> torch.Tensor:
+    return x.unsqueeze(2).expand(-1, -1, sharing, -1, -1).flatten(1, 2)
+
+
+def _spell_out_mask(node: fx.Node) -> bool:
+    """The fused kernels refuse a mask that is broadcast along the keys, which transformers builds under tracing."""
+    mask = _mask_of(node)
+    example = _example(mask)
+    if example is None or not example.dim() or not isinstance(example.stride(-1), int) or example.stride(-1):
+        return False
+    node.replace_input_with(mask, node.graph.call_method("contiguous", (mask,)))
+    return True
+
+
+def _repeat_shared_heads(node: fx.Node) -> bool:
+    """Only cuDNN takes shared heads together with a mask, and not on every card. A later pass drops the copies."""
+    if not node.kwargs.get("enable_gqa") or len(node.args) < 3:
+        return False
+    query, key, value = map(_example, node.args[:3])
+    plain = all(isinstance(n, int) for each in (query, key, value) for n in each.shape)
+    if not plain or query.dim() != 4 or query.dtype == torch.float32 or key.shape[:-1] != value.shape[:-1]:
+        return False
+    if key.dim() != 4 or key.shape[1] == query.shape[1] or _example(node).requires_grad:
+        return False
+    if _mask_of(node) is None:
+        return False
+    for number in (1, 2):
+        arguments = (node.args[number], query.shape[1] // key.shape[1])
+        node.update_arg(number, node.graph.call_function(repeat_heads, arguments))
+    node.update_kwarg("enable_gqa", False)
+    return True
+
+
+def unblock_fused_attention(module: fx.GraphModule) -> None:
+    """In Dynamo's graph, before AOTAutograd picks the kernel: what no fused kernel takes becomes float32 matmuls."""
     graph, changed = module.graph, False
     for node in graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
-        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-        example, result = (getattr(each, "meta", {}).get("example_value") for each in (mask, node))
-        if example is None or result is None or not example.is_cuda or not example.dim():
-            continue
-        if not isinstance(example.stride(-1), int) or example.stride(-1) or not result.is_contiguous():
+        result = _example(node)
+        if result is None or not result.is_cuda or not result.is_contiguous():
             continue
         with graph.inserting_before(node):
-            node.replace_input_with(mask, graph.call_method("contiguous", (mask,)))
+            if not any([_repeat_shared_heads(node), _spell_out_mask(node)]):
+                continue
         with graph.inserting_after(node):  # later views were traced on the contiguous result
             dense = graph.call_method("contiguous")
         node.replace_all_uses_with(dense)

@@ -1,31 +1,28 @@
 """Attention on 16-bit tensor cores, for every GPU from Turing on.
 
 Each warp keeps 16 queries in registers while tiles of keys and values stream through shared memory. Its softmax is
-updated tile by tile, so no matrix of scores is ever stored.
+updated tile by tile, so no matrix of scores is ever stored. Tiles that no query of a block sees are skipped.
 """
 
 from __future__ import annotations
 
 import math
 
-from tvm import tirx
-
 from ...ir import expr as E
 from ...ir.steps import Attention, Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, extern, mod, select
-from ..codegen.emitter import Tile, constant
-from ..codegen.gpu_emitter import GpuEmitter
 from ..family import LAST, TEMPLATE, Config, Family, distinct
 from ..gemm.epilogue import ROWS, WarpEpilogue, staging_for
 from ..gemm.implicit import has_tensor_cores
 from ..gemm.warp_mma import Fragment, element_position, multiply, zeroed_accumulators
+from .sight import Sight, Surveyed, surveyed
+from .softmax import Softmax, is_tileable
 
 _SHORT_KEYS = 256  # beyond this the libraries' attention usually wins
 _MAX_WIDTH = 128  # of a head; the sums of a wider one would not fit in registers
 _VECTOR = ALIGNMENT // 2  # elements
-_LOWEST = constant(-math.inf, "float32")
 
 
 def _pitch(view: View) -> int:
@@ -44,18 +41,18 @@ def _shared_bytes(op: Attention, warps: int, keys: int, stages: int) -> int:
 
 
 class _Kernel:
-    def __init__(self, op: Attention, config: Config) -> None:
-        self.op, self.keys, self.stages = op, config["keys"], config["stages"]
+    def __init__(self, step: Surveyed, config: Config) -> None:
+        op = self.op = step.attention
+        self.step, self.keys, self.stages = step, config["keys"], config["stages"]
         self.rows, self.width = config["warps"] * ROWS, round_up(op.value.shape[3], 16)
         grid = (*op.query.shape[:2], ceil_div(op.query.shape[2], self.rows))
-        code = self.code = GpuCode(op, math.prod(grid), 32 * config["warps"])
+        code = self.code = GpuCode(step, math.prod(grid), 32 * config["warps"])
         code.reserve_shared(_shared_bytes(op, **config))
         self.batch, self.head, tile = code.unravel(code.block, grid)
         self.key_head = code.let(div(self.head, op.query.shape[1] // op.key.shape[1]))
         self.first_row = code.let((grid[2] - 1 - tile) * self.rows)  # under a causal mask the last rows take longest
         self.warp, self.lane = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32), "lane")
         self.warp_row = code.let(self.first_row + self.warp * ROWS)
-        self.my_rows = [code.let(self.warp_row + div(self.lane, 4) + top) for top in (0, 8)]
         self.base, self.tiles = code.shared_address(), ceil_div(op.key.shape[2], self.keys)
 
     def _key_start(self, tile: Tir) -> Tir:
@@ -75,10 +72,10 @@ class _Kernel:
                 destination = code.shared.address("uint32x4", start + row * (across + 1) + vector)
                 code.call("copy_or_zero", destination, source, wanted)
 
-    def _fetch(self, tile: Tir, count: Tir) -> None:
+    def _fetch(self, tile: Tir, first_tile: Tir, count: Tir) -> None:
         code, op = self.code, self.op
-        with code.when((isinstance(tile, int) and (tile == 0 or not op.causal)) or tile < count):
-            start, first = code.let(self._key_start(tile)), code.let(tile * self.keys)
+        with code.when((isinstance(tile, int) and tile == 0) or tile < count):
+            start, first = code.let(self._key_start(tile)), code.let((first_tile + tile) * self.keys)
             self._copy(op.key, self.key_head, first, self.keys, start)
             self._copy(op.value, self.key_head, first, self.keys, start + self.keys * _pitch(op.key))
         code.call("close_copy_group")
@@ -86,24 +83,6 @@ class _Kernel:
     def _fragment(self, address: Tir, vectors: int, how: str = "load_matrices") -> Fragment:
         words = self.code.call_for_four("uint32", how, address + vectors * ALIGNMENT)
         return Fragment(self.code, words, round_to_tf32=False, exact=False)
-
-    def _columns(self, tile: Tir) -> list[Tir]:
-        """The key behind each of a thread's scores in one row."""
-        first = self.code.let(tile * self.keys + mod(self.lane, 4) * 2)
-        return [self.code.let(first + left + n) for left in range(0, self.keys, 8) for n in range(2)]
-
-    def _mask(self, columns: list[Tir]) -> list[list[Tir]] | None:
-        """For each of the two rows. Beyond the last query or key it holds a neighbour's values."""
-        code, mask, emitter = self.code, self.op.mask, GpuEmitter(self.code)
-        if mask is None:
-            return None
-        width, found = math.gcd(2, mask.shape[3]), []
-        starts = [code.let(tirx.min(column, mask.shape[3] - width)) for column in columns[::width]]
-        for row in self.my_rows:
-            corner = [self.batch, self.head, code.let(tirx.min(row, mask.shape[2] - 1))]
-            tiles = (Tile([*corner, start], (1, 1, 1, width)) for start in starts)
-            found.append([value for tile in tiles for value in emitter.values(E.load(mask), tile)])
-        return found
 
     def _products(self, tile: Tir, queries: list[Fragment]) -> Tir:
         code, pitch, lane = self.code, _pitch(self.op.key), self.lane
@@ -116,33 +95,12 @@ class _Kernel:
                 multiply(code, self.op.query.dtype, scores, left // 2, query, keys)
         return scores
 
-    def _across_row(self, value: Tir, *, peak: bool) -> Tir:
-        for apart in (1, 2):  # four threads share a row
-            other = self.code.let(extern("float32", "exchange", value, apart))
-            value = self.code.let(extern("float32", "max_or_nan", value, other) if peak else value + other)
-        return value
-
-    def _softmax(self, half: int, scores: list[Tir], peaks: Tir, totals: Tir, sums: Tir) -> list[Tir]:
-        """One row's weights for this tile. What earlier tiles added up is rescaled to the new peak."""
-        code = self.code
-        earlier = peak = code.let(peaks[half])
-        for score in scores:
-            peak = code.let(extern("float32", "max_or_nan", peak, score))
-        peak = self._across_row(peak, peak=True)
-        code.store(peaks, half, peak)
-        origin = code.let(tirx.Select(tirx.EQ(peak, _LOWEST), constant(0, "float32"), peak))
-        decay, *weights = (code.let(extern("float32", "flushed_exp", each - origin)) for each in (earlier, *scores))
-        code.store(totals, half, sum(weights, totals[half] * decay))
-        for n in _registers(half, self.width):
-            code.store(sums, n, sums[n] * decay)
-        return weights
-
-    def _add_values(self, tile: Tir, weights: list[list[Tir]], sums: Tir) -> None:
+    def _add_values(self, tile: Tir, weights: Tir, sums: Tir) -> None:
         code, op, pitch = self.code, self.op, _pitch(self.op.value)
         place = self._key_start(tile) + self.keys * _pitch(op.key) + mod(self.lane, 16) * pitch + div(self.lane, 16)
         address = code.let(self.base + place * ALIGNMENT)
         for top in range(0, self.keys, 16):
-            pairs = (row[n : n + 2] for n in (top // 4, top // 4 + 2) for row in weights)
+            pairs = ((weights[n], weights[n + 1]) for n in range(top // 2, top // 2 + 8, 2))
             words = [extern("uint32", f"pair_{op.value.dtype}", *pair) for pair in pairs]
             left = Fragment(code, words, round_to_tf32=False, exact=False)
             for column in range(0, self.width, 16):
@@ -150,54 +108,41 @@ class _Kernel:
                 multiply(code, op.value.dtype, sums, column // 2, left, values)
 
     def write(self) -> GpuCode:
-        code, op, length = self.code, self.op, self.op.key.shape[2]
-        count = self.tiles
-        if op.causal:
-            count = code.let(tirx.min(div(self.first_row + self.rows + self.keys - 1, self.keys), count))
+        code, op = self.code, self.op
         code.follow_predecessors()
         self._copy(op.query, self.head, self.first_row, self.rows, 0)
         code.call("close_copy_group")
+        sight = Sight(code, self.step, self.batch, self.head)
+        first, count = sight.tiles(self.first_row, self.rows, self.keys)
         ahead = self.stages - (self.stages < self.tiles)
         for tile in range(ahead):
-            self._fetch(tile, count)
-        sums, totals = zeroed_accumulators(code, self.width // 2), zeroed_accumulators(code, 2)
-        peaks = code.registers("float32", 2)
-        for half in range(2):
-            code.store(peaks, half, _LOWEST)
+            self._fetch(tile, first, count)
+        sums, softmax = zeroed_accumulators(code, self.width // 2), Softmax(code, op, sight, self.warp_row, self.keys)
         code.call(f"finish_copies<{ahead}>")
         code.call("sync_block")
         place = (self.warp * ROWS + mod(self.lane, 16)) * _pitch(op.query) + div(self.lane, 16)
         address = code.let(self.base + place * ALIGNMENT)
         queries = [self._fragment(address, vector) for vector in range(0, _pitch(op.query) - 1, 2)]
         with code.loop(count) as tile:
-            columns = self._columns(tile)
-            mask = self._mask(columns)
+            first_key = code.let((first + tile) * self.keys)
+            if op.mask and not self.step.runs:
+                softmax.mask_values(first_key)
             code.call(f"finish_copies<{ahead - 1}>")
             code.call("sync_block")
             if ahead < self.tiles:
-                self._fetch(tile + ahead, count)
+                self._fetch(tile + ahead, first, count)
             else:
                 code.call("close_copy_group")
-            products, weights = self._products(tile, queries), []
-            for half, row in enumerate(self.my_rows):
-                scores = []
-                for n, (register, column) in enumerate(zip(_registers(half, self.keys), columns, strict=True)):
-                    score = tirx.Mul(products[register], constant(op.scale, "float32"))
-                    surely_a_key = (self.tiles - 1) * self.keys + n // 2 * 8 + 8 <= length
-                    seen = every(surely_a_key or column < length, not op.causal or column <= row)
-                    scores.append(code.let(select(seen, score + mask[half][n] if mask else score, _LOWEST)))
-                weights.append(self._softmax(half, scores, peaks, totals, sums))
-            self._add_values(tile, weights, sums)
-        self._finish(sums, totals)
+            scores = self._products(tile, queries)
+            softmax.update(scores, first_key)
+            softmax.rescale(sums, self.width)
+            self._add_values(tile, scores, sums)
+        softmax.normalize(sums, self.width)
+        self._finish(sums)
         return code
 
-    def _finish(self, sums: Tir, totals: Tir) -> None:
-        code, loop, zero = self.code, _epilogue(self.op), constant(0, "float32")
-        for half in range(2):
-            total = self._across_row(code.let(totals[half]), peak=False)
-            share = code.let(tirx.Select(tirx.EQ(total, zero), zero, 1.0 / total))  # a row that is all masked gives 0
-            for n in _registers(half, self.width):
-                code.store(sums, n, sums[n] * share)
+    def _finish(self, sums: Tir) -> None:
+        code, loop = self.code, _epilogue(self.op)
         code.call("sync_block")  # the stages become the epilogue's scratch
 
         def locate_row(_: int, row: Tir) -> tuple[list[Tir], Tir]:
@@ -208,20 +153,14 @@ class _Kernel:
         WarpEpilogue(code, loop, 1, self.width, 0, locate_row).finish(sums, scratch)
 
 
-def _registers(half: int, columns: int) -> list[int]:
-    """The accumulators of a thread's upper or lower row, from left to right."""
-    return [block * 4 + half * 2 + n for block in range(columns // 8) for n in range(2)]
-
-
-def generate(op: Attention, config: Config, target: Target) -> GpuCode:
-    return _Kernel(op, config).write()
+def generate(step: Surveyed, config: Config, target: Target) -> GpuCode:
+    return _Kernel(step, config).write()
 
 
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
         return []
-    operands = (step.query, step.key, step.value)
-    if not all(v.rows_are_aligned() and v.shape[3] % _VECTOR == 0 and v.shape[3] <= _MAX_WIDTH for v in operands):
+    if not is_tileable(step, _MAX_WIDTH):
         return []
     (batch, heads, queries, _), length = step.query.shape, step.key.shape[2]
     sparse = batch * heads * ceil_div(queries, ROWS) <= 4 * target.cores  # no two warps need share a scheduler
@@ -239,7 +178,8 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:
-    return [Launch("attention", generate, op, config)]
+    survey, step = surveyed(op)
+    return [*survey, Launch("attention", generate, step, config)]
 
 
 def priority(step: Attention, target: Target) -> float:

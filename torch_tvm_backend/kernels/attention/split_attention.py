@@ -1,0 +1,379 @@
+"""Attention for few queries, as in decoding (flash-decoding), for every GPU from Turing on.
+
+The queries of all heads that share their keys are the rows of one product, eight at a time. Tiles of keys are dealt
+out in turn to the warps of several blocks, and a warp skips the tiles that the mask hides. Keys and values go from
+global memory straight into mma fragments. The warps' partial results meet in shared memory, those of a cluster's
+blocks in distributed shared memory, and those of several clusters in a second kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tvm import tirx
+
+from ...ir import expr as E
+from ...ir.steps import Attention, Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import ALIGNMENT, View, allocate, ceil_div
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lane, mod, pack, select
+from ..codegen.emitter import Tile, constant
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import FIRST, LAST, Config, Family, distinct, power_of_two_above
+from ..gemm.implicit import has_tensor_cores
+from ..gemm.warp_mma import element_position, zeroed_accumulators
+from .sight import spelled_out
+from .softmax import HIDDEN, ZERO, across_row, exponentials, is_tileable, peak_of, reciprocal
+
+_ROWS = 8  # of one block
+_MAX_QUERIES = 16
+_MAX_WIDTH = 256
+_MAX_CLUSTER = 8
+_MAX_SHARED = 40 * 1024  # bytes; the kernels before and after this one are resident beside it
+_PREFETCH_LIMIT = 32 * 2**20  # bytes of keys and values, hidden ones included
+_MAX_PREFETCH_TURNS = 8
+_VECTOR = ALIGNMENT // 2  # elements
+
+Partial = tuple[Tir, Tir, list[Tir]]  # of one row: the peak, the total weight and four weighted sums
+
+
+@dataclass(frozen=True, eq=False)
+class Split(Step):
+    """Attention over each of several shares of the keys. `attention.out` has a leading axis for them."""
+
+    attention: Attention
+    statistics: View | None  # (share, batch, head, query, peak or total); without it `out` is the final result
+
+    def outputs(self) -> list[View]:  # type: ignore[override]
+        return [self.attention.out, *([self.statistics] if self.statistics else [])]
+
+
+def _group_rows(op: Attention) -> int:
+    return op.query.shape[1] // op.key.shape[1] * op.query.shape[2]
+
+
+def _shared_bytes(op: Attention, warps: int, cluster: int) -> int:
+    rows = min(_group_rows(op), _ROWS)
+    inbox = cluster * ceil_div(rows, cluster) if cluster > 1 else 0
+    return (warps * rows + inbox) * (op.value.shape[3] + 4) * 4
+
+
+class _Kernel:
+    def __init__(self, split: Split, config: Config, target: Target) -> None:
+        op = self.op = split.attention
+        self.statistics, self.target, self.config = split.statistics, target, config
+        self.warps, self.keys, self.cluster = config["warps"], config["keys"], config["cluster"]
+        self.rows, self.length = min(_group_rows(op), _ROWS), op.key.shape[2]
+        shares = op.out.shape[0]
+        grid = (*op.key.shape[:2], ceil_div(_group_rows(op), _ROWS), shares, self.cluster)
+        # Without `min_blocks`, ptxas saves registers by loading the values only after the keys have arrived.
+        code = self.code = GpuCode(split, math.prod(grid), 32 * self.warps, cluster=self.cluster, min_blocks=1)
+        code.reserve_shared(_shared_bytes(op, self.warps, self.cluster))
+        self.emitter, self.base = GpuEmitter(code), code.shared_address()
+        self.barrier = self.base + code.reserve_shared(8)
+        self.batch, self.key_head, row_tile, self.share, self.rank = code.unravel(code.block, grid)
+        self.first_row = code.let(row_tile * _ROWS)
+        self.warp, self.lane = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32), "lane")
+        self.quad, self.member = code.let(div(self.lane, 4), "quad"), code.let(mod(self.lane, 4), "member")
+        self.workers = shares * self.cluster * self.warps
+        self.worker = code.let((self.warp * shares + self.share) * self.cluster + self.rank, "worker")
+        self.turns = ceil_div(self.length, self.keys * self.workers)
+        self.pitch = op.value.shape[3] // 4 + 1  # of a partial result in shared memory, in 16 bytes
+
+    def _locate(self, row: Tir) -> list[Tir]:
+        """The (batch, head, query) of one of the block's rows. Spare rows repeat the last."""
+        op, sharing = self.op, self.op.query.shape[1] // self.op.key.shape[1]
+        member, query = self.code.unravel(
+            tirx.min(convert(self.first_row + row, "int32"), _group_rows(op) - 1), (sharing, op.query.shape[2])
+        )
+        return [self.batch, self.code.let(self.key_head * sharing + member), query]
+
+    def _first_key(self, turn: Tir) -> Tir:
+        return self.code.let((turn * self.workers + self.worker) * self.keys)
+
+    def _words(self, view: View, row: Sequence[Tir], left: int, within: Tir, span: int) -> list[Tir]:
+        """Eight features, or zeros beyond the view. `within` is the thread's place among `span` vectors."""
+        code, column = self.code, left + within * _VECTOR
+        whole_rows = view is self.op.query or self.length % self.keys == 0
+        wanted = every(
+            whole_rows or row[2] < self.length, left + span * _VECTOR <= view.shape[3] or column < view.shape[3]
+        )
+        vector = code.memory[view.buffer].load("uint32x4", div(element_position(code, view, [*row, column]), _VECTOR))
+        if wanted is not True:
+            vector = tirx.if_then_else(wanted, vector, tirx.Broadcast(convert(0, "uint32"), 4))
+        vector = code.let(vector)
+        return [lane(vector, n) for n in range(4)]
+
+    def _mask_values(self, row: Sequence[Tir], first: Tir, count: int) -> list[Tir]:
+        """Beyond the last key they are a neighbour's."""
+        assert self.op.mask is not None
+        width, found = math.gcd(count, self.length), []
+        for left in range(0, count, width):
+            start = self.code.let(tirx.min(first + left, self.length - width))
+            found += self.emitter.values(E.load(self.op.mask), Tile([*row, start], (1, 1, 1, width)))
+        return found
+
+    def _prefetch(self) -> None:
+        """Pull the keys and values that seem visible into L2, which stays coherent, while earlier kernels run."""
+        code, op = self.code, self.op
+        turn_bytes = code.blocks * self.warps * self.keys * (op.key.shape[3] + op.value.shape[3]) * 2
+        turns = min(self.turns, _MAX_PREFETCH_TURNS, _PREFETCH_LIMIT // turn_bytes)
+        row, seen = self._locate(self.rows - 1), []
+        for start in range(0, turns * self.keys, 32):
+            turn, key = div(start + self.lane, self.keys), mod(start + self.lane, self.keys)
+            key, visible = code.let(tirx.min(self._first_key(turn) + key, self.length - 1)), True
+            if op.mask:
+                address = code.memory[op.mask.buffer].address("uint16", element_position(code, op.mask, [*row, key]))
+                bits = code.let(extern("uint32", "peek", address))
+                visible = self.emitter.from_storage(bits, op.mask.dtype) > HIDDEN
+            seen.append((key, visible))
+        for key, visible in seen:
+            with code.when(visible):
+                for view in (op.key, op.value):
+                    for left in range(0, view.shape[3], self.config.get("step", 64) // 2):
+                        position = element_position(code, view, [self.batch, self.key_head, key, left])
+                        code.call("prefetch", code.memory[view.buffer].address("uint16", position))
+
+    def _is_visible(self, first: Tir) -> Tir:
+        """Whether any of the block's rows sees a key of this tile."""
+        code, mask = self.code, self.op.mask
+        assert mask is not None
+        peak = code.registers("float32", 1)
+        code.store(peak, 0, HIDDEN)
+        with code.when(first < self.length), code.loop(self.rows if any(mask.strides[1:3]) else 1) as row:
+            code.store(peak, 0, peak_of(code, [peak[0], *self._mask_values(self._locate(row), first, self.keys)]))
+        return tirx.Not(tirx.EQ(peak[0], HIDDEN))
+
+    @contextmanager
+    def _visible_tiles(self) -> Iterator[Tir]:
+        """The first key of each of the warp's tiles. Each lane looks at the mask of one."""
+        code = self.code
+        if self.op.mask is None:
+            everyone = self.workers * self.keys
+            with code.loop(code.let(div(self.length + everyone - 1 - self._first_key(0), everyone))) as turn:
+                yield self._first_key(turn)
+            return
+        with code.loop(ceil_div(self.turns, 32)) as sweep:
+            pending = code.registers("uint32", 1)
+            visible = self._is_visible(self._first_key(sweep * 32 + self.lane))
+            code.store(pending, 0, extern("uint32", "lanes_where", visible))
+            count = code.let(extern("int32", "__popc", pending[0]))
+            with code.when(count > 0) if self.turns == 1 else code.loop(count):
+                turn = code.let(sweep * 32 + extern("int32", "__ffs", pending[0]) - 1)
+                code.store(pending, 0, pending[0] & (pending[0] - convert(1, "uint32")))
+                yield self._first_key(turn if self.turns > 1 else 0)
+
+    def _scores(self, first: Tir, queries: list[list[Tir]], keys: list[list[Tir]], mask: list[Tir]) -> list[Tir]:
+        """Two for each eight keys, of the row of the thread's quad. Queries and keys permute their features alike."""
+        code, nothing, scores = self.code, convert(0, "uint32"), []
+        for block in range(self.keys // 8):
+            products = zeroed_accumulators(code, 4)
+            for query, key in zip(queries, keys[block * len(queries) :], strict=False):
+                for n in (0, 2):
+                    operands = (query[n], nothing, query[n + 1], nothing, *key[n : n + 2])
+                    code.call(f"mma_{self.op.key.dtype}", tirx.address_of(products[0]), *operands)
+            for n in range(2):
+                score = tirx.Mul(products[n], constant(self.op.scale, "float32"))
+                exists = self.length % self.keys == 0 or first + self.member * 2 + (block * 8 + n) < self.length
+                scores.append(code.let(select(exists, score + mask[block * 2 + n] if mask else score, HIDDEN)))
+        return scores
+
+    def _add_tile(self, first: Tir, row: list[Tir], queries: list[list[Tir]], state: Tir, sums: Tir) -> None:
+        """The sums are transposed: a thread holds 8 features in each 64, of two rows."""
+        code, op, head = self.code, self.op, [self.batch, self.key_head]
+        tops, chunks = range(0, self.keys, 8), range(0, op.value.shape[3], 64)
+        keys = [
+            self._words(op.key, [*head, first + self.quad + top], left, self.member, 4)
+            for top in tops
+            for left in range(0, op.key.shape[3], 32)
+        ]
+        mine = code.let(first + self.member * 2)
+        mask = [value for top in tops for value in self._mask_values(row, mine + top, 2)] if op.mask else []
+        values = [
+            [self._words(op.value, [*head, mine + (top + n)], left, self.quad, 8) for left in chunks]
+            for top in tops
+            for n in range(2)
+        ]
+        scores, earlier = self._scores(first, queries, keys, mask), code.let(state[0])
+        peak = across_row(code, peak_of(code, [earlier, *scores]), peak=True)
+        decay, *weights = exponentials(code, [earlier, *scores], peak)
+        code.store(state, 0, peak)
+        code.store(state, 1, sum(weights, state[1] * decay))
+        if self.turns > 1:
+            decays = [code.let(extern("float32", "from_lane", decay, self.member * 8 + n * 4)) for n in range(2)]
+            for n in range(len(chunks) * 16):
+                code.store(sums, n, sums[n] * decays[n % 2])
+        for n in range(0, len(weights), 4):
+            pairs = [code.let(extern("uint32", f"pair_{op.value.dtype}", *weights[m : m + 2])) for m in (n, n + 2)]
+            for chunk in range(len(chunks)):
+                for word in range(4):
+                    transposed = [
+                        extern("uint32", f"{half}_halves", values[m][chunk][word], values[m + 1][chunk][word])
+                        for m in (n, n + 2)
+                        for half in ("low", "high")
+                    ]
+                    code.call(
+                        f"mma_{op.value.dtype}", tirx.address_of(sums[chunk * 16 + word * 4]), *transposed, *pairs
+                    )
+
+    def _stage(self, state: Tir, sums: Tir) -> None:
+        """Leave the warp's partial results in shared memory: for each row the sums, then the peak and the total."""
+        code, width = self.code, self.op.value.shape[3]
+        total = across_row(code, code.let(state[1]), peak=False)
+        with code.when(every(equal(self.member, 0), self.quad < self.rows)):
+            place = (self.warp * self.rows + self.quad + 1) * self.pitch - 1
+            code.shared.store("float32x2", place * 2, pack([state[0], total]))
+        for n in range(min(2, self.rows)):
+            row = code.let(self.member * 2 + n)
+            for left in range(0, width, 64):
+                with code.when(every(row < self.rows, left + 64 <= width or left + self.quad * 8 < width)):
+                    for half in range(2):
+                        place = (self.warp * self.rows + row) * self.pitch + self.quad * 2 + (left // 4 + half)
+                        code.shared.store(
+                            "float32x4", place, pack([sums[left // 4 + half * 8 + m * 2 + n] for m in range(4)])
+                        )
+
+    def _merge(self, slots: Sequence[Tir], column: Tir) -> Partial:
+        code = self.code
+        statistics = [code.let(code.shared.load("float32x2", ((slot + 1) * self.pitch - 1) * 2)) for slot in slots]
+        vectors = [code.let(code.shared.load("float32x4", slot * self.pitch + column)) for slot in slots]
+        peaks = [lane(each, 0) for each in statistics]
+        peak = peak_of(code, peaks)
+        weights = exponentials(code, peaks, peak)
+
+        def weighted(parts: list[Tir], n: int) -> Tir:
+            terms = [lane(part, n) * weight for part, weight in zip(parts, weights, strict=True)]
+            return code.let(sum(terms[1:], terms[0]))
+
+        return peak, weighted(statistics, 1), [weighted(vectors, n) for n in range(4)]
+
+    @contextmanager
+    def _each_vector(self, rows: int) -> Iterator[list[Tir]]:
+        """Deals out the (row, column) of each four sums to the block's threads."""
+        code, shape = self.code, (rows, self.pitch - 1)
+        with code.loop(ceil_div(math.prod(shape), code.threads)) as turn:
+            number = code.let(turn * code.threads + code.thread)
+            with code.when(number < math.prod(shape)):
+                yield code.unravel(number, shape)
+
+    def _store(self, row: Tir, column: Tir, partial: Partial) -> None:
+        code, (peak, total, sums) = self.code, partial
+        with code.when(self.first_row + row < _group_rows(self.op) if _group_rows(self.op) > _ROWS else True):
+            place = [self.share, *self._locate(row)]
+            if self.statistics:
+                with code.when(equal(column, 0)):
+                    self.emitter.store(self.statistics, Tile([*place, 0], (1, 1, 1, 1, 2)), [peak, total])
+            else:
+                share = reciprocal(code, total)
+                sums = [code.let(each * share) for each in sums]
+            self.emitter.store(self.op.out, Tile([*place, code.let(column * 4)], (1, 1, 1, 1, 4)), sums)
+
+    def _finish(self) -> None:
+        """In a cluster, each block finishes every `cluster`-th row, from what its peers send to its inbox."""
+        code, inbox = self.code, self.warps * self.rows
+        with self._each_vector(self.rows) as (row, column):
+            peak, total, sums = self._merge([warp * self.rows + row for warp in range(self.warps)], column)
+            if self.cluster == 1:
+                self._store(row, column, (peak, total, sums))
+                return
+            slot = code.let(inbox + div(row, self.cluster) * self.cluster + self.rank)
+            start, owner = code.let(self.base + slot * (self.pitch * 16)), mod(row, self.cluster)
+            code.call("send_to_peer", start + column * 16, self.barrier, owner, *sums)
+            with code.when(equal(column, 0)):
+                code.call("send_to_peer", start + (self.pitch - 1) * 16, self.barrier, owner, peak, total, ZERO, ZERO)
+        with self._each_vector(ceil_div(self.rows, self.cluster)) as (number, column):
+            row = code.let(number * self.cluster + self.rank)
+            with code.when(row < self.rows):
+                code.call("await_phase", self.barrier, 0)
+                slots = [inbox + number * self.cluster + rank for rank in range(self.cluster)]
+                self._store(row, column, self._merge(slots, column))
+
+    def write(self) -> GpuCode:
+        code, op = self.code, self.op
+        if self.cluster > 1:
+            with code.when(equal(code.thread, 0)):
+                owned = div(self.rows + self.cluster - 1 - self.rank, self.cluster)
+                code.call("init_barrier", self.barrier, 1)
+                code.call("arrive_expecting", self.barrier, owned * (self.cluster * self.pitch * 16))
+                code.call("publish_barriers")
+            code.call("announce_to_cluster")
+        if self.target.capability >= 90 and self.config.get("step", 64):
+            self._prefetch()
+        row = self._locate(self.quad)
+        code.follow_predecessors()
+        queries = [self._words(op.query, row, left, self.member, 4) for left in range(0, op.query.shape[3], 32)]
+        sums, state = zeroed_accumulators(code, ceil_div(op.value.shape[3], 64) * 16), zeroed_accumulators(code, 2)
+        code.store(state, 0, HIDDEN)
+        with self._visible_tiles() as first:
+            self._add_tile(first, row, queries, state, sums)
+        self._stage(state, sums)
+        if self.cluster > 1:
+            code.call("await_cluster")
+        code.call("sync_block")
+        self._finish()
+        return code
+
+
+def generate(split: Split, config: Config, target: Target) -> GpuCode:
+    return _Kernel(split, config, target).write()
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
+        return []
+    if not is_tileable(step, _MAX_WIDTH) or step.query.shape[2] > _MAX_QUERIES:
+        return []
+    groups = math.prod(step.key.shape[:2]) * ceil_div(_group_rows(step), _ROWS)
+    largest = 32 if step.key.shape[3] + step.value.shape[3] <= 256 else 16  # keys that fit in registers
+
+    def config(warps: int, keys: int, blocks_per_core: float) -> Config:
+        tiles = ceil_div(step.key.shape[2], keys)
+        while warps > 1 and (warps >= 2 * tiles or _shared_bytes(step, warps, _MAX_CLUSTER) > _MAX_SHARED):
+            warps //= 2
+        blocks = max(1, min(ceil_div(tiles, warps), int(target.cores * blocks_per_core / groups)))
+        cluster = min(power_of_two_above(blocks + 1) // 2, _MAX_CLUSTER) if target.capability == 90 else 1
+        worth_a_launch = cluster == 1 or tiles > 4 * warps * cluster
+        return {"warps": warps, "keys": keys, "cluster": cluster, "shares": blocks // cluster if worth_a_launch else 1}
+
+    shapes = [
+        (8, 16, 1),
+        (8, largest, 1),
+        (4, largest, 2),
+        (8, largest, 2),
+        (4, 16, 4),
+        (8, largest, 0),
+        (4, largest, 4),
+    ]
+    return distinct([config(*shape) for shape in shapes])
+
+
+def _merging(sums: View, statistics: View, out: View) -> Loop:
+    peaks, totals = (E.load(statistics.narrow(4, n, 1).expand(sums.shape)) for n in range(2))
+    peak = E.reduce("amax", peaks)
+    weights = E.apply("exp", peaks - E.where(E.apply("eq", peak, -math.inf), 0.0, peak))
+    total = E.reduce("sum", weights * totals)
+    value = E.where(E.apply("eq", total, 0.0), 0.0, E.reduce("sum", weights * E.load(sums)) / total)
+    return Loop(out.unsqueeze(0).expand(sums.shape), value, (0,))
+
+
+def expand(op: Attention, config: Config, target: Target) -> list[Step]:
+    masking, op = spelled_out(op, causal_flag=False)
+
+    def launch(out: View, statistics: View | None) -> Launch:
+        return Launch("split_attention", generate, Split(replace(op, out=out), statistics), config)
+
+    if config["shares"] == 1:
+        return [*masking, launch(op.out.unsqueeze(0), None)]
+    sums = allocate("float32", (config["shares"], *op.out.shape))
+    statistics = allocate("float32", (*sums.shape[:4], 2))
+    return [*masking, launch(sums, statistics), _merging(sums, statistics, op.out)]
+
+
+def priority(step: Attention, target: Target) -> float:
+    return LAST if step.is_banded else FIRST
+
+
+FAMILY = Family("split_attention", configs, expand, quick=6, priority=priority)

@@ -1,0 +1,124 @@
+"""Sees through what models do to attention's operands: repeating keys for grouped heads, and building masks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..ir import domain
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.graph import Graph
+from ..ir.steps import Attention, Loop, Pair, Step
+from ..ir.view import LOWEST, Shape, View, allocate_rows
+from .definitions import Definitions
+
+# Given the steps that a known condition reads and its domain: the diagonals between which it holds, if that is all.
+BandFinder = Callable[[list[Step], Expr, Shape], Pair | None]
+
+
+def _shared_heads(definitions: Definitions, view: View, sharing: int) -> View | None:
+    source = definitions.source(E.load(view.split(1, view.shape[1] // sharing, sharing))).attr
+    return source.select(2, 0) if source.strides[2] == 0 and source.strides[4] == 1 else None
+
+
+def _without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
+    heads = step.key.shape[1]
+    for sharing in (n for n in range(heads, 1, -1) if heads % n == 0):
+        key, value = (_shared_heads(definitions, view, sharing) for view in (step.key, step.value))
+        if key and value and key.rows_are_aligned() and value.rows_are_aligned():
+            return replace(step, key=key, value=value)
+    return step
+
+
+class Masks:
+    def __init__(self, definitions: Definitions, find_band: BandFinder) -> None:
+        self._definitions, self._find_band = definitions, find_band
+        self._bands: dict[tuple[Expr, Shape], Pair | None] = {}
+        self._built: dict[tuple[Expr, str, Shape], View] = {}
+
+    def _conjuncts(self, condition: Expr) -> list[Expr]:
+        opened = self._definitions.opened(condition)
+        if opened.op == "and":
+            return [part for arg in opened.args for part in self._conjuncts(arg)]
+        if opened.op == "not" and (inner := self._definitions.opened(opened.args[0])).op == "not":
+            return self._conjuncts(inner.args[0])
+        return [self._definitions.source(condition)]
+
+    def _conditions(self, mask: Expr) -> list[Expr] | None:
+        """For a mask of only 0 and -inf: what must all hold where it is 0."""
+        mask, hidden = self._definitions.opened(mask), E.const(-math.inf, "float32")
+        if mask.op == "const" and mask.attr == 0:
+            return []
+        if mask.op == "add":
+            first, second = map(self._conditions, mask.args)
+            return None if first is None or second is None else first + second
+        if mask.op == "where":
+            condition, yes, no = mask.args
+            for seen, kept, other in ((condition, yes, no), (~condition, no, yes)):
+                if self._definitions.opened(other) is hidden and (rest := self._conditions(kept)) is not None:
+                    return self._conjuncts(seen) + rest
+        return None
+
+    def _band(self, condition: Expr, shape: Shape) -> Pair | None:
+        if not self._definitions.is_known(condition):
+            return None
+        key = self._definitions.inlined(condition), shape
+        if key not in self._bands:
+            self._bands[key] = self._find_band(self._definitions.steps_behind(key[0]), *key)
+        return self._bands[key]
+
+    def whole_band(self, mask: Expr, dtype: str, shape: Shape) -> Pair | None:
+        """For a known mask under which each query sees some key. The lowest finite value then hides as -inf does."""
+        band = self._band(E.apply("eq", mask, 0.0), shape)
+        if band and band == self._band(~(mask <= LOWEST[dtype]), shape):
+            return band if band[1] >= 0 and shape[2] - 1 + band[0] < shape[3] else None
+        return None
+
+    def _mask(self, conditions: list[Expr], like: View, steps: list[Step]) -> View:
+        """Built once for all layers, and only along the axes on which it depends."""
+        value = E.const(0, "float32")
+        for condition in dict.fromkeys(conditions):
+            value = E.where(condition, value, -math.inf)
+        key = value, like.dtype, like.shape
+        if key not in self._built:
+            shape = tuple(n if d in E.varying_axes(value) else 1 for d, n in enumerate(like.shape[:3]))
+            loop = Loop(allocate_rows(like.dtype, (*shape, like.shape[3])).expand(like.shape), value)
+            self._built[key] = loop.out
+            for axis, size in enumerate(shape):
+                loop = domain.narrow(loop, axis, 0, size)
+            steps.append(loop)
+        return self._built[key]
+
+    def see_through(self, step: Attention) -> list[Step]:
+        if step.mask is None:
+            return [step]
+        conditions, shape = self._conditions(E.load(step.mask)), step.mask.shape
+        if conditions is None:
+            band = self.whole_band(E.load(step.mask), step.mask.dtype, shape)
+            return [within(replace(step, mask=None), [band]) if band else step]
+        bands = {condition: band for condition in conditions if (band := self._band(condition, shape))}
+        rest, steps = [condition for condition in conditions if condition not in bands], list[Step]()
+        mask = self._mask(rest, step.mask, steps) if rest else None
+        simpler = within(replace(step, mask=mask), list(bands.values()))
+        if mask and not (mask.has_strides(step.mask.strides) and simpler.diagonals == step.diagonals):
+            simpler = replace(simpler, boolean=True)  # an op that is otherwise unchanged keeps its tuning records
+        return [*(replace(each, origins=step.origins) for each in steps), simpler]
+
+
+def within(step: Attention, bands: list[Pair]) -> Attention:
+    lows, highs = zip(step.diagonals, *bands, strict=True)
+    band, plain = (max(lows), min(highs)), replace(step, causal=False, band=None)
+    simpler = (plain, replace(plain, causal=True))
+    return next((each for each in simpler if each.diagonals == band), replace(plain, band=band))
+
+
+def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
+    if not any(isinstance(step, Attention) for step in graph.steps):
+        return
+    definitions = Definitions(graph)
+    masks, steps = Masks(definitions, find_band), []
+    for step in graph.steps:
+        steps += masks.see_through(_without_repeated_keys(definitions, step)) if isinstance(step, Attention) else [step]
+    graph.steps = steps
