@@ -88,6 +88,9 @@ def _without_wrapper(compiled: CompiledGraph) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _marked_as_compiling() -> Iterator[None]:
     """Else, in torch 2.11 and 2.12, compiled functions raise in all other threads while AOTAutograd traces."""
+    if not hasattr(torch.compiler, "_is_compiling_flag"):  # it is gone from 2.16
+        yield
+        return
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield
