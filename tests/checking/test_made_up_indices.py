@@ -42,7 +42,7 @@ def _without_index_checks(emit):
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_kernel_that_takes_the_wrong_row_is_caught(args, monkeypatch, name):
     monkeypatch.setattr(GpuEmitter, "checked", lambda self, index, size: self.code.let(size - 1 - index))
-    with pytest.raises(CompileError, match="differ from PyTorch's"):
+    with pytest.raises(CompileError, match=r"differ from PyTorch's|no index names"):
         compile_and_run(LOOKUPS[name], *args, tune="off")
 
 

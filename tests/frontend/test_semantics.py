@@ -354,3 +354,16 @@ def test_more_than_two_billion_elements():
     x[-3] = 7
     run = compile_and_run(lambda x: x + 1, x, tune="off")
     assert run.kernels and torch.equal(run.output, x + 1)
+
+
+@pytest.mark.parametrize("factors", [{"alpha": 0}, {"beta": 0}], ids=str)
+def test_a_factor_of_zero_hides_nan_where_it_does_in_eager(device, factors):
+    def products(bias, a, b):
+        stacked = torch.baddbmm(bias, a[None], b[None], **factors)
+        return torch.addmm(bias, a, b, **factors) + 1, torch.addmv(bias[0], a, b[0], **factors), stacked
+
+    bias, a, b = torch.randn(3, 8, 8, device=device)
+    (a if "alpha" in factors else bias)[0, 0] = torch.nan
+    got = compile_and_run(products, bias, a, b).output
+    assert_close(got, products(bias, a, b), equal_nan=True)
+    assert got[0].isfinite().all()

@@ -99,4 +99,5 @@ lowers("mm", "bmm", "mv", "dot")(_product)
 
 @lowers("addmm", "baddbmm", "addmv")
 def product_plus(b: Builder, bias: View, x: View, weight: View, beta: float = 1, alpha: float = 1) -> View:
+    require(alpha != 0, "with alpha=0, some of PyTorch's kernels ignore NaN in the matrices and others do not")
     return _product(b, x, weight, bias, beta, alpha)
