@@ -141,7 +141,7 @@ def _seconds(run: Callable[[], Any], device: str) -> float:
 
 
 @torch.no_grad()
-def measure(name: str, device: str, tune: str = "quick", rounds: int = 5) -> Result:
+def measure(name: str, device: str, tune: str = "quick", rounds: int = 9, freeze: bool = False) -> Result:
     torch.manual_seed(0)
     torch._dynamo.reset()
     subject = (PRETRAINED | RANDOM)[name]()
@@ -151,8 +151,8 @@ def measure(name: str, device: str, tune: str = "quick", rounds: int = 5) -> Res
     )
     wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, inputs)
     exact = subject.call(copy.deepcopy(eager).double(), wide)
-    ours = copy.deepcopy(eager)
-    ours.forward = torch.compile(ours.forward, backend="tvm", options={"strict": True, "tune": tune})
+    ours = copy.copy(eager)  # on the very weights that were loaded, which a deep copy would align
+    ours.forward = torch.compile(ours.forward, backend="tvm", options={"strict": True, "tune": tune, "freeze": freeze})
     runs = [partial(subject.call, module, inputs) for module in (ours, eager)]
     with observe() as compilations:
         compile_seconds = _seconds(runs[0], device)
@@ -168,6 +168,7 @@ def main() -> int:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(PRETRAINED | RANDOM))
     parser.add_argument("--device", choices=("cpu", "cuda"), help="run every model there")
     parser.add_argument("--tune", choices=("quick", "off", "full"), default="quick")
+    parser.add_argument("--freeze", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(PRETRAINED | RANDOM):
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
@@ -176,7 +177,7 @@ def main() -> int:
     for name in arguments.models or [*PRETRAINED, *(RANDOM if has_gpu else ())]:
         device = arguments.device or ("cuda" if has_gpu and name in RANDOM else "cpu")
         try:
-            result = measure(name, device, arguments.tune)
+            result = measure(name, device, arguments.tune, freeze=arguments.freeze)
         except Exception as error:
             failures += 1
             print(f"{name:24} {device:6} FAILED: {error!r}", flush=True)

@@ -4,11 +4,12 @@ from . import hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .runtime.frozen import refresh_weights
     from .tools.explanation import explain
     from .tools.warming import warmup
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "explain", "warmup"]
+__all__ = ["__version__", "explain", "refresh_weights", "warmup"]
 
 hook.install()
 
@@ -23,4 +24,8 @@ def __getattr__(name: str) -> object:
         from .tools.warming import warmup
 
         return warmup
+    if name == "refresh_weights":
+        from .runtime.frozen import refresh_weights
+
+        return refresh_weights
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,6 +16,7 @@ from .checking.known_masks import find_band
 from .checking.rounding import follow_eager
 from .checking.verify import verified
 from .dispatch.choose import Choice, Dispatcher
+from .dispatch.freezing import freeze
 from .dispatch.linking import link
 from .dispatch.sharing import share_mask_work
 from .errors import CompileError, UncheckableError, warn_once
@@ -27,7 +28,7 @@ from .passes import optimize
 from .passes.attention_operands import simplify_attention
 from .passes.attention_patterns import fuse_attention
 from .passes.schedule import on_streams
-from .passes.weights import mark_static, split_off_weights
+from .passes.weights import mark_static
 from .runtime import torch_internals, watch
 from .runtime.program import Program
 from .toolchain.machine import target_for
@@ -106,16 +107,27 @@ def _attempt(
     choices = share_mask_work(dispatcher.run(graph))
     graph.steps = [step for choice in choices for step in choice.steps]
     if options.verify:
-        graph.steps = [step for choice in choices for step in verified(choice.step, choice.steps)]
+        graph.steps = [
+            step for choice in choices for step in verified(choice.step, choice.steps, frozen=options.freeze)
+        ]
     mark_static(graph)
     prepare, load = None, dispatcher.kernels.load
-    if options.freeze and not options.verify:
-        early, graph = split_off_weights(graph)
+    if options.freeze:
+        early, graph = freeze(graph, target)
+        dispatcher.kernels.request([*early.steps, *graph.steps])
         prepare = link(early, load, device) if early.steps else None
     replays = on_gpu and options.cuda_graphs and not options.verify
     main = link(graph, load, device, on_streams(graph.steps) if replays else None, options.pipeline)
     watch_library = dispatcher.kernels.c_library(watch.SOURCE)
-    program = Program(main, prepare, weights, watch_library, cuda_graphs=replays, strict=options.strict)
+    program = Program(
+        main,
+        prepare,
+        weights,
+        watch_library,
+        cuda_graphs=replays,
+        samples_weights=not target.is_gpu,
+        strict=options.strict,
+    )
     return Compilation(program, choices, options, time.perf_counter() - start, graph)
 
 

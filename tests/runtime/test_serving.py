@@ -186,3 +186,21 @@ def test_each_of_many_layers_keeps_its_prepared_weights_and_its_graph(device, wi
     for layer in layers * 2:
         assert_close(run.function(layer, x), layer(x))
     assert len(program.replays) == (len(layers) if device == "cuda" else 0)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("shift", [1, 8])
+@torch.no_grad()
+def test_weights_at_any_alignment_are_not_copied_in_a_call(freeze, shift):
+    """As `from_pretrained` maps them from a file."""
+    model = nn.Sequential(nn.Embedding(5000, 64), nn.LayerNorm(64), nn.Linear(64, 40), nn.GELU())
+    for weight in model.parameters():
+        memory = torch.frombuffer(bytearray(weight.nbytes + shift), dtype=weight.dtype, offset=shift)
+        weight.data = memory.view(weight.shape).copy_(weight)
+        assert weight.data_ptr() % 16
+    ids = torch.randint(5000, (7,))
+    run = compile_and_run(model, ids, freeze=freeze)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = run.function(ids)
+    assert_close(result, model(ids))
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < model[2].weight.nbytes

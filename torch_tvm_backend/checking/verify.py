@@ -9,18 +9,24 @@ from ..ir.canonical import buffers_of
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.view import Opaque, View, whole
+from ..passes.weights import is_weight_step
 from ..runtime.frame import window
 from .check import Mismatch, compare
 from .reference import expected
 
+_STALE = ". If a weight was edited through `.data` or NumPy, call torch_tvm_backend.refresh_weights()"
 
-def verified(step: Step, parts: list[Step]) -> list[Step]:
+
+def verified(step: Step, parts: list[Step], *, frozen: bool) -> list[Step]:
     """The parts that run a step, and its check. What the step changes in place is set aside first."""
     if isinstance(step, Call):
         return parts
     buffers = buffers_of(step)
     outputs = [view.without_repeats() for view in step.outputs() if isinstance(view, View)]
     earlier = {buffer: Opaque() for buffer in buffers if buffer in step.reads() and buffer in step.writes()}
+    if earlier and frozen and is_weight_step(step):  # it runs before the call, and its result's readers are checked
+        return parts
+    hint = _STALE if frozen and any(buffer.static for buffer in buffers) else ""
 
     def verify(after: list[torch.Tensor], before: list[torch.Tensor]) -> None:
         tensors = dict(zip(buffers, after, strict=True))
@@ -29,7 +35,7 @@ def verified(step: Step, parts: list[Step]) -> list[Step]:
         try:
             compare(step, tensors, results, expected(step, tensors))
         except Mismatch as mismatch:
-            raise VerificationError.about(step.origins, summarize(step), str(mismatch)) from None
+            raise VerificationError.about(step.origins, summarize(step), f"{mismatch}{hint}") from None
 
     clones = [Call("clone", torch.clone, (whole(buffer),), (copy,), pure=False) for buffer, copy in earlier.items()]
     return [*clones, *parts, Call("verify", verify, ([*map(whole, buffers)], [*earlier.values()]), (), pure=False)]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..ir.graph import dependencies
-from ..ir.steps import Call, Step
+from ..ir.refresh import Refresh
+from ..ir.steps import Call, Launch, Step
 from ..ir.view import Opaque
 from .weights import is_weight_step
 
@@ -35,6 +36,8 @@ def may_be_captured(step: Step) -> bool:
 def on_streams(steps: list[Step]) -> Schedule:
     """A step that cannot be captured ends one graph, and so follows all earlier steps and precedes all later ones."""
     schedule, needs = Schedule(steps), dependencies(steps)
+    if steps and isinstance(steps[0], Launch) and isinstance(steps[0].op, Refresh):
+        needs[1:] = [each or [0] for each in needs[1:]]
     before_graph = 0
     last: dict[int, int] = {}  # by stream
 

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import CompileError, warn_once
 from ..ir.view import Role
-from . import torch_internals
+from . import frozen, torch_internals
 from .executable import Executable
 from .probe import Probe
 from .replay import Replay
@@ -73,7 +73,7 @@ class Program:
     """`prepare` makes the further arguments of `main` from the weights.
 
     `steady` numbers the arguments that are expected to stay where they are, the weights and a model's own state.
-    `watch_library` is built from `watch.SOURCE`.
+    `watch_library` is built from `watch.SOURCE`. Unless it `samples_weights`, the plan does that itself.
     """
 
     def __init__(
@@ -84,6 +84,7 @@ class Program:
         watch_library: Path | None,
         *,
         cuda_graphs: bool,
+        samples_weights: bool,
         strict: bool,
     ) -> None:
         self.main, self.prepare, self._watch_library, self._refuse = main, prepare, watch_library, _Refusal(strict)
@@ -93,10 +94,13 @@ class Program:
         self._watched = sorted(n for n in steady if main.plan.slots[n].role in (Role.WEIGHT, Role.STATE))
         baked = {slot for section in prepare.sections for slot in section.given} if prepare else set()
         self._baked = [n for n in self._watched if n in baked]
+        self._sampled = [n for n in self._baked if samples_weights and main.plan.slots[n].layout]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         affordable = _BINDING_BYTES // max(1, _replay_bytes(main) if self._captures else 0)
         self._max_bindings = min(max(affordable, _FEW_BINDINGS), _MANY_BINDINGS)
         self._lock = threading.RLock()
+        if self._baked:
+            frozen.programs.add(self)
 
     @property
     def replays(self) -> list[Replay]:
@@ -133,8 +137,12 @@ class Program:
                 return self.main([*args, *binding.prepared])
         return binding.replay(args, stream)  # type: ignore[misc]
 
+    def forget_weights(self) -> None:
+        with self._lock:
+            self._bindings.clear()
+
     def _bind(self, args: Sequence[Any]) -> _Binding:
-        watch = Watch(args, self._watched, self._baked, self._watch_library)
+        watch = Watch(args, self._watched, self._baked, self._watch_library, self._sampled)
         key, program = tuple(watch.addresses), weakref.ref(self)
 
         def forget(_: object) -> None:

@@ -4,7 +4,8 @@ extern long PyTuple_Size(void* tuple);
 
 struct fields { word items, tensor, storage, data, offset, counter, version; };
 struct weight { word position, data, offset, version; };  /* a negative version is not followed */
-struct watch { struct fields at; word count; struct weight weights[]; };
+struct sample { const unsigned* address; word mask, bits; };
+struct watch { struct fields at; word count, samples; struct weight weights[]; };  /* the samples follow */
 
 #define FIELD(type, object, name) (*(type*)((object) + watch->at.name))
 
@@ -20,5 +21,8 @@ int unchanged(char* arguments, const struct watch* watch) {
     char* counter = FIELD(char*, tensor, counter);  /* a tensor made in inference mode has none */
     if ((counter ? FIELD(unsigned, counter, version) : 0) != was->version) return 0;
   }
-  return 1;
+  const struct sample* sample = (const struct sample*)(watch->weights + watch->count);
+  word changed = 0;
+  for (word n = 0; n < watch->samples; n++) changed |= (*sample[n].address & sample[n].mask) ^ sample[n].bits;
+  return !changed;
 }

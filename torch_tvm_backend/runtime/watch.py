@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from . import torch_internals
+from .fingerprints import samples_of
 
 SOURCE = Path(__file__).with_name("watch.c")
 _WORD = 8
@@ -74,17 +75,29 @@ def _state(args: Sequence[Any], positions: Sequence[int], versioned: Sequence[in
     return [args[n].data_ptr() for n in positions], torch_internals.versions([args[n] for n in versioned])
 
 
+def _bits(address: int, mask: int) -> int:
+    return ctypes.c_uint32.from_address(address).value & mask
+
+
 class Watch:
-    """Follows the addresses of the arguments at `positions`, and the version counters of those at `versioned`.
+    """Follows the addresses of the arguments at `positions`, the version counters of those at `versioned`, and
+    samples of the values of those at `sampled`, which must be on the CPU.
 
     `library` is built from SOURCE. Without it the same is done in Python.
     """
 
     def __init__(
-        self, args: Sequence[Any], positions: Sequence[int], versioned: Collection[int], library: Path | None
+        self,
+        args: Sequence[Any],
+        positions: Sequence[int],
+        versioned: Collection[int],
+        library: Path | None,
+        sampled: Collection[int] = (),
     ) -> None:
         self._positions, self._versioned = positions, list(versioned)
         self.addresses, self._versions = _state(args, positions, self._versioned)
+        places = (zip(*(part.tolist() for part in samples_of(args[n])), strict=True) for n in sampled)
+        self._samples = [(*place, _bits(*place)) for place in itertools.chain.from_iterable(places)]
         self._check: Check | None = None
         if native := library and _native(library):
             self._check, fields = native
@@ -93,10 +106,11 @@ class Watch:
                 (n, args[n].untyped_storage().data_ptr(), args[n].storage_offset(), versions.get(n, -1))
                 for n in positions
             )
-            words = [*fields, len(positions), *itertools.chain.from_iterable(weights)]
+            words = [*fields, len(positions), len(self._samples), *itertools.chain(*weights, *self._samples)]
             self._table = (ctypes.c_int64 * len(words))(*words)
 
     def holds(self, args: Sequence[Any]) -> bool:
         if self._check:
             return self._check(tuple(args), self._table) == 1
-        return _state(args, self._positions, self._versioned) == (self.addresses, self._versions)
+        in_place = _state(args, self._positions, self._versioned) == (self.addresses, self._versions)
+        return in_place and all(_bits(address, mask) == bits for address, mask, bits in self._samples)

@@ -1,0 +1,120 @@
+"""With `freeze`, a change of the weights shows in the next call, whether or not a version counter tells of it."""
+
+import pytest
+import torch
+from support import compile_and_run
+from torch import nn
+from torch.testing import assert_close
+
+import torch_tvm_backend
+from torch_tvm_backend.errors import VerificationError
+from torch_tvm_backend.runtime.fingerprints import samples_of
+
+pytestmark = pytest.mark.usefixtures("without_tf32")
+
+
+class UnitRows(nn.Module):
+    def forward(self, weight):
+        return weight / weight.square().sum((1, 2, 3), keepdim=True).sqrt()
+
+
+def network(device):
+    """The first weight passes through a reduction, and the last through a call into PyTorch."""
+    blocks = ((nn.Conv2d(channels, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for channels in (8, 16, 16, 16))
+    model = nn.Sequential(*(layer for block in blocks for layer in block))
+    nn.utils.parametrize.register_parametrization(model[0], "weight", UnitRows())
+    nn.utils.parametrizations.weight_norm(model[9])
+    return model.to(device).eval(), torch.randn(2, 8, 10, 10, device=device)
+
+
+def fused_optimizer_step(model, x):
+    with torch.enable_grad():
+        model(x).square().mean().backward()
+    torch.optim.AdamW(model.parameters(), 0.05, fused=True).step()
+
+
+def recalibrate(model, x):
+    model.train()(x * 3 + 2)
+    model.eval()
+
+
+def merge_an_adapter(model, x):
+    model[3].weight.data += (torch.randn(16, 2) @ torch.randn(2, 144)).view(16, 16, 3, 3).to(x.device) / 10
+
+
+def change_most_filters(model, x):
+    model[3].weight.data[7:] *= -1
+
+
+@torch.no_grad()
+def assert_changes_show(device):
+    model, x = network(device)
+    run = compile_and_run(model, x, freeze=True, tune="off")
+    for change in (fused_optimizer_step, recalibrate, merge_an_adapter, change_most_filters):
+        for _ in range(3):
+            assert_close(run.function(x), model(x), rtol=1e-4, atol=1e-4)
+        change(model, x)
+    assert_close(run.function(x), model(x), rtol=1e-4, atol=1e-4)
+    program = run.compilations[0].program
+    assert program.prepare and len(program.replays) == (device == "cuda")
+    return program
+
+
+def test_changes_that_no_counter_shows():
+    assert_changes_show("cpu")
+
+
+def test_a_gpu_repairs_its_weights_without_the_host(cuda_like):
+    program = assert_changes_show(cuda_like())
+    assert program.main.plan.instructions[0].name.startswith("tvm_refresh")
+
+
+def test_weights_made_in_inference_mode(device):
+    with torch.inference_mode():
+        model, x = network(device)
+        compiled = torch.compile(model, backend="tvm", options={"strict": True, "freeze": True, "tune": "off"})
+        for _ in range(3):
+            model[4].running_var.mul_(2)
+            assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+def edit_one_value(model):
+    """One that is not sampled."""
+    weight = model[3].weight.data
+    sampled = {(int(address) - weight.data_ptr()) // 4 for address in samples_of(weight)[0]}
+    weight.view(-1)[min(set(range(100)) - sampled)] = 50
+
+
+@torch.no_grad()
+def test_a_sparse_edit_shows_after_a_refresh(device):
+    model, x = network(device)
+    function = compile_and_run(model, x, freeze=True, tune="off").function
+    before = [function(x) for _ in range(3)][-1]
+    edit_one_value(model)
+    torch_tvm_backend.refresh_weights()
+    assert_close(function(x), model(x), rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(before, model(x), rtol=1e-2, atol=1e-2)
+
+
+@torch.no_grad()
+def test_verify_catches_a_stale_weight(device):
+    model, x = network(device)
+    function = compile_and_run(model, x, freeze=True, tune="off", verify=True).function
+    edit_one_value(model)
+    with pytest.raises(VerificationError, match="refresh_weights"):
+        function(x)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (16, 16), (4096, 64), (3, 1, 7, 7)])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
+def test_samples_spread_over_rows_and_columns(shape, dtype):
+    tensor = torch.zeros(shape, dtype=dtype)
+    addresses, masks = samples_of(tensor)
+    starts = [
+        int(address) + ((int(mask) & -int(mask)).bit_length() - 1) // 8
+        for address, mask in zip(addresses, masks, strict=True)
+    ]
+    positions = torch.tensor(sorted({(start - tensor.data_ptr()) // tensor.element_size() for start in starts}))
+    assert len(positions) >= min(tensor.numel(), 15) and positions[0] >= 0 and positions[-1] < tensor.numel()
+    for size, coordinates in zip(shape, torch.unravel_index(positions, shape), strict=True):
+        assert size == 1 or coordinates.min() < size / 2 <= coordinates.max()

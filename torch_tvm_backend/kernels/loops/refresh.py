@@ -1,0 +1,109 @@
+"""The kernel that notices changed weights and prepares them again, without the host.
+
+Asking the host would mean waiting for the GPU in every call, and a CUDA graph's conditional node costs 5 to 7 µs on
+Hopper. So one block looks after each group of weights. Its repair is rare, and may be slow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from ...ir import expr as E
+from ...ir.canonical import buffers_of
+from ...ir.refresh import ROW, Refresh
+from ...ir.steps import Loop
+from ...ir.target import Target
+from ...ir.view import Buffer, ceil_div
+from ..codegen.code import GpuCode, Memory, Tir, convert, equal, pointer, select
+from ..codegen.emitter import Tile, identity, storage_type
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import Config
+
+
+class _Code(GpuCode):
+    def at(self, address: Tir, dtype: str) -> Memory:
+        """Memory whose address is known only inside the current block of statements."""
+        data = self.variable("placed", pointer())
+        self._block.append(tirx.Bind(data, tirx.reinterpret(pointer(), convert(address, "uint64"))))
+        outer, self.declarations, memory = self.declarations, self._block, Memory(self, data, "global")
+        memory.typed(dtype)
+        self.declarations = outer
+        return memory
+
+    @contextmanager
+    def placing(self, addresses: dict[Buffer, Tir]) -> Iterator[None]:
+        parameters = self.memory
+        self.memory = {buffer: self.at(address, storage_type(buffer.dtype)) for buffer, address in addresses.items()}
+        yield
+        self.memory = parameters
+
+
+def _run_loop(code: _Code, loop: Loop) -> None:
+    """The loop is simplified. Each thread takes whole rows of a reduction."""
+    emitter, kept = GpuEmitter(code), loop.out.rank - len(loop.reduced)
+    rows, single = math.prod(loop.shape[:kept]), (1,) * loop.out.rank
+    results: dict[E.Expr, list[Tir]] = {}
+
+    @contextmanager
+    def sweep(row: list[Tir], shape: tuple[int, ...]) -> Iterator[Tile]:
+        with code.loop(math.prod(shape), dtype="int64") as point:
+            yield Tile(row + code.unravel(point, shape), single, dict(results))
+
+    with code.loop(ceil_div(rows, ROW), dtype="int64") as turn:
+        number = code.let(convert(turn, "int64") * ROW + convert(code.thread, "int64"))
+        with code.when(number < rows):
+            row = code.unravel(number, loop.shape[:kept])
+            for node in (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS):
+                total = code.registers(node.dtype, 1)
+                code.store(total, 0, identity(node))
+                with sweep(row, loop.shape[kept:]) as tile:
+                    code.store(total, 0, emitter.combine(node, total[0], emitter.values(node.args[0], tile)[0]))
+                results[node] = [code.let(total[0])]
+            stored = tuple(n if loop.out.strides[d] else 1 for d, n in enumerate(loop.shape))[kept:]
+            with sweep(row, stored) as tile:
+                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+
+
+def _redo_jobs(code: _Code, op: Refresh, table: Memory) -> None:
+    form = op.form
+    first, end = (code.let(convert(table.load("int64", form.starts + code.block + n), "int32")) for n in range(2))
+    with code.loop(code.let(end - first)) as job:
+        start = code.let(form.first_job + (first + job) * (1 + form.operands))
+        recipe = code.let(convert(table.load("int64", start), "int32"))
+        for number, loop in enumerate(op.recipes.loops):
+            addresses = {buffer: table.load("int64", start + n) for n, buffer in enumerate(buffers_of(loop), 1)}
+            with code.when(equal(recipe, number)), code.placing(addresses):
+                _run_loop(code, loop)
+        code.call("sync_block")
+
+
+def generate(op: Refresh, config: Config, target: Target) -> GpuCode:
+    code = _Code(op, op.form.groups, ROW)
+    code.index_type, table = "int64", code.memory[op.table.buffer]
+    code.reserve_shared(4)
+    code.shared.store("int32", 0, 0)
+    code.call("sync_block")
+    code.call("await_predecessors")
+    samples = []
+    for row in range(op.form.rows):
+        entry = code.let((code.block * op.form.rows + row) * ROW + code.thread)
+        words = code.let(table.load("uint32x4", entry))
+        low, high, seen, mask = (code.let(tirx.Shuffle([words], [n])) for n in range(4))
+        address = convert(high, "uint64") << tirx.const(32, "uint64") | convert(low, "uint64")
+        unused, own = tirx.EQ(mask, convert(0, "uint32")), tirx.reinterpret("uint64", table.data)
+        now = code.let(code.at(select(unused, own, address), "uint32").load("uint32", 0) & mask)
+        samples.append((entry, now, seen))
+    for _, now, seen in samples:
+        with code.when(tirx.NE(now, seen)):
+            code.shared.store("int32", 0, 1)
+    code.call("sync_block")
+    with code.when(equal(code.shared.load("int32", 0), 1)):
+        if op.recipes.loops:
+            _redo_jobs(code, op, table)
+        for entry, now, _ in samples:
+            table.store("uint32", entry * 4 + 2, now)
+    return code  # successors start only now, since some read their weights before they wait
