@@ -30,7 +30,8 @@ def sort(dtype):
 
 def attention(dtype):
     query, key, value, out = (allocate(dtype, (1, 2, 100, 128)) for _ in range(4))
-    return [Attention(query, key, value, None, out, 0.1, True)] * (dtype != "float32")
+    decoding = Attention(query.narrow(2, 0, 1), key, value, None, out.narrow(2, 0, 1), 0.1, False)
+    return [Attention(query, key, value, None, out, 0.1, True), decoding] if dtype != "float32" else []
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
@@ -41,6 +42,8 @@ def test_offered_kernels_compile(arch, dtype):
     compiled = set()
     for step in [*steps, softmax(dtype), sort(dtype), *attention(dtype)]:
         for family, configs in offered(step, target).items():
+            if isinstance(step, Attention) and family in compiled:
+                continue
             for launch in expand(step, (family, configs[0]), target) if family != "library" else ():
                 assert isinstance(launch, Launch)
                 code, source = emulator.cuda_source(BuildJob(launch, "kernel", target))
@@ -49,7 +52,7 @@ def test_offered_kernels_compile(arch, dtype):
                 compiled.add(family)
     expected = {"direct", "reduce", "sort"}
     if arch != "sm_75" or dtype == "float16":
-        expected |= {"mma", "stem"} if dtype == "float32" else {"mma", "stem", "attention"}
+        expected |= {"mma", "stem"} if dtype == "float32" else {"mma", "stem", "attention", "split_attention"}
     if arch == "sm_90":
-        expected |= {"hopper"} if dtype == "float32" else {"hopper", "hopper_deform"}
+        expected |= {"hopper"} if dtype == "float32" else {"hopper", "hopper_deform", "hopper_attention"}
     assert compiled == expected

@@ -1,4 +1,4 @@
-"""The attention template and the library's attention, on seeded random shapes."""
+"""The attention templates and the library's attention, on seeded random shapes."""
 
 import random
 from functools import partial
@@ -6,52 +6,90 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_as_accurate_as_eager, compile_and_run, only_family
+from attention_support import lower_the_cpus_op, run_on
+from support import assert_as_accurate_as_eager, compile_and_run
 from torch import nn
 
-from torch_tvm_backend.lowering import RULES, attention
+FAMILIES = ["attention", "split_attention", "hopper_attention", "library"]
+MASKS = ["plain", "causal", "sliding", "padding", "causal padding", "offset", "holes", "bias", "lowest"]
 
 
 @pytest.fixture(autouse=True)
 def _lower_the_cpus_op(monkeypatch):
-    """The emulator's tensors are the CPU's, and so is the op that reaches the compiler."""
-
-    def rule(b, query, key, value, dropout_p=0.0, is_causal=False, attn_mask=None, scale=None):
-        return attention.attention(b, query, key, value, attn_mask, False, dropout_p, is_causal, scale=scale)
-
-    monkeypatch.setitem(RULES, "aten._scaled_dot_product_flash_attention_for_cpu.default", rule)
+    lower_the_cpus_op(monkeypatch)
 
 
-def run_on(family, function, *args, pick=None, **options):
-    with only_family(family, pick):
-        run = compile_and_run(function, *args, tune="off", **options)
-    assert run.kernels[family] >= 1 and not run.fallbacks
-    return run
+def random_mask(kind, rng, batch, heads, queries, keys, device, dtype):
+    """A function that builds the mask as a model would, and the tensor that it is given."""
+    past, reach = max(keys - queries, 0), rng.randint(1, keys)
+    starts = torch.tensor([rng.randrange(keys) * rng.randint(0, 1) for _ in range(batch)], device=device)[:, None]
+    ends = starts + 1 + torch.tensor([rng.randrange(keys) for _ in range(batch)], device=device)[:, None]
+    real = (torch.arange(keys, device=device) >= starts) & (torch.arange(keys, device=device) < ends)
+
+    def distance():
+        return torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
+
+    if kind in ("plain", "causal"):
+        return lambda _: None, None
+    if kind == "sliding":
+        return lambda _: (distance() <= past) & (distance() > past - reach), None
+    if kind == "padding":
+        return lambda real: real[:, None, None], real
+    if kind == "causal padding":
+        return lambda real: real[:, None, None] & (distance() <= past), real
+    if kind == "offset":
+        return lambda position: distance() <= position, torch.tensor(rng.randint(0, past), device=device)
+    if kind == "holes":
+        return lambda given: given, (torch.rand(queries, keys, device=device) < 0.9) & real[0]
+    if kind == "bias":
+        return lambda given: given, torch.randn(1, heads, queries, keys).to(device, dtype)
+    return lambda given: given, ((~real) * torch.finfo(dtype).min).to(dtype)[:, None, None]
 
 
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("family", ["attention", "library"])
-def test_random_shapes(cuda_like, family, seed):
-    rng, dtype = random.Random(seed), (torch.float16, torch.bfloat16)[seed % 2]
-    device = cuda_like("sm_90" if seed % 2 else "sm_75", cores=rng.choice((1, 8)))
-    batch, heads, width = rng.randint(1, 2), rng.choice((1, 4)), rng.choice((16, 24, 64, 80))
-    kind = ("plain", "causal", "boolean", "additive", "padding")[seed % 5]
-    queries = rng.choice((1, 17, 70)) if kind != "causal" else rng.choice((70, 150))
-    keys = rng.choice((9, 64, 131, 600)) if kind != "causal" else queries
-    shared = heads // 2 if heads > 1 and kind in ("plain", "causal") else heads
+def check_random_shape(cuda_like, family, seed, *, large):
+    rng = random.Random(f"{family} {seed}")
+    hopper = family == "hopper_attention" or rng.random() < 0.6
+    dtype = rng.choice((torch.float16, torch.bfloat16)) if hopper else torch.float16
+    device = cuda_like("sm_90" if hopper else "sm_75", cores=rng.choice((3, 132) if large else (1, 8)))
+    widths = (16, 24, 40, 64, 80, 96, 128, 160, 256) if large else (16, 24, 64, 80)
+    width = rng.choice([n for n in widths if n <= 128 or family != "attention"])
+    batch, key_heads, sharing = rng.randint(1, 2), rng.randint(1, 3 if large else 2), rng.choice((1, 2))
+    if family == "split_attention":
+        sharing, queries = rng.choice((1, 4, 7, 12)), rng.choice((1, 1, 1, 3, 16) if large else (1, 1, 3))
+        keys = rng.choice((64, 1024, 9000, rng.randint(2, 3000)) if large else (9, 131, 600))
+    elif large:
+        queries, keys = (rng.choice((128, 1024, rng.randint(2, 200), rng.randint(2, 1500))) for _ in range(2))
+    else:
+        queries, keys = rng.choice((1, 17, 70)), rng.choice((9, 64, 131, 300))
+    kind = MASKS[seed % len(MASKS)]
+    keys = queries if kind == "causal" else keys
     query, key, value = (
         torch.randn(batch, length, count, width).to(device, dtype).transpose(1, 2)
-        for length, count in ((queries, heads), (keys, shared), (keys, shared))
+        for length, count in ((queries, key_heads * sharing), (keys, key_heads), (keys, key_heads))
     )
-    masks = {
-        "boolean": torch.rand(queries, keys, device=device) < 0.7,
-        "additive": torch.randn(1, heads, queries, keys).to(device, dtype),
-        "padding": (torch.arange(keys, device=device) < keys - 4).expand(batch, 1, 1, keys),
-    }
-    attend = partial(F.scaled_dot_product_attention, is_causal=kind == "causal", enable_gqa=shared < heads)
-    args = query, key, value, masks.get(kind)
-    run = run_on(family, lambda *args: attend(*args), *args, pick=lambda configs: [configs[seed // 2 % len(configs)]])
+    build, given = random_mask(kind, rng, batch, key_heads * sharing, queries, keys, device, dtype)
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=kind == "causal")
+
+    def attend(query, key, value, given):
+        key, value = (each[:, :, None].expand(-1, -1, sharing, -1, -1).flatten(1, 2) for each in (key, value))
+        return sdpa(query, key, value, build(given))
+
+    args, choice = (query * 2, key, value, given), rng.randrange(60)
+    run = run_on(family, attend, *args, pick=lambda configs: [configs[choice % len(configs)]])
     assert_as_accurate_as_eager(run.output, attend, *args)
+
+
+@pytest.mark.parametrize("seed", range(len(MASKS)))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_shapes(cuda_like, family, seed):
+    check_random_shape(cuda_like, family, seed, large=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(len(MASKS), 6 * len(MASKS)))
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_larger_random_shapes(cuda_like, family, seed):
+    check_random_shape(cuda_like, family, seed, large=True)
 
 
 def test_wide_heads_fit_in_turings_shared_memory(cuda_like):
@@ -60,20 +98,61 @@ def test_wide_heads_fit_in_turings_shared_memory(cuda_like):
     assert_as_accurate_as_eager(run.output, F.scaled_dot_product_attention, query, key, value)
 
 
-def test_masked_rows_huge_masks_and_nan(cuda_like):
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_masked_rows_huge_masks_and_nan(cuda_like, family):
     device = cuda_like()
-    query, key, value = torch.randn(3, 1, 1, 80, 16).to(device, torch.bfloat16)
-    mask = torch.zeros(80, 80, device=device, dtype=torch.bfloat16)
-    mask[0], mask[1], mask[2, :70], query[0, 0, 3, 5] = -torch.inf, torch.finfo(mask.dtype).min, -torch.inf, torch.nan
+    query = torch.randn(1, 1, 8, 16).to(device, torch.bfloat16)
+    key, value = torch.randn(2, 1, 1, 160, 16).to(device, torch.bfloat16)
+    mask = torch.zeros(8, 160, device=device, dtype=torch.bfloat16)
+    mask[0], mask[1], mask[2, :150], query[0, 0, 3, 5] = -torch.inf, torch.finfo(mask.dtype).min, -torch.inf, torch.nan
+    mask[4, 7] = torch.nan
 
     def attend(*args):
         return F.scaled_dot_product_attention(*args)
 
-    got = run_on("attention", attend, query, key, value, mask, pick=lambda configs: configs[-1:]).output
+    got = run_on(family, attend, query, key, value, mask, pick=lambda configs: configs[-1:]).output
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         want = attend(*(each.float() for each in (query, key, value, mask)))
-    assert not got[0, 0, 0].any() and got[0, 0, 3].isnan().all()
+    assert not got[0, 0, 0].any() and got[0, 0, 3:5].isnan().all()
     torch.testing.assert_close(got.float(), want, rtol=0.016, atol=0.004, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_keys_far_behind_the_mask_are_never_read(cuda_like, family):
+    device = cuda_like()
+    query = torch.randn(1, 2, 1, 16).to(device, torch.float16)
+    key, value = torch.randn(2, 1, 2, 1000, 16).to(device, torch.float16)
+    key[:, :, 300:], value[:, :, 300:] = torch.nan, torch.nan
+
+    def attend(query, key, value, position):
+        return F.scaled_dot_product_attention(query, key, value, torch.arange(1000, device=device) <= position)
+
+    got = run_on(family, attend, query, key, value, torch.tensor([[20]], device=device)).output
+    assert_as_accurate_as_eager(got, F.scaled_dot_product_attention, query, key[:, :, :21], value[:, :, :21])
+
+
+@pytest.mark.parametrize("family", ["attention", "hopper_attention"])
+def test_a_negative_scale(cuda_like, family):
+    query, key, value = torch.randn(3, 1, 1, 20, 16).to(cuda_like(), torch.float16)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        want = F.scaled_dot_product_attention(-query.float(), key.float(), value.float(), is_causal=True, scale=0.5)
+
+    def attend(*args):
+        return F.scaled_dot_product_attention(*args, is_causal=True, scale=-0.5)
+
+    torch.testing.assert_close(run_on(family, attend, query, key, value).output.float(), want, rtol=0.002, atol=0.002)
+
+
+@pytest.mark.gpu
+def test_a_sequence_whose_scores_would_not_fit_in_memory():
+    query, key, value = torch.randn(3, 1, 8, 2**16, 64, device="cuda", dtype=torch.float16)
+
+    def attend(*args):
+        return F.scaled_dot_product_attention(*args, is_causal=True)
+
+    run = compile_and_run(attend, query, key, value)
+    assert not run.fallbacks
+    torch.testing.assert_close(run.output, attend(query, key, value), rtol=0.01, atol=0.003)
 
 
 class SelfAttention(nn.Module):
@@ -90,6 +169,6 @@ def test_a_layer_is_three_kernels(cuda_like):
     device = cuda_like()
     model, x = SelfAttention().to(device, torch.float16), torch.randn(2, 40, 32).to(device, torch.float16)
     run = compile_and_run(model, x, tune="off", freeze=True)
-    launched = [step.name for step in run.compilations[0].program.main.graph.steps]
-    assert launched == ["hopper", "attention", "hopper"]
+    launched = [step.name for step in run.compilations[0].graph.steps]
+    assert launched == ["hopper", "hopper_attention", "hopper"]
     assert_as_accurate_as_eager(run.output, model, x)

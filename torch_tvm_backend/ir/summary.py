@@ -57,7 +57,7 @@ def summarize(step: Step) -> str:
     if isinstance(step, Sort):
         return f"sort {step.x.dtype} {_size(step.x.shape)} first={step.values.shape[1]}"
     if isinstance(step, Attention):
-        masks = " masked" * bool(step.mask) + " causal" * step.causal
+        masks = " masked" * bool(step.mask) + " causal" * step.causal + (f" band={step.band}" if step.band else "")
         return f"attention {step.out.dtype} {_size(step.query.shape)} keys={step.key.shape[2]}{masks}"
     views = [operand for operand in step.inputs() if isinstance(operand, View)]
     name = step.name if isinstance(step, Call) else type(step).__name__

@@ -2,7 +2,7 @@
 
 from . import library, sort
 from .apart import apart_family
-from .attention import warp_attention
+from .attention import hopper_attention, split_attention, warp_attention
 from .gemm import hopper, hopper_deform, large, mma, stem, vendor_quantized
 from .loops import direct, gpu_bundle, gpu_rows
 from .searched import schedules
@@ -12,6 +12,8 @@ LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
     *LOOP_FAMILIES,
     sort.FAMILY,
+    split_attention.FAMILY,
+    hopper_attention.FAMILY,
     warp_attention.FAMILY,
     stem.FAMILY,
     direct.FAMILY,

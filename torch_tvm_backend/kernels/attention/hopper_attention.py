@@ -97,7 +97,7 @@ class _Kernel:
 
     def __init__(self, step: Surveyed, plan: Plan) -> None:
         self.step, self.op, self.plan = step, step.attention, plan
-        code = self.code = GpuCode(step, plan.blocks, 128 * (plan.groups + 1), min_blocks=plan.resident)
+        code = self.code = GpuCode(step, plan.blocks, 128 * (plan.groups + 1), min_blocks=1)
         self.queries = _Ring(code, self.op.query, plan.rows, plan.query_stages)
         self.keys, self.values = (_Ring(code, view, plan.keys, plan.stages) for view in (self.op.key, self.op.value))
         self.group = code.let(extern("int32", "warp_uniform", div(code.thread, 128)), "group")
@@ -116,12 +116,12 @@ class _Kernel:
         with code.otherwise():
             if plan.registers:
                 code.call(f"take_registers<{plan.registers[1]}>")
-            if plan.turns:
+            if plan.groups > 1:
                 with code.when(equal(self.group, plan.groups - 1)):
                     code.call("give_turn", 0)
             with self._items() as item:
                 self._consume(item)
-            if plan.turns:
+            if plan.groups > 1:
                 with code.when(equal(self.group, 0)):
                     code.call("await_turn", 0)
         return code
@@ -187,10 +187,11 @@ class _Kernel:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        if self.plan.turns:
+        """Ping-pong scheduling: the warpgroups start their products in turn."""
+        if self.plan.groups > 1:
             self.code.call("await_turn", self.group)
         yield
-        if self.plan.turns:
+        if self.plan.groups > 1:
             self.code.call("give_turn", mod(self.group + 1, self.plan.groups))
 
     def _consume(self, item: _Item) -> None:
@@ -289,7 +290,7 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Attention, target: Target) -> float:
-    return TEMPLATE + 0.5
+    return TEMPLATE - 0.5
 
 
 FAMILY = Family("hopper_attention", configs, expand, quick=4, priority=priority)

@@ -13,10 +13,13 @@ from ..family import Config, distinct, largest_divisor
 GROUP_ROWS = 64  # queries of one warpgroup
 _REGISTER_FILE = 65536
 _PRODUCER_REGISTERS = 24
-_OTHER_REGISTERS = 24  # that a consumer needs beside its scores, weights and sums
-_SHARED_PER_BLOCK = 1024  # bytes that CUDA reserves
+_OTHER_REGISTERS = 32  # that a consumer needs beside its scores, weights and sums
 _BARRIER_BYTES = 256
 _SECTION_BYTES = 16 * 2**20  # of keys and values that stay in L2 together
+# (warpgroups, overlap, the most keys in a tile)
+_SHAPES = [(3, True, 128), (4, False, 96), (2, True, 128), (2, True, 256), (1, True, 128), (1, True, 64)]
+_SLOWNESS = {1: 1.6, 2: 1.1, 3: 1.0, 4: 0.97}  # of narrow heads: few warpgroups leave the exponential units idle
+_TILE_COST, _ITEM_COST = 16, 64  # in keys
 
 
 def row_bytes(view: View) -> int:
@@ -34,10 +37,7 @@ class Plan:
     target: Target
     groups: int  # consumer warpgroups
     keys: int  # in one tile
-    resident: int  # blocks on one multiprocessor
     overlap: bool  # a warpgroup's softmax runs beside its own product with the previous tile's values
-    turns: bool = False  # ping-pong scheduling: the warpgroups start their products in turn
-    persistent: bool = True
 
     @property
     def rows(self) -> int:
@@ -75,11 +75,11 @@ class Plan:
 
     @property
     def blocks(self) -> int:
-        return min(self.items, self.target.cores * self.resident) if self.persistent else self.items
+        return min(self.items, self.target.cores)
 
     @property
     def _launch_registers(self) -> int:
-        return _REGISTER_FILE // (128 * (self.groups + 1) * self.resident) // 8 * 8
+        return _REGISTER_FILE // (128 * (self.groups + 1)) // 8 * 8
 
     @property
     def registers(self) -> tuple[int, int] | None:
@@ -96,7 +96,7 @@ class Plan:
 
     @property
     def _room(self) -> int:
-        return (self.target.shared_memory + _SHARED_PER_BLOCK) // self.resident - _SHARED_PER_BLOCK - _BARRIER_BYTES
+        return self.target.shared_memory - _BARRIER_BYTES
 
     @property
     def query_stages(self) -> int:
@@ -107,30 +107,29 @@ class Plan:
     def stages(self) -> int:
         return min(4, (self._room - self.query_stages * tile_bytes(self.op.query, self.rows)) // self.stage_bytes)
 
+    @property
+    def cost(self) -> float:
+        """A rough time, for ordering the plans."""
+        rounds = max(1.0, self.items / self.blocks) if self.uneven else ceil_div(self.items, self.blocks)
+        keys = ceil_div(self.op.key.shape[2], self.keys) * (self.keys + _TILE_COST) + _ITEM_COST
+        return rounds * self.rows * keys * _SLOWNESS[self.groups]
+
     def is_valid(self) -> bool:
         held = self.keys // 2 + self.width // 2 + (self.keys // 4 if self.overlap else 0)
-        if max(self.keys, self.width) // 2 + 32 > self._launch_registers:  # ptxas holds each instruction to these
+        if (
+            max(self.keys, self.width) // 2 + _OTHER_REGISTERS > self._launch_registers
+        ):  # ptxas holds each instruction to these
             return False
         return self.stages >= 2 and held + _OTHER_REGISTERS <= (self.registers or (0, 255))[1]
 
 
 def plans(op: Attention, target: Target) -> list[Config]:
-    length = op.key.shape[2]
-
-    def widest(groups: int, resident: int, overlap: bool, limit: int) -> list[Config]:
-        for most in range(limit, 48, -16):
+    length, found = op.key.shape[2], []
+    for groups, overlap, limit in _SHAPES:
+        for most in range(limit, 48, -16) if groups <= ceil_div(op.query.shape[2], GROUP_ROWS) else ():
             keys = round_up(ceil_div(length, ceil_div(length, most)), 16)
-            config = {"groups": groups, "keys": keys, "resident": resident, "overlap": overlap and keys < length}
+            config: Config = {"groups": groups, "keys": keys, "overlap": overlap and keys < length}
             if Plan(op, target, **config).is_valid():
-                return [config]
-        return []
-
-    shapes = [
-        (3, 1, True, 128),
-        (2, 1, True, 128),
-        (2, 1, True, 256),
-        (1, 2, True, 128),
-        (4, 1, False, 128),
-        (1, 3, False, 128),
-    ]
-    return distinct([config for shape in shapes for config in widest(*shape)])
+                found.append(config)
+                break
+    return sorted(distinct(found), key=lambda config: Plan(op, target, **config).cost)

@@ -8,7 +8,9 @@ blocks in distributed shared memory, and those of several clusters in a second k
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -32,8 +34,10 @@ _ROWS = 8  # of one block
 _MAX_QUERIES = 16
 _MAX_WIDTH = 256
 _MAX_CLUSTER = 8
+_MAX_SHARES = 32
 _MAX_SHARED = 40 * 1024  # bytes; the kernels before and after this one are resident beside it
-_PREFETCH_LIMIT = 32 * 2**20  # bytes of keys and values, hidden ones included
+_PREFETCH_LIMIT = 4 * 2**20  # bytes of keys and values; more takes bandwidth from the kernel before
+_LINE = 128  # bytes
 _MAX_PREFETCH_TURNS = 8
 _VECTOR = ALIGNMENT // 2  # elements
 
@@ -64,7 +68,7 @@ def _shared_bytes(op: Attention, warps: int, cluster: int) -> int:
 class _Kernel:
     def __init__(self, split: Split, config: Config, target: Target) -> None:
         op = self.op = split.attention
-        self.statistics, self.target, self.config = split.statistics, target, config
+        self.statistics, self.target = split.statistics, target
         self.warps, self.keys, self.cluster = config["warps"], config["keys"], config["cluster"]
         self.rows, self.length = min(_group_rows(op), _ROWS), op.key.shape[2]
         shares = op.out.shape[0]
@@ -133,7 +137,7 @@ class _Kernel:
         for key, visible in seen:
             with code.when(visible):
                 for view in (op.key, op.value):
-                    for left in range(0, view.shape[3], self.config.get("step", 64) // 2):
+                    for left in range(0, view.shape[3], _LINE // view.itemsize):
                         position = element_position(code, view, [self.batch, self.key_head, key, left])
                         code.call("prefetch", code.memory[view.buffer].address("uint16", position))
 
@@ -300,7 +304,7 @@ class _Kernel:
                 code.call("arrive_expecting", self.barrier, owned * (self.cluster * self.pitch * 16))
                 code.call("publish_barriers")
             code.call("announce_to_cluster")
-        if self.target.capability >= 90 and self.config.get("step", 64):
+        if self.target.capability >= 90:
             self._prefetch()
         row = self._locate(self.quad)
         code.follow_predecessors()
@@ -329,34 +333,36 @@ def configs(step: Step, target: Target) -> list[Config]:
     groups = math.prod(step.key.shape[:2]) * ceil_div(_group_rows(step), _ROWS)
     largest = 32 if step.key.shape[3] + step.value.shape[3] <= 256 else 16  # keys that fit in registers
 
-    def config(warps: int, keys: int, blocks_per_core: float) -> Config:
+    def config(warps: int, keys: int, blocks_per_core: int, most_in_cluster: int) -> Config:
         tiles = ceil_div(step.key.shape[2], keys)
         while warps > 1 and (warps >= 2 * tiles or _shared_bytes(step, warps, _MAX_CLUSTER) > _MAX_SHARED):
             warps //= 2
-        blocks = max(1, min(ceil_div(tiles, warps), int(target.cores * blocks_per_core / groups)))
-        cluster = min(power_of_two_above(blocks + 1) // 2, _MAX_CLUSTER) if target.capability == 90 else 1
-        worth_a_launch = cluster == 1 or tiles > 4 * warps * cluster
-        return {"warps": warps, "keys": keys, "cluster": cluster, "shares": blocks // cluster if worth_a_launch else 1}
+        blocks = max(1, min(ceil_div(tiles, warps), target.cores * blocks_per_core // groups))
+        cluster = min(power_of_two_above(blocks + 1) // 2, most_in_cluster) if target.capability == 90 else 1
+        worth_a_launch = cluster == 1 or tiles > 2 * warps * cluster
+        shares = min(blocks // cluster, _MAX_SHARES) if worth_a_launch else 1
+        return {"warps": warps, "keys": keys, "cluster": cluster, "shares": shares}
 
-    shapes = [
-        (8, 16, 1),
-        (8, largest, 1),
-        (4, largest, 2),
-        (8, largest, 2),
-        (4, 16, 4),
-        (8, largest, 0),
-        (4, largest, 4),
-    ]
-    return distinct([config(*shape) for shape in shapes])
+    small, large = config(4, 16, 1, _MAX_CLUSTER), config(8, largest, 1, _MAX_CLUSTER)
+    in_one_launch = [config(8, keys, 1, _MAX_CLUSTER) | {"shares": 1} for keys in (16, largest)]
+    first = [small, large] if groups * step.key.shape[2] <= 128 * target.cores else [large, small]
+    return distinct([*first, config(4, largest, 2, _MAX_CLUSTER), config(4, 16, 2, 4), *in_one_launch])
 
 
 def _merging(sums: View, statistics: View, out: View) -> Loop:
-    peaks, totals = (E.load(statistics.narrow(4, n, 1).expand(sums.shape)) for n in range(2))
-    peak = E.reduce("amax", peaks)
-    weights = E.apply("exp", peaks - E.where(E.apply("eq", peak, -math.inf), 0.0, peak))
-    total = E.reduce("sum", weights * totals)
-    value = E.where(E.apply("eq", total, 0.0), 0.0, E.reduce("sum", weights * E.load(sums)) / total)
-    return Loop(out.unsqueeze(0).expand(sums.shape), value, (0,))
+    """Unrolled over the shares, so that all loads are in flight at once."""
+    shares = range(sums.shape[0])
+    peaks, totals = (
+        [E.load(statistics.select(0, s).narrow(3, n, 1).expand(out.shape)) for s in shares] for n in (0, 1)
+    )
+    peak = functools.reduce(functools.partial(E.apply, "max"), peaks)
+    origin = E.where(E.apply("eq", peak, -math.inf), 0.0, peak)
+    weights = [E.apply("exp", each - origin) for each in peaks]
+    total, result = (
+        functools.reduce(operator.add, map(operator.mul, weights, terms))
+        for terms in (totals, [E.load(sums.select(0, share)) for share in shares])
+    )
+    return Loop(out, E.where(E.apply("eq", total, 0.0), 0.0, result / total))
 
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:

@@ -1,0 +1,116 @@
+"""Masks and repeated keys, as transformers and hand-written models build them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_support import attention_steps, lower_the_cpus_op, optimized_steps, run_on
+from support import assert_as_accurate_as_eager
+
+from torch_tvm_backend.ir.steps import Call
+from torch_tvm_backend.ir.summary import summarize
+
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
+LENGTH = 20
+IDS = torch.zeros(2, LENGTH, dtype=torch.long)
+
+
+def model_of(kind, **changes):
+    transformers = pytest.importorskip("transformers")
+    config = getattr(transformers, f"{kind}Config")(**SIZES | changes)
+    return getattr(transformers, f"{kind}Model")(config).eval().half()
+
+
+def test_llamas_mask_becomes_the_causal_flag_and_is_never_built(monkeypatch):
+    steps = optimized_steps(monkeypatch, model_of("Llama", num_key_value_heads=2), IDS, use_cache=False)
+    assert [(step.causal, step.mask, step.key.shape[1]) for step in attention_steps(steps)] == [(True, None, 2)] * 2
+    steps = [step for step in steps if step.outputs()]  # only the CPU checks indices in a step of its own
+    assert [summarize(step) for step in steps if isinstance(step, Call) or step.outputs()[0].dtype == "bool"] == []
+
+
+def test_a_sliding_window_becomes_a_band_and_layers_share_one_row_of_padding(monkeypatch):
+    model = model_of("Mistral", num_key_value_heads=1, sliding_window=9)
+    first, second = attention_steps(optimized_steps(monkeypatch, model, IDS, IDS + 1, use_cache=False))
+    assert first.band == second.band == (-8, 0) and first.key.shape[1] == 1
+    assert first.mask == second.mask and first.mask.without_repeats().shape == (2, 1, 1, LENGTH) and first.boolean
+
+
+def test_a_static_cache_is_read_in_place(monkeypatch):
+    model = model_of("Llama", num_key_value_heads=2)
+    cache = pytest.importorskip("transformers").StaticCache(model.config, max_cache_len=64)
+    with torch.no_grad():
+        model(IDS, past_key_values=cache)
+    first, second = attention_steps(optimized_steps(monkeypatch, model, IDS[:, :1], past_key_values=cache))
+    assert first.key.shape == first.value.shape == (2, 2, 64, 16) and first.mask == second.mask
+
+
+def distance():
+    return torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
+
+
+def with_one_hole():
+    return (distance() <= 0) & ((distance() != -3) | (torch.arange(LENGTH) != 5))
+
+
+def lowest_above(diagonal):
+    return torch.full((LENGTH, LENGTH), torch.finfo(torch.float16).min).half().triu(diagonal)
+
+
+@pytest.mark.parametrize(
+    ("build", "diagonals"),
+    [
+        (lambda: torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril(), (1 - LENGTH, 0)),
+        (lambda: distance().abs() <= 4, (-4, 4)),
+        (lambda: distance() < LENGTH, (1 - LENGTH, LENGTH - 1)),
+        (lambda: lowest_above(1), (1 - LENGTH, 0)),
+        (lambda: F.pad((distance() <= 2).half().log(), (0, 4))[:, :LENGTH], (1 - LENGTH, 2)),
+        (lambda: lowest_above(0), None),  # the first query sees no key, and so averages them all
+        (with_one_hole, None),
+        (lambda: torch.stack([distance() <= 0, distance() <= 1])[None], None),
+        (lambda: torch.rand(LENGTH, LENGTH) < 2, None),
+        (lambda: (distance() > 0).half() * -3, None),
+    ],
+)
+def test_only_a_known_mask_that_is_exactly_a_band_is_dropped(monkeypatch, build, diagonals):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, build())
+
+    (step,) = attention_steps(optimized_steps(monkeypatch, attend, torch.randn(1, 2, LENGTH, 16).half()))
+    assert (None if step.mask else step.diagonals) == diagonals
+
+
+def test_keys_that_are_tiled_and_not_interleaved_keep_their_copy(monkeypatch):
+    def attend(query, key):
+        return F.scaled_dot_product_attention(query, key.repeat(1, 2, 1, 1), key.repeat(1, 2, 1, 1))
+
+    args = (torch.randn(1, heads, LENGTH, 16).half() for heads in (4, 2))
+    assert attention_steps(optimized_steps(monkeypatch, attend, *args))[0].key.shape[1] == 4
+
+
+def test_layers_share_the_survey_of_their_mask(cuda_like, monkeypatch):
+    device = cuda_like()
+    lower_the_cpus_op(monkeypatch)
+
+    def layers(query, key, real):
+        for _ in range(3):
+            query = F.scaled_dot_product_attention(query, key, key, real)
+        return query
+
+    query, key = (torch.randn(1, 1, length, 16).to(device, torch.float16) for length in (20, 160))
+    args = query, key, torch.arange(160, device=device)[None] < 50
+    run = run_on("attention", layers, *args)
+    assert [step.name for step in run.compilations[0].graph.steps] == ["loop", "reduce", *["attention"] * 3]
+    assert_as_accurate_as_eager(run.output, layers, *args)
+
+
+@pytest.mark.gpu
+def test_shared_heads_with_a_mask_stay_fused_without_cudnn():
+    def attend(query, key, value, position):
+        mask = torch.arange(256, device="cuda") <= position
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    query, key, value = (torch.randn(2, *shape, 64).cuda().half() for shape in ((8, 1), (2, 256), (2, 256)))
+    args, backends = (query, key, value, torch.tensor([[99]]).cuda()), torch.nn.attention.SDPBackend
+    with torch.nn.attention.sdpa_kernel([backends.EFFICIENT_ATTENTION, backends.MATH]):
+        run = run_on("split_attention", attend, *args)
+    assert [step.name for step in run.compilations[0].graph.steps] == ["loop", "split_attention"]
+    assert_as_accurate_as_eager(run.output, attend, *args)
