@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -14,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ..ir.view import extent
 from . import watch
@@ -25,13 +22,6 @@ _MAX_WORK = 1000  # the exact answer is NP-hard, so beyond this NumPy says yes
 
 class OverlapError(Exception):
     """Raised before anything is written."""
-
-
-@functools.cache
-def _field_offsets() -> list[int] | None:
-    with contextlib.suppress(StopIteration), torch._C.DisableTorchFunction(), unset_fake_temporarily():
-        return watch._fields()
-    return None
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -64,7 +54,7 @@ class Overlaps:
         self._written, self._by_storage = written, by_storage
         self._positions = sorted((n for n, m in enumerate(metas) if _has_memory(m)), key=lambda n: n not in written)
         self._may_overlap: Any = None
-        if library and (fields := _field_offsets()):
+        if library and (fields := watch.field_offsets()):
             inputs = (
                 (n, metas[n].element_size(), 0 if by_storage else _fixed_bytes(metas[n]), n in written, 0, 0, 0)
                 for n in self._positions

@@ -6,6 +6,7 @@ So a few lines of C read the fields directly. Where they lie is found by experim
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from . import torch_internals
 from .fingerprints import samples_of
@@ -61,14 +63,21 @@ def _fields() -> list[int]:
 
 
 @functools.cache
+def field_offsets() -> list[int] | None:
+    """Where C code finds a tensor's address and version. None if this PyTorch lays its tensors out otherwise."""
+    with contextlib.suppress(StopIteration), torch._C.DisableTorchFunction(), unset_fake_temporarily():
+        return _fields()
+    return None
+
+
+@functools.cache
 def _native(library: Path) -> tuple[Check, list[int]] | None:
     try:
         check = ctypes.PyDLL(str(library)).unchanged
-        check.argtypes = ctypes.py_object, ctypes.c_void_p
-        with torch._C.DisableTorchFunction():
-            return check, _fields()
-    except (OSError, StopIteration):
+    except OSError:
         return None
+    check.argtypes = ctypes.py_object, ctypes.c_void_p
+    return (check, fields) if (fields := field_offsets()) else None
 
 
 def _state(args: Sequence[Any], positions: Sequence[int], versioned: Sequence[int]) -> tuple[list[int], list[int]]:
