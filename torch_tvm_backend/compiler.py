@@ -20,6 +20,7 @@ from .dispatch.freezing import freeze
 from .dispatch.linking import link
 from .dispatch.sharing import share_mask_work
 from .errors import CompileError, UncheckableError, warn_once
+from .ir.dtypes import MMAS
 from .ir.graph import Graph
 from .ir.target import Target
 from .lowering import Settings, lower
@@ -66,7 +67,9 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
         return Settings(device)
     conv_tf32, matmul_tf32 = torch_internals.tf32_switches()
     conv_tf32 = conv_tf32 if torch.backends.cudnn.enabled else matmul_tf32  # eager's convs then use cuBLAS
-    return Settings(device, _PRECISIONS.get(options.precision), conv_tf32, matmul_tf32)
+    int8, float8 = (target.capability >= MMAS[dtype, dtype].capability for dtype in ("int8", "float8_e4m3fn"))
+    float8 = float8 and options.precision == "fp8"
+    return Settings(device, _PRECISIONS.get(options.precision), conv_tf32, matmul_tf32, int8, float8)
 
 
 def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispatcher:

@@ -11,7 +11,7 @@ from typing import Any
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "tune": ("quick", "off", "full"),
     "freeze": (False, True),
-    "precision": ("torch", "fp16", "bf16"),
+    "precision": ("torch", "fp16", "bf16", "fp8"),
     "cuda_graphs": (True, False),
     "strict": (False, True),
     "verify": (False, True),

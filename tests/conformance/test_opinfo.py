@@ -25,6 +25,7 @@ _REACHED_ONLY_BY_MODELS = {
     "aten._int_mm.default",
     "aten._scaled_mm.default",
     "higher_order.out_dtype.default",
+    *(f"quantized_decomposed.{de}quantize_per_{each}.default" for de in ("", "de") for each in ("tensor", "channel")),
     "aten._weight_int4pack_mm.default",
     "aten.cudnn_batch_norm.default",
     "torchvision.deform_conv2d.default",

@@ -3,3 +3,5 @@ static float times_logisticf(float factor, float x) { return factor / (expf(-x) 
 static float one_plus_erff(float x) { return erfcf(-x); }
 static void prefetch_to_l1(const void*) {}
 static float quotientf(float a, float b) { return a / b; }
+static float widen_bytef(int b) { return b; }
+static float geluf(float x) { return x * erfcf(-x * 0.70710678f) / 2; }

@@ -21,6 +21,12 @@ static uint pair_float8_e5m2(float l, float h) { return encode_float8(l, 2, 0x7c
 static uint halves_float8_e4m3fn(uint w) { return pair_float16(widen_e4m3(w), widen_e4m3(w >> 8)); }
 static uint halves_float8_e5m2(uint w) { return pair_float16(widen_e5m2(w), widen_e5m2(w >> 8)); }
 static uint pack_bytes(uint a, uint b, uint c, uint d) { return a & 255 | (b & 255) << 8 | (c & 255) << 16 | d << 24; }
+template <int low> static uint saturate(float a, float b, float c, float d) {
+  auto byte = [](float f) { return f != f ? 0 : (int)nearbyintf(fminf(fmaxf(f, low), low + 255)); };
+  return pack_bytes(byte(a), byte(b), byte(c), byte(d));
+}
+#define saturate_to_int8 saturate<-128>
+#define saturate_to_uint8 saturate<0>
 
 // The 8-bit instructions of ir/dtypes.py follow the wider types' in this list.
 enum Type {

@@ -3,7 +3,10 @@
 import pytest
 import torch
 from dynamic_quantization import Block, assert_as_accurate_as_quantized_eager, quantized
-from support import compile_and_run
+from support import compile_and_run, in_float64, relative_error
+from torch import nn
+
+from torch_tvm_backend.ir.steps import Matmul
 
 
 @pytest.mark.parametrize("kind", ["fp8", pytest.param("int8", marks=pytest.mark.gpu)])
@@ -16,3 +19,26 @@ def test_a_block_is_three_quantizations_and_three_products(cuda_like, kind):
     assert run.kernels["rows"] == 3
     assert run.kernels["hopper_large"] + run.kernels["hopper"] == 3
     assert_as_accurate_as_quantized_eager(run.output, model, original, x)
+
+
+def test_the_scale_of_a_whole_tensor_needs_no_fallback(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs tensor cores for float8")
+    original, x = (
+        nn.Sequential(nn.Linear(256, 32)).to(device, torch.bfloat16),
+        torch.randn(160, 256).to(device).bfloat16(),
+    )
+    model = quantized(original, "fp8 per tensor")
+    run = compile_and_run(model, x, tune="off")
+    assert not run.fallbacks
+    assert_as_accurate_as_quantized_eager(run.output, model, original, x)
+
+
+def test_fp8_precision_quantizes_large_linear_layers_only(cuda_like):
+    device = cuda_like()
+    model = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 16)).to(device, torch.bfloat16)
+    x = torch.randn(130, 128).to(device, torch.bfloat16)
+    x[5] = 0
+    run = compile_and_run(model, x, tune="off", freeze=True, precision="fp8")
+    assert [c.step.x.dtype for c in run.choices if isinstance(c.step, Matmul)] == ["float8_e4m3fn", "bfloat16"]
+    assert 0.005 < relative_error(run.output, in_float64(model, x)) < 0.06

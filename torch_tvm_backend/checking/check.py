@@ -99,6 +99,8 @@ class Sample:
         self.tensors[step.weight.buffer].mul_(1 / math.sqrt(step.depth))
         if isinstance(step, Conv) and step.offsets:
             self.tensors[step.offsets.buffer].normal_(generator=self._generator)
+        if step.epilogue.out.dtype in ("int8", "uint8"):  # NaN has no defined integer
+            return
         # A column of NaN finds an activation that swallows it. Over padding, implementations may differ.
         column = step.weight.narrow(0 if isinstance(step, Conv) else 2, 0, 1)
         hidden = isinstance(step, Conv) and (

@@ -30,6 +30,7 @@ from ..toolchain.requirements import require_tvm_cuda
 from .scalars import SteadyFloats
 from .switches import switch_reader
 from .updates import without_updates
+from .zero_points import mark_zero_points
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
 _MAX_PROGRAMS = 16
@@ -250,4 +251,5 @@ class CompiledGraph:
         except Exception as error:
             report_failure(error, self._options)
             return None
+        mark_zero_points(module, args)
         return compile_module(module, device, self._options, self._weights)

@@ -13,12 +13,13 @@ from . import (  # noqa: F401
     packed_weights,
     pointwise,
     pool_gradients,
+    quantize_ops,
     quantized,
     reductions,
     windows,
     writes,
 )
 from .registry import RULES
-from .translate import ANY_STRIDES, GIVEN_STRIDES, VIEW_OF_INPUT, Settings, lower
+from .translate import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, VIEW_OF_INPUT, Settings, lower
 
-__all__ = ["ANY_STRIDES", "GIVEN_STRIDES", "RULES", "VIEW_OF_INPUT", "Settings", "lower"]
+__all__ = ["ALL_ZEROS", "ANY_STRIDES", "GIVEN_STRIDES", "RULES", "VIEW_OF_INPUT", "Settings", "lower"]

@@ -13,7 +13,7 @@ from ..ir import expr as E
 from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.steps import Loop, Origin, Step, copy
-from ..ir.view import HALF_TYPES, Buffer, Role, Shape, View, allocate, allocate_strided, dense_strides
+from ..ir.view import HALF_TYPES, Buffer, Role, Shape, Value, View, allocate, allocate_strided, dense_strides
 from .registry import require
 
 Argument = View | E.Scalar
@@ -26,6 +26,17 @@ class Settings:
     precision: str | None = None  # the 16-bit type in which float32 convs and matmuls take their operands
     conv_tf32: bool = False
     matmul_tf32: bool = False
+    int8_products: bool = False  # whether products of dequantized operands run on the integers
+    float8_products: bool = False  # whether large linear layers are quantized to float8
+
+
+@dataclass(frozen=True)
+class Dequantized:
+    """A float tensor that equals (integers - zero_point) * scale. Both views have its shape."""
+
+    integers: View
+    scale: View
+    zero_point: int
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -34,6 +45,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def static_shape(tensor: torch.Tensor) -> Shape:
     return tuple(map(int, tensor.shape))
+
+
+def fits_one_loop(x: View, axes: Sequence[int]) -> bool:
+    """Whether a reduction has outputs enough for its length."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    return count <= (2**20 if x.numel >= 128 * count else 2**15)
 
 
 def _to_float8(value: Expr, dtype: str) -> Expr:
@@ -55,6 +72,10 @@ class Builder:
         self.changes: dict[Buffer, View] = {}  # for each new version of a buffer, the changed part of the one before
         self.products: set[Buffer] = set()  # results of a multiplication or a division, perhaps negated since
         self.negations: set[Buffer] = set()  # results of a negation, and products with one
+        self.dequantized: dict[Buffer, Dequantized] = {}  # for buffers that are laid out like their integers
+        self.zeros: set[Value] = set()  # zero points that were all zeros when this was compiled
+        self.constants: dict[Value, Any] = {}
+        self._scalars: dict[float, View] = {}
         self._copies: dict[tuple[View, str, Shape], View] = {}
 
     @property
@@ -79,6 +100,17 @@ class Builder:
 
     def emit(self, step: Step) -> None:
         self.steps.append(replace(step, origins=(self.origin,)))
+
+    def scalar(self, number: float) -> View:
+        """A float32 that kernels load, so that their code does not depend on it."""
+        if number not in self._scalars:
+            view = self._scalars[number] = allocate("float32", ())
+            view.buffer.role = Role.WEIGHT
+            self.constants[view.buffer] = torch.tensor(number, dtype=torch.float32, device=self.settings.device)
+        return self._scalars[number]
+
+    def is_literal(self, view: View) -> bool:
+        return any(view.buffer is each.buffer for each in self._scalars.values())
 
     def read(self, x: Argument, dtype: str | None = None, shape: Sequence[int] | None = None) -> Expr:
         """A tensor or a scalar, broadcast and converted: by default to the result's shape and dtype."""
@@ -130,9 +162,7 @@ class Builder:
 
     def reduce(self, value: Expr, source: View, axes: Sequence[int], dtype: str, *, whole: bool = False) -> View:
         """A loop over `source` with reductions along `axes`. Unless `whole`, the result has size 1 along them."""
-        count = math.prod(source.shape[axis] for axis in axes)
-        many_rows = source.numel >= 128 * count
-        require(count <= (2**20 if many_rows else 2**15), "too few outputs for so long a reduction")
+        require(fits_one_loop(source, axes), "too few outputs for so long a reduction")
         shape = [n if whole or d not in axes else 1 for d, n in enumerate(source.shape)]
         out = allocate(dtype, shape, self.order_like([source], shape))
         if not axes:

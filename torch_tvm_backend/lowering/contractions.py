@@ -9,6 +9,8 @@ from ..ir import expr as E
 from ..ir.steps import Conv, Loop, Matmul, Pair
 from ..ir.view import FLOAT_TYPES, View, allocate, channels_last
 from .builder import Builder
+from .float8_precision import float8_sums, gains_from_float8
+from .integer_products import integer_conv, integer_matmul
 from .registry import lowers, require
 from .windows import pair
 
@@ -27,6 +29,8 @@ def _as(b: Builder, x: View, dtype: str) -> View:
 def _conv(
     b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], tf32: bool, **settings: Any
 ) -> View:
+    if out := integer_conv(b, x, weight, bias, shape, **settings):
+        return out
     dtype = b.dtype if settings.get("offsets") else _operand_type(b, x, weight)
     x = b.dense(x, channels_last(4), dtype) if x.shape[1] > _STEM_CHANNELS else _as(b, x, dtype)
     out = allocate(b.dtype, shape, channels_last(4))
@@ -82,15 +86,22 @@ def deformable(b: Builder, x: View, weight: View, offsets: View, mask: View, bia
 
 def _product(b: Builder, x: View, weight: View, bias: View | None = None, beta: float = 1, alpha: float = 1) -> View:
     dtype = _operand_type(b, x, weight)
+    if alpha == beta == 1 and (out := integer_matmul(b, x, weight, bias)):
+        return out
     if weight.rank == 1:
         weight, bias = weight.unsqueeze(1), bias and bias.unsqueeze(bias.rank)
-    x, weight = (_as(b, view, dtype).expand((1,) * (3 - view.rank) + view.shape) for view in (x, weight))
+    in_float8 = b.settings.float8_products and gains_from_float8(x, weight)
+    if in_float8:
+        x, weight, value = float8_sums(b, x, weight)
+    else:
+        x, weight = (_as(b, view, dtype).expand((1,) * (3 - view.rank) + view.shape) for view in (x, weight))
+        value = E.ACCUMULATOR
     out = allocate(b.dtype, (*x.shape[:2], weight.shape[2]))
-    value = E.ACCUMULATOR if alpha == 1 else E.ACCUMULATOR * alpha
+    value = value if alpha == 1 else value * alpha
     if bias is not None and beta != 0:
         term = b.read(bias, "float32", out.shape)
         value = value + (term if beta == 1 else term * beta)
-    b.emit(Matmul(x, weight, Loop(out, value), b.settings.matmul_tf32 and dtype == "float32"))
+    b.emit(Matmul(x, weight, Loop(out, value), b.settings.matmul_tf32 and x.dtype == "float32", fast_sums=in_float8))
     return b.reshape(out, b.shape)
 
 

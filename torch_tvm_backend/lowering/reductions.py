@@ -12,7 +12,8 @@ from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.steps import Sort
 from ..ir.view import FLOAT_TYPES, View, allocate, dense_strides
-from .builder import Builder
+from .builder import Builder, fits_one_loop
+from .partial_sums import Parts
 from .registry import lowers, require
 
 Dims = int | Sequence[int] | None
@@ -33,7 +34,12 @@ def _finish(b: Builder, value: Expr, x: View, axes: Sequence[int]) -> View:
 
 def _plain(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
     require(b.dtype != "bool" or op in ("amax", "amin"), "a sum or product of booleans")
-    return _finish(b, E.reduce(op, b.read(x, shape=x.shape)), x, axes_of(x, dim))
+    value, axes = b.read(x, shape=x.shape), axes_of(x, dim)
+    if op in ("amax", "amin") and not fits_one_loop(x, axes):  # as for the scale of a whole tensor
+        parts = Parts(x, axes)
+        x, axes = b.reduce(E.reduce(op, parts.over(value)), parts.x, parts.inner, b.dtype), parts.outer
+        value = E.load(x)
+    return _finish(b, E.reduce(op, value), x, axes)
 
 
 lowers("sum", "sum.dim_IntList")(partial(_plain, "sum"))

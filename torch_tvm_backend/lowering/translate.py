@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.steps import Call, Commit, Origin, Step, copy, value_of
-from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, Value, View, allocate_strided
+from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
 from . import fallback
 from .builder import Builder, Settings, dtype_name, static_shape
 from .fallback import needs_own_storage
@@ -26,6 +26,7 @@ __all__ = ["Settings", "lower"]
 ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
 GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the argument, where they are not eager's
 VIEW_OF_INPUT = "tvm_view_of_input"  # in an output node's meta: the number of the mutated input that it is a view of
+ALL_ZEROS = "tvm_all_zeros"  # in the meta of a weight's zero points: whether the weight is symmetric
 _FOLD_LIMIT = 2**16  # elements
 
 
@@ -68,7 +69,7 @@ class _Translator:
     def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
         self.module, self.excluded, self.b = module, excluded, Builder(settings)
         self.values: dict[fx.Node, Any] = {}
-        self.constants: dict[Value, Any] = {}
+        self.constants = self.b.constants
         self.known: dict[fx.Node, torch.Tensor] = {}  # small tensors that do not depend on the inputs
         self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
         self.restrided: set[int | None] = set()  # eager's storages for inputs that have other strides
@@ -332,6 +333,8 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
             inputs.append(place if node.users else None)
         else:
             translator.values[node] = translator.translate(node)
+        if node.meta.get(ALL_ZEROS):
+            translator.b.zeros.add(value_of(translator.values[node]))
         if (storage := storage_of(node.meta.get("val"))) is not None:
             translator.owners.setdefault(storage, node)
     raise ValueError("the graph has no output node")

@@ -12,6 +12,7 @@ from ..ir.expr import Expr
 from ..ir.steps import Pair
 from ..ir.view import FLOAT_TYPES, View
 from .builder import Builder
+from .dequantized import dequantize, integers_of
 from .reductions import mean
 from .registry import lowers, require
 
@@ -24,7 +25,7 @@ def pair(value: Sizes) -> Pair:
 
 
 def _window(b: Builder, x: View, size: Pair, stride: Pair, padding: Pair, dilation: Pair, fill: float) -> list[Expr]:
-    require(math.prod(size) <= _MAX_WINDOW and x.dtype in FLOAT_TYPES, "a large window, or integers")
+    require(math.prod(size) <= _MAX_WINDOW and b.dtype in FLOAT_TYPES, "a large window, or integers")
     axes = (x.rank - 2, x.rank - 1)
     return [
         E.gather(
@@ -47,8 +48,16 @@ def max_pool(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> View:
-    values = _window(b, x, pair(size), pair(stride or size), pair(padding), pair(dilation), -math.inf)
-    return b.compute(functools.reduce(functools.partial(E.apply, "max"), values), x)
+    def peaks(source: View, lowest: float) -> View:
+        values = _window(b, source, pair(size), pair(stride or size), pair(padding), pair(dilation), lowest)
+        return b.compute(functools.reduce(functools.partial(E.apply, "max"), values), source, dtype=source.dtype)
+
+    known = integers_of(b, x)
+    if not known or not b.is_literal(known.scale) or pair(dilation) != (1, 1):
+        return peaks(x, -math.inf)
+    # A literal scale is positive, so the largest integer stands for the largest value.
+    integers = peaks(known.integers, E.integer_range(known.integers.dtype)[0])
+    return dequantize(b, integers, known.scale.permute(), known.zero_point, b.dtype)
 
 
 @lowers("max_pool2d_with_indices")

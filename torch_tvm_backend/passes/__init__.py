@@ -5,9 +5,10 @@ from ..ir.target import Target
 from .cleanup import remove_dead_steps
 from .fuse import absorb_consumers, inline_producers
 from .gated import pair_gated_matmuls
+from .halves import join_halves
 from .in_place import write_in_place
 from .projections import fuse_projections
-from .quantization import fuse_row_quantization, share_repeated_loops
+from .quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
 from .quantized_siblings import merge_quantized_siblings
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
 from .weights import mark_static
@@ -16,6 +17,7 @@ from .weights import mark_static
 def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     remove_dead_steps(graph)
     share_repeated_loops(graph)
+    narrow_integer_sums(graph)
     inline_producers(graph, target)
     absorb_consumers(graph)
     inline_producers(graph, target)
@@ -27,6 +29,8 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
         if merge_quantized_siblings(graph):
             read_through_copies(graph)
     if target.is_gpu:
+        if join_halves(graph):
+            inline_producers(graph, target)
         pair_gated_matmuls(graph, target)
         fuse_row_quantization(graph)
     write_in_place(graph)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..ir import domain
@@ -111,7 +112,7 @@ def _absorbed(producer: Step, consumer: Loop) -> Step | None:
     )
 
 
-def absorb_consumers(graph: Graph) -> None:
+def absorb_consumers(graph: Graph, may_absorb: Callable[[Step, Loop], bool] = lambda *_: True) -> None:
     uses = Uses(graph)
     depths: list[int] = []
     for needs in dependencies(graph.steps):
@@ -120,7 +121,9 @@ def absorb_consumers(graph: Graph) -> None:
         if not isinstance(step, Loop) or step.reduced:
             continue
         sources = [uses.sole_writer(value) for value in step.reads() if uses.is_private_to(value, number)]
-        movable = (n for n in sources if n is not None and uses.may_delay(n, number))
+        movable = (
+            n for n in sources if n is not None and may_absorb(uses.steps[n], step) and uses.may_delay(n, number)
+        )
         # The producer that finishes last takes it, which leaves the others free to run alongside.
         for source in sorted(movable, key=lambda n: -depths[n]):
             if fused := _absorbed(uses.steps[source], domain.simplify(step)):

@@ -9,17 +9,22 @@ from ..ir.dtypes import QUANTIZED_TYPES
 from ..ir.fused import Fused
 from ..ir.graph import Graph
 from ..ir.rows import over_rows
-from ..ir.steps import Contraction, Loop
+from ..ir.steps import Contraction, Loop, Step
 from ..ir.view import Buffer, View
+from .fuse import absorb_consumers
 from .uses import Uses
 
 _MAX_NODES = 200
 _LONGEST_ROW = 2**16  # a block keeps a row in its registers, up to this many elements
 
 
+def _has_quantized_products(graph: Graph) -> bool:
+    return any(isinstance(step, Contraction) and step.is_quantized for step in graph.steps)
+
+
 def share_repeated_loops(graph: Graph) -> None:
     """Common subexpression elimination. Each quantized layer quantizes its input, though its siblings have already."""
-    if not any(isinstance(step, Contraction) and step.is_quantized for step in graph.steps):
+    if not _has_quantized_products(graph):
         return
     uses, first = Uses(graph), dict[object, Buffer]()
     for number in range(len(graph.steps)):
@@ -39,6 +44,18 @@ def share_repeated_loops(graph: Graph) -> None:
             for reader in list(uses.readers[out.buffer]):
                 uses.put(reader, uses.steps[reader].map_views(redirect))
     uses.commit()
+
+
+def narrow_integer_sums(graph: Graph) -> None:
+    """Scaling and requantization go into their product first. Inlined into their readers, they would leave it to
+    store 32 bits for each sum. Ops with a second large operand wait, so that its dequantization can be inlined."""
+
+    def narrows(producer: Step, loop: Loop) -> bool:
+        is_wide = isinstance(producer, Contraction) and producer.is_quantized and producer.epilogue.out.itemsize > 2
+        return is_wide and sum(node.attr.distinct == loop.out.numel for node in E.loads(loop.value)) == 1
+
+    if _has_quantized_products(graph):
+        absorb_consumers(graph, narrows)
 
 
 def _kept(uses: Uses, group: dict[int, Loop]) -> list[int]:

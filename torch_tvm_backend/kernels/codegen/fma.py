@@ -39,7 +39,11 @@ def fma_operands(node: Expr) -> tuple[Expr, Expr, Expr] | None:
         return node.args[0].args[0], node.args[0].args[1], node.args[1]
     if node.op == "add":
         for product, shift in (node.args, node.args[::-1]):
-            if product.op == "mul" and E.ACCUMULATOR in E.walk(product) and _is_made_of_weights(shift):
+            if (
+                product.op == "mul"
+                and any(n.op == "accumulator" for n in E.walk(product))
+                and _is_made_of_weights(shift)
+            ):
                 return product.args[0], product.args[1], shift
     return None
 

@@ -14,7 +14,7 @@ from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
 from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
-from .code import Tir, convert, div, every, extern, lane, pack, vector_type, within
+from .code import Tir, convert, div, every, extern, lane, pack, type_of, vector_type, within
 from .emitter import Emitter, Tile, always_within, constant, dot, storage_type
 
 _FUNCTIONS = {"max": "max_or_nan", "min": "min_or_nan", "abs": "fabsf", "fast_exp": "__expf", "fast_div": "__fdividef"}
@@ -56,8 +56,15 @@ def access_width(view: View, granule: int, offset: int, footprint: set[int]) -> 
     return 1
 
 
+def _is_float(value: Tir) -> bool:
+    return type_of(value) == "float32"
+
+
 class GpuEmitter(Emitter):
-    """A tile's position must be a multiple of its shape: that is what proves an access aligned."""
+    """A tile's position must be a multiple of its shape: that is what proves an access aligned.
+
+    A float that is stored as an 8-bit integer is rounded to the nearest and saturates, which is one instruction.
+    """
 
     def overflow_free_type(self, dtype: str) -> str:
         return "uint64" if dtype == "int64" else "uint32"
@@ -69,8 +76,6 @@ class GpuEmitter(Emitter):
         return extern("float32", f"__f{op}_rn", a, b)
 
     def float_function(self, op: str, *args: Tir) -> Tir:
-        if op == "bits":
-            return extern("int32", "__float_as_int", *args)
         return extern("float32", _FUNCTIONS.get(op, f"{op}f"), *args)
 
     def checked(self, index: Tir, size: int) -> Tir:
@@ -78,6 +83,8 @@ class GpuEmitter(Emitter):
         return index
 
     def to_storage(self, value: Tir, dtype: str) -> Tir:
+        if dtype in ("int8", "uint8") and _is_float(value):
+            return convert(extern("uint32", f"saturate_to_{dtype}", *[value] * 4), dtype)
         if dtype in FP8_TYPES:
             return convert(extern("uint32", f"pair_{dtype}", value, value), "uint8")
         return extern("uint16", f"to_{dtype}", value) if dtype in HALF_TYPES else convert(value, storage_type(dtype))
@@ -124,7 +131,7 @@ class GpuEmitter(Emitter):
             low, high = (extern("uint32", f"pair_{view.dtype}", *pair) for pair in (values[:2], values[2:]))
             return low | high << constant(16, "uint32")
         if view.dtype in ("int8", "uint8"):
-            return extern("uint32", "pack_bytes", *values)
+            return extern("uint32", f"saturate_to_{view.dtype}" if _is_float(values[0]) else "pack_bytes", *values)
         bits = view.itemsize * 8
         word = convert(convert(values[0], f"uint{bits}"), "uint32")
         for part, value in enumerate(values[1:], 1):

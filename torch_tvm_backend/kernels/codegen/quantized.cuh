@@ -26,6 +26,16 @@ HELPER uint halves_float8_e5m2(uint w) { return (w & 0xff) << 8 | (w & 0xff00) <
 
 // The lowest byte of each of four words, as one word.
 HELPER uint pack_bytes(uint a, uint b, uint c, uint d) { return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410); }
+#define DEFINE_SATURATE(name, type) \
+  HELPER uint name(float a, float b, float c, float d) { \
+    uint w; \
+    asm("{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;" \
+        "cvt.pack.sat." type ".s32.b32 %0, d, c, 0; cvt.pack.sat." type ".s32.b32 %0, b, a, %0;}" \
+        : "=r"(w) : "f"(a), "f"(b), "f"(c), "f"(d)); \
+    return w; \
+  }
+DEFINE_SATURATE(saturate_to_int8, "s8")
+DEFINE_SATURATE(saturate_to_uint8, "u8")
 
 // Tensor cores, as in device.cuh
 

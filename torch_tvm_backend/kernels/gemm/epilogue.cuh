@@ -9,6 +9,14 @@ HELPER float one_plus_erff(float x) {
   float tail = flushed_exp2(p * t);
   return x < 0 ? tail : 2 - tail;
 }
+HELPER float geluf(float x) {  // the same polynomial, with GELU's two factors folded in
+  float t = fabsf(x), p = fmaf(fmaf(fmaf(fmaf(-0.000520449427f, t, 0.00739746805f), t, -0.0525611721f), t, -0.45925472f), t, -1.15109135f);
+  float tail = flushed_exp2(fmaf(p, t, -1));
+  return x * (x < 0 ? tail : 1 - tail);
+}
 HELPER void prefetch_to_l1(const void* p) { asm volatile("prefetch.global.L1 [%0];" :: "l"(p)); }
 // Within two units in the last place, over the whole range. Quotients with one divisor share its reciprocal.
 HELPER float quotientf(float a, float b) { float f; asm("div.full.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }
+// A byte in the mantissa of 2^23, which spares the slow conversion unit.
+HELPER float widen_bytef(uchar b) { return __uint_as_float(0x4b000000u | b) - 8388608.f; }
+HELPER float widen_bytef(signed char b) { return __uint_as_float(0x4b000080u ^ (uchar)b) - 8388736.f; }

@@ -9,7 +9,7 @@ from tvm import ir, tirx
 
 from ...ir.dtypes import Mma
 from ...ir.view import ALIGNMENT, View
-from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, mod
+from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, mod, select
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # as a wgmma descriptor numbers them
 
@@ -91,23 +91,24 @@ class Ring:
 
 
 class Turns:
-    """Ping-pong scheduling: two teams of warps take turns at the main loop, and finish their tiles meanwhile."""
+    """Ping-pong scheduling: teams of warps take turns at the main loop, and finish their tiles meanwhile."""
 
     def __init__(self, code: GpuCode, teams: int) -> None:
-        self._code, self._teams, self._offset = code, teams, code.reserve_shared(16)
+        self._code, self._teams, self._offset = code, teams, code.reserve_shared(8 * max(teams, 2))
 
     def initialize(self, ring: Ring, warps: int) -> None:
-        for team in range(2 * (self._teams - 1)):
+        for team in range(self._teams if self._teams > 1 else 0):
             self._code.call("init_barrier", ring.base + self._offset + team * 8, warps)
 
     def take(self, ring: Ring, team: Tir, tile_number: Tir) -> None:
         if self._teams > 1:
-            self._code.call("await_phase", ring.base + self._offset + team * 8, mod(div(tile_number, 2) + 1 - team, 2))
+            parity = mod(div(tile_number, self._teams) + select(equal(team, 0), 1, 0), 2)  # the first team starts
+            self._code.call("await_phase", ring.base + self._offset + team * 8, parity)
 
     def hand_over(self, ring: Ring, team: Tir) -> None:
         if self._teams > 1:
             with self._code.when(equal(mod(self._code.thread, 32), 0)):
-                self._code.call("arrive", ring.base + self._offset + (1 - team) * 8)
+                self._code.call("arrive", ring.base + self._offset + mod(team + 1, self._teams) * 8)
 
 
 @dataclass(frozen=True)

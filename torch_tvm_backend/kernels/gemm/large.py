@@ -1,4 +1,4 @@
-"""Large matmuls on Hopper, alone or as the two halves of a gated layer.
+"""Large matmuls and pointwise convs on Hopper, alone or as the two halves of a gated layer.
 
 A persistent, warp-specialized kernel. Clusters of two blocks share one operand by TMA multicast, tiles are visited in
 bands of rows that stay in L2, and the epilogue stores straight from the registers.
@@ -7,21 +7,21 @@ bands of rows that stay in L2, and the epilogue stores straight from the registe
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tvm import tirx
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.dtypes import MMAS
-from ...ir.fused import Fused, is_gated_pair, parts_of
-from ...ir.steps import Launch, Loop, Matmul, Step
+from ...ir.dtypes import DTYPES, MMAS
+from ...ir.fused import Fused, is_gated_pair
+from ...ir.steps import Contraction, Conv, Launch, Loop, Step
 from ...ir.target import Target
 from ..codegen.code import GpuCode, Tir, div, equal, extern, mod
 from ..family import TEMPLATE, Config, Family
 from .hopper_pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
-from .implicit import aligned, suits_wgmma
+from .implicit import as_gemms, suits_wgmma
 from .large_tiling import ROW_BYTES, LargeTiling, Product, large_tilings, sums_of
 from .register_epilogue import RegisterEpilogue, in_runs
 from .warp_mma import zeroed_accumulators
@@ -141,39 +141,52 @@ def generate(product: Product, config: Config, target: Target) -> GpuCode:
     return _Kernel(LargeTiling(product, target, **config)).write()
 
 
-def _as_product(matmuls: Sequence[Matmul], copies: list[Step]) -> Product:
-    """The second of two matmuls reads the first's result in its epilogue."""
-    *gates, last = matmuls
-    value = last.epilogue.value
-    for gate in gates:
-        own_sums = E.substitute(gate.epilogue.value, {gate.accumulator: sums_of(1, gate.accumulator.dtype)})
-        value = E.substitute(value, {E.load(gate.epilogue.out): own_sums})
-    weights = tuple(aligned(each.weight.select(0, 0).permute(1, 0), copies) for each in (last, *gates))
-    return Product(aligned(last.x.select(0, 0), copies), weights, domain.permute(Loop(last.epilogue.out, value), 1, 2))
+def _as_matrices(step: Step, copies: list[Step]) -> Product | None:
+    """A matmul, or a conv that is one."""
+    if not isinstance(step, Contraction) or not suits_wgmma(step) or step.epilogue.place:
+        return None
+    needed, gemms = as_gemms(step)
+    if len(gemms) != 1 or (gemm := gemms[0]).offsets or gemm.epilogue.out.rank > 5 or any(gemm.padding):
+        return None
+    if {*gemm.x.shape[:3], *gemm.taps, *gemm.stride} != {1} or gemm.pixels != gemm.x.shape[1:4]:
+        return None
+    copies += needed
+    return Product(gemm.x.permute(3, 4), (gemm.weight.permute(1, 4),), domain.permute(gemm.epilogue, 3, 4))
 
 
-def _matmuls(step: Step) -> list[Matmul]:
-    """One, or the two of a gated layer; none for any other step."""
-    matmuls = [part for part in parts_of(step) if isinstance(part, Matmul)]
-    return matmuls if not isinstance(step, Fused) or is_gated_pair(step) else []
+def _as_product(step: Step, copies: list[Step]) -> Product | None:
+    if not isinstance(step, Fused):
+        return _as_matrices(step, copies)
+    if not is_gated_pair(step):
+        return None
+    gate, main = (_as_matrices(part, copies) for part in step.parts)
+    if gate is None or main is None:
+        return None
+    dtype = DTYPES[gate.x.dtype].accumulator
+    gate_value = E.substitute(gate.epilogue.value, {sums_of(0, dtype): sums_of(1, dtype)})
+    value = E.substitute(main.epilogue.value, {E.load(gate.epilogue.out): gate_value})
+    copies[:] = [each for each in copies if gate.x.buffer not in each.writes()]  # one aligned copy of x is enough
+    return Product(main.x, main.weights + gate.weights, Loop(main.epilogue.out, value))
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    matmuls = _matmuls(step)
-    if target.capability != 90 or not matmuls or not all(map(suits_wgmma, matmuls)):
+    product = _as_product(step, []) if target.capability == 90 else None
+    if product is None or product.epilogue.out.strides[1] != 1:
         return []
-    epilogue = matmuls[-1].epilogue
-    batch, rows, columns = epilogue.shape
-    is_large = rows >= 128 and rows * columns * len(matmuls) >= _SMALLEST_SHARE * target.cores * 128 * 128
-    if batch > 1 or not is_large or epilogue.place or epilogue.out.strides[2] != 1:
-        return []
-    return large_tilings(_as_product(matmuls, []), target)
+    rows, columns = product.epilogue.shape
+    is_large = rows >= 128 and rows * columns * len(product.weights) >= _SMALLEST_SHARE * target.cores * 128 * 128
+    return large_tilings(product, target) if is_large else []
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
     copies: list[Step] = []
-    product = _as_product(_matmuls(step), copies)
+    product = _as_product(step, copies)
+    assert product is not None
     return [*copies, Launch("large", generate, product, config)]
 
 
-FAMILY = Family("hopper_large", configs, expand, quick=4, priority=lambda step, target: TEMPLATE - 0.1)
+def priority(step: Step, target: Target) -> float:
+    return TEMPLATE + 0.1 if isinstance(step, Conv) and not step.is_quantized else TEMPLATE - 0.1
+
+
+FAMILY = Family("hopper_large", configs, expand, quick=4, priority=priority)

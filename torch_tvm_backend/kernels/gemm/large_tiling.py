@@ -12,6 +12,7 @@ from ..family import Config
 
 ROW_BYTES = 128  # of each operand's rows in one stage
 _BARRIER_BYTES = 256
+_MAX_STAGES = 12
 _BAND_ROWS = 2048  # the rows of x that stay in L2 while the weights stream past
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widths that fit the registers)
 _ARRANGEMENTS = (
@@ -19,6 +20,7 @@ _ARRANGEMENTS = (
     (3, 1, 1, (256, 192)),
     (2, 2, 1, (192, 128)),
     (1, 2, 2, (192, 128)),
+    (1, 2, 3, (128, 64)),
 )
 
 
@@ -50,7 +52,7 @@ class LargeTiling:
     target: Target
     groups: int  # warpgroups that share a tile
     slices: int  # 64-row slices for each of them
-    teams: int  # with two, one team's epilogue overlaps the other's main loop
+    teams: int  # with several, one team's epilogue overlaps another's main loop
     columns: int  # of all the weights together
     multicast: str  # "x" or "weight": what a cluster of two blocks loads once for both; or "none"
 
@@ -66,7 +68,7 @@ class LargeTiling:
         self.band = ceil_div(self.grid[0], ceil_div(self.grid[0] * self.cluster_tile[0], _BAND_ROWS))
         self.steps = ceil_div(product.x.shape[1] * product.x.itemsize, ROW_BYTES)
         self.stage_bytes = (self.rows + self.columns) * ROW_BYTES
-        self.stages = (self.target.shared_memory - _BARRIER_BYTES) // self.stage_bytes
+        self.stages = min((self.target.shared_memory - _BARRIER_BYTES) // self.stage_bytes, _MAX_STAGES)
         self.consumers = 128 * self.groups * self.teams
         self.accumulators = self.slices * self.columns // 2
         self.weight_boxes = max(len(product.weights), self.cluster_shape[0])
@@ -79,7 +81,7 @@ class LargeTiling:
     def is_valid(self) -> bool:
         quad = 4 * self.product.run
         whole_runs = self.columns // self.weight_boxes % quad == 0 and self.product.epilogue.shape[1] % quad == 0
-        return whole_runs and self.stages >= 3 and (self.teams == 1 or self.turns > 1)
+        return whole_runs and self.stages >= 3 and (self.teams == 1 or self.turns >= self.teams)
 
     def estimate(self) -> float:
         """Cycles. It only has to rank tilings; a race decides among the best."""
@@ -90,7 +92,7 @@ class LargeTiling:
         work = sum(3 if node.op in E.COSTLY else 1 for node in E.walk(self.product.epilogue.value) if node.args)
         finish = 300 + self.rows * self.out_columns * (3 * self.product.epilogue.out.itemsize + work) / 100
         if self.teams > 1:
-            return main + (self.turns - 1) * max(main, (main + 1.5 * finish) / 2) + 1.5 * finish
+            return main + (self.turns - 1) * max(main, (main + 2 * finish) / self.teams) + 2 * finish
         return self.turns * (main + finish)
 
 

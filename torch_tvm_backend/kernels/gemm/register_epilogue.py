@@ -51,13 +51,13 @@ class RegisterEpilogue:
         (row, has_row), (column, has_column) = map(self._inside, (0, 1), (self._row, self._column), piece)
         return Tile([row, column], (1, self._run)), every(has_row, has_column)
 
-    def _load_residuals(self, finished: int) -> int:
+    def _load_residuals(self, finished: int, at_least: int) -> int:
         """Residuals come from far away, so their loads run as far ahead as the free registers allow."""
         tiling = self._tiling
         each = sum(node.attr.itemsize for node in self._residuals) * self._run // 4
         free = tiling.register_split[1] - _WORKING_REGISTERS - tiling.accumulators
         free += tiling.accumulators * finished // len(self._pieces)
-        reach = finished + max(free // max(each, 1), 0)
+        reach = finished + max(free // max(each, 1), at_least)
         for piece in self._pieces[finished:reach]:
             for node in self._residuals:
                 self._emitter.start_loads(node, self._tile(piece)[0])
@@ -66,7 +66,7 @@ class RegisterEpilogue:
     def begin(self) -> None:
         """Call before the main loop, which then hides the latency of scales, biases and residuals."""
         code, emitter = self._code, self._emitter
-        for piece in self._pieces[self._load_residuals(0) :]:
+        for piece in self._pieces[self._load_residuals(0, 0) :]:
             for node in self._residuals:
                 code.call("prefetch", emitter.address(node.attr, self._tile(piece)[0]))
         spread = self._first_column + self._lane * (self._tiling.out_columns // 32)
@@ -82,7 +82,7 @@ class RegisterEpilogue:
         code, emitter, tiling = self._code, self._emitter, self._tiling
         roomy = tiling.register_split[1] - tiling.accumulators > _WORKING_REGISTERS
         for number, (top, left) in enumerate(self._pieces):
-            self._load_residuals(number)
+            self._load_residuals(number, 3)
             for piece in self._pieces[number : number + 1 + (len(self._tops) if roomy or number else 0)]:
                 for node in self._loads:
                     if node not in self._residuals:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir import expr as E
 from ...ir.fused import Fused
 from ...ir.rows import over_rows
 from ...ir.steps import Launch, Loop, Step
@@ -13,7 +12,7 @@ from ...ir.view import Opaque, View, ceil_div
 from ..codegen.code import GpuCode, equal, every
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, power_of_two_above
-from ..gemm.activations import faster, faster_quantization
+from ..gemm.activations import quantizing
 from .gpu_loop import vector_width
 from .gpu_reduce import Team, sweeps
 
@@ -52,7 +51,7 @@ def generate(rows: Rows, config: Config, target: Target) -> GpuCode:
     code = GpuCode(rows, ceil_div(first.out.numel // first.shape[-1], threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, first, first.out.rank - 1, config["width"], size)
     # Every result takes the cheaper arithmetic, or the row would be worked out twice.
-    values = [E.rewrite(E.rewrite(loop.value, faster), faster_quantization) for loop in rows.loops]
+    values = [quantizing(loop).value for loop in rows.loops]
     code.follow_predecessors()
     for nodes in sweeps(values):
         team.reduce(emitter, nodes)

@@ -1,0 +1,94 @@
+"""Convs and linear layers on dequantized operands, as products of the integers with the scales in the epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Conv, Loop, Matmul
+from ..ir.view import ALIGNMENT, View, allocate, channels_last
+from .builder import Builder, Dequantized
+from .dequantized import integers_of
+
+_LONGEST_SUM = 2**15  # of products of up to 255 * 128, well within int32
+_THIN_CHANNELS = 4
+_HALF_SHRINK = 2.0**-7  # keeps the sums of a float16 conv of integers in range, and costs no bit
+
+
+def _operands(b: Builder, x: View, weight: View, column_axis: int) -> tuple[Dequantized, Dequantized] | None:
+    left, right = integers_of(b, x), integers_of(b, weight, column_axis)
+    if not b.settings.int8_products or not left or not right or right.integers.dtype != "int8" or right.zero_point:
+        return None
+    return (left, right) if weight.numel // weight.shape[column_axis] <= _LONGEST_SUM else None
+
+
+def _scaled(
+    b: Builder, sums: Expr, x: Dequantized, weight: Dequantized, axis: int, bias: View | None, shape: Sequence[int]
+) -> Expr:
+    """sums * scale + shift. The shift takes out what x's zero point adds to each column. `axis` is the weight's."""
+    columns, others = weight.integers.shape[axis], [d for d in range(weight.integers.rank) if d != axis]
+
+    def vector(value: Expr) -> Expr:
+        return E.load(b.compute(value, dtype="float32", shape=(columns,)))
+
+    def spread(load: Expr) -> Expr:
+        return b.read(b.reshape(load.attr, (columns, 1, 1) if len(shape) == 4 else (columns,)), "float32", shape)
+
+    x_scale = View(x.scale.buffer, (columns,), (0,), x.scale.offset)
+    factor = E.load(weight.scale.permute(axis)) * E.load(x_scale)
+    scale = vector(factor if sums is E.INTEGER_ACCUMULATOR else factor * _HALF_SHRINK**-2)
+    shift = E.const(0, "float32") if bias is None else b.read(bias, "float32", (columns,))
+    if x.zero_point and sums is E.INTEGER_ACCUMULATOR:
+        totals = b.reduce(E.reduce("sum", E.cast(E.load(weight.integers), "int32")), weight.integers, others, "int32")
+        shift = shift - b.read(b.reshape(totals, (columns,)), "float32", (columns,)) * x.zero_point * scale
+    value = E.cast(sums, "float32") * spread(scale)
+    return value if shift.op == "const" else value + spread(vector(shift))
+
+
+def integer_matmul(b: Builder, x: View, weight: View, bias: View | None) -> View | None:
+    """None if the operands are not both dequantized."""
+    by_column = bias is None or bias.rank == 1
+    if x.rank != 2 or weight.rank != 2 or not by_column or not (operands := _operands(b, x, weight, 1)):
+        return None
+    out = allocate(b.dtype, (1, *b.shape))
+    value = _scaled(b, E.INTEGER_ACCUMULATOR, *operands, 1, bias, out.shape)
+    b.emit(Matmul(operands[0].integers.unsqueeze(0), operands[1].integers.unsqueeze(0), Loop(out, value), False))
+    return out.select(0, 0)
+
+
+def _padded(b: Builder, x: Dequantized, padding: Sequence[int]) -> View:
+    """Kernels pad with the integer 0, which stands for 0 only under a zero point of 0."""
+    images, channels, height, width = x.integers.shape
+    out = allocate(x.integers.dtype, (images, channels, height + 2 * padding[0], width + 2 * padding[1]), (0, 2, 3, 1))
+    inside = {axis: E.position(axis, 4, 1, -pad) for axis, pad in zip((2, 3), padding, strict=True)}
+    b.emit(Loop(out, E.gather(b.dense(x.integers, channels_last(4)), out.shape, inside, x.zero_point)))
+    return out
+
+
+def _in_float16(b: Builder, x: Dequantized) -> View:
+    value = (E.cast(E.load(x.integers), "float32") - x.zero_point) * _HALF_SHRINK
+    return b.compute(value, x.integers, dtype="float16", shape=x.integers.shape)
+
+
+def integer_conv(b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], **how: Any) -> View | None:
+    """None if the operands are not both dequantized, or if no kernel has this kind of conv for integers."""
+    channels, groups = weight.shape[1], how["groups"]
+    is_depthwise = groups > 1 and channels == 1 and math.prod(weight.shape[2:]) <= 81
+    if how.get("transposed") or how.get("offsets") or (groups > 1 and channels % ALIGNMENT and not is_depthwise):
+        return None
+    if not (operands := _operands(b, x, weight, 0)):
+        return None
+    left, right = operands
+    if x.shape[1] <= _THIN_CHANNELS:  # too few channels for an 8-bit instruction; float16 holds the integers exactly
+        x, weight, sums = _in_float16(b, left), _in_float16(b, right), E.ACCUMULATOR
+    elif left.zero_point and any(how["padding"]):
+        x, weight, sums = _padded(b, left, how["padding"]), right.integers, E.INTEGER_ACCUMULATOR
+        how["padding"] = (0, 0)
+    else:
+        x, weight, sums = b.dense(left.integers, channels_last(4)), right.integers, E.INTEGER_ACCUMULATOR
+    out = allocate(b.dtype, shape, channels_last(4))
+    b.emit(Conv(x, weight, Loop(out, _scaled(b, sums, left, right, 0, bias, shape)), False, **how))
+    return out
