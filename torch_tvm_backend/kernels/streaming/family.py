@@ -38,11 +38,12 @@ def configs(step: Step, target: Target) -> list[Config]:
     hopper, whole_kb = target.capability >= 90, target.shared_memory // 1024
     usual = {
         "warps": 8,
-        "stage": 16,
+        "stage": 32,
         "abreast": 1,
         "copy": "bulk" if hopper and op.sources[0].layout != "by_depth" else "async",
         "shared_kb": min(108, whole_kb // 2 - 4) if hopper and whole_kb > 128 else min(96, whole_kb),
-        "ahead_kb": 64,
+        "copiers": 2,
+        "in_flight": 3,
     }
     shared, registers = usual | {"x": "shared"}, usual | {"x": "registers"}
     offered = [shared, registers] if op.rows * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X else [registers, shared]

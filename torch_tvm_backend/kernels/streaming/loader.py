@@ -75,12 +75,14 @@ class Loader:
         policy = code.let(extern("uint64", f"evict_{plan.config.get('evict', 'first')}_policy"))
         with code.loop(turns) as turn:
             origins, first, chunks = self._stage(turn)
+            if (in_flight := plan.config["in_flight"]) < plan.stages:
+                with code.when(convert(turn, "int32") >= in_flight):
+                    ring.await_filled(turn - in_flight)
             target = code.let(base + ring.await_empty(turn) + self._piece * layout.pitch)
             if plan.bulk:
                 size = chunks * layout.piece_chunk_bytes
                 with code.when(self._first):
                     code.call("arrive_expecting", ring.filled(turn), size * layout.pieces)
-                code.call("sync_warp")
                 with code.when(equal(self._member, 0)):
                     source = layout.vector(origins, first * vectors)
                     code.call("stream_bulk", target, source, size, ring.filled(turn), policy)
@@ -97,11 +99,11 @@ class Loader:
         if _copies_by_thread(plan):
             code.call("await_all_copies")
 
-    def prefetch(self, start: int, stop: Tir) -> None:
-        """Asks for these stages to be brought into L2, which is safe whatever the kernels before may write."""
+    def prefetch(self, turns: Tir) -> None:
+        """Asks for the first stages to be brought into L2, which is safe whatever the kernels before may write."""
         code, layout = self._code, self._plan.layout
-        with code.loop(convert(stop - start, "int32")) as turn:
-            origins, first, chunks = self._stage(turn + start)
+        with code.loop(turns) as turn:
+            origins, first, chunks = self._stage(turn)
             with code.when(equal(self._member, 0)):
                 source = layout.vector(origins, first * (layout.piece_chunk_bytes // ALIGNMENT))
                 code.call("prefetch_bulk", source, chunks * layout.piece_chunk_bytes)

@@ -46,7 +46,7 @@ class Plan:
 
         self.bulk = config["copy"] == "bulk"
         self.finishers = min(self.block_tiles, 2 if op.rows <= 8 else 1)
-        self.copiers = 32 if self.bulk else 128
+        self.copiers = 32 * config["copiers"]
         self.threads = (self.warps + self.finishers) * 32 + self.copiers
 
         self.slot_bytes = self.warps * op.rows * SUMS_PITCH * 4

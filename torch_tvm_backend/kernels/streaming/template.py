@@ -10,7 +10,7 @@ from ...ir import expr as E
 from ...ir.projections import Projections
 from ...ir.target import Target
 from ...ir.view import ceil_div
-from ..codegen.code import GpuCode, Tir, div, equal, extern, mod
+from ..codegen.code import GpuCode, div, equal, extern, mod
 from ..family import Config
 from . import epilogue, loader
 from .loader import Loader, at_most
@@ -34,14 +34,6 @@ def _prefetch_side_weights(code: GpuCode, op: Projections) -> None:
                 code.call("prefetch", code.memory[view.buffer].address("uint8", view.offset * view.itemsize + byte))
 
 
-def _prefetch_weights(code: GpuCode, plan: Plan, turns: Tir) -> None:
-    """L2 holds what the ring cannot, so that memory stays busy through the short kernels before this one."""
-    first = plan.stages if plan.op.early_weights else 0
-    last = min(plan.stages + plan.config["ahead_kb"] * 1024 // plan.layout.stage_bytes, plan.block_stages)
-    if plan.bulk and last > first:
-        Loader(code, plan, mod(code.thread, 32), 32).prefetch(first, at_most(turns, last))
-
-
 def generate(op: Projections, config: Config, target: Target) -> GpuCode:
     plan = Plan(op, config, target)
     shares_multiprocessor = config["shared_kb"] * 2048 <= target.shared_memory
@@ -58,7 +50,8 @@ def generate(op: Projections, config: Config, target: Target) -> GpuCode:
         code.call("admit_successors")
     with code.when(equal(warp, plan.warps)):
         _prefetch_side_weights(code, op)
-        _prefetch_weights(code, plan, turns)
+        if plan.bulk and not op.early_weights:
+            Loader(code, plan, mod(code.thread, 32), 32).prefetch(at_most(turns, config["in_flight"]))
     if not op.early_weights:
         code.follow_predecessors()
     with code.when(warp >= plan.warps + plan.finishers):
