@@ -43,12 +43,13 @@ def configs(step: Step, target: Target) -> list[Config]:
         "copy": "bulk" if hopper and op.sources[0].layout != "by_depth" else "async",
         "shared_kb": min(108, whole_kb // 2 - 4) if hopper and whole_kb > 128 else min(96, whole_kb),
         "copiers": 2,
+        "resident": 2,
         "in_flight": 3,
     }
     shared, registers = usual | {"x": "shared"}, usual | {"x": "registers"}
     offered = [shared, registers] if op.rows * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X else [registers, shared]
     if op.rows > 8:
-        offered += [registers | {"abreast": 2}, shared | {"shared_kb": whole_kb}]
+        offered += [registers | {"abreast": 2}, shared | {"shared_kb": whole_kb, "resident": 1}]
     plans = (Plan(_launched(op, config)[1], config, target) for config in distinct(offered))
     return [plan.config for plan in plans if plan.is_feasible]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from ...ir.view import ALIGNMENT
-from ..codegen.code import GpuCode, Tir, convert, div, every, lane, mod
+from ..codegen.code import GpuCode, Tir, convert, div, lane, mod
 from ..gemm.warp_mma import Fragment, zeroed_accumulators
 from .layouts import words_at
 from .loader import at_most
@@ -13,7 +13,7 @@ from .plan import SUMS_PITCH, Plan
 from .prologue import Prologue
 from .ring import Ring
 
-_X_REGISTERS = 64  # for x, where it is read straight from global memory
+_WORKING_REGISTERS = 24  # the rest may hold sums and x
 _CHAINS = 2  # independent sums, which hide the instruction's latency
 
 
@@ -21,11 +21,17 @@ class Multiplier:
     def __init__(self, code: GpuCode, plan: Plan, warp: Tir) -> None:
         self._code, self._plan, self._warp = code, plan, warp
         self._lane = code.let(mod(code.thread, 32))
-        self._step_words = plan.warp_chunks * plan.row_blocks * plan.layout.x_words
+        self._chunk_words, self._count = plan.row_blocks * plan.layout.x_words, plan.steps * plan.warp_chunks
+        # Registers hold this many chunks of x: all of the warp's, or else those that come next from global memory.
+        room = (plan.registers - _WORKING_REGISTERS - 4 * plan.row_blocks * plan.abreast) // self._chunk_words
+        fits = room >= self._count * (2 if plan.x_bytes else 1)
+        self._lead = self._count if fits else 0 if plan.x_bytes else max(room // 2, 1)
+        self._held = code.registers("uint32", max(self._lead, 1) * self._chunk_words, "x")
         self._chains = _CHAINS if plan.row_blocks * plan.abreast == 1 else 1
+        self._tile_sums = 4 * plan.row_blocks * self._chains
         self._x_start = code.reserve_shared(plan.x_bytes, 128)
 
-    def _chunk(self, step: Tir, number: int) -> tuple[Tir, Tir, Tir]:
+    def _chunk(self, step: Tir, number: Tir) -> tuple[Tir, Tir, Tir]:
         """This warp's chunk of that number: its place in the stage and along the depth, and whether it exists."""
         plan = self._plan
         local = self._code.let(self._warp + number * plan.warps)
@@ -55,12 +61,20 @@ class Multiplier:
         vectors = [code.let(code.memory[x.buffer].load("uint32x4", at)) for at in places]
         return [lane(vector, n) for vector in vectors for n in range(4)]
 
-    def _fetch_x(self, held: Tir, slot: Tir, step: Tir) -> None:
+    def _fetch_x(self, number: Tir) -> None:
+        """Into the registers that are free for this warp's chunk of that number."""
         plan = self._plan
-        chunks = [self._chunk(step, number)[1] for number in range(plan.warp_chunks)]
-        words = (word for chunk in chunks for block in range(plan.row_blocks) for word in self._x_words(chunk, block))
+        chunk = self._chunk(div(number, plan.warp_chunks), mod(number, plan.warp_chunks))[1]
+        words = (word for block in range(plan.row_blocks) for word in self._x_words(chunk, block))
         for n, word in enumerate(words):
-            self._code.store(held, slot * self._step_words + n, word)
+            self._code.store(self._held, mod(number, self._lead) * self._chunk_words + n, word)
+
+    def _x(self, number: Tir, chunk: Tir) -> list[list[Tir]]:
+        words, blocks = self._plan.layout.x_words, range(self._plan.row_blocks)
+        if not self._lead:
+            return [self._x_words(chunk, block) for block in blocks]
+        first = mod(number, self._lead) * self._chunk_words
+        return [[self._held[first + block * words + n] for n in range(words)] for block in blocks]
 
     def _multiply_chunk(self, sums: Tir, first: int, weights: list[list[Tir]], x: list[list[Tir]]) -> None:
         code, op = self._code, self._plan.op
@@ -92,42 +106,34 @@ class Multiplier:
                         code.shared.store("float32", start + row * SUMS_PITCH + unit * 8, sum(rest, head))
         ring.warp_has_filled(turn)
 
+    def _multiply_stage(self, stage: Tir, step: Tir, sums: Tir, beside: int) -> None:
+        code, plan = self._code, self._plan
+        for within in range(plan.warp_chunks):
+            (local, chunk, exists), number = self._chunk(step, within), step * plan.warp_chunks + within
+            with code.when(exists):
+                fragments = plan.layout.fragments(code, stage, local, self._lane)
+                self._multiply_chunk(sums, beside * self._tile_sums, fragments, self._x(number, chunk))
+            if 0 < self._lead < self._count and beside == plan.abreast - 1:
+                with code.when(convert(number + self._lead, "int32") < self._count):
+                    self._fetch_x(number + self._lead)
+
     def run(self, weights: Ring, results: Ring, tiles: Tir) -> None:
         code, plan = self._code, self._plan
-        words, tile_sums = plan.layout.x_words, 4 * plan.row_blocks * self._chains
-        # From global memory, x is fetched this many steps before its use.
-        lead = 1 if plan.x_bytes else min(plan.steps, max(1, _X_REGISTERS // self._step_words))
-        held, resident = code.registers("uint32", lead * self._step_words, "x"), lead == plan.steps
-
-        def fetch_first_steps() -> None:
-            for step in range(lead):
-                self._fetch_x(held, step, step)
-
         if plan.x_bytes:
             Prologue(code, plan).run(self._x_start)
-        if resident:
-            fetch_first_steps()
+        resident = self._lead == self._count
+        for number in range(self._lead if resident else 0):
+            self._fetch_x(number)
         with code.loop(div(tiles + plan.abreast - 1, plan.abreast)) as group:
-            sums = zeroed_accumulators(code, plan.abreast * tile_sums)
-            if not resident:
-                fetch_first_steps()
-            with code.loop(plan.steps, "unrolled" if lead > 1 else "serial") as step:
-                slot = mod(step, lead)
+            sums = zeroed_accumulators(code, plan.abreast * self._tile_sums)
+            for number in range(0 if resident else self._lead):
+                self._fetch_x(number)
+            with code.loop(plan.steps, "unrolled" if self._lead else "serial") as step:
                 for beside in range(plan.abreast):
                     turn = code.let((group * plan.steps + step) * plan.abreast + beside)
-                    stage = weights.await_filled(turn)
-                    for number in range(plan.warp_chunks):
-                        local, _, exists = self._chunk(step, number)
-                        first = slot * self._step_words + number * plan.row_blocks * words
-                        x = [[held[first + b * words + n] for n in range(words)] for b in range(plan.row_blocks)]
-                        with code.when(exists):
-                            fragments = plan.layout.fragments(code, stage, local, self._lane)
-                            self._multiply_chunk(sums, beside * tile_sums, fragments, x)
+                    self._multiply_stage(weights.await_filled(turn), step, sums, beside)
                     weights.warp_has_read(turn)
-                if not resident:
-                    with code.when(step + lead < plan.steps):
-                        self._fetch_x(held, slot, step + lead)
             for beside in range(plan.abreast):
                 turn = code.let(group * plan.abreast + beside)
-                with code.when(every(beside == 0 or turn < tiles)):
-                    self._hand_over(sums, beside * tile_sums, results, turn)
+                with code.when(beside == 0 or turn < tiles):
+                    self._hand_over(sums, beside * self._tile_sums, results, turn)

@@ -12,6 +12,7 @@ from .layouts import LAYOUTS, TILE, Layout
 
 SUMS_PITCH = TILE + 4  # floats between the rows of a warp's sums, which avoids bank conflicts
 _MAX_STAGES = 24
+_FILE_REGISTERS = 16384
 _LINE = 128
 _SMALL_REGIONS = 2048  # bytes: barriers, a prologue's partial results, and alignment
 
@@ -48,6 +49,11 @@ class Plan:
         self.finishers = min(self.block_tiles, 2 if op.rows <= 8 else 1)
         self.copiers = 32 * config["copiers"]
         self.threads = (self.warps + self.finishers) * 32 + self.copiers
+
+        # A multiprocessor has four register files, each for a quarter of the warps.
+        self.registers = min(
+            _FILE_REGISTERS // (32 * ceil_div(self.threads // 32 * config["resident"], 4)) // 8 * 8, 248
+        )
 
         self.slot_bytes = self.warps * op.rows * SUMS_PITCH * 4
         x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], _LINE)

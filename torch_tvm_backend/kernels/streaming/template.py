@@ -36,8 +36,7 @@ def _prefetch_side_weights(code: GpuCode, op: Projections) -> None:
 
 def generate(op: Projections, config: Config, target: Target) -> GpuCode:
     plan = Plan(op, config, target)
-    shares_multiprocessor = config["shared_kb"] * 2048 <= target.shared_memory
-    code = GpuCode(op, plan.blocks, plan.threads, min_blocks=2 if shares_multiprocessor else 1)
+    code = GpuCode(op, plan.blocks, plan.threads, min_blocks=config["resident"])
     weights = Ring(code, plan.stages, plan.layout.stage_bytes, fills=loader.arrivals(plan), readers=plan.warps)
     sums = Ring(code, plan.finishers, plan.slot_bytes, fills=plan.warps, readers=1)
     if plan.bulk:
