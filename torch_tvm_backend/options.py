@@ -28,6 +28,7 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"tune": "full"},
     "max-autotune-no-cudagraphs": {"tune": "full", "cuda_graphs": False},
     "lite": {"tune": "off"},
+    "freeze": {"freeze": True},  # for callers that always pass a mode, as transformers' CompileConfig does
 }
 
 

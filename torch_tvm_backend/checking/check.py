@@ -71,7 +71,8 @@ class Sample:
         if buffer.dtype == "int8" and buffer in main:
             return torch.randint(-128, 128, **how)  # type: ignore[call-overload]
         if buffer.dtype not in FLOAT_TYPES:
-            return torch.randint(2 if buffer.dtype == "bool" else limit, **how)  # type: ignore[call-overload]
+            count = 2 if buffer.dtype == "bool" else min(limit, E.integer_range(buffer.dtype)[1] + 1)
+            return torch.randint(count, **how)  # type: ignore[call-overload]
         if (
             buffer.size * 2 <= max(view.numel for view in self.step.outputs() if isinstance(view, View))
             and buffer not in main
