@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import compile_and_run, only_family, relative_error
+from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.fused import Fused
@@ -81,6 +81,53 @@ def test_large_matmuls(cuda_like, seed):
     run = run_product("hopper_large", rng, device, DTYPES[seed % 4], EPILOGUES[seed % 5], rows, depth, columns)
     assert run.kernels == {"hopper_large": 1}
     assert isinstance(run.choices[0].step, Fused) == (seed % 5 in (0, 3))
+
+
+def test_one_product_that_is_cut_in_halves_is_gated_too(cuda_like):
+    device = cuda_like(cores=2)
+
+    def geglu(x, weight, bias):
+        value, gate = F.linear(x, weight, bias).chunk(2, -1)
+        return value * F.gelu(gate)
+
+    inputs = [(torch.randn(shape, device=device) / 2).half() for shape in ((2, 70, 24), (192, 24), (192,))]
+    run = compile_and_run(geglu, *inputs, tune="off")
+    assert run.kernels == {"hopper_large": 1}
+    assert_as_accurate_as_eager(run.output, geglu, *inputs)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 16))
+def test_pointwise_convs(cuda_like, seed):
+    rng, device = random.Random(seed), cuda_like(cores=2)
+    channels, filters, size = (
+        rng.randint(5, 300),
+        32 * rng.randint(2, 12),
+        (3, rng.randint(12, 30), rng.randint(12, 30)),
+    )
+    shapes = [(size[0], channels, *size[1:]), (filters, channels, 1, 1), (size[0], filters, *size[1:])]
+    dtype = (torch.float16, torch.float32)[seed % 2]
+    inputs = [torch.randn(shape, device=device, dtype=dtype).to(memory_format=torch.channels_last) for shape in shapes]
+
+    def block(x, weight, residual):
+        return (F.conv2d(x, weight) + residual).relu()
+
+    with only_family("hopper_large", lambda configs: [configs[rng.randrange(len(configs))]]):
+        run = compile_and_run(block, *inputs, tune="off")
+    assert run.kernels["hopper_large"] == 1
+    assert relative_error(run.output, in_float64(block, *inputs)) < 1e-3
+
+
+def test_a_rotary_embedding_is_one_loop(cuda_like):
+    device = cuda_like()
+
+    def rotate(x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin
+
+    inputs = [torch.randn(shape, device=device) for shape in ((3, 5, 16), (5, 16), (5, 16))]
+    run = compile_and_run(rotate, *inputs, tune="off")
+    assert run.kernels == {"loop": 1}
+    torch.testing.assert_close(run.output, rotate(*inputs))
 
 
 @pytest.mark.parametrize("seed", seeds(2, 26))

@@ -20,7 +20,7 @@ def _value_at(read: Expr, producer: Loop, last: Loop) -> Expr | None:
         same_rows = (producer.shape, producer.reduced) == (last.shape, last.reduced) and read is E.load(producer.out)
         return producer.value if same_rows else None
     mapping = domain.locate(read.attr, producer.out)
-    return mapping and domain.remap_value(producer.value, mapping)
+    return domain.remap_value(producer.value, mapping) if mapping else None
 
 
 def over_rows(parts: Sequence[Loop], kept: Collection[Buffer]) -> list[Loop] | None:

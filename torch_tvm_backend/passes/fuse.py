@@ -85,7 +85,7 @@ def inline_producers(graph: Graph, target: Target) -> None:
     uses.commit()
 
 
-def _absorbed(producer: Step, consumer: Loop) -> Step | None:
+def absorbed(producer: Step, consumer: Loop) -> Step | None:
     host = producer.epilogue if isinstance(producer, Contraction) else producer
     if not isinstance(host, Loop) or (host is producer and not host.reduced) or not host.out.covers_buffer:
         return None
@@ -126,7 +126,7 @@ def absorb_consumers(graph: Graph, may_absorb: Callable[[Step, Loop], bool] = la
         )
         # The producer that finishes last takes it, which leaves the others free to run alongside.
         for source in sorted(movable, key=lambda n: -depths[n]):
-            if fused := _absorbed(uses.steps[source], domain.simplify(step)):
+            if fused := absorbed(uses.steps[source], domain.simplify(step)):
                 uses.remove(source)
                 uses.put(number, fused)
                 break

@@ -57,9 +57,8 @@ def _scaled(step: Matmul) -> _Scaled | None:
 
 
 def scaled_mm(dtype: str, fast_sums: bool, *operands: torch.Tensor) -> torch.Tensor:
-    x, weight, row_scale, column_scale, *bias = operands
-    result_type = getattr(torch, dtype)
-    return torch._scaled_mm(x, weight, row_scale, column_scale, *bias, out_dtype=result_type, use_fast_accum=fast_sums)
+    """x, the weight, their scales, and perhaps a bias."""
+    return torch.ops.aten._scaled_mm.default(*operands, out_dtype=getattr(torch, dtype), use_fast_accum=fast_sums)
 
 
 def configs(step: Step, target: Target) -> list[Config]:
