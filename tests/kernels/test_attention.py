@@ -10,7 +10,8 @@ from attention_support import lower_the_cpus_op, run_on
 from support import assert_as_accurate_as_eager, compile_and_run
 from torch import nn
 
-FAMILIES = ["attention", "split_attention", "hopper_attention", "library"]
+WIDEST = {"attention": 128, "split_attention": 256, "hopper_attention": 512, "library": 512}
+FAMILIES = list(WIDEST)
 MASKS = ["plain", "causal", "sliding", "padding", "causal padding", "offset", "holes", "bias", "lowest"]
 
 
@@ -51,8 +52,8 @@ def check_random_shape(cuda_like, family, seed, *, large):
     hopper = family == "hopper_attention" or rng.random() < 0.6
     dtype = rng.choice((torch.float16, torch.bfloat16)) if hopper else torch.float16
     device = cuda_like("sm_90" if hopper else "sm_75", cores=rng.choice((3, 132) if large else (1, 8)))
-    widths = (16, 24, 40, 64, 80, 96, 128, 160, 256) if large else (16, 24, 64, 80)
-    width = rng.choice([n for n in widths if n <= 128 or family != "attention"])
+    widths = (16, 24, 40, 64, 80, 96, 128, 160, 256, 328, 512) if large else (16, 24, 64, 80)
+    width = rng.choice([n for n in widths if n <= WIDEST[family]])
     batch, key_heads, sharing = rng.randint(1, 2), rng.randint(1, 3 if large else 2), rng.choice((1, 2))
     if family == "split_attention":
         sharing, queries = rng.choice((1, 4, 7, 12)), rng.choice((1, 1, 1, 3, 16) if large else (1, 1, 3))

@@ -37,7 +37,7 @@ class _Scores:
 
 def _load_as(view: View, shape: Shape) -> Expr | None:
     reshaped = view.reshape(shape)
-    return reshaped and E.load(reshaped)
+    return E.load(reshaped) if reshaped else None
 
 
 def _softmax_input(loop: Loop) -> tuple[Expr, bool] | None:

@@ -53,7 +53,7 @@ class Definitions:
         if not isinstance(loop, Loop) or loop.reduced or loop.place or not loop.out.covers_buffer:
             return None
         mapping = domain.locate(load.attr, loop.out)
-        return mapping and _without_padding(domain.remap_value(loop.value, mapping))
+        return _without_padding(domain.remap_value(loop.value, mapping)) if mapping else None
 
     def source(self, value: Expr) -> Expr:
         """The same values, from before any copies."""

@@ -24,16 +24,16 @@ from .hopper_plan import GROUP_ROWS, Plan, plans, row_bytes, tile_bytes
 from .sight import Sight, Surveyed, surveyed
 from .softmax import Softmax, is_tileable
 
-_MAX_WIDTH = 256
+_MAX_WIDTH = 512
 _SWIZZLE_MODES = {128: 1, 64: 2}  # as a wgmma descriptor numbers them
 
 
 class _Ring:
     """The stages through which one operand's tiles pass. Tiles are numbered over the block's whole life."""
 
-    def __init__(self, code: GpuCode, view: View, rows: int, stages: int) -> None:
+    def __init__(self, code: GpuCode, view: View, features: int, rows: int, stages: int) -> None:
         self._code, self._rows, self._stages = code, rows, stages
-        self._row_bytes, self._bytes = row_bytes(view), tile_bytes(view, rows)
+        self._row_bytes, self._bytes = row_bytes(features), tile_bytes(features, rows)
         self._start = code.shared_address() + code.reserve_shared(stages * self._bytes, 1024)
         handle = code.variable("map", ir.PointerType(tirx.TensorMapType()))
         strides = [view.strides[d] * view.itemsize if view.shape[d] > 1 else ALIGNMENT for d in (2, 1, 0)]
@@ -51,12 +51,12 @@ class _Ring:
                 code.call("init_barrier", self._empty + stage * 8, readers)
             code.call("publish_shared_writes")
 
-    def fill(self, number: Tir, row: Tir, head: Tir, batch: Tir) -> None:
+    def fill(self, number: Tir, row: Tir, head: Tir, batch: Tir, feature: Tir = 0) -> None:
         code, slot = self._code, self._code.let(mod(number, self._stages), "slot")
         code.call("await_phase", self._empty + slot * 8, 1 - mod(div(number, self._stages), 2))
         code.call("arrive_expecting", self._full + slot * 8, self._bytes)
         for offset in range(0, self._bytes, self._rows * self._row_bytes):
-            corner = (offset // self._rows // 2, row, head, batch)
+            corner = (feature + offset // self._rows // 2, row, head, batch)
             code.call("load_box", self._start + slot * self._bytes + offset, self._full + slot * 8, self._map, *corner)
 
     def wait(self, number: Tir) -> None:
@@ -86,6 +86,7 @@ class _Item:
     batch: Tir
     head: Tir
     first_row: Tir
+    first_feature: Tir  # of the values
     sight: Sight
     first_tile: Tir
     tiles: Tir
@@ -98,8 +99,9 @@ class _Kernel:
     def __init__(self, step: Surveyed, plan: Plan) -> None:
         self.step, self.op, self.plan = step, step.attention, plan
         code = self.code = GpuCode(step, plan.blocks, 128 * (plan.groups + 1), min_blocks=1)
-        self.queries = _Ring(code, self.op.query, plan.rows, plan.query_stages)
-        self.keys, self.values = (_Ring(code, view, plan.keys, plan.stages) for view in (self.op.key, self.op.value))
+        self.queries = _Ring(code, self.op.query, self.op.query.shape[3], plan.rows, plan.query_stages)
+        self.keys = _Ring(code, self.op.key, self.op.key.shape[3], plan.keys, plan.stages)
+        self.values = _Ring(code, self.op.value, plan.width, plan.keys, plan.stages)
         self.group = code.let(extern("int32", "warp_uniform", div(code.thread, 128)), "group")
 
     def write(self) -> GpuCode:
@@ -137,12 +139,12 @@ class _Kernel:
         code.store(done, 0, 0)
         with code.loop(code.let(count)) as number:
             place = code.block if isinstance(number, int) else select(equal(mod(number, 2), 0), code.block, backwards)
-            section, tile, member = code.unravel(number * plan.blocks + place, plan.grid)
+            section, tile, member, part = code.unravel(number * plan.blocks + place, plan.grid)
             batch, head = code.unravel(section * plan.grid[2] + member, self.op.query.shape[:2])
             first_row = code.let((plan.row_tiles - 1 - tile) * plan.rows + plan.first_row, "first_row")
             sight = Sight(code, self.step, batch, head)
             tiles = sight.tiles(first_row, plan.rows, plan.keys)
-            item = _Item(number, batch, head, first_row, sight, *tiles, code.let(done[0]))
+            item = _Item(number, batch, head, first_row, part * plan.width, sight, *tiles, code.let(done[0]))
             yield item
             code.store(done, 0, item.tiles_before + item.tiles)
 
@@ -152,8 +154,9 @@ class _Kernel:
             self.queries.fill(item.number, item.first_row, item.head, item.batch)
             key_head = code.let(div(item.head, op.query.shape[1] // op.key.shape[1]))
             with code.loop(item.tiles) as tile:
-                for ring in (self.keys, self.values):
-                    ring.fill(item.tiles_before + tile, (item.first_tile + tile) * self.plan.keys, key_head, item.batch)
+                first_key = code.let((item.first_tile + tile) * self.plan.keys)
+                for ring, feature in ((self.keys, 0), (self.values, item.first_feature)):
+                    ring.fill(item.tiles_before + tile, first_key, key_head, item.batch, feature)
         code.call("sync_warp")
 
     def _pin(self, registers: Tir) -> None:
@@ -254,9 +257,9 @@ class _Kernel:
 
     def _store(self, item: _Item, rows: list[Tir], sums: Tir) -> None:
         """Neighbouring threads swap a pair of features, so that each row's four threads write one whole sector."""
-        code, out = self.code, self.op.out
+        code, out, last_slice = self.code, self.op.out, (self.plan.slices - 1) * self.plan.width
         odd = code.let(equal(mod(code.thread, 2), 1))
-        column = code.let(mod(code.thread, 2) * 8 + (code.thread & 2) * 2)
+        column = code.let(item.first_feature + mod(code.thread, 2) * 8 + (code.thread & 2) * 2)
         for half, row in enumerate(rows):
             start = code.let(div(element_position(code, out, [item.batch, item.head, row, column]), 4))
             for left in range(0, self.plan.width, 16):
@@ -265,7 +268,7 @@ class _Kernel:
                     for n in (left // 2 + half * 2, left // 2 + half * 2 + 4)
                 )
                 other = code.let(extern("uint32", "exchange", select(odd, first, second), 1))
-                inside = left + 16 <= out.shape[3] or column < out.shape[3] - left
+                inside = last_slice + left + 16 <= out.shape[3] or column < out.shape[3] - left
                 with code.when(every(within(row, out.shape[2]), inside)):
                     words = pack([select(odd, other, first), select(odd, second, other)])
                     code.memory[out.buffer].store("uint32x2", start + left // 4, words)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from ...ir.steps import Attention
 from ...ir.target import Target
-from ...ir.view import View, ceil_div, round_up
+from ...ir.view import ceil_div, round_up
 from ..family import Config, distinct, largest_divisor
 
 GROUP_ROWS = 64  # queries of one warpgroup
+_MAX_SLICE = 256  # features
 _REGISTER_FILE = 65536
 _PRODUCER_REGISTERS = 24
 _OTHER_REGISTERS = 32  # that a consumer needs beside its scores, weights and sums
@@ -22,13 +23,13 @@ _SLOWNESS = {1: 1.6, 2: 1.1, 3: 1.0, 4: 0.97}  # of narrow heads: few warpgroups
 _TILE_COST, _ITEM_COST = 16, 64  # in keys
 
 
-def row_bytes(view: View) -> int:
+def row_bytes(features: int) -> int:
     """In shared memory a head's features are cut into blocks of one swizzled row's width."""
-    return 64 if view.shape[3] <= 32 else 128
+    return 64 if features <= 32 else 128
 
 
-def tile_bytes(view: View, rows: int) -> int:
-    return rows * round_up(view.shape[3] * view.itemsize, row_bytes(view))
+def tile_bytes(features: int, rows: int) -> int:
+    return rows * round_up(features * 2, row_bytes(features))
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,13 @@ class Plan:
         return self.groups * GROUP_ROWS
 
     @property
+    def slices(self) -> int:
+        """Values that are too wide for the registers are cut into slices, each of which works out the scores anew."""
+        return ceil_div(self.op.value.shape[3], _MAX_SLICE)
+
+    @property
     def width(self) -> int:
-        return round_up(self.op.value.shape[3], 16)
+        return round_up(ceil_div(self.op.value.shape[3], self.slices), 16)
 
     @property
     def row_tiles(self) -> int:
@@ -62,12 +68,12 @@ class Plan:
         return round_up(self.op.query.shape[2], GROUP_ROWS) - self.row_tiles * self.rows if self.uneven else 0
 
     @property
-    def grid(self) -> tuple[int, int, int]:
-        """(section, tile of queries, head in the section). Uneven work goes longest first within a section."""
+    def grid(self) -> tuple[int, int, int, int]:
+        """(section, tile of queries, head in the section, slice). Uneven work goes longest first within a section."""
         op, heads = self.op, math.prod(self.op.query.shape[:2])
         head_bytes = ceil_div((op.key.numel + op.value.numel) * op.key.itemsize, heads)
         section = largest_divisor(heads, _SECTION_BYTES // head_bytes) if self.uneven else 1
-        return heads // section, self.row_tiles, section
+        return heads // section, self.row_tiles, section, self.slices
 
     @property
     def items(self) -> int:
@@ -92,7 +98,7 @@ class Plan:
 
     @property
     def stage_bytes(self) -> int:
-        return tile_bytes(self.op.key, self.keys) + tile_bytes(self.op.value, self.keys)
+        return tile_bytes(self.op.key.shape[3], self.keys) + tile_bytes(self.width, self.keys)
 
     @property
     def _room(self) -> int:
@@ -100,12 +106,14 @@ class Plan:
 
     @property
     def query_stages(self) -> int:
-        fits = 2 * (tile_bytes(self.op.query, self.rows) + self.stage_bytes) <= self._room
+        fits = 2 * (tile_bytes(self.op.query.shape[3], self.rows) + self.stage_bytes) <= self._room
         return 2 if fits and self.blocks < self.items else 1
 
     @property
     def stages(self) -> int:
-        return min(4, (self._room - self.query_stages * tile_bytes(self.op.query, self.rows)) // self.stage_bytes)
+        return min(
+            4, (self._room - self.query_stages * tile_bytes(self.op.query.shape[3], self.rows)) // self.stage_bytes
+        )
 
     @property
     def cost(self) -> float:
@@ -126,7 +134,9 @@ class Plan:
 def plans(op: Attention, target: Target) -> list[Config]:
     length, found = op.key.shape[2], []
     for groups, overlap, limit in _SHAPES:
-        for most in range(limit, 48, -16) if groups <= ceil_div(op.query.shape[2], GROUP_ROWS) else ():
+        for most in (
+            range(limit, 48 if groups > 1 else 16, -16) if groups <= ceil_div(op.query.shape[2], GROUP_ROWS) else ()
+        ):
             keys = round_up(ceil_div(length, ceil_div(length, most)), 16)
             config: Config = {"groups": groups, "keys": keys, "overlap": overlap and keys < length}
             if Plan(op, target, **config).is_valid():

@@ -8,34 +8,26 @@ blocks in distributed shared memory, and those of several clusters in a second k
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tvm import tirx
 
 from ...ir import expr as E
-from ...ir.steps import Attention, Launch, Loop, Step
+from ...ir.steps import Attention, Launch, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lane, mod, pack, select
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
-from ..family import FIRST, LAST, Config, Family, distinct, power_of_two_above
-from ..gemm.implicit import has_tensor_cores
+from ..family import FIRST, LAST, Config, Family
 from ..gemm.warp_mma import element_position, zeroed_accumulators
 from .sight import spelled_out
-from .softmax import HIDDEN, ZERO, across_row, exponentials, is_tileable, peak_of, reciprocal
+from .softmax import HIDDEN, ZERO, across_row, exponentials, peak_of, reciprocal
+from .split_plan import ROWS, Split, configs, group_rows, merging, shared_bytes
 
-_ROWS = 8  # of one block
-_MAX_QUERIES = 16
-_MAX_WIDTH = 256
-_MAX_CLUSTER = 8
-_MAX_SHARES = 32
-_MAX_SHARED = 40 * 1024  # bytes; the kernels before and after this one are resident beside it
 _PREFETCH_LIMIT = 4 * 2**20  # bytes of keys and values; more takes bandwidth from the kernel before
 _LINE = 128  # bytes
 _MAX_PREFETCH_TURNS = 8
@@ -44,42 +36,21 @@ _VECTOR = ALIGNMENT // 2  # elements
 Partial = tuple[Tir, Tir, list[Tir]]  # of one row: the peak, the total weight and four weighted sums
 
 
-@dataclass(frozen=True, eq=False)
-class Split(Step):
-    """Attention over each of several shares of the keys. `attention.out` has a leading axis for them."""
-
-    attention: Attention
-    statistics: View | None  # (share, batch, head, query, peak or total); without it `out` is the final result
-
-    def outputs(self) -> list[View]:  # type: ignore[override]
-        return [self.attention.out, *([self.statistics] if self.statistics else [])]
-
-
-def _group_rows(op: Attention) -> int:
-    return op.query.shape[1] // op.key.shape[1] * op.query.shape[2]
-
-
-def _shared_bytes(op: Attention, warps: int, cluster: int) -> int:
-    rows = min(_group_rows(op), _ROWS)
-    inbox = cluster * ceil_div(rows, cluster) if cluster > 1 else 0
-    return (warps * rows + inbox) * (op.value.shape[3] + 4) * 4
-
-
 class _Kernel:
     def __init__(self, split: Split, config: Config, target: Target) -> None:
         op = self.op = split.attention
         self.statistics, self.target = split.statistics, target
         self.warps, self.keys, self.cluster = config["warps"], config["keys"], config["cluster"]
-        self.rows, self.length = min(_group_rows(op), _ROWS), op.key.shape[2]
+        self.rows, self.length = min(group_rows(op), ROWS), op.key.shape[2]
         shares = op.out.shape[0]
-        grid = (*op.key.shape[:2], ceil_div(_group_rows(op), _ROWS), shares, self.cluster)
+        grid = (*op.key.shape[:2], ceil_div(group_rows(op), ROWS), shares, self.cluster)
         # Without `min_blocks`, ptxas saves registers by loading the values only after the keys have arrived.
         code = self.code = GpuCode(split, math.prod(grid), 32 * self.warps, cluster=self.cluster, min_blocks=1)
-        code.reserve_shared(_shared_bytes(op, self.warps, self.cluster))
+        code.reserve_shared(shared_bytes(op, self.warps, self.cluster))
         self.emitter, self.base = GpuEmitter(code), code.shared_address()
         self.barrier = self.base + code.reserve_shared(8)
         self.batch, self.key_head, row_tile, self.share, self.rank = code.unravel(code.block, grid)
-        self.first_row = code.let(row_tile * _ROWS)
+        self.first_row = code.let(row_tile * ROWS)
         self.warp, self.lane = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32), "lane")
         self.quad, self.member = code.let(div(self.lane, 4), "quad"), code.let(mod(self.lane, 4), "member")
         self.workers = shares * self.cluster * self.warps
@@ -91,7 +62,7 @@ class _Kernel:
         """The (batch, head, query) of one of the block's rows. Spare rows repeat the last."""
         op, sharing = self.op, self.op.query.shape[1] // self.op.key.shape[1]
         member, query = self.code.unravel(
-            tirx.min(convert(self.first_row + row, "int32"), _group_rows(op) - 1), (sharing, op.query.shape[2])
+            tirx.min(convert(self.first_row + row, "int32"), group_rows(op) - 1), (sharing, op.query.shape[2])
         )
         return [self.batch, self.code.let(self.key_head * sharing + member), query]
 
@@ -265,7 +236,7 @@ class _Kernel:
 
     def _store(self, row: Tir, column: Tir, partial: Partial) -> None:
         code, (peak, total, sums) = self.code, partial
-        with code.when(self.first_row + row < _group_rows(self.op) if _group_rows(self.op) > _ROWS else True):
+        with code.when(self.first_row + row < group_rows(self.op) if group_rows(self.op) > ROWS else True):
             place = [self.share, *self._locate(row)]
             if self.statistics:
                 with code.when(equal(column, 0)):
@@ -325,46 +296,6 @@ def generate(split: Split, config: Config, target: Target) -> GpuCode:
     return _Kernel(split, config, target).write()
 
 
-def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
-        return []
-    if not is_tileable(step, _MAX_WIDTH) or step.query.shape[2] > _MAX_QUERIES:
-        return []
-    groups = math.prod(step.key.shape[:2]) * ceil_div(_group_rows(step), _ROWS)
-    largest = 32 if step.key.shape[3] + step.value.shape[3] <= 256 else 16  # keys that fit in registers
-
-    def config(warps: int, keys: int, blocks_per_core: int, most_in_cluster: int) -> Config:
-        tiles = ceil_div(step.key.shape[2], keys)
-        while warps > 1 and (warps >= 2 * tiles or _shared_bytes(step, warps, _MAX_CLUSTER) > _MAX_SHARED):
-            warps //= 2
-        blocks = max(1, min(ceil_div(tiles, warps), target.cores * blocks_per_core // groups))
-        cluster = min(power_of_two_above(blocks + 1) // 2, most_in_cluster) if target.capability == 90 else 1
-        worth_a_launch = cluster == 1 or tiles > 2 * warps * cluster
-        shares = min(blocks // cluster, _MAX_SHARES) if worth_a_launch else 1
-        return {"warps": warps, "keys": keys, "cluster": cluster, "shares": shares}
-
-    small, large = config(4, 16, 1, _MAX_CLUSTER), config(8, largest, 1, _MAX_CLUSTER)
-    in_one_launch = [config(8, keys, 1, _MAX_CLUSTER) | {"shares": 1} for keys in (16, largest)]
-    first = [small, large] if groups * step.key.shape[2] <= 128 * target.cores else [large, small]
-    return distinct([*first, config(4, largest, 2, _MAX_CLUSTER), config(4, 16, 2, 4), *in_one_launch])
-
-
-def _merging(sums: View, statistics: View, out: View) -> Loop:
-    """Unrolled over the shares, so that all loads are in flight at once."""
-    shares = range(sums.shape[0])
-    peaks, totals = (
-        [E.load(statistics.select(0, s).narrow(3, n, 1).expand(out.shape)) for s in shares] for n in (0, 1)
-    )
-    peak = functools.reduce(functools.partial(E.apply, "max"), peaks)
-    origin = E.where(E.apply("eq", peak, -math.inf), 0.0, peak)
-    weights = [E.apply("exp", each - origin) for each in peaks]
-    total, result = (
-        functools.reduce(operator.add, map(operator.mul, weights, terms))
-        for terms in (totals, [E.load(sums.select(0, share)) for share in shares])
-    )
-    return Loop(out, E.where(E.apply("eq", total, 0.0), 0.0, result / total))
-
-
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:
     masking, op = spelled_out(op, causal_flag=False)
 
@@ -375,7 +306,7 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
         return [*masking, launch(op.out.unsqueeze(0), None)]
     sums = allocate("float32", (config["shares"], *op.out.shape))
     statistics = allocate("float32", (*sums.shape[:4], 2))
-    return [*masking, launch(sums, statistics), _merging(sums, statistics, op.out)]
+    return [*masking, launch(sums, statistics), merging(sums, statistics, op.out)]
 
 
 def priority(step: Attention, target: Target) -> float:
