@@ -7,6 +7,7 @@ import runpy
 import socket
 import sys
 from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
@@ -78,11 +79,12 @@ def assert_trains_like_eager(make, device, *, autocast=False, wrap=lambda model:
             our_errors.append(relative_errors(training_step(model, run_ours, x, autocast), want))
             optimizer.step()
     assert len(seen) >= 2 and all(any(choice.winner for choice in each.choices) for each in seen)
-    ours, theirs, forward = torch.tensor(our_errors), torch.tensor(eager_errors), len(want[0])
-    assert (ours.quantile(0.5, 0) <= 2 * theirs.quantile(0.5, 0) + 1e-6).all()
-    # A flip does not show in the forward pass, so there the worst step is bounded as tightly.
-    assert (ours.amax(0) <= 2 * theirs.amax(0) + 1e-6)[:forward].all()
-    assert (ours.amax(0) <= 2 * theirs.amax(0) + _FLIPPED_RELU).all()
+    forward = ["loss", *dict(model.named_buffers())]
+    names = [*forward, *dict(model.named_parameters())]
+    for name, ours, theirs in zip(names, zip(*our_errors, strict=True), zip(*eager_errors, strict=True), strict=True):
+        assert median(ours) <= 2 * median(theirs) + 1e-6, name
+        # A flip does not show in the forward pass, so there the worst step is bounded as tightly.
+        assert max(ours) <= 2 * max(theirs) + (1e-6 if name in forward else _FLIPPED_RELU), name
     return seen
 
 
