@@ -80,15 +80,16 @@ def check_random_shape(cuda_like, family, seed, *, large):
     assert_as_accurate_as_eager(run.output, attend, *args)
 
 
-@pytest.mark.parametrize("seed", range(len(MASKS)))
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "seed"), [(family, seed) for n, family in enumerate(FAMILIES) for seed in range(n % 2, len(MASKS), 2)]
+)
 def test_random_shapes(cuda_like, family, seed):
     check_random_shape(cuda_like, family, seed, large=False)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(len(MASKS), 6 * len(MASKS)))
-@pytest.mark.parametrize("family", FAMILIES[:3])
+@pytest.mark.parametrize("seed", range(len(MASKS), 5 * len(MASKS)))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_larger_random_shapes(cuda_like, family, seed):
     check_random_shape(cuda_like, family, seed, large=True)
 

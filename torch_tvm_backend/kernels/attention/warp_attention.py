@@ -183,7 +183,8 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Attention, target: Target) -> float:
-    return LAST if step.key.shape[2] > _SHORT_KEYS else TEMPLATE
+    skips_more = step.band or step.boolean  # the libraries skip tiles only under the causal flag
+    return LAST if step.key.shape[2] > _SHORT_KEYS and not skips_more else TEMPLATE
 
 
 FAMILY = Family("attention", configs, expand, quick=4, priority=priority)
