@@ -5,36 +5,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from fused_steps import fused_steps
 from quantized_weights import quantize
 from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 from torch import nn
 
-from torch_tvm_backend import compiler
 from torch_tvm_backend.ir.projections import Projections
 from torch_tvm_backend.ir.steps import Matmul
 from torch_tvm_backend.tools.models.decoder import Decoder
-
-
-class _Stop(BaseException):
-    pass
-
-
-@pytest.fixture
-def fused_steps(monkeypatch):
-    """A function that gives a model's steps as they would reach the dispatcher on Hopper. Nothing is built."""
-    from emulator import small_gpu
-
-    def steps(function, *args, **kwargs):
-        def stop(self, graph):
-            raise _Stop(graph.steps)
-
-        with monkeypatch.context() as patch, torch.no_grad(), pytest.raises(_Stop) as stopped:
-            patch.setattr(compiler, "target_for", lambda device: small_gpu())
-            patch.setattr(compiler.Dispatcher, "run", stop)
-            torch.compile(function, backend="tvm", options={"strict": True, "freeze": True})(*args, **kwargs)
-        return stopped.value.args[0]
-
-    return steps
 
 
 def regions(steps):
@@ -61,7 +39,7 @@ def test_a_decoder_gives_eager_logits_and_caches(cuda_like):
 
 
 @pytest.mark.parametrize("scheme", [None, "int8", "float8_e4m3fn", "int4/64", "int4/256"])
-def test_four_products_to_a_layer(fused_steps, scheme):
+def test_four_products_to_a_layer(scheme):
     model, inputs = small_decoder("cpu", batch=1)
     steps = fused_steps(quantize(model, scheme) if scheme else model, *inputs)
     attention, out, gated, down, head = regions(steps)
@@ -148,7 +126,7 @@ def test_state_is_not_overwritten_before_it_is_read(cuda_like):
         torch.testing.assert_close([run.output, run.function()], [eager(), eager()])
 
 
-def test_the_first_step_waits_for_its_weights(fused_steps):
+def test_the_first_step_waits_for_its_weights():
     """The kernel before it, such as a compiled optimizer's, may still be writing them."""
     model = nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 64), nn.RMSNorm(64), nn.Linear(64, 64))
     assert [step.early_weights for step in regions(fused_steps(model, torch.randn(1, 64)))] == [False, True]

@@ -188,6 +188,14 @@ def with_result(step: Step, tensors: Tensors, result: torch.Tensor) -> Tensors:
     return {**tensors, out.buffer: memory}
 
 
+def _loop_by_loop(step: Bundle, tensors: Tensors, noise: Noise) -> list[torch.Tensor]:
+    results = []
+    for loop in step.loops:
+        results += expected(loop, tensors, noise)
+        tensors = with_result(loop, tensors, results[-1])
+    return results
+
+
 def stores_over_sums(step: Projections, tensors: Tensors) -> tuple[list[Step], Tensors]:
     """The step's stores as plain loops, and the tensors with the sums that those read.
 
@@ -212,11 +220,7 @@ def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Te
         stores, tensors = stores_over_sums(step, tensors)
         return [expected(store, tensors, noise)[0] for store in stores]
     if isinstance(step, Bundle):
-        results = []
-        for part in step.loops:
-            results += expected(part, tensors, noise)
-            tensors = with_result(part, tensors, results[-1])
-        return results
+        return _loop_by_loop(step, tensors, noise)
     if isinstance(step, Fused):
         return _part_by_part(step, tensors, noise)
     if loop := scattering_loop(step):

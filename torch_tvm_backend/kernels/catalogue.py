@@ -30,6 +30,6 @@ ALL_FAMILIES = (
     gpu_rows.FAMILY,
     gpu_bundle.FAMILY,
     apart_family(_FOR_ONE_STEP),
-    streaming.unfused_family([library.FAMILY, direct.FAMILY]),
+    streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),
     schedules.FAMILY,
 )

@@ -88,7 +88,7 @@ def _rows_first(loop: Loop, products: Products, rows: int) -> tuple[Loop, int] |
 
 def as_branches(loops: Sequence[Loop], products: Products, rows: int) -> tuple[list[Branch], set[Buffer]]:
     """The branches, and the products whose loops allow none: no column may be needed by two branches, or points."""
-    buffers, refused = list(products), set()
+    buffers, refused = list(products), set[Buffer]()
     forms: list[tuple[Loop, Shape, dict[Expr, _Columns]]] = []
     for loop in loops:
         if ordered := _rows_first(loop, products, rows):

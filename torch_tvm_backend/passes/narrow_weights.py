@@ -9,7 +9,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.projections import MAX_ROWS, NARROW_WEIGHTS, Projections, Source, lone_product
 from ..ir.steps import Loop, Matmul
-from ..ir.view import Role, View
+from ..ir.view import View
 from .branches import inlined
 from .uses import Uses
 from .weights import widens
@@ -59,7 +59,8 @@ def _without_padding(uses: Uses, x: View) -> View:
     if pad is None or pad.shape != x.shape or not x.has_strides(pad.out.strides) or pad.value.op != "load":
         return x
     source = pad.value.attr
-    if source.dtype != x.dtype or source.buffer.role is Role.STATE:
+    overwritten = max(uses.writers[source.buffer], default=-1) > min(uses.writers[x.buffer])
+    if source.dtype != x.dtype or overwritten:
         return x
     if not pad.value.args:
         return source
@@ -75,7 +76,7 @@ def as_projections(uses: Uses, matmul: Matmul) -> Projections | None:
     if packed := int4.packed_operands(widening, matmul.weight.select(0, 0)):
         return lone_product(matmul, _without_padding(uses, x), Source(*packed))
     narrow = _with_scale_behind(matmul, widening)
-    return narrow and lone_product(narrow, x, Source(narrow.weight.select(0, 0), None))
+    return lone_product(narrow, x, Source(narrow.weight.select(0, 0), None)) if narrow else None
 
 
 def as_dot_products(uses: Uses, matmul: Matmul) -> Loop | None:

@@ -25,6 +25,7 @@ from .cleanup import remove_dead_steps
 from .uses import Uses
 
 _MIN_COLUMNS = 16
+_MAX_MEMBERS = 64  # steps in one region, whose operands must fit in a kernel's parameters
 
 
 @dataclass
@@ -93,19 +94,18 @@ class _Fusion:
         return [step for step in self.steps if value in self._footprint(step).writes]
 
     def _absorbed(self, step: Step, region: _Region, inside: _Footprint) -> list[Loop] | None:
-        footprint, written = self._footprint(step), defaultdict(list)
+        footprint, written = self._footprint(step), defaultdict[Buffer, list[Loop]](list)
         for loop in (loop for loops in region.members.values() for loop in loops):
             written[loop.out.buffer].append(loop)
-        rivals = (view for value in footprint.writes for loop in written.get(value, ()) for view in loop.outputs())
+        rivals = (view for member in region.members for view in member.outputs() if value_of(view) in footprint.writes)
         if footprint.writes & (inside.reads | footprint.reads) or not all(apart(step.outputs()[0], v) for v in rivals):
             return None
-        if any(
-            other not in region.members for value in footprint.reads & inside.writes for other in self._writers(value)
-        ):
+        writers = (other for value in footprint.reads & inside.writes for other in self._writers(value))
+        if any(other not in region.members for other in writers) or len(region.members) >= _MAX_MEMBERS:
             return None
         products = dict(region.products)
-        loop = over_sums(step, products) if isinstance(step, Projections) else step
-        loops = inlined(loop, written) if isinstance(loop, Loop) and not loop.reduced else None
+        reader = over_sums(step, products) if isinstance(step, Projections) else step
+        loops = inlined(reader, written) if isinstance(reader, Loop) and not reader.reduced else None
         region.products.update(products if loops else {})
         return loops
 
@@ -136,13 +136,13 @@ class _Fusion:
             elif reads or buffer in self._kept:
                 yield from loops
 
-    def _prologue(self, first: Projections, region: _Region, written: set[Value]) -> tuple[Loop, Expr] | None:
+    def _prologue(self, first: Projections, region: _Region, read_by_stores: set[Value]) -> tuple[Loop, Expr] | None:
         """The loop that makes x for these products alone, and its value over (rows, depth)."""
         x = first.x.attr
-        loop, *others = self._writers(x.buffer) or [None]
-        if others or not isinstance(loop, Loop) or loop.place or x.buffer in self._kept or x.buffer.static:
+        writers = self._writers(x.buffer)
+        if len(writers) != 1 or not isinstance(loop := writers[0], Loop) or loop.place or x.buffer in self._kept:
             return None
-        if x.buffer in written or any(step not in region.members for step in self._readers(x.buffer)):
+        if x.buffer in read_by_stores or any(step not in region.members for step in self._readers(x.buffer)):
             return None
         following = self.steps[self.steps.index(loop) : max(map(self.steps.index, region.members)) + 1]
         if any(self._footprint(loop).reads & self._footprint(step).writes for step in following):
@@ -153,11 +153,9 @@ class _Fusion:
             return None
         along_rows = simple.reduced == (last,) and simple.shape[last] == first.depth and mapping.moves[1] == (last, 1)
         in_floats = all(node.dtype == "float32" for node in E.walk(simple.value) if node.op in E.REDUCTIONS)
-        return (
-            (loop, domain.remap_value(simple.value, mapping))
-            if not simple.reduced or (along_rows and in_floats)
-            else None
-        )
+        if simple.reduced and not (along_rows and in_floats):
+            return None
+        return loop, domain.remap_value(simple.value, mapping)
 
     def fuse(self, first: Projections) -> bool:
         """Takes in all that it can, then gives back the last steps until the rest has the form of branches."""
@@ -205,7 +203,7 @@ def _allow_early_weights(graph: Graph) -> None:
 
 
 def fuse_projections(graph: Graph, target: Target) -> None:
-    uses, originals = Uses(graph), {}
+    uses, originals = Uses(graph), dict[Step, Step]()
     for number, step in enumerate(graph.steps):
         if not isinstance(step, Matmul) or step.x.buffer.static or step.is_quantized:
             continue

@@ -8,7 +8,7 @@ from ..ir.graph import dependencies
 from ..ir.refresh import Refresh
 from ..ir.steps import Call, Launch, Step
 from ..ir.view import Opaque
-from .weights import is_weight_step
+from .weights import is_weight_step, widens
 
 _STREAMS = 4  # one more is kept for weights
 
@@ -38,6 +38,9 @@ def on_streams(steps: list[Step]) -> Schedule:
     schedule, needs = Schedule(steps), dependencies(steps)
     if steps and isinstance(steps[0], Launch) and isinstance(steps[0].op, Refresh):
         needs[1:] = [each or [0] for each in needs[1:]]
+    for number, step in enumerate(steps[1:], 1):
+        if widens(step):  # were they free to run ahead, all dequantized weights would need memory at once
+            needs[number] = sorted({*needs[number], number - 1})
     before_graph = 0
     last: dict[int, int] = {}  # by stream
 

@@ -44,7 +44,8 @@ def _rows(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
     shape, member = put((1,) * loop.out.rank, loop.out.rank - 1, width), code.let(mod(thread, team))
     with code.loop(ceil_div(rows * team, threads)) as turn:
         row = code.let(turn * (threads // team) + div(thread, team))
-        position, results = code.unravel(select(row < rows, row, 0), loop.shape[:-1]), {}
+        position = code.unravel(select(row < rows, row, 0), loop.shape[:-1])
+        results: dict[E.Expr, list[Tir]] = {}
 
         def tile_at(number: Tir) -> tuple[Tile, Tir]:
             at = code.let((number * team + member) * width)

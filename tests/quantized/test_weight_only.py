@@ -1,0 +1,73 @@
+"""Weight-only quantization, with torchao's own tensors."""
+
+import copy
+
+import pytest
+import torch
+from fused_steps import fused_steps
+from support import compile_and_run, relative_error
+from torch import nn
+
+from torch_tvm_backend.ir.steps import Loop
+from torch_tvm_backend.tools.models.decoder import Decoder
+
+quantization = pytest.importorskip("torchao.quantization")
+_SCHEMES = {
+    "int8": lambda **shared: quantization.Int8WeightOnlyConfig(**shared),
+    "int8 in groups": lambda **shared: quantization.Int8WeightOnlyConfig(
+        granularity=quantization.PerGroup(64), **shared
+    ),
+    "float8": lambda **shared: quantization.Float8WeightOnlyConfig(**shared),
+    "int4": lambda **shared: quantization.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d", **shared),
+}
+
+
+def quantized(model, scheme):
+    model = copy.deepcopy(model)
+    quantization.quantize_(model, _SCHEMES[scheme](set_inductor_config=False))
+    return model
+
+
+def assert_error_is_eagers(model, scheme, *inputs):
+    narrow = quantized(model, scheme)
+    with torch.no_grad():
+        eager = copy.deepcopy(narrow)(*inputs)
+        exact = model.double()(*(x.double() if x.is_floating_point() else x for x in inputs))
+    run = compile_and_run(narrow, *inputs, freeze=True)
+    assert run.compilations[0].program.prepare is None, "a widened weight was kept"
+    assert not run.fallbacks
+    assert relative_error(run.output, exact) <= 1.2 * relative_error(eager, exact)
+    return run
+
+
+@pytest.mark.parametrize(("scheme", "rows"), [("int8", 1), ("int8", 40), ("int8 in groups", 2), ("float8", 3)])
+def test_weights_stay_narrow(device, scheme, rows):
+    model = nn.Sequential(nn.Linear(192, 128), nn.ReLU(), nn.Linear(128, 50)).to(device, torch.bfloat16)
+    run = assert_error_is_eagers(model, scheme, torch.randn(rows, 192, device=device, dtype=torch.bfloat16))
+    assert len(run.choices) == (2 if rows <= 8 else 4)
+
+
+def test_a_float8_weight_is_streamed_as_it_lies():
+    model = quantized(nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 64)).bfloat16(), "float8")
+    (step,) = fused_steps(model, torch.randn(1, 64).bfloat16())
+    assert step.sources[0].weight.dtype == "float8_e4m3fn"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 12])
+@pytest.mark.parametrize("scheme", ["int8", "float8", "int4"])
+def test_a_quantized_decoder(scheme, batch):
+    with torch.device("cuda"):
+        model = Decoder(2, 896, 14, 2, 1152, 1001, batch, 64).eval().bfloat16()
+        inputs = torch.randint(1001, (batch, 1)), torch.tensor([30])
+    run = assert_error_is_eagers(model, scheme, *inputs)
+    assert sum(type(choice.step).__name__ == "Projections" for choice in run.choices) == 9
+    assert sum(isinstance(choice.step, Loop) for choice in run.choices) <= 1  # the logits lose their padding
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_many_rows_widen_few_weights_at_a_time(scheme):
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).to("cuda", torch.bfloat16)
+    run = assert_error_is_eagers(model, scheme, torch.randn(64, 1024, device="cuda", dtype=torch.bfloat16))
+    assert run.compilations[0].program.main.plan.arena_bytes < 3 * 1024 * 1024 * 2

@@ -1,0 +1,90 @@
+"""transformers' own decoders with a static cache."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from fused_steps import fused_steps
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.ir.bundle import Bundle
+from torch_tvm_backend.ir.projections import Projections
+from torch_tvm_backend.ir.steps import Call
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+_LAYERS = 2
+_KINDS = ["llama", "qwen2", "qwen3", "gemma", "gpt2"]
+
+
+def tiny(kind, device, dtype):
+    sizes = {"hidden_size": 128, "num_hidden_layers": _LAYERS, "num_attention_heads": 4, "vocab_size": 211}
+    sizes |= {} if kind == "gpt2" else {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 32}
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    # Weights this large, and a head of its own, keep the model from just repeating its last token.
+    config = transformers.AutoConfig.for_model(
+        kind, initializer_range=0.1, tie_word_embeddings=False, **sizes, **tokens
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval().to(device, dtype)
+
+
+def launches(steps):
+    """Apart from attention, and from the checks of indices that only the CPU has."""
+    return Counter(type(step) for step in steps if not isinstance(step, Call) and "Attention" not in str(type(step)))
+
+
+def expected_launches(kind):
+    """Four products a layer and the head. Qwen3's norms of each head take one more launch a layer."""
+    return {Projections: 4 * _LAYERS + 1, Bundle: 1 + _LAYERS * (kind == "qwen3")}
+
+
+def generate(model, **settings):
+    prompt = torch.arange(3, 11, device=model.device).view(2, 4)
+    usual = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "cache_implementation": "static"}
+    results = {"return_dict_in_generate": True, "output_logits": True}
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), **usual, **results, **settings)
+
+
+@pytest.mark.parametrize("kind", _KINDS)
+def test_kernels_of_a_decoding_step(kind):
+    model = tiny(kind, "cpu", torch.bfloat16)
+    cache, token = transformers.StaticCache(model.config, max_cache_len=16), torch.ones(1, 1, dtype=torch.long)
+    with torch.no_grad():
+        model(token, past_key_values=cache)
+    counts = launches(fused_steps(model, token, past_key_values=cache))
+    # PyTorch's attention for the CPU is given copies of the shared keys, which are small loops here.
+    repeats = _LAYERS * (kind not in ("gpt2", "qwen3"))
+    assert counts - Counter({Bundle: repeats}) == expected_launches(kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("through", ["config", "forward"])
+@pytest.mark.parametrize("kind", _KINDS)
+def test_generate_on_a_gpu(kind, through):
+    model = tiny(kind, "cuda", torch.float16)
+    want = generate(copy.deepcopy(model), disable_compile=True)
+    settings = {"compile_config": transformers.CompileConfig(backend="tvm", mode="freeze")}
+    if through == "forward":
+        model.forward = torch.compile(model.forward, backend="tvm", dynamic=False, options={"strict": True})
+        settings = {"disable_compile": True}
+    with observe() as compilations:
+        got = generate(model, **settings)
+    assert compilations[-1].options.freeze == (through == "config")
+    assert launches(choice.step for choice in compilations[-1].choices) == expected_launches(kind)
+    assert torch.equal(got.sequences, want.sequences)
+    torch.testing.assert_close(got.logits, want.logits, atol=0.05, rtol=0)
+
+
+def test_generate_with_int8_weights_on_the_cpu():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = tiny("llama", "cpu", torch.float32)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(set_inductor_config=False))
+    want, config = generate(model), transformers.CompileConfig(backend="tvm", mode="freeze")
+    config._compile_all_devices = True
+    with observe() as compilations:
+        got = generate(model, compile_config=config)
+    (compilation,) = compilations
+    assert compilation.options.freeze and compilation.program.prepare is None, "a widened weight was kept"
+    assert torch.equal(got.sequences, want.sequences)
+    torch.testing.assert_close(got.logits, want.logits, atol=1e-4, rtol=0)
