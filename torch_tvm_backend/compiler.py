@@ -69,7 +69,7 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
     conv_tf32 = conv_tf32 if torch.backends.cudnn.enabled else matmul_tf32  # eager's convs then use cuBLAS
     int8, float8 = (target.capability >= MMAS[dtype, dtype].capability for dtype in ("int8", "float8_e4m3fn"))
     float8 = float8 and options.precision == "fp8"
-    return Settings(device, _PRECISIONS.get(options.precision), conv_tf32, matmul_tf32, int8, float8)
+    return Settings(device, _PRECISIONS.get(options.precision), conv_tf32, matmul_tf32, int8, float8, whole_norms=True)
 
 
 def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispatcher:

@@ -28,6 +28,7 @@ class Settings:
     matmul_tf32: bool = False
     int8_products: bool = False  # whether products of dequantized operands run on the integers
     float8_products: bool = False  # whether large linear layers are quantized to float8
+    whole_norms: bool = False  # whether each channels-last group norm is one loop, and not only the long ones
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def static_shape(tensor: torch.Tensor) -> Shape:
     return tuple(map(int, tensor.shape))
-
-
-def fits_one_loop(x: View, axes: Sequence[int]) -> bool:
-    """Whether a reduction has outputs enough for its length."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    return count <= (2**20 if x.numel >= 128 * count else 2**15)
 
 
 def _to_float8(value: Expr, dtype: str) -> Expr:
@@ -162,7 +157,6 @@ class Builder:
 
     def reduce(self, value: Expr, source: View, axes: Sequence[int], dtype: str, *, whole: bool = False) -> View:
         """A loop over `source` with reductions along `axes`. Unless `whole`, the result has size 1 along them."""
-        require(fits_one_loop(source, axes), "too few outputs for so long a reduction")
         shape = [n if whole or d not in axes else 1 for d, n in enumerate(source.shape)]
         out = allocate(dtype, shape, self.order_like([source], shape))
         if not axes:

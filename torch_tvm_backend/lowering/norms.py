@@ -8,6 +8,7 @@ import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.stages import fits_one_loop
 from ..ir.view import View
 from .builder import Builder, dtype_name, static_shape
 from .reductions import mean, variance
@@ -76,6 +77,13 @@ def rms_norm(b: Builder, x: View, shape: list[int], weight: View | None, eps: fl
     return out, *_statistics(b, (scale,), x, axes)
 
 
+def normalized(b: Builder, x: View, axes: Sequence[int], weight: View | None, bias: View | None, eps: float) -> View:
+    """In one loop. The weight joins the scale, so that a kernel in stages has one factor for each channel."""
+    scale = affine(b, E.apply("rsqrt", variance(x, axes) + eps), weight, None, x.shape)
+    value = affine(b, (E.load(x) - mean(E.load(x), x, axes)) * scale, None, bias, x.shape)
+    return b.reduce(value, x, axes, b.dtype, whole=True)
+
+
 @lowers("native_group_norm")
 def group_norm(
     b: Builder, x: View, weight: View | None, bias: View | None, _: int, channels: int, __: int, groups: int, eps: float
@@ -83,6 +91,11 @@ def group_norm(
     grouped = x.split(1, groups, channels // groups)
     axes = range(2, grouped.rank)
     values = mean(E.load(grouped), grouped, axes), E.apply("rsqrt", variance(grouped, axes) + eps)
+    if not fits_one_loop(grouped.shape, axes) or (b.settings.whole_norms and x.strides[1] == 1 and x.rank > 2):
+        weight, bias = (view and per_channel(view, x.rank).split(0, *grouped.shape[1:3]) for view in (weight, bias))
+        return b.reshape(normalized(b, grouped, axes, weight, bias, eps), b.shape), *_statistics(
+            b, values, grouped, axes
+        )
     by_channel = (*grouped.shape[:3], *[1] * (x.rank - 2))
     centre, scale = (b.reduce(value, grouped, axes, "float32").expand(by_channel) for value in values)
     centre, scale = (b.reshape(view, (*x.shape[:2], *by_channel[3:])) for view in (centre, scale))

@@ -10,9 +10,10 @@ from typing import Any
 from ..ir import expr as E
 from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
+from ..ir.stages import fits_one_loop
 from ..ir.steps import Sort
 from ..ir.view import FLOAT_TYPES, View, allocate, dense_strides
-from .builder import Builder, fits_one_loop
+from .builder import Builder
 from .partial_sums import Parts
 from .registry import lowers, require
 
@@ -35,7 +36,7 @@ def _finish(b: Builder, value: Expr, x: View, axes: Sequence[int]) -> View:
 def _plain(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
     require(b.dtype != "bool" or op in ("amax", "amin"), "a sum or product of booleans")
     value, axes = b.read(x, shape=x.shape), axes_of(x, dim)
-    if op in ("amax", "amin") and not fits_one_loop(x, axes):  # as for the scale of a whole tensor
+    if op in ("amax", "amin") and not fits_one_loop(x.shape, axes):  # as for the scale of a whole tensor
         parts = Parts(x, axes)
         x, axes = b.reduce(E.reduce(op, parts.over(value)), parts.x, parts.inner, b.dtype), parts.outer
         value = E.load(x)
@@ -52,6 +53,7 @@ def _first_extreme(op: str, b: Builder, x: View, dim: int | None = None, keepdim
     """Where the largest or smallest value first occurs. NaN beats every number."""
     axes, value = axes_of(x, dim), b.read_rounded(x, x.dtype, x.shape)
     lengths = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    require(math.prod(lengths) < 2**31, "too many elements for 32-bit positions")
     position = E.index(
         [stride if size > 1 else 0 for size, stride in zip(lengths, dense_strides(lengths), strict=True)]
     )

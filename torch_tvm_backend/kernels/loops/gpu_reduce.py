@@ -173,7 +173,7 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     rows = math.prod(n for d, n in enumerate(loop.shape) if d not in loop.reduced) // (
         1 if axis in loop.reduced else width
     )
-    threads = max(128, size if axis in loop.reduced else min(size * 4, 512))
+    threads = config.get("threads") or max(128, size if axis in loop.reduced else min(size * 4, 512))
     code = GpuCode(loop, ceil_div(rows // _stacked(loop), threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size)
     code.follow_predecessors()

@@ -1,0 +1,38 @@
+"""Reductions that are split over blocks or threads."""
+
+import pytest
+import torch
+from support import assert_as_accurate_as_eager, compile_and_run, relative_error
+from torch import nn
+
+
+@pytest.fixture(params=["cpu", "cuda_like"])
+def device(request, cuda_like):
+    return "cpu" if request.param == "cpu" else cuda_like()
+
+
+def statistics(x):
+    return x.var(), x.argmax(), (x > 1003).sum(), x.softmax(0)
+
+
+def test_a_prime_length_far_from_zero(device):
+    x = torch.randn(40009, device=device) + 1000
+    x[-1] = 1010  # in the short last part
+    run = compile_and_run(statistics, x, tune="off")
+    assert run.kernels == {"staged": 4} and not run.fallbacks
+    assert_as_accurate_as_eager(run.output, statistics, x)
+
+
+def random_affine(norm):
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    return norm
+
+
+def test_a_channels_last_group_norm_takes_its_activation_and_reads_twice(device):
+    model = nn.Sequential(random_affine(nn.GroupNorm(4, 40)), nn.SiLU()).to(device).requires_grad_(False)
+    x = (torch.randn(2, 61, 59, 40, device=device) + torch.arange(40, device=device) + 300).permute(0, 3, 1, 2)
+    run = compile_and_run(model, x, tune="off")
+    (choice,) = run.choices
+    readers = [step for step in choice.steps if any(value.size == x.numel() for value in step.reads())]
+    assert choice.winner.family == "staged" and sum(step.op.out.numel >= x.numel() for step in readers) == 2
+    assert relative_error(run.output, model.double()(x.double().contiguous())) < 2e-5
