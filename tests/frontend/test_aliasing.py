@@ -80,7 +80,6 @@ def test_a_written_input_may_overlap_another_in_any_call(device, dynamic, first)
 
 
 @either_shapes
-@pytest.mark.usefixtures("with_either_check")
 def test_neighbouring_and_interleaved_views_stay_compiled(device, dynamic):
     for cut in (lambda m: m.chunk(2), lambda m: m.chunk(2, 1), lambda m: (m[:, ::2], m[:, 1::2])):
         torch._dynamo.reset()

@@ -16,11 +16,6 @@ from torch_tvm_backend.ir.steps import Launch
 from torch_tvm_backend.toolchain.builds import KernelStore
 
 
-@pytest.fixture(params=["cpu", "cuda_like"])
-def anywhere(request, cuda_like):
-    return "cpu" if request.param == "cpu" else cuda_like("sm_80")
-
-
 @pytest.fixture(params=["fixed", "symbolic"])
 def ours(request, monkeypatch):
     """Runs a function on our kernels alone, for these very shapes or for any."""
@@ -58,8 +53,8 @@ def wrapping(x):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_integers_wrap_around(anywhere, ours, dtype):
-    x = near_limits(dtype, (5, 37), anywhere)
+def test_integers_wrap_around(device, ours, dtype):
+    x = near_limits(dtype, (5, 37), device)
     assert_identical(ours(wrapping, x), wrapping(x))
 
 
@@ -69,11 +64,11 @@ def test_narrow_integers_wrap_around(device, dtype):
     assert_identical(compile_and_run(wrapping, x, tune="off").output, wrapping(x))
 
 
-def test_sums_and_products_of_integers_wrap_around(anywhere, ours):
+def test_sums_and_products_of_integers_wrap_around(device, ours):
     def totals(x):
         return (x.abs().sum(1) >= 0).long() + ((x * x).sum(1) < 0) * 2 + (x | 1).prod(1) % 1009 * 4
 
-    x = near_limits(torch.int64, (9, 37), anywhere)
+    x = near_limits(torch.int64, (9, 37), device)
     assert_identical(ours(totals, x), totals(x))
 
 
@@ -83,39 +78,39 @@ def cancelling(a, b, square):
     return (a * a - b * b).sqrt() + (a * b - square) + (square + a * -b) + either + (a * 0.3 + b * -0.3)
 
 
-def test_equal_products_cancel(anywhere, ours):
-    a = torch.randn(5, 37, device=anywhere) * 1e10
+def test_equal_products_cancel(device, ours):
+    a = torch.randn(5, 37, device=device) * 1e10
     args = a, a.clone(), a * a
     assert_identical(ours(cancelling, *args), torch.zeros_like(a))
 
 
-def test_a_product_is_the_same_number_in_every_sweep(anywhere, ours):
+def test_a_product_is_the_same_number_in_every_sweep(device, ours):
     def softmin_and_least(x, y):
         energy = x * 0.37 + y * y
         weights = (energy.amin(-1, keepdim=True) - energy).exp()
         scaled = x * 0.7
         return weights / weights.sum(-1, keepdim=True), (scaled - scaled.amax(-1, keepdim=True) == 0).float()
 
-    x, y = torch.randn(2, 50, 40, device=anywhere) * torch.tensor([1e12, 1e6], device=anywhere)[:, None, None]
+    x, y = torch.randn(2, 50, 40, device=device) * torch.tensor([1e12, 1e6], device=device)[:, None, None]
     assert_identical(ours(softmin_and_least, x, y), softmin_and_least(x, y))
 
 
-def test_a_product_cancels_the_peak_that_another_kernel_found(anywhere, ours):
+def test_a_product_cancels_the_peak_that_another_kernel_found(device, ours):
     def below_peak(x):
         peak = (x * 0.37).amax(-1, keepdim=True)
         return x * 0.37 - peak, peak
 
-    x = torch.randn(50, 40, device=anywhere) * 1e12
+    x = torch.randn(50, 40, device=device) * 1e12
     assert_identical(ours(below_peak, x), below_peak(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_a_16_bit_product_is_rounded_before_it_cancels(anywhere, ours, dtype):
+def test_a_16_bit_product_is_rounded_before_it_cancels(device, ours, dtype):
     def residues(a, square):
         peak = (a * 0.37).amax(-1, keepdim=True)
         return (a * a - square).sqrt() + (-(a * a) + square), a * 0.37 - peak, peak
 
-    a = (torch.randn(9, 40, device=anywhere) * 30).to(dtype)
+    a = (torch.randn(9, 40, device=device) * 30).to(dtype)
     assert_identical(ours(residues, a, a * a), residues(a, a * a))
 
 
@@ -125,6 +120,17 @@ def test_an_explicit_float32_product_of_16_bit_values_is_not_rounded(device):
 
     a = torch.randn(9, 40, device=device).half() * 30
     assert_identical(compile_and_run(residue, a, a * a, tune="off").output, residue(a, a * a))
+
+
+def test_cuda_source_leaves_the_compiler_no_choice(tmp_path, cuda_like):
+    """The emulator neither contracts nor exploits an overflow, so without a GPU only the source can tell."""
+    device = cuda_like("sm_80")
+    x, ids = torch.randn(8, device=device), torch.arange(8, dtype=torch.int32, device=device)
+    run = compile_and_run(lambda x, ids: torch.where(ids * ids < 9, x * x - x, x), x, ids, tune="off")
+    assert_identical(run.output, torch.where(ids * ids < 9, x * x - x, x))
+    (choice,) = run.choices
+    _, source = emulator.cuda_source(KernelStore(tmp_path, choice.task.target).job(choice.steps[0]))
+    assert "__fsub_rn(" in source and re.search(r"\(uint\)\w+\) \* \(\(uint\)", source)
 
 
 def test_products_cancel_in_an_epilogue(cuda_like):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..errors import warn_once
 from ..runtime.overlap import OverlapError
@@ -14,9 +15,10 @@ from ..runtime.overlap import OverlapError
 
 def _on_own_storage(tensor: torch.Tensor, context: Any) -> torch.Tensor:
     """A fake tensor like the one that AOTAutograd would make, with the same symbols for its sizes."""
-    symbols = context.tensor_to_context.get(tensor)
-    source = symbols and symbols.tensor_source
-    fake = context.fake_mode.from_tensor(tensor, static_shapes=not symbols, symbolic_context=symbols, source=source)
+    fake, symbols = tensor, context.tensor_to_context.get(tensor)
+    if getattr(tensor, "fake_mode", None) is not context.fake_mode:  # DistributedDataParallel's pieces get fake ones
+        source = symbols and symbols.tensor_source
+        fake = context.fake_mode.from_tensor(tensor, static_shapes=not symbols, symbolic_context=symbols, source=source)
     shape, strides, offset = fake.shape, fake.stride(), fake.storage_offset()
     size = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     with context.fake_mode, torch.enable_grad():
@@ -33,7 +35,7 @@ def kept_apart(example_inputs: Sequence[Any]) -> list[Any]:
     for number, x in enumerate(inputs if context else ()):
         plain = type(x) in (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
         if plain and x.layout == torch.strided and torch._C._has_storage(x) and not x.is_quantized:
-            if (storage := x.untyped_storage()._cdata) in storages and 0 not in x.shape:
+            if (storage := x.untyped_storage()._cdata) in storages and not guard_or_false(x.numel() == 0):
                 inputs[number] = _on_own_storage(x, context)
             storages.add(storage)
     return inputs
