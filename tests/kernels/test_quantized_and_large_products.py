@@ -130,6 +130,31 @@ def test_a_rotary_embedding_is_one_loop(cuda_like):
     torch.testing.assert_close(run.output, rotate(*inputs))
 
 
+@pytest.mark.parametrize("seed", seeds(2, 14))
+def test_a_rotary_embedding_runs_in_its_product(cuda_like, seed):
+    rng, device, small = random.Random(seed), cuda_like(cores=2), seed < 2
+    batch, length, head = 2 - seed % 2, rng.randint(130, 140 if small else 700), 64 if small else rng.choice([64, 128])
+    heads = [1 + (seed == 0), 1, 1] if small else [rng.randint(1, 6), *[rng.randint(1, 3)] * 2]
+
+    def project(x, weight, cos, sin):
+        def rotate(t):
+            a, b = t.chunk(2, -1)
+            if seed % 3 == 1:
+                near, far = cos[:, : head // 2], sin[:, : head // 2]
+                return torch.cat([a * near - b * far, a * far + b * near], -1)
+            return t * cos + torch.cat([-b, a], -1) * sin
+
+        q, k, v = F.linear(x, weight).unflatten(-1, (-1, head)).transpose(1, 2).split(heads, 1)
+        return rotate(q), rotate(k), v.cumsum(2)
+
+    shapes = (batch, length, 24), (sum(heads) * head, 24), (length, head), (length, head)
+    inputs = [torch.randn(shape, device=device).half() for shape in shapes]
+    with only_family("hopper_large", lambda configs: [configs[rng.randrange(len(configs))]]):
+        run = compile_and_run(project, *inputs, tune="off")
+    assert [len(choice.step.parts) for choice in run.choices if isinstance(choice.step, Fused)] == [3]
+    assert_as_accurate_as_eager(run.output, project, *inputs)
+
+
 @pytest.mark.parametrize("seed", seeds(2, 26))
 def test_small_8_bit_matmuls(cuda_like, seed):
     rng, dtype, family = random.Random(seed), (torch.int8, FP8)[(seed + 1) // 2 % 2], ("hopper", "mma")[seed % 2]

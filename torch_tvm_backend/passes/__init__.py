@@ -11,6 +11,7 @@ from .projections import fuse_projections
 from .quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
 from .quantized_siblings import merge_quantized_siblings
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
+from .rotary import fuse_rotations
 from .weights import mark_static
 
 
@@ -31,6 +32,7 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     if target.is_gpu:
         if join_halves(graph):
             inline_producers(graph, target)
+        fuse_rotations(graph, target)
         pair_gated_matmuls(graph, target)
         fuse_row_quantization(graph)
     write_in_place(graph)

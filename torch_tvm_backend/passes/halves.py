@@ -1,4 +1,4 @@
-"""A tensor with its two halves exchanged, as in a rotary embedding, written by one loop so that it can be inlined."""
+"""A tensor with its two halves exchanged or mixed, as in a rotary embedding, written by one loop that can be fused."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from .uses import Uses
 
 
 def _joined(first: Step, second: Step) -> Loop | None:
-    """One loop with a leading axis that picks the half. Both halves must be cheap functions of the same buffer."""
+    """One loop with a leading axis that picks the half. Each half reads one or both halves of another tensor."""
     if not isinstance(first, Loop) or not isinstance(second, Loop) or first.reduced or second.reduced:
         return None
-    reads = [*E.loads(first.value), *E.loads(second.value)]
-    if len(reads) != 2 or reads[0].attr.buffer is not reads[1].attr.buffer or first.place or second.place:
+    reads = {*E.loads(first.value), *E.loads(second.value)}
+    buffers = {node.attr.buffer for node in reads}
+    exchanged = len(reads) == 2 and len(buffers) == 1
+    mixed = len(reads) == len(buffers) + 1 == len(E.loads(first.value)) == len(E.loads(second.value))
+    if not (exchanged or mixed) or first.place or second.place:
         return None
     distance, rank = second.out.offset - first.out.offset, first.out.rank
     out = View(first.out.buffer, (2, *first.shape), (distance, *first.out.strides), first.out.offset)
@@ -40,14 +43,10 @@ def join_halves(graph: Graph) -> bool:
     """Whether there were any."""
     uses, found = Uses(graph), False
     for buffer, writers in list(uses.writers.items()):
-        if len(writers) != 2 or len(uses.readers[buffer]) != 1:
+        if len(writers) != 2 or uses.is_versioned(buffer):
             continue
-        (first, second), (reader,) = sorted(writers), uses.readers[buffer]
-        if (
-            uses.is_private_to(buffer, reader)
-            and isinstance(uses.steps[reader], Loop)
-            and uses.may_delay(first, second)
-        ):
+        first, second = sorted(writers)
+        if all(reader > second for reader in uses.readers[buffer]) and uses.may_delay(first, second):
             joined = _joined(uses.steps[first], uses.steps[second])
             if joined and not _follows_few_rows(uses, joined):
                 uses.remove(first)

@@ -1,4 +1,4 @@
-"""Large matmuls and pointwise convs on Hopper, alone or as the two halves of a gated layer.
+"""Large matmuls and pointwise convs on Hopper, alone, gated, or with a rotary embedding.
 
 A persistent, warp-specialized kernel. Clusters of two blocks share one operand by TMA multicast, tiles are visited in
 bands of rows that stay in L2, and the epilogue stores straight from the registers.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -16,14 +17,16 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.dtypes import DTYPES, MMAS
 from ...ir.fused import Fused, is_gated_pair
+from ...ir.sections import sections_of
 from ...ir.steps import Contraction, Conv, Launch, Loop, Step
 from ...ir.target import Target
+from ...ir.view import FLOAT_TYPES
 from ..codegen.code import GpuCode, Tir, div, equal, extern, mod
 from ..family import TEMPLATE, Config, Family
 from .hopper_pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
 from .implicit import as_gemms, suits_wgmma
 from .large_tiling import ROW_BYTES, LargeTiling, Product, large_tilings, sums_of
-from .register_epilogue import RegisterEpilogue, in_runs
+from .register_epilogue import RegisterEpilogue, SectionEpilogue, in_runs
 from .warp_mma import zeroed_accumulators
 
 _SMALLEST_SHARE = 0.6  # of the multiprocessors that tiles of 128 by 128 must fill
@@ -117,7 +120,8 @@ class _Kernel:
     def _consume(self, number: Tir, row: Tir, column: Tir, group: Tir, team: Tir) -> None:
         code, tiling, product = self.code, self.tiling, self.tiling.product
         mma, top = MMAS[product.x.dtype, product.weights[0].dtype], code.let(group * tiling.slices * 64)
-        epilogue = RegisterEpilogue(code, tiling, row + top + mod(div(code.thread, 32), 4) * 16, column)
+        kind = SectionEpilogue if product.sections else RegisterEpilogue
+        epilogue = kind(code, tiling, row + top + mod(div(code.thread, 32), 4) * 16, column)
         epilogue.begin()
         accumulators = zeroed_accumulators(code, tiling.accumulators, mma.accumulator)
         # ptxas wants each instruction to fit the 128 registers that a thread of so large a block starts with.
@@ -157,6 +161,9 @@ def _as_matrices(step: Step, copies: list[Step]) -> Product | None:
 def _as_product(step: Step, copies: list[Step]) -> Product | None:
     if not isinstance(step, Fused):
         return _as_matrices(step, copies)
+    if sections := sections_of(step):
+        product = _as_matrices(step.parts[0], copies)
+        return replace(product, sections=sections) if product and product.epilogue.out.dtype in FLOAT_TYPES else None
     if not is_gated_pair(step):
         return None
     gate, main = (_as_matrices(part, copies) for part in step.parts)

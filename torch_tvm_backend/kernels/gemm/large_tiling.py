@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...ir import expr as E
+from ...ir.sections import Section
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, Opaque, View, ceil_div
@@ -36,9 +37,10 @@ class Product(Step):
     x: View
     weights: tuple[View, ...]
     epilogue: Loop
+    sections: tuple[Section, ...] = ()  # if any, they take the epilogue's results, and store their own
 
     def outputs(self) -> list[View | Opaque]:
-        return self.epilogue.outputs()
+        return [section.loop.out for section in self.sections] or self.epilogue.outputs()
 
     @property
     def run(self) -> int:
@@ -81,7 +83,9 @@ class LargeTiling:
     def is_valid(self) -> bool:
         quad = 4 * self.product.run
         whole_runs = self.columns // self.weight_boxes % quad == 0 and self.product.epilogue.shape[1] % quad == 0
-        return whole_runs and self.stages >= 3 and (self.teams == 1 or self.turns >= self.teams)
+        heads = [section.head_width for section in self.product.sections]
+        whole_heads = all(width % (2 * quad) == 0 and self.columns % width == 0 for width in heads)
+        return whole_runs and whole_heads and self.stages >= 3 and (self.teams == 1 or self.turns >= self.teams)
 
     def estimate(self) -> float:
         """Cycles. It only has to rank tilings; a race decides among the best."""
@@ -90,6 +94,7 @@ class LargeTiling:
         load = (self.rows + self.columns - shared / 2) * ROW_BYTES / 45
         main = self.steps * (multiply**4 + load**4) ** 0.25
         work = sum(3 if node.op in E.COSTLY else 1 for node in E.walk(self.product.epilogue.value) if node.args)
+        work += 8 * bool(self.product.sections)
         finish = 300 + self.rows * self.out_columns * (3 * self.product.epilogue.out.itemsize + work) / 100
         if self.teams > 1:
             return main + (self.turns - 1) * max(main, (main + 2 * finish) / self.teams) + 2 * finish

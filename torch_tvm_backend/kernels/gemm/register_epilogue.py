@@ -6,10 +6,15 @@ columns in an order that makes each thread's columns a run of 16 output bytes, s
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.sections import Section, result_at
 from ...ir.steps import Loop
 from ...ir.view import View
-from ..codegen.code import GpuCode, Tir, div, every, mod, select
+from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
 from .activations import with_fast_activations
@@ -88,10 +93,69 @@ class RegisterEpilogue:
                     if node not in self._residuals:
                         emitter.start_loads(node, self._tile(piece)[0])
             tile, valid = self._tile((top, left))
-            for which in range(len(tiling.product.weights)):
-                first = (top // 64 * tiling.columns + which * tiling.out_columns + left + top % 64 // 2) // 2
-                sums = [code.let(accumulators[first + n // 2 * 4 + n % 2]) for n in range(self._run)]
-                tile.given[sums_of(which, str(accumulators.dtype))] = sums
-            results = emitter.values(self._loop.value, tile)
+            results = self._results(accumulators, top, left, tile)
             with code.when(valid):
                 emitter.store(self._loop.out, tile, results)
+
+    def _results(self, accumulators: Tir, top: int, left: int, tile: Tile) -> list[Tir]:
+        tiling = self._tiling
+        for which in range(len(tiling.product.weights)):
+            first = (top // 64 * tiling.columns + which * tiling.out_columns + left + top % 64 // 2) // 2
+            sums = [self._code.let(accumulators[first + n // 2 * 4 + n % 2]) for n in range(self._run)]
+            tile.given[sums_of(which, str(accumulators.dtype))] = sums
+        return self._emitter.values(self._loop.value, tile)
+
+
+class SectionEpilogue(RegisterEpilogue):
+    """Row by row, since a row's heads share their sines and cosines. A thread holds both halves of its columns."""
+
+    def _place(self, section: Section, row: Tir, head: Tir, left: int) -> Tile:
+        """`left` counts columns from the head's first."""
+        code, shape = self._code, section.loop.shape
+        rows = code.once((self, "row axes", id(row), shape[:-3]), lambda: code.unravel(row, shape[:-3]))
+        half, inner = divmod(left, shape[-1])
+        column = code.once((self, "in half", inner), lambda: code.let(mod(self._lane, 4) * self._run + inner))
+        return Tile([*rows, head, half, column], (1,) * (len(shape) - 1) + (self._run,))
+
+    def _tables(self, top: int) -> Iterator[tuple[Expr, Tile]]:
+        """The loads that are the same for every head."""
+        row, _ = self._inside(0, self._row, top)
+        for section in self._tiling.product.sections:
+            for node in E.loads(section.loop.value):
+                for left in range(0, section.head_width, 4 * self._run):
+                    if not node.args and not node.attr.strides[-3]:
+                        yield node, self._place(section, row, 0, left)
+
+    def _prefetch_tables(self, top: int) -> None:
+        for node, tile in self._tables(top):
+            fetch = partial(self._code.call, "prefetch_to_l1", self._emitter.address(node.attr, tile))
+            self._code.once((self, "prefetch", top, node.attr.buffer, tile.position[-2], id(tile.position[-1])), fetch)
+
+    def begin(self) -> None:
+        super().begin()
+        self._prefetch_tables(self._tops[0])
+
+    def finish(self, accumulators: Tir) -> None:
+        code, width = self._code, self._tiling.product.sections[0].head_width
+        for number, top in enumerate(self._tops):
+            for following in self._tops[number + 1 : number + 2]:
+                self._prefetch_tables(following)
+            with code.when(self._row + top < self._loop.shape[0]):
+                for node, tile in self._tables(top):
+                    self._emitter.start_loads(node, tile)
+                for start in range(0, self._tiling.columns, width):
+                    self._finish_head(accumulators, top, start, width)
+
+    def _finish_head(self, accumulators: Tir, top: int, start: int, width: int) -> None:
+        code, lefts = self._code, range(0, width, 4 * self._run)
+        results = {n: self._results(accumulators, top, start + n, self._tile((top, start + n))[0]) for n in lefts}
+        row, _ = self._inside(0, self._row, top)
+        for section in self._tiling.product.sections:
+            column = code.let(self._first_column + (start - section.start))
+            with code.when(within(column, section.stop - section.start)):
+                head, loop = code.let(div(column, width)), with_fast_activations(section.loop)
+                for left in lefts:
+                    tile = self._place(section, row, head, left)
+                    tile.given = {result_at(n): results[left % (width // 2) + n * width // 2] for n in range(2)}
+                    tile.given[result_at(None)] = results[left]
+                    self._emitter.store(loop.out, tile, self._emitter.values(loop.value, tile))
