@@ -19,6 +19,7 @@ class Graph:
     constants: dict[Value, Any]
     steps: list[Step]
     outputs: list[Any]  # views, opaque values and plain Python values
+    training: bool = False  # whether it is a part of a training step
 
     def input_values(self) -> list[Value]:
         return [value_of(operand) for operand in self.inputs if operand is not None]

@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     batch_statistics,
     contractions,
     conv_gradients,
+    dropout,
     gradients,
     indexing,
     movement,
@@ -20,6 +21,6 @@ from . import (  # noqa: F401
     writes,
 )
 from .registry import RULES
-from .translate import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, VIEW_OF_INPUT, Settings, lower
+from .translate import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, TRAINING, VIEW_OF_INPUT, Settings, lower
 
-__all__ = ["ALL_ZEROS", "ANY_STRIDES", "GIVEN_STRIDES", "RULES", "VIEW_OF_INPUT", "Settings", "lower"]
+__all__ = ["ALL_ZEROS", "ANY_STRIDES", "GIVEN_STRIDES", "RULES", "TRAINING", "VIEW_OF_INPUT", "Settings", "lower"]

@@ -19,7 +19,7 @@ def is_attention(node: fx.Node) -> bool:
 
 
 def _is_random(node: fx.Node, op: torch._ops.OpOverload) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in str(op):  # it is given its seed
         return False
     given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
     return not is_attention(node) or bool(given.get("dropout_p", 0) != 0)

@@ -27,6 +27,7 @@ ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it do
 GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the argument, where they are not eager's
 VIEW_OF_INPUT = "tvm_view_of_input"  # in an output node's meta: the number of the mutated input that it is a view of
 ALL_ZEROS = "tvm_all_zeros"  # in the meta of a weight's zero points: whether the weight is symmetric
+TRAINING = "tvm_training"  # in the meta of the nodes of a forward or a backward graph
 _FOLD_LIMIT = 2**16  # elements
 
 
@@ -323,6 +324,7 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
             outputs = translator.outputs(node.args[0])
             translator.commit()
             graph = Graph(inputs, translator.constants, translator.b.steps, outputs)
+            graph.training = any(TRAINING in each.meta for each in module.graph.nodes)
             for value in graph.output_values():
                 value.role = Role.OUTPUT if value.role is Role.TEMPORARY else value.role
             return graph

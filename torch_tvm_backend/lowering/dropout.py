@@ -1,0 +1,132 @@
+"""Dropout on the GPU, with the very mask that eager would draw.
+
+A pass that ran in PyTorch and its recomputation in our kernels, or the other way round, thus agree. The generator is
+read and advanced by one call for each run of dropouts, and all else is loops, which a CUDA graph can hold.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import threading
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.graph import is_pure
+from ..ir.steps import Call, Loop, Step
+from ..ir.view import FLOAT_TYPES, Role, View, allocate, allocate_strided, ceil_div
+from .builder import Builder
+from .philox import halves, philox, unsigned
+from .registry import lowers, require
+
+_BLOCK, _WORDS = 256, 4  # threads in one of eager's blocks, and random words from one counter
+_SAMPLES = 64
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """How eager's kernel deals out random words: each of its threads in turn takes `run` neighbouring elements."""
+
+    threads: int
+    run: int
+    advance: int  # what the op adds to the generator's offset
+
+
+def draw(device: str, advance: int) -> torch.Tensor:
+    """The generator's seed and offset, on the device. It then moves on."""
+    generator = torch.cuda.default_generators[torch.device(device).index]
+    if torch.cuda.is_current_stream_capturing():  # its state is then out of reach, but each replay must differ
+        return torch.randint(2**62, (2,), device=device)
+    with _lock:
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        generator.set_offset(offset + advance)
+    state = torch.full((2,), E.const(seed, "int64").attr, device=device)
+    state[1:].fill_(offset)
+    return state
+
+
+def _threshold(keep: float) -> int:
+    """The first word that cuRAND turns into a float of at least `keep`."""
+    step = np.float32(2**-32)
+    return bisect.bisect_left(range(2**32), np.float32(keep), key=lambda word: np.float32(word) * step + step / 2)
+
+
+def _is_kept(pattern: Pattern, seed: Expr, offset: Expr, run: Expr, block: Expr, word: Expr, keep: float) -> Expr:
+    """For an element, given as the number of its run, of its block of words there, and of its word in that."""
+    turn = E.apply("div", run, pattern.threads) * (pattern.run // _WORDS) + block
+    counter = halves(E.apply("shift_right", offset, 2) + E.cast(turn, "int64"))
+    *others, chosen = philox([*counter, E.apply("rem", run, pattern.threads), E.const(0, "int32")], halves(seed))
+    for number, other in enumerate(others):
+        chosen = E.where(E.apply("eq", word, number), other, chosen)
+    return unsigned(chosen) < _threshold(keep)
+
+
+def _evaluate(root: Expr, places: np.ndarray) -> np.ndarray:
+    """An integer expression over one axis, in NumPy."""
+    functions = {"add": np.add, "mul": np.multiply, "div": np.floor_divide, "rem": np.remainder, "eq": np.equal}
+    functions |= {"lt": np.less, "and": np.bitwise_and, "xor": np.bitwise_xor, "shift_right": np.right_shift}
+    functions |= {"where": np.where, "cast": np.asarray}
+    values: dict[Expr, np.ndarray] = {}
+    for node in E.walk(root):
+        leaf = places if node.op == "index" else np.full(len(places), node.attr) if node.op == "const" else None
+        value = functions[node.op](*map(values.get, node.args)) if leaf is None else leaf  # type: ignore[operator]
+        values[node] = value.astype(node.dtype)
+    return values[root]
+
+
+@functools.cache
+def eager_pattern(device: torch.device, dtype: str, count: int) -> Pattern | None:
+    """Found by trying eager's kernel, since its vectors differ between releases. None if no known pattern fits."""
+    if device.type != "cuda":
+        return None
+    generator, card = torch.Generator(device).manual_seed(1), torch.cuda.get_device_properties(device)
+    mask = torch._fused_dropout(torch.empty(count, dtype=getattr(torch, dtype), device=device), 0.5, generator)[1]
+    places = np.linspace(0, count - 1, _SAMPLES).astype(np.int64)
+    drawn = mask[torch.from_numpy(places).to(device)].bool().cpu().numpy()
+    blocks = min(card.multi_processor_count * (card.max_threads_per_multi_processor // _BLOCK), ceil_div(count, _BLOCK))
+    at, seed, offset = E.index([1]), E.const(1, "int64"), E.const(0, "int64")
+    for run in (n for n in (2 * _WORDS, _WORDS) if count % n == 0):
+        pattern = Pattern(blocks * _BLOCK, run, generator.get_offset())
+        place = E.apply("div", at, run), E.apply("div", E.apply("rem", at, run), _WORDS), E.apply("rem", at, _WORDS)
+        if (_evaluate(_is_kept(pattern, seed, offset, *place, 0.5), places) == drawn).all():
+            return pattern
+    return None
+
+
+def _generator_state(b: Builder, advance: int) -> tuple[View, int]:
+    """A seed and an offset, and how far beyond that offset this op starts.
+
+    The call stands right behind the last op with effects, so that it splits no CUDA graph that is not split anyway.
+    """
+    last = next((n for n in reversed(range(len(b.steps))) if not is_pure(b.steps[n])), -1)
+    earlier: Step | None = b.steps[last] if last >= 0 else None
+    if isinstance(earlier, Call) and earlier.function is draw and isinstance(state := earlier.results[0], View):
+        device, before = earlier.args
+        b.steps[last] = replace(earlier, args=(device, before + advance))
+        return state, before
+    state, arguments = allocate("int64", (2,)), (str(b.settings.device), advance)
+    call = Call("generator_state", draw, arguments, (state,), capturable=False, pure=False, origins=(b.origin,))
+    b.steps.insert(last + 1, call)
+    return state, 0
+
+
+@lowers("native_dropout")
+def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, View]:
+    require(train is not False and 0 < p < 1 and x.dtype in FLOAT_TYPES, "nothing to draw")
+    pattern = eager_pattern(b.settings.device, x.dtype, x.numel) if _SAMPLES <= x.numel < 2**31 else None
+    require(pattern, "only PyTorch's own kernel draws the same mask")
+    assert pattern is not None
+    state, ahead = _generator_state(b, pattern.advance)
+    mask = allocate_strided("bool", b.shape, b.meta[1].stride())
+    shape = (x.numel // pattern.run, pattern.run // _WORDS, _WORDS)
+    start = allocate("int64", ())  # loaded, so that dropouts of one size share their kernel
+    start.buffer.role, b.constants[start.buffer] = Role.WEIGHT, torch.tensor(ahead, device=b.settings.device)
+    seed, offset, further = (E.load(view.expand(shape)) for view in (state.select(0, 0), state.select(0, 1), start))
+    kept = _is_kept(pattern, seed, offset + further, *(E.position(axis, 3) for axis in range(3)), 1 - p)
+    b.emit(Loop(View(mask.buffer, shape, (pattern.run, _WORDS, 1)), kept))
+    return b.compute(b.read(x) * b.read(mask, "float32") * float(np.float32(1 / float(np.float32(1 - p)))), x), mask
