@@ -128,6 +128,7 @@ def _attempt(
         weights,
         watch_library,
         cuda_graphs=replays,
+        keeps_arena=not graph.training,
         samples_weights=not target.is_gpu,
         strict=options.strict,
     )

@@ -21,6 +21,8 @@ from .machines import Machines, set_stream
 
 Kernels = Mapping[str, Callable[..., Any]]
 Transform = Callable[[Any], Any]
+# A result that outlives a CUDA graph is allocated before it. These write there, and other results are copied.
+_TAKING_OUT = (torch.mm, torch.addmm, torch.bmm)
 _STEERING: Kernels = {
     relax_form.SWITCH_STREAM: lambda frame, number: frame.branches.switch(number),
     relax_form.AWAIT_STEP: lambda frame, number: frame.branches.wait_for(number),
@@ -128,6 +130,7 @@ def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame
     fetch_args, fetch_kwargs, name, released = fetcher(step.args), fetcher(step.kwargs), step.name, step.releases
     used = [(place, slot) for place, slot in enumerate(step.results) if slot is not None]
     results = [(place, slot, None if plan.slots[slot].opaque else plan.slots[slot].layout) for place, slot in used]
+    takes_out = function in _TAKING_OUT and bool(results)
 
     def call(frame: Frame) -> Any:
         slots, addresses = frame.slots, []
@@ -135,6 +138,8 @@ def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame
             for slot in released:
                 slots[slot] = None
             args, kwargs = fetch_args(frame), fetch_kwargs(frame)
+            if takes_out and (place_for_it := slots[results[0][1]]) is not None:
+                kwargs = {**kwargs, "out": place_for_it}
             returned = function(*args, **kwargs)
             leaves = (returned,) if isinstance(returned, torch.Tensor) else tree_leaves(returned)
             if frame.after_call:

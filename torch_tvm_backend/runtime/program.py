@@ -86,7 +86,9 @@ class Program:
         cuda_graphs: bool,
         samples_weights: bool,
         strict: bool,
+        keeps_arena: bool = True,
     ) -> None:
+        self._keeps_arena = keeps_arena
         self.main, self.prepare, self._watch_library, self._refuse = main, prepare, watch_library, _Refusal(strict)
         self._gpu = main.device.index if main.device.type == "cuda" else None
         self._captures = cuda_graphs and _replay_pays(main)
@@ -189,7 +191,9 @@ class Program:
     def _start_replay(self, binding: _Binding) -> bool:
         with self._lock, torch.inference_mode(False):  # its arena serves calls in either mode
             try:
-                binding.replay = binding.replay or Replay(self.main, self._watched, binding.prepared, self._refuse)
+                binding.replay = binding.replay or Replay(
+                    self.main, self._watched, binding.prepared, self._refuse, keeps_arena=self._keeps_arena
+                )
             except torch.OutOfMemoryError as error:
                 self._captures = False
                 self._refuse(error)

@@ -20,7 +20,8 @@ _address = torch.Tensor.data_ptr
 class Replay:
     """`watched` are the arguments whose addresses the caller vouches for. `prepared` follow a call's own arguments.
 
-    There is one arena, so calls take turns, even on different streams.
+    There is one arena, so calls take turns, even on different streams. Unless it `keeps_arena`, each call allocates
+    it anew: the passes of a training step can then use the same memory in turn.
     """
 
     def __init__(
@@ -29,15 +30,18 @@ class Replay:
         watched: Collection[int],
         prepared: list[Any],
         refuse: Callable[[RuntimeError], None],
+        *,
+        keeps_arena: bool = True,
     ) -> None:
         self._executable, self._prepared, self._lock = executable, prepared, threading.Lock()
-        plan, self._arena = executable.plan, executable.new_arena()
+        plan, self._keeps_arena = executable.plan, keeps_arena
+        self._arena = executable.new_arena() if keeps_arena else None
         steady = {*watched, *range(plan.arguments - len(prepared), plan.arguments), *dict(plan.constants)}
         self.sections = [
-            SectionGraphs(executable, number, steady, refuse) if section.capturable else None
+            SectionGraphs(executable, number, steady, refuse, keeps_arena=keeps_arena) if section.capturable else None
             for number, section in enumerate(executable.sections)
         ]
-        self._only = self.sections[0] if len(self.sections) == 1 else None
+        self._only = self.sections[0] if len(self.sections) == 1 and keeps_arena else None
         self._stream = torch.cuda.current_stream(executable.device)
         self._raw_stream = self._stream.cuda_stream
 
@@ -68,7 +72,8 @@ class Replay:
         return self._executable.results(frame)
 
     def _frame(self, args: Sequence[Any]) -> Frame:
-        return Frame(self._executable.slots([*args, *self._prepared]), self._arena)
+        arena = self._arena if self._keeps_arena else self._executable.new_arena()
+        return Frame(self._executable.slots([*args, *self._prepared]), arena)
 
     def _run_sections(self, args: Sequence[Any], stream: int) -> list[Any]:
         executable, frame = self._executable, self._frame(args)

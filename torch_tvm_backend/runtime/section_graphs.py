@@ -24,9 +24,11 @@ _SIGHTINGS, _SIGHTINGS_TO_EVICT = 2, 1000  # a capture takes milliseconds, so re
 _MAX_COUNTED = 256
 _ATTEMPTS = 3  # a capture fails when another thread synchronizes the device, or a library first meets this thread
 _MAX_STAGED_BYTES = 2**28
+# Beyond that, only tensors of the allocator's small pool are staged. Keeping each step's loss shifts them all.
+_SMALL_BYTES = 2**20
 _STAGING_LAUNCHES, _BYTES_PER_LAUNCH = 5, 2**21  # what staging's copies cost, in launches by the host
 
-Key = tuple[int, ...]  # the stream, then the address of each tensor that moves, then of each that is fresh
+Key = tuple[int, ...]  # the stream, then the address of each tensor that moves, of each fresh one, and of a fresh arena
 
 
 def nbytes(layout: Layout | None) -> int:
@@ -40,17 +42,24 @@ def _are_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Between tensors of equal strides, which may repeat or overlap elements."""
-    if destinations:
-        into, out_of = ([t if t.is_contiguous() else flat(t) for t in tensors] for tensors in (destinations, sources))
-        torch._foreach_copy_(into, out_of)
+    into, out_of = ([t if t.is_contiguous() else flat(t) for t in tensors] for tensors in (destinations, sources))
+    for dtype in {tensor.dtype for tensor in into}:  # mixed dtypes would take a launch for each tensor
+        torch._foreach_copy_([t for t in into if t.dtype is dtype], [t for t in out_of if t.dtype is dtype])
 
 
 class SectionGraphs:
     """`steady` are the slots whose addresses the caller watches. `refuse` hears why captures were given up."""
 
     def __init__(
-        self, executable: Executable, number: int, steady: Collection[int], refuse: Callable[[RuntimeError], None]
+        self,
+        executable: Executable,
+        number: int,
+        steady: Collection[int],
+        refuse: Callable[[RuntimeError], None],
+        *,
+        keeps_arena: bool,
     ) -> None:
+        self._arena_moves = not keeps_arena
         self._executable, self._number, self._refuse = executable, number, refuse
         section = self._section = executable.sections[number]
         slots, outputs = executable.plan.slots, executable.plan.outputs
@@ -62,9 +71,15 @@ class SectionGraphs:
         self.graphs: dict[Key, CudaGraph] = {}
         self._sightings: Counter[Key] = Counter()
         self._failures = 0
-        self._staged_in = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
-        self._staged_out = [*self.fresh, *(slot for slot in self._staged_in if slot in section.rewritten)]
-        copied = sum(nbytes(slots[slot].layout) for slot in (*self._staged_in, *self._staged_out))
+        copyable = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
+        copies = [*copyable, *self.fresh, *(slot for slot in copyable if slot in section.rewritten)]
+        sizes = {slot: nbytes(slots[slot].layout) for slot in copies}
+        if sum(map(sizes.__getitem__, copies)) > _MAX_STAGED_BYTES:
+            sizes = {slot: size for slot, size in sizes.items() if size <= _SMALL_BYTES}
+        self._staged_in = [slot for slot in copyable if slot in sizes]
+        self._stand_ins = [*self._staged_in, *(slot for slot in self.fresh if slot in sizes)]
+        self._staged_out = [slot for slot in self._stand_ins if slot in self.fresh or slot in section.rewritten]
+        copied = sum(sizes[slot] for slot in (*self._staged_in, *self._staged_out))
         saves_launches = len(section.numbers) > _STAGING_LAUNCHES + copied // _BYTES_PER_LAUNCH
         self.staged_bytes = copied if copied <= _MAX_STAGED_BYTES and saves_launches else 0
         self.staging: dict[int, torch.Tensor] = {}
@@ -80,6 +95,8 @@ class SectionGraphs:
     def _graph(self, frame: Frame, stream: int) -> CudaGraph | None:
         """For the frame's addresses. Those without one are counted, and get one once they have recurred."""
         key = (stream, *(frame.slots[slot].data_ptr() for slot in (*self.moving, *self.fresh)))
+        if self._arena_moves and frame.arena is not None:
+            key = (*key, frame.arena.data_ptr())
         if key in self.graphs or self._failures >= _ATTEMPTS or not self._is_due(key):
             return self.graphs.get(key)
         allocates = self._section.calls_pytorch or not all(is_aligned(frame.slots[n]) for n in self._section.given)
@@ -112,7 +129,8 @@ class SectionGraphs:
             recording.branches = branches
             executable.run(self._number, recording)
             for slot in self._section.returned:  # the lane's pool is every graph's, so nothing may stay there
-                copy_into(frame.slots[slot], recording.slots[slot])
+                if recording.slots[slot] is not frame.slots[slot]:
+                    copy_into(frame.slots[slot], recording.slots[slot])
 
         return capture(work, lane_for(executable.device.index, stream), allocates=allocates)
 
@@ -120,7 +138,7 @@ class SectionGraphs:
         """For addresses that do not recur: a graph on tensors of our own, with copies in and out."""
         if not self.staging:
             with torch.inference_mode(False):  # they serve calls in either mode
-                self.staging = {slot: self._executable.allocator(slot)() for slot in (*self._staged_in, *self.fresh)}
+                self.staging = {slot: self._executable.allocator(slot)() for slot in self._stand_ins}
         slots, own, staged = frame.slots, self.staging, Frame(frame.slots.copy(), frame.arena)
         inputs, stand_ins = [slots[slot] for slot in self._staged_in], [own[slot] for slot in self._staged_in]
         for slot, tensor in own.items():
