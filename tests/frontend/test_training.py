@@ -51,7 +51,12 @@ def training_step(model, runner, x, autocast=False):
     with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
         loss = F.cross_entropy(runner(x), torch.arange(len(x), device=x.device))
     loss.backward()
-    return [loss.detach(), *model.buffers()], [parameter.grad for parameter in model.parameters()]
+    buffers = dict(model.named_buffers())
+    statistics = [name for name, buffer in buffers.items() if buffer.is_floating_point()]
+    if statistics and x.is_cuda and torch.backends.cudnn.allow_tf32:
+        # We may use TF32 in a layer where cuDNN passes it up, so the bound is for all layers together.
+        buffers["statistics"] = torch.cat([buffers.pop(name).flatten() for name in statistics])
+    return {"loss": loss.detach(), **buffers}, {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 def compiled(model):
@@ -79,8 +84,7 @@ def assert_trains_like_eager(make, device, *, autocast=False, wrap=lambda model:
             our_errors.append(relative_errors(training_step(model, run_ours, x, autocast), want))
             optimizer.step()
     assert len(seen) >= 2 and all(any(choice.winner for choice in each.choices) for each in seen)
-    forward = ["loss", *dict(model.named_buffers())]
-    names = [*forward, *dict(model.named_parameters())]
+    forward, names = want[0], [*want[0], *want[1]]
     for name, ours, theirs in zip(names, zip(*our_errors, strict=True), zip(*eager_errors, strict=True), strict=True):
         assert median(ours) <= 2 * median(theirs) + 1e-6, name
         # A flip does not show in the forward pass, so there the worst step is bounded as tightly.

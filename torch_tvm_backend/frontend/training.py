@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import default_partition
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from ..ir.view import ITEM_SIZES, Shape, dense_strides
-from ..lowering import ANY_STRIDES, GIVEN_STRIDES
+from ..lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
 from ..lowering.builder import dtype_name
 from ..lowering.fallback import needs_own_storage
 from ..lowering.translate import storage_of
 from ..options import Options
 from ..runtime.frame import copy_with_strides
+from .joint import rewrite
 from .scalars import SteadyFloats
 from .specialize import CompiledGraph, Runner, is_strided, is_symbolic
 from .transforms import forward_mode_is_on, is_plain
@@ -74,8 +75,9 @@ def _narrow_pooling_indices(saved: list[Any], backward: fx.Graph) -> None:
 
 
 def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, ...]:
-    """AOTAutograd's own split, which saves what eager saves. Only our backward graph reads those tensors."""
-    forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
+    """Saves as few bytes as recomputing the cheap ops allows. Only our backward graph reads the saved tensors."""
+    rewrite(joint)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     output = forward.graph.output_node()
     results: Any = output.args[0]
     visible, saved = results[:num_fwd_outputs], list(results[num_fwd_outputs:])
@@ -88,6 +90,8 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     for node in set(saved).difference(visible):
         if _eager_strides(node.meta.get("val")):
             node.meta[ANY_STRIDES] = True
+    for node in (*forward.graph.nodes, *backward.graph.nodes):
+        node.meta[TRAINING] = True
     forward.recompile()
     backward.recompile()
     return forward, backward

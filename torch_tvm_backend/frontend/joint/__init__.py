@@ -1,0 +1,16 @@
+"""Rewrites of AOTAutograd's joint graph, where an op and its gradient can be changed together."""
+
+from torch import fx
+
+from .attention import simplify_attention
+from .cross_entropy import fuse_cross_entropy
+from .recomputing import drop_detaches, spare_inputs
+
+
+def rewrite(joint: fx.GraphModule) -> None:
+    drop_detaches(joint.graph)
+    simplify_attention(joint)
+    fuse_cross_entropy(joint.graph)
+    joint.graph.eliminate_dead_code()
+    spare_inputs(joint.graph)
+    joint.recompile()

@@ -1,0 +1,95 @@
+"""PyTorch's fused attention in training: without masks that a flag can express, and fit for a CUDA graph."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from ...compiler import plain_pytorch
+from ...lowering.fallback import is_attention, is_pure
+from ..specialize import is_symbolic
+from .editing import Before, argument, calls, fake, set_argument
+
+aten = torch.ops.aten
+_MASKS, _SEEDS = ("attn_bias", "attn_mask"), ("philox_seed", "philox_offset")
+_CUDNNS_HIDDEN = -65504.0  # what PyTorch turns a boolean mask's False into for that library
+# The fakes of their seeds are on the meta device. Those of the memory-efficient kernel really are on the CPU.
+_SEEDS_ON_GPU = (aten._scaled_dot_product_cudnn_attention.default, aten._scaled_dot_product_flash_attention.default)
+
+
+def _known_value(joint: fx.GraphModule, wanted: fx.Node) -> torch.Tensor | None:
+    """None if it depends on an input."""
+    needed, pending = set(), [wanted]
+    while pending:
+        node = pending.pop()
+        if node.op != "get_attr" and (node.op != "call_function" or not is_pure(node) or is_symbolic(fake(node))):
+            return None
+        needed.add(node)
+        pending += set(node.all_input_nodes) - needed
+    values: dict[fx.Node, Any] = {}
+    for node in (each for each in joint.graph.nodes if each in needed):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = (
+            operator.attrgetter(node.target)(joint) if node.op == "get_attr" else node.target(*args, **kwargs)
+        )
+    return values[wanted]
+
+
+def _causal_flag(joint: fx.GraphModule, mask: fx.Node, queries: int, keys: int) -> bool | None:
+    """The flag that stands for the mask, or None if there is none."""
+    with unset_fake_temporarily(), plain_pytorch():
+        values = _known_value(joint, mask)
+        if type(values) is not torch.Tensor or not values.is_floating_point():
+            return None
+        values = values[tuple(slice(None if stride else 1) for stride in values.stride())]
+        if not values.any():
+            return False
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=values.device).tril_()
+        hidden = values <= (_CUDNNS_HIDDEN if values.itemsize == 2 else torch.finfo(values.dtype).min)
+        is_causal = queries == keys and torch.where(seen, values == 0, hidden).all()
+        return True if is_causal else None
+
+
+def _gradients_of(forward: fx.Node) -> list[fx.Node]:
+    users = dict.fromkeys(user for result in forward.users for user in result.users)
+    gradients = (user for user in users if str(user.target).replace("_backward", "") == str(forward.target))
+    return [user for user in gradients if getattr(argument(user, "out"), "args", [None])[0] is forward]
+
+
+def _drop_known_mask(joint: fx.GraphModule, forward: fx.Node, gradients: list[fx.Node]) -> None:
+    name = next((name for name in _MASKS if argument(forward, name) is not None), None)
+    query, key = (fake(argument(forward, each)) for each in ("query", "key"))
+    if name is None or argument(forward, "is_causal") or is_symbolic(query) or is_symbolic(key):
+        return
+    if (flag := _causal_flag(joint, argument(forward, name), query.shape[-2], key.shape[-2])) is not None:
+        for node in (forward, *gradients):
+            set_argument(node, name, None)
+            set_argument(node, "is_causal", flag)
+
+
+def _place_seeds(forward: fx.Node, gradient: fx.Node) -> None:
+    """A CUDA graph can hold a call only if all of its operands are on the GPU."""
+    device = fake(argument(forward, "query")).device
+    for name in _SEEDS:
+        if not calls(seed := argument(gradient, name), operator.getitem):
+            continue
+        zeros = Before(gradient)(aten.zeros.default, list(fake(seed).shape), dtype=fake(seed).dtype, device=device)
+        if not argument(forward, "dropout_p"):
+            set_argument(gradient, name, zeros)
+        elif forward.target in _SEEDS_ON_GPU:
+            results = list(fake(forward))
+            seed.meta["val"] = results[seed.args[1]] = fake(zeros)
+            forward.meta["val"] = tuple(results)
+
+
+def simplify_attention(joint: fx.GraphModule) -> None:
+    for forward in [node for node in joint.graph.nodes if is_attention(node)]:
+        gradients = _gradients_of(forward)
+        if gradients:
+            _drop_known_mask(joint, forward, gradients)
+        for gradient in gradients:
+            _place_seeds(forward, gradient)

@@ -1,0 +1,133 @@
+"""Cross-entropy straight from the logits: the log-probabilities and their gradient are never stored.
+
+The forward pass keeps each row's maximum and its sum of exponentials. The backward pass reads the logits once more.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..specialize import is_symbolic
+from .editing import Before, calls, fake, replace
+from .padding import pad_columns, read_padded
+
+aten = torch.ops.aten
+_NONE, _MEAN = 0, 1  # ATen's reductions
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@dataclass(frozen=True)
+class _Loss:
+    """The nodes of one cross-entropy."""
+
+    log_softmax: fx.Node
+    nll: fx.Node
+    nll_gradient: fx.Node
+    gradient: fx.Node
+
+
+def _is_cast(node: Any) -> bool:
+    if not calls(node, aten._to_copy.default):
+        return False
+    source, result = fake(node.args[0]), fake(node)
+    return source.dtype in _FLOATS and result.dtype in _FLOATS and source.device == result.device
+
+
+def _uncast(node: Any) -> Any:
+    return node.args[0] if _is_cast(node) else node
+
+
+def _match(gradient: fx.Node) -> _Loss | None:
+    nll_gradient, log_softmax = _uncast(gradient.args[0]), gradient.all_input_nodes[1]
+    if not calls(nll_gradient, aten.nll_loss_backward.default) or not calls(log_softmax, aten._log_softmax.default):
+        return None
+    meta, total_weight = fake(log_softmax), nll_gradient.args[6]
+    if meta.dim() != 2 or is_symbolic(meta) or not meta.numel() or meta.dtype not in _FLOATS:
+        return None
+    if log_softmax.args[1] not in (1, -1) or not calls(total_weight, operator.getitem):
+        return None
+    nll = total_weight.args[0]
+    matches = calls(nll, aten.nll_loss_forward.default) and _uncast(nll.args[0]) is log_softmax
+    plain = matches and fake(nll.args[1]).dtype == torch.int64 and fake(gradient).is_contiguous()
+    return _Loss(log_softmax, nll, nll_gradient, gradient) if plain else None
+
+
+def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
+    """Its operand, and what that is a view or a widened copy of."""
+    chain = [log_softmax.all_input_nodes[0]]
+    while calls(node := chain[-1], *_VIEWS) or (_is_cast(node) and fake(node).dtype == torch.float32):
+        if not fake(node.args[0]).is_contiguous():
+            break
+        chain.append(node.all_input_nodes[0])
+    return chain
+
+
+def _as_given_to_the_product(gradient: fx.Node, like: torch.Tensor) -> fx.Node | None:
+    """The logits' gradient, once it has their shape and dtype, if nothing else reads it on the way."""
+    node = gradient
+    while len(node.users) == 1 and (calls(user := next(iter(node.users)), *_VIEWS) or _is_cast(user)):
+        node = user
+    return node if (fake(node).shape, fake(node).dtype) == (like.shape, like.dtype) else None
+
+
+def _as(op: Before, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
+    return node if fake(node).dtype == dtype else op(aten._to_copy.default, node, dtype=dtype)
+
+
+def _rewrite(loss: _Loss) -> None:
+    _, target, weight, reduction, ignored = loss.nll.args
+    (rows, classes), device = fake(loss.log_softmax).shape, fake(loss.log_softmax).device
+    op, chain = Before(loss.nll), _chain_to_logits(loss.log_softmax)
+    source, receiver = chain[-1], None
+    if all(len(node.users) == 1 for node in chain) and fake(source).shape == (rows, classes):
+        receiver = _as_given_to_the_product(loss.gradient, fake(source))
+    padded = pad_columns(source, -math.inf) if receiver else None  # such a logit changes no sum and gets no gradient
+    logits = padded or (source if len(chain) == 1 else op(aten.view.default, source, [rows, classes]))
+
+    zero = op(aten.scalar_tensor.default, 0, dtype=torch.float32, device=device)
+    counts = op(aten.ne.Scalar, target, ignored)
+    every_class = op(aten.arange.default, classes, dtype=torch.int64, device=device)
+    # The lookup refuses a target that is out of range.
+    label = op(aten.index_select.default, every_class, 0, op(aten.mul.Tensor, target, counts))
+    share = _as(op, counts)
+    if weight is not None:
+        share = op(aten.where.self, counts, _as(op, op(aten.index_select.default, weight, 0, label)), zero)
+    counts, label, share = (op(aten.unsqueeze.default, each, 1) for each in (counts, label, share))
+
+    peak = _as(op, op(aten.amax.default, logits, [1], True))
+    total = op(aten.sum.dim_IntList, op(aten.exp.default, op(aten.sub.Tensor, logits, peak)), [1], True)
+    below = op(aten.sub.Tensor, peak, op(aten.gather.default, logits, 1, label))
+    each = op(aten.mul.Tensor, op(aten.add.Tensor, below, op(aten.log.default, total)), share)
+    each, total_weight = op(aten.where.self, counts, each, zero), op(aten.sum.default, share)
+    result = op(aten.view.default, each, [rows]) if reduction == _NONE else op(aten.sum.default, each)
+    result = op(aten.div.Tensor, result, total_weight) if reduction == _MEAN else result
+    for user in list(loss.nll.users):
+        if user.args[1] == 0:
+            user.replace_all_uses_with(_as(op, result, fake(user).dtype))
+
+    op = Before(loss.gradient)
+    factor = _as(op, loss.nll_gradient.all_input_nodes[0])
+    factor = op(aten.unsqueeze.default, factor, 1) if reduction == _NONE else factor
+    factor = op(aten.div.Tensor, factor, total_weight) if reduction == _MEAN else factor
+    factor = op(aten.where.self, counts, op(aten.mul.Tensor, factor, share), zero)
+    power = op(aten.exp.default, op(aten.sub.Tensor, logits, peak))
+    columns = op(aten.arange.default, fake(logits).shape[1], dtype=torch.int32, device=device)
+    own = op(aten.where.self, op(aten.eq.Tensor, columns, _as(op, label, torch.int32)), factor, zero)
+    gradient = op(aten.sub.Tensor, op(aten.mul.Tensor, power, op(aten.div.Tensor, factor, total)), own)
+    if padded and receiver:
+        read_padded(receiver, _as(op, gradient, fake(receiver).dtype))
+    else:
+        replace(loss.gradient, _as(op, gradient, fake(loss.gradient).dtype))
+
+
+def fuse_cross_entropy(graph: fx.Graph) -> None:
+    for gradient in graph.find_nodes(op="call_function", target=aten._log_softmax_backward_data.default):
+        if loss := _match(gradient):
+            _rewrite(loss)

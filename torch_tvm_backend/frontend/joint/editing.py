@@ -1,0 +1,56 @@
+"""Small edits of an ATen graph that keep its fake tensors up to date."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+from torch._guards import detect_fake_mode
+
+_NOT_INHERITED = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
+
+
+def fake(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def calls(node: object, *ops: object) -> bool:
+    return isinstance(node, fx.Node) and node.target in ops
+
+
+def argument(node: Any, name: str) -> Any:
+    """By its name in the op's schema. None if the op has no such argument."""
+    for number, each in enumerate(node.target._schema.arguments):
+        if each.name == name:
+            return node.args[number] if number < len(node.args) else node.kwargs.get(name, each.default_value)
+    return None
+
+
+def set_argument(node: Any, name: str, value: Any) -> None:
+    number = [each.name for each in node.target._schema.arguments].index(name)
+    if number < len(node.args):
+        node.update_arg(number, value)
+    else:
+        node.update_kwarg(name, value)
+
+
+class Before:
+    """Adds ops in front of a node. They inherit its source line, its pass and its checkpoint policy."""
+
+    def __init__(self, anchor: fx.Node) -> None:
+        self._anchor = anchor
+        self._mode: Any = detect_fake_mode([fake(node) for node in anchor.all_input_nodes])
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with self._anchor.graph.inserting_before(self._anchor):
+            node = self._anchor.graph.call_function(op, args, kwargs)
+        node.meta = {key: value for key, value in self._anchor.meta.items() if key not in _NOT_INHERITED}
+        with self._mode:
+            node.meta["val"] = op(*fx.map_arg(args, fake), **fx.map_arg(kwargs, fake))
+        return node
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    """`new` is a fresh tensor with the strides of `old`. It takes over the fake, whose storage later views share."""
+    new.meta["val"] = fake(old)
+    old.replace_all_uses_with(new)
