@@ -20,6 +20,7 @@ from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .attention import checked_rows, shape_attention
 from .indices import NoIndexInRange, bring_indices_into_range
+from .pieces import slabs, where_true
 from .projections import shape_projections
 from .quantized import rare_neighbours, shape_quantized
 from .reference import Tensors, expected, stores_over_sums, with_result
@@ -158,21 +159,27 @@ def _allowed_outliers(step: Step, count: int) -> int:
 
 
 def _close(step: Step, got: torch.Tensor, want: torch.Tensor, dtype: str) -> torch.Tensor:
-    got, want, tolerance = got.float(), want.float(), _tolerance(step, dtype)
-    scale = float(want.nan_to_num(0, 0, 0).abs_().mean(dtype=torch.float64))
+    tolerance = _tolerance(step, dtype)
+    magnitudes = (slab.float().nan_to_num(0, 0, 0).abs_().sum(dtype=torch.float64) for slab in slabs(want))
+    scale = float(sum(magnitudes)) / want.numel()
     if not isinstance(step, Loop) or step.reduced:  # a sum can be far smaller than its terms
         scale = max(scale, 1.0)
-    return torch.isclose(got, want, tolerance, 2 * tolerance * scale + 1e-7, equal_nan=True)
+    bounds = tolerance, 2 * tolerance * scale + 1e-7
+    return where_true(lambda a, b: torch.isclose(a.float(), b.float(), *bounds, equal_nan=True), got, want)
 
 
 def _within_rounding(step: Step, tensors: Tensors, got: torch.Tensor, want: torch.Tensor, number: int) -> torch.Tensor:
     """Where a difference is no more than last-bit errors cause, as in sin(1e4 * x) or after cancellation."""
-    noise, spread = torch.Generator(got.device).manual_seed(0), torch.zeros_like(want, dtype=torch.float64)
-    exact = want.double()
+    noise, explained = torch.Generator(got.device).manual_seed(0), torch.zeros_like(want, dtype=torch.bool)
+
+    def explains(shaken: torch.Tensor, ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        spread = (shaken.double() - exact.double()).abs_()
+        return (spread > 0) & ((ours.double() - exact.double()).abs_() <= 2 * spread)
+
     for _ in range(_NOISY_RUNS):
         with contextlib.suppress(IndexError):
-            spread = torch.fmax(spread, (expected(step, tensors, noise)[number].double() - exact).abs())
-    return (spread > 0) & ((got.double() - exact).abs() <= 2 * spread)
+            explained |= where_true(explains, expected(step, tensors, noise)[number], got, want)
+    return explained
 
 
 def _compare_scatter(step: Step, loop: Loop, tensors: Tensors, got: torch.Tensor, want: torch.Tensor) -> None:
@@ -210,6 +217,11 @@ def _compare_in_turn(loops: Sequence[Step], tensors: Tensors, results: list[torc
         tensors = with_result(loop, tensors, got)
 
 
+def _count_false(truths: torch.Tensor) -> int:
+    """PyTorch counts in a copy of 8 bytes to the element."""
+    return truths.numel() - sum(int(slab.count_nonzero()) for slab in slabs(truths))
+
+
 def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
     if isinstance(step, Projections):
         return _compare_in_turn(*stores_over_sums(step, tensors), results)
@@ -231,8 +243,8 @@ def compare(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: l
             same = (got == want) | (got.isnan() & want.isnan()) if want.is_floating_point() else got == want
         if dtype in QUANTIZED_TYPES and (isinstance(step, Fused) or _products(step)):
             same |= rare_neighbours(got, want, dtype, same)
-        if not same.all() and not isinstance(step, Sort | Attention):
+        allowed = _allowed_outliers(step, same.numel())
+        if _count_false(same) > allowed and not isinstance(step, Sort | Attention):
             same |= _within_rounding(step, tensors, got, want, number)
-        wrong = same.numel() - int(same.count_nonzero())
-        if wrong > _allowed_outliers(step, same.numel()):
+        if (wrong := _count_false(same)) > allowed:
             raise Mismatch(f"{wrong} of {same.numel()} results differ from PyTorch's")

@@ -21,6 +21,7 @@ from ..kernels.library import deform_conv2d, geometry_of, output_padding
 from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
 from .attention import attended
+from .pieces import pieces_of
 from .scatters import addresses_of, scattering_loop, values_of
 
 Tensors = Mapping[Buffer, torch.Tensor]
@@ -179,6 +180,24 @@ def _part_by_part(step: Fused, tensors: Tensors, noise: Noise) -> list[torch.Ten
     return [stored(widened(view)).to(torch_dtype(view.dtype)) for view in step.results]
 
 
+def _at_once(step: Loop | Contraction, tensors: Tensors, noise: Noise) -> torch.Tensor:
+    if isinstance(step, Loop):
+        return _Interpreter(step, tensors, None, noise).run()
+    return _Interpreter(step.epilogue, tensors, _sums(step, tensors), noise).run()
+
+
+def _piece_by_piece(step: Loop | Contraction, tensors: Tensors, noise: Noise) -> torch.Tensor:
+    pieces, out = pieces_of(step), (step if isinstance(step, Loop) else step.epilogue).out.without_repeats()
+    if not pieces:
+        return _at_once(step, tensors, noise)
+    device = next(iter(tensors.values())).device
+    result = torch.empty_permuted(out.shape, out.order(), dtype=torch_dtype(out.dtype), device=device)
+    for piece in pieces:  # one image of a batch may still be too large
+        values = (_piece_by_piece if piece.length == 1 and not piece.skip else _at_once)(piece.step, tensors, noise)
+        result.narrow(piece.axis, piece.start, piece.length).copy_(values.narrow(piece.axis, piece.skip, piece.length))
+    return result
+
+
 def with_result(step: Step, tensors: Tensors, result: torch.Tensor) -> Tensors:
     """The tensors as they are after a step with one output. Those that were given stay as they are."""
     (out,) = step.outputs()
@@ -230,7 +249,5 @@ def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Te
         return [result[:, : step.values.shape[1]] for result in results]
     if isinstance(step, Attention):
         return [attended(step, tensors)]
-    if isinstance(step, Contraction):
-        return [_Interpreter(step.epilogue, tensors, _sums(step, tensors), noise).run()]
-    assert isinstance(step, Loop)
-    return [_Interpreter(step, tensors, None, noise).run()]
+    assert isinstance(step, Loop | Contraction)
+    return [_piece_by_piece(step, tensors, noise)]

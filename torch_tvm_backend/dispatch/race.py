@@ -23,7 +23,7 @@ from .timing import Timer
 from .turns import alone_on
 
 _SERIES = 8
-_SERIES_BYTES = 2**27  # a larger op is run fewer times
+_SERIES_BYTES = 2**27  # a larger op is run fewer times, and a larger weight needs no copy to miss the cache
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Race:
             size = sum(buffer.nbytes for buffer in sample.tensors)
             count = max(2, min(_SERIES, _SERIES_BYTES // size))
             series = [
-                [t.clone() if b.static and n else t for b, t in sample.tensors.items()]
+                [t.clone() if b.static and n and b.nbytes < _SERIES_BYTES else t for b, t in sample.tensors.items()]
                 for n in range(count if timed else 1)
             ]
             trials = []

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.view import View
 from .builder import Builder, dtype_name
-from .norms import Results, affine, per_channel
+from .norms import Results, affine, normalized, per_channel
 from .partial_sums import Parts, is_long, reduce_together, totals
 from .reductions import mean, variance
 from .registry import lowers, require
@@ -76,7 +77,14 @@ def without_running_statistics(
     b: Builder, x: View, weight: View | None, bias: View | None, training: bool, *rest: float
 ) -> Results:
     require(training, "not in training mode")
-    return _normalize(b, x, weight, bias, (), *rest)
+    out, *statistics = _normalize(b, x, weight, bias, (), *rest)
+    images = b.unflattened.get(x)
+    if images and b.settings.whole_norms and x.shape == (1, math.prod(images.shape[:2]), *images.shape[2:]):
+        # Instance norm merges the batch with the channels, which for channels-last images would take two transposes.
+        weight, bias = (view and per_channel(view, x.rank).split(0, *images.shape[:2]) for view in (weight, bias))
+        assert out is not None
+        b.regrouped[out, images.shape] = normalized(b, images, range(2, x.rank), weight, bias, rest[1])
+    return out, *statistics
 
 
 @lowers("native_batch_norm_backward")

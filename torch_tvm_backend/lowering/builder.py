@@ -70,6 +70,10 @@ class Builder:
         self.dequantized: dict[Buffer, Dequantized] = {}  # for buffers that are laid out like their integers
         self.zeros: set[Value] = set()  # zero points that were all zeros when this was compiled
         self.constants: dict[Value, Any] = {}
+        self.unflattened: dict[View, View] = {}  # for a dense copy made to merge axes, the same values before that
+        self.regrouped: dict[
+            tuple[View, Shape], View
+        ] = {}  # views in other shapes, where one exists in a better layout
         self._scalars: dict[float, View] = {}
         self._copies: dict[tuple[View, str, Shape], View] = {}
 
@@ -180,6 +184,9 @@ class Builder:
         return self.with_strides(view, dense_strides(view.shape, order), dtype)
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
-        reshaped = view.reshape(shape) or self.dense(view).reshape(shape)
-        assert reshaped is not None
+        reshaped = view.reshape(shape)
+        if reshaped is None:
+            reshaped = self.dense(view).reshape(shape)
+            assert reshaped is not None
+            self.unflattened[reshaped] = view
         return reshaped

@@ -34,7 +34,7 @@ def restride(b: Builder, x: View, *args: Any, **kwargs: Any) -> View | list[View
 
 @lowers("view", "_unsafe_view", "_reshape_alias")
 def reshape(b: Builder, x: View, *_: Any) -> View:
-    return b.reshape(x, b.shape)
+    return b.regrouped.get((x, b.shape)) or b.reshape(x, b.shape)
 
 
 @lowers("clone", "_to_copy", "lift_fresh_copy", "prims::convert_element_type")

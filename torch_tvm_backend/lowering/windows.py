@@ -1,16 +1,17 @@
-"""Pooling and resizing over the last two axes."""
+"""Pooling and resizing over the last two or three axes."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Pair
-from ..ir.view import FLOAT_TYPES, View
+from ..ir.view import FLOAT_TYPES, Shape, View, dense_strides
 from .builder import Builder
 from .dequantized import dequantize, integers_of
 from .reductions import mean
@@ -24,9 +25,16 @@ def pair(value: Sizes) -> Pair:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-def _window(b: Builder, x: View, size: Pair, stride: Pair, padding: Pair, dilation: Pair, fill: float) -> list[Expr]:
+def _each(value: Sizes, axes: int) -> Shape:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * (axes // len(values))
+
+
+def _window(
+    b: Builder, x: View, size: Shape, stride: Shape, padding: Shape, dilation: Shape, fill: float
+) -> list[Expr]:
     require(math.prod(size) <= _MAX_WINDOW and b.dtype in FLOAT_TYPES, "a large window, or integers")
-    axes = (x.rank - 2, x.rank - 1)
+    axes = range(x.rank - len(size), x.rank)
     return [
         E.gather(
             x,
@@ -38,8 +46,8 @@ def _window(b: Builder, x: View, size: Pair, stride: Pair, padding: Pair, dilati
     ]
 
 
-@lowers("max_pool2d")
 def max_pool(
+    axes: int,
     b: Builder,
     x: View,
     size: Sizes,
@@ -48,20 +56,22 @@ def max_pool(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> View:
+    size, stride, padding, dilation = (_each(value, axes) for value in (size, stride or size, padding, dilation))
+
     def peaks(source: View, lowest: float) -> View:
-        values = _window(b, source, pair(size), pair(stride or size), pair(padding), pair(dilation), lowest)
+        values = _window(b, source, size, stride, padding, dilation, lowest)
         return b.compute(functools.reduce(functools.partial(E.apply, "max"), values), source, dtype=source.dtype)
 
     known = integers_of(b, x)
-    if not known or not b.is_literal(known.scale) or pair(dilation) != (1, 1):
+    if not known or not b.is_literal(known.scale) or max(dilation) > 1:
         return peaks(x, -math.inf)
     # A literal scale is positive, so the largest integer stands for the largest value.
     integers = peaks(known.integers, E.integer_range(known.integers.dtype)[0])
     return dequantize(b, integers, known.scale.permute(), known.zero_point, b.dtype)
 
 
-@lowers("max_pool2d_with_indices")
 def max_pool_with_indices(
+    axes: int,
     b: Builder,
     x: View,
     size: Sizes,
@@ -71,27 +81,31 @@ def max_pool_with_indices(
     ceil_mode: bool = False,
 ) -> tuple[View, View | None]:
     """As in eager, the first of equal maxima wins, or else the last NaN."""
-    size, stride, padding, dilation = pair(size), pair(stride or size), pair(padding), pair(dilation)
-    peaks, (height, width) = max_pool(b, x, size, stride, padding, dilation), x.shape[-2:]
-    if height * width >= 2**30:
+    size, stride, padding, dilation = (_each(value, axes) for value in (size, stride or size, padding, dilation))
+    peaks, pitches = max_pool(axes, b, x, size, stride, padding, dilation), dense_strides(x.shape[-axes:])
+    if math.prod(x.shape[-axes:]) >= 2**30:
         return peaks, None
-    top, left = (E.position(x.rank - 2 + n, x.rank, stride[n], -padding[n]) for n in range(2))
-    row, column = (
+
+    def flat(position: Sequence[Expr]) -> Expr:
+        return functools.reduce(lambda total, n: total * x.shape[n - axes] + position[n], range(1, axes), position[0])
+
+    starts = [E.position(x.rank - axes + n, x.rank, stride[n], -padding[n]) for n in range(axes)]
+    firsts = [
         E.where(start < 0, E.apply("rem", start + gap * pad, gap), start)
-        for start, gap, pad in zip((top, left), dilation, padding, strict=True)
-    )
-    corner = top * width + left
-    best, found = E.const(-math.inf, "float32"), row * width + column - corner
+        for start, gap, pad in zip(starts, dilation, padding, strict=True)
+    ]
+    corner = flat(starts)
+    best, found = E.const(-math.inf, "float32"), flat(firsts) - corner
     taps = itertools.product(*map(range, size))
-    for (down, across), value in zip(taps, _window(b, x, size, stride, padding, dilation, -math.inf), strict=True):
+    for tap, value in zip(taps, _window(b, x, size, stride, padding, dilation, -math.inf), strict=True):
         better = (value > best) | E.apply("ne", value, value)
         best = E.where(better, value, best)
-        found = E.where(better, down * dilation[0] * width + across * dilation[1], found)
+        found = E.where(better, sum(map(math.prod, zip(tap, dilation, pitches, strict=True))), found)
     return peaks, b.compute(corner + found, x, dtype="int64")
 
 
-@lowers("avg_pool2d")
 def average_pool(
+    axes: int,
     b: Builder,
     x: View,
     size: Sizes,
@@ -101,28 +115,36 @@ def average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> View:
-    size, stride, padding = pair(size), pair(stride or size), pair(padding)
-    if size == x.shape[-2:] and padding == (0, 0) and b.shape[-2:] == (1, 1) and divisor_override is None:
-        return adaptive_average_pool(b, x, (1, 1))
-    values = _window(b, x, size, stride, padding, (1, 1), 0)
+    size, stride, padding = (_each(value, axes) for value in (size, stride or size, padding))
+    if size == x.shape[-axes:] and not any(padding) and max(b.shape[-axes:]) == 1 and divisor_override is None:
+        return adaptive_average_pool(axes, b, x, 1)
+    values = _window(b, x, size, stride, padding, (1,) * axes, 0)
     total = sum(values[1:], values[0])
     if divisor_override is not None:
         return b.compute(total / divisor_override, x)
     counts: list[Expr | int] = []
-    for axis, length, step, pad in zip((x.rank - 2, x.rank - 1), size, stride, padding, strict=True):
+    for axis, length, step, pad in zip(range(x.rank - axes, x.rank), size, stride, padding, strict=True):
         margin, start = pad if count_include_pad else 0, E.position(axis, x.rank, step, -pad)
         whole = margin == pad and (b.shape[axis] - 1) * step + length <= x.shape[axis] + 2 * pad
         clipped = E.apply("min", start + length, x.shape[axis] + margin) - E.apply("max", start, -margin)
         counts.append(length if whole else E.cast(clipped, "float32"))
-    return b.compute(total * (1.0 / (counts[0] * counts[1])), x)
+    return b.compute(total * (1.0 / functools.reduce(operator.mul, counts)), x)
 
 
-@lowers("_adaptive_avg_pool2d")
-def adaptive_average_pool(b: Builder, x: View, size: Sizes) -> View:
-    (rows, columns), (height, width), last = pair(size), x.shape[-2:], x.rank - 1
-    require(height % rows == 0 and width % columns == 0, "windows of unequal size")
-    blocks, axes = x.split(last, columns, width // columns).split(last - 1, rows, height // rows), (last, last + 2)
-    return b.reshape(b.reduce(mean(E.load(blocks), blocks, axes), blocks, axes, b.dtype), b.shape)
+def adaptive_average_pool(axes: int, b: Builder, x: View, size: Sizes) -> View:
+    blocks, first = x, x.rank - axes
+    for axis in reversed(range(first, x.rank)):
+        require(x.shape[axis] % b.shape[axis] == 0, "windows of unequal size")
+        blocks = blocks.split(axis, b.shape[axis], x.shape[axis] // b.shape[axis])
+    within = range(first + 1, blocks.rank, 2)
+    return b.reshape(b.reduce(mean(E.load(blocks), blocks, within), blocks, within, b.dtype), b.shape)
+
+
+for _axes in (2, 3):
+    lowers(f"max_pool{_axes}d")(functools.partial(max_pool, _axes))
+    lowers(f"max_pool{_axes}d_with_indices")(functools.partial(max_pool_with_indices, _axes))
+    lowers(f"avg_pool{_axes}d")(functools.partial(average_pool, _axes))
+    lowers(f"_adaptive_avg_pool{_axes}d")(functools.partial(adaptive_average_pool, _axes))
 
 
 def _source(b: Builder, x: View, axis: int, scale: float | None, shift: float) -> Expr:
@@ -132,32 +154,35 @@ def _source(b: Builder, x: View, axis: int, scale: float | None, shift: float) -
     return (at + shift if shift else at) * ratio
 
 
-@lowers("upsample_nearest2d")
-def nearest(b: Builder, x: View, size: Sizes, scales_h: float | None = None, scales_w: float | None = None) -> View:
+def _with_scales(x: View, scales: Sequence[float | None]) -> Iterator[tuple[int, float | None]]:
+    return itertools.zip_longest(range(2, x.rank), scales)  # type: ignore[return-value]
+
+
+@lowers("upsample_nearest2d", "upsample_nearest3d")
+def nearest(b: Builder, x: View, size: Sizes, *scales: float | None) -> View:
     indices = {
         axis: E.apply("min", E.cast(_source(b, x, axis, scale, 0), "int32"), x.shape[axis] - 1)
-        for axis, scale in ((2, scales_h), (3, scales_w))
+        for axis, scale in _with_scales(x, scales)
         if b.shape[axis] != x.shape[axis]
     }
     return b.compute(E.gather(x, b.shape, indices), x)
 
 
-@lowers("upsample_bilinear2d")
-def bilinear(
-    b: Builder, x: View, size: Sizes, align_corners: bool, scales_h: float | None = None, scales_w: float | None = None
-) -> View:
+@lowers("upsample_bilinear2d", "upsample_trilinear3d")
+def linear(b: Builder, x: View, size: Sizes, align_corners: bool, *scales: float | None) -> View:
     require(x.dtype in FLOAT_TYPES, "integers")
     neighbours = []
-    for axis, scale in ((2, scales_h), (3, scales_w)):
+    for axis, scale in _with_scales(x, scales):
         last = x.shape[axis] - 1
         if align_corners or b.shape[axis] == x.shape[axis]:
-            at = E.cast(E.position(axis, 4), "float32") * (last / max(b.shape[axis] - 1, 1))
+            at = E.cast(E.position(axis, x.rank), "float32") * (last / max(b.shape[axis] - 1, 1))
         else:
             at = E.apply("max", _source(b, x, axis, scale, 0.5) - 0.5, 0)
         low = E.apply("min", E.cast(at, "int32"), last)
         fraction = E.apply("min", at - E.cast(low, "float32"), 1)
         neighbours.append([(low, 1 - fraction), (E.apply("min", low + 1, last), fraction)])
-    terms = [
-        E.gather(x, b.shape, {2: row, 3: column}) * (p * q) for (row, p), (column, q) in itertools.product(*neighbours)
-    ]
+    terms = []
+    for corner in itertools.product(*neighbours):
+        indices, shares = zip(*corner, strict=True)
+        terms.append(E.gather(x, b.shape, dict(enumerate(indices, 2))) * functools.reduce(operator.mul, shares))
     return b.compute(sum(terms[1:], terms[0]), x)

@@ -1,0 +1,57 @@
+"""A large op is checked in pieces, which must give what the whole does."""
+
+import pytest
+import torch
+
+from torch_tvm_backend.checking import pieces
+from torch_tvm_backend.checking.check import Mismatch, Sample
+from torch_tvm_backend.ir import expr as E
+from torch_tvm_backend.ir.steps import Conv, Loop, Matmul
+from torch_tvm_backend.ir.view import allocate, channels_last
+
+
+def with_residual(shape):
+    return Loop(allocate("float32", shape), E.ACCUMULATOR + E.load(allocate("float32", shape)))
+
+
+def conv(images, taps, stride, padding, dilation, transposed=False):
+    geometry = {"stride": (stride, 1), "padding": (padding, 0), "dilation": (dilation, 1)}
+    x, weight = allocate("float32", (images, 2, 131, 3), channels_last(4)), allocate("float32", (2, 2, taps, 1))
+    run = torch.conv_transpose2d if transposed else torch.conv2d
+    shape = run(torch.empty(x.shape), torch.empty(weight.shape), **geometry).shape
+    return Conv(x, weight, with_residual(shape), False, groups=1, transposed=transposed, **geometry)
+
+
+def matmul(batch, rows, depth, columns):
+    x, weight = allocate("float32", (batch, rows, depth)), allocate("float32", (batch, depth, columns))
+    return Matmul(x, weight, with_residual((batch, rows, columns)), False)
+
+
+def normalized_rows():
+    x = E.load(allocate("float32", (9, 50)))
+    return Loop(allocate("float32", (9, 50)), x - E.reduce("amax", x) + E.cast(E.position(0, 2), "float32"), (1,))
+
+
+STEPS = {
+    "conv": conv(1, 3, 1, 1, 1),
+    "strided conv of a batch": conv(2, 4, 3, 5, 2),
+    "transposed conv": conv(1, 4, 2, 1, 1, transposed=True),
+    "dilated transposed conv": conv(1, 3, 3, 4, 2, transposed=True),
+    "tall matmul": matmul(2, 50, 7, 3),
+    "wide matmul": matmul(1, 2, 7, 50),
+    "reduction": normalized_rows(),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_pieces_give_the_whole_and_find_one_wrong_element(name, monkeypatch):
+    step, device = STEPS[name], torch.device("cpu")
+    (whole,) = Sample(step, device).expected
+    monkeypatch.setattr(pieces, "PIECE", 100)
+    assert len(pieces.pieces_of(step)) > 1
+    sample = Sample(step, device)
+    torch.testing.assert_close(sample.expected[0], whole, equal_nan=True)
+    sample.check([whole])
+    whole[(-1,) * whole.dim()] += 1
+    with pytest.raises(Mismatch, match=r"^1 of"):
+        sample.check([whole])
