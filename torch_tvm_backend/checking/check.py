@@ -15,6 +15,7 @@ from ..ir.canonical import buffers_of
 from ..ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
 from ..ir.fused import Fused, parts_of
 from ..ir.projections import Projections, without_prologue
+from ..ir.scan import Scan
 from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
@@ -130,6 +131,8 @@ def _parts(step: Step) -> tuple[Step, ...]:
     if isinstance(step, Projections):
         prologue = without_prologue(step)[0]  # only its expression is looked at, so any output will do
         return step, replace(prologue, out=replace(prologue.out, buffer=step.stores[0].out.buffer)), *step.stores
+    if isinstance(step, Scan):
+        return (step.loop,)
     return step.loops if isinstance(step, Bundle) else parts_of(step)
 
 

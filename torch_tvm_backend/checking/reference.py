@@ -15,6 +15,7 @@ from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.fused import Fused
 from ..ir.projections import Projections, unfused
+from ..ir.scan import Scan
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
 from ..ir.view import HALF_TYPES, Buffer, View
 from ..kernels.library import deform_conv2d, geometry_of, output_padding
@@ -27,7 +28,13 @@ from .scatters import addresses_of, scattering_loop, values_of
 Tensors = Mapping[Buffer, torch.Tensor]
 Noise = torch.Generator | None
 
-_ROUNDED = (E.COSTLY - {"fmod"}) | {"mul", "sum", "prod", "accumulator"}  # where correct kernels may differ
+_ROUNDED = (E.COSTLY - {"fmod"}) | {
+    "mul",
+    "sum",
+    "prefix_sum",
+    "prod",
+    "accumulator",
+}  # where correct kernels may differ
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
     "min": torch.minimum,
@@ -109,6 +116,9 @@ class _Interpreter:
             for axis in loop.reduced:
                 value = getattr(torch, node.op)(value, axis, keepdim=True)
             return value.to(dtype)
+        if node.op == "prefix_sum":
+            terms = args[0].expand(loop.shape)
+            return terms.cumsum(*loop.reduced, dtype=torch.float64 if dtype.is_floating_point else dtype).to(dtype)
         if node.op == "accumulator":
             return self._accumulator
         return (_FUNCTIONS.get(node.op) or getattr(torch, node.op))(*args)
@@ -244,6 +254,8 @@ def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Te
         return _part_by_part(step, tensors, noise)
     if loop := scattering_loop(step):
         return [_scattered(step, loop, tensors, noise)]
+    if isinstance(step, Scan):
+        return expected(step.loop, tensors, noise)
     if isinstance(step, Sort):
         results = torch.sort(window(tensors[step.x.buffer], step.x), stable=True, descending=step.descending)
         return [result[:, : step.values.shape[1]] for result in results]

@@ -6,6 +6,7 @@ from . import expr as E
 from .bundle import Bundle
 from .fused import Fused
 from .projections import Projections
+from .scan import Scan
 from .steps import Attention, Call, Contraction, Conv, Loop, Sort, Step
 from .view import View
 
@@ -54,6 +55,8 @@ def summarize(step: Step) -> str:
     if isinstance(step, Loop):
         kind = "reduce" if step.reduced else "loop"
         return f"{kind} {step.out.dtype} {_size(step.shape)} [{_arithmetic(step) or 'copy'}]"
+    if isinstance(step, Scan):
+        return f"scan {step.loop.out.dtype} {_size(step.loop.shape)} [{_arithmetic(step.loop)}]"
     if isinstance(step, Sort):
         return f"sort {step.x.dtype} {_size(step.x.shape)} first={step.values.shape[1]}"
     if isinstance(step, Attention):

@@ -4,7 +4,7 @@ from . import library, sort
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, warp_attention
 from .gemm import hopper, hopper_deform, large, mma, stem, vendor_quantized
-from .loops import direct, gpu_bundle, gpu_rows, staged
+from .loops import direct, gpu_bundle, gpu_rows, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
 
@@ -12,6 +12,7 @@ LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
     *LOOP_FAMILIES,
     staged.FAMILY,
+    scan.FAMILY,
     sort.FAMILY,
     split_attention.FAMILY,
     hopper_attention.FAMILY,

@@ -37,7 +37,7 @@ def _with_row_results(consumer: Loop, producer: Loop) -> Loop | None:
     return replace(consumer, value=E.substitute(consumer.value, {reads[0]: producer.value}), reduced=producer.reduced)
 
 
-def _inlined(consumer: Loop, producer: Loop) -> Loop | None:
+def inlined(consumer: Loop, producer: Loop) -> Loop | None:
     producer = domain.simplify(producer)
     while reads := _loads_of(consumer, producer.out.buffer):
         if mapping := domain.locate(reads[0].attr, producer.out):
@@ -67,7 +67,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target) -> bool
         if producer.reduced:
             fused = _with_row_results(consumer, producer) if private else None
         else:
-            fused = _inlined(consumer, producer) if _is_cheap(producer, target) or (private and not repeated) else None
+            fused = inlined(consumer, producer) if _is_cheap(producer, target) or (private and not repeated) else None
         if fused and len(E.walk(fused.value)) <= _MAX_NODES:
             uses.put(number, replace(fused, origins=producer.origins + consumer.origins))
             if private:

@@ -20,7 +20,7 @@ from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import Tile, identity, lanes_of, widen
 from ..family import Config, Family, largest_divisor
 
-_PARALLEL_WORK = 100_000  # expression nodes; less is done before other threads would wake
+PARALLEL_WORK = 100_000  # expression nodes; less is done before other threads would wake
 _RUN = 256  # vectors that one task handles along the vector axis
 _FLOAT32_TERMS = 256  # a longer running sum is kept in float64
 
@@ -46,7 +46,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     return [{"axis": axis, "lanes": min(lanes, 1 << loop.shape[axis].bit_length() - 1), "rows": rows}]
 
 
-class _Nest:
+class Nest:
     """Where an axis is no multiple of the lanes, its last vector overlaps the one before."""
 
     def __init__(self, loop: Loop, config: Config) -> None:
@@ -122,9 +122,9 @@ class _Nest:
 
 
 def generate(loop: Loop, config: Config, target: Target) -> Code:
-    value, nest = expand_math(loop.value), _Nest(loop, config)
+    value, nest = expand_math(loop.value), Nest(loop, config)
     nodes = E.walk(value)
-    with nest.rows(parallel=loop.out.numel * len(nodes) >= _PARALLEL_WORK and not _indexed_axes(loop)) as row:
+    with nest.rows(parallel=loop.out.numel * len(nodes) >= PARALLEL_WORK and not _indexed_axes(loop)) as row:
         for node in nodes:
             if node.op in E.REDUCTIONS:
                 nest.reduce(node, row)

@@ -1,0 +1,161 @@
+"""Prefix sums. On a GPU a team of threads works along each row, and a long row is cut into parts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.scan import Scan, prefix_sum_in
+from ...ir.steps import Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import allocate, ceil_div
+from ..codegen.code import Code, GpuCode, Tir, convert, div, equal, every, extern, mod, select, vector_type
+from ..codegen.cpu_math import expand_math
+from ..codegen.emitter import identity, widen
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import Config, Family, distinct, power_of_two_above
+from .cpu_loop import PARALLEL_WORK, Nest
+from .gpu_loop import vector_width
+from .gpu_reduce import Team
+
+_BLOCK = 128  # threads, at least
+_PART_ROUNDS = {True: 2, False: 32}  # loads of a thread in one part, by whether rows are contiguous
+_MAX_PARTS = 1024  # each adds up all those before it
+_PART_TEAM = 256
+
+
+def _across_team(team: Team, emitter: GpuEmitter, adding: Expr, total: Tir) -> tuple[Tir, Tir]:
+    """From each thread's total: the sum of those before it, and of all. In a warp this is a butterfly."""
+    code, dtype, before = team.code, adding.dtype, identity(adding)
+
+    def add(a: Tir, b: Tir) -> Tir:
+        return emitter.combine(adding, a, b)
+
+    for distance in (1 << bit for bit in range(min(team.size, 32).bit_length() - 1)):
+        other = code.let(extern(dtype, "exchange", total, distance))
+        before = code.let(select(equal(team.member & distance, 0), before, add(other, before)))
+        total = add(total, other)
+    if team.size <= 32:
+        return before, total
+    stored, size, warps = *(("float32", 4) if dtype == "float32" else ("int64", 8)), team.size // 32
+    start = code.reserve_shared(code.threads // 32 * size) // size + team.slot * warps
+    with code.when(equal(mod(team.member, 32), 0)):
+        code.shared.store(stored, start + div(team.member, 32), convert(total, stored))
+    code.call("sync_block")
+    earlier = total = identity(adding)
+    for warp in range(warps):
+        earlier = code.let(select(equal(div(team.member, 32), warp), total, earlier))
+        total = add(total, code.let(convert(code.shared.load(stored, start + warp), dtype)))
+    return add(earlier, before), total
+
+
+def _on_gpu(loop: Loop, config: Config) -> GpuCode:
+    axis, node, size = domain.contiguous_axis(loop), prefix_sum_in(loop), config["team"]
+    width, adding, threads = vector_width(loop, axis), E.reduce("sum", node.args[0]), max(_BLOCK, size)
+    abreast = 1 if axis in loop.reduced else width
+    code = GpuCode(loop, ceil_div(math.prod(loop.shape[:-1]) // abreast, threads // size), threads)
+    emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size)
+    carried = code.registers(node.dtype, abreast)
+    for n in range(abreast):
+        code.store(carried, n, identity(adding))
+    code.follow_predecessors()
+    for tile, valid in team.sweep():
+        sums = [code.let(select(valid, term, identity(adding))) for term in emitter.values(node.args[0], tile)]
+        if team.along_rows:
+            for n in range(1, width):
+                sums[n] = emitter.combine(adding, sums[n - 1], sums[n])
+            before, total = _across_team(team, emitter, adding, sums[-1])
+            before = emitter.combine(adding, carried[0], before)
+            sums, totals = (
+                [emitter.combine(adding, before, s) for s in sums],
+                [emitter.combine(adding, carried[0], total)],
+            )
+        else:
+            totals = sums = [emitter.combine(adding, carried[n], term) for n, term in enumerate(sums)]
+        for n, total in enumerate(totals):
+            code.store(carried, n, total)
+        with code.when(every(team.active, valid)):
+            emitter.store(loop.out, tile, emitter.values(loop.value, replace(tile, given={node: sums})))
+    return code
+
+
+def _on_cpu(loop: Loop, config: Config) -> Code:
+    """As in eager, a running sum of floats is kept in float64."""
+    loop = replace(loop, value=expand_math(loop.value))
+    nest, node, lanes = Nest(loop, config | {"rows": 1}), prefix_sum_in(loop), config["lanes"]
+    code, adding = nest.code, E.reduce("sum", node.args[0])
+    held = vector_type("float64" if node.dtype == "float32" else node.dtype, lanes)
+    with nest.rows(parallel=loop.out.numel * len(E.walk(loop.value)) >= PARALLEL_WORK) as row:
+        running = code.registers(held, 1)
+        code.store(running, 0, convert(widen(identity(adding), lanes), held))
+        with nest.sweep(row) as (tile, _):
+            term = code.let(convert(widen(nest.emitter.values(node.args[0], tile)[0], lanes), held))
+            code.store(running, 0, total := nest.emitter.combine(adding, code.let(running[0]), term))
+            given = {node: [code.let(convert(total, vector_type(node.dtype, lanes)))]}
+            nest.emitter.store(loop.out, tile, nest.emitter.values(loop.value, replace(tile, given=given)))
+    return code
+
+
+def generate(scan: Scan, config: Config, target: Target) -> Code:
+    return _on_gpu(scan.loop, config) if target.is_gpu else _on_cpu(scan.loop, config)
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Scan):
+        return []
+    loop = domain.simplify(step.loop)
+    axis, length = domain.contiguous_axis(loop), loop.shape[-1]
+    along_rows = axis in loop.reduced
+    if not target.is_gpu:
+        lanes = 1 if along_rows else min(target.vector_bytes // 2, 1 << loop.shape[axis].bit_length() - 1)
+        return [{"axis": axis, "lanes": lanes}]
+    rows, width = loop.out.numel // length, vector_width(loop, axis)
+    widest = min(power_of_two_above(length // width), 1024) if along_rows else 1
+    teams = [widest, min(widest, 256)] if rows < 2 * target.cores else [min(widest, 128), min(widest, 32)]
+    offered: list[Config] = [{"team": team} for team in teams]
+    team = _PART_TEAM if along_rows else 1
+    part = _PART_ROUNDS[along_rows] * (team * 8 if along_rows else 1)
+    part *= ceil_div(length, part * _MAX_PARTS)
+    if length >= 4 * part and rows * (teams[0] if along_rows else 1 / width) < target.cores * 512:
+        offered.insert(0, {"team": team, "part": part})
+    return distinct(offered)
+
+
+def _in_parts(loop: Loop, part: int) -> tuple[list[Step], list[Loop]]:
+    """Loops that find what each part starts from, and scans of the full parts and of the rest."""
+    last, node = loop.out.rank - 1, prefix_sum_in(loop)
+    (count, rest), rows = divmod(loop.shape[last], part), loop.shape[:last]
+    full = domain.split(domain.narrow(loop, last, 0, count * part), last, count, part)
+    order = (domain.largest_load(loop) or loop.out).order()
+    order = [*(d for d in order if d <= last), last + 1]
+    totals, starts = (allocate(node.dtype, (*rows, n, 1), order) for n in (count, count + 1))
+    pairs = (*rows, count + 1, count)
+    each_total = E.load(totals.permute(*range(last), last + 1, last).expand(pairs))
+    earlier = E.where(E.position(last + 1, last + 2) < E.position(last, last + 2), each_total, 0)
+    steps: list[Step] = [
+        Loop(totals.expand(full.shape), E.reduce("sum", prefix_sum_in(full).args[0]), (last + 1,)),
+        Loop(starts.expand(pairs), E.reduce("sum", earlier), (last + 1,)),
+    ]
+    pieces = [(replace(full, reduced=(last + 1,)), starts.narrow(last, 0, count))]
+    if rest:
+        pieces.append((domain.narrow(loop, last, count * part, rest), starts.select(last, count)))
+    return steps, [
+        replace(piece, value=E.substitute(piece.value, {own: own + E.load(start.expand(piece.shape))}))
+        for piece, start in pieces
+        for own in [prefix_sum_in(piece)]
+    ]
+
+
+def expand(step: Scan, config: Config, target: Target) -> list[Step]:
+    loop = domain.simplify(step.loop)
+    steps, scans = _in_parts(loop, config["part"]) if "part" in config else ([], [loop])
+    for each in scans:
+        across_rows = target.is_gpu and domain.contiguous_axis(each) not in each.reduced
+        steps.append(Launch("scan", generate, Scan(each), {"team": 1} if across_rows else config))
+    return steps
+
+
+FAMILY = Family("scan", configs, expand, quick=3)

@@ -1,0 +1,109 @@
+"""Lookups that blend what they find: sampling an image at given points, and bags of embeddings."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+
+from ..ir import expr as E
+from ..ir.expr import Expr
+from ..ir.steps import Loop
+from ..ir.view import FLOAT_TYPES, View, allocate
+from .builder import Builder
+from .indexing import checked_index
+from .registry import lowers, require
+
+_LINEAR, _NEAREST = 0, 1
+_ZEROS, _REFLECTION = 0, 2
+_SUM, _MEAN, _MAX = 0, 1, 2
+_FAR_OUTSIDE = -100.0
+_LONGEST_SIDE = 2**24  # float32 holds every position up to it
+
+
+def _reflected(at: Expr, low: float, span: float) -> Expr:
+    distance = E.apply("abs", at - low)
+    extra, flips = E.apply("fmod", distance, span), E.apply("floor", distance / span)
+    return E.where(E.apply("eq", E.apply("fmod", flips, 2), 0), extra, span - extra) + low
+
+
+def _in_pixels(at: Expr, size: int, padding: int, align_corners: bool) -> Expr:
+    at = (at + 1) * ((size - 1) / 2) if align_corners else ((at + 1) * size - 1) * 0.5
+    if padding == _REFLECTION and size > 1:
+        at = _reflected(at, 0, size - 1) if align_corners else _reflected(at, -0.5, size)
+    return at if padding == _ZEROS else E.apply("min", E.where(at > 0, at, 0), size - 1)  # NaN becomes 0
+
+
+@lowers("grid_sampler_2d", "grid_sampler_3d")
+def grid_sample(b: Builder, x: View, grid: View, mode: int, padding: int, align_corners: bool) -> View:
+    require(mode in (_LINEAR, _NEAREST), "bicubic interpolation")
+    require(x.dtype == grid.dtype and x.dtype in FLOAT_TYPES, "integer or mixed operands")
+    require(max(x.shape[2:]) < _LONGEST_SIDE, "a very long side")
+    # At a point that is not finite, PyTorch's vectorized 2-d kernel for the CPU gives NaN, and its others give 0.
+    passes_nan = b.settings.device.type == "cpu" and x.rank == 4
+    neighbours: list[list[tuple[Expr, Expr | float]]] = []
+    for axis in range(2, x.rank):
+        given = b.read(grid.select(x.rank - 1, x.rank - 1 - axis).unsqueeze(1), "float32")
+        at = _in_pixels(given, x.shape[axis], padding, align_corners)
+        near = E.where(E.apply("abs", at) <= _LONGEST_SIDE, at, _FAR_OUTSIDE) if padding == _ZEROS else at
+        if mode == _NEAREST:
+            neighbours.append([(E.cast(E.apply("nearbyint", near), "int32"), 1.0)])
+        else:
+            low, at = E.cast(E.apply("floor", near), "int32"), at if passes_nan else near
+            fraction = at - E.apply("floor", at)
+            neighbours.append([(low, 1 - fraction), (low + 1, fraction)])
+    terms = []
+    for corner in itertools.product(*neighbours):
+        indices, shares = zip(*corner, strict=True)
+        value = E.gather(x, b.shape, dict(enumerate(indices, 2)))
+        terms.append(value if mode == _NEAREST else value * functools.reduce(operator.mul, shares))
+    return b.compute(sum(terms[1:], terms[0]), x)
+
+
+@lowers("cudnn_grid_sampler")
+def cudnn_grid_sample(b: Builder, x: View, grid: View) -> View:
+    return grid_sample(b, x, grid, _LINEAR, _ZEROS, True)
+
+
+def _bag_size(b: Builder, offsets: View) -> int | None:
+    """If the offsets come from `arange`, as they do for a matrix of indices."""
+    maker = next((step for step in reversed(b.steps) if offsets.buffer in step.writes()), None)
+    if not isinstance(maker, Loop) or maker.out != offsets or not offsets.covers_buffer:
+        return None
+    value = maker.value.args[0] if maker.value.op == "cast" else maker.value
+    return value.attr[0][0] if value.op == "index" and value.attr[1] == 0 else None
+
+
+@lowers("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    b: Builder,
+    table: View,
+    indices: View,
+    offsets: View,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: View | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[View | None, ...]:
+    (bags, features), size = b.shape, _bag_size(b, offsets)
+    require(size and indices.shape == (bags * size,), "bags whose sizes are not known to be equal")
+    require(b.dtype in FLOAT_TYPES and mode != _MAX, "integers, or the largest of each bag")
+    assert size
+    shape = (bags, size, features)
+
+    def by_bag(vector: View) -> View:
+        return vector.split(0, bags, size).unsqueeze(2).expand(shape)
+
+    row = checked_index(b, by_bag(indices), table.shape[0], error=RuntimeError)
+    term = E.gather(table.unsqueeze(0), shape, {1: row})
+    term = term * E.load(by_bag(per_sample_weights)) if per_sample_weights else term
+    count: Expr | int = size
+    if padding_idx >= 0:
+        counts = E.apply("ne", row, padding_idx)
+        term, count = E.where(counts, term, 0), E.apply("max", E.reduce("sum", E.cast(counts, "float32")), 1)
+    out, total = allocate(b.dtype, b.shape), E.reduce("sum", term)
+    value = total / count if mode == _MEAN else total
+    b.emit(Loop(out.unsqueeze(1).expand(shape), value, (1,)))
+    return out, None, None, None
