@@ -19,8 +19,8 @@ from torch_tvm_backend.toolchain.builds import KernelStore
 
 
 def program(x):
-    y = x.sin().cumsum(0)
-    return y.cosh().cumsum(1) * 2
+    y = x.sin().logcumsumexp(0)
+    return y.cosh().logcumsumexp(1) * 2
 
 
 _NAMES_THE_OP = rf"(?s)aten\.cosh.*3.*21.*test_failures.py\", line {program.__code__.co_firstlineno + 2}.*report it"
@@ -83,12 +83,12 @@ def test_verify_finds_a_fault_that_only_the_real_inputs_show(monkeypatch):
         return real(emitter, "cosh", emitter.code.let(tirx.Min(x, limit)))
 
     def scaled(x):
-        return (x * 1.5).cumsum(0).cosh().cumsum(1)
+        return (x * 1.5).cumprod(0).cosh().logcumsumexp(1)
 
     _spoil_cosh(monkeypatch, saturating)
     compiled = compile_and_run(scaled, torch.rand(3, 21), verify=True).function
     with pytest.raises(VerificationError, match=r"wrong result for aten\.cosh.*3x21.*test_failures.py"):
-        compiled(torch.rand(3, 21) + 3)
+        compiled(torch.rand(3, 21) / 4 + 2)
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,7 @@ def calls_beyond_opinfo(dtype, device):
         calls += [
             (aten._native_batch_norm_legit_no_training.default, *statistics),
             (aten.max_pool2d.default, x, [2, 3]),
+            (aten.max_pool3d.default, x, [2, 2, 3]),
         ]
         calls += [(aten.native_dropout_backward.default, x, x > 0, 1.25), *_training_calls(dtype, device)]
     else:

@@ -105,7 +105,8 @@ def _reduction(rng, x, new):
             lambda v: v.softmax(axes[0]),
             lambda v: F.layer_norm(v, v.shape[-1:], eps=0.5),
             lambda v: v.sort(axes[0]).values,
-            lambda v: v.cumsum(axes[0]) / v.shape[axes[0]],  # runs in PyTorch
+            lambda v: v.cumsum(axes[0]) / v.shape[axes[0]],
+            lambda v: v.logcumsumexp(axes[0]),  # runs in PyTorch
         ]
     ), []
 

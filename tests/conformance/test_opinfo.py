@@ -20,6 +20,7 @@ _SHARDS = 8
 _BATCH = 100  # calls in one graph
 _REACHED_ONLY_BY_MODELS = {
     "aten._efficientzerotensor.default",
+    *(f"aten._embedding_bag{kind}.default" for kind in ("", "_forward_only")),
     "aten._fused_rms_norm.default",
     *(f"aten._scaled_dot_product_{kind}_attention.default" for kind in ("cudnn", "efficient", "flash")),
     "aten._int_mm.default",
@@ -28,6 +29,7 @@ _REACHED_ONLY_BY_MODELS = {
     *(f"quantized_decomposed.{de}quantize_per_{each}.default" for de in ("", "de") for each in ("tensor", "channel")),
     "aten._weight_int4pack_mm.default",
     "aten.cudnn_batch_norm.default",
+    "aten.cudnn_grid_sampler.default",
     "torchvision.deform_conv2d.default",
 }
 

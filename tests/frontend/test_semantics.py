@@ -327,7 +327,7 @@ def test_a_custom_op_may_keep_its_argument_and_choose_its_strides(device):
 
 def test_a_custom_op_may_write_into_a_view(device):
     def program(x):
-        y, z = x.sin(), x.cos().cumsum(0)
+        y, z = x.sin(), x.cos().logcumsumexp(0)
         double(y[1:, ::2])
         return y + z
 

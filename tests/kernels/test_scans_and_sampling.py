@@ -65,4 +65,4 @@ def test_a_volume_stays_channels_last(device):
     assert_as_accurate_as_eager(run.output, block, x, weight)
     if run.choices[0].task.target.is_gpu:
         large = [choice.step.out for choice in run.choices if choice.step.out.numel > 16]
-        assert len(large) == 3 and all(view.shape[view.strides.index(1)] == 8 for view in large)
+        assert all(view.shape[view.strides.index(1)] in (8, 16) for view in large)

@@ -75,7 +75,7 @@ def test_other_text_is_refused(text, cause):
 
 
 def test_a_call_that_cannot_be_captured_splits_the_plan():
-    plan = compile_and_run(lambda x: x.sin().cumsum(0).cos().cumprod(0) * 2, torch.randn(9))
+    plan = compile_and_run(lambda x: x.sin().cumprod(0).cos().cumprod(0) * 2, torch.randn(9))
     plan = replace(plan.compilations[0].program.main.plan, device="cuda:0")
     (whole,) = sections_of(plan)
     assert whole.capturable and not whole.returned

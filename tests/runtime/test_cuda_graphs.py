@@ -29,7 +29,7 @@ class Branchy(nn.Module):
     def forward(self, x):
         x = self.stem(x).relu()
         y = torch.cat([x, *(branch(x).relu() for branch in self.branches)], 1)
-        return self.head(F.max_pool2d(y, 2).mean((2, 3)).cumsum(1)), x
+        return self.head(F.max_pool2d(y, 2).mean((2, 3)).logcumsumexp(1)), x
 
 
 def image():
@@ -64,7 +64,7 @@ def test_recurring_addresses_get_graphs_of_their_own(monkeypatch, library_last):
 
     def program(x, row):
         scores, features = model(x)
-        return (scores + row).cumsum(0) if library_last else scores + row, features, x[1]
+        return (scores + row).logcumsumexp(0) if library_last else scores + row, features, x[1]
 
     rows = [torch.randn(16, device="cuda").half().expand(2, 16) for _ in range(5)]
     run, x = compile_and_run(program, image(), rows[0], tune="off"), image()
@@ -147,7 +147,7 @@ on_default_stream.register_fake(torch.empty_like)
 
 
 def escaping(x):
-    return on_default_stream(x.sin().cumsum(0)).cos().cumsum(0)
+    return on_default_stream(x.sin().logcumsumexp(0)).cos().logcumsumexp(0)
 
 
 def test_a_custom_op_stays_outside_the_graph():
@@ -208,7 +208,7 @@ def test_operands_that_only_pytorch_handles_keep_the_graph(dtype):
 @torch.no_grad()
 def test_as_strided_counts_from_the_start_of_the_callers_storage():
     def program(x):
-        return many_steps(x.as_strided((8, 8), (8, 1), 16).cumsum(1))
+        return many_steps(x.as_strided((8, 8), (8, 1), 16).logcumsumexp(1))
 
     inputs = [torch.randn(96, device="cuda")[8:72] for _ in range(6)]
     run = compile_and_run(program, inputs[0], tune="off")
@@ -249,7 +249,7 @@ def test_a_data_dependent_shape_stays_outside_the_graph():
     import torchvision
 
     def detect(boxes, logits):
-        scores = (logits @ logits.T).softmax(-1).cumsum(0).amax(0).sqrt()
+        scores = (logits @ logits.T).softmax(-1).logcumsumexp(0).amax(0).sqrt()
         return boxes[torchvision.ops.nms(boxes, scores, 0.3)] * 2
 
     def inputs():
@@ -300,7 +300,7 @@ def test_without_the_caching_allocator_no_kernel_is_blamed():
     script = """
 import torch, torch_tvm_backend
 from support import compile_and_run
-function, x = lambda x: (x.mean((1, 2)) @ x[0, 0].T).cumsum(1), torch.randn(1, 64, 64, 16, device="cuda")
+function, x = lambda x: (x.mean((1, 2)) @ x[0, 0].T).logcumsumexp(1), torch.randn(1, 64, 64, 16, device="cuda")
 run = compile_and_run(function, x)
 trials = [trial for choice in run.choices for trial in choice.trials]
 assert any(trial.us for trial in trials) and not any(trial.error for trial in trials), trials
