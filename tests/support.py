@@ -50,7 +50,7 @@ def only_family(name, pick=None):
     families = {
         key: family
         for key, family in candidates.FAMILIES.items()
-        if key in (name, "loop", "reduce", "cpu_loop", "bundle")
+        if key in (name, "loop", "reduce", "staged", "scan", "cpu_loop", "bundle")
     }
     if pick:
         offer = families[name].configs

@@ -69,7 +69,9 @@ class _Recorder(TorchDispatchMode):
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         if call.is_attention:  # its other results are for the backward pass, and dropout is random
             results = results[:1]
-        wanted = str(op) in RULES and not call.named.get("dropout_p")
+        wanted = (
+            str(op) in RULES and not call.named.get("dropout_p") and op is not torch.ops.aten.native_dropout.default
+        )
         if wanted and all(map(_is_plain, call.tensors + results)) and repr(call) not in self.calls:
             self.calls[repr(call)] = AtenCall(op, *tree_map_only(torch.Tensor, _snapshot, (args, call.kwargs)))
         return result

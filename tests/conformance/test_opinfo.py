@@ -24,6 +24,7 @@ _REACHED_ONLY_BY_MODELS = {
     "aten._fused_rms_norm.default",
     *(f"aten._scaled_dot_product_{kind}_attention.default" for kind in ("cudnn", "efficient", "flash")),
     "aten._int_mm.default",
+    "aten.native_dropout.default",
     "aten._scaled_mm.default",
     "higher_order.out_dtype.default",
     *(f"quantized_decomposed.{de}quantize_per_{each}.default" for de in ("", "de") for each in ("tensor", "channel")),

@@ -20,6 +20,8 @@ def test_a_prime_length_far_from_zero(device):
     x[-1] = 1010  # in the short last part
     run = compile_and_run(statistics, x, tune="off")
     assert run.kernels == {"staged": 4} and not run.fallbacks
+    if run.choices[0].task.target.is_gpu:  # one block's sum would fail the check on a longer row
+        assert all(list(choice.task.configs) == ["staged"] for choice in run.choices)
     assert_as_accurate_as_eager(run.output, statistics, x)
 
 

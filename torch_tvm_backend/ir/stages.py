@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from . import domain
 from . import expr as E
 from .expr import Expr
-from .steps import Loop
+from .steps import SCATTERS, Loop
 from .view import Shape, View, allocate, ceil_div, put, round_up
 
 _VECTOR = 16  # elements; parts start on such a boundary, so that they can be read in vectors
@@ -172,6 +172,8 @@ class _Stages:
             moves = node.op in ("index", "load") and any(E.point_strides(node)[d] for d in self.spanned)
             if node in combined or not (moves or node.op in E.REDUCTIONS or not settled.issuperset(node.args)):
                 settled.add(node)
+        if value.op in SCATTERS:  # its place is no value
+            settled -= {value, value.args[1]}
         rows = [node for node in E.walk(value, stop=settled.__contains__) if node in settled & needs_sweep]
         shape = tuple(1 if d in self.spanned else n for d, n in enumerate(self.loop.shape))
         stored: dict[Expr, Expr] = {}

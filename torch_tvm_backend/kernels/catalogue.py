@@ -10,7 +10,7 @@ from .streaming import family as streaming
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
-    *LOOP_FAMILIES,
+    *map(staged.unless_too_long, LOOP_FAMILIES),
     staged.FAMILY,
     scan.FAMILY,
     sort.FAMILY,

@@ -12,6 +12,7 @@ from .quantization import fuse_row_quantization, narrow_integer_sums, share_repe
 from .quantized_siblings import merge_quantized_siblings
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
 from .rotary import fuse_rotations
+from .scans import fuse_scans
 from .weights import mark_static
 
 
@@ -22,6 +23,7 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     inline_producers(graph, target)
     absorb_consumers(graph)
     inline_producers(graph, target)
+    fuse_scans(graph)
     read_through_copies(graph)
     write_into_concatenations(graph)
     mark_static(graph)

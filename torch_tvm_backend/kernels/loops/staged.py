@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ...ir import domain
 from ...ir.stages import Cut, channel_axis, fits_one_loop, in_stages
@@ -46,7 +47,7 @@ def _parts(loop: Loop, target: Target) -> list[int]:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Loop) or step.place or _length(step) <= _SHORT_ROW:
+    if not isinstance(step, Loop) or _length(step) <= _SHORT_ROW:
         return []
     loop = domain.simplify(step)
     has_rows_enough = loop.out.numel // _length(loop) >= 2 * target.cores and channel_axis(loop) is None
@@ -75,6 +76,16 @@ def expand(step: Loop, config: Config, target: Target) -> list[Step]:
 
 def priority(step: Loop, target: Target) -> float:
     return FIRST + 0.5 if fits_one_loop(step.shape, step.reduced) else FIRST - 0.5
+
+
+def unless_too_long(family: Family) -> Family:
+    """In one block, so long a float32 sum is inaccurate as well as slow. The CPU's kernel sums in float64."""
+
+    def offer(step: Step, target: Target) -> list[Config]:
+        too_long = target.is_gpu and isinstance(step, Loop) and not fits_one_loop(step.shape, step.reduced)
+        return [] if too_long else family.configs(step, target)
+
+    return replace(family, configs=offer)
 
 
 FAMILY = Family("staged", configs, expand, quick=2, priority=priority)
