@@ -17,6 +17,8 @@ from . import (  # noqa: F401
     quantize_ops,
     quantized,
     reductions,
+    sampling,
+    scans,
     windows,
     writes,
 )
