@@ -2,7 +2,6 @@
 
 static uint64_t global_address(const void* p) { return (uint64_t)p; }
 static uint64_t evict_first_policy() { return 0; }
-static uint64_t evict_normal_policy() { return 0; }
 static void stream_16_bytes(int to, uint64_t from) {
   require(from % 16 == 0, "unaligned copy");
   memcpy(shared_at(to, 16), (void*)from, 16);

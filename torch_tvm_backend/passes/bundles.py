@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from ..ir import expr as E
 from ..ir.bundle import Bundle, is_small
 from ..ir.graph import Graph, apart, dependencies
-from ..ir.steps import Loop, Step, value_of
+from ..ir.steps import Loop, Matmul, Step, value_of
 from .weights import is_weight_step
 
 _MAX_OPERANDS = 400  # a kernel's parameters must fit in 4 KB
@@ -22,8 +23,18 @@ def _bundled(loops: list[Loop]) -> list[Step]:
     return [replace(bundle, origins=tuple(origin for loop in loops for origin in loop.origins))]
 
 
+def _outer_product_as_loop(step: Step) -> Step:
+    """transformers makes its rotary angles with a product of depth 1."""
+    if not isinstance(step, Matmul) or step.depth > 1 or step.is_quantized:
+        return step
+    product = E.load(step.x.expand(step.epilogue.shape)) * E.load(step.weight.expand(step.epilogue.shape))
+    value = E.substitute(step.epilogue.value, {E.ACCUMULATOR: product})
+    return replace(step.epilogue, value=value, origins=step.origins)
+
+
 def bundle_small_loops(graph: Graph) -> None:
     """Each small loop moves up to just behind the last larger step that it depends on."""
+    graph.steps = list(map(_outer_product_as_loop, graph.steps))
     anchors: list[int] = []
     behind: dict[int, list[Loop]] = defaultdict(list)
     for number, (step, needs) in enumerate(zip(graph.steps, dependencies(graph.steps), strict=True)):

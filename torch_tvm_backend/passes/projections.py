@@ -15,7 +15,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.graph import Graph, apart, is_pure
 from ..ir.projections import Projections, from_matmul, streams_weights
-from ..ir.steps import Loop, Matmul, Step, value_of
+from ..ir.steps import Attention, Loop, Matmul, Step, value_of
 from ..ir.target import Target
 from ..ir.view import Buffer, Value, View
 from . import narrow_weights
@@ -199,7 +199,8 @@ def _allow_early_weights(graph: Graph) -> None:
         if isinstance(step, Projections) and not made.isdisjoint(step.reads()):
             buffers: list[Buffer] = [v.buffer for source in step.sources for v in (source.weight, source.scales) if v]
             graph.steps[number] = replace(step, early_weights=written.isdisjoint(buffers))
-        made.update(value for value in step.writes() if not value.static)
+        if not isinstance(step, Attention) or not made.isdisjoint(step.reads()):  # it admits successors at once
+            made.update(value for value in step.writes() if not value.static)
 
 
 def fuse_projections(graph: Graph, target: Target) -> None:

@@ -49,10 +49,10 @@ def _finish_tile(code: GpuCode, plan: Plan, branch: Branch, number: Tir, sums: R
                 emitter.store(store.out, tile, emitter.values(store.value, tile))
 
 
-def finish(code: GpuCode, plan: Plan, sums: Ring, finisher: Tir, tiles: Tir) -> None:
+def finish(code: GpuCode, plan: Plan, sums: Ring, finisher: Tir, first_tile: Tir, tiles: Tir) -> None:
     """Of the block's `tiles` tiles, each finisher takes those that pass through its own slot."""
     with code.loop(div(tiles - finisher + plan.finishers - 1, plan.finishers)) as count:
         turn = code.let(count * plan.finishers + finisher)
-        for branch, number in each_branch(code, plan, code.let(code.block * plan.block_tiles + turn)):
+        for branch, number in each_branch(code, plan, code.let(first_tile + turn)):
             _finish_tile(code, plan, branch, number, sums, turn)
         sums.warp_has_read(turn)

@@ -35,21 +35,24 @@ def configs(step: Step, target: Target) -> list[Config]:
     op = _projections(step)
     if op is None or not streams_weights(target):
         return []
-    hopper, whole_kb = target.capability >= 90, target.shared_memory // 1024
-    usual = {
-        "warps": 8,
-        "stage": 32,
-        "abreast": 1,
-        "copy": "bulk" if hopper and op.sources[0].layout != "by_depth" else "async",
-        "shared_kb": min(108, whole_kb // 2 - 4) if hopper and whole_kb > 128 else min(96, whole_kb),
-        "copiers": 2,
-        "resident": 2,
-        "in_flight": 3,
-    }
-    shared, registers = usual | {"x": "shared"}, usual | {"x": "registers"}
-    offered = [shared, registers] if op.rows * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X else [registers, shared]
+    hopper, layout, whole_kb = target.capability >= 90, op.sources[0].layout, target.shared_memory // 1024
+    # Only under programmatic dependent launch is there a successor to leave room for.
+    half_kb = min(108, whole_kb // 2 - 4) if hopper and whole_kb > 128 else min(96, whole_kb)
+    usual = {"copy": "bulk" if hopper and layout != "by_depth" else "async", "shared_kb": half_kb, "in_flight": 3}
+    # A warp takes about 35 ns to issue a bulk copy, and widening weights takes more warps than just reading them.
     if op.rows > 8:
-        offered += [registers | {"abreast": 2}, shared | {"shared_kb": whole_kb, "resident": 1}]
+        usual |= {"warps": 8, "stage": 32, "copiers": 2, "resident": 1, "in_flight": 2}
+    elif layout == "int4":
+        usual |= {"warps": 8, "stage": 16, "copiers": 1, "resident": 3}
+    elif op.sources[0].weight.dtype != op.dtype:
+        usual |= {"warps": 8, "stage": 32, "copiers": 2, "resident": 3, "in_flight": 2}
+    else:
+        usual |= {"warps": 4, "stage": 16, "copiers": 4, "resident": 3}
+    usual |= {"copiers": 4, "resident": min(usual["resident"], 2)} if usual["copy"] == "async" else {}
+    shared, registers = usual | {"x": "shared"}, usual | {"x": "registers"}
+    alone = shared | {"shared_kb": whole_kb, "resident": 1}
+    small = op.rows * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X
+    offered = [shared, registers] if small else [registers, shared, alone]
     plans = (Plan(_launched(op, config)[1], config, target) for config in distinct(offered))
     return [plan.config for plan in plans if plan.is_feasible]
 

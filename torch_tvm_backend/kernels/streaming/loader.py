@@ -28,8 +28,8 @@ def each_branch(code: GpuCode, plan: Plan, tile: Tir) -> Iterator[tuple[Branch, 
 class Loader:
     """`threads` threads, of which this one is `thread`, divided among the pieces of a tile."""
 
-    def __init__(self, code: GpuCode, plan: Plan, thread: Tir, threads: int) -> None:
-        self._code, self._plan, layout = code, plan, plan.layout
+    def __init__(self, code: GpuCode, plan: Plan, first_tile: Tir, thread: Tir, threads: int) -> None:
+        self._code, self._plan, self._first_tile, layout = code, plan, first_tile, plan.layout
         self._sharers = threads // layout.pieces
         # Neighbouring threads read neighbouring memory.
         self._piece = code.let(div(thread, self._sharers) if layout.contiguous else mod(thread, layout.pieces))
@@ -54,8 +54,7 @@ class Loader:
     def _stage(self, turn: Tir) -> tuple[list[Tir], Tir, Tir]:
         """Where the block's stage of that number comes from: its piece's origins, its first chunk and their count."""
         code, plan = self._code, self._plan
-        group, step, beside = code.unravel(turn, (plan.block_tiles // plan.abreast, plan.steps, plan.abreast))
-        tile = code.let(at_most(code.block * plan.block_tiles + group * plan.abreast + beside, plan.tiles - 1))
+        tile, step = code.let(self._first_tile + div(turn, plan.steps)), mod(turn, plan.steps)
         first = code.let(step * plan.stage_chunks)
         whole = plan.chunks % plan.stage_chunks == 0
         count = plan.stage_chunks if whole else code.let(at_most(plan.chunks - first, plan.stage_chunks))
@@ -70,9 +69,10 @@ class Loader:
                 yield number
 
     def fill(self, ring: Ring, turns: Tir) -> None:
+        """A few stages in flight keep memory busy. More only delay the loads that the running kernel waits for."""
         code, plan, layout = self._code, self._plan, self._plan.layout
         vectors, base = layout.piece_chunk_bytes // ALIGNMENT, code.shared_address()
-        policy = code.let(extern("uint64", f"evict_{plan.config.get('evict', 'first')}_policy"))
+        policy = code.let(extern("uint64", "evict_first_policy"))
         with code.loop(turns) as turn:
             origins, first, chunks = self._stage(turn)
             if (in_flight := plan.config["in_flight"]) < plan.stages:

@@ -23,12 +23,11 @@ class Multiplier:
         self._lane = code.let(mod(code.thread, 32))
         self._chunk_words, self._count = plan.row_blocks * plan.layout.x_words, plan.steps * plan.warp_chunks
         # Registers hold this many chunks of x: all of the warp's, or else those that come next from global memory.
-        room = (plan.registers - _WORKING_REGISTERS - 4 * plan.row_blocks * plan.abreast) // self._chunk_words
+        room = (plan.registers - _WORKING_REGISTERS - 4 * plan.row_blocks) // self._chunk_words
         fits = room >= self._count * (2 if plan.x_bytes else 1)
         self._lead = self._count if fits else 0 if plan.x_bytes else max(room // 2, 1)
         self._held = code.registers("uint32", max(self._lead, 1) * self._chunk_words, "x")
-        self._chains = _CHAINS if plan.row_blocks * plan.abreast == 1 else 1
-        self._tile_sums = 4 * plan.row_blocks * self._chains
+        self._chains = _CHAINS if plan.row_blocks == 1 else 1
         self._x_start = code.reserve_shared(plan.x_bytes, 128)
 
     def _chunk(self, step: Tir, number: Tir) -> tuple[Tir, Tir, Tir]:
@@ -76,25 +75,25 @@ class Multiplier:
         first = mod(number, self._lead) * self._chunk_words
         return [[self._held[first + block * words + n] for n in range(words)] for block in blocks]
 
-    def _multiply_chunk(self, sums: Tir, first: int, weights: list[list[Tir]], x: list[list[Tir]]) -> None:
+    def _multiply_chunk(self, sums: Tir, weights: list[list[Tir]], x: list[list[Tir]]) -> None:
         code, op = self._code, self._plan.op
         floats = op.dtype == "float32"
         split = floats and not op.tf32
         # Tensor cores truncate their sums, and over a long one that bias would undo the gain of splitting.
-        into, start = (zeroed_accumulators(code, 4 * len(x)), 0) if split else (sums, first)
+        into = zeroed_accumulators(code, 4 * len(x)) if split else sums
         for pair in range(0, len(x[0]), 2):
             words = [unit[pair + half] for half in range(2) for unit in weights]
             a = Fragment(code, words, round_to_tf32=floats, exact=split)
             for block, rows in enumerate(x):
                 b = Fragment(code, rows[pair : pair + 2], round_to_tf32=floats, exact=split)
-                at = start + 4 * (block if split else block + pair // 2 % self._chains)
+                at = 4 * (block if split else block + pair // 2 % self._chains)
                 corrections = [(a.tail, b.finite_head), (a.finite_head, b.tail)] if split else []
                 for left, right in [*corrections, (a.head, b.head)]:
                     code.call(f"mma_{op.dtype}", tirx.address_of(into[at]), *left, *right)
         for n in range(4 * len(x)) if split else ():
-            code.store(sums, first + n, sums[first + n] + into[n])
+            code.store(sums, n, sums[n] + into[n])
 
-    def _hand_over(self, sums: Tir, first: int, ring: Ring, turn: Tir) -> None:
+    def _hand_over(self, sums: Tir, ring: Ring, turn: Tir) -> None:
         code, rows = self._code, self._plan.op.rows
         start = code.let(div(ring.await_empty(turn), 4) + self._warp * rows * SUMS_PITCH + div(self._lane, 4))
         for block in range(self._plan.row_blocks):
@@ -102,18 +101,18 @@ class Multiplier:
                 row = code.let(block * 8 + mod(self._lane, 4) * 2 + odd)
                 with code.when(block * 8 + 8 <= rows or row < rows):
                     for unit in range(2):
-                        head, *rest = (sums[first + 4 * (block + n) + unit * 2 + odd] for n in range(self._chains))
+                        head, *rest = (sums[4 * (block + n) + unit * 2 + odd] for n in range(self._chains))
                         code.shared.store("float32", start + row * SUMS_PITCH + unit * 8, sum(rest, head))
         ring.warp_has_filled(turn)
 
-    def _multiply_stage(self, stage: Tir, step: Tir, sums: Tir, beside: int) -> None:
+    def _multiply_stage(self, stage: Tir, step: Tir, sums: Tir) -> None:
         code, plan = self._code, self._plan
         for within in range(plan.warp_chunks):
             (local, chunk, exists), number = self._chunk(step, within), step * plan.warp_chunks + within
             with code.when(exists):
                 fragments = plan.layout.fragments(code, stage, local, self._lane)
-                self._multiply_chunk(sums, beside * self._tile_sums, fragments, self._x(number, chunk))
-            if 0 < self._lead < self._count and beside == plan.abreast - 1:
+                self._multiply_chunk(sums, fragments, self._x(number, chunk))
+            if 0 < self._lead < self._count:
                 with code.when(convert(number + self._lead, "int32") < self._count):
                     self._fetch_x(number + self._lead)
 
@@ -124,16 +123,12 @@ class Multiplier:
         resident = self._lead == self._count
         for number in range(self._lead if resident else 0):
             self._fetch_x(number)
-        with code.loop(div(tiles + plan.abreast - 1, plan.abreast)) as group:
-            sums = zeroed_accumulators(code, plan.abreast * self._tile_sums)
+        with code.loop(tiles) as tile:
+            sums = zeroed_accumulators(code, 4 * plan.row_blocks * self._chains)
             for number in range(0 if resident else self._lead):
                 self._fetch_x(number)
             with code.loop(plan.steps, "unrolled" if self._lead else "serial") as step:
-                for beside in range(plan.abreast):
-                    turn = code.let((group * plan.steps + step) * plan.abreast + beside)
-                    self._multiply_stage(weights.await_filled(turn), step, sums, beside)
-                    weights.warp_has_read(turn)
-            for beside in range(plan.abreast):
-                turn = code.let(group * plan.abreast + beside)
-                with code.when(beside == 0 or turn < tiles):
-                    self._hand_over(sums, beside * self._tile_sums, results, turn)
+                turn = code.let(tile * plan.steps + step)
+                self._multiply_stage(weights.await_filled(turn), step, sums)
+                weights.warp_has_read(turn)
+            self._hand_over(sums, results, tile)

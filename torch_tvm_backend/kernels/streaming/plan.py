@@ -23,18 +23,21 @@ def branch_tiles(branch: Branch) -> int:
 
 
 class Plan:
-    """A block takes neighbouring tiles, `abreast` of them at a time, and each in `steps` stages along the depth.
+    """A block takes neighbouring tiles, each in `steps` stages along the depth.
 
     Its warps are specialized: `warps` multiply and split a stage between them, `finishers` run the epilogues of
     alternate tiles, and the last ones copy the weights.
     """
 
     def __init__(self, op: Projections, config: Config, target: Target) -> None:
-        self.op, self.config, self.warps, self.abreast = op, config, config["warps"], config["abreast"]
+        self.op, self.config, self.warps = op, config, config["warps"]
         self.branch_starts = [0, *itertools.accumulate(map(branch_tiles, op.branches))]
         self.tiles = self.branch_starts[-1]
-        self.block_tiles = round_up(ceil_div(self.tiles, target.cores), self.abreast)
-        self.blocks = ceil_div(self.tiles, self.block_tiles)
+        # A block goes wherever there is room, and two of one kernel on a multiprocessor would take twice as long.
+        # So in a chain of early starts each kernel takes the same share of every multiprocessor, even if idle there.
+        self.claims_share = op.early_weights and target.capability >= 90
+        self.blocks = target.cores if self.claims_share else min(self.tiles, target.cores)
+        self.block_tiles = ceil_div(self.tiles, self.blocks)
 
         self.chunk_depth = Layout.chunk_depth(op.sources[0])
         self.chunks = ceil_div(op.depth, self.chunk_depth)
@@ -59,8 +62,8 @@ class Plan:
         x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], _LINE)
         self.x_pitch = x_bytes + (64 if self.layout.x_run == 4 else 16)  # no bank conflicts for either way of reading
         self.x_bytes = op.rows * self.x_pitch if config["x"] == "shared" else 0
-        room = min(config["shared_kb"] * 1024, target.shared_memory) - _SMALL_REGIONS
-        room -= self.x_bytes + self.finishers * self.slot_bytes
+        self.shared_bytes = min(config["shared_kb"] * 1024, target.shared_memory)
+        room = self.shared_bytes - _SMALL_REGIONS - self.x_bytes - self.finishers * self.slot_bytes
         self.block_stages = self.block_tiles * self.steps
         self.stages = min(room // self.layout.stage_bytes, self.block_stages, _MAX_STAGES)
 

@@ -43,22 +43,25 @@ def generate(op: Projections, config: Config, target: Target) -> GpuCode:
         code.call("publish_shared_writes")
     code.call("sync_block")
     warp = code.let(extern("int32", "warp_uniform", div(code.thread, 32)), "warp")
-    tiles = code.let(at_most(plan.tiles - code.block * plan.block_tiles, plan.block_tiles), "tiles")
-    turns = code.let(div(tiles + plan.abreast - 1, plan.abreast) * plan.abreast * plan.steps, "turns")
+    first = code.let(div(code.block * plan.tiles, plan.blocks), "first")
+    tiles = code.let(div((code.block + 1) * plan.tiles, plan.blocks) - first, "tiles")
+    turns = code.let(tiles * plan.steps, "turns")
     if op.early_weights:
         code.call("admit_successors")
     with code.when(equal(warp, plan.warps)):
         _prefetch_side_weights(code, op)
         if plan.bulk and not op.early_weights:
-            Loader(code, plan, mod(code.thread, 32), 32).prefetch(at_most(turns, config["in_flight"]))
+            Loader(code, plan, first, mod(code.thread, 32), 32).prefetch(at_most(turns, config["in_flight"]))
     if not op.early_weights:
         code.follow_predecessors()
     with code.when(warp >= plan.warps + plan.finishers):
-        Loader(code, plan, code.thread - (plan.threads - plan.copiers), plan.copiers).fill(weights, turns)
+        Loader(code, plan, first, code.thread - (plan.threads - plan.copiers), plan.copiers).fill(weights, turns)
     with code.otherwise():
         code.call("await_predecessors")
-        with code.when(warp < plan.warps):
+        with code.when(warp < plan.warps), code.when(plan.tiles >= plan.blocks or tiles > 0):
             Multiplier(code, plan, warp).run(weights, sums, tiles)
         with code.otherwise():
-            epilogue.finish(code, plan, sums, code.let(warp - plan.warps), tiles)
+            epilogue.finish(code, plan, sums, code.let(warp - plan.warps), first, tiles)
+    if plan.claims_share:
+        code.reserve_shared(plan.shared_bytes - code.shared_bytes, 1)
     return code
