@@ -7,7 +7,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_tvm_backend.checking import rounding
-from torch_tvm_backend.frontend import specialize
+from torch_tvm_backend.frontend import switches
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.graph import Graph
 from torch_tvm_backend.ir.steps import Loop, Matmul
@@ -58,4 +58,5 @@ def test_small_convs_are_as_accurate_as_eager(channels, size):
     ],
 )
 def test_which_graphs_follow_the_switches(function, dtype, expected):
-    assert specialize._may_use_tf32(make_fx(function)(torch.ones(4, 4, dtype=dtype))) == expected
+    module = make_fx(function)(torch.ones(4, 4, dtype=dtype))
+    assert (switches.switch_reader(module, torch.device("cuda")) is switches.tf32_switches) == expected

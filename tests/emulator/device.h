@@ -23,6 +23,7 @@ static uint __float_as_uint(float f) { return bits<uint>(f); }
 static int __float_as_int(float f) { return bits<int>(f); }
 #define __expf expf
 #define flushed_exp expf
+static uint opaque(uint w) { return w; }
 static float __fadd_rn(float a, float b) { return a + b; }
 static float __fsub_rn(float a, float b) { return a - b; }
 static float __fdividef(float a, float b) { return a / b; }

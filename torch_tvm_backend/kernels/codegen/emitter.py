@@ -166,6 +166,8 @@ class Emitter:
                 return self.fma(*wide)
             if node.op in ("add", "sub") and node.dtype == "float32":
                 return self.rounded_addition(node.op, *wide)
+            if node.op == "cast" and node.dtype == "int16" and type_of(wide[0]).startswith("int"):
+                return self.low_bits(wide[0], node.dtype)
             if node.op == "cast":
                 return tirx.Cast(vector_type(node.dtype, lanes), wide[0])
             if node.op == "round_to":
@@ -197,7 +199,7 @@ class Emitter:
         if op in ("add", "sub", "mul") and dtype.startswith(("int", "uint")):
             carrier, lanes = self.overflow_free_type(dtype), lanes_of(args[0])
             result = _BINARY[op](*(tirx.Cast(vector_type(carrier, lanes), arg) for arg in args))
-            return tirx.Cast(vector_type(dtype, lanes), result)
+            return self.low_bits(result, dtype)
         if op in _BINARY and not (dtype == "float32" and op in ("max", "min")):
             return _BINARY[op](*args)
         return self.float_function(op, *args)
@@ -205,6 +207,9 @@ class Emitter:
     def overflow_free_type(self, dtype: str) -> str:
         """Integers wrap around in PyTorch, but compilers assume that they never overflow. In this type they may."""
         raise NotImplementedError
+
+    def low_bits(self, value: Tir, dtype: str) -> Tir:
+        return tirx.Cast(vector_type(dtype, lanes_of(value)), value)
 
     def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
         raise NotImplementedError

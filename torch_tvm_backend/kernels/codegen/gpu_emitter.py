@@ -69,6 +69,10 @@ class GpuEmitter(Emitter):
     def overflow_free_type(self, dtype: str) -> str:
         return "uint64" if dtype == "int64" else "uint32"
 
+    def low_bits(self, value: Tir, dtype: str) -> Tir:
+        """ptxas takes a 16-bit negation or absolute value of -32768 for 32768, so NVRTC must not narrow to those."""
+        return tirx.Cast(dtype, extern("uint32", "opaque", value) if dtype in ("int8", "int16") else value)
+
     def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
         return extern("float32", "fmaf", a, b, addend)
 
