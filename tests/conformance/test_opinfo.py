@@ -29,6 +29,7 @@ _REACHED_ONLY_BY_MODELS = {
     "higher_order.out_dtype.default",
     *(f"quantized_decomposed.{de}quantize_per_{each}.default" for de in ("", "de") for each in ("tensor", "channel")),
     "aten._weight_int4pack_mm.default",
+    "aten._weight_int8pack_mm.default",
     "aten.cudnn_batch_norm.default",
     "aten.cudnn_grid_sampler.default",
     "torchvision.deform_conv2d.default",

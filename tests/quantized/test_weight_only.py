@@ -71,3 +71,19 @@ def test_many_rows_widen_few_weights_at_a_time(scheme):
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).to("cuda", torch.bfloat16)
     run = assert_error_is_eagers(model, scheme, torch.randn(64, 1024, device="cuda", dtype=torch.bfloat16))
     assert run.compilations[0].program.main.plan.arena_bytes < 3 * 1024 * 1024 * 2
+
+
+def test_pytorchs_own_int8_op():
+    class Linear(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("weight", torch.randint(-128, 128, (48, 64), dtype=torch.int8))
+            self.register_buffer("scales", torch.rand(48) / 100)
+
+        def forward(self, x):
+            return torch._weight_int8pack_mm(x, self.weight, self.scales)
+
+    model, x = Linear(), torch.randn(2, 64)
+    run = compile_and_run(model, x)
+    assert run.kernels == {"cpu_loop": 1}
+    torch.testing.assert_close(run.output, model(x))

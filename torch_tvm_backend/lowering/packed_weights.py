@@ -1,11 +1,11 @@
-"""Products with weights that are packed in 4 bits."""
+"""PyTorch's ops for weight-only quantization."""
 
 from __future__ import annotations
 
 from ..ir import expr as E
 from ..ir import int4
 from ..ir.steps import Loop, Matmul
-from ..ir.view import View, allocate
+from ..ir.view import FLOAT_TYPES, View, allocate
 from .builder import Builder
 from .registry import lowers, require
 
@@ -22,3 +22,13 @@ def int4_product(b: Builder, x: View, words: View, group_size: int, scales: View
     b.emit(loop)
     b.emit(Matmul(x.unsqueeze(0), weight.unsqueeze(0), Loop(out.unsqueeze(0), E.ACCUMULATOR), tf32=False))
     return out
+
+
+@lowers("_weight_int8pack_mm")
+def int8_product(b: Builder, x: View, weight: View, scales: View) -> View:
+    require(weight.dtype == "int8" and x.dtype == b.dtype in FLOAT_TYPES, "unusual operands")
+    wide = b.compute(b.read(weight, shape=weight.shape), weight, shape=weight.shape)
+    out = allocate(b.dtype, b.shape).unsqueeze(0)
+    epilogue = Loop(out, E.ACCUMULATOR * b.read(scales, "float32", out.shape))
+    b.emit(Matmul(x.unsqueeze(0), wide.permute(1, 0).unsqueeze(0), epilogue, tf32=False))
+    return out.select(0, 0)

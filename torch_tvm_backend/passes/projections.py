@@ -66,7 +66,7 @@ class _Region:
 def _kind(step: Projections) -> tuple[object, ...]:
     """What siblings have in common."""
     source = step.sources[0]
-    return step.x, step.tf32, source.layout, source.weight.dtype, source.scales and source.scales.shape[0]
+    return step.x, source.layout, source.weight.dtype, source.scales and source.scales.shape[0]
 
 
 def _trimmed(loop: Loop, reads: list[View]) -> Loop:
@@ -209,10 +209,11 @@ def fuse_projections(graph: Graph, target: Target) -> None:
         if not isinstance(step, Matmul) or step.x.buffer.static or step.is_quantized:
             continue
         streams = streams_weights(target) and step.columns >= _MIN_COLUMNS
-        narrow = (streams and narrow_weights.as_projections(uses, step)) or narrow_weights.as_dot_products(uses, step)
+        exact = replace(step, tf32=False)  # eager may not round so few rows, and memory sets the pace anyway
+        narrow = (streams and narrow_weights.as_projections(uses, exact)) or narrow_weights.as_dot_products(uses, step)
         if narrow:
             uses.put(number, narrow)
-        elif streams and step.weight.buffer.static and (lone := from_matmul(step)):
+        elif streams and step.weight.buffer.static and (lone := from_matmul(exact)):
             uses.put(number, lone)
             originals[lone] = step
     uses.commit()
