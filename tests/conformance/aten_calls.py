@@ -151,6 +151,7 @@ def calls_beyond_opinfo(dtype, device):
     calls = [
         (aten._reshape_alias.default, x, [8, 30], [30, 1]),
         (aten._unsafe_index.Tensor, x, [None, order]),
+        (aten._unsafe_index_put.default, x, [None, order], x[:, :3].flip(0)),
         (aten.copy.default, x.float(), x[0]),
         (aten.fill.Tensor, x, x[1, 1, 1, 1]),
         (aten.lift_fresh_copy.default, x),
