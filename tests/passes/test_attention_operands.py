@@ -63,6 +63,7 @@ def lowest_above(diagonal):
         (lambda: distance() < LENGTH, (1 - LENGTH, LENGTH - 1)),
         (lambda: lowest_above(1), (1 - LENGTH, 0)),
         (lambda: F.pad((distance() <= 2).half().log(), (0, 4))[:, :LENGTH], (1 - LENGTH, 2)),
+        (lambda: torch.where(distance() > 0, -65504.0, 0.0).half(), (1 - LENGTH, 0)),
         (lambda: lowest_above(0), None),  # the first query sees no key, and so averages them all
         (with_one_hole, None),
         (lambda: torch.stack([distance() <= 0, distance() <= 1])[None], None),
@@ -76,6 +77,24 @@ def test_only_a_known_mask_that_is_exactly_a_band_is_dropped(monkeypatch, build,
 
     (step,) = attention_steps(optimized_steps(monkeypatch, attend, torch.randn(1, 2, LENGTH, 16).half()))
     assert (None if step.mask else step.diagonals) == diagonals
+
+
+@pytest.mark.parametrize("queries", [1, LENGTH])
+def test_a_finite_mask_as_pytorch_makes_for_cudnn(cuda_like, monkeypatch, queries):
+    device = cuda_like()
+    lower_the_cpus_op(monkeypatch)
+
+    def attend(query, key, value, real):
+        causal = torch.arange(300, device=device) <= torch.arange(queries, device=device)[:, None] + 9
+        mask = torch.where(~(causal & real[:, None, None]), -65504.0, query.new_zeros(()))
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    query, key, value = (torch.randn(2, 1, length, 16).to(device, torch.bfloat16) for length in (queries, 300, 300))
+    real = torch.arange(300, device=device) >= torch.tensor([[0], [12]], device=device)  # some rows see no key
+    want = attend(query.float(), key.float(), value.float(), real)
+    value[0, :, 200:] = torch.nan  # which must be skipped
+    got = run_on("split_attention" if queries == 1 else "attention", attend, query, key, value, real).output
+    torch.testing.assert_close(got.float(), want, rtol=0.016, atol=0.01)
 
 
 def test_keys_that_are_tiled_and_not_interleaved_keep_their_copy(monkeypatch):

@@ -16,6 +16,8 @@ from .expr import Expr
 from .view import Opaque, Shape, Value, View
 
 Pair = tuple[int, int]
+# A mask value this low hides a key as -inf does, if the query sees another. For cuDNN, PyTorch turns False into it.
+HIDING = -65504.0
 SCATTERS = frozenset({"store_at", "add_at"})
 
 
@@ -203,7 +205,7 @@ class Attention(Step):
     scale: float
     causal: bool  # a query sees the keys up to its own position
     band: Pair | None = None  # in place of `causal`: the least and the greatest key - query that is seen
-    boolean: bool = False  # the mask is known to hold only 0 and -inf
+    boolean: bool = False  # the mask is known to hide keys, and not to weigh them
 
     def outputs(self) -> list[View | Opaque]:
         return [self.out]

@@ -14,7 +14,6 @@ Shape = tuple[int, ...]
 ITEM_SIZES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32")  # those that PyTorch has arithmetic for
-LOWEST = {"float16": -65504.0, "bfloat16": -(2 - 2**-7) * 2.0**127}  # finite values
 ALIGNMENT = 16  # bytes; kernels may assume that every buffer starts on such a boundary
 
 

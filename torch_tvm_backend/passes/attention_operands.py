@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,8 +12,8 @@ from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.graph import Graph
-from ..ir.steps import Attention, Loop, Pair, Step
-from ..ir.view import LOWEST, Shape, View, allocate_rows
+from ..ir.steps import HIDING, Attention, Loop, Pair, Step
+from ..ir.view import Shape, View, allocate_rows
 from .definitions import Definitions
 
 # Given the steps that a known condition reads and its domain: the diagonals between which it holds, if that is all.
@@ -23,13 +25,17 @@ def _shared_heads(definitions: Definitions, view: View, sharing: int) -> View | 
     return source.select(2, 0) if source.strides[2] == 0 and source.strides[4] == 1 else None
 
 
-def _without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
+def without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
     heads = step.key.shape[1]
     for sharing in (n for n in range(heads, 1, -1) if heads % n == 0):
         key, value = (_shared_heads(definitions, view, sharing) for view in (step.key, step.value))
         if key and value and key.rows_are_aligned() and value.rows_are_aligned():
             return replace(step, key=key, value=value)
     return step
+
+
+def _leaves_no_row_empty(band: Pair, shape: Shape) -> bool:
+    return max(band[0], 0) <= band[1] and shape[2] - 1 + band[0] < shape[3]
 
 
 class Masks:
@@ -61,6 +67,16 @@ class Masks:
                     return self._conjuncts(seen) + rest
         return None
 
+    def _finite_conditions(self, mask: Expr) -> tuple[list[Expr], float] | None:
+        """The same for a mask of 0 and one very low value, with that value."""
+        mask = self._definitions.opened(mask)
+        if mask.op == "where":
+            condition, (yes, no) = mask.args[0], map(self._definitions.opened, mask.args[1:])
+            for seen, kept, other in ((condition, yes, no), (~condition, no, yes)):
+                if kept.op == other.op == "const" and kept.attr == 0 and other.attr <= HIDING:
+                    return self._conjuncts(seen), other.attr
+        return None
+
     def _band(self, condition: Expr, shape: Shape) -> Pair | None:
         if not self._definitions.is_known(condition):
             return None
@@ -69,22 +85,27 @@ class Masks:
             self._bands[key] = self._find_band(self._definitions.steps_behind(key[0]), *key)
         return self._bands[key]
 
-    def whole_band(self, mask: Expr, dtype: str, shape: Shape) -> Pair | None:
-        """For a known mask under which each query sees some key. The lowest finite value then hides as -inf does."""
+    def whole_band(self, mask: Expr, shape: Shape) -> Pair | None:
+        """For a known mask under which each query sees some key."""
         band = self._band(E.apply("eq", mask, 0.0), shape)
-        if band and band == self._band(~(mask <= LOWEST[dtype]), shape):
-            return band if band[1] >= 0 and shape[2] - 1 + band[0] < shape[3] else None
+        if band and band == self._band(~(mask <= HIDING), shape):
+            return band if _leaves_no_row_empty(band, shape) else None
         return None
 
-    def _mask(self, conditions: list[Expr], like: View, steps: list[Step]) -> View:
+    def _mask(self, conditions: list[Expr], fill: float, like: View, steps: list[Step]) -> View:
         """Built once for all layers, and only along the axes on which it depends."""
-        value = E.const(0, "float32")
-        for condition in dict.fromkeys(conditions):
-            value = E.where(condition, value, -math.inf)
+        seen, hidden = functools.reduce(operator.and_, dict.fromkeys(conditions)), E.const(-math.inf, "float32")
+        if fill > -math.inf:  # it stays only in a row that sees no key, which then attends to all of them
+            hidden = E.where(E.reduce("amax", E.cast(seen, "int32")) > 0, hidden, fill)
+        value = E.where(seen, E.const(0, "float32"), hidden)
         key = value, like.dtype, like.shape
         if key not in self._built:
             shape = tuple(n if d in E.varying_axes(value) else 1 for d, n in enumerate(like.shape[:3]))
-            loop = Loop(allocate_rows(like.dtype, (*shape, like.shape[3])).expand(like.shape), value)
+            loop = Loop(
+                allocate_rows(like.dtype, (*shape, like.shape[3])).expand(like.shape),
+                value,
+                (3,) if fill > -math.inf else (),
+            )
             self._built[key] = loop.out
             for axis, size in enumerate(shape):
                 loop = domain.narrow(loop, axis, 0, size)
@@ -94,13 +115,19 @@ class Masks:
     def see_through(self, step: Attention) -> list[Step]:
         if step.mask is None:
             return [step]
-        conditions, shape = self._conditions(E.load(step.mask)), step.mask.shape
+        value, shape = E.load(step.mask), step.mask.shape
+        conditions, fill = self._conditions(value), -math.inf
         if conditions is None:
-            band = self.whole_band(E.load(step.mask), step.mask.dtype, shape)
-            return [within(replace(step, mask=None), [band]) if band else step]
+            if band := self.whole_band(value, shape):
+                return [within(replace(step, mask=None), [band])]
+            if not (finite := self._finite_conditions(value)):
+                return [step]
+            conditions, fill = finite
         bands = {condition: band for condition in conditions if (band := self._band(condition, shape))}
+        if fill > -math.inf:  # a row that sees no key reaches beyond any band
+            bands = {condition: band for condition, band in bands.items() if band == (1 - shape[2], shape[3] - 1)}
         rest, steps = [condition for condition in conditions if condition not in bands], list[Step]()
-        mask = self._mask(rest, step.mask, steps) if rest else None
+        mask = self._mask(rest, fill, step.mask, steps) if rest else None
         simpler = within(replace(step, mask=mask), list(bands.values()))
         if mask and not (mask.has_strides(step.mask.strides) and simpler.diagonals == step.diagonals):
             simpler = replace(simpler, boolean=True)  # an op that is otherwise unchanged keeps its tuning records
@@ -120,5 +147,5 @@ def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
     definitions = Definitions(graph)
     masks, steps = Masks(definitions, find_band), []
     for step in graph.steps:
-        steps += masks.see_through(_without_repeated_keys(definitions, step)) if isinstance(step, Attention) else [step]
+        steps += masks.see_through(without_repeated_keys(definitions, step)) if isinstance(step, Attention) else [step]
     graph.steps = steps

@@ -133,7 +133,7 @@ class _Matcher:
     def _biased(self, step: Attention, bias: Expr, shape: Shape, safe: bool) -> list[Step]:
         """The axes of `shape` before the last three make up the batch."""
         scores, varying = (*step.query.shape[:3], shape[-1]), E.varying_axes(bias)
-        if len(shape) == 4 and (band := self._masks.whole_band(E.cast(bias, step.out.dtype), step.out.dtype, shape)):
+        if len(shape) == 4 and (band := self._masks.whole_band(E.cast(bias, step.out.dtype), shape)):
             return [within(step, [band])]
         if not safe:  # the fused step gives zeros for a row of -inf
             bias = E.where(E.apply("eq", E.reduce("amax", bias), -math.inf), math.nan, bias)

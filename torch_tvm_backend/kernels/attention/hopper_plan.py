@@ -120,7 +120,8 @@ class Plan:
         """A rough time, for ordering the plans."""
         rounds = max(1.0, self.items / self.blocks) if self.uneven else ceil_div(self.items, self.blocks)
         keys = ceil_div(self.op.key.shape[2], self.keys) * (self.keys + _TILE_COST) + _ITEM_COST
-        return rounds * self.rows * keys * _SLOWNESS[self.groups]
+        spills = self.op.has_bias and self.groups > 2  # a bias's values need registers too
+        return rounds * self.rows * keys * _SLOWNESS[self.groups] * (1.5 if spills else 1)
 
     def is_valid(self) -> bool:
         held = self.keys // 2 + self.width // 2 + (self.keys // 4 if self.overlap else 0)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from ...ir import expr as E
-from ...ir.steps import Attention, Loop, Step
-from ...ir.view import LOWEST, Opaque, View, allocate, allocate_rows, ceil_div
+from ...ir.steps import HIDING, Attention, Loop, Step
+from ...ir.view import Opaque, View, allocate, allocate_rows, ceil_div
 from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, mod
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
@@ -39,10 +39,9 @@ def surveyed(op: Attention) -> tuple[list[Step], Surveyed]:
         return [], Surveyed(op, None)
     mask = replace(op.mask, shape=(*op.mask.without_repeats().shape[:3], op.mask.shape[3]))
     value, key = E.load(mask), E.position(3, 4)
-    lowest = LOWEST[mask.dtype]  # older code hides keys with it, and beside a far larger value that works
     hidden = E.apply("eq", value, -math.inf)
     if not op.boolean:
-        hidden = hidden | (value <= lowest) & (E.reduce("amax", value) > lowest / 2)
+        hidden = hidden | (value <= HIDING) & (E.reduce("amax", value) > HIDING / 2)
     start, end = E.reduce("amin", E.where(hidden, mask.shape[3], key)), E.reduce("amax", E.where(hidden, 0, key + 1))
     irregular = E.reduce("sum", E.cast(E.apply("eq", value, 0.0), "int32")) < end - start
     packed = E.cast(end, "int64") * 2**32 + E.cast(start * 2 + E.cast(irregular, "int32"), "int64")

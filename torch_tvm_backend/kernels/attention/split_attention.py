@@ -268,6 +268,7 @@ class _Kernel:
 
     def write(self) -> GpuCode:
         code, op = self.code, self.op
+        code.call("admit_successors")  # the next product streams its weights meanwhile
         if self.cluster > 1:
             with code.when(equal(code.thread, 0)):
                 owned = div(self.rows + self.cluster - 1 - self.rank, self.cluster)
@@ -278,7 +279,7 @@ class _Kernel:
         if self.target.capability >= 90:
             self._prefetch()
         row = self._locate(self.quad)
-        code.follow_predecessors()
+        code.call("await_predecessors")
         queries = [self._words(op.query, row, left, self.member, 4) for left in range(0, op.query.shape[3], 32)]
         sums, state = zeroed_accumulators(code, ceil_div(op.value.shape[3], 64) * 16), zeroed_accumulators(code, 2)
         code.store(state, 0, HIDDEN)

@@ -63,10 +63,11 @@ def configs(step: Step, target: Target) -> list[Config]:
         shares = min(blocks // cluster, _MAX_SHARES) if worth_a_launch else 1
         return {"warps": warps, "keys": keys, "cluster": cluster, "shares": shares}
 
-    small, large = config(4, 16, 1, _MAX_CLUSTER), config(8, largest, 1, _MAX_CLUSTER)
+    short, spread, crowded = config(4, 16, 1, _MAX_CLUSTER), config(8, 16, 1, 2), config(8, largest, 1, 2)
     in_one_launch = [config(8, keys, 1, _MAX_CLUSTER) | {"shares": 1} for keys in (16, largest)]
-    first = [small, large] if groups * step.key.shape[2] <= 128 * target.cores else [large, small]
-    return distinct([*first, config(4, largest, 2, _MAX_CLUSTER), config(4, 16, 2, 4), *in_one_launch])
+    likeliest = short if groups * step.key.shape[2] <= 128 * target.cores else crowded
+    likeliest = spread if likeliest["shares"] > 1 and likeliest is crowded else likeliest
+    return distinct([likeliest, short, spread, crowded, config(4, 16, 2, 4), *in_one_launch])
 
 
 def merging(sums: View, statistics: View, out: View) -> Loop:
