@@ -69,7 +69,8 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
     conv_tf32 = conv_tf32 if torch.backends.cudnn.enabled else matmul_tf32  # eager's convs then use cuBLAS
     int8, float8 = (target.capability >= MMAS[dtype, dtype].capability for dtype in ("int8", "float8_e4m3fn"))
     float8 = float8 and options.precision == "fp8"
-    return Settings(device, _PRECISIONS.get(options.precision), conv_tf32, matmul_tf32, int8, float8, whole_norms=True)
+    precision = _PRECISIONS.get(options.precision)
+    return Settings(device, precision, conv_tf32, matmul_tf32, int8, float8, whole_norms=True, column_sums=True)
 
 
 def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispatcher:
@@ -120,7 +121,8 @@ def _attempt(
         dispatcher.kernels.request([*early.steps, *graph.steps])
         prepare = link(early, load, device) if early.steps else None
     replays = on_gpu and options.cuda_graphs and not options.verify
-    main = link(graph, load, device, on_streams(graph.steps) if replays else None, options.pipeline)
+    schedule = on_streams(graph.steps, frugal=graph.training) if replays else None
+    main = link(graph, load, device, schedule, options.pipeline)
     watch_library = dispatcher.kernels.c_library(watch.SOURCE)
     program = Program(
         main,

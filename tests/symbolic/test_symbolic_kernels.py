@@ -263,7 +263,7 @@ def test_training(anywhere, without_tf32):
         x = torch.randn(batch, 8, device=anywhere, requires_grad=True)
         upstream = torch.randn(4, batch, device=anywhere).t()
         got, ran = traced(gradients, runner, x, upstream)
-        assert ran == ["relu", "neg _softmax", "_softmax_backward_data neg threshold_backward"]
+        assert ran == ["relu neg _softmax", "relu _softmax_backward_data neg threshold_backward"]
         assert_close(got, gradients(model, x, upstream), rtol=1e-4, atol=1e-4)
 
 

@@ -111,7 +111,7 @@ def compile_graph(
         return module.forward
     require_tvm()
     from ..lowering.attention import unblock_fused_attention
-    from .decompositions import gradient_decompositions
+    from .decompositions import training_decompositions
 
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False)  # weights change at every step
@@ -139,7 +139,7 @@ def compile_graph(
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training import BackwardGraph
 
-        if meta := _metadata():  # we overwrite no saved tensor, so AOTAutograd need not refuse a later `retain_graph`
+        if meta := _metadata():  # it spares a retained graph's tensors, so AOTAutograd need not refuse one
             meta.bw_donated_idxs = []
         compiled = BackwardGraph(graph, replace(training, precision="torch"))  # gradients underflow in float16
 
@@ -155,7 +155,7 @@ def compile_graph(
             bw_compiler=backward,
             inference_compiler=inference,
             partition_fn=_partition,
-            decompositions=gradient_decompositions(),
+            decompositions=training_decompositions(),
             keep_inference_input_mutations=True,
         )(module, kept_apart(example_inputs))
     run = direct[0] if direct else wrapped

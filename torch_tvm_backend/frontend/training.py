@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -16,9 +17,10 @@ from ..ir.view import ITEM_SIZES, Shape, dense_strides
 from ..lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
 from ..lowering.builder import dtype_name
 from ..lowering.fallback import needs_own_storage
-from ..lowering.translate import storage_of
+from ..lowering.translate import DONATED, storage_of
 from ..options import Options
 from ..runtime.frame import copy_with_strides
+from .donation import held_alone, is_worth_donating
 from .joint import rewrite
 from .scalars import SteadyFloats
 from .specialize import CompiledGraph, Runner, is_strided, is_symbolic
@@ -106,15 +108,19 @@ def _storages_that_show(module: fx.GraphModule) -> set[int | None]:
 class BackwardGraph(CompiledGraph):
     """Compiled for the strides and dtypes that its arguments turn out to have. No guard covers them: the forward graph
     picks its own layouts, a saved-tensor hook may change them, and some ops save other dtypes than their fakes say.
+    Nor does any say which saved tensors are held elsewhere too. The others' memory is used again within the graph.
     """
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         super().__init__(module, options, [])
+        self._call = threading.local()
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         metas, shown = [node.meta.get("val") for node in self._placeholders], _storages_that_show(module)
         self._tangents = [n for n, node in enumerate(self._placeholders) if node.name.startswith("tangents_")]
         self._eager = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
         self._rigid = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
+        saved = (n for n in self._eager if n not in self._tangents and n not in self._rigid)
+        self._donatable = [n for n in saved if is_worth_donating(metas[n])]
 
     def _is_ours(self, meta: torch.Tensor) -> bool:
         """Whether lowering makes a view of it."""
@@ -137,7 +143,8 @@ class BackwardGraph(CompiledGraph):
             with torch._C._DisableAutocast():
                 return self._in_pytorch(given)
         self._conform(given, self._rigid)
-        layouts: list[Any] = [torch.are_deterministic_algorithms_enabled()]
+        self._call.donated = held_alone(given, self._donatable)
+        layouts: list[Any] = [torch.are_deterministic_algorithms_enabled(), self._call.donated]
         for n in self._eager:
             if (arg := given[n]) is not None:
                 if arg.is_neg() or arg._is_zerotensor():
@@ -157,8 +164,11 @@ class BackwardGraph(CompiledGraph):
             for n, strides in misfits.items():
                 self._placeholders[n].meta[GIVEN_STRIDES] = args[n].stride()
                 stand_ins[n] = torch.empty_strided(args[n].shape, strides, dtype=args[n].dtype, device=device)
+        for n in self._call.donated:
+            self._placeholders[n].meta[DONATED] = True
         try:
             return super()._compile(stand_ins, device, floats)
         finally:
-            for n in misfits:
-                del self._placeholders[n].meta[GIVEN_STRIDES]
+            for node in self._placeholders:
+                node.meta.pop(GIVEN_STRIDES, None)
+                node.meta.pop(DONATED, None)

@@ -20,6 +20,7 @@ class Graph:
     steps: list[Step]
     outputs: list[Any]  # views, opaque values and plain Python values
     training: bool = False  # whether it is a part of a training step
+    donated: frozenset[Value] = frozenset()  # inputs whose memory is free for other uses once they have been read
 
     def input_values(self) -> list[Value]:
         return [value_of(operand) for operand in self.inputs if operand is not None]

@@ -4,7 +4,7 @@ from . import library, sort
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, warp_attention
 from .gemm import hopper, hopper_deform, large, mma, stem, vendor_quantized
-from .loops import direct, gpu_bundle, gpu_rows, scan, staged
+from .loops import direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
 
@@ -30,6 +30,7 @@ _FOR_ONE_STEP = (
 ALL_FAMILIES = (
     *_FOR_ONE_STEP,
     gpu_rows.FAMILY,
+    gpu_sweep.FAMILY,
     gpu_bundle.FAMILY,
     apart_family(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),

@@ -10,7 +10,7 @@ from ..ir.expr import Expr
 from ..ir.view import View
 from .builder import Builder, dtype_name
 from .norms import Results, affine, normalized, per_channel
-from .partial_sums import Parts, is_long, reduce_together, totals
+from .partial_sums import Parts, is_long, reduce_together, sums_columns, totals
 from .reductions import mean, variance
 from .registry import lowers, require
 
@@ -19,18 +19,36 @@ def _batch_axes(x: View) -> list[int]:
     return [0, *range(2, x.rank)]
 
 
+def _typical(x: View, axes: Sequence[int]) -> Expr:
+    """The median of three of each channel's elements, which one outlier cannot spoil."""
+    samples = []
+    for quarter in (1, 2, 3):
+        view = x
+        for axis in axes:
+            view = view.narrow(axis, x.shape[axis] * quarter // 4, 1)
+        samples.append(E.load(view.expand(x.shape)))
+    first, second, third = samples
+    return E.clamp(third, E.apply("min", first, second), E.apply("max", first, second))
+
+
+def _about(pivot: Expr, x: View, axes: Sequence[int]) -> tuple[Expr, Expr]:
+    """The mean and the variance in one pass. Measuring from a value near the mean avoids the cancellation in
+    E[x^2] - E[x]^2."""
+    distance = E.load(x) - pivot
+    drift = mean(distance, x, axes)
+    return pivot + drift, mean(distance * distance, x, axes) - drift * drift
+
+
 def _moments(b: Builder, x: View) -> tuple[Expr, Expr, View, Sequence[int], int]:
     """Each channel's mean and variance, as reductions over a view along some of its axes; then its channel axis."""
     axes = _batch_axes(x)
     if not is_long(x, axes):
         return mean(E.load(x), x, axes), variance(x, axes), x, axes, 1
-    # One pass over x. Measuring from one of a part's own elements avoids the cancellation in E[x^2] - E[x]^2.
+    if sums_columns(b, x, axes):
+        centre, spread = _about(_typical(x, axes), x, axes)
+        return centre, E.apply("max", spread, 0), x, axes, 1
     parts = Parts(x, axes)
-    pivot = E.load(parts.middle())
-    distance = E.load(parts.x) - pivot
-    drift = mean(distance, parts.x, parts.inner)
-    spread = mean(distance * distance, parts.x, parts.inner) - drift * drift
-    means, spreads = reduce_together(b, [pivot + drift, spread], parts.x, parts.inner)
+    means, spreads = reduce_together(b, _about(E.load(parts.middle()), parts.x, parts.inner), parts.x, parts.inner)
     centre = mean(E.load(means), means, parts.outer)
     apart = E.load(means) - centre
     channel = next(d for d in range(means.rank) if d not in (*parts.outer, *parts.inner))
@@ -57,7 +75,11 @@ def _normalize(
     for old, new in zip(running, (centre, spread * (count / (count - 1))), strict=False):
         before = b.read(per_channel(old, source.rank - channel + 1), "float32", source.shape)
         values.append(before * (1 - momentum) + new * momentum)
-    vectors = [b.reshape(view, (x.shape[1],)) for view in reduce_together(b, values, source, axes)]
+    if is_long(x, axes) and sums_columns(b, x, axes):
+        results = [b.reduce(value, x, axes, "float32") for value in values]
+    else:
+        results = reduce_together(b, values, source, axes)
+    vectors = [b.reshape(view, (x.shape[1],)) for view in results]
     centre, scale = (b.read(per_channel(vector, x.rank), "float32") for vector in vectors[:2])
     weight, bias = (view and per_channel(view, x.rank) for view in (weight, bias))
     out = b.compute(affine(b, (b.read(x) - centre) * affine(b, scale, weight, None, x.shape), None, bias, x.shape), x)

@@ -29,6 +29,7 @@ class Settings:
     int8_products: bool = False  # whether products of dequantized operands run on the integers
     float8_products: bool = False  # whether large linear layers are quantized to float8
     whole_norms: bool = False  # whether each channels-last group norm is one loop, and not only the long ones
+    column_sums: bool = False  # whether long sums down a matrix's columns are left whole, to fuse with their siblings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Loop
-from ..ir.view import View, allocate
+from ..ir.view import View, allocate, dense_strides
 from .builder import Builder
 
 _PARTIAL_RESULTS = 2**15  # enough to keep a GPU busy, and few enough for one short kernel to finish
@@ -19,6 +19,14 @@ _SHORT_SUM = 1024
 
 def is_long(x: View, axes: Sequence[int]) -> bool:
     return math.prod(x.shape[axis] for axis in axes) > _SHORT_SUM
+
+
+def sums_columns(b: Builder, x: View, axes: Sequence[int]) -> bool:
+    """Whether the sums run down the columns of a matrix, and the kernel for siblings is there to take them."""
+    order = [axis for axis in x.order() if x.shape[axis] > 1]
+    summed = [axis in axes for axis in order]
+    is_matrix = x.has_strides(dense_strides(x.shape, x.order())) and summed == sorted(summed, reverse=True)
+    return b.settings.column_sums and is_matrix and not all(summed)
 
 
 def reduce_together(b: Builder, values: Sequence[Expr], source: View, axes: Sequence[int]) -> list[View]:
@@ -74,7 +82,7 @@ class Parts:
 def totals(b: Builder, terms: Sequence[Expr], x: View, axes: Sequence[int]) -> list[View]:
     """The float32 sum of each term along these axes of `x`, whose shape the terms have. Each has its own buffer."""
     shape = [1 if d in axes else n for d, n in enumerate(x.shape)]
-    if not is_long(x, axes):
+    if not is_long(x, axes) or sums_columns(b, x, axes):
         return [b.reduce(E.reduce("sum", term), x, axes, "float32") for term in terms]
     parts = Parts(x, axes)
     partials = reduce_together(b, [E.reduce("sum", parts.over(term)) for term in terms], parts.x, parts.inner)

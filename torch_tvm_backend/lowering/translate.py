@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.steps import Call, Commit, Origin, Step, copy, value_of
-from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
+from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, Value, View, allocate_strided
 from . import fallback
 from .builder import Builder, Settings, dtype_name, static_shape
 from .fallback import needs_own_storage
@@ -28,6 +28,7 @@ GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the arg
 VIEW_OF_INPUT = "tvm_view_of_input"  # in an output node's meta: the number of the mutated input that it is a view of
 ALL_ZEROS = "tvm_all_zeros"  # in the meta of a weight's zero points: whether the weight is symmetric
 TRAINING = "tvm_training"  # in the meta of the nodes of a forward or a backward graph
+DONATED = "tvm_donated"  # in a placeholder's meta: nothing but this call holds the argument
 _FOLD_LIMIT = 2**16  # elements
 
 
@@ -74,6 +75,7 @@ class _Translator:
         self.known: dict[fx.Node, torch.Tensor] = {}  # small tensors that do not depend on the inputs
         self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
         self.restrided: set[int | None] = set()  # eager's storages for inputs that have other strides
+        self.aliased: set[int | None] = set()  # and for inputs of which a call returns a view
         self.updates = fallback.updates_in(module.graph)
         self.mutated = {storage_of(update.all_input_nodes[0].meta.get("val")) for update in self.updates}
         ends = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))
@@ -221,6 +223,7 @@ class _Translator:
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]
         ours = {storage_of(source.meta.get("val")) for source in node.all_input_nodes if self._is_view(source)}
         lasting = {storage_of(meta) for meta in metas if self._is_input_memory(meta)} - self.mutated
+        self.aliased |= lasting
         aliases = any(storage_of(meta) in ours - lasting for meta in metas)
         function = partial(fallback.cloning_results, self.b.target) if aliases else fallback.function_of(node)
         name, pure = str(node.target), fallback.is_pure(node)
@@ -270,6 +273,10 @@ class _Translator:
                 return replace(view, buffer=state.buffer) if view.buffer is new.buffer else None
         return None
 
+    def donated(self) -> frozenset[Value]:
+        offered = (node for node in self.module.graph.find_nodes(op="placeholder") if DONATED in node.meta)
+        return frozenset(value_of(self.values[n]) for n in offered if storage_of(n.meta["val"]) not in self.aliased)
+
     def commit(self) -> None:
         """Inputs that only PyTorch handles get their new values from it."""
         last: list[Step] = []
@@ -312,19 +319,25 @@ def _shapes(node: fx.Node) -> str:
     return ", ".join(f"{dtype_name(m.dtype)}{list(m.shape)}" for m in metas if isinstance(m, torch.Tensor))
 
 
+def _trains(node: fx.Node) -> bool:
+    """An optimizer's step is known by its foreach ops."""
+    return TRAINING in node.meta or str(node.meta.get("original_aten")).startswith("aten._foreach_")
+
+
 def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str] = ()) -> Graph:
     """`static` numbers the inputs that are weights, unless the graph writes them.
 
     Nodes named in `excluded` are left to PyTorch.
     """
-    translator = _Translator(module, settings, excluded)
+    training = any(map(_trains, module.graph.nodes))
+    translator = _Translator(module, settings if training else replace(settings, column_sums=False), excluded)
     inputs: list[View | Opaque | None] = []
     for node in module.graph.nodes:
         if node.op == "output":
             outputs = translator.outputs(node.args[0])
             translator.commit()
             graph = Graph(inputs, translator.constants, translator.b.steps, outputs)
-            graph.training = any(TRAINING in each.meta for each in module.graph.nodes)
+            graph.training, graph.donated = training, translator.donated()
             for value in graph.output_values():
                 value.role = Role.OUTPUT if value.role is Role.TEMPORARY else value.role
             return graph

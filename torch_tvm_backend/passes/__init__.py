@@ -13,6 +13,7 @@ from .quantized_siblings import merge_quantized_siblings
 from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
 from .rotary import fuse_rotations
 from .scans import fuse_scans
+from .siblings import fuse_siblings
 from .weights import mark_static
 
 
@@ -38,5 +39,7 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
         pair_gated_matmuls(graph, target)
         fuse_row_quantization(graph)
     write_in_place(graph)
+    if graph.training and target.is_gpu:
+        fuse_siblings(graph)
     mark_static(graph)
     fuse_projections(graph, target)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from ..ir.graph import dependencies
 from ..ir.refresh import Refresh
 from ..ir.steps import Call, Launch, Step
-from ..ir.view import Opaque
+from ..ir.view import Buffer, Opaque
 from .weights import is_weight_step, widens
 
 _STREAMS = 4  # one more is kept for weights
+_LARGE_BYTES, _LEAD = 2**23, 2  # a frugal stream may be this many large results ahead
 
 
 @dataclass
@@ -33,14 +34,30 @@ def may_be_captured(step: Step) -> bool:
     return step.capturable and step.pure and all(each.layout for each in step.operands() if isinstance(each, Opaque))
 
 
-def on_streams(steps: list[Step]) -> Schedule:
-    """A step that cannot be captured ends one graph, and so follows all earlier steps and precedes all later ones."""
+def _is_large(step: Step) -> bool:
+    return any(isinstance(value, Buffer) and value.nbytes >= _LARGE_BYTES for value in step.writes())
+
+
+def _limit_lead(steps: list[Step], needs: list[list[int]]) -> None:
+    """Memory can be used again only after its readers, and nothing else may ever wait for a weight's gradient."""
+    large = [-1, *(number for number, step in enumerate(steps) if _is_large(step))]
+    for start, stop, number in zip(large, large[1:], large[1 + _LEAD :], strict=False):
+        needs[number] = sorted({*needs[number], *range(max(start, 0), stop)})
+
+
+def on_streams(steps: list[Step], *, frugal: bool = False) -> Schedule:
+    """A step that cannot be captured ends one graph, and so follows all earlier steps and precedes all later ones.
+
+    If `frugal`, no stream gets far ahead of the others.
+    """
     schedule, needs = Schedule(steps), dependencies(steps)
     if steps and isinstance(steps[0], Launch) and isinstance(steps[0].op, Refresh):
         needs[1:] = [each or [0] for each in needs[1:]]
     for number, step in enumerate(steps[1:], 1):
         if widens(step):  # were they free to run ahead, all dequantized weights would need memory at once
             needs[number] = sorted({*needs[number], number - 1})
+    if frugal:
+        _limit_lead(steps, needs)
     before_graph = 0
     last: dict[int, int] = {}  # by stream
 

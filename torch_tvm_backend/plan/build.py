@@ -43,11 +43,12 @@ class _Planner:
         arguments = set(graph.input_values())
         self.slots = [*graph.inputs, *(form for value, form in self.stored.items() if value not in arguments)]
         self.slot_of = {value_of(form): slot for slot, form in enumerate(self.slots) if form}
+        self.host_of = {buffer: self.slot_of[host] for buffer, host in self.memory.hosts.items()}
 
     def data(self, item: Any) -> Any:
         if isinstance(item, View) and item.buffer not in self.slot_of:
             start = self.memory.offsets[item.buffer] // item.itemsize
-            return Window(None, item.dtype, item.shape, item.strides, start + item.offset)
+            return Window(self.host_of.get(item.buffer), item.dtype, item.shape, item.strides, start + item.offset)
         if isinstance(item, View) and (item != self.stored[item.buffer] or item.buffer in self.graph.constants):
             return Window(self.slot_of[item.buffer], item.dtype, item.shape, item.strides, item.offset)
         if isinstance(item, View | Opaque):
@@ -59,15 +60,16 @@ class _Planner:
         return item if isinstance(item, int | float | str | None) else name_of(item) or item
 
     def instruction(self, number: int, step: Step) -> Instruction:
-        slot_of, offsets = self.slot_of, self.memory.offsets
+        slot_of, host_of, offsets = self.slot_of, self.host_of, self.memory.offsets
+        written = (slot_of.get(value, host_of.get(value)) for value in step.writes())  # type: ignore[arg-type]
         common: dict[str, Any] = {
-            "writes": tuple(slot_of[value] for value in step.writes() if value in slot_of),
+            "writes": tuple(dict.fromkeys(slot for slot in written if slot is not None)),
             "stream": self.schedule.streams.get(number, 0),
             "waits": tuple(self.schedule.waits.get(number, ())),
         }
         if isinstance(step, Launch):
             sources = launch_form(step).sources
-            operands = tuple((slot_of[b], at) if b in slot_of else (None, offsets[b] + at) for b, at in sources)
+            operands = tuple((slot_of.get(b, host_of.get(b)), offsets.get(b, 0) + at) for b, at in sources)
             return KernelLaunch(name=self.kernel_name(step), operands=operands, **common)
         assert isinstance(step, Call)
         bound = partial(step.function, *step.args, **step.kwargs)  # which flattens a function that is itself partial

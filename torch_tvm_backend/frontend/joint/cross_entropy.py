@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ..specialize import is_symbolic
 from .editing import Before, calls, fake, replace
@@ -102,6 +103,7 @@ def _rewrite(loss: _Loss) -> None:
     counts, label, share = (op(aten.unsqueeze.default, each, 1) for each in (counts, label, share))
 
     peak = _as(op, op(aten.amax.default, logits, [1], True))
+    peak.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # in float32, so that one kernel gives it and the sum
     total = op(aten.sum.dim_IntList, op(aten.exp.default, op(aten.sub.Tensor, logits, peak)), [1], True)
     below = op(aten.sub.Tensor, peak, op(aten.gather.default, logits, 1, label))
     each = op(aten.mul.Tensor, op(aten.add.Tensor, below, op(aten.log.default, total)), share)

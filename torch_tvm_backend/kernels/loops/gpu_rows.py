@@ -28,7 +28,7 @@ class Rows(Step):
 
 
 def _as_rows(step: Step) -> Rows | None:
-    if not isinstance(step, Fused) or len(parts := [p for p in step.parts if isinstance(p, Loop)]) < len(step.parts):
+    if type(step) is not Fused or len(parts := [p for p in step.parts if isinstance(p, Loop)]) < len(step.parts):
         return None
     loops = over_rows(parts, {view.buffer for view in step.results})
     return Rows(tuple(loops)) if loops else None
@@ -50,8 +50,7 @@ def generate(rows: Rows, config: Config, target: Target) -> GpuCode:
     threads = max(_SMALLEST_BLOCK, size)
     code = GpuCode(rows, ceil_div(first.out.numel // first.shape[-1], threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, first, first.out.rank - 1, config["width"], size)
-    # Every result takes the cheaper arithmetic, or the row would be worked out twice.
-    values = [quantizing(loop).value for loop in rows.loops]
+    values = [loop.value for loop in rows.loops]
     code.follow_predecessors()
     for nodes in sweeps(values):
         team.reduce(emitter, nodes)
@@ -71,7 +70,8 @@ def generate(rows: Rows, config: Config, target: Target) -> GpuCode:
 def expand(step: Fused, config: Config, target: Target) -> list[Step]:
     rows = _as_rows(step)
     assert rows is not None
-    return [Launch("rows", generate, rows, config)]
+    # Every result takes the cheaper arithmetic, or the row would be worked out twice.
+    return [Launch("rows", generate, Rows(tuple(map(quantizing, rows.loops))), config)]
 
 
 FAMILY = Family("rows", configs, expand, quick=3)

@@ -1,0 +1,87 @@
+"""Loops with several results, in one kernel."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import only_family, relative_errors
+from torch import nn
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.ir.siblings import Siblings
+from torch_tvm_backend.ir.steps import Call
+
+_RACE = {"strict": True, "tune": "quick"}
+
+
+def groups(compilation):
+    return [choice for choice in compilation.choices if isinstance(choice.step, Siblings)]
+
+
+def results_and_gradients(function, tensors, dtype=None):
+    tensors = [tensor.detach().to(dtype or tensor.dtype).requires_grad_() for tensor in tensors]
+    result = function(*tensors)
+    upstream = torch.linspace(-1, 2, result.numel(), device=result.device).sin().view(result.shape)
+    return result.detach(), *torch.autograd.grad(result, tensors, upstream.bfloat16().to(result.dtype))
+
+
+def assert_right(function, *tensors, slack=1e-6):
+    """Every config that races is checked too."""
+    with observe() as seen, only_family("sweep"):
+        got = results_and_gradients(torch.compile(function, backend="tvm", options=_RACE), tensors)
+    want, eager = results_and_gradients(function, tensors, torch.float64), results_and_gradients(function, tensors)
+    for ours, theirs in zip(relative_errors(got, want), relative_errors(eager, want), strict=True):
+        assert ours <= 2 * theirs + slack
+    return seen
+
+
+_LARGER = [pytest.param(*shape, marks=pytest.mark.gpu) for shape in [(8192, 768), (1001, 2050), (300, 8192), (7, 33)]]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(75, 264), *_LARGER])
+def test_a_layer_norm_and_its_gradients_take_one_pass_each(cuda_like, rows, columns):
+    device = cuda_like()
+
+    def block(x, bias, weight, shift):
+        x = x + bias
+        return F.layer_norm(x, (columns,), weight, shift)
+
+    vectors = (torch.randn(columns, device=device) for _ in range(3))
+    forward, backward = assert_right(block, torch.randn(rows, columns, device=device), *vectors)
+    assert len(forward.choices) == len(groups(forward)) == 1
+    assert len(backward.choices) == len(groups(backward)) == 1 and len(backward.choices[0].step.results) == 4
+
+
+@pytest.mark.parametrize("shape", [(3, 24, 19, 21), pytest.param((64, 256, 14, 14), marks=pytest.mark.gpu)])
+def test_batch_statistics_and_their_gradients_take_one_pass_each(cuda_like, shape):
+    device = cuda_like()
+    x = (torch.randn(shape, device=device) + 20).contiguous(memory_format=torch.channels_last)
+    x[shape[0] // 2, :, shape[2] // 2, shape[3] // 2] = 300  # no good as a pivot
+
+    def normalize(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True).flatten(2).transpose(1, 2)
+
+    seen = assert_right(normalize, x, *(torch.randn(shape[1], device=device) for _ in range(2)))
+    assert [[len(choice.step.results) for choice in groups(each)] for each in seen] == [[2], [2]]
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+def test_an_optimizer_updates_each_weight_in_place(cuda_like, kernels):
+    device = cuda_like() if kernels == "gpu" else "cpu"
+    model = nn.Linear(37, 12).to(device)
+    eager = copy.deepcopy(model)
+    ours, theirs = (torch.optim.AdamW(each.parameters(), lr=0.1, foreach=True) for each in (model, eager))
+    step = torch.compile(ours.step, backend="tvm", options={"strict": True, "tune": "off"})
+    with observe() as seen:
+        for _ in range(4):
+            for weight, twin in zip(model.parameters(), eager.parameters(), strict=True):
+                weight.grad = torch.randn_like(weight)
+                twin.grad = weight.grad.clone()
+            step()
+            theirs.step()
+    torch.testing.assert_close(list(model.parameters()), list(eager.parameters()), rtol=1e-4, atol=1e-5)
+    (compilation,) = seen
+    assert not any(isinstance(choice.step, Call) for choice in compilation.choices)
+    large = [choice.step for choice in compilation.choices if choice.step.outputs()[0].numel == 37 * 12]
+    assert [len(each.outputs()) for each in large] == ([3] if kernels == "gpu" else [1, 1, 1])

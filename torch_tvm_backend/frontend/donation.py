@@ -1,0 +1,42 @@
+"""Which saved tensors a backward pass may overwrite.
+
+That is decided at each call, by who else holds them: a graph that is retained, a saved-tensor hook, the caller or
+another view.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .specialize import is_symbolic
+
+_LEAST_BYTES = 2**20
+
+
+def is_worth_donating(meta: torch.Tensor) -> bool:
+    return not is_symbolic(meta) and meta.numel() * meta.element_size() >= _LEAST_BYTES
+
+
+def _holders(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
+    """The references to its Python object, its tensor and its storage. Memory that is not resizable is borrowed."""
+    tensor = args[number]
+    if type(tensor) is not torch.Tensor or not (storage := tensor.untyped_storage()).resizable():
+        return None
+    in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
+    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+
+
+@functools.cache
+def _holders_of_a_new_tensor() -> tuple[int, ...] | None:
+    return _holders([torch.empty(1, device="cpu")], 0)
+
+
+def held_alone(args: Sequence[Any], numbers: Sequence[int]) -> tuple[int, ...]:
+    """Those of the arguments that nothing but this list refers to."""
+    alone = _holders_of_a_new_tensor()
+    return tuple(number for number in numbers if _holders(args, number) == alone)

@@ -1,0 +1,243 @@
+"""Sibling loops in one pass over their matrix, with the sums down its columns carried along in registers.
+
+A team of threads takes a row at a time, or a piece of one. The rows are dealt out to `parts` blocks, each of which
+stores its own sums, and a second launch of the same template adds those up.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums, reductions
+from ...ir.steps import Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import ALIGNMENT, Opaque, View, allocate, ceil_div
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
+from ..codegen.emitter import Tile, identity
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import Config, Family, distinct, power_of_two_above
+from . import gpu_rows
+from .gpu_reduce import sweeps
+
+_THREADS, _WARP = 256, 32
+_MAX_HELD = 32  # elements of a row in one thread
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep(Step):
+    """A loop down the columns has a row of results for each part."""
+
+    loops: tuple[Loop, ...]
+    shape: tuple[int, ...]
+
+    def outputs(self) -> list[View | Opaque]:
+        return [loop.out for loop in self.loops]
+
+    @property
+    def sums(self) -> list[Expr]:
+        return list(dict.fromkeys(node for loop in self.loops for node in column_sums(loop)))
+
+    @property
+    def point_values(self) -> list[Expr]:
+        """All that is worked out at each point."""
+        stored = [loop.value for loop in self.loops if loop.reduced != DOWN_COLUMNS]
+        return [*stored, *(node.args[0] for node in self.sums)]
+
+    @property
+    def width(self) -> int:
+        """How many neighbours make a 16-byte access to the narrowest large operand."""
+        views = [view for view in self.operands() if isinstance(view, View) and view.strides[1] == 1]
+        sizes = [view.itemsize for view in views if view.strides[0] or self.shape[0] == 1]
+        return math.gcd(self.shape[1], min(8, ALIGNMENT // min(sizes, default=4)))
+
+
+def _sweep_of(step: Step) -> Sweep | None:
+    loops = step.over_matrix() if isinstance(step, Siblings) else None
+    return Sweep(tuple(replace(loop, origins=()) for loop in loops), loops[0].shape) if loops else None
+
+
+def _whole_rows(sweep: Sweep, target: Target) -> list[Config]:
+    (rows, columns), offered = sweep.shape, []
+    for width, most in ((sweep.width, 4), (math.gcd(sweep.width, 4), 4), (sweep.width, 2), (sweep.width, 1)):
+        team = min(power_of_two_above(ceil_div(columns // width, most)), 1024)
+        config = {"width": width, "team": team}
+        if sweep.sums:
+            blocks = target.cores * (1 if most * width >= _MAX_HELD else 2)
+            config |= {"rows": 1, "parts": min(blocks, ceil_div(rows * team, _THREADS))}
+        offered.append(config)
+    return offered
+
+
+def _pieces_of_rows(sweep: Sweep, target: Target) -> list[Config]:
+    (rows, columns), width = sweep.shape, sweep.width
+    vectors = columns // width
+    if not sweep.sums:
+        team = min(power_of_two_above(vectors), _THREADS)
+        return [{"width": width, "team": team, "rows": 1, "parts": ceil_div(rows * team, _THREADS)}]
+    team, offered = min(power_of_two_above(vectors), max(8, math.gcd(vectors, _WARP))), []
+    for blocks_per_core, at_once in ((2, 4), (4, 2), (1, 4)):
+        at_once = math.gcd(rows, at_once)
+        parts = min(target.cores * blocks_per_core // ceil_div(vectors, team), rows * team // (at_once * _THREADS))
+        offered.append({"width": width, "team": team, "rows": at_once, "parts": max(1, parts)})
+    return offered
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    sweep = _sweep_of(step) if target.is_gpu else None
+    if sweep is None:
+        return []
+    return distinct((_whole_rows if reductions(sweep.point_values) else _pieces_of_rows)(sweep, target))
+
+
+class _Block:
+    def __init__(self, sweep: Sweep, config: Config) -> None:
+        self.sweep, self.width, self.team = sweep, config["width"], config["team"]
+        self.at_once, self.parts = config["rows"], config["parts"]
+        vectors, threads = sweep.shape[1] // self.width, max(_THREADS, self.team)
+        self.rounds = ceil_div(vectors, self.team) if reductions(sweep.point_values) else 1
+        self.teams, self.span = threads // self.team, self.rounds * self.team * self.width
+        pieces = ceil_div(sweep.shape[1], self.span)
+        code = self.code = GpuCode(sweep, self.parts * pieces, threads)
+        self.emitter = GpuEmitter(code)
+        self.part, piece = code.unravel(convert(code.block, code.index_type), (self.parts, pieces))
+        self.first_column = code.let(piece * self.span)
+        self.member, self.slot = code.let(mod(code.thread, self.team)), code.let(div(code.thread, self.team))
+        self.columns = [self._column((n * self.team + self.member) * self.width) for n in range(self.rounds)]
+        self.totals = {node: code.registers("float32", self.rounds * self.width) for node in sweep.sums}
+        for registers in self.totals.values():
+            for number in range(self.rounds * self.width):
+                code.store(registers, number, 0.0)
+
+    def _column(self, within_span: Tir) -> tuple[Tir, Tir]:
+        """A column that is safe to read, and whether it is the one that was asked for."""
+        code, columns = self.code, self.sweep.shape[1]
+        column = code.let(convert(self.first_column, code.index_type) + convert(within_span, code.index_type))
+        valid = columns % self.span == 0 or code.let(column < columns)
+        return code.let(select(valid, column, 0)), valid
+
+    def _across_team(self, node: Expr, value: Tir) -> Tir:
+        code, combine = self.code, self.emitter.combine
+        for apart in (n for n in (1, 2, 4, 8, 16) if n < self.team):
+            value = combine(node, value, code.let(extern(node.dtype, "exchange", value, apart)))
+        if self.team <= _WARP:
+            return value
+        stored, warps = "float32" if node.dtype == "float32" else "int64", self.team // _WARP
+        start = code.reserve_shared(code.threads // _WARP * 8) // (4 if stored == "float32" else 8)
+        with code.when(equal(mod(code.thread, _WARP), 0)):
+            code.shared.store(stored, start + div(code.thread, _WARP), convert(value, stored))
+        code.call("sync_block")
+        value = identity(node)
+        for warp in range(warps):
+            share = code.shared.load(stored, start + self.slot * warps + warp)
+            value = combine(node, value, code.let(convert(share, node.dtype)))
+        return value
+
+    def take_rows(self, turn: Tir) -> None:
+        code, emitter, rows = self.code, self.emitter, self.sweep.shape[0]
+        row = code.let(((turn * self.parts + self.part) * self.teams + self.slot) * self.at_once)
+        active = rows % (self.parts * self.teams * self.at_once) == 0 or code.let(row < rows)
+        row, given = code.let(select(active, row, 0)), dict[Expr, list[Tir]]()
+        tiles = [(Tile([row, column], (self.at_once, self.width), given), valid) for column, valid in self.columns]
+        for tile, _ in tiles:
+            for value in self.sweep.point_values:
+                emitter.start_loads(value, tile)
+        for nodes in sweeps(self.sweep.point_values):
+            for node in nodes:
+                total = identity(node)
+                for tile, valid in tiles:
+                    for term in emitter.values(node.args[0], tile):
+                        total = emitter.combine(node, total, code.let(select(valid, term, identity(node))))
+                given[node] = [self._across_team(node, total)] * self.width
+        if given and self.team > _WARP:
+            code.call("sync_block")  # the next row's results go to the same shared memory
+        for number, (tile, valid) in enumerate(tiles):
+            self._finish_tile(number, tile, every(active, valid))
+
+    def _finish_tile(self, number: int, tile: Tile, valid: Tir) -> None:
+        code, emitter = self.code, self.emitter
+        loops = [loop for loop in self.sweep.loops if loop.reduced != DOWN_COLUMNS]
+        results = [emitter.values(loop.value, tile) for loop in loops]
+        terms = {node: emitter.values(node.args[0], tile) for node in self.totals}
+        with code.when(valid):
+            for loop, values in zip(loops, results, strict=True):
+                if loop.out.strides[1] or not loop.reduced:
+                    emitter.store(loop.out, tile, values)
+                elif number == 0:
+                    with code.when(equal(self.member, 0)):
+                        emitter.store(loop.out, Tile([tile.position[0], 0], (1, 1)), values[:1])
+            for node, registers in self.totals.items():
+                for point, term in enumerate(terms[node]):
+                    place = number * self.width + point % self.width
+                    code.store(registers, place, emitter.combine(node, registers[place], term))
+
+    def store_sums(self) -> None:
+        """The teams' sums meet in shared memory, one kind of sum at a time."""
+        code, span, sharing = self.code, self.span, max(1, _WARP // self.team)
+        layers = self.teams // sharing
+        start, passes = code.reserve_shared(layers * span * 4) // 4, range(ceil_div(span, code.threads))
+        places = [code.let(n * code.threads + code.thread) for n in passes]
+        combined: list[dict[Expr, list[Tir]]] = [{} for _ in passes]
+        for node, registers in self.totals.items():
+            values = [code.let(registers[n]) for n in range(self.rounds * self.width)]
+            for apart in (n for n in (1, 2, 4, 8, 16) if n >= self.team):
+                values = [code.let(value + code.let(extern("float32", "exchange", value, apart))) for value in values]
+            code.call("sync_block")
+            with code.when(sharing == 1 or equal(mod(self.slot, sharing), 0)):
+                for n, value in enumerate(values):
+                    column = (n // self.width * self.team + self.member) * self.width + n % self.width
+                    code.shared.store("float32", start + div(self.slot, sharing) * span + column, value)
+            code.call("sync_block")
+            for place, given in zip(places, combined, strict=True):
+                safe = code.let(select(span % code.threads == 0 or place < span, place, 0))
+                first, *rest = (code.let(code.shared.load("float32", start + n * span + safe)) for n in range(layers))
+                given[node] = [code.let(sum(rest, first))]
+        for place, given in zip(places, combined, strict=True):
+            column, valid = self._column(place)
+            with code.when(every(valid, span % code.threads == 0 or place < span)):
+                tile = Tile([self.part, column], (1, 1), given)
+                for loop in (loop for loop in self.sweep.loops if loop.reduced == DOWN_COLUMNS):
+                    self.emitter.store(loop.out, tile, self.emitter.values(loop.value, tile))
+
+
+def generate(sweep: Sweep, config: Config, target: Target) -> GpuCode:
+    block = _Block(sweep, config)
+    block.code.follow_predecessors()
+    with block.code.loop(ceil_div(sweep.shape[0], block.parts * block.teams * block.at_once)) as turn:
+        block.take_rows(turn)
+    if sweep.sums:
+        block.store_sums()
+    return block.code
+
+
+def _in_two_stages(sweep: Sweep, parts: int) -> tuple[Sweep, Sweep]:
+    shape = (parts, sweep.shape[1])
+    partials = {node: allocate("float32", shape) for node in sweep.sums}
+    first = [loop for loop in sweep.loops if loop.reduced != DOWN_COLUMNS]
+    first += [Loop(out, node, DOWN_COLUMNS) for node, out in partials.items()]
+    marks = {node: Expr("mark", "float32", (), number) for number, node in enumerate(partials)}
+    totals = {marks[node]: E.reduce("sum", E.load(out)) for node, out in partials.items()}
+    second = []
+    for loop in (loop for loop in sweep.loops if loop.reduced == DOWN_COLUMNS):
+        rest = domain.narrow(replace(loop, value=E.substitute(loop.value, marks)), 0, 0, parts)
+        second.append(replace(rest, value=E.substitute(rest.value, totals)))
+    return Sweep(tuple(first), sweep.shape), Sweep(tuple(second), shape)
+
+
+def expand(step: Siblings, config: Config, target: Target) -> list[Step]:
+    sweep = _sweep_of(step)
+    assert sweep is not None
+    if "parts" not in config:
+        rows = gpu_rows.Rows(tuple(replace(loop, reduced=ALONG_ROWS) for loop in sweep.loops))
+        return [Launch("rows", gpu_rows.generate, rows, config)]
+    if not sweep.sums or config["parts"] == 1:
+        return [Launch("sweep", generate, sweep, config)]
+    first, second = _in_two_stages(sweep, config["parts"])
+    narrow = {"width": second.width, "team": 2, "rows": math.gcd(config["parts"], 4), "parts": 1}
+    return [Launch("sweep", generate, first, config), Launch("sweep", generate, second, narrow)]
+
+
+FAMILY = Family("sweep", configs, expand, quick=3)
