@@ -263,7 +263,9 @@ def test_training(anywhere, without_tf32):
         x = torch.randn(batch, 8, device=anywhere, requires_grad=True)
         upstream = torch.randn(4, batch, device=anywhere).t()
         got, ran = traced(gradients, runner, x, upstream)
-        assert ran == ["relu neg _softmax", "relu _softmax_backward_data neg threshold_backward"]
+        forward, backward = (set(kernel.split()) for kernel in ran)  # the ReLU is recomputed
+        assert forward == {"relu", "neg", "_softmax"}
+        assert backward == {"relu", "_softmax_backward_data", "neg", "threshold_backward"}
         assert_close(got, gradients(model, x, upstream), rtol=1e-4, atol=1e-4)
 
 
