@@ -4,12 +4,14 @@ from . import hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .executor.model import load
+    from .exporting.run import export
     from .runtime.frozen import refresh_weights
     from .tools.explanation import explain
     from .tools.warming import warmup
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "explain", "refresh_weights", "warmup"]
+__all__ = ["__version__", "explain", "export", "load", "refresh_weights", "warmup"]
 
 hook.install()
 
@@ -20,6 +22,14 @@ def __getattr__(name: str) -> object:
         from .tools.explanation import explain
 
         return explain
+    if name == "export":
+        from .exporting.run import export
+
+        return export
+    if name == "load":
+        from .executor.model import load
+
+        return load
     if name == "warmup":
         from .tools.warming import warmup
 

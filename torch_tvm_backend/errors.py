@@ -52,6 +52,10 @@ class VerificationError(RuntimeError):
         return cls(f"torch-tvm-backend got a wrong result for {_subject(origins, operands)}: {cause}\n{_REPORT}")
 
 
+class ExportError(RuntimeError):
+    """The model cannot be exported, and no file was written."""
+
+
 class ToolchainError(RuntimeError):
     """Something that kernels are built with is missing, is the wrong version, or failed."""
 

@@ -68,6 +68,7 @@ class KernelLaunch(Instruction):
     """`name` is the kernel's."""
 
     operands: tuple[tuple[int | None, int], ...]  # a slot, or None for the arena, and a byte offset
+    numbers: tuple[int, ...] = ()  # further arguments
 
     def slots(self) -> Iterator[int]:
         return (slot for slot, _ in self.operands if slot is not None)

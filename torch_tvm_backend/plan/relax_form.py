@@ -62,7 +62,7 @@ class _Function:
     def run(self, number: int, instruction: Instruction) -> None:
         if isinstance(instruction, KernelLaunch):
             pairs = ((self._address(slot), _number(offset)) for slot, offset in instruction.operands)
-            self._bind(PREFIX + instruction.name, *itertools.chain.from_iterable(pairs))
+            self._bind(PREFIX + instruction.name, *itertools.chain(*pairs), *map(_number, instruction.numbers))
             return
         assert isinstance(instruction, FunctionCall)
         returned = self._bind(PREFIX + call_name(number, instruction), self._frame)

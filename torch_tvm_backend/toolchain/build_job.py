@@ -11,7 +11,7 @@ from typing import Any
 from ..cache.files import write_atomically, write_if_absent
 from ..ir.steps import Launch
 from ..ir.target import Target
-from ..kernels.codegen.compile import build_module, export
+from ..kernels.codegen.compile import build_module, export, host_module
 from ..kernels.codegen.scheduled import Scheduled, build_scheduled
 
 _CHECKSUM_BYTES = 32
@@ -60,3 +60,15 @@ class BuildJob:
             draft = Path(folder, "kernel.so")
             export(self.module(), draft)
             publish(path, draft.read_bytes())
+
+
+@dataclass(frozen=True)
+class ObjectJob(BuildJob):
+    """A kernel's host code as an object file, to be linked with others. A GPU's device code is not in it."""
+
+    symbol: str
+
+    def write(self, path: Path) -> None:
+        code = self.code()
+        build = build_scheduled if isinstance(code, Scheduled) else host_module
+        build(code, self.name, self.target, self.symbol).write_to_file(str(path))

@@ -81,7 +81,7 @@ class KernelStore:
     def __init__(self, root: Path, target: Target) -> None:
         self._root, self._target, self._folder = root, target, _trusted_folder(root)
         self._loaded: dict[str, Callable[..., Any]] = {}
-        self._modules: list[Any] = []
+        self._modules: dict[str, Any] = {}
         self._libraries: dict[Path, Path | None] = {}
         self._building: dict[str, Future[str | None]] = {}
         self._lock = threading.RLock()
@@ -125,10 +125,13 @@ class KernelStore:
         job = self.job(launch)
         with self._lock:
             if job.name not in self._loaded:
-                module = self._module(job)
-                self._modules.append(module)
+                module = self._modules[job.name] = self._module(job)
                 self._loaded[job.name] = module["main"]
             return job.name, self._loaded[job.name]
+
+    def device_code(self, launch: Launch) -> Any:
+        """The module that holds a GPU kernel's cubin."""
+        return self._modules[self.load(launch)[0]].imports[0]
 
     def _module(self, job: BuildJob) -> Any:
         path = self._path(job.name)

@@ -132,10 +132,11 @@ def llvm_options(target: Target) -> dict[str, Any]:
     return {"kind": "llvm", "mcpu": target.arch, "mattr": list(target.features)}
 
 
-def host_module(code: Code, name: str, target: Target) -> Any:
+def host_module(code: Code, name: str, target: Target, symbol: str = "main") -> Any:
     llvm = tvm.target.Target({"kind": "llvm"} if target.is_gpu else llvm_options(target))
     passes = tirx.transform
-    module = passes.BindTarget(llvm.with_host(llvm))(tvm.IRModule({"main": host_function(code, name, target)}))
+    function = host_function(code, name, target).with_attr("global_symbol", symbol)
+    module = passes.BindTarget(llvm.with_host(llvm))(tvm.IRModule({"main": function}))
     for lower in (passes.MakePackedAPI(), passes.LowerTVMBuiltin(), passes.LowerIntrin()):
         module = lower(module)
     return tvm.get_global_func("target.build.llvm")(module, llvm)

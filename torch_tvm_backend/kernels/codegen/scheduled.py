@@ -97,7 +97,7 @@ def _on_the_cpu(module: Any) -> Any:
     return tvm.IRModule({"main": module["main"].with_body(body)})
 
 
-def build_scheduled(code: Scheduled, name: str, target: Target) -> Any:
+def build_scheduled(code: Scheduled, name: str, target: Target, symbol: str = "main") -> Any:
     if target.is_gpu and has_global_temporary(code.function):
         raise ToolchainError("a searched schedule for a GPU cannot keep a temporary in global memory")
     where = tvm_target(target)
@@ -111,7 +111,7 @@ def build_scheduled(code: Scheduled, name: str, target: Target) -> Any:
             named = _taking_addresses(code).with_attr("global_symbol", name)  # the device's kernel takes it up
             module = tirx.transform.BindTarget(where.with_host(host))(tvm.IRModule({"main": named}))
             on_host, on_devices = split_host_device_mods(lower(module))
-            on_host = tvm.IRModule({"main": on_host["main"].with_attr("global_symbol", "__tvm_ffi_main")})
+            on_host = tvm.IRModule({"main": on_host["main"].with_attr("global_symbol", f"__tvm_ffi_{symbol}")})
             on_host = finish_host()(on_host if target.is_gpu else _on_the_cpu(on_host))
             return tir_to_runtime(on_host, {kind: finish_device()(each) for kind, each in on_devices.items()}, host)
     except Exception as error:

@@ -1,0 +1,1 @@
+"""Runs an exported module. Nothing here imports PyTorch or TVM's compiler."""

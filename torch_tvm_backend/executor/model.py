@@ -1,0 +1,190 @@
+"""`torch_tvm_backend.load`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import statistics
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import arrays, trees
+from .file_format import read_manifest
+from .signatures import Signature, mismatch
+from .tvm_runtime import ffi, load_runtime, open_vm
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds for one run, in each repeat."""
+
+    results: tuple[float, ...]
+    mean: float
+    median: float
+    min: float
+    max: float
+    std: float
+
+    def __str__(self) -> str:
+        figures = ("mean", "median", "min", "max", "std")
+        return ", ".join(f"{name} {getattr(self, name) * 1e3:.4f} ms" for name in figures)
+
+
+class _Held(threading.local):
+    """The tensors that one thread keeps between calls."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Any] = {}
+        self.outputs: list[Any] | None = None
+        self.uploads: dict[int, Any] = {}  # the GPU's copies of a call's NumPy arrays
+
+
+class Model:
+    """An exported model. Threads may share it, and their calls take turns."""
+
+    def __init__(self, path: Path, device: str | None) -> None:
+        self.manifest = manifest = read_manifest(path)
+        kind, _, index = (device or manifest["device"]).partition(":")
+        if manifest["machine"] != platform.machine():
+            raise RuntimeError(f"{path} was exported for {manifest['machine']}, and this CPU is {platform.machine()}")
+        if kind != manifest["device"] or not (index or "0").isdigit():
+            raise ValueError(f"{path} was exported for {manifest['device']}, and cannot run on {device}")
+        load_runtime(kind)
+        self._device, self._on_gpu = ffi.device(kind, int(index or 0) if kind == "cuda" else 0), kind == "cuda"
+        self._vm, self._lock, self._held = open_vm(path, self._device), threading.Lock(), _Held()
+        self._signatures = list(map(Signature, manifest["functions"]))
+        self._functions = {n: self._vm[n] for each in self._signatures for n in (each.name, f"{each.name}_into")}
+        self.reset()  # which loads the weights, and checks the CPU or the card
+
+    def reset(self) -> None:
+        """Gives the state, such as a KV cache, the values that it had when the model was exported."""
+        with self._lock:
+            self._vm["reset"]()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns what the original model does, as arrays of the same library as the first input."""
+        tensors = None
+        for signature in self._signatures:
+            if (given := signature.bind(args, kwargs)) is not None:
+                dense = {name: arrays.dense(array, name) for name, array in given.items()}
+                tensors = {name: arrays.as_tensor(array) for name, array in dense.items()}
+                if signature.takes(tensors):
+                    break
+        else:
+            if tensors is None:
+                raise TypeError(f"the model takes {' or '.join(map(str, self._signatures))}")
+            raise mismatch(self._signatures, tensors)
+        for name in signature.writes:
+            if tensors[name].device != self._device or dense[name] is not given[name]:
+                raise ValueError(f"the model writes {name}, which must be contiguous, writable and on {self._device}")
+        first = next(iter(dense.values()), np.empty(0))
+        with self._on_stream_of(first):
+            outputs = self._results(signature, first, list(tensors.values()))
+        return trees.fill(signature.result, dict(zip(signature.outputs, outputs, strict=True)))
+
+    def _on_stream_of(self, array: Any) -> contextlib.AbstractContextManager[Any]:
+        stream = arrays.stream_of(array) if self._on_gpu else None
+        return contextlib.nullcontext() if stream is None else ffi.use_raw_stream(self._device, stream)
+
+    def _results(self, signature: Signature, first: Any, tensors: list[Any]) -> list[Any]:
+        """NumPy and PyTorch allocate their own, so that PyTorch's allocator knows which stream they are used on."""
+        kinds = signature.outputs.values()
+        if isinstance(first, np.ndarray) and self._on_gpu:
+            places = self._held.uploads
+            for number, tensor in enumerate(tensors):
+                tensors[number] = places[number] = self._on_device(tensor, places.get(number))
+            return list(map(arrays.to_numpy, self._run(signature, tensors)))
+        if isinstance(first, np.ndarray):
+            outputs = [np.empty(shape, arrays.numpy_dtype(dtype)) for dtype, shape in kinds]
+        elif arrays.is_torch(first):
+            torch = sys.modules["torch"]
+            outputs = [torch.empty(shape, dtype=getattr(torch, dtype), device=first.device) for dtype, shape in kinds]
+        else:
+            return [arrays.like(first, tensor) for tensor in self._run(signature, tensors)]
+        tensors += map(arrays.as_tensor, outputs)
+        with self._lock:
+            self._functions[f"{signature.name}_into"](*tensors)
+        return outputs
+
+    def _run(self, signature: Signature, tensors: list[Any]) -> list[Any]:
+        with self._lock:
+            result = self._functions[signature.name](*tensors)
+        return [result] if len(signature.outputs) == 1 else list(result)
+
+    def _on_device(self, tensor: Any, place: Any = None) -> Any:
+        """A copy. It goes into `place` if that has the right type, since a CUDA graph is tied to addresses."""
+        if place is None or (place.dtype, place.shape) != (tensor.dtype, tensor.shape):
+            place = arrays.empty(tensor.shape, str(tensor.dtype), self._device)
+        return arrays.copy_into(place, tensor)
+
+    def set_input(self, key: str | int | None = None, value: Any = None, /, **inputs: Any) -> None:
+        """Copies an input, given by its name or number, to the model's device. Keywords set several."""
+        names = list(dict.fromkeys(name for signature in self._signatures for name in signature.inputs))
+        for name, array in [*([] if key is None else [(key, value)]), *inputs.items()]:
+            if name not in names and name not in range(len(names)):
+                raise ValueError(f"the model has no input {name!r}; its inputs are {', '.join(names)}")
+            name = names[name] if isinstance(name, int) else name
+            array = arrays.dense(array, name)
+            with self._on_stream_of(array):
+                self._held.inputs[name] = self._on_device(arrays.as_tensor(array), self._held.inputs.get(name))
+
+    def _held_call(self) -> tuple[Signature, list[Any]]:
+        held = self._held.inputs
+        for signature in self._signatures:
+            if signature.takes({name: held[name] for name in signature.inputs if name in held}):
+                return signature, [held[name] for name in signature.inputs]
+        raise mismatch(self._signatures, held)
+
+    def run(self, **inputs: Any) -> None:
+        """Runs on the inputs that this thread has set, and waits for the end."""
+        self.set_input(**inputs)
+        self._held.outputs = self._run(*self._held_call())
+        arrays.synchronize(self._device)
+
+    def get_output(self, index: int) -> arrays.Array:
+        """One of the tensors from this thread's last `run`. A later run does not overwrite it."""
+        if self._held.outputs is None:
+            raise RuntimeError("there is no output yet; call run() first")
+        if not 0 <= index < len(self._held.outputs):
+            raise IndexError(f"there is no output {index}; the model has {len(self._held.outputs)}")
+        return arrays.Array(self._held.outputs[index])
+
+    def benchmark(self, device: Any = None, *, repeat: int = 5, number: int = 5, **inputs: Any) -> Timings:
+        """Times `repeat` series of `number` runs on this thread's inputs. The runs advance any state.
+
+        `device` is ignored. It is there because Relay's executor takes one.
+        """
+        if repeat < 1 or number < 1:
+            raise ValueError("repeat and number must be at least 1")
+        self.run(**inputs)
+        signature, tensors = self._held_call()
+        tensors += [arrays.empty(shape, dtype, self._device) for dtype, shape in signature.outputs.values()]
+        function = self._functions[f"{signature.name}_into"]
+
+        def seconds(runs: int) -> float:
+            start = time.perf_counter()
+            for _ in range(runs):
+                function(*tensors)
+            arrays.synchronize(self._device)
+            return (time.perf_counter() - start) / runs
+
+        with self._lock:
+            seconds(2)  # on a GPU, the second of these captures the graph
+            times = tuple(seconds(number) for _ in range(repeat))
+        spread = min(times), max(times), statistics.pstdev(times)
+        return Timings(times, statistics.fmean(times), statistics.median(times), *spread)
+
+
+def load(path: str | os.PathLike[str], device: str | None = None) -> Model:
+    """Loads a model that `export` wrote. `device` chooses among several GPUs, as in "cuda:1".
+
+    The file is a shared library, so load only one that you trust.
+    """
+    return Model(Path(path), None if device is None else str(device))

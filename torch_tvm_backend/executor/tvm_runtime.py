@@ -1,0 +1,71 @@
+"""TVM's runtime alone. `import tvm` would load the compiler too, which takes over a second."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+_POOLED_ALLOCATOR = 2
+_lock = threading.Lock()
+_spellings: dict[tuple[int, ...], str] = {}
+
+
+class _HidingTorch:
+    """An import hook. tvm_ffi imports PyTorch wherever it is installed, which takes seconds."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name == "torch" and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError("torch is hidden from tvm_ffi", name=name)
+
+
+def _import_ffi() -> Any:
+    sys.meta_path.insert(0, hook := _HidingTorch())
+    try:
+        return importlib.import_module("tvm_ffi")
+    finally:
+        sys.meta_path.remove(hook)
+
+
+ffi = _import_ffi()
+builtin = functools.cache(ffi.get_global_func)
+
+
+@functools.cache
+def load_runtime(device: str) -> None:
+    package = importlib.util.find_spec("tvm")
+    if package is None or package.origin is None:
+        raise ImportError("an exported model needs TVM's runtime. Run: pip install apache-tvm")
+    folder = Path(package.origin).with_name("lib")
+    ctypes.CDLL(str(folder / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+    if device == "cuda":
+        from ..toolchain.requirements import load_cuda_runtime
+
+        load_cuda_runtime()
+        try:
+            ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+        except OSError as error:
+            raise RuntimeError(f"this model needs an NVIDIA GPU, its driver and CUDA 13's runtime: {error}") from None
+
+
+def open_vm(path: Path, device: Any) -> Any:
+    """dlopen answers a name that it knows with the library that it has, so each new file gets a new spelling."""
+    path = path.resolve()
+    status = path.stat()
+    with _lock:
+        spelling = f"{path.parent}/{'./' * sum(each.endswith(path.name) for each in _spellings.values())}{path.name}"
+        spelling = _spellings.setdefault((status.st_dev, status.st_ino, status.st_mtime_ns), spelling)
+    vm = ffi.load_module(spelling, keep_module_alive=False)["vm_load_executable"]()
+    devices = [device] if device.type == "cpu" else [device, ffi.device("cpu", 0)]
+    vm["vm_initialization"](
+        *(n for each in devices for n in (each.dlpack_device_type(), each.index, _POOLED_ALLOCATOR))
+    )
+    return vm

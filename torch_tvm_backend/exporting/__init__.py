@@ -1,0 +1,1 @@
+"""A model as one TVM module, which runs without PyTorch and without this package."""

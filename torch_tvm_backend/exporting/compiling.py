@@ -1,0 +1,100 @@
+"""A traced graph as kernel launches alone, with its weights prepared."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..checking.rounding import follow_eager
+from ..compiler import optimized
+from ..dispatch.linking import link
+from ..dispatch.sharing import share_mask_work
+from ..dispatch.standalone import StandaloneDispatcher
+from ..errors import ExportError
+from ..ir.graph import Graph
+from ..ir.steps import Call, Launch, Step, copy, value_of
+from ..ir.summary import summarize
+from ..ir.target import Target
+from ..ir.view import Role, View, allocate
+from ..options import Options
+from ..passes.schedule import Schedule, on_streams
+from ..passes.weights import is_weight_step, mark_static, split_off_weights
+from ..plan.build import make_plan
+from ..plan.plan import Plan
+from ..toolchain.build_job import BuildJob
+from .tracing import Traced
+
+INDEX_CHECK = "check_indices"  # the one call that an exported module can make itself
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan
+    prepared: list[Any]  # the plan's arguments after the graph's own
+    kernels: dict[str, BuildJob]
+
+
+def _give_outputs_own_buffers(graph: Graph) -> None:
+    """The caller provides the memory for each."""
+    taken = {*graph.input_values(), *graph.constants}
+    for number, out in enumerate(graph.outputs):
+        if isinstance(out, View) and (out.buffer in taken or out.numel != out.buffer.size or not out.covers_buffer):
+            graph.outputs[number] = own = allocate(out.dtype, out.shape)
+            own.buffer.role = Role.OUTPUT
+            graph.steps.append(copy(out, own))
+        taken.add(value_of(graph.outputs[number]))
+
+
+def _obstacle(step: Step) -> str:
+    reason = step.fallback_reason if isinstance(step, Call) else f"only a library runs {summarize(step)}"
+    if not step.origins:
+        return f"{summarize(step)}: {reason}"
+    origin = step.origins[0]
+    where = "".join([f" in {origin.module}" if origin.module else "", f", at {origin.source}" if origin.source else ""])
+    return f"{origin.op} ({reason or 'it is a call into PyTorch'}){where}"
+
+
+class Compiler:
+    """For the graphs of one model. `state` names the buffers that any of them writes."""
+
+    def __init__(self, device: torch.device, target: Target, options: Options, state: Collection[str]) -> None:
+        self._device, self._target, self._options, self._state = device, target, replace(options, freeze=True), state
+        self.dispatcher = StandaloneDispatcher(
+            device, target, options.cache_dir, effort=options.tune, freeze=True, strict=options.strict
+        )
+
+    def lower(self, traced: Traced) -> Graph:
+        weights = [n for n, each in enumerate(traced.arguments) if not each.is_input and each.name not in self._state]
+        graph = optimized(traced.module, self._device, self._target, self._options, weights)
+        _give_outputs_own_buffers(graph)
+        mark_static(graph)
+        if self._target.is_gpu:
+            follow_eager(graph, self._device)
+        return graph
+
+    def refuse_calls(self, graphs: Sequence[Graph], hint: str = "") -> None:
+        obstacles = []
+        for graph in graphs:
+            self.dispatcher.tasks(graph)
+            for step in graph.steps:
+                is_call = isinstance(step, Call) and step.name != INDEX_CHECK
+                if (is_call or step in self.dispatcher.needing_pytorch) and not is_weight_step(step):
+                    obstacles.append(_obstacle(step))
+        if obstacles:
+            listed = "".join(f"\n  {line}" for line in dict.fromkeys(obstacles))
+            raise ExportError(f"cannot export the model, because these ops need PyTorch:{listed}{hint}")
+
+    def compile(self, graph: Graph, traced: Traced) -> Compiled:
+        kernels = self.dispatcher.kernels
+        graph.steps = [step for choice in share_mask_work(self.dispatcher.run(graph)) for step in choice.steps]
+        mark_static(graph)
+        early, late = split_off_weights(graph)
+        prepared = link(early, kernels.load, self._device)([each.value for each in traced.arguments])
+        branches = self._target.is_gpu and self._options.cuda_graphs
+        schedule = on_streams(late.steps) if branches else Schedule(late.steps)
+        jobs = {step: kernels.job(step) for step in late.steps if isinstance(step, Launch)}
+        plan = make_plan(late, schedule, str(self._device), lambda launch: jobs[launch].name)
+        return Compiled(plan, prepared, {job.name: job for job in jobs.values()})

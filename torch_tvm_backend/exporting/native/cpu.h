@@ -1,0 +1,50 @@
+/* On the CPU, the kernels read the weights straight from the file. */
+
+#define REQUIRE(feature) \
+  if (!__builtin_cpu_supports(feature)) \
+    return fail("RuntimeError", "this model was exported for %s, and this CPU lacks %s", ARCH, feature);
+
+static int allocate(word* address, word bytes) {
+  void* memory;
+  if (posix_memalign(&memory, 4096, bytes)) return fail("MemoryError", "cannot allocate %lld bytes", (long long)bytes);
+  *address = (word)memory;
+  return 0;
+}
+
+static int reset_state(struct instance* instance) {
+  for (const struct state* each = states; each->bytes; each++) {
+    void* place = (void*)(instance->state + each->offset);
+    if (each->source == ZEROS) memset(place, 0, each->bytes);
+    else memcpy(place, (void*)(instance->weights + each->source), each->bytes);
+  }
+  return 0;
+}
+
+static int open_device(struct instance* instance) {
+  FOR_EACH_CPU_FEATURE(REQUIRE)
+  instance->weights = (word)(instance->mapping + WEIGHTS_HEADER_BYTES);
+  return allocate(&instance->arena, ARENA_BYTES) || allocate(&instance->state, STATE_BYTES) || reset_state(instance);
+}
+
+static void close_device(struct instance* instance) {
+  free((void*)instance->arena);
+  free((void*)instance->state);
+}
+
+static int run_call(struct call* call) { return launch(call, call->in_order, call->addresses); }
+
+/* `axes` holds a size and a stride in bytes for each. */
+static int check_each(const char* at, word item_bytes, word low, word size, const TVMFFIAny* axes, int rank) {
+  if (!rank) {
+    long long index = item_bytes == 4 ? *(const int32_t*)at : *(const int64_t*)at;
+    if (index >= low && index < size) return 0;
+    return fail("IndexError", "index out of range: %lld is out of bounds for size %lld", index, (long long)size);
+  }
+  for (word n = 0; n < axes[0].v_int64; n++) TRY(check_each(at + n * axes[1].v_int64, item_bytes, low, size, axes + 2, rank - 1));
+  return 0;
+}
+
+PACKED(check_indices) {
+  const char* start = (const char*)(args[0].v_int64 + args[1].v_int64);
+  return check_each(start, args[2].v_int64, args[3].v_int64, args[4].v_int64, args + 5, (count - 5) / 2);
+}

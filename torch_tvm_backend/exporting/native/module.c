@@ -1,0 +1,125 @@
+/* Linked into each exported module. It checks a call's tensors, and owns the memory that the kernels work in. */
+#include "common.h"
+#include "weights.h"
+#if CAPABILITY
+#include "cuda.h"
+#else
+#include "cpu.h"
+#endif
+
+static struct instance* instances;
+static pthread_mutex_t instances_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void close_instance(void* self) {
+  struct instance *instance = self, **link = &instances;
+  pthread_mutex_lock(&instances_lock);
+  while (*link && *link != instance) link = &(*link)->next;
+  if (*link) *link = instance->next;
+  pthread_mutex_unlock(&instances_lock);
+  close_device(instance);
+  unmap_weights(instance->mapping);
+  free(instance);
+}
+
+static int do_nothing(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) { return 0; }
+
+/* A Relax function has nowhere to keep an object between calls, but the VM keeps the arguments of `save_function` for
+as long as it lives. The VM passes itself as a C++ pointer, in which the object's header follows the vtable's address. */
+static int keep_in_vm(void* vm, TVMFFIObjectHandle owner) {
+  TVMFFIObject* module = (TVMFFIObject*)((void**)vm + 1);
+  if (module->type_index != kTVMFFIModule) return fail("RuntimeError", "this model needs TVM " TVM_RELEASE "'s runtime");
+  TVMFFIAny no = {.type_index = kTVMFFIBool}, save = {0}, result = {0};
+  TRY(call_global("ffi.ModuleGetFunction", (TVMFFIAny[]){{kTVMFFIModule, .v_obj = module}, TEXT("save_function"), no}, 3, &save));
+  TVMFFIAny args[] = {TEXT("reset"), TEXT("torch_tvm.instance"), no, {kTVMFFIFunction, .v_obj = owner}};
+  int status = TVMFFIFunctionCall(save.v_obj, args, COUNT(args), &result);
+  TVMFFIObjectDecRef(save.v_obj);
+  return status;
+}
+
+static int open_instance(void* vm, DLDevice device, struct instance** opened) {
+  TVMFFIObjectHandle owner;
+  if (device.device_type != (CAPABILITY ? kDLCUDA : kDLCPU))
+    return fail("ValueError", "this model was exported for %s, so its VM and its tensors must be on %s", ARCH,
+                CAPABILITY ? "a CUDA device" : "the CPU");
+  struct instance* instance = *opened = calloc(1, sizeof *instance);
+  if (!instance) return fail("MemoryError", "out of memory");
+  instance->vm = vm, instance->device = device;
+  TRY(TVMFFIFunctionCreate(instance, do_nothing, close_instance, &owner));
+  int failed = map_weights(&instance->mapping) || open_device(instance) || keep_in_vm(vm, owner);
+  TVMFFIObjectDecRef(owner);
+  if (failed) return -1;
+  pthread_mutex_lock(&instances_lock);
+  instance->next = instances, instances = instance;
+  pthread_mutex_unlock(&instances_lock);
+  return 0;
+}
+
+static struct instance* find_instance(void* vm) {
+  pthread_mutex_lock(&instances_lock);
+  struct instance* instance = instances;
+  while (instance && instance->vm != vm) instance = instance->next;
+  pthread_mutex_unlock(&instances_lock);
+  return instance;
+}
+
+static DLTensor* tensor_of(const TVMFFIAny* arg) {
+  if (arg->type_index == kTVMFFITensor) return (DLTensor*)(arg->v_obj + 1);
+  return arg->type_index == kTVMFFIDLTensorPtr ? arg->v_ptr : NULL;
+}
+
+/* As in float32[1, 3]. */
+static const char* spell(char text[256], DLDataType dtype, int rank, const word* shape) {
+  static const char* kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
+  int at = dtype.code == kDLBool ? sprintf(text, "bool[")
+                                 : sprintf(text, "%s%d[", dtype.code < COUNT(kinds) ? kinds[dtype.code] : "float", dtype.bits);
+  for (int axis = 0; axis < rank && at < 224; axis++) at += sprintf(text + at, "%s%lld", axis ? ", " : "", (long long)shape[axis]);
+  return strcat(text, "]");
+}
+
+static int check_tensor(const DLTensor* tensor, const struct operand* wanted) {
+  if (!tensor) return fail("TypeError", "%s must be a tensor", wanted->name);
+  if (memcmp(&tensor->dtype, &wanted->dtype, sizeof(DLDataType)) || tensor->ndim != wanted->rank ||
+      (wanted->rank && memcmp(tensor->shape, wanted->shape, wanted->rank * sizeof(word)))) {
+    char ours[256], theirs[256];
+    return fail("ValueError", "%s must be %s, and is %s", wanted->name, spell(ours, wanted->dtype, wanted->rank, wanted->shape),
+                spell(theirs, tensor->dtype, tensor->ndim, tensor->shape));
+  }
+  word step = 1;
+  for (int axis = wanted->rank - 1; axis >= 0 && tensor->strides; step *= wanted->shape[axis--])
+    if (wanted->shape[axis] > 1 && tensor->strides[axis] != step) return fail("ValueError", "%s must be contiguous", wanted->name);
+  return tensor->data ? 0 : fail("ValueError", "%s has no data", wanted->name);
+}
+
+static int check_apart(const struct function* function, const word* addresses) {
+  const struct operand* operands = function->operands;
+  for (int a = 0; a < function->operand_count; a++)
+    for (int b = 0; b < function->operand_count && operands[a].is_written; b++)
+      if (a != b && addresses[a] < addresses[b] + operands[b].bytes && addresses[b] < addresses[a] + operands[a].bytes)
+        return fail("ValueError", "the model writes %s, which must not overlap %s", operands[a].name, operands[b].name);
+  return 0;
+}
+
+/* The VM, a function's number, its two Relax functions of launches, and then its inputs and outputs. */
+PACKED(run) {
+  struct call call = {find_instance(args[0].v_ptr), args[1].v_int64, args[2], args[3]};
+  const struct function* function = &functions[call.number];
+  for (int n = 0; n < function->operand_count; n++) {
+    const DLTensor* tensor = tensor_of(&args[4 + n]);
+    TRY(check_tensor(tensor, &function->operands[n]));
+    if (!call.instance) TRY(open_instance(args[0].v_ptr, tensor->device, &call.instance));
+    DLDevice device = call.instance->device;
+    int pinned = device.device_type == kDLCPU && tensor->device.device_type == kDLCUDAHost;
+    if (!pinned && memcmp(&tensor->device, &device, sizeof device))
+      return fail("ValueError", "%s must be on %s:%d, as the model is", function->operands[n].name,
+                  CAPABILITY ? "cuda" : "cpu", device.device_id);
+    call.addresses[n] = (word)tensor->data + tensor->byte_offset;
+  }
+  TRY(check_apart(function, call.addresses));
+  return run_call(&call);
+}
+
+/* The VM, and any tensor on its device. */
+PACKED(reset) {
+  struct instance* instance = find_instance(args[0].v_ptr);
+  return instance ? reset_state(instance) : open_instance(args[0].v_ptr, tensor_of(&args[1])->device, &instance);
+}

@@ -1,0 +1,87 @@
+"""Where the weights and the state of all of a model's functions lie, and the safetensors file that holds them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import torch
+
+from ..ir.view import round_up
+from ..runtime.frame import flat
+
+ALIGNMENT = 256  # bytes, of each tensor
+PAGE = 2**16  # the largest in use; the weights are mapped, so they start on a multiple of it
+_SAFETENSORS_TYPES = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int8: "I8",
+}
+
+
+@dataclass(frozen=True)
+class State:
+    offset: int
+    nbytes: int
+    source: int | None  # where its first value is among the weights; None for zeros
+
+
+def bytes_of(tensor: torch.Tensor) -> Any:
+    """All the memory from its first element to its last, as a NumPy array."""
+    return flat(tensor.detach()).view(torch.uint8).cpu().numpy()
+
+
+class Storage:
+    """Weights with the same bytes are stored once, so shapes share whichever they prepare in the same way."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, tuple[int, str, torch.Tensor]] = {}  # by digest: the offset, a name and the values
+        self.states: dict[Hashable, State] = {}
+        self.weights_bytes = self.state_bytes = 0
+
+    def add_weight(self, name: str, tensor: torch.Tensor) -> int:
+        content = bytes_of(tensor)
+        digest = hashlib.sha256(content).hexdigest()
+        if digest not in self._weights:
+            self._weights[digest] = self.weights_bytes, f"{len(self._weights)}.{name}", tensor
+            self.weights_bytes += round_up(len(content), ALIGNMENT)
+        return self._weights[digest][0]
+
+    def add_state(self, name: str, tensor: torch.Tensor) -> int:
+        if name not in self.states:
+            content = flat(tensor).view(torch.uint8)
+            source = self.add_weight(name, tensor) if content.any() else None
+            self.states[name] = State(self.state_bytes, len(content), source)
+            self.state_bytes += round_up(len(content), ALIGNMENT)
+        return self.states[name].offset
+
+    @property
+    def header_start(self) -> str:
+        """It tells these weights from any others."""
+        return f'{{"__metadata__": {{"id": "{hashlib.sha256("".join(self._weights).encode()).hexdigest()}"}}'
+
+    def header(self) -> bytes:
+        """The format allows no gaps, so each tensor is flat and includes its padding."""
+        starts = [offset for offset, _, _ in self._weights.values()]
+        entries = ""
+        for (start, name, tensor), end in zip(self._weights.values(), [*starts, self.weights_bytes][1:], strict=True):
+            dtype = _SAFETENSORS_TYPES.get(tensor.dtype)
+            shape = [(end - start) // (tensor.itemsize if dtype else 1)]
+            entry = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [start, end]}
+            entries += f", {json.dumps(name)}: {json.dumps(entry)}"
+        text = f"{self.header_start}{entries}}}".encode()
+        length = round_up(8 + len(text), 4096) - 8
+        return length.to_bytes(8, "little") + text.ljust(length)
+
+    def write(self, file: BinaryIO) -> None:
+        file.write(self.header())
+        for _, _, tensor in self._weights.values():
+            content = bytes_of(tensor)
+            file.write(content)
+            file.write(bytes(-len(content) % ALIGNMENT))

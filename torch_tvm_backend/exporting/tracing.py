@@ -1,0 +1,147 @@
+"""From a module and one example of its inputs to the ATen graph that `torch.compile` would hand over."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_map_only
+
+from ..errors import ExportError
+from ..executor.trees import Tree, tree_of
+from ..frontend.zero_points import mark_zero_points
+from ..lowering.attention import unblock_fused_attention
+from ..lowering.fallback import updates_in
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Example:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def copy(self) -> Example:
+        """Each tensor is contiguous, as the exported function takes it, and shares no memory with another."""
+        dense = lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format)  # noqa: E731
+        return Example(*tree_map_only(torch.Tensor, dense, (self.args, self.kwargs)))
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One of the ATen graph's. The model's own have their qualified names, which are the same at every shape."""
+
+    name: str
+    value: Any
+    is_input: bool
+    is_written: bool
+
+
+@dataclass(frozen=True)
+class Traced:
+    module: fx.GraphModule
+    arguments: list[Argument]
+    parameters: dict[str, Tree]  # those of `forward` that the example gives
+
+
+def _signature(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(model.forward).parameters
+
+
+def examples_in(inputs: Any, model: nn.Module) -> list[Example]:
+    def example(given: Any) -> Example:
+        if isinstance(given, Example):
+            return given
+        if isinstance(given, Mapping):  # a tokenizer's order need not be that of the model's parameters
+            return Example((), {name: given[name] for name in _signature(model) if name in given} | dict(given))
+        if isinstance(given, torch.Tensor | tuple):
+            return Example(given if isinstance(given, tuple) else (given,), {})
+        raise TypeError(f"inputs must be a tensor, a tuple, a dict or a list of these, not {type(given).__name__}")
+
+    if isinstance(inputs, list) and not inputs:
+        raise ValueError("inputs is an empty list; give one example for each set of shapes")
+    return [example(each).copy() for each in (inputs if isinstance(inputs, list) else [inputs])]
+
+
+def flatten(value: Any, name: str) -> tuple[Tree, dict[str, torch.Tensor]]:
+    try:
+        return tree_of(value, name, torch.is_tensor)
+    except TypeError as error:
+        raise ExportError(f"cannot export the model, because {error}") from None
+
+
+def named_inputs(model: nn.Module, example: Example) -> dict[str, Any]:
+    names = [name for name, each in _signature(model).items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names += [f"input_{number}" for number in range(len(names), len(example.args))]
+    return dict(zip(names, example.args, strict=False)) | example.kwargs
+
+
+def _as_dynamo_has_it(module: fx.GraphModule) -> None:
+    """The graph returns tensors alone, each contiguous and with memory of its own."""
+    graph, output = module.graph, module.graph.output_node()
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        node.target = nn.functional.scaled_dot_product_attention
+    for node in graph.nodes:
+        node.meta["example_value"] = node.meta.get("val")
+    results: Any = output.args[0]
+    with graph.inserting_before(output):
+        tensors = (node for node in results if isinstance(node, fx.Node) and torch.is_tensor(node.meta.get("val")))
+        settings = {"memory_format": torch.contiguous_format}
+        output.args = (tuple(graph.call_function(aten.clone.default, (node,), settings) for node in tensors),)
+    unblock_fused_attention(module)
+    module.recompile()
+
+
+def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
+    graphs: list[fx.GraphModule] = []
+
+    def keep(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        graphs.append(graph)
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        aot_module_simplified(module, values, fw_compiler=keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
+    return graphs[0]
+
+
+def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
+    """AOTAutograd passes a subclass, such as a quantized weight, as the tensors inside it."""
+    if not hasattr(value, "__tensor_flatten__"):
+        return [(name, value)]
+    parts = value.__tensor_flatten__()[0]
+    return [pair for part in parts for pair in _plain_tensors(f"{name}.{part}", getattr(value, part))]
+
+
+def trace(model: nn.Module, example: Example) -> Traced:
+    flat = {name: flatten(value, name) for name, value in named_inputs(model, example).items()}
+    inputs = iter([pair for _, tensors in flat.values() for pair in tensors.items()])
+    try:
+        program = torch.export.export(model, example.args, example.kwargs, strict=False)
+    except Exception as error:
+        raise ExportError(f"torch.export cannot trace the model: {error}") from error
+    module, own = program.graph_module, {**program.state_dict, **program.constants}
+    given: list[tuple[str, Any, bool]] = []
+    for spec, node in zip(program.graph_signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind is not InputKind.USER_INPUT:
+            given.append((str(spec.target), own[str(spec.target)].detach(), False))
+        elif torch.is_tensor(node.meta.get("val")):
+            given.append((*next(inputs), True))
+        else:  # its value is compiled in
+            module.graph.erase_node(node)
+    _as_dynamo_has_it(module)
+    module = _functional(module, [value for _, value, _ in given])
+    plain = [(*pair, is_input) for name, value, is_input in given for pair in _plain_tensors(name, value)]
+    nodes, written = module.graph.find_nodes(op="placeholder"), {each.args[0] for each in updates_in(module.graph)}
+    if len(nodes) != len(plain):
+        raise ExportError("cannot export the model, because a buffer that it writes shares memory with another")
+    mark_zero_points(module, [value for _, value, _ in plain])
+    arguments = [Argument(*each, node in written) for each, node in zip(plain, nodes, strict=True)]
+    return Traced(module, arguments, {name: tree for name, (tree, _) in flat.items()})
