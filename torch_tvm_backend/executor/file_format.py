@@ -1,7 +1,7 @@
 """An exported file: a shared library, then its weights as safetensors unless they lie beside it, then a trailer.
 
-The trailer is the manifest as JSON, and a footer. The system's loader crashes on a truncated library, so `read_manifest`
-comes first.
+The trailer is the manifest as JSON, and a footer. The system's loader crashes on a truncated library, so
+`read_manifest` comes first.
 """
 
 from __future__ import annotations

@@ -117,6 +117,5 @@ def check(
                 exact = exact or _in_float64(model, examples)  # an ill-conditioned model magnifies eager's rounding too
                 truth = exact[number][1][name] if exact else theirs
                 if not _error(ours, truth) <= _ALLOWANCE * _error(theirs, truth) < torch.inf:
-                    raise ExportError(
-                        f"the exported module differs from eager: in {functions[number].name}, {name} is off by {error:.2g}"
-                    )
+                    where = f"{name} of {functions[number].name}"
+                    raise ExportError(f"the exported module differs from eager: {where} is off by {error:.2g}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from torch_tvm_backend.errors import CompileError, ToolchainError
+from torch_tvm_backend.errors import CompileError, ExportError, ToolchainError
 from torch_tvm_backend.tools.cli import cache
 from torch_tvm_backend.tools.cli.bench import EXAMPLES as BENCH_EXAMPLES
 from torch_tvm_backend.tools.cli.bench import bench
@@ -14,6 +14,8 @@ from torch_tvm_backend.tools.cli.doctor import EXAMPLES as DOCTOR_EXAMPLES
 from torch_tvm_backend.tools.cli.doctor import doctor
 from torch_tvm_backend.tools.cli.explain import EXAMPLES as EXPLAIN_EXAMPLES
 from torch_tvm_backend.tools.cli.explain import explain
+from torch_tvm_backend.tools.cli.export import EXAMPLES as EXPORT_EXAMPLES
+from torch_tvm_backend.tools.cli.export import export
 from torch_tvm_backend.tools.cli.warmup import EXAMPLES as WARMUP_EXAMPLES
 from torch_tvm_backend.tools.cli.warmup import warmup
 from torch_tvm_backend.tools.models.errors import InputError
@@ -29,6 +31,7 @@ app.command(epilog=BENCH_EXAMPLES)(bench)
 app.command(epilog=EXPLAIN_EXAMPLES)(explain)
 app.command(epilog=DOCTOR_EXAMPLES)(doctor)
 app.command(epilog=WARMUP_EXAMPLES)(warmup)
+app.command(epilog=EXPORT_EXAMPLES)(export)
 app.add_typer(cache.app, name="cache")
 
 
@@ -43,6 +46,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         print_error(str(error))
         sys.exit(2)
-    except (CompileError, ToolchainError) as error:
+    except (CompileError, ExportError, ToolchainError) as error:
         print_error(str(error))
         sys.exit(1)

@@ -1,0 +1,58 @@
+"""`torch-tvm export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from torch_tvm_backend.executor.file_format import read_manifest, weights_beside
+from torch_tvm_backend.executor.signatures import Signature
+from torch_tvm_backend.tools.cli import arguments
+from torch_tvm_backend.tools.cli.console import configure_logging
+from torch_tvm_backend.tools.models import InputError
+from torch_tvm_backend.tools.models.specs import SPEC_FORMS
+
+EXAMPLES = """\b
+Examples:
+  torch-tvm export torchvision:resnet50 --dtype fp16 --batch 1,8 -o resnet50.so
+  torch-tvm export model.pt2 --device cpu -o model.so
+"""
+
+
+def export(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"It is {SPEC_FORMS}.", show_default=False)],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.so", help="The file to write.")],
+    shape: arguments.Shapes = None,
+    batch: arguments.Batches = None,
+    dtype: arguments.Dtype = None,
+    device: arguments.Device = None,
+    options: arguments.BackendOptions = None,
+    verbose: arguments.Verbose = False,
+) -> None:
+    """Write a model as a TVM module that runs without PyTorch.
+
+    Several shapes or batch sizes share one file and one set of weights.
+    """
+    configure_logging(verbose)
+    requests = arguments.model_requests([model], shape, batch, dtype, device)
+    given = arguments.backend_options(options)
+    if output.suffix != ".so" or not output.parent.is_dir() or output.is_dir():
+        raise InputError(f"cannot write {output}; name a file that ends in .so, in a folder that exists")
+
+    from torch_tvm_backend.exporting import run
+    from torch_tvm_backend.tools.models.blueprint import KeywordCall
+    from torch_tvm_backend.tools.models.loader import load_request
+
+    first = load_request(requests[0])
+    module, examples = first.module, list[Any]([first.inputs, *(load_request(each).inputs for each in requests[1:])])
+    if isinstance(module, KeywordCall) and len(module.names) == len(first.inputs):  # so the inputs keep their names
+        module, examples = module.module, [dict(zip(module.names, each, strict=True)) for each in examples]
+    try:
+        manifest = read_manifest(run.export(module, examples, output, given))
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror or error}") from None
+    for path in [output] if manifest["weights"] == "embedded" else [output, weights_beside(output)]:
+        print(f"Wrote {path}, {path.stat().st_size / 1e6:.1f} MB")
+    print(f"It runs on {manifest['device']} ({manifest['arch']}), and matches eager.")
+    for signature in map(Signature, manifest["functions"]):
+        print(f"  {signature.name}{signature}")
