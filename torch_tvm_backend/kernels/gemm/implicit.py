@@ -96,7 +96,7 @@ def aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) -
     return moved(view, steps, allocate(view.dtype, put(view.shape, view.rank - 1, channels), order))
 
 
-def _flattened(gemm: Gemm) -> Gemm:
+def flattened(gemm: Gemm) -> Gemm:
     """A pointwise product has no use for image geometry, and one long row of pixels wastes no part of a tile."""
     if (
         gemm.taps != (1, 1)
@@ -201,4 +201,4 @@ def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
     gemm = replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4) if isinstance(step, Conv) else None))
     transposed = isinstance(step, Conv) and step.transposed
     gemms = _transposed(gemm, steps) if transposed else [replace(gemm, weight=aligned(gemm.weight, steps))]
-    return steps, [_flattened(each) for each in gemms]
+    return steps, [flattened(each) for each in gemms]

@@ -1,0 +1,183 @@
+"""Convs and matmuls on the CPU: a register-blocked micro-kernel, with the epilogue applied to each tile in the cache.
+
+A tile is `rows` neighbouring pixels by `vectors` panels of columns. Each step of its sum loads the panels' vectors,
+and multiplies them by one broadcast value from each row.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from contextlib import ExitStack
+
+from tvm import tirx
+
+from ...ir import expr as E
+from ...ir.steps import Contraction, Conv, Launch, Step
+from ...ir.target import Target
+from ...ir.view import FLOAT_TYPES, ceil_div
+from ..codegen.code import Code, Tir, convert, vector_type
+from ..codegen.cpu_emitter import CpuEmitter
+from ..codegen.cpu_math import expand_math
+from ..codegen.emitter import Tile, storage_type, widen
+from ..family import VENDOR, Config, Family, distinct
+from .cpu_operands import PackedGemm, packed, products
+from .implicit import Gemm
+
+_RUN_TERMS = 384  # in one running sum; longer ones are added up from such runs, which keeps the rounding error down
+_CACHED_BYTES = 2**18  # of x, which stay in the second-level cache while all the weights pass
+_PARALLEL_FLOPS = 2**19
+_FMAS_IN_FLIGHT = 10  # independent sums that keep two pipelines busy
+_RACED_FLOPS = 2**24  # a smaller product cannot gain enough on the libraries to repay its builds
+
+
+def _least(a: Tir, b: int) -> Tir:
+    return min(a, b) if isinstance(a, int) else tirx.min(a, convert(b, str(a.ty.dtype)))
+
+
+def _offset(strides: tuple[int, ...], position: list[Tir], code: Code) -> Tir:
+    return sum(convert(at, code.index_type) * stride for at, stride in zip(position, strides, strict=False))
+
+
+class _Kernel:
+    """The last tile along each axis is moved back to lie inside, and its epilogue skips what is done already."""
+
+    def __init__(self, op: PackedGemm, config: Config) -> None:
+        self.op, self.code, self.lanes = op, Code(op), op.weight.shape[5]
+        self.emitter, self.vector = CpuEmitter(self.code), vector_type("float32", self.lanes)
+        self.width, self.panels = op.epilogue.shape[3], op.weight.shape[1]
+        self.rows, self.vectors = min(config["rows"], self.width), min(config["vectors"], self.panels)
+        self.cells = list(itertools.product(range(self.rows), range(self.vectors)))
+
+    def build(self) -> Code:
+        op, code = self.op, self.code
+        groups, images, height = op.epilogue.shape[:3]
+        tiling, blocks = (images, height, ceil_div(self.width, self.rows)), ceil_div(self.panels, self.vectors)
+        tiles = math.prod(tiling)
+        chunks = ceil_div(tiles, max(_CACHED_BYTES // (4 * self.rows * op.x.shape[4] * math.prod(op.stride)), 16))
+        counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
+        parallel = 2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5]) >= _PARALLEL_FLOPS
+        with code.loop(math.prod(counts), "parallel" if parallel else "serial") as task:
+            group, chunk, block, within = code.unravel(task, counts)
+            tile = code.let(chunk * counts[3] + within)
+            with code.when(tiles % chunks == 0 or tile < tiles):
+                image, y, across = code.unravel(tile, tiling)
+                x = code.let(_least(across * self.rows, self.width - self.rows))
+                panel = code.let(_least(block * self.vectors, self.panels - self.vectors))
+                sums = code.registers("float32", len(self.cells) * self.lanes, "sums")
+                self._multiply(sums, [group, image, y, x], panel)
+                skipped = (code.let(across * self.rows - x), code.let(block * self.vectors - panel))
+                self._finish(sums, [group, image, y, x], panel, *skipped)
+        return code
+
+    def _cell(self, row: Tir, vector: Tir) -> Tir:
+        return tirx.Ramp(convert((row * self.vectors + vector) * self.lanes, "int32"), 1, self.lanes)
+
+    def _multiply(self, sums: Tir, pixel: list[Tir], panel: Tir) -> None:
+        code, (taps_y, taps_x, channels) = self.code, self.op.weight.shape[2:5]
+        runs, zero = ceil_div(channels, _RUN_TERMS), widen(tirx.const(0, "float32"), self.lanes)
+        run = ceil_div(channels, runs)
+        counts = [taps_y, taps_x, runs, run]
+        outer = next(n for n in range(4) if math.prod(counts[n:]) <= _RUN_TERMS)
+        for cell in self.cells if outer else ():
+            code.store(sums, self._cell(*cell), zero)
+        with ExitStack() as outer_loops:
+            at = [outer_loops.enter_context(code.loop(count)) for count in counts[:outer]]
+            running = code.registers(self.vector, len(self.cells))
+            for number in range(len(self.cells)):
+                code.store(running, number, zero)
+            with ExitStack() as inner_loops:
+                at += [inner_loops.enter_context(code.loop(count)) for count in counts[outer:3]]
+                length = code.let(_least(channels - at[2] * run, run)) if channels % run else run
+                channel = at[2] * run + inner_loops.enter_context(code.loop(length))
+                self._add_products(running, pixel, panel, [at[0], at[1], channel])
+            for number, cell in enumerate(self.cells):
+                code.store(
+                    sums, self._cell(*cell), running[number] + sums[self._cell(*cell)] if outer else running[number]
+                )
+
+    def _add_products(self, running: Tir, pixel: list[Tir], panel: Tir, term: list[Tir]) -> None:
+        op, code, x, weight = self.op, self.code, self.op.x, self.op.weight
+        window = [op.origin[d] + pixel[2 + d] * op.stride[d] + term[d] * op.dilation[d] for d in range(2)]
+        x_at = code.let(x.offset + _offset(x.strides, [*pixel[:2], *window, term[2]], code))
+        weight_at = code.let(weight.offset + _offset(weight.strides, [pixel[0], panel, *term], code))
+        factors = []
+        for vector in range(self.vectors):
+            place = tirx.Ramp(weight_at + vector * weight.strides[1], convert(1, code.index_type), self.lanes)
+            stored = code.memory[weight.buffer].load(storage_type(weight.dtype), place)
+            factors.append(code.let(self.emitter.from_storage(stored, weight.dtype)))
+        for row in range(self.rows):
+            scalar = code.memory[x.buffer].load("float32", x_at + row * op.stride[1] * x.strides[3])
+            value = code.let(widen(scalar, self.lanes))
+            for number, factor in enumerate(factors, row * self.vectors):
+                code.store(running, number, self.emitter.fma(value, factor, running[number]))
+
+    def _finish(self, sums: Tir, pixel: list[Tir], panel: Tir, first_row: Tir, first_vector: Tir) -> None:
+        code, lanes, epilogue = self.code, self.lanes, self.op.epilogue
+        value, (whole, rest) = expand_math(epilogue.value), divmod(epilogue.shape[4], lanes)
+
+        def store(row: Tir, column: Tir, total: Tir, count: int) -> None:
+            position = [*pixel[:3], code.let(pixel[3] + row), code.let(panel * lanes + column)]
+            tile = Tile(position, (1,) * 5, {E.ACCUMULATOR: [code.let(total)]}, 4, count)
+            self.emitter.store(epilogue.out, tile, self.emitter.values(value, tile))
+
+        # Rows go innermost, so that what depends on the column alone is computed once.
+        if whole:
+            with code.loop(code.let(_least(whole - panel, self.vectors) - first_vector)) as step:
+                vector = code.let(first_vector + step)
+                with code.loop(self.rows - first_row) as row:
+                    store(first_row + row, vector * lanes, sums[self._cell(first_row + row, vector)], lanes)
+        if rest:
+            is_last = self.panels == self.vectors or tirx.EQ(panel, convert(self.panels - self.vectors, "int32"))
+            with code.when(is_last), code.loop(rest) as lane, code.loop(self.rows - first_row) as row:
+                column = (self.vectors - 1) * lanes + lane
+                store(first_row + row, column, sums[(first_row + row) * self.vectors * lanes + column], 1)
+
+
+def generate(op: PackedGemm, config: Config, target: Target) -> Code:
+    return _Kernel(op, config).build()
+
+
+def _tiles(gemm: Gemm, target: Target) -> list[Config]:
+    registers = 32 if target.vector_bytes == 64 or "+neon" in target.features else 16
+    width, panels = gemm.pixels[2], ceil_div(gemm.columns, target.vector_bytes // 4)
+
+    def cost(tile: tuple[int, int]) -> float:
+        """Issue slots for the whole product. A load counts a little even where the multiplications hide it."""
+        rows, vectors = tile
+        loads = rows + 2 * vectors  # the weights come from further away
+        slots = max(rows * vectors, _FMAS_IN_FLIGHT, loads) + loads / 8
+        return ceil_div(width, rows) * ceil_div(panels, vectors) * slots
+
+    def best_with(vectors: int) -> tuple[int, int]:
+        most = min((registers - 1 - vectors) // vectors, width, 14)
+        return min(((rows, vectors) for rows in range(1, most + 1)), key=cost)
+
+    tiles = sorted((best_with(vectors) for vectors in (1, 2, 3, 4, 6) if vectors <= panels), key=cost)
+    return distinct([{"rows": rows, "vectors": vectors} for rows, vectors in tiles])
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if target.is_gpu or not isinstance(step, Contraction) or step.x.dtype not in FLOAT_TYPES:
+        return []
+    is_depthwise = isinstance(step, Conv) and step.columns == step.groups > 1 and step.depth <= 81
+    gemms = [] if is_depthwise or step.weight.dtype != step.x.dtype else products(step)[1]
+    return _tiles(gemms[0], target) if gemms else []
+
+
+def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
+    steps, gemms = products(step)
+    for gemm in gemms:
+        op = packed(gemm, target.vector_bytes // 4, steps)
+        steps.append(Launch("cpu_gemm", generate, op, config))
+    return steps
+
+
+def _family(name: str, *, large: bool) -> Family:
+    def offered(step: Step, target: Target) -> list[Config]:
+        return configs(step, target) if isinstance(step, Contraction) and (step.flops >= _RACED_FLOPS) == large else []
+
+    return Family(name, offered, expand, 2, lambda step, target: VENDOR + 0.5, "" if large else "library")
+
+
+FAMILIES = (_family("cpu_gemm", large=True), _family("small_cpu_gemm", large=False))

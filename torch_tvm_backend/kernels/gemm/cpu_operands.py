@@ -1,0 +1,97 @@
+"""A conv or a matmul in the form that the CPU's micro-kernel reads: a padded input, and weights packed in panels."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
+from ...ir.view import Opaque, Role, View, allocate, ceil_div, put
+from .implicit import Gemm, as_gemms, flattened, from_conv
+
+
+@dataclass(frozen=True, eq=False)
+class PackedGemm(Step):
+    """Every tap of every pixel lies inside x."""
+
+    x: View  # (group, image, y, x, channel), in float32
+    weight: View  # (group, panel, tap y, tap x, channel, lane); a panel is one vector of columns
+    epilogue: Loop  # (group, image, y, x, column)
+    stride: Pair
+    dilation: Pair
+    origin: Pair  # of the first pixel's first tap
+
+    def outputs(self) -> list[View | Opaque]:
+        return self.epilogue.outputs()
+
+
+def _by_tap(gemm: Gemm) -> list[Gemm]:
+    """A transposed conv whose taps have become further axes of columns, as one product for each tap."""
+    *taps, columns = gemm.epilogue.shape[4:]
+    if not taps:
+        return [gemm]
+    parts = []
+    for number, (y, x) in enumerate(itertools.product(*map(range, taps))):
+        epilogue = domain.permute(domain.narrow(domain.narrow(gemm.epilogue, 4, y, 1), 5, x, 1), 0, 1, 2, 3, 6)
+        parts.append(replace(gemm, weight=gemm.weight.narrow(1, number * columns, columns), epilogue=epilogue))
+    return parts
+
+
+def products(step: Contraction) -> tuple[list[Step], list[Gemm]]:
+    """With the copies that they need. There are none for a step that has no such form."""
+    if isinstance(step, Matmul):
+        epilogue = domain.reshape(step.epilogue, (step.x.shape[0], 1, 1, *step.epilogue.shape[1:]))
+        assert epilogue is not None
+        weight = step.weight.permute(0, 2, 1).unsqueeze(2).unsqueeze(2)
+        return [], [Gemm(step.x.unsqueeze(1).unsqueeze(1), weight, epilogue, tf32=False)]
+    assert isinstance(step, Conv)
+    if step.offsets:
+        return [], []
+    if step.transposed:
+        steps, gemms = as_gemms(step)
+        return steps, [part for gemm in gemms for part in _by_tap(gemm)]
+    return [], [flattened(from_conv(step))]
+
+
+def _padded(gemm: Gemm, steps: list[Step]) -> tuple[View, Pair]:
+    """One copy costs less than testing each tap against the borders."""
+    x, shape, indices, origin = gemm.x, gemm.x.shape, {}, []
+    geometry = zip((2, 3), gemm.taps, gemm.stride, gemm.padding, gemm.dilation, strict=True)
+    for axis, taps, stride, pad, gap in geometry:
+        reach = (taps - 1) * gap
+        low, high = min(reach, 0) - pad, (gemm.epilogue.shape[axis] - 1) * stride + max(reach, 0) - pad
+        if low < 0 or high >= x.shape[axis]:
+            shape, indices[axis] = put(shape, axis, high - low + 1), E.position(axis, 5, 1, low)
+        origin.append(-pad - (low if axis in indices else 0))
+    if indices or x.dtype != "float32":
+        padded = allocate("float32", shape, x.order())
+        steps.append(Loop(padded, E.gather(x, shape, indices) if indices else E.load(x)))
+        x = padded
+    return x, (origin[0], origin[1])
+
+
+def _panels(weight: View, lanes: int, steps: list[Step]) -> View:
+    """The layout does not depend on the tile, so that a model's shapes can share it."""
+    groups, columns = weight.shape[:2]
+    weight = weight.narrow(0, 0, groups if weight.strides[0] else 1)
+    packed = allocate(weight.dtype, (weight.shape[0], ceil_div(columns, lanes), *weight.shape[2:], lanes))
+    packed.buffer.role = Role.WEIGHT if weight.buffer.static else Role.TEMPORARY
+    if columns % lanes == 0:
+        source = weight.split(1, columns // lanes, lanes).permute(0, 1, 3, 4, 5, 2)
+        if weight.strides[1] == 1 and not weight.buffer.static:
+            packed = source
+        else:
+            steps.append(copy(source, packed))
+    else:
+        column = E.index((0, lanes, 0, 0, 0, 1))
+        steps.append(
+            Loop(packed, E.gather(weight.unsqueeze(5).expand((*weight.shape, lanes)), packed.shape, {1: column}))
+        )
+    return packed.expand((groups, *packed.shape[1:]))
+
+
+def packed(gemm: Gemm, lanes: int, steps: list[Step]) -> PackedGemm:
+    x, origin = _padded(gemm, steps)
+    return PackedGemm(x, _panels(gemm.weight, lanes, steps), gemm.epilogue, gemm.stride, gemm.dilation, origin)
