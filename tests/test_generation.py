@@ -11,6 +11,7 @@ from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir.bundle import Bundle
 from torch_tvm_backend.ir.projections import Projections
 from torch_tvm_backend.ir.steps import Call
+from torch_tvm_backend.ir.summary import summarize
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -52,10 +53,7 @@ def test_kernels_of_a_decoding_step(kind):
     cache, token = transformers.StaticCache(model.config, max_cache_len=16), torch.ones(1, 1, dtype=torch.long)
     with torch.no_grad():
         model(token, past_key_values=cache)
-    counts = launches(fused_steps(model, token, past_key_values=cache))
-    # PyTorch's attention for the CPU is given copies of the shared keys, which are small loops here.
-    repeats = _LAYERS * (kind not in ("gpt2", "qwen3"))
-    assert counts - Counter({Bundle: repeats}) == expected_launches(kind)
+    assert launches(fused_steps(model, token, past_key_values=cache)) == expected_launches(kind)
 
 
 @pytest.mark.gpu
@@ -71,9 +69,10 @@ def test_generate_on_a_gpu(kind, through):
     with observe() as compilations:
         got = generate(model, **settings)
     assert compilations[-1].options.freeze == (through == "config")
-    assert launches(choice.step for choice in compilations[-1].choices) == expected_launches(kind)
     assert torch.equal(got.sequences, want.sequences)
     torch.testing.assert_close(got.logits, want.logits, atol=0.05, rtol=0)
+    steps = [choice.step for choice in compilations[-1].choices]
+    assert launches(steps) == expected_launches(kind), "\n".join(map(summarize, steps))
 
 
 def test_generate_with_int8_weights_on_the_cpu():

@@ -1,0 +1,24 @@
+"""On the CPU, attention over a static cache reads only its filled part, and no repeated keys."""
+
+import torch
+import torch.nn.functional as F
+from support import compile_and_run
+
+from torch_tvm_backend.ir.steps import Call
+
+
+def attend(query, keys, values, ends):
+    keys, values = (each[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for each in (keys, values))
+    return F.scaled_dot_product_attention(query, keys, values, (torch.arange(40) < ends[:, None])[:, None, None])
+
+
+def test_keys_after_the_last_visible_one_are_not_read():
+    query, keys, values = torch.randn(2, 6, 1, 16), torch.randn(2, 2, 40, 16), torch.randn(2, 2, 40, 16)
+    run = compile_and_run(attend, query, keys, values, torch.tensor([3, 9]))
+    (call,) = (choice.step for choice in run.choices if isinstance(choice.step, Call))
+    assert call.args[1].shape == keys.shape
+    for ends in ([3, 9], [40, 1], [0, 5], [0, 0]):
+        want, spoiled = attend(query, keys, values, torch.tensor(ends)), values.clone()
+        spoiled[:, :, max(*ends, 1) :] = torch.nan
+        with torch.no_grad():
+            torch.testing.assert_close(run.function(query, keys, spoiled, torch.tensor(ends)), want)
