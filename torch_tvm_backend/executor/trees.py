@@ -28,7 +28,7 @@ def tree_of(value: Any, name: str, is_tensor: Callable[[Any], bool]) -> tuple[Tr
             return {"list" if isinstance(item, list) else "tuple": parts}
         if isinstance(item, int | float | str | None):
             return {"constant": item}
-        raise TypeError(f"{name} is a {type(item).__name__}, and not a tensor, a constant, a tuple, a list or a dict")
+        raise TypeError(f"{name} is of type {type(item).__name__}, and not a tensor, constant, tuple, list or dict")
 
     return visit(value, name), tensors
 

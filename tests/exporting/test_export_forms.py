@@ -1,0 +1,96 @@
+"""Other kinds of model, of argument and of file."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import compile_and_run
+from torch import nn
+from torch.testing import assert_close
+
+import torch_tvm_backend
+from torch_tvm_backend.cache import inventory
+from torch_tvm_backend.dispatch.race import Race
+from torch_tvm_backend.exporting import checking, library
+from torch_tvm_backend.tools.cli import main
+
+OPTIONS = {"strict": True, "tune": "off"}
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The test compares the results itself, and saves starting a process."""
+    monkeypatch.setattr(checking, "check", lambda *_: None)
+
+
+def test_the_command_exports_a_pt2_at_several_shapes(tmp_path, monkeypatch, capsys, unchecked):
+    monkeypatch.chdir(tmp_path)
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}]), "model.pt2")
+    with pytest.raises(SystemExit) as stopped:
+        main(["export", "model.pt2", "-o", "model.so", "--batch", "2,4", "--device", "cpu", "--options", "tune=off"])
+    assert not stopped.value.code and "main_1(input: float32[4, 3])" in capsys.readouterr().out
+    loaded = torch_tvm_backend.load("model.so")
+    assert_close(loaded(x.repeat(2, 1)), model(x.repeat(2, 1)))
+    with pytest.raises(SystemExit) as stopped:
+        main(["export", "model.pt2", "-o", "model.onnx"])
+    assert stopped.value.code == 2 and "ends in .so" in capsys.readouterr().err
+
+    # A new export under the same name is a new model, and the old one lives on.
+    torch.export.save(torch.export.export(newer := nn.Linear(3, 3), (x,)), "model.pt2")
+    assert_close(torch_tvm_backend.load(torch_tvm_backend.export("model.pt2", None, "model.so", OPTIONS))(x), newer(x))
+    assert_close(loaded(x), model(x))
+
+
+def test_large_weights_lie_beside_it_as_safetensors(tmp_path, monkeypatch, unchecked):
+    safetensors = pytest.importorskip("safetensors.torch")
+    monkeypatch.setattr(library, "EMBEDDED_BYTES", 0)
+    model, ids = nn.Embedding(7, 5).bfloat16(), torch.tensor([6, 0])
+    path = torch_tvm_backend.export(model, ids, tmp_path / "model.so", OPTIONS)
+    beside = tmp_path / "model.so.safetensors"
+    assert_close(safetensors.load_file(beside)["0.weight"][:35], model.weight.flatten())
+    for name in ("whole", "cut", "alone"):
+        (tmp_path / f"{name}.so").write_bytes(path.read_bytes())
+    (tmp_path / "whole.so.safetensors").write_bytes(beside.read_bytes())
+    (tmp_path / "cut.so.safetensors").write_bytes(beside.read_bytes()[:-1])
+    got = torch_tvm_backend.load(tmp_path / "whole.so")(ids.numpy())
+    assert got.dtype == ml_dtypes.bfloat16 and (got.astype(np.float32) == model(ids).detach().float().numpy()).all()
+    with pytest.raises(RuntimeError, match=r"cut.so.safetensors .* truncated"):
+        torch_tvm_backend.load(tmp_path / "cut.so")
+    with pytest.raises(RuntimeError, match=r"alone.so.safetensors: No such file"):
+        torch_tvm_backend.load(tmp_path / "alone.so")
+
+
+class Aliasing(nn.Module):
+    def forward(self, pair, total):
+        total += pair[0]
+        both = pair[0] * pair[1]
+        return [pair[1], both, both, both[1:, ::2], total]
+
+
+def test_written_inputs_and_results_that_are_views(tmp_path, device, unchecked):
+    model, (a, b, total) = Aliasing(), torch.randn(3, 4, 4, device=device)
+    loaded = torch_tvm_backend.load(torch_tvm_backend.export(model, ([a, b], total), tmp_path / "model.so", OPTIONS))
+    for _ in range(3):
+        want = model([a, b], total.clone())
+        assert_close(loaded([a, b], total), want)
+        assert_close(total, want[-1])
+    with pytest.raises(ValueError, match=r"writes total, which must not overlap pair.0"):
+        loaded([total, b], total)
+    with pytest.raises(ValueError, match="writes total, which must be contiguous"):
+        loaded([a, b], total.T)
+
+
+def test_exports_races_leave_the_ordinary_records_alone(tmp_path, monkeypatch, unchecked):
+    model, x, options = nn.Linear(24, 16), torch.randn(20, 24), {"strict": True, "cache_dir": tmp_path / "cache"}
+    torch_tvm_backend.export(model, x, tmp_path / "model.so", options)
+    (own,) = inventory.records(options["cache_dir"])
+    assert "library" not in {trial.family for trial in own.trials}
+    (choice,) = compile_and_run(model, x, freeze=True, cache_dir=options["cache_dir"]).choices
+    assert choice.reason == "race" and "library" in {trial.family for trial in choice.trials}
+    before = set(map(repr, inventory.records(options["cache_dir"])))
+    monkeypatch.delattr(Race, "run")
+    assert_close(
+        torch_tvm_backend.load(torch_tvm_backend.export(model, x, tmp_path / "model.so", options))(x), model(x)
+    )
+    assert set(map(repr, inventory.records(options["cache_dir"]))) == before
