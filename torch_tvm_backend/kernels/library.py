@@ -256,7 +256,11 @@ def _for_each_head(view: View, heads: int, steps: list[Step]) -> View:
 
 def _attention_kinds(step: Attention, target: Target) -> list[str]:
     """Only cuDNN takes shared heads together with a mask. Without it, PyTorch would store all scores in float32."""
-    if step.key.shape[1] == step.query.shape[1] or not (step.mask or step.band):
+    if step.key.shape[1] == step.query.shape[1] or not target.is_gpu:
+        return ["plain"]
+    if step.query.dtype == "float32":  # for which no fused kernel takes them at all
+        return ["repeated"]
+    if not (step.mask or step.band):
         return ["plain"]
     cudnn = target.capability >= 90 and step.query.shape[3] <= 128 and torch.backends.cuda.cudnn_sdp_enabled()
     return ["plain", "repeated"] if cudnn else ["repeated"]

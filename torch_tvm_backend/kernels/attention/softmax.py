@@ -20,8 +20,10 @@ _LOG2_E = math.log2(math.e)
 
 
 def is_tileable(op: Attention, max_width: int) -> bool:
-    """Whether each operand's rows are whole, aligned vectors of 16 bytes."""
+    """Whether each operand's rows are whole, aligned vectors of eight 16-bit numbers."""
     operands = (op.query, op.key, op.value)
+    if op.query.itemsize != 2:
+        return False
     return all(view.rows_are_aligned() and view.shape[3] % 8 == 0 and view.shape[3] <= max_width for view in operands)
 
 
