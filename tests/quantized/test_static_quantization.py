@@ -1,5 +1,8 @@
 """Models with PT2E's quantize and dequantize ops around their layers."""
 
+import math
+import random
+
 import pytest
 import torch
 from dynamic_quantization import assert_as_accurate_as_quantized_eager
@@ -18,7 +21,7 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 32, 3, 1, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.stem = nn.Sequential(nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
         self.block = nn.Sequential(nn.Conv2d(32, 16, 1), nn.Conv2d(16, 32, 3, 1, 1))
         self.head = nn.Sequential(nn.Conv2d(32, 32, 3, 1, 1, groups=32), nn.ReLU(), nn.Flatten(), nn.Linear(1152, 24))
 
@@ -36,13 +39,38 @@ def products(run):
 )
 def test_layers_run_on_the_integers(cuda_like, arch, activations):
     device = cuda_like(arch)
-    original, x = Net().to(device).eval(), torch.randn(2, 3, 12, 12, device=device)
+    original, x = Net().to(device).eval(), torch.randn(2, 3, 23, 24, device=device)
     model = converted(original, x, activations)
     run = compile_and_run(model, x, tune="off", freeze=True)
     assert not run.fallbacks
-    assert [step.is_quantized for step in products(run)] == [False, True, True, True, True]
+    assert [step.is_quantized for step in products(run)] == [True] * 5
     assert [step.epilogue.out.itemsize for step in products(run)][:3] == [1, 1, 1]
     assert_as_accurate_as_quantized_eager(run.output, model, original, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(20))
+def test_random_integer_convs(cuda_like, seed):
+    pytest.importorskip("torch.ao.quantization.fx._decomposed")
+    rng, device = random.Random(seed), cuda_like("sm_80")
+    channels, groups = rng.choice([(1, 1), (3, 1), (3, 1), (24, 1), (64, 1), (64, 2), (200, 1), (40, 40)])
+    filters, taps = groups * (8 * rng.randint(1, 9) if groups < 40 else 1), [rng.choice([1, 2, 3, 5]) for _ in range(2)]
+    stride, padding = [rng.randint(1, 3) for _ in range(2)], [rng.randint(0, size // 2) for size in taps]
+    zero_point, scale = rng.choice([0, 0, 117]), 4 * math.sqrt(channels // groups * math.prod(taps))
+
+    def layer(x, weight, scales):
+        x = ops.dequantize_per_tensor(x, 0.1, zero_point, 0, 255, torch.uint8)
+        weight = ops.dequantize_per_channel(weight, scales, None, 0, -128, 127, torch.int8)
+        y = nn.functional.conv2d(x, weight, None, stride, padding, 1, groups)
+        return ops.quantize_per_tensor(y, scale, 5 * (seed % 2), -128, 127, torch.int8)
+
+    x = torch.randint(256, (rng.randint(1, 5), channels, rng.randint(6, 40), rng.randint(6, 40)), dtype=torch.uint8)
+    weight = torch.randint(-128, 128, (filters, channels // groups, *taps), dtype=torch.int8)
+    inputs = [each.to(device) for each in (x, weight, torch.rand(filters) / 4)]
+    run = compile_and_run(layer, *inputs, tune="off")
+    assert [step.is_quantized for step in products(run)] == [True]
+    difference = (run.output.int() - layer(*inputs).int()).abs()
+    assert difference.max() <= 1 and difference.float().mean() < 0.01
 
 
 def test_asymmetric_weights_stay_in_float(cuda_like):

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Conv, Loop, Matmul
-from ..ir.view import ALIGNMENT, View, allocate, channels_last
+from ..ir.steps import Conv, Loop, Matmul, Pair
+from ..ir.view import ALIGNMENT, View, allocate, ceil_div, channels_last, round_up
 from .builder import Builder, Dequantized
 from .dequantized import integers_of
 
 _LONGEST_SUM = 2**15  # of products of up to 255 * 128, well within int32
 _THIN_CHANNELS = 4
-_HALF_SHRINK = 2.0**-7  # keeps the sums of a float16 conv of integers in range, and costs no bit
 
 
 def _operands(b: Builder, x: View, weight: View, column_axis: int) -> tuple[Dequantized, Dequantized] | None:
@@ -26,7 +26,7 @@ def _operands(b: Builder, x: View, weight: View, column_axis: int) -> tuple[Dequ
 
 
 def _scaled(
-    b: Builder, sums: Expr, x: Dequantized, weight: Dequantized, axis: int, bias: View | None, shape: Sequence[int]
+    b: Builder, x: Dequantized, weight: Dequantized, axis: int, bias: View | None, shape: Sequence[int]
 ) -> Expr:
     """sums * scale + shift. The shift takes out what x's zero point adds to each column. `axis` is the weight's."""
     columns, others = weight.integers.shape[axis], [d for d in range(weight.integers.rank) if d != axis]
@@ -38,13 +38,12 @@ def _scaled(
         return b.read(b.reshape(load.attr, (columns, 1, 1) if len(shape) == 4 else (columns,)), "float32", shape)
 
     x_scale = View(x.scale.buffer, (columns,), (0,), x.scale.offset)
-    factor = E.load(weight.scale.permute(axis)) * E.load(x_scale)
-    scale = vector(factor if sums is E.INTEGER_ACCUMULATOR else factor * _HALF_SHRINK**-2)
+    scale = vector(E.load(weight.scale.permute(axis)) * E.load(x_scale))
     shift = E.const(0, "float32") if bias is None else b.read(bias, "float32", (columns,))
-    if x.zero_point and sums is E.INTEGER_ACCUMULATOR:
+    if x.zero_point:
         totals = b.reduce(E.reduce("sum", E.cast(E.load(weight.integers), "int32")), weight.integers, others, "int32")
         shift = shift - b.read(b.reshape(totals, (columns,)), "float32", (columns,)) * x.zero_point * scale
-    value = E.cast(sums, "float32") * spread(scale)
+    value = E.cast(E.INTEGER_ACCUMULATOR, "float32") * spread(scale)
     return value if shift.op == "const" else value + spread(vector(shift))
 
 
@@ -54,7 +53,7 @@ def integer_matmul(b: Builder, x: View, weight: View, bias: View | None) -> View
     if x.rank != 2 or weight.rank != 2 or not by_column or not (operands := _operands(b, x, weight, 1)):
         return None
     out = allocate(b.dtype, (1, *b.shape))
-    value = _scaled(b, E.INTEGER_ACCUMULATOR, *operands, 1, bias, out.shape)
+    value = _scaled(b, *operands, 1, bias, out.shape)
     b.emit(Matmul(operands[0].integers.unsqueeze(0), operands[1].integers.unsqueeze(0), Loop(out, value), False))
     return out.select(0, 0)
 
@@ -68,9 +67,31 @@ def _padded(b: Builder, x: Dequantized, padding: Sequence[int]) -> View:
     return out
 
 
-def _in_float16(b: Builder, x: Dequantized) -> View:
-    value = (E.cast(E.load(x.integers), "float32") - x.zero_point) * _HALF_SHRINK
-    return b.compute(value, x.integers, dtype="float16", shape=x.integers.shape)
+def _space_to_depth(b: Builder, x: View, cells: Sequence[int], stride: Pair, padding: Pair, fill: int) -> View:
+    """(image, cell y, cell x, byte). A cell is one stride of pixels, with channels added to fill whole vectors."""
+    pixels = math.prod(stride)
+    channels = round_up(x.shape[1], ALIGNMENT // math.gcd(pixels, ALIGNMENT))
+    out = allocate(x.dtype, (x.shape[0], *cells, *stride, channels))
+    y_index = E.index((0, stride[0], 0, 1, 0, 0), -padding[0])
+    x_index = E.index((0, 0, stride[1], 0, 1, 0), -padding[1])
+    source = x.permute(0, 2, 3, 1).unsqueeze(3).unsqueeze(3)
+    b.emit(Loop(out, E.gather(source, out.shape, {1: y_index, 2: x_index, 5: E.position(5, 6)}, fill)))
+    return b.reshape(out, (x.shape[0], *cells, pixels * channels))
+
+
+def _thickened(
+    b: Builder, x: Dequantized, weight: View, shape: Sequence[int], stride: Pair, padding: Pair
+) -> list[View]:
+    """An image has too few channels for a tensor core. Here a row of a window's cells counts as one pixel's channels,
+    so neighbouring pixels overlap in memory, and what remains is an unpadded conv with one column of taps."""
+    taps = [ceil_div(size, step) for size, step in zip(weight.shape[2:], stride, strict=True)]
+    cells = [size + count - 1 for size, count in zip(shape[2:], taps, strict=True)]
+    image = _space_to_depth(b, x.integers, cells, stride, padding, x.zero_point)
+    filters = _space_to_depth(b, weight, taps, stride, (0, 0), 0)
+    return [
+        replace(view, shape=(*view.shape[:2], width, taps[1] * view.shape[3])).permute(0, 3, 1, 2)
+        for view, width in ((image, shape[3]), (filters, 1))
+    ]
 
 
 def integer_conv(b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], **how: Any) -> View | None:
@@ -79,16 +100,18 @@ def integer_conv(b: Builder, x: View, weight: View, bias: View | None, shape: Se
     is_depthwise = groups > 1 and channels == 1 and math.prod(weight.shape[2:]) <= 81
     if how.get("transposed") or how.get("offsets") or (groups > 1 and channels % ALIGNMENT and not is_depthwise):
         return None
-    if not (operands := _operands(b, x, weight, 0)):
+    is_thin = x.shape[1] <= _THIN_CHANNELS and not is_depthwise
+    if (is_thin and how["dilation"] != (1, 1)) or not (operands := _operands(b, x, weight, 0)):
         return None
     left, right = operands
-    if x.shape[1] <= _THIN_CHANNELS:  # too few channels for an 8-bit instruction; float16 holds the integers exactly
-        x, weight, sums = _in_float16(b, left), _in_float16(b, right), E.ACCUMULATOR
+    if is_thin:
+        x, weight = _thickened(b, left, right.integers, shape, how["stride"], how["padding"])
+        how |= {"stride": (1, 1), "padding": (0, 0)}
     elif left.zero_point and any(how["padding"]):
-        x, weight, sums = _padded(b, left, how["padding"]), right.integers, E.INTEGER_ACCUMULATOR
+        x, weight = _padded(b, left, how["padding"]), right.integers
         how["padding"] = (0, 0)
     else:
-        x, weight, sums = b.dense(left.integers, channels_last(4)), right.integers, E.INTEGER_ACCUMULATOR
+        x, weight = b.dense(left.integers, channels_last(4)), right.integers
     out = allocate(b.dtype, shape, channels_last(4))
-    b.emit(Conv(x, weight, Loop(out, _scaled(b, sums, left, right, 0, bias, shape)), False, **how))
+    b.emit(Conv(x, weight, Loop(out, _scaled(b, left, right, 0, bias, shape)), False, **how))
     return out

@@ -20,3 +20,8 @@ HELPER float quotientf(float a, float b) { float f; asm("div.full.f32 %0, %1, %2
 // A byte in the mantissa of 2^23, which spares the slow conversion unit.
 HELPER float widen_bytef(uchar b) { return __uint_as_float(0x4b000000u | b) - 8388608.f; }
 HELPER float widen_bytef(signed char b) { return __uint_as_float(0x4b000080u ^ (uchar)b) - 8388736.f; }
+HELPER void sync_team(int team, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(team + 1), "r"(threads) : "memory"); }
+HELPER void store_if(bool wanted, void* to, uint a, uint b, uint c, uint d) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}"
+               :: "r"((int)wanted), "l"(to), "r"(a), "r"(b), "r"(c), "r"(d));
+}

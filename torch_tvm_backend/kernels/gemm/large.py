@@ -26,7 +26,7 @@ from ..family import TEMPLATE, Config, Family
 from .hopper_pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
 from .implicit import as_gemms, suits_wgmma
 from .large_tiling import ROW_BYTES, LargeTiling, Product, large_tilings, sums_of
-from .register_epilogue import RegisterEpilogue, SectionEpilogue, in_runs
+from .register_epilogue import ColumnVectors, RegisterEpilogue, SectionEpilogue, in_runs
 from .warp_mma import zeroed_accumulators
 
 _SMALLEST_SHARE = 0.6  # of the multiprocessors that tiles of 128 by 128 must fill
@@ -41,6 +41,7 @@ class _Kernel:
         code = self.code = GpuCode(product, blocks, tiling.consumers + 128, cluster=tiling.cluster, min_blocks=1)
         code.reserve_shared(tiling.stages * tiling.stage_bytes)
         self.ring, self.turns = Ring(code, tiling.stages, tiling.stage_bytes, tiling.cluster), Turns(code, tiling.teams)
+        self.vectors = ColumnVectors(code, tiling)
         self.rank = code.let(mod(code.block, tiling.cluster), "rank")
         self.depth = ROW_BYTES // product.x.itemsize
         self.x = BoxLoader(code, product.x, (tiling.rows // tiling.cluster_shape[1], self.depth), (1, 1), (True, True))
@@ -121,7 +122,7 @@ class _Kernel:
         code, tiling, product = self.code, self.tiling, self.tiling.product
         mma, top = MMAS[product.x.dtype, product.weights[0].dtype], code.let(group * tiling.slices * 64)
         kind = SectionEpilogue if product.sections else RegisterEpilogue
-        epilogue = kind(code, tiling, row + top + mod(div(code.thread, 32), 4) * 16, column)
+        epilogue = kind(code, tiling, self.vectors, team, row + top + mod(div(code.thread, 32), 4) * 16, column)
         epilogue.begin()
         accumulators = zeroed_accumulators(code, tiling.accumulators, mma.accumulator)
         # ptxas wants each instruction to fit the 128 registers that a thread of so large a block starts with.

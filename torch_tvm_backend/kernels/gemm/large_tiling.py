@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...ir import expr as E
 from ...ir.sections import Section
@@ -13,6 +14,7 @@ from ..family import Config
 
 ROW_BYTES = 128  # of each operand's rows in one stage
 _BARRIER_BYTES = 256
+_WORKING_REGISTERS = 24  # for addresses and arithmetic
 _MAX_STAGES = 12
 _BAND_ROWS = 2048  # the rows of x that stay in L2 while the weights stream past
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widths that fit the registers)
@@ -21,7 +23,7 @@ _ARRANGEMENTS = (
     (3, 1, 1, (256, 192)),
     (2, 2, 1, (192, 128)),
     (1, 2, 2, (192, 128)),
-    (1, 2, 3, (128, 64)),
+    (1, 2, 3, (64,)),
 )
 
 
@@ -47,6 +49,16 @@ class Product(Step):
         """The neighbouring columns that one thread finishes, and stores at once."""
         return max(2, ALIGNMENT // self.epilogue.out.itemsize)
 
+    @cached_property
+    def vectors(self) -> list[E.Expr]:
+        """The epilogue's loads that depend on the column alone, and can pass through shared memory."""
+        by_column = (node for node in E.loads(self.epilogue.value) if not node.args and node.attr.strides == (0, 1))
+        return [node for node in by_column if node.attr.rows_are_aligned() and node.attr.itemsize in (2, 4)]
+
+    @cached_property
+    def residuals(self) -> list[E.Expr]:
+        return [node for node in E.loads(self.epilogue.value) if not node.args and all(node.attr.strides)]
+
 
 @dataclass
 class LargeTiling:
@@ -70,9 +82,16 @@ class LargeTiling:
         self.band = ceil_div(self.grid[0], ceil_div(self.grid[0] * self.cluster_tile[0], _BAND_ROWS))
         self.steps = ceil_div(product.x.shape[1] * product.x.itemsize, ROW_BYTES)
         self.stage_bytes = (self.rows + self.columns) * ROW_BYTES
-        self.stages = min((self.target.shared_memory - _BARRIER_BYTES) // self.stage_bytes, _MAX_STAGES)
+        self.vector_bytes = sum(node.attr.itemsize for node in product.vectors) * self.out_columns
+        room = self.target.shared_memory - _BARRIER_BYTES - self.vector_bytes * self.teams
+        self.stages = min(room // self.stage_bytes, _MAX_STAGES)
         self.consumers = 128 * self.groups * self.teams
         self.accumulators = self.slices * self.columns // 2
+        residual_bytes = sum(node.attr.itemsize for node in product.residuals)
+        self.residual_registers = self.slices * self.out_columns * residual_bytes // 8
+        busy = self.accumulators + len(product.vectors) * product.run + _WORKING_REGISTERS
+        self.spare_registers = self.register_split[1] - busy
+        self.holds_residuals = self.residual_registers <= max(self.spare_registers, 0)
         self.weight_boxes = max(len(product.weights), self.cluster_shape[0])
 
     @property
@@ -85,7 +104,10 @@ class LargeTiling:
         whole_runs = self.columns // self.weight_boxes % quad == 0 and self.product.epilogue.shape[1] % quad == 0
         heads = [section.head_width for section in self.product.sections]
         whole_heads = all(width % (2 * quad) == 0 and self.columns % width == 0 for width in heads)
-        return whole_runs and whole_heads and self.stages >= 3 and (self.teams == 1 or self.turns >= self.teams)
+        fits = self.spare_registers >= 0 and (self.holds_residuals or self.accumulators <= 128)
+        return (
+            whole_runs and whole_heads and fits and self.stages >= 3 and (self.teams == 1 or self.turns >= self.teams)
+        )
 
     def estimate(self) -> float:
         """Cycles. It only has to rank tilings; a race decides among the best."""
@@ -96,6 +118,7 @@ class LargeTiling:
         work = sum(3 if node.op in E.COSTLY else 1 for node in E.walk(self.product.epilogue.value) if node.args)
         work += 8 * bool(self.product.sections)
         finish = 300 + self.rows * self.out_columns * (3 * self.product.epilogue.out.itemsize + work) / 100
+        finish += 0 if self.holds_residuals else 4000
         if self.teams > 1:
             return main + (self.turns - 1) * max(main, (main + 2 * finish) / self.teams) + 2 * finish
         return self.turns * (main + finish)

@@ -8,19 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.sections import Section, result_at
 from ...ir.steps import Loop
-from ...ir.view import View
-from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
-from ..codegen.emitter import Tile
-from ..codegen.gpu_emitter import GpuEmitter
+from ...ir.view import ALIGNMENT, View
+from ..codegen.code import GpuCode, Tir, div, every, lane, mod, select, within
+from ..codegen.emitter import Tile, storage_type
+from ..codegen.gpu_emitter import GpuEmitter, access_type
 from .activations import with_fast_activations
 from .large_tiling import LargeTiling, sums_of
-
-_WORKING_REGISTERS = 48  # that the main loop and the epilogue's arithmetic need beside the accumulators
 
 
 def in_runs(weight: View, run: int) -> View:
@@ -28,19 +27,67 @@ def in_runs(weight: View, run: int) -> View:
     return weight.split(0, weight.shape[0] // (4 * run), 4, run // 2, 2).permute(0, 2, 1, 3, 4)
 
 
+class ColumnVectors:
+    """A tile's scales and biases, copied to shared memory during its main loop. Each team has a place of its own."""
+
+    def __init__(self, code: GpuCode, tiling: LargeTiling) -> None:
+        self._code, self._tiling, self._team_bytes = code, tiling, tiling.vector_bytes
+        self._base = code.reserve_shared(self._team_bytes * tiling.teams)
+        sizes = [node.attr.itemsize * tiling.out_columns for node in tiling.product.vectors]
+        self._starts = dict(zip(tiling.product.vectors, accumulate(sizes, initial=0), strict=False))
+
+    def _sync(self, team: Tir) -> None:
+        self._code.call("sync_team", team, 128 * self._tiling.groups)
+
+    def start_copies(self, team: Tir, first_column: Tir) -> None:
+        code, tiling = self._code, self._tiling
+        if not self._starts:
+            return
+        self._sync(team)  # the previous tile's are no longer needed
+        thread = code.let(mod(code.thread, 128 * tiling.groups))
+        for node, start in self._starts.items():
+            view, each = node.attr, ALIGNMENT // node.attr.itemsize
+            with code.when(thread < tiling.out_columns // each):
+                column = code.let(first_column + thread * each)
+                wanted = code.let(column < view.shape[1])
+                source = code.memory[view.buffer].address(
+                    storage_type(view.dtype), select(wanted, column, 0) + view.offset
+                )
+                place = div(self._base + start + team * self._team_bytes, ALIGNMENT) + thread
+                code.call("copy_or_zero", code.shared.address("uint32x4", place), source, wanted)
+        code.call("close_copy_group")
+
+    def finish_copies(self, team: Tir) -> None:
+        if self._starts:
+            self._code.call("finish_copies<0>")
+            self._sync(team)
+
+    def read(self, emitter: GpuEmitter, team: Tir, left: Tir) -> dict[Expr, list[Tir]]:
+        """Each vector's values at a run of columns, counted from the tile's first."""
+        code, run, found = self._code, self._tiling.product.run, {}
+        for node, start in self._starts.items():
+            view, width = node.attr, min(run, ALIGNMENT // node.attr.itemsize)
+            first = div(self._base + start + team * self._team_bytes + left * view.itemsize, width * view.itemsize)
+            raws = [code.let(code.shared.load(access_type(view, width), first + n)) for n in range(run // width)]
+            found[node] = [code.let(emitter.unpack(raw, view, width, n)) for raw in raws for n in range(width)]
+        return found
+
+
 class RegisterEpilogue:
     """For one warp. Its accumulators are `slices` blocks of 16 rows, 64 rows apart, from `first_row`."""
 
-    def __init__(self, code: GpuCode, tiling: LargeTiling, first_row: Tir, first_column: Tir) -> None:
+    def __init__(
+        self, code: GpuCode, tiling: LargeTiling, vectors: ColumnVectors, team: Tir, first_row: Tir, first_column: Tir
+    ) -> None:
+        self._vectors, self._team = vectors, team
         self._code, self._emitter, self._tiling = code, GpuEmitter(code), tiling
         self._loop: Loop = with_fast_activations(tiling.product.epilogue)
-        self._run, lane = tiling.product.run, mod(code.thread, 32)
-        self._lane, self._first_column = lane, first_column
-        self._row, self._column = code.let(first_row + div(lane, 4)), code.let(first_column + mod(lane, 4) * self._run)
+        self._run, self._lane, self._first_column = tiling.product.run, mod(code.thread, 32), first_column
+        self._row = code.let(first_row + div(self._lane, 4))
+        self._column = code.let(first_column + mod(self._lane, 4) * self._run)
         self._tops = [block * 64 + top for block in range(tiling.slices) for top in (0, 8)]
         self._pieces = [(top, left) for left in range(0, tiling.out_columns, 4 * self._run) for top in self._tops]
-        self._loads = [node for node in E.loads(self._loop.value) if not node.args]
-        self._residuals = [node for node in self._loads if all(node.attr.strides)]
+        self._loaded = 0  # pieces whose residuals are on their way
 
     def _inside(self, axis: int, start: Tir, distance: int) -> tuple[Tir, Tir]:
         """A coordinate that is safe to load from, and whether the output has the one that was asked for."""
@@ -56,49 +103,49 @@ class RegisterEpilogue:
         (row, has_row), (column, has_column) = map(self._inside, (0, 1), (self._row, self._column), piece)
         return Tile([row, column], (1, self._run)), every(has_row, has_column)
 
-    def _load_residuals(self, finished: int, at_least: int) -> int:
-        """Residuals come from far away, so their loads run as far ahead as the free registers allow."""
-        tiling = self._tiling
-        each = sum(node.attr.itemsize for node in self._residuals) * self._run // 4
-        free = tiling.register_split[1] - _WORKING_REGISTERS - tiling.accumulators
-        free += tiling.accumulators * finished // len(self._pieces)
-        reach = finished + max(free // max(each, 1), at_least)
-        for piece in self._pieces[finished:reach]:
-            for node in self._residuals:
+    def _load_residuals(self, count: int) -> None:
+        for piece in self._pieces[self._loaded : self._loaded + count]:
+            for node in self._tiling.product.residuals:
                 self._emitter.start_loads(node, self._tile(piece)[0])
-        return reach
+        self._loaded += count
 
     def begin(self) -> None:
         """Call before the main loop, which then hides the latency of scales, biases and residuals."""
-        code, emitter = self._code, self._emitter
-        for piece in self._pieces[self._load_residuals(0, 0) :]:
-            for node in self._residuals:
+        code, emitter, product = self._code, self._emitter, self._tiling.product
+        self._vectors.start_copies(self._team, self._first_column)
+        for node in E.loads(self._loop.value):
+            for piece in self._pieces[: len(self._tops)] if not node.args and not node.attr.strides[1] else ():
+                emitter.start_loads(node, self._tile(piece)[0])
+        self._load_residuals(len(self._pieces) if self._tiling.holds_residuals else 0)
+        for piece in self._pieces[self._loaded :]:
+            for node in product.residuals:
                 code.call("prefetch", emitter.address(node.attr, self._tile(piece)[0]))
-        spread = self._first_column + self._lane * (self._tiling.out_columns // 32)
-        column = code.let(select(spread < self._loop.shape[1], spread, 0))
-        for node in self._loads:
-            if node.attr.strides[0] == 0 and node.attr.strides[1]:
-                code.call("prefetch_to_l1", emitter.address(node.attr, Tile([0, column], (1, 1))))
-            elif node not in self._residuals:
-                for piece in self._pieces[: len(self._tops)]:
-                    emitter.start_loads(node, self._tile(piece)[0])
 
     def finish(self, accumulators: Tir) -> None:
-        code, emitter, tiling = self._code, self._emitter, self._tiling
-        roomy = tiling.register_split[1] - tiling.accumulators > _WORKING_REGISTERS
+        """Residuals that had no room come in a few batches, as registers free up: a wait is for every pending load."""
+        self._vectors.finish_copies(self._team)
         for number, (top, left) in enumerate(self._pieces):
-            self._load_residuals(number, 3)
-            for piece in self._pieces[number : number + 1 + (len(self._tops) if roomy or number else 0)]:
-                for node in self._loads:
-                    if node not in self._residuals:
-                        emitter.start_loads(node, self._tile(piece)[0])
+            if number == self._loaded:
+                freed = self._tiling.accumulators * number // self._tiling.residual_registers
+                self._load_residuals(max(2, freed))
             tile, valid = self._tile((top, left))
-            results = self._results(accumulators, top, left, tile)
+            self._store(self._loop.out, tile, self._results(accumulators, top, left, tile), valid)
+
+    def _store(self, out: View, tile: Tile, values: list[Tir], valid: Tir) -> None:
+        """Predicated where it can be, since a branch would keep the compiler from interleaving the pieces."""
+        code, emitter = self._code, self._emitter
+        if valid is True or out.itemsize > 4 or not out.rows_are_aligned():
             with code.when(valid):
-                emitter.store(self._loop.out, tile, results)
+                emitter.store(out, tile, values)
+            return
+        words = code.let(emitter.pack(values, out))
+        code.call("store_if", valid, emitter.address(out, tile), *(lane(words, n) for n in range(4)))
 
     def _results(self, accumulators: Tir, top: int, left: int, tile: Tile) -> list[Tir]:
-        tiling = self._tiling
+        tiling, column = self._tiling, mod(self._lane, 4) * self._run + left
+        tile.given |= self._code.once(
+            (self, "vectors", left), lambda: self._vectors.read(self._emitter, self._team, column)
+        )
         for which in range(len(tiling.product.weights)):
             first = (top // 64 * tiling.columns + which * tiling.out_columns + left + top % 64 // 2) // 2
             sums = [self._code.let(accumulators[first + n // 2 * 4 + n % 2]) for n in range(self._run)]
@@ -137,6 +184,7 @@ class SectionEpilogue(RegisterEpilogue):
 
     def finish(self, accumulators: Tir) -> None:
         code, width = self._code, self._tiling.product.sections[0].head_width
+        self._vectors.finish_copies(self._team)
         for number, top in enumerate(self._tops):
             for following in self._tops[number + 1 : number + 2]:
                 self._prefetch_tables(following)
