@@ -89,7 +89,9 @@ def test_asymmetric_weights_stay_in_float(cuda_like):
 
 
 @pytest.mark.parametrize(("dtype", "zero_point", "low", "high"), [(torch.uint8, 7, 0, 127), (torch.int8, 0, -128, 127)])
-def test_the_ops_alone_give_eagers_integers(device, dtype, zero_point, low, high):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_ops_alone_give_eagers_integers(cuda_like, on_gpu, dtype, zero_point, low, high):
+    device = cuda_like() if on_gpu else "cpu"
     pytest.importorskip("torch.ao.quantization.fx._decomposed")
 
     def there_and_back(x, scales, zero_points):

@@ -24,4 +24,3 @@ HELPER void send_to_peer(int address, int barrier, int rank, float a, float b, f
 HELPER void await_turn(int group) { asm volatile("bar.sync %0, 256;" :: "r"(group + 2) : "memory"); }
 HELPER void give_turn(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(group + 2) : "memory"); }
 HELPER void pin(uint* operand) { asm volatile("" : "+r"(*operand) :: "memory"); }
-HELPER float flushed_exp2(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x)); return f; }

@@ -17,6 +17,7 @@ HELPER float low_bfloat16(uint w) { return __uint_as_float(w << 16); }
 HELPER float high_bfloat16(uint w) { return __uint_as_float(w & 0xffff0000u); }
 HELPER ushort to_float16(float f) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 HELPER uint opaque(uint w) { asm("" : "+r"(w)); return w; }
+HELPER float flushed_exp2(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x)); return f; }
 HELPER float flushed_exp(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x * 1.44269504f)); return f; }
 #if __CUDA_ARCH__ >= 800
 HELPER ushort to_bfloat16(float f) { ushort h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from ...ir import expr as E
-from ...ir.dtypes import QUANTIZED_TYPES
+from ...ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
 from ...ir.expr import Expr
 from ...ir.steps import Loop
 from ...ir.view import HALF_TYPES
@@ -37,8 +37,8 @@ def _faster(node: Expr) -> Expr:
 
 def _small_integer(node: Expr) -> int | None:
     """The value of a constant that every cast on the way keeps."""
-    converted = node.op in ("cast", "round_to", "widen_byte")
-    while node.op in ("cast", "round_to", "widen_byte"):
+    converted = node.op in ("cast", "round_to")
+    while node.op in ("cast", "round_to"):
         node = node.args[0]
     low, high = (0, 127) if converted else (-255, 255)
     return int(node.attr) if node.op == "const" and low <= node.attr <= high and node.attr % 1 == 0 else None
@@ -85,8 +85,6 @@ def _faster_quantization(node: Expr) -> Expr:
         return node
     if node.op == "div" and node.args[1].op != "const":
         return E.apply("quotient", *node.args)
-    if node.op == "cast" and node.args[0].dtype in ("int8", "uint8"):
-        return Expr("widen_byte", "float32", node.args)
     if node.op == "where" and _never_overflows(node):
         return node.args[2]
     return _largest_magnitude(node) or node
@@ -101,14 +99,24 @@ def _never_overflows(node: Expr) -> bool:
     return limit.op == high.op == low.op == "const" and -limit.attr <= low.attr <= high.attr <= limit.attr
 
 
-def quantizing(loop: Loop) -> Loop:
-    """For a loop of a kernel whose main result has 8 bits."""
-    value = E.rewrite(E.rewrite(loop.value, _faster), _faster_quantization)
+def with_fast_bytes(loop: Loop) -> Loop:
+    """The same results, with conversions to and from 8 bits in fewer instructions."""
+
+    def widen(node: Expr) -> Expr:
+        from_byte = node.op == "cast" and node.dtype == "float32" and node.args[0].dtype in ("int8", "uint8")
+        return Expr("widen_byte", "float32", node.args) if from_byte else node
+
+    value = loop.value
     if loop.out.dtype in ("int8", "uint8"):
         value = _before_saturation(value, loop.out.dtype) or value
-    elif value.op == "round_to" and value.attr == loop.out.dtype:  # the store rounds
+    elif loop.out.dtype in FP8_TYPES and value.op == "round_to" and value.attr == loop.out.dtype:  # the store rounds
         value = value.args[0]
-    return replace(loop, value=value)
+    return replace(loop, value=E.rewrite(value, widen))
+
+
+def quantizing(loop: Loop) -> Loop:
+    """For a loop of a kernel whose main result has 8 bits."""
+    return with_fast_bytes(replace(loop, value=E.rewrite(E.rewrite(loop.value, _faster), _faster_quantization)))
 
 
 def with_fast_activations(loop: Loop) -> Loop:

@@ -13,6 +13,7 @@ from ..codegen.code import GpuCode, convert
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter, with_fast_logistics
 from ..family import Config, Family, distinct, largest_divisor
+from ..gemm.activations import with_fast_bytes
 
 _MAX_WORK = 8000  # expression nodes in one thread; more only slows the build and spills registers
 
@@ -101,7 +102,7 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
         coordinates = dict(zip(order, outer, strict=True))
         coordinates[last] = coordinates[last] * abreast + beside
         tile = Tile([code.let(coordinates[axis] * size, "at") for axis, size in enumerate(shape)], shape)
-        emitter.store(loop.out, tile, emitter.values(with_fast_logistics(loop).value, tile))
+        emitter.store(loop.out, tile, emitter.values(with_fast_bytes(with_fast_logistics(loop)).value, tile))
     return code
 
 
