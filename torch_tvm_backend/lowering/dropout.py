@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from ..ir import expr as E
 from ..ir.expr import Expr
@@ -66,14 +67,14 @@ def _is_kept(pattern: Pattern, seed: Expr, offset: Expr, run: Expr, block: Expr,
     return unsigned(chosen) < _threshold(keep)
 
 
-def _evaluate(root: Expr, places: np.ndarray) -> np.ndarray:
+def evaluate(root: Expr, places: ArrayLike) -> np.ndarray:
     """An integer expression over one axis, in NumPy."""
     functions = {"add": np.add, "mul": np.multiply, "div": np.floor_divide, "rem": np.remainder, "eq": np.equal}
     functions |= {"lt": np.less, "and": np.bitwise_and, "xor": np.bitwise_xor, "shift_right": np.right_shift}
     functions |= {"where": np.where, "cast": np.asarray}
     values: dict[Expr, np.ndarray] = {}
     for node in E.walk(root):
-        leaf = places if node.op == "index" else np.full(len(places), node.attr) if node.op == "const" else None
+        leaf = np.asarray(places) if node.op == "index" else np.array([node.attr]) if node.op == "const" else None
         value = functions[node.op](*map(values.get, node.args)) if leaf is None else leaf  # type: ignore[operator]
         values[node] = value.astype(node.dtype)
     return values[root]
@@ -93,7 +94,7 @@ def eager_pattern(device: torch.device, dtype: str, count: int) -> Pattern | Non
     for run in (n for n in (2 * _WORDS, _WORDS) if count % n == 0):
         pattern = Pattern(blocks * _BLOCK, run, generator.get_offset())
         place = E.apply("div", at, run), E.apply("div", E.apply("rem", at, run), _WORDS), E.apply("rem", at, _WORDS)
-        if (_evaluate(_is_kept(pattern, seed, offset, *place, 0.5), places) == drawn).all():
+        if (evaluate(_is_kept(pattern, seed, offset, *place, 0.5), places) == drawn).all():
             return pattern
     return None
 

@@ -1,0 +1,90 @@
+"""Dropout in our kernels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import compile_and_run
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.ir import expr as E
+from torch_tvm_backend.lowering import dropout
+from torch_tvm_backend.lowering.philox import philox, unsigned
+
+
+def test_philox_gives_the_published_words():
+    """From Random123's known-answer tests."""
+    words = [E.const(n, "int32") for n in (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344, 0xA4093822, 0x299F31D0)]
+    results = [int(dropout.evaluate(unsigned(word), [0])[0]) for word in philox(words[:4], words[4:])]
+    assert results == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
+
+
+def test_two_dropouts_read_the_generator_once(cuda_like, monkeypatch):
+    device, offsets = cuda_like(), [0]
+
+    def draw(_, advance):
+        offsets.append(offsets[-1] + advance)
+        return torch.tensor([-5, offsets[-2]], device=device)
+
+    monkeypatch.setattr(dropout, "draw", draw)
+    monkeypatch.setattr(dropout, "eager_pattern", lambda *_: dropout.Pattern(threads=64, run=8, advance=16))
+    x = torch.rand(32, 64, device=device) + 1
+    run = compile_and_run(lambda x: [torch.native_dropout(x * n, 0.25, True)[0] for n in (1, 2)], x, tune="off")
+    assert [choice.step.name for choice in run.choices if not choice.winner] == ["generator_state"]
+    results = [*run.output, *run.function(x)]
+    assert offsets == [0, 32, 64]
+    for number, result in enumerate(results):
+        assert_close(result, x * (1 + number % 2) * (result != 0) / 0.75)
+    kept = torch.stack(results).flatten(1) != 0
+    assert (kept.float().mean(1) - 0.75).abs().max() < 0.04
+    assert (kept.float().corrcoef() - torch.eye(4, device=device)).abs().max() < 0.1
+
+
+def block(x, weight):
+    x = F.dropout(x * weight, 0.3)
+    return F.dropout((x + 1).transpose(0, 1), 0.1) * (torch.rand(1, device=x.device) > -1) + F.dropout(x.t(), 0.5)
+
+
+def compiled(function):
+    return torch.compile(function, backend="tvm", options={"strict": True, "tune": "off"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(12, 21), (4096, 1536)], ids=str)
+def test_masks_are_eagers_at_each_replay(shape, dtype):
+    x = torch.rand(shape, device="cuda", dtype=dtype) + 1
+    weight = torch.ones_like(x, requires_grad=True)
+
+    def steps(function):
+        torch.manual_seed(2**63 + 7)
+        results = [function(x, weight) for _ in range(4)]
+        return results, [torch.autograd.grad(each.sum(), weight) for each in results], torch.rand(3, device="cuda")
+
+    with observe() as seen:
+        got = steps(compiled(block))
+    assert_close(got, steps(block), rtol=0.03, atol=0)
+    calls = [[call.name for call in each.program.main.plan.calls().values()] for each in seen]
+    assert calls == [["generator_state", "aten.rand.default", "generator_state"], []]
+    assert all(each.program.replays for each in seen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_compiled_function_recomputes_its_mask(reentrant):
+    run, x = compiled(lambda x: F.dropout(x.exp(), 0.5).relu()), torch.randn(256, device="cuda", requires_grad=True)
+    for _ in range(4):
+        x.grad, result = None, checkpoint(run, x, use_reentrant=reentrant)
+        result.sum().backward()
+        assert_close(x.grad, result)
+
+
+@pytest.mark.gpu
+def test_the_users_own_cuda_graph_draws_anew():
+    run, x, graph = compiled(lambda x: F.dropout(x, 0.5)), torch.ones(256, device="cuda"), torch.cuda.CUDAGraph()
+    run(x)
+    with torch.cuda.graph(graph):
+        result = run(x)
+    draws = [graph.replay() or result.clone() for _ in range(2)]
+    assert not torch.equal(*draws) and all(96 < each.count_nonzero() < 160 for each in draws)

@@ -1,0 +1,149 @@
+"""Cross-entropy and attention, rewritten together with their gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import relative_errors
+from torch.testing import assert_close
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.frontend import decompositions, specialize
+from torch_tvm_backend.ir.steps import Call
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The ATen graphs, which then run in PyTorch: the rewrites are tested, and no kernel is built."""
+    seen = []
+    monkeypatch.setattr(specialize, "compile_module", lambda module, *_: seen.append(module.graph))
+    return seen
+
+
+def compiled(function):
+    return torch.compile(function, backend="tvm", options={"strict": True, "tune": "off"})
+
+
+def with_gradients(function, tensors, dtype=None):
+    tensors = [tensor.detach().to(dtype or tensor.dtype).requires_grad_() for tensor in tensors]
+    result = function(*tensors)
+    upstream = torch.arange(result.numel(), device=result.device).view(result.shape) % 3 + 1
+    return result.detach(), *torch.autograd.grad(result, tensors, upstream.to(result.dtype))
+
+
+def assert_within_bound(function, *tensors):
+    got, eager = with_gradients(compiled(function), tensors), with_gradients(function, tensors)
+    want = with_gradients(function, tensors, torch.float64)
+    assert [(each.dtype, each.stride()) for each in got] == [(each.dtype, each.stride()) for each in eager]
+    for ours, theirs in zip(relative_errors(got, want), relative_errors(eager, want), strict=True):
+        assert ours <= 2 * theirs + 1e-6
+
+
+def ops(graphs):
+    return {str(node.target).split(".")[1] for graph in graphs for node in graph.nodes if "aten." in str(node.target)}
+
+
+def labels(rows, classes, device="cpu"):
+    return torch.randint(classes, (rows,), device=device).index_fill(0, torch.tensor([1], device=device), -100)
+
+
+@pytest.mark.parametrize(("reduction", "weighted"), [("mean", True), ("sum", False), ("none", True)])
+def test_cross_entropy_far_from_zero(graphs, reduction, weighted):
+    target, weight = labels(9, 7), torch.rand(7)
+
+    def loss(logits):
+        return F.cross_entropy(logits, target, weight.to(logits.dtype) if weighted else None, reduction=reduction)
+
+    assert_within_bound(loss, torch.randn(9, 7) + 1000)
+    assert not any("softmax" in op or "nll" in op for op in ops(graphs))
+
+
+def test_label_smoothing_is_left_as_it_is(graphs):
+    target = labels(9, 7)
+    assert_within_bound(lambda logits: F.cross_entropy(logits, target, label_smoothing=0.1), torch.randn(9, 7))
+    assert "_log_softmax" in ops(graphs)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_odd_vocabulary_is_padded_and_never_widened(device, transposed, request):
+    if transposed:
+        request.getfixturevalue("graphs")
+    target = labels(12, 1027, device)
+
+    def loss(x, weight, bias):
+        logits = torch.addmm(bias, x.flatten(0, 1), weight) if transposed else F.linear(x, weight, bias)
+        return F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)).view(12, -1), target)
+
+    shapes = (3, 4, 8), (8, 1027) if transposed else (1027, 8), (1027,)
+    with observe() as seen:
+        assert_within_bound(loss, *(torch.randn(shape, device=device).bfloat16() for shape in shapes))
+    results = (out for each in seen for choice in each.choices for out in choice.step.outputs())
+    as_large = {(out.dtype, out.buffer.size) for out in results if out.buffer.size >= 12 * 1027}
+    assert transposed or ("bfloat16", 12 * 1088) in as_large
+    assert not any(dtype == "float32" for dtype, _ in as_large)
+
+
+def test_a_label_out_of_range_is_refused():
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled(lambda x: F.cross_entropy(x, torch.arange(2, 5)))(torch.randn(3, 4, requires_grad=True))
+
+
+def attention_with(mask, **how):
+    def attend(query, key, value):
+        at = torch.arange(query.shape[2], device=query.device)
+        return F.scaled_dot_product_attention(query, key, value, mask(at[:, None], at), **how)
+
+    return attend
+
+
+_MASKS = {
+    "causal": (lambda row, column: column <= row, (True, False)),
+    "everything": (lambda row, column: column + row >= 0, (False, False)),
+    "window": (lambda row, column: (column <= row) & (column > row - 5), (False, True)),
+}
+
+
+@pytest.mark.parametrize("name", _MASKS)
+def test_known_masks_become_the_causal_flag(device, graphs, name):
+    mask, expected = _MASKS[name]
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    assert_within_bound(attention_with(mask), *(torch.randn(2, 2, 64, 64, device=device, dtype=dtype) for _ in range(3)))
+    calls = [node for graph in graphs for node in graph.nodes if "scaled_dot_product" in str(node.target)]
+    assert len(calls) == 2
+    for node in calls:
+        given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
+        assert (given.get("is_causal", False), bool(given.get("attn_mask") or given.get("attn_bias"))) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_attention_stays_in_the_cuda_graph(backend, dropout):
+    """But for a forward pass that draws, and for the kernel that keeps its seed on the CPU."""
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x * 2, x + 1, x - 1, dropout_p=dropout, is_causal=True) * 2
+
+    x, run = torch.randn(2, 2, 128, 64, device="cuda", dtype=torch.bfloat16) / 4, compiled(attend)
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)), observe() as seen:
+        for seed in range(5):
+            torch.manual_seed(seed)
+            got = with_gradients(run, [x])
+            torch.manual_seed(seed)
+            assert max(relative_errors(got, with_gradients(attend, [x]))) < 0.02
+    forward, backward = (len(each.program.main.sections) for each in seen)
+    assert (forward > 1, backward > 1) == (dropout > 0, dropout > 0 and backend == "EFFICIENT_ATTENTION")
+
+
+def test_gradients_from_pytorchs_decompositions(device, monkeypatch):
+    monkeypatch.setattr(decompositions, "is_worth_decomposing", lambda grad: True)
+    tokens = torch.randint(5, (3, 4), device=device)
+
+    def network(table, weight, bias, slope):
+        return F.prelu(F.group_norm(F.embedding(tokens, table, padding_idx=0), 2, weight, bias), slope)
+
+    tensors = [torch.randn(shape, device=device) for shape in ((5, 6), (4,), (4,), (4,))]
+    with observe() as seen:
+        assert_close(with_gradients(compiled(network), tensors), with_gradients(network, tensors), rtol=1e-4, atol=1e-4)
+    assert {choice.step.name for choice in seen[1].choices if isinstance(choice.step, Call)} <= {"check_indices"}

@@ -1,0 +1,141 @@
+"""Whatever a training loop does between the passes, no result, gradient or saved tensor is overwritten too early.
+
+On a GPU each situation repeats until both passes replay as CUDA graphs.
+"""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.frontend import donation
+from torch_tvm_backend.passes import memory
+from torch_tvm_backend.runtime import section_graphs
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU()) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+@pytest.fixture(autouse=True)
+def _small_tensors_are_donated_too(monkeypatch):
+    monkeypatch.setattr(donation, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(memory, "_LEAST_GUEST", 1)
+
+
+def gradients(model):
+    found = [weight.grad for weight in model.parameters()]
+    model.zero_grad()
+    return found
+
+
+def accumulation(run, model, x):
+    for part in range(3):
+        run(x + part).square().sum().backward()
+    return gradients(model)
+
+
+def several_forward_passes(run, model, x):
+    results = [run(x + part) for part in range(3)]
+    return results, [torch.autograd.grad(results[n].sum(), list(model.parameters())) for n in (1, 2, 0)]
+
+
+def retained_graph(run, model, x):
+    run(x).square().sum().backward()  # AOTAutograd takes a first pass without it as a promise
+    result, weights = run(x), list(model.parameters())
+    passes = [torch.autograd.grad(result.sum(), weights, retain_graph=n < 2) for n in range(3)]
+    return result, passes, gradients(model)
+
+
+def backward_that_never_comes(run, model, x):
+    abandoned = run(x * 2)
+    run(x * 3)
+    run(x).square().sum().backward()
+    return abandoned, gradients(model)
+
+
+def checkpointing(run, model, x):
+    checkpoint(run, run(x), use_reentrant=False).square().sum().backward()
+    return gradients(model)
+
+
+def hooks_that_keep_tensors(run, model, x):
+    kept, seen = [], []
+
+    def pack(tensor):
+        kept.append((tensor if len(kept) % 2 else tensor.detach(), tensor.clone()))
+        return tensor
+
+    handle = next(model.parameters()).register_hook(seen.append)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = run(x)
+    result.square().sum().backward()
+    handle.remove()
+    assert kept and all(torch.equal(tensor, original) for tensor, original in kept)
+    return seen, gradients(model)
+
+
+_SITUATIONS = (
+    *(accumulation, several_forward_passes, retained_graph, backward_that_never_comes, checkpointing),
+    hooks_that_keep_tensors,
+)
+
+
+def overwrites_inputs(compilation):
+    plan = compilation.program.main.plan
+    return any(slot < plan.arguments for instruction in plan.instructions for slot in instruction.writes)
+
+
+def compiled(function):
+    return torch.compile(function, backend="tvm", options={"strict": True, "tune": "off"})
+
+
+def assert_as_in_eager(situation, device):
+    model = Network().to(device)
+    run, batches = compiled(model), torch.randn(6, 24, 16, device=device)
+    with observe() as seen:
+        got = [situation(run, model, x) for x in batches]
+    assert_close(got, [situation(model, model, x) for x in batches], rtol=1e-3, atol=1e-3)
+    return seen
+
+
+@pytest.mark.parametrize("situation", _SITUATIONS)
+def test_earlier_results_stay(device, situation):
+    forward, *backward = seen = assert_as_in_eager(situation, device)
+    if situation not in (checkpointing, hooks_that_keep_tensors):
+        assert any(map(overwrites_inputs, backward)) and not overwrites_inputs(forward)
+    if device == "cuda":
+        assert all(len(each.program.main.sections) == 1 and each.program.replays for each in seen)
+
+
+def test_nothing_is_recomputed_from_an_input_that_eager_does_not_save(device):
+    weight, x = torch.randn(8, device=device, requires_grad=True), torch.randn(4, 8, device=device)
+    result, want = compiled(lambda x: ((x + 1).cos() * weight).sin())(x), ((x + 1).cos() * weight).sin()
+    x.zero_()
+    assert_close(torch.autograd.grad(result.sum(), weight), torch.autograd.grad(want.sum(), weight))
+
+
+@pytest.mark.gpu
+def test_a_loop_that_keeps_its_small_results_still_replays(monkeypatch):
+    """They shift the addresses of all later small tensors. The large ones are too large to be copied."""
+    monkeypatch.setattr(section_graphs, "_MAX_STAGED_BYTES", 2**20)
+    model, x = Network().cuda(), torch.randn(2**15, 16, device="cuda")
+    run, kept = compiled(lambda x: model(x).square().mean()), []
+    with observe() as seen:
+        for _ in range(12):
+            (loss := run(x)).backward()
+            kept.append([loss.detach(), *gradients(model)])
+    (loss := model(x).square().mean()).backward()
+    assert_close(kept, [[loss.detach(), *gradients(model)]] * 12, rtol=1e-3, atol=1e-5)
+    for each in seen:
+        (section,) = each.program.replays[0].sections
+        assert 0 < section.staged_bytes <= 2**20 and section.staging and len(section.graphs) > 2
