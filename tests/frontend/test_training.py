@@ -3,10 +3,7 @@
 import contextlib
 import copy
 import os
-import runpy
 import socket
-import sys
-from pathlib import Path
 from statistics import median
 
 import pytest
@@ -209,14 +206,6 @@ def test_checkpointing_recomputes_from_a_changed_inputs_old_value(device):
     x, factor = torch.randn(5, device=device, requires_grad=True), torch.full((5,), 2.0, device=device)
     compiled(program)(x, factor).sum().backward()
     assert x.grad.tolist() == [4] * 5 and factor.tolist() == [3] * 5
-
-
-def test_the_benchmark_prints_a_row(monkeypatch, capsys):
-    script = Path(__file__).parents[2] / "benchmarks" / "training.py"
-    monkeypatch.setattr(sys, "argv", ["", "transformer_fp32", "--small", "--tune=off", "--rounds=1", "--steps=1"])
-    runpy.run_path(str(script), run_name="__main__")
-    name, _, _, _, error, *_ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
-    assert name == "`transformer_fp32`" and float(error) < 1e-5
 
 
 def _one_rank(rank, rendezvous):

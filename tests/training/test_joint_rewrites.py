@@ -108,7 +108,9 @@ _MASKS = {
 def test_known_masks_become_the_causal_flag(device, graphs, name):
     mask, expected = _MASKS[name]
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    assert_within_bound(attention_with(mask), *(torch.randn(2, 2, 64, 64, device=device, dtype=dtype) for _ in range(3)))
+    assert_within_bound(
+        attention_with(mask), *(torch.randn(2, 2, 64, 64, device=device, dtype=dtype) for _ in range(3))
+    )
     calls = [node for graph in graphs for node in graph.nodes if "scaled_dot_product" in str(node.target)]
     assert len(calls) == 2
     for node in calls:

@@ -11,6 +11,7 @@ STOCK_TVM = "stock-tvm"
 OUR_BACKENDS = ("tvm", "torch_tvm")
 PEER_BACKENDS = (EAGER, "inductor")
 DEFAULT_CONTENDERS = (EAGER, "inductor-frozen", "tvm", "tvm:freeze=true")
+TRAINING_CONTENDERS = (EAGER, "inductor", "inductor-graphs", "tvm")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ _MAX_AUTOTUNE: dict[str, OptionValue] = {
 _PRESETS = {
     preset.name: preset
     for preset in (
+        Contender("inductor-graphs", "inductor", {"triton.cudagraphs": True}),
         Contender("inductor-frozen", "inductor", _FROZEN),
         Contender("inductor-folded", "inductor", _FOLDED, freeze_while_tracing=True),
         Contender(

@@ -21,6 +21,7 @@ from torch_tvm_backend.tools.bench.memory import MemoryMeter, release_unused_mem
 from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
 from torch_tvm_backend.tools.models.loader import load_request, resolve_device, run_eagerly
 from torch_tvm_backend.tools.models.specs import ModelRequest
+from torch_tvm_backend.tools.models.training import Training
 
 # Inductor records its CUDA graph on the second call and first replays it on the third.
 _WARM_UP_CALLS = 4
@@ -35,7 +36,18 @@ class _Entrant:
     meter: MemoryMeter
 
     def call(self) -> None:
-        self.run(*self.inputs)
+        (self.module.step if isinstance(self.module, Training) else self.run)(*self.inputs)
+
+
+def _compiled(module: torch.nn.Module, contender: Contender) -> Callable[..., Any]:
+    if not isinstance(module, Training):
+        return compiling.compile_module(module, contender)
+    module.use(compiling.compile_module(module.loss, contender))
+    return module
+
+
+def _is_random(module: torch.nn.Module) -> bool:
+    return isinstance(module, Training) and module.is_random
 
 
 class Race:
@@ -80,11 +92,13 @@ class Race:
         module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
         with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
             start = time.perf_counter()
-            entrant = _Entrant(contender, module, compiling.compile_module(module, contender), inputs, meter)
+            entrant = _Entrant(contender, module, _compiled(module, contender), inputs, meter)
             entrant.call()
             timing.synchronize(self._device)
             seconds = time.perf_counter() - start
         self._entrants[contender.name] = entrant
+        if _is_random(module):
+            messages.append("it draws random numbers, so its loss and gradients are only checked to be finite")
         return seconds, messages
 
     def warm_up(self, name: str) -> tuple[int | None, list[str]]:
@@ -101,7 +115,7 @@ class Race:
     def check(self, name: str) -> tuple[float | None, bool, str | None]:
         entrant = self._entrants[name]
         verdict = self._reference.judge(entrant.contender, entrant.module, entrant.run, entrant.inputs)
-        return verdict.error, verdict.within_bound, verdict.objection
+        return None if _is_random(entrant.module) else verdict.error, verdict.within_bound, verdict.objection
 
     def time_round(self, name: str, calls: int) -> tuple[float, float]:
         return timing.time_calls(self._entrants[name].call, calls, self._device)

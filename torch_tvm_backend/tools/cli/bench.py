@@ -3,13 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from torch_tvm_backend.tools.bench.baseline import find_regressions
-from torch_tvm_backend.tools.bench.contenders import DEFAULT_CONTENDERS, OUR_BACKENDS, parse_contender
+from torch_tvm_backend.tools.bench.contenders import (
+    DEFAULT_CONTENDERS,
+    OUR_BACKENDS,
+    TRAINING_CONTENDERS,
+    parse_contender,
+)
 from torch_tvm_backend.tools.bench.model_run import Plan
 from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS
 from torch_tvm_backend.tools.bench.reports import check_destination, tables, write_report
@@ -36,8 +42,9 @@ The field suite, which runs only by name: {", ".join(FIELD_WORKLOADS)}.
 """
 
 _CONTENDER_HELP = (
-    "eager, inductor, inductor-frozen, inductor-folded, inductor-tuned, inductor-max-autotune, stock-tvm, tvm or"
-    f" another installed backend, with any options. Repeatable. Default: {', '.join(DEFAULT_CONTENDERS)}."
+    "eager, inductor, inductor-graphs, inductor-frozen, inductor-folded, inductor-tuned, inductor-max-autotune,"
+    " stock-tvm, tvm or another installed backend, with any options. Repeatable."
+    f" Default: {', '.join(DEFAULT_CONTENDERS)}; with --train, {', '.join(TRAINING_CONTENDERS)}."
 )
 
 
@@ -69,6 +76,9 @@ def bench(
         bool, typer.Option("--cold-start", help="Also time first calls in new processes, on empty and warm caches.")
     ] = False,
     verbose: arguments.Verbose = False,
+    train: Annotated[
+        bool, typer.Option("--train", help="Time a training step with fused AdamW. --dtype is then autocast's.")
+    ] = False,
 ) -> None:
     """Race backends on models, and check every output.
 
@@ -76,8 +86,12 @@ def bench(
     """
     configure_logging(verbose)
     requests = arguments.model_requests(models or list(WORKLOADS), shape, batch, dtype, device)
+    if train and not models:
+        raise InputError("--train needs a model, such as torchvision:resnet50 --batch 64")
+    requests = [replace(request, train=train) for request in requests]
     our_options = arguments.backend_options(options)
-    entered = (parse_contender(text, our_options) for text in contender or DEFAULT_CONTENDERS)
+    usual = TRAINING_CONTENDERS if train else DEFAULT_CONTENDERS
+    entered = (parse_contender(text, our_options) for text in contender or usual)
     contenders = list({entry.name: entry for entry in entered}.values())
     for entry in contenders:
         if entry.is_ours:

@@ -13,6 +13,7 @@ from torch_tvm_backend.tools.models.decoder import mark_caches_static
 from torch_tvm_backend.tools.models.errors import InputError, summarize
 from torch_tvm_backend.tools.models.networks import NETWORKS
 from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec
+from torch_tvm_backend.tools.models.training import Training
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS, FIELD_WORKLOADS, WORKLOADS
 
 
@@ -59,7 +60,19 @@ def resolve_device(name: str | None) -> torch.device:
     return device
 
 
+def _load_for_training(request: ModelRequest) -> Model:
+    """The dtype is autocast's. The weights stay as they are built."""
+    model = _load_unquantized(request)
+    if request.dtype not in (None, "float32", "float16", "bfloat16"):
+        raise InputError(f"autocast has no {request.dtype}; with --train, give --dtype bf16, fp16 or fp32")
+    name = request.dtype or ("bfloat16" if model.device.type == "cuda" else "float32")
+    autocast = None if name == "float32" else getattr(torch, name)
+    return replace(model, module=Training(model.module, model.device, autocast))
+
+
 def load_request(request: ModelRequest) -> Model:
+    if request.train:
+        return _load_for_training(request)
     model = _load_unquantized(request)
     workload = FIELD_WORKLOADS.get(request.spec)
     if workload and workload.quantization:
@@ -80,7 +93,7 @@ def _load_unquantized(request: ModelRequest) -> Model:
         blueprint = _build(source, name, device)
         inputs = _make_inputs(blueprint, request)
     dtype_name = request.dtype or (ALL_WORKLOADS[name].dtype if source == "workload" else None)
-    dtype = getattr(torch, dtype_name) if dtype_name else None
+    dtype = getattr(torch, dtype_name) if dtype_name and not request.train else None
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None)

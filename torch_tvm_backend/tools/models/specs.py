@@ -19,11 +19,13 @@ class ModelRequest:
     dtype: str | None = None
     device: str | None = None
     batch: int | None = None
+    train: bool = False
 
     @property
     def name(self) -> str:
         batch = self.batch and f"batch {self.batch}"
-        return " ".join(part for part in (self.spec, format_shapes(self.shapes), self.dtype, batch) if part)
+        parts = self.spec, format_shapes(self.shapes), self.dtype, batch, "training" if self.train else ""
+        return " ".join(part for part in parts if part)
 
 
 def split_spec(spec: str) -> tuple[str, str]:
