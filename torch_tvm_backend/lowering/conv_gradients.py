@@ -39,7 +39,11 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> tuple[View | None, ...]:
-    require(x.rank == 4, "not a 2-d convolution")
+    require(x.rank in (3, 4), "not a 1-d or 2-d convolution")
+    is_1d = x.rank == 3
+    if is_1d:
+        grad, x, weight = (view.unsqueeze(2) for view in (grad, x, weight))
+        stride, dilation, padding, output_padding = [1, *stride], [1, *dilation], [0, *padding], [0, *output_padding]
     require(x.dtype in FLOAT_TYPES and grad.dtype == weight.dtype == x.dtype, "integer or mixed operands")
     cheap_weight = b.settings.device.type == "cuda" or weight.numel <= 4 * x.numel
     require(cheap_weight, "on the CPU, changing so large a weight's layout costs more than changing the images'")
@@ -52,6 +56,7 @@ def convolution_backward(
     if wanted[1]:
         arguments = (grad, b.dense(x, _ORDER), weight.shape, *geometry, transposed, pair(output_padding), groups)
         b.emit(Call("convolution_weight_gradient", _weight_gradient, arguments, (of_weight,)))
+        of_weight = of_weight.select(2, 0) if is_1d else of_weight
         of_weight = b.with_strides(of_weight, b.meta[1].stride())  # now, so that only one copy stays alive
     if wanted[2]:
         (total,) = totals(b, [E.load(grad)], grad, (0, 2, 3))
@@ -59,4 +64,5 @@ def convolution_backward(
     if wanted[0]:
         tf32 = b.settings.conv_tf32 and x.dtype == "float32"
         b.emit(Conv(grad, weight, Loop(of_x, E.ACCUMULATOR), tf32, *geometry, groups, not transposed))
+    of_x = of_x.select(2, 0) if is_1d else of_x
     return of_x if wanted[0] else None, of_weight if wanted[1] else None, of_bias

@@ -72,8 +72,19 @@ def average_pool_backward(
 ) -> View:
     tiled = pair(stride or size) == pair(size) and pair(padding) == (0, 0)
     whole = all(n * taps <= length for n, taps, length in zip(grad.shape[-2:], pair(size), x.shape[-2:], strict=True))
-    require(tiled and whole, "windows that overlap, leave gaps or cross the border")
-    return _spread_evenly(b, grad, x, pair(size), divisor_override or math.prod(pair(size)))
+    if tiled and whole:
+        return _spread_evenly(b, grad, x, pair(size), divisor_override or math.prod(pair(size)))
+    terms = []
+    for at in _windows_over(x.rank, pair(size), pair(stride or size), pair(padding)):
+        holds, counts = [], []
+        for axis, taps, step, pad in zip(at, pair(size), pair(stride or size), pair(padding), strict=True):
+            start, border = at[axis] * step - pad, pad if count_include_pad else 0
+            holds.append(E.position(axis, x.rank) < start + taps)
+            count = E.apply("min", start + taps, x.shape[axis] + border) - E.apply("max", start, -border)
+            counts.append(E.apply("max", count, 1))  # a window outside the image has no gradient to share
+        share = E.gather(grad, b.shape, at) / (divisor_override or E.cast(counts[0] * counts[1], "float32"))
+        terms.append(E.where(holds[0] & holds[1], share, 0))
+    return b.compute(sum(terms[1:], terms[0]), x)
 
 
 @lowers("_adaptive_avg_pool2d_backward")

@@ -51,7 +51,13 @@ def inlined(consumer: Loop, producer: Loop) -> Loop | None:
     return consumer
 
 
-def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target) -> bool:
+def _costs_no_traffic(loop: Loop, target: Target) -> bool:
+    """Whether reading its operand takes less than reading its result, as with a cast to a wider type."""
+    large = [node.attr for node in E.loads(loop.value) if node.attr.distinct * 8 >= loop.out.numel]
+    return not loop.reduced and _is_cheap(loop, target) and sum(view.itemsize for view in large) < loop.out.itemsize
+
+
+def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, training: bool) -> bool:
     for buffer in consumer.reads():
         source = uses.sole_writer(buffer)
         producer = None if source is None else uses.steps[source]
@@ -60,7 +66,8 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target) -> bool
         reads = _loads_of(consumer, producer.out.buffer)
         private = uses.is_private_to(buffer, number)
         repeated = consumer.out.numel * len(reads) > 2 * producer.out.numel
-        if any(read.args for read in reads) or not (private or not producer.reads()):
+        for_each_reader = not producer.reads() or (training and _costs_no_traffic(producer, target))
+        if any(read.args for read in reads) or not (private or for_each_reader):
             continue
         if not uses.may_delay(source, number):
             continue
@@ -80,8 +87,9 @@ def inline_producers(graph: Graph, target: Target) -> None:
     """Last step first, so that a value with several readers becomes private once they have merged."""
     uses = Uses(graph)
     for number in reversed(range(len(graph.steps))):
-        while isinstance(step := uses.steps.get(number), Loop) and _inline_one(uses, number, step, target):
-            pass
+        while isinstance(step := uses.steps.get(number), Loop):
+            if not _inline_one(uses, number, step, target, graph.training):
+                break
     uses.commit()
 
 
