@@ -55,4 +55,6 @@ def test_offered_kernels_compile(arch, dtype):
         expected |= {"mma", "stem"} if dtype == "float32" else {"mma", "stem", "attention", "split_attention"}
     if arch == "sm_90":
         expected |= {"hopper"} if dtype == "float32" else {"hopper", "hopper_deform", "hopper_attention"}
+    if target.capability >= 80:
+        expected.add("ampere")
     assert compiled == expected

@@ -112,7 +112,7 @@ class Sample:
         if (
             column.distinct < step.weight.distinct
             and not hidden
-            and (not isinstance(step, Conv) or step.dilation == (1, 1))
+            and (not isinstance(step, Conv) or max(step.dilation) == 1)
         ):
             window(self.tensors[column.buffer], column.without_repeats()).fill_(math.nan)
 

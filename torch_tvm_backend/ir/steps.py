@@ -163,15 +163,19 @@ class Matmul(Contraction):
 
 @dataclass(frozen=True, eq=False)
 class Conv(Contraction):
-    """A 2-d convolution, with PyTorch's axis order. It is deformable if it has offsets."""
+    """A 2-d or 3-d convolution, with PyTorch's axis order. It is deformable if it has offsets."""
 
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    stride: Shape
+    padding: Shape
+    dilation: Shape
     groups: int
     transposed: bool = False
     offsets: View | None = None
     mask: View | None = None
+
+    @property
+    def is_3d(self) -> bool:
+        return self.x.rank == 5
 
     @property
     def depth(self) -> int:

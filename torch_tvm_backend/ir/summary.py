@@ -36,8 +36,8 @@ def _projections(step: Projections) -> str:
 
 def _conv(conv: Conv) -> str:
     kind = "deform_conv" if conv.offsets else "conv_transpose" if conv.transposed else "conv"
-    settings = {"stride": (conv.stride, (1, 1)), "pad": (conv.padding, (0, 0)), "dilation": (conv.dilation, (1, 1))}
-    extras = [f" {name}={_size(value)}" for name, (value, usual) in settings.items() if value != usual]
+    settings = {"stride": (conv.stride, 1), "pad": (conv.padding, 0), "dilation": (conv.dilation, 1)}
+    extras = [f" {name}={_size(value)}" for name, (value, usual) in settings.items() if set(value) != {usual}]
     return f"{kind} {{}}{''.join(extras)}" + (f" groups={conv.groups}" if conv.groups > 1 else "")
 
 

@@ -12,6 +12,7 @@ class Target:
     shared_memory: int = 0  # the most bytes that one block may use
     vector_bytes: int = 16
     features: tuple[str, ...] = ()  # a CPU's, in LLVM's notation: "+avx2", "-avx512f"
+    limit: int = 0  # an older compute capability, to whose kernels a GPU is held
 
     @property
     def is_gpu(self) -> bool:
@@ -19,4 +20,4 @@ class Target:
 
     @property
     def capability(self) -> int:
-        return int(self.arch.removeprefix("sm_")) if self.is_gpu else 0
+        return self.limit or int(self.arch.removeprefix("sm_")) if self.is_gpu else 0

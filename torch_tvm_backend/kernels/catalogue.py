@@ -3,7 +3,7 @@
 from . import library, sort
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, warp_attention
-from .gemm import hopper, hopper_deform, large, mma, stem, vendor_quantized
+from .gemm import ampere, hopper, hopper_deform, hopper_volume, large, mma, stem, vendor_quantized
 from .loops import direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
@@ -23,7 +23,9 @@ _FOR_ONE_STEP = (
     large.FAMILY,
     hopper.FAMILY,
     hopper_deform.FAMILY,
+    hopper_volume.FAMILY,
     mma.FAMILY,
+    ampere.FAMILY,
     library.FAMILY,
     vendor_quantized.FAMILY,
 )

@@ -134,7 +134,7 @@ def _without_tf32(*args: Any) -> torch.Tensor:
 
 def _conv(conv: Conv, kind: str, target: Target) -> list[Step]:
     steps: list[Step] = []
-    order = range(4) if kind == "nchw" else channels_last(4)
+    order = range(conv.x.rank) if kind == "nchw" else channels_last(conv.x.rank)
     x, geometry = _dense(conv.x, order, steps), (conv.stride, conv.padding, conv.dilation, conv.groups)
     if kind in ("plain", "nchw"):
         head, weight = _Head(), _dense(conv.weight, order, steps)
@@ -185,7 +185,7 @@ def _conv(conv: Conv, kind: str, target: Target) -> list[Step]:
 
 def output_padding(conv: Conv) -> list[int]:
     if not conv.transposed:
-        return [0, 0]
+        return [0] * len(conv.stride)
     axes = zip(
         conv.epilogue.shape[2:],
         conv.x.shape[2:],
@@ -307,7 +307,7 @@ def _kinds(step: Step, target: Target) -> list[str]:
     if target.is_gpu:
         fused = head.relu and _is_on(torch.backends.cudnn) and not _must_refuse_tf32(step)
         return ["cudnn_relu"] * fused + kinds
-    return ["onednn"] * onednn + kinds
+    return ["onednn"] * (onednn and not step.is_3d) + kinds
 
 
 def configs(step: Step, target: Target) -> list[Config]:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..ir import expr as E
-from ..ir.steps import Conv, Loop, Matmul, Pair
-from ..ir.view import FLOAT_TYPES, View, allocate, channels_last
+from ..ir.steps import Conv, Loop, Matmul
+from ..ir.view import FLOAT_TYPES, Shape, View, allocate, channels_last
 from .builder import Builder
 from .float8_precision import float8_sums, gains_from_float8
 from .integer_products import integer_conv, integer_matmul
 from .registry import lowers, require
-from .windows import pair
 
 _STEM_CHANNELS = 4  # an image with no more channels than this is read in whatever layout it has
 
@@ -29,12 +28,13 @@ def _as(b: Builder, x: View, dtype: str) -> View:
 def _conv(
     b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], tf32: bool, **settings: Any
 ) -> View:
-    if out := integer_conv(b, x, weight, bias, shape, **settings):
+    if x.rank == 4 and (out := integer_conv(b, x, weight, bias, shape, **settings)):
         return out
     dtype = b.dtype if settings.get("offsets") else _operand_type(b, x, weight)
-    x = b.dense(x, channels_last(4), dtype) if x.shape[1] > _STEM_CHANNELS else _as(b, x, dtype)
-    out = allocate(b.dtype, shape, channels_last(4))
-    value = E.ACCUMULATOR if bias is None else E.ACCUMULATOR + b.read(bias.unsqueeze(1).unsqueeze(1), "float32", shape)
+    x = b.dense(x, channels_last(x.rank), dtype) if x.shape[1] > _STEM_CHANNELS else _as(b, x, dtype)
+    out, value = allocate(b.dtype, shape, channels_last(x.rank)), E.ACCUMULATOR
+    if bias is not None:
+        value = value + b.read(bias.split(0, shape[1], *[1] * (x.rank - 2)), "float32", shape)
     b.emit(Conv(x, _as(b, weight, dtype), Loop(out, value), tf32 and dtype == "float32", **settings))
     return out
 
@@ -52,11 +52,11 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> View:
-    require(x.rank in (3, 4), "a 3-d convolution")
+    require(x.rank in (3, 4, 5), "a convolution over more than 3 axes")
     flat = x.rank == 3
 
-    def spatial(values: list[int], neutral: int) -> Pair:
-        return (neutral, values[0]) if flat else pair(values)
+    def spatial(values: list[int], neutral: int) -> Shape:
+        return (neutral, values[0]) if flat else tuple(values * (x.rank - 2) if len(values) == 1 else values)
 
     shape = (*b.shape[:2], 1, b.shape[2]) if flat else b.shape
     x, weight = (view.unsqueeze(2) if flat else view for view in (x, weight))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import platform
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +15,8 @@ import tvm
 from .. import __version__
 from ..ir.target import Target
 from ..kernels.codegen import nvrtc
+
+_SHARED_MEMORY = {75: 65536, 80: 166912, 86: 101376, 87: 166912, 89: 101376}  # bytes for one block
 
 
 def _processor_name(default: str) -> str:
@@ -37,17 +41,29 @@ def _cpu_target(threads: int) -> Target:
     return Target("cpu", name, arch, threads, vector_bytes=vector_bytes, features=_host_features())
 
 
+def _held_to(target: Target, arch: str) -> Target:
+    """Kernels are chosen as for the older architecture, and still built for the card that is there."""
+    older = {f"sm_{capability}": capability for capability in _SHARED_MEMORY if capability <= target.capability}
+    if arch not in older:
+        raise ValueError(f"TORCH_TVM_CUDA_ARCH is {arch!r}, but for {target.name} it must be one of {', '.join(older)}")
+    if arch == target.arch:
+        return target
+    shared_memory = min(target.shared_memory, _SHARED_MEMORY[older[arch]])
+    return replace(target, name=f"{target.name} as {arch}", shared_memory=shared_memory, limit=older[arch])
+
+
 def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
         return _cpu_target(torch.get_num_threads())
     card = torch.cuda.get_device_properties(device)
-    return Target(
+    target = Target(
         "cuda",
         card.name,
         f"sm_{card.major}{card.minor}",
         card.multi_processor_count,
         card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
+    return _held_to(target, arch) if (arch := os.environ.get("TORCH_TVM_CUDA_ARCH")) else target
 
 
 @functools.cache

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES, MMAS, Mma
-from ...ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
+from ...ir.steps import Contraction, Conv, Loop, Matmul, Step, copy
 from ...ir.target import Target
-from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, View, allocate, put, round_up
+from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, Shape, View, allocate, put, round_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,9 @@ class Gemm(Step):
     weight: View  # (group, column, tap y, tap x, channel)
     epilogue: Loop  # (group, image, y, x, column axes...)
     tf32: bool
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)
-    dilation: Pair = (1, 1)
+    stride: Shape = (1, 1)
+    padding: Shape = (0, 0)
+    dilation: Shape = (1, 1)
     offsets: View | None = None  # (image, offset group, tap, y or x, output y, output x)
     mask: View | None = None  # (image, offset group, tap, output y, output x)
 
@@ -186,6 +186,8 @@ def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
         gemm = Gemm(step.x.unsqueeze(1).unsqueeze(1), weight, epilogue, step.tf32)
     else:
         assert isinstance(step, Conv)
+        if step.is_3d:
+            return [], []
         gemm = from_conv(step)
         if step.offsets and step.groups == 1 and gemm.channel_bytes < ALIGNMENT:
             return [], [gemm]  # so few channels are read one by one, which costs less than launching copies

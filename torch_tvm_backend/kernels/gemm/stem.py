@@ -207,7 +207,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Conv) or not has_tensor_cores(step.x.dtype, target):
         return []
-    if not is_thin(step) or step.groups > 1 or step.transposed or step.is_quantized:
+    if not is_thin(step) or step.groups > 1 or step.transposed or step.is_quantized or step.is_3d:
         return []
     gemm = from_conv(step)
     small = math.prod(gemm.pixels) < target.cores * 256

@@ -55,7 +55,7 @@ def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
             else None
         )
     assert isinstance(step, Conv)
-    if step.transposed or step.offsets:
+    if step.transposed or step.offsets or step.is_3d:
         return None
     if step.depth <= _MAX_TERMS and (step.groups > 1 or (narrow and step.x.shape[1] <= _NARROW)):
         return _windowed(step, steps)

@@ -41,7 +41,7 @@ def accepts(step: Step) -> bool:
         return False
     if isinstance(step, Loop):
         return is_translatable(domain.simplify(step))
-    if not isinstance(step, Contraction) or (isinstance(step, Conv) and step.offsets):
+    if not isinstance(step, Contraction) or (isinstance(step, Conv) and (step.offsets or step.is_3d)):
         return False
     return step.x.dtype in FLOAT_TYPES
 

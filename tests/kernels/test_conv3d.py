@@ -1,0 +1,45 @@
+"""3-d convs: the Hopper template and the library, on seeded random shapes."""
+
+import random
+
+import pytest
+import torch
+from support import assert_as_accurate_as_eager, compile_and_run, only_family
+from torch import nn
+
+
+def random_layer(rng, *, transposed, large):
+    inputs, outputs = (rng.choice((1, 8, 20, 64, 136) if large else (1, 8, 20)) for _ in range(2))
+    taps = [rng.randint(1, 3) for _ in range(3)]
+    if transposed:
+        return nn.ConvTranspose3d(inputs, outputs, taps, taps)
+    stride, dilation = ([rng.choice((1, 1, 1, 2)) for _ in range(3)] for _ in range(2))
+    return nn.Conv3d(inputs, outputs, taps, stride, [rng.randint(0, 1) for _ in range(3)], dilation)
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(4, 24))])
+def test_the_template_on_random_shapes(cuda_like, seed):
+    rng, large = random.Random(seed), seed >= 4
+    device, dtype = cuda_like("sm_90", cores=rng.choice((2, 132))), rng.choice((torch.float16, torch.bfloat16))
+    layer = random_layer(rng, transposed=seed % 4 == 3, large=large)
+    model = nn.Sequential(layer, nn.ReLU()).to(device, dtype)
+    sizes = [rng.randint(5, 30 if large else 6) for _ in range(3)]
+    x, choice = torch.randn(rng.randint(1, 2), layer.in_channels, *sizes).to(device, dtype), rng.randrange(12)
+    with only_family("hopper_volume", lambda configs: [configs[choice % len(configs)]]):
+        run = compile_and_run(model, x, tune="off")
+    assert run.kernels["hopper_volume"] == 1 and not run.fallbacks
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
+@pytest.mark.usefixtures("without_tf32")
+def test_a_network_stays_channels_last_between_library_calls(device):
+    model = nn.Sequential(
+        *(nn.Conv3d(2, 8, 3, padding=1), nn.BatchNorm3d(8), nn.ReLU()),
+        *(nn.Conv3d(8, 8, 3, (1, 2, 2), groups=2), nn.Tanh()),
+        nn.ConvTranspose3d(8, 6, 3, 2, 1, output_padding=(1, 0, 1)),
+    )
+    model, x = model.eval().to(device), torch.randn(2, 2, 9, 10, 11, device=device)
+    with only_family("library"):
+        run = compile_and_run(model, x, tune="off", freeze=True)
+    assert run.kernels["library"] == 3 and sum(run.kernels.values()) == 3 and not run.fallbacks
+    assert_as_accurate_as_eager(run.output, model, x)
