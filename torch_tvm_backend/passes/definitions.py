@@ -6,6 +6,7 @@ from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.graph import Graph, is_pure
+from ..ir.scan import Scan
 from ..ir.steps import Call, Loop, Step
 from ..ir.view import Buffer, Value, View
 
@@ -36,7 +37,9 @@ class Definitions:
         self._inlined: dict[Expr, Expr] = {}
         given = set(graph.input_values())
         for step in graph.steps:
-            plain = isinstance(step, Loop | Call) and is_pure(step) and not (isinstance(step, Loop) and step.place)
+            plain = (
+                isinstance(step, Loop | Scan | Call) and is_pure(step) and not (isinstance(step, Loop) and step.place)
+            )
             known = plain and all(self._known.get(value, False) for value in step.reads())
             for value in step.writes():
                 self._writers.setdefault(value, []).append(step)
