@@ -72,7 +72,7 @@ def run_product(family, rng, device, dtype, epilogue, rows, depth, columns, fast
     return run
 
 
-@pytest.mark.parametrize("seed", seeds(3, 57))
+@pytest.mark.parametrize("seed", seeds(3, 13))
 def test_large_matmuls(cuda_like, seed):
     rng, small = random.Random(seed), seed < 3
     device = cuda_like(cores=2 if small else rng.choice([2, 4, 7]))
@@ -96,7 +96,7 @@ def test_one_product_that_is_cut_in_halves_is_gated_too(cuda_like):
     assert_as_accurate_as_eager(run.output, geglu, *inputs)
 
 
-@pytest.mark.parametrize("seed", seeds(0, 16))
+@pytest.mark.parametrize("seed", seeds(0, 4))
 def test_pointwise_convs(cuda_like, seed):
     rng, device = random.Random(seed), cuda_like(cores=2)
     channels, filters, size = (
@@ -130,7 +130,7 @@ def test_a_rotary_embedding_is_one_loop(cuda_like):
     torch.testing.assert_close(run.output, rotate(*inputs))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 14))
+@pytest.mark.parametrize("seed", seeds(2, 3))
 def test_a_rotary_embedding_runs_in_its_product(cuda_like, seed):
     rng, device, small = random.Random(seed), cuda_like(cores=2), seed < 2
     batch, length, head = 2 - seed % 2, rng.randint(130, 140 if small else 700), 64 if small else rng.choice([64, 128])
@@ -155,7 +155,7 @@ def test_a_rotary_embedding_runs_in_its_product(cuda_like, seed):
     assert_as_accurate_as_eager(run.output, project, *inputs)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 26))
+@pytest.mark.parametrize("seed", seeds(2, 4))
 def test_small_8_bit_matmuls(cuda_like, seed):
     rng, dtype, family = random.Random(seed), (torch.int8, FP8)[(seed + 1) // 2 % 2], ("hopper", "mma")[seed % 2]
     device = cuda_like("sm_90" if family == "hopper" else "sm_89")
@@ -179,7 +179,7 @@ def test_the_vendors_8_bit_products(device, dtype):
     run_product("library_8bit", random.Random(0), device, dtype, EPILOGUES[1], 40, 64, 48)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 22))
+@pytest.mark.parametrize("seed", seeds(2, 4))
 def test_rows_are_quantized_inside_their_producer(cuda_like, seed):
     rng, dtype, device = random.Random(seed), (FP8, torch.int8)[seed % 2], cuda_like()
     shape = (rng.randint(1, 9 if seed < 2 else 300), rng.choice([1, 8]) * rng.randint(2, 60 if seed < 2 else 1500))

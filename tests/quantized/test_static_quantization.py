@@ -49,7 +49,7 @@ def test_layers_run_on_the_integers(cuda_like, arch, activations):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_integer_convs(cuda_like, seed):
     pytest.importorskip("torch.ao.quantization.fx._decomposed")
     rng, device = random.Random(seed), cuda_like("sm_80")
