@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import time
@@ -151,3 +152,24 @@ def test_durations():
     for text in ("", "0", -5, "soon", "5ms", "1,5m", float("nan")):
         with pytest.raises(InputError):
             parse_duration(text)
+
+
+@pytest.mark.parametrize(
+    ("on_terminal", "answer", "deleted"), [(False, "", True), (True, "n", False), (True, "y", True)]
+)
+def test_prune_says_how_it_read_a_bare_number(root, capsys, monkeypatch, on_terminal, answer, deleted):
+    path, keyboard = kernel(root, 0, 1), io.StringIO(f"{answer}\n")
+    keyboard.isatty = lambda: on_terminal
+    monkeypatch.setattr("sys.stdin", keyboard)
+    assert "30 seconds; for days, write 30d" in command(capsys, "cache", "prune", "--unused-for", "30")[2]
+    assert path.exists() != deleted
+
+
+def test_import_of_a_binary_file_is_one_line(root, tmp_path, capsys):
+    (tmp_path / "in").write_bytes(bytes(range(256)) * 40)
+    status, out, err = command(capsys, "cache", "import", tmp_path / "in")
+    assert (status, out, err.count("\n")) == (2, "", 1) and "binary file" in err
+
+
+def test_the_version(capsys):
+    assert command(capsys, "--version")[:2] == (0, "torch-tvm 0.1.0\n")

@@ -19,7 +19,7 @@ from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.toolchain.build_job import BuildJob
 from torch_tvm_backend.tools.cli import main
-from torch_tvm_backend.tools.explanation import gather
+from torch_tvm_backend.tools.explanation import gather, report
 from torch_tvm_backend.tools.explanation.advice import advise
 from torch_tvm_backend.tools.explanation.dump import dump_kernel
 from torch_tvm_backend.tools.explanation.report import Explanation, Op
@@ -143,7 +143,12 @@ def with_op(**changes):
     [
         ({"weights_us": 1}, {}, None),
         ({"weights_us": 30}, {}, "freeze=True"),
-        ({"host_us": 400}, {}, "host is the limit"),
+        ({"overheads": {report.WRAPPERS: 60}}, {}, "host is the limit"),
+        ({"overheads": {report.COPIES: 30}}, {}, "30.0 µs (30.0%) of copies"),
+        ({"weights_us": 30, "training": True}, {}, None),
+        ({"eager_us": 50}, {}, "slower than eager, which would save 50.0 µs. The ops alone"),
+        ({"eager_us": 110, "call_us": 140, "overheads": {report.WRAPPERS: 40}}, {}, "is the graphs' wrappers"),
+        (with_op(only_copies=True), {}, "static cache"),
         ({"refused_captures": ["it differed"]}, {}, "it differed"),
         ({"graphs": 0, "ops": []}, {}, "Nothing was compiled"),
         ({}, {"cuda_graphs": False}, "cuda_graphs=False"),

@@ -32,6 +32,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     if too_large or len(content) > MAX_FILE_BYTES:
         raise UnreadableFile(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB; split it between lines")
     text = content.decode(_MARKS.get(content[:2], "utf-8"), errors="replace")
+    if "\0" in text.rstrip("\0"):  # a crash can leave zeros at the end of a log
+        raise UnreadableFile(f"{path} is a binary file; give an export or a log, which are lines of JSON")
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         line = line.strip().lstrip("\ufeff")  # joined files have a byte-order mark at each seam
         if line and not line.startswith("#"):

@@ -89,6 +89,8 @@ def read_results(path: Path) -> Results:
 
 def _read_model(data: dict[str, Any]) -> ModelResult:
     contenders = [ContenderResult(**fields) for fields in data["contenders"]]
+    if unknown := [each.status for each in contenders if each.status not in ("ok", "wrong", "crashed")]:
+        raise ValueError(f"the status {unknown[0]!r} is not ok, wrong or crashed")
     if not all(time > 0 for contender in contenders for time in contender.round_ms):
         raise ValueError("a time is not positive")
     return ModelResult(**{**data, "contenders": contenders})

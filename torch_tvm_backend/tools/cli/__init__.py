@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from torch_tvm_backend import __version__
 from torch_tvm_backend.errors import CompileError, ExportError, ToolchainError
 from torch_tvm_backend.tools.cli import cache
 from torch_tvm_backend.tools.cli.bench import EXAMPLES as BENCH_EXAMPLES
@@ -35,8 +37,18 @@ app.command(epilog=EXPORT_EXAMPLES)(export)
 app.add_typer(cache.app, name="cache")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"torch-tvm {__version__}")
+        raise typer.Exit
+
+
 @app.callback(epilog="Example: torch-tvm bench torchvision:resnet18")
-def _commands() -> None:
+def _commands(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """A TVM backend for torch.compile."""
 
 

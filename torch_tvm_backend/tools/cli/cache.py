@@ -1,6 +1,8 @@
 """`torch-tvm cache`."""
 
 import contextlib
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -138,8 +140,13 @@ def prune(
     if max_mb is not None and max_mb < 0:
         raise InputError(f"--max-mb {max_mb} is negative; give 0 or more")
     cap = inventory.kernel_cap(root) if max_mb is None else max_mb * 2**20
+    seconds = None if unused_for is None else parse_duration(unused_for)
+    if unused_for is not None and re.fullmatch(r"[0-9.]+", number := unused_for.strip()):
+        print(f"--unused-for {number} means {number} seconds; for days, write {number}d", file=sys.stderr)
+        if sys.stdin.isatty():
+            typer.confirm(f"Delete every kernel not loaded in the last {number} seconds?", abort=True, err=True)
     with _changing(root):
-        deleted = inventory.prune(root, cap, None if unused_for is None else parse_duration(unused_for))
+        deleted = inventory.prune(root, cap, seconds)
     print(f"deleted {_files(deleted, 'file')} from {root}")
 
 

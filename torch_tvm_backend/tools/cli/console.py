@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,8 +24,9 @@ def print_error(message: str) -> None:
     print("error:", *message.splitlines(), file=sys.stderr, flush=True)
 
 
-def results_console() -> Console:
-    return Console(file=sys.stdout, width=None if sys.stdout.isatty() else _WIDTH_WHEN_PIPED)
+def results_console(piped_width: int = _WIDTH_WHEN_PIPED) -> Console:
+    has_width = sys.stdout.isatty() or os.environ.get("COLUMNS", "").isdigit()
+    return Console(file=sys.stdout, width=None if has_width else piped_width)
 
 
 @contextlib.contextmanager

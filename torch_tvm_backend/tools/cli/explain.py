@@ -9,6 +9,7 @@ import typer
 from torch_tvm_backend.toolchain.requirements import import_tvm, require_tvm_cuda
 from torch_tvm_backend.tools.cli import arguments
 from torch_tvm_backend.tools.cli.console import configure_logging, progress_line, results_console
+from torch_tvm_backend.tools.explanation.report import PIPED_WIDTH
 from torch_tvm_backend.tools.models import InputError, ModelRequest
 from torch_tvm_backend.tools.models.parsing import OptionValue, format_shapes
 from torch_tvm_backend.tools.models.specs import SPEC_FORMS
@@ -42,7 +43,7 @@ def explain(
     from torch_tvm_backend.tools.explanation.gather import gather
     from torch_tvm_backend.tools.models.loader import load_request, run_eagerly
 
-    console = results_console()
+    console = results_console(PIPED_WIDTH)
     for request in requests:
         with progress_line() as show:
             show(f"{request.name}: loading")

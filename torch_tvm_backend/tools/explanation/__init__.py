@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...toolchain.requirements import import_tvm
+from ..models.keywords import split_inputs
 from .report import Explanation
 
 
@@ -16,13 +17,17 @@ def explain(
     *inputs: Any,
     options: Mapping[str, Any] | None = None,
     dump: str | os.PathLike[str] | None = None,
+    train: bool = False,
+    **keywords: Any,
 ) -> Explanation:
     """Compile `model` with the backend's `options`, and time each op on `inputs`. Print the result to read it.
 
-    The model is called many times, without gradients. `dump` names a folder for the Relax, TIR and CUDA source.
-    Like `torch._dynamo.explain`, this resets Dynamo, so functions that were compiled earlier will compile again.
+    Inputs may also be given by name, or as one mapping such as a tokenizer's. With `train`, gradients are on, and
+    `model` is a function that takes a whole training step. It is called many times. `dump` names a folder for the
+    Relax, TIR and CUDA source. Like `torch._dynamo.explain`, this resets Dynamo, so other functions compile again.
     """
     import_tvm()
     from .gather import gather
 
-    return gather(model, inputs, options or {}, None if dump is None else Path(dump))
+    inputs, keywords = split_inputs(model, inputs, keywords)
+    return gather(model, inputs, options or {}, None if dump is None else Path(dump), keywords=keywords, train=train)

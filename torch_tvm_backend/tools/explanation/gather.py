@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 from ...cache.records import Trial
 from ...dispatch.candidates import offered, shortlist
 from ...dispatch.choose import Choice
-from ...ir.steps import Call, Contraction, Launch, Step
+from ...ir.steps import Call, Contraction, Launch, Loop, Step
 from ...ir.summary import summarize
 from ...kernels.searched import schedules
 from ...options import parse_options
@@ -26,7 +28,8 @@ from .dump import dump_program
 from .report import Explanation, Op, RunnerUp
 from .roofline import roofline_us
 from .step_times import time_steps
-from .trace import GraphRun, traced
+from .timeline import Measured, overheads
+from .trace import Compiler, GraphRun, traced
 
 _ROUNDS = 5
 _CALLS = {"cpu": 2, "cuda": 20}
@@ -38,13 +41,22 @@ def gather(
     options: Mapping[str, Any],
     dump: Path | None,
     how_to_tune: str = "torch_tvm_backend.warmup(model, inputs)",
+    *,
+    keywords: Mapping[str, Any] | None = None,
+    train: bool = False,
 ) -> Explanation:
-    chosen = parse_options(options)
-    with torch.no_grad(), traced(model, inputs, options) as trace:
+    chosen, original = parse_options(options), getattr(model, "_orig_mod", model)
+
+    def call_with(compiler: Compiler) -> Callable[[], object]:
+        return partial(compiler(original), *inputs, **keywords or {})
+
+    modules = {name for name, _ in original.named_modules()} if isinstance(original, torch.nn.Module) else None
+    with torch.set_grad_enabled(train), traced(call_with, options) as trace:
         programs = [run.compilation.program for run in trace.runs]
         gpus = (program.main.device for program in programs if program.main.device.type == "cuda")
         device = next(gpus, torch.device("cpu"))
         rounds = [time_calls(trace.call, _CALLS[device.type], device) for _ in range(_ROUNDS)]
+        host_parts = trace.stopwatch.host_parts(trace.call, device)
         refusals = [program.capture_refusal for program in programs if program.capture_refusal]
         facts = Explanation(
             device=target_for(device).name,
@@ -56,12 +68,19 @@ def gather(
             graph_breaks=trace.graph_breaks,
             refused_captures=refusals,
             failures=[text for text in trace.warnings if not any(refusal in text for refusal in refusals)],
+            training=train,
         )
+        in_ops: set[str] = set()
         for number, run in enumerate(trace.runs):
             kernels = kernel_store(chosen.cache_dir, target_for(run.compilation.program.main.device))
-            _add_ops(facts, run, kernels)
+            with torch.no_grad():
+                in_ops |= _add_ops(facts, run, kernels, modules)
             if dump is not None:
                 dump_program(run.compilation, kernels, dump, f"graph{number}")
+        facts.overheads = overheads(Measured(facts.call_us, facts.total_us, host_parts), trace.call, device, in_ops)
+        with torch.compiler.set_stance("force_eager"):  # also for parts that the user has compiled
+            eager = call_with(lambda function: function)
+            facts.eager_us = median(time_calls(eager, 2, device)[0] for _ in range(_ROUNDS)) * 1e3
     facts.advice = advise(facts, chosen, how_to_tune)
     if dump is not None and programs:
         lines = (f"{name}\t{' '.join(op.modules)}\t{op.summary}\n" for op in facts.ops for name in op.kernel_names)
@@ -69,8 +88,9 @@ def gather(
     return facts
 
 
-def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore) -> None:
-    times = time_steps(run.compilation, run.args, kernels.load)
+def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore, modules: Collection[str] | None) -> set[str]:
+    """Returns the names of the GPU kernels that the ops launch."""
+    times, launched = time_steps(run.compilation, run.args, kernels.load)
     owners = {step: choice for choice in run.compilation.choices for step in choice.steps}
     parts: dict[Step, tuple[Choice, list[Step]]] = {}
     for step in run.compilation.graph.steps:
@@ -81,7 +101,22 @@ def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore) -> None:
             parts.setdefault(choice.step, (choice, []))[1].append(step)
     for choice, steps in parts.values():
         names = tuple(kernels.job(step).name for step in steps if isinstance(step, Launch))
-        facts.ops.append(_op(choice, steps, sum(times[step] for step in steps) if times else None, names, run))
+        op = _op(choice, steps, sum(times[step] for step in steps) if times else None, names, run)
+        own_names = filter(None, (users_name(path, modules) for path in op.modules))
+        facts.ops.append(replace(op, modules=tuple(dict.fromkeys(own_names))))
+    return launched
+
+
+def users_name(path: str, modules: Collection[str] | None) -> str:
+    """Dynamo's path to a module starts at whichever local or global it found it in. The user's starts at the model."""
+    parts = path.replace("[", ".").replace("]", "").split(".")
+    tails = [".".join(parts[start:]) for start in range(len(parts))]
+    if own := next((tail for tail in tails if tail in (modules or ())), None):
+        return own
+    for tail in tails:  # after a graph break, the path starts at a submodule
+        if len(matches := [name for name in modules or () if name.endswith(f".{tail}")]) == 1:
+            return matches[0]
+    return ".".join(part for part in parts if part not in ("G", "L") and not part.startswith("__"))
 
 
 def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, ...], run: GraphRun) -> Op:
@@ -107,6 +142,7 @@ def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, .
         untuned=untimed and len(shortlist(offered(step, target_for(device)), "quick")) > 1,
         float32_products=isinstance(step, Contraction) and step.x.dtype == "float32",
         outside_cuda_graph=device.type == "cuda" and not all(map(may_be_captured, steps)),
+        only_copies=isinstance(step, Loop) and step.is_copy,
     )
 
 

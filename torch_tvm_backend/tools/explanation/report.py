@@ -12,9 +12,19 @@ from ..bench.reports.tables import Table, figure
 from ..bench.reports.terminal import print_lines, print_table
 
 _RUNNERS_UP = 2
-_WIDTH = 240
+PIPED_WIDTH = 120
 _NARROW = 130  # columns; a terminal with fewer would wrap each row many times
 _SLOWER_FACTOR, _SLOWER_US = 2.0, 5.0  # a race has caches and a clock of its own, so small gaps mean nothing
+
+# The parts of a call that are not ops.
+BEFORE_GRAPHS = "guards and Python before the first graph"
+BETWEEN_GRAPHS = "Python, guards and eager ops between and after graphs"
+WRAPPERS = "the graphs' wrappers"
+RUNTIME = "allocating and launching"
+COPIES = "copies in and out"
+EAGER_KERNELS = "PyTorch's kernels outside the graphs"
+GAPS = "gaps between kernels"
+OVERLAP = "kernels that overlap"
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class Op:
     untuned: bool = False  # it has several candidates, and none was timed
     float32_products: bool = False
     outside_cuda_graph: bool = False
+    only_copies: bool = False
 
     @property
     def total_us(self) -> float:
@@ -72,19 +83,27 @@ class Explanation:
     refused_captures: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    overheads: dict[str, float] = field(default_factory=dict)  # in each call; what overlaps is negative
+    eager_us: float | None = None
+    training: bool = False
 
     @property
     def total_us(self) -> float:
         return sum(op.total_us for op in self.ops) + self.weights_us
 
+    @property
+    def unattributed_us(self) -> float:
+        """Negative if the parts, which are measured apart, take longer than the call."""
+        return self.call_us - self.total_us - sum(self.overheads.values())
+
     def share(self, us: float) -> str:
-        return f"{us / self.total_us:.1%}" if self.total_us else "-"
+        return f"{us / self.call_us:.1%}"
 
     def show(self, console: Console) -> None:
         replayed = f", {self.cuda_graphs} replayed as a CUDA graph" if self.on_gpu else ""
-        headline = f"{count(self.graphs, 'graph')} on {self.device}{replayed}. One call takes {figure(self.call_us)} µs"
-        in_ops = f"; its ops, run one at a time, take {figure(self.total_us)} µs" if self.total_us else ""
-        print_lines(console, [f"{headline}{in_ops}."])
+        in_eager = "" if self.eager_us is None else f", and in eager {figure(self.eager_us)} µs"
+        where = f"{count(self.graphs, 'graph')} on {self.device}{replayed}."
+        print_lines(console, [where, f"One call takes {figure(self.call_us)} µs{in_eager}."])
         if self.ops:
             print_table(console, self._table(brief=console.width < _NARROW))
         fallbacks = Counter((op.kernel, op.fallback_reason) for op in self.ops if op.fallback_reason)
@@ -96,24 +115,27 @@ class Explanation:
 
     def __repr__(self) -> str:
         text = io.StringIO()
-        self.show(Console(file=text, width=_WIDTH, force_jupyter=False, color_system=None))
+        self.show(Console(file=text, width=PIPED_WIDTH, force_jupyter=False, color_system=None))
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
     def _table(self, *, brief: bool) -> Table:
         text = ["Module", "Op", "Kernel", "Why", *([] if brief else ["Runners-up, µs"])]
         header = [*text, *([] if brief else ["Race µs"]), "µs", "Share", "Roofline"]
-        rows = [self._cells(op, brief) for op in sorted(self.ops, key=lambda op: -op.total_us)]
-        if self.weights_us:
-            rows.append(
-                {"Op": "preparing weights", "µs": figure(self.weights_us), "Share": self.share(self.weights_us)}
-            )
+        parts = {"preparing weights": self.weights_us, **self.overheads}
+        timed = [(op.total_us, self._cells(op, brief)) for op in self.ops]
+        timed += [(us, self._part_cells(name, us)) for name, us in parts.items() if us]
+        rows = [row for _, row in sorted(timed, key=lambda pair: -pair[0])]
+        rows.append(self._part_cells("not attributed", self.unattributed_us))
         notes = []
         if any(op.slower_than_raced for op in self.ops):
             notes.append("! marks an op that is much slower in the model than it was in its race.")
         if brief:
-            notes.append("A wider terminal, or a pipe, also gets each kernel's config and its race.")
+            notes.append("A wider terminal, or COLUMNS=200, also gets each kernel's config and its race.")
         cells = [[row.get(column) or "-" for column in header] for row in rows]
-        return Table("Ops, slowest first", header, cells, notes, text_columns=len(text))
+        return Table("The call, slowest part first", header, cells, notes, text_columns=len(text))
+
+    def _part_cells(self, name: str, us: float) -> dict[str, str]:
+        return {"Op": name, "µs": ("-" if us < 0 else "") + figure(abs(us)), "Share": self.share(us)}
 
     def _cells(self, op: Op, brief: bool) -> dict[str, str]:
         first, *others = op.modules or [""]

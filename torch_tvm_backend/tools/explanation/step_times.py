@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import DeviceType
@@ -22,12 +22,24 @@ from ...dispatch.linking import KernelLoader, link
 from ...ir.steps import Call, Launch, Step
 from ...kernels.searched import schedules
 
-_RUNS = 7
+PROFILED_RUNS = 7
 _MARK_KERNEL = "spin_kernel"  # what torch.cuda._sleep launches
 
 
-def time_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> dict[Step, float]:
-    """Median microseconds. Empty if the profiler missed kernels."""
+class DeviceEvent(NamedTuple):
+    """A kernel or a copy."""
+
+    name: str
+    us: float
+    start: float
+
+
+class StepTimes(NamedTuple):
+    us: dict[Step, float]  # medians; empty if the profiler missed kernels
+    kernels: set[str]  # the names of all that the steps ran on a GPU
+
+
+def time_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> StepTimes:
     program, graph = compilation.program, compilation.graph
     main, steps = program.main, graph.steps
     arguments = [*args, *program.prepare(args)] if program.prepare else args
@@ -40,16 +52,18 @@ def time_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader
 
     if main.device.type == "cuda":
         with torch.cuda.device(main.device):
-            runs = split_at_marks(_profile(marked(lambda: torch.cuda._sleep(1)), main.device), steps)
+            events = profile_device(marked(lambda: torch.cuda._sleep(1)), main.device)
+        runs = split_at_marks([(event.name, event.us) for event in events], steps)
     else:
-        runs = _clock(marked)
-    return dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}
+        events, runs = [], _clock(marked)
+    medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}
+    return StepTimes(medians, {event.name for event in events})
 
 
 def _clock(marked: Callable[[Callable[[], None]], Callable[[], object]]) -> list[list[float]]:
     readings: list[float] = []
     run, runs = marked(lambda: readings.append(time.perf_counter())), []
-    for _ in range(_RUNS):
+    for _ in range(PROFILED_RUNS):
         readings.clear()
         run()
         runs.append([(end - start) * 1e6 for start, end in pairwise(readings)])
@@ -57,16 +71,17 @@ def _clock(marked: Callable[[Callable[[], None]], Callable[[], object]]) -> list
     return [[us - mark_us for us in times[1:]] for times in runs]
 
 
-def _profile(run: Callable[[], object], device: torch.device) -> list[tuple[str, float]]:
-    """The name and duration of each kernel and copy, in order."""
+def profile_device(run: Callable[[], object], device: torch.device) -> list[DeviceEvent]:
+    """Of PROFILED_RUNS runs, in order."""
     run()
     torch.cuda.synchronize(device)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(_RUNS):
+        for _ in range(PROFILED_RUNS):
             run()
         torch.cuda.synchronize(device)
     events = [e for e in profiler.events() if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
-    return [(e.name, e.time_range.elapsed_us()) for e in sorted(events, key=lambda e: e.time_range.start)]
+    events.sort(key=lambda event: event.time_range.start)
+    return [DeviceEvent(event.name, event.time_range.elapsed_us(), event.time_range.start) for event in events]
 
 
 def split_at_marks(events: Iterable[tuple[str, float]], steps: Sequence[Step]) -> list[list[float]]:

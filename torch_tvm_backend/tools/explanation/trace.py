@@ -15,8 +15,10 @@ from ... import errors
 from ...compiler import Compilation, observe
 from ...hook import tvm_backend
 from ...runtime.program import Program
+from .timeline import Stopwatch
 
 _WARM_UP_CALLS = 3  # a CUDA graph is captured on the second
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -29,27 +31,33 @@ class GraphRun:
 @dataclass(frozen=True)
 class Trace:
     call: Callable[[], object]
+    stopwatch: Stopwatch
     runs: list[GraphRun]
     graph_breaks: list[str]
     warnings: list[str]
 
 
 @contextlib.contextmanager
-def traced(model: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Trace]:
+def traced(prepare: Callable[[Compiler], Callable[[], object]], options: Mapping[str, Any]) -> Iterator[Trace]:
+    """`prepare` compiles what it needs with the function that it is given, and returns the call to explain."""
     torch._dynamo.reset()  # what Dynamo has cached would not be compiled again, and so not be observed
     errors.forget_warnings()
-    original = model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
-    compiled = torch.compile(original, backend=tvm_backend, options=dict(options) or None, dynamic=False)
+    stopwatch = Stopwatch()
+
+    def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        return stopwatch.watching_graph(tvm_backend(module, inputs, options=dict(options)))
+
+    call = prepare(lambda function: torch.compile(function, backend=backend, dynamic=False))
     try:
         with observe() as compilations, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", errors.FallbackWarning)
             for _ in range(_WARM_UP_CALLS):
-                compiled(*inputs)
+                call()
             with _recording_calls() as calls:
-                compiled(*inputs)
+                call()
         runs = [GraphRun(c, made[0], len(made)) for c in compilations if (made := calls.get(c.program))]
         ours = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, errors.FallbackWarning)]
-        yield Trace(lambda: compiled(*inputs), runs, _graph_breaks(), ours)
+        yield Trace(call, stopwatch, runs, _graph_breaks(), ours)
     finally:
         torch._dynamo.reset()
 

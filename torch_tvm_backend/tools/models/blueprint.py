@@ -34,7 +34,7 @@ class Blueprint:
 class KeywordCall(nn.Module):
     """Takes only positional inputs, and passes the last of them on under the given names."""
 
-    def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
+    def __init__(self, module: Callable[..., Any], names: Sequence[str]) -> None:
         super().__init__()
         self.module = module
         self.names = tuple(names)

@@ -18,11 +18,13 @@ def warmup(
     options: Mapping[str, Any] | None = None,
     ray: str | None = None,
     progress: bool = True,
+    **keywords: Any,
 ) -> Report:
     """Search for the model's fastest kernels, and keep them in the cache for `torch.compile(backend="tvm")`.
 
     `model` is a module, a function, or a MODEL as the command line takes it, such as "torchvision:resnet18".
-    `inputs` is a tensor, a tuple of arguments, or a list of either for several shapes.
+    `inputs` is a tensor, a tuple of arguments or a mapping of them by name, or a list of these for several shapes.
+    Further keywords are inputs too.
     `budget` is seconds, or text such as "90s" or "5m". `options` are those that you will give to `torch.compile`.
     `ray` is the address of a Ray cluster to spread the work over.
     """
@@ -31,15 +33,19 @@ def warmup(
     from ..models import InputError, load
 
     seconds = parse_duration(budget)
+    from ..models.blueprint import KeywordCall
+    from ..models.keywords import split_inputs
     from .run import checked_options, warm
 
     chosen = checked_options(options)
     if isinstance(model, str):
         loaded = load(model)
         model, inputs = loaded.module, loaded.inputs if inputs is None else inputs
+    inputs = () if inputs is None and keywords else inputs
     if not callable(model) or inputs is None or (isinstance(inputs, list) and not inputs):
         raise InputError("warmup needs a module or a function and its inputs, as in warmup(model, (x,))")
-    calls = [
-        each if isinstance(each, tuple) else (each,) for each in (inputs if isinstance(inputs, list) else [inputs])
-    ]
-    return warm([(model, arguments) for arguments in calls], chosen, start, seconds, ray=ray, progress=progress)
+    calls = []
+    for each in inputs if isinstance(inputs, list) else [inputs]:
+        positional, named = split_inputs(model, each if isinstance(each, tuple) else (each,), keywords)
+        calls.append((KeywordCall(model, list(named)) if named else model, (*positional, *named.values())))
+    return warm(calls, chosen, start, seconds, ray=ray, progress=progress)
