@@ -198,6 +198,10 @@ class GpuEmitter(Emitter):
             if not node.args:
                 self._accesses(node, tile, [])
 
+    def start_load(self, node: Expr, tile: Tile) -> None:
+        """The same for one load, which may have indices."""
+        self._accesses(node, tile, [self.values(index, tile) for index in node.args[1:]])
+
     def address(self, view: View, tile: Tile) -> Tir:
         base, _, offsets = self._layout(view, tile)
         return self.code.memory[view.buffer].address(storage_type(view.dtype), base + offsets[0])

@@ -11,11 +11,12 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
-from ...ir.view import allocate, ceil_div, put
+from ...ir.view import HALF_TYPES, allocate, ceil_div, put
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, largest_divisor, power_of_two_above
+from ..gemm.activations import with_fast_activations
 from .gpu_loop import vector_width
 
 _UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
@@ -169,6 +170,7 @@ class Team:
 
 
 def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
+    loop = with_fast_activations(loop) if loop.out.dtype in HALF_TYPES else loop
     axis, width, size = domain.contiguous_axis(loop), config["width"], config["team"]
     rows = math.prod(n for d, n in enumerate(loop.shape) if d not in loop.reduced) // (
         1 if axis in loop.reduced else width

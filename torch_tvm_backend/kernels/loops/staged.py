@@ -9,8 +9,9 @@ from ...ir import domain
 from ...ir.stages import Cut, channel_axis, fits_one_loop, in_stages
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.view import ceil_div
+from ...ir.view import HALF_TYPES, ceil_div
 from ..family import FIRST, Config, Family, distinct, power_of_two_above
+from ..gemm.activations import with_fast_activations
 from . import gpu_reduce
 from .gpu_loop import vector_width
 
@@ -69,6 +70,7 @@ def expand(step: Loop, config: Config, target: Target) -> list[Step]:
     loop = domain.simplify(step)
     steps: list[Step] = []
     for stage in in_stages(loop, Cut.of(loop, config["parts"]), planar=target.is_gpu):
+        stage = with_fast_activations(stage) if target.is_gpu and stage.out.dtype in HALF_TYPES else stage
         is_pass = target.is_gpu and stage.out.numel * 2 > loop.out.numel and _length(stage) > 1
         steps += _launched(stage, target) if is_pass else [stage]
     return steps

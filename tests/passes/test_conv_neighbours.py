@@ -1,0 +1,70 @@
+"""Upsampling and squeeze-and-excitation, folded into the convs beside them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_as_accurate_as_eager, compile_and_run, only_family
+from torch import nn
+
+from torch_tvm_backend.ir.steps import Conv, Matmul
+from torch_tvm_backend.kernels.loops import depthwise
+from torch_tvm_backend.passes import conv_neighbours
+
+
+@pytest.fixture
+def device(cuda_like, monkeypatch):
+    """Tiny tensors count as large."""
+    for name in ("_LEAST_PHASE_FLOPS", "_LEAST_PHASE_PIXELS", "_LEAST_SCALED"):
+        monkeypatch.setattr(conv_neighbours, name, 0)
+    monkeypatch.setattr(depthwise, "_LEAST_OUTPUTS", 0)
+    return cuda_like()
+
+
+def image(device, *shape):
+    return torch.randn(shape).to(device, torch.float16, memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("factor", "mode", "padding", "folds"),
+    [(2, "nearest", 1, True), ((3, 2), "nearest-exact", (0, 2), True), (2.25, "nearest", 1, False)],
+)
+def test_upsampling_and_a_conv_are_a_transposed_conv(device, factor, mode, padding, folds):
+    model = nn.Sequential(nn.Upsample(scale_factor=factor, mode=mode), nn.Conv2d(8, 16, 3, padding=padding))
+    model, x = model.to(device, torch.float16), image(device, 2, 8, 4, 8)
+    with only_family("mma"):
+        run = compile_and_run(model, x, tune="off")
+    assert [choice.step.transposed for choice in run.choices if isinstance(choice.step, Conv)] == [folds]
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
+class Excited(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.depthwise = nn.Conv2d(channels, channels, 3, padding=1, groups=channels)
+        self.project = nn.Conv2d(channels, 8, 1)
+
+    def forward(self, x):
+        y = F.silu(self.depthwise(x))
+        return self.project(y * F.hardsigmoid(4 * F.adaptive_avg_pool2d(y, 1)))
+
+
+@pytest.mark.parametrize("shares", [1, 2])
+def test_squeeze_and_excitation_has_no_pass_of_its_own(device, shares, monkeypatch):
+    config = {"width": 4, "patch": [3, 2], "ahead": 1, "lanes": 3, "workers": 5, "shares": shares, "resident": 512}
+    monkeypatch.setattr(depthwise, "arranged", lambda *_: config)
+    monkeypatch.setattr(depthwise, "_LEAST_LANES", 0)
+    model, x = Excited(24).to(device, torch.float16), image(device, 2, 24, 7, 7)
+    run = compile_and_run(model, x, tune="off")
+    assert run.kernels["depthwise"] == 1 and not run.kernels["reduce"]
+    assert sum(isinstance(choice.step, Matmul) for choice in run.choices) == 1
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
+def test_a_strided_and_dilated_depthwise_conv_with_a_residual(device):
+    def function(x, weight, residual):
+        return F.conv2d(x, weight, None, (2, 1), (2, 3), (1, 2), groups=16) + residual
+
+    arguments = image(device, 1, 16, 9, 7), image(device, 16, 1, 5, 3), image(device, 1, 16, 5, 9)
+    run = compile_and_run(function, *arguments, tune="off")
+    assert run.kernels == {"depthwise": 1}
+    assert_as_accurate_as_eager(run.output, function, *arguments)

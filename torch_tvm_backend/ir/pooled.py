@@ -1,0 +1,33 @@
+"""A conv together with a sum over each of its output's planes, as in squeeze-and-excitation."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from . import domain
+from . import expr as E
+from .steps import Conv, Loop, Step
+
+
+def is_depthwise(step: Step) -> bool:
+    """Whether it is a conv with one filter for each channel of a channels-last image."""
+    if not isinstance(step, Conv) or step.transposed or step.offsets or step.is_quantized or step.epilogue.place:
+        return False
+    return step.x.rank == 4 and step.groups == step.x.shape[1] == step.columns > 1 and step.x.strides[1] == 1
+
+
+def over_planes(conv: Conv, loop: Loop) -> Loop | None:
+    """`loop` over (image, channel), with the plane's sum as its accumulator, if it reads nothing but those sums."""
+    out = conv.epilogue.out
+    shape = (*out.shape[:2], math.prod(out.shape[2:]))
+    simple, planes = domain.simplify(loop), out.reshape(shape)
+    if planes is None or simple.out.numel != out.numel or simple.place or len(simple.reduced) != 1:
+        return None
+    flat = domain.reshape(simple, shape) if simple.shape[-1] == shape[2] else None
+    if flat is None or flat.out.strides[2]:
+        return None
+    value = E.substitute(flat.value, {E.reduce("sum", E.load(planes)): E.ACCUMULATOR})
+    if any(node.op in ("load", "index", *E.REDUCTIONS) for node in E.walk(value)):
+        return None
+    return domain.permute(replace(flat, value=value), 0, 1)
