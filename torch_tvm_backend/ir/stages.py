@@ -55,7 +55,7 @@ class Cut:
         return Cut(pending[0], next(even, shortest), tuple(pending[1:]))
 
 
-def _varied(node: Expr, count: int) -> Expr | None:
+def varied_value(node: Expr, count: int) -> Expr | None:
     """The value whose squared distances from its mean the node sums, if it does."""
     square = node.args[0]
     if node.op != "sum" or node.dtype != "float32" or square.op != "mul" or square.args[0] is not square.args[1]:
@@ -102,7 +102,7 @@ class _Stages:
 
     def _part_results(self, node: Expr, shape: Shape, mapping: domain.Mapping) -> list[Expr]:
         """What a part hands on: its own reduction, or its mean and its sum of squared distances from that."""
-        varied = _varied(node, self.count)
+        varied = varied_value(node, self.count)
         if varied is None:
             return [domain.remap_value(node, mapping)]
         within, value = self._within_part(), domain.remap_value(varied, mapping)
@@ -140,15 +140,15 @@ class _Stages:
     def sweep(self, value: Expr) -> dict[Expr, Expr]:
         """One pass for the reductions that wait for no other. Returns each as a reduction over the summary."""
         nodes = [node for node in E.walk(value) if node.op in E.REDUCTIONS]
-        ready = [node for node in nodes if not _has_reductions(_varied(node, self.count) or node.args[0])]
-        with_variance = {E.reduce("sum", varied) for node in ready if (varied := _varied(node, self.count))}
+        ready = [node for node in nodes if not _has_reductions(varied_value(node, self.count) or node.args[0])]
+        with_variance = {E.reduce("sum", varied) for node in ready if (varied := varied_value(node, self.count))}
         combined: dict[Expr, Expr] = {}
         for dtype in dict.fromkeys(node.dtype for node in ready):
             group = [node for node in ready if node.dtype == dtype and node not in with_variance]
             partials = iter(self.partials(group))
             for node in group:
                 first = next(partials)
-                if varied := _varied(node, self.count):
+                if varied := varied_value(node, self.count):
                     total = combined[E.reduce("sum", varied)] = E.reduce("sum", first * self._part_size())
                     apart = first - total / self.count
                     first = next(partials) + apart * apart * self._part_size()
