@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run
 
+from torch_tvm_backend.lowering import sampling
+
 
 @pytest.fixture(params=["cpu", "cuda_like"])
 def device(request, cuda_like):
@@ -66,3 +68,15 @@ def test_a_volume_stays_channels_last(device):
     if run.choices[0].task.target.is_gpu:
         large = [choice.step.out for choice in run.choices if choice.step.out.numel > 16]
         assert all(view.shape[view.strides.index(1)] in (8, 16) for view in large)
+
+
+@pytest.mark.parametrize(("mode", "last"), [("sum", []), ("mean", [11])])
+def test_bags_of_unequal_sizes(cuda_like, monkeypatch, mode, last):
+    monkeypatch.setattr(sampling, "_has_kernel_for_ragged_bags", lambda b: True)
+    device, padding = cuda_like(), 2 if mode == "sum" else None
+    bag = torch.nn.EmbeddingBag(9, 12, mode=mode, padding_idx=padding, include_last_offset=bool(last)).to(device)
+    indices, offsets = torch.randint(9, (11,), device=device), torch.tensor([0, 6, 6, 7, *last], device=device)
+    arguments = indices, offsets, *([torch.randn(11, device=device)] if mode == "sum" else [])
+    run = compile_and_run(bag, *arguments, tune="off")
+    assert run.kernels == {"bags": 1} and not run.fallbacks
+    assert_as_accurate_as_eager(run.output, bag, *arguments)

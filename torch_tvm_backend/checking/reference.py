@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..ir import expr as E
+from ..ir.bags import Bags
 from ..ir.bundle import Bundle
 from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
@@ -17,11 +18,12 @@ from ..ir.fused import Fused
 from ..ir.projections import Projections, unfused
 from ..ir.scan import Scan
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
-from ..ir.view import HALF_TYPES, Buffer, View
+from ..ir.view import HALF_TYPES, Buffer, View, allocate
 from ..kernels.library import deform_conv2d, geometry_of, output_padding
 from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
 from .attention import attended
+from .bags import bag_sums
 from .pieces import pieces_of
 from .scatters import addresses_of, scattering_loop, values_of
 
@@ -254,6 +256,9 @@ def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Te
         return _part_by_part(step, tensors, noise)
     if loop := scattering_loop(step):
         return [_scattered(step, loop, tensors, noise)]
+    if isinstance(step, Bags):
+        (terms,) = expected(Loop(allocate("float32", step.terms.shape), step.term), tensors, noise)
+        return [bag_sums(step, tensors, terms)]
     if isinstance(step, Scan):
         return expected(step.loop, tensors, noise)
     if isinstance(step, Sort):

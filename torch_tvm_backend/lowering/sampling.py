@@ -7,6 +7,7 @@ import itertools
 import operator
 
 from ..ir import expr as E
+from ..ir.bags import Bags
 from ..ir.expr import Expr
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, View, allocate
@@ -74,6 +75,10 @@ def _bag_size(b: Builder, offsets: View) -> int | None:
     return value.attr[0][0] if value.op == "index" and value.attr[1] == 0 else None
 
 
+def _has_kernel_for_ragged_bags(b: Builder) -> bool:
+    return b.settings.device.type == "cuda"
+
+
 @lowers("_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     b: Builder,
@@ -87,23 +92,27 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[View | None, ...]:
-    (bags, features), size = b.shape, _bag_size(b, offsets)
-    require(size and indices.shape == (bags * size,), "bags whose sizes are not known to be equal")
     require(b.dtype in FLOAT_TYPES and mode != _MAX, "integers, or the largest of each bag")
-    assert size
-    shape = (bags, size, features)
+    (bags, features), size, out = b.shape, _bag_size(b, offsets), allocate(b.dtype, b.shape)
+    is_even = size is not None and indices.shape == (bags * size,)
+    shape = (bags, indices.numel // bags, features) if is_even else (indices.numel, features)
 
-    def by_bag(vector: View) -> View:
-        return vector.split(0, bags, size).unsqueeze(2).expand(shape)
+    def by_item(vector: View) -> View:
+        return vector.split(0, *shape[:-1]).unsqueeze(len(shape) - 1).expand(shape)
 
-    row = checked_index(b, by_bag(indices), table.shape[0], error=RuntimeError)
-    term = E.gather(table.unsqueeze(0), shape, {1: row})
-    term = term * E.load(by_bag(per_sample_weights)) if per_sample_weights else term
-    count: Expr | int = size
+    if not is_even:
+        require(_has_kernel_for_ragged_bags(b), "bags of unequal sizes, for which PyTorch's CPU kernel is faster")
+        require(indices.numel < 2**30 and (mode == _SUM or padding_idx < 0), "many items, or a mean with padding")
+    row = checked_index(b, by_item(indices), table.shape[0], error=RuntimeError)
+    term = E.gather(table.unsqueeze(0) if is_even else table, shape, {len(shape) - 2: row})
+    term = term * E.load(by_item(per_sample_weights)) if per_sample_weights else term
+    count: Expr | int = shape[-2]
     if padding_idx >= 0:
         counts = E.apply("ne", row, padding_idx)
         term, count = E.where(counts, term, 0), E.apply("max", E.reduce("sum", E.cast(counts, "float32")), 1)
-    out, total = allocate(b.dtype, b.shape), E.reduce("sum", term)
-    value = total / count if mode == _MEAN else total
-    b.emit(Loop(out.unsqueeze(1).expand(shape), value, (1,)))
+    if is_even:
+        total = E.reduce("sum", term)
+        b.emit(Loop(out.unsqueeze(1).expand(shape), total / count if mode == _MEAN else total, (1,)))
+    else:
+        b.emit(Bags(term, indices.numel, offsets, out, mode == _MEAN))
     return out, None, None, None

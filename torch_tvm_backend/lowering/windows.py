@@ -155,7 +155,7 @@ def _source(b: Builder, x: View, axis: int, scale: float | None, shift: float) -
 
 
 def _with_scales(x: View, scales: Sequence[float | None]) -> Iterator[tuple[int, float | None]]:
-    return itertools.zip_longest(range(2, x.rank), scales)  # type: ignore[return-value]
+    return itertools.zip_longest(range(2, x.rank), scales)
 
 
 @lowers("upsample_nearest2d", "upsample_nearest3d")

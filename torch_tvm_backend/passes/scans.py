@@ -6,7 +6,7 @@ from ..ir import domain
 from ..ir import expr as E
 from ..ir.graph import Graph
 from ..ir.scan import Scan
-from ..ir.steps import Loop
+from ..ir.steps import Loop, Step
 from .fuse import absorbed, inlined
 from .uses import Uses
 
@@ -21,7 +21,8 @@ def _is_plain(uses: Uses, step: object) -> bool:
 
 
 def _merge(uses: Uses, first: int, second: int) -> None:
-    producer, consumer, loop = uses.steps[first], uses.steps[second], None
+    producer, consumer = uses.steps[first], uses.steps[second]
+    loop: Step | None = None
     if isinstance(consumer, Scan) and isinstance(producer, Loop) and _is_plain(uses, producer):
         reads = [read for read in E.loads(consumer.loop.value) if read.attr.buffer is producer.out.buffer]
         if not any(read.args or read.attr.numel > producer.out.numel for read in reads):

@@ -129,8 +129,7 @@ def _in_parts(loop: Loop, part: int) -> tuple[list[Step], list[Loop]]:
     last, node = loop.out.rank - 1, prefix_sum_in(loop)
     (count, rest), rows = divmod(loop.shape[last], part), loop.shape[:last]
     full = domain.split(domain.narrow(loop, last, 0, count * part), last, count, part)
-    order = (domain.largest_load(loop) or loop.out).order()
-    order = [*(d for d in order if d <= last), last + 1]
+    order = [*(d for d in (domain.largest_load(loop) or loop.out).order() if d <= last), last + 1]
     totals, starts = (allocate(node.dtype, (*rows, n, 1), order) for n in (count, count + 1))
     pairs = (*rows, count + 1, count)
     each_total = E.load(totals.permute(*range(last), last + 1, last).expand(pairs))
