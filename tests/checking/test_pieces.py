@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tvm_backend.checking import pieces
 from torch_tvm_backend.checking.check import Mismatch, Sample
@@ -55,3 +56,23 @@ def test_pieces_give_the_whole_and_find_one_wrong_element(name, monkeypatch):
     whole[(-1,) * whole.dim()] += 1
     with pytest.raises(Mismatch, match=r"^1 of"):
         sample.check([whole])
+
+
+def test_a_check_makes_no_wide_copy_of_a_large_tensor(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 2000)
+    x, out = (allocate("float16", (1, 4, 500, 10), channels_last(4)) for _ in range(2))
+    step = Conv(x, allocate("float16", (4, 4, 3, 3)), Loop(out, E.ACCUMULATOR), False, (1, 1), (1, 1), (1, 1), 1)
+    sizes = []
+
+    class WideResults(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.itemsize > 2:
+                sizes.append(result.numel())
+            return result
+
+    with WideResults():
+        sample = Sample(step, torch.device("cpu"))
+        with pytest.raises(Mismatch):
+            sample.check([-sample.expected[0]])
+    assert max(sizes) < x.numel / 5

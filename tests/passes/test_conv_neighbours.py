@@ -50,7 +50,7 @@ class Excited(nn.Module):
 
 @pytest.mark.parametrize("shares", [1, 2])
 def test_squeeze_and_excitation_has_no_pass_of_its_own(device, shares, monkeypatch):
-    config = {"width": 4, "patch": [3, 2], "ahead": 1, "lanes": 3, "workers": 5, "shares": shares, "resident": 512}
+    config = {"width": 4, "patch": [3, 2], "lanes": 3, "workers": 5, "shares": shares, "resident": 512}
     monkeypatch.setattr(depthwise, "arranged", lambda *_: config)
     monkeypatch.setattr(depthwise, "_LEAST_LANES", 0)
     model, x = Excited(24).to(device, torch.float16), image(device, 2, 24, 7, 7)

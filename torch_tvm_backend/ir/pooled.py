@@ -8,13 +8,16 @@ from dataclasses import replace
 from . import domain
 from . import expr as E
 from .steps import Conv, Loop, Step
+from .view import FLOAT_TYPES
 
 
 def is_depthwise(step: Step) -> bool:
     """Whether it is a conv with one filter for each channel of a channels-last image."""
     if not isinstance(step, Conv) or step.transposed or step.offsets or step.is_quantized or step.epilogue.place:
         return False
-    return step.x.rank == 4 and step.groups == step.x.shape[1] == step.columns > 1 and step.x.strides[1] == 1
+    x, out = step.x, step.epilogue.out
+    is_channels_last = x.rank == 4 and x.strides[1] == out.strides[1] == 1
+    return is_channels_last and step.groups == x.shape[1] == step.columns > 1 and out.dtype in FLOAT_TYPES
 
 
 def over_planes(conv: Conv, loop: Loop) -> Loop | None:

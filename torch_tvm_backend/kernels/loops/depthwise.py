@@ -1,7 +1,7 @@
 """Large depthwise convs on the GPU, with the mean of each output plane if a squeeze-and-excitation wants it.
 
 A thread keeps the filters of a few channels in registers, and works through patches of pixels. It loads each row of a
-patch's input once, a few rows before it needs it, and adds it to the output rows that are open.
+patch's input once, one row ahead, and adds it to the output rows that are open.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.fused import parts_of
 from ...ir.pooled import is_depthwise, over_planes
-from ...ir.steps import Conv, Launch, Loop, Step
+from ...ir.steps import Conv, Launch, Loop, Pair, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, allocate, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, mod
@@ -28,6 +28,10 @@ _MAX_TAPS = 49
 _LEAST_OUTPUTS = 2**13  # for each multiprocessor; with fewer, latency counts and smaller tiles win
 _BLOCK = 128
 _LEAST_LANES = 4
+_SLAB = 64  # channels of a block
+# (channels of a thread, its patch, threads on a multiprocessor)
+_FOR_SMALL_FILTERS = ((4, (6, 4), 512), (4, (6, 3), 512), (2, (6, 6), 512), (4, (12, 2), 512))
+_FOR_LARGE_FILTERS = ((2, (4, 4), 256), (2, (8, 2), 256), (1, (4, 8), 512))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,7 @@ class _Kernel:
     def __init__(self, op: _Op, config: Config) -> None:
         self.conv, self.pooling, self.epilogue = op.conv, op.pooling, with_fast_activations(op.conv.epilogue)
         self.width, self.lanes, self.workers = config["width"], config["lanes"], config["workers"]
-        self.patch, self.ahead = config["patch"], config["ahead"]
+        self.patch = config["patch"]
         images, channels, *pixels = self.epilogue.shape
         self.patches = [ceil_div(size, length) for size, length in zip(pixels, self.patch, strict=True)]
         self.rounds = ceil_div(math.prod(self.patches), config["shares"] * self.workers)
@@ -101,7 +105,7 @@ class _Kernel:
         down, across = self._readers(0), self._readers(1)
         sums: dict[tuple[int, int], list[Tir]] = {}
         for number, y in enumerate(down):
-            for coming in list(down)[number : number + 1 + self.ahead]:
+            for coming in list(down)[number : number + 2]:
                 for x in across:
                     emitter.start_load(self._pixel(coming, x), tile)
             for x in across:
@@ -155,35 +159,33 @@ def _matched(step: Step) -> tuple[Conv, Loop | None] | None:
 
 
 def _patch_length(size: int, wanted: int) -> int:
-    """The one near `wanted` that wastes the fewest outputs, counting one for the halo."""
-    return min(
-        range(1, min(size, wanted + 1) + 1),
-        key=lambda length: ceil_div(size, length) * (length + 1) + length // (wanted + 1) * size / 8,
-    )
+    """Up to `wanted`, or one more where that saves much. Each patch pays for its whole length, and for a halo."""
+
+    def cost(length: int) -> float:
+        return ceil_div(size, length) * (length + 1) + (size / 8 if length > wanted else 0)
+
+    return min(range(1, min(size, wanted + 1) + 1), key=cost)
 
 
-def arranged(
-    conv: Conv, target: Target, width: int, patch: tuple[int, int], ahead: int, resident: int, block: int = _BLOCK
-) -> Config:
+def _shares(blocks: int, rounds: int, room: int) -> int:
+    """More shares fill the last wave better, but each loads the filters, and their sums need a second launch."""
+
+    def cost_in_rounds(shares: int) -> float:
+        return ceil_div(blocks * shares, room) * (ceil_div(rounds, shares) + 0.2) + 0.3 * (shares > 1)
+
+    return min(range(1, rounds + 1), key=cost_in_rounds)
+
+
+def arranged(conv: Conv, target: Target, width: int, wanted: Pair, resident: int) -> Config:
+    """`resident` threads are to fit on a multiprocessor, which limits their registers."""
     images, channels, *pixels = conv.epilogue.shape
-    patch_shape = list(map(_patch_length, pixels, patch))
-    patches, vectors = math.prod(map(ceil_div, pixels, patch_shape)), channels // width
-    lanes = largest_divisor(vectors, max(64 // width, block // patches))
-    workers = ceil_div(patches, ceil_div(patches, block // lanes))
-    rounds, blocks = ceil_div(patches, workers), images * vectors // lanes
+    patch = list(map(_patch_length, pixels, wanted))
+    patches, vectors = math.prod(map(ceil_div, pixels, patch)), channels // width
+    lanes = largest_divisor(vectors, max(_SLAB // width, _BLOCK // patches))
+    workers = ceil_div(patches, ceil_div(patches, _BLOCK // lanes))
     room = target.cores * (resident // round_up(lanes * workers, 32))
-    shares = min(
-        range(1, rounds + 1), key=lambda n: ceil_div(blocks * n, room) * (ceil_div(rounds, n) + 0.2) + 0.3 * (n > 1)
-    )
-    return {
-        "width": width,
-        "patch": patch_shape,
-        "ahead": ahead,
-        "lanes": lanes,
-        "workers": workers,
-        "shares": shares,
-        "resident": resident,
-    }
+    shares = _shares(images * vectors // lanes, ceil_div(patches, workers), room)
+    return {"width": width, "patch": patch, "lanes": lanes, "workers": workers, "shares": shares, "resident": resident}
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -191,17 +193,8 @@ def configs(step: Step, target: Target) -> list[Config]:
     if matched is None or matched[0].epilogue.out.numel < _LEAST_OUTPUTS * target.cores:
         return []
     conv = matched[0]
-    small_filter = math.prod(conv.weight.shape[2:]) <= 9
-    shapes = (
-        [(4, (6, 4)), (4, (6, 3)), (4, (12, 2)), (2, (6, 6))]
-        if small_filter
-        else [(2, (4, 4)), (2, (8, 2)), (1, (4, 8))]
-    )
-    offered = [
-        arranged(conv, target, width, patch, 1, 512 if small_filter else 256)
-        for width, patch in shapes
-        if conv.columns % width == 0
-    ]
+    shapes = _FOR_SMALL_FILTERS if math.prod(conv.weight.shape[2:]) <= 9 else _FOR_LARGE_FILTERS
+    offered = [arranged(conv, target, *shape) for shape in shapes if conv.columns % shape[0] == 0]
     return distinct([config for config in offered if config["lanes"] >= _LEAST_LANES])
 
 
