@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from ..ir import expr as E
+from ..ir.bags import Bags
 from ..ir.bundle import Bundle
 from ..ir.canonical import buffers_of
 from ..ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
@@ -20,6 +21,7 @@ from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .attention import checked_rows, shape_attention
+from .bags import shape_bags
 from .indices import NoIndexInRange, bring_indices_into_range
 from .pieces import slabs, where_true
 from .projections import shape_projections
@@ -91,6 +93,8 @@ class Sample:
     def _shape_operands(self, step: Step) -> None:
         if isinstance(step, Projections):
             shape_projections(step, self.tensors, self._generator)
+        if isinstance(step, Bags):
+            shape_bags(step, self.tensors, self._generator)
         if isinstance(step, Attention):
             shape_attention(step, self.tensors, self._generator)
         if not isinstance(step, Contraction) or step.weight.buffer is step.x.buffer:
@@ -131,6 +135,8 @@ def _parts(step: Step) -> tuple[Step, ...]:
     if isinstance(step, Projections):
         prologue = without_prologue(step)[0]  # only its expression is looked at, so any output will do
         return step, replace(prologue, out=replace(prologue.out, buffer=step.stores[0].out.buffer)), *step.stores
+    if isinstance(step, Bags):
+        return step, step.terms
     if isinstance(step, Scan):
         return (step.loop,)
     return step.loops if isinstance(step, Bundle) else parts_of(step)

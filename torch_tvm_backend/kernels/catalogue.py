@@ -4,7 +4,7 @@ from . import library, sort
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, warp_attention
 from .gemm import ampere, hopper, hopper_deform, hopper_volume, large, mma, stem, vendor_quantized
-from .loops import direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
+from .loops import bags, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, group_norm, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
 
@@ -12,7 +12,9 @@ LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
     *map(staged.unless_too_long, LOOP_FAMILIES),
     staged.FAMILY,
+    group_norm.FAMILY,
     scan.FAMILY,
+    bags.FAMILY,
     sort.FAMILY,
     split_attention.FAMILY,
     hopper_attention.FAMILY,
@@ -31,6 +33,7 @@ _FOR_ONE_STEP = (
 )
 ALL_FAMILIES = (
     *_FOR_ONE_STEP,
+    depthwise.FAMILY,
     gpu_rows.FAMILY,
     gpu_sweep.FAMILY,
     gpu_bundle.FAMILY,

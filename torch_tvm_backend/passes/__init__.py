@@ -3,6 +3,7 @@
 from ..ir.graph import Graph
 from ..ir.target import Target
 from .cleanup import remove_dead_steps
+from .conv_neighbours import fuse_around_convs
 from .cpu_attention import trim_cpu_attention
 from .fuse import absorb_consumers, inline_producers
 from .gated import pair_gated_matmuls
@@ -40,6 +41,7 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
         fuse_rotations(graph, target)
         pair_gated_matmuls(graph, target)
         fuse_row_quantization(graph)
+        fuse_around_convs(graph, target)
     write_in_place(graph)
     if graph.training and target.is_gpu:
         fuse_siblings(graph)
