@@ -22,7 +22,7 @@ class NarrowLinear(nn.Module):
         self.kind, _, group = scheme.partition("/")
         self.bias, weight = linear.bias, linear.weight.detach().float()
         self.group = int(group or weight.shape[1])
-        self.padding = -weight.shape[1] % max(128, self.group) if self.kind == "int4" else 0
+        self.padding = -weight.shape[1] % 256 if self.kind == "int4" else 0
         grouped = F.pad(weight, (0, self.padding)).unflatten(1, (-1, self.group))
         largest = {"int8": 127, "int4": 7}.get(self.kind, 448)
         scales = (grouped.abs().amax(2, keepdim=True).clamp(min=1e-4) / largest).to(linear.weight.dtype)

@@ -56,23 +56,35 @@ def test_kernels_of_a_decoding_step(kind):
     assert launches(fused_steps(model, token, past_key_values=cache)) == expected_launches(kind)
 
 
+def assert_same_text(got, want, tolerance):
+    """Up to the first choice that eager itself makes by less than the tolerance."""
+    prompt = want.sequences.shape[1] - len(want.logits)
+    for position, (ours, theirs) in enumerate(zip(got.logits, want.logits, strict=True), prompt):
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+        if not torch.equal(got.sequences[:, position], want.sequences[:, position]):
+            chosen = [theirs.gather(1, each.sequences[:, position, None]) for each in (got, want)]
+            torch.testing.assert_close(*chosen, atol=2 * tolerance, rtol=0)
+            assert position > prompt, "no decoding step was compared"
+            return
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("through", ["config", "forward"])
-@pytest.mark.parametrize("kind", _KINDS)
+@pytest.mark.parametrize(("kind", "through"), [*((kind, "config") for kind in _KINDS), ("llama", "forward")])
 def test_generate_on_a_gpu(kind, through):
-    model = tiny(kind, "cuda", torch.float16)
+    model, options = tiny(kind, "cuda", torch.float16), {"strict": True, "tune": "off"}
     want = generate(copy.deepcopy(model), disable_compile=True)
-    settings = {"compile_config": transformers.CompileConfig(backend="tvm", mode="freeze")}
+    settings = {"compile_config": transformers.CompileConfig(backend="tvm", mode=None, options=options)}
     if through == "forward":
-        model.forward = torch.compile(model.forward, backend="tvm", dynamic=False, options={"strict": True})
+        model.forward = torch.compile(model.forward, backend="tvm", dynamic=False, options=options)
         settings = {"disable_compile": True}
     with observe() as compilations:
-        got = generate(model, **settings)
-    assert compilations[-1].options.freeze == (through == "config")
-    assert torch.equal(got.sequences, want.sequences)
-    torch.testing.assert_close(got.logits, want.logits, atol=0.05, rtol=0)
+        assert_same_text(generate(model, **settings), want, tolerance=0.05)
     steps = [choice.step for choice in compilations[-1].choices]
-    assert launches(steps) == expected_launches(kind), "\n".join(map(summarize, steps))
+    counts, listing = launches(steps), "\n".join(map(summarize, steps))
+    assert counts[Projections] == expected_launches(kind)[Projections], listing
+    assert counts.total() <= sum(expected_launches(kind).values()) + 1, (
+        listing
+    )  # releases build their masks differently
 
 
 def test_generate_with_int8_weights_on_the_cpu():

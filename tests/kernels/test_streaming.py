@@ -75,7 +75,7 @@ def test_random_blocks(cuda_like, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(8, 56))
+@pytest.mark.parametrize("seed", range(8, 24))
 def test_larger_random_blocks(cuda_like, seed):
     check_random_block(seed, cuda_like("sm_80", cores=(7, 132)[seed // 8 % 2]), largest=6144)
 

@@ -32,15 +32,27 @@ def _outer_product_as_loop(step: Step) -> Step:
     return replace(step.epilogue, value=value, origins=step.origins)
 
 
+def _may_join(step: Step, needed: list[Step]) -> bool:
+    earlier = (view for other in needed for view in other.outputs())
+    overwrites = any(value_of(a) is value_of(b) and not apart(a, b) for a in earlier for b in step.outputs())
+    return isinstance(step, Loop) and is_small(step) and not overwrites
+
+
 def bundle_small_loops(graph: Graph) -> None:
     """Each small loop moves up to just behind the last larger step that it depends on."""
     graph.steps = list(map(_outer_product_as_loop, graph.steps))
+    all_needs = dependencies(graph.steps)
+    small = [
+        _may_join(step, [graph.steps[n] for n in needs]) for step, needs in zip(graph.steps, all_needs, strict=True)
+    ]
+    # Work on weights joins only if it feeds such loops alone. The rest stays where `freeze` can take it out.
+    others = (n for n, step in enumerate(graph.steps) if not small[n] or is_weight_step(step))
+    for_others = {need for number in others for need in all_needs[number]}
     anchors: list[int] = []
     behind: dict[int, list[Loop]] = defaultdict(list)
-    for number, (step, needs) in enumerate(zip(graph.steps, dependencies(graph.steps), strict=True)):
-        earlier = (view for need in needs for view in graph.steps[need].outputs())
-        rewrites = any(value_of(a) is value_of(b) and not apart(a, b) for a in earlier for b in step.outputs())
-        if isinstance(step, Loop) and is_small(step) and not is_weight_step(step) and not rewrites:
+    for number, (step, needs) in enumerate(zip(graph.steps, all_needs, strict=True)):
+        prepares_weight = is_weight_step(step) and number in for_others
+        if isinstance(step, Loop) and small[number] and not prepares_weight:
             anchors.append(max((anchors[need] for need in needs), default=-1))
             behind[anchors[-1]].append(step)
         else:

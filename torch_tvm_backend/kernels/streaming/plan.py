@@ -14,7 +14,8 @@ SUMS_PITCH = TILE + 4  # floats between the rows of a warp's sums, which avoids 
 _MAX_STAGES = 24
 _FILE_REGISTERS = 16384
 _LINE = 128
-_SMALL_REGIONS = 2048  # bytes: barriers, a prologue's partial results, and alignment
+_SYSTEM_BYTES = 1024  # of shared memory, which CUDA takes for each block
+_SMALL_REGIONS = 1024  # bytes: barriers, a prologue's partial results, and alignment
 
 
 def branch_tiles(branch: Branch) -> int:
@@ -62,7 +63,7 @@ class Plan:
         x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], _LINE)
         self.x_pitch = x_bytes + (64 if self.layout.x_run == 4 else 16)  # no bank conflicts for either way of reading
         self.x_bytes = op.rows * self.x_pitch if config["x"] == "shared" else 0
-        self.shared_bytes = min(config["shared_kb"] * 1024, target.shared_memory)
+        self.shared_bytes = min(config["shared_kb"] * 1024, target.shared_memory) - _SYSTEM_BYTES
         room = self.shared_bytes - _SMALL_REGIONS - self.x_bytes - self.finishers * self.slot_bytes
         self.block_stages = self.block_tiles * self.steps
         self.stages = min(room // self.layout.stage_bytes, self.block_stages, _MAX_STAGES)

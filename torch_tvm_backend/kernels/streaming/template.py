@@ -63,5 +63,5 @@ def generate(op: Projections, config: Config, target: Target) -> GpuCode:
         with code.otherwise():
             epilogue.finish(code, plan, sums, code.let(warp - plan.warps), first, tiles)
     if plan.claims_share:
-        code.reserve_shared(plan.shared_bytes - code.shared_bytes, 1)
+        code.reserve_shared(max(plan.shared_bytes - code.shared_bytes, 0), 1)
     return code
