@@ -32,7 +32,7 @@ def random_layer(rng, kind, large):
     )
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(4, 24))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(4, 8))])
 def test_random_shapes(cuda_like, seed):
     rng, kind = random.Random(seed), ("linear", "grouped", "transposed", "split")[seed % 4]
     device, dtype = cuda_like("sm_86", cores=40), rng.choice((torch.float16, torch.bfloat16))

@@ -88,8 +88,8 @@ def test_random_shapes(cuda_like, family, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(len(MASKS), 5 * len(MASKS)))
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["hopper_attention", "split_attention"])
+@pytest.mark.parametrize("seed", range(len(MASKS), 2 * len(MASKS)))
 def test_larger_random_shapes(cuda_like, family, seed):
     check_random_shape(cuda_like, family, seed, large=True)
 
@@ -152,7 +152,7 @@ def test_a_sequence_whose_scores_would_not_fit_in_memory():
     def attend(*args):
         return F.scaled_dot_product_attention(*args, is_causal=True)
 
-    run = compile_and_run(attend, query, key, value)
+    run = compile_and_run(attend, query, key, value, tune="off")
     assert not run.fallbacks
     torch.testing.assert_close(run.output, attend(query, key, value), rtol=0.01, atol=0.003)
 

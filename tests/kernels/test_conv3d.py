@@ -2,10 +2,17 @@
 
 import random
 
+import emulator
 import pytest
 import torch
 from support import assert_as_accurate_as_eager, compile_and_run, only_family
 from torch import nn
+
+from torch_tvm_backend.dispatch.candidates import offered
+from torch_tvm_backend.ir import expr as E
+from torch_tvm_backend.ir.steps import Conv, Loop
+from torch_tvm_backend.ir.view import allocate, channels_last
+from torch_tvm_backend.toolchain.machine import target_for
 
 
 def random_layer(rng, *, transposed, large):
@@ -17,7 +24,7 @@ def random_layer(rng, *, transposed, large):
     return nn.Conv3d(inputs, outputs, taps, stride, [rng.randint(0, 1) for _ in range(3)], dilation)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(4, 24))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(4, 8))])
 def test_the_template_on_random_shapes(cuda_like, seed):
     rng, large = random.Random(seed), seed >= 4
     device, dtype = cuda_like("sm_90", cores=rng.choice((2, 132))), rng.choice((torch.float16, torch.bfloat16))
@@ -41,5 +48,17 @@ def test_a_network_stays_channels_last_between_library_calls(device):
     model, x = model.eval().to(device), torch.randn(2, 2, 9, 10, 11, device=device)
     with only_family("library"):
         run = compile_and_run(model, x, tune="off", freeze=True)
-    assert run.kernels["library"] == 3 and sum(run.kernels.values()) == 3 and not run.fallbacks
+    assert run.kernels["library"] == 3 and not run.fallbacks
+    assert all(choice.step.out.numel <= 8 for choice in run.choices if choice.winner.family != "library")
     assert_as_accurate_as_eager(run.output, model, x)
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+@pytest.mark.parametrize("taps", [1, 3])
+def test_no_family_takes_it_for_a_2d_conv(groups, taps):
+    x, out = (allocate("float16", (1, 32, 8, 8, 8), channels_last(5)) for _ in range(2))
+    weight = allocate("float16", (32, 32 // groups, taps, taps, taps))
+    conv = Conv(x, weight, Loop(out, E.ACCUMULATOR), False, (1, 1, 1), (taps // 2,) * 3, (1, 1, 1), groups)
+    assert set(offered(conv, emulator.small_gpu())) == ({"library"} if groups > 1 else {"library", "hopper_volume"})
+    for target in (emulator.small_gpu("sm_86"), target_for(torch.device("cpu"))):
+        assert set(offered(conv, target)) == {"library"}

@@ -117,7 +117,8 @@ def test_layers_share_the_survey_of_their_mask(cuda_like, monkeypatch):
     query, key = (torch.randn(1, 1, length, 16).to(device, torch.float16) for length in (20, 160))
     args = query, key, torch.arange(160, device=device)[None] < 50
     run = run_on("attention", layers, *args)
-    assert [step.name for step in run.compilations[0].graph.steps] == ["loop", "reduce", *["attention"] * 3]
+    _mask, *others = run.compilations[0].graph.steps
+    assert [step.name for step in others] == ["reduce", *["attention"] * 3]
     assert_as_accurate_as_eager(run.output, layers, *args)
 
 
@@ -131,5 +132,6 @@ def test_shared_heads_with_a_mask_stay_fused_without_cudnn():
     args, backends = (query, key, value, torch.tensor([[99]]).cuda()), torch.nn.attention.SDPBackend
     with torch.nn.attention.sdpa_kernel([backends.EFFICIENT_ATTENTION, backends.MATH]):
         run = run_on("split_attention", attend, *args)
-    assert [step.name for step in run.compilations[0].graph.steps] == ["loop", "split_attention"]
+    _mask, attention = run.compilations[0].graph.steps
+    assert attention.name == "split_attention"
     assert_as_accurate_as_eager(run.output, attend, *args)

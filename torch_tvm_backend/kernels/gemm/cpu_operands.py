@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
-from ...ir.view import Opaque, Role, View, allocate, ceil_div, put
+from ...ir.view import Opaque, Role, Shape, View, allocate, ceil_div, put
 from .implicit import Gemm, as_gemms, flattened, from_conv
 
 
@@ -19,8 +19,8 @@ class PackedGemm(Step):
     x: View  # (group, image, y, x, channel), in float32
     weight: View  # (group, panel, tap y, tap x, channel, lane); a panel is one vector of columns
     epilogue: Loop  # (group, image, y, x, column)
-    stride: Pair
-    dilation: Pair
+    stride: Shape
+    dilation: Shape
     origin: Pair  # of the first pixel's first tap
 
     def outputs(self) -> list[View | Opaque]:
@@ -47,7 +47,7 @@ def products(step: Contraction) -> tuple[list[Step], list[Gemm]]:
         weight = step.weight.permute(0, 2, 1).unsqueeze(2).unsqueeze(2)
         return [], [Gemm(step.x.unsqueeze(1).unsqueeze(1), weight, epilogue, tf32=False)]
     assert isinstance(step, Conv)
-    if step.offsets:
+    if step.offsets or step.is_3d:
         return [], []
     if step.transposed:
         steps, gemms = as_gemms(step)

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...ir.steps import Pair
 from ...ir.target import Target
-from ...ir.view import ceil_div, round_up
+from ...ir.view import Shape, ceil_div, round_up
 from ..family import Config
 from .epilogue import staging_for
 from .implicit import Gemm
@@ -26,7 +25,7 @@ _MAX_STAGES = 12
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
 
 
-def _boxes(pixels: tuple[int, ...], rows: int, stride: Pair, halo: int, widest: int = _MAX_BOX) -> Iterator[Box]:
+def _boxes(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, widest: int = _MAX_BOX) -> Iterator[Box]:
     images, height, width = pixels
     widest = min(rows, widest, _MAX_BOX // stride[1])
     for across in range(8, min(widest, round_up(width, 8)) + 1, 8) if halo else range(1, min(widest, width) + 1):
@@ -35,7 +34,7 @@ def _boxes(pixels: tuple[int, ...], rows: int, stride: Pair, halo: int, widest: 
 
 
 @functools.cache
-def best_box(pixels: tuple[int, ...], rows: int, stride: Pair, halo: int, widest: int) -> Box:
+def best_box(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, widest: int) -> Box:
     """The box of at most `rows` pixels that covers the output in the fewest tiles."""
 
     def cost(box: Box) -> tuple[int, ...]:

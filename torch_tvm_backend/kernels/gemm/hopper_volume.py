@@ -77,9 +77,10 @@ def _as_gemm(conv: Conv, steps: list[Step]) -> VolumeGemm | None:
     if not conv.transposed:
         shape = (1, conv.columns, taps[1], taps[0] * taps[2])
         weight = _packed(conv.weight.permute(0, 3, 2, 4, 1), x.shape[4], shape, steps)
-        plane = {name: getattr(conv, name)[1:] for name in ("stride", "padding", "dilation")}
-        along_z = {"stride_z": conv.stride[0], "padding_z": conv.padding[0], "dilation_z": conv.dilation[0]}
-        return replace(VolumeGemm(x, weight, epilogue, conv.tf32), taps_z=taps[0], **plane, **along_z)
+        plane = VolumeGemm(x, weight, epilogue, conv.tf32, conv.stride[1:], conv.padding[1:], conv.dilation[1:])
+        return replace(
+            plane, taps_z=taps[0], stride_z=conv.stride[0], padding_z=conv.padding[0], dilation_z=conv.dilation[0]
+        )
     blocks = tuple(size * count for size, count in zip(x.shape[1:4], taps, strict=True))
     if taps != conv.stride or any(conv.padding) or max(conv.dilation) > 1 or epilogue.shape[1:4] != blocks:
         return None

@@ -117,6 +117,7 @@ def _conv_sums(conv: Conv, x: Any, weight: Any, shape: Sequence[int]) -> Any:
     """A transposed conv is an ordinary one with its taps reversed, over an image whose pixels are spread apart."""
     (images, channels, *sizes), taps = conv.x.shape, conv.weight.shape[2:]
     reach = [(count - 1) * gap for count, gap in zip(taps, conv.dilation, strict=True)]
+    spread: Sequence[int]
     pads, stride, spread = conv.padding, conv.stride, (1, 1)
     outer = [size + 2 * pad for size, pad in zip(sizes, pads, strict=True)]
     if conv.transposed:
