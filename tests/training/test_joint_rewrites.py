@@ -149,3 +149,10 @@ def test_gradients_from_pytorchs_decompositions(device, monkeypatch):
     with observe() as seen:
         assert_close(with_gradients(compiled(network), tensors), with_gradients(network, tensors), rtol=1e-4, atol=1e-4)
     assert {choice.step.name for choice in seen[1].choices if isinstance(choice.step, Call)} <= {"check_indices"}
+
+
+def test_a_tied_embedding_adds_its_rows_to_the_other_gradient(graphs, monkeypatch):
+    monkeypatch.setattr(decompositions, "is_worth_decomposing", lambda grad: True)
+    tokens = torch.randint(5, (9,))
+    assert_within_bound(lambda table: F.embedding(tokens, table).sin() @ table.t(), torch.randn(5, 4))
+    assert "_unsafe_index_put" in ops(graphs) and "new_zeros" not in ops(graphs)

@@ -5,12 +5,14 @@ from torch import fx
 from .attention import simplify_attention
 from .cross_entropy import fuse_cross_entropy
 from .recomputing import drop_detaches, spare_inputs
+from .tied_weights import scatter_into_other_gradient
 
 
 def rewrite(joint: fx.GraphModule) -> None:
     drop_detaches(joint.graph)
     simplify_attention(joint)
     fuse_cross_entropy(joint.graph)
+    scatter_into_other_gradient(joint.graph)
     joint.graph.eliminate_dead_code()
     spare_inputs(joint.graph)
     joint.recompile()

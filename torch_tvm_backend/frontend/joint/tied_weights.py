@@ -1,0 +1,31 @@
+"""An embedding whose table is also the output layer's weight."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from ..specialize import is_strided, is_symbolic
+from .editing import Before, argument, calls, fake, replace
+
+aten = torch.ops.aten
+
+
+def _adds_into_zeros(node: object) -> bool:
+    is_put = calls(node, aten._unsafe_index_put.default, aten.index_put.default) and argument(node, "accumulate")
+    return bool(is_put) and calls(argument(node, "self"), aten.new_zeros.default, aten.zeros.default)
+
+
+def scatter_into_other_gradient(graph: fx.Graph) -> None:
+    """The embedding's few rows are added to the other gradient, and not first to a whole table of zeros."""
+    for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        terms = total.all_input_nodes
+        if len(terms) != 2 or total.kwargs or not any(map(_adds_into_zeros, terms)):
+            continue
+        if any(not is_strided(meta) or is_symbolic(meta) or meta.dtype != torch.float32 for meta in map(fake, terms)):
+            continue
+        for put, other in (terms, terms[::-1]):
+            if _adds_into_zeros(put) and len(put.users) == 1 and fake(put).shape == fake(other).shape:
+                if all(fake(each).is_contiguous() for each in (other, total)):
+                    replace(total, Before(total)(put.target, other, *put.args[1:], **put.kwargs))
+                break
