@@ -5,6 +5,7 @@ On a GPU each situation repeats until both passes replay as CUDA graphs.
 
 import pytest
 import torch
+from support import only_family
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -117,11 +118,20 @@ def test_earlier_results_stay(device, situation):
         assert all(len(each.program.main.sections) == 1 and each.program.replays for each in seen)
 
 
-def test_nothing_is_recomputed_from_an_input_that_eager_does_not_save(device):
-    weight, x = torch.randn(8, device=device, requires_grad=True), torch.randn(4, 8, device=device)
-    result, want = compiled(lambda x: ((x + 1).cos() * weight).sin())(x), ((x + 1).cos() * weight).sin()
-    x.zero_()
-    assert_close(torch.autograd.grad(result.sum(), weight), torch.autograd.grad(want.sum(), weight))
+def test_nothing_is_recomputed_from_a_tensor_that_the_caller_may_change(device):
+    weight = torch.randn(4, 4, device=device, requires_grad=True)
+
+    def program(x):
+        y = (x + 1).cos() @ weight
+        return y, (y + 1).sin() * (y + 2).sin()
+
+    def gradient(function, x):
+        y, result = function(x)
+        x.zero_(), y.detach().zero_()
+        return torch.autograd.grad(result.sum(), weight)
+
+    x = torch.randn(8, 4, device=device)
+    assert_close(gradient(compiled(program), x.clone()), gradient(program, x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.gpu
@@ -139,3 +149,18 @@ def test_a_loop_that_keeps_its_small_results_still_replays(monkeypatch):
     for each in seen:
         (section,) = each.program.replays[0].sections
         assert 0 < section.staged_bytes <= 2**20 and section.staging and len(section.graphs) > 2
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+def test_a_gradient_takes_its_saved_tensors_place_only_where_each_element_is_read_once(cuda_like, kernels):
+    """The CPU's last vector overlaps the one before it."""
+    device = cuda_like() if kernels == "gpu" else "cpu"
+    x, weight = torch.randn(7, 5, device=device), torch.randn(5, 11, device=device, requires_grad=True)
+
+    def gradient(function):
+        return torch.autograd.grad(function(weight).sum(), weight)
+
+    with observe() as seen, only_family("library"):
+        got = gradient(compiled(lambda weight: (x @ weight).sin()))
+    assert_close(got, gradient(lambda weight: (x @ weight).sin()))
+    assert overwrites_inputs(seen[1]) == (kernels == "gpu")

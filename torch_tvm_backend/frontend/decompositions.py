@@ -56,7 +56,9 @@ def _for_each(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) 
 
 @functools.cache
 def training_decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {op: functools.partial(_where_worth_it, each) for op, each in get_decompositions(_GRADIENTS).items()}
+    table: dict[Any, Callable[..., Any]] = {
+        op: functools.partial(_where_worth_it, each) for op, each in get_decompositions(_GRADIENTS).items()
+    }
     for name, function in _FOREACH.items():
         packet = getattr(aten, f"_foreach_{name}")
         overloads = (getattr(packet, each) for each in packet.overloads() if not each.endswith("out"))

@@ -9,7 +9,9 @@ from __future__ import annotations
 import bisect
 import functools
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +28,12 @@ from .registry import lowers, require
 
 _BLOCK, _WORDS = 256, 4  # threads in one of eager's blocks, and random words from one counter
 _SAMPLES = 64
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "mul": np.multiply, "div": np.floor_divide, "rem": np.remainder, "eq": np.equal, "lt": np.less},
+    **{"and": np.bitwise_and, "xor": np.bitwise_xor, "shift_right": np.right_shift},
+    "where": np.where,
+    "cast": np.asarray,
+}
 _lock = threading.Lock()
 
 
@@ -57,8 +65,9 @@ def _threshold(keep: float) -> int:
     return bisect.bisect_left(range(2**32), np.float32(keep), key=lambda word: np.float32(word) * step + step / 2)
 
 
-def _is_kept(pattern: Pattern, seed: Expr, offset: Expr, run: Expr, block: Expr, word: Expr, keep: float) -> Expr:
+def _is_kept(pattern: Pattern, seed: Expr, offset: Expr, place: Sequence[Expr], keep: float) -> Expr:
     """For an element, given as the number of its run, of its block of words there, and of its word in that."""
+    run, block, word = place
     turn = E.apply("div", run, pattern.threads) * (pattern.run // _WORDS) + block
     counter = halves(E.apply("shift_right", offset, 2) + E.cast(turn, "int64"))
     *others, chosen = philox([*counter, E.apply("rem", run, pattern.threads), E.const(0, "int32")], halves(seed))
@@ -69,13 +78,10 @@ def _is_kept(pattern: Pattern, seed: Expr, offset: Expr, run: Expr, block: Expr,
 
 def evaluate(root: Expr, places: ArrayLike) -> np.ndarray:
     """An integer expression over one axis, in NumPy."""
-    functions = {"add": np.add, "mul": np.multiply, "div": np.floor_divide, "rem": np.remainder, "eq": np.equal}
-    functions |= {"lt": np.less, "and": np.bitwise_and, "xor": np.bitwise_xor, "shift_right": np.right_shift}
-    functions |= {"where": np.where, "cast": np.asarray}
     values: dict[Expr, np.ndarray] = {}
     for node in E.walk(root):
         leaf = np.asarray(places) if node.op == "index" else np.array([node.attr]) if node.op == "const" else None
-        value = functions[node.op](*map(values.get, node.args)) if leaf is None else leaf  # type: ignore[operator]
+        value = _IN_NUMPY[node.op](*map(values.get, node.args)) if leaf is None else leaf
         values[node] = value.astype(node.dtype)
     return values[root]
 
@@ -94,7 +100,7 @@ def eager_pattern(device: torch.device, dtype: str, count: int) -> Pattern | Non
     for run in (n for n in (2 * _WORDS, _WORDS) if count % n == 0):
         pattern = Pattern(blocks * _BLOCK, run, generator.get_offset())
         place = E.apply("div", at, run), E.apply("div", E.apply("rem", at, run), _WORDS), E.apply("rem", at, _WORDS)
-        if (evaluate(_is_kept(pattern, seed, offset, *place, 0.5), places) == drawn).all():
+        if (evaluate(_is_kept(pattern, seed, offset, place, 0.5), places) == drawn).all():
             return pattern
     return None
 
@@ -128,6 +134,6 @@ def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, Vi
     start = allocate("int64", ())  # loaded, so that dropouts of one size share their kernel
     start.buffer.role, b.constants[start.buffer] = Role.WEIGHT, torch.tensor(ahead, device=b.settings.device)
     seed, offset, further = (E.load(view.expand(shape)) for view in (state.select(0, 0), state.select(0, 1), start))
-    kept = _is_kept(pattern, seed, offset + further, *(E.position(axis, 3) for axis in range(3)), 1 - p)
+    kept = _is_kept(pattern, seed, offset + further, [E.position(axis, 3) for axis in range(3)], 1 - p)
     b.emit(Loop(View(mask.buffer, shape, (pattern.run, _WORDS, 1)), kept))
     return b.compute(b.read(x) * b.read(mask, "float32") * float(np.float32(1 / float(np.float32(1 - p)))), x), mask

@@ -37,8 +37,11 @@ def _first_gap(size: int, taken: Iterable[tuple[int, int]]) -> int:
 
 
 def _replaces(step: Step, host: Buffer, buffer: Buffer) -> bool:
-    """Whether the step reads each element of `host` only to work out the same element of `buffer`."""
-    loop = step.op if isinstance(step, Launch) else step
+    """Whether the step reads each element of `host` only to work out the same element of `buffer`.
+
+    Only the GPU's plain loop surely does so once: the CPU's vectors may overlap, and so may a searched schedule's.
+    """
+    loop = step.op if isinstance(step, Launch) and step.name == "loop" else None
     if not isinstance(loop, Loop) or loop.reduced or loop.place or loop.out.buffer is not buffer:
         return False
     reads = [node for node in E.loads(loop.value) if node.attr.buffer is host]

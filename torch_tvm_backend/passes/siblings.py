@@ -79,7 +79,7 @@ def fuse_siblings(graph: Graph) -> None:
             _join_earlier(uses, number, step, barrier)
     for number, step in list(uses.steps.items()):  # the same kernel is the best for a long sum down the columns
         if isinstance(step, Loop) and step.reduced and _is_candidate(uses, step) and (alone := _group(uses, [number])):
-            (loop,) = alone.over_matrix() or ()
+            (loop,) = alone.over_matrix() or []
             if loop.reduced == DOWN_COLUMNS and loop.shape[0] >= _MANY_ROWS:
                 uses.put(number, alone)
     uses.commit()

@@ -4,7 +4,7 @@ from torch import fx
 
 from .attention import simplify_attention
 from .cross_entropy import fuse_cross_entropy
-from .recomputing import drop_detaches, spare_inputs
+from .recomputing import drop_detaches, spare_visible_tensors
 from .tied_weights import scatter_into_other_gradient
 
 
@@ -14,5 +14,5 @@ def rewrite(joint: fx.GraphModule) -> None:
     fuse_cross_entropy(joint.graph)
     scatter_into_other_gradient(joint.graph)
     joint.graph.eliminate_dead_code()
-    spare_inputs(joint.graph)
+    spare_visible_tensors(joint.graph)
     joint.recompile()
