@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import torch_tvm_backend  # noqa: F401
+from torch_tvm_backend.dispatch.background import background
 
 
 def pytest_collection_modifyitems(items):
@@ -17,6 +18,7 @@ def pytest_collection_modifyitems(items):
 def _private_cache(tmp_path_factory):
     os.environ["TORCH_TVM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TORCH_TVM_SEARCH_SECONDS"] = "0"
+    os.environ["TORCH_TVM_SAVED_GRAPHS"] = "0"  # a test that patches the compiler must not get another test's result
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("TORCH_TVM_BUILD_JOBS", "1")
 
@@ -28,6 +30,19 @@ def _fresh_dynamo():
     # In torch 2.11, threads that share a function compiled with `dynamic` can leave its settings on for everyone.
     with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _hot_shapes_compile_at_once(request, monkeypatch):
+    """Unless the test asks for the background, so that others know in which call a shape is compiled."""
+    if "in_background" not in request.fixturenames:
+        monkeypatch.setattr(background, "submit", lambda job: job())
+
+
+@pytest.fixture
+def in_background():
+    yield background
+    background.wait()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -32,6 +32,7 @@ from .passes.schedule import on_streams
 from .passes.weights import mark_static
 from .runtime import torch_internals, watch
 from .runtime.program import Program
+from .toolchain.built import NotCached
 from .toolchain.machine import target_for
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Compilation:
     options: Options
     seconds: float
     graph: Graph  # of launches and calls; the program's plan has an instruction for each
+    had_failures: bool = False  # whether PyTorch runs some ops because compiling them failed
 
 
 _observers: list[list[Compilation]] = []
@@ -60,6 +62,10 @@ def observe() -> Iterator[list[Compilation]]:
         yield seen
     finally:
         _observers[:] = [other for other in _observers if other is not seen]
+
+
+def is_observed() -> bool:
+    return bool(_observers)
 
 
 def _settings(device: torch.device, target: Target, options: Options) -> Settings:
@@ -81,7 +87,7 @@ def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispa
     elif not (torch.backends.cudnn if target.is_gpu else torch.backends.mkldnn).enabled:
         effort, uses_records = "quick" if effort == "full" else effort, False  # a search's workers save records
     how = {"effort": effort, "freeze": options.freeze, "strict": options.strict, "uses_records": uses_records}
-    return Dispatcher(device, target, options.cache_dir, **how)  # type: ignore[arg-type]
+    return Dispatcher(device, target, options.cache_dir, cache_only=options.cache_only, **how)  # type: ignore[arg-type]
 
 
 def optimized(
@@ -134,7 +140,7 @@ def _attempt(
         samples_weights=not target.is_gpu,
         strict=options.strict,
     )
-    return Compilation(program, choices, options, time.perf_counter() - start, graph)
+    return Compilation(program, choices, options, time.perf_counter() - start, graph, bool(excluded))
 
 
 @contextlib.contextmanager
@@ -147,6 +153,11 @@ def plain_pytorch() -> Iterator[None]:
 def report_failure(error: Exception, options: Options) -> tuple[str, ...]:
     """Raise or warn, as the options say. Returns the nodes that are to blame, if they are known."""
     failure = error if isinstance(error, CompileError) else CompileError.about([], "a graph", repr(error))
+    if isinstance(error, NotCached):
+        failure = CompileError(
+            f"torch-tvm-backend has cache_only=True, and its cache in {options.cache_dir} lacks {error}. "
+            "Fill it with `torch-tvm warmup`, or run the model on such inputs once without that option."
+        )
     if options.strict and not isinstance(failure, UncheckableError):
         raise failure from (error.__cause__ if failure is error else error)
     warn_once("compile", f"{failure}\nThat part runs in PyTorch instead.")
@@ -156,6 +167,13 @@ def report_failure(error: Exception, options: Options) -> tuple[str, ...]:
 def compile_module(
     module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int]
 ) -> Program | None:
+    compilation = compile_graph_at(module, device, options, weights)
+    return compilation.program if compilation else None
+
+
+def compile_graph_at(
+    module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int]
+) -> Compilation | None:
     """None if the whole graph has to run in PyTorch."""
     excluded: set[str] = set()
     for _ in range(_ATTEMPTS):
@@ -173,6 +191,6 @@ def compile_module(
             log.info("compiled %d steps for %s in %.1f s", len(compilation.choices), device, compilation.seconds)
             for seen in _observers:
                 seen.append(compilation)
-            return compilation.program
+            return compilation
     warn_once("attempts", "torch-tvm-backend runs a whole graph in PyTorch, because too many of its ops failed.")
     return None

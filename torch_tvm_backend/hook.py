@@ -39,6 +39,8 @@ def _claim(module: ModuleType) -> None:
     if module is registry or _takes_over():
         registry._BACKENDS.setdefault(name, None)
         registry._COMPILER_FNS[name] = tvm_backend
+    # `torch.compiler.load_cache_artifacts` imports Dynamo, and then has to know our kind of artifact.
+    from .cache import artifacts  # noqa: F401
 
 
 class _AfterImport:

@@ -15,6 +15,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "cuda_graphs": (True, False),
     "strict": (False, True),
     "verify": (False, True),
+    "background": (True, False),
+    "cache_only": (False, True),
 }
 # The options of PyTorch's own tvm backend: for each value, the effort that comes nearest to it.
 _STOCK: dict[str, dict[Any, str | None]] = {
@@ -42,6 +44,8 @@ class Options:
     strict: bool = False
     verify: bool = False
     pipeline: Callable[[Any], Any] | None = None  # the user's own Relax pass
+    background: bool = True
+    cache_only: bool = False
 
 
 def default_cache_dir() -> Path:

@@ -119,3 +119,11 @@ def test_gradients_pass_through_a_write_to_overlapping_inputs(device):
     with pytest.warns(FallbackWarning, match="overlaps"):
         for start in (6, 2):
             assert_close(gradient(run, start), gradient(scale_first, start))
+
+
+def test_the_gradient_of_a_result_whose_windows_overlap(device):
+    def windows(x):
+        return x.sin().unfold(0, 4, 3)
+
+    x, upstream = torch.randn(16, device=device, requires_grad=True), torch.randn(5, 4, device=device)
+    assert_close(*(torch.autograd.grad(each(x), x, upstream) for each in (compiled(windows), windows)))

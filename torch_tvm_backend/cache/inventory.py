@@ -19,7 +19,7 @@ from .store import RecordStore
 _NAMES = {
     "records": r"[0-9a-f]{24}\.json",
     "workloads": r"[0-9a-f]{24}\.json",
-    "kernels": r"tvm_\w+_[0-9a-f]{16}\.so",
+    "kernels": r"tvm_\w+_[0-9a-f]{16}\.(so|graph)",
     "shapes": r"[0-9a-f]{16}",
 }
 _DEFAULT_KERNEL_MB = 1024

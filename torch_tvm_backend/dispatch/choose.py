@@ -20,6 +20,7 @@ from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
 from ..toolchain.builds import kernel_store
+from ..toolchain.built import NotCached, built_kernels
 from ..toolchain.machine import toolchain, versions
 from .candidates import FAMILIES, Option, expand, offered, shortlist
 from .hints import Hints
@@ -67,12 +68,15 @@ class Dispatcher:
         freeze: bool,
         strict: bool,
         uses_records: bool = True,
+        cache_only: bool = False,
     ) -> None:
         self.target, self._freeze, self._strict, self._uses_records = target, freeze, strict, uses_records
         # A search starts from the heuristic choice, and tries everything else in another process.
+        effort, self._cache_only = "off" if cache_only else effort, cache_only
         self._effort = "off" if effort == "full" else effort
         self._setup = setup_for(device, target, cache_dir) if effort == "full" else None
-        self.kernels, self._records = kernel_store(cache_dir, target), record_store(cache_dir)
+        self.kernels = (built_kernels if cache_only else kernel_store)(cache_dir, target)
+        self._records = record_store(cache_dir)
         self._race, self._hints = Race(self.kernels, device), Hints(cache_dir)
 
     def _suffices(self, task: Task, record: Record) -> bool:
@@ -92,6 +96,8 @@ class Dispatcher:
         known = sorted(filter(None, (saved, *borrowed)), key=lambda record: record.effort == "off")
         if record := next((record for record in known if self._suffices(task, record)), None):
             return self._due_for_check(task, Findings(record.trials, record.effort, saved), "record")
+        if record := next((r for r in self._hints.other_threads(task) if self._suffices(task, r)), None):
+            return self._due_for_check(task, Findings(record.trials, record.effort, saved), "record")
         return self._due_for_race(task, saved, self._hints.same_op(task, saved, self._freeze))
 
     def _due_for_check(self, task: Task, findings: Findings, reason: str) -> _Progress:
@@ -100,6 +106,8 @@ class Dispatcher:
         )
 
     def _due_for_race(self, task: Task, saved: Record | None, hints: list[Option]) -> _Progress:
+        if self._cache_only:
+            raise NotCached(f"a kernel for {summarize(task.step)}")
         configs = dict(task.configs)
         for name, config in self._hints.nearby(task, self._freeze) if self._effort != "off" else ():
             first, *others = configs[name]  # second place, so that the race grows no longer

@@ -14,10 +14,12 @@ from ..cache.records import Record
 from ..cache.store import all_shipped_records, shipped_records
 from ..ir.steps import Contraction, Conv, Matmul, Step
 from ..ir.summary import summarize
+from ..toolchain.machine import toolchain
 from .candidates import FAMILIES, Option
 from .task import Task
 
 _OPERANDS = re.compile(r" ([0-9x]{1,99}) \* ([0-9x]{1,99})")
+_THREADS = re.compile(r", \d+ threads")
 _NEAR = math.log(4.5)  # the product of the ratios between two ops' sizes
 
 
@@ -49,6 +51,12 @@ class Hints:
             if sizes and record.effort != "off":
                 found[kind].append((sizes, record))
         return found
+
+    def other_threads(self, task: Task) -> list[Record]:
+        """This very op's records from this CPU, with another number of threads. A container may be given any."""
+        here = _THREADS.sub("", task.target.name), toolchain(task.target)
+        records = [] if task.target.is_gpu else self._local.get(task.op, [])
+        return [record for record in records if (_THREADS.sub("", record.device), record.toolchain) == here]
 
     def same_op(self, task: Task, saved: Record | None, freeze: bool) -> list[Option]:
         """The winners on other devices of this architecture, with other toolchains, or after less effort."""

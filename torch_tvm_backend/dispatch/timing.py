@@ -13,9 +13,17 @@ from ..runtime.capture import Branches, Lane, capture
 from ..runtime.executable import Executable
 from ..runtime.frame import Frame
 from ..runtime.torch_internals import allocator_serves_captures
+from .background import background
 
 _REPEATS = 5
 _CPU_SECONDS = 0.01
+_ATTEMPTS = 8  # at a measurement that requests in other threads leave alone
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 class Timer:
@@ -43,14 +51,16 @@ class Timer:
             allocator_serves_captures() or not allocates
         )
         graph = capture(series, Lane(self._device.index, "race"), allocates=allocates) if captures else None
-        return round(self._on_device(graph.launch if graph else series) / len(frames), 2)
+        return round(
+            background.undisturbed(partial(self._on_device, graph.launch if graph else series), _ATTEMPTS)
+            / len(frames),
+            2,
+        )
 
     def _on_host(self, runs: Sequence[Callable[[], object]]) -> float:
         times: list[float] = []
         while len(times) < 3 or (sum(times) < _CPU_SECONDS and len(times) < 50):
-            start = time.perf_counter()
-            runs[len(times) % len(runs)]()
-            times.append(time.perf_counter() - start)
+            times.append(background.undisturbed(partial(_seconds, runs[len(times) % len(runs)]), _ATTEMPTS))
         return min(times) * 1e6
 
     def _on_device(self, work: Callable[[], None]) -> float:

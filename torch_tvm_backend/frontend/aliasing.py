@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,28 @@ def kept_apart(example_inputs: Sequence[Any]) -> list[Any]:
                 inputs[number] = _on_own_storage(x, context)
             storages.add(storage)
     return inputs
+
+
+def _has_repeats(example: Any) -> bool:
+    """Whether it may have two elements in one place, as the windows of `unfold` do."""
+    if not isinstance(example, torch.Tensor) or not example.requires_grad or example.layout != torch.strided:
+        return False
+    axes, reach = list(zip(example.stride(), example.shape, strict=True)), 1
+    if not all(isinstance(n, int) for axis in axes for n in axis):
+        return False  # AOTAutograd copies no symbolic strides
+    for stride, size in sorted(axes):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def room_for_gradients(module: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd copies a result's gradient to the result's own strides, where repeats would overwrite each other."""
+    results = module.graph.output_node().all_input_nodes
+    if any(_has_repeats(node.meta.get("example_value")) for node in results):
+        return torch._functorch.config.patch(guess_tangent_strides_as_outputs=False)
+    return contextlib.nullcontext()
 
 
 def eager_on_overlap(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,10 +14,11 @@ from torch._dynamo.backends.common import aot_autograd
 
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
-from .aliasing import eager_on_overlap, kept_apart
+from .aliasing import eager_on_overlap, kept_apart, room_for_gradients
 from .transforms import forward_mode_is_on, recompile_when_forward_mode_changes
 
 if TYPE_CHECKING:
+    from .saved import SavedGraph
     from .specialize import CompiledGraph
 
 
@@ -64,25 +66,15 @@ def _outputs(module: fx.GraphModule) -> Any:
 
 def _needs_no_wrapper(inputs: int) -> bool:
     """Whether AOTAutograd's runtime wrapper would only pass arguments through, and advance the version counters of
-    those that the graph writes. It takes many microseconds a call."""
+    those that the graph writes, and mark the outputs' dynamic axes. It takes many microseconds a call."""
     meta = _metadata()
     if not meta or len(meta.input_info) != inputs or torch._C._is_any_autocast_enabled():
         return False
     mutates = any(info.mutation_type.name == "MUTATED_OUT_GRAPH" or info.mutates_metadata for info in meta.input_info)
-    plain_outputs = all(info.output_type.name == "non_alias" and not info.dynamic_dims for info in meta.output_info)
+    plain_outputs = all(info.output_type.name == "non_alias" for info in meta.output_info)
     return plain_outputs and not (
         mutates or meta.tokens or meta.num_intermediate_bases or meta.grad_enabled_mutation is not None
     )
-
-
-def _without_wrapper(compiled: CompiledGraph) -> Callable[..., Any]:
-    run, written = compiled.call_unboxed, list(_metadata().mutated_graph_handled_indices_seen_by_autograd)
-
-    def run_and_count(*args: Any) -> Sequence[Any]:
-        torch.autograd.graph.increment_version(list(map(args.__getitem__, written)))
-        return run(*args)
-
-    return run_and_count if written else run
 
 
 @contextlib.contextmanager
@@ -110,26 +102,83 @@ def compile_graph(
     if forward_mode_is_on():
         return module.forward
     require_tvm()
+    ahead_of_time = torch._functorch.config.bundled_autograd_cache and torch._functorch.config.force_autograd_cache
+    key = _key(module, example_inputs, chosen, ahead_of_time)
+    try:
+        graph, run = _loaded(key, module, chosen) or _traced(key, module, example_inputs, chosen)
+    except torch._dynamo.exc.TensorifyScalarRestartAnalysis:
+        if key:
+            from .saved import save_restart
+
+            save_restart(key, module, chosen)
+        raise
+    if ahead_of_time:
+        from .ahead_of_time import compiled_ahead_of_time
+
+        return compiled_ahead_of_time(graph, example_inputs, chosen)
+    return run
+
+
+def _key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, ahead_of_time: bool) -> str | None:
+    """None if the graph is neither to be loaded nor saved. Tools that watch the compiler need it to run."""
+    wanted = ahead_of_time or os.environ.get("TORCH_TVM_SAVED_GRAPHS") != "0"
+    if not wanted or torch.is_grad_enabled() or not torch._guards.TracingContext.try_get():
+        return None
+    import_tvm()
+    from ..compiler import is_observed
+    from .graph_keys import graph_key
+
+    return None if is_observed() and not ahead_of_time else graph_key(module, example_inputs, options)
+
+
+def _loaded(key: str | None, module: fx.GraphModule, options: Options) -> tuple[SavedGraph, Callable[..., Any]] | None:
+    if key is None:
+        return None
+    from .graph_keys import main_device
+    from .saved import SavedGraph
+
+    graph = SavedGraph.load(key, main_device(module), options)
+    if graph is None or not graph.fits(module):
+        return None
+    return graph, eager_on_overlap(graph.unwrapped(), module) if graph.header.traits.written else graph.unwrapped()
+
+
+def _traced(
+    key: str | None, module: fx.GraphModule, example_inputs: Sequence[Any], chosen: Options
+) -> tuple[SavedGraph | None, Callable[..., Any]]:
     from ..lowering.attention import unblock_fused_attention
     from .decompositions import training_decompositions
 
     unblock_fused_attention(module)
-    training = replace(chosen, freeze=False)  # weights change at every step
+    training = replace(chosen, freeze=False, background=False)  # weights change at every step
     direct: list[Callable[..., Any]] = []
+    saved: list[SavedGraph] = []
     written: list[int] = []
-    ordinary = (
-        all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs) and not torch.is_grad_enabled()
-    )
+    earlier_guards = len(torch._guards.TracingContext.get().fake_mode.shape_env.guards) if key else 0  # type: ignore[union-attr]
+    plain_types = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
+    ordinary = all(type(x) in plain_types for x in example_inputs) and not torch.is_grad_enabled()
     ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _mark_views_of_inputs(graph, inputs)
         written.extend(_written(graph))
-        compiled = _compiled(graph, chosen)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
-        same_outputs = len(metas) == len(_outputs(module)) and all(isinstance(m, torch.Tensor) for m in metas)
-        if ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs)):
-            direct.append(_without_wrapper(compiled))
+        same_outputs = len(metas) == len(_outputs(module)) and all(
+            isinstance(m, torch.Tensor | torch.SymInt) for m in metas
+        )
+        if not (ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs))):
+            return _compiled(graph, chosen)
+        import_tvm()
+        from .saved import Header, SavedGraph, unwrapped
+        from .traits import traits_of
+
+        meta = _metadata()
+        counted = list(meta.mutated_graph_handled_indices_seen_by_autograd)
+        axes = {n: set(info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims}
+        if key and (traits := traits_of(graph, meta.static_input_indices, written)).device:
+            saved.append(SavedGraph(key, Header(traits, counted, axes), chosen, graph))
+        compiled = saved[0] if saved else _compiled(graph, chosen)
+        direct.append(unwrapped(compiled, counted, axes))
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -149,7 +198,9 @@ def compile_graph(
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    with _marked_as_compiling():
+    # `aot_compile` would have AOTAutograd save Inductor's kind of result.
+    uncached = torch._functorch.config.patch(force_autograd_cache=False, bundled_autograd_cache=False)
+    with _marked_as_compiling(), room_for_gradients(module), uncached:
         wrapped = aot_autograd(
             fw_compiler=forward,
             bw_compiler=backward,
@@ -159,4 +210,6 @@ def compile_graph(
             keep_inference_input_mutations=True,
         )(module, kept_apart(example_inputs))
     run = direct[0] if direct else wrapped
-    return eager_on_overlap(run, module) if written else run
+    for graph in saved:
+        graph.note_guards(module, earlier_guards)
+    return next(iter(saved), None), eager_on_overlap(run, module) if written else run

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .specialize import is_symbolic
+from .traits import is_symbolic
 
 _LEAST_BYTES = 2**20
 

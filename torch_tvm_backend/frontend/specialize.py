@@ -6,6 +6,7 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,22 +14,22 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_leaves
 
 from ..cache import warmed
-from ..compiler import compile_module, report_failure
+from ..compiler import compile_module, plain_pytorch, report_failure
+from ..dispatch.background import background
 from ..errors import warn_once
 from ..ir.view import extent
-from ..lowering.fallback import updates_in
 from ..lowering.translate import storage_of
 from ..options import Options
 from ..runtime import overlap
-from ..symbolic import SymbolicProgram, compile_symbolic
+from ..runtime.program import Program
+from ..symbolic import compile_symbolic
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from .scalars import SteadyFloats
-from .switches import switch_reader
+from .traits import Traits, is_strided, traits_of
 from .updates import without_updates
 from .zero_points import mark_zero_points
 
@@ -37,42 +38,6 @@ _MAX_PROGRAMS = 16
 _MAX_COUNTED = 4096
 
 Runner = Callable[[list[Any]], Sequence[Any]]
-
-
-def is_strided(meta: Any) -> bool:
-    return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
-
-
-def is_symbolic(meta: Any) -> bool:
-    if is_strided(meta):
-        return not all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
-    return isinstance(meta, torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def _devices(module: fx.GraphModule) -> Counter[torch.device]:
-    metas = (leaf for node in module.graph.nodes for leaf in tree_leaves(node.meta.get("val")))
-    return Counter(meta.device for meta in metas if isinstance(meta, torch.Tensor))
-
-
-def _main_device(module: fx.GraphModule) -> torch.device | None:
-    devices = _devices(module)
-    gpus = [device for device, _ in devices.most_common() if device.type == "cuda" and torch.version.cuda]
-    return gpus[0] if gpus else torch.device("cpu") if torch.device("cpu") in devices else None
-
-
-def _order_dependent_op(module: fx.GraphModule) -> torch._ops.OpOverload | None:
-    """Our passes would reorder stream switches, and any in-place op but the closing copies into the inputs."""
-    updates = [each for each in updates_in(module.graph) if all(user.op == "output" for user in each.users)]
-    ops = (n.target for n in module.graph.nodes if isinstance(n.target, torch._ops.OpOverload) and n not in updates)
-    return next((op for op in ops if op._schema.is_mutable or op.namespace == "streams"), None)
-
-
-def _warn_if_unsupported(module: fx.GraphModule) -> None:
-    if op := _order_dependent_op(module):
-        warn_once(op, f"torch-tvm-backend runs a whole graph in PyTorch, because it must keep its order around {op}.")
-    for kind in {"ROCm" if device.type == "cuda" and torch.version.hip else device.type for device in _devices(module)}:
-        if kind not in ("cpu", "cuda", "meta"):
-            warn_once(kind, f"torch-tvm-backend has no kernels for {kind} devices, so PyTorch runs all ops on them.")
 
 
 def _has_metadata(module: fx.GraphModule) -> bool:
@@ -90,7 +55,8 @@ def _returns_shared_memory(module: fx.GraphModule) -> bool:
 def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     """Whether the graph's metadata is complete, and true of these arguments."""
     metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-    same = all(arg.dtype == m.dtype for arg, m in zip(args, metas, strict=True) if is_strided(arg) and is_strided(m))
+    pairs = [(arg, meta) for arg, meta in zip(args, metas, strict=True) if is_strided(arg)]
+    same = all(meta is not None and (not is_strided(meta) or arg.dtype == meta.dtype) for arg, meta in pairs)
     return same and _has_metadata(module) and not _returns_shared_memory(module)
 
 
@@ -131,13 +97,6 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
     return concrete
 
 
-def _overlaps(graph: fx.Graph, written: Sequence[int], options: Options) -> overlap.Overlaps:
-    """A write that AOTAutograd makes after the graph would, by the version counter, spoil any saved sibling view."""
-    metas = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    library = kernel_store(options.cache_dir, target_for(torch.device("cpu"))).c_library(overlap.SOURCE)
-    return overlap.Overlaps(metas, frozenset(written), library, by_storage=len(written) > len(updates_in(graph)))
-
-
 class CompiledGraph:
     """`weights` and `written` number some of its arguments. A call raises OverlapError if a written one overlaps."""
 
@@ -146,45 +105,53 @@ class CompiledGraph:
     def __init__(
         self, module: fx.GraphModule, options: Options, weights: Sequence[int], written: Sequence[int] = ()
     ) -> None:
-        self._module, self._options, self._weights = module, options, frozenset(weights)
-        self._device = None if _order_dependent_op(module) else _main_device(module)
+        self._module = module
+        self._start(traits_of(module, weights, written), options)
+
+    def _start(self, traits: Traits, options: Options) -> None:
+        self._traits, self._options, self._weights = traits, options, frozenset(traits.weights)
+        self._device, self._switches, self._symbolic = traits.device, traits.switches, traits.symbolic
         self._on_gpu = self._device is not None and self._device.type == "cuda"
-        self._switches = switch_reader(module, self._device)
-        _warn_if_unsupported(module)
         if self._on_gpu:
             require_tvm_cuda()
-        inputs = module.graph.find_nodes(op="placeholder")
-        self._overlaps = _overlaps(module.graph, written, options) if written else None
-        self._symbolic = [n for n, node in enumerate(inputs) if is_symbolic(node.meta.get("val"))]
-        reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
-        self._offsets = [n for n, node in enumerate(inputs) if reads_offsets and is_strided(node.meta.get("val"))]
-        self._floats = SteadyFloats.of(module.graph, self._device) if self._device else SteadyFloats([])
+        self._overlaps: overlap.Overlaps | None = None
+        self._floats = SteadyFloats(traits.floats)
         self._runners: dict[Hashable, Runner] = {}
         self._sightings: Counter[Hashable] = Counter()
-        self._for_any_shape: SymbolicProgram | None = None
-        self._warmed: Callable[[list[Any]], bool] = lambda args: False
+        self._for_any_shape: Callable[[list[Any]], Sequence[Any] | None] | None = None
+        self._warmed: Callable[[list[Any]], bool] | None = None
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
         """A caller whose arguments no guard covers tells them apart by `variant`."""
         if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
             return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
-        if self._overlaps:
-            self._overlaps.refuse(args)
+        if self._traits.written:
+            (self._overlaps or self._find_overlaps(args)).refuse(args)
+        runner = self.runner_for(args, variant)
+        return background.serve(runner, args) if background.jobs else runner(args)
+
+    def runner_for(self, args: list[Any], variant: Hashable = None) -> Runner:
         key: Hashable = self._switches()
         if variant:
             key = (key, variant)
         if self._symbolic:
             varying = (args[n] for n in self._symbolic)
             key = (key, *((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in varying))
-            if self._offsets:
-                key = (key, *(args[n].storage_offset() for n in self._offsets))
+            if self._traits.offsets:
+                key = (key, *(args[n].storage_offset() for n in self._traits.offsets))
         floats = self._floats
         if floats.positions and floats.after(args) is not floats:
             floats = self._follow_floats(args)
         if floats.positions:
             key = (key, floats)
-        return (self._runners.get(key) or self._runner(key, args, floats, guarded=not variant))(args)
+        return self._runners.get(key) or self._runner(key, args, floats, guarded=not variant)
+
+    def _find_overlaps(self, args: list[Any]) -> overlap.Overlaps:
+        library = kernel_store(self._options.cache_dir, target_for(torch.device("cpu"))).c_library(overlap.SOURCE)
+        written, by_storage = frozenset(self._traits.written), self._traits.written_afterwards
+        self._overlaps = overlap.Overlaps(args, self._symbolic, written, library, by_storage=by_storage)
+        return self._overlaps
 
     def _follow_floats(self, args: list[Any]) -> SteadyFloats:
         """The programs for the old values stay: a CUDA graph that the user captured may use their memory."""
@@ -195,7 +162,7 @@ class CompiledGraph:
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
         """A static graph's key is the switches alone, and its program takes the tuple as it is."""
         runner: Any = self._runners.get(self._switches())
-        if not runner:
+        if not runner or background.jobs or (self._traits.written and not self._overlaps):
             return self(list(args))
         if self._overlaps:
             self._overlaps.refuse(args)
@@ -208,15 +175,11 @@ class CompiledGraph:
         results = self._for_any_shape(args) if self._for_any_shape else None
         return self._in_pytorch(args) if results is None else self._store_updates(args, results)
 
-    def _is_rare(self, key: Hashable, args: list[Any]) -> bool:
-        if len(self._runners) >= _MAX_PROGRAMS:
-            return True
-        if torch.are_deterministic_algorithms_enabled():
-            return False  # a shape that got other kernels once it was hot would get other bits too
+    def _is_hot(self, key: Hashable) -> bool:
         if len(self._sightings) >= _MAX_COUNTED:
             self._sightings.clear()
-        count = self._sightings[key] = self._sightings[key] + 1
-        return count < _HOT_CALLS and not self._warmed(args)
+        self._sightings[key] += 1
+        return self._sightings[key] >= _HOT_CALLS
 
     def _runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, *, guarded: bool) -> Runner:
         if self._device is None:
@@ -232,19 +195,64 @@ class CompiledGraph:
         with self._lock:
             if key in self._runners:
                 return self._runners[key]
-            if self._symbolic and self._runners and self._is_rare(key, args):
-                return self._at_rare_shapes
-            with torch.cuda.device(self._device if self._on_gpu else -1):
-                runner = self._compile(args, self._device, floats) or self._in_pytorch
-                if self._symbolic and not self._runners:  # now, so that no rare shape ever waits for a build
-                    self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
-                    if _has_metadata(self._module):
-                        pure, self._store_updates = without_updates(self._module)
-                        self._for_any_shape = compile_symbolic(pure, self._device, self._options, guarded)
-            self._runners[key] = runner
+            if self._symbolic and self._warmed is None:
+                self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
+            if self._symbolic and (self._runners or self._for_any_shape):
+                return self._further_runner(key, args, floats)
+            with self._on_its_device():
+                runner = self._runners[key] = self._first_runner(key, args, floats, guarded)
             return runner
 
-    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
+    def _on_its_device(self) -> torch.cuda.device:
+        return torch.cuda.device(self._device if self._on_gpu else -1)
+
+    def _first_runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, guarded: bool) -> Runner:
+        runner = self._program(key, args, floats) or self._in_pytorch
+        if self._symbolic and _has_metadata(self._module):  # now, so that no rare shape ever waits for a build
+            assert self._device is not None
+            pure, self._store_updates = without_updates(self._module)
+            self._for_any_shape = compile_symbolic(pure, self._device, self._options, guarded)
+        return runner
+
+    def _further_runner(self, key: Hashable, args: list[Any], floats: SteadyFloats) -> Runner:
+        if len(self._runners) >= _MAX_PROGRAMS:
+            return self._at_rare_shapes
+        # Under deterministic algorithms, a shape that got other kernels once it was hot would get other bits too.
+        at_once = torch.are_deterministic_algorithms_enabled() or (self._warmed and self._warmed(args))
+        if not at_once and not self._is_hot(key):
+            return self._at_rare_shapes
+        if at_once or not self._options.background:
+            with self._on_its_device():
+                self._runners[key] = self._program(key, args, floats) or self._at_rare_shapes
+        else:
+            self._runners[key] = self._at_rare_shapes
+            background.submit(partial(self._promote, key, list(args), floats, self._switches()))
+        return self._runners[key]
+
+    def _promote(self, key: Hashable, args: list[Any], floats: SteadyFloats, switches: Hashable) -> None:
+        """In the background. The next request of this shape gets any error, as if it had compiled."""
+        runner: Runner | None = None
+        try:
+            with self._on_its_device(), plain_pytorch():
+                runner = self._program(key, args, floats) if self._switches() == switches else None
+                if isinstance(runner, Program):
+                    runner.prepare_weights(args)
+        except Exception as error:
+            runner = partial(self._raise_once, key, error)
+        if self._switches() != switches:
+            del self._runners[key]
+        elif runner:
+            self._runners[key] = runner
+
+    def _raise_once(self, key: Hashable, error: Exception, args: list[Any]) -> Sequence[Any]:
+        self._runners.pop(key, None)
+        raise error
+
+    def _program(self, key: Hashable, args: list[Any], floats: SteadyFloats) -> Runner | None:
+        assert self._device is not None
+        return self._compile(args, self._device, floats)
+
+    def _concrete(self, args: list[Any], floats: SteadyFloats) -> fx.GraphModule | None:
         try:
             described = not self._symbolic and _describes(self._module, args)
             module = floats.as_constants(self._module if described else _at_shapes_of(self._module, args), args)
@@ -252,4 +260,8 @@ class CompiledGraph:
             report_failure(error, self._options)
             return None
         mark_zero_points(module, args)
-        return compile_module(module, device, self._options, self._weights)
+        return module
+
+    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
+        module = self._concrete(args, floats)
+        return compile_module(module, device, self._options, self._weights) if module else None

@@ -23,7 +23,8 @@ from ..runtime.frame import copy_with_strides
 from .donation import held_alone, is_worth_donating
 from .joint import rewrite
 from .scalars import SteadyFloats
-from .specialize import CompiledGraph, Runner, is_strided, is_symbolic
+from .specialize import CompiledGraph, Runner
+from .traits import is_strided, is_symbolic
 from .transforms import forward_mode_is_on, is_plain
 from .updates import before_updates, updates_in
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,13 +39,21 @@ def _copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None
         target.copy_(source)
 
 
+def _store(
+    copiers: list[tuple[Any, ...]], count: int | None, args: list[Any], returned: Sequence[Any]
+) -> Sequence[Any]:
+    for copy, targets, values in copiers:
+        copy([args[n] for n in targets], [returned[n] for n in values])
+    return returned[:count]
+
+
 def without_updates(module: fx.GraphModule) -> tuple[fx.GraphModule, Store]:
     """For symbolic kernels, which cannot write in place: a graph that returns the inputs' new values too.
 
     The function stores them, in one call for each dtype, and gives the graph's own results.
     """
     if not updates_in(module.graph):
-        return module, lambda args, returned: returned
+        return module, partial(_store, [], None)
     graph = fx.Graph()
     results: Any = graph.graph_copy(module.graph, {})
     output, updates, count = graph.output(results), updates_in(graph), len(results)
@@ -62,9 +71,4 @@ def without_updates(module: fx.GraphModule) -> tuple[fx.GraphModule, Store]:
         for (dtype, _), pairs in groups.items()
     ]
 
-    def store(args: list[Any], returned: Sequence[Any]) -> Sequence[Any]:
-        for copy, targets, values in copiers:
-            copy([args[n] for n in targets], [returned[n] for n in values])
-        return returned[:count]
-
-    return fx.GraphModule(module, graph), store
+    return fx.GraphModule(module, graph), partial(_store, copiers, count)

@@ -32,31 +32,36 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _has_memory(meta: Any) -> bool:
-    return isinstance(meta, torch.Tensor) and meta.layout == torch.strided and meta.device.type != "meta"
+def _has_memory(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.device.type != "meta"
 
 
-def _fixed_bytes(meta: torch.Tensor) -> int:
-    fixed = all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
-    return extent(meta.shape, meta.stride()) * meta.element_size() if fixed and meta.numel() else 0
+def _bytes(tensor: torch.Tensor) -> int:
+    return extent(tensor.shape, tensor.stride()) * tensor.element_size() if tensor.numel() else 0
 
 
 class Overlaps:
-    """`metas` describe a graph's arguments, and `written` numbers those that it writes.
+    """Of one call's `args`, `varying` numbers those whose shapes change, and `written` those that are written.
 
     With `by_storage`, two views of one storage count as overlapping wherever they lie.
     `library` is built from SOURCE. It clears most calls at a glance, and without it each call gets the closer look.
     """
 
     def __init__(
-        self, metas: Sequence[Any], written: Collection[int], library: Path | None, *, by_storage: bool
+        self,
+        args: Sequence[Any],
+        varying: Collection[int],
+        written: Collection[int],
+        library: Path | None,
+        *,
+        by_storage: bool,
     ) -> None:
         self._written, self._by_storage = written, by_storage
-        self._positions = sorted((n for n, m in enumerate(metas) if _has_memory(m)), key=lambda n: n not in written)
+        self._positions = sorted((n for n, m in enumerate(args) if _has_memory(m)), key=lambda n: n not in written)
         self._may_overlap: Any = None
         if library and (fields := watch.field_offsets()):
             inputs = (
-                (n, metas[n].element_size(), 0 if by_storage else _fixed_bytes(metas[n]), n in written, 0, 0, 0)
+                (n, args[n].element_size(), 0 if by_storage or n in varying else _bytes(args[n]), n in written, 0, 0, 0)
                 for n in self._positions
             )
             words = [*fields, len(self._positions), *itertools.chain.from_iterable(inputs)]
@@ -86,5 +91,5 @@ class Overlaps:
             rivals = (args[other] for _, other in open_spans if n in self._written or other in self._written)
             if any(np.may_share_memory(_as_array(args[n]), _as_array(rival), _MAX_WORK) for rival in rivals):  # type: ignore[arg-type]
                 return True
-            open_spans.append((start + _fixed_bytes(args[n]), n))
+            open_spans.append((start + _bytes(args[n]), n))
         return False

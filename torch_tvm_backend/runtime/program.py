@@ -139,6 +139,11 @@ class Program:
                 return self.main([*args, *binding.prepared])
         return binding.replay(args, stream)  # type: ignore[misc]
 
+    def prepare_weights(self, args: Sequence[Any]) -> None:
+        """Ahead of the first call."""
+        if self.prepare:
+            self._bind(args)
+
     def forget_weights(self) -> None:
         with self._lock:
             self._bindings.clear()

@@ -16,11 +16,12 @@ from ..lowering import fallback
 from ..options import Options
 from ..runtime.torch_internals import is_out_of_memory
 from ..toolchain.builds import kernel_store
+from ..toolchain.built import NotCached, built_kernels
 from .checking import check, verifying
 from .host import on_current_stream
 from .layouts import Layouts
 from .plan import Plan
-from .source import Source
+from .source import Source, define
 
 _ATTEMPTS = 4  # each leaves to PyTorch the ops that the one before failed on
 _observers: list[list[Launch]] = []
@@ -38,26 +39,31 @@ def observe() -> Iterator[list[Launch]]:
 
 
 class SymbolicProgram:
-    def __init__(self, module: fx.GraphModule, device: torch.device, options: Options, plan: Plan) -> None:
-        store = kernel_store(options.cache_dir, plan.target)
+    def __init__(
+        self, module: fx.GraphModule, device: torch.device, options: Options, plan: Plan, had_failures: bool
+    ) -> None:
+        store = (built_kernels if options.cache_only else kernel_store)(options.cache_dir, plan.target)
         launches = {node: kernel.launch(plan.target) for node, kernel in sorted(plan.kernels.items())}
         store.request(launches.values())
-        functions, checked = {}, set()
+        functions, self.had_failures = {}, had_failures
+        self.kernels: dict[str, Any] = {}
         for node, launch in launches.items():
             try:
                 name, function = store.load(launch)
-                if name not in checked:
+                if name not in self.kernels:
                     check(launch, on_current_stream(function, device), device)
-                    checked.add(name)
+                    self.kernels[name] = function
+            except NotCached:
+                raise
             except Exception as error:  # TVM raises many kinds
                 if is_out_of_memory(error):
                     raise torch.OutOfMemoryError(str(error)) from None
                 cause = f"its {launch.name} kernel {launch.config} failed: {str(error).strip()[:300]}"
                 raise CompileError.about(launch.origins, "symbolic shapes", cause) from error
             functions[node] = verifying(launch, function) if options.verify else function
-        source = Source(module, plan, functions, device, pass_tensors=options.verify)
+        self.source = Source(module, plan, functions, pass_tensors=options.verify)
         self._launches = list(launches.values())
-        self._run = on_current_stream(source.function(), device)
+        self._run = on_current_stream(define(self.source.text, self.source.constants, device), device)
 
     def __call__(self, args: list[Any]) -> Sequence[Any] | None:
         """None for arguments that it leaves to PyTorch."""
@@ -78,7 +84,7 @@ def compile_symbolic(
                 for node in module.graph.nodes:
                     fallback.correct_statistics_types(node)
                 plan = Plan(Layouts(module.graph, device, guarded), compiler.target_for(device), excluded)
-                return SymbolicProgram(module, device, options, plan)
+                return SymbolicProgram(module, device, options, plan, bool(excluded))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -27,6 +27,14 @@ def _variable(node: fx.Node) -> str:
     return f"v_{node.name}"
 
 
+def define(text: str, constants: Mapping[str, Any], device: torch.device) -> Callable[[list[Any]], Any]:
+    """The function that a Source spells out."""
+    scope = {"math": math, "torch": torch, "empty": host.allocator(device), **constants}
+    scope |= {name: getattr(host, name) for name in ("conforming", "tracked_view", "untracked_view")}
+    exec(compile(text, "<symbolic program>", "exec"), scope)
+    return scope.pop("run")
+
+
 class Source:
     """The function takes the list of arguments. It returns None, having done nothing, for those that it declines."""
 
@@ -35,14 +43,12 @@ class Source:
         module: fx.GraphModule,
         plan: Plan,
         functions: Mapping[fx.Node, Callable[..., Any]],
-        device: torch.device,
         *,
         pass_tensors: bool,
     ) -> None:
         self._module, self._plan, self._functions, self._layouts = module, plan, functions, plan.layouts
         self._address = "" if pass_tensors else ".data_ptr()"
-        self._globals: dict[str, Any] = {"math": math, "torch": torch, "empty": host.allocator(device)}
-        self._globals |= {name: getattr(host, name) for name in ("conforming", "tracked_view", "untracked_view")}
+        self.constants: dict[str, Any] = {}
         self._sizes: dict[Size, str] = {}
         self._results = set(module.graph.output_node().all_input_nodes)
         addressing = (node for node in plan.needs if node in plan.kernels or self._layouts.is_view(node))
@@ -56,16 +62,11 @@ class Source:
         lines += [f"{symbol} = {_variable(node)}{reader}" for symbol, (node, reader) in self._layouts.symbols.items()]
         lines += [f"{name} = {as_python(size)}" for size, name in self._sizes.items()]
         lines += [f"if not ({' and '.join(conditions)}): return None"] if conditions else []
-        self._text = "\n    ".join(["def run(args):", *lines, *body])
-
-    def function(self) -> Callable[[list[Any]], Any]:
-        scope = dict(self._globals)
-        exec(compile(self._text, "<symbolic program>", "exec"), scope)
-        return scope.pop("run")
+        self.text = "\n    ".join(["def run(args):", *lines, *body])
 
     def _constant(self, value: Any) -> str:
-        name = f"c{len(self._globals)}"
-        self._globals[name] = value
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
         return name
 
     def _size(self, size: Size) -> str:

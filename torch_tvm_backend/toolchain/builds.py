@@ -90,7 +90,7 @@ class KernelStore:
 
     def job(self, launch: Launch) -> BuildJob:
         form = launch_form(launch)
-        target = self._target if self._target.is_gpu else replace(self._target, cores=0)
+        target = self._target if self._target.is_gpu else replace(self._target, name="", cores=0)
         built_with = versions(target), host_platform(), source_digest()
         code = digest(launch.name, form.text, sorted(launch.config.items()), target, *built_with)
         return BuildJob(replace(launch, op=form.step, origins=()), f"tvm_{launch.name}_{code[:16]}", self._target)

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ...compiler import plain_pytorch
 from ...lowering.fallback import is_attention, is_pure
-from ..specialize import is_symbolic
+from ..traits import is_symbolic
 from .editing import Before, argument, calls, fake, set_argument
 
 aten = torch.ops.aten

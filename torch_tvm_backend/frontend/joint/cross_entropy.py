@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..specialize import is_symbolic
+from ..traits import is_symbolic
 from .editing import Before, calls, fake, replace
 from .padding import pad_columns, read_padded
 

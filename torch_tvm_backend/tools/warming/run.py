@@ -39,7 +39,7 @@ def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Fi
     from ...cache import warmed
     from ...compiler import observe
 
-    (model, arguments), settings = call, {**vars(options), "tune": "off", "verify": False}
+    (model, arguments), settings = call, {**vars(options), "tune": "off", "verify": False, "cache_only": False}
 
     def forward(*args: Any) -> Any:  # Dynamo files what it compiles under this function, and not under the user's
         return model(*args)

@@ -1,0 +1,73 @@
+"""A shape that turns hot compiles while requests go on."""
+
+import threading
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from torch_tvm_backend import compiler, symbolic
+from torch_tvm_backend.dispatch.background import Background
+from torch_tvm_backend.errors import CompileError
+from torch_tvm_backend.frontend import specialize
+
+
+def function(x, weight):
+    return (x @ weight).relu() + 1
+
+
+@pytest.fixture
+def args(device):
+    with torch.no_grad():
+        yield torch.randn(6, 8, device=device), torch.randn(8, 4, device=device)
+
+
+def nearly_hot(args, **options):
+    run = torch.compile(function, backend="tvm", dynamic=True, options={"strict": True, "tune": "off", **options})
+    for x in (args[0][:3].clone(), *[args[0]] * (specialize._HOT_CALLS - 1)):
+        run(x, args[1])
+    return run
+
+
+def test_requests_go_on_until_the_program_is_ready(args, in_background, monkeypatch):
+    run, go, real = nearly_hot(args), threading.Event(), compiler._attempt
+    monkeypatch.setattr(compiler, "_attempt", lambda *given: go.wait(60) and real(*given))
+    with compiler.observe() as seen:
+        for _ in range(3):
+            assert_close(run(*args), function(*args))
+        assert not seen
+        go.set()
+        for _ in range(20):
+            assert_close(run(*args), function(*args))
+        in_background.wait()
+    with symbolic.observe() as launches:
+        for _ in range(3):
+            assert_close(run(*args), function(*args))
+    assert len(seen) == 1 and not launches
+
+
+def test_an_option_compiles_inside_the_request(args, in_background):
+    run = nearly_hot(args, background=False)
+    with compiler.observe() as seen:
+        assert_close(run(*args), function(*args))
+        assert seen and not in_background.jobs
+
+
+def test_a_failure_reaches_the_next_request_under_strict(args, in_background, monkeypatch):
+    run = nearly_hot(args)
+    monkeypatch.setattr(compiler, "_attempt", lambda *_: 1 / 0)
+    run(*args)
+    in_background.wait()
+    with pytest.raises(CompileError, match="ZeroDivisionError"):
+        run(*args)
+
+
+def test_a_time_that_a_request_overlapped_is_taken_again():
+    background, times = Background(), [9.0, 7.0, 2.0, 1.0]
+
+    def measure():
+        if len(times) > 2:
+            background.serve(len, [])
+        return times.pop(0)
+
+    assert background.undisturbed(measure, 8) == 2.0 and times == [1.0]

@@ -1,0 +1,168 @@
+"""A later process loads an inference graph from the cache. Resetting Dynamo stands in for a new process here."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from torch_tvm_backend import compiler
+from torch_tvm_backend.cache import inventory
+from torch_tvm_backend.errors import CompileError, FallbackWarning
+from torch_tvm_backend.frontend import backend, specialize
+from torch_tvm_backend.toolchain.built import BuiltKernels
+
+
+@pytest.fixture(autouse=True)
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_TVM_SAVED_GRAPHS", "1")
+    monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path / "cache"))
+    with torch.no_grad():
+        yield tmp_path / "cache"
+
+
+def started(function, dynamic=False, **options):
+    torch._dynamo.reset()
+    return torch.compile(function, backend="tvm", dynamic=dynamic, options={"strict": True, "tune": "off", **options})
+
+
+@contextlib.contextmanager
+def work_done():
+    """How often AOTAutograd traces, and how often the compiler runs."""
+    with (
+        mock.patch.object(backend, "aot_autograd", wraps=backend.aot_autograd) as trace,
+        mock.patch.object(compiler, "_attempt", wraps=compiler._attempt) as attempt,
+    ):
+        yield lambda: (trace.call_count, attempt.call_count)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls = nn.Linear(8, 4), nn.Buffer(torch.zeros(4))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return (self.linear(x) + self.calls).tanh()
+
+
+def test_a_warm_start_neither_traces_nor_compiles(device):
+    x = torch.randn(3, 8, device=device)
+    started(Counting().to(device), freeze=True)(x)
+    ours, theirs = Counting().to(device), Counting().to(device)
+    theirs.load_state_dict(ours.state_dict())
+    run, version = started(ours, freeze=True), ours.calls._version
+    with work_done() as counts:
+        for _ in range(3):
+            assert_close(run(x), theirs(x))
+    assert counts() == (0, 0) and ours.calls._version == version + 3
+
+
+def test_what_differs_is_compiled_again(cache):
+    def compilations(function, x, **options):
+        with work_done() as counts:
+            assert_close(started(function, **options)(x), function(x))
+        return counts()[1]
+
+    x = torch.randn(4, 4)
+    assert [compilations(lambda x: x * 3, x) for _ in range(2)] == [1, 0]
+    assert compilations(lambda x: x * 3.001, x) == compilations(lambda x: x * 3, x.t()) == 1
+    assert compilations(lambda x: x * 3, x, freeze=True) == 1
+    for record in inventory.entries(cache, "records"):  # as after a warm-up that found a better kernel
+        record.path.write_bytes(record.path.read_bytes() + b"\n")
+    assert [compilations(lambda x: x * 3, x) for _ in range(2)] == [1, 0]
+    for pattern in ("*.graph", "tvm_cpu_loop*.so"):
+        for path in (cache / "kernels").glob(pattern):
+            damaged = path.read_bytes()[:-9]
+            path.unlink()
+            path.write_bytes(damaged)
+        with mock.patch("torch_tvm_backend.frontend.saved.built_kernels", BuiltKernels):  # which has loaded none
+            assert compilations(lambda x: x * 3, x) == 1
+
+
+def test_symbolic_shapes_start_warm_and_can_still_turn_hot(device):
+    def function(x, weight):
+        return nn.functional.layer_norm(x * weight, x.shape[-1:], eps=epsilon).flatten()
+
+    weight, epsilon = torch.randn(1, device=device), 0.01  # a float that makes Dynamo start again
+    started(function, True)(torch.randn(3, 9, device=device), weight)
+    run = started(function, True)
+    with work_done() as counts:
+        for x in (torch.randn(shape, device=device) for shape in [(3, 9), (5, 7), (4, 6)]):
+            assert_close(run(x, weight), function(x, weight))
+        assert counts() == (0, 0)
+        for _ in range(specialize._HOT_CALLS):
+            assert_close(run(x, weight), function(x, weight))
+        assert counts() == (0, 1)
+
+
+def test_guards_that_tracing_added_hold_after_a_warm_start():
+    def function(x, y):
+        return torch.ops.aten.conv1d(x[None], y[None])[0] + x.reshape(-1)[:1].sum()
+
+    def guards(run):
+        for length in (9, 12):
+            args = torch.randn(2, length), torch.randn(2, 3)
+            assert_close(run(*args), function(*args))
+        (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+        return {line.split("#")[0].strip(" |+-") for line in str(entry.guard_manager).splitlines() if ".size()" in line}
+
+    cold = guards(started(function, True))
+    with work_done() as counts:
+        assert guards(started(function, True)) >= cold
+    assert cold and counts()[0] == 0
+
+
+def test_cache_only_builds_and_times_nothing(cache, request):
+    def function(x):
+        return (x @ x).relu()
+
+    x = torch.randn(8, 8)
+    with pytest.raises(CompileError, match=r"cache_only=True.*lacks a kernel for matmul.*torch-tvm warmup"):
+        started(function, cache_only=True)(x)
+    with pytest.warns(FallbackWarning, match="cache_only"), mock.patch("torch_tvm_backend.errors._warned", set()):
+        assert_close(started(function, cache_only=True, strict=False)(x), function(x))
+    assert not inventory.entries(cache, "kernels")
+    started(function, tune="quick")(x)
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(threads + 1)
+    with mock.patch("torch_tvm_backend.dispatch.timing.Timer.__call__", None), compiler.observe() as seen:
+        for options in ({"cache_only": True}, {"tune": "quick"}):
+            assert_close(started(function, **options)(x), function(x))
+    assert [choice.reason for each in seen for choice in each.choices] == ["record"] * 2
+
+
+def sine_of_square(x):
+    return (x * x).sin()
+
+
+def test_another_process_runs_on_cache_artifacts_and_on_aot_compile(tmp_path):
+    torch.compiler._cache.CacheArtifactManager.clear()
+    x = torch.randn(5, 3)
+    started(sine_of_square, cache_only=False)(x)
+    (tmp_path / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        ahead = torch.compile(lambda x: x.cos() + 2, backend="tvm", fullgraph=True).aot_compile(((x,), {}))
+        assert_close(ahead(x), x.cos() + 2)
+        ahead.save_compiled_function(str(tmp_path / "function"))
+    program = f"""
+import torch, torch_tvm_backend
+from torch._dynamo.utils import counters
+torch.set_grad_enabled(False)
+torch.compiler.load_cache_artifacts(open({str(tmp_path / "artifacts")!r}, "rb").read())
+x, options = torch.randn(5, 3), {{"strict": True, "tune": "off", "cache_only": True}}
+run = torch.compile(lambda x: (x * x).sin(), backend="tvm", dynamic=False, options=options)
+torch.testing.assert_close(run(x), (x * x).sin())
+ahead = torch.compiler.load_compiled_function(open({str(tmp_path / "function")!r}, "rb"))
+torch.testing.assert_close(ahead(x), x.cos() + 2)
+assert not counters["aot_autograd"]
+"""
+    environment = {**os.environ, "TORCH_TVM_CACHE_DIR": str(tmp_path / "empty")}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]

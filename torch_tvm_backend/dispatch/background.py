@@ -1,0 +1,107 @@
+"""One thread that compiles hot shapes while requests go on.
+
+A request gives up the GIL at each PyTorch op. Beside a busy Python thread it would wait 5 ms each time to get it back,
+so this thread pauses during requests, and otherwise hands the GIL over several times a millisecond.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_SLICE = 0.0004  # seconds of compiling, after which a waiting thread gets the GIL
+_POLL = 0.0003
+_LONGEST_PAUSE = 0.02  # a request may be waiting for a lock that this thread holds
+_SHARE = 0.5  # of a request's time, for which its thread then stands back. Else a saturated server would never compile.
+
+
+class _Exiting(BaseException):
+    pass
+
+
+class Background:
+    def __init__(self) -> None:
+        self.jobs: deque[Callable[[], None]] = deque()  # the first is running
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._in_flight, self._started, self._slice_end, self._exiting = 0, 0, 0.0, False
+
+    def submit(self, job: Callable[[], None]) -> None:
+        with self._lock:
+            self.jobs.append(job)
+            if len(self.jobs) == 1:
+                self._thread = threading.Thread(target=self._work, name="torch-tvm-compile", daemon=True)
+                self._thread.start()
+
+    def wait(self) -> None:
+        while (thread := self._thread) and thread.is_alive():
+            thread.join()
+
+    def serve(self, runner: Callable[[Any], T], args: Any) -> T:
+        """A request, while there are jobs."""
+        with self._lock:
+            self._in_flight, self._started = self._in_flight + 1, self._started + 1
+        start = time.perf_counter()
+        try:
+            return runner(args)
+        finally:
+            with self._lock:
+                self._in_flight -= 1
+            time.sleep(min(_SHARE * (time.perf_counter() - start), _LONGEST_PAUSE))
+
+    def undisturbed(self, measure: Callable[[], float], attempts: int) -> float:
+        """A time that no request overlapped. If they never let up, the least of all attempts."""
+        times = []
+        for _ in range(attempts):
+            if threading.current_thread() is self._thread:
+                self._await_a_lull()
+            started, was_idle = self._started, not self._in_flight
+            times.append(measure())
+            if was_idle and started == self._started:
+                break
+        return min(times)
+
+    def _await_a_lull(self) -> None:
+        """By polling: this may interrupt any code, an Event's own included, so it must take no lock."""
+        deadline = time.perf_counter() + _LONGEST_PAUSE
+        while self._in_flight and time.perf_counter() < deadline:
+            time.sleep(_POLL)
+
+    def _give_way(self, *_: Any) -> None:
+        if time.perf_counter() > self._slice_end:
+            if self._exiting:
+                raise _Exiting
+            time.sleep(1e-6)
+            self._await_a_lull()
+            self._slice_end = time.perf_counter() + _SLICE
+
+    def _work(self) -> None:
+        while not self._exiting:
+            try:
+                sys.settrace(self._give_way)  # called at the start of each Python function
+                self.jobs[0]()
+            except _Exiting:
+                return
+            finally:
+                sys.settrace(None)
+            with self._lock:
+                self.jobs.popleft()
+                if not self.jobs:
+                    return
+
+    def _stop(self) -> None:
+        """Python would otherwise end the thread in the middle of C++ code, which aborts the process."""
+        self._exiting = True
+        self.wait()
+
+
+background = Background()
+atexit.register(background._stop)
+os.register_at_fork(after_in_child=background.__init__)  # type: ignore[misc]

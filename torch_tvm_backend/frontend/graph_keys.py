@@ -1,0 +1,106 @@
+"""The key of a saved graph: all that AOTAutograd and the compiler would look at, given Dynamo's graph."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from ..cache.files import digest
+from ..options import Options
+from ..runtime.torch_internals import tf32_switches
+from ..toolchain.machine import host_platform, target_for, versions
+
+_PACKAGES = ("torch", "_operator", "math", "builtins")
+_PLAIN = (bool, int, float, complex, str, type(None), type(...), slice, torch.dtype, torch.device, torch.layout)
+_ATTENTION_SWITCHES = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+
+
+@functools.cache
+def _package_digest() -> str:
+    files = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".c", ".cuh", ".jsonl"))
+    shipped = (Path(__file__).parents[2] / "tuning_cache").glob("*.jsonl")  # in a checkout
+    return digest(*(path.read_text() for path in sorted([*files, *shipped])))
+
+
+def _is_pytorchs(target: Any) -> bool:
+    """Anyone else's function could change between two processes, and keep its name."""
+    if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return str(target).startswith(("aten.", "prims."))
+    if code := getattr(target, "__code__", None):
+        return Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
+    return (getattr(target, "__module__", None) or "").partition(".")[0] in _PACKAGES
+
+
+def _is_described_by_its_text(node: fx.Node) -> bool:
+    if node.op in ("get_attr", "call_module") or (node.op == "call_function" and not _is_pytorchs(node.target)):
+        return False
+    known = (*_PLAIN, fx.Node, torch.memory_format)
+    return all(isinstance(leaf, known) for leaf in tree_leaves((node.args, node.kwargs), lambda x: type(x) is slice))
+
+
+def _input(node: fx.Node, given: Any) -> object:
+    example = node.meta.get("example_value")
+    if not isinstance(example, torch.Tensor):
+        return type(given), example
+    layout = example.dtype, example.device, example.shape, example.stride(), example.is_neg(), example.is_conj()
+    return type(given), *layout, node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+
+
+def _global_state() -> list[object]:
+    attention = [getattr(torch.backends.cuda, f"{name}_enabled")() for name in _ATTENTION_SWITCHES]
+    attention += [torch._C._get_sdp_priority_order(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()]
+    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, tf32_switches()
+    variables = sorted(pair for pair in os.environ.items() if pair[0] == "TORCH_TVM_SHIPPED_RECORDS")
+    defaults = torch.get_default_dtype(), torch.get_default_device(), torch.is_inference_mode_enabled()
+    return [*attention, *libraries, *defaults, *variables]
+
+
+def _device(device: torch.device) -> object:
+    """Kernels serve any number of threads."""
+    target = target_for(device)
+    return (target if target.is_gpu else replace(target, name="", cores=0)), versions(target)
+
+
+def machine_key(devices: Iterable[torch.device]) -> str:
+    return digest(host_platform(), *sorted(str(_device(device)) for device in devices), _package_digest())
+
+
+def devices_in(module: fx.GraphModule) -> set[torch.device]:
+    examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return {torch.device("cpu"), *(x.device for x in examples if isinstance(x, torch.Tensor))}
+
+
+def main_device(module: fx.GraphModule) -> torch.device:
+    return max(devices_in(module), key=lambda device: device.type == "cuda")
+
+
+def takes_plain_inputs(example_inputs: Sequence[Any]) -> bool:
+    tensors = (x for x in example_inputs if not isinstance(x, torch.SymInt))
+    return all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in tensors)
+
+
+def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> str | None:
+    """None for a graph that is never saved."""
+    unusual = options.verify or options.pipeline or torch.are_deterministic_algorithms_enabled()
+    if unusual or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        return None
+    if not takes_plain_inputs(example_inputs) or not all(map(_is_described_by_its_text, module.graph.nodes)):
+        return None
+    devices = devices_in(module)
+    if any(device.type not in ("cpu", "cuda") for device in devices) or len(devices) > 2 or torch.version.hip:
+        return None
+    nodes = [
+        (node.name, node.op, node._pretty_print_target(node.target), node.args, node.kwargs)
+        for node in module.graph.nodes
+    ]
+    inputs = map(_input, module.graph.find_nodes(op="placeholder"), example_inputs)
+    settings = replace(options, cache_dir=Path(), strict=False, cache_only=False, background=True)
+    return digest(nodes, *inputs, settings, *_global_state(), machine_key(devices))

@@ -1,0 +1,185 @@
+"""Inference graphs that a later process loads from the cache, without AOTAutograd, lowering or dispatch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._functorch._aot_autograd import runtime_wrappers
+
+from ..cache.files import digest
+from ..cache.records import record_key
+from ..compiler import Compilation, compile_graph_at
+from ..options import Options
+from ..runtime import watch
+from ..runtime.executable import Executable
+from ..runtime.program import Program
+from ..symbolic import SymbolicProgram
+from ..symbolic.host import on_current_stream
+from ..symbolic.source import define
+from ..toolchain.built import built_kernels
+from ..toolchain.machine import target_for, toolchain
+from .archive import Archive, flattened, rebuilt
+from .graph_keys import main_device
+from .scalars import SteadyFloats
+from .specialize import CompiledGraph, Runner
+from .traits import Traits
+
+_mark_dynamic = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None) or getattr(
+    runtime_wrappers, "maybe_mark_dynamic_helper", None
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What AOTAutograd found out about a graph. Each set of shapes has an entry of its own."""
+
+    traits: Traits
+    counted: Sequence[int]  # the inputs whose version counters advance
+    dynamic_axes: dict[int, set[int]]  # of the outputs, for the graph that takes them next
+    guards: str | None = None  # on the symbolic sizes, as a Python expression
+    nodes: list[tuple[Any, ...]] | None = None
+    for_any_shape: tuple[Any, ...] | None = None
+
+
+def _archive(options: Options, device: torch.device) -> Archive:
+    return Archive(options.cache_dir, built_kernels(options.cache_dir, target_for(device)))
+
+
+@dataclass(frozen=True)
+class _Restart:
+    """In place of a header: AOTAutograd found floats that have to be constants, and had Dynamo trace again."""
+
+    floats: frozenset[str]
+
+
+def save_restart(key: str, dynamos: fx.GraphModule, options: Options) -> None:
+    restart, archive = (
+        _Restart(frozenset(TensorifyState.force_specializations)),
+        _archive(options, main_device(dynamos)),
+    )
+    if archive.load(key) != restart:
+        archive.save(key, restart, {}, [])
+
+
+def _symbols(module: fx.GraphModule) -> list[Any]:
+    """Dynamo passes each symbolic size as an input, and takes each float out of a 0-d tensor."""
+    examples = (node.meta.get("example_value") for node in module.graph.nodes)
+    numbers = (x for x in examples if isinstance(x, torch.SymInt | torch.SymFloat) and x.node._expr.is_Symbol)
+    return list({x.node._expr: x for x in numbers if x.node.has_hint()}.values())
+
+
+def _shape_env() -> Any:
+    return torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+def _guards_hold(guards: str | None, module: fx.GraphModule) -> bool:
+    """If they do, evaluating them on the symbols hands them to Dynamo, as tracing would have."""
+    symbols = _symbols(module)
+    values = ([x.node.hint for x in symbols], symbols)
+    return not guards or all(_shape_env().evaluate_guards_expression(guards, each) for each in values)
+
+
+def unwrapped(graph: CompiledGraph, counted: Sequence[int], dynamic_axes: dict[int, set[int]]) -> Callable[..., Any]:
+    """What AOTAutograd's runtime wrapper would do for this graph."""
+    run = graph.call_unboxed
+
+    def call(*args: Any) -> Sequence[Any]:
+        if counted:
+            torch.autograd.graph.increment_version(list(map(args.__getitem__, counted)))
+        results = run(*args)
+        for number, axes in dynamic_axes.items() if _mark_dynamic else ():
+            _mark_dynamic(results[number], axes)  # type: ignore[misc]
+        return results
+
+    return call if counted or dynamic_axes else run
+
+
+class SavedGraph(CompiledGraph):
+    def __init__(self, key: str, header: Header, options: Options, module: fx.GraphModule | None = None) -> None:
+        """Without the module, the header is one that was loaded."""
+        device = header.traits.device
+        assert device is not None
+        self.key, self.header, self.archive = key, header, _archive(options, device)
+        self._traced, self.is_saved, self._may_be_saved = module, module is None, False
+        self._start(header.traits, options)
+        if header.for_any_shape:
+            text, constants, self._store_updates = header.for_any_shape
+            self._for_any_shape = on_current_stream(define(text, constants, device), device)
+
+    @classmethod
+    def load(cls, key: str, device: torch.device, options: Options) -> SavedGraph | None:
+        archive = _archive(options, device)
+        if (header := archive.load(key)) is None:
+            return None
+        if isinstance(header, _Restart):
+            if header.floats <= TensorifyState.force_specializations:
+                return None  # it would start again for ever
+            for name in header.floats:
+                TensorifyState.specialize(name)
+            raise TensorifyScalarRestartAnalysis
+        graph = cls(key, header, options)
+        graph.archive = archive
+        return graph
+
+    def fits(self, dynamos: fx.GraphModule) -> bool:
+        return _guards_hold(self.header.guards, dynamos)
+
+    def note_guards(self, dynamos: fx.GraphModule, earlier: int) -> None:
+        """After tracing. `earlier` guards were Dynamo's, and the others must all be about symbols that we can find."""
+        symbols, shape_env = _symbols(dynamos), _shape_env()
+        known = {x.node._expr for x in symbols}
+        guards = [guard for guard in shape_env.guards if guard.expr.free_symbols <= known]
+        self._may_be_saved = all(guard.expr.free_symbols <= known for guard in shape_env.guards[earlier:])
+        if self._may_be_saved and symbols:
+            self.header = replace(self.header, guards=shape_env.produce_guards_expression(symbols, guards=guards))
+
+    @functools.cached_property
+    def _module(self) -> fx.GraphModule:  # type: ignore[override]
+        return self._traced or rebuilt(self.header.nodes or [])
+
+    def unwrapped(self) -> Callable[..., Sequence[Any]]:
+        return unwrapped(self, self.header.counted, self.header.dynamic_axes)
+
+    def _is_hot(self, key: Hashable) -> bool:
+        """So is a shape that was hot in an earlier process."""
+        return super()._is_hot(key) or (self._sightings[key] == 1 and self.archive.has(digest(self.key, key)))
+
+    def _first_runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, guarded: bool) -> Runner:
+        runner = super()._first_runner(key, args, floats, guarded)
+        symbolic = self._for_any_shape if isinstance(self._for_any_shape, SymbolicProgram) else None
+        complete = isinstance(runner, Program) and (not self._symbolic or (symbolic and not symbolic.had_failures))
+        if self._may_be_saved and complete and not self.is_saved:
+            for_any_shape = symbolic and (symbolic.source.text, symbolic.source.constants, self._store_updates)
+            header = replace(self.header, nodes=flattened(self._module), for_any_shape=for_any_shape)
+            self.is_saved = self.archive.save(self.key, header, symbolic.kernels if symbolic else {}, [])
+        return runner
+
+    def _program(self, key: Hashable, args: list[Any], floats: SteadyFloats) -> Runner | None:
+        entry, device, options = digest(self.key, key), self._device, self._options
+        assert device is not None
+        if parts := self.archive.load(entry):
+            main, prepare = (part and Executable(*part) for part in parts)
+            on_gpu, library = device.type == "cuda", self.archive.kernels.c_library(watch.SOURCE)
+            how = {"cuda_graphs": on_gpu and options.cuda_graphs, "samples_weights": not on_gpu}
+            return Program(main, prepare, self._weights, library, strict=options.strict, **how)
+        module = self._concrete(args, floats)
+        compilation = module and compile_graph_at(module, device, options, self._weights)
+        if compilation and not compilation.had_failures:
+            self._save(entry, compilation)
+        return compilation.program if compilation else None
+
+    def _save(self, entry: str, compilation: Compilation) -> None:
+        parts = [
+            each and (each.plan, dict(each.kernels)) for each in (compilation.program.main, compilation.program.prepare)
+        ]
+        kernels = {name: function for part in parts if part for name, function in part[1].items()}
+        tasks = {choice.task for choice in compilation.choices if choice.task}
+        keys = sorted({record_key(task.op, task.target.name, toolchain(task.target)) for task in tasks})
+        self.archive.save(entry, parts, kernels, [f"records/{key}.json" for key in keys])

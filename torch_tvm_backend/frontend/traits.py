@@ -1,0 +1,85 @@
+"""What calling an ATen graph needs to know about it, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from ..errors import warn_once
+from ..lowering.fallback import updates_in
+from .scalars import SteadyFloats
+from .switches import Reader, switch_reader
+
+
+def is_strided(meta: Any) -> bool:
+    return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
+
+
+def is_symbolic(meta: Any) -> bool:
+    if is_strided(meta):
+        return not all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
+    return isinstance(meta, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _devices(module: fx.GraphModule) -> Counter[torch.device]:
+    metas = (leaf for node in module.graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+    return Counter(meta.device for meta in metas if isinstance(meta, torch.Tensor))
+
+
+def _main_device(module: fx.GraphModule) -> torch.device | None:
+    devices = _devices(module)
+    gpus = [device for device, _ in devices.most_common() if device.type == "cuda" and torch.version.cuda]
+    return gpus[0] if gpus else torch.device("cpu") if torch.device("cpu") in devices else None
+
+
+def _order_dependent_op(module: fx.GraphModule) -> torch._ops.OpOverload | None:
+    """Our passes would reorder stream switches, and any in-place op but the closing copies into the inputs."""
+    updates = [each for each in updates_in(module.graph) if all(user.op == "output" for user in each.users)]
+    ops = (n.target for n in module.graph.nodes if isinstance(n.target, torch._ops.OpOverload) and n not in updates)
+    return next((op for op in ops if op._schema.is_mutable or op.namespace == "streams"), None)
+
+
+def _warn_if_unsupported(module: fx.GraphModule) -> None:
+    if op := _order_dependent_op(module):
+        warn_once(op, f"torch-tvm-backend runs a whole graph in PyTorch, because it must keep its order around {op}.")
+    for kind in {"ROCm" if device.type == "cuda" and torch.version.hip else device.type for device in _devices(module)}:
+        if kind not in ("cpu", "cuda", "meta"):
+            warn_once(kind, f"torch-tvm-backend has no kernels for {kind} devices, so PyTorch runs all ops on them.")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The sequences number some of its arguments."""
+
+    device: torch.device | None  # None if PyTorch has to run it all
+    switches: Reader
+    weights: Sequence[int]
+    written: Sequence[int]
+    # A write that AOTAutograd makes after the graph would, by the version counter, spoil any saved sibling view.
+    written_afterwards: bool
+    symbolic: Sequence[int]
+    offsets: Sequence[int]  # those whose storage offset counts as part of their shape
+    floats: Sequence[int]
+
+
+def traits_of(module: fx.GraphModule, weights: Sequence[int], written: Sequence[int]) -> Traits:
+    _warn_if_unsupported(module)
+    device = None if _order_dependent_op(module) else _main_device(module)
+    metas = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
+    return Traits(
+        device,
+        switch_reader(module, device),
+        list(weights),
+        list(written),
+        len(written) > len(updates_in(module.graph)),
+        [n for n, meta in enumerate(metas) if is_symbolic(meta)],
+        [n for n, meta in enumerate(metas) if reads_offsets and is_strided(meta)],
+        SteadyFloats.of(module.graph, device).positions if device else [],
+    )
