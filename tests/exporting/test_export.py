@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -151,6 +152,19 @@ libraries = open("/proc/self/maps").read()
 print(result["y"].shape, "torch" in sys.modules, "tvm" in sys.modules, "libtvm_compiler" in libraries)
 """
     assert run_python(code, exported.path) == "(3, 2, 8) False False False\n"
+
+
+def test_the_cpus_threads_follow_the_environment_and_leave_the_caller_unpinned(exported):
+    if exported.device == "cuda" or len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs a CPU model, and two cores")
+    code = """
+import os, numpy as np, torch_tvm_backend
+os.environ["TVM_NUM_THREADS"], cores = "2", os.sched_getaffinity(0)
+torch_tvm_backend.load(sys.argv[1])(np.zeros((2, 3), np.int64), np.ones((2, 3), np.float32))
+threads = sys.modules["tvm_ffi"].get_global_func("runtime.NumThreads")()
+print(threads, all(os.sched_getaffinity(int(each)) == cores for each in os.listdir("/proc/self/task")))
+"""
+    assert run_python(code, exported.path) == "2 True\n"
 
 
 def test_stock_tvm_runs_it(exported, tmp_path):

@@ -27,7 +27,7 @@ def dense(array: Any, name: str) -> Any:
     if is_torch(array):
         return (array.detach() if array.requires_grad else array).resolve_neg().contiguous()
     if isinstance(array, np.ndarray | np.generic):
-        return np.require(array, array.dtype.newbyteorder("="), "CAW")
+        return np.require(np.asarray(array), array.dtype.newbyteorder("="), ["C", "A", "W"])
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} must be an array with DLPack, such as NumPy's, and is a {type(array).__name__}")
     return array if getattr(getattr(array, "flags", None), "c_contiguous", True) else array.copy("C")

@@ -16,19 +16,19 @@ _lock = threading.Lock()
 _spellings: dict[tuple[int, ...], str] = {}
 
 
-class _HidingTorch:
-    """An import hook. tvm_ffi imports PyTorch wherever it is installed, which takes seconds."""
+class _HidingExtras:
+    """An import hook. tvm_ffi imports some packages wherever they are installed, which takes up to seconds."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name == "torch" and threading.get_ident() == self._thread:
-            raise ModuleNotFoundError("torch is hidden from tvm_ffi", name=name)
+        if name in ("torch", "ml_dtypes", "cuda") and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(f"{name} is hidden from tvm_ffi", name=name)
 
 
 def _import_ffi() -> Any:
-    sys.meta_path.insert(0, hook := _HidingTorch())
+    sys.meta_path.insert(0, hook := _HidingExtras())
     try:
         return importlib.import_module("tvm_ffi")
     finally:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ..compiler import plain_pytorch
 from ..errors import ExportError
 from ..options import Options
+from ..toolchain.build_job import BuildJob
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from . import checking, tracing
@@ -57,7 +58,8 @@ def write_checked(model: Any, inputs: Any, path: Path, options: Options) -> None
         expected = checking.eager_results(model, examples, list(state.values()))
         if device.type == "cuda":
             require_tvm_cuda()
-        target, storage, functions, kernels = target_for(device), Storage(), [], {}
+        target, storage, functions = target_for(device), Storage(), []
+        kernels: dict[str, BuildJob] = {}
         with plain_pytorch(), torch.cuda.device(device if target.is_gpu else -1):
             compiler = Compiler(device, target, options, state)
             graphs = list(map(compiler.lower, traces))

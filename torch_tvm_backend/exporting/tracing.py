@@ -94,7 +94,7 @@ def _as_dynamo_has_it(module: fx.GraphModule) -> None:
     results: Any = output.args[0]
     with graph.inserting_before(output):
         tensors = (node for node in results if isinstance(node, fx.Node) and torch.is_tensor(node.meta.get("val")))
-        settings = {"memory_format": torch.contiguous_format}
+        settings: dict[str, Any] = {"memory_format": torch.contiguous_format}
         output.args = (tuple(graph.call_function(aten.clone.default, (node,), settings) for node in tensors),)
     unblock_fused_attention(module)
     module.recompile()

@@ -1,9 +1,9 @@
 """Every family of kernels. Among those of equal priority, the one listed first goes first."""
 
-from . import library, sort
+from . import cpu_sort, library, sort
 from .apart import apart_family
-from .attention import hopper_attention, split_attention, warp_attention
-from .gemm import ampere, hopper, hopper_deform, hopper_volume, large, mma, stem, vendor_quantized
+from .attention import hopper_attention, split_attention, unfused, warp_attention
+from .gemm import ampere, cpu_gemm, hopper, hopper_deform, hopper_volume, large, mma, stem, vendor_quantized
 from .loops import bags, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, group_norm, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
@@ -30,6 +30,8 @@ _FOR_ONE_STEP = (
     ampere.FAMILY,
     library.FAMILY,
     vendor_quantized.FAMILY,
+    *cpu_gemm.FAMILIES,
+    cpu_sort.FAMILY,
 )
 ALL_FAMILIES = (
     *_FOR_ONE_STEP,
@@ -39,5 +41,6 @@ ALL_FAMILIES = (
     gpu_bundle.FAMILY,
     apart_family(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),
+    *unfused.unfused_families([*cpu_gemm.FAMILIES, mma.FAMILY, direct.FAMILY]),
     schedules.FAMILY,
 )

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ..ir.steps import Attention
-from ..ir.view import HALF_TYPES, View, allocate_strided
+from ..ir.view import FLOAT_TYPES, View, allocate_strided
 from .builder import Builder
 from .registry import lowers, require
 
@@ -29,7 +29,7 @@ def attention(
     scale: float | None = None,
 ) -> Results:
     scores = (*query.shape[:3], key.shape[2])
-    require(b.dtype in HALF_TYPES, "attention in float32")
+    require(b.dtype in FLOAT_TYPES, "attention in another type")
     require(not dropout_p and not compute_log_sumexp, "attention in training")
     usual = key.shape[:3] == value.shape[:3] and key.shape[0] == query.shape[0] and not scores[1] % key.shape[1]
     require(usual and not (attn_bias and (is_causal or attn_bias.dtype != b.dtype)), "an unusual form of attention")
@@ -55,6 +55,20 @@ def flash_attention(
 ) -> Results:
     require(not is_causal or query.shape[2] == key.shape[2], "a causal mask that is aligned with the last key")
     return attention(b, query, key, value, None, False, dropout_p, is_causal, scale=scale)
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def cpu_attention(
+    b: Builder,
+    query: View,
+    key: View,
+    value: View,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: View | None = None,
+    scale: float | None = None,
+) -> Results:
+    return attention(b, query, key, value, attn_mask, False, dropout_p, is_causal, scale=scale)
 
 
 def _example(given: object) -> Any:

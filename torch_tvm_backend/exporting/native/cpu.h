@@ -31,7 +31,34 @@ static void close_device(struct instance* instance) {
   free((void*)instance->state);
 }
 
-static int run_call(struct call* call) { return launch(call, call->in_order, call->addresses); }
+/* Left alone, TVM's pool takes half the logical cores even without hyper-threading, and pins its threads and the caller
+to the first of them, where every other process's are too. Each calling thread has a pool of its own. */
+static int configure_threads(void) {
+  enum { SHARE_ALL_CORES = -3 };
+  static __thread int is_configured;
+  cpu_set_t allowed;
+  if (is_configured || sched_getaffinity(0, sizeof allowed, &allowed)) return 0;
+  is_configured = 1;
+  const char* wanted = getenv("TVM_NUM_THREADS") ?: getenv("OMP_NUM_THREADS");
+  if (wanted && atoi(wanted) <= 1) return 0;  /* TVM then makes no pool */
+  FILE* smt = fopen("/sys/devices/system/cpu/smt/active", "re");
+  int siblings = smt && fgetc(smt) == '1' ? 2 : 1, count = 0;
+  if (smt) fclose(smt);
+  char names[CPU_SETSIZE][8];
+  TVMFFIAny cpus[CPU_SETSIZE], list = {0}, result = {0};
+  for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    sprintf(names[cpu], "%d", cpu);
+    cpus[count++] = TEXT(names[cpu]);
+  }
+  TRY(call_global("ffi.Array", cpus, count, &list));
+  TVMFFIAny args[] = {INTEGER(SHARE_ALL_CORES), INTEGER(wanted ? atoi(wanted) : (count + siblings - 1) / siblings), list};
+  int status = call_global("runtime.config_threadpool", args, COUNT(args), &result);
+  TVMFFIObjectDecRef(list.v_obj);
+  return status;
+}
+
+static int run_call(struct call* call) { return configure_threads() || launch(call, call->in_order, call->addresses) ? -1 : 0; }
 
 /* `axes` holds a size and a stride in bytes for each. */
 static int check_each(const char* at, word item_bytes, word low, word size, const TVMFFIAny* axes, int rank) {
