@@ -40,7 +40,7 @@ def test_a_warp_by_a_flow_is_one_kernel(device):
     def warp(x, grid, flow):
         return F.grid_sample(x, grid + flow, align_corners=False).relu()
 
-    x = torch.randn(2, 5, 6, 8, device=device).permute(0, 3, 1, 2)
+    x = torch.randn(2, 5, 6, 4, device=device).permute(0, 3, 1, 2)
     grid, flow = torch.randn(2, 2, 4, 3, 2, device=device)
     grid[0, 0, :, 0] = torch.tensor([math.nan, math.inf, -1e30])
     run = compile_and_run(warp, x, grid, flow, tune="off")
@@ -48,7 +48,14 @@ def test_a_warp_by_a_flow_is_one_kernel(device):
     torch.testing.assert_close(run.output, warp(x, grid, flow), equal_nan=True)
 
 
-def test_bags_of_one_size(device):
+@pytest.fixture
+def device_for_bags(cuda_like, monkeypatch):
+    monkeypatch.setattr(sampling, "_takes_bags", lambda b: True)  # the emulator's tensors are on the CPU
+    return cuda_like()
+
+
+def test_bags_of_one_size(device_for_bags):
+    device = device_for_bags
     bag = torch.nn.EmbeddingBag(9, 16, padding_idx=2).to(device)
     indices = torch.tensor([[1, 2, 8], [2, 2, 2], [0, 5, 5]], device=device)
     run = compile_and_run(bag, indices, tune="off")
@@ -71,9 +78,8 @@ def test_a_volume_stays_channels_last(device):
 
 
 @pytest.mark.parametrize(("mode", "last"), [("sum", []), ("mean", [11])])
-def test_bags_of_unequal_sizes(cuda_like, monkeypatch, mode, last):
-    monkeypatch.setattr(sampling, "_has_kernel_for_ragged_bags", lambda b: True)
-    device, padding = cuda_like(), 2 if mode == "sum" else None
+def test_bags_of_unequal_sizes(device_for_bags, mode, last):
+    device, padding = device_for_bags, 2 if mode == "sum" else None
     bag = torch.nn.EmbeddingBag(9, 12, mode=mode, padding_idx=padding, include_last_offset=bool(last)).to(device)
     indices, offsets = torch.randint(9, (11,), device=device), torch.tensor([0, 6, 6, 7, *last], device=device)
     arguments = indices, offsets, *([torch.randn(11, device=device)] if mode == "sum" else [])

@@ -19,6 +19,7 @@ _LINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 _SUM, _MEAN, _MAX = 0, 1, 2
 _FAR_OUTSIDE = -100.0
+_CPU_CHANNELS = 4
 _LONGEST_SIDE = 2**24  # float32 holds every position up to it
 
 
@@ -42,6 +43,7 @@ def grid_sample(b: Builder, x: View, grid: View, mode: int, padding: int, align_
     require(max(x.shape[2:]) < _LONGEST_SIDE, "a very long side")
     # At a point that is not finite, PyTorch's vectorized 2-d kernel for the CPU gives NaN, and its others give 0.
     passes_nan = b.settings.device.type == "cpu" and x.rank == 4
+    require(not passes_nan or x.shape[1] <= _CPU_CHANNELS, "PyTorch's CPU kernel finds a point once for all channels")
     neighbours: list[list[tuple[Expr, Expr | float]]] = []
     for axis in range(2, x.rank):
         given = b.read(grid.select(x.rank - 1, x.rank - 1 - axis).unsqueeze(1), "float32")
@@ -75,7 +77,8 @@ def _bag_size(b: Builder, offsets: View) -> int | None:
     return value.attr[0][0] if value.op == "index" and value.attr[1] == 0 else None
 
 
-def _has_kernel_for_ragged_bags(b: Builder) -> bool:
+def _takes_bags(b: Builder) -> bool:
+    """On the CPU, PyTorch's kernel is several times faster."""
     return b.settings.device.type == "cuda"
 
 
@@ -92,6 +95,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[View | None, ...]:
+    require(_takes_bags(b), "PyTorch's CPU kernel is faster")
     require(b.dtype in FLOAT_TYPES and mode != _MAX, "integers, or the largest of each bag")
     (bags, features), size, out = b.shape, _bag_size(b, offsets), allocate(b.dtype, b.shape)
     is_even = size is not None and indices.shape == (bags * size,)
@@ -101,7 +105,6 @@ def embedding_bag(
         return vector.split(0, *shape[:-1]).unsqueeze(len(shape) - 1).expand(shape)
 
     if not is_even:
-        require(_has_kernel_for_ragged_bags(b), "bags of unequal sizes, for which PyTorch's CPU kernel is faster")
         require(indices.numel < 2**30 and (mode == _SUM or padding_idx < 0), "many items, or a mean with padding")
     row = checked_index(b, by_item(indices), table.shape[0], error=RuntimeError)
     term = E.gather(table.unsqueeze(0) if is_even else table, shape, {len(shape) - 2: row})
