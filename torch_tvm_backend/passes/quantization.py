@@ -51,8 +51,13 @@ def narrow_integer_sums(graph: Graph) -> None:
     store 32 bits for each sum. Ops with a second large operand wait, so that its dequantization can be inlined."""
 
     def narrows(producer: Step, loop: Loop) -> bool:
-        is_wide = isinstance(producer, Contraction) and producer.is_quantized and producer.epilogue.out.itemsize > 2
-        return is_wide and sum(node.attr.distinct == loop.out.numel for node in E.loads(loop.value)) == 1
+        if not isinstance(producer, Contraction) or not producer.is_quantized:
+            return False
+        others = [node.attr for node in E.loads(loop.value) if node.attr.buffer not in producer.writes()]
+        stored = producer.epilogue.out.itemsize
+        # torchao rounds to 16 bits between its two scales.
+        is_scaling = stored == 2 and any(view.buffer.static for view in others)
+        return (stored > 2 or is_scaling) and all(view.distinct < loop.out.numel for view in others)
 
     if _has_quantized_products(graph):
         absorb_consumers(graph, narrows)
