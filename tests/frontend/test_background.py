@@ -71,3 +71,22 @@ def test_a_time_that_a_request_overlapped_is_taken_again():
         return times.pop(0)
 
     assert background.undisturbed(measure, 8) == 2.0 and times == [1.0]
+
+
+def test_hot_shapes_share_their_prepared_weights(monkeypatch):
+    monkeypatch.setattr(specialize, "_HOT_CALLS", 1)
+    model = torch.nn.Linear(64, 64)
+    run = torch.compile(
+        lambda x: x @ (model.weight * 2), backend="tvm", dynamic=True, options={"freeze": True, "tune": "off"}
+    )
+
+    def prepared():
+        for x in (torch.randn(rows, 64) for rows in (20, 20, 24, 24)):
+            assert_close(run(x), x @ (model.weight * 2), rtol=1e-4, atol=1e-4)
+        return [id(each) for c in seen for binding in c.program._bindings.values() for each in binding.prepared]
+
+    with compiler.observe() as seen, torch.no_grad():
+        for _ in range(2):
+            copies = prepared()
+            assert len(seen) == 2 and len(copies) == 2 * len(set(copies)) > 0
+            model.weight.data.neg_()

@@ -18,6 +18,7 @@ from .executable import Executable
 from .probe import Probe
 from .replay import Replay
 from .section_graphs import nbytes
+from .shared_weights import shared
 from .watch import Watch
 
 # Models of one class share a compiled graph, and so do the layers of a model that is compiled layer by layer.
@@ -163,7 +164,9 @@ class Program:
                 self._bindings.clear()
             while len(self._bindings) >= self._max_bindings:
                 self._bindings.pop(next(iter(self._bindings)), None)
-            binding = _Binding(watch, self.prepare(args) if self.prepare else [])
+            prepared = self.prepare(args) if self.prepare else []
+            given = {args[n].untyped_storage().data_ptr() for n in self._sampled}
+            binding = _Binding(watch, [shared(each, given) for each in prepared] if self._sampled else prepared)
             if binding.prepared and self._gpu is not None:
                 binding.ready = torch.cuda.current_stream().record_event()
             # Other weights may later be allocated at the same addresses.
