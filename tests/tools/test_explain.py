@@ -143,11 +143,12 @@ def with_op(**changes):
     [
         ({"weights_us": 1}, {}, None),
         ({"weights_us": 30}, {}, "freeze=True"),
-        ({"overheads": {report.WRAPPERS: 60}}, {}, "host is the limit"),
+        ({"overheads": {report.WRAPPERS: 60}, "call_us": 160}, {}, "host is the limit"),
         ({"overheads": {report.COPIES: 30}}, {}, "30.0 µs (30.0%) of copies"),
         ({"weights_us": 30, "training": True}, {}, None),
         ({"eager_us": 50}, {}, "slower than eager, which would save 50.0 µs. The ops alone"),
         ({"eager_us": 110, "call_us": 140, "overheads": {report.WRAPPERS: 40}}, {}, "is the graphs' wrappers"),
+        ({"call_us": 400}, {}, "idle machine"),
         (with_op(only_copies=True), {}, "static cache"),
         ({"refused_captures": ["it differed"]}, {}, "it differed"),
         ({"graphs": 0, "ops": []}, {}, "Nothing was compiled"),
@@ -194,3 +195,11 @@ def test_a_mistake_is_one_line(capsys, arguments, expected):
         main(["explain", f"{Path(__file__).parent}/bench/bench_subjects.py:tiny", *arguments])
     (line,) = capsys.readouterr().err.splitlines()
     assert stopped.value.code == 2 and expected in line
+
+
+def test_the_command_explains_a_training_step(capsys):
+    model = f"{Path(__file__).parent}/bench/bench_subjects.py:tiny"
+    with pytest.raises(SystemExit) as stopped:
+        main(["explain", model, "--train", "--device", "cpu", "--options", "tune=off"])
+    out = capsys.readouterr().out
+    assert not stopped.value.code and out.count("matmul") >= 2 and "2 graphs" in out and "freeze" not in out

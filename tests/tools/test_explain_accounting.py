@@ -53,7 +53,7 @@ def test_on_a_gpu_the_host_counts_only_while_it_is_waited_for(host, idle):
 
 def test_a_training_step_shows_its_backward_pass_and_is_not_told_to_freeze(device):
     model, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh()).to(device), torch.randn(8, 16, device=device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
 
     def step(x):
         model(x).square().mean().backward()

@@ -132,3 +132,9 @@ def test_the_docs_are_generated_from_results(tmp_path):
     subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])})
     assert "3.00x" in (tmp_path / "results.md").read_text()
     assert "3.00x" in (tmp_path / "speedups.svg").read_text()
+
+
+def test_a_baseline_with_an_unknown_status_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(to_json(results(model("m", entry("tvm", 1)))).replace('"ok"', '"OK"'))
+    with pytest.raises(InputError, match="the status 'OK'"):
+        read_results(tmp_path / "run.json")

@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from torch_tvm_backend.tools.models import WORKLOADS, InputError, load
-from torch_tvm_backend.tools.models.parsing import parse_dtype, parse_options, parse_shapes
+from torch_tvm_backend.tools.cli.arguments import model_requests
+from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest, load
+from torch_tvm_backend.tools.models.loader import load_request
+from torch_tvm_backend.tools.models.parsing import parse_dtype, parse_inputs, parse_options, parse_shapes
 
 # Small enough for one core. The workloads left out share their network with one that is here.
 SMALL_SHAPES = {
@@ -126,3 +128,50 @@ def test_a_missing_extra_or_gpu_says_what_to_do(monkeypatch):
         load("timm:resnet18")
     with pytest.raises(InputError, match="--device cpu"):
         load("stem7x7", device="cuda")
+
+
+@pytest.mark.parametrize("spec", ["{name}/nets/small.py:build", "{name}.nets.small:build"])
+def test_a_factory_in_a_package_with_relative_imports_and_keyword_inputs(tmp_path, monkeypatch, spec):
+    name = "by_path" if "/" in spec else "by_name"
+    (tmp_path / name / "nets").mkdir(parents=True)
+    (tmp_path / name / "__init__.py").write_text("WIDTH = 3")
+    (tmp_path / name / "nets/__init__.py").touch()
+    (tmp_path / name / "nets/small.py").write_text(
+        "import torch\nfrom .. import WIDTH\n"
+        "def build(): return torch.nn.Bilinear(WIDTH, 5, 2), {'input2': torch.ones(1, 5), 'input1': torch.ones(1, 3)}"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    model = load(spec.format(name=name), device="cpu", batch=4)
+    assert model.module(*model.inputs).shape == (4, 2)
+
+
+def test_each_input_may_have_a_dtype(tmp_path):
+    (tmp_path / "net.py").write_text("from torch.nn import Identity as build")
+    text = "99:int64:7+99:bool+2:float32+2"
+    (request,) = model_requests([f"{tmp_path}/net.py:build"], [text], None, "fp16", "cpu")
+    ids, mask, wide, narrow = load_request(request).inputs
+    assert [x.dtype for x in (ids, mask, wide, narrow)] == [torch.int64, torch.bool, torch.float32, torch.float16]
+    assert ids.unique().tolist() == list(range(7)) and 0 < mask.sum() < 99 and text in request.name
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("2:int7", "unknown dtype"), ("2:", "unknown"), ("2:int8:300", "to 128")]
+)
+def test_a_bad_input_dtype_says_what_to_do(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_inputs(text)
+
+
+def test_pretrained_weights_are_loaded_as_they_are(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+    config.save_pretrained(tmp_path)
+    request = ModelRequest(f"hf:{tmp_path}", device="cpu", pretrained=True)
+    with pytest.raises(InputError, match="cannot load the weights"):
+        load_request(request)
+    torch.manual_seed(5)
+    (saved := transformers.BertModel(config)).save_pretrained(tmp_path)
+    torch.testing.assert_close(load_request(request).module.state_dict(), saved.state_dict())
+    with pytest.raises(InputError, match="no published weights"):
+        load_request(ModelRequest("stem7x7", device="cpu", pretrained=True))

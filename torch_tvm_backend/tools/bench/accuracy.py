@@ -69,6 +69,10 @@ class Reference:
         self._expected = eager if exact is None else exact
         self._eager_deviation = _deviation(eager, self._expected)
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self._state)
+
     def judge(self, contender: Contender, module: nn.Module, run: Callable[..., Any], timed_inputs: Inputs) -> Verdict:
         """Try the very tensors that are timed, and new ones: a backend may take another path for each.
 

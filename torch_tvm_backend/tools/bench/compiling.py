@@ -12,7 +12,7 @@ import torch._inductor.config
 from torch import nn
 
 from torch_tvm_backend.dispatch.turns import alone_on
-from torch_tvm_backend.tools.bench.contenders import EAGER, STOCK_TVM, Contender
+from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, EAGER, STOCK_TVM, Contender
 from torch_tvm_backend.tools.models.errors import InputError, suggest
 
 
@@ -24,7 +24,9 @@ def prepare_dynamo(contender_count: int) -> None:
 
 
 def check_contender(contender: Contender) -> None:
-    installed = [*torch.compiler.list_backends(exclude_tags=()), STOCK_TVM]
+    if contender.backend in AHEAD_OF_TIME:
+        return
+    installed = [*torch.compiler.list_backends(exclude_tags=()), STOCK_TVM, *AHEAD_OF_TIME]
     if contender.backend not in installed:
         fix = suggest(contender.backend, installed, "see --help, or torch.compiler.list_backends()")
         raise InputError(f"no backend is named {contender.backend!r}; {fix}")

@@ -8,7 +8,8 @@ from torch_tvm_backend.tools.models.parsing import OptionValue, parse_options
 
 EAGER = "eager"
 STOCK_TVM = "stock-tvm"
-OUR_BACKENDS = ("tvm", "torch_tvm")
+EXPORTED, AOT_INDUCTOR, ONNX_RUNTIME = AHEAD_OF_TIME = ("tvm-exported", "aot-inductor", "onnxruntime")
+OUR_BACKENDS = ("tvm", "torch_tvm", EXPORTED)
 PEER_BACKENDS = (EAGER, "inductor")
 DEFAULT_CONTENDERS = (EAGER, "inductor-frozen", "tvm", "tvm:freeze=true")
 TRAINING_CONTENDERS = (EAGER, "inductor", "inductor-graphs", "tvm")

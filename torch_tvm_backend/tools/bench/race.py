@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from torch_tvm_backend.dispatch.turns import alone_on
-from torch_tvm_backend.tools.bench import compiling, timing
+from torch_tvm_backend.tools.bench import ahead_of_time, compiling, timing
 from torch_tvm_backend.tools.bench.accuracy import Reference
-from torch_tvm_backend.tools.bench.contenders import Contender
+from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, Contender
 from torch_tvm_backend.tools.bench.environment import describe_environment
 from torch_tvm_backend.tools.bench.memory import MemoryMeter, release_unused_memory
 from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
@@ -39,7 +39,11 @@ class _Entrant:
         (self.module.step if isinstance(self.module, Training) else self.run)(*self.inputs)
 
 
-def _compiled(module: torch.nn.Module, contender: Contender) -> Callable[..., Any]:
+def _compiled(module: torch.nn.Module, inputs: Inputs, contender: Contender) -> Callable[..., Any]:
+    if contender.backend in AHEAD_OF_TIME:
+        if isinstance(module, Training):
+            raise NotImplementedError("an exported model cannot be trained")
+        return ahead_of_time.build(module, inputs, contender)
     if not isinstance(module, Training):
         return compiling.compile_module(module, contender)
     module.use(compiling.compile_module(module.loss, contender))
@@ -92,7 +96,7 @@ class Race:
         module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
         with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
             start = time.perf_counter()
-            entrant = _Entrant(contender, module, _compiled(module, contender), inputs, meter)
+            entrant = _Entrant(contender, module, _compiled(module, inputs, contender), inputs, meter)
             entrant.call()
             timing.synchronize(self._device)
             seconds = time.perf_counter() - start
@@ -114,6 +118,8 @@ class Race:
 
     def check(self, name: str) -> tuple[float | None, bool, str | None]:
         entrant = self._entrants[name]
+        if entrant.contender.backend in AHEAD_OF_TIME and self._reference.has_state:
+            raise NotImplementedError("an exported model keeps its state to itself, where it cannot be checked")
         verdict = self._reference.judge(entrant.contender, entrant.module, entrant.run, entrant.inputs)
         return None if _is_random(entrant.module) else verdict.error, verdict.within_bound, verdict.objection
 

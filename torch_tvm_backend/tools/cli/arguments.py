@@ -9,12 +9,11 @@ from torch_tvm_backend import options
 from torch_tvm_backend.tools.models.errors import InputError
 from torch_tvm_backend.tools.models.parsing import (
     OptionValue,
-    Shape,
     parse_batches,
     parse_device,
     parse_dtype,
+    parse_inputs,
     parse_options,
-    parse_shapes,
 )
 from torch_tvm_backend.tools.models.specs import SPEC_FORMS, ModelRequest, split_spec
 
@@ -24,7 +23,8 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="SHAPE",
-        help="The input's shape, such as 1x3x224x224. Join several inputs with +. Repeat for one run per shape.",
+        help="The input's shape, such as 1x3x224x224. Join several inputs with +. Each may have a dtype, and "
+        "integers a limit, as in 1x128:int64:30522. Repeat for one run per shape.",
     ),
 ]
 Batches = Annotated[
@@ -40,23 +40,31 @@ BackendOptions = Annotated[
     list[str] | None,
     typer.Option("--options", metavar="NAME=VALUE,...", help="Options for the tvm backend, such as freeze=true."),
 ]
+Pretrained = Annotated[
+    bool, typer.Option("--pretrained", help="Load the published weights of a torchvision:, timm: or hf: model.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Log each step, with the compilers' own output.")]
 
 
 def model_requests(
-    specs: Sequence[str], shapes: Sequence[str] | None, batches: str | None, dtype: str | None, device: str | None
+    specs: Sequence[str],
+    shapes: Sequence[str] | None,
+    batches: str | None,
+    dtype: str | None,
+    device: str | None,
+    pretrained: bool = False,
 ) -> list[ModelRequest]:
     """One request for each combination of model, shape and batch size."""
     for spec in specs:
         split_spec(spec)
-    shape_sets: list[tuple[Shape, ...]] = [parse_shapes(text) for text in shapes or ()] or [()]
+    shape_sets = [parse_inputs(text) for text in shapes or ()] or [((), ())]
     batch_sizes = (None,) if batches is None else parse_batches(batches)
     dtype = None if dtype is None else parse_dtype(dtype)
     device = None if device is None else parse_device(device)
     requests = (
-        ModelRequest(spec, shape_set, dtype, device, batch)
+        ModelRequest(spec, shape_set, dtype, device, batch, input_types=types, pretrained=pretrained)
         for spec in specs
-        for shape_set in shape_sets
+        for shape_set, types in shape_sets
         for batch in batch_sizes
     )
     return list(dict.fromkeys(requests))

@@ -43,7 +43,8 @@ The field suite, which runs only by name: {", ".join(FIELD_WORKLOADS)}.
 
 _CONTENDER_HELP = (
     "eager, inductor, inductor-graphs, inductor-frozen, inductor-folded, inductor-tuned, inductor-max-autotune,"
-    " stock-tvm, tvm or another installed backend, with any options. Repeatable."
+    " stock-tvm, tvm, tvm-exported, aot-inductor, onnxruntime or another installed backend, with any options."
+    " Repeatable."
     f" Default: {', '.join(DEFAULT_CONTENDERS)}; with --train, {', '.join(TRAINING_CONTENDERS)}."
 )
 
@@ -76,6 +77,7 @@ def bench(
         bool, typer.Option("--cold-start", help="Also time first calls in new processes, on empty and warm caches.")
     ] = False,
     verbose: arguments.Verbose = False,
+    pretrained: arguments.Pretrained = False,
     train: Annotated[
         bool, typer.Option("--train", help="Time a training step with fused AdamW. --dtype is then autocast's.")
     ] = False,
@@ -85,7 +87,7 @@ def bench(
     With no MODEL, it runs the twelve workloads.
     """
     configure_logging(verbose)
-    requests = arguments.model_requests(models or list(WORKLOADS), shape, batch, dtype, device)
+    requests = arguments.model_requests(models or list(WORKLOADS), shape, batch, dtype, device, pretrained)
     if train and not models:
         raise InputError("--train needs a model, such as torchvision:resnet50 --batch 64")
     requests = [replace(request, train=train) for request in requests]

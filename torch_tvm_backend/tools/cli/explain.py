@@ -1,6 +1,7 @@
 """`torch-tvm explain`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from torch_tvm_backend.tools.cli import arguments
 from torch_tvm_backend.tools.cli.console import configure_logging, progress_line, results_console
 from torch_tvm_backend.tools.explanation.report import PIPED_WIDTH
 from torch_tvm_backend.tools.models import InputError, ModelRequest
-from torch_tvm_backend.tools.models.parsing import OptionValue, format_shapes
+from torch_tvm_backend.tools.models.parsing import OptionValue, format_inputs
 from torch_tvm_backend.tools.models.specs import SPEC_FORMS
 
 EXAMPLES = """\b
@@ -32,10 +33,12 @@ def explain(
         Path | None, typer.Option(metavar="FOLDER", help="Write the Relax, TIR and CUDA source there.")
     ] = None,
     verbose: arguments.Verbose = False,
+    pretrained: arguments.Pretrained = False,
+    train: Annotated[bool, typer.Option("--train", help="Explain a training step, as bench --train takes it.")] = False,
 ) -> None:
     """Show each op's kernel and time, and how to gain more."""
     configure_logging(verbose)
-    requests = arguments.model_requests([model], shape, batch, dtype, device)
+    requests = arguments.model_requests([model], shape, batch, dtype, device, pretrained)
     chosen = arguments.backend_options(options)
     if dump is not None:
         _make_folder(dump, len(requests))
@@ -47,12 +50,13 @@ def explain(
     for request in requests:
         with progress_line() as show:
             show(f"{request.name}: loading")
-            loaded = load_request(request)
+            loaded = load_request(replace(request, train=train))
             run_eagerly(loaded)
             if loaded.device.type == "cuda":
                 require_tvm_cuda()
             show(f"{request.name}: compiling and timing")
-            explanation = gather(loaded.module, loaded.inputs, chosen, dump, _warmup_command(request, chosen))
+            how_to_tune = "--options tune=full" if train else _warmup_command(request, chosen)
+            explanation = gather(loaded.module, loaded.inputs, chosen, dump, how_to_tune, train=train)
         console.print(request.name, style="bold", markup=False, highlight=False, emoji=False, soft_wrap=True)
         explanation.show(console)
 
@@ -68,11 +72,11 @@ def _make_folder(folder: Path, runs: int) -> None:
 
 def _warmup_command(request: ModelRequest, options: dict[str, OptionValue]) -> str:
     flags = {
-        "--shape": format_shapes(request.shapes),
+        "--shape": format_inputs(request.shapes, request.input_types),
         "--batch": request.batch,
         "--dtype": request.dtype,
         "--device": request.device,
         "--options": ",".join(f"{name}={value}" for name, value in options.items() if name != "tune"),
     }
     given = [word for flag, value in flags.items() if value for word in (flag, str(value))]
-    return shlex.join(["torch-tvm", "warmup", request.spec, *given])
+    return shlex.join(["torch-tvm", "warmup", request.spec, *given, *(["--pretrained"] if request.pretrained else [])])

@@ -28,13 +28,14 @@ def export(
     device: arguments.Device = None,
     options: arguments.BackendOptions = None,
     verbose: arguments.Verbose = False,
+    pretrained: arguments.Pretrained = False,
 ) -> None:
     """Write a model as a TVM module that runs without PyTorch.
 
     Several shapes or batch sizes share one file and one set of weights.
     """
     configure_logging(verbose)
-    requests = arguments.model_requests([model], shape, batch, dtype, device)
+    requests = arguments.model_requests([model], shape, batch, dtype, device, pretrained)
     given = arguments.backend_options(options)
     if output.suffix != ".so" or not output.parent.is_dir() or output.is_dir():
         raise InputError(f"cannot write {output}; name a file that ends in .so, in a folder that exists")

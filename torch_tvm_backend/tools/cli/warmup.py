@@ -34,6 +34,7 @@ def warmup(
     ] = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")] = None,
     verbose: arguments.Verbose = False,
+    pretrained: arguments.Pretrained = False,
 ) -> None:
     """Search for a model's fastest kernels, and keep them in the cache.
 
@@ -43,7 +44,7 @@ def warmup(
     configure_logging(verbose)
     if not models and not imported:
         raise InputError("no MODEL was given; name one, as in torch-tvm warmup torchvision:resnet18")
-    requests = arguments.model_requests(models or (), shape, batch, dtype, device)
+    requests = arguments.model_requests(models or (), shape, batch, dtype, device, pretrained)
     given = arguments.backend_options(options)
     dtype, device = dtype and arguments.parse_dtype(dtype), device and arguments.parse_device(device)
 

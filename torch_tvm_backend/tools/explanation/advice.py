@@ -51,6 +51,11 @@ def _about_graphs(facts: Explanation, options: Options) -> Iterator[str]:
         yield f"{', '.join(names)} cannot be captured. In one CUDA graph, a call could save {saving(RUNTIME)}."
     if facts.ops and facts.ops[0].us is None:
         yield "The ops were not timed, because torch.profiler did not see their kernels. Is another profiler running?"
+    elif abs(facts.unattributed_us) > max(_DOMINANT * facts.call_us, _LEAST_HOST_US):
+        yield (
+            f"The parts differ from the whole by {figure(abs(facts.unattributed_us))} µs. Ops are timed one at a time, "
+            "by their medians, so that happens when other work keeps interrupting. Try again on an idle machine."
+        )
     if facts.overheads.get(COPIES, 0) > 2 * _WORTH_SAYING * facts.call_us:
         yield f"Smaller inputs and outputs, or state that is written in place, could save {saving(COPIES)} of copies."
     fixed = sum(facts.overheads.get(name, 0) for name in (BEFORE_GRAPHS, WRAPPERS, RUNTIME))

@@ -23,6 +23,8 @@ from ...passes.weights import is_weight_step
 from ...toolchain.builds import KernelStore, kernel_store
 from ...toolchain.machine import target_for
 from ..bench.timing import time_calls
+from ..models.blueprint import KeywordCall
+from ..models.training import Training
 from .advice import advise
 from .dump import dump_program
 from .report import Explanation, Op, RunnerUp
@@ -48,9 +50,12 @@ def gather(
     chosen, original = parse_options(options), getattr(model, "_orig_mod", model)
 
     def call_with(compiler: Compiler) -> Callable[[], object]:
+        if isinstance(original, Training):
+            original.use(compiler(original.loss))
+            return partial(original.step, *inputs)
         return partial(compiler(original), *inputs, **keywords or {})
 
-    modules = {name for name, _ in original.named_modules()} if isinstance(original, torch.nn.Module) else None
+    modules = _module_names(original)
     with torch.set_grad_enabled(train), traced(call_with, options) as trace:
         programs = [run.compilation.program for run in trace.runs]
         gpus = (program.main.device for program in programs if program.main.device.type == "cuda")
@@ -86,6 +91,13 @@ def gather(
         lines = (f"{name}\t{' '.join(op.modules)}\t{op.summary}\n" for op in facts.ops for name in op.kernel_names)
         (dump / "kernels.tsv").write_text("".join(lines))
     return facts
+
+
+def _module_names(model: object) -> set[str] | None:
+    """Those in the user's model, without the wrappers that the command line puts around it."""
+    model = model.loss.model if isinstance(model, Training) else model
+    model = model.module if isinstance(model, KeywordCall) else model
+    return {name for name, _ in model.named_modules()} if isinstance(model, torch.nn.Module) else None
 
 
 def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore, modules: Collection[str] | None) -> set[str]:

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from ...runtime.executable import Executable
 from ...runtime.program import Program
 from ..bench.timing import synchronize
 from .report import BEFORE_GRAPHS, BETWEEN_GRAPHS, COPIES, EAGER_KERNELS, GAPS, OVERLAP, RUNTIME, WRAPPERS
@@ -29,6 +30,7 @@ class Stopwatch:
         self._is_on = False
         self._graphs: list[Span] = []
         self._programs: list[Span] = []
+        self._steps: list[Span] = []
 
     def watching_graph(self, graph: Callable[..., Any]) -> Callable[..., Any]:
         return self._watching(graph, self._graphs)
@@ -48,22 +50,28 @@ class Stopwatch:
     def _running(self) -> Iterator[None]:
         self._is_on = True
         try:
-            with mock.patch.object(Program, "__call__", self._watching(Program.__call__, self._programs)):
+            with (
+                mock.patch.object(Program, "__call__", self._watching(Program.__call__, self._programs)),
+                mock.patch.object(Executable, "run", self._watching(Executable.run, self._steps)),
+            ):
                 yield
         finally:
             self._is_on = False
 
     def host_parts(self, call: Callable[[], object], device: torch.device) -> dict[str, float]:
-        """Medians. On the CPU, RUNTIME includes the ops."""
+        """Medians. On the CPU, where the host runs the ops itself, their time is left out."""
         rounds = []
         with self._running():
             for _ in range(_CALLS):
-                self._graphs.clear()
-                self._programs.clear()
+                for spans in (self._graphs, self._programs, self._steps):
+                    spans.clear()
                 synchronize(device)  # a full launch queue would stall the host
                 start = time.perf_counter()
                 call()
-                rounds.append(split_call((start * 1e6, time.perf_counter() * 1e6), self._graphs, self._programs))
+                parts = split_call((start * 1e6, time.perf_counter() * 1e6), self._graphs, self._programs)
+                if device.type == "cpu":
+                    parts[RUNTIME] -= covered(self._steps)
+                rounds.append(parts)
         return {name: median(parts[name] for parts in rounds) for name in rounds[0]}
 
 
@@ -93,10 +101,6 @@ class Measured:
     host: dict[str, float]
 
 
-def cpu_overheads(measured: Measured) -> dict[str, float]:
-    return measured.host | {RUNTIME: max(0, measured.host[RUNTIME] - measured.ops)}
-
-
 def gpu_overheads(measured: Measured, events: Sequence[DeviceEvent], in_ops: Collection[str]) -> dict[str, float]:
     """The host counts only for as long as the GPU waits for it. `in_ops` names the kernels that the ops launch."""
     parts: dict[str, float] = Counter()  # type: ignore[assignment]
@@ -115,6 +119,6 @@ def overheads(
     measured: Measured, call: Callable[[], object], device: torch.device, in_ops: Collection[str]
 ) -> dict[str, float]:
     if device.type != "cuda":
-        return cpu_overheads(measured)
+        return measured.host
     with torch.cuda.device(device):
         return gpu_overheads(measured, profile_device(call, device), in_ops)

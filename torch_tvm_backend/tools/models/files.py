@@ -4,7 +4,10 @@ import functools
 import importlib.util
 import sys
 import zipfile
+from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -15,10 +18,10 @@ from torch_tvm_backend.tools.models.errors import InputError, suggest, summarize
 
 
 def from_factory(spec: str) -> Blueprint:
-    """Call `file.py:factory`, which returns a module, or a module and its example inputs."""
+    """Call `file.py:factory` or `package.module:factory`, which returns a module, or one and its example inputs."""
     path, _, name = spec.rpartition(":")
     try:
-        functions = _import_callables(Path(path).resolve())
+        functions = {name: value for name, value in vars(_import(path)).items() if callable(value)}
         made = functions[name]() if name in functions else None
     except Exception as error:
         raise InputError(f"{spec} raised {summarize(error)}; it must run with no arguments") from error
@@ -31,19 +34,37 @@ def from_factory(spec: str) -> Blueprint:
             return with_examples(module.eval(), tuple(examples))
         case (nn.Module() as module, torch.Tensor() as example):
             return with_examples(module.eval(), (example,))
+        case (nn.Module() as module, Mapping() as named):
+            return with_examples(KeywordCall(module, list(named)).eval(), tuple(named.values()))
     raise InputError(f"{spec} returned {type(made).__name__}; return an nn.Module, or (module, inputs)")
 
 
+def _search_in(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _import(source: str) -> ModuleType:
+    if source.endswith(".py"):
+        return _import_file(Path(source).resolve())
+    _search_in(Path.cwd())  # as `python -m` does
+    return importlib.import_module(source)
+
+
 @functools.cache  # a file that registers an op or a backend cannot run twice
-def _import_callables(path: Path) -> dict[str, type]:
-    # As when the file is run as a script, it can import its neighbours.
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
+def _import_file(path: Path) -> ModuleType:
+    _search_in(path.parent)  # as when the file is run as a script, it can import its neighbours
+    if packages := list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents)):
+        root = packages[-1].parent  # relative imports need the module to have its full name
+        parts = path.relative_to(root).with_suffix("").parts
+        if all(map(str.isidentifier, parts)):
+            _search_in(root)
+            return importlib.import_module(".".join(parts).removesuffix(".__init__"))
     spec = importlib.util.spec_from_file_location(f"torch_tvm_model_{path.stem.replace('.', '_')}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return {name: value for name, value in vars(module).items() if callable(value)}
+    return module
 
 
 def from_export(path: str, device: torch.device) -> Blueprint:

@@ -1,6 +1,6 @@
 """Turns a request into a module and inputs on a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +12,7 @@ from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_in
 from torch_tvm_backend.tools.models.decoder import mark_caches_static
 from torch_tvm_backend.tools.models.errors import InputError, summarize
 from torch_tvm_backend.tools.models.networks import NETWORKS
+from torch_tvm_backend.tools.models.parsing import InputType
 from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec
 from torch_tvm_backend.tools.models.training import Training
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS, FIELD_WORKLOADS, WORKLOADS
@@ -90,7 +91,7 @@ def _load_unquantized(request: ModelRequest) -> Model:
     with torch.random.fork_rng(devices=gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
             generator.manual_seed(0)
-        blueprint = _build(source, name, device)
+        blueprint = _build(source, name, device, request.pretrained)
         inputs = _make_inputs(blueprint, request)
     dtype_name = request.dtype or (ALL_WORKLOADS[name].dtype if source == "workload" else None)
     dtype = getattr(torch, dtype_name) if dtype_name and not request.train else None
@@ -98,10 +99,28 @@ def _load_unquantized(request: ModelRequest) -> Model:
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    return Model(request.name, blueprint.module.to(device, dtype), tree_map_only(torch.Tensor, place, inputs), device)
+    inputs = _retyped(tree_map_only(torch.Tensor, place, inputs), request.input_types)
+    return Model(request.name, blueprint.module.to(device, dtype), inputs, device)
 
 
-def _build(source: str, name: str, device: torch.device) -> Blueprint:
+def _retyped(inputs: Inputs, types: Sequence[InputType | None]) -> Inputs:
+    """Integers are drawn anew, unless the input already has some and no limit is given."""
+    remaining, generator = iter(types), torch.Generator().manual_seed(0)
+
+    def retype(tensor: torch.Tensor) -> torch.Tensor:
+        if (kind := next(remaining, None)) is None:
+            return tensor
+        dtype = getattr(torch, kind.dtype)
+        if dtype.is_floating_point or (kind.limit == 2 and not tensor.is_floating_point()):
+            return tensor.to(dtype)
+        return torch.randint(kind.limit, tensor.shape, generator=generator).to(tensor.device, dtype)
+
+    return tree_map_only(torch.Tensor, retype, inputs)
+
+
+def _build(source: str, name: str, device: torch.device, pretrained: bool) -> Blueprint:
+    if pretrained and source not in ("torchvision", "timm", "hf"):
+        raise InputError(f"{name} has no published weights; --pretrained is for torchvision:, timm: and hf: models")
     match source:
         case "workload" if name in FIELD_WORKLOADS:
             return field.build(FIELD_WORKLOADS[name].network, device)
@@ -109,11 +128,11 @@ def _build(source: str, name: str, device: torch.device) -> Blueprint:
             workload = WORKLOADS[name]
             return replace(NETWORKS[workload.network](), default_shapes=(workload.shape,))
         case "torchvision":
-            return libraries.from_torchvision(name)
+            return libraries.from_torchvision(name, pretrained)
         case "timm":
-            return libraries.from_timm(name)
+            return libraries.from_timm(name, pretrained)
         case "hf":
-            return libraries.from_hugging_face(name)
+            return libraries.from_hugging_face(name, pretrained)
         case "factory":
             return files.from_factory(name)
         case _:

@@ -1,6 +1,8 @@
 """Shapes, dtypes, devices and options, as people type them."""
 
 import re
+from itertools import zip_longest
+from typing import NamedTuple
 
 from torch_tvm_backend.tools.models.errors import InputError
 
@@ -13,6 +15,7 @@ _DTYPE_SPELLINGS = {
     "bfloat16": ("bf16",),
     "float64": ("fp64", "f64", "double"),
 }
+_INTEGER_LIMITS = {"int64": 2**63 - 1, "int32": 2**31, "int16": 2**15, "int8": 2**7, "uint8": 2**8, "bool": 2}
 
 
 def _parse_sizes(text: str) -> Shape | None:
@@ -31,6 +34,39 @@ def parse_shapes(text: str) -> tuple[Shape, ...]:
             raise InputError(f"{text!r} is not a shape; write positive sizes, such as 1x3x224x224")
         shapes.append(shape)
     return tuple(shapes)
+
+
+class InputType(NamedTuple):
+    dtype: str
+    limit: int = 2  # integers are drawn from below it; 0 and 1 suit both masks and token ids
+
+
+def parse_inputs(text: str) -> tuple[tuple[Shape, ...], tuple[InputType | None, ...]]:
+    """Shapes that may each have a dtype, and for integers a limit: `1x128:int64:30522+1x128:bool+1x8`."""
+    parts = [part.partition(":") for part in text.split("+")]
+    shapes = parse_shapes("+".join(shape for shape, _, _ in parts))
+    types = tuple(_parse_input_type(kind) if colon else None for _, colon, kind in parts)
+    return shapes, types if any(types) else ()
+
+
+def _parse_input_type(text: str) -> InputType:
+    name, has_limit, limit = (part.strip() for part in text.lower().removeprefix("torch.").partition(":"))
+    name = {"long": "int64", "int": "int32"}.get(name, name)
+    if name in _INTEGER_LIMITS:
+        if has_limit and not (re.fullmatch("[0-9]{1,19}", limit) and 0 < int(limit) <= _INTEGER_LIMITS[name]):
+            raise InputError(f"{limit!r} is no limit for {name}; give a whole number from 1 to {_INTEGER_LIMITS[name]}")
+        return InputType(name, int(limit or 2))
+    try:
+        return InputType(parse_dtype(text))
+    except InputError:
+        raise InputError(f"unknown dtype {text!r}; use fp32, fp16, bf16, fp64, {', '.join(_INTEGER_LIMITS)}") from None
+
+
+def format_inputs(shapes: tuple[Shape, ...], types: tuple[InputType | None, ...]) -> str:
+    def suffix(kind: InputType | None) -> str:
+        return "" if kind is None else f":{kind.dtype}" if kind.limit == 2 else f":{kind.dtype}:{kind.limit}"
+
+    return "+".join(format_shapes((shape,)) + suffix(kind) for shape, kind in zip_longest(shapes, types))
 
 
 def format_shapes(shapes: tuple[Shape, ...]) -> str:

@@ -1,13 +1,16 @@
 """What a MODEL argument names, and the request that goes with it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch_tvm_backend.tools.models.errors import InputError, suggest
-from torch_tvm_backend.tools.models.parsing import Shape, format_shapes
+from torch_tvm_backend.tools.models.parsing import InputType, Shape, format_inputs
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS
 
-SPEC_FORMS = "a workload's name, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or model.pt2"
+SPEC_FORMS = (
+    "a workload's name, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory, package.module:factory or model.pt2"
+)
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,19 @@ class ModelRequest:
     device: str | None = None
     batch: int | None = None
     train: bool = False
+    input_types: tuple[InputType | None, ...] = ()  # one for each of `shapes`, or none at all
+    pretrained: bool = False
 
     @property
     def name(self) -> str:
         batch = self.batch and f"batch {self.batch}"
-        parts = self.spec, format_shapes(self.shapes), self.dtype, batch, "training" if self.train else ""
+        parts = (
+            self.spec,
+            format_inputs(self.shapes, self.input_types),
+            self.dtype,
+            batch,
+            "training" if self.train else "",
+        )
         return " ".join(part for part in parts if part)
 
 
@@ -43,6 +54,8 @@ def split_spec(spec: str) -> tuple[str, str]:
     path = spec.rpartition(":")[0]
     if path.endswith(".py"):
         _require_file(path)
+        return "factory", spec
+    if re.fullmatch(r"[^\W\d]\w*(\.\w+)+:\w+", spec):
         return "factory", spec
     raise InputError(f"unknown model {spec!r}; {suggest(spec, ALL_WORKLOADS, f'use {SPEC_FORMS}')}")
 

@@ -1,12 +1,12 @@
 """The report's charts, as SVG."""
 
-import math
+import io
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from torch_tvm_backend.tools.bench.ranking import mean_speedup
-from torch_tvm_backend.tools.bench.reports.svg import GRID, INK, MUTED, PAPER, WIDTH, Drawing, shorten, ticks
-from torch_tvm_backend.tools.bench.reports.tables import figure, throughput
+from torch_tvm_backend.tools.bench.reports.tables import figure, printable, throughput
 from torch_tvm_backend.tools.bench.results import ContenderResult, ModelResult, Results
 from torch_tvm_backend.tools.models.parsing import format_shapes
 
@@ -20,6 +20,37 @@ def contender_colours(results: Results) -> dict[str, str]:
     return {name: _PALETTE[index % len(_PALETTE)] for index, name in enumerate(results.contender_names)}
 
 
+def _label(text: str, length: int = 70) -> str:
+    """Cut from the middle, since names that are alike tend to differ at an end. A dollar sign would start math."""
+    text, half = printable(text), (length - 1) // 2
+    short = text if len(text) <= length else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+    return short.replace("$", r"\$")
+
+
+def _axes(title: str, inches_high: float, grid_along: str) -> Any:
+    from matplotlib.figure import Figure  # only now, so that other commands start at once
+
+    axes = Figure((8.5, inches_high), layout="constrained").subplots()
+    axes.figure.suptitle(_label(title, 90), fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_axisbelow(True)
+    axes.grid(axis=grid_along, color="#e3e6ea")  # type: ignore[arg-type,unused-ignore]
+    return axes
+
+
+def _as_svg(axes: Any, colours: dict[str, str]) -> str:
+    """Text stays text, and equal charts give equal bytes."""
+    import matplotlib
+    from matplotlib.patches import Patch
+
+    keys = [Patch(color=colour) for colour in colours.values()]
+    axes.figure.legend(keys, map(_label, colours), loc="outside lower center", ncols=3, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "torch-tvm"}):
+        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        axes.figure.savefig(text := io.StringIO(), format="svg", metadata=unsigned)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
 def speedup_chart(results: Results) -> str:
     """One group of bars per model, with the intervals as whiskers."""
     colours = contender_colours(results)
@@ -28,38 +59,28 @@ def speedup_chart(results: Results) -> str:
         means = [ContenderResult(name, name, speedup=mean_speedup(results, name)[0]) for name in colours]
         groups.append(("Geometric mean", means))
     largest = max((entry.speedup or 1 for _, entries in groups for entry in entries), default=1)
-    axis = ticks(min(max(largest, 1), _MAX_SPEEDUP_AXIS))
-    left, right, pitch, gap = 200, WIDTH - 70, 12, 10
-
-    def x_of(speedup: float) -> float:
-        return left + (right - left) * min(speedup / axis[-1], 1)
-
-    drawing = Drawing(f"Speed-up over the best peer on {results.environment.get('device', 'an unknown device')}")
-    y = drawing.legend(colours)
-    bottom = y + sum(len(entries) * pitch + gap for _, entries in groups)
-    for tick in axis:
-        drawing.line([(x_of(tick), y), (x_of(tick), bottom)], GRID)
-        drawing.text(x_of(tick), bottom + 12, f"{tick:g}x", anchor="middle", colour=MUTED)
-    drawing.line([(x_of(1), y), (x_of(1), bottom)], MUTED)
-    y += gap / 2
-    for name, entries in groups:
-        drawing.text(left - 8, y + len(entries) * pitch / 2, shorten(name, 28), anchor="end")
+    limit, rows = min(max(largest, 1), _MAX_SPEEDUP_AXIS), sum(len(entries) + 1 for _, entries in groups)
+    title = f"Speed-up over the best peer on {results.environment.get('device', 'an unknown device')}"
+    axes, row = _axes(title, 1.5 + 0.14 * rows, "x"), 0
+    middles = []
+    for _, entries in groups:
+        middles.append(row + (len(entries) - 1) / 2)
         for entry in entries:
-            middle, end = y + pitch / 2, float(left)
-            if entry.speedup:
-                end = x_of(entry.speedup)
-                drawing.bar(left, y + 1, end - left, pitch - 2, colours[entry.name])
-                if entry.speedup > axis[-1]:  # A gap shows that the bar is cut short.
-                    drawing.line([(end - 18, y + pitch), (end - 12, y)], PAPER, width=4)
+            end = min(entry.speedup or 0, limit)
+            is_cut_short = (entry.speedup or 0) > limit
+            axes.barh(row, end, color=colours[entry.name], hatch="//" if is_cut_short else None, edgecolor="white")
             if entry.speedup_interval:
-                low, high = map(x_of, entry.speedup_interval)
-                drawing.line([(low, middle), (high, middle)], INK)
-                end = high
+                low, end = (min(bound, limit) for bound in entry.speedup_interval)
+                axes.plot([low, end], [row, row], color="black", linewidth=0.8)
             label = f"{entry.speedup:.2f}x" if entry.speedup else "" if entry.status == "ok" else entry.status
-            drawing.text(end + 4, middle, label, size=10)
-            y += pitch
-        y += gap
-    return drawing.finish(bottom + 28)
+            axes.annotate(label, (end, row), (4, 0), textcoords="offset points", va="center", fontsize=7)
+            row += 1
+        row += 1
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set_yticks(middles, [_label(name, 28) for name, _ in groups])
+    axes.set(xlim=(0, 1.12 * limit), ylim=(max(rows - 1, 0), -1))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    return _as_svg(axes, colours)
 
 
 def batch_charts(results: Results) -> list[str]:
@@ -82,26 +103,13 @@ def _batch_chart(name: str, models: Sequence[ModelResult], colours: dict[str, st
         for entry in model.contenders:
             if rate := throughput(model, entry):
                 curves[entry.name].append((model.batch, rate))
-    axis = ticks(max((rate for curve in curves.values() for _, rate in curve), default=1))
-    drawing = Drawing(f"Items per second by batch size: {shorten(name, 60)}")
-    top = drawing.legend(colours) + 8
-    left, right, bottom = 90, WIDTH - 40, top + 220
-
-    def point(batch: int, rate: float) -> tuple[float, float]:
-        across = math.log(batch / models[0].batch) / math.log(models[-1].batch / models[0].batch)
-        return left + (right - left) * across, bottom - (bottom - top) * rate / axis[-1]
-
-    for tick in axis:
-        y = point(1, tick)[1]
-        drawing.line([(left, y), (right, y)], GRID)
-        drawing.text(left - 8, y, f"{tick:,.10g}", anchor="end", colour=MUTED)
-    for model in models:
-        drawing.text(point(model.batch, 0)[0], bottom + 14, str(model.batch), anchor="middle", colour=MUTED)
+    axes = _axes(f"Items per second by batch size: {name}", 3.5, "y")
     for contender, curve in curves.items():
-        drawing.line([point(*pair) for pair in curve], colours[contender], width=2)
-        for pair in curve:
-            drawing.dot(*point(*pair), colours[contender])
-    return drawing.finish(bottom + 32)
+        axes.plot(*zip(*curve, strict=True), marker="o", color=colours[contender])
+    axes.set_xscale("log", base=2)
+    axes.set_xticks([model.batch for model in models], [str(model.batch) for model in models])
+    axes.set_ylim(bottom=0)
+    return _as_svg(axes, colours)
 
 
 def kernel_chart(model: ModelResult, colours: dict[str, str]) -> str | None:
@@ -110,18 +118,14 @@ def kernel_chart(model: ModelResult, colours: dict[str, str]) -> str | None:
     longest = max((time for kernels in profiles.values() for _, time in kernels), default=0)
     if not longest:
         return None
-    drawing = Drawing("Time per op, in microseconds per call")
-    left, right, pitch, y = 420, WIDTH - 70, 16, 48
-    for name, kernels in profiles.items():
-        drawing.text(12, y, f"{shorten(name, 80)}: {figure(sum(time for _, time in kernels))} in all", bold=True)
-        for kernel, time in kernels:
-            y += pitch
-            length = (right - left) * time / longest
-            drawing.text(left - 8, y, shorten(kernel, 58), anchor="end", size=11, tooltip=kernel)
-            drawing.bar(left, y - 6, length, 12, colours[name])
-            drawing.text(left + length + 4, y, figure(time), size=10)
-        y += pitch + 10
-    return drawing.finish(y - 8)
+    bars = [(name, kernel, time) for name, kernels in profiles.items() for kernel, time in kernels]
+    axes = _axes("Time per op, in microseconds per call", 1.3 + 0.2 * len(bars), "x")
+    drawn = axes.barh(range(len(bars)), [time for _, _, time in bars], color=[colours[name] for name, _, _ in bars])
+    axes.bar_label(drawn, [figure(time) for _, _, time in bars], padding=4, fontsize=7)
+    axes.set_yticks(range(len(bars)), [_label(kernel, 58) for _, kernel, _ in bars], fontsize=8)
+    axes.set(xlim=(0, 1.12 * longest), ylim=(len(bars), -1))
+    totals = {name: figure(sum(time for _, time in kernels)) for name, kernels in profiles.items()}
+    return _as_svg(axes, {f"{name}: {total} in all": colours[name] for name, total in totals.items()})
 
 
 def _longest_kernels(entry: ContenderResult) -> list[tuple[str, float]]:

@@ -1,7 +1,8 @@
 """The report as one HTML page, which loads nothing and runs no script."""
 
+import html
+
 from torch_tvm_backend.tools.bench.reports import charts, tables
-from torch_tvm_backend.tools.bench.reports.svg import escape
 from torch_tvm_backend.tools.bench.results import Results
 
 _HEAD = """<!DOCTYPE html>
@@ -34,15 +35,19 @@ def to_html(results: Results) -> str:
     return "\n".join([*parts, "</html>\n"])
 
 
+def _escape(text: str) -> str:
+    return html.escape(tables.printable(text))
+
+
 def _paragraph(text: str) -> str:
-    return f"<p>{escape(text)}</p>"
+    return f"<p>{_escape(text)}</p>"
 
 
 def _row(cells: list[str], tag: str) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+    return "<tr>" + "".join(f"<{tag}>{_escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _section(table: tables.Table) -> str:
     rows = "\n".join([_row(table.header, "th"), *(_row(row, "td") for row in table.rows)])
     grid = f"<div><table>{rows}</table></div>" if table.rows else ""
-    return "\n".join([f"<h2>{escape(table.title)}</h2>", grid, *map(_paragraph, table.notes)])
+    return "\n".join([f"<h2>{_escape(table.title)}</h2>", grid, *map(_paragraph, table.notes)])

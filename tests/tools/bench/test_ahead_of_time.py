@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_tvm_backend.tools.bench.contenders import parse_contender
+from torch_tvm_backend.tools.bench.race import Race
+from torch_tvm_backend.tools.models import ModelRequest
+
+
+@pytest.mark.parametrize("name", ["tvm-exported:tune=off", "onnxruntime"])
+@torch.no_grad()
+def test_an_exported_model_is_checked_like_any_contender(name):
+    if name == "onnxruntime":
+        pytest.importorskip("onnxruntime")
+        pytest.importorskip("onnxscript")
+    race, contender = Race(), parse_contender(name)
+    race.load(ModelRequest(f"{Path(__file__).parent}/bench_subjects.py:tiny", device="cpu"), jobs=1)
+    race.compute_reference()
+    race.first_call(contender)
+    error, _, objection = race.check(name)
+    assert objection is None and 0 < error < 1e-5
