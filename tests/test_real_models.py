@@ -6,16 +6,16 @@ import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run
 from torch import nn
 
-from torch_tvm_backend.ir.steps import Contraction
+from torch_tvm_backend.ir.steps import Attention, Contraction
 from torch_tvm_backend.tools.models.batch_norm import randomize_batch_norms
 from torch_tvm_backend.tools.models.networks import UNet
 
 
 def assert_all_in_tvm(run, but=()):
-    """Only convs and matmuls may go to a library, and only the named ops to PyTorch."""
+    """Only convs, matmuls and attention may go to a library, and only the named ops to PyTorch."""
     assert all(any(name in fallback for name in but) for fallback in run.fallbacks), set(run.fallbacks)
     library = [choice.step for choice in run.choices if choice.winner and choice.winner.family == "library"]
-    assert all(isinstance(step, Contraction) for step in library) and run.kernels.total() > len(library)
+    assert all(isinstance(step, Contraction | Attention) for step in library) and run.kernels.total() > len(library)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_bert(device, padded):
     run = compile_and_run(model, *args, tune="off")
     assert_as_accurate_as_eager(run.output, model, *args)
     assert len(run.compilations) == 1
-    assert_all_in_tvm(run, but=["scaled_dot_product"])
+    assert_all_in_tvm(run)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,25 @@ def test_written_inputs_and_results_that_are_views(tmp_path, device, unchecked):
         loaded([a, b], total.T)
 
 
+class TwoNames(nn.Module):
+    """As transformers' static cache is."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("first", torch.zeros(3))
+        self.register_buffer("second", self.first)
+
+    def forward(self, x):
+        self.first.add_(x)
+        return self.second * 2
+
+
+def test_state_that_has_two_names(tmp_path, unchecked):
+    x = torch.arange(3.0)
+    loaded = torch_tvm_backend.load(torch_tvm_backend.export(TwoNames(), x, tmp_path / "model.so", OPTIONS))
+    assert_close([loaded(x), loaded(x)], [2 * x, 4 * x])
+
+
 def test_exports_races_leave_the_ordinary_records_alone(tmp_path, monkeypatch, unchecked):
     model, x, options = nn.Linear(24, 16), torch.randn(20, 24), {"strict": True, "cache_dir": tmp_path / "cache"}
     torch_tvm_backend.export(model, x, tmp_path / "model.so", options)

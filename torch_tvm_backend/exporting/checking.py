@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,25 +30,51 @@ _MISMATCHED_SHARE = 0.02  # of an integer output: rounding may reorder near ties
 _ALLOWANCE = 4  # times eager's own error against float64
 
 
+def _attributes(model: nn.Module) -> dict[str, Any]:
+    """The tensors and numbers that are neither parameters nor buffers."""
+    pairs = (
+        (f"{path}.{name}", value) for path, module in model.named_modules() for name, value in vars(module).items()
+    )
+    return {name.lstrip("."): value for name, value in pairs if isinstance(value, torch.Tensor | int | float)}
+
+
+def _same(a: Any, b: Any) -> bool:
+    if torch.is_tensor(a) and torch.is_tensor(b):
+        return a is b or torch.equal(a, b)
+    return a is b or (type(a) is type(b) and a == b)
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name, value in after.items() if not _same(before.get(name), value)]
+
+
 @contextlib.contextmanager
-def _state_restored(state: Sequence[torch.Tensor]) -> Iterator[None]:
-    before = [tensor.clone() for tensor in state]
+def _restored(model: nn.Module, state: Sequence[torch.Tensor]) -> Iterator[None]:
+    values = [tensor.clone() for tensor in state]
+    tables = [(table, dict(table)) for module in model.modules() for table in (vars(module), module._buffers)]
     try:
         yield
     finally:
-        for tensor, value in zip(state, before, strict=True):
+        for tensor, value in zip(state, values, strict=True):
             tensor.copy_(value)
+        for table, content in tables:
+            table.clear()
+            table.update(content)
 
 
 def eager_results(model: nn.Module, examples: Sequence[Example], state: Sequence[torch.Tensor]) -> list[Result]:
     """Of the examples in turn, each on the state that the one before left. The model ends as it began."""
-    results, buffers = [], [(module, dict(module._buffers)) for module in model.modules()]
-    with _state_restored(state):
-        for example in map(Example.copy, examples):
-            tree, tensors = flatten(model(*example.args, **example.kwargs), "output")
-            results.append((tree, {name: tensor.clone() for name, tensor in tensors.items()}))
-    for module, before in buffers:
-        module._buffers.update(before)
+
+    def call(example: Example) -> Result:
+        tree, tensors = flatten(model(*example.args, **example.kwargs), "output")
+        return tree, {name: tensor.clone() for name, tensor in tensors.items()}
+
+    with _restored(model, state):
+        before, results = _attributes(model), [call(example.copy()) for example in examples]
+        if _changed(before, after := _attributes(model)):  # a table that is filled once does no harm
+            call(examples[-1].copy())
+            if names := ", ".join(_changed(after, _attributes(model))):
+                raise ExportError(f"cannot export the model, because each call changes {names}; keep state in buffers")
     return results
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -107,7 +108,10 @@ def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
         graphs.append(graph)
         return torch._functorch.aot_autograd.make_boxed_func(graph)
 
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    # With oneDNN on, an LSTM would be one op of that library's.
+    recurrent = module.graph.find_nodes(op="call_function", target=aten.lstm.input)
+    without_onednn = torch.backends.mkldnn.flags(False, None, None, None) if recurrent else contextlib.nullcontext()
+    with torch._functorch.config.patch(enable_autograd_cache=False), without_onednn:
         aot_module_simplified(module, values, fw_compiler=keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
     return graphs[0]
 
@@ -120,6 +124,12 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
     return [pair for part in parts for pair in _plain_tensors(f"{name}.{part}", getattr(value, part))]
 
 
+def _memory_of(tensor: torch.Tensor) -> object:
+    if hasattr(tensor, "__tensor_flatten__"):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def trace(model: nn.Module, example: Example) -> Traced:
     flat = {name: flatten(value, name) for name, value in named_inputs(model, example).items()}
     inputs = iter([pair for _, tensors in flat.values() for pair in tensors.items()])
@@ -129,9 +139,15 @@ def trace(model: nn.Module, example: Example) -> Traced:
         raise ExportError(f"torch.export cannot trace the model: {error}") from error
     module, own = program.graph_module, {**program.state_dict, **program.constants}
     given: list[tuple[str, Any, bool]] = []
+    by_memory: dict[object, fx.Node] = {}
     for spec, node in zip(program.graph_signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind is not InputKind.USER_INPUT:
-            given.append((str(spec.target), own[str(spec.target)].detach(), False))
+            value = own[str(spec.target)]
+            if (first := by_memory.setdefault(_memory_of(value), node)) is node:
+                given.append((str(spec.target), value.detach(), False))
+            else:  # a tied weight, or a cache that is both a buffer and an attribute
+                node.replace_all_uses_with(first)
+                module.graph.erase_node(node)
         elif torch.is_tensor(node.meta.get("val")):
             given.append((*next(inputs), True))
         else:  # its value is compiled in
