@@ -21,7 +21,7 @@ class CompiledAheadOfTime(SerializableCallable):
     def __init__(self, graph: Any, options: Options) -> None:
         self._graph, self._options, self._run = graph, options, graph.unwrapped()
 
-    def __call__(self, *args: Any) -> Sequence[Any]:  # type: ignore[override]
+    def __call__(self, *args: Any) -> Sequence[Any]:
         return self._run(*args)
 
     @classmethod

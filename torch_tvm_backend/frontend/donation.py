@@ -28,7 +28,7 @@ def _holders(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
     if type(tensor) is not torch.Tensor or not (storage := tensor.untyped_storage()).resizable():
         return None
     in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
-    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
 
 
 @functools.cache

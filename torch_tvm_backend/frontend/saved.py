@@ -70,9 +70,9 @@ def save_restart(key: str, dynamos: fx.GraphModule, options: Options) -> None:
 
 def _symbols(module: fx.GraphModule) -> list[Any]:
     """Dynamo passes each symbolic size as an input, and takes each float out of a 0-d tensor."""
-    examples = (node.meta.get("example_value") for node in module.graph.nodes)
-    numbers = (x for x in examples if isinstance(x, torch.SymInt | torch.SymFloat) and x.node._expr.is_Symbol)
-    return list({x.node._expr: x for x in numbers if x.node.has_hint()}.values())
+    examples: Any = (node.meta.get("example_value") for node in module.graph.nodes)
+    numbers: list[Any] = [x for x in examples if isinstance(x, torch.SymInt | torch.SymFloat)]
+    return list({x.node._expr: x for x in numbers if x.node._expr.is_Symbol and x.node.has_hint()}.values())
 
 
 def _shape_env() -> Any:
@@ -156,7 +156,7 @@ class SavedGraph(CompiledGraph):
         symbolic = self._for_any_shape if isinstance(self._for_any_shape, SymbolicProgram) else None
         complete = isinstance(runner, Program) and (not self._symbolic or (symbolic and not symbolic.had_failures))
         if self._may_be_saved and complete and not self.is_saved:
-            for_any_shape = symbolic and (symbolic.source.text, symbolic.source.constants, self._store_updates)
+            for_any_shape = (symbolic.source.text, symbolic.source.constants, self._store_updates) if symbolic else None
             header = replace(self.header, nodes=flattened(self._module), for_any_shape=for_any_shape)
             self.is_saved = self.archive.save(self.key, header, symbolic.kernels if symbolic else {}, [])
         return runner
