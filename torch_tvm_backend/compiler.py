@@ -36,6 +36,7 @@ from .toolchain.built import NotCached
 from .toolchain.machine import target_for
 
 log = logging.getLogger(__name__)
+SHAPES_VARY = "tvm_shapes_vary"  # in a module's meta: other shapes of its graph may get programs too
 _ATTEMPTS = 4  # each leaves to PyTorch the ops that the one before failed on
 _PRECISIONS = {"fp16": "float16", "bf16": "bfloat16"}
 
@@ -79,7 +80,7 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
     return Settings(device, precision, conv_tf32, matmul_tf32, int8, float8, whole_norms=True, column_sums=True)
 
 
-def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispatcher:
+def _dispatcher(device: torch.device, target: Target, options: Options, shapes_vary: bool) -> Dispatcher:
     """Records hold timings, taken with the vendor's library switched on. Other runs neither read nor write them."""
     effort, uses_records = options.tune, True
     if torch.are_deterministic_algorithms_enabled():
@@ -87,7 +88,8 @@ def _dispatcher(device: torch.device, target: Target, options: Options) -> Dispa
     elif not (torch.backends.cudnn if target.is_gpu else torch.backends.mkldnn).enabled:
         effort, uses_records = "quick" if effort == "full" else effort, False  # a search's workers save records
     how = {"effort": effort, "freeze": options.freeze, "strict": options.strict, "uses_records": uses_records}
-    return Dispatcher(device, target, options.cache_dir, cache_only=options.cache_only, **how)  # type: ignore[arg-type]
+    how |= {"cache_only": options.cache_only, "shares_weights": shapes_vary and options.freeze and not target.is_gpu}
+    return Dispatcher(device, target, options.cache_dir, **how)  # type: ignore[arg-type]
 
 
 def optimized(
@@ -113,7 +115,7 @@ def _attempt(
     graph = optimized(module, device, target, options, weights, excluded)
     if on_gpu:
         follow_eager(graph, device)
-    dispatcher = _dispatcher(device, target, options)
+    dispatcher = _dispatcher(device, target, options, SHAPES_VARY in module.meta)
     choices = share_mask_work(dispatcher.run(graph))
     graph.steps = [step for choice in choices for step in choice.steps]
     if options.verify:

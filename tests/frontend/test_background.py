@@ -90,3 +90,5 @@ def test_hot_shapes_share_their_prepared_weights(monkeypatch):
             copies = prepared()
             assert len(seen) == 2 and len(copies) == 2 * len(set(copies)) > 0
             model.weight.data.neg_()
+    offers = [choice.task.configs.get("library", []) for each in seen for choice in each.choices if choice.task]
+    assert {config["kind"] for configs in offers for config in configs} == {"plain"}, "MKL's packing is for one shape"

@@ -19,6 +19,8 @@ from ..ir.graph import Graph
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
+from ..ir.view import Opaque
+from ..kernels.family import Config
 from ..toolchain.builds import kernel_store
 from ..toolchain.built import NotCached, built_kernels
 from ..toolchain.machine import toolchain, versions
@@ -69,6 +71,7 @@ class Dispatcher:
         strict: bool,
         uses_records: bool = True,
         cache_only: bool = False,
+        shares_weights: bool = False,
     ) -> None:
         self.target, self._freeze, self._strict, self._uses_records = target, freeze, strict, uses_records
         # A search starts from the heuristic choice, and tries everything else in another process.
@@ -76,7 +79,7 @@ class Dispatcher:
         self._effort = "off" if effort == "full" else effort
         self._setup = setup_for(device, target, cache_dir) if effort == "full" else None
         self.kernels = (built_kernels if cache_only else kernel_store)(cache_dir, target)
-        self._records = record_store(cache_dir)
+        self._records, self._shares_weights = record_store(cache_dir), shares_weights
         self._race, self._hints = Race(self.kernels, device), Hints(cache_dir)
 
     def _suffices(self, task: Task, record: Record) -> bool:
@@ -182,13 +185,25 @@ class Dispatcher:
             searched[task] = self._settle(task, self._due_for_check(task, subject.findings, reason))
         return searched
 
+    def _offered(self, step: Step) -> dict[str, list[Config]]:
+        """A library packs weights for one shape, in a form of its own, which other shapes' programs could not share."""
+        offers = offered(step, self.target)
+
+        def packs(name: str, config: Config) -> bool:
+            parts = FAMILIES[name].expand(step, config, self.target) if FAMILIES[name].vendor else []
+            return any(isinstance(value, Opaque) for part in parts for value in part.writes())
+
+        if not self._shares_weights:
+            return offers
+        return {name: kept for name, each in offers.items() if (kept := [c for c in each if not packs(name, c)])}
+
     def tasks(self, graph: Graph) -> dict[Step, Task]:
         forms = {step: canonical(step) for step in graph.steps if not isinstance(step, Call)}
         counts = Counter(form.text for form in forms.values())
         by_text: dict[str, Task] = {}
         for step, form in forms.items():
             if form.text not in by_text:
-                configs, count = offered(form.step, self.target), counts[form.text]
+                configs, count = self._offered(form.step), counts[form.text]
                 by_text[form.text] = Task(form.step, digest(form.text), step.origins, configs, self.target, count)
         return {step: by_text[form.text] for step, form in forms.items()}
 

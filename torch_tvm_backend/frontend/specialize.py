@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..cache import warmed
-from ..compiler import compile_module, plain_pytorch, report_failure
+from ..compiler import SHAPES_VARY, compile_module, plain_pytorch, report_failure
 from ..dispatch.background import background
 from ..errors import warn_once
 from ..ir.view import extent
@@ -260,6 +260,8 @@ class CompiledGraph:
             report_failure(error, self._options)
             return None
         mark_zero_points(module, args)
+        if self._symbolic:
+            module.meta[SHAPES_VARY] = True
         return module
 
     def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
