@@ -45,7 +45,8 @@ def export(
     from torch_tvm_backend.tools.models.loader import load_request
 
     first = load_request(requests[0])
-    module, examples = first.module, list[Any]([first.inputs, *(load_request(each).inputs for each in requests[1:])])
+    module: Any = first.module
+    examples: list[Any] = [first.inputs, *(load_request(each).inputs for each in requests[1:])]
     if isinstance(module, KeywordCall) and len(module.names) == len(first.inputs):  # so the inputs keep their names
         module, examples = module.module, [dict(zip(module.names, each, strict=True)) for each in examples]
     try:

@@ -34,7 +34,7 @@ def _axes(title: str, inches_high: float, grid_along: str) -> Any:
     axes.figure.suptitle(_label(title, 90), fontweight="bold")
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_axisbelow(True)
-    axes.grid(axis=grid_along, color="#e3e6ea")  # type: ignore[arg-type,unused-ignore]
+    axes.grid(axis=grid_along, color="#e3e6ea")
     return axes
 
 
