@@ -96,13 +96,15 @@ def test_what_combines_columns(cuda_like, combine, fuses):
 
 
 def test_the_unfused_form_is_a_candidate(cuda_like):
-    model, inputs = small_decoder(cuda_like(cores=2), batch=2)
-    want = in_float64(quantize(model, "int4/32"), *inputs)
+    device = cuda_like(cores=2)
+    model = quantize(Heads(lambda y, angles: y[..., :48] * y[..., 48:]).to(device, torch.bfloat16), "int4/32")
+    x, position = torch.randn(2, 1, 64, device=device).bfloat16(), torch.tensor([3], device=device)
+    cache = torch.zeros(2, 5, 48, device=device, dtype=torch.bfloat16)
     with only_family("unfused", lambda configs: configs[:1]):
-        run = compile_and_run(model, *inputs, freeze=True)
-    assert run.kernels["unfused"] == 5
+        run = compile_and_run(lambda: cache.index_copy_(1, position, model(x, None)), freeze=True)
+    assert run.kernels == {"unfused": 1}
     assert run.compilations[0].program.prepare is None, "a widened weight was kept"
-    assert relative_error(run.output, want) < 0.01
+    assert relative_error(cache[:, 3:4], in_float64(model, x, None)) < 0.01
 
 
 def test_state_is_not_overwritten_before_it_is_read(cuda_like):

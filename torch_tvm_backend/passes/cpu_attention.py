@@ -30,7 +30,7 @@ def _trimmed(step: Step, definitions: Definitions) -> Step:
     if not isinstance(step, Call) or step.function is not _ATTENTION or not step.pure or any(step.results[1:]):
         return step
     query, key, value, mask = *step.args[:3], step.kwargs.get("attn_mask")
-    if not all(isinstance(each, View) for each in (query, key, value, mask)) or any(step.args[3:]):
+    if not isinstance(mask, View) or not all(isinstance(each, View) for each in step.args[:3]) or any(step.args[3:]):
         return step
     if key.shape[2] <= query.shape[2] or mask.shape[-1] != key.shape[2]:
         return step
