@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_error
+from support import assert_as_accurate_as_eager, compile_and_run, relative_error
 from torch import nn
 
 
@@ -37,15 +37,4 @@ def test_a_channels_last_group_norm_takes_its_activation_and_reads_twice(device)
     (choice,) = run.choices
     readers = [step for step in choice.steps if any(value.size == x.numel() for value in step.reads())]
     assert choice.winner.family == "staged" and sum(step.op.out.numel >= x.numel() for step in readers) == 2
-    assert relative_error(run.output, model.double()(x.double().contiguous())) < 2e-5
-
-
-@pytest.mark.parametrize(("groups", "cluster"), [(8, 2), (80, 1)], ids=["groups of ten", "instance norm"])
-def test_a_small_norm_is_one_launch(cuda_like, groups, cluster):
-    device = cuda_like()
-    model = nn.Sequential(random_affine(nn.GroupNorm(groups, 80)), nn.SiLU()).to(device).requires_grad_(False)
-    x = (torch.randn(2, 12, 16, 80, device=device) + torch.arange(80, device=device) + 30).permute(0, 3, 1, 2)
-    with only_family("group_norm", lambda configs: [config for config in configs if config["cluster"] == cluster][:1]):
-        run = compile_and_run(model, x, tune="off")
-    assert run.kernels["group_norm"] == 1
     assert relative_error(run.output, model.double()(x.double().contiguous())) < 2e-5

@@ -4,7 +4,7 @@ from . import cpu_sort, library, sort
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, unfused, warp_attention
 from .gemm import ampere, cpu_gemm, hopper, hopper_deform, hopper_volume, large, mma, stem, vendor_quantized
-from .loops import bags, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, group_norm, scan, staged
+from .loops import bags, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
 
@@ -12,7 +12,6 @@ LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
     *map(staged.unless_too_long, LOOP_FAMILIES),
     staged.FAMILY,
-    group_norm.FAMILY,
     scan.FAMILY,
     bags.FAMILY,
     sort.FAMILY,
