@@ -16,10 +16,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 import torch_tvm_backend
 from torch_tvm_backend.dispatch.turns import alone_on
+from torch_tvm_backend.errors import ExportError
 from torch_tvm_backend.tools import models
 
 ROOT = Path(__file__).parents[1]
@@ -150,29 +150,36 @@ def milliseconds(run, runs):
     return min(times)
 
 
+def compare_on_gpu(folder, name, environment):
+    model = models.load(name, device="cuda")
+    path = torch_tvm_backend.export(model.module, model.inputs, folder / f"{name}.so", {"strict": True})
+    print(f"{name} is exported, and matches eager", flush=True)
+    files = [f"input{number}.bin" for number in range(len(model.input_tensors))]
+    for file, tensor in zip(files, model.input_tensors, strict=True):
+        tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().tofile(folder / file)
+    torch._dynamo.reset()
+    compiled = torch.compile(model.module, backend="tvm", options={"freeze": True, "strict": True})
+    loaded = torch_tvm_backend.load(path)
+    calls = [lambda run=run, inputs=model.inputs: run(*inputs) for run in (loaded, compiled)]
+    runs = max(3, int(30 / max(milliseconds(call, 3) for call in calls)))
+    with alone_on(model.device):
+        command = [folder / "run_model", path, "--time", str(runs), *files]
+        native = float(subprocess.check_output(command, cwd=folder, env=environment).split()[0])
+        python, peer = (milliseconds(call, runs) for call in calls)
+    print(
+        f"{name:22} {native:8.4f} {python:8.4f} {peer:8.4f}   C++ takes {native / peer:.2f} times as long",
+        flush=True,
+    )
+
+
 def on_gpu(folder, workloads):
     environment = build_example(folder)
     print(f"{torch.cuda.get_device_name()}; milliseconds from C++, through load() and through torch.compile")
     for name in workloads:
-        model = models.load(name, device="cuda")
-        path = torch_tvm_backend.export(model.module, model.inputs, folder / f"{name}.so", {"strict": True})
-        print(f"{name} is exported, and matches eager", flush=True)
-        files = [f"input{number}.bin" for number in range(len(tree_leaves(model.inputs)))]
-        for file, tensor in zip(files, tree_leaves(model.inputs), strict=True):
-            tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().tofile(folder / file)
-        torch._dynamo.reset()
-        compiled = torch.compile(model.module, backend="tvm", options={"freeze": True, "strict": True})
-        loaded = torch_tvm_backend.load(path)
-        calls = [lambda run=run, inputs=model.inputs: run(*inputs) for run in (loaded, compiled)]
-        runs = max(3, int(30 / max(milliseconds(call, 3) for call in calls)))
-        with alone_on(model.device):
-            command = [folder / "run_model", path, "--time", str(runs), *files]
-            native = float(subprocess.check_output(command, cwd=folder, env=environment).split()[0])
-            python, peer = (milliseconds(call, runs) for call in calls)
-        print(
-            f"{name:22} {native:8.4f} {python:8.4f} {peer:8.4f}   C++ takes {native / peer:.2f} times as long",
-            flush=True,
-        )
+        try:
+            compare_on_gpu(folder, name, environment)
+        except ExportError as error:
+            print(f"{name}: {error}", flush=True)
 
 
 if __name__ == "__main__":
