@@ -100,18 +100,14 @@ def compiled(function):
     return torch.compile(function, backend="tvm", options={"strict": True, "tune": "off"})
 
 
-def assert_as_in_eager(situation, device):
+@pytest.mark.parametrize("situation", _SITUATIONS)
+def test_earlier_results_stay(device, situation):
     model = Network().to(device)
     run, batches = compiled(model), torch.randn(6, 24, 16, device=device)
     with observe() as seen:
         got = [situation(run, model, x) for x in batches]
     assert_close(got, [situation(model, model, x) for x in batches], rtol=1e-3, atol=1e-3)
-    return seen
-
-
-@pytest.mark.parametrize("situation", _SITUATIONS)
-def test_earlier_results_stay(device, situation):
-    forward, *backward = seen = assert_as_in_eager(situation, device)
+    forward, *backward = seen
     if situation not in (checkpointing, hooks_that_keep_tensors):
         assert any(map(overwrites_inputs, backward)) and not overwrites_inputs(forward)
     if device == "cuda":
