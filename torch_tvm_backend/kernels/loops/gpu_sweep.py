@@ -62,7 +62,7 @@ def _sweep_of(step: Step) -> Sweep | None:
 
 def _whole_rows(sweep: Sweep, target: Target) -> list[Config]:
     (rows, columns), offered = sweep.shape, []
-    for width, most in ((sweep.width, 4), (math.gcd(sweep.width, 4), 4), (sweep.width, 2), (sweep.width, 1)):
+    for width, most in ((math.gcd(sweep.width, 4), 4), (sweep.width, 4), (sweep.width, 2)):
         team = min(power_of_two_above(ceil_div(columns // width, most)), 1024)
         config = {"width": width, "team": team}
         if sweep.sums:
@@ -79,7 +79,7 @@ def _pieces_of_rows(sweep: Sweep, target: Target) -> list[Config]:
         team = min(power_of_two_above(vectors), _THREADS)
         return [{"width": width, "team": team, "rows": 1, "parts": ceil_div(rows * team, _THREADS)}]
     team, offered = min(power_of_two_above(vectors), max(8, math.gcd(vectors, _WARP))), []
-    for blocks_per_core, at_once in ((2, 4), (4, 2), (1, 4)):
+    for blocks_per_core, at_once in ((4, 2), (2, 4)):
         at_once = math.gcd(rows, at_once)
         parts = min(target.cores * blocks_per_core // ceil_div(vectors, team), rows * team // (at_once * _THREADS))
         offered.append({"width": width, "team": team, "rows": at_once, "parts": max(1, parts)})
