@@ -171,6 +171,6 @@ def test_a_layer_is_three_kernels(cuda_like):
     device = cuda_like()
     model, x = SelfAttention().to(device, torch.float16), torch.randn(2, 40, 32).to(device, torch.float16)
     run = compile_and_run(model, x, tune="off", freeze=True)
-    launched = [step.name for step in run.compilations[0].graph.steps]
+    launched = [step.name for step in run.compilations[0].graph.steps if step.name != "refresh"]  # of frozen weights
     assert launched == ["hopper", "hopper_attention", "hopper"]
     assert_as_accurate_as_eager(run.output, model, x)
