@@ -20,7 +20,7 @@ from ..compiler import SHAPES_VARY, compile_module, plain_pytorch, report_failur
 from ..dispatch.background import background
 from ..errors import warn_once
 from ..ir.view import extent
-from ..lowering.translate import storage_of
+from ..lowering.nodes import storage_of
 from ..options import Options
 from ..runtime import overlap
 from ..runtime.program import Program

@@ -17,7 +17,7 @@ from ..ir.view import ITEM_SIZES, Shape, dense_strides
 from ..lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
 from ..lowering.builder import dtype_name
 from ..lowering.fallback import needs_own_storage
-from ..lowering.translate import DONATED, storage_of
+from ..lowering.nodes import DONATED, storage_of
 from ..options import Options
 from ..runtime.frame import copy_with_strides
 from .donation import held_alone, is_worth_donating

@@ -13,7 +13,7 @@ from torch import fx
 from ..ir.view import ITEM_SIZES
 from ..lowering.builder import dtype_name
 from ..lowering.fallback import updates_in
-from ..lowering.translate import storage_of
+from ..lowering.nodes import storage_of
 
 aten = torch.ops.aten
 Store = Callable[[list[Any], Sequence[Any]], Sequence[Any]]

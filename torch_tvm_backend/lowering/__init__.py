@@ -22,7 +22,9 @@ from . import (  # noqa: F401
     windows,
     writes,
 )
+from .builder import Settings
+from .nodes import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, TRAINING, VIEW_OF_INPUT
 from .registry import RULES
-from .translate import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, TRAINING, VIEW_OF_INPUT, Settings, lower
+from .translate import lower
 
 __all__ = ["ALL_ZEROS", "ANY_STRIDES", "GIVEN_STRIDES", "RULES", "TRAINING", "VIEW_OF_INPUT", "Settings", "lower"]

@@ -22,8 +22,8 @@ from ..ir.view import FLOAT_TYPES, Buffer, Shape, View, allocate
 from ..kernels.symbolic.any_size import ROW_LENGTH
 from ..lowering import RULES, Settings, gradients, movement, norms, pointwise, reductions
 from ..lowering.builder import Builder, dtype_name
+from ..lowering.nodes import origin_of
 from ..lowering.registry import Declined, require
-from ..lowering.translate import origin_of
 from .layouts import Layout, Layouts, operation_of
 from .nest import Access, Nest
 from .sizes import Size, Sizes, assuming_elements, expression, product

@@ -16,7 +16,7 @@ from ..ir.view import Buffer, View, allocate
 from ..kernels.symbolic import symbolic_cpu, symbolic_gpu
 from ..kernels.symbolic.any_size import scalar
 from ..lowering.builder import dtype_name
-from ..lowering.translate import origin_of
+from ..lowering.nodes import origin_of
 from .layouts import is_host_scalar, operation_of
 from .nest import Access, Nest, simplified
 from .sizes import Sizes

@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ...lowering.translate import storage_of
+from ...lowering.nodes import storage_of
 
 aten = torch.ops.aten
 

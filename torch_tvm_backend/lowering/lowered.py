@@ -1,0 +1,56 @@
+"""What each node has become, and how that relates to the tensor that eager would have made."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_map
+
+from ..ir.view import View
+from . import fallback
+from .builder import Builder, Settings, static_shape
+from .fallback import needs_own_storage
+from .nodes import storage_of
+
+
+class Lowered:
+    def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
+        self.module, self.excluded, self.b = module, excluded, Builder(settings)
+        self.values: dict[fx.Node, Any] = {}
+        self.constants = self.b.constants
+        self.known: dict[fx.Node, torch.Tensor] = {}  # small tensors that do not depend on the inputs
+        self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
+        self.restrided: set[int | None] = set()  # eager's storages for inputs that have other strides
+        self.aliased: set[int | None] = set()  # and for inputs of which a call returns a view
+        self.updates = fallback.updates_in(module.graph)
+        self.mutated = {storage_of(update.all_input_nodes[0].meta.get("val")) for update in self.updates}
+        ends = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))
+        self.exposed = {storage_of(source.meta.get("val")) for end in ends for source in end.all_input_nodes}
+
+    def as_in_eager(self, node: fx.Node) -> Any:
+        value = self.values[node]
+        if isinstance(value, list | tuple):
+            return tree_map(
+                lambda v, meta: self.b.with_strides(v, meta.stride()) if isinstance(v, View) else v,
+                list(value),
+                list(node.meta["val"]),
+            )
+        return self.b.with_strides(value, node.meta["val"].stride()) if isinstance(value, View) else value
+
+    def within_owner(self, node: fx.Node, owner_view: View) -> View:
+        meta, owner = node.meta["val"], self.owners[storage_of(node.meta["val"])].meta["val"]
+        offset = owner_view.offset + meta.storage_offset() - owner.storage_offset()
+        return View(owner_view.buffer, static_shape(meta), meta.stride(), offset)
+
+    def is_view(self, node: fx.Node) -> bool:
+        return isinstance(self.values[node], View)
+
+    def is_view_within(self, node: fx.Node, owner: fx.Node) -> bool:
+        return self.is_view(node) and self.is_view(owner) and node.meta["val"].dtype == owner.meta["val"].dtype
+
+    def is_input_memory(self, meta: Any) -> bool:
+        owner = self.owners.get(storage_of(meta))
+        return owner is not None and owner.op == "placeholder" and storage_of(meta) not in self.restrided

@@ -1,0 +1,34 @@
+"""What lowering reads off the nodes of an ATen graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..ir.steps import Origin
+
+ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
+GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the argument, where they are not eager's
+VIEW_OF_INPUT = "tvm_view_of_input"  # in an output node's meta: the number of the mutated input that it is a view of
+ALL_ZEROS = "tvm_all_zeros"  # in the meta of a weight's zero points: whether the weight is symmetric
+TRAINING = "tvm_training"  # in the meta of the nodes of a forward or a backward graph
+DONATED = "tvm_donated"  # in a placeholder's meta: nothing but this call holds the argument
+
+
+def storage_of(meta: Any) -> int | None:
+    is_strided = isinstance(meta, torch.Tensor) and meta.layout == torch.strided
+    return meta.untyped_storage()._cdata if is_strided else None
+
+
+def origin_of(node: fx.Node) -> Origin:
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    path = modules[-1][0] if modules else ""
+    for noise in ("L['self']", "L['fn']", "_modules", "['", "']"):
+        path = path.replace(noise, ".")
+    places = [
+        line.strip() for line in (node.meta.get("stack_trace") or "").splitlines() if line.strip().startswith("File ")
+    ]
+    own = [place for place in places if "/torch/" not in place] or places or [""]
+    return Origin(node.name, str(node.target), ".".join(filter(None, path.split("."))), own[-1])
