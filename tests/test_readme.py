@@ -11,7 +11,7 @@ import pytest
 from torch_tvm_backend.tools.cli import main
 
 ROOT = Path(__file__).parents[1]
-TINY = f"{ROOT}/tests/bench/bench_subjects.py:tiny"
+TINY = f"{ROOT}/tests/tools/bench/bench_subjects.py:tiny"
 QUICK = ["--rounds", "4", "--calls", "1"]
 
 
@@ -47,5 +47,6 @@ def test_the_demo_prints_a_speed_up_and_an_error(tmp_path):
 
 def test_every_link_leads_to_a_file():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    prose = {page: re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE) for page in pages}
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose[page])]
     assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
