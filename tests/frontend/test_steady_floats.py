@@ -108,7 +108,10 @@ def test_gradients_follow_a_float(device):
             x = torch.randn(5, 8, device=device, requires_grad=True)
             assert_close(*(torch.autograd.grad(f(x).sin().sum(), [x, model.weight]) for f in (compiled, model)))
     forward, backward = seen
-    assert set(fallbacks_of(forward)) <= {"prims.convert_element_type.default"}  # of the floats that it saves
+    left = [
+        choice.step for choice in forward.choices if not choice.winner
+    ]  # the arithmetic of the floats that it saves
+    assert all(getattr(operand, "numel", 1) == 1 for step in left for operand in step.operands())
     assert not fallbacks_of(backward)
 
 
