@@ -141,7 +141,7 @@ def _room_for(megabytes):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*could not use a CUDA graph")
-@pytest.mark.parametrize(("calls_before", "megabytes"), [(0, 40), (0, 300), (1, 40), (1, 150), (1, 230)])
+@pytest.mark.parametrize(("calls_before", "megabytes"), [(0, 20), (0, 300), (1, 20), (1, 40), (1, 150), (1, 230)])
 @torch.no_grad()
 def test_a_full_gpu_while_tuning_or_capturing(tmp_path, calls_before, megabytes):
     """Each activation takes 32 MiB. The first call tunes, and the second captures."""
@@ -153,7 +153,7 @@ def test_a_full_gpu_while_tuning_or_capturing(tmp_path, calls_before, megabytes)
             compiled(x)
         with _room_for(megabytes), contextlib.suppress(torch.OutOfMemoryError):
             compiled(x)
-        if megabytes == 40:
+        if megabytes == 20:  # not even the arena fits
             assert seen[0].program.capture_refusal if calls_before else not seen
         for _ in range(4):
             assert_close(compiled(x), model(x))

@@ -50,6 +50,9 @@ class Probe:
             self.refused.add(number)
 
     def _replays(self, function: Callable[..., Any], operands: Any, results: dict[int, torch.Tensor]) -> bool:
+        # Inside a capture, memory-efficient attention hands its kernel the address of a seed that is on the CPU.
+        if any(isinstance(operand, torch.Tensor) and not operand.is_cuda for operand in tree_leaves(operands)):
+            return False
         returned: list[Any] = []
         try:
             args, kwargs = stand_ins = tree_map_only(torch.Tensor, _poisoned_like, operands)

@@ -17,7 +17,7 @@ from .editing import Before, argument, calls, fake, set_argument
 aten = torch.ops.aten
 _MASKS, _SEEDS = ("attn_bias", "attn_mask"), ("philox_seed", "philox_offset")
 _CUDNNS_HIDDEN = -65504.0  # what PyTorch turns a boolean mask's False into for that library
-# The fakes of their seeds are on the meta device. Those of the memory-efficient kernel really are on the CPU.
+# The memory-efficient kernel's seeds are on the CPU, whatever their fakes say.
 _SEEDS_ON_GPU = (aten._scaled_dot_product_cudnn_attention.default, aten._scaled_dot_product_flash_attention.default)
 
 
