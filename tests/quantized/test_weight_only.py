@@ -1,6 +1,7 @@
 """Weight-only quantization, with torchao's own tensors."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from fused_steps import fused_steps
 from support import compile_and_run, relative_error
 from torch import nn
 
+from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.tools.models.decoder import Decoder
 
@@ -46,6 +48,39 @@ def test_weights_stay_narrow(device, scheme, rows):
     model = nn.Sequential(nn.Linear(192, 128), nn.ReLU(), nn.Linear(128, 50)).to(device, torch.bfloat16)
     run = assert_error_is_eagers(model, scheme, torch.randn(rows, 192, device=device, dtype=torch.bfloat16))
     assert len(run.choices) == (2 if rows <= 8 else 4)
+
+
+@torch.no_grad()
+def test_a_call_does_not_flatten_the_weights_and_still_follows_them(device):
+    def layers():
+        return quantized(nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 16)).to(device), "int8")
+
+    model, other, x = layers(), layers(), torch.randn(2, 64, device=device)
+    run = compile_and_run(model, x, freeze=True, tune="off").function
+    with mock.patch.object(type(model[0].weight), "__tensor_flatten__", side_effect=AssertionError), observe() as seen:
+        before = run(x)
+        model[0].weight, model[1].weight.qdata = other[0].weight, other[1].weight.qdata
+        after = run(x)
+    assert not seen and not torch.allclose(before, after)
+    torch.testing.assert_close(after, model(x), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("change", ["attribute", "attribute in place", "tensor appears", "tensor goes"])
+@torch.no_grad()
+def test_a_weight_of_another_structure_is_compiled_again(change):
+    model, x = quantized(nn.Sequential(nn.Linear(64, 32)), "int8"), torch.randn(2, 64)
+    weight, scale = model[0].weight, torch.rand(64)
+    weight.act_pre_scale = scale if change == "tensor goes" else None
+    run = compile_and_run(model, x, tune="off").function
+    if change == "attribute":
+        weight.reduce_range = not weight.reduce_range
+    elif change == "attribute in place":
+        weight.block_size[0] = 32
+    else:
+        weight.act_pre_scale = scale if change == "tensor appears" else None
+    with observe() as seen:
+        torch.testing.assert_close(run(x), model(x))
+    assert seen
 
 
 def test_a_float8_weight_is_streamed_as_it_lies():

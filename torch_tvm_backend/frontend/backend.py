@@ -15,6 +15,8 @@ from torch._dynamo.backends.common import aot_autograd
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
 from .aliasing import eager_on_overlap, kept_apart, room_for_gradients
+from .subclasses import PlainInputs, returns_wrappers
+from .torchao_guards import use_cheaper_guards
 from .transforms import forward_mode_is_on, recompile_when_forward_mode_changes
 
 if TYPE_CHECKING:
@@ -102,6 +104,7 @@ def compile_graph(
     if forward_mode_is_on():
         return module.forward
     require_tvm()
+    use_cheaper_guards()
     ahead_of_time = torch._functorch.config.bundled_autograd_cache and torch._functorch.config.force_autograd_cache
     key = _key(module, example_inputs, chosen, ahead_of_time)
     try:
@@ -155,9 +158,9 @@ def _traced(
     saved: list[SavedGraph] = []
     written: list[int] = []
     earlier_guards = len(torch._guards.TracingContext.get().fake_mode.shape_env.guards) if key else 0  # type: ignore[union-attr]
-    plain_types = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
-    ordinary = all(type(x) in plain_types for x in example_inputs) and not torch.is_grad_enabled()
-    ordinary = ordinary and not any(True for _ in (*module.parameters(), *module.buffers()))
+    plain_inputs = PlainInputs(example_inputs)
+    ordinary = not torch.is_grad_enabled() and not any(True for _ in (*module.parameters(), *module.buffers()))
+    ordinary = ordinary and not returns_wrappers(module)
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _mark_views_of_inputs(graph, inputs)
@@ -166,7 +169,9 @@ def _traced(
         same_outputs = len(metas) == len(_outputs(module)) and all(
             isinstance(m, torch.Tensor | torch.SymInt) for m in metas
         )
-        if not (ordinary and same_outputs and len(inputs) == len(example_inputs) and _needs_no_wrapper(len(inputs))):
+        if not (
+            ordinary and same_outputs and plain_inputs.match(len(inputs), written) and _needs_no_wrapper(len(inputs))
+        ):
             return _compiled(graph, chosen)
         import_tvm()
         from .saved import Header, SavedGraph, unwrapped
@@ -178,7 +183,7 @@ def _traced(
         if key and (traits := traits_of(graph, meta.static_input_indices, written)).device:
             saved.append(SavedGraph(key, Header(traits, counted, axes), chosen, graph))
         compiled = saved[0] if saved else _compiled(graph, chosen)
-        direct.append(unwrapped(compiled, counted, axes))
+        direct.append(plain_inputs.passed_to(unwrapped(compiled, counted, axes)))
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
