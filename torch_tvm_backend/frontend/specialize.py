@@ -160,7 +160,7 @@ class CompiledGraph:
             return self._floats
 
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
-        """A static graph's key is the switches alone, and its program takes the tuple as it is."""
+        """The fast path for static shapes, where only PyTorch's switches choose among the runners."""
         runner: Any = self._runners.get(self._switches())
         if not runner or background.jobs or (self._traits.written and not self._overlaps):
             return self(list(args))

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+from array import array
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ SOURCE = Path(__file__).with_name("watch.c")
 _WORD = 8
 _TENSOR_BYTES = 22 * _WORD  # no TensorImpl is smaller
 
-Check = Callable[[tuple[Any, ...], Any], int]
+Check = Callable[[Sequence[Any]], bool]
+State = tuple[list[int], list[int]]  # addresses and versions
 
 
 def _word(address: int) -> int:
@@ -71,16 +73,16 @@ def field_offsets() -> list[int] | None:
 
 
 @functools.cache
-def _native(library: Path) -> tuple[Check, list[int]] | None:
+def _native(library: Path) -> tuple[Callable[[bytes], Check], list[int]] | None:
     try:
-        check = ctypes.PyDLL(str(library)).unchanged
+        checker = ctypes.PyDLL(str(library)).checker
     except OSError:
         return None
-    check.argtypes = ctypes.py_object, ctypes.c_void_p
-    return (check, fields) if (fields := field_offsets()) else None
+    checker.argtypes, checker.restype = [ctypes.py_object], ctypes.py_object
+    return (checker, fields) if (fields := field_offsets()) else None
 
 
-def _state(args: Sequence[Any], positions: Sequence[int], versioned: Sequence[int]) -> tuple[list[int], list[int]]:
+def _state(args: Sequence[Any], positions: Sequence[int], versioned: Sequence[int]) -> State:
     return [args[n].data_ptr() for n in positions], torch_internals.versions([args[n] for n in versioned])
 
 
@@ -88,9 +90,21 @@ def _bits(address: int, mask: int) -> int:
     return ctypes.c_uint32.from_address(address).value & mask
 
 
+def _holds(
+    state: State,
+    positions: Sequence[int],
+    versioned: Sequence[int],
+    samples: Sequence[tuple[int, ...]],
+    args: Sequence[Any],
+) -> bool:
+    in_place = _state(args, positions, versioned) == state
+    return in_place and all(_bits(address, mask) == bits for address, mask, bits in samples)
+
+
 class Watch:
     """Follows the addresses of the arguments at `positions`, the version counters of those at `versioned`, and
-    samples of the values of those at `sampled`, which must be on the CPU.
+    samples of the values of those at `sampled`, which must be on the CPU. `holds` tells whether a later call's
+    arguments still have them.
 
     `library` is built from SOURCE. Without it the same is done in Python.
     """
@@ -103,23 +117,17 @@ class Watch:
         library: Path | None,
         sampled: Collection[int] = (),
     ) -> None:
-        self._positions, self._versioned = positions, list(versioned)
-        self.addresses, self._versions = _state(args, positions, self._versioned)
+        versioned = list(versioned)
+        self.addresses, versions = state = _state(args, positions, versioned)
         places = (zip(*(part.tolist() for part in samples_of(args[n])), strict=True) for n in sampled)
-        self._samples = [(*place, _bits(*place)) for place in itertools.chain.from_iterable(places)]
-        self._check: Check | None = None
+        samples = [(*place, _bits(*place)) for place in itertools.chain.from_iterable(places)]
+        self.holds: Check = functools.partial(_holds, state, positions, versioned, samples)
         if native := library and _native(library):
-            self._check, fields = native
-            versions = dict(zip(self._versioned, self._versions, strict=True))
+            checker, fields = native
+            version_of = dict(zip(versioned, versions, strict=True))
             weights = (
-                (n, args[n].untyped_storage().data_ptr(), args[n].storage_offset(), versions.get(n, -1))
+                (n, args[n].untyped_storage().data_ptr(), args[n].storage_offset(), version_of.get(n, -1))
                 for n in positions
             )
-            words = [*fields, len(positions), len(self._samples), *itertools.chain(*weights, *self._samples)]
-            self._table = (ctypes.c_int64 * len(words))(*words)
-
-    def holds(self, args: Sequence[Any]) -> bool:
-        if self._check:
-            return self._check(tuple(args), self._table) == 1
-        in_place = _state(args, self._positions, self._versioned) == (self.addresses, self._versions)
-        return in_place and all(_bits(address, mask) == bits for address, mask, bits in self._samples)
+            words = [*fields, len(positions), len(samples), *itertools.chain(*weights, *samples)]
+            self.holds = checker(array("q", words).tobytes())
