@@ -7,17 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from torch_tvm_backend import compiler
 from torch_tvm_backend.ir.steps import Attention
-from torch_tvm_backend.lowering import RULES, attention
 from torch_tvm_backend.options import parse_options
-
-
-def lower_the_cpus_op(monkeypatch):
-    """The emulator's tensors are the CPU's, and so is the op that reaches the compiler."""
-
-    def rule(b, query, key, value, dropout_p=0.0, is_causal=False, attn_mask=None, scale=None):
-        return attention.attention(b, query, key, value, attn_mask, False, dropout_p, is_causal, scale=scale)
-
-    monkeypatch.setitem(RULES, "aten._scaled_dot_product_flash_attention_for_cpu.default", rule)
 
 
 def run_on(family, function, *args, pick=None, **options):
@@ -31,7 +21,7 @@ def attention_steps(steps):
     return [step for step in steps if isinstance(step, Attention)]
 
 
-def optimized_steps(monkeypatch, function, *args, **kwargs):
+def optimized_steps(function, *args, **kwargs):
     """The steps that reach the dispatcher on a GPU. No kernel is built: the graph runs in PyTorch."""
     steps = []
 
@@ -44,7 +34,6 @@ def optimized_steps(monkeypatch, function, *args, **kwargs):
         run._boxed_call = True
         return run
 
-    lower_the_cpus_op(monkeypatch)
     with torch.no_grad():
         torch.compile(function, backend=aot_autograd(fw_compiler=backend), fullgraph=True)(*args, **kwargs)
     return steps

@@ -101,9 +101,10 @@ def optimized(
     excluded: Collection[str] = (),
 ) -> Graph:
     graph = lower(module, _settings(device, target, options), weights, excluded)
+    band_finder = partial(find_band, device=device)
     if target.is_gpu:
-        for rewrite in (fuse_attention, simplify_attention):
-            rewrite(graph, partial(find_band, device=device))
+        fuse_attention(graph, band_finder)
+    simplify_attention(graph, band_finder)
     optimize(graph, target, freeze=options.freeze)
     return graph
 

@@ -21,7 +21,6 @@ from torch_tvm_backend.ir.steps import Call
 from torch_tvm_backend.ir.summary import summarize
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.lowering import Settings, lower
-from torch_tvm_backend.lowering.fallback import is_attention
 from torch_tvm_backend.passes import optimize
 from torch_tvm_backend.tools.models import WORKLOADS, networks
 
@@ -47,7 +46,7 @@ def trace(function, examples):
 
 
 def fused_ops(module, weights, freeze):
-    attention = [node.name for node in module.graph.nodes if is_attention(node)]  # the CPU's has other operands
+    attention = [node.name for node in module.graph.nodes if "for_cpu" in str(node.target)]  # it has other operands
     graph = lower(module, SETTINGS, weights, attention)
     optimize(graph, HOPPER, freeze=freeze)
     forms = (canonical(step) for step in graph.steps if not isinstance(step, Call))

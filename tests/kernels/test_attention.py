@@ -6,18 +6,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_support import lower_the_cpus_op, run_on
+from attention_support import run_on
 from support import assert_as_accurate_as_eager, compile_and_run
 from torch import nn
 
 WIDEST = {"attention": 128, "split_attention": 256, "hopper_attention": 512, "library": 512}
 FAMILIES = list(WIDEST)
 MASKS = ["plain", "causal", "sliding", "padding", "causal padding", "offset", "holes", "bias", "lowest"]
-
-
-@pytest.fixture(autouse=True)
-def _lower_the_cpus_op(monkeypatch):
-    lower_the_cpus_op(monkeypatch)
 
 
 def random_mask(kind, rng, batch, heads, queries, keys, device, dtype):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_support import attention_steps, lower_the_cpus_op, optimized_steps, run_on
+from attention_support import attention_steps, optimized_steps, run_on
 from support import assert_as_accurate_as_eager
 
 from torch_tvm_backend.ir.steps import Call
@@ -20,26 +20,26 @@ def model_of(kind, **changes):
     return getattr(transformers, f"{kind}Model")(config).eval().half()
 
 
-def test_llamas_mask_becomes_the_causal_flag_and_is_never_built(monkeypatch):
-    steps = optimized_steps(monkeypatch, model_of("Llama", num_key_value_heads=2), IDS, use_cache=False)
+def test_llamas_mask_becomes_the_causal_flag_and_is_never_built():
+    steps = optimized_steps(model_of("Llama", num_key_value_heads=2), IDS, use_cache=False)
     assert [(step.causal, step.mask, step.key.shape[1]) for step in attention_steps(steps)] == [(True, None, 2)] * 2
     steps = [step for step in steps if step.outputs()]  # only the CPU checks indices in a step of its own
     assert [summarize(step) for step in steps if isinstance(step, Call) or step.outputs()[0].dtype == "bool"] == []
 
 
-def test_a_sliding_window_becomes_a_band_and_layers_share_one_row_of_padding(monkeypatch):
+def test_a_sliding_window_becomes_a_band_and_layers_share_one_row_of_padding():
     model = model_of("Mistral", num_key_value_heads=1, sliding_window=9)
-    first, second = attention_steps(optimized_steps(monkeypatch, model, IDS, IDS + 1, use_cache=False))
+    first, second = attention_steps(optimized_steps(model, IDS, IDS + 1, use_cache=False))
     assert first.band == second.band == (-8, 0) and first.key.shape[1] == 1
     assert first.mask == second.mask and first.mask.without_repeats().shape == (2, 1, 1, LENGTH) and first.boolean
 
 
-def test_a_static_cache_is_read_in_place(monkeypatch):
+def test_a_static_cache_is_read_in_place():
     model = model_of("Llama", num_key_value_heads=2)
     cache = pytest.importorskip("transformers").StaticCache(model.config, max_cache_len=64)
     with torch.no_grad():
         model(IDS, past_key_values=cache)
-    first, second = attention_steps(optimized_steps(monkeypatch, model, IDS[:, :1], past_key_values=cache))
+    first, second = attention_steps(optimized_steps(model, IDS[:, :1], past_key_values=cache))
     assert first.key.shape == first.value.shape == (2, 2, 64, 16) and first.mask == second.mask
 
 
@@ -71,18 +71,17 @@ def lowest_above(diagonal):
         (lambda: (distance() > 0).half() * -3, None),
     ],
 )
-def test_only_a_known_mask_that_is_exactly_a_band_is_dropped(monkeypatch, build, diagonals):
+def test_only_a_known_mask_that_is_exactly_a_band_is_dropped(build, diagonals):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, build())
 
-    (step,) = attention_steps(optimized_steps(monkeypatch, attend, torch.randn(1, 2, LENGTH, 16).half()))
+    (step,) = attention_steps(optimized_steps(attend, torch.randn(1, 2, LENGTH, 16).half()))
     assert (None if step.mask else step.diagonals) == diagonals
 
 
 @pytest.mark.parametrize("queries", [1, LENGTH])
-def test_a_finite_mask_as_pytorch_makes_for_cudnn(cuda_like, monkeypatch, queries):
+def test_a_finite_mask_as_pytorch_makes_for_cudnn(cuda_like, queries):
     device = cuda_like()
-    lower_the_cpus_op(monkeypatch)
 
     def attend(query, key, value, real):
         causal = torch.arange(300, device=device) <= torch.arange(queries, device=device)[:, None] + 9
@@ -97,17 +96,16 @@ def test_a_finite_mask_as_pytorch_makes_for_cudnn(cuda_like, monkeypatch, querie
     torch.testing.assert_close(got.float(), want, rtol=0.016, atol=0.01)
 
 
-def test_keys_that_are_tiled_and_not_interleaved_keep_their_copy(monkeypatch):
+def test_keys_that_are_tiled_and_not_interleaved_keep_their_copy():
     def attend(query, key):
         return F.scaled_dot_product_attention(query, key.repeat(1, 2, 1, 1), key.repeat(1, 2, 1, 1))
 
     args = (torch.randn(1, heads, LENGTH, 16).half() for heads in (4, 2))
-    assert attention_steps(optimized_steps(monkeypatch, attend, *args))[0].key.shape[1] == 4
+    assert attention_steps(optimized_steps(attend, *args))[0].key.shape[1] == 4
 
 
-def test_layers_share_the_survey_of_their_mask(cuda_like, monkeypatch):
+def test_layers_share_the_survey_of_their_mask(cuda_like):
     device = cuda_like()
-    lower_the_cpus_op(monkeypatch)
 
     def layers(query, key, real):
         for _ in range(3):

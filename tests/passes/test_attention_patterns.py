@@ -86,6 +86,6 @@ def wanted_weights(query, key, value, bias):
         lambda query, key, value, bias: (query @ key.mT).masked_fill(bias > 0, -9).softmax(-1) @ value,
     ],
 )
-def test_lookalikes_stay_matmuls(monkeypatch, function):
-    steps = optimized_steps(monkeypatch, lambda x, bias: function(*heads_of(x), bias), *inputs())
+def test_lookalikes_stay_matmuls(function):
+    steps = optimized_steps(lambda x, bias: function(*heads_of(x), bias), *inputs())
     assert not attention_steps(steps) and sum(isinstance(step, Matmul) for step in steps) == 2

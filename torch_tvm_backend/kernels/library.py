@@ -5,6 +5,7 @@ What a library cannot fuse of an epilogue follows it as one of our loops.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -266,7 +267,17 @@ def _attention_kinds(step: Attention, target: Target) -> list[str]:
     return ["plain", "repeated"] if cudnn else ["repeated"]
 
 
-def _attention(step: Attention, kind: str) -> list[Step]:
+def attend_to_visible(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, **settings: Any
+) -> torch.Tensor:
+    """Leaves out the keys after the last that any query sees. The CPU's kernel would read a whole static cache."""
+    visible = (mask != -math.inf).flatten(0, -2).any(0).nonzero()
+    end = int(visible[-1]) + 1 if len(visible) else 1
+    operands = query, key[:, :, :end], value[:, :, :end], mask[..., :end]
+    return torch.nn.functional.scaled_dot_product_attention(*operands, **settings)
+
+
+def _attention(step: Attention, kind: str, target: Target) -> list[Step]:
     steps, step = spelled_out(step, causal_flag=True)
     if kind == "repeated":
         key, value = (_for_each_head(view, step.query.shape[1], steps) for view in (step.key, step.value))
@@ -274,8 +285,9 @@ def _attention(step: Attention, kind: str) -> list[Step]:
     mask = step.mask and replace(step.mask, shape=step.mask.without_repeats().shape[:2] + step.mask.shape[2:])
     operands = tuple(view and _with_plausible_strides(view) for view in (step.query, step.key, step.value, mask))
     settings = {"is_causal": step.causal, "scale": step.scale, "enable_gqa": step.key.shape[1] < step.query.shape[1]}
-    call = Call("attention", torch.nn.functional.scaled_dot_product_attention, operands, (), settings)
-    return steps + _into_own_buffers(call, step.out)
+    reads_a_cache = mask and not target.is_gpu and step.key.shape[2] > step.query.shape[2]
+    function = attend_to_visible if reads_a_cache else torch.nn.functional.scaled_dot_product_attention
+    return steps + _into_own_buffers(Call("attention", function, operands, (), settings), step.out)
 
 
 def _is_on(library: Any) -> bool:
@@ -318,7 +330,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     if isinstance(step, Sort):
         return _sort(step)
     if isinstance(step, Attention):
-        return _attention(step, config["kind"])
+        return _attention(step, config["kind"], target)
     if isinstance(step, Matmul):
         return _matmul(step, config["kind"])
     assert isinstance(step, Conv)

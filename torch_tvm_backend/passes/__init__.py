@@ -4,7 +4,6 @@ from ..ir.graph import Graph
 from ..ir.target import Target
 from .cleanup import remove_dead_steps
 from .conv_neighbours import fuse_around_convs
-from .cpu_attention import trim_cpu_attention
 from .fuse import absorb_consumers, inline_producers
 from .gated import pair_gated_matmuls
 from .halves import join_halves
@@ -20,7 +19,6 @@ from .weights import mark_static
 
 
 def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
-    trim_cpu_attention(graph)
     remove_dead_steps(graph)
     share_repeated_loops(graph)
     narrow_integer_sums(graph)

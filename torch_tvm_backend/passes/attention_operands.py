@@ -25,7 +25,7 @@ def _shared_heads(definitions: Definitions, view: View, sharing: int) -> View | 
     return source.select(2, 0) if source.strides[2] == 0 and source.strides[4] == 1 else None
 
 
-def without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
+def _without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
     heads = step.key.shape[1]
     for sharing in (n for n in range(heads, 1, -1) if heads % n == 0):
         key, value = (_shared_heads(definitions, view, sharing) for view in (step.key, step.value))
@@ -147,5 +147,5 @@ def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
     definitions = Definitions(graph)
     masks, steps = Masks(definitions, find_band), []
     for step in graph.steps:
-        steps += masks.see_through(without_repeated_keys(definitions, step)) if isinstance(step, Attention) else [step]
+        steps += masks.see_through(_without_repeated_keys(definitions, step)) if isinstance(step, Attention) else [step]
     graph.steps = steps

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from support import compile_and_run
 
-from torch_tvm_backend.ir.steps import Call
+from torch_tvm_backend.ir.steps import Attention
 
 
 def attend(query, keys, values, ends):
@@ -15,8 +15,8 @@ def attend(query, keys, values, ends):
 def test_keys_after_the_last_visible_one_are_not_read():
     query, keys, values = torch.randn(2, 6, 1, 16), torch.randn(2, 2, 40, 16), torch.randn(2, 2, 40, 16)
     run = compile_and_run(attend, query, keys, values, torch.tensor([3, 9]))
-    (call,) = (choice.step for choice in run.choices if isinstance(choice.step, Call))
-    assert call.args[1].shape == keys.shape
+    (choice,) = (choice for choice in run.choices if isinstance(choice.step, Attention))
+    assert choice.step.key.shape == keys.shape and choice.winner.family == "library"
     for ends in ([3, 9], [40, 1], [0, 5], [0, 0]):
         want, spoiled = attend(query, keys, values, torch.tensor(ends)), values.clone()
         spoiled[:, :, max(*ends, 1) :] = torch.nan
