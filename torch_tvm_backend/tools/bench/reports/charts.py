@@ -3,7 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch_tvm_backend.tools.bench.ranking import mean_speedup
 from torch_tvm_backend.tools.bench.reports.tables import figure, printable, throughput
@@ -27,7 +27,7 @@ def _label(text: str, length: int = 70) -> str:
     return short.replace("$", r"\$")
 
 
-def _axes(title: str, inches_high: float, grid_along: str) -> Any:
+def _axes(title: str, inches_high: float, grid_along: Literal["x", "y"]) -> Any:
     from matplotlib.figure import Figure  # only now, so that other commands start at once
 
     axes = Figure((8.5, inches_high), layout="constrained").subplots()
