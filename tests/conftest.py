@@ -19,6 +19,7 @@ def _private_cache(tmp_path_factory):
     os.environ["TORCH_TVM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TORCH_TVM_SEARCH_SECONDS"] = "0"
     os.environ["TORCH_TVM_SAVED_GRAPHS"] = "0"  # a test that patches the compiler must not get another test's result
+    os.unsetenv("COLUMNS")  # readline, which pytest imports, exports 80, and subprocesses would wrap their tables
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("TORCH_TVM_BUILD_JOBS", "1")
 

@@ -100,13 +100,24 @@ def relevant_infos():
     ]
 
 
+@contextlib.contextmanager
+def _without_stack_walks():
+    """For each sample, OpInfo searches the stack for a unittest case, which takes longer than the sample."""
+    with (
+        mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None),
+        mock.patch("torch.testing._internal.opinfo.core.extract_test_fn", lambda: None, create=True),
+    ):
+        yield
+
+
 def record(info, dtype, device, limit=None):
     """The distinct calls of at most `limit` samples, chosen by a fixed seed."""
     if dtype not in info.supported_dtypes(device):
         return []
     backward = dtype.is_floating_point and info.supports_autograd and dtype in info.supported_backward_dtypes(device)
     backward = backward and "attention" not in info.name  # training would leave it to PyTorch
-    samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
+    with _without_stack_walks():
+        samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
     random.Random(f"{info.name}{dtype}").shuffle(samples)
     for sample in samples[:limit]:
         with _Recorder(calls), contextlib.suppress(RuntimeError):  # on a GPU, eager refuses a few of its own samples

@@ -52,7 +52,9 @@ def test_offered_kernels_compile(arch, dtype):
                 compiled.add(family)
     expected = {"direct", "reduce", "sort"}
     if arch != "sm_75" or dtype == "float16":
-        expected |= {"mma", "stem"} if dtype == "float32" else {"mma", "stem", "attention", "split_attention"}
+        expected |= {"mma", "stem"}
+        if dtype != "float32":
+            expected |= {"attention", "spare_attention", "split_attention"}
     if arch == "sm_90":
         expected |= {"hopper"} if dtype == "float32" else {"hopper", "hopper_deform", "hopper_attention"}
     if target.capability >= 80:

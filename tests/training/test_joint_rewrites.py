@@ -86,7 +86,7 @@ def test_an_odd_vocabulary_is_padded_and_never_widened(device, transposed, reque
 
 def test_a_label_out_of_range_is_refused():
     with pytest.raises(IndexError, match="out of bounds"):
-        compiled(lambda x: F.cross_entropy(x, torch.arange(2, 5)))(torch.randn(3, 4, requires_grad=True))
+        compiled(lambda x, y: F.cross_entropy(x, y))(torch.randn(3, 4, requires_grad=True), torch.arange(2, 5))
 
 
 def attention_with(mask, **how):
