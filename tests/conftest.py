@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 
 import pytest
 import torch
@@ -22,6 +23,17 @@ def _private_cache(tmp_path_factory):
     os.unsetenv("COLUMNS")  # readline, which pytest imports, exports 80, and subprocesses would wrap their tables
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("TORCH_TVM_BUILD_JOBS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_temporary_folder():
+    """It holds the lock by which processes take turns at timing, and sharing that would idle a worker."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # tmp_path is too long for Ray's sockets
+        os.chmod(folder, 0o1777)  # some tests run as another user
+        tempfile.tempdir = os.environ["TMPDIR"] = folder
+        yield
+        tempfile.tempdir = None
+        del os.environ["TMPDIR"]
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ Each kernel is also compiled to a cubin. Timing, memory ordering and the hardwar
 """
 
 import ctypes
+import functools
 import re
 import struct
 import subprocess
@@ -23,6 +24,8 @@ SHARED_MEMORY = {"sm_75": 65536, "sm_80": 166912, "sm_86": 101376, "sm_89": 1013
 _NUMBER_TYPES = {"int64": ("int64_t", ctypes.c_int64), "float32": ("float", ctypes.c_float)}
 _HEADERS = dict.fromkeys(["device.h", "cluster.h", *sorted(path.name for path in Path(__file__).parent.glob("*.h"))])
 _INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
+_GXX = ["g++", "-std=c++17", "-O0", "-w", "-pipe", "-fPIC", f"-I{Path(__file__).parent}"]
+_GXX += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 
 
 def small_gpu(arch="sm_90", cores=4):
@@ -50,6 +53,25 @@ def cuda_source(job):
     return code, device_module(code, job.name, job.target).inspect_source()
 
 
+@functools.cache
+def _precompiled_header():
+    """The folder of emulator.h. Parsing the headers would take longer than compiling most kernels."""
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "emulator.h").write_text(_INCLUDES)
+    subprocess.run([*_GXX, "-x", "c++-header", f"{folder.name}/emulator.h"], check=True)
+    return folder
+
+
+@functools.cache
+def _library(source):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*_GXX, "-include", f"{_precompiled_header().name}/emulator.h", "-shared", "-nostdlib", "-x", "c++"]
+        subprocess.run([*command, "-", "-lgcc", "-o", f"{folder}/kernel.so"], input=source, text=True, check=True)
+        library = ctypes.CDLL(f"{folder}/kernel.so")
+    library.launch.restype = ctypes.c_char_p
+    return library
+
+
 def _emulated_module(_, job):
     code, source = cuda_source(job)
     nvrtc.compile_cubin(source, job.target.arch)
@@ -61,21 +83,7 @@ def _emulated_module(_, job):
     addresses = len(kinds)
     kinds += [f"*({name}*)" for name, _ in numbers]
     call = ", ".join(f"{kind}arguments[{n}]" for n, kind in enumerate(kinds))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cc")
-        path.write_text(f"{_INCLUDES}{text}\nstatic void call_kernel() {{ {job.name}({call}); }}\n")
-        flags = [
-            "-std=c++17",
-            "-O0",
-            "-w",
-            "-shared",
-            "-fPIC",
-            "-fsanitize=alignment",
-            "-fsanitize-undefined-trap-on-error",
-        ]
-        subprocess.run(["g++", *flags, f"-I{Path(__file__).parent}", path, "-o", f"{folder}/kernel.so"], check=True)
-        library = ctypes.CDLL(f"{folder}/kernel.so")
-    library.launch.restype = ctypes.c_char_p
+    library = _library(f"{text}\nstatic void call_kernel() {{ {job.name}({call}); }}\n")
 
     def launch(*args):
         values = [kind(value) for (_, kind), value in zip(numbers, args[addresses:], strict=False)]

@@ -1,5 +1,6 @@
 // device.cuh for the CPU. Each CUDA thread is a fiber; tensor cores, TMA and barriers follow the PTX manual.
 #include <math.h>
+#include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,18 +47,19 @@ static float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 struct Gate { int arrived, generation; };
 struct MemoryBarrier { int address, count, pending, bytes, phase; };
 struct Block { uchar* shared; Gate all, named, warps[32]; uint64_t lanes[1024][6]; MemoryBarrier barriers[64]; int barrier_count; };
-struct Fiber { ucontext_t context; bool done; };
+struct Fiber { jmp_buf context; bool started, done; };
 static struct { int x; } threadIdx, blockIdx;
 static const int SHARED_BASE = 1024, STACK = 1 << 16;
 static Block *blocks, *block;
 static Fiber* fiber;
 static Gate cluster_gate;
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static int threads, cluster, shared_bytes;
 static long progress;
 static const char* fault;
 
-static void pause_fiber() { swapcontext(&fiber->context, &scheduler); }
+// swapcontext would make a system call at every switch, to save the signal mask.
+static void pause_fiber() { if (!_setjmp(fiber->context)) _longjmp(scheduler, 1); }
 static void require(bool ok, const char* what) { if (!ok) { fault = what; pause_fiber(); } }
 static void pass(Gate& gate, int count) {
   int generation = gate.generation;
@@ -207,32 +209,37 @@ template <typename... Int> static void load_box(int to, int barrier, uint64_t ha
 
 static void** arguments;
 static void call_kernel();
-static void run_fiber() { call_kernel(); fiber->done = true, progress++; }
+static void run_fiber() {
+  for (;; pause_fiber()) call_kernel(), fiber->done = true, progress++;
+}
+static void resume_fiber(uchar* stack) {
+  if (_setjmp(scheduler)) return;
+  if (fiber->started) _longjmp(fiber->context, 1);
+  ucontext_t start;
+  getcontext(&start);
+  fiber->started = true, start.uc_stack.ss_sp = stack, start.uc_stack.ss_size = STACK;
+  makecontext(&start, run_fiber, 0);
+  setcontext(&start);
+}
 
 extern "C" const char* launch(void** given, int grid, int block_size, int cluster_size, int shared) {
   arguments = given, threads = block_size, cluster = cluster_size, shared_bytes = shared, fault = nullptr;
   int count = threads * cluster, room = (shared + 4096) / 1024 * 1024;
-  Fiber* fibers = (Fiber*)malloc(count * sizeof(Fiber));
+  Fiber* fibers = (Fiber*)calloc(count, sizeof(Fiber));
   uchar *stacks = (uchar*)malloc((size_t)count * STACK), *memory = (uchar*)aligned_alloc(1024, room * cluster);
   blocks = (Block*)malloc(cluster * sizeof(Block));
   for (int first = 0; first < grid && !fault; first += cluster) {
     memset(blocks, 0, cluster * sizeof(Block));
     memset(memory, 0xff, room * cluster);
     cluster_gate = {};
-    for (int i = 0; i < count; i++) {
-      blocks[i / threads].shared = memory + i / threads * room;
-      getcontext(&fibers[i].context);
-      fibers[i].done = false, fibers[i].context.uc_link = &scheduler;
-      fibers[i].context.uc_stack.ss_sp = stacks + (size_t)i * STACK, fibers[i].context.uc_stack.ss_size = STACK;
-      makecontext(&fibers[i].context, run_fiber, 0);
-    }
+    for (int i = 0; i < count; i++) blocks[i / threads].shared = memory + i / threads * room, fibers[i].done = false;
     for (bool running = true; running && !fault;) {
       long before = progress;
       running = false;
       for (int i = 0; i < count && !fault; i++) {
         if (fibers[i].done) continue;
         fiber = fibers + i, block = blocks + i / threads, threadIdx.x = i % threads, blockIdx.x = first + i / threads;
-        swapcontext(&scheduler, &fiber->context);
+        resume_fiber(stacks + (size_t)i * STACK);
         running |= !fibers[i].done;
       }
       if (running && progress == before && !fault) fault = "deadlock";
