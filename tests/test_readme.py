@@ -45,8 +45,18 @@ def test_the_demo_prints_a_speed_up_and_an_error(tmp_path):
     assert re.search(r"^tvm:freeze=true .*\[[\d.]+, [\d.]+\].* \d\.\de-\d\d", done.stdout, re.MULTILINE), done.stdout
 
 
-def test_every_link_leads_to_a_file():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     prose = {page: re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE) for page in pages}
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose[page])]
-    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+    links = [
+        (page.parent / file if file else page, anchor)
+        for page in pages
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose[page])
+    ]
+    broken = [(file, anchor) for file, anchor in links if not file.exists() or (anchor and anchor not in anchors(file))]
+    assert links and not broken
