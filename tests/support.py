@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -108,3 +109,12 @@ def assert_as_accurate_as_eager(got, function, *args, slack=1e-6):
     for number, (ours, theirs) in enumerate(zip(relative_errors(got, want), relative_errors(eager, want), strict=True)):
         assert math.isfinite(theirs), f"eager's output {number} has NaN or overflows, so it sets no bound"
         assert ours <= 2 * theirs + slack, f"output {number} is off by {ours:.2g}, and eager's by {theirs:.2g}"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_after(count, values):
+    """Parameters of which only the first `count` run without --slow."""
+    return [value if n < count else slow(value) for n, value in enumerate(values)]

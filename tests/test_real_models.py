@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_as_accurate_as_eager, compile_and_run
+from support import assert_as_accurate_as_eager, compile_and_run, slow
 from torch import nn
 
 from torch_tvm_backend.ir.steps import Attention, Contraction
@@ -20,7 +20,7 @@ def assert_all_in_tvm(run, but=()):
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("resnet18", {}), ("googlenet", {"aux_logits": False, "init_weights": False}), ("mobilenet_v3_small", {})],
+    [("resnet18", {}), slow("googlenet", {"aux_logits": False, "init_weights": False}), ("mobilenet_v3_small", {})],
 )
 def test_torchvision(device, name, arguments):
     model = pytest.importorskip("torchvision").models.get_model(name, **arguments)

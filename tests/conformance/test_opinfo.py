@@ -11,6 +11,7 @@ import pytest
 import torch
 from aten_calls import DTYPES, calls_beyond_opinfo, record, relevant_infos
 from judging import check_calls, interpreted
+from support import slow_after
 
 from torch_tvm_backend.lowering import RULES
 
@@ -71,7 +72,7 @@ if _DEPTH:
 
 else:
 
-    @pytest.mark.parametrize("shard", range(_SHARDS))
+    @pytest.mark.parametrize("shard", slow_after(_SHARDS // 2, range(_SHARDS)))
     def test_samples_on_our_kernels(device, shard):
         infos = relevant_infos()[shard::_SHARDS]
         assert assert_conform(_distinct(call for info in infos for call in _slice(info, device)), device)

@@ -7,6 +7,7 @@ import torch
 from exact_programs import cancelling_program, integer_program
 from judging import interpreted, on_kernels
 from programs import random_program, traced
+from support import slow_after
 
 _SCALE = 20 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
 
@@ -24,7 +25,7 @@ def test_lowering_and_fusion():
     assert_like_eager(range(150 * _SCALE), "cpu", interpreted)
 
 
-@pytest.mark.parametrize("first", range(10_000, 10_000 + 40 * _SCALE, 10))
+@pytest.mark.parametrize("first", slow_after(2 * _SCALE, range(10_000, 10_000 + 40 * _SCALE, 10)))
 def test_kernels(device, without_tf32, first):
     assert_like_eager(range(first, first + 10), device, on_kernels)
 

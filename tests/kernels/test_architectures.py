@@ -1,7 +1,10 @@
 """Each GPU is offered only kernels that it can run, and all of those compile for it."""
 
+import itertools
+
 import emulator
 import pytest
+from support import slow
 
 from torch_tvm_backend.dispatch.candidates import expand, offered
 from torch_tvm_backend.ir import expr as E
@@ -34,8 +37,13 @@ def attention(dtype):
     return [Attention(query, key, value, None, out, 0.1, True), decoding] if dtype != "float32" else []
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("arch", emulator.SHARED_MEMORY)
+def cases():
+    """Without --slow, the oldest card gets every dtype, and so does Hopper. The others get float16."""
+    for arch, dtype in itertools.product(emulator.SHARED_MEMORY, ("float16", "bfloat16", "float32")):
+        yield (arch, dtype) if arch in ("sm_75", "sm_90") or dtype == "float16" else slow(arch, dtype)
+
+
+@pytest.mark.parametrize(("arch", "dtype"), list(cases()))
 def test_offered_kernels_compile(arch, dtype):
     target = emulator.small_gpu(arch, cores=40)
     steps = [conv(dtype), conv(dtype, inputs=3), conv(dtype, groups=64), conv(dtype, deformable=True)]
@@ -50,11 +58,9 @@ def test_offered_kernels_compile(arch, dtype):
                 assert code.shared_bytes <= target.shared_memory
                 assert nvrtc.compile_cubin(source, arch).startswith(b"\x7fELF")
                 compiled.add(family)
-    expected = {"direct", "reduce", "sort"}
+    expected = {"direct", "reduce", "sort"} | ({"spare_attention"} if dtype != "float32" else set())
     if arch != "sm_75" or dtype == "float16":
-        expected |= {"mma", "stem"}
-        if dtype != "float32":
-            expected |= {"attention", "spare_attention", "split_attention"}
+        expected |= {"mma", "stem"} if dtype == "float32" else {"mma", "stem", "attention", "split_attention"}
     if arch == "sm_90":
         expected |= {"hopper"} if dtype == "float32" else {"hopper", "hopper_deform", "hopper_attention"}
     if target.capability >= 80:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import assert_as_accurate_as_eager, compile_and_run, only_family
+from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow, slow_after
 from torch import nn
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -64,7 +64,7 @@ def slack_for(dtype):
     return TF32_ERROR if dtype == torch.float32 else 1e-6
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", slow_after(4, range(10)))
 @pytest.mark.parametrize("family", ["hopper", "mma"])
 def test_random_convs(cuda_like, family, seed):
     rng = random.Random(f"{family}{seed}")
@@ -129,7 +129,7 @@ def test_float32_without_tf32_keeps_its_accuracy(cuda_like, without_tf32):
     check(lambda x, w: x @ w.T, (torch.rand(20, 3000, device=device), torch.rand(24, 3000, device=device)), "mma")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", slow_after(3, range(6)))
 def test_random_stems(cuda_like, seed):
     rng, dtype = random.Random(seed), DTYPES[seed % 3]
     channels, (kernel, stride, padding) = 1 + seed % 4, ((7, 2, 3), (3, 1, 1), (3, 2, 1), (4, 4, 0))[(seed + 2) % 4]
@@ -213,7 +213,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, slow(torch.float32)], ids=str)
 def test_every_config_of_loops(cuda_like, name, dtype):
     function, shape = LOOPS[name]
     x = torch.randn(shape).to(cuda_like("sm_75" if dtype == torch.float16 else "sm_120"), dtype)

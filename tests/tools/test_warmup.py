@@ -31,6 +31,7 @@ def outcomes(folder):
     return {trial.config["how"]: trial for record in inventory.records(folder) for trial in record.trials}
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_or_a_fault_costs_one_candidate(tmp_path, monkeypatch, device):
     monkeypatch.setattr(budget, "HANG_SECONDS", 5)
     monkeypatch.setenv("KILLED_ONCE", str(tmp_path / "killed"))
@@ -97,6 +98,7 @@ def test_one_unlucky_time_does_not_lose_a_family_the_race(tmp_path, monkeypatch)
         assert warm_product(tmp_path).after_us == 10
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_an_unguarded_script_loses_one_trial_and_a_rerun_resumes(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -1,11 +1,12 @@
 """Two small pretrained models of the zoo, and the generated table of ops."""
 
 import pytest
+from support import slow
 
 from benchmarks import op_table, zoo
 
 
-@pytest.mark.parametrize("name", ["minilm", "distilgpt2"])
+@pytest.mark.parametrize("name", ["minilm", slow("distilgpt2")])
 def test_a_pretrained_model_is_correct(name):
     pytest.importorskip("transformers")
     try:

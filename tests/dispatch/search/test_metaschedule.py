@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import compile_and_run, in_float64
+from support import compile_and_run, in_float64, slow
 from torch import nn
 
 from torch_tvm_backend.cache import store
@@ -183,7 +183,7 @@ def test_the_cost_model_ranks_unseen_schedules(monkeypatch, boosted):
     assert np.corrcoef(evolution.fit(features[:50], scores[:50])(features[50:]), scores[50:])[0, 1] > 0.8
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [slow(torch.float32), torch.float16], ids=str)
 def test_gpu_schedules_compile_without_the_toolkits_headers(tmp_path, dtype):
     model = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()).to(dtype)
     step = task_of(model, torch.randn(1, 16, 8, 8, dtype=dtype), tmp_path).step

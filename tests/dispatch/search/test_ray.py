@@ -45,6 +45,7 @@ def address(ray):
     nodes.shutdown()
 
 
+@pytest.mark.slow
 def test_a_killed_ray_worker_costs_nothing(address, tmp_path, device):
     function, x, w = product()
     arguments = x.to(device), w.to(device)

@@ -62,6 +62,7 @@ def test_concurrent_batch_sweep_against_a_baseline(tmp_path):
     assert [model["shapes"] for model in json.loads(report.read_text())["models"]] == [[[1, 8]], [[3, 8]]]
 
 
+@pytest.mark.slow
 def test_cold_start_uses_one_empty_cache_for_two_new_processes(tmp_path):
     log = tmp_path / "caches.txt"
     (tmp_path / "net.py").write_text(
