@@ -85,3 +85,19 @@ def test_an_optimizer_updates_each_weight_in_place(cuda_like, kernels):
     assert not any(isinstance(choice.step, Call) for choice in compilation.choices)
     large = [choice.step for choice in compilation.choices if choice.step.outputs()[0].numel == 37 * 12]
     assert [len(each.outputs()) for each in large] == ([3] if kernels == "gpu" else [1, 1, 1])
+
+
+def test_a_sibling_may_have_a_width_that_does_not_divide_the_others_size(cuda_like):
+    """As in the gradient of a padded output layer."""
+    device = cuda_like()
+    labels = torch.randint(1027, (12,), device=device)
+
+    def loss(x, weight, bias):
+        return F.cross_entropy(F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32)), labels)
+
+    tensors = [torch.randn(shape, device=device).bfloat16() for shape in ((12, 8), (1027, 8), (1027,))]
+    compiled = torch.compile(loss, backend="tvm", options={"strict": True, "tune": "off"})
+    got, eager = results_and_gradients(compiled, tensors), results_and_gradients(loss, tensors)
+    want = results_and_gradients(loss, tensors, torch.float64)
+    for ours, theirs in zip(relative_errors(got, want), relative_errors(eager, want), strict=True):
+        assert ours <= 2 * theirs + 1e-6

@@ -61,7 +61,7 @@ def _is_plain_sum(loop: Loop) -> bool:
 
 
 def _as_matrix(loop: Loop, points: int, columns: int) -> Loop | None:
-    if loop.place or loop.out.numel != points or (loop.reduced and _columns(loop) != columns):
+    if loop.place or loop.out.numel != points or points % columns or (loop.reduced and _columns(loop) != columns):
         return None
     reduced: tuple[int, ...] = ALONG_ROWS if loop.reduced else ()
     if loop.reduced and not _is_along_rows(loop):
