@@ -131,9 +131,14 @@ def test_running_out_of_memory_while_compiling_spoils_nothing(monkeypatch):
 def _room_for(megabytes):
     gc.collect()
     torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + megabytes * 2**20
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties().total_memory)
+    reserved, total = torch.cuda.memory_reserved(), torch.cuda.get_device_properties().total_memory
+    ballast = []  # a segment that is partly in use stays reserved, and its gaps would be room too
     try:
+        torch.cuda.set_per_process_memory_fraction(reserved / total)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(2**22, dtype=torch.uint8, device="cuda"))
+        torch.cuda.set_per_process_memory_fraction((reserved + megabytes * 2**20) / total)
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

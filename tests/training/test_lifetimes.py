@@ -133,7 +133,8 @@ def test_nothing_is_recomputed_from_a_tensor_that_the_caller_may_change(device):
 @pytest.mark.gpu
 def test_a_loop_that_keeps_its_small_results_still_replays(monkeypatch):
     """They shift the addresses of all later small tensors. The large ones are too large to be copied."""
-    monkeypatch.setattr(section_graphs, "_MAX_STAGED_BYTES", 2**20)
+    limit = 3 * 2**19  # an activation takes 2 MiB, and the backward pass's small tensors just over 1
+    monkeypatch.setattr(section_graphs, "_MAX_STAGED_BYTES", limit)
     model, x = Network().cuda(), torch.randn(2**15, 16, device="cuda")
     run, kept = compiled(lambda x: model(x).square().mean()), []
     with observe() as seen:
@@ -144,7 +145,7 @@ def test_a_loop_that_keeps_its_small_results_still_replays(monkeypatch):
     assert_close(kept, [[loss.detach(), *gradients(model)]] * 12, rtol=1e-3, atol=1e-5)
     for each in seen:
         (section,) = each.program.replays[0].sections
-        assert 0 < section.staged_bytes <= 2**20 and section.staging and len(section.graphs) > 2
+        assert 0 < section.staged_bytes <= limit and section.staging and len(section.graphs) > 2
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "gpu"])
