@@ -33,7 +33,7 @@ _REACHED_ONLY_BY_MODELS = {
     "aten._weight_int8pack_mm.default",
     "aten.cudnn_batch_norm.default",
     "aten.cudnn_grid_sampler.default",
-    "torchvision.deform_conv2d.default",
+    *(f"torchvision.{name}.default" for name in ("deform_conv2d", "nms", "roi_align")),
 }
 
 

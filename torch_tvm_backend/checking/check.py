@@ -13,6 +13,7 @@ from ..ir import expr as E
 from ..ir.bags import Bags
 from ..ir.bundle import Bundle
 from ..ir.canonical import buffers_of
+from ..ir.detection import RoiAlign, Suppression
 from ..ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
 from ..ir.fused import Fused, parts_of
 from ..ir.projections import Projections, without_prologue
@@ -22,6 +23,7 @@ from ..ir.view import FLOAT_TYPES, Buffer, View
 from ..runtime.frame import torch_dtype, window
 from .attention import checked_rows, shape_attention
 from .bags import shape_bags
+from .detection import shape_boxes
 from .indices import NoIndexInRange, bring_indices_into_range
 from .pieces import slabs, where_true
 from .projections import shape_projections
@@ -95,6 +97,8 @@ class Sample:
             shape_projections(step, self.tensors, self._generator)
         if isinstance(step, Bags):
             shape_bags(step, self.tensors, self._generator)
+        if isinstance(step, Suppression | RoiAlign):
+            shape_boxes(step, self.tensors, self._generator)
         if isinstance(step, Attention):
             shape_attention(step, self.tensors, self._generator)
         if not isinstance(step, Contraction) or step.weight.buffer is step.x.buffer:

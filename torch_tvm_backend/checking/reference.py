@@ -12,6 +12,7 @@ import torch
 from ..ir import expr as E
 from ..ir.bags import Bags
 from ..ir.bundle import Bundle
+from ..ir.detection import RoiAlign, Suppression
 from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.fused import Fused
@@ -24,6 +25,7 @@ from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
 from .attention import attended
 from .bags import bag_sums
+from .detection import aligned_regions, kept_boxes
 from .pieces import pieces_of
 from .scatters import addresses_of, scattering_loop, values_of
 
@@ -259,6 +261,10 @@ def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Te
     if isinstance(step, Bags):
         (terms,) = expected(Loop(allocate("float32", step.terms.shape), step.term), tensors, noise)
         return [bag_sums(step, tensors, terms)]
+    if isinstance(step, Suppression):
+        return [kept_boxes(step, tensors)]
+    if isinstance(step, RoiAlign):
+        return [aligned_regions(step, tensors)]
     if isinstance(step, Scan):
         return expected(step.loop, tensors, noise)
     if isinstance(step, Sort):

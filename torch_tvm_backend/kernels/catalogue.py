@@ -3,6 +3,7 @@
 from . import cpu_sort, library, sort
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, unfused, warp_attention
+from .detection import roi_align, suppression
 from .gemm import ampere, cpu_gemm, hopper, hopper_deform, hopper_volume, large, mma, stem, vendor_quantized
 from .loops import bags, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
@@ -15,6 +16,8 @@ _FOR_ONE_STEP = (
     scan.FAMILY,
     bags.FAMILY,
     sort.FAMILY,
+    suppression.FAMILY,
+    roi_align.FAMILY,
     split_attention.FAMILY,
     hopper_attention.FAMILY,
     warp_attention.FAMILY,

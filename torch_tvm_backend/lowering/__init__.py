@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     batch_statistics,
     contractions,
     conv_gradients,
+    detection,
     dropout,
     gradients,
     indexing,

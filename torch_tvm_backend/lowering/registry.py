@@ -7,6 +7,7 @@ Rule = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 RULES: dict[str, Rule] = {}
+SIZED_BY_DATA: set[Rule] = set()
 
 
 class Declined(Exception):
@@ -24,14 +25,17 @@ def rule_name(op: Any) -> str:
     return full_name(f"higher_order::{op}") if getattr(op, "namespace", "") == "higher_order" else str(op)
 
 
-def lowers(*overloads: str) -> Callable[[RuleT], RuleT]:
+def lowers(*overloads: str, sized_by_data: bool = False) -> Callable[[RuleT], RuleT]:
     """A rule takes a Builder and the op's arguments, with views for tensors, and returns the op's views.
 
     It may return None for a result that it does not compute; the op is then lowered only where that is unused.
+    If its result is `sized_by_data`, it ends in a call into PyTorch, and returns that call's opaque value.
     """
 
     def register(rule: RuleT) -> RuleT:
         RULES.update(dict.fromkeys(map(full_name, overloads), rule))
+        if sized_by_data:
+            SIZED_BY_DATA.add(rule)
         return rule
 
     return register

@@ -21,7 +21,7 @@ from .builder import Settings, dtype_name, static_shape
 from .fallback import needs_own_storage
 from .lowered import Lowered
 from .nodes import ALL_ZEROS, GIVEN_STRIDES, TRAINING, origin_of, storage_of
-from .registry import RULES, Declined, require, rule_name
+from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
 from .results import commit, donated, outputs
 
 _FOLD_LIMIT = 2**16  # elements
@@ -117,13 +117,15 @@ class _Translator(Lowered):
             rule_name(node.target) in RULES,
             "PyTorch's fused attention" if fallback.is_attention(node) else "no lowering",
         )
-        metas = tree_leaves(self.b.meta)
+        rule, metas = RULES[rule_name(node.target)], tree_leaves(self.b.meta)
+        if rule in SIZED_BY_DATA:
+            return rule(self.b, *fx.map_arg(node.args, self._rule_argument))
         used = self._used_results(node, len(metas))
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, dynamic, or of another dtype or device")
         args, kwargs = _plain(fx.map_arg((_without_empty_pieces(node), node.kwargs), self._rule_argument))
-        result = RULES[rule_name(node.target)](self.b, *args, **kwargs)
+        result = rule(self.b, *args, **kwargs)
         views = result if isinstance(result, list | tuple) else [result]
         require(all(views[n] is not None for n in used), "a secondary result is used")
         for n in used:
