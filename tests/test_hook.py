@@ -69,3 +69,15 @@ def test_a_wrong_ffi_version_is_explained(monkeypatch):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"0\.1\.16 is installed.*pip install") as raised:
         torch.compile(torch.relu, backend="tvm")(torch.ones(2))
     assert isinstance(raised.value.inner_exception, ToolchainError)
+
+
+def test_only_our_frames_go_without_dynamos_profiler_marks():
+    def marks(backend):
+        torch._dynamo.reset()
+        compiled, x = torch.compile(lambda x: x + 1, backend=backend), torch.ones(3)
+        compiled(x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            compiled(x)
+        return [event.name for event in profiler.events() if "Pregraph" in event.name]
+
+    assert not marks("tvm") and marks("eager")

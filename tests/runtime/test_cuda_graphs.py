@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -261,7 +262,7 @@ def test_a_data_dependent_shape_stays_outside_the_graph():
         for _ in range(3):
             args = inputs()
             torch.testing.assert_close(run.function(*args), detect(*args))
-    assert run.compilations[0].program.replays and "torchvision.nms.default" in run.fallbacks
+    assert run.compilations[0].program.replays and run.kernels["nms"] == 1
 
 
 @torch.no_grad()
@@ -282,7 +283,7 @@ def test_roi_align_is_replayed_with_new_boxes():
     for _ in range(6):
         args = image(), boxes()
         assert relative_error(run.function(*args), pooled(*args)) < 2e-3
-    assert run.compilations[0].program.replays and run.fallbacks == ["torchvision.roi_align.default"]
+    assert run.compilations[0].program.replays and run.kernels["roi_align"] == 1 and not run.fallbacks
 
 
 def test_attention_with_a_broadcast_mask_stays_fused():
@@ -375,6 +376,17 @@ def test_many_small_modules_of_one_class_stop_being_replayed():
         torch.testing.assert_close(run.function(layer, x), layer(x))
     program = run.compilations[0].program
     assert program.main.sections[0].capturable and not program.replays
+
+
+@torch.no_grad()
+def test_a_tiny_graph_on_many_addresses_is_launched_plainly_and_copies_no_scalar():
+    table = torch.randn(100, device="cuda")
+    run = compile_and_run(lambda a, b: a - b + 1, table[0], table[1], tune="off")
+    for _ in range(4):
+        assert torch.equal(torch.stack([run.function(a, table[1]) for a in table]), table - table[1] + 1)
+    assert not run.compilations[0].program.replays
+    with mock.patch.object(torch.Tensor, "clone", side_effect=AssertionError):
+        assert run.function(table[3], table[1]) == table[3] - table[1] + 1
 
 
 @torch.no_grad()

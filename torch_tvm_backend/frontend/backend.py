@@ -15,6 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
 from .aliasing import eager_on_overlap, kept_apart, room_for_gradients
+from .profiler_marks import omit_profiler_marks
 from .subclasses import PlainInputs, returns_wrappers
 from .torchao_guards import use_cheaper_guards
 from .transforms import forward_mode_is_on, recompile_when_forward_mode_changes
@@ -105,6 +106,7 @@ def compile_graph(
         return module.forward
     require_tvm()
     use_cheaper_guards()
+    omit_profiler_marks()
     ahead_of_time = torch._functorch.config.bundled_autograd_cache and torch._functorch.config.force_autograd_cache
     key = _key(module, example_inputs, chosen, ahead_of_time)
     try:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ..ir.view import ALIGNMENT
 from ..plan import relax_form
 from ..plan.names import resolve
-from ..plan.plan import Foreign, FunctionCall, KernelLaunch, Plan
+from ..plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Whole
 from ..plan.sections import sections_of
 from . import torch_internals
 from .frame import Frame, conforming, copy_into, fetcher, flat, is_aligned, torch_dtype
@@ -23,6 +23,7 @@ Kernels = Mapping[str, Callable[..., Any]]
 Transform = Callable[[Any], Any]
 # A result that outlives a CUDA graph is allocated before it. These write there, and other results are copied.
 _TAKING_OUT = (torch.mm, torch.addmm, torch.bmm)
+_address = torch.Tensor.data_ptr
 _STEERING: Kernels = {
     relax_form.SWITCH_STREAM: lambda frame, number: frame.branches.switch(number),
     relax_form.AWAIT_STEP: lambda frame, number: frame.branches.wait_for(number),
@@ -42,6 +43,8 @@ class Executable:
         self._other_slots = [constants.get(slot) for slot in range(plan.arguments, len(plan.slots))]
         self._allocators = [(slot, self.allocator(slot)) for section in self.sections for slot in section.allocated]
         self._outputs = [fetcher(output) for output in plan.outputs]
+        is_simple = len(self.sections) == 1 and all(isinstance(output, Whole) for output in plan.outputs)
+        self._returned = [output.slot for output in plan.outputs] if is_simple else None
         self._machines: Machines | None = None
         if plan.instructions:
             module, self._in_order, self._recorded = relax_form.emit(plan, self.sections)
@@ -66,7 +69,7 @@ class Executable:
         return [*args, *self._other_slots]
 
     def new_frame(self, args: Sequence[Any], arena: torch.Tensor | None) -> Frame:
-        slots = self.slots(args)
+        slots = [*args, *self._other_slots]
         for slot, allocate in self._allocators:
             slots[slot] = allocate()
         return Frame(slots, arena)
@@ -76,9 +79,10 @@ class Executable:
         slots, gpu, branches, machines = frame.slots, self._gpu, frame.branches, self._machines
         entry = (self._recorded if branches else self._in_order)[number]
         assert machines is not None
-        addresses = [slots[slot].data_ptr() for slot in entry.slots]
-        if gpu is not None and functools.reduce(operator.or_, addresses, 0) % ALIGNMENT:
-            return self._run_on_aligned_copies(number, frame, entry.slots)
+        addresses = list(map(_address, map(slots.__getitem__, entry.slots)))
+        may_be_unaligned = gpu is not None and functools.reduce(operator.or_, addresses, 0) % ALIGNMENT
+        if may_be_unaligned and (unaligned := [slot for slot in entry.slots if not is_aligned(slots[slot])]):
+            return self._run_on_aligned_copies(number, frame, unaligned)
         try:
             machine = machines.idle.pop()
         except IndexError:
@@ -102,9 +106,9 @@ class Executable:
                 set_stream(gpu, previous)
         machines.idle.append(machine)
 
-    def _run_on_aligned_copies(self, number: int, frame: Frame, addressed: list[int]) -> None:
+    def _run_on_aligned_copies(self, number: int, frame: Frame, unaligned: list[int]) -> None:
         slots = frame.slots
-        originals = {slot: slots[slot] for slot in addressed if not is_aligned(slots[slot])}
+        originals = {slot: slots[slot] for slot in unaligned}
         for slot, tensor in originals.items():
             slots[slot] = flat(tensor).clone().as_strided(tensor.shape, tensor.stride())
         self.run(number, frame)
@@ -122,7 +126,11 @@ class Executable:
         return self.results(frame)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
-        return self.run_all(self.new_frame(args, self.new_arena()))
+        frame = self.new_frame(args, self._new_arena() if self.plan.arena_bytes else None)
+        if self._returned is None:
+            return self.run_all(frame)
+        self.run(0, frame)
+        return list(map(frame.slots.__getitem__, self._returned))
 
 
 def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame], Any]:

@@ -87,8 +87,8 @@ def copy_with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Ten
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
-    """As kernels need it. A CPU's take any address."""
-    return not tensor.is_cuda or tensor.data_ptr() % ALIGNMENT == 0
+    """As kernels need it. A CPU's take any address, and a single element is never read as a vector."""
+    return not tensor.is_cuda or tensor.data_ptr() % ALIGNMENT == 0 or tensor.dim() == 0
 
 
 def conforming(tensor: torch.Tensor, wanted: Layout | View, name: str) -> torch.Tensor:

@@ -25,6 +25,7 @@ from .watch import Watch
 _FEW_BINDINGS, _MANY_BINDINGS = 16, 256
 _BINDING_BYTES = 2**30  # what the replays of more than a few may hold together
 _FEW_LAUNCHES = 4
+_CHEAPER_THAN_A_MISS = 2  # launches, against looking for a CUDA graph that is not there
 _SMALL_ARENA = 2**24  # bytes; a replay keeps its arena, and a few launches on more than this hide the host's time
 
 
@@ -93,6 +94,7 @@ class Program:
         self.main, self.prepare, self._watch_library, self._refuse = main, prepare, watch_library, _Refusal(strict)
         self._gpu = main.device.index if main.device.type == "cuda" else None
         self._captures = cuda_graphs and _replay_pays(main)
+        self._is_tiny = _is_short(main) and len(main.plan.instructions) <= _CHEAPER_THAN_A_MISS
         self._untried = {n for n, call in main.plan.calls().items() if call.capturable and self._captures}
         self._watched = sorted(n for n in steady if main.plan.slots[n].role in (Role.WEIGHT, Role.STATE))
         baked = {slot for section in prepare.sections for slot in section.given} if prepare else set()
@@ -138,7 +140,15 @@ class Program:
             # Capturing on the second call spares those whose weights move or change all the time.
             if not self._captures or binding.calls < 2 or not self._start_replay(binding):
                 return self.main([*args, *binding.prepared])
-        return binding.replay(args, stream)  # type: ignore[misc]
+        replay: Any = binding.replay
+        if replay.overflowed and self._is_tiny:
+            self._stop_replaying()
+        return replay(args, stream)
+
+    def _stop_replaying(self) -> None:
+        with self._lock:
+            self._captures = False
+            self._bindings.clear()
 
     def prepare_weights(self, args: Sequence[Any]) -> None:
         """Ahead of the first call."""
@@ -160,8 +170,7 @@ class Program:
         with self._lock:
             self._bindings.pop(key, None)
             if self._captures and len(self._bindings) >= _FEW_BINDINGS and _is_short(self.main):
-                self._captures = False  # finding the binding would cost more than the launches
-                self._bindings.clear()
+                self._stop_replaying()  # finding the binding would cost more than the launches
             while len(self._bindings) >= self._max_bindings:
                 self._bindings.pop(next(iter(self._bindings)), None)
             prepared = self.prepare(args) if self.prepare else []

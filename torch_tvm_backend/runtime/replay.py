@@ -42,6 +42,7 @@ class Replay:
             for number, section in enumerate(executable.sections)
         ]
         self._only = self.sections[0] if len(self.sections) == 1 and keeps_arena else None
+        self.overflowed = False  # whether the calls have had more sets of addresses than there may be graphs
         self._stream = torch.cuda.current_stream(executable.device)
         self._raw_stream = self._stream.cuda_stream
 
@@ -61,6 +62,7 @@ class Replay:
                 self._change_stream()
             graph = only.graphs.get(key)
             if graph is None:
+                self.overflowed = only.is_full
                 only.run(frame := self._frame(args), fresh, stream)
                 return self._executable.results(frame)
             graph.launch()

@@ -84,6 +84,10 @@ class SectionGraphs:
         self.staged_bytes = copied if copied <= _MAX_STAGED_BYTES and saves_launches else 0
         self.staging: dict[int, torch.Tensor] = {}
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.graphs) >= _MAX_GRAPHS
+
     def run(self, frame: Frame, fresh: Sequence[torch.Tensor], stream: int) -> None:
         for slot, tensor in zip(self.fresh, fresh, strict=True):
             frame.slots[slot] = tensor
@@ -109,7 +113,7 @@ class SectionGraphs:
             if self._failures >= _ATTEMPTS:
                 self._refuse(error)
             return None
-        if len(self.graphs) >= _MAX_GRAPHS:
+        if self.is_full:
             del self.graphs[next(iter(self.graphs))]
         self.graphs[key], self._failures = graph, 0
         del self._sightings[key]
@@ -119,7 +123,7 @@ class SectionGraphs:
         if len(self._sightings) >= _MAX_COUNTED:
             self._sightings = Counter(dict(self._sightings.most_common(_MAX_GRAPHS)))
         self._sightings[key] += 1
-        needed = _SIGHTINGS if len(self.graphs) < _MAX_GRAPHS else _SIGHTINGS_TO_EVICT
+        needed = _SIGHTINGS_TO_EVICT if self.is_full else _SIGHTINGS
         return len(self.graphs) < _AT_FIRST_SIGHT or self._sightings[key] >= needed
 
     def _record(self, frame: Frame, stream: int, allocates: bool) -> CudaGraph:

@@ -67,10 +67,8 @@ def tf32_switches() -> tuple[bool, bool]:
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
-    """On a GPU it skips the dispatcher, as Inductor does, and so needs that GPU to be the current device."""
-    if device.type == "cuda":
-        return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined,unused-ignore]
-    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    """It skips the dispatcher, as Inductor does, and so needs a GPU to be the current device."""
+    return partial(getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}"), shape, strides, dtype)
 
 
 def versions(tensors: Sequence[Any]) -> list[int]:
