@@ -15,7 +15,7 @@ from ..ir.bundle import Bundle
 from ..ir.detection import RoiAlign, Suppression
 from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
-from ..ir.fused import Fused
+from ..ir.fused import Fused, Tentative
 from ..ir.projections import Projections, unfused
 from ..ir.scan import Scan
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
@@ -194,6 +194,13 @@ def _part_by_part(step: Fused, tensors: Tensors, noise: Noise) -> list[torch.Ten
     return [stored(widened(view)).to(torch_dtype(view.dtype)) for view in step.results]
 
 
+def _as_if_apart(step: Tentative, tensors: Tensors, noise: Noise) -> list[torch.Tensor]:
+    first, second = step.parts
+    between = expected(first, tensors, noise)
+    results = between + expected(second, with_result(first, tensors, between[0]), noise)
+    return results[-len(step.results) :]
+
+
 def _at_once(step: Loop | Contraction, tensors: Tensors, noise: Noise) -> torch.Tensor:
     if isinstance(step, Loop):
         return _Interpreter(step, tensors, None, noise).run()
@@ -254,6 +261,8 @@ def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Te
         return [expected(store, tensors, noise)[0] for store in stores]
     if isinstance(step, Bundle):
         return _loop_by_loop(step, tensors, noise)
+    if isinstance(step, Tentative):
+        return _as_if_apart(step, tensors, noise)
     if isinstance(step, Fused):
         return _part_by_part(step, tensors, noise)
     if loop := scattering_loop(step):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..ir.fused import Tentative
 from ..ir.steps import Loop, Step
 from ..ir.target import Target
 from ..kernels.catalogue import ALL_FAMILIES, LOOP_FAMILIES
@@ -15,7 +16,8 @@ Option = tuple[str, Config]
 
 
 def offered(step: Step, target: Target) -> dict[str, list[Config]]:
-    offers = {name: configs for name, family in FAMILIES.items() if (configs := family.configs(step, target))}
+    families = (family for family in FAMILIES.values() if family.tentative == isinstance(step, Tentative))
+    offers = {family.name: configs for family in families if (configs := family.configs(step, target))}
     return dict(sorted(offers.items(), key=lambda offer: FAMILIES[offer[0]].priority(step, target)))
 
 

@@ -15,12 +15,14 @@ from ..cache.store import record_store, shipped_records
 from ..checking.indices import NoIndexInRange
 from ..errors import CompileError, ToolchainError, UncheckableError, warn_once
 from ..ir.canonical import canonical
+from ..ir.fused import Tentative
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
 from ..ir.view import Opaque
 from ..kernels.family import Config
+from ..passes.tentative import tentative_fusions
 from ..toolchain.builds import kernel_store
 from ..toolchain.built import NotCached, built_kernels
 from ..toolchain.machine import toolchain, versions
@@ -57,6 +59,16 @@ class _Progress:
     findings: Findings
     reason: str
     pending: tuple[Candidate, ...] = ()
+
+
+def _with_winning_fusions(steps: list[Step], costs: dict[Step, float | None]) -> list[Step]:
+    replaced: dict[Step, Step | None] = {}
+    for fusion in (step for step in costs if isinstance(step, Tentative)):
+        together, *apart = (costs[step] for step in (fusion, *fusion.parts))
+        is_free = replaced.keys().isdisjoint(fusion.parts)
+        if is_free and together is not None and None not in apart and together < sum(filter(None, apart)):
+            replaced |= dict.fromkeys(fusion.parts) | {fusion.parts[0]: fusion}
+    return [kept for step in steps if (kept := replaced.get(step, step))]
 
 
 class Dispatcher:
@@ -109,6 +121,8 @@ class Dispatcher:
         )
 
     def _due_for_race(self, task: Task, saved: Record | None, hints: list[Option]) -> _Progress:
+        if isinstance(task.step, Tentative) and self._effort == "off" and not self._setup:
+            return _Progress(Findings(), "heuristic")  # without a time it cannot win
         if self._cache_only:
             raise NotCached(f"a kernel for {summarize(task.step)}")
         configs = dict(task.configs)
@@ -121,7 +135,7 @@ class Dispatcher:
         # What crashed a worker here in an unfinished search must not get to crash this process.
         failed = {t.label for t in saved.trials if t.error and (saved.checked or t.checked_with)} if saved else set()
         pending = task.candidates([option for option in options if label(*option) not in failed] or options)
-        reason = "race" if self._effort != "off" and len(pending) > 1 else "heuristic"
+        reason = "race" if self._effort != "off" and (len(pending) > 1 or task.is_compared) else "heuristic"
         return _Progress(Findings((), self._effort, saved), reason, tuple(pending))
 
     def _settle(self, task: Task, progress: _Progress) -> _Progress:
@@ -198,13 +212,18 @@ class Dispatcher:
         return {name: kept for name, each in offers.items() if (kept := [c for c in each if not packs(name, c)])}
 
     def tasks(self, graph: Graph) -> dict[Step, Task]:
-        forms = {step: canonical(step) for step in graph.steps if not isinstance(step, Call)}
+        """For the graph's steps, and for those of its tentative fusions that a kernel offers to run."""
+        fusions = tentative_fusions(graph) if self.target.is_gpu else []
+        forms = {step: canonical(step) for step in (*graph.steps, *fusions) if not isinstance(step, Call)}
+        offers = {text: self._offered(step) for text, step in {form.text: form.step for form in forms.values()}.items()}
+        forms = {step: form for step, form in forms.items() if offers[form.text] or not isinstance(step, Tentative)}
+        compared = {forms[step].text for fusion in fusions if fusion in forms for step in (fusion, *fusion.parts)}
         counts = Counter(form.text for form in forms.values())
         by_text: dict[str, Task] = {}
         for step, form in forms.items():
             if form.text not in by_text:
-                configs, count = self._offered(form.step), counts[form.text]
-                by_text[form.text] = Task(form.step, digest(form.text), step.origins, configs, self.target, count)
+                facts = offers[form.text], self.target, counts[form.text], form.text in compared
+                by_text[form.text] = Task(form.step, digest(form.text), step.origins, *facts)
         return {step: by_text[form.text] for step, form in forms.items()}
 
     def run(self, graph: Graph) -> list[Choice]:
@@ -222,11 +241,12 @@ class Dispatcher:
                 raise UncheckableError.of(origins, summarize(task.step)) from None
         if self._setup:
             progress |= self._search(progress, self._setup)
+        costs = {step: task.best_cost(progress[task].findings.trials, self._freeze) for step, task in by_step.items()}
         choices = [
             self._choose(step, by_step[step], progress[by_step[step]])
             if step in by_step
             else Choice(step, [step], "fallback")
-            for step in graph.steps
+            for step in _with_winning_fusions(graph.steps, costs)
         ]
         graph.steps = [part for choice in choices for part in choice.steps]
         self.kernels.request(graph.steps)

@@ -38,6 +38,7 @@ class Task:
     configs: dict[str, list[Config]]
     target: Target
     count: int
+    is_compared: bool = False  # it is a tentative fusion or a part of one, so even a lone candidate is timed
 
     @property
     def is_searchable(self) -> bool:
@@ -57,6 +58,10 @@ class Task:
     def ranked(self, trials: Iterable[Trial], freeze: bool) -> list[Trial]:
         usable = (trial for trial in trials if not trial.error and self.offers(trial))
         return sorted(usable, key=lambda trial: (trial.us is None, self.cost(trial, freeze)))
+
+    def best_cost(self, trials: Iterable[Trial], freeze: bool) -> float | None:
+        """None if nothing was timed."""
+        return next((self.cost(trial, freeze) for trial in self.ranked(trials, freeze) if trial.us is not None), None)
 
     def favourites(self, trials: Iterable[Trial], freeze: bool) -> list[Option]:
         """The winner for this value of `freeze`, then the winner for the other."""

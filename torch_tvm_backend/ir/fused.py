@@ -27,6 +27,11 @@ class Fused(Step):
         return [view for part in self.parts for view in part.inputs() if value_of(view) not in made]
 
 
+@dataclass(frozen=True, eq=False)
+class Tentative(Fused):
+    """Its parts stay in the graph and have races of their own. It takes their place only if it is faster."""
+
+
 def is_gated_pair(step: Fused) -> bool:
     """Whether it is two like products of one x, where the second's epilogue takes the first's result point by point."""
     if len(step.parts) != 2 or not isinstance(gate := step.parts[0], Matmul):

@@ -195,6 +195,42 @@ def _replaced(value: Expr, replacements: dict[Expr, Expr]) -> Expr:
     return done[value]
 
 
+def _over_summary(source: View, image: View, sums: View) -> tuple[Shape, Shape] | None:
+    """The axes of `source` that run over the pixels of the channels-last `image`, and its strides in `sums`."""
+    pitch, pixels = image.strides[-1], math.prod(image.shape[2:])
+    flat = image.reshape((*image.shape[:2], pixels))
+    mapping = flat and source.numel == source.distinct == image.numel and domain.locate(source, flat)
+    if not mapping or pitch < image.shape[1] or any(mapping.origin):
+        return None
+    spatial = tuple(d for d, move in enumerate(mapping.moves) if move and move[0] == 2)
+    return spatial, mapping.carry((sums.strides[0], sums.strides[3], 0), 0)[0]
+
+
+def from_sums(loop: Loop, image: View, sums: View) -> list[Loop] | None:
+    """A simplified norm of `image` without its first pass, given sums over parts of each image's pixels.
+
+    `sums` is (image, part, values or squares, channel). None if the loop needs more than a mean and a variance.
+    """
+    reductions = [node for node in E.walk(loop.value) if node.op in E.REDUCTIONS]
+    count = math.prod(loop.shape[d] for d in loop.reduced)
+    if len(reductions) != 2 or (load := varied_value(reductions[1], count)) is None:
+        return None
+    if load.op != "load" or load.args or load.attr.buffer is not image.buffer:
+        return None
+    spatial, strides = _over_summary(load.attr, image, sums) or ((), ())
+    if not spatial or not set(spatial) <= set(loop.reduced) or not any(loop.out.strides[d] for d in spatial):
+        return None
+    stages = _Stages(loop, Cut(spatial[0], loop.shape[spatial[0]], spatial[1:]), planar=True)
+    stages.summary = put(stages.summary, spatial[0], sums.shape[1])
+    values = View(sums.buffer, stages.summary, put(strides, spatial[0], sums.strides[1]), sums.offset)
+    total, squares = (
+        E.reduce("sum", E.load(replace(values, offset=values.offset + at))) for at in (0, sums.strides[2])
+    )
+    combined = {reductions[0]: total, reductions[1]: E.apply("max", squares - total * (total / count), 0)}
+    value = stages.with_stored_rows(loop.value, combined)
+    return [*stages.steps, Loop(loop.out, value)]
+
+
 def in_stages(loop: Loop, cut: Cut, *, planar: bool) -> list[Loop]:
     """`loop` is simplified. With `planar` each kind of partial result lies apart, else a part's lie together."""
     stages, value = _Stages(loop, cut, planar=planar), loop.value

@@ -4,7 +4,20 @@ from . import cpu_sort, library, sort
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, unfused, warp_attention
 from .detection import roi_align, suppression
-from .gemm import ampere, cpu_gemm, hopper, hopper_deform, hopper_volume, large, mma, stem, vendor_quantized
+from .gemm import (
+    ampere,
+    cpu_gemm,
+    hopper,
+    hopper_deform,
+    hopper_statistics,
+    hopper_volume,
+    hopper_window,
+    large,
+    mma,
+    packed,
+    stem,
+    vendor_quantized,
+)
 from .loops import bags, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
@@ -30,6 +43,8 @@ _FOR_ONE_STEP = (
     hopper_volume.FAMILY,
     mma.FAMILY,
     ampere.FAMILY,
+    ampere.RAGGED_FAMILY,
+    packed.FAMILY,
     library.FAMILY,
     vendor_quantized.FAMILY,
     *cpu_gemm.FAMILIES,
@@ -38,6 +53,8 @@ _FOR_ONE_STEP = (
 ALL_FAMILIES = (
     *_FOR_ONE_STEP,
     depthwise.FAMILY,
+    hopper_window.FAMILY,
+    hopper_statistics.FAMILY,
     gpu_rows.FAMILY,
     gpu_sweep.FAMILY,
     gpu_bundle.FAMILY,

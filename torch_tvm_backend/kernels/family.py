@@ -39,6 +39,7 @@ class Family:
     vendor: bool = False  # its configs are different library calls, which no other device's record can rank
     may_fail: bool = False  # whether a wrong or refused candidate is to be expected, and is no bug of ours
     search_space: SearchSpace | None = None
+    tentative: bool = False  # it is offered tentative fusions, and nothing else
 
 
 def distinct(configs: list[Config]) -> list[Config]:

@@ -101,7 +101,10 @@ def without_running_statistics(
     require(training, "not in training mode")
     out, *statistics = _normalize(b, x, weight, bias, (), *rest)
     images = b.unflattened.get(x)
-    if images and b.settings.whole_norms and x.shape == (1, math.prod(images.shape[:2]), *images.shape[2:]):
+    if b.settings.whole_norms and not b.settings.column_sums and x.rank > 2 and (x.shape[0], x.strides[1]) == (1, 1):
+        weight, bias = (view and per_channel(view, x.rank) for view in (weight, bias))
+        out = normalized(b, x, range(2, x.rank), weight, bias, rest[1])
+    elif images and b.settings.whole_norms and x.shape == (1, math.prod(images.shape[:2]), *images.shape[2:]):
         # Instance norm merges the batch with the channels, which for channels-last images would take two transposes.
         weight, bias = (view and per_channel(view, x.rank).split(0, *images.shape[:2]) for view in (weight, bias))
         assert out is not None

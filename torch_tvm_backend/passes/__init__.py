@@ -3,7 +3,7 @@
 from ..ir.graph import Graph
 from ..ir.target import Target
 from .cleanup import remove_dead_steps
-from .conv_neighbours import fuse_around_convs
+from .conv_neighbours import fuse_around_convs, gather_before_widening
 from .fuse import absorb_consumers, inline_producers
 from .gated import pair_gated_matmuls
 from .halves import join_halves
@@ -22,6 +22,8 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     remove_dead_steps(graph)
     share_repeated_loops(graph)
     narrow_integer_sums(graph)
+    if target.is_gpu:
+        gather_before_widening(graph)
     inline_producers(graph, target)
     absorb_consumers(graph)
     inline_producers(graph, target)

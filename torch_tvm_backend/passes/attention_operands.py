@@ -1,4 +1,4 @@
-"""Sees through what models do to attention's operands: repeating keys for grouped heads, and building masks."""
+"""Sees through what models do to attention's operands: scaling queries, repeating keys, and building masks."""
 
 from __future__ import annotations
 
@@ -32,6 +32,17 @@ def _without_repeated_keys(definitions: Definitions, step: Attention) -> Attenti
         if key and value and key.rows_are_aligned() and value.rows_are_aligned():
             return replace(step, key=key, value=value)
     return step
+
+
+def _with_unscaled_query(definitions: Definitions, step: Attention) -> Attention:
+    value = definitions.of(definitions.source(E.load(step.query)))
+    if value is None or value.op != "mul" or value.args[1].op != "const" or not 0 < value.args[1].attr <= 1:
+        return step
+    query = definitions.source(value.args[0])
+    if query.op != "load" or query.args or query.attr.dtype != step.query.dtype:
+        return step
+    is_usable = query.attr.rows_are_aligned() and query.attr.distinct == query.attr.numel
+    return replace(step, query=query.attr, scale=step.scale * value.args[1].attr) if is_usable else step
 
 
 def _leaves_no_row_empty(band: Pair, shape: Shape) -> bool:
@@ -147,5 +158,8 @@ def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
     definitions = Definitions(graph)
     masks, steps = Masks(definitions, find_band), []
     for step in graph.steps:
-        steps += masks.see_through(_without_repeated_keys(definitions, step)) if isinstance(step, Attention) else [step]
+        if isinstance(step, Attention):
+            steps += masks.see_through(_without_repeated_keys(definitions, _with_unscaled_query(definitions, step)))
+        else:
+            steps.append(step)
     graph.steps = steps

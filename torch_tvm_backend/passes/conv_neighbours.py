@@ -107,8 +107,11 @@ def _fold_producers(graph: Graph, target: Target) -> None:
     graph.steps = [step for n in sorted(uses.steps) for step in (before.get(n), uses.steps[n]) if step]
 
 
-def _gather_before_widening(graph: Graph) -> None:
-    """PyTorch decomposes the resizing of a 16-bit image into a copy to float32, and lookups in that copy."""
+def gather_before_widening(graph: Graph) -> None:
+    """PyTorch decomposes the resizing of a 16-bit image into a copy to float32, and lookups in that copy.
+
+    This comes before fusion, which would have the image's producer store float32.
+    """
     uses = Uses(graph)
     for number, step in enumerate(graph.steps):
         if not isinstance(step, Loop) or step.reduced or step.value.op != "load" or step.value.args:
@@ -160,6 +163,5 @@ def _pool_in_depthwise_convs(graph: Graph, target: Target) -> None:
 
 
 def fuse_around_convs(graph: Graph, target: Target) -> None:
-    _gather_before_widening(graph)
     _fold_producers(graph, target)
     _pool_in_depthwise_convs(graph, target)

@@ -99,16 +99,15 @@ def _merge(uses: Uses, numbers: list[int], before: dict[int, list[Step]]) -> Non
     first, total = siblings[0], sum(step.weight.shape[2] for step in siblings)
     weight = allocate(first.x.dtype, (*first.weight.shape[:2], total), (0, 2, 1))
     out = allocate(first.epilogue.out.dtype, (*first.x.shape[:2], total))
-    biases = [allocate(view.dtype, (total,)) for view in _plain_bias(first) or []]
+    dtypes = {view.dtype for step in siblings for view in _plain_bias(step) or []}
+    biases = [allocate(dtypes.pop() if len(dtypes) == 1 else "float32", (total,))] if dtypes else []
     copies: list[Step] = []
     moves, start = [], 0
     for step in siblings:
         columns = step.weight.shape[2]
         copies.append(copy(step.weight, weight.narrow(2, start, columns)))
-        copies += [
-            copy(view, bias.narrow(0, start, columns))
-            for view, bias in zip(_plain_bias(step) or [], biases, strict=True)
-        ]
+        own = next(map(E.load, _plain_bias(step) or []), E.const(0, "float32"))
+        copies += [Loop(bias.narrow(0, start, columns), own) for bias in biases]
         moves.append(copy(step.epilogue.out, out.narrow(2, start, columns)))
         start += columns
     if any(_relocated(uses, move, number) is None for move, number in zip(moves, numbers, strict=True)):
@@ -134,7 +133,7 @@ def merge_sibling_matmuls(graph: Graph) -> None:
         if isinstance(step, Matmul) and step.weight.buffer.static and (bias := _plain_bias(step)) is not None:
             given = not any(uses.writers[view.buffer] for view in (step.weight, *bias))
             if given and step.x.shape[0] == 1 and step.x.shape[1] > MAX_ROWS and not step.x.buffer.static:
-                families[step.x, step.epilogue.out.dtype, step.tf32, *(view.dtype for view in bias)].append(number)
+                families[step.x, step.epilogue.out.dtype, step.tf32].append(number)
     before: dict[int, list[Step]] = {}
     for numbers in families.values():
         if len(numbers) > 1:

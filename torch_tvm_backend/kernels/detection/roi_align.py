@@ -40,7 +40,9 @@ class _Axis:
     def neighbours(self, sample: Tir) -> tuple[Tir, list[tuple[Tir, Tir]]]:
         """Whether the sample is within a pixel of the image, and the two pixels that it blends, with their shares."""
         let, last = self._code.let, self._size - 1
-        at = let(self._first + (convert(sample, "float32") + _float(0.5)) * self._bin / convert(self.samples, "float32"))
+        at = let(
+            self._first + (convert(sample, "float32") + _float(0.5)) * self._bin / convert(self.samples, "float32")
+        )
         inside = let(tirx.Not(tirx.Or(at < _float(-1), at > _float(self._size))))
         at = let(extern("float32", "min_or_nan", extern("float32", "max_or_nan", at, _float(0)), _float(last)))
         low = let(tirx.max(convert(at, "int32"), 0))

@@ -46,12 +46,14 @@ def staging_for(epilogue: Loop, columns: int) -> Staging | None:
 
 
 @dataclass
-class _Part:
+class Part:
     """A few neighbouring columns of one row."""
 
     tile: Tile
     valid: Tir
     source: Tir  # the first one's accumulator, or its float in the staged piece
+    row: tuple[int, Tir]  # the slice, and the row in it
+    column: Tir  # among the warp's
 
 
 class WarpEpilogue:
@@ -80,7 +82,7 @@ class WarpEpilogue:
 
     def _part(
         self, row: tuple[int, int], local_row: Tir, column: int, local_column: Tir, width: int, source: Tir
-    ) -> _Part:
+    ) -> Part:
         code, shape = self._code, self._loop.shape
 
         def locate_row() -> tuple[list[Tir], Tir]:
@@ -96,9 +98,10 @@ class WarpEpilogue:
 
         rows, row_valid = code.once((self, "row", row), locate_row)
         columns, column_valid = code.once((self, "column", column), locate_column)
-        return _Part(Tile(rows + columns, (1,) * (len(shape) - 1) + (width,)), every(row_valid, column_valid), source)
+        tile = Tile(rows + columns, (1,) * (len(shape) - 1) + (width,))
+        return Part(tile, every(row_valid, column_valid), source, (row[0], local_row), column + local_column)
 
-    def _parts(self, piece: tuple[int, int]) -> list[_Part]:
+    def _parts(self, piece: tuple[int, int]) -> list[Part]:
         block, start = piece
         if self._staging:
             width, across = self._staging.width, self._chunk // self._staging.width
@@ -145,14 +148,19 @@ class WarpEpilogue:
                 pair = pack([accumulators[register], accumulators[register + 1]])
                 self._code.shared.store(f"{accumulators.dtype}x2", first + (top * pitch + left) // 2, pair)
 
-    def _write(self, parts: list[_Part], sums: Sequence[list[Tir]]) -> None:
+    def _write(self, parts: list[Part], sums: Sequence[list[Tir]]) -> None:
         for part, values in zip(parts, sums, strict=True):
             part.tile.given[self._sum] = values
-            results = self._emitter.values(self._loop.value, part.tile)
-            with self._code.when(part.valid):
-                self._emitter.store(self._loop.out, part.tile, results)
+            self._store(part, self._emitter.values(self._loop.value, part.tile))
 
-    def _read(self, part: _Part, read_four: Callable[[Tir], list[Tir]]) -> list[Tir]:
+    def _store(self, part: Part, results: list[Tir]) -> None:
+        with self._code.when(part.valid):
+            self._emitter.store(self._loop.out, part.tile, results)
+
+    def _finish_columns(self, start: int) -> None:
+        """For subclasses: all rows of the chunk of columns from `start` on are stored."""
+
+    def _read(self, part: Part, read_four: Callable[[Tir], list[Tir]]) -> list[Tir]:
         return [value for n in range(0, part.tile.shape[-1], 4) for value in read_four((part.source + n) * 4)]
 
     def finish(self, accumulators: Tir, scratch: Tir) -> None:
@@ -174,6 +182,8 @@ class WarpEpilogue:
                 sums = [[code.let(accumulators[p.source + n]) for n in range(p.tile.shape[-1])] for p in parts]
             self._start_loads(number + 1)
             self._write(parts, sums)
+            if piece[0] == self._pieces[-1][0]:
+                self._finish_columns(piece[1])
 
     def finish_split(self, accumulators: Tir, scratch: Tir, shared_base: Tir) -> None:
         """The blocks of a cluster each hold a partial sum. `scratch` has room for all of this warp's pieces."""

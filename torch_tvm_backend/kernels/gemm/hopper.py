@@ -28,7 +28,7 @@ from .implicit import Gemm, as_gemms, suits_wgmma
 from .warp_mma import prefetch_weights, zeroed_accumulators
 
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
-_MAX_STRIDE = 8  # TMA's limit
+MAX_STRIDE = 8  # TMA's limit
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,34 @@ class Work:
     steps_before: Tir  # that the block ran for earlier tiles
 
 
+@dataclass(frozen=True)
+class WarpRows:
+    """Which rows of a tile a warp's accumulators hold."""
+
+    kernel: HopperKernel
+    work: Work
+    first: Tir
+
+    def in_tile(self, block: int, row: Tir) -> Tir:
+        return self.first + block * 64 + row
+
+    def locate(self, block: int, row: Tir) -> tuple[list[Tir], Tir]:
+        return self.kernel.locate(self.work, self.in_tile(block, row))
+
+
 class HopperKernel:
     """Consumer warpgroups come first, then the producers."""
 
     arrivals = 1  # that fill a stage, beside its bytes
     widest_instruction = 256  # columns
 
-    def __init__(self, gemm: Gemm, tiling: Tiling) -> None:
+    def __init__(self, gemm: Gemm, tiling: Tiling, op: Step | None = None) -> None:
+        """`op` is the whole step, where the product is only a part of it."""
         self.gemm, self.tiling = gemm, tiling
         producers, self.register_split = self.warp_specialization()
         crowded = tiling.blocks > tiling.target.cores
-        code = self.code = GpuCode(
-            gemm, tiling.blocks, tiling.consumers + producers, cluster=tiling.split, min_blocks=2 if crowded else 1
-        )
+        threads = tiling.consumers + producers
+        code = self.code = GpuCode(op or gemm, tiling.blocks, threads, cluster=tiling.split, min_blocks=1 + crowded)
         ring, scratch = tiling.stages * tiling.stage_bytes, tiling.warp_scratch * tiling.consumers // 32
         code.reserve_shared(ring if tiling.persistent else max(ring, scratch))
         self.scratch = code.reserve_shared(scratch) if tiling.persistent else 0
@@ -114,7 +129,8 @@ class HopperKernel:
             code.store(done, 0, 0)
         with code.loop(code.let(count)) as number:
             coordinates = code.unravel(div(code.block, tiling.split) + number * tiling.blocks, tiling.grid)
-            corner = [code.let(at * n) for at, n in zip(coordinates, (1, *tiling.box, tiling.columns), strict=True)]
+            axes = zip(coordinates, (1, *tiling.pitch, tiling.columns), (0, *tiling.origin, 0), strict=True)
+            corner = [code.let(at * pitch + origin if origin else at * pitch) for at, pitch, origin in axes]
             if not tiling.trim:
                 taps = [(0, gemm.taps[0] // tiling.span), (0, gemm.taps[1])]
                 yield Work(number, corner, taps, tiling.steps, number * tiling.steps)
@@ -155,15 +171,15 @@ class HopperKernel:
                 destination = start + tiling.x_bytes + row * tiling.columns * tiling.row_bytes
                 self.weight.load(destination, full, (group, column, tap_y + row, tap_x, channel))
 
+    def epilogue(self, work: Work, rows: WarpRows, team: Tir) -> WarpEpilogue:
+        tiling = self.tiling
+        return WarpEpilogue(self.code, self.gemm.epilogue, tiling.slices, tiling.columns, work.corner[4], rows.locate)
+
     def _consume(self, work: Work, warpgroup: Tir, team: Tir) -> None:
         code, tiling = self.code, self.tiling
         first_row = code.let(mod(warpgroup, tiling.groups) * tiling.slices * 64, "first_row")
         warp = code.let(div(code.thread, 32), "warp")
-
-        def locate_row(block: int, row: Tir) -> tuple[list[Tir], Tir]:
-            return self.locate(work, first_row + block * 64 + mod(warp, 4) * 16 + row)
-
-        epilogue = WarpEpilogue(code, self.gemm.epilogue, tiling.slices, tiling.columns, work.corner[4], locate_row)
+        epilogue = self.epilogue(work, WarpRows(self, work, first_row + mod(warp, 4) * 16), team)
         epilogue.begin(spare_registers=tiling.blocks <= tiling.target.cores)
         accumulators = zeroed_accumulators(code, tiling.accumulators, self.gemm.mma.accumulator)
         main = MainLoop(code, self.ring, self.gemm.mma, tiling.row_bytes, self._instructions(), accumulators)
@@ -185,9 +201,8 @@ class HopperKernel:
     def _instructions(self) -> list[Instruction]:
         tiling = self.tiling
         width = tiling.columns // ceil_div(tiling.columns, self.widest_instruction)
-        places = itertools.product(
-            range(tiling.span), range(0, tiling.row_bytes, 32), range(tiling.slices), range(0, tiling.columns, width)
-        )
+        depths = range(0, min(tiling.row_bytes, self.gemm.channel_bytes), 32)  # the rest of a row is zeros
+        places = itertools.product(range(tiling.span), depths, range(tiling.slices), range(0, tiling.columns, width))
         return [
             Instruction(
                 (tap * tiling.box[2] + block * 64) * tiling.row_bytes + depth,
@@ -209,7 +224,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if isinstance(step, Conv) and step.offsets:
         return []
     _, gemms = as_gemms(step)
-    offered = tilings(gemms[0], target) if gemms and max(gemms[0].stride) <= _MAX_STRIDE else []
+    offered = tilings(gemms[0], target) if gemms and max(gemms[0].stride) <= MAX_STRIDE else []
     return [config for config in offered if all(Tiling(gemm, target, **config).is_valid() for gemm in gemms[1:])]
 
 

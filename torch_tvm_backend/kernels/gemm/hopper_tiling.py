@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...ir.target import Target
 from ...ir.view import Shape, ceil_div, round_up
@@ -18,18 +18,18 @@ from .implicit import Gemm
 
 Box = tuple[int, int, int]  # images, height, width
 
-_MAX_BOX = 256  # elements along one axis of a TMA box
+MAX_BOX = 256  # elements along one axis of a TMA box
 _BARRIER_BYTES = 256
 _MAX_STAGES = 12
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
 
 
-def _boxes(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, widest: int = _MAX_BOX) -> Iterator[Box]:
+def _boxes(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, widest: int = MAX_BOX) -> Iterator[Box]:
     images, height, width = pixels
-    widest = min(rows, widest, _MAX_BOX // stride[1])
+    widest = min(rows, widest, MAX_BOX // stride[1])
     for across in range(8, min(widest, round_up(width, 8)) + 1, 8) if halo else range(1, min(widest, width) + 1):
-        for down in range(1, min(rows // across, height, _MAX_BOX // stride[0] - halo) + 1):
+        for down in range(1, min(rows // across, height, MAX_BOX // stride[0] - halo) + 1):
             yield 1 if halo else min(rows // across // down, images), down, across
 
 
@@ -65,6 +65,15 @@ def _best_trimmed_box(gemm: Gemm, rows: int) -> Box:
     return min(_boxes(gemm.pixels, rows, gemm.stride, 0, 4), key=lambda box: _trimmed_taps(gemm, box))
 
 
+class Cover(NamedTuple):
+    """Where the tiles of pixels lie, along images, y and x."""
+
+    box: Box
+    pitch: Shape
+    counts: Shape
+    origin: Shape = (0, 0, 0)
+
+
 @dataclass
 class Tiling:
     gemm: Gemm
@@ -84,14 +93,10 @@ class Tiling:
         self.row_bytes = next(size for size in (32, 64, 128) if gemm.channel_bytes <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
-        widest = 16 if gemm.offsets else _MAX_BOX  # a compact box keeps scattered reads in L1
-        self.box = best_box(gemm.pixels, self.rows, gemm.stride, self.span - 1, widest)
-        self.useful = 1.0  # the share of the steps that a tile runs, on average
-        if self.trim:
-            self._untrimmed_taps = math.prod((*map(ceil_div, gemm.pixels, self.box), *gemm.taps))
-            self.box = _best_trimmed_box(gemm, self.rows)
-            self.useful = _trimmed_taps(gemm, self.box) / math.prod((*map(ceil_div, gemm.pixels, self.box), *gemm.taps))
-        self.grid = (gemm.groups, *map(ceil_div, gemm.pixels, self.box), ceil_div(gemm.columns, self.columns))
+        self.box, self.pitch, counts, self.origin = self.cover()
+        # The share of the steps that a tile runs, on average.
+        self.useful = _trimmed_taps(gemm, self.box) / math.prod((*counts, *gemm.taps)) if self.trim else 1.0
+        self.grid = (gemm.groups, *counts, ceil_div(gemm.columns, self.columns))
         self.tiles = math.prod(self.grid)
         self.all_steps = math.prod(gemm.taps) // self.span * self.chunks
         self.steps = self.all_steps // self.split
@@ -104,6 +109,23 @@ class Tiling:
         self.loaded_bytes = (box_rows + self.span * self.columns) * self.row_bytes
         self.staging = staging_for(gemm.epilogue, self.columns)
 
+    def _untrimmed_box(self) -> Box:
+        widest = 16 if self.gemm.offsets else MAX_BOX  # a compact box keeps scattered reads in L1
+        return best_box(self.gemm.pixels, self.rows, self.gemm.stride, self.span - 1, widest)
+
+    def cover(self) -> Cover:
+        box = _best_trimmed_box(self.gemm, self.rows) if self.trim else self._untrimmed_box()
+        return Cover(box, box, tuple(map(ceil_div, self.gemm.pixels, box)))
+
+    def _trimming_pays(self) -> bool:
+        untrimmed = math.prod((*map(ceil_div, self.gemm.pixels, self._untrimmed_box()), *self.gemm.taps))
+        return self.persistent and _trimmed_taps(self.gemm, self.box) <= 0.93 * untrimmed
+
+    @property
+    def kept_bytes(self) -> int:
+        """Of shared memory, for results that stay there."""
+        return 0
+
     @cached_property
     def warp_scratch(self) -> int:
         if self.staging is None:
@@ -114,6 +136,7 @@ class Tiling:
     @cached_property
     def stages(self) -> int:
         room = self.target.shared_memory // self.resident - 1024 * (self.resident - 1) - _BARRIER_BYTES
+        room -= self.kept_bytes
         if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
             room -= self.warp_scratch * self.consumers // 32
         return min(
@@ -132,8 +155,8 @@ class Tiling:
         return cores if self.split <= 2 else cores * 10 // 11
 
     def is_valid(self) -> bool:
-        gemm, cores = self.gemm, self.target.cores
-        if self.trim and (not self.persistent or _trimmed_taps(gemm, self.box) > 0.93 * self._untrimmed_taps):
+        cores = self.target.cores
+        if self.trim and not self._trimming_pays():
             return False
         if self.split > 1 and (self.staging is None or self.all_steps % self.split or self.steps < 2):
             return False
@@ -143,9 +166,13 @@ class Tiling:
             return False
         if self.resident > 1 and self.accumulators * self.consumers > 64 * 128 and self.blocks > cores:
             return False
-        if self.warp_scratch * self.consumers // 32 + _BARRIER_BYTES > self.target.shared_memory // self.resident:
+        beside_stages = self.warp_scratch * self.consumers // 32 + self.kept_bytes + _BARRIER_BYTES
+        if beside_stages > self.target.shared_memory // self.resident:
             return False
         return self.stages >= min(3, self.steps * ceil_div(self.tiles, self.blocks))
+
+    def finishing_cycles(self) -> float:
+        return 160 + 10 * self.slices * self.groups * self.columns
 
     def estimate(self) -> float:
         """Cycles, fitted to 2,668 timings on an H200. It only has to rank tilings; a race decides among the best."""
@@ -154,7 +181,7 @@ class Tiling:
         multiply = self.rows / 64 * self.span * self.row_bytes / 32 * max(self.columns / 2, 16 + self.columns / 4)
         load = self.loaded_bytes / min(85, 9300 / min(work, cores))
         main = self.steps * self.useful * _slowest(multiply, load, 67 if crowded else 133)
-        finish = 160 + 10 * self.slices * self.groups * self.columns
+        finish = self.finishing_cycles()
         tile = max(main + 0.83 * finish, (main + finish) / 2) if self.teams > 1 or crowded else main + finish
         gather = 330 + 235 * self.split + 13 * self.columns * self.groups if self.split > 1 else 0
         memory = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize / 2100
@@ -166,12 +193,12 @@ def _slowest(*times: float) -> float:
     return sum(time**3 for time in times) ** (1 / 3)
 
 
-def tilings(gemm: Gemm, target: Target) -> list[Config]:
+def tilings(gemm: Gemm, target: Target, kind: Callable[..., Tiling] = Tiling) -> list[Config]:
     """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
     even = {n: round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, n)), 16) for n in (32, 64, 96, 128, 192, 256)}
     widths = {width for limit, width in even.items() if limit % 3 or gemm.columns % width == 0}
     loadings: list[Config] = [{"halo": False}]
-    if 1 < gemm.taps[0] <= _MAX_BOX and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
+    if 1 < gemm.taps[0] <= MAX_BOX and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
         loadings.append({"halo": True})
     if any(gemm.padding) and gemm.dilation == (1, 1) and gemm.pixels[0] >= 16 and not gemm.offsets:
         loadings.append({"halo": False, "trim": True})
@@ -182,12 +209,12 @@ def tilings(gemm: Gemm, target: Target) -> list[Config]:
         for resident in (2, 1) if teams == 1 else (1,):
             config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns, "split": split}
             config |= {**loading, "resident": resident}
-            if columns <= widest and (tiling := Tiling(gemm, target, **config)).is_valid():  # type: ignore[arg-type]
+            if columns <= widest and (tiling := kind(gemm, target, **config)).is_valid():
                 ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, *loading.values()), config))
                 break
     seen: dict[object, int] = {}
     varied = []
-    for estimate, kind, config in sorted(ranked, key=lambda entry: entry[0]):
-        varied.append((estimate * 1.03 ** seen.get(kind, 0), config))
-        seen[kind] = seen.get(kind, 0) + 1
+    for estimate, twins, config in sorted(ranked, key=lambda entry: entry[0]):
+        varied.append((estimate * 1.03 ** seen.get(twins, 0), config))
+        seen[twins] = seen.get(twins, 0) + 1
     return [config for _, config in sorted(varied, key=lambda entry: entry[0])]

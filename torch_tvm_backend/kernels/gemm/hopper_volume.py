@@ -16,12 +16,10 @@ from ...ir.target import Target
 from ...ir.view import View, allocate, put
 from ..codegen.code import GpuCode, equal, mod
 from ..family import TEMPLATE, Config, Family
-from .hopper import HopperKernel
+from .hopper import MAX_STRIDE, HopperKernel
 from .hopper_pipeline import BoxLoader
-from .hopper_tiling import Tiling, tilings
+from .hopper_tiling import MAX_BOX, Tiling, tilings
 from .implicit import Gemm, aligned, moved, suits_wgmma
-
-_MAX_STRIDE, _MAX_BOX = 8, 256  # TMA's limits
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +32,7 @@ class VolumeGemm(Gemm):
     dilation_z: int = 1
 
 
-class _Kernel(HopperKernel):
+class VolumeKernel(HopperKernel):
     gemm: VolumeGemm
 
     @cached_property
@@ -71,7 +69,7 @@ def _packed(weight: View, channels: int, shape: tuple[int, ...], steps: list[Ste
     return packed
 
 
-def _as_gemm(conv: Conv, steps: list[Step]) -> VolumeGemm | None:
+def as_gemm(conv: Conv, steps: list[Step]) -> VolumeGemm | None:
     taps, epilogue = conv.weight.shape[2:], domain.permute(conv.epilogue, 0, 2, 3, 4, 1)
     x = aligned(conv.x.permute(0, 2, 3, 4, 1), steps)
     if not conv.transposed:
@@ -92,22 +90,22 @@ def _as_gemm(conv: Conv, steps: list[Step]) -> VolumeGemm | None:
 
 
 def generate(gemm: VolumeGemm, config: Config, target: Target) -> GpuCode:
-    return _Kernel(gemm, Tiling(gemm, target, **config)).write()
+    return VolumeKernel(gemm, Tiling(gemm, target, **config)).write()
 
 
 def configs(step: Step, target: Target) -> list[Config]:
     if target.capability != 90 or not isinstance(step, Conv) or not step.is_3d or not suits_wgmma(step):
         return []
-    gemm = _as_gemm(step, []) if step.groups == 1 and max(step.stride) <= _MAX_STRIDE else None
+    gemm = as_gemm(step, []) if step.groups == 1 and max(step.stride) <= MAX_STRIDE else None
     if gemm is None:
         return []
     untrimmed = (config for config in tilings(gemm, target) if not config.get("trim"))
-    return [config for config in untrimmed if Tiling(gemm, target, **config).box[0] * gemm.stride_z <= _MAX_BOX]
+    return [config for config in untrimmed if Tiling(gemm, target, **config).box[0] * gemm.stride_z <= MAX_BOX]
 
 
 def expand(conv: Conv, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
-    gemm = _as_gemm(conv, steps)
+    gemm = as_gemm(conv, steps)
     assert gemm is not None
     return [*steps, Launch("hopper_volume", generate, gemm, config)]
 

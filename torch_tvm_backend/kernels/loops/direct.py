@@ -23,7 +23,8 @@ _NARROW = 8  # rows or columns up to which a product is limited by memory, not a
 _TINY_FLOPS = 2**22
 
 
-def _windowed(conv: Conv, steps: list[Step]) -> Loop:
+def as_windows(conv: Conv, steps: list[Step]) -> Loop:
+    """Over (group, image, y, x, filter of the group)."""
     gemm = from_conv(conv)
     epilogue, weight = gemm.epilogue, gemm.weight
     if conv.groups > 1:  # channels innermost, as in the output
@@ -58,7 +59,7 @@ def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
     if step.transposed or step.offsets or step.is_3d:
         return None
     if step.depth <= _MAX_TERMS and (step.groups > 1 or (narrow and step.x.shape[1] <= _NARROW)):
-        return _windowed(step, steps)
+        return as_windows(step, steps)
     if (
         narrow
         and math.prod(step.weight.shape[2:]) == 1

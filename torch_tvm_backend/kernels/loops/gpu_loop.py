@@ -41,7 +41,9 @@ def _transposing(loop: Loop, source_axis: int) -> list[Config]:
         return [config(vector, length, last), config(sector, 1, source_axis)]
     along, store = min(vector_width(loop, source_axis), 4), math.gcd(sector, ALIGNMENT // loop.out.itemsize)
     filters = [config(9, along, source_axis), config(9, 1, source_axis)]  # a thread writes whole 3x3 filters
+    whole_sectors = config(1, math.gcd(length, 8), last)  # for rows that allow no vector stores
     return [
+        *([whole_sectors] if store == 1 and loop.shape[last] > 9 else ()),
         *(filters if loop.shape[last] == 9 else ()),
         config(store, along, source_axis, 4),
         config(store, largest_divisor(length, 7) if along == 1 else along, source_axis, 8),

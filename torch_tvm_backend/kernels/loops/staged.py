@@ -17,6 +17,7 @@ from .gpu_loop import vector_width
 
 _BLOCK = 256
 _BLOCKS_PER_CORE = (4, 2, 8)
+_ROWS_ABREAST = 64  # that a block must take to read whole lines, where neighbours in memory belong to different rows
 _LEAST_ROUNDS = 2  # loads of a thread
 _SHORT_ROW = 2**13  # up to this length one launch is quicker
 _CPU_PART = 2**15  # elements, which stay in the cache from one sweep over them to the next
@@ -51,7 +52,8 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Loop) or _length(step) <= _SHORT_ROW:
         return []
     loop = domain.simplify(step)
-    has_rows_enough = loop.out.numel // _length(loop) >= 2 * target.cores and channel_axis(loop) is None
+    abreast = 1 if domain.contiguous_axis(loop) in loop.reduced else _ROWS_ABREAST
+    has_rows_enough = loop.out.numel // _length(loop) >= 2 * target.cores * abreast and channel_axis(loop) is None
     if fits_one_loop(loop.shape, loop.reduced) and (not target.is_gpu or has_rows_enough):
         return []
     return distinct([{"parts": max(2, parts)} for parts in _parts(loop, target)])

@@ -1,0 +1,131 @@
+"""A conv together with its pooling, its depthwise conv or its norm's statistics, and the race against the parts."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_as_accurate_as_eager, compile_and_run, slow_after
+from torch import nn
+
+from torch_tvm_backend.dispatch import candidates
+from torch_tvm_backend.dispatch.timing import Timer
+from torch_tvm_backend.ir.steps import Conv
+from torch_tvm_backend.kernels import library
+from torch_tvm_backend.kernels.gemm import hopper_statistics
+
+
+@pytest.fixture
+def racing(monkeypatch, tmp_path):
+    """Runs a model with one config of each family, where the fused kernel takes as long as it is told to."""
+
+    def run(family, number, model, x, fused_us=0.1):
+        def pick(offer):
+            return lambda step, target: (configs := offer(step, target)) and [configs[number % len(configs)]]
+
+        def time(self, executable, arguments):
+            return fused_us if any(family in each.name for each in executable.plan.instructions) else 1.0
+
+        kept = [candidates.FAMILIES[name] for name in (family, "loop", "reduce", "staged")]
+        for name in candidates.FAMILIES.keys() - {each.name for each in kept} - {"bundle"}:
+            monkeypatch.delitem(candidates.FAMILIES, name)
+        for each in kept:
+            monkeypatch.setitem(candidates.FAMILIES, each.name, replace(each, configs=pick(each.configs)))
+        plain = replace(library.FAMILY, configs=lambda step, target: [{"kind": "plain"}] * isinstance(step, Conv))
+        monkeypatch.setitem(candidates.FAMILIES, "library", plain)
+        monkeypatch.setattr(Timer, "__call__", time)
+        monkeypatch.setattr(hopper_statistics, "_LEAST_BYTES", 0)
+        return compile_and_run(model, x, cache_dir=tmp_path)
+
+    return run
+
+
+def image(device, dtype, *shape):
+    return torch.randn(shape).to(device, dtype).movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+class WithSkip(nn.Sequential):
+    def forward(self, x):
+        x = self[1](self[0](x))
+        return x, self[2](x)
+
+
+def random_window(rng, kind, channels):
+    size, stride = rng.choice([(2, 2), (3, 2), (3, 1), ((2, 3), (1, 2))])
+    padding = rng.randint(0, 1)
+    if kind == "max":
+        return nn.MaxPool2d(size, stride, padding, ceil_mode=rng.random() < 0.5)
+    if kind == "mean":
+        return nn.AvgPool2d(size, stride, padding, count_include_pad=rng.random() < 0.5)
+    return nn.Sequential(nn.Conv2d(channels, channels, size, stride, padding, groups=channels), nn.ReLU6())
+
+
+@pytest.mark.parametrize("seed", slow_after(3, range(18)))
+def test_a_conv_and_its_windows_on_random_shapes(cuda_like, racing, seed):
+    rng = random.Random(seed)
+    device, dtype = cuda_like(cores=rng.choice((2, 132))), torch.float32 if seed % 5 == 4 else torch.float16
+    inputs, channels, taps = rng.choice((8, 24)), rng.choice((16, 24, 72)), rng.choice((1, 3))
+    conv = nn.Conv2d(inputs, channels, taps, rng.choice((1, 1, 2)), taps // 2)
+    window = random_window(rng, ("max", "depthwise", "mean")[seed % 3], channels)
+    model = nn.Sequential(conv, nn.LeakyReLU(), window).to(device, dtype)
+    x = image(device, dtype, rng.randint(1, 2), inputs, rng.randint(9, 24), rng.randint(9, 24))
+    run = racing("hopper_window", rng.randrange(12), model, x)
+    assert run.kernels["hopper_window"] == 1 and "library" not in run.kernels
+    if device == "cpu" and dtype == torch.float32:  # eager has no TF32 there
+        torch.testing.assert_close(run.output, model(x), rtol=5e-3, atol=5e-3)
+    else:
+        assert_as_accurate_as_eager(run.output, model, x, slack=1e-3 if dtype == torch.float32 else 1e-6)
+
+
+@pytest.mark.parametrize(("fused_us", "fuses"), [(1.9, True), (2.1, False)])
+def test_a_fusion_must_beat_its_parts_together(cuda_like, racing, fused_us, fuses):
+    device = cuda_like()
+    model = WithSkip(nn.Conv2d(8, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)).to(device, torch.float16)
+    x = image(device, torch.float16, 1, 8, 12, 16)
+    run = racing("hopper_window", 0, model, x, fused_us)
+    assert ("hopper_window" in run.kernels, "library" in run.kernels) == (fuses, not fuses)
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
+def test_pixels_that_no_window_reads_are_still_stored(cuda_like, racing):
+    device = cuda_like()
+    model = WithSkip(nn.Conv2d(8, 16, 1), nn.ReLU(), nn.MaxPool2d(2)).to(device, torch.float16)
+    x = image(device, torch.float16, 1, 8, 7, 8)
+    run = racing("hopper_window", 0, model, x)
+    assert "hopper_window" not in run.kernels
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
+class Normed(nn.Module):
+    def __init__(self, conv, norm):
+        super().__init__()
+        self.conv, self.norm = conv, norm
+        nn.init.normal_(conv.bias, 4)
+        nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+
+    def forward(self, x):
+        return F.silu(self.norm(self.conv(x))).movedim(1, -1).contiguous()
+
+
+NORMS = {
+    "group": lambda: (nn.Conv2d(8, 24, 3, padding=1), nn.GroupNorm(4, 24), (2, 8, 21, 24)),
+    "volume": lambda: (
+        nn.Conv3d(8, 16, (1, 3, 1), padding=(0, 1, 0)),
+        nn.InstanceNorm3d(16, affine=True),
+        (1, 8, 7, 9, 16),
+    ),
+    "pointwise": lambda: (nn.Conv2d(8, 128, 1), nn.GroupNorm(32, 128), (2, 8, 32, 32)),
+    "transposed": lambda: (nn.ConvTranspose2d(8, 32, 4, 2, 1), nn.GroupNorm(2, 32), (1, 8, 23, 24)),
+    "instance": lambda: (nn.Conv2d(8, 32, 3), nn.InstanceNorm2d(32, affine=True), (3, 8, 30, 30)),
+}
+
+
+@pytest.mark.parametrize("number", slow_after(1, (0, 1, 3, 6)))
+@pytest.mark.parametrize("name", slow_after(2, NORMS))
+def test_a_norm_takes_its_statistics_from_the_conv(cuda_like, racing, name, number):
+    device, (conv, norm, shape) = cuda_like(cores=2), NORMS[name]()
+    model, x = Normed(conv, norm).to(device, torch.float16), image(device, torch.float16, *shape)
+    run = racing("hopper_statistics", number, model, x)
+    assert run.kernels["hopper_statistics"] == 1 and "library" not in run.kernels
+    assert_as_accurate_as_eager(run.output, model, x)

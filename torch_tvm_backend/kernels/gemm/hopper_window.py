@@ -1,0 +1,222 @@
+"""A conv together with the pooling or the depthwise conv behind it, on Hopper.
+
+A tile of the conv's results goes to shared memory, and the warps that made it work out the windows that lie within it.
+Neighbouring tiles overlap as the windows do.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import tirx
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.fused import Tentative
+from ...ir.steps import Conv, Launch, Loop, Pair, Step
+from ...ir.target import Target
+from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, View, ceil_div, round_up
+from ...ir.windows import Window, window_of
+from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
+from ..codegen.emitter import Tile, constant
+from ..codegen.gpu_emitter import GpuEmitter, access_type
+from ..family import Config, Family
+from ..loops.direct import as_windows
+from .activations import with_fast_activations
+from .epilogue import Part, WarpEpilogue
+from .hopper import MAX_STRIDE, HopperKernel, WarpRows, Work
+from .hopper_tiling import MAX_BOX, Cover, Tiling, tilings
+from .implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
+
+_LARGEST_WINDOW = 5
+_MOST_WORK = 6000  # expression nodes that one thread evaluates for a tile
+
+
+@dataclass(frozen=True, eq=False)
+class Windowed(Step):
+    gemm: Gemm
+    loop: Loop  # over (image, y, x, channel)
+    stores_conv: bool  # else only the loop reads its result, whose buffer stays unwritten
+
+    def outputs(self) -> list[View | Opaque]:
+        return [*self.gemm.outputs(), self.loop.out]
+
+    @property
+    def window(self) -> Window | None:
+        return window_of(self.loop, self.gemm.epilogue.out.permute(1, 2, 3, 4))
+
+
+@functools.cache
+def _outputs_per_tile(outputs: Pair, size: Pair, stride: Pair, rows: int, unit: int, widest: Pair) -> Pair:
+    """Down and across, for the fewest tiles of at most `rows` pixels, whose width is a multiple of `unit`."""
+
+    def pixels(count: Pair) -> Pair:
+        down, across = ((n - 1) * step + reach for n, step, reach in zip(count, stride, size, strict=True))
+        return down, round_up(across, unit)
+
+    counts = itertools.product(*(range(1, min(n, rows) + 1) for n in outputs))
+    fitting = (n for n in counts if math.prod(pixels(n)) <= rows and all(map(operator.le, pixels(n), widest)))
+    return min(fitting, key=lambda n: (math.prod(map(ceil_div, outputs, n)), math.prod(pixels(n)), n[0]))  # type: ignore[return-value]
+
+
+class _Tiling(Tiling):
+    def __init__(self, step: Windowed, window: Window, gemm: Gemm, target: Target, **config: Any) -> None:
+        self.loop, self.window = step.loop, window
+        super().__init__(gemm, target, **config)
+
+    def cover(self) -> Cover:
+        window, outputs, unit = self.window, self.loop.shape[1:3], 8 if self.halo else 1
+        widest = tuple(MAX_BOX // stride - (self.span - 1) for stride in self.gemm.stride)
+        self.outputs = _outputs_per_tile(outputs, window.size, window.stride, self.rows, unit, widest)
+        down, across = ((n - 1) * t + size for n, t, size in zip(self.outputs, window.stride, window.size, strict=True))
+        pitch = (1, self.outputs[0] * window.stride[0], self.outputs[1] * window.stride[1])
+        counts = (self.loop.shape[0], *map(ceil_div, outputs, self.outputs))
+        return Cover((1, down, round_up(across, unit)), pitch, counts, (0, *window.start))
+
+    @property
+    def kept_bytes(self) -> int:
+        return self.teams * self.rows * self.columns * self.gemm.epilogue.out.itemsize
+
+    @property
+    def width(self) -> int:
+        return ALIGNMENT // self.gemm.epilogue.out.itemsize
+
+    @property
+    def abreast(self) -> int:
+        """How many outputs a team works on at once."""
+        return 128 * self.groups // (self.columns // self.width)
+
+    @property
+    def work(self) -> int:
+        return ceil_div(math.prod(self.outputs), self.abreast) * self.width * len(E.walk(self.loop.value))
+
+    def finishing_cycles(self) -> float:
+        return super().finishing_cycles() + 200 + self.work * self.groups
+
+    def is_valid(self) -> bool:
+        is_plain = self.split == 1 and not self.trim and self.staging is not None
+        return is_plain and self.work <= _MOST_WORK and super().is_valid()
+
+
+class _TileEpilogue(WarpEpilogue):
+    """Results go to the tile in shared memory, and those outside the image are the windows' fill."""
+
+    def __init__(self, kernel: _Kernel, work: Work, rows: WarpRows, team: Tir) -> None:
+        tiling = kernel.tiling
+        super().__init__(kernel.code, kernel.gemm.epilogue, tiling.slices, tiling.columns, work.corner[4], rows.locate)
+        self._kernel, self._work, self._rows, self._team = kernel, work, rows, team
+
+    def _store(self, part: Part, results: list[Tir]) -> None:
+        kernel, out = self._kernel, self._loop.out
+        if kernel.step.stores_conv:
+            super()._store(part, results)
+        fill = constant(kernel.tiling.window.fill, "float32")
+        packed = self._emitter.pack([self._code.let(select(part.valid, each, fill)) for each in results], out)
+        vector = kernel.vector(self._team, self._rows.in_tile(*part.row), div(part.column, len(results)))
+        self._code.shared.store(access_type(out, len(results)), vector, packed)
+
+    def finish(self, accumulators: Tir, scratch: Tir) -> None:
+        threads = 128 * self._kernel.tiling.groups
+        if self._kernel.tiling.persistent:  # the windows of the tile before
+            self._code.call("sync_team", self._team, threads)
+        super().finish(accumulators, scratch)
+        self._code.call("sync_team", self._team, threads)
+        self._kernel.read_windows(self._work, self._team)
+
+
+class _Kernel(HopperKernel):
+    tiling: _Tiling
+
+    def __init__(self, step: Windowed, tiling: _Tiling) -> None:
+        super().__init__(step.gemm, tiling, step)
+        self.step, self._tiles = step, self.code.reserve_shared(tiling.kept_bytes) // ALIGNMENT
+
+    def vector(self, team: Tir, row: Tir, number: Tir) -> Tir:
+        """Its place in shared memory."""
+        return self._tiles + (team * self.tiling.rows + row) * (self.tiling.columns // self.tiling.width) + number
+
+    def locate(self, work: Work, row: Tir) -> tuple[list[Tir], Tir]:
+        code, box = self.code, self.tiling.box
+        row = code.let(row, "row")
+        pixel = [code.let(a + b) for a, b in zip(work.corner[2:4], code.unravel(row, box[1:]), strict=True)]
+        return [0, work.corner[1], *pixel], every(row < math.prod(box), *map(within, pixel, self.gemm.pixels[1:]))
+
+    def epilogue(self, work: Work, rows: WarpRows, team: Tir) -> WarpEpilogue:
+        return _TileEpilogue(self, work, rows, team)
+
+    def read_windows(self, work: Work, team: Tir) -> None:
+        """A thread keeps to one vector of channels, so that it loads their weights once."""
+        code, tiling, window, source = self.code, self.tiling, self.tiling.window, self.gemm.epilogue.out
+        emitter, loop, width = GpuEmitter(code), with_fast_activations(self.step.loop), tiling.width
+        member = code.let(mod(code.thread, 128 * tiling.groups))
+        first, vector = code.let(div(member, tiling.columns // width)), code.let(mod(member, tiling.columns // width))
+        channel = code.let(work.corner[4] + vector * width)
+        has_work = code.let(tirx.And(first < tiling.abreast, channel < self.gemm.columns))
+        channel, count = code.let(select(has_work, channel, 0)), math.prod(tiling.outputs)
+        corner = [
+            div(at - start, t) for at, start, t in zip(work.corner[2:4], window.start, window.stride, strict=True)
+        ]
+        for before in range(0, count, tiling.abreast):
+            y, x = code.unravel(tirx.min(first + before, count - 1), tiling.outputs)
+            pixel = [code.let(a + b) for a, b in zip(corner, (y, x), strict=True)]
+            valid = code.let(every(has_work, first + before < count, *map(within, pixel, loop.shape[1:3])))
+            tile = Tile([work.corner[1], *(code.let(select(valid, at, 0)) for at in pixel), channel], (1, 1, 1, width))
+            row = code.let(y * window.stride[0] * tiling.box[2] + x * window.stride[1])
+            for load, (down, across) in window.taps.items():
+                place = self.vector(team, row + (down * tiling.box[2] + across), vector)
+                raw = code.let(code.shared.load(access_type(source, width), place))
+                tile.given[load] = [code.let(emitter.unpack(raw, source, width, n)) for n in range(width)]
+            results = emitter.values(loop.value, tile)
+            with code.when(valid):
+                emitter.store(loop.out, tile, results)
+
+
+def _as_windowed(pair: Tentative, steps: list[Step]) -> Windowed | None:
+    conv, reader = pair.parts
+    if not isinstance(conv, Conv) or conv.is_3d or conv.transposed or conv.offsets or conv.groups > 1:
+        return None
+    if not suits_wgmma(conv) or is_thin(conv) or max(conv.stride) > MAX_STRIDE:
+        return None
+    if isinstance(reader, Conv):
+        if math.prod(reader.weight.shape[2:]) > _LARGEST_WINDOW**2:
+            return None
+        loop = domain.permute(as_windows(reader, steps), 1, 2, 3, 0)
+    elif isinstance(reader, Loop) and reader.out.rank == 4:
+        loop = domain.permute(reader, 0, 2, 3, 1)
+    else:
+        return None
+    gemm = from_conv(conv)
+    gemm = replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4)), weight=aligned(gemm.weight, steps))
+    return Windowed(gemm, loop, conv.epilogue.out in pair.results)
+
+
+def generate(step: Windowed, config: Config, target: Target) -> GpuCode:
+    assert step.window is not None
+    return _Kernel(step, _Tiling(step, step.window, step.gemm, target, **config)).write()
+
+
+def configs(pair: Tentative, target: Target) -> list[Config]:
+    step = _as_windowed(pair, []) if target.capability == 90 else None
+    if step is None or (window := step.window) is None or max(window.size) > _LARGEST_WINDOW:
+        return []
+    out, outputs = step.gemm.epilogue.out, step.loop.shape[1:3]
+    if out.dtype not in FLOAT_TYPES or step.loop.shape[::3] != (out.shape[1], out.shape[4]):
+        return []
+    if step.stores_conv and not window.covers(outputs, out.shape[2:4]):  # type: ignore[arg-type]
+        return []
+    return tilings(step.gemm, target, functools.partial(_Tiling, step, window))
+
+
+def expand(pair: Tentative, config: Config, target: Target) -> list[Step]:
+    steps: list[Step] = []
+    step = _as_windowed(pair, steps)
+    assert step is not None
+    return [*steps, Launch("hopper_window", generate, step, config)]
+
+
+FAMILY = Family("hopper_window", configs, expand, quick=3, tentative=True)

@@ -1,0 +1,40 @@
+"""Finds the pairs of a conv and a reader of its result that one kernel might run faster than two."""
+
+from __future__ import annotations
+
+from ..ir.fused import Tentative
+from ..ir.graph import Graph
+from ..ir.pooled import is_depthwise
+from ..ir.steps import Conv, Loop
+from ..ir.view import Role
+from .uses import Uses
+
+
+def _may_advance(uses: Uses, number: int, to: int) -> bool:
+    """Whether a step may run right after step `to`. Others may write other slices of its output meanwhile."""
+    step, between = uses.steps[number], range(to + 1, number)
+    (written,) = step.writes()
+    if written.role is Role.STATE or written in uses.steps[to].reads() or written in step.reads():
+        return False
+    earlier = (uses.writers[value] for value in step.reads())
+    in_the_way = {*uses.readers[written], *(writer for writers in earlier for writer in writers)}
+    overwrites = len(uses.writers[written]) > 1 and step.outputs()[0].covers_buffer  # type: ignore[union-attr]
+    return not overwrites and not any(other in between for other in in_the_way)
+
+
+def tentative_fusions(graph: Graph) -> list[Tentative]:
+    """The second part of each would run in the first one's place. A step may be in several pairs."""
+    uses, pairs = Uses(graph), []
+    for number, conv in enumerate(graph.steps):
+        if not isinstance(conv, Conv) or conv.epilogue.place or conv.x.buffer.static:
+            continue
+        out = conv.epilogue.out
+        readers = sorted(reader for reader in uses.readers[out.buffer] if reader > number)
+        for reader in readers if out.buffer.role is not Role.STATE else ():
+            step = uses.steps[reader]
+            is_plain = (isinstance(step, Loop) and not step.place) or is_depthwise(step)
+            if is_plain and _may_advance(uses, reader, number):
+                is_private = uses.is_private_to(out.buffer, reader) and uses.sole_writer(out.buffer) == number
+                results = (*(() if is_private else (out,)), *step.outputs())
+                pairs.append(Tentative((conv, step), results, origins=conv.origins + step.origins))  # type: ignore[arg-type]
+    return pairs
