@@ -1,6 +1,12 @@
-"""Times a float16 product of 4096 cubed on mma.sync alone, within sm_86's shared memory: ours, and plain Triton's."""
+"""Times mma.sync alone, within sm_86's shared memory: a float16 product of 4096 cubed beside Triton's, and the UNet.
+
+The libraries stay out of the race, because on Hopper they would use wgmma.
+"""
 
 import os
+import tempfile
+from functools import partial
+from statistics import median
 
 os.environ |= {"TORCH_TVM_CUDA_ARCH": "sm_86", "DISABLE_MMA_V3": "1"}
 
@@ -9,7 +15,10 @@ import triton
 import triton.language as tl
 
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch.candidates import FAMILIES
 from torch_tvm_backend.dispatch.turns import alone_on
+from torch_tvm_backend.tools import models
+from torch_tvm_backend.tools.bench.timing import time_calls
 
 SIZE, BAND = 4096, 8
 # (rows, columns, depth, stages, warps)
@@ -32,13 +41,11 @@ def report(name, us):
     print(f"{2 * SIZE**3 / us / 1e6:4.0f} TFLOP/s  {name}")
 
 
-@torch.no_grad()
-def main():
+def time_the_product():
     x, weight = torch.randn(2, SIZE, SIZE, dtype=torch.float16, device="cuda")
     out, want = torch.empty_like(x), x @ weight.T
     with observe() as compilations:
         torch.compile(torch.nn.functional.linear, backend="tvm", options={"strict": True})(x, weight)
-    print(torch.cuda.get_device_name())
     for trial in compilations[0].choices[0].trials:
         report(trial.label, trial.us)
     for m, n, k, stages, warps in TILINGS:
@@ -52,5 +59,17 @@ def main():
             report(f"Triton {m}x{n}x{k}, {stages} stages", triton.testing.do_bench(run, rep=5, warmup=1) * 1e3)
 
 
+def time_the_unet():
+    unet = models.load("unet_fp16_b1")
+    call = partial(torch.compile(unet.module, backend="tvm", options={"strict": True, "freeze": True}), *unet.inputs)
+    torch.testing.assert_close(call(), unet.module(*unet.inputs), rtol=2e-2, atol=2e-2)
+    with alone_on(unet.device):
+        print(f"{median(time_calls(call, 20, unet.device)[0] for _ in range(7)):.3f} ms  unet_fp16_b1")
+
+
 if __name__ == "__main__":
-    main()
+    del FAMILIES["library"]
+    print(torch.cuda.get_device_name())
+    with torch.no_grad(), tempfile.TemporaryDirectory() as os.environ["TORCH_TVM_CACHE_DIR"]:
+        time_the_product()
+        time_the_unet()

@@ -126,7 +126,7 @@ def _attempt(
     mark_static(graph)
     prepare, load = None, dispatcher.kernels.load
     if options.freeze:
-        early, graph = freeze(graph, target)
+        early, graph = freeze(graph, target, shapes_vary=SHAPES_VARY in module.meta)
         dispatcher.kernels.request([*early.steps, *graph.steps])
         prepare = link(early, load, device) if early.steps else None
     replays = on_gpu and options.cuda_graphs and not options.verify

@@ -1,5 +1,7 @@
 """With `freeze`, a change of the weights shows in the next call, whether or not a version counter tells of it."""
 
+import copy
+
 import pytest
 import torch
 from support import compile_and_run
@@ -7,7 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_tvm_backend
+from torch_tvm_backend import compiler
 from torch_tvm_backend.errors import VerificationError
+from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.runtime.fingerprints import samples_of
 
 pytestmark = pytest.mark.usefixtures("without_tf32")
@@ -67,6 +71,34 @@ def test_changes_that_no_counter_shows():
 def test_a_gpu_repairs_its_weights_without_the_host(cuda_like):
     program = assert_changes_show(cuda_like())
     assert program.main.plan.instructions[0].name.startswith("tvm_refresh")
+
+
+@torch.no_grad()
+def test_shapes_share_their_weights_on_a_gpu_and_follow_each_others_repairs(cuda_like, monkeypatch):
+    monkeypatch.setattr(specialize, "_HOT_CALLS", 1)
+    monkeypatch.setattr(specialize, "compile_symbolic", lambda *args: None)
+    model, x = network(cuda_like())
+    twin, batches = copy.deepcopy(model), (x, torch.cat([x, x[:1] + 1]))
+    compiled = torch.compile(
+        lambda model, x: model(x), backend="tvm", dynamic=True, options={"strict": True, "freeze": True, "tune": "off"}
+    )
+
+    def agrees(model, x):
+        assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
+
+    with compiler.observe() as seen:
+        for batch in batches * 3:
+            agrees(model, batch)
+    first, second = ({id(each) for each in next(iter(c.program._bindings.values())).prepared} for c in seen)
+    assert len(first & second) >= 6
+    agrees(twin, x)
+    for batch in batches:  # the second shape never sees the weights other than they were at first
+        model[3].weight.data.neg_()
+        agrees(model, batch)
+        agrees(twin, batch)
+    edit_one_value(model)
+    torch_tvm_backend.refresh_weights()
+    agrees(model, x)
 
 
 def test_weights_made_in_inference_mode(device):

@@ -164,7 +164,8 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
     if step.offsets:
         return deform_conv2d(geometry_of(step), x, weight, read(step.offsets), read(step.mask) if step.mask else None)
     geometry = (step.stride, step.padding, step.dilation, step.transposed, output_padding(step), step.groups)
-    return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, step.tf32)
+    tf32 = step.tf32 or step.x.dtype in HALF_TYPES  # which holds those exactly; without it cuDNN takes gigabytes
+    return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, tf32)
 
 
 def _scattered(step: Step, loop: Loop, tensors: Tensors, noise: Noise) -> torch.Tensor:

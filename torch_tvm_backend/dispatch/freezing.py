@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from dataclasses import astuple, replace
 
+from ..cache.files import digest
 from ..ir import domain
 from ..ir.canonical import canonical
 from ..ir.graph import Graph
+from ..ir.keys import describe
 from ..ir.refresh import ROW, Recipes, Refresh, TableForm
 from ..ir.steps import Call, Launch, Loop, Step, value_of
 from ..ir.target import Target
@@ -18,6 +20,7 @@ from ..ir.view import ITEM_SIZES, Buffer, Role, Value, View, allocate, ceil_div,
 from ..kernels.loops import refresh
 from ..passes.weights import is_weight_step, split_off_weights
 from ..runtime.fingerprints import SAMPLES, make_table
+from ..runtime.shared_groups import shared_group
 
 _FEW_STEPS, _FEW_BYTES = 3, 2**21  # on a side branch of the CUDA graph, so little work costs less than checking it
 
@@ -55,29 +58,47 @@ def _groups(steps: list[Step]) -> list[list[Step]]:
     return list(groups.values())
 
 
-def _refresh_steps(loops: list[Step], weights: dict[Value, View]) -> tuple[list[Step], Launch]:
-    """Those that make the table, and the one that uses it."""
+def _sharing_call(group: list[Step], sources: list[View], drafts: dict[Buffer, Buffer], rows: int) -> Call:
+    """Gives the group's samples and buffers. Programs share it if its loops and their operands are all alike."""
+    made = [
+        buffer for buffer in dict.fromkeys(v for loop in group for v in loop.writes()) if isinstance(buffer, Buffer)
+    ]
+    numbers = {buffer: n for n, buffer in enumerate((*(view.buffer for view in sources), *made))}
+    reads_only_weights = all(value in numbers for loop in group for value in loop.reads())
+    recipe = digest(*(describe(loop, numbers) for loop in group)) if reads_only_weights else ""
+    results = (allocate("int64", (rows * ROW * 2,)), *map(whole, made))
+    arguments = (recipe, rows, sources, [whole(drafts[buffer]) for buffer in made])
+    return Call("shared_group", shared_group, arguments, results, capturable=False)
+
+
+def _refresh_steps(
+    loops: list[Step], weights: dict[Value, View], drafts: dict[Buffer, Buffer]
+) -> tuple[list[Step], Launch]:
+    """Those that make the table, and the one that uses it. With `drafts`, the groups are shared."""
     recipes: dict[str, tuple[int, Loop]] = {}
-    sampled, jobs = [], []
+    sampled, jobs, groups = [], [], _groups(loops)
 
     def job(loop: Loop) -> tuple[int, list[View]]:
         form = canonical(domain.simplify(loop))
         number, _ = recipes.setdefault(form.text, (len(recipes), form.step))
         return number, [View(buffer, (1,), (1,), start // ITEM_SIZES[buffer.dtype]) for buffer, start in form.sources]
 
-    for group in _groups(loops):
+    for group in groups:
         sampled.append([weights[v] for v in dict.fromkeys(v for step in group for v in step.reads()) if v in weights])
         jobs.append([job(loop) for loop in group if isinstance(loop, Loop)])
     rows = ceil_div(SAMPLES * max(map(len, sampled)), ROW)
-    form = TableForm(len(jobs), rows, len(loops), max(len(operands) for group in jobs for _, operands in group))
+    most_operands = max(len(operands) for group in jobs for _, operands in group)
+    form = TableForm(len(jobs), rows, len(loops), most_operands, samples_apart=bool(drafts))
     table = allocate("int64", (form.size,))
     step = Refresh(table, form, Recipes(tuple(loop for _, loop in recipes.values()), "\n".join(recipes)))
-    fill = Call("make_table", make_table, (astuple(form), sampled, jobs), (table,), capturable=False)
+    sharing = [_sharing_call(*pair, drafts, rows) for pair in zip(groups, sampled, strict=True) if drafts]
+    given = [call.results[:1] for call in sharing] or sampled
+    fill = Call("make_table", make_table, (astuple(form), given, jobs), (table,), capturable=False)
     sample = Launch("sample", refresh.generate, replace(step, recipes=Recipes((), "")), {})
-    return [fill, sample], Launch("refresh", refresh.generate, step, {})
+    return [*sharing, fill] if sharing else [fill, sample], Launch("refresh", refresh.generate, step, {})
 
 
-def freeze(graph: Graph, target: Target) -> tuple[Graph, Graph]:
+def freeze(graph: Graph, target: Target, *, shapes_vary: bool) -> tuple[Graph, Graph]:
     """A graph that prepares the weights, and one that takes its results as further inputs."""
     if not target.is_gpu:
         return split_off_weights(graph)
@@ -92,12 +113,14 @@ def freeze(graph: Graph, target: Target) -> tuple[Graph, Graph]:
         return split_off_weights(graph)
     early, late = split_off_weights(graph)
     weights = {value_of(view): view for view in graph.inputs if isinstance(view, View) and view.buffer in given}
-    making, check = _refresh_steps(loops, weights)
+    drafts = {buffer: replace(buffer) for buffer in made if shapes_vary}
+    making, check = _refresh_steps(loops, weights, drafts)
+    drafted = [step.map_views(lambda v: replace(v, buffer=drafts.get(v.buffer, v.buffer))) for step in early.steps]
     # A repair may need any of the early graph's buffers, so they all last.
-    touched = dict.fromkeys(value for step in (*loops, check) for value in (*step.reads(), *step.writes()))
-    known = {*late.input_values(), *graph.constants}
+    touched = dict.fromkeys(value for step in (*loops, *making, check) for value in (*step.reads(), *step.writes()))
+    known = {*late.input_values(), *graph.constants, *drafts.values()}
     kept = [whole(value) for value in touched if isinstance(value, Buffer) and value not in known]
     return (
-        replace(early, steps=early.steps + making, outputs=early.outputs + kept),
+        replace(early, steps=(drafted if drafts else early.steps) + making, outputs=early.outputs + kept),
         replace(late, steps=[check, *late.steps], inputs=[*late.inputs, *kept]),
     )

@@ -23,6 +23,7 @@ class TableForm:
     """A table of int64 words, in three parts:
 
     - for each group, `rows` rows of samples: a word's address, then its mask in the high half and its bits in the low;
+      or with `samples_apart`, the address of those rows;
     - for each group the number of its first job, and last the count of all jobs;
     - for each job, the number of its recipe, then the address of each of that recipe's buffers.
     """
@@ -31,10 +32,11 @@ class TableForm:
     rows: int
     jobs: int
     operands: int  # the most that a recipe has
+    samples_apart: bool = False  # as they must be where programs share a group
 
     @property
     def starts(self) -> int:
-        return self.groups * self.rows * ROW * 2
+        return self.groups * (1 if self.samples_apart else self.rows * ROW * 2)
 
     @property
     def first_job(self) -> int:
@@ -42,7 +44,7 @@ class TableForm:
 
     @property
     def size(self) -> int:
-        return self.first_job + self.jobs * (1 + self.operands)
+        return max(self.first_job + self.jobs * (1 + self.operands), self.rows * ROW * 2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """One copy of each prepared weight on the CPU, however many shapes' programs prepare it.
 
 They are matched by their bytes, so a stale one can never stand in for a fresh one. Nothing writes to them afterwards.
-On a GPU a kernel does, when it refreshes them, so there each program keeps its own.
+On a GPU a kernel does, when it refreshes them, so there they are matched by their recipe, in shared_groups.py.
 """
 
 from __future__ import annotations

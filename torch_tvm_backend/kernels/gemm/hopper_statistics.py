@@ -138,8 +138,8 @@ def _norm(conv: Conv, reader: Step, sums: View) -> list[Loop] | None:
     return from_sums(domain.simplify(reader), conv.epilogue.out, sums) if isinstance(reader, Loop) else None
 
 
-def configs(pair: Tentative, target: Target) -> list[Config]:
-    conv, reader = pair.parts
+def configs(step: Step, target: Target) -> list[Config]:
+    conv, reader = step.parts if isinstance(step, Tentative) else (None, None)
     if not isinstance(conv, Conv) or conv.groups > 1 or not isinstance(reader, Loop) or not reader.reduced:
         return []
     out = conv.epilogue.out

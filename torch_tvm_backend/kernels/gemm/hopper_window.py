@@ -18,9 +18,9 @@ from tvm import tirx
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.fused import Tentative
-from ...ir.steps import Conv, Launch, Loop, Pair, Step
+from ...ir.steps import Conv, Launch, Loop, Step
 from ...ir.target import Target
-from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, View, ceil_div, round_up
+from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
 from ...ir.windows import Window, window_of
 from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ..codegen.emitter import Tile, constant
@@ -52,16 +52,16 @@ class Windowed(Step):
 
 
 @functools.cache
-def _outputs_per_tile(outputs: Pair, size: Pair, stride: Pair, rows: int, unit: int, widest: Pair) -> Pair:
+def _outputs_per_tile(outputs: Shape, size: Shape, stride: Shape, rows: int, unit: int, widest: Shape) -> Shape:
     """Down and across, for the fewest tiles of at most `rows` pixels, whose width is a multiple of `unit`."""
 
-    def pixels(count: Pair) -> Pair:
+    def pixels(count: Shape) -> Shape:
         down, across = ((n - 1) * step + reach for n, step, reach in zip(count, stride, size, strict=True))
         return down, round_up(across, unit)
 
     counts = itertools.product(*(range(1, min(n, rows) + 1) for n in outputs))
     fitting = (n for n in counts if math.prod(pixels(n)) <= rows and all(map(operator.le, pixels(n), widest)))
-    return min(fitting, key=lambda n: (math.prod(map(ceil_div, outputs, n)), math.prod(pixels(n)), n[0]))  # type: ignore[return-value]
+    return min(fitting, key=lambda n: (math.prod(map(ceil_div, outputs, n)), math.prod(pixels(n)), n[0]))
 
 
 class _Tiling(Tiling):
@@ -200,8 +200,8 @@ def generate(step: Windowed, config: Config, target: Target) -> GpuCode:
     return _Kernel(step, _Tiling(step, step.window, step.gemm, target, **config)).write()
 
 
-def configs(pair: Tentative, target: Target) -> list[Config]:
-    step = _as_windowed(pair, []) if target.capability == 90 else None
+def configs(pair: Step, target: Target) -> list[Config]:
+    step = _as_windowed(pair, []) if isinstance(pair, Tentative) and target.capability == 90 else None
     if step is None or (window := step.window) is None or max(window.size) > _LARGEST_WINDOW:
         return []
     out, outputs = step.gemm.epilogue.out, step.loop.shape[1:3]

@@ -64,7 +64,9 @@ def _packed(conv: Conv, keeps_rows: bool) -> tuple[Loop, Loop, Conv] | None:
         weight.permute(0, 1, rank - 2, rank - 1),
         domain.permute(flat, 0, 3, 1, 2),
         conv.tf32,
-        *map(along_rows, (conv.stride, conv.padding, conv.dilation), (1, 0, 1)),  # type: ignore[arg-type]
+        along_rows(conv.stride, 1),
+        along_rows(conv.padding, 0),
+        along_rows(conv.dilation, 1),
         groups=1,
     )
     copy = Loop(image, E.gather(x, shape, {1: digits[1], **pixels}))

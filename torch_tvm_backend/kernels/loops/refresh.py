@@ -88,10 +88,14 @@ def generate(op: Refresh, config: Config, target: Target) -> GpuCode:
     code.shared.store("int32", 0, 0)
     code.call("sync_block")
     code.call("await_predecessors")
-    samples = []
+    samples, rows, words_of_rows, first = [], table, table, code.block * op.form.rows
+    if op.form.samples_apart:  # a table that was made inside the user's capture is all zeros, and stands in for them
+        place, own = code.let(table.load("int64", code.block)), tirx.reinterpret("uint64", table.data)
+        place = code.let(select(tirx.EQ(place, convert(0, "int64")), own, convert(place, "uint64")))
+        rows, words_of_rows, first = code.at(place, "uint32x4"), code.at(place, "uint32"), 0
     for row in range(op.form.rows):
-        entry = code.let((code.block * op.form.rows + row) * ROW + code.thread)
-        words = code.let(table.load("uint32x4", entry))
+        entry = code.let((first + row) * ROW + code.thread)
+        words = code.let(rows.load("uint32x4", entry))
         low, high, seen, mask = (code.let(tirx.Shuffle([words], [n])) for n in range(4))
         address = convert(high, "uint64") << tirx.const(32, "uint64") | convert(low, "uint64")
         unused, own = tirx.EQ(mask, convert(0, "uint32")), tirx.reinterpret("uint64", table.data)
@@ -105,5 +109,5 @@ def generate(op: Refresh, config: Config, target: Target) -> GpuCode:
         if op.recipes.loops:
             _redo_jobs(code, op, table)
         for entry, now, _ in samples:
-            table.store("uint32", entry * 4 + 2, now)
+            words_of_rows.store("uint32", entry * 4 + 2, now)
     return code  # successors start only now, since some read their weights before they wait
