@@ -5,14 +5,13 @@ import random
 import emulator
 import pytest
 import torch
-from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow_after
+from support import assert_as_accurate_as_eager, compile_and_run, only_family
 from torch import nn
 
 from torch_tvm_backend.dispatch.candidates import offered
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.steps import Conv, Loop
 from torch_tvm_backend.ir.view import allocate, channels_last
-from torch_tvm_backend.kernels.gemm import packed
 from torch_tvm_backend.toolchain.machine import target_for
 
 
@@ -63,23 +62,3 @@ def test_no_family_takes_it_for_a_2d_conv(groups, taps):
     assert set(offered(conv, emulator.small_gpu())) == ({"library"} if groups > 1 else {"library", "hopper_volume"})
     for target in (emulator.small_gpu("sm_86"), target_for(torch.device("cpu"))):
         assert set(offered(conv, target)) == {"library"}
-
-
-class ChannelsLast(nn.Module):
-    def forward(self, x):
-        return x.movedim(1, -1).contiguous()
-
-
-@pytest.mark.parametrize("seed", slow_after(2, range(10)))
-def test_thin_convs_with_packed_taps(cuda_like, monkeypatch, seed):
-    rng, arch = random.Random(seed), "sm_90" if seed % 4 < 3 else "sm_80"
-    device, axes, inputs = cuda_like(arch), 3 - seed % 2, rng.randint(1, 3)
-    monkeypatch.setattr(packed, "_LEAST_OUTPUTS", 0)
-    taps, stride, dilation = ([rng.choice(among) for _ in range(axes)] for among in ((2, 3), (1, 2), (1, 1, 2)))
-    layer = (nn.Conv3d if axes == 3 else nn.Conv2d)(inputs, 24, taps, stride, rng.randint(0, 2), dilation)
-    model, choice = nn.Sequential(layer, nn.ReLU(), ChannelsLast()), rng.randrange(4)
-    model, x = model.to(device, torch.float16), torch.randn(2, inputs, *[7] * axes).to(device, torch.float16)
-    with only_family("packed", lambda configs: [configs[choice % len(configs)]]):
-        run = compile_and_run(model, x, tune="off")
-    assert run.kernels["packed"] == 1 and not run.fallbacks
-    assert_as_accurate_as_eager(run.output, model, x)

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_support import attention_steps, optimized_steps, run_on
-from support import assert_as_accurate_as_eager
+from support import assert_as_accurate_as_eager, compile_and_run
 
-from torch_tvm_backend.ir.steps import Call
+from torch_tvm_backend.ir.steps import Call, Matmul
 from torch_tvm_backend.ir.summary import summarize
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
@@ -133,3 +133,24 @@ def test_shared_heads_with_a_mask_stay_fused_without_cudnn():
     _mask, attention = run.compilations[0].graph.steps
     assert attention.name == "split_attention"
     assert_as_accurate_as_eager(run.output, attend, *args)
+
+
+class LikeWhisper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (torch.nn.Linear(32, 32, bias=bias) for bias in (True, False, True))
+
+    def forward(self, x):
+        parts = self.q(x) * 0.3, self.k(x), self.v(x)
+        heads = (part.unflatten(-1, (2, 16)).transpose(1, 2).contiguous() for part in parts)
+        return F.scaled_dot_product_attention(*heads, scale=1.0)
+
+
+def test_a_scaled_query_and_a_missing_bias_leave_one_projection(cuda_like):
+    device = cuda_like()
+    model, x = LikeWhisper().to(device, torch.float16), torch.randn(1, 40, 32).to(device, torch.float16)
+    run = compile_and_run(model, x, freeze=True, tune="off")
+    steps = [choice.step for choice in run.choices]
+    assert [step.scale for step in attention_steps(steps)] == [0.3]
+    assert [step.columns for step in steps if isinstance(step, Matmul)] == [96]
+    assert_as_accurate_as_eager(run.output, model, x)

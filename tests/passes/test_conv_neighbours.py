@@ -68,3 +68,12 @@ def test_a_strided_and_dilated_depthwise_conv_with_a_residual(device):
     run = compile_and_run(function, *arguments, tune="off")
     assert run.kernels == {"depthwise": 1}
     assert_as_accurate_as_eager(run.output, function, *arguments)
+
+
+def test_upsampling_folds_behind_a_conv_too(device):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Upsample(scale_factor=2), nn.Conv2d(8, 16, 3, padding=1))
+    model, x = model.to(device, torch.float16), image(device, 1, 8, 4, 8)
+    with only_family("mma"):
+        run = compile_and_run(model, x, tune="off")
+    assert [choice.step.transposed for choice in run.choices if isinstance(choice.step, Conv)] == [False, True]
+    assert_as_accurate_as_eager(run.output, model, x)

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .capture import Lane, capture
 from .frame import copy_into, flat
 
+_SLAB = 2**22  # elements
+
 
 def _poisoned_like(tensor: torch.Tensor) -> torch.Tensor:
     """NaN, or for integers zero, which is safe as an index."""
@@ -24,6 +26,9 @@ def _poisoned_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:
+    if want.numel() > _SLAB:  # the comparison takes a dozen times its operands' memory
+        axis = want.shape.index(max(want.shape))
+        return all(map(_agree, got.chunk(2, axis), want.chunk(2, axis)))
     if not (want.is_floating_point() or want.is_complex()):
         return torch.equal(got, want)
     kind = want.dtype if want.is_complex() else torch.float32

@@ -27,7 +27,6 @@ from .warp_mma import Fragment, element_position, multiply, prefetch_weights, ze
 _MAX_TAPS = 31  # one bit of a register for each
 _MAX_STAGES = 4
 _MIN_STEPS = 6  # of one block, in a split sum
-_LEAST_RAGGED_FLOPS = 1e9
 _HEAVY_FLOPS = 1e10  # above this the libraries usually win
 # (rows, columns, a warp's rows, a warp's columns): the time of a product relative to the best tile's
 _TILES = {
@@ -202,7 +201,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not (may_round(step) or step.is_quantized) or (isinstance(step, Conv) and step.offsets):
         return []
     _, gemms = as_gemms(step)
-    if not gemms or gemms[0].channel_bytes < 48 or any(math.prod(gemm.taps) > _MAX_TAPS for gemm in gemms):
+    if not gemms or gemms[0].channel_bytes < 64 or any(math.prod(gemm.taps) > _MAX_TAPS for gemm in gemms):
         return []
     gemm, ranked = gemms[0], []
     may_split = len(gemms) == 1 and gemm.groups == 1 and not gemm.epilogue.place
@@ -234,12 +233,4 @@ def priority(step: Contraction, target: Target) -> float:
     return TEMPLATE + 0.2 if step.flops < _HEAVY_FLOPS or step.is_quantized else VENDOR + 0.55
 
 
-def _ragged_configs(step: Step, target: Target) -> list[Config]:
-    """TMA takes twice as long over short rows that do not start on a sector, so Hopper's template has a rival there."""
-    row_bytes = step.x.shape[1] * step.x.itemsize if isinstance(step, Conv) and step.groups == 1 else 0
-    is_ragged = target.capability == 90 and row_bytes < 128 and row_bytes % 32 == ALIGNMENT
-    return configs(step, target) if is_ragged and step.flops >= _LEAST_RAGGED_FLOPS else []  # type: ignore[attr-defined]
-
-
 FAMILY = Family("ampere", configs, expand, quick=4, priority=priority, outclassed_by="hopper")
-RAGGED_FAMILY = Family("ampere_ragged", _ragged_configs, expand, quick=2, priority=priority)

@@ -65,6 +65,23 @@ def _best_trimmed_box(gemm: Gemm, rows: int) -> Box:
     return min(_boxes(gemm.pixels, rows, gemm.stride, 0, 4), key=lambda box: _trimmed_taps(gemm, box))
 
 
+class Costs(NamedTuple):
+    """Cycles, and rates in bytes a cycle, fitted to timings on an H200. benchmarks/fit_hopper.py fits them anew."""
+
+    launch: float = 2600
+    step: float = 133  # the least that one takes
+    crowded_step: float = 67  # with two blocks on a multiprocessor
+    epilogue: float = 160
+    epilogue_column: float = 10  # for each 64 rows
+    exposed: float = 0.83  # the share of an epilogue that another tile's main loop does not hide
+    gather: float = 330  # of a split sum
+    gather_block: float = 235
+    gather_column: float = 13
+    core_rate: float = 85
+    cache_rate: float = 9300
+    memory_rate: float = 2100
+
+
 class Cover(NamedTuple):
     """Where the tiles of pixels lie, along images, y and x."""
 
@@ -171,21 +188,22 @@ class Tiling:
             return False
         return self.stages >= min(3, self.steps * ceil_div(self.tiles, self.blocks))
 
-    def finishing_cycles(self) -> float:
-        return 160 + 10 * self.slices * self.groups * self.columns
+    def finishing_cycles(self, costs: Costs) -> float:
+        return costs.epilogue + costs.epilogue_column * self.slices * self.groups * self.columns
 
-    def estimate(self) -> float:
-        """Cycles, fitted to 2,668 timings on an H200. It only has to rank tilings; a race decides among the best."""
+    def estimate(self, costs: Costs = Costs()) -> float:  # noqa: B008
+        """Cycles. It only has to rank tilings; a race decides among the best."""
         gemm, cores = self.gemm, self.target.cores
         work, crowded = self.tiles * self.split, self.blocks > cores
         multiply = self.rows / 64 * self.span * self.row_bytes / 32 * max(self.columns / 2, 16 + self.columns / 4)
-        load = self.loaded_bytes / min(85, 9300 / min(work, cores))
-        main = self.steps * self.useful * _slowest(multiply, load, 67 if crowded else 133)
-        finish = self.finishing_cycles()
-        tile = max(main + 0.83 * finish, (main + finish) / 2) if self.teams > 1 or crowded else main + finish
-        gather = 330 + 235 * self.split + 13 * self.columns * self.groups if self.split > 1 else 0
-        memory = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize / 2100
-        return _slowest(2600 + tile * ceil_div(work, cores) + gather, memory)
+        load = self.loaded_bytes / min(costs.core_rate, costs.cache_rate / min(work, cores))
+        main = self.steps * self.useful * _slowest(multiply, load, costs.crowded_step if crowded else costs.step)
+        finish = self.finishing_cycles(costs)
+        overlapped = max(main + costs.exposed * finish, (main + finish) / 2)
+        tile = overlapped if self.teams > 1 or crowded else main + finish
+        gather = costs.gather + costs.gather_block * self.split + costs.gather_column * self.columns * self.groups
+        memory = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize / costs.memory_rate
+        return _slowest(costs.launch + tile * ceil_div(work, cores) + gather * (self.split > 1), memory)
 
 
 def _slowest(*times: float) -> float:

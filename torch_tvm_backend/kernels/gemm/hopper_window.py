@@ -30,7 +30,7 @@ from ..loops.direct import as_windows
 from .activations import with_fast_activations
 from .epilogue import Part, WarpEpilogue
 from .hopper import MAX_STRIDE, HopperKernel, WarpRows, Work
-from .hopper_tiling import MAX_BOX, Cover, Tiling, tilings
+from .hopper_tiling import MAX_BOX, Costs, Cover, Tiling, tilings
 from .implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
 
 _LARGEST_WINDOW = 5
@@ -95,8 +95,8 @@ class _Tiling(Tiling):
     def work(self) -> int:
         return ceil_div(math.prod(self.outputs), self.abreast) * self.width * len(E.walk(self.loop.value))
 
-    def finishing_cycles(self) -> float:
-        return super().finishing_cycles() + 200 + self.work * self.groups
+    def finishing_cycles(self, costs: Costs) -> float:
+        return super().finishing_cycles(costs) + 200 + self.work * self.groups
 
     def is_valid(self) -> bool:
         is_plain = self.split == 1 and not self.trim and self.staging is not None
