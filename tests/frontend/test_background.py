@@ -1,15 +1,19 @@
 """A shape that turns hot compiles while requests go on."""
 
+import os
 import threading
 
 import pytest
 import torch
+from policy_report import PolicyReport
 from torch.testing import assert_close
 
 from torch_tvm_backend import compiler, symbolic
 from torch_tvm_backend.dispatch.background import Background
 from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.frontend import specialize
+from torch_tvm_backend.toolchain.build_pool import BuildPool
+from torch_tvm_backend.toolchain.machine import target_for
 
 
 def function(x, weight):
@@ -92,3 +96,11 @@ def test_hot_shapes_share_their_prepared_weights(monkeypatch):
             model.weight.data.neg_()
     offers = [choice.task.configs.get("library", []) for each in seen for choice in each.choices if choice.task]
     assert {config["kind"] for configs in offers for config in configs} == {"plain"}, "MKL's packing is for one shape"
+
+
+def test_only_builds_in_the_background_wait_for_idle_cores(in_background, tmp_path):
+    pool, job = BuildPool(target_for(torch.device("cpu"))), PolicyReport()
+    in_background.submit(lambda: pool.submit(job, tmp_path / "behind").result())
+    in_background.wait()
+    assert pool.submit(job, tmp_path / "front").result() == ""
+    assert [int((tmp_path / name).read_text()) for name in ("behind", "front")] == [os.SCHED_IDLE, os.SCHED_OTHER]

@@ -7,13 +7,17 @@ so this thread pauses during requests, and otherwise hands the GIL over several 
 from __future__ import annotations
 
 import atexit
+import contextlib
+import gc
 import os
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+
+from ..toolchain.build_pool import in_background
 
 T = TypeVar("T")
 _SLICE = 0.0004  # seconds of compiling, after which a waiting thread gets the GIL
@@ -24,6 +28,19 @@ _SHARE = 0.5  # of a request's time, for which its thread then stands back. Else
 
 class _Exiting(BaseException):
     pass
+
+
+@contextlib.contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Compiling sets off full garbage collections, and one that walks the whole heap holds the GIL for 0.3 s."""
+    if gc.get_freeze_count():  # the program has seen to that itself
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class Background:
@@ -83,10 +100,12 @@ class Background:
             self._slice_end = time.perf_counter() + _SLICE
 
     def _work(self) -> None:
+        in_background.set(True)
         while not self._exiting:
             try:
                 sys.settrace(self._give_way)  # called at the start of each Python function
-                self.jobs[0]()
+                with _old_objects_frozen():
+                    self.jobs[0]()
             except _Exiting:
                 return
             finally:

@@ -10,11 +10,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
+from contextvars import ContextVar
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
 from ..ir.target import Target
 from .build_job import BuildJob
+
+in_background: ContextVar[bool] = ContextVar("in_background", default=False)  # its builds take only idle cores
 
 
 def worker_count() -> int:
@@ -37,7 +40,7 @@ class BuildPool:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the client
+            process_group=0,  # Ctrl-C is for the client. In a new session, autogroups would undo SCHED_IDLE.
         )
         theirs.close()
         self._owner, self._tickets, self._lock = os.getpid(), itertools.count(), threading.Lock()
@@ -59,7 +62,7 @@ class BuildPool:
                 return future
             self._pending[ticket] = future
             with contextlib.suppress(OSError):
-                self._connection.send_bytes(pickle.dumps((ticket, job, path)))
+                self._connection.send_bytes(pickle.dumps((ticket, job, path, in_background.get())))
         return future
 
     def _collect(self) -> None:

@@ -5,6 +5,7 @@ Requests and replies are messages on the socket whose descriptor is the first ar
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import signal
@@ -13,15 +14,23 @@ from collections import deque
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-_TIME_LIMIT = 60  # seconds for one build
+_TIME_LIMIT = 60  # seconds for one build; in the background, of its own CPU time
 
 
-def _fork(job: Any, path: Any) -> tuple[Connection, int]:
+def _take_only_idle_cores() -> None:
+    """Even beside a nice process, Linux puts two of a request's OpenMP threads on one core, where they spin in turn."""
+    with contextlib.suppress(OSError):  # some sandboxes have only one policy
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+
+
+def _fork(job: Any, path: Any, in_background: bool) -> tuple[Connection, int]:
     receiver, sender = Pipe(duplex=False)
     child = os.fork()
     if child == 0:
         try:
-            signal.alarm(_TIME_LIMIT)
+            signal.setitimer(signal.ITIMER_PROF if in_background else signal.ITIMER_REAL, _TIME_LIMIT)
+            if in_background:
+                _take_only_idle_cores()
             job.write(path)
             sender.send("")
         except Exception as error:
@@ -33,12 +42,12 @@ def _fork(job: Any, path: Any) -> tuple[Connection, int]:
 
 
 def serve(client: Connection, workers: int) -> None:
-    queue: deque[tuple[int, Any, Any]] = deque()
+    queue: deque[tuple[int, Any, Any, bool]] = deque()
     running: dict[Any, tuple[int, int]] = {}
     while True:
         while queue and len(running) < workers:
-            ticket, job, path = queue.popleft()
-            receiver, child = _fork(job, path)
+            ticket, job, path, in_background = queue.popleft()
+            receiver, child = _fork(job, path, in_background)
             running[receiver] = ticket, child
         readable: list[Any] = wait([client, *running])
         for ready in readable:
