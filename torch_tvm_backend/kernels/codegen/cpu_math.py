@@ -13,6 +13,7 @@ from .fma import add_product
 _LN2_HEAD = 355 / 512  # few enough bits that its product with an exponent is exact
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075)
 _ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10))
+_EXP2_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(7))
 _ERF_SERIES_END, _ERF_IS_ONE = 0.9, 4.0
 
 
@@ -40,16 +41,19 @@ def _tanh(x: Expr) -> Expr:
 
 @functools.cache
 def _log_erfc_fit() -> list[float]:
-    """Coefficients in x - 1, weighted by how much an error moves erf."""
+    """Of the logarithm to base 2, with coefficients in x - 1, weighted by how much an error moves erf."""
     points = np.linspace(_ERF_SERIES_END, _ERF_IS_ONE, 400)
     tails = np.array([math.erfc(point) for point in points])
-    return np.polynomial.polynomial.polyfit(points - 1, np.log(tails), 7, w=tails).round(10).tolist()
+    return np.polynomial.polynomial.polyfit(points - 1, np.log2(tails), 7, w=tails).round(10).tolist()
 
 
 def _erf(x: Expr) -> Expr:
-    size = E.apply("min", E.apply("abs", x), _ERF_IS_ONE)
-    far = 1.0 - _exp(_polynomial(size - 1.0, _log_erfc_fit()))
-    return E.where(size < _ERF_SERIES_END, x * _polynomial(x * x, _ERF_SERIES), E.where(x < 0.0, -far, far))
+    """Its exponential has a small range, and so needs none of `_exp`'s care. NaN takes the series."""
+    size = E.apply("abs", x)
+    power = _polynomial(E.where(size < _ERF_IS_ONE, size, _ERF_IS_ONE) - 1.0, _log_erfc_fit())
+    exponent = E.apply("nearbyint", power)
+    far = 1.0 - _polynomial(power - exponent, _EXP2_SERIES) * E.apply("power_of_two", exponent)
+    return E.where(size >= _ERF_SERIES_END, E.where(x < 0.0, -far, far), x * _polynomial(x * x, _ERF_SERIES))
 
 
 def expand_math(value: Expr) -> Expr:
