@@ -25,7 +25,14 @@ def tvm_backend(module: Any, example_inputs: Any, *, mode: str | None = None, op
     return compile_graph(module, example_inputs, mode=mode, options=options)
 
 
-tvm_backend._tags = ()  # type: ignore[attr-defined]  # torch 2.11 reads this when it lists backends
+class _EntryPoint:
+    """Dynamo loads it when `torch.compile` is first given our name, and so before anything is traced."""
+
+    def load(self) -> Any:
+        from .toolchain.requirements import start_reading_symbols
+
+        start_reading_symbols()
+        return tvm_backend
 
 
 def _takes_over() -> bool:
@@ -37,8 +44,8 @@ def _claim(module: ModuleType) -> None:
     name = "torch_tvm" if module is registry else "tvm"
     # Registering a name makes lookups of it skip loading the other backends, so "tvm" waits for the stock one.
     if module is registry or _takes_over():
-        registry._BACKENDS.setdefault(name, None)
-        registry._COMPILER_FNS[name] = tvm_backend
+        registry._BACKENDS[name] = _EntryPoint()
+        registry._COMPILER_FNS.pop(name, None)
     # `torch.compiler.load_cache_artifacts` imports Dynamo, and then has to know our kind of artifact.
     from .cache import artifacts  # noqa: F401
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import os
 import signal
 import sys
 import threading
@@ -28,8 +29,15 @@ def require_tvm() -> None:
         if found.split(".")[:3] != wanted.split(".")[:3]:
             raise ToolchainError(f"torch-tvm-backend needs {name} {wanted}, but {found} is installed. Run: {fix}")
     load_cuda_runtime()
+    start_reading_symbols()
+
+
+@functools.cache
+def start_reading_symbols() -> None:
     if "tvm" not in sys.modules:
-        threading.Thread(target=_prepare_backtraces, name="torch-tvm-import").start()
+        thread = threading.Thread(target=_prepare_backtraces, name="torch-tvm-import")
+        thread.start()
+        os.register_at_fork(before=thread.join)  # a child would inherit the lock that it holds
 
 
 @contextlib.contextmanager
