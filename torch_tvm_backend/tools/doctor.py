@@ -13,9 +13,9 @@ from importlib import metadata
 
 from .. import __version__
 from ..errors import FallbackWarning, ToolchainError
+from ..input_errors import summarize
 from ..options import default_cache_dir
 from ..toolchain.requirements import require_tvm, require_tvm_cuda
-from .models.errors import summarize
 
 _CALLS = 3  # the second captures a CUDA graph
 _TOLERANCE = {"cpu": 1e-4, "cuda": 1e-2}

@@ -2,7 +2,7 @@
 
 import re
 
-from .models.errors import InputError
+from ..input_errors import InputError
 
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _SECONDS |= {"d": 86400, "day": 86400}

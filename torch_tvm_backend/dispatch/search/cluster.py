@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from ...errors import ToolchainError
+from ...input_errors import InputError, summarize
 from ...options import default_cache_dir
 from ...toolchain.machine import toolchain
-from ...tools.models.errors import InputError, summarize
 from .isolation import Failed, Interrupted, LocalWorker, Worker, request
 from .workbench import Setup
 

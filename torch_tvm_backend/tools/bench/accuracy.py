@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_tvm_backend.input_errors import summarize
 from torch_tvm_backend.tools.bench.contenders import Contender
 from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
-from torch_tvm_backend.tools.models.errors import summarize
 from torch_tvm_backend.tools.models.loader import Model
 
 logger = logging.getLogger(__name__)

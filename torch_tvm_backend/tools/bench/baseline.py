@@ -1,8 +1,8 @@
 """Compares a run with an earlier one."""
 
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.bench.ranking import ratio_of_medians
 from torch_tvm_backend.tools.bench.results import ContenderResult, Results
-from torch_tvm_backend.tools.models.errors import InputError
 
 _TOLERATED_SLOWDOWN = 1.05
 

@@ -12,8 +12,8 @@ import torch._inductor.config
 from torch import nn
 
 from torch_tvm_backend.dispatch.turns import alone_on
+from torch_tvm_backend.input_errors import InputError, suggest
 from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, EAGER, STOCK_TVM, Contender
-from torch_tvm_backend.tools.models.errors import InputError, suggest
 
 
 def prepare_dynamo(contender_count: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from torch_tvm_backend.tools.models.errors import InputError
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.models.parsing import OptionValue, parse_options
 
 EAGER = "eager"

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.bench.contenders import Contender
 from torch_tvm_backend.tools.bench.ranking import rank_contenders
 from torch_tvm_backend.tools.bench.results import ContenderResult, Method, ModelResult
 from torch_tvm_backend.tools.bench.worker import StepFailed, Worker
-from torch_tvm_backend.tools.models.errors import InputError
 from torch_tvm_backend.tools.models.specs import ModelRequest
 
 _CACHE_VARIABLES = ("TORCH_TVM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")

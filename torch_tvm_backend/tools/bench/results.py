@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torch_tvm_backend.tools.models.errors import InputError, summarize
+from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.models.parsing import OptionValue
 
 FORMAT_VERSION = 1

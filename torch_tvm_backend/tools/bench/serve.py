@@ -5,9 +5,9 @@ import logging
 import sys
 from multiprocessing.connection import Connection
 
+from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.bench.race import Race
 from torch_tvm_backend.tools.bench.worker import StepFailed
-from torch_tvm_backend.tools.models.errors import InputError, summarize
 
 
 def serve(connection: Connection) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from torch_tvm_backend import __version__
 from torch_tvm_backend.errors import CompileError, ExportError, ToolchainError
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.cli import cache
 from torch_tvm_backend.tools.cli.bench import EXAMPLES as BENCH_EXAMPLES
 from torch_tvm_backend.tools.cli.bench import bench
@@ -20,7 +21,6 @@ from torch_tvm_backend.tools.cli.export import EXAMPLES as EXPORT_EXAMPLES
 from torch_tvm_backend.tools.cli.export import export
 from torch_tvm_backend.tools.cli.warmup import EXAMPLES as WARMUP_EXAMPLES
 from torch_tvm_backend.tools.cli.warmup import warmup
-from torch_tvm_backend.tools.models.errors import InputError
 
 app = typer.Typer(
     add_completion=False,

@@ -14,9 +14,9 @@ from torch_tvm_backend.cache.files import write_atomically
 from torch_tvm_backend.cache.importing import import_file
 from torch_tvm_backend.cache.lines import UnreadableFile
 from torch_tvm_backend.cache.records import Record
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.options import default_cache_dir
 from torch_tvm_backend.tools.durations import parse_duration
-from torch_tvm_backend.tools.models.errors import InputError
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from torch_tvm_backend.tools.models.errors import InputError
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.models.parsing import parse_dtype, parse_shapes
 from torch_tvm_backend.tools.models.specs import ModelRequest
 from torch_tvm_backend.tools.models.workloads import WORKLOADS

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from torch_tvm_backend.tools.models.errors import InputError
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.models.parsing import Shape
 
 Inputs = tuple[Any, ...]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.models.blueprint import Blueprint, with_examples
 from torch_tvm_backend.tools.models.decoder import Decoder
-from torch_tvm_backend.tools.models.errors import InputError, summarize
 from torch_tvm_backend.tools.models.libraries import import_extra
 
 Example = tuple[nn.Module, tuple[Tensor, ...]]

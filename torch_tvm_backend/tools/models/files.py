@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.export.passes import move_to_device_pass
 
+from torch_tvm_backend.input_errors import InputError, suggest, summarize
 from torch_tvm_backend.tools.models.blueprint import Blueprint, KeywordCall, with_examples
-from torch_tvm_backend.tools.models.errors import InputError, suggest, summarize
 
 
 def from_factory(spec: str) -> Blueprint:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from torch_tvm_backend.input_errors import InputError, suggest, summarize
 from torch_tvm_backend.tools.models.batch_norm import randomize_batch_norms
 from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, KeywordCall
-from torch_tvm_backend.tools.models.errors import InputError, suggest, summarize
 from torch_tvm_backend.tools.models.parsing import Shape
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.models import field, files, libraries
 from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_inputs
 from torch_tvm_backend.tools.models.decoder import mark_caches_static
-from torch_tvm_backend.tools.models.errors import InputError, summarize
 from torch_tvm_backend.tools.models.networks import NETWORKS
 from torch_tvm_backend.tools.models.parsing import InputType
 from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec

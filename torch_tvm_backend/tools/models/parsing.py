@@ -4,7 +4,7 @@ import re
 from itertools import zip_longest
 from typing import NamedTuple
 
-from torch_tvm_backend.tools.models.errors import InputError
+from torch_tvm_backend.input_errors import InputError
 
 Shape = tuple[int, ...]
 OptionValue = bool | int | float | str

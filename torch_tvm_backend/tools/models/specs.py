@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_tvm_backend.tools.models.errors import InputError, suggest
+from torch_tvm_backend.input_errors import InputError, suggest
 from torch_tvm_backend.tools.models.parsing import InputType, Shape, format_inputs
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS
 

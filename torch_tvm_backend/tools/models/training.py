@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from torch_tvm_backend.tools.models.errors import InputError
+from torch_tvm_backend.input_errors import InputError
 
 
 class Loss(nn.Module):

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...frontend.backend import compile_graph
+from ...input_errors import InputError
+from ...input_errors import summarize as summarize_error
 from ...ir.summary import summarize
 from ...options import Options, parse_options
 from ...toolchain.requirements import import_tvm
-from ..models.errors import InputError
-from ..models.errors import summarize as summarize_error
 from .bar import progress_bar
 from .report import Report
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.bench.reports.markdown import to_markdown
 from torch_tvm_backend.tools.bench.reports.page import to_html
 from torch_tvm_backend.tools.bench.results import Results, to_json
-from torch_tvm_backend.tools.models.errors import InputError
 
 _FORMATS: dict[str, Callable[[Results], str]] = {".json": to_json, ".md": to_markdown, ".html": to_html}
 
