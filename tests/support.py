@@ -46,12 +46,12 @@ def compile_and_run(function, *args, grad=False, dynamic=False, **options):
 
 
 @contextlib.contextmanager
-def only_family(name, pick=None):
+def only_family(name, pick=None, beside=()):
     """Offer only this family's conv, matmul or sort kernels, and of its configs only those that `pick` returns."""
     families = {
         key: family
         for key, family in candidates.FAMILIES.items()
-        if key in (name, "loop", "reduce", "staged", "scan", "cpu_loop", "bundle")
+        if key in (name, *beside, "loop", "reduce", "staged", "scan", "cpu_loop", "bundle")
     }
     if pick:
         offer = families[name].configs

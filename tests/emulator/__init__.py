@@ -76,7 +76,7 @@ def _emulated_module(_, job):
     code, source = cuda_source(job)
     nvrtc.compile_cubin(source, job.target.arch)
     text = nvrtc.WGMMA_CALL.sub(r"wgmma<\1, \2>(", nvrtc.kernel_text(source))
-    text = nvrtc.ATTENTION_WGMMA_CALL.sub(r"\1_wgmma<\2, \3>(", text)
+    text = nvrtc.WGMMA_FORM_CALL.sub(r"\1_wgmma<\2, \3>(", text)
     text = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = block->shared;", text)
     kinds = ["(uchar*)"] * len(code.memory) + ["*(CUtensorMap*)"] * len(code.tensor_maps)
     numbers = [_NUMBER_TYPES[type_of(variable)] for variable, _ in code.number_arguments()]

@@ -42,18 +42,12 @@ template <Type type, int columns> static void starting_wgmma(float* d, uint64_t 
   memset(d, 0, columns / 2 * sizeof(float));
   wgmma<type, columns>(d, a, b);
 }
-// B's rows in shared memory run along its columns, and a wide B is cut into blocks of one swizzled row's width.
 template <Type type, int columns> static void register_wgmma(float* d, const uint* a, uint64_t b) {
-  int lane = threadIdx.x % 32, row_bytes = 256 >> (b >> 62);
-  int start = (b & 0x3fff) << 4, block_bytes = (b >> 16 & 0x3fff) << 4, group_bytes = (b >> 32 & 0x3fff) << 4;
-  auto element = [&](int k, int byte) -> uint {
-    int address = start + byte / row_bytes * block_bytes + k / 8 * group_bytes + k % 8 * row_bytes + byte % row_bytes;
-    return *(ushort*)shared_at(swizzled(address, row_bytes), 2);
-  };
+  int lane = threadIdx.x % 32;
   for (int n = 0; n < 4; n++) of_lane(lane)[n] = a[n];
   sync_warp();
   for (int i = 0; i < columns / 2; i++)
-    for (int k = 0, byte = (i / 4 * 8 + lane % 4 * 2 + i % 2) * 2; k < 8; k++)
-      d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 % 2 + k / 4 * 2], element(2 * k, byte) | element(2 * k + 1, byte) << 16);
+    for (int k = 0; k < 8; k++)
+      d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 % 2 + k / 4 * 2], transposed_pair(b, k, i / 4 * 8 + lane % 4 * 2 + i % 2));
   sync_warp();
 }

@@ -158,6 +158,20 @@ template <Type type, int columns, typename Sum> static void wgmma(Sum* d, uint64
       for (int k = 0; k < 4; k++) d[i] += (Sum)word_product(type, x[k], w[k]);
     }
 }
+// A transposed operand's rows in shared memory run along its columns, in panels of one swizzled row's width.
+static uint transposed_pair(uint64_t descriptor, int k, int column) {
+  int row_bytes = 256 >> (descriptor >> 62), start = (descriptor & 0x3fff) << 4, byte = column * 2;
+  int panel_bytes = (descriptor >> 16 & 0x3fff) << 4, group_bytes = (descriptor >> 32 & 0x3fff) << 4;
+  int address = start + byte / row_bytes * panel_bytes + k / 4 * group_bytes + k % 4 * 2 * row_bytes + byte % row_bytes;
+  return *(ushort*)shared_at(swizzled(address, row_bytes), 2) | *(ushort*)shared_at(swizzled(address + row_bytes, row_bytes), 2) << 16;
+}
+template <Type type, int columns> static void transposed_wgmma(float* d, uint64_t a, uint64_t b) {
+  int t = threadIdx.x % 128;
+  for (int k = 0; k < 8; k++) {
+    uint x[] = {transposed_pair(a, k, t / 32 * 16 + t % 32 / 4), transposed_pair(a, k, t / 32 * 16 + t % 32 / 4 + 8)};
+    for (int i = 0; i < columns / 2; i++) d[i] += word_product(type, x[i / 2 % 2], transposed_pair(b, k, i / 4 * 8 + t % 4 * 2 + i % 2));
+  }
+}
 static void begin_wgmma() {}
 static void commit_wgmma() {}
 template <int> static void finish_wgmma() { sync_warp(); }

@@ -1,42 +1,48 @@
 """A conv together with its pooling, its depthwise conv or its norm's statistics, and the race against the parts."""
 
+import copy
 import random
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_as_accurate_as_eager, compile_and_run, slow_after
+from support import assert_as_accurate_as_eager, compile_and_run, relative_errors, slow_after
 from torch import nn
 
+from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.timing import Timer
+from torch_tvm_backend.ir.gradients import WeightGradient
 from torch_tvm_backend.ir.steps import Conv
 from torch_tvm_backend.kernels import library
 from torch_tvm_backend.kernels.gemm import hopper_statistics
+
+_CONVS = Conv | WeightGradient
 
 
 @pytest.fixture
 def racing(monkeypatch, tmp_path):
     """Runs a model with one config of each family, where the fused kernel takes as long as it is told to."""
 
-    def run(family, number, model, x, fused_us=0.1):
+    def run(family, number, model, x, fused_us=0.1, grad=False):
         def pick(offer):
             return lambda step, target: (configs := offer(step, target)) and [configs[number % len(configs)]]
 
         def time(self, executable, arguments):
             return fused_us if any(family in each.name for each in executable.plan.instructions) else 1.0
 
-        kept = [candidates.FAMILIES[name] for name in (family, "loop", "reduce", "staged")]
+        kept = [candidates.FAMILIES[name] for name in (family, "loop", "reduce", "staged", "sweep")]
         for name in candidates.FAMILIES.keys() - {each.name for each in kept} - {"bundle"}:
             monkeypatch.delitem(candidates.FAMILIES, name)
         for each in kept:
             monkeypatch.setitem(candidates.FAMILIES, each.name, replace(each, configs=pick(each.configs)))
-        plain = replace(library.FAMILY, configs=lambda step, target: [{"kind": "plain"}] * isinstance(step, Conv))
+        plain = replace(library.FAMILY, configs=lambda step, target: [{"kind": "plain"}] * isinstance(step, _CONVS))
         monkeypatch.setitem(candidates.FAMILIES, "library", plain)
         monkeypatch.setattr(Timer, "__call__", time)
         monkeypatch.setattr(hopper_statistics, "_LEAST_BYTES", 0)
-        return compile_and_run(model, x, cache_dir=tmp_path)
+        monkeypatch.setattr(hopper_statistics, "_LEAST_BYTES_IN_TRAINING", 0)
+        return compile_and_run(model, x, grad=grad, cache_dir=tmp_path)
 
     return run
 
@@ -129,3 +135,35 @@ def test_a_norm_takes_its_statistics_from_the_conv(cuda_like, racing, name, numb
     run = racing("hopper_statistics", number, model, x)
     assert run.kernels["hopper_statistics"] == 1 and "library" not in run.kernels
     assert_as_accurate_as_eager(run.output, model, x)
+
+
+BATCHES = {
+    "strided": lambda: (nn.Conv2d(8, 24, 3, padding=1), nn.Conv2d(24, 8, 3, 2, 1), (3, 8, 20, 22)),
+    "pointwise": lambda: (nn.Conv2d(8, 128, 1), nn.Conv2d(128, 16, 1), (5, 8, 15, 17)),
+    "volume": lambda: (nn.Conv3d(8, 16, (1, 3, 1)), nn.Conv3d(16, 8, 1), (2, 8, 7, 11, 9)),
+}
+
+
+@pytest.mark.parametrize("number", slow_after(1, (0, 1, 3, 6)))
+@pytest.mark.parametrize("name", slow_after(1, BATCHES))
+def test_a_batch_norm_and_its_gradient_take_their_sums_from_the_convs(cuda_like, racing, name, number):
+    device, (first, last, shape) = cuda_like(cores=2), BATCHES[name]()
+    nn.init.normal_(first.bias.requires_grad_(False), 4)  # its gradient would be nothing but rounding errors
+    norm = (nn.BatchNorm3d if len(shape) == 5 else nn.BatchNorm2d)(first.out_channels, momentum=0.9)
+    model = nn.Sequential(first, norm, nn.Softsign(), last).to(device, torch.float16)
+    x, eager, exact = image(device, torch.float16, *shape), copy.deepcopy(model), copy.deepcopy(model).double()
+
+    def results(module, output):
+        upstream = torch.linspace(0, 2e3, output.numel(), device=device).sin().view(output.shape).half()
+        weights = [weight for weight in module.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(output, weights, upstream.to(output.dtype))
+        return output.detach(), module[1].running_mean, module[1].running_var, *gradients
+
+    with observe() as seen:
+        got = results(model, racing("hopper_statistics", number, model, x, grad=True).output)
+    families = [[choice.winner.family for choice in each.choices] for each in seen]
+    assert families[0].count("hopper_statistics") == 1
+    assert families[1].count("hopper_statistics") == (name != "volume"), "no template runs its transposed conv"
+    want = results(exact, exact(x.double()))
+    for ours, theirs in zip(relative_errors(got, want), relative_errors(results(eager, eager(x)), want), strict=True):
+        assert ours <= 2 * theirs + 1e-6

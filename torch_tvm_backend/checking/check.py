@@ -16,6 +16,7 @@ from ..ir.canonical import buffers_of
 from ..ir.detection import RoiAlign, Suppression
 from ..ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
 from ..ir.fused import Fused, parts_of
+from ..ir.gradients import WeightGradient
 from ..ir.projections import Projections, without_prologue
 from ..ir.scan import Scan
 from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
@@ -101,6 +102,9 @@ class Sample:
             shape_boxes(step, self.tensors, self._generator)
         if isinstance(step, Attention):
             shape_attention(step, self.tensors, self._generator)
+        if isinstance(step, WeightGradient):
+            self.tensors[step.x.buffer].normal_(generator=self._generator)
+            self.tensors[step.grad.buffer].normal_(0, step.depth**-0.5, generator=self._generator)
         if not isinstance(step, Contraction) or step.weight.buffer is step.x.buffer:
             return
         if step.is_quantized:
@@ -160,6 +164,8 @@ def _tolerance(step: Step, dtype: str) -> float:
     kinds = [dtype, *(node.attr for node in _nodes(step) if node.op == "round_to")]
     for each in _products(step):
         kinds.append("tf32" if each.tf32 else "float8 sums" if each.x.dtype in FP8_TYPES else each.x.dtype)
+    if isinstance(step, WeightGradient):  # the library rounds its result to the operands' type
+        kinds.append(step.x.dtype)
     if isinstance(step, Fused) and dtype not in QUANTIZED_TYPES:  # its parts may round what they hand on
         kinds += [view.dtype for part in step.parts for view in part.outputs() if isinstance(view, View)]
     return max(_TOLERANCES.get(kind, _TOLERANCES["float32"]) for kind in kinds)

@@ -25,7 +25,7 @@ class Piece:
     skip: int = 0
 
 
-def _spans(size: int, elements: int) -> list[tuple[int, int]]:
+def spans(size: int, elements: int) -> list[tuple[int, int]]:
     """The starts and lengths that cut an axis of a tensor with so many elements."""
     length = max(1, size * PIECE // elements)
     return [(start, min(length, size - start)) for start in range(0, size, length)]
@@ -35,7 +35,7 @@ def _of_loop(loop: Loop) -> Iterator[Piece]:
     kept = [d for d, stride in enumerate(loop.out.strides) if stride and d not in loop.reduced]
     if kept:
         axis = max(kept, key=loop.shape.__getitem__)
-        for start, length in _spans(loop.shape[axis], loop.out.numel):
+        for start, length in spans(loop.shape[axis], loop.out.numel):
             yield Piece(domain.narrow(loop, axis, start, length), axis, start, length)
 
 
@@ -47,7 +47,7 @@ def _of_matmul(step: Matmul) -> Iterator[Piece]:
         max(out.numel, step.weight.numel),
     )
     axis = 0 if out.shape[0] * PIECE >= by_axis[0] else 1 if step.x.numel > step.weight.numel else 2
-    for start, length in _spans(out.shape[axis], by_axis[axis]):
+    for start, length in spans(out.shape[axis], by_axis[axis]):
         x = step.x if axis == 2 else step.x.narrow(axis, start, length)
         weight = step.weight if axis == 1 else step.weight.narrow(axis, start, length)
         epilogue = domain.narrow(step.epilogue, axis, start, length)
@@ -69,11 +69,11 @@ def _band(conv: Conv, start: int, length: int) -> Piece:
 def _of_conv(conv: Conv) -> Iterator[Piece]:
     images, elements = conv.x.shape[0], max(conv.x.numel, conv.epilogue.out.numel)
     if images > 1:
-        for start, length in _spans(images, elements):
+        for start, length in spans(images, elements):
             x, epilogue = conv.x.narrow(0, start, length), domain.narrow(conv.epilogue, 0, start, length)
             yield Piece(replace(conv, x=x, epilogue=epilogue), 0, start, length)
     else:
-        bands = (_band(conv, start, length) for start, length in _spans(conv.epilogue.shape[2], elements))
+        bands = (_band(conv, start, length) for start, length in spans(conv.epilogue.shape[2], elements))
         yield from (band for band in bands if band.step.outputs() != conv.outputs())
 
 

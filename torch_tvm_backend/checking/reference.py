@@ -16,17 +16,18 @@ from ..ir.detection import RoiAlign, Suppression
 from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
 from ..ir.fused import Fused, Tentative
+from ..ir.gradients import WeightGradient
 from ..ir.projections import Projections, unfused
 from ..ir.scan import Scan
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
 from ..ir.view import HALF_TYPES, Buffer, View, allocate
-from ..kernels.library import deform_conv2d, geometry_of, output_padding
+from ..kernels.library import conv_weight_gradient, deform_conv2d, geometry_of, output_padding
 from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
 from .attention import attended
 from .bags import bag_sums
 from .detection import aligned_regions, kept_boxes
-from .pieces import pieces_of
+from .pieces import pieces_of, spans
 from .scatters import addresses_of, scattering_loop, values_of
 
 Tensors = Mapping[Buffer, torch.Tensor]
@@ -168,6 +169,16 @@ def _sums(step: Contraction, tensors: Tensors) -> torch.Tensor:
     return torch._convolution(x.contiguous(), weight.contiguous(), None, *geometry, False, False, True, tf32)
 
 
+def _weight_gradient(step: WeightGradient, tensors: Tensors) -> torch.Tensor:
+    """A few images at a time. TF32 holds the 16-bit operands exactly."""
+    x, grad = (window(tensors[view.buffer], view) for view in (step.x, step.grad))
+    total = x.new_zeros(step.out.shape, dtype=torch.float32)
+    for span in spans(len(x), max(x.numel(), grad.numel())):
+        some, theirs = (each.narrow(0, *span).float() for each in (x, grad))
+        total += conv_weight_gradient(some, theirs, total.shape, step.stride, step.padding, step.dilation, step.groups)
+    return _stored(total, step.out.dtype)
+
+
 def _scattered(step: Step, loop: Loop, tensors: Tensors, noise: Noise) -> torch.Tensor:
     assert loop.place is not None
     (values,), (addresses,) = expected(values_of(step, loop), tensors, noise), expected(addresses_of(loop), tensors)
@@ -275,6 +286,8 @@ def expected(step: Step, tensors: Tensors, noise: Noise = None) -> list[torch.Te
         return [kept_boxes(step, tensors)]
     if isinstance(step, RoiAlign):
         return [aligned_regions(step, tensors)]
+    if isinstance(step, WeightGradient):
+        return [_weight_gradient(step, tensors)]
     if isinstance(step, Scan):
         return expected(step.loop, tensors, noise)
     if isinstance(step, Sort):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from . import expr as E
 from .bundle import Bundle
 from .fused import Fused
+from .gradients import WeightGradient
 from .projections import Projections
 from .scan import Scan
 from .steps import Attention, Call, Contraction, Conv, Loop, Sort, Step
@@ -52,6 +53,8 @@ def summarize(step: Step) -> str:
         operands = f"{'tf32' if step.tf32 else step.x.dtype} {_size(step.x.shape)} * {_size(step.weight.shape)}"
         text = (_conv(step) if isinstance(step, Conv) else "matmul {}").format(operands)
         return f"{text} [{_arithmetic(step.epilogue)}]".removesuffix(" []")
+    if isinstance(step, WeightGradient):
+        return f"conv weight gradient {step.x.dtype} {_size(step.x.shape)} * {_size(step.out.shape)}"
     if isinstance(step, Loop):
         kind = "reduce" if step.reduced else "loop"
         return f"{kind} {step.out.dtype} {_size(step.shape)} [{_arithmetic(step) or 'copy'}]"

@@ -15,6 +15,7 @@ import torch
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.gradients import WeightGradient
 from ..ir.steps import Attention, Call, Contraction, Conv, Loop, Matmul, Sort, Step, copy
 from ..ir.target import Target
 from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
@@ -199,6 +200,22 @@ def output_padding(conv: Conv) -> list[int]:
     return [out - ((size - 1) * stride - 2 * pad + gap * (taps - 1) + 1) for out, size, taps, stride, pad, gap in axes]
 
 
+def conv_weight_gradient(x: torch.Tensor, grad: torch.Tensor, shape: Sequence[int], *geometry: Any) -> torch.Tensor:
+    """The weight's values play no part, but PyTorch would copy them into the images' layout."""
+    *window, groups = geometry
+    weight = torch.empty_permuted(shape, channels_last(len(shape)), dtype=x.dtype, device=x.device)
+    wanted = (False, True, False)
+    return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *window, False, [0], groups, wanted)[1]
+
+
+def weight_gradient(step: WeightGradient) -> list[Step]:
+    out, result = step.out, allocate(step.x.dtype, step.out.shape, channels_last(step.out.rank))
+    in_place = out.can_be_allocated and out.is_laid_out_as(result)
+    arguments = (step.x, step.grad, out.shape, step.stride, step.padding, step.dilation, step.groups)
+    call = _call("convolution_weight_gradient", conv_weight_gradient, *arguments)
+    return [call(replace(out, strides=result.strides))] if in_place else [call(result), copy(result, out)]
+
+
 def _matmul(matmul: Matmul, kind: str) -> list[Step]:
     if matmul.x.shape[0] > 1:
         return _finish(matmul, _Head(), range(3), _call("bmm", torch.bmm, matmul.x, matmul.weight))
@@ -297,7 +314,7 @@ def _is_on(library: Any) -> bool:
 def _kinds(step: Step, target: Target) -> list[str]:
     if isinstance(step, Attention):
         return _attention_kinds(step, target)
-    if isinstance(step, Sort) or (isinstance(step, Conv) and step.offsets):
+    if isinstance(step, Sort | WeightGradient) or (isinstance(step, Conv) and step.offsets):
         return ["plain"]
     if not isinstance(step, Contraction) or step.is_quantized:
         return []
@@ -331,6 +348,8 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
         return _sort(step)
     if isinstance(step, Attention):
         return _attention(step, config["kind"], target)
+    if isinstance(step, WeightGradient):
+        return weight_gradient(step)
     if isinstance(step, Matmul):
         return _matmul(step, config["kind"])
     assert isinstance(step, Conv)

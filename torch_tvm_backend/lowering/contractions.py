@@ -39,6 +39,11 @@ def _conv(
     return out
 
 
+def spatial(values: list[int], rank: int, neutral: int) -> Shape:
+    """One for each spatial axis of images of that rank. A 1-d conv gets a second axis."""
+    return (neutral, values[0]) if rank == 3 else tuple(values * (rank - 2) if len(values) == 1 else values)
+
+
 @lowers("convolution")
 def convolution(
     b: Builder,
@@ -53,14 +58,11 @@ def convolution(
     groups: int,
 ) -> View:
     require(x.rank in (3, 4, 5), "a convolution over more than 3 axes")
-    flat = x.rank == 3
-
-    def spatial(values: list[int], neutral: int) -> Shape:
-        return (neutral, values[0]) if flat else tuple(values * (x.rank - 2) if len(values) == 1 else values)
-
+    flat, rank = x.rank == 3, x.rank
     shape = (*b.shape[:2], 1, b.shape[2]) if flat else b.shape
     x, weight = (view.unsqueeze(2) if flat else view for view in (x, weight))
-    geometry = {"stride": spatial(stride, 1), "padding": spatial(padding, 0), "dilation": spatial(dilation, 1)}
+    geometry = {"stride": spatial(stride, rank, 1), "padding": spatial(padding, rank, 0)}
+    geometry["dilation"] = spatial(dilation, rank, 1)
     out = _conv(b, x, weight, bias, shape, b.settings.conv_tf32, groups=groups, transposed=transposed, **geometry)
     return out.select(2, 0) if flat else out
 

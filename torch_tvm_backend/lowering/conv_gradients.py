@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
 from ..ir import expr as E
-from ..ir.steps import Call, Conv, Loop
-from ..ir.view import FLOAT_TYPES, Shape, View, allocate, channels_last
+from ..ir.gradients import WeightGradient
+from ..ir.steps import Conv, Loop
+from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last
+from ..kernels import library
 from .builder import Builder, dtype_name
+from .contractions import spatial
 from .partial_sums import totals
 from .registry import lowers, require
-from .windows import pair
-
-_ORDER = channels_last(4)
-_convolution_backward = torch.ops.aten.convolution_backward.default
 
 
-def _weight_gradient(grad: torch.Tensor, x: torch.Tensor, shape: Shape, *geometry: Any) -> torch.Tensor:
-    """The weight's values play no part, but PyTorch would copy them into the images' layout."""
-    weight = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-    return _convolution_backward(grad, x, weight, None, *geometry, (False, True, False))[1]
+def _emit_weight_gradient(b: Builder, step: WeightGradient) -> None:
+    """Where no template can compete, PyTorch's kernel needs no check against itself."""
+    is_raced = b.settings.raced_weight_gradients and step.x.dtype in HALF_TYPES and step.groups == 1
+    for each in [step] if is_raced else library.weight_gradient(step):
+        b.emit(each)
 
 
 @lowers("convolution_backward")
@@ -39,27 +35,27 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> tuple[View | None, ...]:
-    require(x.rank in (3, 4), "not a 1-d or 2-d convolution")
-    is_1d = x.rank == 3
-    if is_1d:
-        grad, x, weight = (view.unsqueeze(2) for view in (grad, x, weight))
-        stride, dilation, padding, output_padding = [1, *stride], [1, *dilation], [0, *padding], [0, *output_padding]
+    require(x.rank in (3, 4, 5), "a convolution over more than 3 axes")
     require(x.dtype in FLOAT_TYPES and grad.dtype == weight.dtype == x.dtype, "integer or mixed operands")
     cheap_weight = b.settings.device.type == "cuda" or weight.numel <= 4 * x.numel
     require(cheap_weight, "on the CPU, changing so large a weight's layout costs more than changing the images'")
-    geometry = pair(stride), pair(padding), pair(dilation)
+    is_1d, rank = x.rank == 3, x.rank
+    geometry = spatial(stride, rank, 1), spatial(padding, rank, 0), spatial(dilation, rank, 1)
     # Such padding lets the opposite conv have more outputs than x has elements.
-    overhangs = any(extra >= step for extra, step in zip(pair(output_padding), pair(stride), strict=True))
+    overhangs = any(extra >= step for extra, step in zip(spatial(output_padding, rank, 0), geometry[0], strict=True))
     require(not (transposed and overhangs), "an output padding of a whole stride")
-    grad = b.dense(grad, _ORDER)
-    of_x, of_weight, of_bias = allocate(x.dtype, x.shape, _ORDER), allocate(x.dtype, weight.shape, _ORDER), None
+    grad, x, weight = (view.unsqueeze(2) if is_1d else view for view in (grad, x, weight))
+    order = channels_last(x.rank)
+    grad = b.dense(grad, order)
+    of_x, of_weight, of_bias = allocate(x.dtype, x.shape, order), allocate(x.dtype, weight.shape, order), None
     if wanted[1]:
-        arguments = (grad, b.dense(x, _ORDER), weight.shape, *geometry, transposed, pair(output_padding), groups)
-        b.emit(Call("convolution_weight_gradient", _weight_gradient, arguments, (of_weight,)))
+        # A transposed conv is the gradient of a plain one, whose input and result have changed places.
+        operands = (grad, b.dense(x, order)) if transposed else (b.dense(x, order), grad)
+        _emit_weight_gradient(b, WeightGradient(*operands, of_weight, *geometry, groups))
         of_weight = of_weight.select(2, 0) if is_1d else of_weight
         of_weight = b.with_strides(of_weight, b.meta[1].stride())  # now, so that only one copy stays alive
     if wanted[2]:
-        (total,) = totals(b, [E.load(grad)], grad, (0, 2, 3))
+        (total,) = totals(b, [E.load(grad)], grad, (0, *range(2, grad.rank)))
         of_bias = b.dense(b.reshape(total, (total.numel,)), dtype=dtype_name(b.meta[2].dtype))
     if wanted[0]:
         tf32 = b.settings.conv_tf32 and x.dtype == "float32"

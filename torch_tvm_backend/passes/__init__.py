@@ -2,6 +2,7 @@
 
 from ..ir.graph import Graph
 from ..ir.target import Target
+from .bundles import batch_loose_loops
 from .cleanup import remove_dead_steps
 from .conv_neighbours import fuse_around_convs, gather_before_widening
 from .fuse import absorb_consumers, inline_producers
@@ -45,5 +46,6 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
     write_in_place(graph)
     if graph.training and target.is_gpu:
         fuse_siblings(graph)
+        batch_loose_loops(graph)
     mark_static(graph)
     fuse_projections(graph, target)

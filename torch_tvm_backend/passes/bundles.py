@@ -1,10 +1,12 @@
-"""Gathers the small loops of a decoding step, such as lookups, masks and position counters, into few launches."""
+"""Gathers small loops into few launches: a decoding step's lookups and masks, a training step's casts and counters."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
+from ..ir import domain
 from ..ir import expr as E
 from ..ir.bundle import Bundle, is_small
 from ..ir.graph import Graph, apart, dependencies
@@ -12,6 +14,7 @@ from ..ir.steps import Loop, Matmul, Step, value_of
 from .weights import is_weight_step
 
 _MAX_OPERANDS = 400  # a kernel's parameters must fit in 4 KB
+_BATCH_POINTS = 2**24  # what follows the first loop of a batch has to wait for all of them
 
 
 def _bundled(loops: list[Loop]) -> list[Step]:
@@ -59,3 +62,29 @@ def bundle_small_loops(graph: Graph) -> None:
             anchors.append(number)
     larger = (number for number, anchor in enumerate(anchors) if anchor == number)
     graph.steps = _bundled(behind[-1]) + [step for n in larger for step in (graph.steps[n], *_bundled(behind[n]))]
+
+
+def _is_flat(loop: Loop) -> bool:
+    return not loop.reduced and not loop.place and domain.simplify(loop).out.rank == 1
+
+
+def batch_loose_loops(graph: Graph) -> None:
+    """Those that wait for nothing, such as autocast's casts of weights, move up to the first of their batch. Small
+    ones that nothing waits for, such as the stores of running statistics, move to the end."""
+    all_needs = dependencies(graph.steps)
+    awaited = {need for needs in all_needs for need in needs}
+    places: list[list[Any]] = []
+    early: list[Loop] = []
+    late: list[Loop] = []
+    for number, (step, needs) in enumerate(zip(graph.steps, all_needs, strict=True)):
+        if not isinstance(step, Loop) or not _is_flat(step):
+            places.append([step])
+        elif number not in awaited and is_small(step):
+            late.append(step)
+        elif needs:
+            places.append([step])
+        elif early and sum(each.out.numel for each in (*early, step)) <= _BATCH_POINTS:
+            early.append(step)
+        else:
+            places.append(early := [step])
+    graph.steps = [step for together in (*places, late) for step in _bundled(together)]

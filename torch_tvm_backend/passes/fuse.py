@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.gradients import WeightGradient
 from ..ir.graph import Graph, dependencies
 from ..ir.steps import Contraction, Loop, Step
 from ..ir.target import Target
@@ -93,7 +94,19 @@ def inline_producers(graph: Graph, target: Target) -> None:
     uses.commit()
 
 
+def _with_absorbed_copy(producer: WeightGradient, consumer: Loop) -> Step | None:
+    """It has no epilogue, but may store in any layout and float type."""
+    source = consumer.value.attr if consumer.value.op == "load" and not consumer.value.args else None
+    if source is None or not source.covers_buffer or source.distinct != consumer.out.numel:
+        return None
+    if (mapping := domain.locate(producer.out, source)) is None:
+        return None
+    return replace(producer, out=domain.remap(consumer, mapping).out, origins=producer.origins + consumer.origins)
+
+
 def absorbed(producer: Step, consumer: Loop) -> Step | None:
+    if isinstance(producer, WeightGradient):
+        return _with_absorbed_copy(producer, consumer)
     host = producer.epilogue if isinstance(producer, Contraction) else producer
     if not isinstance(host, Loop) or (host is producer and not host.reduced) or not host.out.covers_buffer:
         return None

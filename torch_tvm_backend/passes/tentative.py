@@ -5,15 +5,15 @@ from __future__ import annotations
 from ..ir.fused import Tentative
 from ..ir.graph import Graph
 from ..ir.pooled import is_depthwise
+from ..ir.siblings import Siblings
 from ..ir.steps import Conv, Loop
-from ..ir.view import Role
+from ..ir.view import Role, Value
 from .uses import Uses
 
 
-def _may_advance(uses: Uses, number: int, to: int) -> bool:
-    """Whether a step may run right after step `to`. Others may write other slices of its output meanwhile."""
+def _may_advance(uses: Uses, number: int, to: int, written: Value) -> bool:
+    """Whether a step may write that right after step `to`. Others may write other slices of it meanwhile."""
     step, between = uses.steps[number], range(to + 1, number)
-    (written,) = step.writes()
     if written.role is Role.STATE or written in uses.steps[to].reads() or written in step.reads():
         return False
     earlier = (uses.writers[value] for value in step.reads())
@@ -32,8 +32,8 @@ def tentative_fusions(graph: Graph) -> list[Tentative]:
         readers = sorted(reader for reader in uses.readers[out.buffer] if reader > number)
         for reader in readers if out.buffer.role is not Role.STATE else ():
             step = uses.steps[reader]
-            is_plain = (isinstance(step, Loop) and not step.place) or is_depthwise(step)
-            if is_plain and _may_advance(uses, reader, number):
+            is_plain = (isinstance(step, Loop) and not step.place) or isinstance(step, Siblings) or is_depthwise(step)
+            if is_plain and all(_may_advance(uses, reader, number, value) for value in step.writes()):
                 is_private = uses.is_private_to(out.buffer, reader) and uses.sole_writer(out.buffer) == number
                 results = (*(() if is_private else (out,)), *step.outputs())
                 pairs.append(Tentative((conv, step), results, origins=conv.origins + step.origins))  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 from torch import fx
 
 from .attention import simplify_attention
+from .batch_norm import drop_running_statistics
 from .cross_entropy import fuse_cross_entropy
 from .recomputing import drop_detaches, spare_visible_tensors
 from .tied_weights import scatter_into_other_gradient
@@ -11,6 +12,7 @@ from .tied_weights import scatter_into_other_gradient
 def rewrite(joint: fx.GraphModule) -> None:
     drop_detaches(joint.graph)
     simplify_attention(joint)
+    drop_running_statistics(joint.graph)
     fuse_cross_entropy(joint.graph)
     scatter_into_other_gradient(joint.graph)
     joint.graph.eliminate_dead_code()

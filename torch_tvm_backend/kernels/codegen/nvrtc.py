@@ -13,7 +13,7 @@ from ...ir.dtypes import MMAS
 
 _MMAS = {mma.name: mma for mma in MMAS.values()}
 WGMMA_CALL = re.compile(rf"\bwgmma_({'|'.join(_MMAS)})_(\d+)\(")
-ATTENTION_WGMMA_CALL = re.compile(r"\b(starting|register)_wgmma_(b?float16)_(\d+)\(")
+WGMMA_FORM_CALL = re.compile(r"\b(starting|register|transposed)_wgmma_(b?float16)_(\d+)\(")
 
 
 @functools.cache
@@ -48,13 +48,17 @@ def _wgmma(name: str, columns: int) -> str:
     )
 
 
-def _attention_wgmma(form: str, name: str, columns: int) -> str:
-    """The "starting" form overwrites its sums. The "register" form takes A from registers, and B transposed."""
+def _wgmma_form(form: str, name: str, columns: int) -> str:
+    """The "starting" form overwrites its sums. The "register" form takes A from registers, and B transposed. The
+    "transposed" form takes both so."""
     count = columns // 2
     slots = ", ".join(f"%{n}" for n in range(count))
     if form == "starting":
         access, parameters, inputs = "=", "uint64_t a", '"l"(a)'
         operands = f"%{count}, %{count + 1}, 0, 1, 1, 0, 0"
+    elif form == "transposed":
+        access, parameters, inputs = "+", "uint64_t a", '"l"(a)'
+        operands = f"%{count}, %{count + 1}, 1, 1, 1, 1, 1"
     else:
         access, parameters, inputs = "+", "const uint* a", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
         operands = f"{{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}, 1, 1, 1, 1"
@@ -82,9 +86,7 @@ def _helpers() -> str:
 def full_source(generated: str) -> str:
     text = kernel_text(generated)
     wgmmas = [_wgmma(dtype, int(columns)) for dtype, columns in sorted(set(WGMMA_CALL.findall(text)))]
-    wgmmas += [
-        _attention_wgmma(form, name, int(n)) for form, name, n in sorted(set(ATTENTION_WGMMA_CALL.findall(text)))
-    ]
+    wgmmas += [_wgmma_form(form, name, int(n)) for form, name, n in sorted(set(WGMMA_FORM_CALL.findall(text)))]
     return "".join([_helpers(), *wgmmas, text])
 
 

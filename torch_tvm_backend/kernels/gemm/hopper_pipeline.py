@@ -123,7 +123,11 @@ class Instruction:
 
 @dataclass(frozen=True)
 class MainLoop:
-    """A warpgroup's way through the stages of one tile. One step's instructions run while the next are issued."""
+    """A warpgroup's way through the stages of one tile. One step's instructions run while the next are issued.
+
+    With a `panel_pitch` both operands are transposed (MN-major): the sum runs over their rows in shared memory, and
+    the second one's columns are cut into panels of one row's width, which lie so many bytes apart.
+    """
 
     code: GpuCode
     ring: Ring
@@ -131,9 +135,12 @@ class MainLoop:
     row_bytes: int
     instructions: Sequence[Instruction]
     accumulators: Tir
+    panel_pitch: int = 0
 
     def _descriptor(self, address: Tir) -> Tir:
-        layout = _SWIZZLE_MODES[self.row_bytes] << 62 | (8 * self.row_bytes >> 4) << 32 | 1 << 16
+        layout = (
+            _SWIZZLE_MODES[self.row_bytes] << 62 | (8 * self.row_bytes >> 4) << 32 | (self.panel_pitch >> 4 or 1) << 16
+        )
         return self.code.let(
             convert(convert(div(address & 0x3FFFF, 16), "uint32"), "uint64") | tirx.const(layout, "uint64")
         )
@@ -154,7 +161,7 @@ class MainLoop:
             code.call("begin_wgmma")
             for each in self.instructions:
                 code.call(
-                    f"wgmma_{self.mma.name}_{each.columns}",
+                    f"{'transposed_' if self.panel_pitch else ''}wgmma_{self.mma.name}_{each.columns}",
                     tirx.address_of(self.accumulators[each.first_accumulator]),
                     x + tirx.const(each.x_offset // 16, "uint64"),
                     weight + tirx.const(each.weight_offset // 16, "uint64"),

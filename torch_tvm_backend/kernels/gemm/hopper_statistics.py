@@ -1,16 +1,21 @@
-"""A large conv whose epilogue also takes the statistics for the group or instance norm behind it, on Hopper.
+"""A large conv whose epilogue also takes the sums for the norm behind it, or for a batch norm's gradient, on Hopper.
 
-Each warp sums its results and their squares for each channel, over all of its tiles of an image. In float32 that loses
-less than the 16-bit results' own rounding does.
+Each warp sums two terms for each channel, over all of its tiles of an image or of the batch. For a norm they are the
+results and their squares. In float32 that loses less than the 16-bit results' own rounding does.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from ...ir import domain
+from ...ir import expr as E
+from ...ir.column_sums import STORED, sums_over
+from ...ir.expr import Expr
 from ...ir.fused import Tentative
+from ...ir.siblings import Siblings
 from ...ir.stages import from_sums
 from ...ir.steps import Conv, Launch, Loop, Step
 from ...ir.target import Target
@@ -18,6 +23,7 @@ from ...ir.view import HALF_TYPES, Opaque, View, allocate
 from ..codegen.code import GpuCode, Tir, div, equal, extern, mod, select
 from ..codegen.emitter import Tile, constant
 from ..family import Config, Family
+from ..loops.gpu_sweep import second_stage
 from . import hopper, hopper_volume
 from .activations import with_fast_activations
 from .epilogue import Part, WarpEpilogue
@@ -27,15 +33,25 @@ from .implicit import Gemm, as_gemms
 from .warp_mma import zeroed_accumulators
 
 _LEAST_BYTES = 2**16  # of the result, for each multiprocessor; a smaller one is read again from L2 in no time
+_LEAST_BYTES_IN_TRAINING = 2**14  # there the fusion saves a launch too
 
 
 @dataclass(frozen=True, eq=False)
 class Summed(Step):
     gemm: Gemm
-    sums: View  # (image, warp, results or squares, channel)
+    sums: View  # (image, warp, term, channel)
 
     def outputs(self) -> list[View | Opaque]:
         return [*self.gemm.outputs(), self.sums]
+
+
+class _Tiling(Tiling):
+    """A persistent block keeps to its channels, so the blocks are a multiple of the tiles across."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.persistent and self.blocks > self.grid[4]:
+            self.blocks -= self.blocks % self.grid[4]
 
 
 def _warps(tiling: Tiling) -> int:
@@ -54,16 +70,17 @@ class _SummingEpilogue(WarpEpilogue):
         self._abreast = self._chunk // 8  # threads to a row, and as many sums to a thread as there are threads to two
         self._kept = self._abreast // 2
 
-    def _store(self, part: Part, results: list[Tir]) -> None:
-        super()._store(part, results)
-        let, out, zero = self._code.let, self._loop.out, constant(0, "float32")
-        stored = let(self._emitter.pack(results, out))
-        values = [let(select(part.valid, self._emitter.unpack(stored, out, 8, n), zero)) for n in range(8)]
-        before = self._sums or [zero] * 16
-        self._sums = [let(total + value) for total, value in zip(before[:8], values, strict=True)]
-        self._sums += [
-            let(self._emitter.fma(value, value, total)) for total, value in zip(before[8:], values, strict=True)
-        ]
+    def _write(self, parts: list[Part], sums: Sequence[list[Tir]]) -> None:
+        let, emitter, out, (value, *terms) = self._code.let, self._emitter, self._loop.out, self._loop.value.args
+        for part, accumulators in zip(parts, sums, strict=True):
+            part.tile.given[self._sum] = accumulators
+            results = emitter.values(value, part.tile)
+            self._store(part, results)
+            stored = let(emitter.pack(results, out))
+            part.tile.given[STORED] = [let(emitter.unpack(stored, out, 8, n)) for n in range(8)]
+            addends = [addend for term in terms for addend in emitter.values(term, part.tile)]
+            pairs = zip(self._sums or [constant(0, "float32")] * 16, addends, strict=True)
+            self._sums = [let(select(part.valid, total + addend, total)) for total, addend in pairs]
 
     def _finish_columns(self, start: int) -> None:
         code, sums, distance = self._code, self._sums, 16
@@ -112,7 +129,7 @@ class _SummingVolume(_Summing, hopper_volume.VolumeKernel):
 
 def generate(step: Summed, config: Config, target: Target) -> GpuCode:
     kernel = _SummingVolume if isinstance(step.gemm, hopper_volume.VolumeGemm) else _Summing
-    return kernel(step, Tiling(step.gemm, target, **config)).write()
+    return kernel(step, _Tiling(step.gemm, target, **config)).write()
 
 
 def _as_gemms(conv: Conv, steps: list[Step]) -> list[Gemm]:
@@ -134,34 +151,76 @@ def _suits(tiling: Tiling, images: int) -> bool:
     return are_apart and tiling.blocks % tiling.grid[4] == 0 and tiling.tiles >= images * tiling.blocks * tiling.teams
 
 
-def _norm(conv: Conv, reader: Step, sums: View) -> list[Loop] | None:
-    return from_sums(domain.simplify(reader), conv.epilogue.out, sums) if isinstance(reader, Loop) else None
+@dataclass(frozen=True)
+class _Demand:
+    """What the conv's reader needs of it."""
+
+    terms: Sequence[Expr]  # two
+    images: int  # that are summed apart
+    finish: Callable[[View], list[Step]]  # the rest of its work, given the sums
+
+
+def _of_norm(out: View, reader: Loop) -> _Demand | None:
+    loop = domain.simplify(reader)
+    if from_sums(loop, out, allocate("float32", (out.shape[0], 2, 2, out.shape[1]))) is None:
+        return None
+    return _Demand(
+        (STORED, STORED * STORED),
+        out.shape[0],
+        lambda sums: [*map(with_fast_activations, from_sums(loop, out, sums) or ())],
+    )
+
+
+def _of_batch(out: View, reader: Siblings) -> _Demand | None:
+    found = sums_over(out, reader)
+    if found is None or len(found.terms) > 2:
+        return None
+
+    def finish(sums: View) -> list[Step]:
+        return [second_stage(found.loops, {node: sums.select(2, n).select(0, 0) for n, node in enumerate(found.terms)})]
+
+    return _Demand([*found.terms.values(), E.const(0, "float32")][:2], 1, finish)
+
+
+def _summing_conv(pair: Tentative) -> tuple[Conv, _Demand] | None:
+    """Its epilogue's value is a tuple of the result and the terms, so that all go through its changes of axes."""
+    conv, reader = pair.parts
+    if not isinstance(conv, Conv) or conv.groups > 1 or conv.epilogue.out.dtype not in HALF_TYPES:
+        return None
+    epilogue, demand = conv.epilogue, None
+    if isinstance(reader, Siblings):
+        demand = _of_batch(epilogue.out, reader)
+    elif isinstance(reader, Loop) and reader.reduced:
+        demand = _of_norm(epilogue.out, reader)
+    if demand is None:
+        return None
+    together = Expr("tuple", "float32", (epilogue.value, *demand.terms))
+    return replace(conv, epilogue=replace(epilogue, value=together)), demand
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    conv, reader = step.parts if isinstance(step, Tentative) else (None, None)
-    if not isinstance(conv, Conv) or conv.groups > 1 or not isinstance(reader, Loop) or not reader.reduced:
+    if not isinstance(step, Tentative) or not (found := _summing_conv(step)):
         return []
-    out = conv.epilogue.out
-    if out.dtype not in HALF_TYPES or out.numel * out.itemsize < _LEAST_BYTES * target.cores:
-        return []
-    if _norm(conv, reader, allocate("float32", (out.shape[0], 2, 2, conv.columns))) is None:
+    conv, demand = found
+    least = _LEAST_BYTES_IN_TRAINING if isinstance(step.parts[1], Siblings) else _LEAST_BYTES
+    if conv.epilogue.out.numel * conv.epilogue.out.itemsize < least * target.cores:
         return []
     offered = (hopper_volume if conv.is_3d else hopper).configs(conv, target)
     gemms = _as_gemms(conv, []) if offered else []
-    return [each for each in offered if all(_suits(Tiling(gemm, target, **each), out.shape[0]) for gemm in gemms)]
+    return [each for each in offered if all(_suits(_Tiling(gemm, target, **each), demand.images) for gemm in gemms)]
 
 
 def expand(pair: Tentative, config: Config, target: Target) -> list[Step]:
-    (conv, reader), steps = pair.parts, list[Step]()
-    assert isinstance(conv, Conv)
+    found, steps = _summing_conv(pair), list[Step]()
+    assert found is not None
+    conv, demand = found
     gemms = _as_gemms(conv, steps)
-    warps = [_warps(Tiling(gemm, target, **config)) for gemm in gemms]
-    sums = allocate("float32", (conv.x.shape[0], sum(warps), 2, conv.columns))
+    warps = [_warps(_Tiling(gemm, target, **config)) for gemm in gemms]
+    sums = allocate("float32", (demand.images, sum(warps), 2, conv.columns))
     for number, gemm in enumerate(gemms):
         step = Summed(gemm, sums.narrow(1, sum(warps[:number]), warps[number]))
         steps.append(Launch("hopper_statistics", generate, step, config))
-    return [*steps, *map(with_fast_activations, _norm(conv, reader, sums) or ())]
+    return [*steps, *demand.finish(sums)]
 
 
 FAMILY = Family("hopper_statistics", configs, expand, quick=3, tentative=True)

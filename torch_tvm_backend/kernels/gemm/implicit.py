@@ -134,8 +134,9 @@ def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
         packed = moved(by_tap, steps, allocate(by_tap.dtype, put(by_tap.shape, 4, gemm.x.shape[4])))
         weight = packed.reshape((groups, taps_y * taps_x * gemm.columns, 1, 1, gemm.x.shape[4]))
         blocks = domain.split(domain.split(gemm.epilogue, 3, width, taps_x), 2, height, taps_y)
+        epilogue = gemm.epilogue if gemm.taps == (1, 1) else domain.permute(blocks, 0, 1, 2, 4, 3, 5, 6)
         assert weight is not None
-        return [Gemm(gemm.x, weight, domain.permute(blocks, 0, 1, 2, 4, 3, 5, 6), gemm.tf32)]
+        return [Gemm(gemm.x, weight, epilogue, gemm.tf32)]
     # Outputs that agree modulo the stride share their taps, and form an ordinary conv that steps backwards.
     whole, phases = aligned(gemm.weight, steps), []
     for phase in itertools.product(range(min(stride_y, gemm.pixels[1])), range(min(stride_x, gemm.pixels[2]))):

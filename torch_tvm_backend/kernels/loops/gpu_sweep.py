@@ -7,6 +7,7 @@ stores its own sums, and a second launch of the same template adds those up.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...ir import domain
@@ -213,18 +214,19 @@ def generate(sweep: Sweep, config: Config, target: Target) -> GpuCode:
     return block.code
 
 
-def _in_two_stages(sweep: Sweep, parts: int) -> tuple[Sweep, Sweep]:
-    shape = (parts, sweep.shape[1])
-    partials = {node: allocate("float32", shape) for node in sweep.sums}
-    first = [loop for loop in sweep.loops if loop.reduced != DOWN_COLUMNS]
-    first += [Loop(out, node, DOWN_COLUMNS) for node, out in partials.items()]
+def second_stage(loops: Sequence[Loop], partials: dict[Expr, View]) -> Launch:
+    """Finishes the loops that run down the columns, given a (part, column) matrix for each of their sums."""
+    shape = next(iter(partials.values())).shape
     marks = {node: Expr("mark", "float32", (), number) for number, node in enumerate(partials)}
     totals = {marks[node]: E.reduce("sum", E.load(out)) for node, out in partials.items()}
     second = []
-    for loop in (loop for loop in sweep.loops if loop.reduced == DOWN_COLUMNS):
-        rest = domain.narrow(replace(loop, value=E.substitute(loop.value, marks)), 0, 0, parts)
+    for loop in (loop for loop in loops if loop.reduced == DOWN_COLUMNS):
+        rest = domain.narrow(replace(loop, value=E.substitute(loop.value, marks)), 0, 0, shape[0])
         second.append(replace(rest, value=E.substitute(rest.value, totals)))
-    return Sweep(tuple(first), sweep.shape), Sweep(tuple(second), shape)
+    sweep = Sweep(tuple(replace(loop, origins=()) for loop in second), shape)
+    return Launch(
+        "sweep", generate, sweep, {"width": sweep.width, "team": 2, "rows": math.gcd(shape[0], 4), "parts": 1}
+    )
 
 
 def expand(step: Siblings, config: Config, target: Target) -> list[Step]:
@@ -235,9 +237,10 @@ def expand(step: Siblings, config: Config, target: Target) -> list[Step]:
         return [Launch("rows", gpu_rows.generate, rows, config)]
     if not sweep.sums or config["parts"] == 1:
         return [Launch("sweep", generate, sweep, config)]
-    first, second = _in_two_stages(sweep, config["parts"])
-    narrow = {"width": second.width, "team": 2, "rows": math.gcd(config["parts"], 4), "parts": 1}
-    return [Launch("sweep", generate, first, config), Launch("sweep", generate, second, narrow)]
+    partials = {node: allocate("float32", (config["parts"], sweep.shape[1])) for node in sweep.sums}
+    first = [loop for loop in sweep.loops if loop.reduced != DOWN_COLUMNS]
+    first += [Loop(out, node, DOWN_COLUMNS) for node, out in partials.items()]
+    return [Launch("sweep", generate, Sweep(tuple(first), sweep.shape), config), second_stage(sweep.loops, partials)]
 
 
 FAMILY = Family("sweep", configs, expand, quick=3)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ...ir.fused import parts_of
+from ...ir.gradients import WeightGradient
 from ...ir.steps import Attention, Call, Contraction, Loop, Step
 from ...ir.view import Buffer, View
 from ..bench.timing import time_calls
@@ -35,6 +36,8 @@ def roofline_us(step: Step, device: torch.device) -> float | None:
     seconds = max(seconds, sum(part.flops / _rate(part, device) for part in products))
     if isinstance(step, Attention):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.out.dtype))
+    if isinstance(step, WeightGradient):
+        seconds = max(seconds, step.flops / _flops_per_second(device, step.x.dtype))
     return seconds * 1e6
 
 
