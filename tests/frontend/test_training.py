@@ -132,7 +132,8 @@ def test_batch_statistics_of_values_far_from_zero(cuda_like, memory_format):
     exact(x.double())
     reductions = [choice.winner.family for choice in seen[0].choices if choice.winner.family != "loop"]
     # In NCHW the sums take two stages, and the sweep only updates both running statistics.
-    assert reductions == (["sweep"] if memory_format == torch.channels_last else ["reduce", "reduce", "sweep"])
+    is_nhwc = memory_format == torch.channels_last
+    assert reductions == (["sweep", "bundle"] if is_nhwc else ["reduce", "reduce", "sweep"])
     assert relative_error(ours.running_mean, exact.running_mean) < 2e-7
     assert relative_error(ours.running_var, exact.running_var) < 1e-5
 
