@@ -161,3 +161,23 @@ def test_a_gradient_takes_its_saved_tensors_place_only_where_each_element_is_rea
         got = gradient(compiled(lambda weight: (x @ weight).sin()))
     assert_close(got, gradient(lambda weight: (x @ weight).sin()))
     assert overwrites_inputs(seen[1]) == (kernels == "gpu")
+
+
+@pytest.mark.gpu
+def test_the_first_step_checks_its_kernels_in_the_activations_memory(tmp_path):
+    """They wait on the host meanwhile, and come back with their values."""
+    layers = [layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.GELU())]
+    model, x = nn.Sequential(*layers).cuda(), torch.randn(2**19, 64, device="cuda")
+
+    def loss(x):
+        return model(x).square().mean()
+
+    def peak_of_a_step(function):
+        torch.cuda.reset_peak_memory_stats()
+        function(x).backward()
+        return torch.cuda.max_memory_allocated(), gradients(model)
+
+    eager_peak, want = peak_of_a_step(loss)
+    peak, got = peak_of_a_step(torch.compile(loss, backend="tvm", options={"strict": True, "cache_dir": tmp_path}))
+    assert_close(got, want, rtol=1e-3, atol=1e-6)
+    assert peak <= 1.1 * eager_peak

@@ -19,11 +19,13 @@ from ..passes.weights import mark_static, split_off_weights
 from ..runtime.torch_internals import is_out_of_memory
 from ..toolchain.builds import KernelStore
 from .linking import link
+from .parking import make_room
 from .timing import Timer
 from .turns import alone_on
 
 _SERIES = 8
 _SERIES_BYTES = 2**27  # a larger op is run fewer times, and a larger weight needs no copy to miss the cache
+_ROOM = 3  # what a check takes, in multiples of the op's own tensors
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,10 @@ class Race:
     def run(self, step: Step, candidates: Sequence[Candidate], *, timed: bool) -> list[Trial]:
         """`step` is canonical. Untimed, this stops at the first candidate that is right."""
         self._kernels.wait([step for candidate in candidates for step in candidate.steps])
+        size = sum(buffer.nbytes for buffer in buffers_of(step))
+        make_room(_ROOM * size)
         with alone_on(self._device):
             sample = Sample(step, self._device)
-            size = sum(buffer.nbytes for buffer in sample.tensors)
             count = max(2, min(_SERIES, _SERIES_BYTES // size))
             series = [
                 [t.clone() if b.static and n and b.nbytes < _SERIES_BYTES else t for b, t in sample.tensors.items()]

@@ -5,14 +5,16 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
+from ..dispatch.parking import may_park
 from ..ir.view import ITEM_SIZES, Shape, dense_strides
 from ..lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
 from ..lowering.builder import dtype_name
@@ -145,14 +147,19 @@ class BackwardGraph(CompiledGraph):
                 return self._in_pytorch(given)
         self._conform(given, self._rigid)
         self._call.donated = held_alone(given, self._donatable)
-        layouts: list[Any] = [torch.are_deterministic_algorithms_enabled(), self._call.donated]
-        for n in self._eager:
-            if (arg := given[n]) is not None:
-                if arg.is_neg() or arg._is_zerotensor():
-                    arg = given[n] = copy_with_strides(arg, self._eager[n](arg.shape))
-                layouts.append(arg.stride())
+        variant = torch.are_deterministic_algorithms_enabled(), self._call.donated, *self._layouts(given)
         with torch._C._DisableAutocast():  # the casts are in the graph already
-            return super().__call__(given, (*layouts, *[getattr(arg, "dtype", None) for arg in given]))
+            return super().__call__(given, variant)
+
+    def _layouts(self, args: list[Any]) -> tuple[Hashable, ...]:
+        """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, so the loops are C's."""
+        tensors = [arg for arg in map(args.__getitem__, self._eager) if arg is not None]
+        if any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors)):
+            for n, rule in self._eager.items():
+                if args[n] is not None and (args[n].is_neg() or args[n]._is_zerotensor()):
+                    args[n] = copy_with_strides(args[n], rule(args[n].shape))
+            return self._layouts(args)
+        return *map(Tensor.stride, tensors), *map(getattr, args, repeat("dtype"), repeat(None))
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
         self._conform(args, [n for n in self._eager if is_plain(args[n])])
@@ -168,7 +175,8 @@ class BackwardGraph(CompiledGraph):
         for n in self._call.donated:
             self._placeholders[n].meta[DONATED] = True
         try:
-            return super()._compile(stand_ins, device, floats)
+            with may_park(args[n] for n in self._call.donated):
+                return super()._compile(stand_ins, device, floats)
         finally:
             for node in self._placeholders:
                 node.meta.pop(GIVEN_STRIDES, None)

@@ -42,7 +42,8 @@ class Executable:
         constants = dict(plan.constants)
         self._other_slots = [constants.get(slot) for slot in range(plan.arguments, len(plan.slots))]
         self._allocators = [(slot, self.allocator(slot)) for section in self.sections for slot in section.allocated]
-        self._outputs = [fetcher(output) for output in plan.outputs]
+        self._whole_outputs = [output.slot if isinstance(output, Whole) else -1 for output in plan.outputs]
+        self._other_outputs = [(n, fetcher(each)) for n, each in enumerate(plan.outputs) if not isinstance(each, Whole)]
         is_simple = len(self.sections) == 1 and all(isinstance(output, Whole) for output in plan.outputs)
         self._returned = [output.slot for output in plan.outputs] if is_simple else None
         self._machines: Machines | None = None
@@ -118,7 +119,10 @@ class Executable:
             slots[slot] = tensor
 
     def results(self, frame: Frame) -> list[Any]:
-        return [fetch(frame) for fetch in self._outputs]
+        results = list(map([*frame.slots, None].__getitem__, self._whole_outputs))
+        for number, fetch in self._other_outputs:
+            results[number] = fetch(frame)
+        return results
 
     def run_all(self, frame: Frame) -> list[Any]:
         for number in range(len(self.sections)):

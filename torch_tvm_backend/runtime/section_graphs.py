@@ -28,6 +28,8 @@ _MAX_STAGED_BYTES = 2**28
 _SMALL_BYTES = 2**20
 _STAGING_LAUNCHES, _BYTES_PER_LAUNCH = 5, 2**21  # what staging's copies cost, in launches by the host
 
+_address = torch.Tensor.data_ptr
+
 Key = tuple[int, ...]  # the stream, then the address of each tensor that moves, of each fresh one, and of a fresh arena
 
 
@@ -98,7 +100,7 @@ class SectionGraphs:
 
     def _graph(self, frame: Frame, stream: int) -> CudaGraph | None:
         """For the frame's addresses. Those without one are counted, and get one once they have recurred."""
-        key = (stream, *(frame.slots[slot].data_ptr() for slot in (*self.moving, *self.fresh)))
+        key = (stream, *map(_address, map(frame.slots.__getitem__, (*self.moving, *self.fresh))))
         if self._arena_moves and frame.arena is not None:
             key = (*key, frame.arena.data_ptr())
         if key in self.graphs or self._failures >= _ATTEMPTS or not self._is_due(key):
