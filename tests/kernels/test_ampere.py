@@ -39,7 +39,12 @@ def test_random_shapes(cuda_like, seed):
     layer, shape = random_layer(rng, kind, large=seed >= 4)
     model, x = nn.Sequential(layer, nn.ReLU()).to(device, dtype), torch.randn(shape).to(device, dtype)
     choice, changes = rng.randrange(60), {"split": 3} if kind == "split" else {}
-    with only_family("ampere", lambda configs: [configs[choice % len(configs)] | changes]):
+
+    def pick(configs):
+        by_tap = [config for config in configs if "halo" not in config]
+        return [by_tap[choice % len(by_tap)] | changes]
+
+    with only_family("ampere", pick):
         run = compile_and_run(model, x, tune="off")
     assert run.kernels["ampere"] == 1 and not run.fallbacks
     assert_as_accurate_as_eager(run.output, model, x)

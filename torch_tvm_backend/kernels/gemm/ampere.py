@@ -1,21 +1,25 @@
 """Large convolutions and matmuls with mma.sync and cp.async, for Ampere, Ada and other cards without wgmma.
 
-A small, deep product splits its sum over several blocks, and a loop adds up their parts.
+A small, deep product splits its sum over several blocks, and a loop adds up their parts. A config
+with a "halo", its box of output pixels, loads x once for all taps.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...ir import expr as E
 from ...ir.steps import Contraction, Conv, Launch, Loop, Step
 from ...ir.target import Target
-from ...ir.view import ALIGNMENT, allocate, ceil_div, round_up
+from ...ir.view import ALIGNMENT, Shape, allocate, ceil_div, round_up
 from ..codegen.code import GpuCode
 from ..family import TEMPLATE, VENDOR, Config, Family, distinct
+from .ampere_halo import HaloPipeline, best_box, box_grid, patch_bytes
 from .ampere_pipeline import channel_chunks
 from .ampere_taps import MAX_TAPS, TapPipeline
 from .implicit import Gemm, as_gemms, has_mma_sync, may_round
@@ -23,8 +27,9 @@ from .implicit import Gemm, as_gemms, has_mma_sync, may_round
 _MAX_STAGES = 4
 _MIN_STEPS = 6  # of one block, in a split sum
 _HEAVY_FLOPS = 1e10  # above this the libraries usually win
+_HALO_MARGIN = 1.4  # times the best estimate without a halo; beyond it, the saved loads are unlikely to make up
 # (rows, columns, a warp's rows, a warp's columns): the time of a product relative to the best tile's
-_TILES = {
+_TILES: dict[Shape, float] = {
     (128, 256, 64, 64): 1.0,
     (128, 128, 64, 64): 1.05,
     (256, 64, 64, 64): 1.15,
@@ -35,16 +40,49 @@ _TILES = {
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return TapPipeline(gemm, config).write()
+    return (HaloPipeline if "halo" in config else TapPipeline)(gemm, config).write()
 
 
-def _estimate(gemm: Gemm, tile: tuple[int, int, int, int], split: int, target: Target) -> float:
+def _estimate(gemm: Gemm, config: Config, target: Target) -> float:
     """Cycles at 1,024 products a cycle on each multiprocessor. It only has to rank the configs for a race."""
-    rows, columns = math.prod(gemm.pixels), gemm.columns
-    blocks = gemm.groups * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]) * split
+    rows, columns, tile, split = math.prod(gemm.pixels), gemm.columns, tuple(config["tile"]), config["split"]
+    row_tiles = math.prod(box_grid(gemm, config["halo"])) if "halo" in config else ceil_div(rows, tile[0])
+    blocks = gemm.groups * row_tiles * ceil_div(columns, tile[1]) * split
     depth = math.prod(gemm.taps) * gemm.channel_bytes / 2 / split + 100  # the epilogue, as so much more depth
     merging = 3000 + rows * columns * split / 200 if split > 1 else 0
-    return ceil_div(blocks, target.cores) * tile[0] * tile[1] * depth * _TILES[tile] / 1024 + merging
+    cycles = ceil_div(blocks, target.cores) * tile[0] * tile[1] * depth * _TILES[tile] / 1024 + merging
+    return cycles * (1.0 if config["vectors"] == 8 else 1.12)
+
+
+def _stages(room: int, rows: int, vectors: int) -> int:
+    return min(
+        room // (rows * vectors * ALIGNMENT), 3 if vectors == 8 else _MAX_STAGES
+    )  # leaves room for another block
+
+
+def _tap_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Target) -> Config | None:
+    stages = _stages(target.shared_memory, tile[0] + tile[1], vectors)
+    return {"tile": list(tile), "vectors": vectors, "stages": stages, "split": split} if stages >= 3 else None
+
+
+def _halo_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Target) -> Config | None:
+    if channel_chunks(gemm, vectors) % split or (box := best_box(gemm, tile[0])) is None:
+        return None
+    stages = _stages(target.shared_memory - patch_bytes(gemm, box, vectors, split), tile[1], vectors)
+    config = {"tile": list(tile), "vectors": vectors, "stages": stages, "split": split, "halo": list(box)}
+    return config if stages >= 3 else None
+
+
+def _ranked(gemm: Gemm, make: Callable[..., Config | None], may_split: bool, target: Target) -> list[Config]:
+    """What `make` offers for each tile and size of chunk, at its best split."""
+    estimate, found = functools.partial(_estimate, gemm, target=target), []
+    for tile in (tile for tile in _TILES if tile[1] < 2 * round_up(gemm.columns, 32)):
+        for vectors in (8, 4) if channel_chunks(gemm, 8) * 2 == channel_chunks(gemm, 4) else (4,):
+            steps = math.prod(gemm.taps) * channel_chunks(gemm, vectors)
+            splits = [n for n in range(2, 17) if may_split and steps % n == 0 and steps >= n * _MIN_STEPS]
+            if offers := [config for split in (1, *splits) if (config := make(gemm, tile, vectors, split, target))]:
+                found.append(min(offers, key=estimate))
+    return sorted(found, key=estimate)
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -55,19 +93,13 @@ def configs(step: Step, target: Target) -> list[Config]:
     _, gemms = as_gemms(step)
     if not gemms or gemms[0].channel_bytes < 64 or any(math.prod(gemm.taps) > MAX_TAPS for gemm in gemms):
         return []
-    gemm, ranked = gemms[0], []
+    gemm = gemms[0]
     may_split = len(gemms) == 1 and gemm.groups == 1 and not gemm.epilogue.place
-    for tile in (tile for tile in _TILES if tile[1] < 2 * round_up(gemm.columns, 32)):
-        for vectors in (8, 4) if channel_chunks(gemm, 8) * 2 == channel_chunks(gemm, 4) else (4,):
-            stages = min(target.shared_memory // ((tile[0] + tile[1]) * vectors * ALIGNMENT), _MAX_STAGES)
-            stages = min(stages, 3) if vectors == 8 else stages  # leaves room for another block
-            steps = math.prod(gemm.taps) * channel_chunks(gemm, vectors)
-            splits = [n for n in range(2, 17) if may_split and steps % n == 0 and steps >= n * _MIN_STEPS]
-            split = min([1, *splits], key=functools.partial(_estimate, gemm, tile, target=target))
-            if stages >= 3:
-                config: Config = {"tile": list(tile), "vectors": vectors, "stages": stages, "split": split}
-                ranked.append((_estimate(gemm, tile, split, target) * (1.0 if vectors == 8 else 1.12), config))
-    return distinct([config for _, config in sorted(ranked, key=lambda entry: entry[0])])
+    by_tap = _ranked(gemm, _tap_config, may_split, target)
+    with_halo = _ranked(gemm, _halo_config, may_split, target) if by_tap and len(gemms) == 1 else []
+    # The estimate leaves out the loads that a halo saves, so the two kinds take turns.
+    likely = [c for c in with_halo if _estimate(gemm, c, target) <= _HALO_MARGIN * _estimate(gemm, by_tap[0], target)]
+    return distinct([*filter(None, itertools.chain(*itertools.zip_longest(by_tap, likely))), *with_halo])
 
 
 def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
