@@ -19,7 +19,7 @@ from ...ir.target import Target
 from ...ir.view import ALIGNMENT, Shape, allocate, ceil_div, round_up
 from ..codegen.code import GpuCode
 from ..family import TEMPLATE, VENDOR, Config, Family, distinct
-from .ampere_halo import HaloPipeline, best_box, box_grid, patch_bytes
+from .ampere_halo import HaloPipeline, best_box, box_grid, fits_registers, patch_bytes
 from .ampere_pipeline import channel_chunks
 from .ampere_taps import MAX_TAPS, TapPipeline
 from .implicit import Gemm, as_gemms, has_mma_sync, may_round
@@ -55,9 +55,8 @@ def _estimate(gemm: Gemm, config: Config, target: Target) -> float:
 
 
 def _stages(room: int, rows: int, vectors: int) -> int:
-    return min(
-        room // (rows * vectors * ALIGNMENT), 3 if vectors == 8 else _MAX_STAGES
-    )  # leaves room for another block
+    most = 3 if vectors == 8 else _MAX_STAGES  # leaves room for another block
+    return min(room // (rows * vectors * ALIGNMENT), most)
 
 
 def _tap_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Target) -> Config | None:
@@ -70,7 +69,7 @@ def _halo_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Targ
         return None
     stages = _stages(target.shared_memory - patch_bytes(gemm, box, vectors, split), tile[1], vectors)
     config = {"tile": list(tile), "vectors": vectors, "stages": stages, "split": split, "halo": list(box)}
-    return config if stages >= 3 else None
+    return config if stages >= 3 and fits_registers(gemm, box, tile, vectors, split) else None
 
 
 def _ranked(gemm: Gemm, make: Callable[..., Config | None], may_split: bool, target: Target) -> list[Config]:

@@ -21,7 +21,8 @@ from .warp_mma import element_position
 # A box's width is a multiple of 8, so that each matrix of an ldmatrix is eight neighbouring rows of the patch.
 # The swizzle keeps those free of bank conflicts at any shift.
 _WIDTHS = (8, 16, 32, 64)
-_MAX_GROWTH = 2.5  # of a patch over its box; each of a thread's copies takes a register
+_MAX_GROWTH = 2.5  # of a patch over its box
+_MAX_COPIES = 15  # of a patch, for one thread of a 64 by 64 warp; each holds a register through the main loop
 
 
 def _patch(gemm: Gemm, box: Shape) -> Shape:
@@ -41,17 +42,27 @@ def patch_bytes(gemm: Gemm, box: Shape, vectors: int, split: int) -> int:
     return _buffers(gemm, vectors, split) * _patch_rows(gemm, box) * vectors * ALIGNMENT
 
 
+def fits_registers(gemm: Gemm, box: Shape, tile: Shape, vectors: int, split: int) -> bool:
+    """The limits are those at which ptxas starts to spill."""
+    if tile[2] * tile[3] < 64 * 64 or _buffers(gemm, vectors, split) == 1:
+        return True
+    if vectors == 8 and gemm.channel_bytes % (vectors * ALIGNMENT):
+        return False  # no register is left for a partial chunk's mask
+    threads = 32 * (tile[0] // tile[2]) * (tile[1] // tile[3])
+    return _patch_rows(gemm, box) * vectors <= _MAX_COPIES * threads
+
+
 def box_grid(gemm: Gemm, box: Shape) -> Shape:
     return tuple(map(ceil_div, gemm.pixels, box))
 
 
 def best_box(gemm: Gemm, rows: int) -> Shape | None:
     """The (images, height, width) of `rows` pixels that wastes least. None unless its patch halves the loads of x."""
+    if gemm.stride != (1, 1):
+        return None
     taps, heights = math.prod(gemm.taps), (2**n for n in range(rows.bit_length()))
     boxes = [(rows // (h * w), h, w) for h, w in itertools.product(heights, _WIDTHS) if h * w <= rows]
-    boxes = [
-        box for box in boxes if gemm.stride == (1, 1) and _patch_rows(gemm, box) <= rows * min(taps / 2, _MAX_GROWTH)
-    ]
+    boxes = [box for box in boxes if _patch_rows(gemm, box) <= rows * min(taps / 2, _MAX_GROWTH)]
 
     def cost(box: Shape) -> int:
         return math.prod(box_grid(gemm, box)) * (rows * taps + _patch_rows(gemm, box))
