@@ -9,6 +9,7 @@ from .fuse import absorb_consumers, inline_producers
 from .gated import pair_gated_matmuls
 from .halves import join_halves
 from .in_place import write_in_place
+from .modulation import absorb_modulations
 from .projections import fuse_projections
 from .quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
 from .quantized_siblings import merge_quantized_siblings
@@ -43,6 +44,7 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
         pair_gated_matmuls(graph, target)
         fuse_row_quantization(graph)
         fuse_around_convs(graph, target)
+        absorb_modulations(graph)
     write_in_place(graph)
     if graph.training and target.is_gpu:
         fuse_siblings(graph)

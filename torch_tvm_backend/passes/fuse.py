@@ -133,7 +133,11 @@ def absorbed(producer: Step, consumer: Loop) -> Step | None:
     )
 
 
-def absorb_consumers(graph: Graph, may_absorb: Callable[[Step, Loop], bool] = lambda *_: True) -> None:
+def absorb_consumers(
+    graph: Graph,
+    may_absorb: Callable[[Step, Loop], bool] = lambda *_: True,
+    reshaped: Callable[[Loop], Loop] = domain.simplify,
+) -> None:
     uses = Uses(graph)
     depths: list[int] = []
     for needs in dependencies(graph.steps):
@@ -147,7 +151,7 @@ def absorb_consumers(graph: Graph, may_absorb: Callable[[Step, Loop], bool] = la
         )
         # The producer that finishes last takes it, which leaves the others free to run alongside.
         for source in sorted(movable, key=lambda n: -depths[n]):
-            if fused := absorbed(uses.steps[source], domain.simplify(step)):
+            if fused := absorbed(uses.steps[source], reshaped(step)):
                 uses.remove(source)
                 uses.put(number, fused)
                 break

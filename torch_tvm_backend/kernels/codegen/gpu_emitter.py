@@ -193,10 +193,11 @@ class GpuEmitter(Emitter):
         ]
 
     def start_loads(self, root: Expr, tile: Tile) -> None:
-        """Issue the expression's plain loads now, so that their latency passes before `values` needs them."""
+        """Issue the expression's loads now, so that their latency passes before `values` needs them. Those whose
+        indices come from memory have to wait."""
         for node in E.loads(root):
-            if not node.args:
-                self._accesses(node, tile, [])
+            if len(E.loads(node)) == 1:
+                self.start_load(node, tile)
 
     def start_load(self, node: Expr, tile: Tile) -> None:
         """The same for one load, which may have indices."""
