@@ -91,7 +91,7 @@ def test_one_product_that_is_cut_in_halves_is_gated_too(cuda_like):
         return value * F.gelu(gate)
 
     inputs = [(torch.randn(shape, device=device) / 2).half() for shape in ((2, 70, 24), (192, 24), (192,))]
-    run = compile_and_run(geglu, *inputs, tune="off")
+    run = compile_and_run(geglu, *inputs, tune="off", verify=True)  # which must do without the unstored gate
     assert run.kernels == {"hopper_large": 1}
     assert_as_accurate_as_eager(run.output, geglu, *inputs)
 

@@ -5,9 +5,15 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from emulator import small_gpu
 from quantized_weights import quantize, tile_packed
 from support import compile_and_run, in_float64, only_family, relative_error
 from torch import nn
+
+from torch_tvm_backend.ir import expr as E
+from torch_tvm_backend.ir.steps import Loop, Matmul
+from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.kernels.streaming import family
 
 _ERRORS = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 _SCHEMES = ("linear", "transposed", "int8", "int4/32", "float8_e4m3fn", "int4/256", "float8_e5m2", "int4/128")
@@ -87,3 +93,13 @@ def test_it_is_a_candidate_for_a_lone_matmul(cuda_like):
         run = compile_and_run(model, x)
     assert [type(choice.step).__name__ for choice in run.choices] == ["Matmul"]
     assert relative_error(run.output, in_float64(model, x)) < _ERRORS[torch.float16]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "is_offered"),
+    [("bfloat16", 53248, True), ("bfloat16", 2**18, False), ("float32", 14336, True), ("float32", 2**15, False)],
+)
+def test_a_sum_too_long_to_unroll_is_declined(dtype, depth, is_offered):
+    """It would outlast the time limit of a build."""
+    x, weight, out = (allocate(dtype, shape) for shape in ((1, 16, depth), (1, depth, 16), (1, 16, 16)))
+    assert bool(family.configs(Matmul(x, weight, Loop(out, E.ACCUMULATOR), False), small_gpu())) == is_offered

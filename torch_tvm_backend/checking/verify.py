@@ -10,7 +10,7 @@ from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.view import Opaque, View, whole
 from ..passes.weights import is_weight_step
-from ..runtime.frame import window
+from ..runtime.frame import torch_dtype, window
 from .check import Mismatch, compare
 from .reference import expected
 
@@ -21,7 +21,9 @@ def verified(step: Step, parts: list[Step], *, frozen: bool) -> list[Step]:
     """The parts that run a step, and its check. What the step changes in place is set aside first."""
     if isinstance(step, Call):
         return parts
-    buffers = buffers_of(step)
+    stored = {value for part in parts for value in part.writes()}
+    unstored = [buffer for buffer in buffers_of(step) if buffer not in stored and buffer not in step.reads()]
+    buffers = [buffer for buffer in buffers_of(step) if buffer not in unstored]
     outputs = [view.without_repeats() for view in step.outputs() if isinstance(view, View)]
     earlier = {buffer: Opaque() for buffer in buffers if buffer in step.reads() and buffer in step.writes()}
     if earlier and frozen and is_weight_step(step):  # it runs before the call, and its result's readers are checked
@@ -30,6 +32,7 @@ def verified(step: Step, parts: list[Step], *, frozen: bool) -> list[Step]:
 
     def verify(after: list[torch.Tensor], before: list[torch.Tensor]) -> None:
         tensors = dict(zip(buffers, after, strict=True))
+        tensors |= {each: after[0].new_empty(each.size, dtype=torch_dtype(each.dtype)) for each in unstored}
         results = [window(tensors[view.buffer], view) for view in outputs]
         tensors.update(zip(earlier, before, strict=True))
         try:

@@ -14,6 +14,7 @@ SUMS_PITCH = TILE + 4  # floats between the rows of a warp's sums, which avoids 
 _MAX_STAGES = 24
 _FILE_REGISTERS = 16384
 _LINE = 128
+_MAX_UNROLLED = 384  # products of chunks; twice as many take the compiler half a minute
 _SYSTEM_BYTES = 1024  # of shared memory, which CUDA takes for each block
 _SMALL_REGIONS = 1024  # bytes: barriers, a prologue's partial results, and alignment
 
@@ -71,4 +72,6 @@ class Plan:
     @property
     def is_feasible(self) -> bool:
         padded = self.op.depth % self.chunk_depth  # only shared memory has the zeros that fill the last chunk
-        return self.stages >= min(2, self.block_stages) and bool(self.x_bytes or not padded)
+        products = 3 if self.op.dtype == "float32" and not self.op.tf32 else 1
+        streams_x = not padded and self.steps * self.warp_chunks * products <= _MAX_UNROLLED
+        return self.stages >= min(2, self.block_stages) and bool(self.x_bytes or streams_x)
