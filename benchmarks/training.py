@@ -34,9 +34,14 @@ class LowRankAdapted(nn.Module):
 
 
 def resnet50() -> Example:
+    """With its residual branches at full scale, rounding to bfloat16 would leave nothing of the gradients to check."""
     from torchvision import models
 
-    return models.resnet50(), (torch.randn(64, 3, 224, 224),)
+    model = models.resnet50()
+    for block in model.modules():
+        if isinstance(block, models.resnet.Bottleneck):
+            nn.init.constant_(block.bn3.weight, 0.05)
+    return model, (torch.randn(64, 3, 224, 224),)
 
 
 def _gpt2(dropout: float) -> Example:

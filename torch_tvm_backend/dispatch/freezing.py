@@ -22,8 +22,6 @@ from ..passes.weights import is_weight_step, split_off_weights
 from ..runtime.fingerprints import SAMPLES, make_table
 from ..runtime.shared_groups import shared_group
 
-_FEW_STEPS, _FEW_BYTES = 3, 2**21  # on a side branch of the CUDA graph, so little work costs less than checking it
-
 
 def _reached(steps: list[Step], values: set[Value]) -> list[Step]:
     """The steps that read or write these values, or what such steps write."""
@@ -107,11 +105,10 @@ def freeze(graph: Graph, target: Target, *, shapes_vary: bool) -> tuple[Graph, G
     others = [step for step in changing if not (isinstance(step, Launch) and isinstance(step.op, Loop))]
     _thaw(_reached(changing, {value for step in others for value in step.writes()}))
     loops = [step.op for step in changing if isinstance(step, Launch) and is_weight_step(step)]
-    made = [value for value in dict.fromkeys(v for loop in loops for v in loop.writes()) if isinstance(value, Buffer)]
-    if len(loops) <= _FEW_STEPS and sum(buffer.nbytes for buffer in made) <= _FEW_BYTES:
-        _thaw(loops)
-        return split_off_weights(graph)
     early, late = split_off_weights(graph)
+    if not loops:
+        return early, late
+    made = [value for value in dict.fromkeys(v for loop in loops for v in loop.writes()) if isinstance(value, Buffer)]
     weights = {value_of(view): view for view in graph.inputs if isinstance(view, View) and view.buffer in given}
     drafts = {buffer: replace(buffer) for buffer in made if shapes_vary}
     making, check = _refresh_steps(loops, weights, drafts)

@@ -116,4 +116,4 @@ def priority(step: Contraction, target: Target) -> float:
     return TEMPLATE + 0.2 if step.flops < _HEAVY_FLOPS or step.is_quantized else VENDOR + 0.55
 
 
-FAMILY = Family("ampere", configs, expand, quick=4, priority=priority, outclassed_by="hopper")
+FAMILY = Family("ampere", configs, expand, quick=6, priority=priority, outclassed_by="hopper")
