@@ -10,7 +10,8 @@ from torch import nn
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir.gradients import WeightGradient
-from torch_tvm_backend.ir.steps import Call, Conv
+from torch_tvm_backend.ir.steps import Call, Conv, Matmul
+from torch_tvm_backend.lowering import conv_gradients
 
 _FAMILY = "hopper_weight_gradient"
 
@@ -85,3 +86,12 @@ def test_only_the_weights_gradient_is_a_call(device, kind):
     steps = [choice.step for choice in backward_choices(conv, x, tune="off")]
     assert [step.name for step in steps if isinstance(step, Call)] == ["convolution_weight_gradient"]
     assert sum(isinstance(step, Conv) for step in steps) == 1
+
+
+@pytest.mark.parametrize("seed", slow_after(4, range(12)))
+def test_on_a_cpu_a_weight_with_many_filters_gets_its_gradient_from_a_matmul(seed, monkeypatch):
+    monkeypatch.setattr(conv_gradients, "_MANY_FILTERS", 1)
+    monkeypatch.setattr(conv_gradients, "_MAX_PATCH_ELEMENTS", 2**28)
+    conv, x = random_conv(random.Random(seed), seed % 3 + 1, seed % 4 == 3)
+    steps = [choice.step for choice in backward_choices(conv, x, tune="off")]
+    assert sum(isinstance(step, Matmul) for step in steps) == 1 and not any(isinstance(step, Call) for step in steps)

@@ -84,7 +84,8 @@ def test_an_optimizer_updates_each_weight_in_place(cuda_like, kernels):
     (compilation,) = seen
     assert not any(isinstance(choice.step, Call) for choice in compilation.choices)
     large = [choice.step for choice in compilation.choices if choice.step.outputs()[0].numel == 37 * 12]
-    assert [len(each.outputs()) for each in large] == ([3] if kernels == "gpu" else [1, 1, 1])
+    assert [len(each.outputs()) for each in large] == [3]
+    assert ("sweep" if kernels == "gpu" else "cpu_siblings") in {choice.winner.family for choice in groups(compilation)}
 
 
 def test_a_sibling_may_have_a_width_that_does_not_divide_the_others_size(cuda_like):

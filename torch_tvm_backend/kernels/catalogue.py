@@ -20,7 +20,7 @@ from .gemm import (
     stem,
     vendor_quantized,
 )
-from .loops import bags, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
+from .loops import bags, cpu_siblings, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
 from .streaming import family as streaming
 
@@ -60,6 +60,7 @@ ALL_FAMILIES = (
     hopper_statistics.FAMILY,
     gpu_rows.FAMILY,
     gpu_sweep.FAMILY,
+    cpu_siblings.FAMILY,
     gpu_bundle.FAMILY,
     apart_family(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),

@@ -2,22 +2,56 @@
 
 from __future__ import annotations
 
+import math
+
 from ..ir import expr as E
 from ..ir.gradients import WeightGradient
-from ..ir.steps import Conv, Loop
-from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last
+from ..ir.steps import Conv, Loop, Matmul
+from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last, whole
 from ..kernels import library
 from .builder import Builder, dtype_name
 from .contractions import spatial
 from .partial_sums import totals
 from .registry import lowers, require
 
+_MANY_FILTERS = 256  # from here on, copying the patches costs a CPU less than BLAS gains over oneDNN
+_MAX_PATCH_ELEMENTS = 2**24
 
-def _emit_weight_gradient(b: Builder, step: WeightGradient) -> None:
-    """Where no template can compete, PyTorch's kernel needs no check against itself."""
-    is_raced = b.settings.raced_weight_gradients and step.x.dtype in HALF_TYPES and step.groups == 1
+
+def _as_matmul(b: Builder, step: WeightGradient) -> View:
+    """With a row for each pixel's patch of the input (im2col).
+
+    Channels come last in a patch, as in the input, or first, as in most weights: the smaller one gets transposed.
+    """
+    x, grad = (view.permute(*channels_last(view.rank)) for view in (step.x, step.grad))
+    (filters, *patch), axes, rank = step.out.shape, range(1, x.rank - 1), 2 * x.rank - 2
+    order = channels_last(x.rank) if step.depth > filters else range(x.rank)
+    out = allocate(x.dtype, step.out.shape, order)
+    patches = allocate(x.dtype, (*grad.shape[:-1], *patch), (0, *axes, *(len(axes) + d for d in order[1:])))
+    places = [
+        E.position(d, rank, stride, -pad) + E.position(x.rank - 1 + d, rank, gap)
+        for d, stride, pad, gap in zip(axes, step.stride, step.padding, step.dilation, strict=True)
+    ]
+    strides = (x.strides[0], *[0] * len(axes), x.strides[-1], *[0] * len(axes), *x.strides[1:-1])
+    b.emit(Loop(patches, E.load(View(x.buffer, (*patches.shape, *x.shape[1:-1]), strides, x.offset), places)))
+    rows = b.reshape(grad, (1, step.depth, filters)).permute(0, 2, 1)
+    columns, result = (
+        whole(view.buffer).split(0, 1, view.numel // math.prod(patch), math.prod(patch)) for view in (patches, out)
+    )
+    b.emit(Matmul(rows, columns, Loop(result, E.ACCUMULATOR), False))
+    return out
+
+
+def _weight_gradient(b: Builder, step: WeightGradient) -> View:
+    """Where no kernel of ours can compete, PyTorch's needs no check against itself."""
+    filters, for_gpu = step.out.shape[0], b.settings.raced_weight_gradients
+    suits_blas = filters >= _MANY_FILTERS and step.depth * step.out.numel <= _MAX_PATCH_ELEMENTS * filters
+    if not for_gpu and suits_blas and step.x.dtype == "float32" and step.groups == 1:
+        return _as_matmul(b, step)
+    is_raced = for_gpu and step.x.dtype in HALF_TYPES and step.groups == 1
     for each in [step] if is_raced else library.weight_gradient(step):
         b.emit(each)
+    return step.out
 
 
 @lowers("convolution_backward")
@@ -37,8 +71,6 @@ def convolution_backward(
 ) -> tuple[View | None, ...]:
     require(x.rank in (3, 4, 5), "a convolution over more than 3 axes")
     require(x.dtype in FLOAT_TYPES and grad.dtype == weight.dtype == x.dtype, "integer or mixed operands")
-    cheap_weight = b.settings.device.type == "cuda" or weight.numel <= 4 * x.numel
-    require(cheap_weight, "on the CPU, changing so large a weight's layout costs more than changing the images'")
     is_1d, rank = x.rank == 3, x.rank
     geometry = spatial(stride, rank, 1), spatial(padding, rank, 0), spatial(dilation, rank, 1)
     # Such padding lets the opposite conv have more outputs than x has elements.
@@ -51,7 +83,7 @@ def convolution_backward(
     if wanted[1]:
         # A transposed conv is the gradient of a plain one, whose input and result have changed places.
         operands = (grad, b.dense(x, order)) if transposed else (b.dense(x, order), grad)
-        _emit_weight_gradient(b, WeightGradient(*operands, of_weight, *geometry, groups))
+        of_weight = _weight_gradient(b, WeightGradient(*operands, of_weight, *geometry, groups))
         of_weight = of_weight.select(2, 0) if is_1d else of_weight
         of_weight = b.with_strides(of_weight, b.meta[1].stride())  # now, so that only one copy stays alive
     if wanted[2]:

@@ -46,8 +46,9 @@ def optimize(graph: Graph, target: Target, *, freeze: bool) -> None:
         fuse_around_convs(graph, target)
         absorb_modulations(graph)
     write_in_place(graph)
+    if graph.training:
+        fuse_siblings(graph, target)
     if graph.training and target.is_gpu:
-        fuse_siblings(graph)
         batch_loose_loops(graph)
     mark_static(graph)
     fuse_projections(graph, target)

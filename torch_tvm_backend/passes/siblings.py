@@ -8,6 +8,7 @@ from ..ir.fused import parts_of
 from ..ir.graph import Graph, is_pure
 from ..ir.siblings import DOWN_COLUMNS, Siblings, column_sums
 from ..ir.steps import Loop, Step
+from ..ir.target import Target
 from ..ir.view import Role, Value, View
 from .uses import Uses
 
@@ -44,19 +45,21 @@ def _shared(step: Loop) -> list[Value]:
     return [view.buffer for view in views if view.distinct == step.out.numel]
 
 
-def _is_candidate(uses: Uses, step: Step | None) -> bool:
+def _is_candidate(uses: Uses, step: Step | None, target: Target) -> bool:
+    """The CPU's kernel has no reductions."""
     if isinstance(step, Loop):
-        return not step.place and step.out.covers_buffer and len(uses.writers[step.out.buffer]) == 1
+        suits = not step.place and (target.is_gpu or not step.reduced)
+        return suits and step.out.covers_buffer and len(uses.writers[step.out.buffer]) == 1
     return isinstance(step, Siblings)
 
 
-def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int) -> None:
+def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int, target: Target) -> None:
     while True:
         sharers = {n for value in _shared(loop) for n in uses.readers[value] | uses.writers[value]}
         for earlier in sorted((n for n in sharers if barrier < n < number), reverse=True):
             between = range(earlier + 1, number)
             places = (at for at, moved in ((earlier, number), (number, earlier)) if _is_free(uses, moved, between))
-            place = next(places, None) if _is_candidate(uses, uses.steps[earlier]) else None
+            place = next(places, None) if _is_candidate(uses, uses.steps[earlier], target) else None
             if place is not None and (group := _group(uses, [earlier, number])):
                 uses.remove(earlier)
                 uses.remove(number)
@@ -70,15 +73,20 @@ def _is_free(uses: Uses, number: int, between: range) -> bool:
     return not any(other in between for other in _blockers(uses, number))
 
 
-def fuse_siblings(graph: Graph) -> None:
+def fuse_siblings(graph: Graph, target: Target) -> None:
     uses, barrier = Uses(graph), -1
     for number, step in enumerate(graph.steps):
         if not is_pure(step):
             barrier = number
-        elif isinstance(step, Loop) and _is_candidate(uses, step):
-            _join_earlier(uses, number, step, barrier)
+        elif isinstance(step, Loop) and _is_candidate(uses, step, target):
+            _join_earlier(uses, number, step, barrier, target)
     for number, step in list(uses.steps.items()):  # the same kernel is the best for a long sum down the columns
-        if isinstance(step, Loop) and step.reduced and _is_candidate(uses, step) and (alone := _group(uses, [number])):
+        if (
+            isinstance(step, Loop)
+            and step.reduced
+            and _is_candidate(uses, step, target)
+            and (alone := _group(uses, [number]))
+        ):
             (loop,) = alone.over_matrix() or []
             if loop.reduced == DOWN_COLUMNS and loop.shape[0] >= _MANY_ROWS:
                 uses.put(number, alone)

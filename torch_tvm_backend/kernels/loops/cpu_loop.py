@@ -49,8 +49,9 @@ def configs(step: Step, target: Target) -> list[Config]:
 class Nest:
     """Where an axis is no multiple of the lanes, its last vector overlaps the one before."""
 
-    def __init__(self, loop: Loop, config: Config) -> None:
-        self.code, self.loop = Code(loop), loop
+    def __init__(self, loop: Loop, config: Config, op: Step | None = None) -> None:
+        """`op` is the whole step, where the loop is only a part of it."""
+        self.code, self.loop = Code(op or loop), loop
         self.axis, self.lanes = config["axis"], config["lanes"]
         self.emitter = CpuEmitter(self.code)
         self.shape = (1,) * loop.out.rank
@@ -121,11 +122,14 @@ class Nest:
         self.results[node] = [code.let(convert(parts[0], vector_type(node.dtype, lanes_of(parts[0]))))]
 
 
+def is_worth_threads(loop: Loop, values: list[Expr]) -> bool:
+    return loop.out.numel * len(E.walk(values)) >= PARALLEL_WORK
+
+
 def generate(loop: Loop, config: Config, target: Target) -> Code:
     value, nest = expand_math(loop.value), Nest(loop, config)
-    nodes = E.walk(value)
-    with nest.rows(parallel=loop.out.numel * len(nodes) >= PARALLEL_WORK and not _indexed_axes(loop)) as row:
-        for node in nodes:
+    with nest.rows(parallel=is_worth_threads(loop, [value]) and not _indexed_axes(loop)) as row:
+        for node in E.walk(value):
             if node.op in E.REDUCTIONS:
                 nest.reduce(node, row)
         if any(loop.out.strides[d] for d in loop.reduced):

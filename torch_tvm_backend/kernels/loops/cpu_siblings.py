@@ -1,0 +1,58 @@
+"""Element-wise sibling loops in one pass on the CPU, such as an optimizer's update of a weight and its moments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ...ir import domain
+from ...ir.siblings import Siblings
+from ...ir.steps import Launch, Loop, Step
+from ...ir.target import Target
+from ...ir.view import Opaque, View
+from ..codegen.code import Code
+from ..codegen.cpu_math import expand_math
+from ..codegen.emitter import Tile
+from ..family import Config, Family
+from .cpu_loop import Nest, is_worth_threads
+
+
+@dataclass(frozen=True, eq=False)
+class Pass(Step):
+    """Loops over one matrix. At each point all of them load before any stores."""
+
+    loops: tuple[Loop, ...]
+
+    def outputs(self) -> list[View | Opaque]:
+        return [loop.out for loop in self.loops]
+
+
+def generate(step: Pass, config: Config, target: Target) -> Code:
+    nest, values = Nest(step.loops[0], config, step), [expand_math(loop.value) for loop in step.loops]
+    with nest.rows(parallel=is_worth_threads(step.loops[0], values)) as row:
+        tile = Tile(row, nest.shape, {}, nest.axis, nest.lanes)
+        results = [nest.emitter.values(value, tile) for value in values]
+        for loop, result in zip(step.loops, results, strict=True):
+            nest.emitter.store(loop.out, tile, result)
+    return nest.code
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    loops = step.over_matrix() if isinstance(step, Siblings) and not target.is_gpu else None
+    if not loops or any(loop.reduced for loop in loops):
+        return []
+    return [{"axis": 1, "lanes": target.vector_bytes // 4, "rows": 1}]
+
+
+def expand(step: Siblings, config: Config, target: Target) -> list[Step]:
+    """Whole vectors, then the rest one by one: in place, no element may be changed twice."""
+    loops = [replace(loop, origins=()) for loop in step.over_matrix() or ()]
+    rest = loops[0].shape[1] % config["lanes"]
+    whole = loops[0].shape[1] - rest
+    return [
+        Launch("cpu_siblings", generate, Pass(tuple(domain.narrow(loop, 1, start, length) for loop in loops)), how)
+        for start, length, how in ((0, whole, config), (whole, rest, config | {"lanes": 1}))
+        if length
+    ]
+
+
+FAMILY = Family("cpu_siblings", configs, expand, quick=1)
