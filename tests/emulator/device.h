@@ -39,6 +39,10 @@ static ushort to_bfloat16(float f) { uint w = bits<uint>(f); return f != f ? 0x7
 static uint pair_float16(float l, float h) { return to_float16(l) | (uint)to_float16(h) << 16; }
 static uint pair_bfloat16(float l, float h) { return to_bfloat16(l) | (uint)to_bfloat16(h) << 16; }
 static uint to_tf32(float f) { return isfinite(f) ? (bits<uint>(f) + 0x1000) & ~0x1fffu : bits<uint>(f); }
+static float tf32_tailf(float f) {
+  float rest = f - bits<float>(bits<uint>(f) & ~0x1fffu);
+  return rest == rest ? bits<float>(to_tf32(fmaf(f, 0x1p-40f, rest))) : f;
+}
 static float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 static float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 

@@ -261,6 +261,7 @@ class TensorMap:
     box: Sequence[int]
     steps: Sequence[int]
     swizzle_bytes: int
+    rounds: bool = True  # float32 to TF32
 
 
 class GpuCode(Code):

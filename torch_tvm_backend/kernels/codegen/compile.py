@@ -54,7 +54,7 @@ def _encode(tensor_map: TensorMap, address: Tir) -> list[Tir]:
     arguments = [tensor_map.handle, dtype, len(tensor_map.shape), _as_pointer(address + tensor_map.byte_offset)]
     arguments += [*tensor_map.shape, *strides, *tensor_map.box, *tensor_map.steps]
     arguments += [0, _SWIZZLES[tensor_map.swizzle_bytes], _L2_PROMOTION_128, 0]
-    arguments += [_TFLOAT32] if dtype == "float32" else []
+    arguments += [_TFLOAT32] if dtype == "float32" and tensor_map.rounds else []
     return [
         tirx.Bind(tensor_map.handle, tirx.tvm_stack_alloca("tensormap", 1)),
         tirx.Evaluate(tirx.call_packed("runtime.cuTensorMapEncodeTiled", *arguments)),

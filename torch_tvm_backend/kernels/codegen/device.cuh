@@ -24,6 +24,11 @@ HELPER ushort to_bfloat16(float f) { ushort h; asm("cvt.rn.bf16.f32 %0, %1;" : "
 HELPER uint pair_float16(float l, float h) { uint w; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(w) : "f"(h), "f"(l)); return w; }
 HELPER uint pair_bfloat16(float l, float h) { uint w; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(w) : "f"(h), "f"(l)); return w; }
 HELPER uint to_tf32(float f) { uint w; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(w) : "f"(f)); return w; }
+// What truncation to TF32 drops. It is never 0 unless f is, so that its product with infinity is not NaN.
+HELPER float tf32_tailf(float f) {
+  float rest = f - __uint_as_float(__float_as_uint(f) & ~0x1fffu);
+  return rest == rest ? __uint_as_float(to_tf32(fmaf(f, 0x1p-40f, rest))) : f;
+}
 HELPER float max_or_nan(float a, float b) { float f; asm("max.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }
 HELPER float min_or_nan(float a, float b) { float f; asm("min.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }
 #else

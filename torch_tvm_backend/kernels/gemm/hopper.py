@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from tvm import tirx
 
 from ...ir.steps import Contraction, Conv, Launch, Step
 from ...ir.target import Target
-from ...ir.view import ceil_div
+from ...ir.view import View, ceil_div
 from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod
 from ..family import TEMPLATE, VENDOR, Config, Family
 from .epilogue import WarpEpilogue
@@ -62,6 +62,7 @@ class HopperKernel:
 
     arrivals = 1  # that fill a stage, beside its bytes
     widest_instruction = 256  # columns
+    main_loop = MainLoop
 
     def __init__(self, gemm: Gemm, tiling: Tiling, op: Step | None = None) -> None:
         """`op` is the whole step, where the product is only a part of it."""
@@ -76,7 +77,10 @@ class HopperKernel:
         self.ring, self.turns = Ring(code, tiling.stages, tiling.stage_bytes), Turns(code, tiling.teams)
         self.depth = tiling.row_bytes // gemm.x.itemsize
         self.reuses_stages = tiling.persistent or tiling.steps > tiling.stages
-        self.weight = BoxLoader(code, gemm.weight, (1, tiling.columns, 1, 1, self.depth), (1,) * 5, (False,) * 5)
+        self.weight = self.loader(gemm.weight, (1, tiling.columns, 1, 1, self.depth), (1,) * 5, (False,) * 5)
+
+    def loader(self, view: View, box: Sequence[int], steps: Sequence[int], moving: Sequence[bool]) -> BoxLoader:
+        return BoxLoader(self.code, view, box, steps, moving)
 
     def warp_specialization(self) -> tuple[int, tuple[int, int] | None]:
         """The producer threads, and the registers of a producer and of a consumer if they are not to be equal."""
@@ -90,7 +94,7 @@ class HopperKernel:
         geometry = zip(gemm.taps, gemm.padding, gemm.pixels[1:], strict=True)
         shifted = [taps > 1 or pad != 0 or size > 1 for taps, pad, size in geometry]
         box = (1, images, down + self.tiling.span - 1, across, self.depth)
-        return BoxLoader(self.code, gemm.x, box, (1, 1, *gemm.stride, 1), (False, False, *shifted, True))
+        return self.loader(gemm.x, box, (1, 1, *gemm.stride, 1), (False, False, *shifted, True))
 
     def write(self) -> GpuCode:
         code, tiling = self.code, self.tiling
@@ -182,7 +186,7 @@ class HopperKernel:
         epilogue = self.epilogue(work, WarpRows(self, work, first_row + mod(warp, 4) * 16), team)
         epilogue.begin(spare_registers=tiling.blocks <= tiling.target.cores)
         accumulators = zeroed_accumulators(code, tiling.accumulators, self.gemm.mma.accumulator)
-        main = MainLoop(code, self.ring, self.gemm.mma, tiling.row_bytes, self._instructions(), accumulators)
+        main = self.main_loop(code, self.ring, self.gemm.mma, tiling.row_bytes, self.instructions(), accumulators)
         self.turns.take(self.ring, team, work.number)
         reused = self.reuses_stages and tiling.steps > 1
         main.issue(work.steps_before, work.steps, first_row * tiling.row_bytes, tiling.x_bytes, release=reused)
@@ -198,7 +202,7 @@ class HopperKernel:
         else:
             epilogue.finish(accumulators, scratch)
 
-    def _instructions(self) -> list[Instruction]:
+    def instructions(self) -> list[Instruction]:
         tiling = self.tiling
         width = tiling.columns // ceil_div(tiling.columns, self.widest_instruction)
         depths = range(0, min(tiling.row_bytes, self.gemm.channel_bytes), 32)  # the rest of a row is zeros

@@ -18,8 +18,16 @@ class BoxLoader:
     """A view that TMA loads in boxes. Axes that never move are left out of its map."""
 
     def __init__(
-        self, code: GpuCode, view: View, box: Sequence[int], steps: Sequence[int], moving: Sequence[bool]
+        self,
+        code: GpuCode,
+        view: View,
+        box: Sequence[int],
+        steps: Sequence[int],
+        moving: Sequence[bool],
+        *,
+        rounds: bool = True,
     ) -> None:
+        """If it `rounds`, float32 arrives as the nearest TF32."""
         self._code = code
         self._axes = [d for d in reversed(range(view.rank)) if view.shape[d] > 1 or box[d] > 1 or moving[d]]
         if len(self._axes) == 1:
@@ -37,6 +45,7 @@ class BoxLoader:
                 [(box[d] - 1) * steps[d] + 1 for d in self._axes],
                 [steps[d] for d in self._axes],
                 box[-1] * view.itemsize,
+                rounds,
             )
         )
 
@@ -145,32 +154,36 @@ class MainLoop:
             convert(convert(div(address & 0x3FFFF, 16), "uint32"), "uint64") | tirx.const(layout, "uint64")
         )
 
-    def _pin(self) -> None:
-        with self.code.loop(int(self.accumulators.shape[0]), "unrolled") as n:
-            self.code.call("pin", tirx.address_of(self.accumulators[n]))
+    def pin(self, sums: Tir) -> None:
+        with self.code.loop(int(sums.shape[0]), "unrolled") as n:
+            self.code.call("pin", tirx.address_of(sums[n]))
+
+    def multiply(self, into: Tir, x: Tir, weight: Tir) -> None:
+        """One step's instructions, given the descriptors of its operands."""
+        self.code.call("begin_wgmma")
+        for each in self.instructions:
+            self.code.call(
+                f"{'transposed_' if self.panel_pitch else ''}wgmma_{self.mma.name}_{each.columns}",
+                tirx.address_of(into[each.first_accumulator]),
+                x + tirx.const(each.x_offset // 16, "uint64"),
+                weight + tirx.const(each.weight_offset // 16, "uint64"),
+            )
+        self.code.call("commit_wgmma")
 
     def issue(self, first_step: Tir, steps: Tir, x_start: Tir, weight_start: Tir, *, release: bool) -> None:
         """The starts are byte offsets into a stage. With `release`, all stages but the last go back to the loader."""
         code, ring = self.code, self.ring
-        self._pin()
+        self.pin(self.accumulators)
         with code.loop(steps) as step:
             slot, phase = ring.locate(first_step + step)
             stage = ring.base + slot * ring.stage_bytes
             x, weight = self._descriptor(stage + x_start), self._descriptor(stage + weight_start)
             code.call("await_phase", ring.full + slot * 8, phase)
-            code.call("begin_wgmma")
-            for each in self.instructions:
-                code.call(
-                    f"{'transposed_' if self.panel_pitch else ''}wgmma_{self.mma.name}_{each.columns}",
-                    tirx.address_of(self.accumulators[each.first_accumulator]),
-                    x + tirx.const(each.x_offset // 16, "uint64"),
-                    weight + tirx.const(each.weight_offset // 16, "uint64"),
-                )
-            code.call("commit_wgmma")
+            self.multiply(self.accumulators, x, weight)
             if release:
                 code.call("finish_wgmma<1>")
                 ring.release(first_step + (step - 1), step > 0)
 
     def finish(self) -> None:
         self.code.call("finish_wgmma<0>")
-        self._pin()
+        self.pin(self.accumulators)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ...ir.target import Target
 from ...ir.view import Shape, ceil_div, round_up
@@ -103,6 +103,7 @@ class Tiling:
     halo: bool  # one load of x serves a whole column of taps
     resident: int  # blocks that fit on a multiprocessor
     trim: bool = False  # tiles are a few pixels of many images, and skip the taps that see only padding
+    products: ClassVar[int] = 1  # on the tensor cores, for each pair of operands
 
     def __post_init__(self) -> None:
         gemm = self.gemm
@@ -195,7 +196,8 @@ class Tiling:
         """Cycles. It only has to rank tilings; a race decides among the best."""
         gemm, cores = self.gemm, self.target.cores
         work, crowded = self.tiles * self.split, self.blocks > cores
-        multiply = self.rows / 64 * self.span * self.row_bytes / 32 * max(self.columns / 2, 16 + self.columns / 4)
+        instructions = self.products * self.rows / 64 * self.span * self.row_bytes / 32
+        multiply = instructions * max(self.columns / 2, 16 + self.columns / 4)
         load = self.loaded_bytes / min(costs.core_rate, costs.cache_rate / min(work, cores))
         main = self.steps * self.useful * _slowest(multiply, load, costs.crowded_step if crowded else costs.step)
         finish = self.finishing_cycles(costs)
