@@ -22,6 +22,7 @@ from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, roun
 from .attention.sight import spelled_out
 from .family import VENDOR, Config, Family
 from .gemm.implicit import moved
+from .library_gradients import weight_gradient_steps
 
 
 @dataclass
@@ -200,22 +201,6 @@ def output_padding(conv: Conv) -> list[int]:
     return [out - ((size - 1) * stride - 2 * pad + gap * (taps - 1) + 1) for out, size, taps, stride, pad, gap in axes]
 
 
-def conv_weight_gradient(x: torch.Tensor, grad: torch.Tensor, shape: Sequence[int], *geometry: Any) -> torch.Tensor:
-    """The weight's values play no part, but PyTorch would copy them into the images' layout."""
-    *window, groups = geometry
-    weight = torch.empty_permuted(shape, channels_last(len(shape)), dtype=x.dtype, device=x.device)
-    wanted = (False, True, False)
-    return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *window, False, [0], groups, wanted)[1]
-
-
-def weight_gradient(step: WeightGradient) -> list[Step]:
-    out, result = step.out, allocate(step.x.dtype, step.out.shape, channels_last(step.out.rank))
-    in_place = out.can_be_allocated and out.is_laid_out_as(result)
-    arguments = (step.x, step.grad, out.shape, step.stride, step.padding, step.dilation, step.groups)
-    call = _call("convolution_weight_gradient", conv_weight_gradient, *arguments)
-    return [call(replace(out, strides=result.strides))] if in_place else [call(result), copy(result, out)]
-
-
 def _matmul(matmul: Matmul, kind: str) -> list[Step]:
     if matmul.x.shape[0] > 1:
         return _finish(matmul, _Head(), range(3), _call("bmm", torch.bmm, matmul.x, matmul.weight))
@@ -349,7 +334,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     if isinstance(step, Attention):
         return _attention(step, config["kind"], target)
     if isinstance(step, WeightGradient):
-        return weight_gradient(step)
+        return weight_gradient_steps(step)
     if isinstance(step, Matmul):
         return _matmul(step, config["kind"])
     assert isinstance(step, Conv)

@@ -8,7 +8,7 @@ from ..ir import expr as E
 from ..ir.gradients import WeightGradient
 from ..ir.steps import Conv, Loop, Matmul
 from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last, whole
-from ..kernels import library
+from ..kernels.library_gradients import weight_gradient_steps
 from .builder import Builder, dtype_name
 from .contractions import spatial
 from .partial_sums import totals
@@ -49,7 +49,7 @@ def _weight_gradient(b: Builder, step: WeightGradient) -> View:
     if not for_gpu and suits_blas and step.x.dtype == "float32" and step.groups == 1:
         return _as_matmul(b, step)
     is_raced = for_gpu and step.x.dtype in HALF_TYPES and step.groups == 1
-    for each in [step] if is_raced else library.weight_gradient(step):
+    for each in [step] if is_raced else weight_gradient_steps(step):
         b.emit(each)
     return step.out
 
