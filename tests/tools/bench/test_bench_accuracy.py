@@ -37,6 +37,9 @@ def judge(function, run, contender="tvm"):
         ("tvm:precision=fp16", 1e-3, False),
         ("tvm:precision=fp16", 0.05, True),
         ("tvm:precision=bf16", 0.05, False),
+        ("tvm:precision=bf16", 0.1, True),
+        ("tvm:precision=fp8", 0.1, False),
+        ("tvm:precision=fp8", 0.3, True),
     ],
 )
 def test_only_we_are_disqualified_by_rounding(contender, error, wrong):

@@ -61,6 +61,15 @@ def test_peak_memory_counts_a_cuda_graphs_pool_and_passing_buffers():
 
 @pytest.mark.gpu
 @needs_gpu
+def test_a_first_calls_peak_counts_what_was_freed_but_nothing_earlier():
+    earlier = torch.ones(32 * MIB, device="cuda")
+    meter = MemoryMeter(earlier.device)
+    torch.ones(8 * MIB, device="cuda")
+    assert meter.peak_since_start() == 32 * MIB
+
+
+@pytest.mark.gpu
+@needs_gpu
 def test_the_profile_sees_inside_a_cuda_graph():
     x = torch.ones(MIB, device="cuda")
     graph = torch.cuda.CUDAGraph()

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # Rounding to TF32 or float16 costs the workloads up to 0.004, and to bfloat16 up to 0.03.
 # Replaying a stale input costs at least 0.12.
 _GROSS_ERROR = 0.02
-_GROSS_ERROR_BFLOAT16 = 0.08
+_GROSS_ERROR_BY_PRECISION = {"bf16": 0.08, "fp8": 0.25}
 # How many times eager's error we may have. Quantization's error is the same for everyone, and dwarfs rounding's.
 _ALLOWANCE = 2
 _ALLOWANCE_QUANTIZED = 1.2
@@ -98,8 +98,9 @@ class Reference:
         return contender.is_ours and self.kind == "float64" and contender.options.get("precision", "torch") == "torch"
 
     def _gross_error(self, contender: Contender) -> float:
-        coarse = self._uses_bfloat16 or contender.options.get("precision") == "bf16"
-        return max(_GROSS_ERROR_BFLOAT16 if coarse else _GROSS_ERROR, 4 * self._eager_deviation.relative_error)
+        precisions = (str(contender.options.get("precision")), "bf16" if self._uses_bfloat16 else "torch")
+        limits = (_GROSS_ERROR_BY_PRECISION.get(precision, _GROSS_ERROR) for precision in precisions)
+        return max(*limits, 4 * self._eager_deviation.relative_error)
 
     def _float64_outputs(self, model: Model, eager: list[torch.Tensor]) -> list[torch.Tensor] | None:
         try:

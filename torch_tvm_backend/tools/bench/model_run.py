@@ -53,8 +53,8 @@ class ModelRun:
     def first_call(self, contender: Contender) -> None:
         if reply := self._attempt(contender, "first_call", contender):
             score = self._scores[contender.name]
-            score.first_call_s = reply[0]
-            score.notes += reply[1]
+            score.first_call_s, notes, score.first_call_peak_bytes = reply
+            score.notes += notes
 
     def warm_up(self, contender: Contender) -> None:
         if reply := self._attempt(contender, "warm_up", contender.name):

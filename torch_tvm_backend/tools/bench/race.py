@@ -90,8 +90,8 @@ class Race:
         torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1))
         return self._reference.kind
 
-    def first_call(self, contender: Contender) -> tuple[float, list[str]]:
-        """Returns the seconds taken, and any warnings of ours: one may mean that PyTorch ran in our place."""
+    def first_call(self, contender: Contender) -> tuple[float, list[str], int | None]:
+        """Returns the seconds taken, any warnings of ours (PyTorch may have run in our place), and the peak memory."""
         meter = MemoryMeter(self._device)
         module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
         with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
@@ -103,7 +103,7 @@ class Race:
         self._entrants[contender.name] = entrant
         if _is_random(module):
             messages.append("it draws random numbers, so its loss and gradients are only checked to be finite")
-        return seconds, messages
+        return seconds, messages, meter.peak_since_start()
 
     def warm_up(self, name: str) -> tuple[int | None, list[str]]:
         """Returns the peak memory and any warnings of ours."""

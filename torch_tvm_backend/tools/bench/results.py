@@ -29,6 +29,7 @@ class ContenderResult:
     cold_first_call_s: float | None = None
     warm_first_call_s: float | None = None
     peak_memory_bytes: int | None = None
+    first_call_peak_bytes: int | None = None
     kernel_us: dict[str, float] = field(default_factory=dict)
 
 
