@@ -32,7 +32,7 @@ def model(name, *entries, batch=1):
 
 
 def results(*models):
-    return Results(Method(), {"device": "Test GPU"}, list(models))
+    return Results(Method(), {"device": "Test GPU", "cuda": "13.0"}, list(models))
 
 
 def test_the_best_peer_is_the_fastest_correct_one():
@@ -105,6 +105,8 @@ def test_other_files_are_refused(tmp_path, text, message):
 def test_share_of_time_in_our_kernels():
     run = results(model("m", entry("tvm", 1, kernel_us={"tvm_conv": 3.0, "cudnn_conv": 1.0})))
     assert tables.later_tables(run)[0].rows == [["m 1", "75%"]]
+    run.environment = {"device": "Test CPU"}  # whose profile lacks our kernels
+    assert tables.later_tables(run) == []
 
 
 def test_names_stay_text_in_every_format():

@@ -82,10 +82,9 @@ def summary_table(results: Results) -> Table:
 
 def later_tables(results: Results) -> list[Table]:
     """What is measured after the timing, where it was asked for."""
-    tables = [
-        _grid(results, "First call in a new process, in seconds: cold / warm", _fresh_starts),
-        _grid(results, "Share of kernel time in TVM's kernels", _our_share),
-    ]
+    tables = [_grid(results, "First call in a new process, in seconds: cold / warm", _fresh_starts)]
+    if "cuda" in results.environment:  # on a CPU the profiler sees only PyTorch's ops
+        tables.append(_grid(results, "Share of kernel time in TVM's kernels", _our_share))
     return [table for table in tables if table.rows]
 
 
