@@ -8,7 +8,7 @@ import pytest
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.graph import Graph, dependencies
 from torch_tvm_backend.ir.steps import Call, Launch, Loop, copy
-from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.ir.view import Role, allocate
 from torch_tvm_backend.passes.memory import plan_memory
 from torch_tvm_backend.passes.schedule import on_streams
 
@@ -59,6 +59,19 @@ def test_branches_are_ordered_and_share_memory_safely(seed):
             assert users[a] <= before[writer[b]] or users[b] <= before[writer[a]]
     assert all(users[value] <= before[number] for number, values in plan.releases.items() for value in values)
     assert plan.size < sum(buffer.nbytes for buffer in plan.offsets)
+
+
+@pytest.mark.parametrize(("mib", "alive"), [(1, 12), (32, 4), (512, 1)])
+def test_prepared_weights_run_ahead_only_so_far(mib, alive):
+    x = value = allocate("float32", (64,))
+    weights, steps = [allocate("float32", (64,)) for _ in range(12)], []
+    for weight in weights:
+        (prepared,) = (prepare := launch(weight, size=mib * 2**18)).outputs()
+        weight.buffer.role = prepared.buffer.role = Role.WEIGHT
+        steps += [prepare, launch(value, prepared)]
+        (value,) = steps[-1].outputs()
+    plan = plan_memory(Graph([x, *weights], {}, steps, [value]), on_streams(steps))
+    assert plan.size // 2**20 == alive * mib
 
 
 def test_a_write_follows_the_reads_and_the_writes_before_it():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 
 from ..ir.graph import dependencies
@@ -12,6 +13,7 @@ from .weights import is_weight_step, widens
 
 _STREAMS = 4  # one more is kept for weights
 _LARGE_BYTES, _LEAD = 2**23, 2  # a frugal stream may be this many large results ahead
+_WEIGHT_LEAD_BYTES = 2**27  # of prepared weights that wait for their readers
 
 
 @dataclass
@@ -45,6 +47,23 @@ def _limit_lead(steps: list[Step], needs: list[list[int]]) -> None:
         needs[number] = sorted({*needs[number], *range(max(start, 0), stop)})
 
 
+def _written_bytes(step: Step) -> int:
+    return sum(value.nbytes for value in step.writes() if isinstance(value, Buffer))
+
+
+def _limit_lead_of_weights(steps: list[Step], needs: list[list[int]]) -> None:
+    """Were their stream free to run ahead, all prepared weights would need memory at once."""
+    ahead: deque[int] = deque()
+    nbytes = 0
+    for number in (number for number, step in enumerate(steps) if is_weight_step(step)):
+        nbytes += _written_bytes(steps[number])
+        while ahead and nbytes > _WEIGHT_LEAD_BYTES:
+            oldest = ahead.popleft()
+            nbytes -= _written_bytes(steps[oldest])
+            needs[number] = sorted({*needs[number], *(n for n in range(oldest, number) if oldest in needs[n])})
+        ahead.append(number)
+
+
 def on_streams(steps: list[Step], *, frugal: bool = False) -> Schedule:
     """A step that cannot be captured ends one graph, and so follows all earlier steps and precedes all later ones.
 
@@ -54,8 +73,9 @@ def on_streams(steps: list[Step], *, frugal: bool = False) -> Schedule:
     if steps and isinstance(steps[0], Launch) and isinstance(steps[0].op, Refresh):
         needs[1:] = [each or [0] for each in needs[1:]]
     for number, step in enumerate(steps[1:], 1):
-        if widens(step):  # were they free to run ahead, all dequantized weights would need memory at once
+        if widens(step):  # it counts as no weight step, and would otherwise run ahead without limit
             needs[number] = sorted({*needs[number], number - 1})
+    _limit_lead_of_weights(steps, needs)
     if frugal:
         _limit_lead(steps, needs)
     before_graph = 0
