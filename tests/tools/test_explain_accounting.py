@@ -1,5 +1,6 @@
 """`explain` accounts for a whole call, of models as people call them."""
 
+import itertools
 import time
 
 import pytest
@@ -31,6 +32,20 @@ def test_python_between_graphs_is_a_row_and_the_rows_add_up(device):
     assert facts.overheads[report.BETWEEN_GRAPHS] > 0.8 * facts.call_us > 40_000
     assert abs(facts.unattributed_us) < 0.1 * facts.call_us and facts.eager_us > 50_000
     assert report.BETWEEN_GRAPHS[:20] in str(facts) and "not attributed" in str(facts)
+
+
+def test_a_cpu_whose_speed_drifts_is_not_mistaken_for_lost_time():
+    calls = itertools.count()
+
+    @torch.library.custom_op("explain_tests::speeding_up", mutates_args=())
+    def speeding_up(x: torch.Tensor) -> torch.Tensor:
+        time.sleep(0.1 * 0.985 ** next(calls))
+        return x.clone()
+
+    speeding_up.register_fake(torch.empty_like)
+    facts = torch_tvm_backend.explain(lambda x: speeding_up(x.sin()), torch.randn(64), options=OPTIONS)
+    assert abs(facts.unattributed_us) < 0.1 * facts.call_us
+    assert facts.call_us < 1.2 * facts.eager_us
 
 
 def test_a_calls_time_is_split_at_the_graphs_and_their_programs():

@@ -29,7 +29,7 @@ from .advice import advise
 from .dump import dump_program
 from .report import Explanation, Op, RunnerUp
 from .roofline import roofline_us
-from .step_times import time_steps
+from .step_times import StepTimer
 from .timeline import Measured, overheads
 from .trace import Compiler, GraphRun, traced
 
@@ -60,7 +60,18 @@ def gather(
         programs = [run.compilation.program for run in trace.runs]
         gpus = (program.main.device for program in programs if program.main.device.type == "cuda")
         device = next(gpus, torch.device("cpu"))
-        rounds = [time_calls(trace.call, _CALLS[device.type], device) for _ in range(_ROUNDS)]
+        stores = [kernel_store(chosen.cache_dir, target_for(program.main.device)) for program in programs]
+        timers = [
+            StepTimer(run.compilation, run.args, store.load) for run, store in zip(trace.runs, stores, strict=True)
+        ]
+        eager = trace.call if isinstance(original, Training) else call_with(lambda function: function)
+        rounds, eager_rounds = [], []
+        for _ in range(_ROUNDS):
+            rounds.append(time_calls(trace.call, _CALLS[device.type], device))
+            if device.type == "cpu":  # a shared CPU's speed drifts, so the times that are compared are interleaved
+                for timer in timers:
+                    timer.clock()
+                eager_rounds.append(_eager_ms(eager, device))
         host_parts = trace.stopwatch.host_parts(trace.call, device)
         refusals = [program.capture_refusal for program in programs if program.capture_refusal]
         facts = Explanation(
@@ -76,21 +87,25 @@ def gather(
             training=train,
         )
         in_ops: set[str] = set()
-        for number, run in enumerate(trace.runs):
-            kernels = kernel_store(chosen.cache_dir, target_for(run.compilation.program.main.device))
+        for number, (run, kernels, timer) in enumerate(zip(trace.runs, stores, timers, strict=True)):
+            times, launched = timer.medians()
+            in_ops |= launched
             with torch.no_grad():
-                in_ops |= _add_ops(facts, run, kernels, modules)
+                _add_ops(facts, run, times, kernels, modules)
             if dump is not None:
                 dump_program(run.compilation, kernels, dump, f"graph{number}")
         facts.overheads = overheads(Measured(facts.call_us, facts.total_us, host_parts), trace.call, device, in_ops)
-        with torch.compiler.set_stance("force_eager"):  # also for parts that the user has compiled
-            eager = call_with(lambda function: function)
-            facts.eager_us = median(time_calls(eager, 2, device)[0] for _ in range(_ROUNDS)) * 1e3
+        facts.eager_us = median(eager_rounds or [_eager_ms(eager, device) for _ in range(_ROUNDS)]) * 1e3
     facts.advice = advise(facts, chosen, how_to_tune)
     if dump is not None and programs:
         lines = (f"{name}\t{' '.join(op.modules)}\t{op.summary}\n" for op in facts.ops for name in op.kernel_names)
         (dump / "kernels.tsv").write_text("".join(lines))
     return facts
+
+
+def _eager_ms(call: Callable[[], object], device: torch.device) -> float:
+    with torch.compiler.set_stance("force_eager"):  # also for the parts that are compiled
+        return time_calls(call, 2, device)[0]
 
 
 def _module_names(model: object) -> set[str] | None:
@@ -100,9 +115,13 @@ def _module_names(model: object) -> set[str] | None:
     return {name for name, _ in model.named_modules()} if isinstance(model, torch.nn.Module) else None
 
 
-def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore, modules: Collection[str] | None) -> set[str]:
-    """Returns the names of the GPU kernels that the ops launch."""
-    times, launched = time_steps(run.compilation, run.args, kernels.load)
+def _add_ops(
+    facts: Explanation,
+    run: GraphRun,
+    times: Mapping[Step, float],
+    kernels: KernelStore,
+    modules: Collection[str] | None,
+) -> None:
     owners = {step: choice for choice in run.compilation.choices for step in choice.steps}
     parts: dict[Step, tuple[Choice, list[Step]]] = {}
     for step in run.compilation.graph.steps:
@@ -116,7 +135,6 @@ def _add_ops(facts: Explanation, run: GraphRun, kernels: KernelStore, modules: C
         op = _op(choice, steps, sum(times[step] for step in steps) if times else None, names, run)
         own_names = filter(None, (users_name(path, modules) for path in op.modules))
         facts.ops.append(replace(op, modules=tuple(dict.fromkeys(own_names))))
-    return launched
 
 
 def users_name(path: str, modules: Collection[str] | None) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from ...ir.steps import Call, Launch, Step
 from ...kernels.searched import schedules
 
 PROFILED_RUNS = 7
+_CLOCKED_RUNS = 5
 _MARK_KERNEL = "spin_kernel"  # what torch.cuda._sleep launches
 
 
@@ -39,36 +41,46 @@ class StepTimes(NamedTuple):
     kernels: set[str]  # the names of all that the steps ran on a GPU
 
 
-def time_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> StepTimes:
-    program, graph = compilation.program, compilation.graph
-    main, steps = program.main, graph.steps
-    arguments = [*args, *program.prepare(args)] if program.prepare else args
+class StepTimer:
+    def __init__(self, compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> None:
+        self._compilation, self._args, self._load = compilation, args, load
+        self._readings: list[float] = []
+        self._clocked_runs: list[list[float]] = []
 
-    def marked(mark: Callable[[], None]) -> Callable[[], object]:
-        first, second, *later = (Call("mark", mark, (), (), pure=False) for _ in range(len(steps) + 2))
-        sequence = [first, second, *(each for pair in zip(steps, later, strict=True) for each in pair)]
-        executable = link(replace(graph, steps=sequence), load, main.device)
+    def _marked(self, mark: Callable[[], None]) -> Callable[[], object]:
+        program, graph = self._compilation.program, self._compilation.graph
+        arguments = [*self._args, *program.prepare(self._args)] if program.prepare else self._args
+        first, second, *later = (Call("mark", mark, (), (), pure=False) for _ in range(len(graph.steps) + 2))
+        sequence = [first, second, *(each for pair in zip(graph.steps, later, strict=True) for each in pair)]
+        executable = link(replace(graph, steps=sequence), self._load, program.main.device)
         return lambda: executable(arguments)
 
-    if main.device.type == "cuda":
-        with torch.cuda.device(main.device):
-            events = profile_device(marked(lambda: torch.cuda._sleep(1)), main.device)
-        runs = split_at_marks([(event.name, event.us) for event in events], steps)
-    else:
-        events, runs = [], _clock(marked)
-    medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}
-    return StepTimes(medians, {event.name for event in events})
+    @cached_property
+    def _run_clocked(self) -> Callable[[], object]:
+        return self._marked(lambda: self._readings.append(time.perf_counter()))
 
+    @torch.no_grad()
+    def clock(self) -> None:
+        """Adds one run on the CPU to those that `medians` reports."""
+        self._run_clocked()  # takes back the caches from whatever ran last
+        self._readings.clear()
+        self._run_clocked()
+        self._clocked_runs.append([(end - start) * 1e6 for start, end in pairwise(self._readings)])
 
-def _clock(marked: Callable[[Callable[[], None]], Callable[[], object]]) -> list[list[float]]:
-    readings: list[float] = []
-    run, runs = marked(lambda: readings.append(time.perf_counter())), []
-    for _ in range(PROFILED_RUNS):
-        readings.clear()
-        run()
-        runs.append([(end - start) * 1e6 for start, end in pairwise(readings)])
-    mark_us = min(map(min, runs))  # nothing lies between the first two marks
-    return [[us - mark_us for us in times[1:]] for times in runs]
+    @torch.no_grad()
+    def medians(self) -> StepTimes:
+        steps, device = self._compilation.graph.steps, self._compilation.program.main.device
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                events = profile_device(self._marked(lambda: torch.cuda._sleep(1)), device)
+            runs = split_at_marks([(event.name, event.us) for event in events], steps)
+        else:
+            while len(self._clocked_runs) < _CLOCKED_RUNS:
+                self.clock()
+            mark_us = min(map(min, self._clocked_runs))  # nothing lies between the first two marks
+            events, runs = [], [[us - mark_us for us in times[1:]] for times in self._clocked_runs]
+        medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}
+        return StepTimes(medians, {event.name for event in events})
 
 
 def profile_device(run: Callable[[], object], device: torch.device) -> list[DeviceEvent]:
