@@ -50,7 +50,7 @@ class Timer:
         captures = all(each.capturable for each in executable.sections) and (
             allocator_serves_captures() or not allocates
         )
-        graph = capture(series, Lane(self._device.index, "race"), allocates=allocates) if captures else None
+        graph = capture(series, Lane(self._device.index), allocates=allocates) if captures else None
         return round(
             background.undisturbed(partial(self._on_device, graph.launch if graph else series), _ATTEMPTS)
             / len(frames),

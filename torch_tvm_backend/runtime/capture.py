@@ -43,11 +43,12 @@ def _workspace_pool(device: int) -> torch_internals.PrivatePool:
 class Lane:
     """Where work is captured: a stream, and a private memory pool for what PyTorch allocates meanwhile.
 
-    Graphs of one lane share that memory and the stream's cuBLAS workspace, so they must never run at the same time.
+    Graphs of one lane share that memory, and all lanes made under the same current stream share a cuBLAS workspace.
+    That is safe because their graphs are all launched on that stream, one after the other.
     """
 
-    def __init__(self, device: int, key: object) -> None:
-        self.device, self.stream = device, _private_stream(device, ("lane", key))
+    def __init__(self, device: int) -> None:
+        self.device, self.stream = device, _private_stream(device, ("lane", torch_internals.raw_stream(device)))
         self._pool = torch_internals.PrivatePool(device)
 
     @contextlib.contextmanager
@@ -66,10 +67,11 @@ class Lane:
 _lanes: weakref.WeakValueDictionary[tuple[int, int], Lane] = weakref.WeakValueDictionary()
 
 
-def lane_for(device: int, stream: int) -> Lane:
-    """The lane of all graphs that are launched on `stream`. Its memory is given back with the last of them."""
+def lane_for(device: int) -> Lane:
+    """The lane of all graphs that are launched on the current stream. Its memory is given back with the last."""
+    stream = torch_internals.raw_stream(device)
     with _lock:
-        lane = _lanes[device, stream] = _lanes.get((device, stream)) or Lane(device, stream)
+        lane = _lanes[device, stream] = _lanes.get((device, stream)) or Lane(device)
         return lane
 
 

@@ -21,7 +21,8 @@ from .machines import Machines, set_stream
 
 Kernels = Mapping[str, Callable[..., Any]]
 Transform = Callable[[Any], Any]
-# A result that outlives a CUDA graph is allocated before it. These write there, and other results are copied.
+# A result that outlives a CUDA graph is allocated before it, since the capture's pool is every graph's. These write
+# there, and other results are copied.
 _TAKING_OUT = (torch.mm, torch.addmm, torch.bmm)
 _address = torch.Tensor.data_ptr
 _STEERING: Kernels = {
@@ -157,11 +158,12 @@ def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame
             if frame.after_call:
                 frame.after_call(number, function, (args, kwargs), {place: leaves[place] for place, _ in used})
             for place, slot, layout in results:
-                if layout is None:
-                    slots[slot] = leaves[place]
-                else:
-                    slots[slot] = conforming(leaves[place], layout, name)
-                    addresses.append(slots[slot].data_ptr())
+                result = leaves[place] if layout is None else conforming(leaves[place], layout, name)
+                if frame.branches and slots[slot] is not None and slots[slot] is not result:
+                    result = copy_into(slots[slot], result)  # at once, so that the next call can use its memory
+                slots[slot] = result
+                if layout is not None:
+                    addresses.append(result.data_ptr())
         except BaseException as error:
             frame.error = error  # on its way through the VM it would lose its class
             raise RuntimeError(f"{name} failed") from None

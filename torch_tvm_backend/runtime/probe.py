@@ -41,7 +41,7 @@ class Probe:
     """As a frame's `after_call`, it tries the calls numbered in `candidates`, and collects those that are `refused`."""
 
     def __init__(self, device: int, candidates: set[int]) -> None:
-        self._lane, self._candidates = Lane(device, "probe"), candidates
+        self._lane, self._candidates = Lane(device), candidates
         self._verdicts: dict[str, bool] = {}
         self.refused: set[int] = set()
 

@@ -16,7 +16,7 @@ from ..plan.plan import Whole
 from . import torch_internals
 from .capture import Branches, CudaGraph, capture, lane_for
 from .executable import Executable
-from .frame import Frame, copy_into, flat, is_aligned, torch_dtype
+from .frame import Frame, flat, is_aligned, torch_dtype
 
 _AT_FIRST_SIGHT = 2  # graphs; later addresses have to recur
 _MAX_GRAPHS = 16
@@ -109,7 +109,7 @@ class SectionGraphs:
         if allocates and not torch_internals.allocator_serves_captures():
             return None
         try:
-            graph = self._record(frame, stream, allocates)
+            graph = self._record(frame, allocates)
         except RuntimeError as error:
             self._failures = _ATTEMPTS if torch_internals.is_out_of_memory(error) else self._failures + 1
             if self._failures >= _ATTEMPTS:
@@ -128,17 +128,14 @@ class SectionGraphs:
         needed = _SIGHTINGS_TO_EVICT if self.is_full else _SIGHTINGS
         return len(self.graphs) < _AT_FIRST_SIGHT or self._sightings[key] >= needed
 
-    def _record(self, frame: Frame, stream: int, allocates: bool) -> CudaGraph:
+    def _record(self, frame: Frame, allocates: bool) -> CudaGraph:
         executable, recording = self._executable, Frame(frame.slots.copy(), frame.arena)
 
         def work(branches: Branches) -> None:
             recording.branches = branches
             executable.run(self._number, recording)
-            for slot in self._section.returned:  # the lane's pool is every graph's, so nothing may stay there
-                if recording.slots[slot] is not frame.slots[slot]:
-                    copy_into(frame.slots[slot], recording.slots[slot])
 
-        return capture(work, lane_for(executable.device.index, stream), allocates=allocates)
+        return capture(work, lane_for(executable.device.index), allocates=allocates)
 
     def _run_staged(self, frame: Frame, stream: int) -> bool:
         """For addresses that do not recur: a graph on tensors of our own, with copies in and out."""
