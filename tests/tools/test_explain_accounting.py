@@ -48,6 +48,22 @@ def test_a_cpu_whose_speed_drifts_is_not_mistaken_for_lost_time():
     assert facts.call_us < 1.2 * facts.eager_us
 
 
+def test_an_op_that_is_slow_only_inside_a_real_call_gets_that_time():
+    """As one is that writes to freshly mapped memory."""
+    page_faults = []
+
+    @torch.library.custom_op("explain_tests::first_touch", mutates_args=())
+    def first_touch(x: torch.Tensor) -> torch.Tensor:
+        time.sleep(page_faults.pop() if page_faults else 0)
+        return x.clone()
+
+    first_touch.register_fake(torch.empty_like)
+    unmap = torch.compiler.disable(lambda: page_faults.append(0.03))
+    facts = torch_tvm_backend.explain(lambda x: unmap() or first_touch(x.sin()), torch.randn(64), options=OPTIONS)
+    (op,) = (op for op in facts.ops if "first_touch" in op.summary)
+    assert op.us > 29_000 and abs(facts.unattributed_us) < 0.1 * facts.call_us
+
+
 def test_a_calls_time_is_split_at_the_graphs_and_their_programs():
     parts = split_call((0, 100), graphs=[(10, 40)], programs=[(15, 38), (60, 90)])
     assert parts == {report.BEFORE_GRAPHS: 10, report.WRAPPERS: 7, report.RUNTIME: 53, report.BETWEEN_GRAPHS: 30}

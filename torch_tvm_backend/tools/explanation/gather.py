@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -22,19 +21,16 @@ from ...passes.schedule import may_be_captured
 from ...passes.weights import is_weight_step
 from ...toolchain.builds import KernelStore, kernel_store
 from ...toolchain.machine import target_for
-from ..bench.timing import time_calls
 from ..models.blueprint import KeywordCall
 from ..models.training import Training
 from .advice import advise
+from .call_times import time_call
 from .dump import dump_program
 from .report import Explanation, Op, RunnerUp
 from .roofline import roofline_us
-from .step_times import StepTimer
+from .step_times import StepClock, profile_steps
 from .timeline import Measured, overheads
 from .trace import Compiler, GraphRun, traced
-
-_ROUNDS = 5
-_CALLS = {"cpu": 2, "cuda": 20}
 
 
 def gather(
@@ -61,24 +57,17 @@ def gather(
         gpus = (program.main.device for program in programs if program.main.device.type == "cuda")
         device = next(gpus, torch.device("cpu"))
         stores = [kernel_store(chosen.cache_dir, target_for(program.main.device)) for program in programs]
-        timers = [
-            StepTimer(run.compilation, run.args, store.load) for run, store in zip(trace.runs, stores, strict=True)
-        ]
+        built = list(zip(trace.runs, stores, strict=True))
+        clocks = [StepClock(run.compilation, kernels.load) for run, kernels in built if not run.on_gpu]
         eager = trace.call if isinstance(original, Training) else call_with(lambda function: function)
-        rounds, eager_rounds = [], []
-        for _ in range(_ROUNDS):
-            rounds.append(time_calls(trace.call, _CALLS[device.type], device))
-            if device.type == "cpu":  # a shared CPU's speed drifts, so the times that are compared are interleaved
-                for timer in timers:
-                    timer.clock()
-                eager_rounds.append(_eager_ms(eager, device))
-        host_parts = trace.stopwatch.host_parts(trace.call, device)
+        times = time_call(trace, eager, device, clocks)
         refusals = [program.capture_refusal for program in programs if program.capture_refusal]
         facts = Explanation(
             device=target_for(device).name,
             on_gpu=device.type == "cuda",
-            call_us=median(wall for wall, _ in rounds) * 1e3,
-            host_us=median(host for _, host in rounds) * 1e3,
+            call_us=times.call_us,
+            host_us=times.host_us,
+            eager_us=times.eager_us,
             graphs=len(programs),
             cuda_graphs=sum(bool(program.replays) for program in programs),
             graph_breaks=trace.graph_breaks,
@@ -87,25 +76,23 @@ def gather(
             training=train,
         )
         in_ops: set[str] = set()
-        for number, (run, kernels, timer) in enumerate(zip(trace.runs, stores, timers, strict=True)):
-            times, launched = timer.medians()
-            in_ops |= launched
+        for number, (run, kernels) in enumerate(built):
+            if run.on_gpu:
+                step_us, launched = profile_steps(run.compilation, run.args, kernels.load)
+                in_ops |= launched
+            else:
+                step_us = {step: times.parts.steps.get(step, 0) / run.calls for step in run.compilation.graph.steps}
             with torch.no_grad():
-                _add_ops(facts, run, times, kernels, modules)
+                _add_ops(facts, run, step_us, kernels, modules)
             if dump is not None:
                 dump_program(run.compilation, kernels, dump, f"graph{number}")
-        facts.overheads = overheads(Measured(facts.call_us, facts.total_us, host_parts), trace.call, device, in_ops)
-        facts.eager_us = median(eager_rounds or [_eager_ms(eager, device) for _ in range(_ROUNDS)]) * 1e3
+        measured = Measured(facts.call_us, facts.total_us, times.parts.host)
+        facts.overheads = overheads(measured, trace.call, device, in_ops)
     facts.advice = advise(facts, chosen, how_to_tune)
     if dump is not None and programs:
         lines = (f"{name}\t{' '.join(op.modules)}\t{op.summary}\n" for op in facts.ops for name in op.kernel_names)
         (dump / "kernels.tsv").write_text("".join(lines))
     return facts
-
-
-def _eager_ms(call: Callable[[], object], device: torch.device) -> float:
-    with torch.compiler.set_stance("force_eager"):  # also for the parts that are compiled
-        return time_calls(call, 2, device)[0]
 
 
 def _module_names(model: object) -> set[str] | None:

@@ -7,12 +7,14 @@ time, with a mark between them: a clock reading on the CPU, an empty kernel on a
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.autograd import DeviceType
@@ -22,9 +24,9 @@ from ...compiler import Compilation
 from ...dispatch.linking import KernelLoader, link
 from ...ir.steps import Call, Launch, Step
 from ...kernels.searched import schedules
+from ...runtime.executable import Executable
 
 PROFILED_RUNS = 7
-_CLOCKED_RUNS = 5
 _MARK_KERNEL = "spin_kernel"  # what torch.cuda._sleep launches
 
 
@@ -41,46 +43,46 @@ class StepTimes(NamedTuple):
     kernels: set[str]  # the names of all that the steps ran on a GPU
 
 
-class StepTimer:
-    def __init__(self, compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> None:
-        self._compilation, self._args, self._load = compilation, args, load
-        self._readings: list[float] = []
-        self._clocked_runs: list[list[float]] = []
+def _marked(compilation: Compilation, load: KernelLoader, mark: Callable[[], None]) -> Executable:
+    """With a mark behind each step, and two in front, between which there is nothing."""
+    graph = compilation.graph
+    first, second, *later = (Call("mark", mark, (), (), pure=False) for _ in range(len(graph.steps) + 2))
+    sequence = [first, second, *(each for pair in zip(graph.steps, later, strict=True) for each in pair)]
+    return link(replace(graph, steps=sequence), load, compilation.program.main.device)
 
-    def _marked(self, mark: Callable[[], None]) -> Callable[[], object]:
-        program, graph = self._compilation.program, self._compilation.graph
-        arguments = [*self._args, *program.prepare(self._args)] if program.prepare else self._args
-        first, second, *later = (Call("mark", mark, (), (), pure=False) for _ in range(len(graph.steps) + 2))
-        sequence = [first, second, *(each for pair in zip(graph.steps, later, strict=True) for each in pair)]
-        executable = link(replace(graph, steps=sequence), self._load, program.main.device)
-        return lambda: executable(arguments)
 
-    @cached_property
-    def _run_clocked(self) -> Callable[[], object]:
-        return self._marked(lambda: self._readings.append(time.perf_counter()))
+class StepClock:
+    """Times a CPU program's steps inside real calls, whose caches and page faults a replay would not have."""
 
-    @torch.no_grad()
-    def clock(self) -> None:
-        """Adds one run on the CPU to those that `medians` reports."""
-        self._run_clocked()  # takes back the caches from whatever ran last
-        self._readings.clear()
-        self._run_clocked()
-        self._clocked_runs.append([(end - start) * 1e6 for start, end in pairwise(self._readings)])
+    def __init__(self, compilation: Compilation, load: KernelLoader) -> None:
+        self._program, self._steps = compilation.program, compilation.graph.steps
+        self._ticks: list[float] = []
+        self._executable = _marked(compilation, load, lambda: self._ticks.append(time.perf_counter()))
 
-    @torch.no_grad()
-    def medians(self) -> StepTimes:
-        steps, device = self._compilation.graph.steps, self._compilation.program.main.device
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                events = profile_device(self._marked(lambda: torch.cuda._sleep(1)), device)
-            runs = split_at_marks([(event.name, event.us) for event in events], steps)
-        else:
-            while len(self._clocked_runs) < _CLOCKED_RUNS:
-                self.clock()
-            mark_us = min(map(min, self._clocked_runs))  # nothing lies between the first two marks
-            events, runs = [], [[us - mark_us for us in times[1:]] for times in self._clocked_runs]
-        medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}
-        return StepTimes(medians, {event.name for event in events})
+    def installed(self) -> AbstractContextManager[object]:
+        return mock.patch.object(self._program, "main", self._executable)
+
+    def read(self) -> Counter[Step]:
+        """Microseconds in each step since the last reading, over all runs of the program."""
+        ticks, self._ticks, period = self._ticks, [], len(self._steps) + 2
+        runs = [[(b - a) * 1e6 for a, b in pairwise(ticks[n : n + period])] for n in range(0, len(ticks), period)]
+        mark_us, times = min(map(min, runs), default=0), Counter[Step]()
+        for run in runs:
+            times.update({step: us - mark_us for step, us in zip(self._steps, run[1:], strict=True)})
+        return times
+
+
+@torch.no_grad()
+def profile_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> StepTimes:
+    """Of a GPU program, in runs of its own on a real call's arguments."""
+    program, steps = compilation.program, compilation.graph.steps
+    with torch.cuda.device(program.main.device):
+        arguments = [*args, *program.prepare(args)] if program.prepare else args
+        executable = _marked(compilation, load, lambda: torch.cuda._sleep(1))
+        events = profile_device(lambda: executable(arguments), program.main.device)
+    runs = split_at_marks([(event.name, event.us) for event in events], steps)
+    medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}
+    return StepTimes(medians, {event.name for event in events})
 
 
 def profile_device(run: Callable[[], object], device: torch.device) -> list[DeviceEvent]:

@@ -7,20 +7,45 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
 import torch
 
+from ...ir.steps import Step
 from ...runtime.executable import Executable
 from ...runtime.program import Program
 from ..bench.timing import synchronize
 from .report import BEFORE_GRAPHS, BETWEEN_GRAPHS, COPIES, EAGER_KERNELS, GAPS, OVERLAP, RUNTIME, WRAPPERS
-from .step_times import PROFILED_RUNS, DeviceEvent, profile_device
+from .step_times import PROFILED_RUNS, DeviceEvent, StepClock, profile_device
 
-_CALLS = 9
+_CALLS = 2
+_SLIGHT = 0.02  # of a call
 Span = tuple[float, float]  # its start and end, in microseconds
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Microseconds of the host's time in one real call. On the CPU `host` leaves out the steps, and their marks."""
+
+    call: float
+    host: dict[str, float]
+    steps: dict[Step, float]
+
+    @classmethod
+    def typical(cls, readings: Sequence[Reading]) -> Reading:
+        """The mean of the middle half. Each part's own median would come from another call, and not add up."""
+        outliers = len(readings) // 4
+        middle = sorted(readings, key=lambda reading: reading.call)[outliers : len(readings) - outliers]
+        host = {name: fmean(each.host[name] for each in middle) for name in middle[0].host}
+        steps = {step: fmean(each.steps.get(step, 0) for each in middle) for step in middle[0].steps}
+        return cls(fmean(each.call for each in middle), host, steps)
+
+    @property
+    def is_undisturbed(self) -> bool:
+        """Whether the marks between the steps took next to nothing, so that it stands for a plain call."""
+        return self.call - sum(self.host.values()) - sum(self.steps.values()) < _SLIGHT * self.call
 
 
 class Stopwatch:
@@ -47,32 +72,33 @@ class Stopwatch:
         return watched
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        self._is_on = True
-        try:
-            with (
-                mock.patch.object(Program, "__call__", self._watching(Program.__call__, self._programs)),
-                mock.patch.object(Executable, "run", self._watching(Executable.run, self._steps)),
-            ):
-                yield
-        finally:
-            self._is_on = False
+    def _running(self, clocks: Sequence[StepClock]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(self, "_is_on", True))
+            stack.enter_context(
+                mock.patch.object(Program, "__call__", self._watching(Program.__call__, self._programs))
+            )
+            stack.enter_context(mock.patch.object(Executable, "run", self._watching(Executable.run, self._steps)))
+            for clock in clocks:
+                stack.enter_context(clock.installed())
+            yield
 
-    def host_parts(self, call: Callable[[], object], device: torch.device) -> dict[str, float]:
-        """Medians. On the CPU, where the host runs the ops itself, their time is left out."""
-        rounds = []
-        with self._running():
-            for _ in range(_CALLS):
-                for spans in (self._graphs, self._programs, self._steps):
-                    spans.clear()
-                synchronize(device)  # a full launch queue would stall the host
-                start = time.perf_counter()
-                call()
-                parts = split_call((start * 1e6, time.perf_counter() * 1e6), self._graphs, self._programs)
-                if device.type == "cpu":
-                    parts[RUNTIME] -= covered(self._steps)
-                rounds.append(parts)
-        return {name: median(parts[name] for parts in rounds) for name in rounds[0]}
+    def readings(self, call: Callable[[], object], device: torch.device, clocks: Sequence[StepClock]) -> list[Reading]:
+        """Of a few calls. `clocks` are those of the programs on the CPU."""
+        with self._running(clocks):
+            return [self._reading(call, device, clocks) for _ in range(1 + _CALLS)][1:]  # the first warms the caches
+
+    def _reading(self, call: Callable[[], object], device: torch.device, clocks: Sequence[StepClock]) -> Reading:
+        for spans in (self._graphs, self._programs, self._steps):
+            spans.clear()
+        synchronize(device)  # a full launch queue would stall the host
+        start = time.perf_counter()
+        call()
+        end = time.perf_counter()
+        host = split_call((start * 1e6, end * 1e6), self._graphs, self._programs)
+        if device.type == "cpu":
+            host[RUNTIME] -= covered(self._steps)
+        return Reading((end - start) * 1e6, host, {step: us for each in clocks for step, us in each.read().items()})
 
 
 def covered(spans: Sequence[Span]) -> float:

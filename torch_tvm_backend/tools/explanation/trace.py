@@ -27,6 +27,10 @@ class GraphRun:
     args: list[Any]
     calls: int
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.compilation.program.main.device.type == "cuda"
+
 
 @dataclass(frozen=True)
 class Trace:
