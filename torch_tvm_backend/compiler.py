@@ -77,7 +77,7 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
     int8, float8 = (target.capability >= MMAS[dtype, dtype].capability for dtype in ("int8", "float8_e4m3fn"))
     float8 = float8 and options.precision == "fp8"
     precision = _PRECISIONS.get(options.precision)
-    for_gpu_kernels = {"whole_norms": True, "column_sums": True, "raced_weight_gradients": True}
+    for_gpu_kernels = {"whole_norms": True, "column_sums": True, "raced_weight_gradients": True, "bundles": True}
     return Settings(device, precision, conv_tf32, matmul_tf32, int8, float8, **for_gpu_kernels)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
@@ -24,13 +23,13 @@ from ..options import Options
 from ..runtime.frame import copy_with_strides
 from .donation import held_alone, is_worth_donating
 from .joint import rewrite
+from .saved_tensors import narrow_pooling_indices, pack_statistics
 from .scalars import SteadyFloats
 from .specialize import CompiledGraph, Runner
 from .traits import is_strided, is_symbolic
 from .transforms import forward_mode_is_on, is_plain
 from .updates import before_updates, updates_in
 
-aten = torch.ops.aten
 StrideRule = Callable[[Sequence[int]], Shape]
 
 
@@ -55,30 +54,6 @@ def _eager_strides(meta: Any) -> StrideRule | None:
     return lambda shape: dense_strides(shape, order)
 
 
-def _converted(node: fx.Node, meta: torch.Tensor) -> fx.Node:
-    with node.graph.inserting_after(node):
-        converted = node.graph.call_function(aten._to_copy.default, (node,), {"dtype": meta.dtype})
-    converted.meta = {**node.meta, "val": meta}
-    return converted
-
-
-def _narrow_pooling_indices(saved: list[Any], backward: fx.Graph) -> None:
-    """As int64 they would take more memory, and more time to write and read, than the pooled values."""
-    receivers = {node.name: node for node in backward.find_nodes(op="placeholder")}
-    for number, node in enumerate(saved):
-        pool = node.args[0] if node.target is operator.getitem and node.args[1] == 1 else None
-        if pool is None or pool.target is not aten.max_pool2d_with_indices.default or node.name not in receivers:
-            continue
-        height, width = pool.args[0].meta["val"].shape[-2:]
-        fitting = (t for t in (torch.int16, torch.int32) if statically_known_true(height * width <= torch.iinfo(t).max))
-        if dtype := next(fitting, None):
-            wide, receiver = node.meta["val"], receivers[node.name]
-            saved[number] = _converted(node, wide.to(dtype))
-            receiver.meta["val"] = saved[number].meta["val"]
-            restored = _converted(receiver, wide)
-            receiver.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
-
-
 def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, ...]:
     """Saves as few bytes as recomputing the cheap ops allows. Only our backward graph reads the saved tensors."""
     rewrite(joint)
@@ -86,7 +61,8 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     output = forward.graph.output_node()
     results: Any = output.args[0]
     visible, saved = results[:num_fwd_outputs], list(results[num_fwd_outputs:])
-    _narrow_pooling_indices(saved, backward.graph)
+    narrow_pooling_indices(saved, backward.graph)
+    pack_statistics(saved, backward.graph)
     # An input that the backward graph changes too has to be the caller's own tensor.
     changed_later = {update.all_input_nodes[0].name for update in updates_in(backward.graph)}
     updates = [each for each in updates_in(forward.graph) if each.all_input_nodes[0].name not in changed_later]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import domain
 from . import expr as E
@@ -11,6 +11,7 @@ from .steps import Loop, Step
 from .view import Opaque, View
 
 _MAX_POINTS = 2**15
+_MAX_OPERANDS = 400  # a kernel's parameters must fit in 4 KB
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,15 @@ class Bundle(Step):
             ]
             for group in groups
         ]
+
+
+def bundled(loops: list[Loop]) -> list[Step]:
+    if len(loops) < 2:
+        return list(loops)
+    bundle = Bundle(tuple(replace(loop, origins=()) for loop in loops))
+    if len({*bundle.reads(), *bundle.writes()}) > _MAX_OPERANDS:
+        return bundled(loops[: len(loops) // 2]) + bundled(loops[len(loops) // 2 :])
+    return [replace(bundle, origins=tuple(origin for loop in loops for origin in loop.origins))]
 
 
 def is_small(loop: Loop) -> bool:

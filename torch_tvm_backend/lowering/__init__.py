@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     movement,
     norms,
     packed_weights,
+    packs,
     pointwise,
     pool_gradients,
     quantize_ops,

@@ -31,6 +31,7 @@ class Settings:
     whole_norms: bool = False  # whether each channels-last group norm is one loop, and not only the long ones
     column_sums: bool = False  # whether long sums down a matrix's columns are left whole, to fuse with their siblings
     raced_weight_gradients: bool = False  # whether those of 16-bit convs are steps, for which kernels compete
+    bundles: bool = False  # whether small loops can share a launch
 
 
 @dataclass(frozen=True)

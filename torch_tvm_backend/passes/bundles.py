@@ -8,22 +8,12 @@ from typing import Any
 
 from ..ir import domain
 from ..ir import expr as E
-from ..ir.bundle import Bundle, is_small
+from ..ir.bundle import bundled, is_small
 from ..ir.graph import Graph, apart, dependencies
 from ..ir.steps import Loop, Matmul, Step, value_of
 from .weights import is_weight_step
 
-_MAX_OPERANDS = 400  # a kernel's parameters must fit in 4 KB
 _BATCH_POINTS = 2**24  # what follows the first loop of a batch has to wait for all of them
-
-
-def _bundled(loops: list[Loop]) -> list[Step]:
-    if len(loops) < 2:
-        return list(loops)
-    bundle = Bundle(tuple(replace(loop, origins=()) for loop in loops))
-    if len({*bundle.reads(), *bundle.writes()}) > _MAX_OPERANDS:
-        return _bundled(loops[: len(loops) // 2]) + _bundled(loops[len(loops) // 2 :])
-    return [replace(bundle, origins=tuple(origin for loop in loops for origin in loop.origins))]
 
 
 def _outer_product_as_loop(step: Step) -> Step:
@@ -61,7 +51,7 @@ def bundle_small_loops(graph: Graph) -> None:
         else:
             anchors.append(number)
     larger = (number for number, anchor in enumerate(anchors) if anchor == number)
-    graph.steps = _bundled(behind[-1]) + [step for n in larger for step in (graph.steps[n], *_bundled(behind[n]))]
+    graph.steps = bundled(behind[-1]) + [step for n in larger for step in (graph.steps[n], *bundled(behind[n]))]
 
 
 def _is_flat(loop: Loop) -> bool:
@@ -87,4 +77,4 @@ def batch_loose_loops(graph: Graph) -> None:
             early.append(step)
         else:
             places.append(early := [step])
-    graph.steps = [step for together in (*places, late) for step in _bundled(together)]
+    graph.steps = [step for together in (*places, late) for step in bundled(together)]

@@ -1,0 +1,67 @@
+"""What passes from the forward graph to the backward graph."""
+
+import copy
+from itertools import pairwise
+
+import pytest
+import torch
+from support import only_family, relative_errors
+from torch import nn
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.ir.bundle import Bundle
+
+_CHANNELS = (8, 8, 3, 8, 5, 8)  # the odd ones leave the later statistics unaligned in their pack
+
+
+def network(device):
+    layers = [[nn.Conv2d(a, b, 1), nn.BatchNorm2d(b), nn.Tanh()] for a, b in pairwise(_CHANNELS)]
+    return nn.Sequential(*(layer for block in layers for layer in block)).to(device)
+
+
+def step(run, model, x):
+    """The gradients as one vector, and the shapes of the saved tensors."""
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(tuple(t.shape)) or t, lambda t: t):
+        loss = run(x).sin().mean()
+    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))]), shapes
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+def test_batch_norms_statistics_are_saved_as_one_tensor(cuda_like, without_tf32, kernels):
+    device = cuda_like() if kernels == "gpu" else "cpu"
+    model, x = network(device), torch.randn(4, _CHANNELS[0], 3, 3, device=device)
+    exact = copy.deepcopy(model).double()
+    (want, _), (eager, _) = step(exact, exact, x.double()), step(model, model, x)
+    with observe() as seen, only_family("library", beside=("sweep", "cpu_siblings")):
+        run = torch.compile(model, backend="tvm", options={"strict": True, "tune": "off"})
+        results = [step(run, model, x) for _ in range(3)]
+    for got, shapes in results:
+        assert relative_errors([got], [want])[0] <= 2 * relative_errors([eager], [want])[0] + 1e-6
+        vectors = sorted(shape[0] for shape in shapes if len(shape) == 1)
+        assert vectors == [*sorted(_CHANNELS[1:]), 2 * sum(_CHANNELS[1:])]  # the norms' weights, and the pack
+    if kernels == "gpu":
+        for each in seen:
+            bundles = (choice.step for choice in each.choices if isinstance(choice.step, Bundle))
+            assert any(len(bundle.loops) == 2 * len(_CHANNELS[1:]) for bundle in bundles)
+
+
+@pytest.mark.gpu
+def test_library_results_that_are_saved_take_no_second_place_in_the_graphs_pool():
+    x, layers = torch.randn(16, 16, 512, 64, device="cuda", dtype=torch.float16, requires_grad=True), 12
+
+    @torch.compile(backend="tvm", options={"strict": True, "tune": "off"})
+    def attend(x):
+        for _ in range(layers):
+            x = nn.functional.scaled_dot_product_attention(x, x, x)
+        return x
+
+    def private_bytes():
+        return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+
+    with observe() as seen:
+        want = attend(x).detach()
+    torch.cuda.empty_cache()
+    before = private_bytes()
+    assert all(torch.equal(attend(x), want) for _ in range(3))
+    assert seen[0].program.replays and private_bytes() - before < layers // 2 * x.nbytes

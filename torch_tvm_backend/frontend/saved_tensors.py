@@ -1,0 +1,78 @@
+"""Cheaper forms for the tensors that a forward graph saves. Each function edits the list and the backward graph."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .joint.editing import Before, calls, fake
+from .traits import is_symbolic
+
+aten = torch.ops.aten
+_BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
+_FEW_STATISTICS = 8  # packing them takes a launch
+
+
+def _receivers(backward: fx.Graph) -> dict[str, fx.Node]:
+    return {node.name: node for node in backward.find_nodes(op="placeholder")}
+
+
+def _is_later_result(node: Any, *ops: object) -> bool:
+    return calls(node, operator.getitem) and node.args[1] != 0 and calls(node.args[0], *ops)
+
+
+def _converted(node: fx.Node, meta: torch.Tensor) -> fx.Node:
+    with node.graph.inserting_after(node):
+        converted = node.graph.call_function(aten._to_copy.default, (node,), {"dtype": meta.dtype})
+    converted.meta = {**node.meta, "val": meta}
+    return converted
+
+
+def narrow_pooling_indices(saved: list[Any], backward: fx.Graph) -> None:
+    """As int64 they would take more memory, and more time to write and read, than the pooled values."""
+    receivers = _receivers(backward)
+    for number, node in enumerate(saved):
+        if not _is_later_result(node, aten.max_pool2d_with_indices.default) or node.name not in receivers:
+            continue
+        height, width = fake(node.args[0].args[0]).shape[-2:]
+        fitting = (t for t in (torch.int16, torch.int32) if statically_known_true(height * width <= torch.iinfo(t).max))
+        if dtype := next(fitting, None):
+            wide, receiver = fake(node), receivers[node.name]
+            saved[number] = _converted(node, wide.to(dtype))
+            receiver.meta["val"] = fake(saved[number])
+            restored = _converted(receiver, wide)
+            receiver.replace_all_uses_with(restored, partial(operator.is_not, restored))
+
+
+def _is_batch_statistic(node: fx.Node) -> bool:
+    """A 16-bit fake may stand for float32 statistics, which a pack of its type would round."""
+    return _is_later_result(node, *_BATCH_NORMS) and fake(node).dtype == torch.float32
+
+
+def _unpack(meta: torch.Tensor, receivers: list[fx.Node]) -> None:
+    """The pack arrives in the first receiver's place."""
+    graph = receivers[0].graph
+    with graph.inserting_before(receivers[0]):
+        pack = graph.placeholder("statistics")
+    pack.meta = {**receivers[0].meta, "val": meta}
+    add = Before(min(user for receiver in receivers for user in receiver.users))
+    pieces = add(aten.split_with_sizes_copy.default, pack, [len(fake(receiver)) for receiver in receivers])
+    for number, receiver in enumerate(receivers):
+        receiver.replace_all_uses_with(add(operator.getitem, pieces, number))
+        graph.erase_node(receiver)
+
+
+def pack_statistics(saved: list[Any], backward: fx.Graph) -> None:
+    """Batch norms' as one tensor. They are a third of a conv net's, and each costs the host more than a launch."""
+    receivers = _receivers(backward)
+    members = [node for node in saved if _is_batch_statistic(node) and node.name in receivers]
+    is_static = not any(is_symbolic(node.meta.get("val")) for node in receivers.values())
+    if is_static and len(members) > _FEW_STATISTICS and len({fake(node).device for node in members}) == 1:
+        pack = Before(members[0].graph.output_node())(aten.flatten_dense_tensors.default, members)
+        saved[:] = [pack if node is members[0] else node for node in saved if node not in members[1:]]
+        _unpack(fake(pack), [receivers[member.name] for member in members])
