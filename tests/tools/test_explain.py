@@ -170,6 +170,19 @@ def test_an_op_that_is_slower_than_in_its_race_is_flagged():
     assert "! 100" in str(replace(QUIET, **with_op(race_us=20))) and "!" not in str(QUIET)
 
 
+def test_a_remainder_that_is_a_rounding_error_reads_as_zero():
+    (row,) = (line for line in str(replace(QUIET, call_us=100 - 1e-14)).splitlines() if "not attributed" in line)
+    assert row.split()[-3:-1] == ["0.00", "0.0%"]
+
+
+@pytest.mark.gpu
+def test_the_check_of_frozen_weights_has_a_row_of_its_own():
+    model, x = torch.nn.Conv2d(16, 16, 3).cuda().half(), torch.randn(1, 16, 8, 8, device="cuda").half()
+    facts = torch_tvm_backend.explain(model, x, options={"strict": True, "tune": "off", "freeze": True})
+    (row,) = (line for line in str(facts).splitlines() if "check for changed weights" in line)
+    assert "refresh" in row and "PyTorch" not in row
+
+
 def test_the_command_gives_the_warmup_line_for_untuned_ops(capsys, tmp_path):
     (tmp_path / "my net.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(8, 24)\n")
     model = [f"{tmp_path}/my net.py:build", "--shape", "4x8", "--device", "cpu"]

@@ -3,6 +3,7 @@
 On a GPU each situation repeats until both passes replay as CUDA graphs.
 """
 
+import emulator
 import pytest
 import torch
 from support import only_family
@@ -10,8 +11,15 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from torch_tvm_backend.cache.records import Trial
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch.choose import Dispatcher
 from torch_tvm_backend.frontend import donation
+from torch_tvm_backend.ir.expr import ACCUMULATOR
+from torch_tvm_backend.ir.graph import Graph
+from torch_tvm_backend.ir.steps import Loop, Matmul
+from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes import memory
 from torch_tvm_backend.runtime import section_graphs
 
@@ -181,3 +189,25 @@ def test_the_first_step_checks_its_kernels_in_the_activations_memory(tmp_path):
     peak, got = peak_of_a_step(torch.compile(loss, backend="tvm", options={"strict": True, "cache_dir": tmp_path}))
     assert_close(got, want, rtol=1e-3, atol=1e-6)
     assert peak <= 1.1 * eager_peak
+
+
+@pytest.mark.parametrize(
+    ("is_training", "vocabulary", "us", "winner"),
+    [
+        (True, 2**17, 980, "library"),
+        (True, 2**17, 700, "hopper_large"),
+        (True, 2**13, 980, "hopper_large"),
+        (False, 2**17, 980, "hopper_large"),
+    ],
+)
+def test_a_kernel_that_needs_a_large_copy_has_to_win_clearly(is_training, vocabulary, us, winner):
+    """The gradient of an output layer's input, for which our kernel transposes the weight."""
+    shapes = (1, 4096, vocabulary), (1, vocabulary, 2048), (1, 4096, 2048)
+    x, weight, out = (allocate("bfloat16", shape) for shape in shapes)
+    product = Matmul(x, weight, Loop(out, ACCUMULATOR), tf32=False)
+    graph = Graph([x, weight], {}, [product], [out], training=is_training)
+    how = {"effort": "quick", "freeze": False, "strict": True}
+    dispatcher = Dispatcher(torch.device("cpu"), emulator.small_gpu(), parse_options({}).cache_dir, **how)
+    task = dispatcher.tasks(graph)[product]
+    trials = [Trial(name, task.configs[name][0], time) for name, time in (("hopper_large", us), ("library", 1000))]
+    assert task.ranked(trials, freeze=False)[0].family == winner

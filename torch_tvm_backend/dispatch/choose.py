@@ -223,7 +223,7 @@ class Dispatcher:
         for step, form in forms.items():
             if form.text not in by_text:
                 facts = offers[form.text], self.target, counts[form.text], form.text in compared
-                by_text[form.text] = Task(form.step, digest(form.text), step.origins, *facts)
+                by_text[form.text] = Task(form.step, digest(form.text), step.origins, *facts, is_frugal=graph.training)
         return {step: by_text[form.text] for step, form in forms.items()}
 
     def run(self, graph: Graph) -> list[Choice]:

@@ -10,6 +10,7 @@ from ..cache.records import Record, Trial, label
 from ..ir.steps import Origin, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
+from ..ir.view import Buffer
 from ..kernels.family import Config
 from ..toolchain.builds import source_digest
 from ..toolchain.machine import toolchain
@@ -17,6 +18,7 @@ from .candidates import FAMILIES, Option, expand
 from .race import Candidate
 
 _SIDE_BRANCH_SHARE = 0.5  # of the time of preparing weights that a GPU fails to hide behind other work
+_LARGE_SCRATCH, _SCRATCH_BYTES_PER_US = 2**27, 2**21  # less usually fits where a saved tensor has been
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Task:
     target: Target
     count: int
     is_compared: bool = False  # it is a tentative fusion or a part of one, so even a lone candidate is timed
+    is_frugal: bool = False  # it is in a training step, where a kernel's scratch memory adds to the activations'
 
     @property
     def is_searchable(self) -> bool:
@@ -53,7 +56,17 @@ class Task:
 
     def cost(self, trial: Trial, freeze: bool) -> float:
         share = 0 if freeze else _SIDE_BRANCH_SHARE if self.target.is_gpu else 1
-        return (trial.us or 0) + share * trial.weights_us
+        return (trial.us or 0) + share * trial.weights_us + self._price_of_scratch(trial)
+
+    def _price_of_scratch(self, trial: Trial) -> float:
+        """In microseconds. A transposed copy of a large weight has to win by more than a hair."""
+        if not self.is_frugal:
+            return 0
+        written = {
+            value for step in expand(self.step, (trial.family, trial.config), self.target) for value in step.writes()
+        }
+        nbytes = sum(value.nbytes for value in written.difference(self.step.writes()) if isinstance(value, Buffer))
+        return max(0, nbytes - _LARGE_SCRATCH) / _SCRATCH_BYTES_PER_US
 
     def ranked(self, trials: Iterable[Trial], freeze: bool) -> list[Trial]:
         usable = (trial for trial in trials if not trial.error and self.offers(trial))

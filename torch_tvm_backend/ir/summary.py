@@ -7,8 +7,9 @@ from .bundle import Bundle
 from .fused import Fused
 from .gradients import WeightGradient
 from .projections import Projections
+from .refresh import Refresh
 from .scan import Scan
-from .steps import Attention, Call, Contraction, Conv, Loop, Sort, Step
+from .steps import Attention, Call, Contraction, Conv, Launch, Loop, Sort, Step
 from .view import View
 
 _PLUMBING = {"const", "index", "load", "accumulator", "cast", "round_to", "checked"}
@@ -45,6 +46,10 @@ def _conv(conv: Conv) -> str:
 def summarize(step: Step) -> str:
     if isinstance(step, Fused):
         return " + ".join(map(summarize, step.parts))
+    if isinstance(step, Launch):
+        return summarize(step.op)
+    if isinstance(step, Refresh):
+        return "check for changed weights"
     if isinstance(step, Bundle):
         return f"{len(step.loops)} small loops [{_operations(*(loop.value for loop in step.loops)) or 'copy'}]"
     if isinstance(step, Projections):

@@ -41,7 +41,7 @@ def time_kernels(call: Callable[[], object], device: torch.device) -> dict[str, 
     on_gpu = device.type == "cuda"
     call()
     synchronize(device)
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
         for _ in range(_PROFILED_CALLS):
             call()
         synchronize(device)

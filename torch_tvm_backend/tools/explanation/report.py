@@ -135,11 +135,12 @@ class Explanation:
         return Table("The call, slowest part first", header, cells, notes, text_columns=len(text))
 
     def _part_cells(self, name: str, us: float) -> dict[str, str]:
+        us = round(us, 2) + 0.0  # a remainder may be a rounding error of either sign
         return {"Op": name, "µs": ("-" if us < 0 else "") + figure(abs(us)), "Share": self.share(us)}
 
     def _cells(self, op: Op, brief: bool) -> dict[str, str]:
         first, *others = op.modules or [""]
-        kernel = "PyTorch" if op.reason in ("fallback", "support") else op.kernel
+        kernel = "PyTorch" if op.reason in ("fallback", "support") and not op.kernel_names else op.kernel
         return {
             "Module": f"{first} +{len(others)}" if others else first,
             "Op": op.summary + (f", run {op.calls} times" if op.calls > 1 else ""),

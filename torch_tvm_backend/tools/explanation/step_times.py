@@ -89,7 +89,7 @@ def profile_device(run: Callable[[], object], device: torch.device) -> list[Devi
     """Of PROFILED_RUNS runs, in order."""
     run()
     torch.cuda.synchronize(device)
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(PROFILED_RUNS):
             run()
         torch.cuda.synchronize(device)
