@@ -95,4 +95,5 @@ def make_plan(graph: Graph, schedule: Schedule, device: str, kernel_name: Callab
         planner.memory.size,
         tuple(planner.instruction(number, step) for number, step in enumerate(schedule.steps)),
         planner.data(tuple(graph.outputs)),
+        tuple(slot for slot, form in enumerate(graph.inputs) if form and value_of(form) in graph.donated),
     )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from ..ir.view import Layout, Role, Shape
+import torch
+
+from ..ir.view import Layout, Role, Shape, extent
 
 FORMAT = 1  # of a plan's JSON, whose keys are the fields below
 
@@ -18,6 +21,11 @@ class Slot:
     role: Role
     layout: Layout | None  # None for anything but a tensor of known size on the plan's device
     opaque: bool = False  # only calls use it, so it need not have exactly that layout
+
+    @cached_property
+    def nbytes(self) -> int:
+        layout = self.layout
+        return extent(layout.shape, layout.strides) * getattr(torch, layout.dtype).itemsize if layout else 0
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,7 @@ class Plan:
     arena_bytes: int
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]
+    donated: tuple[int, ...] = ()  # arguments that nothing but the caller's list holds, and that a run may take out of it
 
     def calls(self) -> dict[int, FunctionCall]:
         return {n: each for n, each in enumerate(self.instructions) if isinstance(each, FunctionCall)}

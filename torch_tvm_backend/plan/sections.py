@@ -1,4 +1,8 @@
-"""A plan in pieces: runs of instructions that can be one CUDA graph, and between them the calls that cannot."""
+"""A plan in pieces: runs of instructions that can be one CUDA graph, and between them the calls that cannot.
+
+All that a graph touches is allocated throughout it. So a backward pass may be cut in two, for its later gradients to
+take the memory of saved tensors that are done with.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,8 @@ import itertools
 from dataclasses import dataclass
 
 from .plan import FunctionCall, Instruction, Plan, slots_in
+
+_LEAST_SAVING = 2**27  # bytes, for which another launch is worth it
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,28 @@ class Section:
     allocated: list[int]  # outputs that it is the first to write
     returned: list[int]  # results of its calls that outlive it
     finished: list[int]  # slots that nothing needs after it
+    released: list[int]  # the same, of the donated arguments
 
 
 def _is_capturable(instruction: Instruction) -> bool:
     return not isinstance(instruction, FunctionCall) or instruction.capturable
+
+
+def _cut(plan: Plan, last_use: dict[int, int]) -> int:
+    """The instruction before which releasing donated arguments lowers the peak most, or 0."""
+    count, outputs = len(plan.instructions), set(slots_in(plan.outputs))
+    first_use = {slot: n for n in reversed(range(count)) for slot in plan.instructions[n].slots()}
+    made = {slot for slot in first_use if slot >= plan.arguments}.difference(dict(plan.constants))
+
+    def saving(cut: int) -> int:
+        released = [slot for slot in plan.donated if last_use.get(slot, count) < cut]
+        postponed = [slot for slot in made & outputs if first_use[slot] >= cut]
+        handed_over = [slot for slot in made - outputs if first_use[slot] < cut <= last_use[slot]]
+        nbytes = [sum(plan.slots[slot].nbytes for slot in each) for each in (released, postponed, handed_over)]
+        return min(nbytes[:2]) - nbytes[2]
+
+    best = max(range(count), key=saving, default=0)
+    return best if saving(best) >= _LEAST_SAVING else 0
 
 
 def sections_of(plan: Plan) -> list[Section]:
@@ -30,7 +54,9 @@ def sections_of(plan: Plan) -> list[Section]:
     last_use = {slot: number for number, each in enumerate(instructions) for slot in each.slots()}
     last_use |= dict.fromkeys(slots_in(plan.outputs), len(instructions))
     known, sections = {*range(plan.arguments), *dict(plan.constants)}, []
-    for capturable, run in itertools.groupby(enumerate(instructions), lambda pair: on_gpu and _is_capturable(pair[1])):
+    cut = _cut(plan, last_use) if on_gpu and plan.donated else 0
+    runs = itertools.groupby(enumerate(instructions), lambda pair: (on_gpu and _is_capturable(pair[1]), pair[0] < cut))
+    for (capturable, _), run in runs:
         members = dict(run)
         numbers = range(min(members), max(members) + 1)
         calls = [each for each in members.values() if isinstance(each, FunctionCall)]
@@ -46,6 +72,7 @@ def sections_of(plan: Plan) -> list[Section]:
             allocated=[slot for slot in used if slot not in known and slot not in results],
             returned=[slot for slot in used if slot in results and last_use[slot] not in numbers],
             finished=[slot for slot in used if last_use[slot] in numbers and slot >= plan.arguments],
+            released=[slot for slot in plan.donated if last_use.get(slot, -1) in numbers],
         )
         sections.append(section)
         known.update(used)

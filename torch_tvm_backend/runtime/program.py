@@ -17,7 +17,6 @@ from . import frozen, torch_internals
 from .executable import Executable
 from .probe import Probe
 from .replay import Replay
-from .section_graphs import nbytes
 from .shared_weights import shared
 from .watch import Watch
 
@@ -68,7 +67,7 @@ def _replay_pays(main: Executable) -> bool:
 def _replay_bytes(main: Executable) -> int:
     """At most: the arena, and a copy of each input, output and library result."""
     copied = (slot for slot in main.plan.slots if slot.role not in (Role.WEIGHT, Role.STATE))
-    return main.plan.arena_bytes + sum(nbytes(slot.layout) for slot in copied)
+    return main.plan.arena_bytes + sum(slot.nbytes for slot in copied)
 
 
 class Program:

@@ -89,6 +89,8 @@ class Replay:
                     executable.run(number, frame)
                 for slot in executable.sections[number].finished:
                     frame.slots[slot] = None
+                for slot in executable.sections[number].released:
+                    frame.slots[slot] = args[slot] = None  # type: ignore[index]
         return executable.results(frame)
 
     def _change_stream(self) -> None:

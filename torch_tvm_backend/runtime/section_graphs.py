@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from ..ir.view import Layout, Role, extent
+from ..ir.view import Role
 from ..plan.plan import Whole
 from . import torch_internals
 from .capture import Branches, CudaGraph, capture, lane_for
 from .executable import Executable
-from .frame import Frame, flat, is_aligned, torch_dtype
+from .frame import Frame, flat, is_aligned
 
 _AT_FIRST_SIGHT = 2  # graphs; later addresses have to recur
 _MAX_GRAPHS = 16
@@ -31,10 +31,6 @@ _STAGING_LAUNCHES, _BYTES_PER_LAUNCH = 5, 2**21  # what staging's copies cost, i
 _address = torch.Tensor.data_ptr
 
 Key = tuple[int, ...]  # the stream, then the address of each tensor that moves, of each fresh one, and of a fresh arena
-
-
-def nbytes(layout: Layout | None) -> int:
-    return extent(layout.shape, layout.strides) * torch_dtype(layout.dtype).itemsize if layout else 0
 
 
 def _are_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -75,7 +71,7 @@ class SectionGraphs:
         self._failures = 0
         copyable = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
         copies = [*copyable, *self.fresh, *(slot for slot in copyable if slot in section.rewritten)]
-        sizes = {slot: nbytes(slots[slot].layout) for slot in copies}
+        sizes = {slot: slots[slot].nbytes for slot in copies}
         if sum(map(sizes.__getitem__, copies)) > _MAX_STAGED_BYTES:
             sizes = {slot: size for slot, size in sizes.items() if size <= _SMALL_BYTES}
         self._staged_in = [slot for slot in copyable if slot in sizes]

@@ -6,6 +6,7 @@ from .attention import simplify_attention
 from .batch_norm import drop_running_statistics
 from .cross_entropy import fuse_cross_entropy
 from .recomputing import drop_detaches, spare_visible_tensors
+from .slices import concatenate_slice_gradients
 from .tied_weights import scatter_into_other_gradient
 
 
@@ -15,6 +16,7 @@ def rewrite(joint: fx.GraphModule) -> None:
     drop_running_statistics(joint.graph)
     fuse_cross_entropy(joint.graph)
     scatter_into_other_gradient(joint.graph)
+    concatenate_slice_gradients(joint.graph)
     joint.graph.eliminate_dead_code()
     spare_visible_tensors(joint.graph)
     joint.recompile()

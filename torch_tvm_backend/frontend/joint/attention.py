@@ -13,6 +13,7 @@ from ...compiler import plain_pytorch
 from ...lowering.fallback import is_attention, is_pure
 from ..traits import is_symbolic
 from .editing import Before, argument, calls, fake, set_argument
+from .shared_heads import share_heads
 
 aten = torch.ops.aten
 _MASKS, _SEEDS = ("attn_bias", "attn_mask"), ("philox_seed", "philox_offset")
@@ -91,5 +92,7 @@ def simplify_attention(joint: fx.GraphModule) -> None:
         gradients = _gradients_of(forward)
         if gradients:
             _drop_known_mask(joint, forward, gradients)
+        if len(gradients) == 1:
+            share_heads(forward, gradients[0])
         for gradient in gradients:
             _place_seeds(forward, gradient)

@@ -50,6 +50,14 @@ class Before:
         return node
 
 
+def update_fake(node: Any) -> None:
+    """Of an op with several results, and of the nodes that pick them, after its arguments have changed."""
+    with detect_fake_mode([fake(source) for source in node.all_input_nodes]):  # type: ignore[union-attr]
+        node.meta["val"] = node.target(*fx.map_arg(node.args, fake), **fx.map_arg(node.kwargs, fake))
+    for user in node.users:
+        user.meta["val"] = fake(node)[user.args[1]]
+
+
 def replace(old: fx.Node, new: fx.Node) -> None:
     """`new` is a fresh tensor with the strides of `old`. It takes over the fake, whose storage later views share."""
     new.meta["val"] = fake(old)

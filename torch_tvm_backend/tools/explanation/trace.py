@@ -66,6 +66,10 @@ def traced(prepare: Callable[[Compiler], Callable[[], object]], options: Mapping
         torch._dynamo.reset()
 
 
+class _Recorded(list[Any]):
+    """A copy of the arguments, out of which a run may take the donated ones."""
+
+
 @contextlib.contextmanager
 def _recording_calls() -> Iterator[dict[Program, list[list[Any]]]]:
     """Done from outside, so that ordinary calls pay nothing for it."""
@@ -73,10 +77,9 @@ def _recording_calls() -> Iterator[dict[Program, list[list[Any]]]]:
     original = Program.__call__
 
     def recorded(self: Program, args: Sequence[Any]) -> list[Any]:
-        made = calls.setdefault(self, [])
-        if not made or made[-1] is not args:  # it calls itself to change device
-            made.append(args := list(args))  # not a tuple: all empty ones are one object
-        return original(self, args)
+        if not isinstance(args, _Recorded):  # it calls itself to change device
+            calls.setdefault(self, []).append(list(args))
+        return original(self, _Recorded(args))
 
     Program.__call__ = recorded  # type: ignore[method-assign]
     try:
