@@ -53,6 +53,20 @@ def test_a_layer_norm_and_its_gradients_take_one_pass_each(cuda_like, rows, colu
     assert len(backward.choices) == len(groups(backward)) == 1 and len(backward.choices[0].step.results) == 4
 
 
+@pytest.mark.parametrize("shape", [(6, 10, 72), (8, 8, 40), pytest.param((64, 197, 768), marks=pytest.mark.gpu)])
+def test_a_norm_between_batch_first_and_sequence_first_tensors_takes_one_pass_each_way(cuda_like, shape):
+    """As around nn.MultiheadAttention."""
+    device, (batch, length, width) = cuda_like(), shape
+
+    def block(x, attended, weight, shift):
+        return F.layer_norm(x + attended.transpose(0, 1), (width,), weight, shift).transpose(0, 1).contiguous()
+
+    shapes = shape, (length, batch, width), (width,), (width,)
+    forward, backward = assert_right(block, *(torch.randn(each, device=device) for each in shapes))
+    assert len(forward.choices) == len(groups(forward)) == len(backward.choices) == len(groups(backward)) == 1
+    assert all(each.choices[0].step.over_matrix()[0].out.rank == 3 for each in (forward, backward))
+
+
 @pytest.mark.parametrize("shape", [(3, 24, 19, 21), pytest.param((64, 256, 14, 14), marks=pytest.mark.gpu)])
 def test_batch_statistics_and_their_gradients_take_one_pass_each(cuda_like, shape):
     device = cuda_like()

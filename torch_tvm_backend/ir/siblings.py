@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from . import expr as E
 from .expr import Expr
 from .fused import Fused
 from .steps import Loop, value_of
-from .view import Buffer, Opaque, View
+from .view import Buffer, Opaque, Shape, View
 
 ALONG_ROWS, DOWN_COLUMNS = (1,), (0,)  # the reduced axis of a loop over the matrix
 _LONGEST_ROW_BESIDE_SUMS = 2**13  # the columns' sums stay in a block's registers
@@ -29,14 +30,18 @@ class Siblings(Fused):
         return found
 
     def over_matrix(self) -> list[Loop] | None:
-        """A loop of shape (row, column) for each result. Loads give the values from before the step."""
+        """A loop of shape (row, column) for each result. Loads give the values from before the step.
+
+        Where operands have their rows in different orders, such as batch first and sequence first, a third axis counts
+        groups of rows. Sums down the columns run over it too.
+        """
         parts = [domain.simplify(part) for part in self.parts if isinstance(part, Loop)]
         reducing = [part for part in parts if part.reduced]
         widths = [_columns(reducing[0])] if reducing else [parts[0].out.numel, *(part.shape[-1] for part in parts)]
         kept = {view.buffer for view in self.results}
         for columns in dict.fromkeys(widths):
-            loops = [loop for part in parts if (loop := _as_matrix(part, parts[0].out.numel, columns))]
-            if len(loops) == len(parts) and (merged := _merged(loops)):
+            loops = [loop for part in parts if (loop := _rows_first(part, parts[0].out.numel, columns))]
+            if len(loops) == len(parts) and (merged := _merged(_on_one_matrix(loops, columns))):
                 return [loop for loop in merged if loop.out.buffer in kept]
         return None
 
@@ -60,20 +65,44 @@ def _is_plain_sum(loop: Loop) -> bool:
     return bool(sums) and in_floats and not any(loop.out.strides[axis] for axis in loop.reduced)
 
 
-def _as_matrix(loop: Loop, points: int, columns: int) -> Loop | None:
+def _rows_first(loop: Loop, points: int, columns: int) -> Loop | None:
+    """Its `reduced` is already that of a loop over the matrix."""
     if loop.place or loop.out.numel != points or points % columns or (loop.reduced and _columns(loop) != columns):
         return None
-    reduced: tuple[int, ...] = ALONG_ROWS if loop.reduced else ()
-    if loop.reduced and not _is_along_rows(loop):
-        if not _is_plain_sum(loop):
-            return None
-        loop, reduced = domain.permute(loop, *loop.reduced, *range(loop.reduced[0])), DOWN_COLUMNS
-    matrix = domain.reshape(loop, (points // columns, columns))
-    if matrix is None or matrix.out.strides[1] > 1:
+    if not loop.reduced or _is_along_rows(loop):
+        return replace(loop, reduced=ALONG_ROWS if loop.reduced else ())
+    if not _is_plain_sum(loop):
+        return None
+    return replace(domain.permute(loop, *loop.reduced, *range(loop.reduced[0])), reduced=DOWN_COLUMNS)
+
+
+def _as_matrix(loop: Loop, shape: Shape, axes: Shape = (0, 1)) -> Loop | None:
+    reshaped = domain.reshape(loop, shape)
+    if reshaped is None or (matrix := domain.permute(reshaped, *axes)).out.strides[1] > 1:
         return None
     if any(node.args or node.attr.strides[1] > 1 for node in E.loads(matrix.value)):
         return None
-    return replace(matrix, reduced=reduced)
+    return replace(matrix, reduced=loop.reduced)
+
+
+def _on_one_matrix(loops: list[Loop], columns: int) -> list[Loop]:
+    """Empty if they fit none."""
+    rows = loops[0].out.numel // columns
+    flat = [_as_matrix(loop, (rows, columns)) for loop in loops]
+    if None not in flat:
+        return list(filter(None, flat))
+    groups = loops[flat.index(None)].shape[0]
+    if rows % groups or groups in (1, rows):
+        return []
+    orders = {(1, 2, 0): (groups, rows // groups, columns), (0, 2, 1): (rows // groups, groups, columns)}
+    ways = [[way for axes, shape in orders.items() if (way := _as_matrix(loop, shape, axes))] for loop in loops]
+    accesses = {way: {E.load(way.out), *E.loads(way.value)} for each in ways for way in each}
+
+    def count_accesses(choice: Sequence[Loop]) -> int:
+        """A loop that fits either order takes the one in which it shares its operands with the others."""
+        return len({node for way in choice for node in accesses[way]})
+
+    return list(min(itertools.product(*ways), key=count_accesses, default=()))
 
 
 def _merged(loops: list[Loop]) -> list[Loop] | None:

@@ -16,7 +16,7 @@ _MAX_NODES, _MAX_PARTS, _MAX_SUMS = 200, 10, 4
 _MANY_ROWS = 1024
 
 
-def _group(uses: Uses, numbers: list[int]) -> Siblings | None:
+def _group(uses: Uses, numbers: list[int], target: Target) -> Siblings | None:
     """The steps as one, if a kernel can run that."""
     parts = tuple(part for number in numbers for part in parts_of(uses.steps[number]))
     written = (out for number in numbers for out in uses.steps[number].outputs() if isinstance(out, View))
@@ -27,7 +27,7 @@ def _group(uses: Uses, numbers: list[int]) -> Siblings | None:
     )
     group = Siblings(parts, results, origins=tuple(origin for part in parts for origin in part.origins))
     loops = group.over_matrix() if len(parts) <= _MAX_PARTS else None
-    if not loops or len(E.walk(loop.value for loop in loops)) > _MAX_NODES:
+    if not loops or (loops[0].out.rank > 2 and not target.is_gpu) or len(E.walk(loop.value for loop in loops)) > _MAX_NODES:
         return None
     return group if len({node for loop in loops for node in column_sums(loop)}) <= _MAX_SUMS else None
 
@@ -60,7 +60,7 @@ def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int, target: Tar
             between = range(earlier + 1, number)
             places = (at for at, moved in ((earlier, number), (number, earlier)) if _is_free(uses, moved, between))
             place = next(places, None) if _is_candidate(uses, uses.steps[earlier], target) else None
-            if place is not None and (group := _group(uses, [earlier, number])):
+            if place is not None and (group := _group(uses, [earlier, number], target)):
                 uses.remove(earlier)
                 uses.remove(number)
                 uses.put(number := place, group)
@@ -85,9 +85,9 @@ def fuse_siblings(graph: Graph, target: Target) -> None:
             isinstance(step, Loop)
             and step.reduced
             and _is_candidate(uses, step, target)
-            and (alone := _group(uses, [number]))
+            and (alone := _group(uses, [number], target))
         ):
             (loop,) = alone.over_matrix() or []
-            if loop.reduced == DOWN_COLUMNS and loop.shape[0] >= _MANY_ROWS:
+            if loop.reduced == DOWN_COLUMNS and loop.out.numel >= _MANY_ROWS * loop.shape[1]:
                 uses.put(number, alone)
     uses.commit()

@@ -39,6 +39,10 @@ class Sweep(Step):
         return [loop.out for loop in self.loops]
 
     @property
+    def rows(self) -> int:
+        return math.prod(self.shape) // self.shape[1]
+
+    @property
     def sums(self) -> list[Expr]:
         return list(dict.fromkeys(node for loop in self.loops for node in column_sums(loop)))
 
@@ -52,7 +56,7 @@ class Sweep(Step):
     def width(self) -> int:
         """How many neighbours make a 16-byte access to the narrowest large operand."""
         views = [view for view in self.operands() if isinstance(view, View) and view.strides[1] == 1]
-        sizes = [view.itemsize for view in views if view.strides[0] or self.shape[0] == 1]
+        sizes = [view.itemsize for view in views if view.distinct > self.shape[1] or self.rows == 1]
         return math.gcd(self.shape[1], min(8, ALIGNMENT // min(sizes, default=4)))
 
 
@@ -62,7 +66,7 @@ def _sweep_of(step: Step) -> Sweep | None:
 
 
 def _whole_rows(sweep: Sweep, target: Target) -> list[Config]:
-    (rows, columns), offered = sweep.shape, []
+    rows, columns, offered = sweep.rows, sweep.shape[1], []
     for width, most in ((math.gcd(sweep.width, 4), 4), (sweep.width, 4), (sweep.width, 2)):
         team = min(power_of_two_above(ceil_div(columns // width, most)), 1024)
         config = {"width": width, "team": team}
@@ -74,14 +78,14 @@ def _whole_rows(sweep: Sweep, target: Target) -> list[Config]:
 
 
 def _pieces_of_rows(sweep: Sweep, target: Target) -> list[Config]:
-    (rows, columns), width = sweep.shape, sweep.width
-    vectors = columns // width
+    rows, width = sweep.rows, sweep.width
+    vectors = sweep.shape[1] // width
     if not sweep.sums:
         team = min(power_of_two_above(vectors), _THREADS)
         return [{"width": width, "team": team, "rows": 1, "parts": ceil_div(rows * team, _THREADS)}]
     team, offered = min(power_of_two_above(vectors), max(8, math.gcd(vectors, _WARP))), []
     for blocks_per_core, at_once in ((4, 2), (2, 4)):
-        at_once = math.gcd(rows, at_once)
+        at_once = math.gcd(sweep.shape[0], at_once)
         parts = min(target.cores * blocks_per_core // ceil_div(vectors, team), rows * team // (at_once * _THREADS))
         offered.append({"width": width, "team": team, "rows": at_once, "parts": max(1, parts)})
     return offered
@@ -138,11 +142,14 @@ class _Block:
         return value
 
     def take_rows(self, turn: Tir) -> None:
-        code, emitter, rows = self.code, self.emitter, self.sweep.shape[0]
+        code, emitter, rows = self.code, self.emitter, self.sweep.rows
         row = code.let(((turn * self.parts + self.part) * self.teams + self.slot) * self.at_once)
         active = rows % (self.parts * self.teams * self.at_once) == 0 or code.let(row < rows)
         row, given = code.let(select(active, row, 0)), dict[Expr, list[Tir]]()
-        tiles = [(Tile([row, column], (self.at_once, self.width), given), valid) for column, valid in self.columns]
+        groups = self.sweep.shape[2:]
+        *group, row = code.unravel(row, (*groups, self.sweep.shape[0])) if groups else [row]
+        shape = (self.at_once, self.width, *(1 for _ in groups))
+        tiles = [(Tile([row, column, *group], shape, given), valid) for column, valid in self.columns]
         for tile, _ in tiles:
             for value in self.sweep.point_values:
                 emitter.start_loads(value, tile)
@@ -169,7 +176,8 @@ class _Block:
                     emitter.store(loop.out, tile, values)
                 elif number == 0:
                     with code.when(equal(self.member, 0)):
-                        emitter.store(loop.out, Tile([tile.position[0], 0], (1, 1)), values[:1])
+                        row, _, *group = tile.position
+                        emitter.store(loop.out, Tile([row, 0, *group], (1,) * len(tile.shape)), values[:1])
             for node, registers in self.totals.items():
                 for point, term in enumerate(terms[node]):
                     place = number * self.width + point % self.width
@@ -207,7 +215,7 @@ class _Block:
 def generate(sweep: Sweep, config: Config, target: Target) -> GpuCode:
     block = _Block(sweep, config)
     block.code.follow_predecessors()
-    with block.code.loop(ceil_div(sweep.shape[0], block.parts * block.teams * block.at_once)) as turn:
+    with block.code.loop(ceil_div(sweep.rows, block.parts * block.teams * block.at_once)) as turn:
         block.take_rows(turn)
     if sweep.sums:
         block.store_sums()
@@ -221,7 +229,8 @@ def second_stage(loops: Sequence[Loop], partials: dict[Expr, View]) -> Launch:
     totals = {marks[node]: E.reduce("sum", E.load(out)) for node, out in partials.items()}
     second = []
     for loop in (loop for loop in loops if loop.reduced == DOWN_COLUMNS):
-        rest = domain.narrow(replace(loop, value=E.substitute(loop.value, marks)), 0, 0, shape[0])
+        one_group = domain.permute(replace(loop, value=E.substitute(loop.value, marks)), 0, 1)
+        rest = domain.narrow(one_group, 0, 0, shape[0])
         second.append(replace(rest, value=E.substitute(rest.value, totals)))
     sweep = Sweep(tuple(replace(loop, origins=()) for loop in second), shape)
     return Launch(
@@ -233,7 +242,8 @@ def expand(step: Siblings, config: Config, target: Target) -> list[Step]:
     sweep = _sweep_of(step)
     assert sweep is not None
     if "parts" not in config:
-        rows = gpu_rows.Rows(tuple(replace(loop, reduced=ALONG_ROWS) for loop in sweep.loops))
+        axes = (*range(2, len(sweep.shape)), 0, 1)
+        rows = gpu_rows.Rows(tuple(domain.permute(replace(loop, reduced=ALONG_ROWS), *axes) for loop in sweep.loops))
         return [Launch("rows", gpu_rows.generate, rows, config)]
     if not sweep.sums or config["parts"] == 1:
         return [Launch("sweep", generate, sweep, config)]
