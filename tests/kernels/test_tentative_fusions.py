@@ -1,4 +1,4 @@
-"""A conv together with its pooling, its depthwise conv or its norm's statistics, and the race against the parts."""
+"""A conv or a matmul together with a reader of its result, and the race against the parts."""
 
 import copy
 import random
@@ -14,11 +14,11 @@ from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.timing import Timer
 from torch_tvm_backend.ir.gradients import WeightGradient
-from torch_tvm_backend.ir.steps import Conv
+from torch_tvm_backend.ir.steps import Contraction
 from torch_tvm_backend.kernels import library
 from torch_tvm_backend.kernels.gemm import hopper_statistics
 
-_CONVS = Conv | WeightGradient
+_PRODUCTS = Contraction | WeightGradient
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def racing(monkeypatch, tmp_path):
             monkeypatch.delitem(candidates.FAMILIES, name)
         for each in kept:
             monkeypatch.setitem(candidates.FAMILIES, each.name, replace(each, configs=pick(each.configs)))
-        plain = replace(library.FAMILY, configs=lambda step, target: [{"kind": "plain"}] * isinstance(step, _CONVS))
+        plain = replace(library.FAMILY, configs=lambda step, target: [{"kind": "plain"}] * isinstance(step, _PRODUCTS))
         monkeypatch.setitem(candidates.FAMILIES, "library", plain)
         monkeypatch.setattr(Timer, "__call__", time)
         monkeypatch.setattr(hopper_statistics, "_LEAST_BYTES", 0)
@@ -166,4 +166,36 @@ def test_a_batch_norm_and_its_gradient_take_their_sums_from_the_convs(cuda_like,
     assert families[1].count("hopper_statistics") == (name != "volume"), "no template runs its transposed conv"
     want = results(exact, exact(x.double()))
     for ours, theirs in zip(relative_errors(got, want), relative_errors(results(eager, eager(x)), want), strict=True):
+        assert ours <= 2 * theirs + 1e-6
+
+
+def gated(x, gate, up, down):
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def with_gelu(x, bias, up, down):
+    return F.linear(F.gelu(F.linear(x, up, bias[:, 0].contiguous())), down)
+
+
+@pytest.mark.parametrize("number", slow_after(1, range(0, 12, 2)))
+@pytest.mark.parametrize(("block", "fusions"), [(gated, [1, 1]), (with_gelu, [1, 0])])
+def test_a_matmul_in_training_stores_several_results(cuda_like, racing, block, fusions, number):
+    """The activation's operand with its result, or both gradients of a gated unit."""
+    device, shapes = cuda_like(cores=2), ((2, 100, 64), (288, 64), (288, 64), (64, 288))
+    tensors = [(torch.randn(shape, device=device) / 3).bfloat16() for shape in shapes]
+
+    def results(run, dtype=torch.bfloat16):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in tensors]
+        output = run(leaves)
+        upstream = torch.linspace(0, 2e3, output.numel(), device=device).sin().view(output.shape).bfloat16()
+        return output.detach(), *torch.autograd.grad(output, leaves, upstream.to(dtype))
+
+    def plain(leaves):
+        return block(*leaves)
+
+    with observe() as seen:
+        got = results(lambda leaves: racing("hopper_sequels", number, plain, leaves, grad=True).output)
+    assert [[choice.winner.family for choice in each.choices].count("hopper_sequels") for each in seen] == fusions
+    want = results(plain, torch.float64)
+    for ours, theirs in zip(relative_errors(got, want), relative_errors(results(plain), want), strict=True):
         assert ours <= 2 * theirs + 1e-6

@@ -118,6 +118,63 @@ def test_known_masks_become_the_causal_flag(device, graphs, name):
         assert (given.get("is_causal", False), bool(given.get("attn_mask") or given.get("attn_bias"))) == expected
 
 
+def repeated(heads, times):
+    """As transformers spells it."""
+    batch, count, length, width = heads.shape
+    return heads[:, :, None].expand(batch, count, times, length, width).reshape(batch, count * times, length, width)
+
+
+def heads_attended_to(graphs):
+    calls = [node for graph in graphs for node in graph.nodes if "scaled_dot_product" in str(node.target)]
+    return [node.args[1 + ("backward" in str(node.target))].meta["val"].shape[1] for node in calls]
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+@pytest.mark.parametrize("name", _MASKS)
+def test_repeated_keys_and_values_are_read_where_they_are(device, graphs, name, shared):
+    attend, dtype = attention_with(_MASKS[name][0]), torch.bfloat16 if device == "cuda" else torch.float32
+
+    def grouped(query, key, value):
+        return attend(query, repeated(key.sin(), 6 // shared), repeated(value.sin(), 6 // shared))
+
+    assert_within_bound(grouped, *(torch.randn(2, n, 64, 64, device=device, dtype=dtype) for n in (6, shared, shared)))
+    if shared > 1 and not any("efficient" in op for op in ops(graphs)):
+        assert heads_attended_to(graphs) == [shared, shared]
+
+
+def test_repeated_heads_that_something_else_reads_too_keep_their_copies(graphs):
+    def grouped(query, key, value):
+        key, value = repeated(key, 2), repeated(value, 2)
+        return F.scaled_dot_product_attention(query, key, value) + key.sin()
+
+    assert_within_bound(grouped, *(torch.randn(2, n, 16, 8) for n in (4, 2, 2)))
+    assert heads_attended_to(graphs) == [4, 4]
+
+
+def test_repeated_heads_need_not_all_have_gradients(graphs):
+    key = torch.randn(2, 2, 16, 8)
+
+    def grouped(query, value):
+        return F.scaled_dot_product_attention(query, repeated(key.to(query.dtype), 2), repeated(value, 2))
+
+    assert_within_bound(grouped, torch.randn(2, 4, 16, 8), torch.randn(2, 2, 16, 8))
+    assert heads_attended_to(graphs) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_partition"),
+    [
+        (slice(4), slice(4, None), True),
+        (slice(-4, None), slice(-4), True),
+        (slice(4), slice(3, 7), False),
+        (slice(0, 8, 2), slice(1, 8, 2), False),
+    ],
+)
+def test_gradients_of_slices_that_make_up_a_tensor_are_concatenated(graphs, first, second, is_partition):
+    assert_within_bound(lambda x: x[:, first].sin() * x[:, second], torch.randn(3, 8, 5))
+    assert ("cat" in ops(graphs), "slice_backward" in ops(graphs)) == (is_partition, not is_partition)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 @pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])

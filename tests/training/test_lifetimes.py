@@ -3,6 +3,8 @@
 On a GPU each situation repeats until both passes replay as CUDA graphs.
 """
 
+from dataclasses import replace
+
 import emulator
 import pytest
 import torch
@@ -21,6 +23,7 @@ from torch_tvm_backend.ir.steps import Loop, Matmul
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes import memory
+from torch_tvm_backend.plan import sections
 from torch_tvm_backend.runtime import section_graphs
 
 
@@ -120,6 +123,52 @@ def test_earlier_results_stay(device, situation):
         assert any(map(overwrites_inputs, backward)) and not overwrites_inputs(forward)
     if device == "cuda":
         assert all(len(each.program.main.sections) == 1 and each.program.replays for each in seen)
+
+
+def test_a_backward_pass_is_cut_where_that_saves_most(monkeypatch):
+    model = Network()
+    with observe() as seen:
+        compiled(model)(torch.randn(24, 16)).sum().backward()
+    plan = replace(seen[1].program.main.plan, device="cuda:0")
+    assert len(sections.sections_of(plan)) == 1
+    monkeypatch.setattr(sections, "_LEAST_SAVING", 1)
+    assert len(sections.sections_of(replace(plan, donated=()))) == 1
+    first, second = sections.sections_of(plan)
+    assert first.released and set(first.released).isdisjoint(second.given) and set(first.released) < set(plan.donated)
+    assert sum(plan.slots[slot].nbytes for slot in second.allocated + second.returned) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("situation", _SITUATIONS)
+def test_earlier_results_stay_where_a_backward_pass_is_cut(monkeypatch, situation):
+    monkeypatch.setattr(sections, "_LEAST_SAVING", 1)
+    model = Network().cuda()
+    run, batches = compiled(model), torch.randn(6, 24, 16, device="cuda")
+    with observe() as seen:
+        got = [situation(run, model, x) for x in batches]
+    assert_close(got, [situation(model, model, x) for x in batches], rtol=1e-3, atol=1e-3)
+    if situation not in (checkpointing, hooks_that_keep_tensors):
+        assert any(len(each.program.main.sections) == 2 and each.program.replays for each in seen)
+
+
+@pytest.mark.gpu
+def test_later_gradients_take_the_memory_of_saved_tensors(monkeypatch):
+    """Each of the 12 layers saves 16 MiB, and has a gradient as large."""
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(2048, 2048), nn.ReLU()))).cuda()
+    x = torch.randn(2048, 2048, device="cuda")
+
+    def steady_peak(least_saving):
+        torch._dynamo.reset()
+        monkeypatch.setattr(sections, "_LEAST_SAVING", least_saving)
+        run = compiled(lambda x: model(x).square().mean())
+        for _ in range(4):
+            model.zero_grad()
+            torch.cuda.reset_peak_memory_stats()
+            at_rest = torch.cuda.memory_allocated()
+            run(x).backward()
+        return torch.cuda.max_memory_allocated() - at_rest
+
+    assert steady_peak(1) <= steady_peak(2**40) - 48 * 2**20
 
 
 def test_nothing_is_recomputed_from_a_tensor_that_the_caller_may_change(device):

@@ -1,4 +1,4 @@
-"""Finds the pairs of a conv and a reader of its result that one kernel might run faster than two."""
+"""Finds the pairs of a conv, or in training a matmul, and a reader of its result that one kernel might run faster."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from ..ir.fused import Tentative
 from ..ir.graph import Graph
 from ..ir.pooled import is_depthwise
 from ..ir.siblings import Siblings
-from ..ir.steps import Conv, Loop
+from ..ir.steps import Contraction, Conv, Loop
 from ..ir.view import Role, Value
 from .uses import Uses
 
@@ -25,10 +25,11 @@ def _may_advance(uses: Uses, number: int, to: int, written: Value) -> bool:
 def tentative_fusions(graph: Graph) -> list[Tentative]:
     """The second part of each would run in the first one's place. A step may be in several pairs."""
     uses, pairs = Uses(graph), []
-    for number, conv in enumerate(graph.steps):
-        if not isinstance(conv, Conv) or conv.epilogue.place or conv.x.buffer.static:
+    kind = Contraction if graph.training else Conv
+    for number, first in enumerate(graph.steps):
+        if not isinstance(first, kind) or first.epilogue.place or first.x.buffer.static:
             continue
-        out = conv.epilogue.out
+        out = first.epilogue.out
         readers = sorted(reader for reader in uses.readers[out.buffer] if reader > number)
         for reader in readers if out.buffer.role is not Role.STATE else ():
             step = uses.steps[reader]
@@ -36,5 +37,5 @@ def tentative_fusions(graph: Graph) -> list[Tentative]:
             if is_plain and all(_may_advance(uses, reader, number, value) for value in step.writes()):
                 is_private = uses.is_private_to(out.buffer, reader) and uses.sole_writer(out.buffer) == number
                 results = (*(() if is_private else (out,)), *step.outputs())
-                pairs.append(Tentative((conv, step), results, origins=conv.origins + step.origins))  # type: ignore[arg-type]
+                pairs.append(Tentative((first, step), results, origins=first.origins + step.origins))  # type: ignore[arg-type]
     return pairs

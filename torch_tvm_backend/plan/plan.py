@@ -107,7 +107,9 @@ class Plan:
     arena_bytes: int
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]
-    donated: tuple[int, ...] = ()  # arguments that nothing but the caller's list holds, and that a run may take out of it
+    donated: tuple[
+        int, ...
+    ] = ()  # arguments that nothing but the caller's list holds, and that a run may take out of it
 
     def calls(self) -> dict[int, FunctionCall]:
         return {n: each for n, each in enumerate(self.instructions) if isinstance(each, FunctionCall)}

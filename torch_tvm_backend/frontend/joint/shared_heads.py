@@ -58,7 +58,9 @@ def _repeat(operand: fx.Node, backward: fx.Node, number: int) -> _Repeat | None:
     total = _sole_user(view)
     if len(used) > 1 or not calls(view, *_VIEWS) or not calls(total, aten.sum.dim_IntList):
         return None
-    is_adjoint = str(fake(view).shape) == str(fake(expanded).shape) and str(fake(total).shape) == str(fake(shared).shape)
+    is_adjoint = str(fake(view).shape) == str(fake(expanded).shape) and str(fake(total).shape) == str(
+        fake(shared).shape
+    )
     return _Repeat(shared, used[0], total) if is_adjoint and fake(total).is_contiguous() else None
 
 

@@ -146,7 +146,7 @@ def generate(product: Product, config: Config, target: Target) -> GpuCode:
     return _Kernel(LargeTiling(product, target, **config)).write()
 
 
-def _as_matrices(step: Step, copies: list[Step]) -> Product | None:
+def as_matrices(step: Step, copies: list[Step]) -> Product | None:
     """A matmul, or a conv that is one."""
     if not isinstance(step, Contraction) or not suits_wgmma(step) or step.epilogue.place:
         return None
@@ -161,13 +161,13 @@ def _as_matrices(step: Step, copies: list[Step]) -> Product | None:
 
 def _as_product(step: Step, copies: list[Step]) -> Product | None:
     if not isinstance(step, Fused):
-        return _as_matrices(step, copies)
+        return as_matrices(step, copies)
     if sections := sections_of(step):
-        product = _as_matrices(step.parts[0], copies)
+        product = as_matrices(step.parts[0], copies)
         return replace(product, sections=sections) if product and product.epilogue.out.dtype in FLOAT_TYPES else None
     if not is_gated_pair(step):
         return None
-    gate, main = (_as_matrices(part, copies) for part in step.parts)
+    gate, main = (as_matrices(part, copies) for part in step.parts)
     if gate is None or main is None:
         return None
     dtype = DTYPES[gate.x.dtype].accumulator
@@ -177,13 +177,16 @@ def _as_product(step: Step, copies: list[Step]) -> Product | None:
     return Product(main.x, main.weights + gate.weights, Loop(main.epilogue.out, value))
 
 
-def configs(step: Step, target: Target) -> list[Config]:
-    product = _as_product(step, []) if target.capability == 90 else None
+def tilings_for(product: Product | None, target: Target) -> list[Config]:
     if product is None or product.epilogue.out.strides[1] != 1:
         return []
     rows, columns = product.epilogue.shape
     is_large = rows >= 128 and rows * columns * len(product.weights) >= _SMALLEST_SHARE * target.cores * 128 * 128
     return large_tilings(product, target) if is_large else []
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    return tilings_for(_as_product(step, []), target) if target.capability == 90 else []
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:

@@ -41,9 +41,22 @@ class Product(Step):
     weights: tuple[View, ...]
     epilogue: Loop
     sections: tuple[Section, ...] = ()  # if any, they take the epilogue's results, and store their own
+    sequels: tuple[Loop, ...] = ()  # further epilogues of the same sums
+
+    @property
+    def epilogues(self) -> tuple[Loop, ...]:
+        return self.epilogue, *self.sequels
 
     def outputs(self) -> list[View | Opaque]:
-        return [section.loop.out for section in self.sections] or self.epilogue.outputs()
+        return [section.loop.out for section in self.sections] or [loop.out for loop in self.epilogues]
+
+    @cached_property
+    def nodes(self) -> list[E.Expr]:
+        return E.walk(loop.value for loop in self.epilogues)
+
+    @cached_property
+    def plain_loads(self) -> list[E.Expr]:
+        return [node for node in self.nodes if node.op == "load" and not node.args]
 
     @property
     def run(self) -> int:
@@ -53,12 +66,12 @@ class Product(Step):
     @cached_property
     def vectors(self) -> list[E.Expr]:
         """The epilogue's loads that depend on the column alone, and can pass through shared memory."""
-        by_column = (node for node in E.loads(self.epilogue.value) if not node.args and node.attr.strides == (0, 1))
+        by_column = (node for node in self.plain_loads if node.attr.strides == (0, 1))
         return [node for node in by_column if node.attr.rows_are_aligned() and node.attr.itemsize in (2, 4)]
 
     @cached_property
     def residuals(self) -> list[E.Expr]:
-        return [node for node in E.loads(self.epilogue.value) if not node.args and all(node.attr.strides)]
+        return [node for node in self.plain_loads if all(node.attr.strides)]
 
 
 @dataclass
@@ -116,9 +129,10 @@ class LargeTiling:
         multiply = self.rows * self.columns / 32
         load = (self.rows + self.columns - shared / 2) * ROW_BYTES / 45
         main = self.steps * (multiply**4 + load**4) ** 0.25
-        work = sum(3 if node.op in E.COSTLY else 1 for node in E.walk(self.product.epilogue.value) if node.args)
+        work = sum(3 if node.op in E.COSTLY else 1 for node in self.product.nodes if node.args)
         work += 8 * bool(self.product.sections)
-        finish = 300 + self.rows * self.out_columns * (3 * self.product.epilogue.out.itemsize + work) / 100
+        stored_bytes = sum(loop.out.itemsize for loop in self.product.epilogues)
+        finish = 300 + self.rows * self.out_columns * (3 * stored_bytes + work) / 100
         finish += 0 if self.holds_residuals else 4000
         if self.teams > 1:
             return main + (self.turns - 1) * max(main, (main + 2 * finish) / self.teams) + 2 * finish

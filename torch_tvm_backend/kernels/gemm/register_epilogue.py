@@ -13,7 +13,6 @@ from itertools import accumulate
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.sections import Section, result_at
-from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, View
 from ..codegen.code import GpuCode, Tir, div, every, lane, mod, select, within
 from ..codegen.emitter import Tile, storage_type
@@ -81,7 +80,7 @@ class RegisterEpilogue:
     ) -> None:
         self._vectors, self._team = vectors, team
         self._code, self._emitter, self._tiling = code, GpuEmitter(code), tiling
-        self._loop: Loop = with_fast_activations(tiling.product.epilogue)
+        self._loop, *self._sequels = map(with_fast_activations, tiling.product.epilogues)
         self._run, self._lane, self._first_column = tiling.product.run, mod(code.thread, 32), first_column
         self._row = code.let(first_row + div(self._lane, 4))
         self._column = code.let(first_column + mod(self._lane, 4) * self._run)
@@ -113,8 +112,8 @@ class RegisterEpilogue:
         """Call before the main loop, which then hides the latency of scales, biases and residuals."""
         code, emitter, product = self._code, self._emitter, self._tiling.product
         self._vectors.start_copies(self._team, self._first_column)
-        for node in E.loads(self._loop.value):
-            for piece in self._pieces[: len(self._tops)] if not node.args and not node.attr.strides[1] else ():
+        for node in product.plain_loads:
+            for piece in self._pieces[: len(self._tops)] if not node.attr.strides[1] else ():
                 emitter.start_loads(node, self._tile(piece)[0])
         self._load_residuals(len(self._pieces) if self._tiling.holds_residuals else 0)
         for piece in self._pieces[self._loaded :]:
@@ -130,6 +129,8 @@ class RegisterEpilogue:
                 self._load_residuals(max(2, freed))
             tile, valid = self._tile((top, left))
             self._store(self._loop.out, tile, self._results(accumulators, top, left, tile), valid)
+            for loop in self._sequels:
+                self._store(loop.out, tile, self._emitter.values(loop.value, tile), valid)
 
     def _store(self, out: View, tile: Tile, values: list[Tir], valid: Tir) -> None:
         """Predicated where it can be, since a branch would keep the compiler from interleaving the pieces."""
