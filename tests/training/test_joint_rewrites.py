@@ -151,6 +151,17 @@ def test_repeated_heads_that_something_else_reads_too_keep_their_copies(graphs):
     assert heads_attended_to(graphs) == [4, 4]
 
 
+def test_repeated_heads_of_any_length(graphs):
+    def grouped(query, key, value):
+        return F.scaled_dot_product_attention(query, repeated(key, 2), repeated(value, 2), is_causal=True)
+
+    run = compiled(grouped)
+    for length in (16, 24, 9):
+        tensors = [torch.randn(2, n, length, 8) for n in (4, 2, 2)]
+        assert_close(with_gradients(run, tensors), with_gradients(grouped, tensors))
+    assert heads_attended_to(graphs) == [2] * 4
+
+
 def test_repeated_heads_need_not_all_have_gradients(graphs):
     key = torch.randn(2, 2, 16, 8)
 

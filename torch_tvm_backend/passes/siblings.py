@@ -27,11 +27,9 @@ def _group(uses: Uses, numbers: list[int], target: Target) -> Siblings | None:
     )
     group = Siblings(parts, results, origins=tuple(origin for part in parts for origin in part.origins))
     loops = group.over_matrix() if len(parts) <= _MAX_PARTS else None
-    if (
-        not loops
-        or (loops[0].out.rank > 2 and not target.is_gpu)
-        or len(E.walk(loop.value for loop in loops)) > _MAX_NODES
-    ):
+    if not loops or len(E.walk(loop.value for loop in loops)) > _MAX_NODES:
+        return None
+    if loops[0].out.rank > 2 and not target.is_gpu:  # the CPU's kernel has no groups of rows
         return None
     return group if len({node for loop in loops for node in column_sums(loop)}) <= _MAX_SUMS else None
 

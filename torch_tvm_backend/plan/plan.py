@@ -107,9 +107,7 @@ class Plan:
     arena_bytes: int
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]
-    donated: tuple[
-        int, ...
-    ] = ()  # arguments that nothing but the caller's list holds, and that a run may take out of it
+    donated: tuple[int, ...] = ()  # arguments that a run may take out of the caller's list, which alone holds them
 
     def calls(self) -> dict[int, FunctionCall]:
         return {n: each for n, each in enumerate(self.instructions) if isinstance(each, FunctionCall)}

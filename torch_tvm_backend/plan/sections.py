@@ -7,6 +7,7 @@ take the memory of saved tensors that are done with.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .plan import FunctionCall, Instruction, Plan, slots_in
@@ -37,15 +38,18 @@ def _cut(plan: Plan, last_use: dict[int, int]) -> int:
     first_use = {slot: n for n in reversed(range(count)) for slot in plan.instructions[n].slots()}
     made = {slot for slot in first_use if slot >= plan.arguments}.difference(dict(plan.constants))
 
-    def saving(cut: int) -> int:
-        released = [slot for slot in plan.donated if last_use.get(slot, count) < cut]
-        postponed = [slot for slot in made & outputs if first_use[slot] >= cut]
-        handed_over = [slot for slot in made - outputs if first_use[slot] < cut <= last_use[slot]]
-        nbytes = [sum(plan.slots[slot].nbytes for slot in each) for each in (released, postponed, handed_over)]
-        return min(nbytes[:2]) - nbytes[2]
+    def bytes_before(slots: Iterable[int], place: dict[int, int]) -> list[int]:
+        """For each instruction, of the slots whose place is earlier."""
+        nbytes = [0] * (count + 1)
+        for slot in slots:
+            nbytes[place.get(slot, count)] += plan.slots[slot].nbytes
+        return list(itertools.accumulate(nbytes[:count], initial=0))
 
-    best = max(range(count), key=saving, default=0)
-    return best if saving(best) >= _LEAST_SAVING else 0
+    released, allocated = bytes_before(plan.donated, last_use), bytes_before(made & outputs, first_use)
+    born, dead = bytes_before(made - outputs, first_use), bytes_before(made - outputs, last_use)
+    # A call's result that is alive at the cut needs memory outside the graphs' pool.
+    savings = [min(released[n], allocated[-1] - allocated[n]) - (born[n] - dead[n]) for n in range(count + 1)]
+    return savings.index(max(savings)) if max(savings) >= _LEAST_SAVING else 0
 
 
 def sections_of(plan: Plan) -> list[Section]:

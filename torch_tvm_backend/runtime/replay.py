@@ -21,7 +21,8 @@ class Replay:
     """`watched` are the arguments whose addresses the caller vouches for. `prepared` follow a call's own arguments.
 
     There is one arena, so calls take turns, even on different streams. Unless it `keeps_arena`, each call allocates
-    it anew: the passes of a training step can then use the same memory in turn.
+    it anew: the passes of a training step can then use the same memory in turn. A call takes the plan's donated
+    arguments out of the caller's list as it is done with them.
     """
 
     def __init__(
