@@ -32,9 +32,10 @@ def _compare(contenders: dict[str, Callable[[], torch.Tensor]], device: torch.de
                 start = time.perf_counter()
                 run().cpu()
                 times[name].append((time.perf_counter() - start) * 1e3)
-    print("| Contender | Median ms | Least ms | Leading tokens equal to eager's |\n|---|--:|--:|--:|")
+    first = next(iter(tokens))
+    print(f"| Contender | Median ms | Least ms | Leading tokens equal to {first}'s |\n|---|--:|--:|--:|")
     for name, each in times.items():
-        reference = tokens.get("eager, int8" if "int8" in name else "eager", next(iter(tokens.values())))
+        reference = tokens.get("eager, int8" if "int8" in name else "eager", tokens[first])
         same = int((tokens[name] == reference).cumprod(0).sum())
         print(f"| {name} | {statistics.median(each):.1f} | {min(each):.1f} | {same} of {len(reference)} |")
 
