@@ -15,12 +15,11 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..traits import is_symbolic
-from .editing import Before, calls, fake, replace
+from .editing import VIEWS, Before, calls, fake, replace, sole_user
 from .padding import pad_columns, read_padded
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # ATen's reductions
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -63,7 +62,7 @@ def _match(gradient: fx.Node) -> _Loss | None:
 def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
     """Its operand, and what that is a view or a widened copy of."""
     chain = [log_softmax.all_input_nodes[0]]
-    while calls(node := chain[-1], *_VIEWS) or (_is_cast(node) and fake(node).dtype == torch.float32):
+    while calls(node := chain[-1], *VIEWS) or (_is_cast(node) and fake(node).dtype == torch.float32):
         if not fake(node.args[0]).is_contiguous():
             break
         chain.append(node.all_input_nodes[0])
@@ -73,7 +72,7 @@ def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
 def _as_given_to_the_product(gradient: fx.Node, like: torch.Tensor) -> fx.Node | None:
     """The logits' gradient, once it has their shape and dtype, if nothing else reads it on the way."""
     node = gradient
-    while len(node.users) == 1 and (calls(user := next(iter(node.users)), *_VIEWS) or _is_cast(user)):
+    while (user := sole_user(node)) and (calls(user, *VIEWS) or _is_cast(user)):
         node = user
     return node if (fake(node).shape, fake(node).dtype) == (like.shape, like.dtype) else None
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 
+VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _NOT_INHERITED = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
 
 
@@ -16,6 +18,10 @@ def fake(node: Any) -> Any:
 
 def calls(node: object, *ops: object) -> bool:
     return isinstance(node, fx.Node) and node.target in ops
+
+
+def sole_user(node: fx.Node | None) -> fx.Node | None:
+    return next(iter(node.users)) if node is not None and len(node.users) == 1 else None
 
 
 def argument(node: Any, name: str) -> Any:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from .editing import Before, argument, calls, fake, replace, set_argument, update_fake
+from .editing import VIEWS, Before, argument, calls, fake, replace, set_argument, sole_user, update_fake
 
 aten = torch.ops.aten
 _TAKING_SHARED_HEADS = ("cudnn_attention", "flash_attention", "flash_attention_for_cpu")
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
 @dataclass(frozen=True)
@@ -26,14 +25,10 @@ def _past_cast(node: fx.Node) -> fx.Node:
     return node.all_input_nodes[0] if calls(node, aten._to_copy.default) else node
 
 
-def _sole_user(node: fx.Node | None) -> fx.Node | None:
-    return next(iter(node.users)) if node is not None and len(node.users) == 1 else None
-
-
 def _expansion(operand: fx.Node) -> fx.Node | None:
     """The `expand` to (batch, shared head, repeat, position, channel) of which the operand is a reshaped copy."""
     node = _past_cast(operand)
-    if not calls(node, *_VIEWS) or not calls(copy := node.all_input_nodes[0], aten.clone.default):
+    if not calls(node, *VIEWS) or not calls(copy := node.all_input_nodes[0], aten.clone.default):
         return None
     if not calls(expanded := copy.all_input_nodes[0], aten.expand.default) or fake(expanded).dim() != 5:
         return None
@@ -53,10 +48,10 @@ def _repeat(operand: fx.Node, backward: fx.Node, number: int) -> _Repeat | None:
     used = [user for user in backward.users if calls(user, operator.getitem) and user.args[1] == number and user.users]
     if not used:
         return _Repeat(shared, None, None)
-    view = _sole_user(used[0])
-    view = _sole_user(view) if calls(view, aten._to_copy.default) else view
-    total = _sole_user(view)
-    if len(used) > 1 or not calls(view, *_VIEWS) or not calls(total, aten.sum.dim_IntList):
+    view = sole_user(used[0])
+    view = sole_user(view) if calls(view, aten._to_copy.default) else view
+    total = sole_user(view)
+    if len(used) > 1 or not calls(view, *VIEWS) or not calls(total, aten.sum.dim_IntList):
         return None
     is_adjoint = str(fake(view).shape) == str(fake(expanded).shape) and str(fake(total).shape) == str(
         fake(shared).shape
