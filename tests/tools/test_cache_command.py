@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import time
@@ -154,15 +153,11 @@ def test_durations():
             parse_duration(text)
 
 
-@pytest.mark.parametrize(
-    ("on_terminal", "answer", "deleted"), [(False, "", True), (True, "n", False), (True, "y", True)]
-)
-def test_prune_says_how_it_read_a_bare_number(root, capsys, monkeypatch, on_terminal, answer, deleted):
-    path, keyboard = kernel(root, 0, 1), io.StringIO(f"{answer}\n")
-    keyboard.isatty = lambda: on_terminal
-    monkeypatch.setattr("sys.stdin", keyboard)
-    assert "30 seconds; for days, write 30d" in command(capsys, "cache", "prune", "--unused-for", "30")[2]
-    assert path.exists() != deleted
+@pytest.mark.parametrize("number", ["30", " 1.5"])
+def test_prune_refuses_a_bare_number(root, capsys, number):
+    path = kernel(root, 0, 1)
+    status, _, err = command(capsys, "cache", "prune", "--unused-for", number)
+    assert status == 2 and f"write {number.strip()}d for days" in err and path.exists()
 
 
 def test_import_of_a_binary_file_is_one_line(root, tmp_path, capsys):

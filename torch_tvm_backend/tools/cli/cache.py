@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -140,11 +139,9 @@ def prune(
     if max_mb is not None and max_mb < 0:
         raise InputError(f"--max-mb {max_mb} is negative; give 0 or more")
     cap = inventory.kernel_cap(root) if max_mb is None else max_mb * 2**20
-    seconds = None if unused_for is None else parse_duration(unused_for)
     if unused_for is not None and re.fullmatch(r"[0-9.]+", number := unused_for.strip()):
-        print(f"--unused-for {number} means {number} seconds; for days, write {number}d", file=sys.stderr)
-        if sys.stdin.isatty():
-            typer.confirm(f"Delete every kernel not loaded in the last {number} seconds?", abort=True, err=True)
+        raise InputError(f"--unused-for {number} has no unit; write {number}d for days, or {number}s for seconds")
+    seconds = None if unused_for is None else parse_duration(unused_for)
     with _changing(root):
         deleted = inventory.prune(root, cap, seconds)
     print(f"deleted {_files(deleted, 'file')} from {root}")
