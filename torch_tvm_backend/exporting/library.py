@@ -22,6 +22,7 @@ from ..options import Options
 from ..plan.relax_form import PREFIX
 from ..toolchain.build_job import BuildJob, ObjectJob
 from ..toolchain.builds import KernelStore, start_pool
+from ..toolchain.x86 import X86_LEVELS
 from . import relax_module
 from .functions import Function
 from .storage import PAGE, Storage
@@ -30,14 +31,6 @@ from .tables import model_header
 _NATIVE = Path(__file__).with_name("native")
 _BUILT_HERE = 12  # for no more objects than this, starting the pool takes longer than building them
 EMBEDDED_BYTES = 2**30  # larger weights go into a file of their own
-# By the bytes in a vector: x86-64's level, and the features by which a CPU shows that it has that level.
-_V2 = ("sse4.2", "popcnt")
-_V3 = (*_V2, "avx", "avx2", "fma", "bmi", "bmi2")
-X86_LEVELS = {
-    16: ("x86-64-v2", _V2),
-    32: ("x86-64-v3", _V3),
-    64: ("x86-64-v4", (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")),
-}
 
 
 def _portable(target: Target) -> tuple[Target, tuple[str, ...]]:

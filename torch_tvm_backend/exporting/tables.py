@@ -10,6 +10,7 @@ import tvm_ffi
 
 from ..ir.target import Target
 from ..ir.view import round_up
+from ..toolchain.x86 import feature_test
 from .functions import Function, Operand
 from .storage import ALIGNMENT, Storage
 
@@ -56,7 +57,7 @@ def model_header(
         "WEIGHTS_ID": storage.header_start,
         **settings,
     }
-    features = " ".join(f'F("{feature}")' for feature in macros.pop("features"))
+    features = " ".join(f'F("{feature}", {feature_test(feature)})' for feature in macros.pop("features"))
     states = [
         (each.offset, each.nbytes, "ZEROS" if each.source is None else each.source) for each in storage.states.values()
     ]

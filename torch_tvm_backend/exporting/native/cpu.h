@@ -1,7 +1,7 @@
 /* On the CPU, the kernels read the weights straight from the file. */
 
-#define REQUIRE(feature) \
-  if (!__builtin_cpu_supports(feature)) \
+#define REQUIRE(feature, present) \
+  if (!(present)) \
     return fail("RuntimeError", "this model was exported for %s, and this CPU lacks %s", ARCH, feature);
 
 static int allocate(word* address, word bytes) {
