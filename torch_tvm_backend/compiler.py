@@ -20,9 +20,8 @@ from .dispatch.freezing import freeze
 from .dispatch.linking import link
 from .dispatch.sharing import share_mask_work
 from .errors import CompileError, UncheckableError, warn_once
-from .ir.dtypes import MMAS
 from .ir.graph import Graph
-from .ir.target import Target
+from .ir.target import Feature, Target
 from .lowering import Settings, lower
 from .options import Options
 from .passes import optimize
@@ -74,7 +73,7 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
         return Settings(device)
     conv_tf32, matmul_tf32 = torch_internals.tf32_switches()
     conv_tf32 = conv_tf32 if torch.backends.cudnn.enabled else matmul_tf32  # eager's convs then use cuBLAS
-    int8, float8 = (target.capability >= MMAS[dtype, dtype].capability for dtype in ("int8", "float8_e4m3fn"))
+    int8, float8 = target.has(Feature.MMA_INT8), target.has(Feature.MMA_FLOAT8)
     float8 = float8 and options.precision == "fp8"
     precision = _PRECISIONS.get(options.precision)
     for_gpu_kernels = {"whole_norms": True, "column_sums": True, "raced_weight_gradients": True, "bundles": True}

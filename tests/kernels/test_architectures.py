@@ -1,14 +1,18 @@
 """Each GPU is offered only kernels that it can run, and all of those compile for it."""
 
 import itertools
+import re
+from pathlib import Path
 
 import emulator
 import pytest
 from support import slow
 
+import torch_tvm_backend
 from torch_tvm_backend.dispatch.candidates import expand, offered
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Attention, Conv, Launch, Loop, Sort
+from torch_tvm_backend.ir.steps import Attention, Conv, Launch, Loop, Matmul, Sort
+from torch_tvm_backend.ir.target import Feature
 from torch_tvm_backend.ir.view import allocate, channels_last
 from torch_tvm_backend.kernels.codegen import nvrtc
 from torch_tvm_backend.toolchain.build_job import BuildJob
@@ -63,6 +67,62 @@ def test_offered_kernels_compile(arch, dtype):
         expected |= {"mma", "stem"} if dtype == "float32" else {"mma", "stem", "attention", "split_attention"}
     if arch == "sm_90":
         expected |= {"hopper"} if dtype == "float32" else {"hopper", "hopper_deform", "hopper_attention"}
-    if target.capability >= 80:
+    if target.has(Feature.CP_ASYNC):
         expected.add("ampere")
     assert compiled == expected
+
+
+def matmul(rows, size=512, dtype="float16"):
+    weight = allocate(dtype, (1, size, size)).permute(0, 2, 1)
+    return Matmul(
+        allocate(dtype, (1, rows, size)), weight, Loop(allocate(dtype, (1, rows, size)), E.ACCUMULATOR), False
+    )
+
+
+def decoding(arch):
+    """The streaming kernel and split attention, which copy between memories with more than cp.async."""
+    target = emulator.small_gpu(arch, cores=40)
+    query, cache = allocate("float16", (1, 2, 1, 128)), allocate("float16", (1, 2, 4096, 128))
+    step = Attention(query, cache, cache, None, allocate("float16", query.shape), 0.1, False)
+    for family, each in (("streaming", matmul(4)), ("split_attention", step)):
+        launch = expand(each, (family, offered(each, target)[family][0]), target)[0]
+        yield launch.config, emulator.cuda_source(BuildJob(launch, "kernel", target))[1]
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+def test_no_copy_compiles_to_a_call_into_the_driver(arch):
+    """The driver reserves gigabytes of stack for a kernel that makes one."""
+    (config, streaming), (_, attention) = decoding(arch)
+    assert config["copy"] == "bulk"
+    for source in (streaming, attention):
+        assert b"__cuda_syscall" not in nvrtc.compile_cubin(source, arch)
+
+
+@pytest.mark.parametrize("step", [matmul(256), conv("float16"), attention("float16")[0]])
+def test_the_libraries_go_before_mma_sync_only_where_they_have_tcgen05(step):
+    first = {arch: next(iter(offered(step, emulator.small_gpu(arch)))) for arch in ("sm_100", "sm_120")}
+    assert first["sm_100"] == "library" and first["sm_120"] in ("mma", "attention")
+
+
+@pytest.mark.parametrize(
+    ("feature", "archs"),
+    [
+        (Feature.MMA_FLOAT16, [75, 80, 86, 89, 90, 100, 120]),
+        (Feature.CP_ASYNC, [80, 86, 89, 90, 100, 120]),
+        (Feature.MMA_FLOAT8, [89, 90, 100, 120]),
+        (Feature.TMA, [90, 100, 120]),
+        (Feature.CLUSTERS, [90, 100]),
+        (Feature.WGMMA, [90]),
+        (Feature.TCGEN05, [100]),
+    ],
+)
+def test_features(feature, archs):
+    assert [arch for arch in emulator.SHARED_MEMORY if emulator.small_gpu(arch).has(feature)] == [
+        f"sm_{n}" for n in archs
+    ]
+
+
+def test_only_targets_compare_compute_capabilities():
+    package, comparison = Path(torch_tvm_backend.__file__).parent, re.compile(r"capability(\(\w*\))? *([<>]|[!=]=)")
+    comparing = {path.name for path in package.rglob("*.py") if comparison.search(path.read_text())}
+    assert comparing <= {"target.py", "machine.py"}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from .target import Feature
+
 
 @dataclass(frozen=True)
 class DType:
@@ -44,7 +46,7 @@ class Mma:
     x: str
     weight: str
     operands: str  # the two types in PTX
-    capability: int  # the first that has it as mma.sync
+    feature: Feature  # of the GPUs that have it as mma.sync
 
     @property
     def name(self) -> str:
@@ -63,13 +65,13 @@ class Mma:
 MMAS = {
     (mma.x, mma.weight): mma
     for mma in (
-        Mma("float16", "float16", "f16.f16", 75),
-        Mma("bfloat16", "bfloat16", "bf16.bf16", 80),
-        Mma("float32", "float32", "tf32.tf32", 80),
-        Mma("int8", "int8", "s8.s8", 80),
-        Mma("uint8", "int8", "u8.s8", 80),
-        Mma("float8_e4m3fn", "float8_e4m3fn", "e4m3.e4m3", 89),
-        Mma("float8_e4m3fn", "float8_e5m2", "e4m3.e5m2", 89),
-        Mma("float8_e5m2", "float8_e4m3fn", "e5m2.e4m3", 89),
+        Mma("float16", "float16", "f16.f16", Feature.MMA_FLOAT16),
+        Mma("bfloat16", "bfloat16", "bf16.bf16", Feature.MMA_BFLOAT16),
+        Mma("float32", "float32", "tf32.tf32", Feature.MMA_TF32),
+        Mma("int8", "int8", "s8.s8", Feature.MMA_INT8),
+        Mma("uint8", "int8", "u8.s8", Feature.MMA_INT8),
+        Mma("float8_e4m3fn", "float8_e4m3fn", "e4m3.e4m3", Feature.MMA_FLOAT8),
+        Mma("float8_e4m3fn", "float8_e5m2", "e4m3.e5m2", Feature.MMA_FLOAT8),
+        Mma("float8_e5m2", "float8_e4m3fn", "e5m2.e4m3", Feature.MMA_FLOAT8),
     )
 }

@@ -13,7 +13,7 @@ from . import domain, int4
 from . import expr as E
 from .expr import Expr
 from .steps import Loop, Matmul, Step, copy
-from .target import Target
+from .target import Feature, Target
 from .view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, allocate, dense_strides
 
 MAX_ROWS = 32
@@ -118,7 +118,7 @@ class Projections(Step):
 
 def streams_weights(target: Target) -> bool:
     """Asynchronous copies and their barriers came with Ampere, as did mma.sync for bfloat16 and float32."""
-    return target.capability >= 80
+    return target.has(Feature.CP_ASYNC)
 
 
 def lone_product(matmul: Matmul, x: View, source: Source) -> Projections | None:

@@ -17,7 +17,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.gradients import WeightGradient
 from ..ir.steps import Attention, Call, Contraction, Conv, Loop, Matmul, Sort, Step, copy
-from ..ir.target import Target
+from ..ir.target import Feature, Target
 from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
 from .attention.sight import spelled_out
 from .family import VENDOR, Config, Family
@@ -265,8 +265,8 @@ def _attention_kinds(step: Attention, target: Target) -> list[str]:
         return ["repeated"]
     if not (step.mask or step.band):
         return ["plain"]
-    cudnn = target.capability >= 90 and step.query.shape[3] <= 128 and torch.backends.cuda.cudnn_sdp_enabled()
-    return ["plain", "repeated"] if cudnn else ["repeated"]
+    cudnn = target.has(Feature.CUDNN_ATTENTION) and torch.backends.cuda.cudnn_sdp_enabled()
+    return ["plain", "repeated"] if cudnn and step.query.shape[3] <= 128 else ["repeated"]
 
 
 def attend_to_visible(

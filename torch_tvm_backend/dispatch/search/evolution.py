@@ -16,7 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 from ...cache.legacy import AXES, Tiles
 from ...ir.canonical import canonical
 from ...ir.steps import Contraction, Conv, Loop
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...kernels.codegen.scheduled import has_global_temporary, tvm_target
 from ...kernels.family import Config, largest_divisor
 from ...kernels.searched import schedules, traces
@@ -138,7 +138,7 @@ def propose(
 ) -> list[Config]:
     """About `count` new schedules, given earlier ones and their times. Old tile sizes come first."""
     module, _ = schedules.unscheduled(canonical(schedules.split(step)[1]).step)
-    tensor_cores = target.capability >= 75 and isinstance(step, Contraction) and step.x.dtype == "float16"
+    tensor_cores = target.has(Feature.MMA_FLOAT16) and isinstance(step, Contraction) and step.x.dtype == "float16"
     context = _context(module, target, tensor_cores, count)
     database, arguments = ms.database.MemoryDatabase(), ms.arg_info.ArgInfo.from_prim_func(module["main"])
     workload, measured = database.commit_workload(module), []

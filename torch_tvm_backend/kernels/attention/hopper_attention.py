@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from ...ir.steps import Attention, Launch, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
 from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, extern, mod, pack, select, within
 from ..family import TEMPLATE, Config, Family
@@ -279,7 +279,7 @@ def generate(step: Surveyed, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.capability != 90 or not isinstance(step, Attention) or step.query.dtype not in HALF_TYPES:
+    if not target.has(Feature.WGMMA) or not isinstance(step, Attention) or step.query.dtype not in HALF_TYPES:
         return []
     repeats = any(view.distinct < view.numel for view in (step.query, step.key, step.value))  # TMA has no stride 0
     if repeats or not is_tileable(step, _MAX_WIDTH) or not step.out.rows_are_aligned():

@@ -17,7 +17,7 @@ from tvm import tirx
 
 from ...ir import expr as E
 from ...ir.steps import Attention, Launch, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lane, mod, pack, select
 from ..codegen.emitter import Tile, constant
@@ -276,7 +276,7 @@ class _Kernel:
                 code.call("arrive_expecting", self.barrier, owned * (self.cluster * self.pitch * 16))
                 code.call("publish_barriers")
             code.call("announce_to_cluster")
-        if self.target.capability >= 90:
+        if self.target.has(Feature.DEPENDENT_LAUNCH):
             self._prefetch()
         row = self._locate(self.quad)
         code.call("await_predecessors")

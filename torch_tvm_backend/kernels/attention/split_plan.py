@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ...ir import expr as E
 from ...ir.steps import Attention, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import Opaque, View, ceil_div
 from ..family import Config, distinct, power_of_two_above
 from ..gemm.implicit import has_tensor_cores
@@ -58,7 +58,7 @@ def configs(step: Step, target: Target) -> list[Config]:
         while warps > 1 and (warps >= 2 * tiles or shared_bytes(step, warps, _MAX_CLUSTER) > _MAX_SHARED):
             warps //= 2
         blocks = max(1, min(ceil_div(tiles, warps), target.cores * blocks_per_core // groups))
-        cluster = min(power_of_two_above(blocks + 1) // 2, most_in_cluster) if target.capability == 90 else 1
+        cluster = min(power_of_two_above(blocks + 1) // 2, most_in_cluster) if target.has(Feature.CLUSTERS) else 1
         worth_a_launch = cluster == 1 or tiles > 2 * warps * cluster
         shares = min(blocks // cluster, _MAX_SHARES) if worth_a_launch else 1
         return {"warps": warps, "keys": keys, "cluster": cluster, "shares": shares}

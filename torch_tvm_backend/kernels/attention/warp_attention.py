@@ -10,7 +10,7 @@ import math
 
 from ...ir import expr as E
 from ...ir.steps import Attention, Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, extern, mod, select
 from ..family import LAST, TEMPLATE, Config, Family, distinct
@@ -184,7 +184,8 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
 
 def priority(step: Attention, target: Target) -> float:
     skips_more = step.band or step.boolean  # the libraries skip tiles only under the causal flag
-    return LAST if step.key.shape[2] > _SHORT_KEYS and not skips_more else TEMPLATE
+    is_short = step.key.shape[2] <= _SHORT_KEYS and not target.has(Feature.TCGEN05)
+    return TEMPLATE if is_short or skips_more else LAST
 
 
 FAMILY = Family("attention", configs, expand, quick=4, priority=priority)

@@ -19,7 +19,7 @@ from tvm import ir, tirx
 
 from ...errors import ToolchainError
 from ...ir.dtypes import QUANTIZED_TYPES
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from . import nvrtc
 from .code import Code, GpuCode, TensorMap, Tir, pointer, sequence
 
@@ -64,7 +64,7 @@ def _encode(tensor_map: TensorMap, address: Tir) -> list[Tir]:
 def _launch_parameters(code: GpuCode, target: Target) -> dict[str, Tir]:
     parameters: dict[str, Tir] = {"clusterCtaIdx.x": code.cluster} if code.cluster > 1 else {}
     parameters |= {"blockIdx.x": code.blocks, "threadIdx.x": code.threads}
-    if target.capability >= 90:
+    if target.has(Feature.DEPENDENT_LAUNCH):
         parameters["tirx.use_programtic_dependent_launch"] = None
     return parameters | {"tirx.use_dyn_shared_memory": code.shared_bytes}
 

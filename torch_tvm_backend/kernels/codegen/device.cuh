@@ -144,7 +144,7 @@ HELPER void await_phase(int barrier, int parity) {
                :: "r"(barrier), "r"(parity) : "memory");
 }
 HELPER void prefetch_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
-#define LOAD_BOX(rank) "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes "
+#define LOAD_BOX(rank) "cp.async.bulk.tensor." #rank "d.shared::cta.global.mbarrier::complete_tx::bytes "
 #define BOX_OPERANDS "r"(to), "r"(barrier), "l"(map), "r"(a), "r"(b)
 HELPER void load_box(int to, int barrier, uint64_t map, int a, int b) {
   asm volatile(LOAD_BOX(2) "[%0], [%2, {%3, %4}], [%1];" :: BOX_OPERANDS : "memory");

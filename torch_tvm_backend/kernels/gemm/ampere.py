@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from ...ir import expr as E
 from ...ir.steps import Contraction, Conv, Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, Shape, allocate, ceil_div, round_up
 from ..codegen.code import GpuCode
 from ..family import TEMPLATE, VENDOR, Config, Family, distinct
@@ -85,7 +85,7 @@ def _ranked(gemm: Gemm, make: Callable[..., Config | None], may_split: bool, tar
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Contraction) or target.capability < 80 or not has_mma_sync(step, target):
+    if not isinstance(step, Contraction) or not target.has(Feature.CP_ASYNC) or not has_mma_sync(step, target):
         return []
     if not (may_round(step) or step.is_quantized) or (isinstance(step, Conv) and step.offsets):
         return []
@@ -113,7 +113,8 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Contraction, target: Target) -> float:
-    return TEMPLATE + 0.2 if step.flops < _HEAVY_FLOPS or step.is_quantized else VENDOR + 0.55
+    is_light = step.flops < _HEAVY_FLOPS or step.is_quantized
+    return TEMPLATE + 0.2 if is_light and not target.has(Feature.TCGEN05) else VENDOR + 0.55
 
 
 FAMILY = Family("ampere", configs, expand, quick=6, priority=priority, outclassed_by="hopper")

@@ -17,7 +17,7 @@ from functools import cached_property
 from tvm import tirx
 
 from ...ir.steps import Contraction, Conv, Launch, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import View, ceil_div
 from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod
 from ..family import TEMPLATE, VENDOR, Config, Family
@@ -223,7 +223,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.capability != 90 or not isinstance(step, Contraction) or not suits_wgmma(step):
+    if not target.has(Feature.WGMMA) or not isinstance(step, Contraction) or not suits_wgmma(step):
         return []
     if isinstance(step, Conv) and step.offsets:
         return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir.steps import Conv, Launch, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, HALF_TYPES, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, equal, mod, select
 from ..family import Config, Family, distinct
@@ -73,10 +73,15 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.capability != 90 or not isinstance(step, Conv) or not step.offsets or step.x.dtype not in HALF_TYPES:
+    if (
+        not target.has(Feature.WGMMA)
+        or not isinstance(step, Conv)
+        or not step.offsets
+        or step.x.dtype not in HALF_TYPES
+    ):
         return []
     _, gemms = as_gemms(step)
-    if not gemms or gemms[0].channel_bytes <= 64 or not can_sample(step):
+    if not gemms or step.x.dtype not in HALF_TYPES or gemms[0].channel_bytes <= 64 or not can_sample(step):
         return []
     total = gemms[0].columns
     offered = distinct([{"columns": round_up(ceil_div(total, ceil_div(total, limit)), 16)} for limit in (256, 128)])

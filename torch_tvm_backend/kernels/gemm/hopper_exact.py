@@ -13,7 +13,7 @@ from typing import Any
 
 from ...ir import expr as E
 from ...ir.steps import Contraction, Conv, Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import Opaque, Role, View, allocate
 from ..codegen.code import GpuCode, Tir
 from ..family import VENDOR, Config, Family
@@ -110,7 +110,7 @@ def generate(step: WithTails, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.capability != 90 or not isinstance(step, Contraction) or step.x.dtype != "float32" or step.tf32:
+    if not target.has(Feature.WGMMA) or not isinstance(step, Contraction) or step.x.dtype != "float32" or step.tf32:
         return []
     _, gemms = as_gemms(step) if not (isinstance(step, Conv) and step.offsets) else ([], [])
     if len(gemms) != 1 or max(gemms[0].stride) > MAX_STRIDE or step.flops < _LEAST_FLOPS * target.cores:

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from ...ir import domain
 from ...ir.steps import Conv, Launch, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import View, allocate, put
 from ..codegen.code import GpuCode, equal, mod
 from ..family import TEMPLATE, Config, Family
@@ -94,7 +94,7 @@ def generate(gemm: VolumeGemm, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.capability != 90 or not isinstance(step, Conv) or not step.is_3d or not suits_wgmma(step):
+    if not target.has(Feature.WGMMA) or not isinstance(step, Conv) or not step.is_3d or not suits_wgmma(step):
         return []
     gemm = as_gemm(step, []) if step.groups == 1 and max(step.stride) <= MAX_STRIDE else None
     if gemm is None:

@@ -17,7 +17,7 @@ from ...ir import expr as E
 from ...ir.dtypes import MMAS
 from ...ir.gradients import WeightGradient
 from ...ir.steps import Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import Shape, View, allocate, ceil_div, channels_last
 from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod
 from ..codegen.emitter import Tile
@@ -201,7 +201,7 @@ def _is_dense(view: View) -> bool:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.capability != 90 or not isinstance(step, WeightGradient) or max(step.stride) > MAX_STRIDE:
+    if not target.has(Feature.WGMMA) or not isinstance(step, WeightGradient) or max(step.stride) > MAX_STRIDE:
         return []
     if not (_is_dense(step.x) and _is_dense(step.grad)):
         return []

@@ -19,7 +19,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.fused import Tentative
 from ...ir.steps import Conv, Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
 from ...ir.windows import Window, window_of
 from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
@@ -201,7 +201,7 @@ def generate(step: Windowed, config: Config, target: Target) -> GpuCode:
 
 
 def configs(pair: Step, target: Target) -> list[Config]:
-    step = _as_windowed(pair, []) if isinstance(pair, Tentative) and target.capability == 90 else None
+    step = _as_windowed(pair, []) if isinstance(pair, Tentative) and target.has(Feature.WGMMA) else None
     if step is None or (window := step.window) is None or max(window.size) > _LARGEST_WINDOW:
         return []
     out, outputs = step.gemm.epilogue.out, step.loop.shape[1:3]

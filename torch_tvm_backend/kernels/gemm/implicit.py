@@ -58,12 +58,12 @@ class Gemm(Step):
 
 
 def has_tensor_cores(dtype: str, target: Target) -> bool:
-    return (dtype, dtype) in MMAS and target.capability >= MMAS[dtype, dtype].capability
+    return (dtype, dtype) in MMAS and target.has(MMAS[dtype, dtype].feature)
 
 
 def has_mma_sync(step: Contraction, target: Target) -> bool:
     mma = MMAS.get((step.x.dtype, step.weight.dtype))
-    return mma is not None and target.capability >= mma.capability
+    return mma is not None and target.has(mma.feature)
 
 
 def may_round(step: Contraction) -> bool:

@@ -19,7 +19,7 @@ from ...ir.dtypes import DTYPES, MMAS
 from ...ir.fused import Fused, is_gated_pair
 from ...ir.sections import sections_of
 from ...ir.steps import Contraction, Conv, Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import FLOAT_TYPES
 from ..codegen.code import GpuCode, Tir, div, equal, extern, mod
 from ..family import TEMPLATE, Config, Family
@@ -186,7 +186,7 @@ def tilings_for(product: Product | None, target: Target) -> list[Config]:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    return tilings_for(_as_product(step, []), target) if target.capability == 90 else []
+    return tilings_for(_as_product(step, []), target) if target.has(Feature.WGMMA) else []
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:

@@ -12,7 +12,7 @@ from ...ir import expr as E
 from ...ir.fused import Tentative, parts_of
 from ...ir.siblings import Siblings
 from ...ir.steps import Launch, Loop, Matmul, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import HALF_TYPES, View
 from ..family import Config, Family
 from . import large
@@ -50,7 +50,7 @@ def _as_product(pair: Tentative, copies: list[Step]) -> Product | None:
 
 
 def configs(pair: Tentative, target: Target) -> list[Config]:
-    return large.tilings_for(_as_product(pair, []), target) if target.capability == 90 else []
+    return large.tilings_for(_as_product(pair, []), target) if target.has(Feature.WGMMA) else []
 
 
 def expand(pair: Tentative, config: Config, target: Target) -> list[Step]:

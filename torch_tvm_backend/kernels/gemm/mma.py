@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from ...ir.steps import Contraction, Conv, Launch, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ..family import TEMPLATE, VENDOR, Config, Family, distinct
@@ -202,7 +202,7 @@ def configs(step: Step, target: Target) -> list[Config]:
             room = min(target.shared_memory, 100_000) // ((tile[0] + tile[1]) * (vectors + 1) * ALIGNMENT)
             scratch = tile[0] * tile[1] // (tile[2] * tile[3]) * 16 * (tile[3] + 8) * 4
             if room >= 2 and scratch <= target.shared_memory:
-                stages = 2 if gemm.offsets or target.capability < 80 else min(room, 4)
+                stages = 2 if gemm.offsets or not target.has(Feature.CP_ASYNC) else min(room, 4)
                 offered.append({"tile": list(tile), "vectors": vectors, "stages": stages})
                 break
     return distinct(offered)
@@ -215,7 +215,8 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
 
 def priority(step: Contraction, target: Target) -> float:
     limit = _HEAVY_FLOPS if may_round(step) or step.is_quantized else _HEAVY_FLOPS / 10
-    return TEMPLATE if step.flops < limit or (isinstance(step, Conv) and step.offsets) else VENDOR + 0.6
+    is_light = step.flops < limit and not target.has(Feature.TCGEN05)
+    return TEMPLATE if is_light or (isinstance(step, Conv) and step.offsets) else VENDOR + 0.6
 
 
 FAMILY = Family("mma", configs, expand, quick=4, priority=priority, outclassed_by="hopper")

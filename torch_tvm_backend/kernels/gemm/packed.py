@@ -11,7 +11,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.steps import Conv, Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import FLOAT_TYPES, Role, Shape, allocate, round_up
 from ..family import TEMPLATE, VENDOR, Config, Family
 from ..loops import gpu_loop
@@ -101,7 +101,7 @@ def expand(conv: Conv, config: Config, target: Target) -> list[Step]:
 
 
 def priority(conv: Conv, target: Target) -> float:
-    return TEMPLATE - 0.1 if conv.is_3d else VENDOR + 0.1
+    return TEMPLATE - 0.1 if conv.is_3d and not target.has(Feature.TCGEN05) else VENDOR + 0.1
 
 
 FAMILY = Family("packed", configs, expand, quick=3, priority=priority)

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from ...ir.steps import Conv, Launch, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
-from ..family import FIRST, TEMPLATE, Config, Family
+from ..family import FIRST, TEMPLATE, VENDOR, Config, Family
 from .epilogue import WarpEpilogue, staging_for
 from .implicit import Gemm, from_conv, has_tensor_cores, is_thin
 from .warp_mma import Fragment, element_position, multiply, zeroed_accumulators
@@ -228,7 +228,9 @@ def expand(step: Conv, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Conv, target: Target) -> float:
-    return FIRST if step.depth <= _SHORT_SUM else TEMPLATE + 0.5
+    if step.depth <= _SHORT_SUM:  # bound by memory
+        return FIRST
+    return VENDOR + 0.5 if target.has(Feature.TCGEN05) else TEMPLATE + 0.5
 
 
 FAMILY = Family("stem", configs, expand, quick=3, priority=priority)

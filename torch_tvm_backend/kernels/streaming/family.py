@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...ir.projections import Projections, from_matmul, streams_weights, unfused, without_prologue
 from ...ir.steps import Launch, Matmul, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES
 from ..family import FIRST, LAST, TEMPLATE, Config, Family, distinct
 from .plan import Plan
@@ -35,10 +35,13 @@ def configs(step: Step, target: Target) -> list[Config]:
     op = _projections(step)
     if op is None or not streams_weights(target):
         return []
-    hopper, layout, whole_kb = target.capability >= 90, op.sources[0].layout, target.shared_memory // 1024
+    layout, whole_kb = op.sources[0].layout, target.shared_memory // 1024
     # Only under programmatic dependent launch is there a successor to leave room for.
-    half_kb = min(108, whole_kb // 2 - 4) if hopper and whole_kb > 128 else min(96, whole_kb)
-    usual = {"copy": "bulk" if hopper and layout != "by_depth" else "async", "shared_kb": half_kb, "in_flight": 3}
+    half_kb = (
+        min(108, whole_kb // 2 - 4) if target.has(Feature.DEPENDENT_LAUNCH) and whole_kb > 128 else min(96, whole_kb)
+    )
+    copy = "bulk" if target.has(Feature.TMA) and layout != "by_depth" else "async"
+    usual: Config = {"copy": copy, "shared_kb": half_kb, "in_flight": 3}
     # A warp takes about 35 ns to issue a bulk copy, and widening weights takes more warps than just reading them.
     if op.rows > 8:
         usual |= {"warps": 8, "stage": 32, "copiers": 2, "resident": 1, "in_flight": 2}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from ...ir.projections import Branch, Projections
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES, ceil_div, round_up
 from ..family import Config
 from .layouts import LAYOUTS, TILE, Layout
@@ -37,7 +37,7 @@ class Plan:
         self.tiles = self.branch_starts[-1]
         # A block goes wherever there is room, and two of one kernel on a multiprocessor would take twice as long.
         # So in a chain of early starts each kernel takes the same share of every multiprocessor, even if idle there.
-        self.claims_share = op.early_weights and target.capability >= 90
+        self.claims_share = op.early_weights and target.has(Feature.DEPENDENT_LAUNCH)
         self.blocks = target.cores if self.claims_share else min(self.tiles, target.cores)
         self.block_tiles = ceil_div(self.tiles, self.blocks)
 

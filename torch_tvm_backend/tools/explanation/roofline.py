@@ -12,7 +12,9 @@ import torch
 from ...ir.fused import parts_of
 from ...ir.gradients import WeightGradient
 from ...ir.steps import Attention, Call, Contraction, Loop, Step
+from ...ir.target import Feature
 from ...ir.view import Buffer, View
+from ...toolchain.machine import target_for
 from ..bench.timing import time_calls
 
 _COPY_BYTES = {"cpu": 2**26, "cuda": 2**28}  # well beyond the caches
@@ -22,7 +24,7 @@ _LONG_ENOUGH_S = 0.002
 
 def _rate(step: Contraction, device: torch.device) -> float:
     """Tensor cores run TF32 at half the 16-bit rate, and 8 bits at twice it. Measuring TF32 would flip a switch."""
-    has_both = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    has_both = target_for(device).has(Feature.MMA_TF32)
     if has_both and (step.tf32 or step.is_quantized):
         return _flops_per_second(device, "float16") * (0.5 if step.tf32 else 2)
     return _flops_per_second(device, "float16" if step.is_quantized else step.x.dtype)
