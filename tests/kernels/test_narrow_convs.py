@@ -7,7 +7,8 @@ import torch
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow, slow_after
 from torch import nn
 
-from torch_tvm_backend.kernels.gemm import hopper_padded, packed
+from torch_tvm_backend.kernels.gemm import packed
+from torch_tvm_backend.kernels.gemm.sm90 import padded
 
 
 class ChannelsLast(nn.Module):
@@ -33,7 +34,7 @@ def test_thin_convs_with_packed_taps(cuda_like, monkeypatch, seed):
 @pytest.mark.parametrize(("channels", "stride"), [(24, 1), slow(40, 2)])
 def test_ragged_channels_on_a_padded_copy(cuda_like, monkeypatch, channels, stride):
     device = cuda_like()
-    monkeypatch.setattr(hopper_padded, "_LEAST_PIXELS", 0)
+    monkeypatch.setattr(padded, "_LEAST_PIXELS", 0)
     model = nn.Conv2d(channels, 16, 3, stride, 1).to(device, torch.float16)
     x = torch.randn(2, channels, 7, 9).to(device, torch.float16)
     with only_family("hopper_padded"):

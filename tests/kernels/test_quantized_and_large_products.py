@@ -13,7 +13,7 @@ from torch_tvm_backend.ir.fused import Fused
 from torch_tvm_backend.ir.steps import Conv, Loop
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.ir.view import allocate
-from torch_tvm_backend.kernels.gemm import hopper
+from torch_tvm_backend.kernels.gemm.sm90 import hopper
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, FP8, torch.int8, torch.float16]

@@ -16,7 +16,7 @@ from torch_tvm_backend.dispatch.timing import Timer
 from torch_tvm_backend.ir.gradients import WeightGradient
 from torch_tvm_backend.ir.steps import Contraction
 from torch_tvm_backend.kernels import library
-from torch_tvm_backend.kernels.gemm import hopper_statistics
+from torch_tvm_backend.kernels.gemm.sm90 import statistics
 
 _PRODUCTS = Contraction | WeightGradient
 
@@ -40,8 +40,8 @@ def racing(monkeypatch, tmp_path):
         plain = replace(library.FAMILY, configs=lambda step, target: [{"kind": "plain"}] * isinstance(step, _PRODUCTS))
         monkeypatch.setitem(candidates.FAMILIES, "library", plain)
         monkeypatch.setattr(Timer, "__call__", time)
-        monkeypatch.setattr(hopper_statistics, "_LEAST_BYTES", 0)
-        monkeypatch.setattr(hopper_statistics, "_LEAST_BYTES_IN_TRAINING", 0)
+        monkeypatch.setattr(statistics, "_LEAST_BYTES", 0)
+        monkeypatch.setattr(statistics, "_LEAST_BYTES_IN_TRAINING", 0)
         return compile_and_run(model, x, grad=grad, cache_dir=tmp_path)
 
     return run

@@ -22,7 +22,7 @@ from ..ir.scan import Scan
 from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
 from ..ir.view import HALF_TYPES, Buffer, View, allocate
 from ..kernels.library import deform_conv2d, geometry_of, output_padding
-from ..kernels.library_gradients import conv_weight_gradient
+from ..kernels.vendor.gradients import conv_weight_gradient
 from ..runtime.frame import torch_dtype, window
 from ..runtime.torch_internals import tf32_switches
 from .attention import attended

@@ -22,7 +22,7 @@ from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, roun
 from .attention.sight import spelled_out
 from .family import VENDOR, Config, Family
 from .gemm.implicit import moved
-from .library_gradients import weight_gradient_steps
+from .vendor.gradients import weight_gradient_steps
 
 
 @dataclass

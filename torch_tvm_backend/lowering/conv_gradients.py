@@ -8,7 +8,7 @@ from ..ir import expr as E
 from ..ir.gradients import WeightGradient
 from ..ir.steps import Conv, Loop, Matmul
 from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last, whole
-from ..kernels.library_gradients import weight_gradient_steps
+from ..kernels.vendor.gradients import weight_gradient_steps
 from .builder import Builder, dtype_name
 from .contractions import spatial
 from .partial_sums import totals

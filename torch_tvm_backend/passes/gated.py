@@ -12,7 +12,7 @@ from ..ir.graph import Graph
 from ..ir.steps import Loop, Matmul, Step
 from ..ir.target import Target
 from ..ir.view import View, allocate
-from ..kernels.gemm import large
+from ..kernels.gemm.sm90 import large
 from .fuse import absorbed
 from .uses import Uses
 

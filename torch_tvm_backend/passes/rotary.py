@@ -8,7 +8,7 @@ from ..ir.sections import as_section
 from ..ir.steps import Loop, Matmul
 from ..ir.target import Target
 from ..ir.view import View, dense_strides, extent
-from ..kernels.gemm import large
+from ..kernels.gemm.sm90 import large
 from .uses import Uses
 
 

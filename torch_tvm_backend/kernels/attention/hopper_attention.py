@@ -18,9 +18,9 @@ from ...ir.steps import Attention, Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
 from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, extern, mod, pack, select, within
+from ..cuda.mma_sync import element_position, zeroed_accumulators
 from ..family import TEMPLATE, Config, Family
-from ..gemm.warp_mma import element_position, zeroed_accumulators
-from .hopper_plan import GROUP_ROWS, Plan, plans, row_bytes, tile_bytes
+from .hopper_tiling import GROUP_ROWS, Plan, plans, row_bytes, tile_bytes
 from .sight import Sight, Surveyed, surveyed
 from .softmax import Softmax, is_tileable
 

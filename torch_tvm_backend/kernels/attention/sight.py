@@ -18,7 +18,7 @@ from ...ir.view import Opaque, View, allocate, allocate_rows, ceil_div
 from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, mod
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
-from ..gemm.warp_mma import element_position
+from ..cuda.mma_sync import element_position
 
 _UNSURVEYED_KEYS = 128  # with no more keys than this, a survey's launch costs more than it saves
 

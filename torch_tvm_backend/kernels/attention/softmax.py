@@ -11,7 +11,7 @@ from tvm import tirx
 from ...ir.steps import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, mod, select
 from ..codegen.emitter import constant
-from ..gemm.warp_mma import zeroed_accumulators
+from ..cuda.mma_sync import zeroed_accumulators
 from .sight import Sight
 
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see

@@ -22,11 +22,11 @@ from ...ir.view import ALIGNMENT, View, allocate, ceil_div
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lane, mod, pack, select
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
+from ..cuda.mma_sync import element_position, zeroed_accumulators
 from ..family import FIRST, LAST, Config, Family
-from ..gemm.warp_mma import element_position, zeroed_accumulators
 from .sight import spelled_out
 from .softmax import HIDDEN, ZERO, across_row, exponentials, peak_of, reciprocal
-from .split_plan import ROWS, Split, configs, group_rows, merging, shared_bytes
+from .split_tiling import ROWS, Split, configs, group_rows, merging, shared_bytes
 
 _PREFETCH_LIMIT = 4 * 2**20  # bytes of keys and values; more takes bandwidth from the kernel before
 _LINE = 128  # bytes

@@ -13,10 +13,10 @@ from ...ir.steps import Attention, Launch, Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, extern, mod, select
+from ..cuda.epilogue import ROWS, WarpEpilogue, staging_for
+from ..cuda.mma_sync import Fragment, element_position, multiply, zeroed_accumulators
 from ..family import LAST, TEMPLATE, Config, Family, distinct
-from ..gemm.epilogue import ROWS, WarpEpilogue, staging_for
 from ..gemm.implicit import has_tensor_cores
-from ..gemm.warp_mma import Fragment, element_position, multiply, zeroed_accumulators
 from .sight import Sight, Surveyed, surveyed
 from .softmax import Softmax, is_tileable
 

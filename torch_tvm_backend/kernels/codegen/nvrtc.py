@@ -78,7 +78,7 @@ def kernel_text(generated: str) -> str:
 @functools.cache
 def _helpers() -> str:
     """device.cuh, then the headers that build on it. scheduled.cuh belongs to TVM's own kernels."""
-    first = Path(__file__).with_name("device.cuh")
+    first = Path(__file__).parents[1] / "cuda" / "device.cuh"
     others = (path for path in sorted(first.parents[1].glob("*/*.cuh")) if path.stem not in ("device", "scheduled"))
     return "\n".join(path.read_text() for path in (first, *others))
 

@@ -10,8 +10,8 @@ from ...ir.view import ALIGNMENT
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, select, within
 from ..codegen.emitter import constant, storage_type
 from ..codegen.gpu_emitter import GpuEmitter
+from ..cuda.mma_sync import element_position, read_channels
 from .implicit import Gemm
-from .warp_mma import element_position, read_channels
 
 
 def can_sample(conv: Conv) -> bool:

@@ -15,8 +15,9 @@ from ...ir.target import Feature, Target
 from ...ir.view import FLOAT_TYPES, Role, Shape, allocate, round_up
 from ..family import TEMPLATE, VENDOR, Config, Family
 from ..loops import gpu_loop
-from . import ampere, hopper, mma
 from .implicit import is_thin
+from .sm80 import ampere, mma
+from .sm90 import hopper
 
 _MOST_CHANNELS = 80  # of the copy; one thread writes a pixel's
 _LEAST_OUTPUTS = 2**15  # for each multiprocessor, in 2-d, where the stem template needs no copy

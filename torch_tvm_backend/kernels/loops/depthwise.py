@@ -20,8 +20,8 @@ from ...ir.view import Opaque, View, allocate, ceil_div, round_up
 from ..codegen.code import GpuCode, Tir, div, every, mod
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
+from ..cuda.fast_math import with_fast_activations
 from ..family import FIRST, Config, Family, distinct, largest_divisor
-from ..gemm.activations import with_fast_activations
 from ..gemm.implicit import moved
 
 _MAX_TAPS = 49

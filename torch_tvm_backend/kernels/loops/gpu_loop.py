@@ -12,8 +12,8 @@ from ...ir.view import ALIGNMENT, ceil_div, put
 from ..codegen.code import GpuCode, convert
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter, with_fast_logistics
+from ..cuda.fast_math import with_fast_bytes
 from ..family import Config, Family, distinct, largest_divisor
-from ..gemm.activations import with_fast_bytes
 
 _MAX_WORK = 8000  # expression nodes in one thread; more only slows the build and spills registers
 

@@ -15,8 +15,8 @@ from ...ir.view import HALF_TYPES, allocate, ceil_div, put
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
+from ..cuda.fast_math import with_fast_activations
 from ..family import Config, Family, distinct, largest_divisor, power_of_two_above
-from ..gemm.activations import with_fast_activations
 from .gpu_loop import vector_width
 
 _UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next

@@ -11,8 +11,8 @@ from ...ir.target import Target
 from ...ir.view import Opaque, View, ceil_div
 from ..codegen.code import GpuCode, equal, every
 from ..codegen.gpu_emitter import GpuEmitter
+from ..cuda.fast_math import quantizing
 from ..family import Config, Family, distinct, power_of_two_above
-from ..gemm.activations import quantizing
 from .gpu_loop import vector_width
 from .gpu_reduce import Team, sweeps
 

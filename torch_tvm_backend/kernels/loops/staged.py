@@ -10,8 +10,8 @@ from ...ir.stages import Cut, channel_axis, fits_one_loop, in_stages
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import HALF_TYPES, ceil_div
+from ..cuda.fast_math import with_fast_activations
 from ..family import FIRST, Config, Family, distinct, power_of_two_above
-from ..gemm.activations import with_fast_activations
 from . import gpu_reduce
 from .gpu_loop import vector_width
 

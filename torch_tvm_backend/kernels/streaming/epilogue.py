@@ -12,8 +12,8 @@ from ..codegen.gpu_emitter import GpuEmitter
 from ..family import power_of_two_above
 from .layouts import TILE
 from .loader import at_most, each_branch
-from .plan import SUMS_PITCH, Plan
 from .ring import Ring
+from .tiling import SUMS_PITCH, Plan
 
 
 def _totals(code: GpuCode, plan: Plan, first: Tir, width: int) -> list[Tir]:

@@ -9,8 +9,8 @@ from ...ir.steps import Launch, Matmul, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES
 from ..family import FIRST, LAST, TEMPLATE, Config, Family, distinct
-from .plan import Plan
 from .template import generate
+from .tiling import Plan
 
 _SMALL_X = 24 * 1024  # bytes of x that leave the ring deep enough
 _MIN_WEIGHT_BYTES = 2**18  # for a lone Matmul; less is over before the ring has started

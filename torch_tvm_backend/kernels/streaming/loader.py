@@ -10,8 +10,8 @@ from ...ir.projections import UNIT, Branch
 from ...ir.view import ALIGNMENT, ceil_div
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod
 from .layouts import TILE
-from .plan import Plan
 from .ring import Ring
+from .tiling import Plan
 
 
 def at_most(value: Tir, limit: Tir) -> Tir:

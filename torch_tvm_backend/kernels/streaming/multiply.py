@@ -6,12 +6,12 @@ from tvm import tirx
 
 from ...ir.view import ALIGNMENT
 from ..codegen.code import GpuCode, Tir, convert, div, lane, mod
-from ..gemm.warp_mma import Fragment, zeroed_accumulators
+from ..cuda.mma_sync import Fragment, zeroed_accumulators
 from .layouts import words_at
 from .loader import at_most
-from .plan import SUMS_PITCH, Plan
 from .prologue import Prologue
 from .ring import Ring
+from .tiling import SUMS_PITCH, Plan
 
 _WORKING_REGISTERS = 24  # the rest may hold sums and x
 _CHAINS = 2  # independent sums, which hide the instruction's latency

@@ -12,7 +12,7 @@ from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import power_of_two_above
 from .loader import at_most
-from .plan import Plan
+from .tiling import Plan
 
 _UNROLL = 8  # up to this many vectors of a thread stay in registers from one pass over a row to the next
 

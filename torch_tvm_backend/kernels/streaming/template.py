@@ -15,8 +15,8 @@ from ..family import Config
 from . import epilogue, loader
 from .loader import Loader, at_most
 from .multiply import Multiplier
-from .plan import Plan
 from .ring import Ring
+from .tiling import Plan
 
 _LINE = 128
 _MAX_SIDE_BYTES = 2**20

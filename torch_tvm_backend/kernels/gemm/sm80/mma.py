@@ -9,15 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ...ir.steps import Contraction, Conv, Launch, Step
-from ...ir.target import Feature, Target
-from ...ir.view import ALIGNMENT, View, ceil_div, round_up
-from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
-from ..family import TEMPLATE, VENDOR, Config, Family, distinct
-from .bilinear import BilinearSampler, can_sample
-from .epilogue import WarpEpilogue, staging_for
-from .implicit import Gemm, as_gemms, has_mma_sync, may_round
-from .warp_mma import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
+from ....ir.steps import Contraction, Conv, Launch, Step
+from ....ir.target import Feature, Target
+from ....ir.view import ALIGNMENT, View, ceil_div, round_up
+from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
+from ...cuda.epilogue import WarpEpilogue, staging_for
+from ...cuda.mma_sync import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
+from ...family import TEMPLATE, VENDOR, Config, Family, distinct
+from ..bilinear import BilinearSampler, can_sample
+from ..implicit import Gemm, as_gemms, has_mma_sync, may_round
 
 _HEAVY_FLOPS = 1e9  # above this cuDNN and cuBLAS usually beat this template
 # (rows, columns, a warp's rows, a warp's columns), from the largest tile down

@@ -17,8 +17,8 @@ from ...ir.view import ALIGNMENT, View
 from ..codegen.code import GpuCode, Tir, div, every, lane, mod, select, within
 from ..codegen.emitter import Tile, storage_type
 from ..codegen.gpu_emitter import GpuEmitter, access_type
-from .activations import with_fast_activations
-from .large_tiling import LargeTiling, sums_of
+from ..gemm.sm90.large_tiling import LargeTiling, sums_of
+from .fast_math import with_fast_activations
 
 
 def in_runs(weight: View, run: int) -> View:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from ...ir.target import Target
-from ...ir.view import Shape, ceil_div, round_up
-from ..family import Config
-from .epilogue import staging_for
-from .implicit import Gemm
+from ....ir.target import Target
+from ....ir.view import Shape, ceil_div, round_up
+from ...cuda.epilogue import staging_for
+from ...family import Config
+from ..implicit import Gemm
 
 Box = tuple[int, int, int]  # images, height, width
 

@@ -13,16 +13,16 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...ir import expr as E
-from ...ir.steps import Contraction, Conv, Launch, Loop, Step
-from ...ir.target import Feature, Target
-from ...ir.view import ALIGNMENT, Shape, allocate, ceil_div, round_up
-from ..codegen.code import GpuCode
-from ..family import TEMPLATE, VENDOR, Config, Family, distinct
-from .ampere_halo import HaloPipeline, best_box, box_grid, fits_registers, patch_bytes
-from .ampere_pipeline import channel_chunks
-from .ampere_taps import MAX_TAPS, TapPipeline
-from .implicit import Gemm, as_gemms, has_mma_sync, may_round
+from ....ir import expr as E
+from ....ir.steps import Contraction, Conv, Launch, Loop, Step
+from ....ir.target import Feature, Target
+from ....ir.view import ALIGNMENT, Shape, allocate, ceil_div, round_up
+from ...codegen.code import GpuCode
+from ...family import TEMPLATE, VENDOR, Config, Family, distinct
+from ..implicit import Gemm, as_gemms, has_mma_sync, may_round
+from .halo import HaloPipeline, best_box, box_grid, fits_registers, patch_bytes
+from .multistage import channel_chunks
+from .taps import MAX_TAPS, TapPipeline
 
 _MAX_STAGES = 4
 _MIN_STEPS = 6  # of one block, in a split sum

@@ -12,21 +12,21 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from ...ir import domain
-from ...ir import expr as E
-from ...ir.dtypes import MMAS
-from ...ir.gradients import WeightGradient
-from ...ir.steps import Launch, Loop, Step
-from ...ir.target import Feature, Target
-from ...ir.view import Shape, View, allocate, ceil_div, channels_last
-from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod
-from ..codegen.emitter import Tile
-from ..codegen.gpu_emitter import GpuEmitter
-from ..family import TEMPLATE, Config, Family
+from ....ir import domain
+from ....ir import expr as E
+from ....ir.dtypes import MMAS
+from ....ir.gradients import WeightGradient
+from ....ir.steps import Launch, Loop, Step
+from ....ir.target import Feature, Target
+from ....ir.view import Shape, View, allocate, ceil_div, channels_last
+from ...codegen.code import GpuCode, Tir, div, equal, every, extern, mod
+from ...codegen.emitter import Tile
+from ...codegen.gpu_emitter import GpuEmitter
+from ...cuda.mma_sync import zeroed_accumulators
+from ...cuda.pipeline import BoxLoader, Instruction, MainLoop, Ring
+from ...family import TEMPLATE, Config, Family
 from .hopper import MAX_STRIDE
-from .hopper_pipeline import BoxLoader, Instruction, MainLoop, Ring
-from .hopper_tiling import MAX_BOX
-from .warp_mma import zeroed_accumulators
+from .tiling import MAX_BOX
 
 _PANEL, _ROW_BYTES = 64, 128  # the channels of one TMA box
 _MMA_DEPTH = 16  # pixels

@@ -13,7 +13,7 @@ from ...ir.view import ALIGNMENT
 from ..codegen.code import GpuCode, Tir, div, equal, every, lane, mod, pack, select
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
-from .activations import with_fast_activations
+from .fast_math import with_fast_activations
 
 ROWS = 16  # in one slice of a warp's accumulators
 _PADDING = 8  # floats after each staged row, against bank conflicts

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ...ir.steps import Conv, Launch, Step
-from ...ir.target import Feature, Target
-from ...ir.view import ALIGNMENT, HALF_TYPES, ceil_div, round_up
-from ..codegen.code import GpuCode, Tir, div, equal, mod, select
-from ..family import Config, Family, distinct
-from .bilinear import BilinearSampler, can_sample
+from ....ir.steps import Conv, Launch, Step
+from ....ir.target import Feature, Target
+from ....ir.view import ALIGNMENT, HALF_TYPES, ceil_div, round_up
+from ...codegen.code import GpuCode, Tir, div, equal, mod, select
+from ...family import Config, Family, distinct
+from ..bilinear import BilinearSampler, can_sample
+from ..implicit import Gemm, as_gemms
 from .hopper import HopperKernel
-from .hopper_tiling import Tiling
-from .implicit import Gemm, as_gemms
+from .tiling import Tiling
 
 _VECTORS = 8  # in one 128-byte row of a stage
 _SAMPLERS = 64 * _VECTORS  # a thread for each vector

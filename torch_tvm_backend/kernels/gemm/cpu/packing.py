@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
-from ...ir import domain
-from ...ir import expr as E
-from ...ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
-from ...ir.view import Opaque, Role, Shape, View, allocate, ceil_div, put
-from .implicit import Gemm, as_gemms, flattened, from_conv
+from ....ir import domain
+from ....ir import expr as E
+from ....ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
+from ....ir.view import Opaque, Role, Shape, View, allocate, ceil_div, put
+from ..implicit import Gemm, as_gemms, flattened, from_conv
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..ir.steps import Launch, Sort, Step
-from ..ir.target import Target
-from ..ir.view import FLOAT_TYPES, Opaque, View, allocate, ceil_div
-from .codegen.code import GpuCode, Tir, convert, div, extern, mod, select
-from .codegen.emitter import constant, storage_type
-from .codegen.gpu_emitter import GpuEmitter
-from .family import Config, Family, distinct, power_of_two_above
+from ...ir.steps import Launch, Sort, Step
+from ...ir.target import Target
+from ...ir.view import FLOAT_TYPES, Opaque, View, allocate, ceil_div
+from ..codegen.code import GpuCode, Tir, convert, div, extern, mod, select
+from ..codegen.emitter import constant, storage_type
+from ..codegen.gpu_emitter import GpuEmitter
+from ..family import Config, Family, distinct, power_of_two_above
 
 _MAX_CHUNKS = 64
 _LAST = 2**63 - 1

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...ir import expr as E
-from ...ir.sections import Section
-from ...ir.steps import Loop, Step
-from ...ir.target import Target
-from ...ir.view import ALIGNMENT, Opaque, View, ceil_div
-from ..family import Config
+from ....ir import expr as E
+from ....ir.sections import Section
+from ....ir.steps import Loop, Step
+from ....ir.target import Target
+from ....ir.view import ALIGNMENT, Opaque, View, ceil_div
+from ...family import Config
 
 ROW_BYTES = 128  # of each operand's rows in one stage
 _BARRIER_BYTES = 256

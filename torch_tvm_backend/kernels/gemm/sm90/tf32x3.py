@@ -11,17 +11,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...ir import expr as E
-from ...ir.steps import Contraction, Conv, Launch, Loop, Step
-from ...ir.target import Feature, Target
-from ...ir.view import Opaque, Role, View, allocate
-from ..codegen.code import GpuCode, Tir
-from ..family import VENDOR, Config, Family
+from ....ir import expr as E
+from ....ir.steps import Contraction, Conv, Launch, Loop, Step
+from ....ir.target import Feature, Target
+from ....ir.view import Opaque, Role, View, allocate
+from ...codegen.code import GpuCode, Tir
+from ...cuda.mma_sync import zeroed_accumulators
+from ...cuda.pipeline import BoxLoader, Instruction, MainLoop
+from ...family import VENDOR, Config, Family
+from ..implicit import Gemm, as_gemms
 from .hopper import MAX_STRIDE, HopperKernel
-from .hopper_pipeline import BoxLoader, Instruction, MainLoop
-from .hopper_tiling import Tiling, tilings
-from .implicit import Gemm, as_gemms
-from .warp_mma import zeroed_accumulators
+from .tiling import Tiling, tilings
 
 _MAX_ACCUMULATORS = 64  # a thread holds its totals beside them
 _LEAST_SIDE = 64  # rows or columns; with fewer, storing the other operand's tails takes longer than the product

@@ -15,8 +15,8 @@ from ...ir.steps import Launch, Loop, Matmul, Step
 from ...ir.target import Feature, Target
 from ...ir.view import HALF_TYPES, View
 from ..family import Config, Family
-from . import large
-from .large_tiling import Product
+from .sm90 import large
+from .sm90.large_tiling import Product
 
 _MAX_STORES, _MAX_NODES = 3, 80  # an epilogue is unrolled over many accumulators
 

@@ -13,21 +13,21 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ...ir import domain
-from ...ir import expr as E
-from ...ir.dtypes import DTYPES, MMAS
-from ...ir.fused import Fused, is_gated_pair
-from ...ir.sections import sections_of
-from ...ir.steps import Contraction, Conv, Launch, Loop, Step
-from ...ir.target import Feature, Target
-from ...ir.view import FLOAT_TYPES
-from ..codegen.code import GpuCode, Tir, div, equal, extern, mod
-from ..family import TEMPLATE, Config, Family
-from .hopper_pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
-from .implicit import as_gemms, suits_wgmma
+from ....ir import domain
+from ....ir import expr as E
+from ....ir.dtypes import DTYPES, MMAS
+from ....ir.fused import Fused, is_gated_pair
+from ....ir.sections import sections_of
+from ....ir.steps import Contraction, Conv, Launch, Loop, Step
+from ....ir.target import Feature, Target
+from ....ir.view import FLOAT_TYPES
+from ...codegen.code import GpuCode, Tir, div, equal, extern, mod
+from ...cuda.mma_sync import zeroed_accumulators
+from ...cuda.pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
+from ...cuda.register_epilogue import ColumnVectors, RegisterEpilogue, SectionEpilogue, in_runs
+from ...family import TEMPLATE, Config, Family
+from ..implicit import as_gemms, suits_wgmma
 from .large_tiling import ROW_BYTES, LargeTiling, Product, large_tilings, sums_of
-from .register_epilogue import ColumnVectors, RegisterEpilogue, SectionEpilogue, in_runs
-from .warp_mma import zeroed_accumulators
 
 _SMALLEST_SHARE = 0.6  # of the multiprocessors that tiles of 128 by 128 must fill
 

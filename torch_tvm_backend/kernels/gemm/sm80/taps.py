@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from ...ir.view import ALIGNMENT, ceil_div
-from ..codegen.code import Tir, convert, select, within
-from ..family import Config
-from .ampere_pipeline import Copy, Pipeline
-from .implicit import Gemm
-from .warp_mma import element_position
+from ....ir.view import ALIGNMENT, ceil_div
+from ...codegen.code import Tir, convert, select, within
+from ...cuda.mma_sync import element_position
+from ...family import Config
+from ..implicit import Gemm
+from .multistage import Copy, Pipeline
 
 MAX_TAPS = 31  # one bit of a register for each
 

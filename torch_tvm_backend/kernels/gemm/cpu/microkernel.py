@@ -12,17 +12,17 @@ from contextlib import ExitStack
 
 from tvm import tirx
 
-from ...ir import expr as E
-from ...ir.steps import Contraction, Conv, Launch, Step
-from ...ir.target import Target
-from ...ir.view import FLOAT_TYPES, ceil_div
-from ..codegen.code import Code, Tir, convert, vector_type
-from ..codegen.cpu_emitter import CpuEmitter
-from ..codegen.cpu_math import expand_math
-from ..codegen.emitter import Tile, storage_type, widen
-from ..family import VENDOR, Config, Family, distinct
-from .cpu_operands import PackedGemm, packed, products
-from .implicit import Gemm
+from ....ir import expr as E
+from ....ir.steps import Contraction, Conv, Launch, Step
+from ....ir.target import Target
+from ....ir.view import FLOAT_TYPES, ceil_div
+from ...codegen.code import Code, Tir, convert, vector_type
+from ...codegen.cpu_emitter import CpuEmitter
+from ...codegen.cpu_math import expand_math
+from ...codegen.emitter import Tile, storage_type, widen
+from ...family import VENDOR, Config, Family, distinct
+from ..implicit import Gemm
+from .packing import PackedGemm, packed, products
 
 _RUN_TERMS = 384  # in one running sum; longer ones are added up from such runs, which keeps the rounding error down
 _CACHED_BYTES = 2**18  # of x, which stay in the second-level cache while all the weights pass

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...ir.view import ALIGNMENT, Shape, View, ceil_div
-from ..codegen.code import GpuCode, Tir, convert, div, equal, every, mod
-from ..family import Config
-from .epilogue import WarpEpilogue, staging_for
-from .implicit import Gemm
-from .warp_mma import Fragment, element_position, multiply, prefetch_weights, zeroed_accumulators
+from ....ir.view import ALIGNMENT, Shape, View, ceil_div
+from ...codegen.code import GpuCode, Tir, convert, div, equal, every, mod
+from ...cuda.epilogue import WarpEpilogue, staging_for
+from ...cuda.mma_sync import Fragment, element_position, multiply, prefetch_weights, zeroed_accumulators
+from ...family import Config
+from ..implicit import Gemm
 
 
 def channel_chunks(gemm: Gemm, vectors: int) -> int:

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ...ir.steps import Conv, Launch, Step
-from ...ir.target import Feature, Target
-from ...ir.view import View, ceil_div, round_up
-from ..codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
-from ..family import FIRST, TEMPLATE, VENDOR, Config, Family
-from .epilogue import WarpEpilogue, staging_for
-from .implicit import Gemm, from_conv, has_tensor_cores, is_thin
-from .warp_mma import Fragment, element_position, multiply, zeroed_accumulators
+from ....ir.steps import Conv, Launch, Step
+from ....ir.target import Feature, Target
+from ....ir.view import View, ceil_div, round_up
+from ...codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
+from ...cuda.epilogue import WarpEpilogue, staging_for
+from ...cuda.mma_sync import Fragment, element_position, multiply, zeroed_accumulators
+from ...family import FIRST, TEMPLATE, VENDOR, Config, Family
+from ..implicit import Gemm, from_conv, has_tensor_cores, is_thin
 
 _SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain product
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed

@@ -10,27 +10,27 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...ir import domain
-from ...ir import expr as E
-from ...ir.column_sums import STORED, sums_over
-from ...ir.expr import Expr
-from ...ir.fused import Tentative
-from ...ir.siblings import Siblings
-from ...ir.stages import from_sums
-from ...ir.steps import Conv, Launch, Loop, Step
-from ...ir.target import Target
-from ...ir.view import HALF_TYPES, Opaque, View, allocate
-from ..codegen.code import GpuCode, Tir, div, equal, extern, mod, select
-from ..codegen.emitter import Tile, constant
-from ..family import Config, Family
-from ..loops.gpu_sweep import second_stage
-from . import hopper, hopper_volume
-from .activations import with_fast_activations
-from .epilogue import Part, WarpEpilogue
+from ....ir import domain
+from ....ir import expr as E
+from ....ir.column_sums import STORED, sums_over
+from ....ir.expr import Expr
+from ....ir.fused import Tentative
+from ....ir.siblings import Siblings
+from ....ir.stages import from_sums
+from ....ir.steps import Conv, Launch, Loop, Step
+from ....ir.target import Target
+from ....ir.view import HALF_TYPES, Opaque, View, allocate
+from ...codegen.code import GpuCode, Tir, div, equal, extern, mod, select
+from ...codegen.emitter import Tile, constant
+from ...cuda.epilogue import Part, WarpEpilogue
+from ...cuda.fast_math import with_fast_activations
+from ...cuda.mma_sync import zeroed_accumulators
+from ...family import Config, Family
+from ...loops.gpu_sweep import second_stage
+from ..implicit import Gemm, as_gemms
+from . import conv3d, hopper
 from .hopper import HopperKernel, WarpRows, Work
-from .hopper_tiling import Tiling
-from .implicit import Gemm, as_gemms
-from .warp_mma import zeroed_accumulators
+from .tiling import Tiling
 
 _LEAST_BYTES = 2**16  # of the result, for each multiprocessor; a smaller one is read again from L2 in no time
 _LEAST_BYTES_IN_TRAINING = 2**14  # there the fusion saves a launch too
@@ -123,18 +123,18 @@ class _Summing(HopperKernel):
         return _SummingEpilogue(self, work, rows)
 
 
-class _SummingVolume(_Summing, hopper_volume.VolumeKernel):
+class _SummingVolume(_Summing, conv3d.VolumeKernel):
     pass
 
 
 def generate(step: Summed, config: Config, target: Target) -> GpuCode:
-    kernel = _SummingVolume if isinstance(step.gemm, hopper_volume.VolumeGemm) else _Summing
+    kernel = _SummingVolume if isinstance(step.gemm, conv3d.VolumeGemm) else _Summing
     return kernel(step, _Tiling(step.gemm, target, **config)).write()
 
 
 def _as_gemms(conv: Conv, steps: list[Step]) -> list[Gemm]:
     if conv.is_3d:
-        return [gemm] if (gemm := hopper_volume.as_gemm(conv, steps)) else []
+        return [gemm] if (gemm := conv3d.as_gemm(conv, steps)) else []
     copies, gemms = as_gemms(conv)
     steps += copies
     return gemms
@@ -205,7 +205,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     least = _LEAST_BYTES_IN_TRAINING if isinstance(step.parts[1], Siblings) else _LEAST_BYTES
     if conv.epilogue.out.numel * conv.epilogue.out.itemsize < least * target.cores:
         return []
-    offered = (hopper_volume if conv.is_3d else hopper).configs(conv, target)
+    offered = (conv3d if conv.is_3d else hopper).configs(conv, target)
     gemms = _as_gemms(conv, []) if offered else []
     return [each for each in offered if all(_suits(_Tiling(gemm, target, **each), demand.images) for gemm in gemms)]
 

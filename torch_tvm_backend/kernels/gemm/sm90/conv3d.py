@@ -10,16 +10,16 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ...ir import domain
-from ...ir.steps import Conv, Launch, Step
-from ...ir.target import Feature, Target
-from ...ir.view import View, allocate, put
-from ..codegen.code import GpuCode, equal, mod
-from ..family import TEMPLATE, Config, Family
+from ....ir import domain
+from ....ir.steps import Conv, Launch, Step
+from ....ir.target import Feature, Target
+from ....ir.view import View, allocate, put
+from ...codegen.code import GpuCode, equal, mod
+from ...cuda.pipeline import BoxLoader
+from ...family import TEMPLATE, Config, Family
+from ..implicit import Gemm, aligned, moved, suits_wgmma
 from .hopper import MAX_STRIDE, HopperKernel
-from .hopper_pipeline import BoxLoader
-from .hopper_tiling import MAX_BOX, Tiling, tilings
-from .implicit import Gemm, aligned, moved, suits_wgmma
+from .tiling import MAX_BOX, Tiling, tilings
 
 
 @dataclass(frozen=True, eq=False)

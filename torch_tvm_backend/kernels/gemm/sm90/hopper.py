@@ -16,16 +16,16 @@ from functools import cached_property
 
 from tvm import tirx
 
-from ...ir.steps import Contraction, Conv, Launch, Step
-from ...ir.target import Feature, Target
-from ...ir.view import View, ceil_div
-from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod
-from ..family import TEMPLATE, VENDOR, Config, Family
-from .epilogue import WarpEpilogue
-from .hopper_pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
-from .hopper_tiling import Tiling, tilings, useful_taps
-from .implicit import Gemm, as_gemms, suits_wgmma
-from .warp_mma import prefetch_weights, zeroed_accumulators
+from ....ir.steps import Contraction, Conv, Launch, Step
+from ....ir.target import Feature, Target
+from ....ir.view import View, ceil_div
+from ...codegen.code import GpuCode, Tir, div, equal, every, extern, mod
+from ...cuda.epilogue import WarpEpilogue
+from ...cuda.mma_sync import prefetch_weights, zeroed_accumulators
+from ...cuda.pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
+from ...family import TEMPLATE, VENDOR, Config, Family
+from ..implicit import Gemm, as_gemms, suits_wgmma
+from .tiling import Tiling, tilings, useful_taps
 
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
 MAX_STRIDE = 8  # TMA's limit

@@ -15,23 +15,23 @@ from typing import Any
 
 from tvm import tirx
 
-from ...ir import domain
-from ...ir import expr as E
-from ...ir.fused import Tentative
-from ...ir.steps import Conv, Launch, Loop, Step
-from ...ir.target import Feature, Target
-from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
-from ...ir.windows import Window, window_of
-from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
-from ..codegen.emitter import Tile, constant
-from ..codegen.gpu_emitter import GpuEmitter, access_type
-from ..family import Config, Family
-from ..loops.direct import as_windows
-from .activations import with_fast_activations
-from .epilogue import Part, WarpEpilogue
+from ....ir import domain
+from ....ir import expr as E
+from ....ir.fused import Tentative
+from ....ir.steps import Conv, Launch, Loop, Step
+from ....ir.target import Feature, Target
+from ....ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
+from ....ir.windows import Window, window_of
+from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
+from ...codegen.emitter import Tile, constant
+from ...codegen.gpu_emitter import GpuEmitter, access_type
+from ...cuda.epilogue import Part, WarpEpilogue
+from ...cuda.fast_math import with_fast_activations
+from ...family import Config, Family
+from ...loops.direct import as_windows
+from ..implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
 from .hopper import MAX_STRIDE, HopperKernel, WarpRows, Work
-from .hopper_tiling import MAX_BOX, Costs, Cover, Tiling, tilings
-from .implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
+from .tiling import MAX_BOX, Costs, Cover, Tiling, tilings
 
 _LARGEST_WINDOW = 5
 _MOST_WORK = 6000  # expression nodes that one thread evaluates for a tile

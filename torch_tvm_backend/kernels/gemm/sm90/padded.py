@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...ir import expr as E
-from ...ir.steps import Conv, Loop, Step
-from ...ir.target import Target
-from ...ir.view import ALIGNMENT, Role, View, allocate, channels_last, put
-from ..family import VENDOR, Config, Family
+from ....ir import expr as E
+from ....ir.steps import Conv, Loop, Step
+from ....ir.target import Target
+from ....ir.view import ALIGNMENT, Role, View, allocate, channels_last, put
+from ...family import VENDOR, Config, Family
 from . import hopper
 
 _SECTOR, _LONG_ROW = 32, 128  # bytes

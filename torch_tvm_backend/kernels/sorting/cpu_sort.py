@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..ir.steps import Launch, Sort, Step
-from ..ir.target import Target
-from ..ir.view import FLOAT_TYPES, Opaque, View, allocate
-from .codegen.code import Code, Tir, convert, select
-from .codegen.cpu_emitter import CpuEmitter
-from .codegen.emitter import storage_type
-from .family import LAST, Config, Family
+from ...ir.steps import Launch, Sort, Step
+from ...ir.target import Target
+from ...ir.view import FLOAT_TYPES, Opaque, View, allocate
+from ..codegen.code import Code, Tir, convert, select
+from ..codegen.cpu_emitter import CpuEmitter
+from ..codegen.emitter import storage_type
+from ..family import LAST, Config, Family
 
 _PARALLEL_ELEMENTS = 2**12
 

@@ -11,12 +11,12 @@ import math
 
 from tvm import tirx
 
-from ...ir.view import ALIGNMENT, Shape, ceil_div, round_up
-from ..codegen.code import Tir, convert, div, equal, every, mod, select, within
-from ..family import Config
-from .ampere_pipeline import Pipeline, channel_chunks
-from .implicit import Gemm
-from .warp_mma import element_position
+from ....ir.view import ALIGNMENT, Shape, ceil_div, round_up
+from ...codegen.code import Tir, convert, div, equal, every, mod, select, within
+from ...cuda.mma_sync import element_position
+from ...family import Config
+from ..implicit import Gemm
+from .multistage import Pipeline, channel_chunks
 
 # A box's width is a multiple of 8, so that each matrix of an ldmatrix is eight neighbouring rows of the patch.
 # The swizzle keeps those free of bank conflicts at any shift.

@@ -1,0 +1,1 @@
+"""What the GPU templates share: pipelines, tensor maps, tile schedulers, MMA instructions and the epilogue."""

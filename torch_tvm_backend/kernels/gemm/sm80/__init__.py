@@ -1,0 +1,1 @@
+"""Products with mma.sync, for every GPU from Turing on."""

@@ -1,0 +1,1 @@
+"""Products with wgmma and TMA."""

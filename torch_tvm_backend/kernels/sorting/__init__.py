@@ -1,0 +1,1 @@
+"""Stable sort and top-k."""
