@@ -1,7 +1,11 @@
 """A shape that turns hot compiles while requests go on."""
 
+import contextlib
+import gc
 import os
 import threading
+import time
+import weakref
 
 import pytest
 import torch
@@ -26,7 +30,7 @@ def args(device):
         yield torch.randn(6, 8, device=device), torch.randn(8, 4, device=device)
 
 
-def nearly_hot(args, **options):
+def nearly_hot(args, function=function, **options):
     run = torch.compile(function, backend="tvm", dynamic=True, options={"strict": True, "tune": "off", **options})
     for x in (args[0][:3].clone(), *[args[0]] * (specialize._HOT_CALLS - 1)):
         run(x, args[1])
@@ -48,6 +52,99 @@ def test_requests_go_on_until_the_program_is_ready(args, in_background, monkeypa
         for _ in range(3):
             assert_close(run(*args), function(*args))
     assert len(seen) == 1 and not launches
+
+
+@contextlib.contextmanager
+def held_back(background):
+    """Jobs wait meanwhile."""
+    go = threading.Event()
+    background.submit(lambda: go.wait(60))
+    try:
+        yield
+    finally:
+        go.set()
+        background.wait()
+
+
+@pytest.fixture
+def saving(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_TVM_SAVED_GRAPHS", "1")
+    monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path))
+
+
+def assert_right_now_and_after_a_restart(run, function, args, background):
+    for each in (run, None):
+        if each is None:
+            torch._dynamo.reset()
+            each = nearly_hot(args, function)
+        for _ in range(2):
+            assert_close(each(*args), function(*args))
+            background.wait()
+        with symbolic.observe() as launches:
+            assert_close(each(*args), function(*args))
+        assert not launches
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: setattr(x, "data", x.data.half()), lambda x: x.resize_(2, 8), lambda x: x.untyped_storage().resize_(0)],
+    ids=["converted", "resized", "offloaded"],
+)
+def test_the_callers_tensors_may_change_before_the_job_runs(args, in_background, saving, change):
+    run, given = nearly_hot(args), [each.clone() for each in args]
+    with held_back(in_background):
+        run(*given)
+        for tensor in given:
+            change(tensor)
+    assert_right_now_and_after_a_restart(run, function, args, in_background)
+
+
+def test_a_job_keeps_no_tensor_of_the_callers(args, in_background):
+    args = args[0], torch.nn.Parameter(args[1])
+    run, given = nearly_hot(args, freeze=True), [args[0].clone(), torch.nn.Parameter(args[1].clone())]
+    storages = [weakref.ref(each.untyped_storage()) for each in given]
+    with held_back(in_background):
+        run(*given)
+        del given
+        assert len(in_background.jobs) == 2 and [each() for each in storages] == [None, None]
+    assert_close(run(*args), function(*args))
+
+
+def test_a_switch_that_is_set_and_set_back_during_a_job(args, in_background, saving, monkeypatch):
+    def divide(x, weight):
+        return x.long() / 3 + weight.sum()
+
+    def with_another_default(*given):
+        torch.set_default_dtype(torch.float16)
+        time.sleep(0.01)
+        try:
+            return real(*given)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    run, real = nearly_hot(args, divide), specialize._at_shapes_of
+    with monkeypatch.context() as patch:
+        patch.setattr(specialize, "_at_shapes_of", with_another_default)
+        run(*args)
+        in_background.wait()
+    assert_right_now_and_after_a_restart(run, divide, args, in_background)
+
+
+def test_the_programs_own_settings_of_the_collector_outlast_a_job(in_background):
+    def during_a_job(action):
+        in_background.submit(action)
+        in_background.wait()
+
+    thresholds, meanwhile = gc.get_threshold(), []
+    gc.unfreeze()
+    try:
+        during_a_job(lambda: meanwhile.append(gc.get_threshold()) or gc.freeze())
+        assert gc.get_freeze_count() > 10_000 and gc.get_threshold() == thresholds != meanwhile[0]
+        during_a_job(lambda: gc.set_threshold(900, 11, 12))
+        assert gc.get_threshold() == (900, 11, 12)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.freeze()
 
 
 def test_an_option_compiles_inside_the_request(args, in_background):

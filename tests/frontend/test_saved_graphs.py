@@ -1,6 +1,7 @@
 """A later process loads an inference graph from the cache. Resetting Dynamo stands in for a new process here."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -83,6 +84,56 @@ def test_what_differs_is_compiled_again(cache):
             path.write_bytes(damaged)
         with mock.patch("torch_tvm_backend.frontend.saved.built_kernels", BuiltKernels):  # which has loaded none
             assert compilations(lambda x: x * 3, x) == 1
+
+
+def test_requires_grad_is_part_of_the_key():
+    def function(x):
+        with torch.enable_grad():
+            return x.sin() * 2
+
+    for wanted in (False, True):
+        assert started(function)(torch.randn(4, requires_grad=wanted)).requires_grad == wanted
+
+
+def test_a_region_of_autocast_is_saved_with_its_dtype(request):
+    def function(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    x = torch.randn(8, 8)
+    request.addfinalizer(functools.partial(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu")))
+    for dtype, traces in [(torch.bfloat16, 1), (torch.float16, 1), (torch.bfloat16, 0)]:
+        torch.set_autocast_dtype("cpu", dtype)
+        with work_done() as counts:
+            assert_close(started(function)(x), function(x), rtol=2e-2, atol=2e-2)
+        assert counts()[0] == traces
+
+
+def as_autograd_function(body):
+    class Activation(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return body(x)
+
+    torch.compiler.allow_in_graph(Activation)
+    return lambda x: Activation.apply(x)
+
+
+def behind_a_decorator_of_pytorchs(body):
+    return torch.compiler.allow_in_graph(torch.no_grad()(lambda x: body(x)))
+
+
+def under_a_name_of_pytorchs(body):
+    return torch.compiler.allow_in_graph(functools.wraps(nn.functional.softsign)(lambda x: body(x)))
+
+
+@pytest.mark.parametrize("hide", [as_autograd_function, behind_a_decorator_of_pytorchs, under_a_name_of_pytorchs])
+def test_a_function_that_dynamo_does_not_look_into_is_not_saved(cache, hide):
+    x = torch.randn(8)
+    for body in (torch.sin, torch.cos):
+        hidden = hide(body)
+        assert_close(started(lambda x, hidden=hidden: hidden(x) + 1)(x), body(x) + 1)
+    assert not list((cache / "kernels").glob("*.graph"))
 
 
 def test_symbolic_shapes_start_warm_and_can_still_turn_hot(device):

@@ -1,6 +1,9 @@
 """With `freeze`, a change of the weights shows in the next call, whether or not a version counter tells of it."""
 
 import copy
+import itertools
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch.testing import assert_close
 
 import torch_tvm_backend
 from torch_tvm_backend import compiler
-from torch_tvm_backend.errors import VerificationError
+from torch_tvm_backend.errors import FallbackWarning, VerificationError
 from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.runtime.fingerprints import samples_of
 
@@ -101,20 +104,108 @@ def test_shapes_share_their_weights_on_a_gpu_and_follow_each_others_repairs(cuda
     agrees(model, x)
 
 
-def test_weights_made_in_inference_mode(device):
+def built_in_inference_mode(device):
     with torch.inference_mode():
-        model, x = network(device)
-        compiled = torch.compile(model, backend="tvm", options={"strict": True, "freeze": True, "tune": "off"})
+        return network(device)
+
+
+def converted_in_inference_mode(device):
+    """Its parameters keep their version counters, which no longer advance."""
+    model, x = network(device)
+    with torch.inference_mode():
+        return model.double().float(), x
+
+
+def converted_outside_it(device):
+    """Its parameters are ordinary tensors again, but for their counters."""
+    model, x = built_in_inference_mode(device)
+    return model.double().float(), x
+
+
+def with_one_such_weight(device):
+    model, x = network(device)
+    with torch.inference_mode():
+        model[3].weight = nn.Parameter(model[3].weight.clone())
+    return model, x
+
+
+@pytest.mark.parametrize(
+    "build", [built_in_inference_mode, converted_in_inference_mode, converted_outside_it, with_one_such_weight]
+)
+def test_weights_without_a_version_counter(device, build):
+    """An ordinary model goes first, so that its program could be taken for theirs."""
+    (ordinary, _), (model, x) = network(device), build(device)
+    options = {"strict": True, "freeze": True, "tune": "off"}
+    run = torch.compile(lambda model, x: model[:6](x), backend="tvm", options=options)
+    change = torch.zeros_like(ordinary[3].weight)
+    change.view(-1)[unsampled(change)] = 5
+    with torch.inference_mode(), compiler.observe() as seen, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not freeze", FallbackWarning)
+        run(ordinary, x)
         for _ in range(3):
-            model[4].running_var.mul_(2)
-            assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
+            assert_close(run(model, x), model[:6](x), rtol=1e-4, atol=1e-4)
+            model[3].weight.add_(change)
+    assert seen[0].program.prepare and (seen[-1].program.prepare or build is not with_one_such_weight)
+
+
+class Bank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(1000, 32)
+
+    def forward(self, x):
+        return x @ nn.functional.normalize(self.table.weight).t()
+
+
+def train_three_rows(bank, step):
+    with torch.enable_grad():
+        bank.table.weight[[5, 77, 300]].sum().backward()
+    step()
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@torch.no_grad()
+def test_a_fused_optimizers_step_on_a_few_rows(cuda_like, on_gpu):
+    device = cuda_like() if on_gpu else "cpu"
+    bank, other, x = Bank().to(device), Bank().to(device), torch.randn(4, 32, device=device)
+    run = compile_and_run(bank, x, freeze=True, tune="off")
+    for _ in range(2):
+        train_three_rows(bank, torch.optim.Adam(bank.parameters(), 0.5, fused=True).step)
+        for _ in range(3):
+            assert_close(run.function(x), bank(x), rtol=1e-4, atol=1e-4)
+    run.compilations[0].program.prepare = mock.Mock(side_effect=AssertionError("weights were prepared again"))
+    for step in (torch.optim.Adam(other.parameters(), fused=True).step, torch.optim.SGD(other.parameters()).step):
+        train_three_rows(other, torch.compile(step, backend="eager"))
+        assert_close(run.function(x), bank(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
+@torch.no_grad()
+def test_both_halves_of_a_wide_element_are_sampled(cuda_like, on_gpu, dtype):
+    def function(x, first, second):
+        return x * ((first + second).view(8, 8).amax(0).float() / 2**30)
+
+    device = cuda_like() if on_gpu else "cpu"
+    x, weights = (
+        torch.randn(300, 8, device=device),
+        [torch.full((64,), 2**20, dtype=dtype, device=device) for _ in "ab"],
+    )
+    weights = [nn.Parameter(each, requires_grad=False) for each in weights]
+    run = compile_and_run(function, x, *weights, freeze=True, tune="off")
+    assert run.compilations[0].program.prepare or (on_gpu and dtype == torch.float64)
+    for weight, half in itertools.product(weights, (0, 1)):
+        weight.data.view(torch.int32)[half::2] += 2**20 if half else 2**30
+        assert_close(run.function(x, *weights), function(x, *weights), rtol=2e-7, atol=0)
+
+
+def unsampled(weight):
+    sampled = {(int(address) - weight.data_ptr()) // 4 for address in samples_of(weight)[0]}
+    return min(set(range(100)) - sampled)
 
 
 def edit_one_value(model):
-    """One that is not sampled."""
-    weight = model[3].weight.data
-    sampled = {(int(address) - weight.data_ptr()) // 4 for address in samples_of(weight)[0]}
-    weight.view(-1)[min(set(range(100)) - sampled)] = 50
+    model[3].weight.data.view(-1)[unsampled(model[3].weight)] = 50
 
 
 @torch.no_grad()

@@ -14,7 +14,9 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..toolchain.build_pool import in_background
@@ -30,17 +32,54 @@ class _Exiting(BaseException):
     pass
 
 
+class _FullCollections:
+    """Compiling sets off full garbage collections, and one that walks the whole heap holds the GIL for 0.3 s.
+
+    `gc.freeze` would avoid that too, but `gc.unfreeze` cannot tell our objects from those that the program froze.
+    """
+
+    _NEVER = 2**31 - 2
+
+    def __init__(self) -> None:
+        self._threshold = gc.get_threshold()[2]
+
+    def suspend(self) -> None:
+        young, middle, self._threshold = gc.get_threshold()
+        gc.set_threshold(young, middle, self._NEVER)
+
+    def resume(self) -> None:
+        young, middle, old = gc.get_threshold()
+        if old == self._NEVER:  # else the program has set its own meanwhile
+            gc.set_threshold(young, middle, self._threshold)
+
+
+@dataclass
+class _Expected:
+    read: Callable[[], Hashable]
+    value: Hashable
+    held: bool = True
+
+
+_full_collections = _FullCollections()
+_expected: ContextVar[_Expected | None] = ContextVar("expected", default=None)
+
+
 @contextlib.contextmanager
-def _old_objects_frozen() -> Iterator[None]:
-    """Compiling sets off full garbage collections, and one that walks the whole heap holds the GIL for 0.3 s."""
-    if gc.get_freeze_count():  # the program has seen to that itself
-        yield
-        return
-    gc.freeze()
+def expecting(read: Callable[[], Hashable], value: Hashable) -> Iterator[None]:
+    """For a job that depends on PyTorch's global switches, which the program may set, and set back, at any time."""
+    token = _expected.set(_Expected(read, value))
     try:
         yield
     finally:
-        gc.unfreeze()
+        _expected.reset(token)
+
+
+def switches_held() -> bool:
+    """Whether they were as expected each time that this job looked, as it does whenever it has given way."""
+    if (expected := _expected.get()) is None:
+        return True
+    expected.held = expected.held and expected.read() == expected.value
+    return expected.held
 
 
 class Background:
@@ -95,21 +134,24 @@ class Background:
         if time.perf_counter() > self._slice_end:
             if self._exiting:
                 raise _Exiting
+            switches_held()
             time.sleep(1e-6)
             self._await_a_lull()
+            switches_held()
             self._slice_end = time.perf_counter() + _SLICE
 
     def _work(self) -> None:
         in_background.set(True)
         while not self._exiting:
             try:
+                _full_collections.suspend()
                 sys.settrace(self._give_way)  # called at the start of each Python function
-                with _old_objects_frozen():
-                    self.jobs[0]()
+                self.jobs[0]()
             except _Exiting:
                 return
             finally:
                 sys.settrace(None)
+                _full_collections.resume()
             with self._lock:
                 self.jobs.popleft()
                 if not self.jobs:
@@ -124,3 +166,4 @@ class Background:
 background = Background()
 atexit.register(background._stop)
 os.register_at_fork(after_in_child=background.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=_full_collections.resume)

@@ -19,7 +19,7 @@ from ..ir.target import Target
 from ..ir.view import ITEM_SIZES, Buffer, Role, Value, View, allocate, ceil_div, whole
 from ..kernels.loops import refresh
 from ..passes.weights import is_weight_step, split_off_weights
-from ..runtime.fingerprints import SAMPLES, make_table
+from ..runtime.fingerprints import make_table, most_samples
 from ..runtime.shared_groups import shared_group
 
 
@@ -84,7 +84,7 @@ def _refresh_steps(
     for group in groups:
         sampled.append([weights[v] for v in dict.fromkeys(v for step in group for v in step.reads()) if v in weights])
         jobs.append([job(loop) for loop in group if isinstance(loop, Loop)])
-    rows = ceil_div(SAMPLES * max(map(len, sampled)), ROW)
+    rows = ceil_div(max(sum(most_samples(view.itemsize) for view in views) for views in sampled), ROW)
     most_operands = max(len(operands) for group in jobs for _, operands in group)
     form = TableForm(len(jobs), rows, len(loops), most_operands, samples_apart=bool(drafts))
     table = allocate("int64", (form.size,))

@@ -1,8 +1,12 @@
-"""The key of a saved graph: all that AOTAutograd and the compiler would look at, given Dynamo's graph."""
+"""The key of a saved graph: that of PyTorch's AOTAutograd cache, and what else our compiler would look at.
+
+A graph has a key only if PyTorch's allow-list passes it, and all its functions are PyTorch's own.
+"""
 
 from __future__ import annotations
 
 import functools
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor.codecache import FxGraphHashDetails
 from torch.utils._pytree import tree_leaves
 
 from ..cache.files import digest
@@ -18,9 +24,18 @@ from ..options import Options
 from ..runtime.torch_internals import tf32_switches
 from ..toolchain.machine import host_platform, target_for, versions
 
+log = logging.getLogger(__name__)
 _PACKAGES = ("torch", "_operator", "math", "builtins")
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), slice, torch.dtype, torch.device, torch.layout)
 _ATTENTION_SWITCHES = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+_WITHOUT_INDUCTORS_SETTINGS = {
+    "freezing": False,
+    "fx_graph_cache": True,
+    # Torch 2.11 lacks these on its allow-list, and rotary embeddings use them. Our key has the dtype that they read.
+    "unsafe_marked_cacheable_functions": {
+        f"torch.amp.autocast_mode._{each}_autocast": "" for each in ("enter", "exit")
+    },
+}
 
 
 @functools.cache
@@ -31,7 +46,7 @@ def _package_digest() -> str:
 
 
 def _is_pytorchs(target: Any) -> bool:
-    """Anyone else's function could change between two processes, and keep its name."""
+    """PyTorch's allow-list also passes custom ops and extensions, which could change and keep their names."""
     if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(target).startswith(("aten.", "prims."))
     if code := getattr(target, "__code__", None):
@@ -46,12 +61,39 @@ def _is_described_by_its_text(node: fx.Node) -> bool:
     return all(isinstance(leaf, known) for leaf in tree_leaves((node.args, node.kwargs), lambda x: type(x) is slice))
 
 
+class _GraphAndInputs(FxGraphHashDetails):
+    """In place of Inductor's part of the key, which hashes all of PyTorch's source and has the number of threads."""
+
+    def __init__(self, gm: fx.GraphModule, example_inputs: Sequence[Any], *_: Any, **__: Any) -> None:
+        self.gm, self.example_inputs = gm, list(example_inputs)
+
+
+class _Details(autograd_cache.AOTAutogradCacheDetails, _GraphAndInputs):
+    def get_triton_source_codes_from_gm(self, gm: fx.GraphModule) -> list[str]:
+        return []  # only custom ops have any, and looking imports Inductor's code generators
+
+
+def _autograd_key(module: fx.GraphModule) -> str | None:
+    """From the fake inputs, whose sizes are symbolic where the graph's are."""
+    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    try:
+        with (
+            torch._inductor.config.patch(_WITHOUT_INDUCTORS_SETTINGS),
+            torch._functorch.config.patch(autograd_cache_normalize_inputs=False),  # it generates the code twice more
+            autograd_cache.sanitize_gm_for_cache(module),
+        ):
+            autograd_cache.check_cacheable(module)
+            details = _Details(module, examples, None, {})  # type: ignore[arg-type]
+            return autograd_cache.AOTAutogradCachePickler(module).get_hash(details)
+    except Exception as error:  # a refusal has one of several classes
+        log.info("the graph is not saved, because PyTorch's cache has no key for it: %r", error)
+        return None
+
+
 def _input(node: fx.Node, given: Any) -> object:
-    example = node.meta.get("example_value")
-    if not isinstance(example, torch.Tensor):
-        return type(given), example
-    layout = example.dtype, example.device, example.shape, example.stride(), example.is_neg(), example.is_conj()
-    return type(given), *layout, node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    """What a fake tensor does not show."""
+    is_inference = isinstance(given, torch.Tensor) and given.is_inference()
+    return type(given), is_inference, node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
 
 
 def _global_state() -> list[object]:
@@ -60,7 +102,8 @@ def _global_state() -> list[object]:
     libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, tf32_switches()
     variables = sorted(pair for pair in os.environ.items() if pair[0] == "TORCH_TVM_SHIPPED_RECORDS")
     defaults = torch.get_default_dtype(), torch.get_default_device(), torch.is_inference_mode_enabled()
-    return [*attention, *libraries, *defaults, *variables]
+    autocast = map(torch.get_autocast_dtype, ("cpu", "cuda"))  # for a region inside the graph that names none
+    return [*attention, *libraries, *defaults, *autocast, *variables, torch.compiler.config.cache_key_tag]
 
 
 def _device(device: torch.device) -> object:
@@ -97,10 +140,8 @@ def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Op
     devices = devices_in(module)
     if any(device.type not in ("cpu", "cuda") for device in devices) or len(devices) > 2 or torch.version.hip:
         return None
-    nodes = [
-        (node.name, node.op, node._pretty_print_target(node.target), node.args, node.kwargs)
-        for node in module.graph.nodes
-    ]
+    if (autograds := _autograd_key(module)) is None:
+        return None
     inputs = map(_input, module.graph.find_nodes(op="placeholder"), example_inputs)
     settings = replace(options, cache_dir=Path(), strict=False, cache_only=False, background=True)
-    return digest(nodes, *inputs, settings, *_global_state(), machine_key(devices))
+    return digest(autograds, *inputs, settings, *_global_state(), machine_key(devices))

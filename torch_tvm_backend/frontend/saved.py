@@ -16,6 +16,7 @@ from torch._functorch._aot_autograd import runtime_wrappers
 from ..cache.files import digest
 from ..cache.records import record_key
 from ..compiler import Compilation, compile_graph_at
+from ..dispatch.background import switches_held
 from ..options import Options
 from ..runtime import watch
 from ..runtime.executable import Executable
@@ -27,8 +28,7 @@ from ..toolchain.built import built_kernels
 from ..toolchain.machine import target_for, toolchain
 from .archive import Archive, flattened, rebuilt
 from .graph_keys import main_device
-from .scalars import SteadyFloats
-from .specialize import CompiledGraph, Runner
+from .specialize import CompiledGraph, Runner, Values
 from .traits import Traits
 
 _mark_dynamic = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None) or getattr(
@@ -149,10 +149,14 @@ class SavedGraph(CompiledGraph):
 
     def _is_hot(self, key: Hashable) -> bool:
         """So is a shape that was hot in an earlier process."""
-        return super()._is_hot(key) or (self._sightings[key] == 1 and self.archive.has(digest(self.key, key)))
+        return super()._is_hot(key) or (self._sightings[key] == 1 and self.archive.has(self._entry(key)))
 
-    def _first_runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, guarded: bool) -> Runner:
-        runner = super()._first_runner(key, args, floats, guarded)
+    def _entry(self, key: Hashable) -> str:
+        """Which weights are frozen is settled at the first call."""
+        return digest(self.key, key, self._options.freeze, sorted(self._weights))
+
+    def _first_runner(self, key: Hashable, args: list[Any], values: Values, guarded: bool) -> Runner:
+        runner = super()._first_runner(key, args, values, guarded)
         symbolic = self._for_any_shape if isinstance(self._for_any_shape, SymbolicProgram) else None
         complete = isinstance(runner, Program) and (not self._symbolic or (symbolic and not symbolic.had_failures))
         if self._may_be_saved and complete and not self.is_saved:
@@ -161,17 +165,17 @@ class SavedGraph(CompiledGraph):
             self.is_saved = self.archive.save(self.key, header, symbolic.kernels if symbolic else {}, [])
         return runner
 
-    def _program(self, key: Hashable, args: list[Any], floats: SteadyFloats) -> Runner | None:
-        entry, device, options = digest(self.key, key), self._device, self._options
+    def _program(self, key: Hashable, args: list[Any], values: Values) -> Runner | None:
+        entry, device, options = self._entry(key), self._device, self._options
         assert device is not None
         if parts := self.archive.load(entry):
             main, prepare = (part and Executable(*part) for part in parts)
             on_gpu, library = device.type == "cuda", self.archive.kernels.c_library(watch.SOURCE)
             how = {"cuda_graphs": on_gpu and options.cuda_graphs, "samples_weights": not on_gpu}
             return Program(main, prepare, self._weights, library, strict=options.strict, **how)
-        module = self._concrete(args, floats)
+        module = self._concrete(args, values)
         compilation = module and compile_graph_at(module, device, options, self._weights)
-        if compilation and not compilation.had_failures:
+        if compilation and not compilation.had_failures and switches_held():
             self._save(entry, compilation)
         return compilation.program if compilation else None
 

@@ -6,8 +6,10 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -17,27 +19,34 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..cache import warmed
 from ..compiler import SHAPES_VARY, compile_module, plain_pytorch, report_failure
-from ..dispatch.background import background
+from ..dispatch.background import background, expecting, switches_held
 from ..errors import warn_once
-from ..ir.view import extent
 from ..lowering.nodes import storage_of
 from ..options import Options
-from ..runtime import overlap
-from ..runtime.program import Program
+from ..runtime import overlap, watch
+from ..runtime.torch_internals import counts_writes
 from ..symbolic import compile_symbolic
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from .scalars import SteadyFloats
+from .stand_ins import Metadata, snapshot
 from .traits import Traits, is_strided, traits_of
 from .updates import without_updates
-from .zero_points import mark_zero_points
+from .zero_points import ZeroPoints, mark_symmetric
 
 _HOT_CALLS = 8  # after the first, a set of shapes is compiled once it has been seen this often
 _MAX_PROGRAMS = 16
 _MAX_COUNTED = 4096
 
 Runner = Callable[[list[Any]], Sequence[Any]]
+
+
+class Values(NamedTuple):
+    """What a program takes for granted of its arguments' values. Each call checks it, so it is part of the key."""
+
+    floats: SteadyFloats
+    all_zeros: Sequence[int]
 
 
 def _has_metadata(module: fx.GraphModule) -> bool:
@@ -77,13 +86,10 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
     ):
 
         def fake(arg: Any) -> Any:
-            if not isinstance(arg, torch.Tensor) or arg.layout != torch.strided:
-                return mode.from_tensor(arg) if isinstance(arg, torch.Tensor) else arg
-            memory = torch.empty(
-                arg.storage_offset() + extent(arg.shape, arg.stride()), dtype=arg.dtype, device=arg.device
-            )
-            tensor = memory.as_strided(arg.shape, arg.stride(), arg.storage_offset())
-            return torch._neg_view(tensor) if arg.is_neg() else tensor.conj() if arg.is_conj() else tensor
+            arg = Metadata.of(arg) if is_strided(arg) else arg
+            if isinstance(arg, Metadata):
+                return arg.empty()
+            return mode.from_tensor(arg) if isinstance(arg, torch.Tensor) else arg
 
         _Shapes(concrete).run(*map(fake, args))
 
@@ -116,6 +122,8 @@ class CompiledGraph:
             require_tvm_cuda()
         self._overlaps: overlap.Overlaps | None = None
         self._floats = SteadyFloats(traits.floats)
+        self._zero_points: ZeroPoints | None = None
+        self._disturbed: set[Hashable] = set()  # keys that the background gave up on, because a switch changed
         self._runners: dict[Hashable, Runner] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._for_any_shape: Callable[[list[Any]], Sequence[Any] | None] | None = None
@@ -145,10 +153,21 @@ class CompiledGraph:
             floats = self._follow_floats(args)
         if floats.positions:
             key = (key, floats)
-        return self._runners.get(key) or self._runner(key, args, floats, guarded=not variant)
+        all_zeros: Sequence[int] = ()
+        if self._traits.zero_points:
+            all_zeros = (self._zero_points or self._guard_zero_points()).all_zeros(args)
+            key = (key, all_zeros)
+        return self._runners.get(key) or self._runner(key, args, Values(floats, all_zeros), guarded=not variant)
+
+    def _c_library(self, source: Path) -> Path | None:
+        return kernel_store(self._options.cache_dir, target_for(torch.device("cpu"))).c_library(source)
+
+    def _guard_zero_points(self) -> ZeroPoints:
+        self._zero_points = ZeroPoints(self._traits.zero_points, self._c_library(watch.SOURCE), on_gpu=self._on_gpu)
+        return self._zero_points
 
     def _find_overlaps(self, args: list[Any]) -> overlap.Overlaps:
-        library = kernel_store(self._options.cache_dir, target_for(torch.device("cpu"))).c_library(overlap.SOURCE)
+        library = self._c_library(overlap.SOURCE)
         written, by_storage = frozenset(self._traits.written), self._traits.written_afterwards
         self._overlaps = overlap.Overlaps(args, self._symbolic, written, library, by_storage=by_storage)
         return self._overlaps
@@ -181,7 +200,7 @@ class CompiledGraph:
         self._sightings[key] += 1
         return self._sightings[key] >= _HOT_CALLS
 
-    def _runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, *, guarded: bool) -> Runner:
+    def _runner(self, key: Hashable, args: list[Any], values: Values, *, guarded: bool) -> Runner:
         if self._device is None:
             return self._in_pytorch
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
@@ -198,72 +217,94 @@ class CompiledGraph:
             if self._symbolic and self._warmed is None:
                 self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
             if self._symbolic and (self._runners or self._for_any_shape):
-                return self._further_runner(key, args, floats)
+                return self._further_runner(key, args, values)
+            if self._options.freeze:
+                self._thaw_uncounted(args)
             with self._on_its_device():
-                runner = self._runners[key] = self._first_runner(key, args, floats, guarded)
+                runner = self._runners[key] = self._first_runner(key, args, values, guarded)
             return runner
+
+    def _thaw_uncounted(self, args: list[Any]) -> None:
+        """Weights whose changes no version counter would show are not frozen. Dynamo guards on which those are."""
+        read = (n for n in self._weights.difference(self._traits.written) if isinstance(args[n], torch.Tensor))
+        if not (uncounted := {n for n in read if not counts_writes(args[n])}):
+            return
+        warn_once(
+            "uncounted",
+            "torch-tvm-backend does not freeze weights that were made under torch.inference_mode(), because changes to "
+            "them cannot be seen. Build, load and convert the model outside it; calling it inside is fine.",
+        )
+        if 2 * len(uncounted) > len(self._weights):  # as plain inputs, so many would slow down each replay
+            self._options = replace(self._options, freeze=False)
+        else:
+            self._weights -= uncounted
 
     def _on_its_device(self) -> torch.cuda.device:
         return torch.cuda.device(self._device if self._on_gpu else -1)
 
-    def _first_runner(self, key: Hashable, args: list[Any], floats: SteadyFloats, guarded: bool) -> Runner:
-        runner = self._program(key, args, floats) or self._in_pytorch
+    def _first_runner(self, key: Hashable, args: list[Any], values: Values, guarded: bool) -> Runner:
+        runner = self._program(key, args, values) or self._in_pytorch
         if self._symbolic and _has_metadata(self._module):  # now, so that no rare shape ever waits for a build
             assert self._device is not None
             pure, self._store_updates = without_updates(self._module)
             self._for_any_shape = compile_symbolic(pure, self._device, self._options, guarded)
         return runner
 
-    def _further_runner(self, key: Hashable, args: list[Any], floats: SteadyFloats) -> Runner:
+    def _further_runner(self, key: Hashable, args: list[Any], values: Values) -> Runner:
         if len(self._runners) >= _MAX_PROGRAMS:
             return self._at_rare_shapes
         # Under deterministic algorithms, a shape that got other kernels once it was hot would get other bits too.
         at_once = torch.are_deterministic_algorithms_enabled() or (self._warmed and self._warmed(args))
         if not at_once and not self._is_hot(key):
             return self._at_rare_shapes
-        if at_once or not self._options.background:
+        if at_once or not self._options.background or key in self._disturbed:
             with self._on_its_device():
-                self._runners[key] = self._program(key, args, floats) or self._at_rare_shapes
+                self._runners[key] = self._program(key, args, values) or self._at_rare_shapes
         else:
             self._runners[key] = self._at_rare_shapes
-            background.submit(partial(self._promote, key, list(args), floats, self._switches()))
-        return self._runners[key]
+            stand_ins = snapshot(args, values.floats.positions)
+            background.submit(partial(self._promote, key, stand_ins, values, self._global_state()))
+        return self._runners.get(key, self._at_rare_shapes)
 
-    def _promote(self, key: Hashable, args: list[Any], floats: SteadyFloats, switches: Hashable) -> None:
+    def _global_state(self) -> Hashable:
+        """Dynamo guards on some of it, but only in a request."""
+        return self._switches(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+
+    def _promote(self, key: Hashable, stand_ins: list[Any], values: Values, state: Hashable) -> None:
         """In the background. The next request of this shape gets any error, as if it had compiled."""
-        runner: Runner | None = None
-        try:
-            with self._on_its_device(), plain_pytorch():
-                runner = self._program(key, args, floats) if self._switches() == switches else None
-                if isinstance(runner, Program):
-                    runner.prepare_weights(args)
-        except Exception as error:
-            runner = partial(self._raise_once, key, error)
-        if self._switches() != switches:
-            del self._runners[key]
-        elif runner:
-            self._runners[key] = runner
+        runner: Runner | None
+        with expecting(self._global_state, state):
+            try:
+                with self._on_its_device(), plain_pytorch():
+                    runner = self._program(key, stand_ins, values) if switches_held() else None
+            except Exception as error:
+                runner = partial(self._raise_once, key, error)
+            if not switches_held():
+                self._disturbed.add(key)
+                del self._runners[key]
+            elif runner:
+                self._runners[key] = runner
 
     def _raise_once(self, key: Hashable, error: Exception, args: list[Any]) -> Sequence[Any]:
         self._runners.pop(key, None)
         raise error
 
-    def _program(self, key: Hashable, args: list[Any], floats: SteadyFloats) -> Runner | None:
+    def _program(self, key: Hashable, args: list[Any], values: Values) -> Runner | None:
         assert self._device is not None
-        return self._compile(args, self._device, floats)
+        return self._compile(args, self._device, values)
 
-    def _concrete(self, args: list[Any], floats: SteadyFloats) -> fx.GraphModule | None:
+    def _concrete(self, args: list[Any], values: Values) -> fx.GraphModule | None:
         try:
             described = not self._symbolic and _describes(self._module, args)
-            module = floats.as_constants(self._module if described else _at_shapes_of(self._module, args), args)
+            module = values.floats.as_constants(self._module if described else _at_shapes_of(self._module, args), args)
         except Exception as error:
             report_failure(error, self._options)
             return None
-        mark_zero_points(module, args)
+        mark_symmetric(module, values.all_zeros)
         if self._symbolic:
             module.meta[SHAPES_VARY] = True
         return module
 
-    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
-        module = self._concrete(args, floats)
+    def _compile(self, args: list[Any], device: torch.device, values: Values) -> Runner | None:
+        module = self._concrete(args, values)
         return compile_module(module, device, self._options, self._weights) if module else None

@@ -15,6 +15,7 @@ from ..errors import warn_once
 from ..lowering.fallback import updates_in
 from .scalars import SteadyFloats
 from .switches import Reader, switch_reader
+from .zero_points import zero_point_arguments
 
 
 def is_strided(meta: Any) -> bool:
@@ -66,6 +67,7 @@ class Traits:
     symbolic: Sequence[int]
     offsets: Sequence[int]  # those whose storage offset counts as part of their shape
     floats: Sequence[int]
+    zero_points: Sequence[int]
 
 
 def traits_of(module: fx.GraphModule, weights: Sequence[int], written: Sequence[int]) -> Traits:
@@ -82,4 +84,5 @@ def traits_of(module: fx.GraphModule, weights: Sequence[int], written: Sequence[
         [n for n, meta in enumerate(metas) if is_symbolic(meta)],
         [n for n, meta in enumerate(metas) if reads_offsets and is_strided(meta)],
         SteadyFloats.of(module.graph, device).positions if device else [],
+        [n for n in zero_point_arguments(module) if is_strided(metas[n]) and metas[n].device == device],
     )

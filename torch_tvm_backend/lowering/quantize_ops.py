@@ -59,7 +59,7 @@ def dequantize_per_channel(
     if zero_points is not None and zero_points.buffer not in b.zeros:
         centred = b.read(x, zero_points.dtype) - b.read(_along(b, zero_points, axis), zero_points.dtype)
         return b.compute(E.cast(centred, "float32") * b.read(_along(b, scales, axis), "float32"), x)
-    if zero_points is not None:  # they were zeros when this was compiled, and it is an error if they no longer are
+    if zero_points is not None:  # the frontend guards on zeros, but on a GPU it cannot see a write through `.data`
         one = E.cast(E.checked(E.load(zero_points), 1) + 1, "float32")
         scales = b.compute(E.load(scales) * one, dtype="float32", shape=scales.shape)
     return dequantize(b, x, _along(b, scales, axis), 0, b.dtype)

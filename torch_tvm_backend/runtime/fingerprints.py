@@ -1,30 +1,38 @@
 """Samples of a weight's bits, which show a change that no version counter does.
 
-A fused optimizer, batch norm in training and any write through `.data` make such changes.
+Batch norm in training and any write through `.data` make such changes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from ..ir.refresh import ROW, TableForm
+from ..ir.view import ceil_div
 
-SAMPLES = 16  # of each weight
+_SAMPLED = 16  # elements of each weight
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly, so that the samples line up with no row or column
+
+
+def most_samples(itemsize: int) -> int:
+    """Of one weight. A sample is a 32-bit word, so a wider element takes several."""
+    return _SAMPLED * ceil_div(itemsize, 4)
 
 
 def samples_of(tensor: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The address of an aligned 32-bit word for each sample, and the mask of the element's bits in it."""
     count, size = tensor.numel(), tensor.element_size()
-    turns = np.arange(min(count, SAMPLES))
+    turns = np.arange(min(count, _SAMPLED))
     positions = (
-        turns if count <= SAMPLES else ((turns + turns * _GOLDEN_RATIO % 1) * (count / SAMPLES)).astype(np.int64)
+        turns if count <= _SAMPLED else ((turns + turns * _GOLDEN_RATIO % 1) * (count / _SAMPLED)).astype(np.int64)
     )
     coordinates = np.unravel_index(positions, tuple(tensor.shape) or (1,))
-    addresses = tensor.data_ptr() + np.dot(tensor.stride() or (1,), coordinates) * size
+    starts = tensor.data_ptr() + np.dot(tensor.stride() or (1,), coordinates) * size
+    addresses = np.add.outer(starts, np.arange(0, size, 4)).ravel()
     return addresses & ~3, ((1 << 8 * min(size, 4)) - 1) << addresses % 4 * 8 & 0xFFFFFFFF
 
 
@@ -33,9 +41,15 @@ def is_users_capture(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def _places(weights: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Each weight, with the start and the end of its room in the group's rows."""
+    ends = itertools.accumulate((most_samples(tensor.element_size()) for tensor in weights), initial=0)
+    return ((tensor, *room) for tensor, room in zip(weights, itertools.pairwise(ends), strict=True))
+
+
 def _sample_rows(weights: Sequence[torch.Tensor], rows: int) -> np.ndarray:
     samples = np.zeros((rows * ROW, 2), np.int64)
-    for start, tensor in zip(range(0, rows * ROW, SAMPLES), weights, strict=False):
+    for tensor, start, _ in _places(weights):
         addresses, masks = samples_of(tensor)
         samples[start : start + len(addresses)] = np.stack([addresses, masks << 32], 1)
     return samples
@@ -46,8 +60,8 @@ def taken_samples(weights: Sequence[torch.Tensor], rows: int, device: torch.devi
     if is_users_capture(device):
         return torch.zeros(rows * ROW * 2, dtype=torch.int64, device=device)
     samples = torch.from_numpy(_sample_rows(weights, rows)).to(device)
-    for tensor, own in zip(weights, samples.split(SAMPLES), strict=False):
-        storage = tensor.untyped_storage()
+    for tensor, start, end in _places(weights):
+        own, storage = samples[start:end], tensor.untyped_storage()
         memory = torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
         places = (own[:, :1] - storage.data_ptr() + torch.arange(4, device=device)).clamp(0, len(memory) - 1)
         own[:, 1] |= memory[places].view(torch.int32).squeeze(1) & own[:, 1] >> 32 & 0xFFFFFFFF

@@ -1,24 +1,45 @@
-"""The programs that hold prepared weights."""
+"""All that holds something which was worked out from the weights' values, and the changes that it is told of."""
 
 from __future__ import annotations
 
+import functools
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import Protocol
 
-from .shared_groups import forget_groups
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-if TYPE_CHECKING:
-    from .program import Program
 
-programs: weakref.WeakSet[Program] = weakref.WeakSet()
+class Holder(Protocol):
+    def forget_weights(self, storages: Collection[int] | None = None) -> None:
+        """Those in the storages with these `_cdata`, or all."""
+
+
+holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 
 
 def refresh_weights() -> None:
-    """Has every model that was compiled with `freeze` prepare its weights again at its next call.
+    """Has every compiled model read its weights again at its next call.
 
-    That happens by itself when a weight is replaced, is changed in place by an op that PyTorch counts, or has most of
-    its values changed by any means. Call this after writing to only a few values through `.data` or NumPy.
+    Call this after a write that no version counter shows, as through `.data` or NumPy, to a weight of a model that was
+    compiled with `freeze`, or to a quantized weight's zero points.
     """
-    forget_groups()
-    for program in list(programs):
-        program.forget_weights()
+    for holder in list(holders):
+        holder.forget_weights()
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if alive := list(holders):
+        trained = (
+            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad or p.grad is not None
+        )
+        storages = {p.untyped_storage()._cdata for p in trained if torch._C._has_storage(p)}
+        for holder in alive:
+            holder.forget_weights(storages)
+
+
+@functools.cache
+def follow_optimizers() -> None:
+    """A fused optimizer advances no version counter, and may change only a few rows of an embedding."""
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))

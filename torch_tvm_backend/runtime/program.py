@@ -17,6 +17,7 @@ from . import frozen, torch_internals
 from .executable import Executable
 from .probe import Probe
 from .replay import Replay
+from .shared_groups import forget_groups
 from .shared_weights import shared
 from .watch import Watch
 
@@ -34,6 +35,7 @@ class _Binding:
 
     watch: Watch
     prepared: list[Any]
+    sources: frozenset[int]  # the `_cdata` of the storages that those were prepared from
     ready: torch.cuda.Event | None = None  # when the prepared weights were finished, for calls on other streams
     watchers: list[Any] = field(default_factory=list)
     calls: int = 0
@@ -104,7 +106,8 @@ class Program:
         self._max_bindings = min(max(affordable, _FEW_BINDINGS), _MANY_BINDINGS)
         self._lock = threading.RLock()
         if self._baked:
-            frozen.programs.add(self)
+            frozen.holders.add(self)
+            frozen.follow_optimizers()
 
     @property
     def replays(self) -> list[Replay]:
@@ -149,14 +152,12 @@ class Program:
             self._captures = False
             self._bindings.clear()
 
-    def prepare_weights(self, args: Sequence[Any]) -> None:
-        """Ahead of the first call."""
-        if self.prepare:
-            self._bind(args)
-
-    def forget_weights(self) -> None:
+    def forget_weights(self, storages: Collection[int] | None = None) -> None:
         with self._lock:
-            self._bindings.clear()
+            for key, binding in tuple(self._bindings.items()):
+                if storages is None or not binding.sources.isdisjoint(storages):
+                    self._bindings.pop(key, None)
+                    forget_groups()
 
     def _bind(self, args: Sequence[Any]) -> _Binding:
         watch = Watch(args, self._watched, self._baked, self._watch_library, self._sampled)
@@ -174,12 +175,14 @@ class Program:
                 self._bindings.pop(next(iter(self._bindings)), None)
             prepared = self.prepare(args) if self.prepare else []
             given = {args[n].untyped_storage().data_ptr() for n in self._sampled}
-            binding = _Binding(watch, [shared(each, given) for each in prepared] if self._sampled else prepared)
+            prepared = [shared(each, given) for each in prepared] if self._sampled else prepared
+            binding = _Binding(watch, prepared, frozenset(args[n].untyped_storage()._cdata for n in self._baked))
             if binding.prepared and self._gpu is not None:
                 binding.ready = torch.cuda.current_stream().record_event()
             # Other weights may later be allocated at the same addresses.
             binding.watchers = [weakref.ref(args[n].untyped_storage(), forget) for n in self._watched]
-            self._bindings[key] = binding
+            if all(torch_internals.counts_writes(args[n]) for n in self._baked):  # else a change could not be seen
+                self._bindings[key] = binding
         return binding
 
     def _await_weights(self, binding: _Binding) -> None:

@@ -71,11 +71,23 @@ def allocator(
     return partial(getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}"), shape, strides, dtype)
 
 
+def _version_if_any(tensor: torch.Tensor) -> int | None:
+    try:
+        return tensor._version
+    except RuntimeError:  # tensors made in inference mode have no counter
+        return None
+
+
 def versions(tensors: Sequence[Any]) -> list[int]:
     try:
         return list(map(_version_of, tensors))
-    except RuntimeError:  # tensors made in inference mode have no counter
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [_version_if_any(tensor) or 0 for tensor in tensors]
+
+
+def counts_writes(tensor: torch.Tensor) -> bool:
+    """Whether in-place ops advance its version. A parameter converted in inference mode keeps a counter that stands."""
+    return not tensor.is_inference() and _version_if_any(tensor) is not None
 
 
 def forget_last_cuda_error() -> None:
