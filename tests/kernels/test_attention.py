@@ -128,16 +128,26 @@ def test_keys_far_behind_the_mask_are_never_read(cuda_like, family):
     assert_as_accurate_as_eager(got, F.scaled_dot_product_attention, query, key[:, :, :21], value[:, :, :21])
 
 
-@pytest.mark.parametrize("family", ["attention", "hopper_attention"])
-def test_a_negative_scale(cuda_like, family):
+@pytest.mark.parametrize(
+    ("family", "scale"), [("attention", -0.5), ("hopper_attention", -0.5), ("library", -0.5), ("library", 0.0)]
+)
+def test_a_scale_that_is_not_positive(cuda_like, family, scale):
     query, key, value = torch.randn(3, 1, 1, 20, 16).to(cuda_like(), torch.float16)
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-        want = F.scaled_dot_product_attention(-query.float(), key.float(), value.float(), is_causal=True, scale=0.5)
+        want = F.scaled_dot_product_attention(query.float() * scale, key.float(), value.float(), None, 0, True, scale=1)
 
     def attend(*args):
-        return F.scaled_dot_product_attention(*args, is_causal=True, scale=-0.5)
+        return F.scaled_dot_product_attention(*args, is_causal=True, scale=scale)
 
     torch.testing.assert_close(run_on(family, attend, query, key, value).output.float(), want, rtol=0.002, atol=0.002)
+
+
+def test_a_known_causal_mask_with_a_negative_scale(device):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, torch.ones_like(x[0, 0], dtype=torch.bool).tril(), scale=-1.0)
+
+    x = torch.randn(1, 2, 16, 16, device=device)
+    torch.testing.assert_close(compile_and_run(attend, x, tune="off").output, attend(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.gpu

@@ -1,10 +1,12 @@
 """Attention that is written out as matmuls and a softmax."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from attention_support import attention_steps, optimized_steps, run_on
-from support import assert_as_accurate_as_eager
+from support import assert_as_accurate_as_eager, compile_and_run
 
 from torch_tvm_backend.ir.steps import Matmul
 
@@ -64,6 +66,69 @@ def test_a_row_that_sees_no_key_is_still_nan(cuda_like):
     bias[1, 4] = -torch.inf
     got, want = run_on("attention", bias_before_the_scale, x, bias).output, bias_before_the_scale(x, bias)
     assert want.isnan().any() and torch.equal(got.isnan(), want.isnan())
+
+
+def masked(query, key, value, hidden, *, spelling="masked_fill"):
+    scores = query @ key.mT * 0.25
+    if spelling == "where":
+        return torch.where(~hidden, scores + key[..., :1].mT, -torch.inf).softmax(-1) @ value
+    return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ value
+
+
+def with_garbage_keys(device, queries, keys):
+    """The hidden keys lie among visible ones, so that no tile is skipped for them."""
+    query, key, value = (torch.randn(2, 2, length, 16).to(device, torch.float16) for length in (queries, keys, keys))
+    hidden = torch.zeros(2, 1, queries, keys, dtype=torch.bool, device=device)
+    hidden[0, ..., 5:7], hidden[1, ..., 37:] = True, True  # holes, and a run
+    key[0, :, 5], key[0, :, 6], key[1, 0, 37:], key[1, 1, 37:] = torch.nan, torch.inf, torch.nan, torch.inf
+    return query, key, value, hidden
+
+
+@pytest.mark.parametrize(
+    ("family", "queries", "keys", "spelling"),
+    [
+        ("attention", 20, 64, "where"),
+        ("hopper_attention", 20, 160, "masked_fill"),
+        ("split_attention", 1, 64, "masked_fill"),
+        ("library", 20, 64, "masked_fill"),
+    ],
+)
+def test_masked_fill_hides_nan_and_infinite_keys(cuda_like, family, queries, keys, spelling):
+    function, args = partial(masked, spelling=spelling), with_garbage_keys(cuda_like(), queries, keys)
+    run = run_on(family, function, *args)
+    assert attention_steps(choice.step for choice in run.choices)
+    assert_as_accurate_as_eager(run.output, function, *args, slack=1e-4)
+
+
+def test_masked_fill_hides_nan_keys_in_unfused_attention(cuda_like):
+    args = with_garbage_keys(cuda_like(), 20, 64)
+    assert_as_accurate_as_eager(run_on("spare_attention", masked, *args).output, masked, *args)
+
+
+def causally_masked(query, key, value):
+    future = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).triu(1)
+    return masked(query, key, value, future)
+
+
+def assert_nan_only_from_row_nine(function, query, key, value):
+    key[:, :, 9] = torch.nan
+    got, want = function(query, key, value), causally_masked(query.float(), key.float(), value.float())
+    assert want[:, :, :9].isfinite().all()
+    torch.testing.assert_close(got.float(), want, rtol=0.01, atol=0.01, equal_nan=True)
+
+
+@pytest.mark.parametrize(("family", "config"), [("library", 0), ("library", -1), ("split_attention", 0)])
+def test_a_causal_masked_fill_hides_later_nan_keys(cuda_like, family, config):
+    def run(*args):
+        return run_on(family, causally_masked, *args, pick=lambda configs: [configs[config]]).output
+
+    assert_nan_only_from_row_nine(run, *torch.randn(3, 1, 2, LENGTH, 16).to(cuda_like(), torch.float16))
+
+
+@pytest.mark.gpu
+def test_the_winner_of_a_race_hides_later_nan_keys():
+    args = torch.randn(3, 2, 4, 512, 64, device="cuda", dtype=torch.float16)
+    assert_nan_only_from_row_nine(lambda *args: compile_and_run(causally_masked, *args).output, *args)
 
 
 def wanted_weights(query, key, value, bias):

@@ -33,9 +33,20 @@ def attended(step: Attention, tensors: Mapping[Buffer, torch.Tensor]) -> torch.T
         groups = query[:, rows].float().reshape(len(key), -1, query.shape[2])  # of the heads that share their keys
         scores = (groups @ key.float().mT * step.scale).view(len(query), len(rows), -1)
         scores = sum((each[:, rows] for each in mask), scores).masked_fill_(hidden, -torch.inf)
+        if step.masked_fill and mask:
+            scores.masked_fill_(mask[0][:, rows] == -torch.inf, -torch.inf)
         weights = torch._safe_softmax(scores, -1).view(len(key), -1, key.shape[1])
         results.append((weights @ value.float()).view(len(query), len(rows), -1).to(query.dtype))
     return torch.stack(results)
+
+
+def _plant_nan_key(step: Attention, tensors: Mapping[Buffer, torch.Tensor]) -> None:
+    """Only the last queries see it, so it finds a kernel that adds its causal mask."""
+    last = min(step.query.shape[2], step.key.shape[2]) - 1
+    key = window(tensors[step.key.buffer], step.key)[0, 0, last]
+    key.fill_(torch.nan)
+    if not last or any(window(tensors[view.buffer], view).isnan().any() for view in (step.query, step.value)):
+        key.fill_(1)
 
 
 def shape_attention(step: Attention, tensors: Mapping[Buffer, torch.Tensor], generator: torch.Generator) -> None:
@@ -43,6 +54,8 @@ def shape_attention(step: Attention, tensors: Mapping[Buffer, torch.Tensor], gen
     query = window(tensors[step.query.buffer], step.query.without_repeats())
     if step.scale and step.query not in (step.key, step.value):
         query.normal_(0, min(_SCORE_SPREAD / abs(step.scale) / step.query.shape[3] ** 0.5, 100), generator=generator)
+    if step.masked_fill and step.causal and step.mask is None:
+        _plant_nan_key(step, tensors)
     if step.mask is None or step.has_bias:
         return
     mask = window(tensors[step.mask.buffer], step.mask.without_repeats())

@@ -41,7 +41,8 @@ def _sort(step: Sort) -> Terms:
 
 def _attention(step: Attention) -> Terms:
     views = {"query": step.query, "key": step.key, "value": step.value, "mask": step.mask, "out": step.out}
-    return _with(views | {"scale": step.scale, "causal": step.causal}, band=step.band, boolean=step.boolean)
+    released = views | {"scale": step.scale, "causal": step.causal}
+    return _with(released, band=step.band, boolean=step.boolean, masked_fill=step.masked_fill)
 
 
 RECORDED: dict[type[Step], tuple[str, Any]] = {

@@ -210,6 +210,7 @@ class Attention(Step):
     causal: bool  # a query sees the keys up to its own position
     band: Pair | None = None  # in place of `causal`: the least and the greatest key - query that is seen
     boolean: bool = False  # the mask is known to hide keys, and not to weigh them
+    masked_fill: bool = False  # -inf replaces a hidden score, and is not added to it, so a hidden NaN stays hidden
 
     def outputs(self) -> list[View | Opaque]:
         return [self.out]

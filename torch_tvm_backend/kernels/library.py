@@ -258,6 +258,14 @@ def _for_each_head(view: View, heads: int, steps: list[Step]) -> View:
 
 
 def _attention_kinds(step: Attention, target: Target) -> list[str]:
+    """The fused kernels add a mask, and replace scores only under the causal flag. PyTorch's math kernel never does."""
+    if not step.masked_fill:
+        return _fused_attention_kinds(step, target)
+    is_fused = torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
+    return [*(_fused_attention_kinds(step, target) if is_fused and step.causal and not step.mask else ()), "explicit"]
+
+
+def _fused_attention_kinds(step: Attention, target: Target) -> list[str]:
     """Only cuDNN takes shared heads together with a mask. Without it, PyTorch would store all scores in float32."""
     if step.key.shape[1] == step.query.shape[1] or not target.is_gpu:
         return ["plain"]
@@ -279,13 +287,36 @@ def attend_to_visible(
     return torch.nn.functional.scaled_dot_product_attention(*operands, **settings)
 
 
+def attend_explicitly(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """With all scores in memory, so that the mask's -inf can replace them."""
+    keys, values = key.flatten(0, 1), value.flatten(0, 1)
+    groups = query.reshape(len(keys), -1, query.shape[3])  # of the heads that share their keys
+    scores = torch.baddbmm(query.new_zeros(()), groups, keys.mT, alpha=scale).view(*query.shape[:3], -1)
+    weights = torch._safe_softmax(scores.add_(mask).masked_fill_(mask == -math.inf, -math.inf), -1)
+    return (weights.view(*groups.shape[:2], -1) @ values).view(*query.shape[:3], -1)
+
+
+def _with_positive_scale(step: Attention, steps: list[Step]) -> Attention:
+    """The fused kernels scale a score after they have set it to -inf, so the sign moves into the queries."""
+    if step.scale > 0:
+        return step
+    query = allocate(step.query.dtype, step.query.shape)
+    steps.append(Loop(query, E.load(step.query) * (-1.0 if step.scale else 0.0)))
+    return replace(step, query=query, scale=-step.scale or 1.0)
+
+
 def _attention(step: Attention, kind: str, target: Target) -> list[Step]:
-    steps, step = spelled_out(step, causal_flag=True)
+    steps, step = spelled_out(step, causal_flag=kind != "explicit")
+    step = _with_positive_scale(step, steps)
     if kind == "repeated":
         key, value = (_for_each_head(view, step.query.shape[1], steps) for view in (step.key, step.value))
         step = replace(step, key=key, value=value)
     mask = step.mask and replace(step.mask, shape=step.mask.without_repeats().shape[:2] + step.mask.shape[2:])
     operands = tuple(view and _with_plausible_strides(view) for view in (step.query, step.key, step.value, mask))
+    if kind == "explicit":
+        return steps + _into_own_buffers(Call("attention", attend_explicitly, (*operands, step.scale), ()), step.out)
     settings = {"is_causal": step.causal, "scale": step.scale, "enable_gqa": step.key.shape[1] < step.query.shape[1]}
     reads_a_cache = mask and not target.is_gpu and step.key.shape[2] > step.query.shape[2]
     function = attend_to_visible if reads_a_cache else torch.nn.functional.scaled_dot_product_attention

@@ -148,7 +148,7 @@ class Masks:
 def within(step: Attention, bands: list[Pair]) -> Attention:
     lows, highs = zip(step.diagonals, *bands, strict=True)
     band, plain = (max(lows), min(highs)), replace(step, causal=False, band=None)
-    simpler = (plain, replace(plain, causal=True))
+    simpler = (replace(plain, masked_fill=step.masked_fill and step.mask is not None), replace(plain, causal=True))
     return next((each for each in simpler if each.diagonals == band), replace(plain, band=band))
 
 

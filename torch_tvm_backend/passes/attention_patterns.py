@@ -27,9 +27,10 @@ class _Scores:
     product: Matmul
     scale: float
     bias: Expr | None = None
+    masked_fill: bool = False  # whether the bias's -inf replaces the score
 
     def times(self, factor: float) -> _Scores:
-        return _Scores(self.product, self.scale * factor, self.bias and self.bias * factor)
+        return replace(self, scale=self.scale * factor, bias=self.bias and self.bias * factor)
 
     def plus(self, term: Expr) -> _Scores:
         return replace(self, bias=term if self.bias is None else self.bias + term)
@@ -83,8 +84,8 @@ class _Matcher:
         for hidden, kept in ((1, 2), (2, 1)) if value.op == "where" else ():
             fill = self._definitions.opened(value.args[hidden])
             if fill is _HIDDEN and (scores := self._scores(value.args[kept], shape, narrow)):
-                choices = {hidden: _HIDDEN, kept: E.const(0, "float32")}
-                return scores.plus(E.where(value.args[0], choices[1], choices[2]))
+                choices = {hidden: _HIDDEN, kept: scores.bias or E.const(0, "float32")}
+                return replace(scores, bias=E.where(value.args[0], choices[1], choices[2]), masked_fill=True)
         orders = {"add": (1, -1), "mul": (1, -1), "div": (1,)}.get(value.op, ())
         for inner, other in (value.args[::order] for order in orders):
             if value.op == "add":
@@ -170,7 +171,7 @@ class _Matcher:
         heads, steps = (1, *softmax.shape[:-2])[-2:], list[Step]()
         query, key, value = (self._operand(view, heads, steps) for view in operands)
         out, needless = self._destination(last.epilogue.out.split(0, *heads))
-        step = Attention(query, key, value, None, out, float(scores.scale), False)
+        step = Attention(query, key, value, None, out, float(scores.scale), False, masked_fill=scores.masked_fill)
         steps += self._biased(step, scores.bias, shape, safe) if scores.bias else [step]
         origins = scores.product.origins + softmax.origins + last.origins
         return {last: [replace(each, origins=origins) for each in steps]} | {each: [] for each in needless}

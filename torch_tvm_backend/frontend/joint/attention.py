@@ -66,6 +66,9 @@ def _drop_known_mask(joint: fx.GraphModule, forward: fx.Node, gradients: list[fx
     query, key = (fake(argument(forward, each)) for each in ("query", "key"))
     if name is None or argument(forward, "is_causal") or is_symbolic(query) or is_symbolic(key):
         return
+    scale = argument(forward, "scale")
+    if isinstance(scale, fx.Node) or (scale is not None and scale <= 0):  # the kernels scale the flag's -inf too
+        return
     if (flag := _causal_flag(joint, argument(forward, name), query.shape[-2], key.shape[-2])) is not None:
         for node in (forward, *gradients):
             set_argument(node, name, None)

@@ -59,7 +59,8 @@ def spelled_out(op: Attention, *, causal_flag: bool) -> tuple[list[Step], Attent
     distance, (low, high) = E.index((0, 0, -1, 1)), op.diagonals
     given = E.load(replace(op.mask, shape=shape)) if op.mask else E.const(0, "float32")
     value = E.where((distance >= low) & (distance <= high), given, -math.inf)
-    return [Loop(mask, value)], replace(op, mask=mask.expand(scores), causal=False, band=None)
+    replaces = op.masked_fill or op.causal  # as the causal flag does in PyTorch's fused kernels
+    return [Loop(mask, value)], replace(op, mask=mask.expand(scores), causal=False, band=None, masked_fill=replaces)
 
 
 def _least(a: Tir, b: Tir) -> Tir:

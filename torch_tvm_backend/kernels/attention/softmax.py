@@ -47,6 +47,10 @@ def origin_for(code: GpuCode, peak: Tir) -> Tir:
     return code.let(tirx.Select(tirx.EQ(peak, HIDDEN), ZERO, peak))
 
 
+def with_mask(op: Attention, score: Tir, mask: Tir) -> Tir:
+    return tirx.Select(tirx.EQ(mask, HIDDEN), HIDDEN, score + mask) if op.masked_fill else score + mask
+
+
 def exponentials(code: GpuCode, scores: Sequence[Tir], peak: Tir) -> list[Tir]:
     origin = origin_for(code, peak)
     return [code.let(extern("float32", "flushed_exp", score - origin)) for score in scores]
@@ -124,7 +128,7 @@ class Softmax:
         code, scale = self._code, constant(self._scale, "float32")
         for half, values in enumerate(self.mask_values(first_key)):
             for n, value in zip(row_registers(half, self._keys), values, strict=True):
-                code.store(scores, n, scores[n] * scale + value)
+                code.store(scores, n, with_mask(self._op, scores[n] * scale, value))
         for half in range(2):
             earlier, origin = self._raise_peak(scores, half)
             code.store(self._decays, half, extern("float32", "flushed_exp", earlier - origin))

@@ -25,7 +25,7 @@ from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.mma_sync import element_position, zeroed_accumulators
 from ..family import FIRST, LAST, Config, Family
 from .sight import spelled_out
-from .softmax import HIDDEN, ZERO, across_row, exponentials, peak_of, reciprocal
+from .softmax import HIDDEN, ZERO, across_row, exponentials, peak_of, reciprocal, with_mask
 from .split_tiling import ROWS, Split, configs, group_rows, merging, shared_bytes
 
 _PREFETCH_LIMIT = 4 * 2**20  # bytes of keys and values; more takes bandwidth from the kernel before
@@ -153,7 +153,8 @@ class _Kernel:
             for n in range(2):
                 score = tirx.Mul(products[n], constant(self.op.scale, "float32"))
                 exists = self.length % self.keys == 0 or first + self.member * 2 + (block * 8 + n) < self.length
-                scores.append(code.let(select(exists, score + mask[block * 2 + n] if mask else score, HIDDEN)))
+                score = with_mask(self.op, score, mask[block * 2 + n]) if mask else score
+                scores.append(code.let(select(exists, score, HIDDEN)))
         return scores
 
     def _add_tile(self, first: Tir, row: list[Tir], queries: list[list[Tir]], state: Tir, sums: Tir) -> None:

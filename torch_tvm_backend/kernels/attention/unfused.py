@@ -33,7 +33,8 @@ def _reshaped(dense: View, shape: Sequence[int]) -> View:
 def _softmax(step: Attention, scores: View, weights: View) -> Loop:
     value = E.load(scores) * step.scale
     if step.mask:
-        value = value + E.load(step.mask)
+        mask = E.load(step.mask)
+        value = E.where(E.apply("eq", mask, -math.inf), -math.inf, value + mask) if step.masked_fill else value + mask
     if step.is_banded:
         distance, (low, high) = E.index((0, 0, -1, 1)), step.diagonals
         value = E.where((distance >= low) & (distance <= high), value, -math.inf)

@@ -183,7 +183,9 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Attention, target: Target) -> float:
-    skips_more = step.band or step.boolean  # the libraries skip tiles only under the causal flag
+    skips_more = (
+        step.band or step.boolean or (step.masked_fill and step.mask)
+    )  # libraries need the causal flag for that
     is_short = step.key.shape[2] <= _SHORT_KEYS and not target.has(Feature.TCGEN05)
     return TEMPLATE if is_short or skips_more else LAST
 
