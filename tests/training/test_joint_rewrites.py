@@ -84,6 +84,25 @@ def test_an_odd_vocabulary_is_padded_and_never_widened(device, transposed, reque
     assert not any(dtype == "float32" for dtype, _ in as_large)
 
 
+def test_returned_logits_are_cut_from_the_padded_ones_and_may_have_a_gradient(graphs):
+    target = labels(12, 1027)
+
+    def loss_and_logits(x, weight):
+        logits = F.linear(x, weight)
+        return F.cross_entropy(logits.flatten(0, 1), target), logits
+
+    def both(function):
+        return lambda *args: torch.add(*function(*args))
+
+    tensors = torch.randn(3, 4, 8), torch.randn(1027, 8)
+    got, want = (with_gradients(both(each), tensors) for each in (compiled(loss_and_logits), loss_and_logits))
+    assert max(relative_errors(got, want)) < 1e-5
+    products = [
+        node for graph in graphs for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)
+    ]
+    assert len(products) == 3 and all(1027 not in node.args[-1].meta["val"].shape for node in products)
+
+
 def test_a_label_out_of_range_is_refused():
     with pytest.raises(IndexError, match="out of bounds"):
         compiled(lambda x, y: F.cross_entropy(x, y))(torch.randn(3, 4, requires_grad=True), torch.arange(2, 5))
@@ -116,6 +135,12 @@ def test_known_masks_become_the_causal_flag(device, graphs, name):
     for node in calls:
         given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
         assert (given.get("is_causal", False), bool(given.get("attn_mask") or given.get("attn_bias"))) == expected
+
+
+@pytest.mark.parametrize("scale", [-1.0, 0.0])
+def test_a_causal_mask_stays_under_a_scale_that_is_not_positive(device, graphs, scale):
+    attend, tensors = attention_with(_MASKS["causal"][0], scale=scale), torch.randn(3, 1, 2, 16, 8, device=device)
+    assert_close(with_gradients(compiled(attend), tensors), with_gradients(attend, tensors))
 
 
 def repeated(heads, times):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import emulator
 import pytest
 import torch
+import torch.nn.functional as F
 from support import only_family
 from torch import nn
 from torch.testing import assert_close
@@ -185,6 +186,43 @@ def test_nothing_is_recomputed_from_a_tensor_that_the_caller_may_change(device):
 
     x = torch.randn(8, 4, device=device)
     assert_close(gradient(compiled(program), x.clone()), gradient(program, x), rtol=1e-4, atol=1e-4)
+
+
+def returned_logits(x, weight, target):
+    logits = x @ weight.t()
+    return F.cross_entropy(logits.flatten(0, 1).float(), target), logits
+
+
+def given_logits(x, weight, target):
+    return F.cross_entropy(weight[:6], target), weight
+
+
+def weight_behind_a_padded_cast(x, weight, target):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return F.cross_entropy(F.linear(x.sin(), weight).flatten(0, 1), target), weight
+
+
+@pytest.mark.parametrize("program", [returned_logits, given_logits, weight_behind_a_padded_cast])
+def test_the_caller_may_change_what_only_fused_cross_entropy_would_save(device, program):
+    given = torch.randn(2, 3, 8, device=device), torch.randn(1027, 8, device=device)
+
+    def gradients(function):
+        leaves = [each.clone().requires_grad_() for each in given]
+        loss, changed = function(*leaves, torch.arange(6, device=device))
+        changed.detach().div_(0.3)
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    tolerance = 0.02 if program is weight_behind_a_padded_cast else 1e-3
+    assert_close(gradients(compiled(program)), gradients(program), rtol=tolerance, atol=tolerance)
+
+
+def test_the_backward_pass_overwrites_no_input_and_no_result(device):
+    """Another stream may be reading them under `record_stream`, which no reference shows."""
+    weights = torch.randn(2, 16, 16, device=device, requires_grad=True)
+    run = compiled(lambda x: ((x @ weights[0]).tanh() @ weights[1]).tanh())
+    with observe() as seen:
+        run(torch.randn(24, 16, device=device)).sum().backward()
+    assert len(seen[1].program.main.plan.donated) == 1  # the hidden layer's
 
 
 @pytest.mark.gpu

@@ -1,7 +1,8 @@
 """Which saved tensors a backward pass may overwrite.
 
 That is decided at each call, by who else holds them: a graph that is retained, a saved-tensor hook, the caller or
-another view.
+another view. A tensor that the user's code has had in hand is never overwritten, even once it has let go: another
+stream may still be reading it under `record_stream`, which only PyTorch's allocator knows of.
 """
 
 from __future__ import annotations

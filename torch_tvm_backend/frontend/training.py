@@ -23,6 +23,8 @@ from ..options import Options
 from ..runtime.frame import copy_with_strides
 from .donation import held_alone, is_worth_donating
 from .joint import rewrite
+from .joint.editing import Before
+from .joint.recomputing import read_in_backward, storages
 from .saved_tensors import narrow_pooling_indices, pack_statistics
 from .scalars import SteadyFloats
 from .specialize import CompiledGraph, Runner
@@ -30,7 +32,9 @@ from .traits import is_strided, is_symbolic
 from .transforms import forward_mode_is_on, is_plain
 from .updates import before_updates, updates_in
 
+aten = torch.ops.aten
 StrideRule = Callable[[Sequence[int]], Shape]
+_REACHABLE = "tvm_reachable"  # in a backward placeholder's meta: it lies in an input or a result of the forward graph
 
 
 def _eager_strides(meta: Any) -> StrideRule | None:
@@ -56,6 +60,7 @@ def _eager_strides(meta: Any) -> StrideRule | None:
 
 def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, ...]:
     """Saves as few bytes as recomputing the cheap ops allows. Only our backward graph reads the saved tensors."""
+    saved_by_eager = read_in_backward(joint.graph)  # the nodes keep their fake storages, and so their ids, alive
     rewrite(joint)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     output = forward.graph.output_node()
@@ -67,6 +72,13 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     changed_later = {update.all_input_nodes[0].name for update in updates_in(backward.graph)}
     updates = [each for each in updates_in(forward.graph) if each.all_input_nodes[0].name not in changed_later]
     saved = before_updates(saved, updates)
+    # Cross-entropy, for one, needs the logits, which eager does not save and so lets the caller change.
+    reachable = storages([*forward.graph.find_nodes(op="placeholder"), *visible])
+    changeable = reachable - storages([*saved_by_eager, *(node for node in saved if node.name in changed_later)])
+    shared = {node.name for node in saved if storages([node]) & (reachable - changeable)}
+    saved = [Before(output)(aten.clone.default, node) if storages([node]) & changeable else node for node in saved]
+    for node in backward.graph.find_nodes(op="placeholder"):
+        node.meta[_REACHABLE] = node.name in shared
     output.args = ((*visible, *saved),)
     for node in set(saved).difference(visible):
         if _eager_strides(node.meta.get("val")):
@@ -99,7 +111,8 @@ class BackwardGraph(CompiledGraph):
         self._eager = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
         self._rigid = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
         saved = (n for n in self._eager if n not in self._tangents and n not in self._rigid)
-        self._donatable = [n for n in saved if is_worth_donating(metas[n])]
+        private = (n for n in saved if not self._placeholders[n].meta.get(_REACHABLE))
+        self._donatable = [n for n in private if is_worth_donating(metas[n])]
 
     def _is_ours(self, meta: torch.Tensor) -> bool:
         """Whether lowering makes a view of it."""

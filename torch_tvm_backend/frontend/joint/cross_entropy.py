@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..traits import is_symbolic
 from .editing import VIEWS, Before, calls, fake, replace, sole_user
-from .padding import pad_columns, read_padded
+from .padding import pad, pad_columns, read_padded
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # ATen's reductions
@@ -69,12 +69,24 @@ def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
     return chain
 
 
-def _as_given_to_the_product(gradient: fx.Node, like: torch.Tensor) -> fx.Node | None:
-    """The logits' gradient, once it has their shape and dtype, if nothing else reads it on the way."""
-    node = gradient
-    while (user := sole_user(node)) and (calls(user, *VIEWS) or _is_cast(user)):
+def _added_tangent(user: fx.Node, gradient: fx.Node) -> fx.Node | None:
+    """Logits that the graph returns get a gradient from the caller too."""
+    terms = user.all_input_nodes if calls(user, aten.add.Tensor) and not user.kwargs else []
+    given = (term for term in terms if term.op == "placeholder" and fake(term).is_contiguous())
+    return next((term for term in given if fake(term).shape == fake(gradient).shape), None)
+
+
+def _as_given_to_the_product(gradient: fx.Node, like: torch.Tensor) -> tuple[fx.Node | None, list[fx.Node]]:
+    """The logits' gradient, once it has their shape and dtype, if nothing else reads it on the way. Also the tangents
+    that have been added to it."""
+    node, tangents = gradient, []
+    while user := sole_user(node):
+        if tangent := _added_tangent(user, node):
+            tangents.append(tangent)
+        elif not calls(user, *VIEWS) and not _is_cast(user):
+            break
         node = user
-    return node if (fake(node).shape, fake(node).dtype) == (like.shape, like.dtype) else None
+    return node if (fake(node).shape, fake(node).dtype) == (like.shape, like.dtype) else None, tangents
 
 
 def _as(op: Before, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
@@ -85,9 +97,9 @@ def _rewrite(loss: _Loss) -> None:
     _, target, weight, reduction, ignored = loss.nll.args
     (rows, classes), device = fake(loss.log_softmax).shape, fake(loss.log_softmax).device
     op, chain = Before(loss.nll), _chain_to_logits(loss.log_softmax)
-    source, receiver = chain[-1], None
-    if all(len(node.users) == 1 for node in chain) and fake(source).shape == (rows, classes):
-        receiver = _as_given_to_the_product(loss.gradient, fake(source))
+    source, (receiver, tangents) = chain[-1], _as_given_to_the_product(loss.gradient, fake(chain[-1]))
+    has_other_readers = any(sum(user.op != "output" for user in node.users) > 1 for node in chain)
+    receiver = None if has_other_readers or fake(source).shape != (rows, classes) else receiver
     padded = pad_columns(source, -math.inf) if receiver else None  # such a logit changes no sum and gets no gradient
     logits = padded or (source if len(chain) == 1 else op(aten.view.default, source, [rows, classes]))
 
@@ -123,6 +135,9 @@ def _rewrite(loss: _Loss) -> None:
     own = op(aten.where.self, op(aten.eq.Tensor, columns, _as(op, label, torch.int32)), factor, zero)
     gradient = op(aten.sub.Tensor, op(aten.mul.Tensor, power, op(aten.div.Tensor, factor, total)), own)
     if padded and receiver:
+        for tangent in tangents:
+            matrix = op(aten.view.default, tangent, [rows, classes])
+            gradient = op(aten.add.Tensor, gradient, pad(op, matrix, 1, fake(padded).shape[1]))
         read_padded(receiver, _as(op, gradient, fake(receiver).dtype))
     else:
         replace(loss.gradient, _as(op, gradient, fake(loss.gradient).dtype))

@@ -55,6 +55,12 @@ class Before:
             node.meta["val"] = op(*fx.map_arg(args, fake), **fx.map_arg(kwargs, fake))
         return node
 
+    def once(self, op: Any, source: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
+        """The same call from earlier in the graph, if there is one."""
+        wanted = op, (source, *args), kwargs
+        earlier = (user for user in source.users if (user.target, user.args, user.kwargs) == wanted)
+        return next((user for user in earlier if user < self._anchor), None) or self(op, source, *args, **kwargs)
+
 
 def update_fake(node: Any) -> None:
     """Of an op with several results, and of the nodes that pick them, after its arguments have changed."""

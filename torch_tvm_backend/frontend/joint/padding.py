@@ -15,18 +15,21 @@ _ALIGNED, _PADDED_TO = 8, 64  # elements
 _MANY_COLUMNS = 1024
 
 
-def _pad(op: Before, node: Any, axis: int, size: int, fill: float = 0) -> fx.Node:
+def pad(op: Before, node: Any, axis: int, size: int, fill: float = 0) -> fx.Node:
     """Beneath transposes and casts, so that both passes share one copy, and the cast makes it."""
     if calls(node, aten.t.default):
-        return op(aten.t.default, _pad(op, node.args[0], 1 - axis, size, fill))
+        return op(aten.t.default, pad(op, node.args[0], 1 - axis, size, fill))
     if calls(node, aten._to_copy.default) and fake(node.args[0]).is_floating_point():
-        return op(aten._to_copy.default, _pad(op, node.args[0], axis, size, fill), **node.kwargs)
+        return op.once(aten._to_copy.default, pad(op, node.args[0], axis, size, fill), **node.kwargs)
     later = fake(node).dim() - 1 - axis
-    return op(aten.constant_pad_nd.default, node, [0, 0] * later + [0, size - fake(node).shape[axis]], fill)
+    return op.once(aten.constant_pad_nd.default, node, [0, 0] * later + [0, size - fake(node).shape[axis]], fill)
 
 
 def pad_columns(product: fx.Node, fill: float) -> fx.Node | None:
-    """The product with more columns, which hold `fill`. None if it is no linear layer, or gains nothing."""
+    """The product with more columns, which hold `fill`. None if it is no linear layer, or gains nothing.
+
+    Its users get a copy of the original columns.
+    """
     meta = fake(product)
     if not calls(product, aten.mm.default, aten.addmm.default) or product.kwargs:
         return None
@@ -36,7 +39,9 @@ def pad_columns(product: fx.Node, fill: float) -> fx.Node | None:
         return None
     op, size = Before(product), round_up(columns, _PADDED_TO)
     shift = bias[0] if bias else op(aten.zeros.default, [columns], dtype=meta.dtype, device=meta.device)
-    return op(aten.addmm.default, _pad(op, shift, 0, size, fill), x, _pad(op, weight, 1, size))
+    padded = op(aten.addmm.default, pad(op, shift, 0, size, fill), x, pad(op, weight, 1, size))
+    replace(product, _cut(op, padded, 1, columns))
+    return padded
 
 
 def _cut(op: Before, node: fx.Node, axis: int, size: int) -> fx.Node:
@@ -54,7 +59,7 @@ def _multiply_padded(matrix: fx.Node, padded: fx.Node, axis: int) -> None:
             if side == axis:  # the padding shows in the result
                 replace(user, _cut(op, op(aten.mm.default, *operands), axis, fake(matrix).shape[axis]))
             else:
-                operands[1 - side] = _pad(op, operands[1 - side], side, size)
+                operands[1 - side] = pad(op, operands[1 - side], side, size)
                 replace(user, op(aten.mm.default, *operands))
 
 
