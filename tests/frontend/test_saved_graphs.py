@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from torch_tvm_backend import compiler
@@ -107,6 +108,19 @@ def test_a_region_of_autocast_is_saved_with_its_dtype(request):
         with work_done() as counts:
             assert_close(started(function)(x), function(x), rtol=2e-2, atol=2e-2)
         assert counts()[0] == traces
+
+
+@pytest.mark.parametrize("region", [torch.inference_mode, functools.partial(sdpa_kernel, SDPBackend.MATH)])
+def test_pytorchs_own_contexts_are_saved(region):
+    def function(x):
+        with region():
+            return x.sin() + 1
+
+    x = torch.randn(8)
+    started(function)(x)
+    with work_done() as counts:
+        assert_close(started(function)(x), function(x))
+    assert counts() == (0, 0)
 
 
 def as_autograd_function(body):

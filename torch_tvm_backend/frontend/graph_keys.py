@@ -28,13 +28,22 @@ log = logging.getLogger(__name__)
 _PACKAGES = ("torch", "_operator", "math", "builtins")
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), slice, torch.dtype, torch.device, torch.layout)
 _ATTENTION_SWITCHES = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
-_WITHOUT_INDUCTORS_SETTINGS = {
+# Ordinary models use these, and the allow-lists of some releases lack them. Their effect follows from their arguments,
+# and from the dtype of autocast, which our key has.
+_ALSO_ALLOWED = (
+    "torch.amp.autocast_mode._enter_autocast",
+    "torch.amp.autocast_mode._exit_autocast",
+    "torch.autograd.grad_mode._enter_inference_mode",
+    "torch.autograd.grad_mode._exit_inference_mode",
+    "torch.nn.attention._backend_from_string",
+    "torch.nn.attention._sdpa_kernel",
+    "torch._check",
+)
+# The user's settings for Inductor neither widen the allow-list nor switch it off.
+_INDUCTOR_SETTINGS = {
     "freezing": False,
     "fx_graph_cache": True,
-    # Torch 2.11 lacks these on its allow-list, and rotary embeddings use them. Our key has the dtype that they read.
-    "unsafe_marked_cacheable_functions": {
-        f"torch.amp.autocast_mode._{each}_autocast": "" for each in ("enter", "exit")
-    },
+    "unsafe_marked_cacheable_functions": dict.fromkeys(_ALSO_ALLOWED, ""),
 }
 
 
@@ -78,7 +87,7 @@ def _autograd_key(module: fx.GraphModule) -> str | None:
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     try:
         with (
-            torch._inductor.config.patch(_WITHOUT_INDUCTORS_SETTINGS),
+            torch._inductor.config.patch(_INDUCTOR_SETTINGS),
             torch._functorch.config.patch(autograd_cache_normalize_inputs=False),  # it generates the code twice more
             autograd_cache.sanitize_gm_for_cache(module),
         ):
