@@ -26,8 +26,7 @@ from .joint import rewrite
 from .joint.editing import Before
 from .joint.recomputing import read_in_backward, storages
 from .saved_tensors import narrow_pooling_indices, pack_statistics
-from .scalars import SteadyFloats
-from .specialize import CompiledGraph, Runner
+from .specialize import CompiledGraph, Runner, Values
 from .traits import is_strided, is_symbolic
 from .transforms import forward_mode_is_on, is_plain
 from .updates import before_updates, updates_in
@@ -154,7 +153,7 @@ class BackwardGraph(CompiledGraph):
         self._conform(args, [n for n in self._eager if is_plain(args[n])])
         return super()._in_pytorch(args)
 
-    def _compile(self, args: list[Any], device: torch.device, floats: SteadyFloats) -> Runner | None:
+    def _compile(self, args: list[Any], device: torch.device, values: Values) -> Runner | None:
         """The graph's views are valid for eager's strides only, so its metadata keeps those."""
         misfits, stand_ins = self._misfits(args, self._eager), args.copy()
         with FakeTensorMode():
@@ -165,7 +164,7 @@ class BackwardGraph(CompiledGraph):
             self._placeholders[n].meta[DONATED] = True
         try:
             with may_park(args[n] for n in self._call.donated):
-                return super()._compile(stand_ins, device, floats)
+                return super()._compile(stand_ins, device, values)
         finally:
             for node in self._placeholders:
                 node.meta.pop(GIVEN_STRIDES, None)
