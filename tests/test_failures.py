@@ -9,9 +9,11 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from torch_tvm_backend import errors
+from torch_tvm_backend import errors, passes
+from torch_tvm_backend.dispatch import race
 from torch_tvm_backend.errors import CompileError, FallbackWarning, VerificationError
 from torch_tvm_backend.frontend import specialize, traits
+from torch_tvm_backend.ir.summary import summarize
 from torch_tvm_backend.kernels.codegen.cpu_emitter import CpuEmitter
 from torch_tvm_backend.lowering import RULES
 from torch_tvm_backend.options import parse_options
@@ -66,6 +68,62 @@ def test_otherwise_only_that_op_runs_in_pytorch(fault):
         run = compile_and_run(program, x, strict=False)
     assert_close(run.output, program(x))
     assert "aten.cosh.default" in run.fallbacks and run.kernels.total() == 2
+
+
+def test_an_op_that_fails_in_every_layer_at_several_sizes_costs_only_itself(monkeypatch):
+    def layers(x):
+        for size in (3, 4, 5, 6, 7, 8) * 2:
+            x = x.logcumsumexp(0).repeat(3, 1)[:size].logcumsumexp(1).cosh().logcumsumexp(0).sin()
+        return x
+
+    def unless_cosh(step, *args):
+        return _broken() if "cosh" in summarize(step) else real(step, *args)
+
+    real, x = race.Sample, torch.rand(3, 2) / 9
+    monkeypatch.setattr(race, "Sample", unless_cosh)
+    with pytest.warns(FallbackWarning, match=r"aten\.cosh.*broken on purpose"):
+        run = compile_and_run(layers, x, strict=False, tune="off")
+    assert_close(run.output, layers(x), rtol=1e-3, atol=1e-3)
+    assert set(run.fallbacks) == {"aten.cosh.default", "aten.logcumsumexp.default"} and run.kernels.total() >= 12
+
+
+def test_a_pass_that_fails_is_left_out(monkeypatch):
+    def carried(tail, x):
+        both = torch.cat([tail, x.sin()])
+        tail.copy_(x)
+        return both * 2
+
+    def write_into_concatenations(graph):
+        del graph.steps[0]
+
+    monkeypatch.setattr(passes, "write_into_concatenations", write_into_concatenations)
+    tail, x = torch.rand(2, 5).unbind()
+    tail, theirs = tail.clone(), tail.clone()
+    with pytest.warns(FallbackWarning, match=r"(?s)not written.*without that pass"):
+        run = compile_and_run(carried, tail, x, strict=False)
+    assert_close((run.output, tail), (carried(theirs, x), theirs))
+    assert not run.fallbacks
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("faulty", "subject"), [("tanh", "output 0"), ("atan", "the write to input")])
+def test_verify_finds_a_faulty_translation(monkeypatch, device, faulty, subject, dynamic):
+    def step(state, x):
+        state[1] = x[0].atan()
+        return x.tanh()
+
+    monkeypatch.setitem(RULES, f"aten.{faulty}.default", RULES["aten.sin.default"])
+    with pytest.raises(VerificationError, match=rf"{subject}.*whole graph"):
+        compile_and_run(step, *(torch.rand(n, 21, device=device) for n in (90, 3)), verify=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_verify_passes_a_training_step_with_dropout_and_attention(device, dtype):
+    layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, device=device, dtype=dtype)
+    x = torch.randn(2, 9, 32, device=device, dtype=dtype)
+    run = compile_and_run(layer, x, grad=True, verify=True, tune="off")
+    run.output.square().sum().backward()
+    assert run.kernels and all(weight.grad.isfinite().all() for weight in layer.parameters())
 
 
 def test_a_failure_to_specialize_falls_back(monkeypatch):

@@ -12,6 +12,7 @@ from torch_tvm_backend.ir.bundle import Bundle
 from torch_tvm_backend.ir.projections import Projections
 from torch_tvm_backend.ir.steps import Call
 from torch_tvm_backend.ir.summary import summarize
+from torch_tvm_backend.ir.view import Role
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -44,7 +45,7 @@ def generate(model, **settings):
     prompt = torch.arange(3, 11, device=model.device).view(2, 4)
     usual = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "cache_implementation": "static"}
     results = {"return_dict_in_generate": True, "output_logits": True}
-    return model.generate(prompt, attention_mask=torch.ones_like(prompt), **usual, **results, **settings)
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), **usual | results | settings)
 
 
 @pytest.mark.parametrize("kind", _KINDS)
@@ -99,3 +100,18 @@ def test_generate_with_int8_weights_on_the_cpu():
     assert compilation.options.freeze and compilation.program.prepare is None, "a widened weight was kept"
     assert torch.equal(got.sequences, want.sequences)
     torch.testing.assert_close(got.logits, want.logits, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_model_with_short_convs_and_their_state(device, without_tf32):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    layers = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "vocab_size": 211}
+    config = transformers.Lfm2Config(initializer_range=0.1, tie_word_embeddings=False, **sizes, **layers)
+    model = transformers.Lfm2ForCausalLM(config).eval().to(device)
+    want = generate(model, cache_implementation=None)
+    model.forward = torch.compile(model.forward, backend="tvm", options={"strict": True, "tune": "off"})
+    with observe() as seen:
+        got = generate(model, cache_implementation=None)
+    assert any(value.role is Role.STATE for each in seen for step in each.graph.steps for value in step.writes())
+    assert torch.equal(got.sequences, want.sequences)
+    torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -22,11 +22,10 @@ from .dispatch.sharing import share_mask_work
 from .errors import CompileError, UncheckableError, warn_once
 from .ir.graph import Graph
 from .ir.target import Feature, Target
+from .ir.validator import Validator
 from .lowering import Settings, lower
 from .options import Options
-from .passes import optimize
-from .passes.attention_operands import simplify_attention
-from .passes.attention_patterns import fuse_attention
+from .passes import check_graph, optimize
 from .passes.schedule import on_streams
 from .passes.weights import mark_static
 from .runtime import torch_internals, watch
@@ -36,7 +35,6 @@ from .toolchain.machine import target_for
 
 log = logging.getLogger(__name__)
 SHAPES_VARY = "tvm_shapes_vary"  # in a module's meta: other shapes of its graph may get programs too
-_ATTEMPTS = 4  # each leaves to PyTorch the ops that the one before failed on
 _PRECISIONS = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -99,25 +97,22 @@ def optimized(
     options: Options,
     weights: Collection[int],
     excluded: Collection[str] = (),
-) -> Graph:
+) -> tuple[Graph, Validator]:
     graph = lower(module, _settings(device, target, options), weights, excluded)
-    band_finder = partial(find_band, device=device)
-    if target.is_gpu:
-        fuse_attention(graph, band_finder)
-    simplify_attention(graph, band_finder)
-    optimize(graph, target, freeze=options.freeze)
-    return graph
+    how = {"find_band": partial(find_band, device=device), "excluded": excluded}
+    return graph, optimize(graph, target, freeze=options.freeze, **how)  # type: ignore[arg-type]
 
 
 def _attempt(
     module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]
 ) -> Compilation:
     start, target, on_gpu = time.perf_counter(), target_for(device), device.type == "cuda"
-    graph = optimized(module, device, target, options, weights, excluded)
+    graph, validator = optimized(module, device, target, options, weights, excluded)
     if on_gpu:
         follow_eager(graph, device)
     dispatcher = _dispatcher(device, target, options, SHAPES_VARY in module.meta)
     choices = share_mask_work(dispatcher.run(graph))
+    check_graph(validator, replace(graph, steps=[choice.step for choice in choices]))  # with the fusions that won
     graph.steps = [step for choice in choices for step in choice.steps]
     if options.verify:
         graph.steps = [
@@ -163,7 +158,7 @@ def report_failure(error: Exception, options: Options) -> tuple[str, ...]:
         )
     if options.strict and not isinstance(failure, UncheckableError):
         raise failure from (error.__cause__ if failure is error else error)
-    warn_once("compile", f"{failure}\nThat part runs in PyTorch instead.")
+    warn_once("compile", f"{failure}\n{failure.remedy}")
     return failure.nodes
 
 
@@ -177,17 +172,17 @@ def compile_module(
 def compile_graph_at(
     module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int]
 ) -> Compilation | None:
-    """None if the whole graph has to run in PyTorch."""
+    """None if the whole graph has to run in PyTorch. Each attempt leaves out what those before it failed on."""
     excluded: set[str] = set()
-    for _ in range(_ATTEMPTS):
+    while True:
         try:
             with plain_pytorch():
                 compilation = _attempt(module, device, options, weights, excluded)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if oom := next((e for e in (error, error.__cause__) if isinstance(e, torch.OutOfMemoryError)), None):
+                raise oom from None
             nodes = report_failure(error, options)
-            if not nodes:
+            if excluded.issuperset(nodes):
                 return None
             excluded.update(nodes)
         else:
@@ -195,5 +190,3 @@ def compile_graph_at(
             for seen in _observers:
                 seen.append(compilation)
             return compilation
-    warn_once("attempts", "torch-tvm-backend runs a whole graph in PyTorch, because too many of its ops failed.")
-    return None

@@ -24,12 +24,19 @@ def _subject(origins: Sequence[Origin], operands: str) -> str:
 class CompileError(RuntimeError):
     """The backend could not compile part of a graph. Raised only under `strict=True`."""
 
-    nodes: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()  # what to leave out the next time: ATen nodes, or a pass
+    remedy = "That part runs in PyTorch instead."
 
     @classmethod
     def about(cls, origins: Sequence[Origin], operands: str, cause: str) -> CompileError:
         error = cls(f"torch-tvm-backend could not compile {_subject(origins, operands)}: {cause}\n{_REPORT}")
         error.nodes = tuple(origin.node for origin in origins)
+        return error
+
+    @classmethod
+    def in_pass(cls, name: str, origins: Sequence[Origin], cause: str) -> CompileError:
+        error = cls.about(origins, f"in the {name}" if origins else f"a graph in the {name}", cause)
+        error.nodes, error.remedy = (name,), "The graph is compiled without that pass instead."
         return error
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_tvm_backend import compiler
 from torch_tvm_backend.checking.reference import expected
 from torch_tvm_backend.dispatch import candidates
+from torch_tvm_backend.ir.canonical import buffers_of
 from torch_tvm_backend.ir.steps import Call, value_of
 from torch_tvm_backend.ir.view import Buffer, Opaque, View
 from torch_tvm_backend.lowering import Settings, lower
@@ -48,10 +49,11 @@ def on_kernels(module, inputs, device):
     return outputs, {origin.node for step in foreign for origin in step.origins}
 
 
-def interpreted(module, inputs, device):
+def interpreted(module, inputs, device, target=None, training=False):
     """The same with PyTorch evaluating the fused expressions, which tests lowering and fusion without any build."""
     graph = lower(module, Settings(device), [])
-    optimize(graph, compiler.target_for(device), freeze=False)
+    graph.training = training
+    optimize(graph, target or compiler.target_for(device), freeze=False)
     given = {value_of(place): x for place, x in zip(graph.inputs, inputs, strict=True) if place} | graph.constants
     memory = {value: flat(x) if isinstance(value, Buffer) else x for value, x in given.items()}
 
@@ -66,7 +68,7 @@ def interpreted(module, inputs, device):
                 if place:
                     memory[value_of(place)] = flat(conforming(x, place, step.name)) if isinstance(place, View) else x
             continue
-        for buffer in set(step.writes()) - set(memory):
+        for buffer in set(buffers_of(step)) - set(memory):
             memory[buffer] = torch.full((buffer.size,), 77, dtype=torch_dtype(buffer.dtype), device=device)
         for view, result in zip(step.outputs(), expected(step, memory), strict=True):
             window(memory[view.buffer], view.without_repeats()).copy_(result)

@@ -136,12 +136,13 @@ def _has_distinct_elements(x):
     return places.unique().numel() == x.numel()
 
 
-def _write(rng, x, new):
+def _write(rng, x, new, target=None):
     """Into an input, or into an earlier value and so perhaps through a view. The source is always a temporary."""
     axis = rng.randrange(x.dim())
     size = x.shape[axis]
     start, rows = rng.randrange(size), torch.tensor(rng.sample(range(size), rng.randint(1, size)), device=x.device)
-    target, count, lead = new(x.shape, reuse=True, written=True), len(rows), (slice(None),) * axis
+    target = new(x.shape, reuse=True, written=True) if target is None else target
+    count, lead = len(rows), (slice(None),) * axis
     write, others = rng.choice(
         [
             (lambda v, t: t.copy_(v), []),
@@ -156,6 +157,8 @@ def _write(rng, x, new):
             (lambda v, t, at: t.index_copy_(axis, at, v.narrow(axis, 0, count)), [rows]),
             (lambda v, t, at: t.index_add_(axis, at, v.narrow(axis, 0, count)), [rows]),
             (lambda v, t, at: t.__setitem__((*lead, at), t.narrow(axis, 0, count) + 1), [rows]),
+            (lambda v, t, at: t.__setitem__((*lead, (at + 1) % size), v.mean(axis, True)), [rows]),
+            (lambda v, t, at: t.index_add_(axis, at, v.softmax(-1).narrow(axis, 0, count)), [rows]),
         ]
     )
     result = rng.choice([lambda old, t: old, lambda old, t: t, lambda old, t: old + t, lambda old, t: t[..., -1:]])
@@ -168,8 +171,27 @@ def _write(rng, x, new):
     return step, [target, *map(new, others)]
 
 
+def _carry(rng, x, new):
+    """State that goes through an op that moves data, and is then overwritten, as a streaming conv's tail is."""
+    state = new(x.shape, reuse=rng.random() < 0.3, written=True)
+    move, operands = rng.choice([_view, _movement, _join, _join, _join, _reduction, _contraction])(rng, x, new)
+    write, (_, *others) = _write(rng, x, new, state)
+    keep, feeds_back = rng.choice([torch.clone, torch.Tensor.contiguous, torch.relu]), rng.random() < 0.4
+
+    def step(v, t, *rest):
+        moved = keep(move(t, *rest[: len(operands)]))
+        if feeds_back and moved.shape != t.shape and moved.numel() > t.numel():
+            t.copy_(moved.flatten()[-t.numel() :].view(t.shape).clone())
+        else:
+            write(v, t, *rest[len(operands) :])
+        return moved
+
+    return step, [state, *operands, *others]
+
+
 PURE = [_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction]
 WRITING = [*PURE, *[_write] * 5]
+STATEFUL = [*PURE, *[_write] * 2, *[_carry] * 5]
 
 
 def random_program(seed, device, length=8, kinds=PURE):

@@ -1,12 +1,14 @@
 """Random chains of ops against eager. TORCH_TVM_CONFORMANCE=all runs twenty times as many."""
 
 import os
+from functools import partial
 
+import emulator
 import pytest
 import torch
 from exact_programs import cancelling_program, integer_program
 from judging import interpreted, on_kernels
-from programs import random_program, traced
+from programs import STATEFUL, random_program, traced
 from support import slow_after
 
 _SCALE = 20 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
@@ -33,6 +35,35 @@ def test_kernels(device, without_tf32, first):
 @pytest.mark.parametrize("seed", range(20_000, 20_000 + 3 * _SCALE))
 def test_cuda_kernels(cuda_like, without_tf32, seed):
     assert_like_eager([seed], cuda_like(), on_kernels)
+
+
+def assert_state_like_eager(seeds, device, run):
+    """Against the ATen graph: PyTorch's functionalization is itself wrong for some writes through `unfold`."""
+    for seed in seeds:
+        (program, ours), (_, theirs) = (random_program(seed, device, 6, STATEFUL) for _ in range(2))
+        try:
+            module = traced(program, ours)
+        except RuntimeError as error:
+            assert "internal overlap" in str(error)  # PyTorch refuses a write through overlapping windows
+            continue
+        got, _ = run(module, ours, ours[0].device)
+        how = {"rtol": 1e-4, "atol": 1e-4, "msg": lambda text, seed=seed: f"seed {seed}: {text}"}
+        torch.testing.assert_close((got, ours), (module(*theirs), theirs), **how)
+
+
+@pytest.mark.parametrize(
+    ("first", "target", "training"),
+    [(0, None, False), (10**4, None, True), (10**5, emulator.small_gpu(), False), (10**6, emulator.small_gpu(), True)],
+    ids=["cpu", "cpu_training", "gpu", "gpu_training"],
+)
+def test_state_through_the_passes(first, target, training):
+    run = partial(interpreted, target=target, training=training)
+    assert_state_like_eager(range(first, first + 40 * _SCALE), "cpu", run)
+
+
+@pytest.mark.parametrize("first", range(70_000, 70_000 + 8 * _SCALE, 8))
+def test_state_on_kernels(device, without_tf32, first):
+    assert_state_like_eager(range(first, first + 8), device, on_kernels)
 
 
 def assert_identical_to_eager(make, seeds, device):

@@ -1,6 +1,7 @@
 """Writes to inputs and buffers change only the elements that they should, in our kernels, with eager's semantics."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from support import compile_and_run
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tvm_backend.ir.steps import Contraction, Loop
+from torch_tvm_backend.ir.steps import Contraction, Loop, Step
 from torch_tvm_backend.ir.view import Role
 
 ROWS = 50
@@ -180,6 +181,38 @@ def returns_the_new_value(x, y):
 def test_whole_inputs(device, function):
     run = assert_like_eager(function, lambda: tuple(torch.randn(21, 21, device=device) for _ in range(2)))
     assert function is not scale or len(run.choices) == 1
+
+
+def streaming_conv(tail, x, weight):
+    padded = torch.cat([tail, x], -1)
+    tail.copy_(padded[..., -4:])
+    return F.conv1d(padded, weight)
+
+
+def recent_inputs(memory, x, weight):
+    both = torch.stack([memory, x[..., :4]])
+    memory.copy_(x[..., 4:8])
+    return both @ weight[0, :4]
+
+
+@pytest.mark.parametrize("function", [streaming_conv, recent_inputs])
+def test_state_that_is_concatenated_and_then_overwritten(device, without_tf32, function):
+    shapes = (1, 8, 4), (1, 8, 16), (8, 8, 5)
+    assert_like_eager(function, lambda: tuple(torch.randint(5, shape, device=device).float() for shape in shapes))
+
+
+def test_compiling_many_writes_takes_linear_work():
+    def rewrites(count):
+        def fill(state, x):
+            for row in range(count):
+                state[row] = x
+
+        with mock.patch.object(Step, "map_views", autospec=True, side_effect=Step.map_views) as counted:
+            run = assert_like_eager(fill, lambda: (torch.zeros(count, 16), torch.randn(16)), calls=1)
+        assert len(run.choices) == count
+        return counted.call_count
+
+    assert rewrites(100) <= 11 * rewrites(10)
 
 
 def test_the_gaps_of_a_strided_unaligned_input_are_left_alone(device):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -69,6 +71,22 @@ def _with_winning_fusions(steps: list[Step], costs: dict[Step, float | None]) ->
         if is_free and together is not None and None not in apart and together < sum(filter(None, apart)):
             replaced |= dict.fromkeys(fusion.parts) | {fusion.parts[0]: fusion}
     return [kept for step in steps if (kept := replaced.get(step, step))]
+
+
+@contextlib.contextmanager
+def _blaming(alike: Iterable[Step]) -> Iterator[None]:
+    """Whatever fails meanwhile becomes an error that names these steps, so that the rest of the graph is compiled."""
+    try:
+        yield
+    except (NotCached, ToolchainError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        steps = list(alike)
+        subject = steps[0].origins, summarize(steps[0])
+        failure = error if isinstance(error, CompileError) else CompileError.about(*subject, repr(error))
+        failure = UncheckableError.of(*subject) if isinstance(error, NoIndexInRange) else failure
+        failure.nodes = tuple(origin.node for step in steps for origin in step.origins)
+        raise failure from (error.__cause__ if failure is error else error)
 
 
 class Dispatcher:
@@ -215,7 +233,10 @@ class Dispatcher:
         """For the graph's steps, and for those of its tentative fusions that a kernel offers to run."""
         fusions = tentative_fusions(graph) if self.target.is_gpu else []
         forms = {step: canonical(step) for step in (*graph.steps, *fusions) if not isinstance(step, Call)}
-        offers = {text: self._offered(step) for text, step in {form.text: form.step for form in forms.values()}.items()}
+        offers = {}
+        for text, form in {form.text: form for form in forms.values()}.items():
+            with _blaming(step for step, each in forms.items() if each.text == text):
+                offers[text] = self._offered(form.step)
         forms = {step: form for step, form in forms.items() if offers[form.text] or not isinstance(step, Tentative)}
         compared = {forms[step].text for fusion in fusions if fusion in forms for step in (fusion, *fusion.parts)}
         counts = Counter(form.text for form in forms.values())
@@ -230,15 +251,13 @@ class Dispatcher:
         by_step = self.tasks(graph)
         tasks, progress = dict.fromkeys(by_step.values()), {}
         for task in tasks:
-            progress[task] = due = self._look_up(task)
-            likely = due.pending[:1] if due.reason == "heuristic" else due.pending
-            self.kernels.request((step for each in likely for step in each.steps), more_to_come=len(tasks) > 2)
+            with _blaming(step for step, each in by_step.items() if each is task):
+                progress[task] = due = self._look_up(task)
+                likely = due.pending[:1] if due.reason == "heuristic" else due.pending
+                self.kernels.request((step for each in likely for step in each.steps), more_to_come=len(tasks) > 2)
         for task, due in progress.items():
-            try:
+            with _blaming(step for step, each in by_step.items() if each is task):
                 progress[task] = self._settle(task, due)
-            except NoIndexInRange:
-                origins = [origin for step, each in by_step.items() if each is task for origin in step.origins]
-                raise UncheckableError.of(origins, summarize(task.step)) from None
         if self._setup:
             progress |= self._search(progress, self._setup)
         costs = {step: task.best_cost(progress[task].findings.trials, self._freeze) for step, task in by_step.items()}

@@ -68,7 +68,7 @@ class Compiler:
 
     def lower(self, traced: Traced) -> Graph:
         weights = [n for n, each in enumerate(traced.arguments) if not each.is_input and each.name not in self._state]
-        graph = optimized(traced.module, self._device, self._target, self._options, weights)
+        graph, _ = optimized(traced.module, self._device, self._target, self._options, weights)
         _give_outputs_own_buffers(graph)
         mark_static(graph)
         if self._target.is_gpu:

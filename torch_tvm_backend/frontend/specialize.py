@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..cache import warmed
+from ..checking.whole_call import verified_call
 from ..compiler import SHAPES_VARY, compile_module, plain_pytorch, report_failure
 from ..dispatch.background import background, expecting, switches_held
 from ..errors import warn_once
@@ -157,7 +158,11 @@ class CompiledGraph:
         if self._traits.zero_points:
             all_zeros = (self._zero_points or self._guard_zero_points()).all_zeros(args)
             key = (key, all_zeros)
-        return self._runners.get(key) or self._runner(key, args, Values(floats, all_zeros), guarded=not variant)
+        runner = self._runners.get(key) or self._runner(key, args, Values(floats, all_zeros), guarded=not variant)
+        return partial(self._verified, runner) if self._options.verify else runner
+
+    def _verified(self, runner: Runner, args: list[Any]) -> Sequence[Any]:
+        return verified_call(runner, self._module, self._options.precision, args)
 
     def _c_library(self, source: Path) -> Path | None:
         return kernel_store(self._options.cache_dir, target_for(torch.device("cpu"))).c_library(source)
@@ -181,7 +186,7 @@ class CompiledGraph:
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
         """The fast path for static shapes, where only PyTorch's switches choose among the runners."""
         runner: Any = self._runners.get(self._switches())
-        if not runner or background.jobs or (self._traits.written and not self._overlaps):
+        if not runner or background.jobs or self._options.verify or (self._traits.written and not self._overlaps):
             return self(list(args))
         if self._overlaps:
             self._overlaps.refuse(args)

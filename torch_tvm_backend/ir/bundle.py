@@ -23,6 +23,10 @@ class Bundle(Step):
     def outputs(self) -> list[View | Opaque]:
         return [view for loop in self.loops for view in loop.outputs()]
 
+    @property
+    def members(self) -> tuple[Step, ...]:
+        return self.loops
+
     def chains(self) -> list[list[list[Loop]]]:
         """Groups that do not depend on one another, each as stages whose loops do not either."""
         depths: list[int] = []
@@ -43,7 +47,7 @@ class Bundle(Step):
 def bundled(loops: list[Loop]) -> list[Step]:
     if len(loops) < 2:
         return list(loops)
-    bundle = Bundle(tuple(replace(loop, origins=()) for loop in loops))
+    bundle = Bundle(tuple(loops))
     if len({*bundle.reads(), *bundle.writes()}) > _MAX_OPERANDS:
         return bundled(loops[: len(loops) // 2]) + bundled(loops[len(loops) // 2 :])
     return [replace(bundle, origins=tuple(origin for loop in loops for origin in loop.origins))]

@@ -22,6 +22,10 @@ class Fused(Step):
     def outputs(self) -> list[View | Opaque]:
         return list(self.results)
 
+    @property
+    def members(self) -> tuple[Step, ...]:
+        return self.parts
+
     def inputs(self) -> list[View | Opaque]:
         made = {value for part in self.parts for value in part.writes()}
         return [view for part in self.parts for view in part.inputs() if value_of(view) not in made]

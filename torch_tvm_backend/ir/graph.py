@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .steps import Call, Step, value_of
-from .view import Opaque, Value, View, extent
+from .view import Opaque, Value, View, extent, whole
 
+_MAX_ACCESSES = 64  # writes to one buffer that are told apart; the next waits for them all, which bounds the search
 Accesses = dict[Value, list[tuple[int, View | Opaque]]]  # for each value, the steps that touch it and where
 
 
@@ -41,6 +42,9 @@ def dependencies(steps: Sequence[Step]) -> list[list[int]]:
         if not is_pure(step):
             needs.update(last_effect)
             last_effect = [number]
+        for view in (v for v in writes if isinstance(v, View) and len(writers[v.buffer]) >= _MAX_ACCESSES):
+            needs.update(n for accesses in (readers, writers) for n, _ in accesses.pop(view.buffer, ()))
+            writes = [*writes, whole(view.buffer)]
         result.append(sorted(needs))
         for accesses, operands in ((readers, reads), (writers, writes)):
             for operand in operands:

@@ -98,6 +98,8 @@ class Projections(Step):
     def stores(self) -> list[Loop]:
         return [store for branch in self.branches for store in branch.stores]
 
+    output_loops = stores
+
     @property
     def sources(self) -> list[Source]:
         return [source for branch in self.branches for source in branch.sources]

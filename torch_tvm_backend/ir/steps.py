@@ -6,8 +6,9 @@ Until `passes.in_place` has run, no value is overwritten once it may have been r
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from . import expr as E
@@ -29,6 +30,7 @@ class Origin:
     op: str
     module: str = ""
     source: str = ""
+    step: int = field(default=-1, compare=False)  # its place in the lowered graph, for the validator
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +42,13 @@ class Step:
 
     def operands(self) -> list[View | Opaque]:
         """Everything that the step mentions, outputs included."""
+        return list(self._operands)
+
+    @cached_property
+    def _operands(self) -> tuple[View | Opaque, ...]:
         found: list[View | Opaque] = []
-        _collect(self, found)
-        return found
+        _collect([getattr(self, f.name) for f in fields(self) if f.name != "origins"], found)
+        return tuple(found)
 
     def inputs(self) -> list[View | Opaque]:
         found = self.operands()
@@ -51,10 +57,24 @@ class Step:
         return found
 
     def reads(self) -> list[Value]:
-        return list(dict.fromkeys(map(value_of, self.inputs())))
+        return list(self._reads)
+
+    @cached_property
+    def _reads(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(map(value_of, self.inputs())))
 
     def writes(self) -> list[Value]:
         return list(dict.fromkeys(map(value_of, self.outputs())))
+
+    @property
+    def output_loops(self) -> Sequence[Loop]:
+        """The loops through which it writes its results, if it has any."""
+        return ()
+
+    @property
+    def members(self) -> Sequence[Step]:
+        """The steps that it runs in order: itself, unless it is a group."""
+        return (self,)
 
     def map_views(self, change: Callable[[View], View]) -> Self:
         return _map_views(self, change)
@@ -87,6 +107,10 @@ class Loop(Step):
 
     def outputs(self) -> list[View | Opaque]:
         return [self.place.attr if self.place else self.out]
+
+    @property
+    def output_loops(self) -> Sequence[Loop]:
+        return (self,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +147,10 @@ class Contraction(Step):
 
     def outputs(self) -> list[View | Opaque]:
         return self.epilogue.outputs()
+
+    @property
+    def output_loops(self) -> Sequence[Loop]:
+        return (self.epilogue,)
 
     @property
     def depth(self) -> int:
@@ -289,7 +317,7 @@ def _collect(item: Any, found: list[View | Opaque]) -> None:
     elif isinstance(item, Expr):
         found.extend(node.attr for node in E.loads(item))
     elif isinstance(item, Step):
-        _collect([getattr(item, f.name) for f in fields(item) if f.name != "origins"], found)
+        found.extend(item._operands)
     elif isinstance(item, list | tuple | dict):
         for part in item.values() if isinstance(item, dict) else item:
             _collect(part, found)

@@ -68,6 +68,7 @@ class Builder:
         self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
         self.widened: dict[View, View] = {}  # for int64 copies of narrower integers, their sources
         self.changes: dict[Buffer, View] = {}  # for each new version of a buffer, the changed part of the one before
+        self.state_versions: set[Buffer] = set()
         self.products: set[Buffer] = set()  # results of a multiplication or a division, perhaps negated since
         self.negations: set[Buffer] = set()  # results of a negation, and products with one
         self.dequantized: dict[Buffer, Dequantized] = {}  # for buffers that are laid out like their integers
@@ -96,9 +97,7 @@ class Builder:
 
     def is_state(self, view: View) -> bool:
         """Whether it lies in an input that the graph writes, or in a later version of one."""
-        while view.buffer in self.changes:
-            view = self.changes[view.buffer]
-        return view.buffer.role is Role.STATE
+        return view.buffer.role is Role.STATE or view.buffer in self.state_versions
 
     def emit(self, step: Step) -> None:
         self.steps.append(replace(step, origins=(self.origin,)))

@@ -90,7 +90,11 @@ class _Translator(Lowered):
         except Declined as declined:
             return self._call(node, str(declined))
         except Exception as error:
-            raise CompileError.about([self.b.origin], _shapes(node), f"lowering failed with {error!r}") from error
+            failure = CompileError.about([self.b.origin], _shapes(node), f"lowering failed with {error!r}")
+            # Every layer would fail alike, and each would take an attempt.
+            alike = (n for n in node.graph.nodes if n.target is node.target and _shapes(n) == _shapes(node))
+            failure.nodes = tuple(each.name for each in alike)
+            raise failure from error
 
     def _fold(self, node: fx.Node) -> bool:
         """Literal tensors start life on the CPU, and would keep whatever uses them out of a CUDA graph."""

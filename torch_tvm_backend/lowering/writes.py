@@ -35,6 +35,8 @@ def _new_version(b: Builder, written: View) -> Buffer:
     new = Buffer(old.dtype, old.size)
     b.emit(Inherit(whole(old), whole(new)))
     b.changes[new] = written
+    if b.is_state(written):
+        b.state_versions.add(new)
     return new
 
 

@@ -39,9 +39,8 @@ def _follows_few_rows(uses: Uses, loop: Loop) -> bool:
     return any(isinstance(step, Matmul) and step.x.shape[1] <= MAX_ROWS for step in producers)
 
 
-def join_halves(graph: Graph) -> bool:
-    """Whether there were any."""
-    uses, found = Uses(graph), False
+def join_halves(graph: Graph) -> None:
+    uses = Uses(graph)
     for buffer, writers in list(uses.writers.items()):
         if len(writers) != 2 or uses.is_versioned(buffer):
             continue
@@ -51,6 +50,4 @@ def join_halves(graph: Graph) -> bool:
             if joined and not _follows_few_rows(uses, joined):
                 uses.remove(first)
                 uses.put(second, joined)
-                found = True
     uses.commit()
-    return found

@@ -1,7 +1,7 @@
 """Lets the versions of a buffer share their memory, so that state is written in place.
 
-It runs after fusion, and leaves no `Inherit` and no `Commit`: each becomes nothing, or where an old value is still
-needed after the write, a copy.
+It runs after fusion. Each `Inherit` and `Commit` becomes nothing, or where an old value is still needed after the
+write, a copy.
 """
 
 from __future__ import annotations
@@ -100,11 +100,14 @@ def write_in_place(graph: Graph) -> None:
         return
     graph.steps = _with_snapshots(graph.steps)
     uses = Uses(graph)
-    for number in range(len(graph.steps)):
-        step = uses.steps.get(number)
-        if isinstance(step, Inherit):
+    for number in reversed(range(len(graph.steps))):  # from the last version, so that each step is renamed once
+        if isinstance(step := uses.steps[number], Inherit):
             _reuse_dead_base(uses, number, step)
-        elif isinstance(step, Commit):
-            _store_directly(uses, number, step)
+    for number in range(len(graph.steps)):
+        if isinstance(commit := uses.steps.get(number), Commit):
+            _store_directly(uses, number, commit)
     uses.commit()
-    graph.steps = list(map(_as_copy, graph.steps))
+
+
+def copy_remaining_versions(graph: Graph) -> None:
+    graph.steps = list(map(_as_copy, _with_snapshots(graph.steps)))

@@ -58,8 +58,8 @@ def _merged(siblings: list[Matmul]) -> list[Step]:
     return [replace(step, origins=origins) for step in (*before, product, *after)]
 
 
-def merge_quantized_siblings(graph: Graph) -> bool:
-    """Whether any were merged. Each result is copied out of the wide one, for `read_through_copies` to undo."""
+def merge_quantized_siblings(graph: Graph) -> None:
+    """Each result is copied out of the wide one, for `read_through_copies` to undo."""
     uses = Uses(graph)
     families: dict[object, dict[int, Matmul]] = defaultdict(dict)
     for number, step in enumerate(graph.steps):
@@ -72,4 +72,3 @@ def merge_quantized_siblings(graph: Graph) -> bool:
         if len(ready) > 1:
             replaced |= {n: [] for n in ready} | {ready[0]: _merged([siblings[n] for n in ready])}
     graph.steps = [new for number, step in enumerate(graph.steps) for new in replaced.get(number, [step])]
-    return bool(replaced)

@@ -22,6 +22,7 @@ def _relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
     buffer = source.buffer
     if (
         buffer in uses.outputs
+        or buffer.role is Role.STATE  # the caller's memory, though the graph writes it
         or not uses.writers[buffer]
         or uses.is_versioned(buffer)
         or uses.is_versioned(destination.buffer)

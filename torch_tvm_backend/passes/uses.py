@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from ..ir.graph import Graph
 from ..ir.steps import Inherit, Step
-from ..ir.view import Value
+from ..ir.view import Role, Value
 
 
 class Uses:
@@ -33,7 +33,9 @@ class Uses:
                 table[value].add(number)
 
     def sole_writer(self, value: Value) -> int | None:
-        return next(iter(self.writers[value])) if len(self.writers[value]) == 1 else None
+        """The step that makes the whole value. State has none: it holds a value before any step writes it."""
+        writers = self.writers[value]
+        return next(iter(writers)) if len(writers) == 1 and value.role is not Role.STATE else None
 
     def is_private_to(self, value: Value, reader: int) -> bool:
         return self.readers[value] == {reader} and value not in self.outputs
