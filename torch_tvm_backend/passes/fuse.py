@@ -30,10 +30,17 @@ def _is_cheap(loop: Loop, target: Target) -> bool:
     return len(nodes) <= _CHEAP_NODES and not any(n.op in costly or (n.op == "load" and n.args) for n in nodes)
 
 
+def _scatters_along(loop: Loop, reduced: tuple[int, ...]) -> bool:
+    """A scatter behind a reduction stores one result for each row, and not a whole row, as a norm would give it."""
+    return loop.place is not None and not E.varying_axes(loop.place).isdisjoint(reduced)
+
+
 def _with_row_results(consumer: Loop, producer: Loop) -> Loop | None:
     """A reduction whose result is broadcast back over the same domain, as in a hand-written norm."""
     reads = _loads_of(consumer, producer.out.buffer)
     if consumer.reduced not in ((), producer.reduced) or any(read is not E.load(producer.out) for read in reads):
+        return None
+    if _scatters_along(consumer, producer.reduced):
         return None
     return replace(consumer, value=E.substitute(consumer.value, {reads[0]: producer.value}), reduced=producer.reduced)
 
@@ -123,7 +130,7 @@ def absorbed(producer: Step, consumer: Loop) -> Step | None:
         return None
     moved = domain.remap(consumer, mapping)
     value = E.substitute(moved.value, dict.fromkeys(_loads_of(moved, host.out.buffer), host.value))
-    if len(E.walk(value)) > _MAX_EPILOGUE_NODES:
+    if len(E.walk(value)) > _MAX_EPILOGUE_NODES or _scatters_along(moved, host.reduced):
         return None
     fused, origins = Loop(moved.out, value, host.reduced), producer.origins + consumer.origins
     return (
