@@ -82,9 +82,35 @@ def test_a_checkpoint_around_a_compiled_function_recomputes_its_mask(reentrant):
 
 @pytest.mark.gpu
 def test_the_users_own_cuda_graph_draws_anew():
-    run, x, graph = compiled(lambda x: F.dropout(x, 0.5)), torch.ones(256, device="cuda"), torch.cuda.CUDAGraph()
+    run, x, graph = compiled(lambda x: F.dropout(x * 2, 0.5)), torch.ones(256, device="cuda"), torch.cuda.CUDAGraph()
     run(x)
     with torch.cuda.graph(graph):
         result = run(x)
     draws = [graph.replay() or result.clone() for _ in range(2)]
     assert not torch.equal(*draws) and all(96 < each.count_nonzero() < 160 for each in draws)
+
+
+LAYOUTS = {
+    "slice": lambda x: (x * 2)[:, :128],
+    "expanded": lambda x: (x * 2)[:1].expand(x.shape),
+    "transposed slice": lambda x: (x * 2)[:, :64].t(),
+    **{f"offset {n}": lambda x, n=n: (x * 2).flatten()[n : n + 512].view(8, 64).t() for n in (1, 2, 4)},
+    "input": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_masks_are_eagers_in_layouts_that_change_its_vectors(device, monkeypatch, name):
+    """The input is unaligned in one call only. On the CPU a made-up pattern shows if our generator is used."""
+    if device == "cpu":
+        monkeypatch.setattr(dropout, "eager_pattern", lambda *_: dropout.Pattern(threads=64, run=8, advance=16))
+
+    def drop(x):
+        return torch.native_dropout(LAYOUTS[name](x), 0.5, True)
+
+    def draws(function):
+        torch.manual_seed(1)
+        return [function(memory[start : start + 24 * 256].view(24, 256)) for start in (0, 0, 1, 0)]
+
+    memory = torch.randn(25 * 256).to(device, torch.float16)
+    assert_close(draws(compiled(drop)), draws(drop), rtol=0, atol=0)

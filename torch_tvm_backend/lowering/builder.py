@@ -65,6 +65,7 @@ class Builder:
         self.origin = Origin("", "")
         self.target: Any = None  # the op being lowered
         self.meta: Any = None  # what eager returns for it, as fake tensors
+        self.operands: list[Any] = []  # and what eager gives it
         self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
         self.widened: dict[View, View] = {}  # for int64 copies of narrower integers, their sources
         self.changes: dict[Buffer, View] = {}  # for each new version of a buffer, the changed part of the one before

@@ -21,13 +21,14 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.graph import is_pure
 from ..ir.steps import Call, Loop, Step
-from ..ir.view import FLOAT_TYPES, Role, View, allocate, allocate_strided, ceil_div
+from ..ir.view import FLOAT_TYPES, Role, View, allocate, allocate_strided, ceil_div, extent
 from .builder import Builder
 from .philox import halves, philox, unsigned
 from .registry import lowers, require
 
 _BLOCK, _WORDS = 256, 4  # threads in one of eager's blocks, and random words from one counter
 _SAMPLES = 64
+_WIDEST_VECTOR = 32  # bytes, in any of PyTorch's kernels
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "mul": np.multiply, "div": np.floor_divide, "rem": np.remainder, "eq": np.equal, "lt": np.less},
     **{"and": np.bitwise_and, "xor": np.bitwise_xor, "shift_right": np.right_shift},
@@ -122,18 +123,37 @@ def _generator_state(b: Builder, advance: int) -> tuple[View, int]:
     return state, 0
 
 
-@lowers("native_dropout")
-def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, View]:
-    require(train is not False and 0 < p < 1 and x.dtype in FLOAT_TYPES, "nothing to draw")
+def _generate_mask(b: Builder, x: View, p: float, mask: View) -> None:
     pattern = eager_pattern(b.settings.device, x.dtype, x.numel) if _SAMPLES <= x.numel < 2**31 else None
     require(pattern, "only PyTorch's own kernel draws the same mask")
     assert pattern is not None
     state, ahead = _generator_state(b, pattern.advance)
-    mask = allocate_strided("bool", b.shape, b.meta[1].stride())
     shape = (x.numel // pattern.run, pattern.run // _WORDS, _WORDS)
     start = allocate("int64", ())  # loaded, so that dropouts of one size share their kernel
     start.buffer.role, b.constants[start.buffer] = Role.WEIGHT, torch.tensor(ahead, device=b.settings.device)
     seed, offset, further = (E.load(view.expand(shape)) for view in (state.select(0, 0), state.select(0, 1), start))
     kept = _is_kept(pattern, seed, offset + further, [E.position(axis, 3) for axis in range(3)], 1 - p)
     b.emit(Loop(View(mask.buffer, shape, (pattern.run, _WORDS, 1)), kept))
+
+
+def eager_mask(
+    device: str, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int, p: float
+) -> torch.Tensor:
+    """What eager draws for an operand of this layout, whatever its values."""
+    memory = torch.empty(offset + extent(shape, strides), dtype=getattr(torch, dtype), device=device)
+    return torch.native_dropout(memory.as_strided(shape, strides, offset), p, True)[1]
+
+
+@lowers("native_dropout")
+def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, View]:
+    """Eager's kernel deals its words out by vectors, and those depend on the operand's layout and address there."""
+    require(train is not False and 0 < p < 1 and x.dtype in FLOAT_TYPES, "nothing to draw")
+    require(x.buffer.role is Role.TEMPORARY, "the mask depends on the alignment of the caller's tensor")
+    given, mask = b.operands[0], allocate_strided("bool", b.shape, b.meta[1].stride())
+    offset = given.storage_offset() % (_WIDEST_VECTOR // x.itemsize)
+    if mask.has_strides(given.stride()) and not offset:  # dense and aligned
+        _generate_mask(b, x, p, mask)
+    else:
+        arguments = str(b.settings.device), x.dtype, x.shape, given.stride(), offset, p
+        b.emit(Call("dropout_mask", eager_mask, arguments, (mask,), capturable=False, pure=False))
     return b.compute(b.read(x) * b.read(mask, "float32") * float(np.float32(1 / float(np.float32(1 - p)))), x), mask

@@ -74,6 +74,7 @@ class _Translator(Lowered):
     def translate(self, node: fx.Node) -> Any:
         fallback.correct_statistics_types(node)
         self.b.origin, self.b.target, self.b.meta = origin_of(node), node.target, node.meta.get("val")
+        self.b.operands = [source.meta.get("val") for source in node.all_input_nodes]
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self.module)
             if isinstance(value, torch.Tensor) and value.numel() <= _FOLD_LIMIT:
