@@ -3,6 +3,7 @@
 On a GPU each situation repeats until both passes replay as CUDA graphs.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import emulator
@@ -216,13 +217,17 @@ def test_the_caller_may_change_what_only_fused_cross_entropy_would_save(device, 
     assert_close(gradients(compiled(program)), gradients(program), rtol=tolerance, atol=tolerance)
 
 
-def test_the_backward_pass_overwrites_no_input_and_no_result(device):
-    """Another stream may be reading them under `record_stream`, which no reference shows."""
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_backward_pass_overwrites_nothing_that_the_user_has_seen(device, hooked):
+    """Another stream may be reading it under `record_stream`, which no reference shows."""
     weights = torch.randn(2, 16, 16, device=device, requires_grad=True)
     run = compiled(lambda x: ((x @ weights[0]).tanh() @ weights[1]).tanh())
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach) if hooked else nullcontext()
     with observe() as seen:
-        run(torch.randn(24, 16, device=device)).sum().backward()
-    assert len(seen[1].program.main.plan.donated) == 1  # the hidden layer's
+        with hooks:
+            loss = run(torch.randn(24, 16, device=device)).sum()
+        loss.backward()
+    assert len(seen[1].program.main.plan.donated) == (0 if hooked else 1)  # the hidden layer's
 
 
 @pytest.mark.gpu

@@ -189,8 +189,10 @@ def _traced(
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        from .donation import marking_hooked
+
         written.extend(_written(graph))
-        return _compiled(graph, training)
+        return marking_hooked(_compiled(graph, training))
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training import BackwardGraph

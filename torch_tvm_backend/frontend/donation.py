@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,16 +17,34 @@ import torch
 from .traits import is_symbolic
 
 _LEAST_BYTES = 2**20
+_HOOKED = "_tvm_hooked"  # an attribute of a storage that a saved-tensor hook has been given
 
 
 def is_worth_donating(meta: torch.Tensor) -> bool:
     return not is_symbolic(meta) and meta.numel() * meta.element_size() >= _LEAST_BYTES
 
 
+def marking_hooked(forward: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:
+    """The forward graph, which then marks what it saves under a hook. The backward pass could no longer tell."""
+
+    def run(args: list[Any]) -> Sequence[Any]:
+        results = forward(args)
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            for result in results:
+                if type(result) is torch.Tensor and result.layout == torch.strided:
+                    setattr(result.untyped_storage(), _HOOKED, True)
+        return results
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
 def _holders(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
     """The references to its Python object, its tensor and its storage. Memory that is not resizable is borrowed."""
     tensor = args[number]
     if type(tensor) is not torch.Tensor or not (storage := tensor.untyped_storage()).resizable():
+        return None
+    if hasattr(storage, _HOOKED):
         return None
     in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
     return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
