@@ -1,6 +1,6 @@
 """Runs the generated CUDA kernels on the CPU, so that their indexing and synchronization are tested without a GPU.
 
-Each kernel is also compiled to a cubin. Timing, memory ordering and the hardware itself are beyond it.
+Each kernel is also compiled to a cubin. Timing, memory fences and the hardware itself are beyond it.
 """
 
 import ctypes
@@ -23,6 +23,7 @@ from torch_tvm_backend.toolchain.builds import KernelStore
 SHARED_MEMORY = {"sm_75": 65536, "sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_90": 232448}
 SHARED_MEMORY |= {"sm_100": 232448, "sm_120": 101376}
 _NUMBER_TYPES = {"int64": ("int64_t", ctypes.c_int64), "float32": ("float", ctypes.c_float)}
+_BUFFER_USE = re.compile(r"(?P<address_of>\(&[\w(*) ]*?)?\bp\d+\b")
 _HEADERS = dict.fromkeys(["device.h", "cluster.h", *sorted(path.name for path in Path(__file__).parent.glob("*.h"))])
 _INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
 _GXX = ["g++", "-std=c++17", "-O0", "-w", "-pipe", "-fPIC", f"-I{Path(__file__).parent}"]
@@ -73,28 +74,57 @@ def _library(source):
     return library
 
 
+class Fault(RuntimeError):
+    """A kernel did what a GPU does not allow, or would hang."""
+
+
+def _for_the_cpu(source):
+    head, body = nvrtc.kernel_text(source).split("{", 1)
+    body = _BUFFER_USE.sub(lambda use: use[0] if use["address_of"] else f"accessed({use[0]})", body)
+    body = nvrtc.WGMMA_CALL.sub(r"wgmma<\1, \2>(", body)
+    body = nvrtc.WGMMA_FORM_CALL.sub(r"\1_wgmma<\2, \3>(", body)
+    return head + "{" + re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = block->shared;", body)
+
+
+class Kernel:
+    """A kernel's CUDA source, built for the CPU. It is called as TVM's host code calls the real one."""
+
+    def __init__(self, job, code, source):
+        self.job, self.code, self.source = job, code, source
+        self._numbers = [_NUMBER_TYPES[type_of(variable)] for variable, _ in code.number_arguments()]
+        kinds = ["(uchar*)"] * len(code.memory) + ["*(CUtensorMap*)"] * len(code.tensor_maps)
+        kinds += [f"*({name}*)" for name, _ in self._numbers]
+        call = ", ".join(f"{kind}arguments[{n}]" for n, kind in enumerate(kinds))
+        self.library = _library(f"{_for_the_cpu(source)}\nstatic void call_kernel() {{ {job.name}({call}); }}\n")
+
+    def spans(self, buffers, args):
+        """The address and the bytes of each of these buffers, in a call with `args`."""
+        addresses = dict(zip(self.code.memory, args, strict=False))
+        return [(addresses[each].value, each.nbytes) for each in buffers if each.size]
+
+    def _early_buffers(self):
+        """Those that the kernel may read before its wait for earlier kernels."""
+        op = self.job.launch.op
+        sources = op.sources if getattr(op, "early_weights", False) else ()
+        return [view.buffer for source in sources for view in (source.weight, source.scales) if view]
+
+    def __call__(self, *args):
+        code, addresses = self.code, len(self.code.memory) + len(self.code.tensor_maps)
+        values = [kind(value) for (_, kind), value in zip(self._numbers, args[addresses:], strict=False)]
+        pointers = (ctypes.c_void_p * (addresses + len(values)))(*args[:addresses], *map(ctypes.addressof, values))
+        bounds = [at for start, size in self.spans(self._early_buffers(), args) for at in (start, start + size)]
+        may_start_early = int(self.job.target.arch.removeprefix("sm_")) >= 90
+        early = (ctypes.c_void_p * (len(bounds) + 1))(*bounds) if may_start_early else None
+        blocks = args[len(pointers) + (code.cluster > 1)]
+        assert blocks > 0, "CUDA refuses an empty grid"
+        if fault := self.library.launch(pointers, early, blocks, code.threads, code.cluster, code.shared_bytes):
+            raise Fault(f"{self.job.name}: {fault.decode()}")
+
+
 def _emulated_module(_, job):
     code, source = cuda_source(job)
     nvrtc.compile_cubin(source, job.target.arch)
-    text = nvrtc.WGMMA_CALL.sub(r"wgmma<\1, \2>(", nvrtc.kernel_text(source))
-    text = nvrtc.WGMMA_FORM_CALL.sub(r"\1_wgmma<\2, \3>(", text)
-    text = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = block->shared;", text)
-    kinds = ["(uchar*)"] * len(code.memory) + ["*(CUtensorMap*)"] * len(code.tensor_maps)
-    numbers = [_NUMBER_TYPES[type_of(variable)] for variable, _ in code.number_arguments()]
-    addresses = len(kinds)
-    kinds += [f"*({name}*)" for name, _ in numbers]
-    call = ", ".join(f"{kind}arguments[{n}]" for n, kind in enumerate(kinds))
-    library = _library(f"{text}\nstatic void call_kernel() {{ {job.name}({call}); }}\n")
-
-    def launch(*args):
-        values = [kind(value) for (_, kind), value in zip(numbers, args[addresses:], strict=False)]
-        pointers = (ctypes.c_void_p * len(kinds))(*args[:addresses], *map(ctypes.addressof, values))
-        blocks = args[len(kinds) + (code.cluster > 1)]
-        assert blocks > 0, "CUDA refuses an empty grid"
-        if fault := library.launch(pointers, blocks, code.threads, code.cluster, code.shared_bytes):
-            raise RuntimeError(f"{job.name}: {fault.decode()}")
-
-    tvm_ffi.register_global_func(job.name, launch, override=True)
+    tvm_ffi.register_global_func(job.name, Kernel(job, code, source), override=True)
     return host_module(code, job.name, job.target)
 
 

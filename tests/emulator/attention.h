@@ -17,37 +17,36 @@ static uint peek(const ushort* p) { return *p; }
 
 // Distributed shared memory
 
-static void announce_to_cluster() {}
-static void await_cluster() { sync_cluster(); }
+static void announce_to_cluster() { fiber->cluster_generation = reach(cluster_gate, threads * cluster); }
+static void await_cluster() { while (cluster_gate.generation == fiber->cluster_generation) pause_fiber(); }
 static void send_to_peer(int address, int barrier, int rank, float a, float b, float c, float d) {
   in_peer(rank, [&] {
-    *(float4*)shared_at(address, 16) = {a, b, c, d};
-    update(barrier, 0, -16);
+    set_in_flight(address, 16, true), progress++;
+    defer(barrier_at(barrier).copies, [=] {
+      *(float4*)shared_at(address, 16) = {a, b, c, d};
+      set_in_flight(address, 16, false), update(barrier, 0, -16);
+    });
   });
 }
 
 // Warpgroups
 
-static Gate turn_gates[4];
-static void await_turn(int group) { pass(turn_gates[group], 256); }
-static void give_turn(int group) {
-  Gate& gate = turn_gates[group];
-  progress++;
-  if (++gate.arrived == 256) gate = {0, gate.generation + 1};
-}
+static void await_turn(int group) { pass(block->named[group + 2], 256); }
+static void give_turn(int group) { reach(block->named[group + 2], 256); }
 static void pin(uint*) {}
 #define flushed_exp2 exp2f
 static float __fmul_rn(float a, float b) { return a * b; }
 template <Type type, int columns> static void starting_wgmma(float* d, uint64_t a, uint64_t b) {
-  memset(d, 0, columns / 2 * sizeof(float));
-  wgmma<type, columns>(d, a, b);
+  start_wgmma(a, b, [=] { memset(d, 0, columns / 2 * sizeof(float)), add_product<type, columns>(d, a, b); });
 }
 template <Type type, int columns> static void register_wgmma(float* d, const uint* a, uint64_t b) {
-  int lane = threadIdx.x % 32;
-  for (int n = 0; n < 4; n++) of_lane(lane)[n] = a[n];
-  sync_warp();
-  for (int i = 0; i < columns / 2; i++)
-    for (int k = 0; k < 8; k++)
-      d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 % 2 + k / 4 * 2], transposed_pair(b, k, i / 4 * 8 + lane % 4 * 2 + i % 2));
-  sync_warp();
+  start_wgmma(b, b, [=] {
+    int lane = threadIdx.x % 32;
+    for (int n = 0; n < 4; n++) of_lane(lane)[n] = a[n];
+    sync_warp();
+    for (int i = 0; i < columns / 2; i++)
+      for (int k = 0; k < 8; k++)
+        d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 % 2 + k / 4 * 2], transposed_pair(b, k, i / 4 * 8 + lane % 4 * 2 + i % 2));
+    sync_warp();
+  });
 }

@@ -1,12 +1,7 @@
 // cluster.cuh for the CPU.
 template <typename Work> static void in_peer(int rank, Work work) {
-  require(rank < cluster, "no such block in the cluster");
-  Fiber* peers = fiber - threadIdx.x + (blocks + rank - block) * threads;
-  bool alive = false;
-  for (int n = 0; n < threads; n++) alive |= !peers[n].done;
-  require(alive, "a peer's shared memory was used after it ended");
   Block* own = block;
-  block = blocks + rank;
+  block = peer(rank);
   work();
   block = own;
 }

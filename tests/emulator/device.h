@@ -1,4 +1,8 @@
 // device.cuh for the CPU. Each CUDA thread is a fiber; tensor cores, TMA and barriers follow the PTX manual.
+//
+// Of the orders that the manual allows, it takes one in which a missing wait shows. A warp, and a block, runs until it
+// must wait, and every other cluster starts from its last warp. An asynchronous copy fills its destination with NaN when
+// it is issued. It delivers, and a wgmma reads its operands and adds to its sums, only when it is waited for.
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
@@ -49,9 +53,19 @@ static float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 // Scheduling
 
 struct Gate { int arrived, generation; };
-struct MemoryBarrier { int address, count, pending, bytes, phase; };
-struct Block { uchar* shared; Gate all, named, warps[32]; uint64_t lanes[1024][6]; MemoryBarrier barriers[64]; int barrier_count; };
-struct Fiber { jmp_buf context; bool started, done; };
+struct Operation { Operation* next; void (*run)(Operation*); int group; };
+struct Queue { Operation *first, *last; int groups; };  // of asynchronous operations in flight
+struct MemoryBarrier { int address, count, pending, bytes, phase; Queue copies; };
+struct Block {
+  uchar* shared;
+  Gate named[16], warps[32];
+  uint64_t lanes[1024][6];
+  MemoryBarrier barriers[64];
+  int barrier_count, live_threads;
+  bool in_flight[1 << 14];  // for each 16 bytes of shared memory, whether a copy is yet to deliver them
+};
+struct Thread { bool done, follows_predecessors, fenced_wgmma, owes_arrival; int cluster_generation; Queue copies, wgmmas; };
+struct Fiber : Thread { jmp_buf context; bool started; };
 static struct { int x; } threadIdx, blockIdx;
 static const int SHARED_BASE = 1024, STACK = 1 << 16;
 static Block *blocks, *block;
@@ -59,22 +73,29 @@ static Fiber* fiber;
 static Gate cluster_gate;
 static jmp_buf scheduler;
 static int threads, cluster, shared_bytes;
-static long progress;
+static long progress, stalls;
+static bool stall_awaited;
 static const char* fault;
 
 // swapcontext would make a system call at every switch, to save the signal mask.
 static void pause_fiber() { if (!_setjmp(fiber->context)) _longjmp(scheduler, 1); }
 static void require(bool ok, const char* what) { if (!ok) { fault = what; pause_fiber(); } }
-static void pass(Gate& gate, int count) {
+static int reach(Gate& gate, int count) {
   int generation = gate.generation;
   progress++;
   if (++gate.arrived == count) gate = {0, generation + 1};
-  while (gate.generation == generation) pause_fiber();
+  return generation;
+}
+static void pass(Gate& gate, int count) { for (int generation = reach(gate, count); gate.generation == generation;) pause_fiber(); }
+// Until no other thread can go on.
+static void await_stall() {
+  stall_awaited = true;
+  for (long seen = stalls; stalls == seen;) pause_fiber();
 }
 static void assert_index(bool in_range) { require(in_range, "index out of range"); }
-static void sync_block() { pass(block->all, threads); }
+static void sync_block() { pass(block->named[0], threads); }
 static void sync_warp() { pass(block->warps[threadIdx.x / 32], 32); }
-static void sync_threads(int count) { pass(block->named, count); }
+static void sync_threads(int count) { pass(block->named[1], count); }
 static void sync_cluster() { pass(cluster_gate, threads * cluster); }
 static uint64_t* of_lane(int lane) { return block->lanes[threadIdx.x / 32 * 32 + lane]; }
 template <typename T> static T shuffle(T value, int lane) {
@@ -86,9 +107,46 @@ template <typename T> static T shuffle(T value, int lane) {
 }
 template <typename T> static T exchange(T value, int lane_mask) { return shuffle(value, threadIdx.x % 32 ^ lane_mask); }
 static int warp_uniform(int value) { return shuffle(value, 0); }
-static void await_predecessors() {}
+
+// Asynchronous operations
+
+static void append(Queue& queue, Operation* operation) {
+  operation->next = nullptr, operation->group = queue.groups;
+  queue.last = (queue.first ? queue.last->next : queue.first) = operation;
+}
+static Operation* pop(Queue& queue) {
+  Operation* first = queue.first;
+  queue.first = first->next;
+  return first;
+}
+template <typename Work> static void defer(Queue& queue, Work work) {
+  struct Closure : Operation { Work work; };
+  Closure* closure = (Closure*)malloc(sizeof(Closure));
+  memcpy(&closure->work, &work, sizeof work);
+  closure->run = [](Operation* self) { ((Closure*)self)->work(); };
+  append(queue, closure);
+}
+static void complete_first(Queue& queue) {
+  Operation* operation = pop(queue);
+  operation->run(operation);
+  free(operation);
+}
+static bool is_due(Queue& queue, int pending_groups) { return queue.first && queue.first->group < queue.groups - pending_groups; }
+static void discard(Queue& queue) { while (queue.first) free(pop(queue)); }
+
+// Programmatic dependent launch
+
+// The start and the end of each buffer that needs no wait, and then null. Null itself where no kernel starts early.
+static const uchar** early_ranges;
+static void await_predecessors() { fiber->follows_predecessors = true; }
 static void admit_successors() {}
-static void follow_predecessors() {}
+static void follow_predecessors() { await_predecessors(); }
+static uchar* accessed(const void* global) {
+  bool allowed = fiber->follows_predecessors || !early_ranges;
+  for (const uchar** range = early_ranges; !allowed && *range; range += 2) allowed = range[0] <= global && global < range[1];
+  if (!allowed) require(false, "global memory was accessed before the wait for earlier kernels");
+  return (uchar*)global;
+}
 
 // Memory
 
@@ -97,19 +155,39 @@ static uchar* shared_at(int address, int size, Block* owner = block) {
   require(address >= SHARED_BASE && address + size <= SHARED_BASE + shared_bytes && address % size == 0, "bad shared address");
   return owner->shared + address - SHARED_BASE;
 }
+static void set_in_flight(int address, int size, bool in_flight) {
+  shared_at(address + (size - 1) / 16 * 16, 16);
+  memset(block->in_flight + (address - SHARED_BASE) / 16, in_flight, size / 16);
+  if (in_flight) memset(shared_at(address, 16), 0xff, size);
+}
+// From null it copies zeros.
+static void start_copy(Queue& queue, int to, const void* from, int size) {
+  require((uintptr_t)from % 16 == 0, "unaligned copy");
+  set_in_flight(to, size, true);
+  defer(queue, [=] {
+    if (*(int64_t*)shared_at(to, 16) != -1 && !fault) fault = "shared memory was written while a copy to it was in flight";
+    from ? memcpy(shared_at(to, 16), from, size) : memset(shared_at(to, 16), 0, size);
+    set_in_flight(to, size, false);
+  });
+}
 static void prefetch(const void*) {}
-static void atomic_add_float32(float* p, float v) { *p += v; }
-static void atomic_add_int32(int* p, int v) { *p += v; }
-static void atomic_add_int64(int64_t* p, int64_t v) { *p += v; }
-static void atomic_add_float16(ushort* p, float v) { *p = to_float16(low_float16(*p) + v); }
-static void atomic_add_bfloat16(ushort* p, float v) { *p = to_bfloat16(low_bfloat16(*p) + v); }
+static void atomic_add_float32(float* p, float v) { accessed(p), *p += v; }
+static void atomic_add_int32(int* p, int v) { accessed(p), *p += v; }
+static void atomic_add_int64(int64_t* p, int64_t v) { accessed(p), *p += v; }
+static void atomic_add_float16(ushort* p, float v) { accessed(p), *p = to_float16(low_float16(*p) + v); }
+static void atomic_add_bfloat16(ushort* p, float v) { accessed(p), *p = to_bfloat16(low_bfloat16(*p) + v); }
 static void copy_or_zero(void* to, const void* from, bool wanted) {
   require((uintptr_t)from % 16 == 0, "unaligned copy");
-  *(uint4*)shared_at(shared_address(to), 16) = wanted ? *(const uint4*)from : uint4{};
+  start_copy(fiber->copies, shared_address(to), wanted ? accessed(from) : nullptr, 16);
 }
-static void close_copy_group() {}
-template <int> static void finish_copies() {}
-static void load_from_peer(float* v, int address, int rank) { memcpy(v, shared_at(address, 16, blocks + rank), 16); }
+static void close_copy_group() { fiber->copies.groups++; }
+template <int pending> static void finish_copies() { while (is_due(fiber->copies, pending)) complete_first(fiber->copies); }
+static Block* peer(int rank) {
+  require(rank < cluster, "no such block in the cluster");
+  require(blocks[rank].live_threads, "a peer's shared memory was used after it ended");
+  return blocks + rank;
+}
+static void load_from_peer(float* v, int address, int rank) { memcpy(v, shared_at(address, 16, peer(rank)), 16); }
 
 // Tensor cores
 
@@ -154,13 +232,27 @@ static uint* matrix_half_row(uint64_t descriptor, int row, int half) {
   int row_bytes = 256 >> (descriptor >> 62), start = (descriptor & 0x3fff) << 4, group_bytes = (descriptor >> 32 & 0x3fff) << 4;
   return (uint*)shared_at(swizzled(start + row / 8 * group_bytes + row % 8 * row_bytes + half * 16, row_bytes), 16);
 }
-template <Type type, int columns, typename Sum> static void wgmma(Sum* d, uint64_t a, uint64_t b) {
+// Only its start is checked, since an operand's unused rows may reach into another stage.
+static void require_delivered(uint64_t descriptor) {
+  int start = (descriptor & 0x3fff) << 4;
+  shared_at(start, 16);
+  require(!block->in_flight[(start - SHARED_BASE) / 16], "a wgmma was issued before the wait for its operand");
+}
+template <typename Work> static void start_wgmma(uint64_t a, uint64_t b, Work work) {
+  require(fiber->fenced_wgmma, "a wgmma was issued without its fence");
+  require_delivered(a), require_delivered(b);
+  defer(fiber->wgmmas, work);
+}
+template <Type type, int columns, typename Sum> static void add_product(Sum* d, uint64_t a, uint64_t b) {
   int t = threadIdx.x % 128;
   for (int i = 0; i < columns / 2; i++)
     for (int half = 0; half < 2; half++) {
       uint *x = matrix_half_row(a, t / 32 * 16 + t % 32 / 4 + i / 2 % 2 * 8, half), *w = matrix_half_row(b, i / 4 * 8 + t % 4 * 2 + i % 2, half);
       for (int k = 0; k < 4; k++) d[i] += (Sum)word_product(type, x[k], w[k]);
     }
+}
+template <Type type, int columns, typename Sum> static void wgmma(Sum* d, uint64_t a, uint64_t b) {
+  start_wgmma(a, b, [=] { add_product<type, columns>(d, a, b); });
 }
 // A transposed operand's rows in shared memory run along its columns, in panels of one swizzled row's width.
 static uint transposed_pair(uint64_t descriptor, int k, int column) {
@@ -170,15 +262,22 @@ static uint transposed_pair(uint64_t descriptor, int k, int column) {
   return *(ushort*)shared_at(swizzled(address, row_bytes), 2) | *(ushort*)shared_at(swizzled(address + row_bytes, row_bytes), 2) << 16;
 }
 template <Type type, int columns> static void transposed_wgmma(float* d, uint64_t a, uint64_t b) {
-  int t = threadIdx.x % 128;
-  for (int k = 0; k < 8; k++) {
-    uint x[] = {transposed_pair(a, k, t / 32 * 16 + t % 32 / 4), transposed_pair(a, k, t / 32 * 16 + t % 32 / 4 + 8)};
-    for (int i = 0; i < columns / 2; i++) d[i] += word_product(type, x[i / 2 % 2], transposed_pair(b, k, i / 4 * 8 + t % 4 * 2 + i % 2));
-  }
+  start_wgmma(a, b, [=] {
+    int t = threadIdx.x % 128;
+    for (int k = 0; k < 8; k++) {
+      uint x[] = {transposed_pair(a, k, t / 32 * 16 + t % 32 / 4), transposed_pair(a, k, t / 32 * 16 + t % 32 / 4 + 8)};
+      for (int i = 0; i < columns / 2; i++) d[i] += word_product(type, x[i / 2 % 2], transposed_pair(b, k, i / 4 * 8 + t % 4 * 2 + i % 2));
+    }
+  });
 }
-static void begin_wgmma() {}
-static void commit_wgmma() {}
-template <int> static void finish_wgmma() { sync_warp(); }
+static void begin_wgmma() { fiber->fenced_wgmma = true; }
+static void commit_wgmma() { fiber->wgmmas.groups++; }
+template <int pending> static void finish_wgmma() {
+  if (is_due(fiber->wgmmas, pending)) await_stall();
+  while (is_due(fiber->wgmmas, pending)) complete_first(fiber->wgmmas);
+  if (!fiber->wgmmas.first) fiber->fenced_wgmma = false;
+  sync_warp();
+}
 static void pin(float*) {}
 template <int> static void take_registers() {}
 template <int> static void yield_registers() {}
@@ -201,18 +300,21 @@ static void update(int address, int arrivals, int bytes) {
 }
 static void arrive(int address) { update(address, 1, 0); }
 static void arrive_expecting(int address, int bytes) { update(address, 1, bytes); }
-static void await_phase(int address, int parity) { while (barrier_at(address).phase == parity) pause_fiber(); }
+static void await_phase(int address, int parity) {
+  for (MemoryBarrier& b = barrier_at(address); b.phase == parity;) {
+    if (!b.copies.first) { pause_fiber(); continue; }
+    if (blockIdx.x / cluster % 2 == 0) await_stall();  // in the other clusters, copies are fast and their readers run ahead
+    while (b.phase == parity && b.copies.first) complete_first(b.copies);
+  }
+}
 static void prefetch_map(uint64_t) {}
-template <typename... Int> static void load_box(int to, int barrier, uint64_t handle, Int... coordinates) {
-  const CUtensorMap& map = *(CUtensorMap*)handle;
-  int corner[] = {coordinates...}, counts[5], total = 1;
-  require(sizeof...(Int) == map.rank && to % (8 * map.row_bytes) == 0, "bad box");
-  for (int d = 0; d < map.rank; d++) total *= counts[d] = (map.box[d] + map.steps[d] - 1) / map.steps[d];
-  for (int n = 0; n < total; n++) {
+struct Box { int corner[5], counts[5], total; };
+static void copy_box(int to, const CUtensorMap& map, const Box& box) {
+  for (int n = 0; n < box.total; n++) {
     int64_t offset = 0;
     bool inside = true;
-    for (int d = 0, rest = n; d < map.rank; rest /= counts[d++]) {
-      int at = corner[d] + rest % counts[d] * map.steps[d];
+    for (int d = 0, rest = n; d < map.rank; rest /= box.counts[d++]) {
+      int at = box.corner[d] + rest % box.counts[d] * map.steps[d];
       inside &= at >= 0 && at < map.shape[d], offset += at * map.strides[d];
     }
     uint value = 0;
@@ -220,7 +322,16 @@ template <typename... Int> static void load_box(int to, int barrier, uint64_t ha
     if (map.round_to_tf32) value = to_tf32(bits<float>(value));
     memcpy(shared_at(swizzled(to + n * map.itemsize, map.row_bytes), map.itemsize), &value, map.itemsize);
   }
-  update(barrier, 0, -total * map.itemsize);
+}
+template <typename... Int> static void load_box(int to, int barrier, uint64_t handle, Int... coordinates) {
+  CUtensorMap map = *(CUtensorMap*)handle;
+  Box box = {{coordinates...}, {}, 1};
+  require(sizeof...(Int) == map.rank && to % (8 * map.row_bytes) == 0, "bad box");
+  for (int d = 0; d < map.rank; d++) box.total *= box.counts[d] = (map.box[d] + map.steps[d] - 1) / map.steps[d];
+  int size = box.total * map.itemsize;
+  accessed(map.data), set_in_flight(to, size, true);
+  defer(barrier_at(barrier).copies, [=] { copy_box(to, map, box), set_in_flight(to, size, false), update(barrier, 0, -size); });
+  progress++;
 }
 
 // Launching
@@ -228,7 +339,12 @@ template <typename... Int> static void load_box(int to, int barrier, uint64_t ha
 static void** arguments;
 static void call_kernel();
 static void run_fiber() {
-  for (;; pause_fiber()) call_kernel(), fiber->done = true, progress++;
+  for (;; pause_fiber()) {
+    call_kernel();
+    require(!fiber->wgmmas.first, "a thread ended with a wgmma in flight");
+    require(!fiber->owes_arrival, "a thread ended before the copies that a barrier counts on");
+    fiber->done = true, block->live_threads--, progress++;
+  }
 }
 static void resume_fiber(uchar* stack) {
   if (_setjmp(scheduler)) return;
@@ -239,9 +355,29 @@ static void resume_fiber(uchar* stack) {
   makecontext(&start, run_fiber, 0);
   setcontext(&start);
 }
+template <typename Step> static void until_stalled(Step step) { for (long before = -1; before != progress;) before = progress, step(); }
+static void run_cluster(Fiber* fibers, uchar* stacks, int first_block) {
+  int warps = (threads + 31) / 32, backwards = first_block / cluster % 2;
+  auto run_warp = [&](int rank, int warp) {
+    for (int t = warp * 32; t < warp * 32 + 32 && t < threads && !fault; t++) {
+      fiber = fibers + rank * threads + t, block = blocks + rank, threadIdx.x = t, blockIdx.x = first_block + rank;
+      if (!fiber->done) resume_fiber(stacks + (fiber - fibers) * STACK);
+    }
+  };
+  auto run_block = [&](int rank) { for (int n = 0; n < warps; n++) until_stalled([&] { run_warp(rank, backwards ? warps - 1 - n : n); }); };
+  do {
+    stall_awaited = false, stalls++;
+    until_stalled([&] { for (int n = 0; n < cluster; n++) until_stalled([&] { run_block(backwards ? cluster - 1 - n : n); }); });
+  } while (stall_awaited && !fault);
+  for (int rank = 0; rank < cluster; rank++) if (blocks[rank].live_threads && !fault) fault = "deadlock";
+}
+static void end_thread(Fiber* ended, Block* owner) {
+  for (block = owner; ended->copies.first;) complete_first(ended->copies);
+  discard(ended->wgmmas), *(Thread*)ended = {};
+}
 
-extern "C" const char* launch(void** given, int grid, int block_size, int cluster_size, int shared) {
-  arguments = given, threads = block_size, cluster = cluster_size, shared_bytes = shared, fault = nullptr;
+extern "C" const char* launch(void** given, const uchar** early, int grid, int block_size, int cluster_size, int shared) {
+  arguments = given, early_ranges = early, threads = block_size, cluster = cluster_size, shared_bytes = shared, fault = nullptr;
   int count = threads * cluster, room = (shared + 4096) / 1024 * 1024;
   Fiber* fibers = (Fiber*)calloc(count, sizeof(Fiber));
   uchar *stacks = (uchar*)malloc((size_t)count * STACK), *memory = (uchar*)aligned_alloc(1024, room * cluster);
@@ -250,19 +386,16 @@ extern "C" const char* launch(void** given, int grid, int block_size, int cluste
     memset(blocks, 0, cluster * sizeof(Block));
     memset(memory, 0xff, room * cluster);
     cluster_gate = {};
-    for (int i = 0; i < count; i++) blocks[i / threads].shared = memory + i / threads * room, fibers[i].done = false;
-    for (bool running = true; running && !fault;) {
-      long before = progress;
-      running = false;
-      for (int i = 0; i < count && !fault; i++) {
-        if (fibers[i].done) continue;
-        fiber = fibers + i, block = blocks + i / threads, threadIdx.x = i % threads, blockIdx.x = first + i / threads;
-        resume_fiber(stacks + (size_t)i * STACK);
-        running |= !fibers[i].done;
+    for (int rank = 0; rank < cluster; rank++) blocks[rank].shared = memory + rank * room, blocks[rank].live_threads = threads;
+    run_cluster(fibers, stacks, first);
+    for (int i = 0; i < count; i++) end_thread(fibers + i, blocks + i / threads);
+    for (Block* each = blocks; each < blocks + cluster; each++) {
+      for (int n = 0; n < each->barrier_count; n++) {
+        if (each->barriers[n].copies.first && !fault) fault = "a block ended with a copy in flight";
+        discard(each->barriers[n].copies);
       }
-      if (running && progress == before && !fault) fault = "deadlock";
+      for (int i = shared; i < room; i++) if (each->shared[i] != 0xff) fault = "a write past shared memory";
     }
-    for (int i = 0; i < room * cluster; i++) if (i % room >= shared && memory[i] != 0xff) fault = "a write past shared memory";
   }
   free(fibers), free(stacks), free(memory), free(blocks);
   return fault;

@@ -1,0 +1,2 @@
+// For mutation.py: the waits that a kernel skips.
+bool deleted[1024];

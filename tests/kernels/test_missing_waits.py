@@ -1,0 +1,97 @@
+"""The emulator sees a missing wait: each in turn is deleted from a template's CUDA, and the launch must go wrong.
+
+The shapes take each pipeline around its stages more than once.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from emulator.mutation import delete_waits
+from support import compile_and_run, only_family
+from torch import nn
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the emulator")
+
+WGMMA = {"follow_predecessors", "await_phase", "begin_wgmma", "commit_wgmma", "finish_wgmma"}
+CP_ASYNC = {"follow_predecessors", "close_copy_group", "finish_copies", "sync_block"}
+
+
+def halves(*shapes):
+    return [torch.randn(shape).half() for shape in shapes]
+
+
+@pytest.fixture
+def check(cuda_like, monkeypatch):
+    def check(family, config, function, args, helpers, *, spare=(), cores=1, wanted=None):
+        """The kernel calls at least `helpers`. Only one call of each in `spare` may go without a symptom."""
+        cuda_like(cores=cores)
+        symptoms = delete_waits(monkeypatch, wanted or (lambda launch: config.items() <= launch.config.items()))
+        with only_family(family, lambda configs: [configs[0] | config]):
+            run = compile_and_run(function, *args, tune="off")
+        assert run.kernels[family] >= 1
+        assert helpers <= {helper for helper, each in symptoms.items() if any(each)}
+        assert not {helper: each for helper, each in symptoms.items() if each.count(None) > (helper in spare)}
+
+    return check
+
+
+def test_large_matmul(check):
+    config = {"groups": 2, "slices": 1, "teams": 1, "columns": 128, "multicast": "weight"}
+    helpers = WGMMA | {"sync_cluster", "sync_team", "finish_copies"}
+    check("hopper_large", config, F.linear, halves((256, 256), (256, 256), (256,)), helpers, cores=2)
+
+
+def test_hopper_conv(check):
+    args = [each.contiguous(memory_format=torch.channels_last) for each in halves((1, 64, 16, 16), (16, 64, 3, 3))]
+    config = {"groups": 2, "slices": 1, "teams": 1, "halo": False, "split": 1}
+    check("hopper", config, lambda x, weight: F.conv2d(x, weight, padding=1), args, WGMMA)
+
+
+def test_hopper_split_k(check):
+    config, helpers = {"groups": 1, "slices": 1, "teams": 1, "split": 2}, WGMMA | {"sync_cluster", "sync_threads"}
+    check("hopper", config, F.linear, halves((128, 128), (16, 128)), helpers, cores=64)
+
+
+def test_hopper_attention(check):
+    config = {"groups": 2, "keys": 16, "overlap": True}
+    args = halves((1, 3, 128, 16), (1, 3, 96, 16), (1, 3, 96, 16))
+    # The wait for a stage of keys implies that for the queries', two products share a fence, and the last turn is idle.
+    spare = {"await_phase", "begin_wgmma", "await_turn"}
+    check("hopper_attention", config, F.scaled_dot_product_attention, args, WGMMA, spare=spare)
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_split_attention(check, cluster):
+    attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    args = halves((1, 2, 1, 16), (1, 1, 600, 16), (1, 1, 600, 16))
+    helpers = {"await_predecessors"} | ({"await_cluster", "await_phase"} if cluster > 1 else {"sync_block"})
+    # In the emulator's order, the cluster's barrier does the block's work too.
+    check("split_attention", {"cluster": cluster}, attend, args, helpers, spare={"sync_block"}, cores=8)
+
+
+@pytest.mark.parametrize(
+    ("copy", "early", "helpers"),
+    [("bulk", True, {"await_predecessors"}), ("async", False, {"follow_predecessors", "await_all_copies"})],
+)
+def test_streaming(check, copy, early, helpers):
+    """The second product may read its weights early. The first may not, and its consumers wait twice."""
+    model = nn.Sequential(nn.RMSNorm(256), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).half()
+
+    def wanted(launch):
+        return getattr(launch.op, "early_weights", None) == early
+
+    config, helpers = {"copy": copy, "shared_kb": 40}, helpers | {"await_phase", "sync_threads"}
+    check("streaming", config, model, halves((2, 256)), helpers, spare={"await_predecessors"}, cores=2, wanted=wanted)
+
+
+@pytest.mark.parametrize("family", ["mma", "ampere"])
+def test_cp_async_matmul(check, family):
+    check(family, {}, F.linear, halves((64, 512), (32, 512)), CP_ASYNC)
+
+
+def test_cp_async_attention(check):
+    args = halves((1, 2, 64, 16), (1, 2, 320, 16), (1, 2, 320, 16))
+    # In rows so short, each warp copies its own queries.
+    check("attention", {}, F.scaled_dot_product_attention, args, CP_ASYNC, spare={"sync_block"})
