@@ -15,6 +15,7 @@ from torch import fx
 from .checking.known_masks import find_band
 from .checking.rounding import follow_eager
 from .checking.verify import verified
+from .compat import torch_internals
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.freezing import freeze
 from .dispatch.linking import link
@@ -28,7 +29,7 @@ from .options import Options
 from .passes import check_graph, optimize
 from .passes.schedule import on_streams
 from .passes.weights import mark_static
-from .runtime import torch_internals, watch
+from .runtime import watch
 from .runtime.program import Program
 from .toolchain.built import NotCached
 from .toolchain.machine import target_for

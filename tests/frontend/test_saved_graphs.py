@@ -83,7 +83,9 @@ def test_what_differs_is_compiled_again(cache):
             damaged = path.read_bytes()[:-9]
             path.unlink()
             path.write_bytes(damaged)
-        with mock.patch("torch_tvm_backend.frontend.saved.built_kernels", BuiltKernels):  # which has loaded none
+        with mock.patch(
+            "torch_tvm_backend.frontend.graph_cache.saved.built_kernels", BuiltKernels
+        ):  # which has loaded none
             assert compilations(lambda x: x * 3, x) == 1
 
 

@@ -7,7 +7,8 @@ from support import relative_errors
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.frontend import decompositions, specialize
+from torch_tvm_backend.frontend import specialize
+from torch_tvm_backend.frontend.training import decompositions
 from torch_tvm_backend.ir.steps import Call
 
 aten = torch.ops.aten

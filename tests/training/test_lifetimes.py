@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_tvm_backend.cache.records import Trial
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch.choose import Dispatcher
-from torch_tvm_backend.frontend import donation
+from torch_tvm_backend.frontend.training import donation
 from torch_tvm_backend.ir.expr import ACCUMULATOR
 from torch_tvm_backend.ir.graph import Graph
 from torch_tvm_backend.ir.steps import Loop, Matmul

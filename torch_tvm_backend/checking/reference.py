@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..compat.torch_internals import tf32_switches
 from ..ir import expr as E
 from ..ir.bags import Bags
 from ..ir.bundle import Bundle
@@ -24,7 +25,6 @@ from ..ir.view import HALF_TYPES, Buffer, View, allocate
 from ..kernels.library import deform_conv2d, geometry_of, output_padding
 from ..kernels.vendor.gradients import conv_weight_gradient
 from ..runtime.frame import torch_dtype, window
-from ..runtime.torch_internals import tf32_switches
 from .attention import attended
 from .bags import bag_sums
 from .detection import aligned_regions, kept_boxes

@@ -15,11 +15,11 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_map_only
 
+from ..compat.torch_internals import tf32_switches
 from ..errors import VerificationError
 from ..lowering import RULES, fallback
 from ..lowering.nodes import origin_of
 from ..lowering.registry import rule_name
-from ..runtime.torch_internals import tf32_switches
 
 _NOISY_RUNS, _MARGIN = 4, 4
 _LAST_BITS = 4  # differences of this many units in the last place need no noisy run

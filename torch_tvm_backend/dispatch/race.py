@@ -10,13 +10,13 @@ import torch
 
 from ..cache.records import Trial
 from ..checking.check import Sample
+from ..compat.torch_internals import is_out_of_memory
 from ..ir.canonical import buffers_of
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
 from ..ir.view import whole
 from ..kernels.family import Config
 from ..passes.weights import mark_static, split_off_weights
-from ..runtime.torch_internals import is_out_of_memory
 from ..toolchain.builds import KernelStore
 from .linking import link
 from .parking import make_room

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from ..compat.torch_internals import allocator_serves_captures
 from ..runtime.capture import Branches, Lane, capture
 from ..runtime.executable import Executable
 from ..runtime.frame import Frame
-from ..runtime.torch_internals import allocator_serves_captures
 from .background import background
 
 _REPEATS = 5

@@ -12,16 +12,16 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
+from ..compat.profiler_marks import omit_profiler_marks
+from ..compat.torchao_guards import use_cheaper_guards
+from ..compat.transforms import forward_mode_is_on, recompile_when_forward_mode_changes
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
 from .aliasing import eager_on_overlap, kept_apart, room_for_gradients
-from .profiler_marks import omit_profiler_marks
 from .subclasses import PlainInputs, returns_wrappers
-from .torchao_guards import use_cheaper_guards
-from .transforms import forward_mode_is_on, recompile_when_forward_mode_changes
 
 if TYPE_CHECKING:
-    from .saved import SavedGraph
+    from .graph_cache.saved import SavedGraph
     from .specialize import CompiledGraph
 
 
@@ -58,7 +58,7 @@ def _mark_views_of_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def _partition(*args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
     import_tvm()
-    from .training import partition
+    from .training.graphs import partition
 
     return partition(*args, **kwargs)
 
@@ -113,12 +113,12 @@ def compile_graph(
         graph, run = _loaded(key, module, chosen) or _traced(key, module, example_inputs, chosen)
     except torch._dynamo.exc.TensorifyScalarRestartAnalysis:
         if key:
-            from .saved import save_restart
+            from .graph_cache.saved import save_restart
 
             save_restart(key, module, chosen)
         raise
     if ahead_of_time:
-        from .ahead_of_time import compiled_ahead_of_time
+        from .graph_cache.ahead_of_time import compiled_ahead_of_time
 
         return compiled_ahead_of_time(graph, example_inputs, chosen)
     return run
@@ -131,7 +131,7 @@ def _key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options
         return None
     import_tvm()
     from ..compiler import is_observed
-    from .graph_keys import graph_key
+    from .graph_cache.keys import graph_key
 
     return None if is_observed() and not ahead_of_time else graph_key(module, example_inputs, options)
 
@@ -139,8 +139,8 @@ def _key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options
 def _loaded(key: str | None, module: fx.GraphModule, options: Options) -> tuple[SavedGraph, Callable[..., Any]] | None:
     if key is None:
         return None
-    from .graph_keys import main_device
-    from .saved import SavedGraph
+    from .graph_cache.keys import main_device
+    from .graph_cache.saved import SavedGraph
 
     graph = SavedGraph.load(key, main_device(module), options)
     if graph is None or not graph.fits(module):
@@ -152,7 +152,7 @@ def _traced(
     key: str | None, module: fx.GraphModule, example_inputs: Sequence[Any], chosen: Options
 ) -> tuple[SavedGraph | None, Callable[..., Any]]:
     from ..lowering.attention import unblock_fused_attention
-    from .decompositions import training_decompositions
+    from .training.decompositions import training_decompositions
 
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False, background=False)  # weights change at every step
@@ -176,7 +176,7 @@ def _traced(
         ):
             return _compiled(graph, chosen)
         import_tvm()
-        from .saved import Header, SavedGraph, unwrapped
+        from .graph_cache.saved import Header, SavedGraph, unwrapped
         from .traits import traits_of
 
         meta = _metadata()
@@ -189,13 +189,13 @@ def _traced(
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        from .donation import marking_hooked
+        from .training.donation import marking_hooked
 
         written.extend(_written(graph))
         return marking_hooked(_compiled(graph, training))
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        from .training import BackwardGraph
+        from .training.graphs import BackwardGraph
 
         if meta := _metadata():  # it spares a retained graph's tensors, so AOTAutograd need not refuse one
             meta.bw_donated_idxs = []

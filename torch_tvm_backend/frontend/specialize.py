@@ -19,19 +19,19 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..cache import warmed
 from ..checking.whole_call import verified_call
+from ..compat.torch_internals import counts_writes
 from ..compiler import SHAPES_VARY, compile_module, plain_pytorch, report_failure
 from ..dispatch.background import background, expecting, switches_held
 from ..errors import warn_once
 from ..lowering.nodes import storage_of
 from ..options import Options
 from ..runtime import overlap, watch
-from ..runtime.torch_internals import counts_writes
 from ..symbolic import compile_symbolic
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from .scalars import SteadyFloats
-from .stand_ins import Metadata, snapshot
+from .snapshots import Metadata, snapshot
 from .traits import Traits, is_strided, traits_of
 from .updates import without_updates
 from .zero_points import ZeroPoints, mark_symmetric

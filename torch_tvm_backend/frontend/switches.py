@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import fx
 
-from ..runtime.torch_internals import tf32_switches
+from ..compat.torch_internals import tf32_switches
 
 Reader = Callable[[], Hashable]
 _LIBRARY_OPS = ("conv", "mm", "mv", "dot")  # parts of the names of those that oneDNN may run

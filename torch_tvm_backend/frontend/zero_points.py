@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..compat.torch_internals import counts_writes
 from ..lowering import ALL_ZEROS
 from ..lowering.fallback import updates_in
 from ..runtime import frozen
 from ..runtime.fingerprints import is_users_capture
-from ..runtime.torch_internals import counts_writes
 from ..runtime.watch import Watch
 
 _MAX_PATTERNS = 8  # each costs a compilation; any further one runs as if no weight were symmetric

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from . import torch_internals
+from ..compat import torch_internals
 from .machines import set_stream
 
 _lock = threading.RLock()  # the streams below are shared

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..compat import torch_internals
 from ..ir.view import ALIGNMENT
 from ..plan import relax_form
 from ..plan.names import resolve
 from ..plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Whole
 from ..plan.sections import sections_of
-from . import torch_internals
 from .frame import Frame, conforming, copy_into, fetcher, flat, is_aligned, torch_dtype
 from .machines import Machines, set_stream
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from ..compat import torch_internals
 from ..errors import CompileError, warn_once
 from ..ir.view import Role
-from . import frozen, torch_internals
+from . import frozen
 from .executable import Executable
 from .probe import Probe
 from .replay import Replay

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
+from ..compat import torch_internals
 from ..ir.view import Role
 from ..plan.plan import Whole
-from . import torch_internals
 from .capture import Branches, CudaGraph, capture, lane_for
 from .executable import Executable
 from .frame import Frame, flat, is_aligned

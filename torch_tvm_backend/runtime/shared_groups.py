@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from . import torch_internals
+from ..compat import torch_internals
 from .fingerprints import is_users_capture, taken_samples
 
 _members: weakref.WeakValueDictionary[tuple[Hashable, int], torch.Tensor] = weakref.WeakValueDictionary()

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from . import torch_internals
+from ..compat import torch_internals
 from .fingerprints import samples_of
 
 SOURCE = Path(__file__).with_name("watch.c")

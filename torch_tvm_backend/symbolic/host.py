@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from ..compat import torch_internals
 from ..ir.view import Shape
-from ..runtime import torch_internals
 from ..runtime.frame import copy_with_strides
 from ..runtime.machines import set_stream
 

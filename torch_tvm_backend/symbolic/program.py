@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from .. import compiler
+from ..compat.torch_internals import is_out_of_memory
 from ..errors import CompileError
 from ..ir.steps import Launch
 from ..lowering import fallback
 from ..options import Options
-from ..runtime.torch_internals import is_out_of_memory
 from ..toolchain.builds import kernel_store
 from ..toolchain.built import NotCached, built_kernels
 from .checking import check, verifying

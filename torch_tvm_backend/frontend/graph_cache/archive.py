@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..cache import artifacts
-from ..cache.files import digest, write_atomically
-from ..lowering import VIEW_OF_INPUT
-from ..plan.names import name_of, resolve
-from ..plan.plan import Named
-from ..toolchain.build_job import is_intact, seal
-from ..toolchain.built import BuiltKernels, NotCached
+from ...cache import artifacts
+from ...cache.files import digest, write_atomically
+from ...lowering import VIEW_OF_INPUT
+from ...plan.names import name_of, resolve
+from ...plan.plan import Named
+from ...toolchain.build_job import is_intact, seal
+from ...toolchain.built import BuiltKernels, NotCached
 
 _NAMED = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.memory_format, torch.layout)
 _KEPT_META = ("stack_trace", VIEW_OF_INPUT)

@@ -13,23 +13,23 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from ..dispatch.parking import may_park
-from ..ir.view import ITEM_SIZES, Shape, dense_strides
-from ..lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
-from ..lowering.builder import dtype_name
-from ..lowering.fallback import needs_own_storage
-from ..lowering.nodes import DONATED, storage_of
-from ..options import Options
-from ..runtime.frame import copy_with_strides
+from ...compat.transforms import forward_mode_is_on, is_plain
+from ...dispatch.parking import may_park
+from ...ir.view import ITEM_SIZES, Shape, dense_strides
+from ...lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
+from ...lowering.builder import dtype_name
+from ...lowering.fallback import needs_own_storage
+from ...lowering.nodes import DONATED, storage_of
+from ...options import Options
+from ...runtime.frame import copy_with_strides
+from ..specialize import CompiledGraph, Runner, Values
+from ..traits import is_strided, is_symbolic
+from ..updates import before_updates, updates_in
 from .donation import held_alone, is_worth_donating
 from .joint import rewrite
 from .joint.editing import Before
 from .joint.recomputing import read_in_backward, storages
 from .saved_tensors import narrow_pooling_indices, pack_statistics
-from .specialize import CompiledGraph, Runner, Values
-from .traits import is_strided, is_symbolic
-from .transforms import forward_mode_is_on, is_plain
-from .updates import before_updates, updates_in
 
 aten = torch.ops.aten
 StrideRule = Callable[[Sequence[int]], Shape]

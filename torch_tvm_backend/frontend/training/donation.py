@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .traits import is_symbolic
+from ..traits import is_symbolic
 
 _LEAST_BYTES = 2**20
 _HOOKED = "_tvm_hooked"  # an attribute of a storage that a saved-tensor hook has been given

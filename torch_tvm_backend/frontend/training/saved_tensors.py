@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..traits import is_symbolic
 from .joint.editing import Before, calls, fake
-from .traits import is_symbolic
 
 aten = torch.ops.aten
 _BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)

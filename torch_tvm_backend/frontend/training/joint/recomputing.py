@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ...lowering.nodes import storage_of
+from ....lowering.nodes import storage_of
 from .editing import calls, fake, sole_user
 
 aten = torch.ops.aten

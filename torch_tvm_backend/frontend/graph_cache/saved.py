@@ -13,23 +13,23 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd import runtime_wrappers
 
-from ..cache.files import digest
-from ..cache.records import record_key
-from ..compiler import Compilation, compile_graph_at
-from ..dispatch.background import switches_held
-from ..options import Options
-from ..runtime import watch
-from ..runtime.executable import Executable
-from ..runtime.program import Program
-from ..symbolic import SymbolicProgram
-from ..symbolic.host import on_current_stream
-from ..symbolic.source import define
-from ..toolchain.built import built_kernels
-from ..toolchain.machine import target_for, toolchain
+from ...cache.files import digest
+from ...cache.records import record_key
+from ...compiler import Compilation, compile_graph_at
+from ...dispatch.background import switches_held
+from ...options import Options
+from ...runtime import watch
+from ...runtime.executable import Executable
+from ...runtime.program import Program
+from ...symbolic import SymbolicProgram
+from ...symbolic.host import on_current_stream
+from ...symbolic.source import define
+from ...toolchain.built import built_kernels
+from ...toolchain.machine import target_for, toolchain
+from ..specialize import CompiledGraph, Runner, Values
+from ..traits import Traits
 from .archive import Archive, flattened, rebuilt
-from .graph_keys import main_device
-from .specialize import CompiledGraph, Runner, Values
-from .traits import Traits
+from .keys import main_device
 
 _mark_dynamic = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None) or getattr(
     runtime_wrappers, "maybe_mark_dynamic_helper", None

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch._dynamo.aot_compile_types import SerializableCallable
 
-from ..cache import artifacts
-from ..dispatch.background import background
-from ..errors import CompileError
-from ..options import Options, default_cache_dir
-from ..toolchain.requirements import import_tvm
+from ...cache import artifacts
+from ...dispatch.background import background
+from ...errors import CompileError
+from ...options import Options, default_cache_dir
+from ...toolchain.requirements import import_tvm
 
 
 class CompiledAheadOfTime(SerializableCallable):
@@ -26,7 +26,7 @@ class CompiledAheadOfTime(SerializableCallable):
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: CompiledAheadOfTime) -> bytes:
-        from .graph_keys import machine_key
+        from .keys import machine_key
 
         graph, options = fn._graph, fn._options
         files = artifacts.contents(options.cache_dir, graph.archive.files)
@@ -37,7 +37,7 @@ class CompiledAheadOfTime(SerializableCallable):
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> CompiledAheadOfTime:
         import_tvm()
-        from .graph_keys import machine_key
+        from .keys import machine_key
         from .saved import SavedGraph
 
         key, device, options, machine, files = pickle.loads(data)

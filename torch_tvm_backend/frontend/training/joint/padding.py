@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...ir.view import round_up
+from ....ir.view import round_up
 from .editing import Before, calls, fake, replace
 
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from ...compiler import plain_pytorch
-from ...lowering.fallback import is_attention, is_pure
-from ..traits import is_symbolic
+from ....compiler import plain_pytorch
+from ....lowering.fallback import is_attention, is_pure
+from ...traits import is_symbolic
 from .editing import Before, argument, calls, fake, set_argument
 from .shared_heads import share_heads
 

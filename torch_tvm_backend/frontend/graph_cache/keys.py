@@ -19,10 +19,10 @@ from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor.codecache import FxGraphHashDetails
 from torch.utils._pytree import tree_leaves
 
-from ..cache.files import digest
-from ..options import Options
-from ..runtime.torch_internals import tf32_switches
-from ..toolchain.machine import host_platform, target_for, versions
+from ...cache.files import digest
+from ...compat.torch_internals import tf32_switches
+from ...options import Options
+from ...toolchain.machine import host_platform, target_for, versions
 
 log = logging.getLogger(__name__)
 _PACKAGES = ("torch", "_operator", "math", "builtins")
@@ -49,8 +49,8 @@ _INDUCTOR_SETTINGS = {
 
 @functools.cache
 def _package_digest() -> str:
-    files = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".c", ".cuh", ".jsonl"))
-    shipped = (Path(__file__).parents[2] / "tuning_cache").glob("*.jsonl")  # in a checkout
+    files = (path for path in Path(__file__).parents[2].rglob("*") if path.suffix in (".py", ".c", ".cuh", ".jsonl"))
+    shipped = (Path(__file__).parents[3] / "tuning_cache").glob("*.jsonl")  # in a checkout
     return digest(*(path.read_text() for path in sorted([*files, *shipped])))
 
 

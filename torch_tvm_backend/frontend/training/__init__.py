@@ -1,0 +1,1 @@
+"""Training: rewriting and partitioning the joint graph, and running the backward graph."""
