@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.ir.steps import Attention
+from torch_tvm_backend.ops.attention import Attention
 
 # (batch, heads, heads of keys, queries, keys, features, mask)
 CASES = [

@@ -20,11 +20,11 @@ from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.cache.files import digest
 from torch_tvm_backend.cache.store import all_shipped_records
 from torch_tvm_backend.ir.canonical import canonical
-from torch_tvm_backend.ir.steps import Contraction
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.kernels.gemm.implicit import as_gemms
 from torch_tvm_backend.kernels.gemm.sm90.tiling import Costs, Tiling
 from torch_tvm_backend.lowering import Settings, lower
+from torch_tvm_backend.ops.contraction import Contraction
 from torch_tvm_backend.passes import optimize
 from torch_tvm_backend.tools import models
 

@@ -6,7 +6,7 @@ from support import compile_and_run, only_family
 from torch._dynamo.backends.common import aot_autograd
 
 from torch_tvm_backend import compiler
-from torch_tvm_backend.ir.steps import Attention
+from torch_tvm_backend.ops.attention import Attention
 from torch_tvm_backend.options import parse_options
 
 

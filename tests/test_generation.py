@@ -8,11 +8,11 @@ import torch
 from fused_steps import fused_steps
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.ir.bundle import Bundle
-from torch_tvm_backend.ir.projections import Projections
 from torch_tvm_backend.ir.steps import Call
 from torch_tvm_backend.ir.summary import summarize
 from torch_tvm_backend.ir.view import Role
+from torch_tvm_backend.ops.group.bundle import Bundle
+from torch_tvm_backend.ops.projections import Projections
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

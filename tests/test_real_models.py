@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, slow
 from torch import nn
 
-from torch_tvm_backend.ir.steps import Attention, Contraction
+from torch_tvm_backend.ops.attention import Attention
+from torch_tvm_backend.ops.contraction import Contraction
 from torch_tvm_backend.tools.models.batch_norm import randomize_batch_norms
 from torch_tvm_backend.tools.models.networks import UNet
 

@@ -13,8 +13,9 @@ import torch
 
 from torch_tvm_backend.cache.records import Record, Trial
 from torch_tvm_backend.dispatch import candidates
-from torch_tvm_backend.ir.steps import Call, Matmul
+from torch_tvm_backend.ir.steps import Call
 from torch_tvm_backend.kernels.family import Family
+from torch_tvm_backend.ops.contraction import Matmul
 from torch_tvm_backend.tools.cli import main
 
 ROOT = Path(__file__).parents[1]

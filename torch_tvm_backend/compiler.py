@@ -27,8 +27,8 @@ from .ir.validator import Validator
 from .lowering import Settings, lower
 from .options import Options
 from .passes import check_graph, optimize
-from .passes.schedule import on_streams
-from .passes.weights import mark_static
+from .passes.memory.schedule import on_streams
+from .passes.memory.weights import mark_static
 from .runtime import watch
 from .runtime.program import Program
 from .toolchain.built import NotCached

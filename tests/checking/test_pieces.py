@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_tvm_backend.checking import pieces
 from torch_tvm_backend.checking.check import Mismatch, Sample
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Conv, Loop, Matmul
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate, channels_last
+from torch_tvm_backend.ops import pieces
+from torch_tvm_backend.ops.contraction import Conv, Matmul
 
 
 def with_residual(shape):

@@ -10,8 +10,9 @@ from torch_tvm_backend.checking import rounding
 from torch_tvm_backend.frontend import switches
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.graph import Graph
-from torch_tvm_backend.ir.steps import Loop, Matmul
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.ops.contraction import Matmul
 
 
 def product(rows):

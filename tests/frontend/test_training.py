@@ -15,7 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.ir.steps import Call, Conv, Loop
+from torch_tvm_backend.ir.steps import Call, Loop
+from torch_tvm_backend.ops.contraction import Conv
 
 _OPTIONS = {"strict": True, "tune": "off"}
 _FLIPPED_RELU = 0.1  # the relative error that a few flips may cause in a gradient

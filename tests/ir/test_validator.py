@@ -12,7 +12,7 @@ from torch_tvm_backend.ir.steps import Commit, Loop, copy
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.ir.view import Role, allocate
 from torch_tvm_backend.lowering import Settings, lower
-from torch_tvm_backend.passes import in_place, relocate
+from torch_tvm_backend.passes.memory import in_place, relocate
 
 CPU = Target("cpu", "any", "x86-64", 2)
 

@@ -8,9 +8,10 @@ from torch import nn
 
 from torch_tvm_backend.dispatch.candidates import shortlist
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Conv, Loop
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate, channels_last
 from torch_tvm_backend.kernels.gemm.sm80 import ampere
+from torch_tvm_backend.ops.contraction import Conv
 
 SM_86 = emulator.small_gpu("sm_86", cores=84)
 SMALL, NARROW, TALL, SQUARE, WIDE = (

@@ -11,10 +11,13 @@ from support import slow
 import torch_tvm_backend
 from torch_tvm_backend.dispatch.candidates import expand, offered
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Attention, Conv, Launch, Loop, Matmul, Sort
+from torch_tvm_backend.ir.steps import Launch, Loop
 from torch_tvm_backend.ir.target import Feature
 from torch_tvm_backend.ir.view import allocate, channels_last
 from torch_tvm_backend.kernels.codegen import nvrtc
+from torch_tvm_backend.ops.attention import Attention
+from torch_tvm_backend.ops.contraction import Conv, Matmul
+from torch_tvm_backend.ops.sort import Sort
 from torch_tvm_backend.toolchain.build_job import BuildJob
 
 

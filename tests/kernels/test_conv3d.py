@@ -10,8 +10,9 @@ from torch import nn
 
 from torch_tvm_backend.dispatch.candidates import offered
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Conv, Loop
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate, channels_last
+from torch_tvm_backend.ops.contraction import Conv
 from torch_tvm_backend.toolchain.machine import target_for
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from support import compile_and_run
 
-from torch_tvm_backend.ir.steps import Attention
+from torch_tvm_backend.ops.attention import Attention
 
 
 def attend(query, keys, values, ends):

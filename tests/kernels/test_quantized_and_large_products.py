@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.fused import Fused
-from torch_tvm_backend.ir.steps import Conv, Loop
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.gemm.sm90 import hopper
+from torch_tvm_backend.ops.contraction import Conv
+from torch_tvm_backend.ops.group import Fused
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, FP8, torch.int8, torch.float16]

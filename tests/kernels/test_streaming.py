@@ -11,9 +11,10 @@ from support import compile_and_run, in_float64, only_family, relative_error
 from torch import nn
 
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Loop, Matmul
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.streaming import family
+from torch_tvm_backend.ops.contraction import Matmul
 
 _ERRORS = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 _SCHEMES = ("linear", "transposed", "int8", "int4/32", "float8_e4m3fn", "int4/256", "float8_e5m2", "int4/128")

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from attention_support import attention_steps, optimized_steps, run_on
 from support import assert_as_accurate_as_eager, compile_and_run
 
-from torch_tvm_backend.ir.steps import Call, Matmul
+from torch_tvm_backend.ir.steps import Call
 from torch_tvm_backend.ir.summary import summarize
+from torch_tvm_backend.ops.contraction import Matmul
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
 LENGTH = 20

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from attention_support import attention_steps, optimized_steps, run_on
 from support import assert_as_accurate_as_eager, compile_and_run
 
-from torch_tvm_backend.ir.steps import Matmul
+from torch_tvm_backend.ops.contraction import Matmul
 
 LENGTH = 13
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, only_family
 from torch import nn
 
-from torch_tvm_backend.ir.steps import Conv, Matmul
 from torch_tvm_backend.kernels.loops import depthwise
-from torch_tvm_backend.passes import conv_neighbours
+from torch_tvm_backend.ops.contraction import Conv, Matmul
+from torch_tvm_backend.passes.fusion import conv_neighbours
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ from support import assert_as_accurate_as_eager, compile_and_run, only_family
 from torch import nn
 
 from torch_tvm_backend.errors import CompileError
-from torch_tvm_backend.ir.steps import Conv, Loop, Matmul
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.kernels import library
+from torch_tvm_backend.ops.contraction import Conv, Matmul
 
 
 def fused(function, *args, **options):

@@ -10,8 +10,9 @@ from support import compile_and_run
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tvm_backend.ir.steps import Contraction, Loop, Step
+from torch_tvm_backend.ir.steps import Loop, Step
 from torch_tvm_backend.ir.view import Role
+from torch_tvm_backend.ops.contraction import Contraction
 
 ROWS = 50
 

@@ -10,8 +10,8 @@ from quantized_weights import quantize
 from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 from torch import nn
 
-from torch_tvm_backend.ir.projections import Projections
-from torch_tvm_backend.ir.steps import Matmul
+from torch_tvm_backend.ops.contraction import Matmul
+from torch_tvm_backend.ops.projections import Projections
 from torch_tvm_backend.tools.models.decoder import Decoder
 
 

@@ -9,8 +9,8 @@ from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.graph import Graph, dependencies
 from torch_tvm_backend.ir.steps import Call, Launch, Loop, copy
 from torch_tvm_backend.ir.view import Role, allocate
-from torch_tvm_backend.passes.memory import plan_memory
-from torch_tvm_backend.passes.schedule import on_streams
+from torch_tvm_backend.passes.memory.arena import plan_memory
+from torch_tvm_backend.passes.memory.schedule import on_streams
 
 
 def launch(*sources, size=64):

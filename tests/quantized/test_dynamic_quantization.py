@@ -6,7 +6,7 @@ from dynamic_quantization import Block, assert_as_accurate_as_quantized_eager, q
 from support import compile_and_run, in_float64, relative_error
 from torch import nn
 
-from torch_tvm_backend.ir.steps import Matmul
+from torch_tvm_backend.ops.contraction import Matmul
 
 
 @pytest.mark.parametrize("kind", ["fp8", pytest.param("int8", marks=pytest.mark.gpu)])

@@ -10,7 +10,7 @@ from static_quantization import converted
 from support import compile_and_run
 from torch import nn
 
-from torch_tvm_backend.ir.steps import Contraction
+from torch_tvm_backend.ops.contraction import Contraction
 
 ops = torch.ops.quantized_decomposed
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_tf32")]

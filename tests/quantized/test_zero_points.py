@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import torch_tvm_backend
 from torch_tvm_backend import compiler
 from torch_tvm_backend.frontend import specialize, zero_points
-from torch_tvm_backend.ir.steps import Contraction
+from torch_tvm_backend.ops.contraction import Contraction
 
 pytest.importorskip("torch.ao.quantization.fx._decomposed")
 ops = torch.ops.quantized_decomposed

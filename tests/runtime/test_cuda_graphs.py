@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 from torch import nn
 
-from torch_tvm_backend.ir.steps import Attention
 from torch_tvm_backend.lowering import fallback
+from torch_tvm_backend.ops.attention import Attention
 from torch_tvm_backend.runtime import section_graphs
 
 pytestmark = pytest.mark.gpu

@@ -12,10 +12,11 @@ import torch_tvm_backend
 from torch_tvm_backend import compiler
 from torch_tvm_backend.dispatch.search import evolution
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.steps import Call, Launch, Loop, Matmul
+from torch_tvm_backend.ir.steps import Call, Launch, Loop
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.codegen import nvrtc
 from torch_tvm_backend.kernels.searched import schedules
+from torch_tvm_backend.ops.contraction import Matmul
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.toolchain.build_job import BuildJob
 from torch_tvm_backend.tools.cli import main

@@ -9,9 +9,10 @@ from support import only_family, relative_errors, slow_after
 from torch import nn
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.ir.gradients import WeightGradient
-from torch_tvm_backend.ir.steps import Call, Conv, Matmul
+from torch_tvm_backend.ir.steps import Call
 from torch_tvm_backend.lowering import conv_gradients
+from torch_tvm_backend.ops.contraction import Conv, Matmul
+from torch_tvm_backend.ops.weight_gradient import WeightGradient
 
 _FAMILY = "hopper_weight_gradient"
 

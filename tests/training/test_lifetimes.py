@@ -21,8 +21,9 @@ from torch_tvm_backend.dispatch.choose import Dispatcher
 from torch_tvm_backend.frontend.training import donation
 from torch_tvm_backend.ir.expr import ACCUMULATOR
 from torch_tvm_backend.ir.graph import Graph
-from torch_tvm_backend.ir.steps import Loop, Matmul
+from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.ops.contraction import Matmul
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes import memory
 from torch_tvm_backend.plan import sections

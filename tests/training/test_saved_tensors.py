@@ -9,7 +9,7 @@ from support import only_family, relative_errors
 from torch import nn
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.ir.bundle import Bundle
+from torch_tvm_backend.ops.group.bundle import Bundle
 
 _CHANNELS = (8, 8, 3, 8, 5, 8)  # the odd ones leave the later statistics unaligned in their pack
 

@@ -9,8 +9,8 @@ from support import only_family, relative_errors
 from torch import nn
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.ir.siblings import Siblings
 from torch_tvm_backend.ir.steps import Call
+from torch_tvm_backend.ops.group.siblings import Siblings
 
 _RACE = {"strict": True, "tune": "quick"}
 

@@ -10,27 +10,30 @@ from dataclasses import replace
 import torch
 
 from ..ir import expr as E
-from ..ir.bags import Bags
-from ..ir.bundle import Bundle
 from ..ir.canonical import buffers_of
-from ..ir.detection import RoiAlign, Suppression
 from ..ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
-from ..ir.fused import Fused, parts_of
-from ..ir.gradients import WeightGradient
-from ..ir.projections import Projections, without_prologue
-from ..ir.scan import Scan
-from ..ir.steps import Attention, Contraction, Conv, Loop, Sort, Step
+from ..ir.steps import Loop, Step
 from ..ir.view import FLOAT_TYPES, Buffer, View
+from ..ops.attention import Attention
+from ..ops.attention.check import checked_rows, shape_attention
+from ..ops.bags import Bags
+from ..ops.bags.check import shape_bags
+from ..ops.contraction import Contraction, Conv
+from ..ops.contraction.quantized import rare_neighbours, shape_quantized
+from ..ops.detection import RoiAlign, Suppression
+from ..ops.detection.check import shape_boxes
+from ..ops.group import Fused, parts_of
+from ..ops.group.bundle import Bundle
+from ..ops.loop.scatters import addresses_of, scattering_loop, values_of
+from ..ops.pieces import slabs, where_true
+from ..ops.projections import Projections, without_prologue
+from ..ops.projections.check import shape_projections
+from ..ops.scan import Scan
+from ..ops.sort import Sort
+from ..ops.weight_gradient import WeightGradient
 from ..runtime.frame import torch_dtype, window
-from .attention import checked_rows, shape_attention
-from .bags import shape_bags
-from .detection import shape_boxes
 from .indices import NoIndexInRange, bring_indices_into_range
-from .pieces import slabs, where_true
-from .projections import shape_projections
-from .quantized import rare_neighbours, shape_quantized
 from .reference import Tensors, expected, stores_over_sums, with_result
-from .scatters import addresses_of, scattering_loop, values_of
 
 _TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 8e-3, "bfloat16": 6e-2, "float8 sums": 8e-3}
 _SENSITIVE = (

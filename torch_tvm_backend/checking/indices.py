@@ -9,8 +9,9 @@ import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Contraction, Loop, Step
+from ..ir.steps import Loop, Step
 from ..ir.view import allocate
+from ..ops.contraction import Contraction
 from .reference import Tensors, expected
 
 

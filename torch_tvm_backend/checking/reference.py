@@ -11,25 +11,28 @@ import torch
 
 from ..compat.torch_internals import tf32_switches
 from ..ir import expr as E
-from ..ir.bags import Bags
-from ..ir.bundle import Bundle
-from ..ir.detection import RoiAlign, Suppression
 from ..ir.dtypes import DTYPES, FP8_TYPES
 from ..ir.expr import Expr
-from ..ir.fused import Fused, Tentative
-from ..ir.gradients import WeightGradient
-from ..ir.projections import Projections, unfused
-from ..ir.scan import Scan
-from ..ir.steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
+from ..ir.steps import Loop, Step
 from ..ir.view import HALF_TYPES, Buffer, View, allocate
 from ..kernels.library import deform_conv2d, geometry_of, output_padding
-from ..kernels.vendor.gradients import conv_weight_gradient
+from ..ops.attention import Attention
+from ..ops.attention.check import attended
+from ..ops.bags import Bags
+from ..ops.bags.check import bag_sums
+from ..ops.contraction import Contraction, Conv, Matmul
+from ..ops.detection import RoiAlign, Suppression
+from ..ops.detection.check import aligned_regions, kept_boxes
+from ..ops.group import Fused, Tentative
+from ..ops.group.bundle import Bundle
+from ..ops.loop.scatters import addresses_of, scattering_loop, values_of
+from ..ops.pieces import pieces_of, spans
+from ..ops.projections import Projections, unfused
+from ..ops.scan import Scan
+from ..ops.sort import Sort
+from ..ops.weight_gradient import WeightGradient
+from ..ops.weight_gradient.library import conv_weight_gradient
 from ..runtime.frame import torch_dtype, window
-from .attention import attended
-from .bags import bag_sums
-from .detection import aligned_regions, kept_boxes
-from .pieces import pieces_of, spans
-from .scatters import addresses_of, scattering_loop, values_of
 
 Tensors = Mapping[Buffer, torch.Tensor]
 Noise = torch.Generator | None

@@ -12,9 +12,9 @@ from functools import partial
 import torch
 
 from ..ir.graph import Graph
-from ..ir.steps import Contraction, Conv
 from ..ir.view import View
 from ..kernels.library import output_padding
+from ..ops.contraction import Contraction, Conv
 
 _ALLOWANCE = 3  # layers that may round, for each that eager rounds
 _LOST_IN_TF32 = 2**-12

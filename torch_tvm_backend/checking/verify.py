@@ -9,7 +9,7 @@ from ..ir.canonical import buffers_of
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.view import Opaque, View, whole
-from ..passes.weights import is_weight_step
+from ..passes.memory.weights import is_weight_step
 from ..runtime.frame import torch_dtype, window
 from .check import Mismatch, compare
 from .reference import expected

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..ir.fused import Tentative
 from ..ir.steps import Loop, Step
 from ..ir.target import Target
 from ..kernels.catalogue import ALL_FAMILIES, LOOP_FAMILIES
 from ..kernels.family import Config, Family
+from ..ops.group import Tentative
 
 FAMILIES = {family.name: family for family in ALL_FAMILIES}
 _FULL = 14  # configs of one family in a full search

@@ -17,14 +17,14 @@ from ..cache.store import record_store, shipped_records
 from ..checking.indices import NoIndexInRange
 from ..errors import CompileError, ToolchainError, UncheckableError, warn_once
 from ..ir.canonical import canonical
-from ..ir.fused import Tentative
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
 from ..ir.summary import summarize
 from ..ir.target import Target
 from ..ir.view import Opaque
 from ..kernels.family import Config
-from ..passes.tentative import tentative_fusions
+from ..ops.group import Tentative
+from ..passes.fusion.tentative import tentative_fusions
 from ..toolchain.builds import kernel_store
 from ..toolchain.built import NotCached, built_kernels
 from ..toolchain.machine import toolchain, versions

@@ -13,12 +13,12 @@ from ..ir import domain
 from ..ir.canonical import canonical
 from ..ir.graph import Graph
 from ..ir.keys import describe
-from ..ir.refresh import ROW, Recipes, Refresh, TableForm
 from ..ir.steps import Call, Launch, Loop, Step, value_of
 from ..ir.target import Target
 from ..ir.view import ITEM_SIZES, Buffer, Role, Value, View, allocate, ceil_div, whole
 from ..kernels.loops import refresh
-from ..passes.weights import is_weight_step, split_off_weights
+from ..ops.refresh import ROW, Recipes, Refresh, TableForm
+from ..passes.memory.weights import is_weight_step, split_off_weights
 from ..runtime.fingerprints import make_table, most_samples
 from ..runtime.shared_groups import shared_group
 

@@ -12,8 +12,9 @@ from ..cache import inventory
 from ..cache.legacy import Tiles
 from ..cache.records import Record
 from ..cache.store import all_shipped_records, shipped_records
-from ..ir.steps import Contraction, Conv, Matmul, Step
+from ..ir.steps import Step
 from ..ir.summary import summarize
+from ..ops.contraction import Contraction, Conv, Matmul
 from ..toolchain.machine import toolchain
 from .candidates import FAMILIES, Option
 from .task import Task

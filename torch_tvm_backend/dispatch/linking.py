@@ -9,7 +9,7 @@ import torch
 
 from ..ir.graph import Graph
 from ..ir.steps import Launch
-from ..passes.schedule import Schedule
+from ..passes.memory.schedule import Schedule
 from ..plan.build import make_plan
 from ..runtime.executable import Executable, Transform
 

@@ -16,7 +16,7 @@ from ..ir.graph import Graph
 from ..ir.steps import Call, Step
 from ..ir.view import whole
 from ..kernels.family import Config
-from ..passes.weights import mark_static, split_off_weights
+from ..passes.memory.weights import mark_static, split_off_weights
 from ..toolchain.builds import KernelStore
 from .linking import link
 from .parking import make_room

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from ..ir.steps import Attention, Launch, Loop, Step
+from ..ir.steps import Launch, Loop, Step
 from ..ir.view import Buffer, Value, View
+from ..ops.attention import Attention
 from .choose import Choice
 
 _MAX_BYTES = 2**26  # of a shared result, which stays in memory from the first layer to the last

@@ -20,8 +20,8 @@ from ..ir.summary import summarize
 from ..ir.target import Target
 from ..ir.view import Role, View, allocate
 from ..options import Options
-from ..passes.schedule import Schedule, on_streams
-from ..passes.weights import is_weight_step, mark_static, split_off_weights
+from ..passes.memory.schedule import Schedule, on_streams
+from ..passes.memory.weights import is_weight_step, mark_static, split_off_weights
 from ..plan.build import make_plan
 from ..plan.plan import Plan
 from ..toolchain.build_job import BuildJob

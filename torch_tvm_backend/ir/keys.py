@@ -9,8 +9,11 @@ from __future__ import annotations
 from dataclasses import fields
 from typing import Any
 
+from ..ops.attention import Attention
+from ..ops.contraction import Contraction, Conv, Matmul
+from ..ops.sort import Sort
 from . import expr as E
-from .steps import Attention, Contraction, Conv, Loop, Matmul, Sort, Step
+from .steps import Loop, Step
 from .view import Buffer, Role, View
 
 Terms = dict[str, Any]

@@ -5,20 +5,16 @@ Until `passes.in_place` has run, no value is overwritten once it may have been r
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 from . import expr as E
-from .dtypes import DTYPES, QUANTIZED_TYPES
 from .expr import Expr
 from .view import Opaque, Shape, Value, View
 
 Pair = tuple[int, int]
-# A mask value this low hides a key as -inf does, if the query sees another. For cuDNN, PyTorch turns False into it.
-HIDING = -65504.0
 SCATTERS = frozenset({"store_at", "add_at"})
 
 
@@ -133,135 +129,6 @@ class Commit(Step):
 
     def outputs(self) -> list[View | Opaque]:
         return [self.state]
-
-
-@dataclass(frozen=True, eq=False)
-class Contraction(Step):
-    """Sums of products. The epilogue turns each sum, its `accumulator`, into what is stored."""
-
-    x: View
-    weight: View
-    epilogue: Loop
-    tf32: bool  # whether float32 operands may be rounded to TF32
-    fast_sums: bool = field(default=False, kw_only=True)  # whether float8 products may be summed in fewer than 24 bits
-
-    def outputs(self) -> list[View | Opaque]:
-        return self.epilogue.outputs()
-
-    @property
-    def output_loops(self) -> Sequence[Loop]:
-        return (self.epilogue,)
-
-    @property
-    def depth(self) -> int:
-        """The number of products in one sum."""
-        raise NotImplementedError
-
-    @property
-    def accumulator(self) -> Expr:
-        return E.INTEGER_ACCUMULATOR if DTYPES[self.x.dtype].accumulator == "int32" else E.ACCUMULATOR
-
-    @property
-    def is_quantized(self) -> bool:
-        """Whether both operands have 8 bits."""
-        return self.x.dtype in QUANTIZED_TYPES
-
-    @property
-    def column_axis(self) -> int:
-        """The output's axis that runs over the weight's filters or columns."""
-        return 2 if isinstance(self, Matmul) else 1
-
-    @property
-    def columns(self) -> int:
-        return self.epilogue.shape[self.column_axis]
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.epilogue.out.numel * self.depth
-
-
-@dataclass(frozen=True, eq=False)
-class Matmul(Contraction):
-    """x (batch, m, k) times weight (batch, k, n)."""
-
-    @property
-    def depth(self) -> int:
-        return self.x.shape[2]
-
-
-@dataclass(frozen=True, eq=False)
-class Conv(Contraction):
-    """A 2-d or 3-d convolution, with PyTorch's axis order. It is deformable if it has offsets."""
-
-    stride: Shape
-    padding: Shape
-    dilation: Shape
-    groups: int
-    transposed: bool = False
-    offsets: View | None = None
-    mask: View | None = None
-
-    @property
-    def is_3d(self) -> bool:
-        return self.x.rank == 5
-
-    @property
-    def depth(self) -> int:
-        taps = math.prod(self.weight.shape[2:])
-        return max(1, self.x.shape[1] // self.groups * taps // (math.prod(self.stride) if self.transposed else 1))
-
-
-@dataclass(frozen=True, eq=False)
-class Sort(Step):
-    """The leading entries of each row of x in stable sorted order. NaN is the largest value."""
-
-    x: View
-    values: View
-    indices: View
-    descending: bool
-    stable: bool
-
-    def outputs(self) -> list[View | Opaque]:
-        return [self.values, self.indices]
-
-
-@dataclass(frozen=True, eq=False)
-class Attention(Step):
-    """softmax(query key' * scale + mask) value, on (batch, head, position, feature). Heads may share their keys."""
-
-    query: View
-    key: View
-    value: View
-    mask: View | None  # (batch, head, query, key)
-    out: View
-    scale: float
-    causal: bool  # a query sees the keys up to its own position
-    band: Pair | None = None  # in place of `causal`: the least and the greatest key - query that is seen
-    boolean: bool = False  # the mask is known to hide keys, and not to weigh them
-    masked_fill: bool = False  # -inf replaces a hidden score, and is not added to it, so a hidden NaN stays hidden
-
-    def outputs(self) -> list[View | Opaque]:
-        return [self.out]
-
-    @property
-    def diagonals(self) -> Pair:
-        """The least and the greatest key - query that is seen, the mask aside."""
-        return self.band or (1 - self.query.shape[2], 0 if self.causal else self.key.shape[2] - 1)
-
-    @property
-    def has_bias(self) -> bool:
-        """A mask that differs from head to head is likely to weigh keys, and to hide few."""
-        return self.mask is not None and not self.boolean and self.mask.shape[1] > 1 and self.mask.strides[1] != 0
-
-    @property
-    def is_banded(self) -> bool:
-        return self.causal or self.band is not None
-
-    @property
-    def flops(self) -> int:
-        (low, high), (batch, heads, queries, width) = self.diagonals, self.query.shape
-        seen = sum(len(range(max(row + low, 0), min(row + high + 1, self.key.shape[2]))) for row in range(queries))
-        return 2 * batch * heads * seen * (width + self.value.shape[3])
 
 
 @dataclass(frozen=True, eq=False)

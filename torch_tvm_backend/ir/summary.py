@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+from ..ops.attention import Attention
+from ..ops.contraction import Contraction, Conv
+from ..ops.group import Fused
+from ..ops.group.bundle import Bundle
+from ..ops.projections import Projections
+from ..ops.refresh import Refresh
+from ..ops.scan import Scan
+from ..ops.sort import Sort
+from ..ops.weight_gradient import WeightGradient
 from . import expr as E
-from .bundle import Bundle
-from .fused import Fused
-from .gradients import WeightGradient
-from .projections import Projections
-from .refresh import Refresh
-from .scan import Scan
-from .steps import Attention, Call, Contraction, Conv, Launch, Loop, Sort, Step
+from .steps import Call, Launch, Loop, Step
 from .view import View
 
 _PLUMBING = {"const", "index", "load", "accumulator", "cast", "round_to", "checked"}

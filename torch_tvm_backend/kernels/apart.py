@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir.fused import Fused
 from ..ir.steps import Step
 from ..ir.target import Target
+from ..ops.group import Fused
 from .family import LAST, Config, Family
 
 

@@ -15,14 +15,17 @@ import torch
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.gradients import WeightGradient
-from ..ir.steps import Attention, Call, Contraction, Conv, Loop, Matmul, Sort, Step, copy
+from ..ir.steps import Call, Loop, Step, copy
 from ..ir.target import Feature, Target
 from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
+from ..ops.attention import Attention
+from ..ops.contraction import Contraction, Conv, Matmul
+from ..ops.sort import Sort
+from ..ops.weight_gradient import WeightGradient
+from ..ops.weight_gradient.library import weight_gradient_steps
 from .attention.sight import spelled_out
 from .family import VENDOR, Config, Family
 from .gemm.implicit import moved
-from .vendor.gradients import weight_gradient_steps
 
 
 @dataclass

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..ir.steps import Attention
 from ..ir.view import FLOAT_TYPES, View, allocate_strided
+from ..ops.attention import Attention
 from .builder import Builder
 from .registry import lowers, require
 

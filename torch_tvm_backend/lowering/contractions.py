@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..ir import expr as E
-from ..ir.steps import Conv, Loop, Matmul
+from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, Shape, View, allocate, channels_last
+from ..ops.contraction import Conv, Matmul
 from .builder import Builder
 from .float8_precision import float8_sums, gains_from_float8
 from .integer_products import integer_conv, integer_matmul

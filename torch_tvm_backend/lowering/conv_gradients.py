@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from ..ir import expr as E
-from ..ir.gradients import WeightGradient
-from ..ir.steps import Conv, Loop, Matmul
+from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last, whole
-from ..kernels.vendor.gradients import weight_gradient_steps
+from ..ops.contraction import Conv, Matmul
+from ..ops.weight_gradient import WeightGradient
+from ..ops.weight_gradient.library import weight_gradient_steps
 from .builder import Builder, dtype_name
 from .contractions import spatial
 from .partial_sums import totals

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 
 from ..ir import expr as E
-from ..ir.detection import RoiAlign, Suppression
-from ..ir.steps import Call, Loop, Sort
+from ..ir.steps import Call, Loop
 from ..ir.view import FLOAT_TYPES, Opaque, View, allocate, channels_last
+from ..ops.detection import RoiAlign, Suppression
+from ..ops.sort import Sort
 from .builder import Builder
 from .registry import lowers, require
 

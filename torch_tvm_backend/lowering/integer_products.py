@@ -9,8 +9,9 @@ from typing import Any
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Conv, Loop, Matmul, Pair
+from ..ir.steps import Loop, Pair
 from ..ir.view import ALIGNMENT, View, allocate, ceil_div, channels_last, round_up
+from ..ops.contraction import Conv, Matmul
 from .builder import Builder, Dequantized
 from .dequantized import integers_of
 

@@ -8,8 +8,8 @@ import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.stages import fits_one_loop
 from ..ir.view import View
+from ..ops.loop.stages import fits_one_loop
 from .builder import Builder, dtype_name, static_shape
 from .reductions import mean, variance
 from .registry import lowers, require

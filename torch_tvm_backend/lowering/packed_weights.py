@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ..ir import expr as E
 from ..ir import int4
-from ..ir.steps import Loop, Matmul
+from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, View, allocate
+from ..ops.contraction import Matmul
 from .builder import Builder
 from .registry import lowers, require
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from ..ir.bundle import bundled, is_small
 from ..ir.steps import Loop, copy
 from ..ir.view import View, allocate
+from ..ops.group.bundle import bundled, is_small
 from .builder import Builder
 from .registry import lowers
 

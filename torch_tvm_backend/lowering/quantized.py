@@ -8,8 +8,9 @@ import torch
 
 from ..ir import expr as E
 from ..ir.dtypes import FP8_TYPES
-from ..ir.steps import Loop, Matmul
+from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, View, allocate
+from ..ops.contraction import Matmul
 from .builder import Builder
 from .registry import lowers, require
 

@@ -10,9 +10,9 @@ from typing import Any
 from ..ir import expr as E
 from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
-from ..ir.stages import fits_one_loop
-from ..ir.steps import Sort
 from ..ir.view import FLOAT_TYPES, View, allocate, dense_strides
+from ..ops.loop.stages import fits_one_loop
+from ..ops.sort import Sort
 from .builder import Builder
 from .partial_sums import Parts
 from .registry import lowers, require

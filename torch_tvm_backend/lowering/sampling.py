@@ -7,10 +7,10 @@ import itertools
 import operator
 
 from ..ir import expr as E
-from ..ir.bags import Bags
 from ..ir.expr import Expr
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, View, allocate
+from ..ops.bags import Bags
 from .builder import Builder
 from .indexing import checked_index
 from .registry import lowers, require

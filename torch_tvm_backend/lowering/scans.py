@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..ir.scan import Scan, prefix_sum
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, View, allocate
+from ..ops.scan import Scan, prefix_sum
 from .builder import Builder
 from .registry import lowers, require
 

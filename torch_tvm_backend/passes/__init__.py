@@ -7,24 +7,24 @@ from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.target import Target
 from ..ir.validator import InvalidGraph, Validator
-from .attention_operands import BandFinder, simplify_attention
-from .attention_patterns import fuse_attention
-from .bundles import batch_loose_loops
-from .cleanup import remove_dead_steps
-from .conv_neighbours import fuse_around_convs, gather_before_widening
-from .fuse import absorb_consumers, inline_producers
-from .gated import pair_gated_matmuls
-from .halves import join_halves
-from .in_place import copy_remaining_versions, write_in_place
-from .modulation import absorb_modulations
-from .projections import fuse_projections
-from .quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
-from .quantized_siblings import merge_quantized_siblings
-from .relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
-from .rotary import fuse_rotations
-from .scans import fuse_scans
-from .siblings import fuse_siblings
-from .weights import mark_static
+from .fusion.attention_patterns import fuse_attention
+from .fusion.bundles import batch_loose_loops
+from .fusion.conv_neighbours import fuse_around_convs, gather_before_widening
+from .fusion.gated import pair_gated_matmuls
+from .fusion.loops import absorb_consumers, inline_producers
+from .fusion.modulation import absorb_modulations
+from .fusion.projections import fuse_projections
+from .fusion.quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
+from .fusion.quantized_siblings import merge_quantized_siblings
+from .fusion.rotary import fuse_rotations
+from .fusion.scans import fuse_scans
+from .fusion.siblings import fuse_siblings
+from .memory.in_place import copy_remaining_versions, write_in_place
+from .memory.relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
+from .memory.weights import mark_static
+from .simplify.attention_operands import BandFinder, simplify_attention
+from .simplify.dead_code import remove_dead_steps
+from .simplify.halves import join_halves
 
 Pass = Callable[[Graph], object]
 

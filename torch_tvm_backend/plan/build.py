@@ -10,8 +10,8 @@ from ..ir.canonical import launch_form
 from ..ir.graph import Graph
 from ..ir.steps import Call, Launch, Step, value_of
 from ..ir.view import Buffer, Layout, Opaque, Role, Value, View, whole
-from ..passes.memory import plan_memory
-from ..passes.schedule import Schedule, may_be_captured
+from ..passes.memory.arena import plan_memory
+from ..passes.memory.schedule import Schedule, may_be_captured
 from .names import name_of
 from .plan import Foreign, FunctionCall, Instruction, KernelLaunch, Plan, Slot, Whole, Window
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ..ir.refresh import ROW, TableForm
 from ..ir.view import ceil_div
+from ..ops.refresh import ROW, TableForm
 
 _SAMPLED = 16  # elements of each weight
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly, so that the samples line up with no row or column

@@ -39,7 +39,10 @@ def source_digest() -> str:
     """Of all that goes into a kernel's code."""
     package = Path(__file__).parents[1]
     files = sorted(
-        path for folder in ("ir", "kernels") for path in (package / folder).rglob("*") if path.suffix in (".py", ".cuh")
+        path
+        for folder in ("ir", "ops", "kernels")
+        for path in (package / folder).rglob("*")
+        if path.suffix in (".py", ".cuh")
     )
     return digest(*(path.read_text() for path in files))
 

@@ -16,10 +16,11 @@ from torch_tvm_backend.cache import store
 from torch_tvm_backend.cache.records import Trial
 from torch_tvm_backend.dispatch.search import budget, evolution
 from torch_tvm_backend.errors import ToolchainError
-from torch_tvm_backend.ir.steps import Contraction, Launch
+from torch_tvm_backend.ir.steps import Launch
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.kernels.codegen import nvrtc, scheduled
 from torch_tvm_backend.kernels.searched import schedules
+from torch_tvm_backend.ops.contraction import Contraction
 from torch_tvm_backend.toolchain import builds
 
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from torch_tvm_backend.tools.bench.accuracy import Reference, clone_inputs
+from torch_tvm_backend.tools.bench.accuracy import Reference
 from torch_tvm_backend.tools.bench.contenders import parse_contender
+from torch_tvm_backend.tools.models.blueprint import clone_inputs
 from torch_tvm_backend.tools.models.loader import Model
 
 

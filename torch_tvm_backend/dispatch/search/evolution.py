@@ -15,11 +15,12 @@ from tvm.s_tir import meta_schedule as ms
 
 from ...cache.legacy import AXES, Tiles
 from ...ir.canonical import canonical
-from ...ir.steps import Contraction, Conv, Loop
+from ...ir.steps import Loop
 from ...ir.target import Feature, Target
 from ...kernels.codegen.scheduled import has_global_temporary, tvm_target
 from ...kernels.family import Config, largest_divisor
 from ...kernels.searched import schedules, traces
+from ...ops.contraction import Contraction, Conv
 from ...toolchain.build_pool import worker_count
 
 _LEAST_HISTORY = 6  # with fewer measurements, a model would only repeat their accidents

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from ...cache.records import Trial, label
 from ...cache.store import RecordStore
 from ...ir.canonical import buffers_of
-from ...ir.steps import Contraction
 from ...kernels.searched import schedules
+from ...ops.contraction import Contraction
 from ..candidates import Option
 from ..task import Findings, Task
 

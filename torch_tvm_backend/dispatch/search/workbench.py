@@ -22,9 +22,10 @@ import torch
 
 from ...cache.legacy import Tiles
 from ...cache.records import Trial
-from ...ir.steps import Contraction, Conv, Loop, Step
+from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...kernels.family import Config
+from ...ops.contraction import Contraction, Conv
 from ...toolchain.builds import kernel_store
 from ...toolchain.machine import target_for, toolchain
 from ..race import Candidate, Race

@@ -18,13 +18,13 @@ from ...dispatch.parking import may_park
 from ...ir.view import ITEM_SIZES, Shape, dense_strides
 from ...lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
 from ...lowering.builder import dtype_name
-from ...lowering.fallback import needs_own_storage
+from ...lowering.fallback import needs_own_storage, updates_in
 from ...lowering.nodes import DONATED, storage_of
 from ...options import Options
 from ...runtime.frame import copy_with_strides
 from ..specialize import CompiledGraph, Runner, Values
 from ..traits import is_strided, is_symbolic
-from ..updates import before_updates, updates_in
+from ..updates import before_updates
 from .donation import held_alone, is_worth_donating
 from .joint import rewrite
 from .joint.editing import Before

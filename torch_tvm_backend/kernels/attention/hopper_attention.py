@@ -14,9 +14,10 @@ from dataclasses import dataclass
 
 from tvm import ir, tirx
 
-from ...ir.steps import Attention, Launch, Step
+from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
+from ...ops.attention import Attention
 from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, extern, mod, pack, select, within
 from ..cuda.mma_sync import element_position, zeroed_accumulators
 from ..family import TEMPLATE, Config, Family

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ...ir.steps import Attention
 from ...ir.target import Target
 from ...ir.view import ceil_div, round_up
+from ...ops.attention import Attention
 from ..family import Config, distinct, largest_divisor
 
 GROUP_ROWS = 64  # queries of one warpgroup

@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from ...ir import expr as E
-from ...ir.steps import HIDING, Attention, Loop, Step
+from ...ir.steps import Loop, Step
 from ...ir.view import Opaque, View, allocate, allocate_rows, ceil_div
+from ...ops.attention import HIDING, Attention
 from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, mod
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ...ir.steps import Attention
+from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, mod, select
 from ..codegen.emitter import constant
 from ..cuda.mma_sync import zeroed_accumulators

@@ -16,9 +16,10 @@ from dataclasses import replace
 from tvm import tirx
 
 from ...ir import expr as E
-from ...ir.steps import Attention, Launch, Step
+from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
+from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lane, mod, pack, select
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter

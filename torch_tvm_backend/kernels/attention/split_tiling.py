@@ -8,9 +8,10 @@ import operator
 from dataclasses import dataclass
 
 from ...ir import expr as E
-from ...ir.steps import Attention, Loop, Step
+from ...ir.steps import Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import Opaque, View, ceil_div
+from ...ops.attention import Attention
 from ..family import Config, distinct, power_of_two_above
 from ..gemm.implicit import has_tensor_cores
 from .softmax import is_tileable

@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 
 from ...ir import expr as E
-from ...ir.steps import Attention, Loop, Matmul, Step, copy
+from ...ir.steps import Loop, Step, copy
 from ...ir.target import Target
 from ...ir.view import View, allocate
+from ...ops.attention import Attention
+from ...ops.contraction import Matmul
 from ..family import LAST, Config, Family
 
 _MAX_SCORES = 2**28  # elements, all in memory at once

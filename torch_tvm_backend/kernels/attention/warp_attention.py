@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 
 from ...ir import expr as E
-from ...ir.steps import Attention, Launch, Loop, Step
+from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
+from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, div, every, extern, mod, select
 from ..cuda.epilogue import ROWS, WarpEpilogue, staging_for
 from ..cuda.mma_sync import Fragment, element_position, multiply, zeroed_accumulators

@@ -12,8 +12,8 @@ from itertools import accumulate
 
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.sections import Section, result_at
 from ...ir.view import ALIGNMENT, View
+from ...ops.group.rotary import Section, result_at
 from ..codegen.code import GpuCode, Tir, div, every, lane, mod, select, within
 from ..codegen.emitter import Tile, storage_type
 from ..codegen.gpu_emitter import GpuEmitter, access_type

@@ -9,10 +9,10 @@ from dataclasses import replace
 from tvm import tirx
 
 from ...ir import expr as E
-from ...ir.detection import RoiAlign
 from ...ir.steps import Launch, Step, copy
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, allocate, ceil_div, channels_last
+from ...ops.detection import RoiAlign
 from ..codegen.code import GpuCode, Tir, convert, extern, select, within
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter

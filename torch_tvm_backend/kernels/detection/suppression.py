@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...ir import expr as E
-from ...ir.detection import Suppression
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, allocate, ceil_div
+from ...ops.detection import Suppression
 from ..codegen.code import GpuCode, Tir, convert, div, equal, extern, mod, select
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from ...ir.steps import Conv
 from ...ir.view import ALIGNMENT
+from ...ops.contraction import Conv
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, select, within
 from ..codegen.emitter import constant, storage_type
 from ..codegen.gpu_emitter import GpuEmitter

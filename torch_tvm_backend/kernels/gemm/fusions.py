@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.fused import Tentative, parts_of
-from ...ir.siblings import Siblings
-from ...ir.steps import Launch, Loop, Matmul, Step
+from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import HALF_TYPES, View
+from ...ops.contraction import Matmul
+from ...ops.group import Tentative, parts_of
+from ...ops.group.siblings import Siblings
 from ..family import Config, Family
 from .sm90 import large
 from .sm90.large_tiling import Product

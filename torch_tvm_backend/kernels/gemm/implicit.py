@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES, MMAS, Mma
-from ...ir.steps import Contraction, Conv, Loop, Matmul, Step, copy
+from ...ir.steps import Loop, Step, copy
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, Shape, View, allocate, put, round_up
+from ...ops.contraction import Contraction, Conv, Matmul
 
 
 @dataclass(frozen=True, eq=False)

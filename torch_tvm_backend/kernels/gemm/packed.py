@@ -10,9 +10,10 @@ import math
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.steps import Conv, Launch, Loop, Step
+from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import FLOAT_TYPES, Role, Shape, allocate, round_up
+from ...ops.contraction import Conv
 from ..family import TEMPLATE, VENDOR, Config, Family
 from ..loops import gpu_loop
 from .implicit import is_thin

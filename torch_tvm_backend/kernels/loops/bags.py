@@ -5,10 +5,10 @@ from __future__ import annotations
 from tvm import tirx
 
 from ...ir import expr as E
-from ...ir.bags import Bags
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div
+from ...ops.bags import Bags
 from ..codegen.code import GpuCode, convert, select
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ...ir import domain
-from ...ir.siblings import Siblings
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View
+from ...ops.group.siblings import Siblings
 from ..codegen.code import Code
 from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import Tile

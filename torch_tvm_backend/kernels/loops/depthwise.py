@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.fused import parts_of
-from ...ir.pooled import is_depthwise, over_planes
-from ...ir.steps import Conv, Launch, Loop, Pair, Step
+from ...ir.steps import Launch, Loop, Pair, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, allocate, ceil_div, round_up
+from ...ops.contraction import Conv
+from ...ops.group import parts_of
+from ...ops.group.pooled import is_depthwise, over_planes
 from ..codegen.code import GpuCode, Tir, div, every, mod
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter

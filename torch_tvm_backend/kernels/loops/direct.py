@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.steps import Contraction, Conv, Loop, Matmul, Step
+from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import allocate
+from ...ops.contraction import Contraction, Conv, Matmul
 from ..codegen.fma import add_product
 from ..family import FIRST, LAST, Config, Family
 from ..gemm.implicit import from_conv, moved

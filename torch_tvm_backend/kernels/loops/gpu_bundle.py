@@ -7,10 +7,10 @@ import math
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.bundle import Bundle
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div, put
+from ...ops.group.bundle import Bundle
 from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.fused import Fused
-from ...ir.rows import over_rows
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, ceil_div
+from ...ops.group import Fused
+from ...ops.group.rows import over_rows
 from ..codegen.code import GpuCode, equal, every
 from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import quantizing

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums, reductions
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, Opaque, View, allocate, ceil_div
+from ...ops.group.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums, reductions
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter

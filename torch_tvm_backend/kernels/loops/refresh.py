@@ -14,10 +14,10 @@ from tvm import tirx
 
 from ...ir import expr as E
 from ...ir.canonical import buffers_of
-from ...ir.refresh import ROW, Refresh
 from ...ir.steps import Loop
 from ...ir.target import Target
 from ...ir.view import Buffer, ceil_div
+from ...ops.refresh import ROW, Refresh
 from ..codegen.code import GpuCode, Memory, Tir, convert, equal, pointer, select
 from ..codegen.emitter import Tile, identity, storage_type
 from ..codegen.gpu_emitter import GpuEmitter

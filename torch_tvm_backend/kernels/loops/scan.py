@@ -8,10 +8,10 @@ from dataclasses import replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.scan import Scan, prefix_sum_in
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import allocate, ceil_div
+from ...ops.scan import Scan, prefix_sum_in
 from ..codegen.code import Code, GpuCode, Tir, convert, div, equal, every, extern, mod, select, vector_type
 from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import identity, widen

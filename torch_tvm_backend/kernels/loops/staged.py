@@ -6,10 +6,10 @@ import math
 from dataclasses import replace
 
 from ...ir import domain
-from ...ir.stages import Cut, channel_axis, fits_one_loop, in_stages
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import HALF_TYPES, ceil_div
+from ...ops.loop.stages import Cut, channel_axis, fits_one_loop, in_stages
 from ..cuda.fast_math import with_fast_activations
 from ..family import FIRST, Config, Family, distinct, power_of_two_above
 from . import gpu_reduce

@@ -12,9 +12,10 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
-from ...ir.steps import Contraction, Conv, Launch, Loop, Step
+from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, FLOAT_TYPES, View, allocate, channels_last, dense_strides
+from ...ops.contraction import Contraction, Conv
 from ..codegen.code import Tir
 from ..codegen.scheduled import Scheduled
 from ..family import Config, Family, SearchSpace

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...ir.steps import Launch, Sort, Step
+from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import FLOAT_TYPES, Opaque, View, allocate
+from ...ops.sort import Sort
 from ..codegen.code import Code, Tir, convert, select
 from ..codegen.cpu_emitter import CpuEmitter
 from ..codegen.emitter import storage_type

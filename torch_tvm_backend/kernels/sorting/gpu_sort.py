@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...ir.steps import Launch, Sort, Step
+from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import FLOAT_TYPES, Opaque, View, allocate, ceil_div
+from ...ops.sort import Sort
 from ..codegen.code import GpuCode, Tir, convert, div, extern, mod, select
 from ..codegen.emitter import constant, storage_type
 from ..codegen.gpu_emitter import GpuEmitter

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ...ir.projections import SUMS, UNIT, Branch
 from ...ir.view import ceil_div
+from ...ops.projections import SUMS, UNIT, Branch
 from ..codegen.code import GpuCode, Tir, div, every, lane, mod, vector_type
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter

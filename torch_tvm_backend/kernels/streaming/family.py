@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.projections import Projections, from_matmul, streams_weights, unfused, without_prologue
-from ...ir.steps import Launch, Matmul, Step
+from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES
+from ...ops.contraction import Matmul
+from ...ops.projections import Projections, from_matmul, streams_weights, unfused, without_prologue
 from ..family import FIRST, LAST, TEMPLATE, Config, Family, distinct
 from .template import generate
 from .tiling import Plan

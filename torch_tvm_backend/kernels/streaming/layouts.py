@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...ir import int4
-from ...ir.projections import CHUNK_BYTES, UNIT, Projections, Source
 from ...ir.view import ALIGNMENT, HALF_TYPES, ITEM_SIZES, View, ceil_div
+from ...ops.projections import CHUNK_BYTES, UNIT, Projections, Source
 from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, mod
 
 TILE = 2 * UNIT

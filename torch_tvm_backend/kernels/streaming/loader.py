@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from ...ir.projections import UNIT, Branch
 from ...ir.view import ALIGNMENT, ceil_div
+from ...ops.projections import UNIT, Branch
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod
 from .layouts import TILE
 from .ring import Ring

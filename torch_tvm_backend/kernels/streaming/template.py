@@ -7,9 +7,9 @@ while that kernel still runs. A block takes under half of a multiprocessor, whic
 from __future__ import annotations
 
 from ...ir import expr as E
-from ...ir.projections import Projections
 from ...ir.target import Target
 from ...ir.view import ceil_div
+from ...ops.projections import Projections
 from ..codegen.code import GpuCode, div, equal, extern, mod
 from ..family import Config
 from . import epilogue, loader

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 
-from ...ir.projections import Branch, Projections
 from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES, ceil_div, round_up
+from ...ops.projections import Branch, Projections
 from ..family import Config
 from .layouts import LAYOUTS, TILE, Layout
 

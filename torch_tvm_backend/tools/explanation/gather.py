@@ -13,12 +13,13 @@ import torch
 from ...cache.records import Trial
 from ...dispatch.candidates import offered, shortlist
 from ...dispatch.choose import Choice
-from ...ir.steps import Call, Contraction, Launch, Loop, Step
+from ...ir.steps import Call, Launch, Loop, Step
 from ...ir.summary import summarize
 from ...kernels.searched import schedules
+from ...ops.contraction import Contraction
 from ...options import parse_options
-from ...passes.schedule import may_be_captured
-from ...passes.weights import is_weight_step
+from ...passes.memory.schedule import may_be_captured
+from ...passes.memory.weights import is_weight_step
 from ...toolchain.builds import KernelStore, kernel_store
 from ...toolchain.machine import target_for
 from ..models.blueprint import KeywordCall

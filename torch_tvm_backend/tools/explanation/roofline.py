@@ -9,11 +9,13 @@ from collections.abc import Callable
 
 import torch
 
-from ...ir.fused import parts_of
-from ...ir.gradients import WeightGradient
-from ...ir.steps import Attention, Call, Contraction, Loop, Step
+from ...ir.steps import Call, Loop, Step
 from ...ir.target import Feature
 from ...ir.view import Buffer, View
+from ...ops.attention import Attention
+from ...ops.contraction import Contraction
+from ...ops.group import parts_of
+from ...ops.weight_gradient import WeightGradient
 from ...toolchain.machine import target_for
 from ..bench.timing import time_calls
 

@@ -13,9 +13,10 @@ from contextlib import ExitStack
 from tvm import tirx
 
 from ....ir import expr as E
-from ....ir.steps import Contraction, Conv, Launch, Step
+from ....ir.steps import Launch, Step
 from ....ir.target import Target
 from ....ir.view import FLOAT_TYPES, ceil_div
+from ....ops.contraction import Contraction, Conv
 from ...codegen.code import Code, Tir, convert, vector_type
 from ...codegen.cpu_emitter import CpuEmitter
 from ...codegen.cpu_math import expand_math

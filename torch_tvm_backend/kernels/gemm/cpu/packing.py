@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from ....ir import domain
 from ....ir import expr as E
-from ....ir.steps import Contraction, Conv, Loop, Matmul, Pair, Step, copy
+from ....ir.steps import Loop, Pair, Step, copy
 from ....ir.view import Opaque, Role, Shape, View, allocate, ceil_div, put
+from ....ops.contraction import Contraction, Conv, Matmul
 from ..implicit import Gemm, as_gemms, flattened, from_conv
 
 

@@ -14,9 +14,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ....ir import expr as E
-from ....ir.steps import Contraction, Conv, Launch, Loop, Step
+from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, Shape, allocate, ceil_div, round_up
+from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode
 from ...family import TEMPLATE, VENDOR, Config, Family, distinct
 from ..implicit import Gemm, as_gemms, has_mma_sync, may_round

@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ....ir.steps import Contraction, Conv, Launch, Step
+from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, View, ceil_div, round_up
+from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ...cuda.epilogue import WarpEpilogue, staging_for
 from ...cuda.mma_sync import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ....ir.steps import Conv, Launch, Step
+from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div, round_up
+from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
 from ...cuda.epilogue import WarpEpilogue, staging_for
 from ...cuda.mma_sync import Fragment, element_position, multiply, zeroed_accumulators

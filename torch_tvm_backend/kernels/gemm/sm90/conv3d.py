@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ....ir import domain
-from ....ir.steps import Conv, Launch, Step
+from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, allocate, put
+from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, equal, mod
 from ...cuda.pipeline import BoxLoader
 from ...family import TEMPLATE, Config, Family

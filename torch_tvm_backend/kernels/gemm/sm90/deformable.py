@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ....ir.steps import Conv, Launch, Step
+from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, HALF_TYPES, ceil_div, round_up
+from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, div, equal, mod, select
 from ...family import Config, Family, distinct
 from ..bilinear import BilinearSampler, can_sample

@@ -16,9 +16,10 @@ from functools import cached_property
 
 from tvm import tirx
 
-from ....ir.steps import Contraction, Conv, Launch, Step
+from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div
+from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode, Tir, div, equal, every, extern, mod
 from ...cuda.epilogue import WarpEpilogue
 from ...cuda.mma_sync import prefetch_weights, zeroed_accumulators

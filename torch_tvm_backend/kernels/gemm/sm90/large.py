@@ -16,11 +16,12 @@ from tvm import tirx
 from ....ir import domain
 from ....ir import expr as E
 from ....ir.dtypes import DTYPES, MMAS
-from ....ir.fused import Fused, is_gated_pair
-from ....ir.sections import sections_of
-from ....ir.steps import Contraction, Conv, Launch, Loop, Step
+from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import FLOAT_TYPES
+from ....ops.contraction import Contraction, Conv
+from ....ops.group import Fused, is_gated_pair
+from ....ops.group.rotary import sections_of
 from ...codegen.code import GpuCode, Tir, div, equal, extern, mod
 from ...cuda.mma_sync import zeroed_accumulators
 from ...cuda.pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ....ir import expr as E
-from ....ir.sections import Section
 from ....ir.steps import Loop, Step
 from ....ir.target import Target
 from ....ir.view import ALIGNMENT, Opaque, View, ceil_div
+from ....ops.group.rotary import Section
 from ...family import Config
 
 ROW_BYTES = 128  # of each operand's rows in one stage

@@ -8,9 +8,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ....ir import expr as E
-from ....ir.steps import Conv, Loop, Step
+from ....ir.steps import Loop, Step
 from ....ir.target import Target
 from ....ir.view import ALIGNMENT, Role, View, allocate, channels_last, put
+from ....ops.contraction import Conv
 from ...family import VENDOR, Config, Family
 from . import hopper
 

@@ -17,11 +17,12 @@ from tvm import tirx
 
 from ....ir import domain
 from ....ir import expr as E
-from ....ir.fused import Tentative
-from ....ir.steps import Conv, Launch, Loop, Step
+from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
-from ....ir.windows import Window, window_of
+from ....ops.contraction import Conv
+from ....ops.group import Tentative
+from ....ops.loop.windows import Window, window_of
 from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ...codegen.emitter import Tile, constant
 from ...codegen.gpu_emitter import GpuEmitter, access_type

@@ -12,14 +12,15 @@ from dataclasses import dataclass, replace
 
 from ....ir import domain
 from ....ir import expr as E
-from ....ir.column_sums import STORED, sums_over
 from ....ir.expr import Expr
-from ....ir.fused import Tentative
-from ....ir.siblings import Siblings
-from ....ir.stages import from_sums
-from ....ir.steps import Conv, Launch, Loop, Step
+from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Target
 from ....ir.view import HALF_TYPES, Opaque, View, allocate
+from ....ops.contraction import Conv
+from ....ops.group import Tentative
+from ....ops.group.column_sums import STORED, sums_over
+from ....ops.group.siblings import Siblings
+from ....ops.loop.stages import from_sums
 from ...codegen.code import GpuCode, Tir, div, equal, extern, mod, select
 from ...codegen.emitter import Tile, constant
 from ...cuda.epilogue import Part, WarpEpilogue

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ....ir import expr as E
-from ....ir.steps import Contraction, Conv, Launch, Loop, Step
+from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import Opaque, Role, View, allocate
+from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode, Tir
 from ...cuda.mma_sync import zeroed_accumulators
 from ...cuda.pipeline import BoxLoader, Instruction, MainLoop

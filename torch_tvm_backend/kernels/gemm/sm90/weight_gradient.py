@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 from ....ir import domain
 from ....ir import expr as E
 from ....ir.dtypes import MMAS
-from ....ir.gradients import WeightGradient
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import Shape, View, allocate, ceil_div, channels_last
+from ....ops.weight_gradient import WeightGradient
 from ...codegen.code import GpuCode, Tir, div, equal, every, extern, mod
 from ...codegen.emitter import Tile
 from ...codegen.gpu_emitter import GpuEmitter

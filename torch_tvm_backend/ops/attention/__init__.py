@@ -1,0 +1,50 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...ir.steps import Pair, Step
+from ...ir.view import Opaque, View
+
+# A mask value this low hides a key as -inf does, if the query sees another. For cuDNN, PyTorch turns False into it.
+HIDING = -65504.0
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Step):
+    """softmax(query key' * scale + mask) value, on (batch, head, position, feature). Heads may share their keys."""
+
+    query: View
+    key: View
+    value: View
+    mask: View | None  # (batch, head, query, key)
+    out: View
+    scale: float
+    causal: bool  # a query sees the keys up to its own position
+    band: Pair | None = None  # in place of `causal`: the least and the greatest key - query that is seen
+    boolean: bool = False  # the mask is known to hide keys, and not to weigh them
+    masked_fill: bool = False  # -inf replaces a hidden score, and is not added to it, so a hidden NaN stays hidden
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.out]
+
+    @property
+    def diagonals(self) -> Pair:
+        """The least and the greatest key - query that is seen, the mask aside."""
+        return self.band or (1 - self.query.shape[2], 0 if self.causal else self.key.shape[2] - 1)
+
+    @property
+    def has_bias(self) -> bool:
+        """A mask that differs from head to head is likely to weigh keys, and to hide few."""
+        return self.mask is not None and not self.boolean and self.mask.shape[1] > 1 and self.mask.strides[1] != 0
+
+    @property
+    def is_banded(self) -> bool:
+        return self.causal or self.band is not None
+
+    @property
+    def flops(self) -> int:
+        (low, high), (batch, heads, queries, width) = self.diagonals, self.query.shape
+        seen = sum(len(range(max(row + low, 0), min(row + high + 1, self.key.shape[2]))) for row in range(queries))
+        return 2 * batch * heads * seen * (width + self.value.shape[3])

@@ -1,0 +1,22 @@
+"""Sort and top-k along rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...ir.steps import Step
+from ...ir.view import Opaque, View
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(Step):
+    """The leading entries of each row of x in stable sorted order. NaN is the largest value."""
+
+    x: View
+    values: View
+    indices: View
+    descending: bool
+    stable: bool
+
+    def outputs(self) -> list[View | Opaque]:
+        return [self.values, self.indices]

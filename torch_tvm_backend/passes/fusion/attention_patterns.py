@@ -1,0 +1,189 @@
+"""Attention that is written out as matmul, scale, bias, softmax and matmul becomes the fused step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.graph import Graph
+from ...ir.steps import Loop, Step, copy
+from ...ir.uses import Uses
+from ...ir.view import HALF_TYPES, Shape, View, allocate, allocate_rows
+from ...ops.attention import Attention
+from ...ops.contraction import Matmul
+from ..simplify.attention_operands import BandFinder, Masks, within
+from ..simplify.dead_code import remove_dead_steps
+from ..simplify.definitions import Definitions
+
+_MAX_WIDTH = 512
+_HIDDEN = E.const(-math.inf, "float32")
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """product * scale + bias"""
+
+    product: Matmul
+    scale: float
+    bias: Expr | None = None
+    masked_fill: bool = False  # whether the bias's -inf replaces the score
+
+    def times(self, factor: float) -> _Scores:
+        return replace(self, scale=self.scale * factor, bias=self.bias and self.bias * factor)
+
+    def plus(self, term: Expr) -> _Scores:
+        return replace(self, bias=term if self.bias is None else self.bias + term)
+
+
+def _load_as(view: View, shape: Shape) -> Expr | None:
+    reshaped = view.reshape(shape)
+    return E.load(reshaped) if reshaped else None
+
+
+def _softmax_input(loop: Loop) -> tuple[Expr, bool] | None:
+    """Also whether a row of -inf gives zeros, and not NaN."""
+    peak = next((node for node in E.walk(loop.value) if node.op == "amax"), None)
+    if peak is None or loop.reduced != (loop.out.rank - 1,):
+        return None
+    power = E.apply("exp", peak.args[0] - peak)
+    plain = power * (1.0 / E.reduce("sum", power))
+    safe = E.where(E.apply("eq", peak, -math.inf), 0, plain)
+    return (peak.args[0], loop.value is safe) if loop.value in (plain, safe) else None
+
+
+class _Matcher:
+    def __init__(self, graph: Graph, find_band: BandFinder) -> None:
+        self._definitions, self._uses = Definitions(graph), Uses(graph)
+        self._masks = Masks(self._definitions, find_band)
+        self._biases: dict[tuple[Expr, str, Shape], View] = {}
+        self._finer: tuple[int, int] | None = None  # a split of the domain that would let a bias be followed
+
+    def _is_private(self, view: View) -> bool:
+        return len(self._uses.readers[view.buffer]) == 1 and view.buffer not in self._uses.outputs
+
+    def _softmax(self, weights: View) -> Loop | None:
+        """Behind any casts and copies that keep the elements in order."""
+        while self._is_private(weights) and isinstance(loop := self._definitions.writer(weights), Loop):
+            if loop.place or loop.out.numel != weights.numel or E.load(loop.out) is not _load_as(weights, loop.shape):
+                return None
+            if loop.reduced:
+                return loop if loop.shape[-2:] == weights.shape[-2:] else None
+            value = loop.value.args[0] if loop.value.op == "round_to" else loop.value
+            if value.op != "load" or value.args or value.attr.dtype not in (*HALF_TYPES, "float32"):
+                return None
+            if (reshaped := value.attr.reshape(weights.shape)) is None:
+                return None
+            weights = reshaped
+        return None
+
+    def _scores(self, value: Expr, shape: Shape, narrow: bool) -> _Scores | None:
+        """A bias is stored in 16 bits, so it must be one that eager adds in 16 bits: `narrow` tells."""
+        if value.op == "load":
+            return self._stored_scores(value, shape) if not value.args and self._is_private(value.attr) else None
+        for hidden, kept in ((1, 2), (2, 1)) if value.op == "where" else ():
+            fill = self._definitions.opened(value.args[hidden])
+            if fill is _HIDDEN and (scores := self._scores(value.args[kept], shape, narrow)):
+                choices = {hidden: _HIDDEN, kept: scores.bias or E.const(0, "float32")}
+                return replace(scores, bias=E.where(value.args[0], choices[1], choices[2]), masked_fill=True)
+        orders = {"add": (1, -1), "mul": (1, -1), "div": (1,)}.get(value.op, ())
+        for inner, other in (value.args[::order] for order in orders):
+            if value.op == "add":
+                if narrow and (scores := self._scores(inner, shape, narrow)):
+                    return scores.plus(other)
+            elif other.op == "const" and 0 < other.attr < math.inf and (scores := self._scores(inner, shape, narrow)):
+                return scores.times(other.attr if value.op == "mul" else 1 / other.attr)
+        return None
+
+    def _stored_scores(self, load: Expr, shape: Shape) -> _Scores | None:
+        writer, view = self._definitions.writer(load.attr), load.attr
+        if isinstance(writer, Matmul):
+            value, out = writer.epilogue.value, writer.epilogue.out
+            if out.shape[1:] != shape[-2:] or out.numel != view.numel or _load_as(out, shape) is not load:
+                return None
+            if value.op == "mul" and value.args[0] is E.ACCUMULATOR and value.args[1].op == "const":
+                return _Scores(writer, value.args[1].attr)
+            return _Scores(writer, 1.0) if value is E.ACCUMULATOR else None
+        if definition := self._definitions.of(load):
+            return self._scores(definition, shape, view.dtype in HALF_TYPES)
+        if isinstance(writer, Loop):
+            self._finer = self._finer or domain.find_split(view, writer.out)
+        return None
+
+    def _operand(self, view: View, heads: Shape, steps: list[Step]) -> View:
+        view = view.split(0, *heads)
+        source = self._definitions.source(E.load(view)).attr
+        if usable := next((each for each in (source, view) if each.rows_are_aligned()), None):
+            return usable
+        steps.append(copy(view, dense := allocate(view.dtype, view.shape)))
+        return dense
+
+    def _destination(self, out: View) -> tuple[View, list[Step]]:
+        """Where the result is copied to, as when heads are joined, and those copies."""
+        reader = self._uses.steps[min(self._uses.readers[out.buffer])] if self._is_private(out) else None
+        if isinstance(reader, Loop) and reader.is_copy and reader.out.covers_buffer and reader.out.numel == out.numel:
+            read = reader.value.attr
+            alone = self._definitions.writer(reader.out) is reader
+            if alone and read.covers_buffer and (mapping := domain.locate(out, read)):
+                moved = View(reader.out.buffer, out.shape, *mapping.carry(reader.out.strides, reader.out.offset))
+                if moved.rows_are_aligned():
+                    final, later = self._destination(moved)
+                    return final, [reader, *later]
+        return out, []
+
+    def _biased(self, step: Attention, bias: Expr, shape: Shape, safe: bool) -> list[Step]:
+        """The axes of `shape` before the last three make up the batch."""
+        scores, varying = (*step.query.shape[:3], shape[-1]), E.varying_axes(bias)
+        if len(shape) == 4 and (band := self._masks.whole_band(E.cast(bias, step.out.dtype), shape)):
+            return [within(step, [band])]
+        if not safe:  # the fused step gives zeros for a row of -inf
+            bias = E.where(E.apply("eq", E.reduce("amax", bias), -math.inf), math.nan, bias)
+        key, steps = (bias, step.out.dtype, shape), list[Step]()
+        if key not in self._biases:
+            batch = set(range(len(shape) - 3))
+            kept = varying | {len(shape) - 1} | (batch if varying & batch else set())
+            mask = allocate_rows(step.out.dtype, [size if axis in kept else 1 for axis, size in enumerate(shape)])
+            mapping = domain.Mapping(mask.shape, tuple((axis, 1) for axis in range(len(shape))), (0,) * len(shape))
+            steps.append(Loop(mask, domain.remap_value(bias, mapping), () if safe else (len(shape) - 1,)))
+            merged = mask.reshape((math.prod(mask.shape[:-3]), *mask.shape[-3:]))
+            assert merged is not None
+            self._biases[key] = merged.expand(scores)
+        return [*steps, replace(step, mask=self._biases[key])]
+
+    def replacements(self, last: Matmul) -> dict[Step, list[Step]]:
+        """If this is a product of attention's weights with its values."""
+        dtype = last.x.dtype
+        if dtype not in HALF_TYPES or last.epilogue.value is not E.ACCUMULATOR or last.epilogue.out.dtype != dtype:
+            return {}
+        softmax = self._softmax(last.x)
+        if softmax is None or softmax.out.rank not in (3, 4) or not (found := _softmax_input(softmax)):
+            return {}
+        (logits, safe), shape, self._finer = found, softmax.shape, None
+        scores = self._scores(logits, shape, False)
+        if scores is None and self._finer and self._finer[0] == 0 and len(shape) == 4:  # as for Swin's windows
+            finer = domain.split(replace(softmax, value=logits), 0, shape[0] // self._finer[1], self._finer[1])
+            scores, shape = self._scores(finer.value, finer.shape, False), finer.shape
+        if scores is None or not scores.product.x.dtype == scores.product.epilogue.out.dtype == dtype:
+            return {}
+        operands = (scores.product.x, scores.product.weight.permute(0, 2, 1), last.weight)
+        if any(view.shape[2] % 8 or view.shape[2] > _MAX_WIDTH for view in operands):
+            return {}
+        heads, steps = (1, *softmax.shape[:-2])[-2:], list[Step]()
+        query, key, value = (self._operand(view, heads, steps) for view in operands)
+        out, needless = self._destination(last.epilogue.out.split(0, *heads))
+        step = Attention(query, key, value, None, out, float(scores.scale), False, masked_fill=scores.masked_fill)
+        steps += self._biased(step, scores.bias, shape, safe) if scores.bias else [step]
+        origins = scores.product.origins + softmax.origins + last.origins
+        return {last: [replace(each, origins=origins) for each in steps]} | {each: [] for each in needless}
+
+
+def fuse_attention(graph: Graph, find_band: BandFinder) -> None:
+    remove_dead_steps(graph)
+    products = [step for step in graph.steps if isinstance(step, Matmul) and step.x.dtype in HALF_TYPES]
+    if len(products) < 2:
+        return
+    matcher = _Matcher(graph, find_band)
+    replacements = {old: new for product in products for old, new in matcher.replacements(product).items()}
+    graph.steps = [new for step in graph.steps for new in replacements.get(step, [step])]

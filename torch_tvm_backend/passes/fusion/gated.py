@@ -1,0 +1,62 @@
+"""Gated layers, such as SwiGLU and GEGLU: two products of one input that meet in an element-wise op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.graph import Graph
+from ...ir.steps import Loop, Step
+from ...ir.target import Target
+from ...ir.uses import Uses
+from ...ir.view import View, allocate
+from ...kernels.gemm.sm90 import large
+from ...ops.contraction import Matmul
+from ...ops.group import Fused, is_gated_pair
+from .loops import absorbed
+
+
+def _halves(wide: Matmul, loop: Loop) -> tuple[Step, Step] | None:
+    """Where one product makes both halves and `loop` joins them: a product for each, the second ending in the loop."""
+    whole, width = wide.epilogue.out, wide.columns // 2
+    reads = [node for node in E.loads(loop.value) if node.attr.buffer is whole.buffer]
+    if len(reads) != 2 or wide.columns % 2 or not whole.covers_buffer or any(node.args for node in reads):
+        return None
+    products, value = [], loop.value
+    for start, read in zip((0, width), sorted(reads, key=lambda node: node.attr.offset), strict=True):
+        half = domain.narrow(wide.epilogue, 2, start, width)
+        mapping, out = domain.locate(read.attr, half.out), allocate(whole.dtype, half.shape)
+        if mapping is None:
+            return None
+        value = E.substitute(value, {read: E.load(View(out.buffer, read.attr.shape, *mapping.carry(out.strides, 0)))})
+        products.append(replace(wide, weight=wide.weight.narrow(2, start, width), epilogue=replace(half, out=out)))
+    main = absorbed(products[1], domain.simplify(replace(loop, value=value)))
+    return (replace(products[0], origins=()), main) if main else None
+
+
+def _pairs(uses: Uses, number: int, step: Step) -> Iterator[tuple[int, tuple[Step, Step]]]:
+    """Ways to see the step and a product that only it reads as a gate and a main product, each with that product."""
+    for value in step.reads():
+        source = uses.sole_writer(value) if uses.is_private_to(value, number) else None
+        if source is None or not isinstance(first := uses.steps[source], Matmul) or first.epilogue.place:
+            continue
+        if isinstance(step, Matmul):
+            yield source, (first, step)
+        elif isinstance(step, Loop) and not step.reduced and not step.place and (halves := _halves(first, step)):
+            yield source, halves
+
+
+def pair_gated_matmuls(graph: Graph, target: Target) -> None:
+    """Only where a kernel offers to run both, since a pair's parts have no races of their own."""
+    uses = Uses(graph)
+    for number, step in enumerate(graph.steps):
+        for source, (gate, main) in _pairs(uses, number, step):
+            results = tuple(view for view in main.outputs() if isinstance(view, View))
+            pair = Fused((gate, main), results, origins=gate.origins + main.origins)
+            if is_gated_pair(pair) and large.configs(pair, target):
+                uses.remove(source)
+                uses.put(number, pair)
+                break
+    uses.commit()

@@ -1,0 +1,43 @@
+"""Takes a gate or a scale for each sequence, as a diffusion transformer has them, into the product before it.
+
+The product's rows run through all sequences, so such an operand becomes a lookup by the row's number.
+"""
+
+from __future__ import annotations
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.graph import Graph
+from ...ir.steps import Loop
+from ...ir.view import View
+from ...ops.contraction import Matmul
+from .loops import absorb_consumers
+
+_LEAST_ROWS = 64  # of a sequence
+
+
+def _over_all_rows(loop: Loop) -> Loop:
+    """Over (row, column), if it is over (sequence, row, column) only for the sake of such operands."""
+    loop = domain.simplify(loop)
+    if loop.out.rank != 3 or loop.shape[1] < _LEAST_ROWS or loop.place:
+        return loop
+    sequences, rows, columns = loop.shape
+    shared = [n for n in E.loads(loop.value) if not n.args and n.attr.strides[0] and not n.attr.strides[1]]
+    marks = {node: Expr("mark", node.dtype, (), number) for number, node in enumerate(shared)}
+    flat = domain.reshape(Loop(loop.out, E.substitute(loop.value, marks)), (sequences * rows, columns))
+    if flat is None:
+        return loop
+
+    def lookup(view: View) -> Expr:
+        return E.gather(view.select(1, 0), flat.shape, {0: E.apply("div", E.position(0, 2), rows)})
+
+    return Loop(
+        flat.out,
+        E.substitute(flat.value, {mark: lookup(node.attr) for node, mark in marks.items()}),
+        origins=loop.origins,
+    )
+
+
+def absorb_modulations(graph: Graph) -> None:
+    absorb_consumers(graph, lambda producer, _: isinstance(producer, Matmul), _over_all_rows)

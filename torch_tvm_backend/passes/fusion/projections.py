@@ -1,0 +1,229 @@
+"""Fuses products of a few rows with their siblings, with the loop before them and with the loops after them.
+
+No weight is copied. It runs after writes have been put in place, so steps are ordered by all three kinds of hazard.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.graph import Graph, apart, is_pure
+from ...ir.steps import Loop, Step, value_of
+from ...ir.target import Target
+from ...ir.uses import Uses
+from ...ir.view import Buffer, Value, View
+from ...ops.attention import Attention
+from ...ops.contraction import Matmul
+from ...ops.projections import Projections, from_matmul, streams_weights
+from ..simplify.dead_code import remove_dead_steps
+from . import narrow_weights
+from .branches import Products, as_branches, inlined, over_sums, sums_in
+from .bundles import bundle_small_loops
+
+_MIN_COLUMNS = 16
+_MAX_MEMBERS = 64  # steps in one region, whose operands must fit in a kernel's parameters
+
+
+@dataclass
+class _Footprint:
+    reads: set[Value] = field(default_factory=set)
+    writes: set[Value] = field(default_factory=set)
+    effects: bool = False
+
+    def conflicts(self, other: _Footprint) -> bool:
+        disjoint = self.writes.isdisjoint(other.reads) and self.writes.isdisjoint(other.writes)
+        return not (disjoint and self.reads.isdisjoint(other.writes)) or (self.effects and other.effects)
+
+    def add(self, other: _Footprint) -> None:
+        self.reads |= other.reads
+        self.writes |= other.writes
+        self.effects |= other.effects
+
+
+def _footprint(step: Step) -> _Footprint:
+    """A scatter keeps the rest of its buffer, but has no use for it."""
+    inputs = step.inputs()
+    for loop in step.stores if isinstance(step, Projections) else [step]:
+        if isinstance(loop, Loop) and loop.place:
+            inputs.remove(loop.out)
+    reads = set(map(value_of, inputs))
+    return _Footprint(reads, {*step.writes()}, not is_pure(step))
+
+
+@dataclass
+class _Region:
+    """Steps that can run as one, each as loops over the products' sums, and the steps that must then run later."""
+
+    products: Products = field(default_factory=dict)
+    members: dict[Step, list[Loop]] = field(default_factory=dict)
+    later: set[Step] = field(default_factory=set)
+
+
+def _kind(step: Projections) -> tuple[object, ...]:
+    """What siblings have in common."""
+    source = step.sources[0]
+    return step.x, source.layout, source.weight.dtype, source.scales and source.scales.shape[0]
+
+
+def _trimmed(loop: Loop, reads: list[View]) -> Loop:
+    """A product's own store, without the columns that only absorbed loops took."""
+    spans = []
+    for view in reads:
+        if (mapping := domain.locate(view, loop.out)) is None:
+            return loop
+        moves = zip(mapping.shape, mapping.moves, strict=True)
+        reach = sum((size - 1) * move[1] for size, move in moves if move and move[0] == 1)
+        spans += [mapping.origin[1], mapping.origin[1] + reach]
+    return domain.narrow(loop, 1, min(spans), max(spans) + 1 - min(spans))
+
+
+class _Fusion:
+    def __init__(self, graph: Graph) -> None:
+        self.steps, self._kept = graph.steps, {*graph.input_values(), *graph.output_values()}
+        self._footprint = functools.cache(_footprint)
+        self.lone = {step for step in self.steps if isinstance(step, Projections)}
+
+    def _readers(self, value: Value) -> list[Step]:
+        return [step for step in self.steps if value in self._footprint(step).reads]
+
+    def _writers(self, value: Value) -> list[Step]:
+        return [step for step in self.steps if value in self._footprint(step).writes]
+
+    def _absorbed(self, step: Step, region: _Region, inside: _Footprint) -> list[Loop] | None:
+        footprint, written = self._footprint(step), defaultdict[Buffer, list[Loop]](list)
+        for loop in (loop for loops in region.members.values() for loop in loops):
+            written[loop.out.buffer].append(loop)
+        rivals = (view for member in region.members for view in member.outputs() if value_of(view) in footprint.writes)
+        if footprint.writes & (inside.reads | footprint.reads) or not all(apart(step.outputs()[0], v) for v in rivals):
+            return None
+        writers = (other for value in footprint.reads & inside.writes for other in self._writers(value))
+        if any(other not in region.members for other in writers) or len(region.members) >= _MAX_MEMBERS:
+            return None
+        products = dict(region.products)
+        reader = over_sums(step, products) if isinstance(step, Projections) else step
+        loops = inlined(reader, written) if isinstance(reader, Loop) and not reader.reduced else None
+        region.products.update(products if loops else {})
+        return loops
+
+    def _grow(self, first: Projections, banned: set[Step]) -> _Region:
+        region, inside, later = _Region(), _Footprint(), _Footprint()
+        for step in self.steps[self.steps.index(first) :]:
+            footprint = self._footprint(step)
+            sibling = step in self.lone and isinstance(step, Projections) and _kind(step) == _kind(first)
+            wanted = sibling or (isinstance(step, Loop) and not footprint.reads.isdisjoint(inside.writes))
+            free = wanted and step not in banned and not footprint.conflicts(later)
+            if free and (loops := self._absorbed(step, region, inside)):
+                region.members[step] = loops
+                inside.add(footprint)
+            elif footprint.conflicts(inside) or footprint.conflicts(later):
+                region.later.add(step)
+                later.add(footprint)
+        return region
+
+    def _stores(self, region: _Region) -> Iterable[Loop]:
+        """Those whose results are of use outside the region."""
+        for step, loops in region.members.items():
+            buffer = loops[0].out.buffer
+            readers = [other for other in self._readers(buffer) if other not in region.members]
+            reads = [v for other in readers for v in other.inputs() if isinstance(v, View) and v.buffer is buffer]
+            plain = isinstance(step, Projections) and loops[0].out == step.stores[0].out and not loops[0].place
+            if reads and plain and loops[0].out.covers_buffer and buffer not in self._kept:
+                yield _trimmed(loops[0], reads)
+            elif reads or buffer in self._kept:
+                yield from loops
+
+    def _prologue(self, first: Projections, region: _Region, read_by_stores: set[Value]) -> tuple[Loop, Expr] | None:
+        """The loop that makes x for these products alone, and its value over (rows, depth)."""
+        x = first.x.attr
+        writers = self._writers(x.buffer)
+        if len(writers) != 1 or not isinstance(loop := writers[0], Loop) or loop.place or x.buffer in self._kept:
+            return None
+        if x.buffer in read_by_stores or any(step not in region.members for step in self._readers(x.buffer)):
+            return None
+        following = self.steps[self.steps.index(loop) : max(map(self.steps.index, region.members)) + 1]
+        if any(self._footprint(loop).reads & self._footprint(step).writes for step in following):
+            return None
+        simple = domain.simplify(loop)
+        mapping, last = domain.locate(x, simple.out), simple.out.rank - 1
+        if mapping is None or not simple.out.covers_buffer:
+            return None
+        along_rows = simple.reduced == (last,) and simple.shape[last] == first.depth and mapping.moves[1] == (last, 1)
+        in_floats = all(node.dtype == "float32" for node in E.walk(simple.value) if node.op in E.REDUCTIONS)
+        if simple.reduced and not (along_rows and in_floats):
+            return None
+        return loop, domain.remap_value(simple.value, mapping)
+
+    def fuse(self, first: Projections) -> bool:
+        """Takes in all that it can, then gives back the last steps until the rest has the form of branches."""
+        banned: set[Step] = set()
+        while first in (region := self._grow(first, banned)).members:
+            branches, refused = as_branches(list(self._stores(region)), region.products, first.rows)
+            if not refused:
+                break
+            reads = {
+                step: [node for loop in loops for node in sums_in(loop, region.products)]
+                for step, loops in region.members.items()
+            }
+            culprits = [step for step, nodes in reads.items() if any(node.attr.buffer in refused for node in nodes)]
+            banned.add((culprits or [*region.members])[-1])
+        else:
+            return False
+        fused = replace(first, branches=tuple(branches))
+        read_by_stores = {value for store in fused.stores for value in store.reads()}
+        prologue = self._prologue(first, region, read_by_stores)
+        taken = [*(prologue[:1] if prologue else ()), *region.members]
+        origins = tuple(origin for step in taken for origin in step.origins)
+        fused = replace(fused, x=prologue[1] if prologue else fused.x, origins=origins)
+        if len(taken) == 1:
+            return False
+        end = max(map(self.steps.index, region.members)) + 1
+        others = [step for step in self.steps[:end] if step not in taken]
+        before, after = ([step for step in others if (step in region.later) == late] for late in (False, True))
+        self.steps = [*before, fused, *after, *self.steps[end:]]
+        self.lone.difference_update(taken)
+        return True
+
+
+def _allow_early_weights(graph: Graph) -> None:
+    """A step that depends on another of the graph cannot start before all earlier graphs' kernels have finished.
+
+    So it may read early those weights that no step writes.
+    """
+    written: set[Value] = {value for step in graph.steps for value in step.writes()}
+    made: set[Value] = set()
+    for number, step in enumerate(graph.steps):
+        if isinstance(step, Projections) and not made.isdisjoint(step.reads()):
+            buffers: list[Buffer] = [v.buffer for source in step.sources for v in (source.weight, source.scales) if v]
+            graph.steps[number] = replace(step, early_weights=written.isdisjoint(buffers))
+        if not isinstance(step, Attention) or not made.isdisjoint(step.reads()):  # it admits successors at once
+            made.update(value for value in step.writes() if not value.static)
+
+
+def fuse_projections(graph: Graph, target: Target) -> None:
+    uses, originals = Uses(graph), dict[Step, Step]()
+    for number, step in enumerate(graph.steps):
+        if not isinstance(step, Matmul) or step.x.buffer.static or step.is_quantized:
+            continue
+        streams = streams_weights(target) and step.columns >= _MIN_COLUMNS
+        exact = replace(step, tf32=False)  # eager may not round so few rows, and memory sets the pace anyway
+        narrow = (streams and narrow_weights.as_projections(uses, exact)) or narrow_weights.as_dot_products(uses, step)
+        if narrow:
+            uses.put(number, narrow)
+        elif streams and step.weight.buffer.static and (lone := from_matmul(exact)):
+            uses.put(number, lone)
+            originals[lone] = step
+    uses.commit()
+    remove_dead_steps(graph)
+    fusion = _Fusion(graph)
+    fused = [fusion.fuse(step) for step in graph.steps if step in fusion.lone and isinstance(step, Projections)]
+    # A product that stands alone, such as a classifier's, stays a Matmul, which has more kinds of candidates.
+    graph.steps = fusion.steps if any(fused) else [originals.get(step, step) for step in graph.steps]
+    if any(fused):
+        bundle_small_loops(graph)
+    _allow_early_weights(graph)

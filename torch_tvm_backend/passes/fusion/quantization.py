@@ -1,0 +1,113 @@
+"""Makes the quantization of activations cheap: once for all the products that share it, and inside its producer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...ir import expr as E
+from ...ir.dtypes import QUANTIZED_TYPES
+from ...ir.graph import Graph
+from ...ir.steps import Loop, Step
+from ...ir.uses import Uses
+from ...ir.view import Buffer, View
+from ...ops.contraction import Contraction
+from ...ops.group import Fused
+from ...ops.group.rows import over_rows
+from .loops import absorb_consumers
+
+_MAX_NODES = 200
+_LONGEST_ROW = 2**16  # a block keeps a row in its registers, up to this many elements
+
+
+def _has_quantized_products(graph: Graph) -> bool:
+    return any(isinstance(step, Contraction) and step.is_quantized for step in graph.steps)
+
+
+def share_repeated_loops(graph: Graph) -> None:
+    """Common subexpression elimination. Each quantized layer quantizes its input, though its siblings have already."""
+    if not _has_quantized_products(graph):
+        return
+    uses, first = Uses(graph), dict[object, Buffer]()
+    for number in range(len(graph.steps)):
+        step = uses.steps[number]
+        if not isinstance(step, Loop) or step.place or not step.out.covers_buffer:
+            continue
+        out = step.out
+        if out.buffer in uses.outputs or len(uses.writers[out.buffer]) > 1 or uses.is_versioned(out.buffer):
+            continue
+        earlier = first.setdefault((step.value, step.reduced, out.dtype, out.shape, out.strides), out.buffer)
+        if earlier is not out.buffer:
+
+            def redirect(view: View, old: Buffer = out.buffer, new: Buffer = earlier) -> View:
+                return replace(view, buffer=new) if view.buffer is old else view
+
+            uses.remove(number)
+            for reader in list(uses.readers[out.buffer]):
+                uses.put(reader, uses.steps[reader].map_views(redirect))
+    uses.commit()
+
+
+def narrow_integer_sums(graph: Graph) -> None:
+    """Scaling and requantization go into their product first. Inlined into their readers, they would leave it to
+    store 32 bits for each sum. Ops with a second large operand wait, so that its dequantization can be inlined."""
+
+    def narrows(producer: Step, loop: Loop) -> bool:
+        if not isinstance(producer, Contraction) or not producer.is_quantized:
+            return False
+        others = [node.attr for node in E.loads(loop.value) if node.attr.buffer not in producer.writes()]
+        stored = producer.epilogue.out.itemsize
+        # torchao rounds to 16 bits between its two scales.
+        is_scaling = stored == 2 and any(view.buffer.static for view in others)
+        return (stored > 2 or is_scaling) and all(view.distinct < loop.out.numel for view in others)
+
+    if _has_quantized_products(graph):
+        absorb_consumers(graph, narrows)
+
+
+def _kept(uses: Uses, group: dict[int, Loop]) -> list[int]:
+    """The members whose results are needed outside."""
+    buffers = {number: loop.out.buffer for number, loop in group.items()}
+    return [n for n, buffer in buffers.items() if buffer in uses.outputs or uses.readers[buffer] - group.keys()]
+
+
+def _as_rows(uses: Uses, group: dict[int, Loop]) -> list[Loop] | None:
+    """The group will run where its last member does, so no outsider may need a result before that."""
+    kept = {group[number].out.buffer for number in _kept(uses, group)}
+    if any(reader < max(group) for buffer in kept for reader in uses.readers[buffer] - group.keys()):
+        return None
+    loops = over_rows([group[number] for number in sorted(group)], kept)
+    fits = loops and loops[0].shape[-1] <= _LONGEST_ROW and len(E.walk(loop.value for loop in loops)) <= _MAX_NODES
+    return loops if fits else None
+
+
+def _producers(uses: Uses, group: dict[int, Loop]) -> set[int]:
+    writers = (uses.sole_writer(value) for loop in group.values() for value in loop.reads())
+    return {number for number in writers if number is not None}
+
+
+def _with_producers(uses: Uses, last: int, cast: Loop) -> dict[int, Loop]:
+    """Latest first, so that all of a producer's readers have joined by the time that it is tried."""
+    group, tried, is_static = {last: cast}, {last}, cast.out.buffer.static
+    while waiting := _producers(uses, group) - tried:
+        tried.add(number := max(waiting))
+        producer = uses.steps[number]
+        if isinstance(producer, Loop) and not producer.place and producer.out.buffer.static == is_static:
+            group |= {number: producer} if _as_rows(uses, group | {number: producer}) else {}
+    return group
+
+
+def fuse_row_quantization(graph: Graph) -> None:
+    """A cast to 8 bits, the reductions that find its scale, and what made the rows become one step."""
+    uses = Uses(graph)
+    for last in reversed(range(len(graph.steps))):
+        cast = uses.steps.get(last)
+        if not isinstance(cast, Loop) or cast.out.dtype not in QUANTIZED_TYPES or cast.place:
+            continue
+        group = _with_producers(uses, last, cast)
+        if len(group) > 1 and any(loop.reduced for loop in group.values()):
+            parts = tuple(group[number] for number in sorted(group))
+            results = tuple(group[number].out for number in sorted(_kept(uses, group)))
+            for number in group:
+                uses.remove(number)
+            uses.put(last, Fused(parts, results, origins=tuple(origin for part in parts for origin in part.origins)))
+    uses.commit()

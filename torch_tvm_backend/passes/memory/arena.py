@@ -1,0 +1,98 @@
+"""Places temporaries in one arena, sharing memory between those that are never alive together.
+
+Where it can, a temporary takes the place of a donated input that is done with.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ...ir import expr as E
+from ...ir.graph import Graph
+from ...ir.steps import Call, Launch, Loop, Step
+from ...ir.view import Buffer, Value, round_up
+from .schedule import Schedule
+
+_ALIGNMENT = 256
+_LEAST_GUEST = 2**16  # elements; smaller temporaries stay in the arena
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    offsets: dict[Buffer, int]
+    size: int
+    hosts: dict[Buffer, Buffer]  # for a temporary outside the arena, the donated input in which its offset lies
+    releases: dict[int, list[Value]]  # before each call into PyTorch, earlier calls' results that are done with
+
+
+def _first_gap(size: int, taken: Iterable[tuple[int, int]]) -> int:
+    start = 0
+    for low, high in sorted(set(taken)):
+        if start + size <= low:
+            break
+        start = max(start, high)
+    return start
+
+
+def _replaces(step: Step, host: Buffer, buffer: Buffer) -> bool:
+    """Whether the step reads each element of `host` only to work out the same element of `buffer`.
+
+    Only the GPU's plain loop surely does so once: the CPU's vectors may overlap, and so may a searched schedule's.
+    """
+    loop = step.op if isinstance(step, Launch) and step.name == "loop" else None
+    if not isinstance(loop, Loop) or loop.reduced or loop.place or loop.out.buffer is not buffer:
+        return False
+    reads = [node for node in E.loads(loop.value) if node.attr.buffer is host]
+    return host.size == buffer.size and reads == [E.load(replace(loop.out, buffer=host))]
+
+
+def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
+    users: dict[Value, int] = defaultdict(int)  # bit sets of steps
+    finished_at_birth: dict[Value, int] = {}
+    from_calls: dict[Value, None] = {}
+    writers: dict[Value, int] = defaultdict(int)
+    for number, step in enumerate(schedule.steps):
+        for value in step.reads():
+            users[value] |= 1 << number
+        for value in step.writes():
+            users[value] |= 1 << number
+            writers[value] |= 1 << number
+            finished_at_birth[value] = finished_at_birth.get(value, -1) & schedule.finished[number]
+            if isinstance(step, Call):
+                from_calls[value] = None
+    external = {*graph.input_values(), *graph.output_values()}
+
+    def apart(a: Value, b: Value) -> bool:
+        return not users[a] & ~finished_at_birth[b] or not users[b] & ~finished_at_birth[a]
+
+    temporaries = [v for v in finished_at_birth if isinstance(v, Buffer) and v not in external and v not in from_calls]
+
+    def may_host(host: Buffer, buffer: Buffer) -> bool:
+        busy = users[host] & ~finished_at_birth[buffer]
+        only_its_writer = busy == writers[buffer] and busy.bit_count() == 1
+        return not busy or (only_its_writer and _replaces(schedule.steps[busy.bit_length() - 1], host, buffer))
+
+    free = (v for v in graph.input_values() if v in graph.donated and v not in graph.output_values() and not writers[v])
+    donated = sorted((value for value in free if isinstance(value, Buffer)), key=lambda buffer: buffer.nbytes)
+    offsets: dict[Buffer, int] = {}
+    hosts: dict[Buffer, Buffer] = {}
+    spans: dict[Buffer | None, dict[Buffer, tuple[int, int]]] = defaultdict(dict)  # by host, and None for the arena
+    for buffer in sorted(temporaries, key=lambda buffer: -buffer.nbytes):
+        size = round_up(buffer.nbytes, _ALIGNMENT)
+        fitting = (each for each in donated if each.dtype == buffer.dtype and each.size >= buffer.size >= _LEAST_GUEST)
+        for host in (*(each for each in fitting if may_host(each, buffer)), None):
+            start = _first_gap(size, (span for other, span in spans[host].items() if not apart(buffer, other)))
+            if host is None or start + buffer.nbytes <= host.nbytes:
+                offsets[buffer], spans[host][buffer] = start, (start, start + size)
+                hosts |= {buffer: host} if host else {}
+                break
+
+    releases: dict[int, list[Value]] = {}
+    alive: list[Value] = []
+    for number, step in enumerate(schedule.steps):
+        if isinstance(step, Call):
+            releases[number] = [value for value in alive if not users[value] & ~schedule.finished[number]]
+            alive = [v for v in alive if v not in releases[number]] + [v for v in step.writes() if v not in external]
+    return MemoryPlan(offsets, max((high for _, high in spans[None].values()), default=0), hosts, releases)

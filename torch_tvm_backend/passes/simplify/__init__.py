@@ -1,0 +1,1 @@
+"""Passes that remove work, or respell it so that it fuses."""

@@ -1,0 +1,166 @@
+"""Sees through what models do to attention's operands: scaling queries, repeating keys, and building masks."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.graph import Graph
+from ...ir.steps import Loop, Pair, Step
+from ...ir.view import Shape, View, allocate_rows
+from ...ops.attention import HIDING, Attention
+from .definitions import Definitions
+
+# Given the steps that a known condition reads and its domain: the diagonals between which it holds, if that is all.
+BandFinder = Callable[[list[Step], Expr, Shape], Pair | None]
+
+
+def _shared_heads(definitions: Definitions, view: View, sharing: int) -> View | None:
+    source = definitions.source(E.load(view.split(1, view.shape[1] // sharing, sharing))).attr
+    return source.select(2, 0) if source.strides[2] == 0 and source.strides[4] == 1 else None
+
+
+def _without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
+    heads = step.key.shape[1]
+    for sharing in (n for n in range(heads, 1, -1) if heads % n == 0):
+        key, value = (_shared_heads(definitions, view, sharing) for view in (step.key, step.value))
+        if key and value and key.rows_are_aligned() and value.rows_are_aligned():
+            return replace(step, key=key, value=value)
+    return step
+
+
+def _with_unscaled_query(definitions: Definitions, step: Attention) -> Attention:
+    value = definitions.of(definitions.source(E.load(step.query)))
+    if value is None or value.op != "mul" or value.args[1].op != "const" or not 0 < value.args[1].attr <= 1:
+        return step
+    query = definitions.source(value.args[0])
+    if query.op != "load" or query.args or query.attr.dtype != step.query.dtype:
+        return step
+    is_usable = query.attr.rows_are_aligned() and query.attr.distinct == query.attr.numel
+    return replace(step, query=query.attr, scale=step.scale * value.args[1].attr) if is_usable else step
+
+
+def _leaves_no_row_empty(band: Pair, shape: Shape) -> bool:
+    return max(band[0], 0) <= band[1] and shape[2] - 1 + band[0] < shape[3]
+
+
+class Masks:
+    def __init__(self, definitions: Definitions, find_band: BandFinder) -> None:
+        self._definitions, self._find_band = definitions, find_band
+        self._bands: dict[tuple[Expr, Shape], Pair | None] = {}
+        self._built: dict[tuple[Expr, str, Shape], View] = {}
+
+    def _conjuncts(self, condition: Expr) -> list[Expr]:
+        opened = self._definitions.opened(condition)
+        if opened.op == "and":
+            return [part for arg in opened.args for part in self._conjuncts(arg)]
+        if opened.op == "not" and (inner := self._definitions.opened(opened.args[0])).op == "not":
+            return self._conjuncts(inner.args[0])
+        return [self._definitions.source(condition)]
+
+    def _conditions(self, mask: Expr) -> list[Expr] | None:
+        """For a mask of only 0 and -inf: what must all hold where it is 0."""
+        mask, hidden = self._definitions.opened(mask), E.const(-math.inf, "float32")
+        if mask.op == "const" and mask.attr == 0:
+            return []
+        if mask.op == "add":
+            first, second = map(self._conditions, mask.args)
+            return None if first is None or second is None else first + second
+        if mask.op == "where":
+            condition, yes, no = mask.args
+            for seen, kept, other in ((condition, yes, no), (~condition, no, yes)):
+                if self._definitions.opened(other) is hidden and (rest := self._conditions(kept)) is not None:
+                    return self._conjuncts(seen) + rest
+        return None
+
+    def _finite_conditions(self, mask: Expr) -> tuple[list[Expr], float] | None:
+        """The same for a mask of 0 and one very low value, with that value."""
+        mask = self._definitions.opened(mask)
+        if mask.op == "where":
+            condition, (yes, no) = mask.args[0], map(self._definitions.opened, mask.args[1:])
+            for seen, kept, other in ((condition, yes, no), (~condition, no, yes)):
+                if kept.op == other.op == "const" and kept.attr == 0 and other.attr <= HIDING:
+                    return self._conjuncts(seen), other.attr
+        return None
+
+    def _band(self, condition: Expr, shape: Shape) -> Pair | None:
+        if not self._definitions.is_known(condition):
+            return None
+        key = self._definitions.inlined(condition), shape
+        if key not in self._bands:
+            self._bands[key] = self._find_band(self._definitions.steps_behind(key[0]), *key)
+        return self._bands[key]
+
+    def whole_band(self, mask: Expr, shape: Shape) -> Pair | None:
+        """For a known mask under which each query sees some key."""
+        band = self._band(E.apply("eq", mask, 0.0), shape)
+        if band and band == self._band(~(mask <= HIDING), shape):
+            return band if _leaves_no_row_empty(band, shape) else None
+        return None
+
+    def _mask(self, conditions: list[Expr], fill: float, like: View, steps: list[Step]) -> View:
+        """Built once for all layers, and only along the axes on which it depends."""
+        seen, hidden = functools.reduce(operator.and_, dict.fromkeys(conditions)), E.const(-math.inf, "float32")
+        if fill > -math.inf:  # it stays only in a row that sees no key, which then attends to all of them
+            hidden = E.where(E.reduce("amax", E.cast(seen, "int32")) > 0, hidden, fill)
+        value = E.where(seen, E.const(0, "float32"), hidden)
+        key = value, like.dtype, like.shape
+        if key not in self._built:
+            shape = tuple(n if d in E.varying_axes(value) else 1 for d, n in enumerate(like.shape[:3]))
+            loop = Loop(
+                allocate_rows(like.dtype, (*shape, like.shape[3])).expand(like.shape),
+                value,
+                (3,) if fill > -math.inf else (),
+            )
+            self._built[key] = loop.out
+            for axis, size in enumerate(shape):
+                loop = domain.narrow(loop, axis, 0, size)
+            steps.append(loop)
+        return self._built[key]
+
+    def see_through(self, step: Attention) -> list[Step]:
+        if step.mask is None:
+            return [step]
+        value, shape = E.load(step.mask), step.mask.shape
+        conditions, fill = self._conditions(value), -math.inf
+        if conditions is None:
+            if band := self.whole_band(value, shape):
+                return [within(replace(step, mask=None), [band])]
+            if not (finite := self._finite_conditions(value)):
+                return [step]
+            conditions, fill = finite
+        bands = {condition: band for condition in conditions if (band := self._band(condition, shape))}
+        if fill > -math.inf:  # a row that sees no key reaches beyond any band
+            bands = {condition: band for condition, band in bands.items() if band == (1 - shape[2], shape[3] - 1)}
+        rest, steps = [condition for condition in conditions if condition not in bands], list[Step]()
+        mask = self._mask(rest, fill, step.mask, steps) if rest else None
+        simpler = within(replace(step, mask=mask), list(bands.values()))
+        if mask and not (mask.has_strides(step.mask.strides) and simpler.diagonals == step.diagonals):
+            simpler = replace(simpler, boolean=True)  # an op that is otherwise unchanged keeps its tuning records
+        return [*(replace(each, origins=step.origins) for each in steps), simpler]
+
+
+def within(step: Attention, bands: list[Pair]) -> Attention:
+    lows, highs = zip(step.diagonals, *bands, strict=True)
+    band, plain = (max(lows), min(highs)), replace(step, causal=False, band=None)
+    simpler = (replace(plain, masked_fill=step.masked_fill and step.mask is not None), replace(plain, causal=True))
+    return next((each for each in simpler if each.diagonals == band), replace(plain, band=band))
+
+
+def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
+    if not any(isinstance(step, Attention) for step in graph.steps):
+        return
+    definitions = Definitions(graph)
+    masks, steps = Masks(definitions, find_band), []
+    for step in graph.steps:
+        if isinstance(step, Attention):
+            steps += masks.see_through(_without_repeated_keys(definitions, _with_unscaled_query(definitions, step)))
+        else:
+            steps.append(step)
+    graph.steps = steps

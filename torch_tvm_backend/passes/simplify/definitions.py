@@ -1,0 +1,96 @@
+"""Reads a buffer's values off the loop that writes it. Meant for graphs that fusion has not changed yet."""
+
+from __future__ import annotations
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.graph import Graph, is_pure
+from ...ir.steps import Call, Loop, Step
+from ...ir.view import Buffer, Value, View
+from ...ops.scan import Scan
+
+
+def _without_padding(node: Expr) -> Expr:
+    """A gather whose indices are affine and stay in range, as a plain load."""
+    if node.op != "load" or not node.args or any(index.op != "index" for index in node.args[1:]):
+        return node
+    view, strides = node.attr, E.point_strides(node)
+    shape, offset = view.shape[: len(strides)], view.offset
+    for index, size, pitch in zip(node.args[1:], view.shape[len(shape) :], view.strides[len(shape) :], strict=True):
+        steps, start = index.attr
+        last = start + sum(step * (n - 1) for step, n in zip(steps, shape, strict=True))
+        if min(start, *steps) < 0 or last >= size:
+            return node
+        strides, offset = (
+            tuple(t + step * pitch for t, step in zip(strides, steps, strict=True)),
+            offset + start * pitch,
+        )
+    return E.load(View(view.buffer, shape, strides, offset))
+
+
+class Definitions:
+    def __init__(self, graph: Graph) -> None:
+        self._steps = graph.steps
+        self._writers: dict[Value, list[Step]] = {}
+        self._known: dict[Value, bool] = {}  # whether it is the same at every call, whatever the inputs and weights
+        self._inlined: dict[Expr, Expr] = {}
+        given = set(graph.input_values())
+        for step in graph.steps:
+            plain = (
+                isinstance(step, Loop | Scan | Call) and is_pure(step) and not (isinstance(step, Loop) and step.place)
+            )
+            known = plain and all(self._known.get(value, False) for value in step.reads())
+            for value in step.writes():
+                self._writers.setdefault(value, []).append(step)
+                ours = isinstance(value, Buffer) and value not in given
+                self._known[value] = known and ours and self._known.get(value, True)
+
+    def writer(self, view: View) -> Step | None:
+        writers = self._writers.get(view.buffer, [])
+        return writers[0] if len(writers) == 1 else None
+
+    def of(self, load: Expr) -> Expr | None:
+        """What a plain load reads, over the load's own domain, before it was rounded for storage."""
+        loop = self.writer(load.attr) if load.op == "load" and not load.args else None
+        if not isinstance(loop, Loop) or loop.reduced or loop.place or not loop.out.covers_buffer:
+            return None
+        mapping = domain.locate(load.attr, loop.out)
+        return _without_padding(domain.remap_value(loop.value, mapping)) if mapping else None
+
+    def source(self, value: Expr) -> Expr:
+        """The same values, from before any copies."""
+        while (copied := self.of(value)) and copied.op == "load" and copied.attr.dtype == value.attr.dtype:
+            if copied.args:
+                break
+            value = copied
+        return value
+
+    def opened(self, value: Expr) -> Expr:
+        """The operation behind any loads and roundings. The caller must not mind rounding, as with 0 and -inf."""
+        while inner := value.args[0] if value.op == "round_to" else self.of(value):
+            value = inner
+        return value
+
+    def inlined(self, value: Expr) -> Expr:
+        """The same values, with as few loads as can be."""
+
+        def rule(node: Expr) -> Expr:
+            if node not in self._inlined:
+                definition = self.of(node)
+                self._inlined[node] = E.cast(self.inlined(definition), node.attr.dtype) if definition else node
+            return self._inlined[node]
+
+        return E.rewrite(value, rule)
+
+    def is_known(self, value: Expr) -> bool:
+        return all(self._known.get(load.attr.buffer, False) for load in E.loads(value))
+
+    def steps_behind(self, value: Expr) -> list[Step]:
+        needed: set[Value] = {load.attr.buffer for load in E.loads(value)}
+        found = []
+        for step in reversed(self._steps):
+            if needed.intersection(step.writes()):
+                needed.update(step.reads())
+                found.append(step)
+        return found[::-1]

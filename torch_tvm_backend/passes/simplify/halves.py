@@ -1,0 +1,54 @@
+"""A tensor with its two halves exchanged or mixed, as in a rotary embedding, written by one loop that can be fused."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.graph import Graph
+from ...ir.steps import Loop, Step
+from ...ir.uses import Uses
+from ...ir.view import View
+from ...ops.contraction import Matmul
+from ...ops.projections import MAX_ROWS
+
+
+def _joined(first: Step, second: Step) -> Loop | None:
+    """One loop with a leading axis that picks the half. Each half reads one or both halves of another tensor."""
+    if not isinstance(first, Loop) or not isinstance(second, Loop) or first.reduced or second.reduced:
+        return None
+    reads = {*E.loads(first.value), *E.loads(second.value)}
+    buffers = {node.attr.buffer for node in reads}
+    exchanged = len(reads) == 2 and len(buffers) == 1
+    mixed = len(reads) == len(buffers) + 1 == len(E.loads(first.value)) == len(E.loads(second.value))
+    if not (exchanged or mixed) or first.place or second.place:
+        return None
+    distance, rank = second.out.offset - first.out.offset, first.out.rank
+    out = View(first.out.buffer, (2, *first.shape), (distance, *first.out.strides), first.out.offset)
+    if replace(second.out, offset=first.out.offset) != first.out or distance <= 0 or not out.covers_buffer:
+        return None
+    lift = domain.Mapping(out.shape, (None, *((d, 1) for d in range(rank))), (0,) * rank)
+    values = (domain.remap_value(half.value, lift) for half in (first, second))
+    value = E.where(E.apply("eq", E.position(0, rank + 1), 0), *values)
+    return Loop(out, value, origins=first.origins + second.origins)
+
+
+def _follows_few_rows(uses: Uses, loop: Loop) -> bool:
+    """Then the halves become part of their product's kernel, as they are."""
+    producers = (uses.steps[number] for value in loop.reads() for number in uses.writers[value])
+    return any(isinstance(step, Matmul) and step.x.shape[1] <= MAX_ROWS for step in producers)
+
+
+def join_halves(graph: Graph) -> None:
+    uses = Uses(graph)
+    for buffer, writers in list(uses.writers.items()):
+        if len(writers) != 2 or uses.is_versioned(buffer):
+            continue
+        first, second = sorted(writers)
+        if all(reader > second for reader in uses.readers[buffer]) and uses.may_delay(first, second):
+            joined = _joined(uses.steps[first], uses.steps[second])
+            if joined and not _follows_few_rows(uses, joined):
+                uses.remove(first)
+                uses.put(second, joined)
+    uses.commit()
