@@ -14,7 +14,7 @@ from pathlib import Path
 import tvm_ffi
 
 from torch_tvm_backend import compiler
-from torch_tvm_backend.ir.target import Target
+from torch_tvm_backend.ir.target import Feature, Target
 from torch_tvm_backend.kernels.codegen import nvrtc
 from torch_tvm_backend.kernels.codegen.code import type_of
 from torch_tvm_backend.kernels.codegen.compile import device_module, host_module
@@ -113,7 +113,7 @@ class Kernel:
         values = [kind(value) for (_, kind), value in zip(self._numbers, args[addresses:], strict=False)]
         pointers = (ctypes.c_void_p * (addresses + len(values)))(*args[:addresses], *map(ctypes.addressof, values))
         bounds = [at for start, size in self.spans(self._early_buffers(), args) for at in (start, start + size)]
-        may_start_early = int(self.job.target.arch.removeprefix("sm_")) >= 90
+        may_start_early = self.job.target.has(Feature.DEPENDENT_LAUNCH)
         early = (ctypes.c_void_p * (len(bounds) + 1))(*bounds) if may_start_early else None
         blocks = args[len(pointers) + (code.cluster > 1)]
         assert blocks > 0, "CUDA refuses an empty grid"
