@@ -171,7 +171,15 @@ def test_pretrained_weights_are_loaded_as_they_are(tmp_path):
     with pytest.raises(InputError, match="cannot load the weights"):
         load_request(request)
     torch.manual_seed(5)
-    (saved := transformers.BertModel(config)).save_pretrained(tmp_path)
-    torch.testing.assert_close(load_request(request).module.state_dict(), saved.state_dict())
+    (saved := transformers.BertForSequenceClassification(config).eval()).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcd"]))
+    model = load_request(ModelRequest(request.spec, ((2, 8),), device="cpu", pretrained=True))
+    assert model.module.names == ("input_ids", "attention_mask", "token_type_ids") and model.shapes == [[2, 8]] * 3
+    assert model.inputs[1].any() and not model.inputs[1].all()
+    torch.testing.assert_close(model.module(*model.inputs).logits, saved(*model.inputs).logits)
+    config.architectures = ["BertForSomethingNew"]
+    config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="is a BertForSomethingNew, which transformers"):
+        load_request(request)
     with pytest.raises(InputError, match="no published weights"):
         load_request(ModelRequest("stem7x7", device="cpu", pretrained=True))

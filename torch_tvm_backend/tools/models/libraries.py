@@ -1,8 +1,9 @@
-"""Architectures from torchvision, timm and transformers, with random weights."""
+"""Architectures from torchvision, timm and transformers, with random or published weights."""
 
 import contextlib
 import importlib
 import inspect
+import warnings
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -85,12 +86,13 @@ def from_hugging_face(name: str, pretrained: bool = False) -> Blueprint:
             raise InputError(f"found no usable config for hf:{name} ({summarize(error)}); {fix}") from error
     config.use_cache = False
     if pretrained:
+        architecture = _architecture(name, config, transformers)
         with _fetching_weights(name, pretrained):
-            module = transformers.AutoModel.from_pretrained(name, config=config, trust_remote_code=False).eval()
+            module = architecture.from_pretrained(name, config=config, trust_remote_code=False).eval()
     else:
         module = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
     if module.main_input_name == "input_ids":
-        return _text_model(module, config)
+        return _text_model(module, config, _tokenizers_inputs(name, module, transformers) if pretrained else [])
     if module.main_input_name == "pixel_values":
         size = getattr(config, "image_size", 224)
         sample = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
@@ -98,11 +100,55 @@ def from_hugging_face(name: str, pretrained: bool = False) -> Blueprint:
     return Blueprint(module)
 
 
-def _text_model(module: torch.nn.Module, config: Any) -> Blueprint:
-    def token_ids(shapes: Sequence[Shape]) -> Inputs:
-        return tuple(torch.randint(config.vocab_size, shape) for shape in shapes)
+def _architecture(name: str, config: Any, transformers: ModuleType) -> Any:
+    """The class that saved the checkpoint. `AutoModel` would drop its head."""
+    saved = (config.architectures or ["AutoModel"])[0]
+    if not hasattr(getattr(transformers, saved, None), "from_pretrained"):
+        fix = "upgrade transformers, or build the model in a file.py:factory"
+        raise InputError(f"hf:{name} is a {saved}, which transformers {transformers.__version__} lacks; {fix}")
+    return getattr(transformers, saved)
 
-    shape = (1, min(128, getattr(config, "max_position_embeddings", 128)))
-    if getattr(config, "is_encoder_decoder", False):
-        return Blueprint(KeywordCall(module, ["decoder_input_ids"]).eval(), (shape, shape), token_ids)
-    return Blueprint(module, (shape,), token_ids)
+
+def _tokenizers_inputs(name: str, module: torch.nn.Module, transformers: ModuleType) -> list[str]:
+    """Those beside the ids that the model takes, in the order of its parameters."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        names = tokenizer.model_input_names
+    except Exception as error:  # each kind of tokenizer has errors of its own
+        warnings.warn(
+            f"hf:{name} has no usable tokenizer ({summarize(error)}); its inputs are ids and a mask", stacklevel=1
+        )
+        names = ["attention_mask"]
+    return [each for each in inspect.signature(module.forward).parameters if each in names and each != "input_ids"]
+
+
+def _beside_ids(name: str, shape: Shape) -> torch.Tensor:
+    """A mask ends in padding, so that a comparison with eager covers that."""
+    if name != "attention_mask":
+        return torch.zeros(shape, dtype=torch.int64)
+    return (torch.arange(shape[-1]) < shape[-1] - shape[-1] // 4).long().expand(shape).contiguous()
+
+
+def _text_model(module: torch.nn.Module, config: Any, others: Sequence[str]) -> Blueprint:
+    """`others` name further inputs, which take the shape of the ids."""
+    ids = ["input_ids", "decoder_input_ids"][: 2 if getattr(config, "is_encoder_decoder", False) else 1]
+    text = config.get_text_config()
+
+    def token_ids(shapes: Sequence[Shape]) -> Inputs:
+        return tuple(torch.randint(text.vocab_size, shape) for shape in shapes)
+
+    def named(shapes: Sequence[Shape]) -> Inputs:
+        if len(shapes) not in (len(ids), len(names)):
+            raise InputError(f"give one shape for each of {', '.join(ids)}, joined by +")
+        given = dict(zip(ids if len(shapes) == len(ids) else names, shapes, strict=True))
+        shapes = [given.get(name, shapes[0]) for name in names]
+        return tuple(
+            token_ids([shape])[0] if name in ids else _beside_ids(name, shape)
+            for name, shape in zip(names, shapes, strict=True)
+        )
+
+    shapes = ((1, min(128, getattr(text, "max_position_embeddings", 128))),) * len(ids)
+    if others:
+        names = [ids[0], *others, *ids[1:]]
+        return Blueprint(KeywordCall(module, names).eval(), shapes, named)
+    return Blueprint(KeywordCall(module, ids[1:]).eval() if ids[1:] else module, shapes, token_ids)
