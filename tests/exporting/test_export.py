@@ -21,7 +21,7 @@ import torch_tvm_backend
 def exported(request, tmp_path_factory):
     device, path = request.param, tmp_path_factory.mktemp("exported") / "tally.so"
     model = Tally().eval().requires_grad_(False).to(device)
-    examples = [tally_inputs(batch, device) | {"scale": 2.0} for batch in (2, 5)]
+    examples = [tally_inputs(batch, device) for batch in (2, 5)]
     assert torch_tvm_backend.export(model, examples, path, {"strict": True, "tune": "off"}) == path
     return SimpleNamespace(path=path, device=device, original=model, eager=lambda: copy.deepcopy(model))
 
@@ -37,7 +37,7 @@ def test_shapes_share_their_state_and_it_can_be_reset(exported):
         eager = exported.eager()
         for batch in (2, 5, 5, 2, 2, 2, 2):
             inputs = tally_inputs(batch, exported.device)
-            assert_close(model(**inputs), eager(**inputs, scale=2.0), rtol=1e-4, atol=1e-4)
+            assert_close(model(**inputs), eager(**inputs), rtol=1e-4, atol=1e-4)
         model.reset()
 
 
@@ -56,11 +56,11 @@ def test_each_load_has_its_own_state(exported):
 
 def test_arrays_of_any_layout(exported):
     model, inputs = torch_tvm_backend.load(exported.path), tally_inputs(5, exported.device)
-    want = exported.eager()(**inputs, scale=2.0)["y"]
+    want = exported.eager()(**inputs)["y"]
     ids, weights = inputs["ids"], inputs["weights"]
     unaligned = torch.cat([weights.new_zeros(1), weights.flatten()])[1:].view(5, 3)
     for _ in range(3):
-        assert_close(model(ids.T.contiguous().T, unaligned.requires_grad_(), 2.0)["y"], want)
+        assert_close(model(ids.T.contiguous().T, unaligned.requires_grad_(), 1.0)["y"], want)
     read_only = np.frombuffer(weights.cpu().numpy().tobytes(), np.float32).reshape(5, 3)
     got = model(np.asfortranarray(ids.cpu().numpy()), read_only)["y"]
     assert isinstance(got, np.ndarray)
@@ -77,7 +77,7 @@ def test_threads_share_a_model(exported):
             result = model(**given)
             return result["y"].cpu(), int(result["state"][1])
 
-    wanted = [eager(**given, scale=2.0)["y"].cpu() for given in inputs]
+    wanted = [eager(**given)["y"].cpu() for given in inputs]
     with ThreadPoolExecutor(4) as pool:
         results, counts = zip(*pool.map(call, inputs), strict=True)
     assert_close(list(results), wanted)
@@ -93,9 +93,11 @@ def test_relays_way_of_calling(exported):
         model.run()
     model.set_input(1, inputs["weights"].to(exported.device))
     model.run()
-    want = exported.eager().cpu()(**inputs, scale=2.0)["y"]
+    want = exported.eager().cpu()(**inputs)["y"]
     assert_close(torch.from_numpy(model.get_output(0).numpy()), want)
     assert_close(torch.from_dlpack(model.get_output(0)).cpu(), want)
+    assert_close(np.asarray(model.get_output(0)), want.numpy())
+    assert np.array(model.get_output(0), np.float64).dtype == np.float64
     timings = model.benchmark(repeat=3, number=2)
     assert len(timings.results) == 3 and 0 < timings.min <= timings.median <= timings.max
     with pytest.raises(ValueError, match="no input 'data'; its inputs are ids, weights"):
@@ -114,7 +116,7 @@ def test_wrong_arguments(exported):
     with pytest.raises(ValueError, match=r"given .*weights: float64\[2, 3\]"):
         model(ids, weights.double())
     for call in (lambda: model(ids), lambda: model(ids, weights, 3.0), lambda: model(ids, weights, ids=ids)):
-        with pytest.raises(TypeError, match=r"takes .*scale=2.0"):
+        with pytest.raises(TypeError, match=r"takes .*ids: int64"):
             call()
     with pytest.raises(TypeError, match="ids must be an array"):
         model(ids.tolist(), weights)
@@ -139,6 +141,14 @@ def test_damaged_files(exported, tmp_path):
     path.write_bytes(content[:5000] + bytes([content[5000] ^ 1]) + content[5001:])
     with pytest.raises(ValueError, match="checksum"):
         torch_tvm_backend.load(path)
+    row = exported.original.embedding.weight[500].cpu().numpy().tobytes()
+    for damage in (bytes(len(row)), row[4:8] + row[:4] + row[8:], bytes([row[0] ^ 1]) + row[1:]):
+        path.write_bytes(content.replace(row, damage))
+        with pytest.raises(ValueError, match=r"damaged.so is damaged: its weights' checksum"):
+            torch_tvm_backend.load(path)
+    path.write_bytes(b'"constant": 3.0'.join(content.rsplit(b'"constant": 1.0', 1)))
+    with pytest.raises(ValueError, match="damaged: its manifest"):
+        torch_tvm_backend.load(path)
     path.write_bytes(b'"format": 2'.join(content.rsplit(b'"format": 1', 1)))
     with pytest.raises(ValueError, match="has format 2, and this release reads 1"):
         torch_tvm_backend.load(path)
@@ -159,12 +169,41 @@ def test_the_cpus_threads_follow_the_environment_and_leave_the_caller_unpinned(e
         pytest.skip("needs a CPU model, and two cores")
     code = """
 import os, numpy as np, torch_tvm_backend
-os.environ["TVM_NUM_THREADS"], cores = "2", os.sched_getaffinity(0)
-torch_tvm_backend.load(sys.argv[1])(np.zeros((2, 3), np.int64), np.ones((2, 3), np.float32))
-threads = sys.modules["tvm_ffi"].get_global_func("runtime.NumThreads")()
-print(threads, all(os.sched_getaffinity(int(each)) == cores for each in os.listdir("/proc/self/task")))
+cores, threads = os.sched_getaffinity(0), lambda: set(os.listdir("/proc/self/task"))
+for os.environ["TVM_NUM_THREADS"] in ("1", "2"):
+    model, before = torch_tvm_backend.load(sys.argv[1]), threads()
+    model(np.zeros((2, 3), np.int64), np.ones((2, 3), np.float32))
+    print(len(threads() - before), all(os.sched_getaffinity(int(each)) == cores for each in threads()))
 """
-    assert run_python(code, exported.path) == "2 True\n"
+    assert run_python(code, exported.path) == "0 True\n1 True\n"
+
+
+def test_a_child_that_is_forked_after_a_call(exported):
+    code = """
+import os, signal, threading, numpy as np, torch_tvm_backend
+os.environ["TVM_NUM_THREADS"] = "2"
+model, inputs = torch_tvm_backend.load(sys.argv[1]), (np.zeros((2, 3), np.int64), np.ones((2, 3), np.float32))
+want = model(*inputs)["y"]
+def serve():
+    while not stopping:
+        model(*inputs)
+stopping, busy = False, threading.Thread(target=serve)
+busy.start()
+for _ in range(3):
+    if not os.fork():
+        signal.alarm(30)
+        try:
+            print((model(*inputs)["y"] == want).all())
+        except RuntimeError as error:
+            print(error)
+        sys.exit()  # with the destructors, which os._exit would skip
+    assert not os.wait()[1]
+stopping = True
+"""
+    answers = run_python(code, exported.path).splitlines()
+    assert [line.partition(":")[0] for line in answers] == 3 * [
+        "True" if exported.device == "cpu" else "CUDA does not survive fork"
+    ]
 
 
 def test_stock_tvm_runs_it(exported, tmp_path):
@@ -173,7 +212,7 @@ def test_stock_tvm_runs_it(exported, tmp_path):
     device, inputs = tvm.device(exported.device), tally_inputs(2)
     ids, weights = (tvm.runtime.tensor(inputs[name].numpy(), device) for name in ("ids", "weights"))
     vm = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(exported.path)), device)
-    want = exported.eager().cpu()(**inputs, scale=2.0)["y"]
+    want = exported.eager().cpu()(**inputs)["y"]
     assert_close(torch.from_numpy(vm["main"](ids, weights)[0].numpy()), want)
     assert json.loads(vm["manifest"]()) == torch_tvm_backend.load(exported.path).manifest
     with pytest.raises(ValueError, match=r"ids must be int64\[5, 3\], and is int64\[2, 3\]"):
@@ -200,7 +239,7 @@ def test_the_cpp_example(exported, tmp_path):
     )
     assert float(printed.removesuffix(" ms\n")) > 0
     got = torch.from_numpy(np.fromfile(tmp_path / "output0.bin", np.float32)).view(3, 2, 8)
-    assert_close(got, exported.eager().cpu()(**inputs, scale=2.0)["y"])
+    assert_close(got, exported.eager().cpu()(**inputs)["y"])
     linked = subprocess.check_output(["ldd", program], text=True)
     assert "libtvm_runtime" in linked and not any(
         name in linked for name in ("libtorch", "libpython", "libtvm_compiler")

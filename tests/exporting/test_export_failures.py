@@ -36,21 +36,10 @@ class Branching(nn.Module):
         return x if x.sum() > 0 else -x
 
 
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.steps = 0
-
-    def forward(self, x):
-        self.steps += 1
-        return x * self.steps
-
-
 @pytest.mark.parametrize(
     ("model", "inputs", "name", "error", "message"),
     [
         (nn.Dropout(), torch.ones(3), "m.so", ExportError, r"call model.eval\(\)"),
-        (Counting(), torch.ones(3), "m.so", ExportError, "each call changes steps; keep state in buffers"),
         (Branching(), torch.ones(3), "m.so", ExportError, "torch.export cannot trace"),
         (nn.Linear(3, 3, device="meta"), torch.ones(3), "m.so", ExportError, "are on cpu and meta"),
         (nn.Linear(3, 3), (object(),), "m.so", ExportError, "input is of type object"),

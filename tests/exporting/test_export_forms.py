@@ -1,5 +1,9 @@
 """Other kinds of model, of argument and of file."""
 
+import pickle
+import shutil
+from typing import NamedTuple
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,16 +15,10 @@ from torch.testing import assert_close
 import torch_tvm_backend
 from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.dispatch.race import Race
-from torch_tvm_backend.exporting import checking, library
+from torch_tvm_backend.exporting import library
 from torch_tvm_backend.tools.cli import main
 
 OPTIONS = {"strict": True, "tune": "off"}
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """The test compares the results itself, and saves starting a process."""
-    monkeypatch.setattr(checking, "check", lambda *_: None)
 
 
 def test_the_command_exports_a_pt2_at_several_shapes(tmp_path, monkeypatch, capsys, unchecked):
@@ -55,6 +53,14 @@ def test_large_weights_lie_beside_it_as_safetensors(tmp_path, monkeypatch, unche
     (tmp_path / "cut.so.safetensors").write_bytes(beside.read_bytes()[:-1])
     got = torch_tvm_backend.load(tmp_path / "whole.so")(ids.numpy())
     assert got.dtype == ml_dtypes.bfloat16 and (got.astype(np.float32) == model(ids).detach().float().numpy()).all()
+    blobs = [shutil.copy(each, tmp_path / blob) for each, blob in ((path, "01ab"), (beside, "23cd"))]
+    for name, blob in zip(("linked.so", "linked.so.safetensors"), blobs, strict=True):
+        (tmp_path / name).symlink_to(blob)
+    linked = torch_tvm_backend.load(tmp_path / "linked.so")
+    blobs[1].write_bytes(beside.read_bytes()[:-256] + bytes(256))
+    assert_close(linked(ids), model(ids))
+    with pytest.raises(ValueError, match=r"linked.so.safetensors is damaged"):
+        torch_tvm_backend.load(tmp_path / "linked.so")
     with pytest.raises(RuntimeError, match=r"cut.so.safetensors .* truncated"):
         torch_tvm_backend.load(tmp_path / "cut.so")
     with pytest.raises(RuntimeError, match=r"alone.so.safetensors: No such file"):
@@ -79,6 +85,45 @@ def test_written_inputs_and_results_that_are_views(tmp_path, device, unchecked):
         loaded([total, b], total)
     with pytest.raises(ValueError, match="writes total, which must be contiguous"):
         loaded([a, b], total.T)
+
+
+class Range(NamedTuple):
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+class Affine(nn.Module):
+    def forward(self, x, power, scale=None, shift=None, negate=False, *, limits=None):
+        x = x**power if scale is None else x**power * scale
+        x = x if shift is None else x + shift
+        x = x if limits is None else x.clamp(limits.low, limits.high)
+        return Range(x, x + 1), (-x if negate else x).max(0)
+
+
+def test_arguments_bind_as_in_forward_and_named_tuples_keep_their_names(tmp_path, unchecked):
+    model, (x, other) = Affine(), torch.randn(2, 4, 3)
+    limits = Range(-other.abs(), other.abs())
+    keywords = [{"shift": other, "negate": True}, {"shift": other}, {"limits": limits, "scale": 2.0}]
+    examples = [{"x": x, "power": 2, **each} for each in keywords]
+    loaded = torch_tvm_backend.load(torch_tvm_backend.export(model, examples, tmp_path / "model.so", OPTIONS))
+    for args, kwargs in [
+        *(((x, 2), each) for each in keywords),
+        ((x, 2, None, other), {"limits": None}),
+        ((x, 2, None, other, True), {}),
+        ((), {"limits": limits, "scale": 2.0, "power": 2, "x": x, "negate": False}),
+    ]:
+        (both, top), want = pickle.loads(pickle.dumps(loaded(*args, **kwargs))), model(*args, **kwargs)
+        assert_close((both.low, both.high, top.values, top.indices), (*want[0], *want[1]))
+    assert_close(loaded(x, shift=other)[0], model(x, 2, shift=other)[0])  # a constant that has no default
+    swapped = NamedTuple("Range", [("high", torch.Tensor), ("low", torch.Tensor)])(*limits[::-1])
+    for call in (
+        lambda: loaded(x, 2, other),
+        lambda: loaded(x, 2, limits=limits),
+        lambda: loaded(x, 2, 2.0, None, False, limits),
+        lambda: loaded(x, 2, 2.0, limits=swapped),
+    ):
+        with pytest.raises(TypeError, match=r"scale was not exported, so pass shift by keyword.*scale must be given"):
+            call()
 
 
 class TwoNames(nn.Module):

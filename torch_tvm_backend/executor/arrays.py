@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import importlib
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from . import cuda
 from .tvm_runtime import builtin, ffi
 
+_CUDA = 2  # DLPack's number for the device
+_DEFAULT_STREAM, _NO_STREAM = 1, -1  # as `__dlpack__` spells them
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # ml_dtypes has them, but NumPy's DLPack does not
 
 
@@ -41,26 +47,67 @@ def as_tensor(array: Any) -> Any:
     return array.tensor if isinstance(array, Array) else ffi.from_dlpack(array)
 
 
-def stream_of(array: Any) -> int | None:
-    """The current stream of the library that owns an array on a GPU."""
+def _gpu_of(array: Any) -> cuda.Gpu | None:
     if is_torch(array):
-        return sys.modules["torch"]._C._cuda_getCurrentRawStream(array.device.index) if array.is_cuda else None
-    return getattr(array, "__cuda_array_interface__", {}).get("stream")
+        return cuda.gpu(array.get_device()) if array.is_cuda else None
+    kind, index = (None, 0) if isinstance(array, np.ndarray) else array.__dlpack_device__()
+    return cuda.gpu(index) if kind == _CUDA else None
 
 
-def empty(shape: Sequence[int], dtype: str, device: Any) -> Any:
-    return builtin("runtime.TVMTensorAllocWithScope")(ffi.Shape(shape), ffi.dtype(dtype), device, None)
+def on_stream_of(array: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes the current stream of the array's library TVM's too."""
+    if (gpu := _gpu_of(array)) is None:
+        return contextlib.nullcontext()
+    if is_torch(array):
+        stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device())
+    else:
+        stream = getattr(array, "__cuda_array_interface__", {}).get("stream")
+    return contextlib.nullcontext() if stream is None else ffi.use_raw_stream(gpu.device, stream)
+
+
+def await_producer(array: Any) -> None:
+    """Asks the array's library, as DLPack provides, to make TVM's current stream wait for its values."""
+    if gpu := _gpu_of(array):
+        array.__dlpack__(stream=gpu.stream or _DEFAULT_STREAM)
+
+
+def on_device(device: Any) -> contextlib.AbstractContextManager[Any]:
+    return cuda.gpu(device.index).entered() if device.type == "cuda" else contextlib.nullcontext()
+
+
+class Buffer:
+    """A tensor of our own. TVM sets the current device both to allocate it and to free it."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, device: Any) -> None:
+        self._device = device
+        with on_device(device):
+            self.tensor = builtin("runtime.TVMTensorAllocWithScope")(ffi.Shape(shape), ffi.dtype(dtype), device, None)
+
+    def __del__(self) -> None:
+        try:
+            with on_device(self._device):
+                self.tensor = None
+        except Exception:  # CUDA is unusable, as after a fork, and TVM would abort on failing to free
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self)))
 
 
 def synchronize(device: Any) -> None:
-    builtin("runtime.Device_StreamSync")(device, 0 if device.type == "cpu" else ffi.get_raw_stream(device))
+    if device.type == "cuda":
+        cuda.gpu(device.index).synchronize()
 
 
-def copy_into(destination: Any, source: Any) -> Any:
-    """Between tensors, on any devices. It returns when the source may be reused."""
-    builtin("runtime.TVMTensorCopyFromTo")(source, destination)
-    synchronize(destination.device if source.device.type == "cpu" else source.device)
-    return destination
+def copy_into(destination: Any, source: Any) -> None:
+    """Between contiguous tensors on any devices, on the current stream. It returns when the copy is done."""
+    from_gpu, to_gpu = _gpu_of(source), _gpu_of(destination)
+    if (gpu := from_gpu or to_gpu) is None:
+        builtin("runtime.TVMTensorCopyFromTo")(source, destination)
+        return
+    if not source.is_contiguous():
+        raise ValueError("an array on a GPU must be contiguous")
+    name = f"cuMemcpy{'D' if from_gpu else 'H'}to{'D' if to_gpu else 'H'}Async_v2"
+    nbytes = math.prod(source.shape) * source.dtype.itemsize
+    gpu.call(name, destination.data_ptr(), source.data_ptr(), nbytes, gpu.stream)
+    gpu.synchronize()
 
 
 def to_numpy(tensor: Any) -> Any:
@@ -70,24 +117,36 @@ def to_numpy(tensor: Any) -> Any:
 
 
 class Array:
-    """A tensor on the model's device. NumPy, PyTorch and CuPy take it with their `from_dlpack`."""
+    """A tensor on the model's device. NumPy, PyTorch and CuPy take it with their `from_dlpack`.
 
-    def __init__(self, tensor: Any) -> None:
-        self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), str(tensor.dtype)
+    `written` is the end of the work that computes it, if that may still be running.
+    """
+
+    def __init__(self, tensor: Any, written: cuda.Event | None = None) -> None:
+        self.tensor, self.shape, self.dtype, self._written = tensor, tuple(tensor.shape), str(tensor.dtype), written
 
     def numpy(self) -> Any:
+        await_producer(self)
         return to_numpy(self.tensor)
 
-    def __dlpack__(self, **settings: Any) -> Any:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError("NumPy can only have a copy of this array; on the CPU, np.from_dlpack shares its memory")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, stream: int | None = None, **settings: Any) -> Any:
+        if self._written and stream != _NO_STREAM:
+            self._written.precede(stream or _DEFAULT_STREAM)
         return self.tensor.__dlpack__(**settings)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.tensor.__dlpack_device__()
 
 
-def like(array: Any, tensor: Any) -> Any:
-    """The tensor as an array of the same library, if that has a `from_dlpack`."""
-    library = None if isinstance(array, ffi.Tensor) else sys.modules.get(type(array).__module__.partition(".")[0])
-    if hasattr(library, "from_dlpack"):
-        return library.from_dlpack(tensor)  # type: ignore[union-attr]
-    return tensor if isinstance(array, ffi.Tensor) else Array(tensor)
+def like(array: Any, tensors: list[Any]) -> list[Any]:
+    """A call's results, as arrays of the same library if that has a `from_dlpack`."""
+    if isinstance(array, ffi.Tensor):
+        return tensors
+    written = cuda.Event(gpu) if (gpu := _gpu_of(array)) else None
+    convert = getattr(sys.modules.get(type(array).__module__.partition(".")[0]), "from_dlpack", lambda result: result)
+    return [convert(Array(tensor, written)) for tensor in tensors]

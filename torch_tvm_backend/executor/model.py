@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import statistics
 import sys
 import threading
 import time
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from . import arrays, trees
-from .file_format import read_manifest
+from .libraries import open_library
 from .signatures import Signature, mismatch
-from .tvm_runtime import ffi, load_runtime, open_vm
+from .tvm_runtime import ffi, load_runtime
 
 
 @dataclass(frozen=True)
@@ -41,31 +43,61 @@ class _Held(threading.local):
     """The tensors that one thread keeps between calls."""
 
     def __init__(self) -> None:
-        self.inputs: dict[str, Any] = {}
+        self.inputs: dict[str, arrays.Buffer] = {}
         self.outputs: list[Any] | None = None
-        self.uploads: dict[int, Any] = {}  # the GPU's copies of a call's NumPy arrays
+        self.uploads: dict[int, arrays.Buffer] = {}  # the GPU's copies of a call's NumPy arrays
+
+
+class _Locks:
+    """The models' locks. A fork waits for all, so that the child inherits no call that is half done."""
+
+    def __init__(self) -> None:
+        self._all: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
+        self._own, self._taken = threading.Lock(), contextlib.ExitStack()
+        os.register_at_fork(before=self._take, after_in_parent=self._release, after_in_child=self._release)
+
+    def new(self) -> threading.Lock:
+        with self._own:
+            self._all.add(lock := threading.Lock())
+        return lock
+
+    def _take(self) -> None:
+        self._own.acquire()
+        for lock in self._all:
+            self._taken.enter_context(lock)
+
+    def _release(self) -> None:
+        self._taken.close()
+        self._own.release()
+
+
+_locks = _Locks()
+
+
+def _prepare(path: Path, device: str | None, manifest: dict[str, Any]) -> None:
+    kind, _, index = (device or manifest["device"]).partition(":")
+    if manifest["machine"] != platform.machine():
+        raise RuntimeError(f"{path} was exported for {manifest['machine']}, and this CPU is {platform.machine()}")
+    if kind != manifest["device"] or not (index or "0").isdigit():
+        raise ValueError(f"{path} was exported for {manifest['device']}, and cannot run on {device}")
+    load_runtime(kind)
 
 
 class Model:
     """An exported model. Threads may share it, and their calls take turns."""
 
     def __init__(self, path: Path, device: str | None) -> None:
-        self.manifest = manifest = read_manifest(path)
-        kind, _, index = (device or manifest["device"]).partition(":")
-        if manifest["machine"] != platform.machine():
-            raise RuntimeError(f"{path} was exported for {manifest['machine']}, and this CPU is {platform.machine()}")
-        if kind != manifest["device"] or not (index or "0").isdigit():
-            raise ValueError(f"{path} was exported for {manifest['device']}, and cannot run on {device}")
-        load_runtime(kind)
-        self._device, self._on_gpu = ffi.device(kind, int(index or 0) if kind == "cuda" else 0), kind == "cuda"
-        self._vm, self._lock, self._held = open_vm(path, self._device), threading.Lock(), _Held()
-        self._signatures = list(map(Signature, manifest["functions"]))
+        self._library, self.manifest = open_library(path, functools.partial(_prepare, path, device))
+        self._on_gpu, index = self.manifest["device"] == "cuda", (device or "").partition(":")[2]
+        self._device = ffi.device("cuda", int(index or 0)) if self._on_gpu else ffi.device("cpu", 0)
+        self._vm, self._lock, self._held = self._library.start_vm(self._device), _locks.new(), _Held()
+        self._signatures = list(map(Signature, self.manifest["functions"]))
         self._functions = {n: self._vm[n] for each in self._signatures for n in (each.name, f"{each.name}_into")}
         self.reset()  # which loads the weights, and checks the CPU or the card
 
     def reset(self) -> None:
         """Gives the state, such as a KV cache, the values that it had when the model was exported."""
-        with self._lock:
+        with self._lock, arrays.on_device(self._device):
             self._vm["reset"]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,19 +111,18 @@ class Model:
                     break
         else:
             if tensors is None:
-                raise TypeError(f"the model takes {' or '.join(map(str, self._signatures))}")
+                raise TypeError(f"the model takes {' or '.join(each.refusal() for each in self._signatures)}")
             raise mismatch(self._signatures, tensors)
         for name in signature.writes:
             if tensors[name].device != self._device or dense[name] is not given[name]:
                 raise ValueError(f"the model writes {name}, which must be contiguous, writable and on {self._device}")
         first = next(iter(dense.values()), np.empty(0))
-        with self._on_stream_of(first):
+        with arrays.on_stream_of(first):
+            if self._on_gpu and not all(map(arrays.is_torch, dense.values())):  # PyTorch's are on this stream already
+                for array in dense.values():
+                    arrays.await_producer(array)
             outputs = self._results(signature, first, list(tensors.values()))
         return trees.fill(signature.result, dict(zip(signature.outputs, outputs, strict=True)))
-
-    def _on_stream_of(self, array: Any) -> contextlib.AbstractContextManager[Any]:
-        stream = arrays.stream_of(array) if self._on_gpu else None
-        return contextlib.nullcontext() if stream is None else ffi.use_raw_stream(self._device, stream)
 
     def _results(self, signature: Signature, first: Any, tensors: list[Any]) -> list[Any]:
         """NumPy and PyTorch allocate their own, so that PyTorch's allocator knows which stream they are used on."""
@@ -99,30 +130,35 @@ class Model:
         if isinstance(first, np.ndarray) and self._on_gpu:
             places = self._held.uploads
             for number, tensor in enumerate(tensors):
-                tensors[number] = places[number] = self._on_device(tensor, places.get(number))
-            return list(map(arrays.to_numpy, self._run(signature, tensors)))
+                places[number] = self._on_device(tensor, places.get(number))
+                tensors[number] = places[number].tensor
+            results = self._run(signature, tensors)
+            if not results:  # nothing else would wait for the kernels that read `places`
+                arrays.synchronize(self._device)
+            return list(map(arrays.to_numpy, results))
         if isinstance(first, np.ndarray):
             outputs = [np.empty(shape, arrays.numpy_dtype(dtype)) for dtype, shape in kinds]
         elif arrays.is_torch(first):
             torch = sys.modules["torch"]
             outputs = [torch.empty(shape, dtype=getattr(torch, dtype), device=first.device) for dtype, shape in kinds]
         else:
-            return [arrays.like(first, tensor) for tensor in self._run(signature, tensors)]
+            return arrays.like(first, self._run(signature, tensors))
         tensors += map(arrays.as_tensor, outputs)
         with self._lock:
             self._functions[f"{signature.name}_into"](*tensors)
         return outputs
 
     def _run(self, signature: Signature, tensors: list[Any]) -> list[Any]:
-        with self._lock:
+        with self._lock, arrays.on_device(self._device):
             result = self._functions[signature.name](*tensors)
         return [result] if len(signature.outputs) == 1 else list(result)
 
-    def _on_device(self, tensor: Any, place: Any = None) -> Any:
+    def _on_device(self, tensor: Any, place: arrays.Buffer | None) -> arrays.Buffer:
         """A copy. It goes into `place` if that has the right type, since a CUDA graph is tied to addresses."""
-        if place is None or (place.dtype, place.shape) != (tensor.dtype, tensor.shape):
-            place = arrays.empty(tensor.shape, str(tensor.dtype), self._device)
-        return arrays.copy_into(place, tensor)
+        if place is None or (place.tensor.dtype, place.tensor.shape) != (tensor.dtype, tensor.shape):
+            place = arrays.Buffer(tensor.shape, str(tensor.dtype), self._device)
+        arrays.copy_into(place.tensor, tensor)
+        return place
 
     def set_input(self, key: str | int | None = None, value: Any = None, /, **inputs: Any) -> None:
         """Copies an input, given by its name or number, to the model's device. Keywords set several."""
@@ -132,11 +168,13 @@ class Model:
                 raise ValueError(f"the model has no input {name!r}; its inputs are {', '.join(names)}")
             name = names[name] if isinstance(name, int) else name
             array = arrays.dense(array, name)
-            with self._on_stream_of(array):
+            with arrays.on_stream_of(array):
+                if not arrays.is_torch(array):
+                    arrays.await_producer(array)
                 self._held.inputs[name] = self._on_device(arrays.as_tensor(array), self._held.inputs.get(name))
 
     def _held_call(self) -> tuple[Signature, list[Any]]:
-        held = self._held.inputs
+        held = {name: buffer.tensor for name, buffer in self._held.inputs.items()}
         for signature in self._signatures:
             if signature.takes({name: held[name] for name in signature.inputs if name in held}):
                 return signature, [held[name] for name in signature.inputs]
@@ -165,7 +203,8 @@ class Model:
             raise ValueError("repeat and number must be at least 1")
         self.run(**inputs)
         signature, tensors = self._held_call()
-        tensors += [arrays.empty(shape, dtype, self._device) for dtype, shape in signature.outputs.values()]
+        outputs = [arrays.Buffer(shape, dtype, self._device) for dtype, shape in signature.outputs.values()]
+        tensors += [each.tensor for each in outputs]
         function = self._functions[f"{signature.name}_into"]
 
         def seconds(runs: int) -> float:
@@ -176,7 +215,7 @@ class Model:
             return (time.perf_counter() - start) / runs
 
         with self._lock:
-            seconds(2)  # on a GPU, the second of these captures the graph
+            seconds(2)  # on a GPU, the second of these builds the graph
             times = tuple(seconds(number) for _ in range(repeat))
         spread = min(times), max(times), statistics.pstdev(times)
         return Timings(times, statistics.fmean(times), statistics.median(times), *spread)

@@ -1,35 +1,73 @@
-"""The new process in which `export` tries its file. It reads pickled calls, and writes their results."""
+"""The new process in which `export` tries its file. It reads pickled trials, and writes their results."""
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
-from .arrays import numpy_dtype, to_numpy
-from .file_format import read_manifest
-from .model import load
+import numpy as np
 
-# On a GPU the kernels are first launched one by one, then replayed on copies, and then on the tensors themselves.
-_ROUNDS = {"cpu": 1, "cuda": 4}
+from .arrays import Buffer, as_tensor, copy_into, numpy_dtype, to_numpy
+from .model import Model, load
 
 
-def main(path: str, index: str) -> None:
-    device = read_manifest(Path(path))["device"]
-    model, calls, rounds = load(path, f"{device}:{index}"), pickle.load(sys.stdin.buffer), []
-    for _ in range(_ROUNDS[device]):
+def _filled(buffer: Buffer, content: Any) -> Any:
+    tensor = buffer.tensor
+    copy_into(tensor, as_tensor(content.view(numpy_dtype(str(tensor.dtype))).reshape(tensor.shape)))
+    return tensor
+
+
+def _bytes(tensor: Any) -> Any:
+    return to_numpy(tensor).reshape(-1).view(np.uint8)
+
+
+class _Trials:
+    """The tensors stay at their addresses. So on a GPU a function's first call launches its kernels one by one, the
+    second replays them on copies, and later ones on the tensors themselves."""
+
+    def __init__(self, model: Model, state_bytes: int) -> None:
+        self._model, self._state = model, Buffer([state_bytes], "uint8", model._device) if state_bytes else None
+        self._operands = [
+            [Buffer(shape, dtype, model._device) for dtype, shape in (*each.inputs.values(), *each.outputs.values())]
+            for each in model._signatures
+        ]
+
+    def _read_state(self) -> Any:
+        if self._state is None:
+            return None
+        self._model._vm["_read_state"](self._state.tensor)
+        return _bytes(self._state.tensor)
+
+    def run(self, state: dict[int, Any], calls: Sequence[Sequence[Any]]) -> tuple[list[list[Any]], Any]:
+        """`state` has the bytes to put at some offsets, after a reset. Gives each call's operands, and the state."""
+        model, results = self._model, []
         model.reset()
-        results = []
-        for signature, contents in zip(model._signatures, calls, strict=True):
-            kinds = zip(contents, signature.inputs.items(), strict=True)
-            model.set_input(
-                **{name: each.view(numpy_dtype(dtype)).reshape(shape) for each, (name, (dtype, shape)) in kinds}
+        if self._state and state:
+            whole = self._read_state()
+            for offset, content in state.items():
+                whole[offset : offset + len(content)] = content
+            model._vm["_write_state"](_filled(self._state, whole))
+        for signature, buffers, inputs in zip(model._signatures, self._operands, calls, strict=True):
+            sizes = (
+                np.prod(shape, dtype=int) * numpy_dtype(dtype).itemsize for dtype, shape in signature.outputs.values()
             )
-            outputs = model._run(signature, [model._held.inputs[name] for name in signature.inputs])
-            results.append([to_numpy(tensor).tobytes() for tensor in outputs])
-            del outputs  # so that their addresses recur
-        rounds.append(results)
-    pickle.dump(rounds, sys.stdout.buffer)
+            nans = [np.full(size, 0xFF, np.uint8) for size in sizes]  # so that an output which is not written shows
+            tensors = list(map(_filled, buffers, [*inputs, *nans]))
+            model._functions[f"{signature.name}_into"](*tensors)
+            results.append(list(map(_bytes, tensors)))
+        return results, self._read_state()
+
+
+def main(path: str, device: str, state_bytes: str) -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library or a kernel prints must stay out of the answers
+    trials = _Trials(load(path, device), int(state_bytes))
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        pickle.dump(trials.run(*pickle.load(sys.stdin.buffer)), answers)
+        answers.flush()
 
 
 if __name__ == "__main__":

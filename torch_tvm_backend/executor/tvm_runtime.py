@@ -11,10 +11,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-_POOLED_ALLOCATOR = 2
-_lock = threading.Lock()
-_spellings: dict[tuple[int, ...], str] = {}
-
 
 class _HidingExtras:
     """An import hook. tvm_ffi imports some packages wherever they are installed, which takes up to seconds."""
@@ -54,18 +50,3 @@ def load_runtime(device: str) -> None:
             ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
         except OSError as error:
             raise RuntimeError(f"this model needs an NVIDIA GPU, its driver and CUDA 13's runtime: {error}") from None
-
-
-def open_vm(path: Path, device: Any) -> Any:
-    """dlopen answers a name that it knows with the library that it has, so each new file gets a new spelling."""
-    path = path.resolve()
-    status = path.stat()
-    with _lock:
-        spelling = f"{path.parent}/{'./' * sum(each.endswith(path.name) for each in _spellings.values())}{path.name}"
-        spelling = _spellings.setdefault((status.st_dev, status.st_ino, status.st_mtime_ns), spelling)
-    vm = ffi.load_module(spelling, keep_module_alive=False)["vm_load_executable"]()
-    devices = [device] if device.type == "cpu" else [device, ffi.device("cpu", 0)]
-    vm["vm_initialization"](
-        *(n for each in devices for n in (each.dlpack_device_type(), each.index, _POOLED_ALLOCATOR))
-    )
-    return vm

@@ -3,79 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import ExportError
-from ..executor.trees import Tree
-from .functions import Function
-from .storage import bytes_of
-from .tracing import Example, flatten
+from .functions import function_name
+from .reference import Call, Outcome, Reference, Tensors
+from .storage import Storage, bytes_of
 
-Result = tuple[Tree, dict[str, torch.Tensor]]
+_VARIED_TRIALS = 3  # with the example's own, enough for a GPU to run each function in all of its ways
 # Of the relative error, by the coarsest type that the model computes in. These catch faults, and not rounding, which
 # the check of each kernel has bounded already.
 _TOLERANCES = {"float32": 1e-4, "tf32": 0.02, "float16": 0.02, "bfloat16": 0.08, "8 bits": 0.15}
 _MISMATCHED_SHARE = 0.02  # of an integer output: rounding may reorder near ties
 _ALLOWANCE = 4  # times eager's own error against float64
-
-
-def _attributes(model: nn.Module) -> dict[str, Any]:
-    """The tensors and numbers that are neither parameters nor buffers."""
-    pairs = (
-        (f"{path}.{name}", value) for path, module in model.named_modules() for name, value in vars(module).items()
-    )
-    return {name.lstrip("."): value for name, value in pairs if isinstance(value, torch.Tensor | int | float)}
-
-
-def _same(a: Any, b: Any) -> bool:
-    if torch.is_tensor(a) and torch.is_tensor(b):
-        return a is b or torch.equal(a, b)
-    return a is b or (type(a) is type(b) and a == b)
-
-
-def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    return [name for name, value in after.items() if not _same(before.get(name), value)]
-
-
-@contextlib.contextmanager
-def _restored(model: nn.Module, state: Sequence[torch.Tensor]) -> Iterator[None]:
-    values = [tensor.clone() for tensor in state]
-    tables = [(table, dict(table)) for module in model.modules() for table in (vars(module), module._buffers)]
-    try:
-        yield
-    finally:
-        for tensor, value in zip(state, values, strict=True):
-            tensor.copy_(value)
-        for table, content in tables:
-            table.clear()
-            table.update(content)
-
-
-def eager_results(model: nn.Module, examples: Sequence[Example], state: Sequence[torch.Tensor]) -> list[Result]:
-    """Of the examples in turn, each on the state that the one before left. The model ends as it began."""
-
-    def call(example: Example) -> Result:
-        tree, tensors = flatten(model(*example.args, **example.kwargs), "output")
-        return tree, {name: tensor.clone() for name, tensor in tensors.items()}
-
-    with _restored(model, state):
-        before, results = _attributes(model), [call(example.copy()) for example in examples]
-        if _changed(before, after := _attributes(model)):  # a table that is filled once does no harm
-            call(examples[-1].copy())
-            if names := ", ".join(_changed(after, _attributes(model))):
-                raise ExportError(f"cannot export the model, because each call changes {names}; keep state in buffers")
-    return results
 
 
 def tolerance(tensors: Sequence[torch.Tensor], precision: str) -> float:
@@ -88,6 +38,10 @@ def tolerance(tensors: Sequence[torch.Tensor], precision: str) -> float:
 
 
 def _error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    if ours.shape != theirs.shape:
+        return torch.inf
+    if not ours.numel():
+        return 0
     if not ours.is_floating_point():
         return float((ours != theirs).double().mean())
     ours, theirs = ours.double(), theirs.double()
@@ -95,54 +49,101 @@ def _error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float((distance / (theirs.nan_to_num(0, 0, 0).norm() or 1)).nan_to_num(torch.inf, torch.inf))
 
 
-def _in_float64(model: nn.Module, examples: Sequence[Example]) -> list[Result] | None:
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.double() if tensor.is_floating_point() else tensor
-
-    wide = [Example(*tree_map_only(torch.Tensor, widen, (each.args, each.kwargs))) for each in examples]
-    try:
-        return eager_results(copy.deepcopy(model).double(), wide, [])
-    except Exception:  # eager's own results then decide
-        return None
+def _tensors(outcome: Outcome) -> Tensors:
+    named = []
+    for number, call in enumerate(outcome.calls):
+        named += [(f"{name} of {function_name(number)}", tensor) for name, tensor in call.outputs.items()]
+        named += [(f"the input {name} of {function_name(number)}", tensor) for name, tensor in call.inputs.items()]
+    named += [(f"the state {name}", tensor) for name, tensor in outcome.state.items()]
+    return {where: each.half() if each.is_floating_point() and each.itemsize == 1 else each for where, each in named}
 
 
-def _run_elsewhere(path: Path, device: torch.device, calls: list[list[object]]) -> list[list[list[bytes]]]:
-    search_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
-    done = subprocess.run(
-        [sys.executable, "-m", "torch_tvm_backend.executor.trial", str(path), str(device.index or 0)],
-        input=pickle.dumps(calls),
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": search_path},
+def _differences(
+    ours: Outcome, theirs: Outcome, limit: float, exact: Callable[[], Outcome | None] = lambda: None
+) -> list[str]:
+    """Of a tensor that is written in place, only what changed counts: a cache's new row would be lost in the rest."""
+    found, own, before = [], _tensors(ours), _tensors(theirs.before or Outcome([], {}))
+    for where, wanted in _tensors(theirs).items():
+        got = own.get(where, torch.empty(0))
+        part: Any = ...
+        if where in before and got.shape == wanted.shape == before[where].shape:
+            part = (got != before[where]) | (wanted != before[where])
+        error = _error(got[part], wanted[part])
+        if error <= (limit if wanted.is_floating_point() else _MISMATCHED_SHARE):
+            continue
+        truth = _tensors(exact() or theirs)[where][part]  # an ill-conditioned model magnifies eager's rounding too
+        if not _error(got[part], truth) <= _ALLOWANCE * _error(wanted[part], truth) < torch.inf:
+            found.append(f"{where} is off by {error:.2g}")
+    return found
+
+
+def agree(ours: Outcome, theirs: Outcome, limit: float) -> bool:
+    return [call.result for call in ours.calls] == [call.result for call in theirs.calls] and not _differences(
+        ours, theirs, limit
     )
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace")[-2000:]
-        raise ExportError(f"the exported module failed in a new process, with status {done.returncode}:\n{reason}")
-    return pickle.loads(done.stdout)
+
+
+@contextlib.contextmanager
+def _other_process(path: Path, device: torch.device, state_bytes: int) -> Iterator[Callable[[Any], Any]]:
+    """Gives a function that has `executor/trial.py` run one trial."""
+    search_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
+    command = [sys.executable, "-m", "torch_tvm_backend.executor.trial", str(path), str(device), str(state_bytes)]
+    env = {**os.environ, "PYTHONPATH": search_path}
+
+    def ask(request: Any) -> Any:
+        assert process.stdin and process.stdout
+        try:
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            process.communicate()
+        log.seek(0)
+        reason = log.read().decode(errors="replace")[-2000:]
+        raise ExportError(f"the exported module failed in a new process, with status {process.returncode}:\n{reason}")
+
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env) as process,
+    ):
+        yield ask
+
+
+def _like(tensor: torch.Tensor, content: Any) -> torch.Tensor:
+    return torch.from_numpy(content).view(tensor.dtype).view(tensor.shape).to(tensor.device)
+
+
+def _run_exported(ask: Callable[[Any], Any], storage: Storage, eager: Outcome, *, from_reset: bool) -> Outcome:
+    """The trial that eager has run."""
+    start, states = eager.before, storage.states.items()
+    assert start is not None
+    given = {} if from_reset else {place.offset: place.encode(start.state[name]) for name, place in states}
+    answers, whole = ask((given, [[bytes_of(each) for each in call.inputs.values()] for call in start.calls]))
+    calls = []
+    for call, contents in zip(eager.calls, map(iter, answers), strict=True):
+        inputs, outputs = (
+            {name: _like(each, next(contents)) for name, each in side.items()} for side in (call.inputs, call.outputs)
+        )
+        calls.append(Call(call.result, outputs, inputs))
+    return Outcome(
+        calls, start.state | {name: place.decode(whole).to(start.state[name].device) for name, place in states}
+    )
 
 
 def check(
-    path: Path,
-    device: torch.device,
-    functions: Sequence[Function],
-    model: nn.Module,
-    examples: Sequence[Example],
-    expected: Sequence[Result],
-    limit: float,
+    path: Path, device: torch.device, storage: Storage, reference: Reference, limit: float, makes_decisions: bool
 ) -> None:
-    calls = []
-    for example in examples:
-        tensors = filter(torch.is_tensor, tree_leaves((example.args, example.kwargs)))
-        calls.append(list(map(bytes_of, tensors)))
-    exact = None
-    for results in _run_elsewhere(path, device, calls):
-        for number, (outputs, (_, wanted)) in enumerate(zip(results, expected, strict=True)):
-            for content, (name, theirs) in zip(outputs, wanted.items(), strict=True):
-                ours = torch.frombuffer(bytearray(content), dtype=theirs.dtype).view(theirs.shape).to(theirs.device)
-                error = _error(ours, theirs)
-                if error <= (limit if ours.is_floating_point() else _MISMATCHED_SHARE):
-                    continue
-                exact = exact or _in_float64(model, examples)  # an ill-conditioned model magnifies eager's rounding too
-                truth = exact[number][1][name] if exact else theirs
-                if not _error(ours, truth) <= _ALLOWANCE * _error(theirs, truth) < torch.inf:
-                    where = f"{name} of {functions[number].name}"
-                    raise ExportError(f"the exported module differs from eager: {where} is off by {error:.2g}")
+    """On the examples, and then on other inputs and other state.
+
+    Where a model `makes_decisions`, rounding may tip one, so one of the later trials may differ.
+    """
+    excuses = int(makes_decisions)
+    with _other_process(path, device, storage.state_bytes) as ask:
+        for number in range(1 + _VARIED_TRIALS):
+            trial, eager = reference.varied_run() if number else (reference.example, reference.run(reference.example))
+            exact = functools.cache(functools.partial(reference.run_in_float64, trial))
+            if found := _differences(_run_exported(ask, storage, eager, from_reset=not number), eager, limit, exact):
+                if not number or not excuses:
+                    when = ", on other inputs and state than the example's" * bool(number)
+                    raise ExportError(f"the exported module differs from eager: {found[0]}{when}")
+                excuses -= 1

@@ -14,6 +14,7 @@ from ..dispatch.linking import link
 from ..dispatch.sharing import share_mask_work
 from ..dispatch.standalone import StandaloneDispatcher
 from ..errors import ExportError
+from ..frontend.zero_points import mark_zero_points
 from ..ir.graph import Graph
 from ..ir.steps import Call, Launch, Step, copy, value_of
 from ..ir.summary import summarize
@@ -68,6 +69,9 @@ class Compiler:
 
     def lower(self, traced: Traced) -> Graph:
         weights = [n for n, each in enumerate(traced.arguments) if not each.is_input and each.name not in self._state]
+        mark_zero_points(
+            traced.module, [each.value if n in weights else None for n, each in enumerate(traced.arguments)]
+        )
         graph, _ = optimized(traced.module, self._device, self._target, self._options, weights)
         _give_outputs_own_buffers(graph)
         mark_static(graph)

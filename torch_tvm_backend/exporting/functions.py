@@ -14,6 +14,7 @@ from ..ir.view import ITEM_SIZES, Role, Shape
 from ..lowering.builder import dtype_name, static_shape
 from ..plan.plan import FunctionCall, Instruction, KernelLaunch, Plan, Slot, Whole, Window
 from .compiling import INDEX_CHECK, Compiled
+from .reference import Call
 from .storage import Storage
 from .tracing import Traced
 
@@ -38,7 +39,7 @@ class Function:
     name: str
     inputs: list[Operand]
     outputs: list[Operand]
-    parameters: dict[str, Tree]
+    binding: dict[str, Any]  # the manifest's account of `forward`'s parameters
     result: Tree
     plan: Plan
 
@@ -52,7 +53,11 @@ class Function:
 
         tensors = {"inputs": listed(self.inputs), "outputs": listed(self.outputs)}
         written = [each.name for each in self.inputs if each.is_written]
-        return {"name": self.name, **tensors, "writes": written, "parameters": self.parameters, "result": self.result}
+        return {"name": self.name, **tensors, "writes": written, **self.binding, "result": self.result}
+
+
+def function_name(number: int) -> str:
+    return f"main_{number}" if number else "main"
 
 
 def _index_check(call: FunctionCall, plan: Plan) -> KernelLaunch:
@@ -75,13 +80,12 @@ def _operand(name: str, tensor: torch.Tensor, *, is_read: bool, is_written: bool
 
 
 def make_function(
-    name: str, traced: Traced, compiled: Compiled, result: tuple[Tree, dict[str, torch.Tensor]], storage: Storage
+    name: str, traced: Traced, compiled: Compiled, binding: dict[str, Any], eager: Call, storage: Storage
 ) -> Function:
-    """`result` is eager's, flattened."""
-    plan, (tree, tensors) = compiled.plan, result
+    plan = compiled.plan
     given = {slot: each for slot, each in enumerate(traced.arguments) if each.is_input}
     inputs = [_operand(each.name, each.value, is_read=True, is_written=each.is_written) for each in given.values()]
-    outputs = [_operand(name, tensor, is_read=False, is_written=True) for name, tensor in tensors.items()]
+    outputs = [_operand(name, tensor, is_read=False, is_written=True) for name, tensor in eager.outputs.items()]
     if len(outputs) != len(plan.outputs) or not (plan.instructions and (inputs or outputs)):
         raise ExportError("cannot export the model, because it computes no tensors that tracing can follow")
     places = {slot: (number, 0) for number, slot in enumerate([*given, *(out.slot for out in plan.outputs)])}
@@ -105,4 +109,4 @@ def make_function(
 
     slots = (Slot(Role.INPUT, None),) * (state + 1)
     flat = Plan(plan.device, len(slots), slots, (), plan.arena_bytes, tuple(map(moved, plan.instructions)), ())
-    return Function(name, inputs, outputs, traced.parameters, tree, flat)
+    return Function(name, inputs, outputs, binding, eager.result, flat)

@@ -23,7 +23,7 @@ from ..plan.relax_form import PREFIX
 from ..toolchain.build_job import BuildJob, ObjectJob
 from ..toolchain.builds import KernelStore, start_pool
 from ..toolchain.x86 import X86_LEVELS
-from . import relax_module
+from . import cubins, relax_module
 from .functions import Function
 from .storage import PAGE, Storage
 from .tables import model_header
@@ -54,10 +54,8 @@ def _objects(kernels: Mapping[str, BuildJob], target: Target, portable: Target, 
     return list(map(str, jobs))
 
 
-def _link(module: Any, devices: Sequence[Any], objects: list[str], header: str, path: Path) -> None:
+def _link(module: Any, objects: list[str], header: str, path: Path) -> None:
     executable = relax.build(module, target="llvm", relax_pipeline=None).mod
-    for device_code in devices:
-        executable.imports[0].import_module(device_code)  # under the library, whose kernels' host code looks there
     path.with_name("model.h").write_text(header)
     includes = (path.parent, tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
 
@@ -91,6 +89,7 @@ def write_library(
             "cpu_features": features,
             "tuned_on": target.name,
             "weights": "embedded" if embedded else "beside",
+            "weights_checksum": storage.checksum,
             "state": list(storage.states),
             "functions": [function.signature() for function in functions],
         }
@@ -104,9 +103,10 @@ def write_library(
         "TRAILER_BYTES": len(file_format.trailer(manifest, b"")) if embedded else 0,
     }
     module, slots = relax_module.emit(functions, manifest, options.pipeline)
-    devices = [store.device_code(job.launch) for job in kernels.values()] if target.is_gpu else []
+    on_gpu, device_code = cubins.unpack(store.device_code(job.launch) for job in kernels.values() if target.is_gpu)
+    path.with_name(cubins.FILE_NAME).write_bytes(device_code)
     objects = _objects(kernels, target, portable, path.parent)
-    _link(module, devices, objects, model_header(functions, slots, storage, target, settings), path)
+    _link(module, objects, model_header(functions, slots, storage, on_gpu, target, settings), path)
     library = path.read_bytes()
     with path.open("ab") as file:
         if embedded:

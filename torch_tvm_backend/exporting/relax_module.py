@@ -60,6 +60,12 @@ def _reset() -> Any:
     return body.function([], relax.Tuple([]))
 
 
+def _copy_state(*, into_model: bool) -> Any:
+    body, tensor = _Body(), relax.Var("state", relax.AnyType())
+    body.call_native("copy_state", tensor, tvm.tirx.const(int(into_model), "int64"))
+    return body.function([tensor], relax.Tuple([]))
+
+
 def emit(
     functions: Sequence[Function], manifest: str, transform: Callable[[Any], Any] | None
 ) -> tuple[Any, list[list[int]]]:
@@ -79,5 +85,7 @@ def emit(
         define(f"{function.name}_into", _typed(function, number, launches, allocates=False))
         slots.append(in_order.slots)
     define("reset", _reset())
+    define("_read_state", _copy_state(into_model=False))
+    define("_write_state", _copy_state(into_model=True))
     define("manifest", _Body().function([], tvm.ir.StringImm(manifest)))
     return builder.get(), slots

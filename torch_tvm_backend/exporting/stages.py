@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,9 +21,12 @@ from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from . import checking, tracing
 from .compiling import Compiler
-from .functions import make_function
+from .functions import function_name, make_function
 from .library import write_library
+from .reference import Reference
+from .snapshots import Snapshot
 from .storage import Storage
+from .variations import makes_decisions
 
 
 def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
@@ -47,33 +51,52 @@ def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     return devices.pop()
 
 
+def _write(
+    path: Path,
+    model: nn.Module,
+    original: Snapshot,
+    examples: Sequence[tracing.Example],
+    device: torch.device,
+    options: Options,
+) -> None:
+    traces = []
+    for example in examples:
+        traces.append(tracing.trace(model, example.copy()))
+        original.restore(parameters=False)  # tracing runs the model's own Python
+    state = {each.name: each.value for t in traces for each in t.arguments if each.is_written and not each.is_input}
+    values = tree_leaves([node.meta.get("val") for traced in traces for node in traced.module.graph.nodes])
+    limit = checking.tolerance(list(filter(torch.is_tensor, values)), options.precision)
+    reference, decides = Reference(model, original, examples, traces, state), makes_decisions(traces)
+    calls = reference.run(reference.example).calls
+    reference.refuse_untraced_state(functools.partial(checking.agree, limit=limit))
+    if device.type == "cuda":
+        require_tvm_cuda()
+    target, storage, functions = target_for(device), Storage(), []
+    kernels: dict[str, BuildJob] = {}
+    with plain_pytorch(), torch.cuda.device(device if device.type == "cuda" else -1):
+        compiler = Compiler(device, target, options, state)
+        graphs = list(map(compiler.lower, traces))
+        in_training = any(module.training for module in model.modules() if not isinstance(module, torch.fx.GraphModule))
+        compiler.refuse_calls(graphs, "\nThe model is in training mode; call model.eval() first." * in_training)
+        for number, binding in enumerate(tracing.bindings(model, examples)):
+            compiled = compiler.compile(graphs[number], traces[number])
+            functions.append(
+                make_function(function_name(number), traces[number], compiled, binding, calls[number], storage)
+            )
+            kernels |= compiled.kernels
+        write_library(path, functions, kernels, compiler.dispatcher.kernels, storage, target, options)
+    checking.check(path, device, storage, reference, limit, decides)
+
+
 def write_checked(model: Any, inputs: Any, path: Path, options: Options) -> None:
+    """The model ends as it began, whatever happens."""
     model, inputs = _module_and_inputs(model, inputs)
     with torch.inference_mode(False), torch.no_grad():
         examples = tracing.examples_in(inputs, model)
         given = filter(torch.is_tensor, tree_leaves([(each.args, each.kwargs) for each in examples]))
         device = _device_of([*given, *model.parameters()])
-        traces = [tracing.trace(model, example) for example in examples]
-        state = {each.name: each.value for t in traces for each in t.arguments if each.is_written and not each.is_input}
-        expected = checking.eager_results(model, examples, list(state.values()))
-        if device.type == "cuda":
-            require_tvm_cuda()
-        target, storage, functions = target_for(device), Storage(), []
-        kernels: dict[str, BuildJob] = {}
-        with plain_pytorch(), torch.cuda.device(device if target.is_gpu else -1):
-            compiler = Compiler(device, target, options, state)
-            graphs = list(map(compiler.lower, traces))
-            in_training = any(
-                module.training for module in model.modules() if not isinstance(module, torch.fx.GraphModule)
-            )
-            compiler.refuse_calls(graphs, "\nThe model is in training mode; call model.eval() first." * in_training)
-            for number, (graph, traced, result) in enumerate(zip(graphs, traces, expected, strict=True)):
-                compiled = compiler.compile(graph, traced)
-                functions.append(
-                    make_function(f"main_{number}" if number else "main", traced, compiled, result, storage)
-                )
-                kernels |= compiled.kernels
-            write_library(path, functions, kernels, compiler.dispatcher.kernels, storage, target, options)
-        values = tree_leaves([node.meta.get("val") for traced in traces for node in traced.module.graph.nodes])
-        limit = checking.tolerance(list(filter(torch.is_tensor, values)), options.precision)
-        checking.check(path, device, functions, model, examples, expected, limit)
+        original = Snapshot(model)
+        try:
+            _write(path, model, original, examples, device, options)
+        finally:
+            original.restore()

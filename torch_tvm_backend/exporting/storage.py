@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 
 from ..ir.view import round_up
 from ..runtime.frame import flat
 
 ALIGNMENT = 256  # bytes, of each tensor
-PAGE = 2**16  # the largest in use; the weights are mapped, so they start on a multiple of it
+PAGE = 2**16  # the largest in use; the weights start on a multiple of it
+_PIECE_BYTES = 2**20
 _SAFETENSORS_TYPES = {
     torch.float32: "F32",
     torch.float16: "F16",
@@ -30,6 +31,18 @@ class State:
     offset: int
     nbytes: int
     source: int | None  # where its first value is among the weights; None for zeros
+    layout: torch.Tensor  # on the meta device
+
+    def encode(self, values: torch.Tensor) -> Any:
+        """As the bytes that the model holds."""
+        content = np.zeros(self.offset + self.nbytes, np.uint8)
+        self.decode(content).copy_(values)
+        return content[self.offset :]
+
+    def decode(self, whole: Any) -> torch.Tensor:
+        """A view of its part of all the state's bytes."""
+        own = torch.from_numpy(whole[self.offset : self.offset + self.nbytes]).view(self.layout.dtype)
+        return own.as_strided(self.layout.shape, self.layout.stride())
 
 
 def bytes_of(tensor: torch.Tensor) -> Any:
@@ -42,8 +55,8 @@ class Storage:
 
     def __init__(self) -> None:
         self._weights: dict[str, tuple[int, str, torch.Tensor]] = {}  # by digest: the offset, a name and the values
-        self.states: dict[Hashable, State] = {}
-        self.weights_bytes = self.state_bytes = 0
+        self.states: dict[str, State] = {}
+        self.weights_bytes = self.state_bytes = self._sum = self._sum_of_sums = 0
 
     def add_weight(self, name: str, tensor: torch.Tensor) -> int:
         content = bytes_of(tensor)
@@ -51,13 +64,27 @@ class Storage:
         if digest not in self._weights:
             self._weights[digest] = self.weights_bytes, f"{len(self._weights)}.{name}", tensor
             self.weights_bytes += round_up(len(content), ALIGNMENT)
+            self._add_to_checksum(content)
         return self._weights[digest][0]
+
+    def _add_to_checksum(self, content: Any) -> None:
+        for start in range(0, len(content), _PIECE_BYTES):
+            piece = content[start : start + _PIECE_BYTES]
+            sums = np.pad(piece, (0, -len(piece) % ALIGNMENT)).view("<u4").cumsum(dtype=np.uint64)
+            self._sum_of_sums += self._sum * len(sums) + int(sums.sum())
+            self._sum += int(sums[-1])
+
+    @property
+    def checksum(self) -> str:
+        """Fletcher's, over 32-bit words, as `native/weights.h` computes it at the speed of memory."""
+        return f"{self._sum % 2**64:016x}{self._sum_of_sums % 2**64:016x}"
 
     def add_state(self, name: str, tensor: torch.Tensor) -> int:
         if name not in self.states:
             content = flat(tensor).view(torch.uint8)
             source = self.add_weight(name, tensor) if content.any() else None
-            self.states[name] = State(self.state_bytes, len(content), source)
+            layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+            self.states[name] = State(self.state_bytes, len(content), source, layout)
             self.state_bytes += round_up(len(content), ALIGNMENT)
         return self.states[name].offset
 

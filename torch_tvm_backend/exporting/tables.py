@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple, replace
 from typing import Any
 
 import tvm_ffi
@@ -11,6 +12,7 @@ import tvm_ffi
 from ..ir.target import Target
 from ..ir.view import round_up
 from ..toolchain.x86 import feature_test
+from . import cubins
 from .functions import Function, Operand
 from .storage import ALIGNMENT, Storage
 
@@ -40,13 +42,28 @@ def _function(function: Function, slots: list[int], target: Target) -> tuple[str
     return _braces((_array("struct operand", operands), len(operands), taken, len(slots))), end
 
 
+def _device_code(kernels: Sequence[cubins.Kernel]) -> list[str]:
+    entries = (_braces(json.dumps(part) for part in astuple(kernel)) for kernel in kernels)
+    included = f'.pushsection .rodata\n.balign {ALIGNMENT}\ncubins: .incbin "{cubins.FILE_NAME}"\n.popsection'
+    return [
+        f"static const struct kernel kernels[] = {_braces(entries)};",
+        f"__asm__({json.dumps(included)});",
+        'extern const char cubins[] __attribute__((visibility("hidden")));',
+    ]
+
+
 def model_header(
-    functions: Sequence[Function], slots: list[list[int]], storage: Storage, target: Target, settings: dict[str, Any]
+    functions: Sequence[Function],
+    slots: list[list[int]],
+    storage: Storage,
+    kernels: Sequence[cubins.Kernel],
+    target: Target,
+    settings: dict[str, Any],
 ) -> str:
     """`settings` are further macros, and under "features" what the CPU must have."""
     entries, arenas = zip(*(_function(*pair, target) for pair in zip(functions, slots, strict=True)), strict=True)
     macros = {
-        "CAPABILITY": target.capability,
+        "CAPABILITY": replace(target, limit=0).capability,  # cubins are built for the real card
         "MAX_OPERANDS": max(len(function.operands) for function in functions),
         "INSTRUCTIONS": max(len(function.plan.instructions) for function in functions),
         "STREAMS": 1 + max(each.stream for function in functions for each in function.plan.instructions),
@@ -55,6 +72,7 @@ def model_header(
         "WEIGHTS_BYTES": storage.weights_bytes,
         "WEIGHTS_HEADER_BYTES": len(storage.header()),
         "WEIGHTS_ID": storage.header_start,
+        "WEIGHTS_CHECKSUM": storage.checksum,
         **settings,
     }
     features = " ".join(f'F("{feature}", {feature_test(feature)})' for feature in macros.pop("features"))
@@ -66,5 +84,6 @@ def model_header(
         f"#define FOR_EACH_CPU_FEATURE(F) {features}",
         f"static const struct state states[] = {_braces(map(_braces, [*states, (0, 0, 0)]))};",
         f"static const struct function functions[] = {_braces(entries)};",
+        *(_device_code(kernels) if target.is_gpu else ()),
     ]
     return "\n".join(lines) + "\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
-from ..frontend.zero_points import mark_zero_points
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
+from .snapshots import memory_of
 
 aten = torch.ops.aten
 
@@ -48,7 +48,6 @@ class Argument:
 class Traced:
     module: fx.GraphModule
     arguments: list[Argument]
-    parameters: dict[str, Tree]  # those of `forward` that the example gives
 
 
 def _signature(model: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -77,10 +76,33 @@ def flatten(value: Any, name: str) -> tuple[Tree, dict[str, torch.Tensor]]:
         raise ExportError(f"cannot export the model, because {error}") from None
 
 
-def named_inputs(model: nn.Module, example: Example) -> dict[str, Any]:
+def _positional(model: nn.Module, example: Example) -> list[str]:
     names = [name for name, each in _signature(model).items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    names += [f"input_{number}" for number in range(len(names), len(example.args))]
-    return dict(zip(names, example.args, strict=False)) | example.kwargs
+    return names + [f"input_{number}" for number in range(len(names), len(example.args))]
+
+
+def flat_inputs(model: nn.Module, example: Example) -> tuple[dict[str, Tree], dict[str, torch.Tensor]]:
+    """A tree for each parameter that the example gives, and all its tensors by name."""
+    given = dict(zip(_positional(model, example), example.args, strict=False)) | example.kwargs
+    flat = {name: flatten(value, name) for name, value in given.items()}
+    tensors = {name: tensor for _, each in flat.values() for name, tensor in each.items()}
+    return {name: tree for name, (tree, _) in flat.items()}, tensors
+
+
+def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, Any]]:
+    """For each example's entry in the manifest. A constant that has no default is its own, if all examples agree."""
+    trees = [flat_inputs(model, example)[0] for example in examples]
+    agreed = {name: tree for name, tree in trees[0].items() if all(each.get(name) == tree for each in trees)}
+    defaults = {name: tree for name, tree in agreed.items() if "constant" in tree}
+    for name, parameter in _signature(model).items():
+        if parameter.default is not parameter.empty:
+            defaults.pop(name, None)
+            with contextlib.suppress(TypeError):  # the manifest can hold only constants
+                defaults[name] = tree_of(parameter.default, name, lambda _: False)[0]
+    return [
+        {"parameters": each, "positional": _positional(model, example), "defaults": defaults}
+        for each, example in zip(trees, examples, strict=True)
+    ]
 
 
 def _as_dynamo_has_it(module: fx.GraphModule) -> None:
@@ -124,15 +146,8 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
     return [pair for part in parts for pair in _plain_tensors(f"{name}.{part}", getattr(value, part))]
 
 
-def _memory_of(tensor: torch.Tensor) -> object:
-    if hasattr(tensor, "__tensor_flatten__"):
-        return id(tensor)
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
 def trace(model: nn.Module, example: Example) -> Traced:
-    flat = {name: flatten(value, name) for name, value in named_inputs(model, example).items()}
-    inputs = iter([pair for _, tensors in flat.values() for pair in tensors.items()])
+    inputs = iter(flat_inputs(model, example)[1].items())
     try:
         program = torch.export.export(model, example.args, example.kwargs, strict=False)
     except Exception as error:
@@ -143,7 +158,7 @@ def trace(model: nn.Module, example: Example) -> Traced:
     for spec, node in zip(program.graph_signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind is not InputKind.USER_INPUT:
             value = own[str(spec.target)]
-            if (first := by_memory.setdefault(_memory_of(value), node)) is node:
+            if (first := by_memory.setdefault(memory_of(value), node)) is node:
                 given.append((str(spec.target), value.detach(), False))
             else:  # a tied weight, or a cache that is both a buffer and an attribute
                 node.replace_all_uses_with(first)
@@ -158,6 +173,5 @@ def trace(model: nn.Module, example: Example) -> Traced:
     nodes, written = module.graph.find_nodes(op="placeholder"), {each.args[0] for each in updates_in(module.graph)}
     if len(nodes) != len(plain):
         raise ExportError("cannot export the model, because a buffer that it writes shares memory with another")
-    mark_zero_points(module, [value for _, value, _ in plain])
     arguments = [Argument(*each, node in written) for each, node in zip(plain, nodes, strict=True)]
-    return Traced(module, arguments, {name: tree for name, (tree, _) in flat.items()})
+    return Traced(module, arguments)

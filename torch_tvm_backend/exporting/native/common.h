@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,7 +26,9 @@ struct operand { const char* name; DLDataType dtype; int rank; const word* shape
 struct function { const struct operand* operands; int operand_count; const int* slots; int slot_count; };
 /* `source` is the offset of its first value among the weights, or ZEROS. */
 struct state { word offset, bytes, source; };
-enum { WEIGHTS = -1, STATE = -2, ZEROS = -1 };
+/* A GPU's. `parameters` has a letter for each, and `sizes` a digit for each size that its host code passes after them. */
+struct kernel { const char* name; word cubin_at; const char *parameters, *sizes; int starts_early; };
+enum { WEIGHTS = -1, STATE = -2, ZEROS = -1, TENSOR_MAP = 't', FLOAT32 = 'f' };
 
 #include "model.h"
 
@@ -38,16 +41,21 @@ enum { WEIGHTS = -1, STATE = -2, ZEROS = -1 };
   __attribute__((visibility("default"))) int name(void*, const TVMFFIAny*, int32_t, TVMFFIAny*) \
       __asm__("__tvm_ffi_torch_tvm." #name); \
   int name(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result)
+/* Generated code calls TVM's runtime through weak pointers, which TVM sets on loading unless they are hidden. */
+#define REPLACING_TVMS __attribute__((visibility("hidden")))
 
 /* The memory that belongs to one Relax VM. */
 struct instance {
   struct instance* next;
   void* vm;
   DLDevice device;
-  char* mapping;  /* of the weights, from their header on */
   word weights, state, arena;  /* addresses on the device */
   struct gpu* gpu;
+  struct pool* pool;
 };
+
+static struct instance* instances;
+static pthread_mutex_t instances_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* One call. `in_order` and `branched` are Relax functions that launch the kernels, the second on several streams. */
 struct call { struct instance* instance; int number; TVMFFIAny in_order, branched; word addresses[MAX_OPERANDS]; };

@@ -1,14 +1,41 @@
-/* On the CPU, the kernels read the weights straight from the file. */
+/* On the CPU, the instances of a library share one copy of the weights. */
+#include "threads.h"
 
 #define REQUIRE(feature, present) \
   if (!(present)) \
     return fail("RuntimeError", "this model was exported for %s, and this CPU lacks %s", ARCH, feature);
 
-static int allocate(word* address, word bytes) {
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
+
+static word shared_weights;
+static int weights_users;
+
+static int allocate(word* address, word bytes, word alignment) {
   void* memory;
-  if (posix_memalign(&memory, 4096, bytes)) return fail("MemoryError", "cannot allocate %lld bytes", (long long)bytes);
+  if (posix_memalign(&memory, alignment, bytes)) return fail("MemoryError", "cannot allocate %lld bytes", (long long)bytes);
   *address = (word)memory;
   return 0;
+}
+
+static int place_weights(struct instance* instance, word at, const char* piece, word bytes) {
+  memcpy((char*)shared_weights + at, piece, bytes);
+  return 0;
+}
+
+static int load_weights(void) {
+  TRY(allocate(&shared_weights, WEIGHTS_BYTES + PAGE, WEIGHTS_BYTES < HUGE_PAGE ? PAGE : HUGE_PAGE));
+  madvise((void*)shared_weights, WEIGHTS_BYTES, MADV_HUGEPAGE);
+  if (!read_weights(place_weights, NULL)) return 0;
+  free((void*)shared_weights);
+  return -1;
+}
+
+static int share_weights(struct instance* instance) {
+  pthread_mutex_lock(&instances_lock);
+  int failed = !weights_users && load_weights();
+  if (!failed) weights_users++, instance->weights = shared_weights;
+  pthread_mutex_unlock(&instances_lock);
+  return failed;
 }
 
 static int reset_state(struct instance* instance) {
@@ -20,45 +47,40 @@ static int reset_state(struct instance* instance) {
   return 0;
 }
 
+static int copy_on_device(struct instance* instance, word to, word from, word bytes) {
+  memcpy((void*)to, (void*)from, bytes);
+  return 0;
+}
+
 static int open_device(struct instance* instance) {
   FOR_EACH_CPU_FEATURE(REQUIRE)
-  instance->weights = (word)(instance->mapping + WEIGHTS_HEADER_BYTES);
-  return allocate(&instance->arena, ARENA_BYTES) || allocate(&instance->state, STATE_BYTES) || reset_state(instance);
+  return share_weights(instance) || allocate(&instance->arena, ARENA_BYTES, PAGE) ||
+         allocate(&instance->state, STATE_BYTES, PAGE) || reset_state(instance);
 }
 
 static void close_device(struct instance* instance) {
+  close_pool(instance->pool);
   free((void*)instance->arena);
   free((void*)instance->state);
+  pthread_mutex_lock(&instances_lock);
+  if (instance->weights && !--weights_users) free((void*)shared_weights);
+  pthread_mutex_unlock(&instances_lock);
 }
 
-/* Left alone, TVM's pool takes half the logical cores even without hyper-threading, and pins its threads and the caller
-to the first of them, where every other process's are too. Each calling thread has a pool of its own. */
-static int configure_threads(void) {
-  enum { SHARE_ALL_CORES = -3 };
-  static __thread int is_configured;
-  cpu_set_t allowed;
-  if (is_configured || sched_getaffinity(0, sizeof allowed, &allowed)) return 0;
-  is_configured = 1;
-  const char* wanted = getenv("TVM_NUM_THREADS") ?: getenv("OMP_NUM_THREADS");
-  if (wanted && atoi(wanted) <= 1) return 0;  /* TVM then makes no pool */
-  FILE* smt = fopen("/sys/devices/system/cpu/smt/active", "re");
-  int siblings = smt && fgetc(smt) == '1' ? 2 : 1, count = 0;
-  if (smt) fclose(smt);
-  char names[CPU_SETSIZE][8];
-  TVMFFIAny cpus[CPU_SETSIZE], list = {0}, result = {0};
-  for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
-    sprintf(names[cpu], "%d", cpu);
-    cpus[count++] = TEXT(names[cpu]);
-  }
-  TRY(call_global("ffi.Array", cpus, count, &list));
-  TVMFFIAny args[] = {INTEGER(SHARE_ALL_CORES), INTEGER(wanted ? atoi(wanted) : (count + siblings - 1) / siblings), list};
-  int status = call_global("runtime.config_threadpool", args, COUNT(args), &result);
-  TVMFFIObjectDecRef(list.v_obj);
+/* The child has none of the pool's threads. Its next call starts new ones. */
+static void continue_in_child(struct instance* instance) {
+  free(instance->pool);
+  instance->pool = NULL;
+}
+
+static int run_call(struct call* call) {
+  struct pool* pool = current_pool = call->instance->pool = call->instance->pool ?: open_pool();
+  if (!pool) return fail("MemoryError", "out of memory");
+  pool->is_in_call = 1;
+  int status = launch(call, call->in_order, call->addresses);
+  pool->is_in_call = 0;
   return status;
 }
-
-static int run_call(struct call* call) { return configure_threads() || launch(call, call->in_order, call->addresses) ? -1 : 0; }
 
 /* `axes` holds a size and a stride in bytes for each. */
 static int check_each(const char* at, word item_bytes, word low, word size, const TVMFFIAny* axes, int rank) {

@@ -1,47 +1,20 @@
 /* On a GPU, a call replays a CUDA graph on the caller's stream.
 
-A function's first call launches its kernels one by one, which loads them. After that, tensors whose addresses recur
-get a graph on those very addresses, and any others are copied through the arena, where one graph serves them all.
-
-The driver's few functions are declared here, so that exporting needs no CUDA toolkit. */
+A function's first call launches its kernels one by one. After that, tensors whose addresses recur get a graph on those
+very addresses, and any others are copied through the arena, where one graph serves them all. */
+#include "driver.h"
+#include "launches.h"
 
 enum { GRAPHS = 16, SIGHTINGS = 64, STALE_AFTER_CALLS = 1024, KERNEL_ALIGNMENT = 16 };
-enum { NON_BLOCKING = 1, DISABLE_TIMING = 2, CAPTURE_RELAXED = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
-
-typedef void* handle;
-#define FOR_EACH_DRIVER_FUNCTION(F) \
-  F(cuInit, unsigned) F(cuGetErrorString, int, const char**) F(cuDeviceGet, int*, int) \
-  F(cuDeviceGetName, char*, int, int) F(cuDeviceGetAttribute, int*, int, int) \
-  F(cuDevicePrimaryCtxRetain, handle*, int) F(cuCtxPushCurrent_v2, handle) F(cuCtxPopCurrent_v2, handle*) \
-  F(cuCtxSynchronize, void) F(cuMemAlloc_v2, word*, size_t) F(cuMemFree_v2, word) \
-  F(cuMemcpyHtoDAsync_v2, word, const void*, size_t, handle) F(cuMemcpyDtoDAsync_v2, word, word, size_t, handle) \
-  F(cuMemsetD8Async, word, unsigned char, size_t, handle) F(cuStreamCreate, handle*, unsigned) \
-  F(cuStreamDestroy_v2, handle) F(cuStreamSynchronize, handle) F(cuStreamWaitEvent, handle, handle, unsigned) \
-  F(cuStreamIsCapturing, handle, int*) F(cuStreamBeginCapture_v2, handle, int) F(cuStreamEndCapture, handle, handle*) \
-  F(cuEventCreate, handle*, unsigned) F(cuEventRecord, handle, handle) F(cuEventDestroy_v2, handle) \
-  F(cuGraphInstantiateWithFlags, handle*, handle, unsigned long long) F(cuGraphLaunch, handle, handle) \
-  F(cuGraphDestroy, handle) F(cuGraphExecDestroy, handle)
-#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
-#define FIND(name, ...) if (!(name = dlsym(driver, #name))) return fail("RuntimeError", "the NVIDIA driver lacks " #name);
-#define CUDA(call) TRY(checked(call, #call))
-FOR_EACH_DRIVER_FUNCTION(DECLARE)
 
 struct graph { handle executable; word last_call, addresses[MAX_OPERANDS]; };
 struct replays { word calls; handle staged; struct graph graphs[GRAPHS]; uint64_t sightings[SIGHTINGS]; };
 struct gpu {
-  handle context, streams[STREAMS], events[INSTRUCTIONS], forked, joined;
-  int branch, branches_started;  /* of a capture: the current stream's number, and a bit for each in use */
-  int has_run, has_changed_streams;
-  handle last_stream, finished;
+  handle context, upload_stream, last_stream, finished;
+  int has_run, has_changed_streams, is_inherited;
+  struct loaded_kernel loaded[COUNT(kernels)];
   struct replays replays[COUNT(functions)];
 };
-
-static int checked(int status, const char* call) {
-  const char* reason = "unknown error";
-  if (!status) return 0;
-  cuGetErrorString(status, &reason);
-  return fail("RuntimeError", "CUDA error in %.*s: %s", (int)strcspn(call, "("), call, reason);
-}
 
 static int check_card(int card) {
   int major, minor;
@@ -59,7 +32,7 @@ static int leave_context(int status) {
   return status;
 }
 
-static int reset_on_stream(struct instance* instance, struct call* unused, handle stream, int is_captured) {
+static int reset_on_stream(struct instance* instance, void* unused, handle stream, int is_captured) {
   for (const struct state* each = states; each->bytes; each++) {
     word place = instance->state + each->offset;
     if (each->source == ZEROS) CUDA(cuMemsetD8Async(place, 0, each->bytes, stream));
@@ -68,26 +41,26 @@ static int reset_on_stream(struct instance* instance, struct call* unused, handl
   return 0;
 }
 
+/* A copy from pageable memory returns once it has read its source. */
+static int place_weights(struct instance* instance, word at, const char* piece, word bytes) {
+  CUDA(cuMemcpyHtoDAsync_v2(instance->weights + at, piece, bytes, instance->gpu->upload_stream));
+  return 0;
+}
+
 static int upload(struct instance* instance) {
   struct gpu* gpu = instance->gpu;
-  for (int n = 0; n < STREAMS; n++) CUDA(cuStreamCreate(&gpu->streams[n], NON_BLOCKING));
+  CUDA(cuStreamCreate(&gpu->upload_stream, NON_BLOCKING));
   CUDA(cuMemAlloc_v2(&instance->weights, WEIGHTS_BYTES + STATE_BYTES + ARENA_BYTES));
   instance->state = instance->weights + WEIGHTS_BYTES;
   instance->arena = instance->state + STATE_BYTES;
-  CUDA(cuMemcpyHtoDAsync_v2(instance->weights, instance->mapping + WEIGHTS_HEADER_BYTES, WEIGHTS_BYTES, gpu->streams[0]));
-  TRY(reset_on_stream(instance, NULL, gpu->streams[0], 0));
-  CUDA(cuStreamSynchronize(gpu->streams[0]));
-  unmap_weights(instance->mapping);
-  instance->mapping = NULL;
+  TRY(load_kernels(gpu->loaded) || read_weights(place_weights, instance) || reset_on_stream(instance, NULL, gpu->upload_stream, 0));
+  CUDA(cuStreamSynchronize(gpu->upload_stream));
   return 0;
 }
 
 static int open_device(struct instance* instance) {
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
   int card;
-  if (!driver) return fail("RuntimeError", "this model needs an NVIDIA driver: %s", dlerror());
-  FOR_EACH_DRIVER_FUNCTION(FIND)
-  CUDA(cuInit(0));
+  TRY(open_driver());
   CUDA(cuDeviceGet(&card, instance->device.device_id));
   TRY(check_card(card));
   if (!(instance->gpu = calloc(1, sizeof(struct gpu)))) return fail("MemoryError", "out of memory");
@@ -99,21 +72,22 @@ static int open_device(struct instance* instance) {
 /* Errors are ignored: when the process ends, the driver may have shut down already. */
 static void close_device(struct instance* instance) {
   struct gpu* gpu = instance->gpu;
-  if (gpu && gpu->context && !cuCtxPushCurrent_v2(gpu->context)) {
+  if (gpu && gpu->context && !gpu->is_inherited && !cuCtxPushCurrent_v2(gpu->context)) {
     cuCtxSynchronize();
     for (struct replays* each = gpu->replays; each < gpu->replays + COUNT(functions); each++) {
       if (each->staged) cuGraphExecDestroy(each->staged);
       for (int n = 0; n < GRAPHS; n++) if (each->graphs[n].executable) cuGraphExecDestroy(each->graphs[n].executable);
     }
-    handle others[] = {gpu->forked, gpu->joined, gpu->finished};
-    for (int n = 0; n < COUNT(others); n++) if (others[n]) cuEventDestroy_v2(others[n]);
-    for (int n = 0; n < INSTRUCTIONS; n++) if (gpu->events[n]) cuEventDestroy_v2(gpu->events[n]);
-    for (int n = 0; n < STREAMS; n++) if (gpu->streams[n]) cuStreamDestroy_v2(gpu->streams[n]);
+    for (int n = 0; n < COUNT(kernels); n++) if (gpu->loaded[n].module) cuModuleUnload(gpu->loaded[n].module);
+    if (gpu->finished) cuEventDestroy_v2(gpu->finished);
+    if (gpu->upload_stream) cuStreamDestroy_v2(gpu->upload_stream);
     if (instance->weights) cuMemFree_v2(instance->weights);
     leave_context(0);
   }
   free(gpu);
 }
+
+static void continue_in_child(struct instance* instance) { instance->gpu->is_inherited = 1; }
 
 static int record(handle* event, handle stream) {
   if (!*event) CUDA(cuEventCreate(event, DISABLE_TIMING));
@@ -121,50 +95,7 @@ static int record(handle* event, handle stream) {
   return 0;
 }
 
-static int use_branch(struct instance* instance, int number) {
-  struct gpu* gpu = instance->gpu;
-  gpu->branch = number;
-  if (number && !(gpu->branches_started >> number & 1)) CUDA(cuStreamWaitEvent(gpu->streams[number], gpu->forked, 0));
-  gpu->branches_started |= 1 << number;
-  return TVMFFIEnvSetStream(kDLCUDA, instance->device.device_id, gpu->streams[number], NULL);
-}
-
-PACKED(switch_stream) { return use_branch((struct instance*)args[0].v_int64, args[1].v_int64); }
-
-PACKED(mark_step) {
-  struct gpu* gpu = ((struct instance*)args[0].v_int64)->gpu;
-  return record(&gpu->events[args[1].v_int64], gpu->streams[gpu->branch]);
-}
-
-PACKED(await_step) {
-  struct gpu* gpu = ((struct instance*)args[0].v_int64)->gpu;
-  CUDA(cuStreamWaitEvent(gpu->streams[gpu->branch], gpu->events[args[1].v_int64], 0));
-  return 0;
-}
-
-static int launch_on_branches(struct call* call, const word* addresses) {
-  struct gpu* gpu = call->instance->gpu;
-  gpu->branches_started = 0;
-  TRY(record(&gpu->forked, gpu->streams[0]) || use_branch(call->instance, 0) || launch(call, call->branched, addresses));
-  for (int n = 1; n < STREAMS; n++) {
-    if (!(gpu->branches_started >> n & 1)) continue;
-    TRY(record(&gpu->joined, gpu->streams[n]));
-    CUDA(cuStreamWaitEvent(gpu->streams[0], gpu->joined, 0));
-  }
-  return 0;
-}
-
-static int capture(struct call* call, const word* addresses, handle callers_stream, handle* executable) {
-  handle graph = NULL, first = call->instance->gpu->streams[0];
-  CUDA(cuStreamBeginCapture_v2(first, CAPTURE_RELAXED));
-  int failed = launch_on_branches(call, addresses), status = cuStreamEndCapture(first, &graph);
-  TVMFFIEnvSetStream(kDLCUDA, call->instance->device.device_id, callers_stream, NULL);
-  if (!failed && !status) status = cuGraphInstantiateWithFlags(executable, graph, 0);
-  if (graph) cuGraphDestroy(graph);
-  return failed ? -1 : checked(status, "capturing a graph");
-}
-
-/* The graph for this call's own addresses, which may be yet to capture. NULL if they do not deserve one. */
+/* The graph for this call's own addresses, which may be yet to build. NULL if they do not deserve one. */
 static struct graph* graph_for(struct replays* replays, const struct call* call) {
   struct graph* oldest = replays->graphs;
   for (struct graph* each = oldest; each < replays->graphs + GRAPHS; each++) {
@@ -184,7 +115,7 @@ static struct graph* graph_for(struct replays* replays, const struct call* call)
 }
 
 static int replay(struct call* call, const word* addresses, handle stream, handle* executable) {
-  if (!*executable) TRY(capture(call, addresses, stream, executable));
+  if (!*executable) TRY(build_graph(call, call->instance->gpu->loaded, addresses, executable));
   CUDA(cuGraphLaunch(*executable, stream));
   return 0;
 }
@@ -198,48 +129,64 @@ static int run_on_copies(struct call* call, handle stream, handle* graph) {
     staged[n] = call->instance->arena + operands[n].staged_at;
     if (operands[n].is_read) CUDA(cuMemcpyDtoDAsync_v2(staged[n], call->addresses[n], operands[n].bytes, stream));
   }
-  TRY(graph ? replay(call, staged, stream, graph) : launch(call, call->in_order, staged));
+  TRY(graph ? replay(call, staged, stream, graph) : launch_on_stream(call, call->instance->gpu->loaded, staged, stream));
   for (int n = 0; n < function->operand_count; n++)
     if (operands[n].is_written) CUDA(cuMemcpyDtoDAsync_v2(call->addresses[n], staged[n], operands[n].bytes, stream));
   return 0;
 }
 
-static int run_on_stream(struct instance* instance, struct call* call, handle stream, int is_captured) {
+static int run_on_stream(struct instance* instance, void* given, handle stream, int is_captured) {
+  struct call* call = given;
   struct replays* replays = &instance->gpu->replays[call->number];
   int replaying = USES_GRAPHS && replays->calls++ && !is_captured, aligned = 1;
   for (int n = 0; n < MAX_OPERANDS; n++) aligned &= call->addresses[n] % KERNEL_ALIGNMENT == 0;
-  if (!replaying) return aligned ? launch(call, call->in_order, call->addresses) : run_on_copies(call, stream, NULL);
+  if (!replaying && aligned) return launch_on_stream(call, instance->gpu->loaded, call->addresses, stream);
+  if (!replaying) return run_on_copies(call, stream, NULL);
   struct graph* graph = aligned ? graph_for(replays, call) : NULL;
   if (!graph) return run_on_copies(call, stream, &replays->staged);
   graph->last_call = replays->calls;
   return replay(call, call->addresses, stream, &graph->executable);
 }
 
-typedef int work(struct instance*, struct call*, handle stream, int is_captured);
+typedef int work(struct instance*, void* argument, handle stream, int is_captured);
 
 /* Calls share the arena and the state, so each follows the one before, on whichever stream that was. An event for each
 call costs time, and so there is none until a second stream appears. */
-static int in_turn(struct instance* instance, work* run, struct call* call) {
+static int in_turn(struct instance* instance, work* run, void* argument) {
   struct gpu* gpu = instance->gpu;
   handle stream = TVMFFIEnvGetStream(kDLCUDA, instance->device.device_id);
   int is_captured = 0;
   if (stream) CUDA(cuStreamIsCapturing(stream, &is_captured));
-  if (is_captured) return run(instance, call, stream, 1);
+  if (is_captured) return run(instance, argument, stream, 1);
   if (gpu->has_run && stream != gpu->last_stream) {
     if (gpu->finished) CUDA(cuStreamWaitEvent(stream, gpu->finished, 0));
     else CUDA(cuCtxSynchronize());
     gpu->has_changed_streams = 1;
   }
   gpu->has_run = 1, gpu->last_stream = stream;
-  TRY(run(instance, call, stream, 0));
+  TRY(run(instance, argument, stream, 0));
   return gpu->has_changed_streams ? record(&gpu->finished, stream) : 0;
 }
 
-static int in_context(struct instance* instance, work* run, struct call* call) {
+static int in_context(struct instance* instance, work* run, void* argument) {
+  if (instance->gpu->is_inherited)
+    return fail("RuntimeError", "CUDA does not survive fork: load the model after forking, or start processes with spawn");
   CUDA(cuCtxPushCurrent_v2(instance->gpu->context));
-  return leave_context(in_turn(instance, run, call));
+  return leave_context(in_turn(instance, run, argument));
 }
 
 static int run_call(struct call* call) { return in_context(call->instance, run_on_stream, call); }
 
 static int reset_state(struct instance* instance) { return in_context(instance, reset_on_stream, NULL); }
+
+struct copy { word to, from, bytes; };
+
+static int copy_on_stream(struct instance* instance, void* given, handle stream, int is_captured) {
+  const struct copy* copy = given;
+  CUDA(cuMemcpyDtoDAsync_v2(copy->to, copy->from, copy->bytes, stream));
+  return 0;
+}
+
+static int copy_on_device(struct instance* instance, word to, word from, word bytes) {
+  return in_context(instance, copy_on_stream, &(struct copy){to, from, bytes});
+}

@@ -7,17 +7,24 @@
 #include "cpu.h"
 #endif
 
-static struct instance* instances;
-static pthread_mutex_t instances_lock = PTHREAD_MUTEX_INITIALIZER;
+static void lock_instances(void) { pthread_mutex_lock(&instances_lock); }
+
+static void unlock_instances(void) { pthread_mutex_unlock(&instances_lock); }
+
+static void after_fork_in_child(void) {
+  for (struct instance* each = instances; each; each = each->next) continue_in_child(each);
+  unlock_instances();
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock_instances, unlock_instances, after_fork_in_child); }
 
 static void close_instance(void* self) {
   struct instance *instance = self, **link = &instances;
-  pthread_mutex_lock(&instances_lock);
+  lock_instances();
   while (*link && *link != instance) link = &(*link)->next;
   if (*link) *link = instance->next;
-  pthread_mutex_unlock(&instances_lock);
+  unlock_instances();
   close_device(instance);
-  unmap_weights(instance->mapping);
   free(instance);
 }
 
@@ -45,20 +52,20 @@ static int open_instance(void* vm, DLDevice device, struct instance** opened) {
   if (!instance) return fail("MemoryError", "out of memory");
   instance->vm = vm, instance->device = device;
   TRY(TVMFFIFunctionCreate(instance, do_nothing, close_instance, &owner));
-  int failed = map_weights(&instance->mapping) || open_device(instance) || keep_in_vm(vm, owner);
+  int failed = open_device(instance) || keep_in_vm(vm, owner);
   TVMFFIObjectDecRef(owner);
   if (failed) return -1;
-  pthread_mutex_lock(&instances_lock);
+  lock_instances();
   instance->next = instances, instances = instance;
-  pthread_mutex_unlock(&instances_lock);
+  unlock_instances();
   return 0;
 }
 
 static struct instance* find_instance(void* vm) {
-  pthread_mutex_lock(&instances_lock);
+  lock_instances();
   struct instance* instance = instances;
   while (instance && instance->vm != vm) instance = instance->next;
-  pthread_mutex_unlock(&instances_lock);
+  unlock_instances();
   return instance;
 }
 
@@ -122,4 +129,15 @@ PACKED(run) {
 PACKED(reset) {
   struct instance* instance = find_instance(args[0].v_ptr);
   return instance ? reset_state(instance) : open_instance(args[0].v_ptr, tensor_of(&args[1])->device, &instance);
+}
+
+/* For export's check: the VM, a tensor of STATE_BYTES or more on its device, and whether that is the source. */
+PACKED(copy_state) {
+  struct instance* instance = find_instance(args[0].v_ptr);
+  const DLTensor* tensor = tensor_of(&args[1]);
+  if (!instance || !tensor || memcmp(&tensor->device, &instance->device, sizeof(DLDevice)) || tensor->ndim != 1 ||
+      tensor->shape[0] < STATE_BYTES)
+    return fail("ValueError", "copying the state needs a model that has been reset, and a tensor on its device that holds it all");
+  word given = (word)tensor->data + tensor->byte_offset, own = instance->state;
+  return copy_on_device(instance, args[2].v_int64 ? own : given, args[2].v_int64 ? given : own, STATE_BYTES);
 }

@@ -1,0 +1,149 @@
+"""Eager's results, to which the exported file is held, and the state that only eager could keep."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from ..errors import ExportError
+from ..executor.trees import Tree
+from .snapshots import Snapshot, contents, has_own_memory, memory_of
+from .tracing import Example, Traced, flat_inputs, flatten
+from .variations import Variations
+
+Tensors = dict[str, torch.Tensor]
+_LISTED = 5  # names in a message
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call of each function in turn, from this state."""
+
+    state: Tensors
+    calls: Sequence[Example]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Its tensors when it has returned."""
+
+    result: Tree
+    outputs: Tensors
+    inputs: Tensors
+
+
+@dataclass(frozen=True)
+class Outcome:
+    calls: list[Call]
+    state: Tensors
+    before: Outcome | None = None  # the inputs and the state as they were given
+
+
+def _listed(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:_LISTED]) + f" and {len(paths) - _LISTED} more" * (len(paths) > _LISTED)
+
+
+class Reference:
+    """`state` has the tensors that the traces write, and `original` is the model as the user gave it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        original: Snapshot,
+        examples: Sequence[Example],
+        traces: Sequence[Traced],
+        state: Tensors,
+    ) -> None:
+        self._model, self._original, self._variations = model, original, Variations(traces)
+        self.example = Trial({name: tensor.clone() for name, tensor in state.items()}, examples)
+        # A call may give a buffer's name to a new tensor, so state is found by its path, unless it is a global.
+        held = {path: memory_of(item) for path, item in contents(model) if has_own_memory(item)}
+        paths = {memory: path for path, memory in held.items()} | {held[name]: name for name in state if name in held}
+        self._paths = {paths[memory_of(tensor)]: name for name, tensor in state.items() if memory_of(tensor) in paths}
+        self._globals = {name: tensor for name, tensor in state.items() if memory_of(tensor) not in paths}
+
+    def _varied(self) -> Trial:
+        calls = [example.copy() for example in self.example.calls]
+        for example in calls:
+            for name, tensor in flat_inputs(self._model, example)[1].items():
+                tensor.copy_(self._variations.input(name, tensor))
+        return Trial({name: self._variations.state(name, each) for name, each in self.example.state.items()}, calls)
+
+    def _state_in(self, model: nn.Module) -> Tensors:
+        held = dict(contents(model)) if self._paths else {}
+        return self._globals | {name: held[path] for path, name in self._paths.items()}
+
+    def _call(self, model: nn.Module, example: Example) -> Call:
+        trees, inputs = flat_inputs(model, example := example.copy())
+        result, outputs = flatten(model(*example.args, **example.kwargs), "output")
+        later_trees, later = flat_inputs(model, example)
+        if later_trees != trees or any(later[name] is not tensor for name, tensor in inputs.items()):
+            cause = "it changes a list or a dict among its arguments"
+            raise ExportError(f"cannot export the model, because {cause}; write tensors in place, or return new ones")
+        return Call(result, {name: tensor.clone() for name, tensor in outputs.items()}, inputs)
+
+    def _continue(self, model: nn.Module, trial: Trial) -> Outcome:
+        for name, tensor in self._state_in(model).items():
+            tensor.copy_(trial.state[name])
+        calls = [self._call(model, example) for example in trial.calls]
+        before = Outcome([Call({}, {}, flat_inputs(model, example)[1]) for example in trial.calls], trial.state)
+        return Outcome(calls, {name: tensor.clone() for name, tensor in self._state_in(model).items()}, before)
+
+    def _restore(self) -> None:
+        self._original.restore(parameters=False)
+        for name, tensor in self._state_in(self._model).items():
+            tensor.copy_(self.example.state[name])
+
+    def run(self, trial: Trial) -> Outcome:
+        try:
+            return self._continue(self._model, trial)
+        finally:
+            self._restore()
+
+    def run_in_float64(self, trial: Trial) -> Outcome | None:
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.double() if tensor.is_floating_point() else tensor
+
+        calls = [Example(*tree_map_only(torch.Tensor, widen, (each.args, each.kwargs))) for each in trial.calls]
+        try:
+            return self._continue(copy.deepcopy(self._model).double(), Trial(trial.state, calls))
+        except Exception:  # eager's own results then decide
+            return None
+        finally:
+            self._restore()
+
+    def varied_run(self) -> tuple[Trial, Outcome]:
+        """If the model refuses the new values, it gets the example's own."""
+        trial = self._varied()
+        try:
+            return trial, self.run(trial)
+        except ExportError:
+            raise
+        except Exception:
+            return self.example, self.run(self.example)
+
+    def refuse_untraced_state(self, agree: Callable[[Outcome, Outcome], bool]) -> None:
+        """A call may fill a table once, or keep a result to be looked at, as long as no later call depends on that."""
+        (first, _), (second, fresh) = self.varied_run(), self.varied_run()
+        try:
+            self._continue(self._model, first)
+            if not (changed := [path for path in self._original.changes() if path not in self._paths]):
+                return
+            parameters = {name for name, _ in self._model.named_parameters()}.difference(changed)
+            after_one = Snapshot(self._model, skipped=parameters)
+            self._continue(self._model, first)
+            if again := [path for path in after_one.changes() if path not in self._paths]:
+                cause = f"each call changes {_listed(again)}"
+            elif not agree(self._continue(self._model, second), fresh):
+                cause = f"a call depends on what the one before left in {_listed(changed)}"
+            else:
+                return
+        finally:
+            self._restore()
+            self._original.restore()
+        raise ExportError(f"cannot export the model, because {cause}; keep state in buffers, and write them in place")
