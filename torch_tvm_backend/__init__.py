@@ -1,5 +1,7 @@
 """A fast, verified TVM backend for torch.compile. Importing it makes `backend="tvm"` mean this backend."""
 
+from importlib import import_module
+
 from . import hook
 
 TYPE_CHECKING = False
@@ -12,30 +14,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "explain", "export", "load", "refresh_weights", "warmup"]
+_LAZY = {
+    "explain": ".tools.explanation",
+    "export": ".exporting.run",
+    "load": ".executor.model",
+    "refresh_weights": ".runtime.frozen",
+    "warmup": ".tools.warming",
+}
 
 hook.install()
 
 
 def __getattr__(name: str) -> object:
     """`import torch` imports this package, which must therefore not import torch."""
-    if name == "explain":
-        from .tools.explanation import explain
-
-        return explain
-    if name == "export":
-        from .exporting.run import export
-
-        return export
-    if name == "load":
-        from .executor.model import load
-
-        return load
-    if name == "warmup":
-        from .tools.warming import warmup
-
-        return warmup
-    if name == "refresh_weights":
-        from .runtime.frozen import refresh_weights
-
-        return refresh_weights
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)

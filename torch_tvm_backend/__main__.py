@@ -1,4 +1,4 @@
-from torch_tvm_backend.cli import main
+from torch_tvm_backend.tools.cli import main
 
 if __name__ == "__main__":
     main()

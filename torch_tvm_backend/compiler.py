@@ -16,6 +16,7 @@ from .checking.known_masks import find_band
 from .checking.rounding import follow_eager
 from .checking.verify import verified
 from .compat import torch_internals
+from .compat.torch_internals import no_autocast, no_torch_function
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.freezing import freeze
 from .dispatch.linking import link
@@ -145,7 +146,7 @@ def _attempt(
 @contextlib.contextmanager
 def plain_pytorch() -> Iterator[None]:
     """Compiling happens inside the user's call, under their autocast, default device and grad mode."""
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+    with no_torch_function(), torch.inference_mode(False), torch.no_grad(), no_autocast():
         yield
 
 

@@ -17,6 +17,7 @@ from torch_tvm_backend import compiler
 from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.errors import CompileError, FallbackWarning
 from torch_tvm_backend.frontend import backend, specialize
+from torch_tvm_backend.frontend.graph_cache import saved
 from torch_tvm_backend.toolchain.built import BuiltKernels
 
 
@@ -83,9 +84,7 @@ def test_what_differs_is_compiled_again(cache):
             damaged = path.read_bytes()[:-9]
             path.unlink()
             path.write_bytes(damaged)
-        with mock.patch(
-            "torch_tvm_backend.frontend.graph_cache.saved.built_kernels", BuiltKernels
-        ):  # which has loaded none
+        with mock.patch.object(saved, "built_kernels", BuiltKernels):  # which has loaded none
             assert compilations(lambda x: x * 3, x) == 1
 
 

@@ -141,7 +141,9 @@ def test_the_cap_on_kernels_drops_the_least_recently_used(root, monkeypatch):
 
 
 def test_cache_commands_do_not_import_torch(root):
-    source = "import sys; sys.modules['torch'] = None; from torch_tvm_backend.cli import main; main(['cache', 'list'])"
+    source = (
+        "import sys; sys.modules['torch'] = None; import torch_tvm_backend.tools.cli as c; c.main(['cache', 'list'])"
+    )
     assert "0 records" in python(source).communicate(timeout=60)[0]
 
 

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
-
+from ..compat.cache_artifacts import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
 from ..options import default_cache_dir
 
 _TYPE = "torch_tvm"

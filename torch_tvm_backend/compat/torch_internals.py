@@ -1,4 +1,4 @@
-"""Every private PyTorch function that the runtime relies on. The public ones cost microseconds on each call."""
+"""Private functions of tensors, the dispatcher and CUDA. The public ones are missing, or cost microseconds a call."""
 
 from __future__ import annotations
 
@@ -19,11 +19,51 @@ _this_thread = threading.local()
 _CUDA: Any = vars(torch._C)  # a build for the CPU alone lacks these
 raw_stream: Callable[[int], int] = _CUDA.get("_cuda_getCurrentRawStream")
 current_device: Callable[[], int] = _CUDA.get("_cuda_getDevice")
+cudnn_enabled, mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
+# What Inductor's generated code calls. They skip the dispatcher, so a GPU has to be the current device.
+_guards: Any = torch._C._dynamo.guards
+empty_strided = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+untracked_view = _guards._reinterpret_tensor
+# These have no public form.
+has_storage, is_zero_tensor = torch._C._has_storage, torch.Tensor._is_zerotensor
+any_autocast_enabled, no_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
+no_torch_function = torch._C.DisableTorchFunction
+fills_empty_tensors = torch._C._get_deterministic_fill_uninitialized_memory
+attention_priorities, autoloads_backends = torch._C._get_sdp_priority_order, torch._is_device_backend_autoload_enabled
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for views of one storage. Unlike an address, it tells fake and empty storages apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def use_counts(tensor: torch.Tensor) -> tuple[int, int]:
+    """The references in C++ to the tensor and to its storage, which Python's counts do not include."""
+    return tensor._use_count(), torch._C._storage_Use_Count(storage_id(tensor))  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks_active() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def forward_mode_is_on() -> bool:
+    """A dual tensor looks like any other, but exists only inside `forward_ad.dual_level()`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside the wrapper that `torch.compile` returns."""
+    return getattr(model, "_orig_mod", model)
+
+
+def launch_marker_kernel() -> None:
+    """The shortest kernel that PyTorch has. A profile shows it as "spin_kernel"."""
+    torch.cuda._sleep(1)
 
 
 def is_capturing(stream: int) -> bool:
-    """Of the current stream. The default one cannot be captured, but a new thread asks the runtime all the same,
-    which gives it the CUDA context that driver calls assume."""
+    """Whether the current stream is being captured. The default stream never is, but a new thread asks the runtime
+    all the same, which gives it the CUDA context that driver calls assume."""
     if not stream and hasattr(_this_thread, "has_context"):
         return False
     _this_thread.has_context = True
@@ -59,7 +99,7 @@ class PrivatePool:
 
 
 def tf32_switches() -> tuple[bool, bool]:
-    """For convs and for matmuls. Dynamo does not guard on the first."""
+    """Whether convs, and matmuls, may use TF32. Dynamo does not guard on the first."""
     read = torch._C._get_fp32_precision_getter
     return read("cuda", "conv") == "tf32", read("cuda", "matmul") == "tf32"
 
@@ -67,8 +107,7 @@ def tf32_switches() -> tuple[bool, bool]:
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
-    """It skips the dispatcher, as Inductor does, and so needs a GPU to be the current device."""
-    return partial(getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}"), shape, strides, dtype)
+    return partial(empty_strided[device.type], shape, strides, dtype)
 
 
 def _version_if_any(tensor: torch.Tensor) -> int | None:
@@ -86,7 +125,7 @@ def versions(tensors: Sequence[Any]) -> list[int]:
 
 
 def counts_writes(tensor: torch.Tensor) -> bool:
-    """Whether in-place ops advance its version. A parameter converted in inference mode keeps a counter that stands."""
+    """Whether in-place ops advance its version. A parameter converted in inference mode keeps a stale counter."""
     return not tensor.is_inference() and _version_if_any(tensor) is not None
 
 

@@ -10,10 +10,11 @@ import copy
 import sys
 from typing import Any
 
-import torch
 from torch._dynamo.guards import GuardBuilder, get_verbose_code_parts
 from torch._dynamo.source import AttrSource, SubclassAttrListSource
 from torch._guards import Guard, Source
+
+from .dynamo import tracing_context
 
 _GUARDED_WITH_THE_TENSOR = ("dtype", "shape")  # reading them would go through `__torch_function__`
 
@@ -51,7 +52,7 @@ def inner_tensor_names_match(builder: Any, guard: Guard) -> None:
 
 def use_cheaper_guards() -> None:
     """Dynamo builds its guards after the backend has returned."""
-    context = torch._guards.TracingContext.try_get()
+    context = tracing_context()
     if context is None or "torchao.utils" not in sys.modules:
         return
     guards = list(context.guards_context.dynamo_guards)

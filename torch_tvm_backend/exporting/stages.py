@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from ..compat.torch_internals import uncompiled
 from ..compiler import plain_pytorch
 from ..errors import ExportError
 from ..options import Options
@@ -40,7 +41,7 @@ def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
         ) if inputs is None and model.example_inputs else inputs
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a module, an exported program or a .pt2 file, not {type(model).__name__}")
-    return getattr(model, "_orig_mod", model), inputs  # the module inside `torch.compile`'s wrapper
+    return uncompiled(model), inputs
 
 
 def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:

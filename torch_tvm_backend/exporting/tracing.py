@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._functorch.aot_autograd import aot_module_simplified
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_map_only
 
+from ..compat.aot_autograd import functional_graph
 from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
@@ -124,18 +124,11 @@ def _as_dynamo_has_it(module: fx.GraphModule) -> None:
 
 
 def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
-    graphs: list[fx.GraphModule] = []
-
-    def keep(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        graphs.append(graph)
-        return torch._functorch.aot_autograd.make_boxed_func(graph)
-
     # With oneDNN on, an LSTM would be one op of that library's.
     recurrent = module.graph.find_nodes(op="call_function", target=aten.lstm.input)
     without_onednn = torch.backends.mkldnn.flags(False, None, None, None) if recurrent else contextlib.nullcontext()
-    with torch._functorch.config.patch(enable_autograd_cache=False), without_onednn:
-        aot_module_simplified(module, values, fw_compiler=keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
-    return graphs[0]
+    with without_onednn:
+        return functional_graph(module, values)
 
 
 def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:

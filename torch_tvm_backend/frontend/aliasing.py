@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from ..compat.dynamo import tracing_context
+from ..compat.torch_internals import has_storage, storage_id
 from ..errors import warn_once
 from ..runtime.overlap import OverlapError
 
@@ -32,11 +33,11 @@ def _on_own_storage(tensor: torch.Tensor, context: Any) -> torch.Tensor:
 
 def kept_apart(example_inputs: Sequence[Any]) -> list[Any]:
     """The inputs to trace with. If two shared a storage, AOTAutograd would take one for a fixed view of the other."""
-    context, inputs, storages = torch._guards.TracingContext.try_get(), list(example_inputs), set()
+    context, inputs, storages = tracing_context(), list(example_inputs), set()
     for number, x in enumerate(inputs if context else ()):
         plain = type(x) in (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
-        if plain and x.layout == torch.strided and torch._C._has_storage(x) and not x.is_quantized:
-            if (storage := x.untyped_storage()._cdata) in storages and not guard_or_false(x.numel() == 0):
+        if plain and x.layout == torch.strided and has_storage(x) and not x.is_quantized:
+            if (storage := storage_id(x)) in storages and not guard_or_false(x.numel() == 0):
                 inputs[number] = _on_own_storage(x, context)
             storages.add(storage)
     return inputs
@@ -56,12 +57,9 @@ def _has_repeats(example: Any) -> bool:
     return False
 
 
-def room_for_gradients(module: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
-    """AOTAutograd copies a result's gradient to the result's own strides, where repeats would overwrite each other."""
-    results = module.graph.output_node().all_input_nodes
-    if any(_has_repeats(node.meta.get("example_value")) for node in results):
-        return torch._functorch.config.patch(guess_tangent_strides_as_outputs=False)
-    return contextlib.nullcontext()
+def returns_overlapping_view(module: fx.GraphModule) -> bool:
+    """In a gradient with such an output's strides, elements would overwrite each other."""
+    return any(_has_repeats(node.meta.get("example_value")) for node in module.graph.output_node().all_input_nodes)
 
 
 def eager_on_overlap(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 
-from ..compat.profiler_marks import omit_profiler_marks
+from ..compat import dynamo
+from ..compat.aot_autograd import boxed, forward_metadata, is_aot_compiling, trace
+from ..compat.torch_internals import any_autocast_enabled, forward_mode_is_on
 from ..compat.torchao_guards import use_cheaper_guards
-from ..compat.transforms import forward_mode_is_on, recompile_when_forward_mode_changes
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
-from .aliasing import eager_on_overlap, kept_apart, room_for_gradients
+from .aliasing import eager_on_overlap, kept_apart, returns_overlapping_view
 from .subclasses import PlainInputs, returns_wrappers
 
 if TYPE_CHECKING:
@@ -25,22 +24,18 @@ if TYPE_CHECKING:
     from .specialize import CompiledGraph
 
 
-def _metadata() -> Any:
-    """What AOTAutograd has found out about the graph that it is compiling."""
-    context = torch._guards.TracingContext.try_get()
-    return context and context.fw_metadata
-
-
 def _compiled(graph: fx.GraphModule, options: Options) -> CompiledGraph:
     import_tvm()
     from .specialize import CompiledGraph  # only after tracing, during which `require_tvm` makes this import quicker
 
-    return CompiledGraph(graph, options, meta.static_input_indices if (meta := _metadata()) else [], _written(graph))
+    return CompiledGraph(
+        graph, options, meta.static_input_indices if (meta := forward_metadata()) else [], _written(graph)
+    )
 
 
 def _written(graph: fx.GraphModule) -> list[int]:
     """The inputs that the graph writes, or AOTAutograd after it. Effect tokens come before them all."""
-    infos = meta.input_info if (meta := _metadata()) else []
+    infos = meta.input_info if (meta := forward_metadata()) else []
     first = len(graph.graph.find_nodes(op="placeholder")) - len(infos)
     return [first + number for number, info in enumerate(infos) if info.mutates_data]
 
@@ -48,7 +43,7 @@ def _written(graph: fx.GraphModule) -> list[int]:
 def _mark_views_of_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
     from ..lowering import VIEW_OF_INPUT
 
-    meta, outputs = _metadata(), _outputs(graph)
+    meta, outputs = forward_metadata(), _outputs(graph)
     if not meta or len(meta.output_info) != len(outputs) or len(meta.input_info) != len(inputs):
         return
     for info, node in zip(meta.output_info, outputs, strict=True):
@@ -70,27 +65,14 @@ def _outputs(module: fx.GraphModule) -> Any:
 def _needs_no_wrapper(inputs: int) -> bool:
     """Whether AOTAutograd's runtime wrapper would only pass arguments through, and advance the version counters of
     those that the graph writes, and mark the outputs' dynamic axes. It takes many microseconds a call."""
-    meta = _metadata()
-    if not meta or len(meta.input_info) != inputs or torch._C._is_any_autocast_enabled():
+    meta = forward_metadata()
+    if not meta or len(meta.input_info) != inputs or any_autocast_enabled():
         return False
     mutates = any(info.mutation_type.name == "MUTATED_OUT_GRAPH" or info.mutates_metadata for info in meta.input_info)
     plain_outputs = all(info.output_type.name == "non_alias" for info in meta.output_info)
     return plain_outputs and not (
         mutates or meta.tokens or meta.num_intermediate_bases or meta.grad_enabled_mutation is not None
     )
-
-
-@contextlib.contextmanager
-def _marked_as_compiling() -> Iterator[None]:
-    """Else, in torch 2.11 and 2.12, compiled functions raise in all other threads while AOTAutograd traces."""
-    if not hasattr(torch.compiler, "_is_compiling_flag"):  # it is gone from 2.16
-        yield
-        return
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 def compile_graph(
@@ -101,17 +83,17 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = parse_options(options, mode)
-    recompile_when_forward_mode_changes()
+    dynamo.guard_on_forward_mode()
     if forward_mode_is_on():
         return module.forward
     require_tvm()
     use_cheaper_guards()
-    omit_profiler_marks()
-    ahead_of_time = torch._functorch.config.bundled_autograd_cache and torch._functorch.config.force_autograd_cache
+    dynamo.omit_profiler_marks()
+    ahead_of_time = is_aot_compiling()
     key = _key(module, example_inputs, chosen, ahead_of_time)
     try:
         graph, run = _loaded(key, module, chosen) or _traced(key, module, example_inputs, chosen)
-    except torch._dynamo.exc.TensorifyScalarRestartAnalysis:
+    except dynamo.TensorifyScalarRestartAnalysis:
         if key:
             from .graph_cache.saved import save_restart
 
@@ -127,7 +109,7 @@ def compile_graph(
 def _key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, ahead_of_time: bool) -> str | None:
     """None if the graph is neither to be loaded nor saved. Tools that watch the compiler need it to run."""
     wanted = ahead_of_time or os.environ.get("TORCH_TVM_SAVED_GRAPHS") != "0"
-    if not wanted or torch.is_grad_enabled() or not torch._guards.TracingContext.try_get():
+    if not wanted or torch.is_grad_enabled() or not dynamo.tracing_context():
         return None
     import_tvm()
     from ..compiler import is_observed
@@ -159,7 +141,7 @@ def _traced(
     direct: list[Callable[..., Any]] = []
     saved: list[SavedGraph] = []
     written: list[int] = []
-    earlier_guards = len(torch._guards.TracingContext.get().fake_mode.shape_env.guards) if key else 0  # type: ignore[union-attr]
+    earlier_guards = len(dynamo.shape_env().guards) if key else 0
     plain_inputs = PlainInputs(example_inputs)
     ordinary = not torch.is_grad_enabled() and not any(True for _ in (*module.parameters(), *module.buffers()))
     ordinary = ordinary and not returns_wrappers(module)
@@ -179,7 +161,7 @@ def _traced(
         from .graph_cache.saved import Header, SavedGraph, unwrapped
         from .traits import traits_of
 
-        meta = _metadata()
+        meta = forward_metadata()
         counted = list(meta.mutated_graph_handled_indices_seen_by_autograd)
         axes = {n: set(info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims}
         if key and (traits := traits_of(graph, meta.static_input_indices, written)).device:
@@ -197,27 +179,22 @@ def _traced(
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training.graphs import BackwardGraph
 
-        if meta := _metadata():  # it spares a retained graph's tensors, so AOTAutograd need not refuse one
+        if meta := forward_metadata():  # it spares a retained graph's tensors, so AOTAutograd need not refuse one
             meta.bw_donated_idxs = []
         compiled = BackwardGraph(graph, replace(training, precision="torch"))  # gradients underflow in float16
+        return boxed(lambda args: compiled(args))  # Dynamo wraps it, and needs a function for that
 
-        def run(args: list[Any]) -> Sequence[Any]:  # Dynamo wraps it, and needs a function for that
-            return compiled(args)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
-
-    # `aot_compile` would have AOTAutograd save Inductor's kind of result.
-    uncached = torch._functorch.config.patch(force_autograd_cache=False, bundled_autograd_cache=False)
-    with _marked_as_compiling(), room_for_gradients(module), uncached:
-        wrapped = aot_autograd(
-            fw_compiler=forward,
-            bw_compiler=backward,
-            inference_compiler=inference,
-            partition_fn=_partition,
-            decompositions=training_decompositions(),
-            keep_inference_input_mutations=True,
-        )(module, kept_apart(example_inputs))
+    wrapped = trace(
+        module,
+        kept_apart(example_inputs),
+        dense_tangents=returns_overlapping_view(module),
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
+        partition_fn=_partition,
+        decompositions=training_decompositions(),
+        keep_inference_input_mutations=True,
+    )
     run = direct[0] if direct else wrapped
     for graph in saved:
         graph.note_guards(module, earlier_guards)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..cache import warmed
 from ..checking.whole_call import verified_call
+from ..compat.dynamo import enable_python_dispatcher
 from ..compat.torch_internals import counts_writes
 from ..compiler import SHAPES_VARY, compile_module, plain_pytorch, report_failure
 from ..dispatch.background import background, expecting, switches_held

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import fx
 
-from ..compat.torch_internals import tf32_switches
+from ..compat.torch_internals import cudnn_enabled, mkldnn_enabled, tf32_switches
 
 Reader = Callable[[], Hashable]
 _LIBRARY_OPS = ("conv", "mm", "mv", "dot")  # parts of the names of those that oneDNN may run
@@ -27,7 +27,7 @@ def _may_use_tf32(node: fx.Node) -> bool:
 
 
 def _tf32_and_cudnn() -> Hashable:
-    return tf32_switches(), torch._C._get_cudnn_enabled()
+    return tf32_switches(), cudnn_enabled()
 
 
 def switch_reader(module: fx.GraphModule, device: torch.device | None) -> Reader:
@@ -37,6 +37,6 @@ def switch_reader(module: fx.GraphModule, device: torch.device | None) -> Reader
     if device is not None and device.type == "cuda":
         tf32, cudnn = any(map(_may_use_tf32, ops)), any("conv" in name or "cudnn" in name for name in names)
         if cudnn:
-            return _tf32_and_cudnn if tf32 else torch._C._get_cudnn_enabled
+            return _tf32_and_cudnn if tf32 else cudnn_enabled
         return tf32_switches if tf32 else tuple
-    return torch._C._get_mkldnn_enabled if any(part in name for name in names for part in _LIBRARY_OPS) else tuple
+    return mkldnn_enabled if any(part in name for name in names for part in _LIBRARY_OPS) else tuple

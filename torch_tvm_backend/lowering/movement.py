@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..compat import torch_internals
 from ..ir import expr as E
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate
@@ -103,7 +104,7 @@ lowers("ones", "ones_like", "new_ones")(partial(_constant, 1))
 def empty(b: Builder, *args: Any, **_: Any) -> View:
     """Under deterministic algorithms eager marks uninitialized memory with NaN, or with the largest integer."""
     dtype = b.result.dtype
-    if not (torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory()):
+    if not (torch.are_deterministic_algorithms_enabled() and torch_internals.fills_empty_tensors()):
         return _filled(b, 0, *args[:1])
     mark = math.nan if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
     return _filled(b, mark, *args[:1])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..compat.torch_internals import storage_id
 from ..ir.steps import Origin
 
 ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
@@ -19,7 +20,7 @@ DONATED = "tvm_donated"  # in a placeholder's meta: nothing but this call holds 
 
 def storage_of(meta: Any) -> int | None:
     is_strided = isinstance(meta, torch.Tensor) and meta.layout == torch.strided
-    return meta.untyped_storage()._cdata if is_strided else None
+    return storage_id(meta) if is_strided else None
 
 
 def origin_of(node: fx.Node) -> Origin:

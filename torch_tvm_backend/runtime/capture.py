@@ -18,7 +18,7 @@ import torch
 from cuda.bindings import driver
 
 from ..compat import torch_internals
-from .machines import set_stream
+from ..compat.tvm_internals import set_stream
 
 _lock = threading.RLock()  # the streams below are shared
 

@@ -11,13 +11,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..compat import torch_internals
+from ..compat.tvm_internals import set_stream
 from ..ir.view import ALIGNMENT
 from ..plan import relax_form
 from ..plan.names import resolve
 from ..plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Whole
 from ..plan.sections import sections_of
 from .frame import Frame, conforming, copy_into, fetcher, flat, is_aligned, torch_dtype
-from .machines import Machines, set_stream
+from .machines import Machines
 
 Kernels = Mapping[str, Callable[..., Any]]
 Transform = Callable[[Any], Any]

@@ -10,10 +10,12 @@ from typing import Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ..compat.torch_internals import has_storage, storage_id
+
 
 class Holder(Protocol):
     def forget_weights(self, storages: Collection[int] | None = None) -> None:
-        """Those in the storages with these `_cdata`, or all."""
+        """Drop what was derived from the weights with these `storage_id`s, or from any."""
 
 
 holders: weakref.WeakSet[Holder] = weakref.WeakSet()
@@ -34,7 +36,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         trained = (
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad or p.grad is not None
         )
-        storages = {p.untyped_storage()._cdata for p in trained if torch._C._has_storage(p)}
+        storages = {storage_id(p) for p in trained if has_storage(p)}
         for holder in alive:
             holder.forget_weights(storages)
 

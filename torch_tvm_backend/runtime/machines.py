@@ -13,7 +13,6 @@ from tvm import relax
 from ..plan.relax_form import PREFIX
 
 _registry_lock = threading.Lock()
-_CUDA = int(tvm_ffi.DLDeviceType.kDLCUDA)
 
 
 class Machines:
@@ -37,8 +36,3 @@ class Machines:
                     tvm_ffi.remove_global_func(PREFIX + name)
         functions = {name: machine[name] for name in self._names}
         return functions | {"__machine__": machine.__getitem__}  # its functions do not keep it alive
-
-
-def set_stream(device_index: int, stream: int) -> int:
-    """Set this thread's stream for TVM kernels, and return the previous one."""
-    return tvm_ffi.core._env_set_current_stream(_CUDA, device_index, stream)

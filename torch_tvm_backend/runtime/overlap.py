@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..compat.tensor_layout import field_offsets
+from ..compat.torch_internals import storage_id
 from ..ir.view import extent
-from . import watch
 
 SOURCE = Path(__file__).with_name("overlap.c")
 _MAX_WORK = 1000  # the exact answer is NP-hard, so beyond this NumPy says yes
@@ -59,7 +60,7 @@ class Overlaps:
         self._written, self._by_storage = written, by_storage
         self._positions = sorted((n for n, m in enumerate(args) if _has_memory(m)), key=lambda n: n not in written)
         self._may_overlap: Any = None
-        if library and (fields := watch.field_offsets()):
+        if library and (fields := field_offsets()):
             inputs = (
                 (n, args[n].element_size(), 0 if by_storage or n in varying else _bytes(args[n]), n in written, 0, 0, 0)
                 for n in self._positions
@@ -81,8 +82,8 @@ class Overlaps:
     def _exists(self, args: Sequence[Any]) -> bool:
         """Interleaved views, such as the keys and values of one cache, need not share an element."""
         if self._by_storage:
-            users = Counter(args[n].untyped_storage()._cdata for n in self._positions)
-            if any(users[args[n].untyped_storage()._cdata] > 1 for n in self._positions if n in self._written):
+            users = Counter(storage_id(args[n]) for n in self._positions)
+            if any(users[storage_id(args[n])] > 1 for n in self._positions if n in self._written):
                 return True
         present = (n for n in self._positions if args[n].numel() and args[n].data_ptr())
         open_spans: list[tuple[int, int]] = []

@@ -36,7 +36,7 @@ class _Binding:
 
     watch: Watch
     prepared: list[Any]
-    sources: frozenset[int]  # the `_cdata` of the storages that those were prepared from
+    sources: frozenset[int]  # the `storage_id`s of the weights that those were prepared from
     ready: torch.cuda.Event | None = None  # when the prepared weights were finished, for calls on other streams
     watchers: list[Any] = field(default_factory=list)
     calls: int = 0
@@ -177,7 +177,7 @@ class Program:
             prepared = self.prepare(args) if self.prepare else []
             given = {args[n].untyped_storage().data_ptr() for n in self._sampled}
             prepared = [shared(each, given) for each in prepared] if self._sampled else prepared
-            binding = _Binding(watch, prepared, frozenset(args[n].untyped_storage()._cdata for n in self._baked))
+            binding = _Binding(watch, prepared, frozenset(torch_internals.storage_id(args[n]) for n in self._baked))
             if binding.prepared and self._gpu is not None:
                 binding.ready = torch.cuda.current_stream().record_event()
             # Other weights may later be allocated at the same addresses.

@@ -1,4 +1,4 @@
-/* Tells whether a call's weights are still where, and what, they were. watch.py finds the fields. */
+/* Tells whether a call's weights are still where, and what, they were. compat/tensor_layout.py finds the fields. */
 typedef long long word;
 /* Python's stable ABI, declared here so that no headers are needed. */
 extern long PyTuple_Size(void* tuple);

@@ -1,12 +1,11 @@
 """Whether a call's weights are those of an earlier call.
 
 From Python, asking a few hundred tensors for their address and version costs more than all the rest of a call.
-So a few lines of C read the fields directly. Where they lie is found by experiment, not assumed.
+So a few lines of C read the fields directly.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -15,61 +14,14 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-
 from ..compat import torch_internals
+from ..compat.tensor_layout import field_offsets
 from .fingerprints import samples_of
 
 SOURCE = Path(__file__).with_name("watch.c")
-_WORD = 8
-_TENSOR_BYTES = 22 * _WORD  # no TensorImpl is smaller
 
 Check = Callable[[Sequence[Any]], bool]
 State = tuple[list[int], list[int]]  # addresses and versions
-
-
-def _word(address: int) -> int:
-    return ctypes.c_int64.from_address(address).value
-
-
-def _place_of(value: int, start: int, size: int) -> int:
-    return next(place for place in range(0, size, _WORD) if _word(start + place) == value)
-
-
-@torch.inference_mode(False)
-def _fields() -> list[int]:
-    """Byte offsets, in the order of `struct fields`. Raises StopIteration if one is not found."""
-    offset, version = 1234, 7
-    probe = torch.zeros(offset + 2, device="cpu")[offset:]
-    for _ in range(version):
-        probe.add_(1)
-    storage, same_counter, own_counter = probe.untyped_storage(), probe.detach(), probe.data
-
-    def is_counter(place: int) -> bool:
-        ours, shared, other = (_word(each._cdata + place) for each in (probe, same_counter, own_counter))
-        return ours == shared != other and ours > 2**16 and ours % _WORD == 0
-
-    counter = next(filter(is_counter, range(0, _TENSOR_BYTES, _WORD)))
-    numbers = (ctypes.c_uint32 * 6).from_address(_word(probe._cdata + counter))
-    arguments = (probe,)
-    return [
-        _place_of(id(probe), id(arguments), arguments.__sizeof__()),
-        _place_of(probe._cdata, id(probe), torch._C.TensorBase.__basicsize__),
-        _place_of(storage._cdata, probe._cdata, _TENSOR_BYTES),
-        _place_of(storage.data_ptr(), storage._cdata, 6 * _WORD),
-        _place_of(offset, probe._cdata, _TENSOR_BYTES),
-        counter,
-        next(4 * n for n in range(len(numbers)) if numbers[n] == version),
-    ]
-
-
-@functools.cache
-def field_offsets() -> list[int] | None:
-    """Where C code finds a tensor's address and version. None if this PyTorch lays its tensors out otherwise."""
-    with contextlib.suppress(StopIteration), torch._C.DisableTorchFunction(), unset_fake_temporarily():
-        return _fields()
-    return None
 
 
 @functools.cache

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 
 from ..compat import torch_internals
+from ..compat.torch_internals import is_zero_tensor
+from ..compat.tvm_internals import set_stream
 from ..ir.view import Shape
 from ..runtime.frame import copy_with_strides
-from ..runtime.machines import set_stream
-
-# Private, and what Inductor's generated code calls: they skip the dispatcher.
-_guards: Any = torch._C._dynamo.guards
-untracked_view = _guards._reinterpret_tensor
 
 _aten = torch.ops.aten
 # The same ops by ways that cost microseconds less than torch.ops.
@@ -27,11 +24,6 @@ SHORTCUTS: dict[Any, Callable[..., Any]] = {
     _aten.cat.default: torch.cat,
     torch.ops.prims.convert_element_type.default: partial(torch.Tensor.to, copy=True),
 }
-
-
-def allocator(device: torch.device) -> Callable[[Shape, Shape, torch.dtype], torch.Tensor]:
-    """A GPU has to be the current device."""
-    return _guards._empty_strided_cuda if device.type == "cuda" else _guards._empty_strided_cpu
 
 
 def tracked_view(tensor: torch.Tensor, shape: Shape, strides: Shape, offset: int) -> torch.Tensor:
@@ -48,7 +40,7 @@ def conforming(tensor: torch.Tensor, shape: Shape, strides: Shape, dtype: torch.
         )
     real = tensor.stride()
     same = real == strides or all(n == 1 or a == b for n, a, b in zip(shape, real, strides, strict=True))
-    return tensor if same and not (tensor.is_neg() or tensor._is_zerotensor()) else copy_with_strides(tensor, strides)
+    return tensor if same and not (tensor.is_neg() or is_zero_tensor(tensor)) else copy_with_strides(tensor, strides)
 
 
 def on_current_stream(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..compat.torch_internals import empty_strided, untracked_view
 from ..ir.view import ITEM_SIZES
 from ..lowering import fallback
 from ..lowering.builder import dtype_name
@@ -29,8 +30,8 @@ def _variable(node: fx.Node) -> str:
 
 def define(text: str, constants: Mapping[str, Any], device: torch.device) -> Callable[[list[Any]], Any]:
     """The function that a Source spells out."""
-    scope = {"math": math, "torch": torch, "empty": host.allocator(device), **constants}
-    scope |= {name: getattr(host, name) for name in ("conforming", "tracked_view", "untracked_view")}
+    scope = {"math": math, "torch": torch, "empty": empty_strided[device.type], **constants}
+    scope |= {"conforming": host.conforming, "tracked_view": host.tracked_view, "untracked_view": untracked_view}
     exec(compile(text, "<symbolic program>", "exec"), scope)
     return scope.pop("run")
 

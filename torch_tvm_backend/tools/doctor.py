@@ -83,12 +83,13 @@ def _tvm() -> str:
 def _backend_name() -> str:
     import torch._dynamo
 
+    from ..compat.torch_internals import autoloads_backends
     from ..hook import tvm_backend
 
     if torch._dynamo.lookup_backend("tvm") is not tvm_backend:
         raise _Degraded('backend="tvm" is another backend. Unset TORCH_TVM_OVERRIDE, or use backend="torch_tvm".')
     installed = any(entry.name == "torch_tvm" for entry in metadata.entry_points(group="torch.backends"))
-    if not installed or not torch._is_device_backend_autoload_enabled():
+    if not installed or not autoloads_backends():
         raise _Degraded(
             'backend="tvm" needs `import torch_tvm_backend` first, because the package is not installed '
             "or TORCH_DEVICE_BACKEND_AUTOLOAD is 0."

@@ -14,6 +14,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from ...cache.legacy import AXES, Tiles
+from ...compat.tvm_internals import register_tensor_intrinsics, tune_context
 from ...ir.canonical import canonical
 from ...ir.steps import Loop
 from ...ir.target import Feature, Target
@@ -64,7 +65,7 @@ class _CostModel(ms.cost_model.PyCostModel):
 def _context(module: Any, target: Target, tensor_cores: bool, count: int) -> Any:
     kind = "cuda-tensorcore" if tensor_cores else "cuda" if target.is_gpu else "llvm"
     if tensor_cores:
-        traces.register_tensor_intrinsics()
+        register_tensor_intrinsics()
     space = ms.space_generator.PostOrderApply(
         sch_rules=ms.ScheduleRule.create(kind),
         postprocs=ms.Postproc.create(kind),
@@ -73,13 +74,8 @@ def _context(module: Any, target: Target, tensor_cores: bool, count: int) -> Any
     strategy = ms.search_strategy.EvolutionarySearch(
         population_size=6 * count, init_min_unmeasured=count, genetic_num_iters=2, eps_greedy=0.15
     )
-    # The public constructor imports every tensor intrinsic, which takes long even where none is used.
     seed = random.SystemRandom().randrange(1, 2**31 - 1)
-    context = ms._ffi_api.TuneContext(
-        module, tvm_target(target), space, strategy, "main", worker_count(), seed, lambda *_: None
-    )
-    ms._ffi_api.TuneContextInitialize(context)
-    return context
+    return tune_context(module, tvm_target(target), space, strategy, "main", worker_count(), seed, lambda *_: None)
 
 
 def refit(tiles: Sequence[int], extent: int, levels: int) -> list[int]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dynamo.aot_compile_types import SerializableCallable
 
 from ...cache import artifacts
+from ...compat.dynamo import SerializableCallable
 from ...dispatch.background import background
 from ...errors import CompileError
 from ...options import Options, default_cache_dir

@@ -6,7 +6,6 @@ A graph has a key only if PyTorch's allow-list passes it, and all its functions 
 from __future__ import annotations
 
 import functools
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,36 +14,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd import autograd_cache
-from torch._inductor.codecache import FxGraphHashDetails
 from torch.utils._pytree import tree_leaves
 
 from ...cache.files import digest
-from ...compat.torch_internals import tf32_switches
+from ...compat.autograd_cache import autograd_key
+from ...compat.dynamo import static_input_type
+from ...compat.torch_internals import any_autocast_enabled, attention_priorities, tf32_switches
 from ...options import Options
 from ...toolchain.machine import host_platform, target_for, versions
 
-log = logging.getLogger(__name__)
 _PACKAGES = ("torch", "_operator", "math", "builtins")
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), slice, torch.dtype, torch.device, torch.layout)
 _ATTENTION_SWITCHES = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
-# Ordinary models use these, and the allow-lists of some releases lack them. Their effect follows from their arguments,
-# and from the dtype of autocast, which our key has.
-_ALSO_ALLOWED = (
-    "torch.amp.autocast_mode._enter_autocast",
-    "torch.amp.autocast_mode._exit_autocast",
-    "torch.autograd.grad_mode._enter_inference_mode",
-    "torch.autograd.grad_mode._exit_inference_mode",
-    "torch.nn.attention._backend_from_string",
-    "torch.nn.attention._sdpa_kernel",
-    "torch._check",
-)
-# The user's settings for Inductor neither widen the allow-list nor switch it off.
-_INDUCTOR_SETTINGS = {
-    "freezing": False,
-    "fx_graph_cache": True,
-    "unsafe_marked_cacheable_functions": dict.fromkeys(_ALSO_ALLOWED, ""),
-}
 
 
 @functools.cache
@@ -70,49 +51,20 @@ def _is_described_by_its_text(node: fx.Node) -> bool:
     return all(isinstance(leaf, known) for leaf in tree_leaves((node.args, node.kwargs), lambda x: type(x) is slice))
 
 
-class _GraphAndInputs(FxGraphHashDetails):
-    """In place of Inductor's part of the key, which hashes all of PyTorch's source and has the number of threads."""
-
-    def __init__(self, gm: fx.GraphModule, example_inputs: Sequence[Any], *_: Any, **__: Any) -> None:
-        self.gm, self.example_inputs = gm, list(example_inputs)
-
-
-class _Details(autograd_cache.AOTAutogradCacheDetails, _GraphAndInputs):
-    def get_triton_source_codes_from_gm(self, gm: fx.GraphModule) -> list[str]:
-        return []  # only custom ops have any, and looking imports Inductor's code generators
-
-
-def _autograd_key(module: fx.GraphModule) -> str | None:
-    """From the fake inputs, whose sizes are symbolic where the graph's are."""
-    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    try:
-        with (
-            torch._inductor.config.patch(_INDUCTOR_SETTINGS),
-            torch._functorch.config.patch(autograd_cache_normalize_inputs=False),  # it generates the code twice more
-            autograd_cache.sanitize_gm_for_cache(module),
-        ):
-            autograd_cache.check_cacheable(module)
-            details = _Details(module, examples, None, {})  # type: ignore[arg-type]
-            return autograd_cache.AOTAutogradCachePickler(module).get_hash(details)
-    except Exception as error:  # a refusal has one of several classes
-        log.info("the graph is not saved, because PyTorch's cache has no key for it: %r", error)
-        return None
-
-
 def _input(node: fx.Node, given: Any) -> object:
     """What a fake tensor does not show."""
     is_inference = isinstance(given, torch.Tensor) and given.is_inference()
-    return type(given), is_inference, node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return type(given), is_inference, static_input_type(node)
 
 
 def _global_state() -> list[object]:
     attention = [getattr(torch.backends.cuda, f"{name}_enabled")() for name in _ATTENTION_SWITCHES]
-    attention += [torch._C._get_sdp_priority_order(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()]
+    attention += [attention_priorities(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()]
     libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, tf32_switches()
-    variables = sorted(pair for pair in os.environ.items() if pair[0] == "TORCH_TVM_SHIPPED_RECORDS")
+    shipped = os.environ.get("TORCH_TVM_SHIPPED_RECORDS")
     defaults = torch.get_default_dtype(), torch.get_default_device(), torch.is_inference_mode_enabled()
     autocast = map(torch.get_autocast_dtype, ("cpu", "cuda"))  # for a region inside the graph that names none
-    return [*attention, *libraries, *defaults, *autocast, *variables, torch.compiler.config.cache_key_tag]
+    return [*attention, *libraries, *defaults, *autocast, shipped, torch.compiler.config.cache_key_tag]
 
 
 def _device(device: torch.device) -> object:
@@ -142,14 +94,14 @@ def takes_plain_inputs(example_inputs: Sequence[Any]) -> bool:
 def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> str | None:
     """None for a graph that is never saved."""
     unusual = options.verify or options.pipeline or torch.are_deterministic_algorithms_enabled()
-    if unusual or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+    if unusual or torch.is_grad_enabled() or any_autocast_enabled():
         return None
     if not takes_plain_inputs(example_inputs) or not all(map(_is_described_by_its_text, module.graph.nodes)):
         return None
     devices = devices_in(module)
     if any(device.type not in ("cpu", "cuda") for device in devices) or len(devices) > 2 or torch.version.hip:
         return None
-    if (autograds := _autograd_key(module)) is None:
+    if (autograds := autograd_key(module)) is None:
         return None
     inputs = map(_input, module.graph.find_nodes(op="placeholder"), example_inputs)
     settings = replace(options, cache_dir=Path(), strict=False, cache_only=False, background=True)

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch._aot_autograd import runtime_wrappers
 
 from ...cache.files import digest
 from ...cache.records import record_key
+from ...compat.aot_autograd import mark_dynamic
+from ...compat.dynamo import TensorifyScalarRestartAnalysis, TensorifyState, backed_symbols, shape_env
 from ...compiler import Compilation, compile_graph_at
 from ...dispatch.background import switches_held
 from ...options import Options
@@ -30,10 +29,6 @@ from ..specialize import CompiledGraph, Runner, Values
 from ..traits import Traits
 from .archive import Archive, flattened, rebuilt
 from .keys import main_device
-
-_mark_dynamic = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None) or getattr(
-    runtime_wrappers, "maybe_mark_dynamic_helper", None
-)
 
 
 @dataclass(frozen=True)
@@ -68,24 +63,6 @@ def save_restart(key: str, dynamos: fx.GraphModule, options: Options) -> None:
         archive.save(key, restart, {}, [])
 
 
-def _symbols(module: fx.GraphModule) -> list[Any]:
-    """Dynamo passes each symbolic size as an input, and takes each float out of a 0-d tensor."""
-    examples: Any = (node.meta.get("example_value") for node in module.graph.nodes)
-    numbers: list[Any] = [x for x in examples if isinstance(x, torch.SymInt | torch.SymFloat)]
-    return list({x.node._expr: x for x in numbers if x.node._expr.is_Symbol and x.node.has_hint()}.values())
-
-
-def _shape_env() -> Any:
-    return torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
-
-
-def _guards_hold(guards: str | None, module: fx.GraphModule) -> bool:
-    """If they do, evaluating them on the symbols hands them to Dynamo, as tracing would have."""
-    symbols = _symbols(module)
-    values = ([x.node.hint for x in symbols], symbols)
-    return not guards or all(_shape_env().evaluate_guards_expression(guards, each) for each in values)
-
-
 def unwrapped(graph: CompiledGraph, counted: Sequence[int], dynamic_axes: dict[int, set[int]]) -> Callable[..., Any]:
     """What AOTAutograd's runtime wrapper would do for this graph."""
     run = graph.call_unboxed
@@ -94,8 +71,8 @@ def unwrapped(graph: CompiledGraph, counted: Sequence[int], dynamic_axes: dict[i
         if counted:
             torch.autograd.graph.increment_version(list(map(args.__getitem__, counted)))
         results = run(*args)
-        for number, axes in dynamic_axes.items() if _mark_dynamic else ():
-            _mark_dynamic(results[number], axes)  # type: ignore[misc]
+        for number, axes in dynamic_axes.items() if mark_dynamic else ():
+            mark_dynamic(results[number], axes)
         return results
 
     return call if counted or dynamic_axes else run
@@ -129,16 +106,18 @@ class SavedGraph(CompiledGraph):
         return graph
 
     def fits(self, dynamos: fx.GraphModule) -> bool:
-        return _guards_hold(self.header.guards, dynamos)
+        """If the saved guards hold, evaluating them on the symbols hands them to Dynamo, as tracing would have."""
+        guards, symbols = self.header.guards, list(backed_symbols(dynamos).values())
+        values = ([x.node.hint for x in symbols], symbols)
+        return not guards or all(shape_env().evaluate_guards_expression(guards, each) for each in values)
 
     def note_guards(self, dynamos: fx.GraphModule, earlier: int) -> None:
         """After tracing. `earlier` guards were Dynamo's, and the others must all be about symbols that we can find."""
-        symbols, shape_env = _symbols(dynamos), _shape_env()
-        known = {x.node._expr for x in symbols}
-        guards = [guard for guard in shape_env.guards if guard.expr.free_symbols <= known]
-        self._may_be_saved = all(guard.expr.free_symbols <= known for guard in shape_env.guards[earlier:])
-        if self._may_be_saved and symbols:
-            self.header = replace(self.header, guards=shape_env.produce_guards_expression(symbols, guards=guards))
+        known, env = backed_symbols(dynamos), shape_env()
+        guards = [guard for guard in env.guards if guard.expr.free_symbols <= known.keys()]
+        self._may_be_saved = all(guard.expr.free_symbols <= known.keys() for guard in env.guards[earlier:])
+        if self._may_be_saved and known:
+            self.header = replace(self.header, guards=env.produce_guards_expression([*known.values()], guards=guards))
 
     @functools.cached_property
     def _module(self) -> fx.GraphModule:  # type: ignore[override]

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_leaves
+
+from ...compat.aot_autograd import get_decompositions
 
 aten = torch.ops.aten
 _GRADIENTS = (

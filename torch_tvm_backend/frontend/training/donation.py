@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from ...compat.aot_autograd import boxed
+from ...compat.torch_internals import saved_tensor_hooks_active, use_counts
 from ..traits import is_symbolic
 
 _LEAST_BYTES = 2**20
@@ -29,14 +31,13 @@ def marking_hooked(forward: Callable[[list[Any]], Sequence[Any]]) -> Callable[[l
 
     def run(args: list[Any]) -> Sequence[Any]:
         results = forward(args)
-        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if saved_tensor_hooks_active():
             for result in results:
                 if type(result) is torch.Tensor and result.layout == torch.strided:
                     setattr(result.untyped_storage(), _HOOKED, True)
         return results
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return boxed(run)
 
 
 def _holders(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
@@ -46,8 +47,7 @@ def _holders(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
         return None
     if hasattr(storage, _HOOKED):
         return None
-    in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
-    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    return sys.getrefcount(tensor), sys.getrefcount(storage), *use_counts(tensor)
 
 
 @functools.cache

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from ...compat.transforms import forward_mode_is_on, is_plain
+from ...compat.aot_autograd import min_cut_rematerialization_partition
+from ...compat.torch_internals import forward_mode_is_on, has_storage, is_zero_tensor, no_autocast
 from ...dispatch.parking import may_park
 from ...ir.view import ITEM_SIZES, Shape, dense_strides
 from ...lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
@@ -95,6 +95,11 @@ def _storages_that_show(module: fx.GraphModule) -> set[int | None]:
     return {storage_of(source.meta.get("val")) for user in users for source in user.all_input_nodes}
 
 
+def _is_unbatched(arg: Any) -> bool:
+    """False under `vmap`, as for the gradients of a vectorized Jacobian. PyTorch then has to see each op."""
+    return not isinstance(arg, Tensor) or has_storage(arg) or arg.layout != torch.strided
+
+
 class BackwardGraph(CompiledGraph):
     """Compiled for the strides and dtypes that its arguments turn out to have. No guard covers them: the forward graph
     picks its own layouts, a saved-tensor hook may change them, and some ops save other dtypes than their fakes say.
@@ -130,27 +135,27 @@ class BackwardGraph(CompiledGraph):
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
         given = args.copy()
         args.clear()
-        if not all(is_plain(given[n]) for n in self._tangents) or forward_mode_is_on():
-            with torch._C._DisableAutocast():
+        if not all(_is_unbatched(given[n]) for n in self._tangents) or forward_mode_is_on():
+            with no_autocast():
                 return self._in_pytorch(given)
         self._conform(given, self._rigid)
         self._call.donated = held_alone(given, self._donatable)
         variant = torch.are_deterministic_algorithms_enabled(), self._call.donated, *self._layouts(given)
-        with torch._C._DisableAutocast():  # the casts are in the graph already
+        with no_autocast():  # the casts are in the graph already
             return super().__call__(given, variant)
 
     def _layouts(self, args: list[Any]) -> tuple[Hashable, ...]:
         """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, so the loops are C's."""
         tensors = [arg for arg in map(args.__getitem__, self._eager) if arg is not None]
-        if any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors)):
+        if any(map(Tensor.is_neg, tensors)) or any(map(is_zero_tensor, tensors)):
             for n, rule in self._eager.items():
-                if args[n] is not None and (args[n].is_neg() or args[n]._is_zerotensor()):
+                if args[n] is not None and (args[n].is_neg() or is_zero_tensor(args[n])):
                     args[n] = copy_with_strides(args[n], rule(args[n].shape))
             return self._layouts(args)
         return *map(Tensor.stride, tensors), *map(getattr, args, repeat("dtype"), repeat(None))
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
-        self._conform(args, [n for n in self._eager if is_plain(args[n])])
+        self._conform(args, [n for n in self._eager if _is_unbatched(args[n])])
         return super()._in_pytorch(args)
 
     def _compile(self, args: list[Any], device: torch.device, values: Values) -> Runner | None:

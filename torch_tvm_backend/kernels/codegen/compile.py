@@ -8,23 +8,20 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import ir, tirx
 
+from ...compat.tvm_internals import compiling_cuda_with
 from ...errors import ToolchainError
 from ...ir.dtypes import QUANTIZED_TYPES
 from ...ir.target import Feature, Target
 from . import nvrtc
 from .code import Code, GpuCode, TensorMap, Tir, pointer, sequence
 
-_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
-_callback_lock = threading.Lock()
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _TFLOAT32 = 11  # as this tensor-map type, float32 is rounded to TF32 in transit; wgmma alone would truncate it
 _L2_PROMOTION_128 = 2
@@ -107,17 +104,6 @@ def host_function(code: Code, name: str, target: Target) -> Any:
         body = [tirx.Bind(memory.data, _as_pointer(addresses[buffer])) for buffer, memory in code.memory.items()]
         body.append(code.body())
     return tirx.PrimFunc(parameters, sequence(body)).with_attr("global_symbol", "main")
-
-
-@contextmanager
-def compiling_cuda_with(to_cubin: Callable[[str], bytes]) -> Iterator[None]:
-    with _callback_lock:
-        original = tvm.get_global_func(_COMPILE_CALLBACK)
-        tvm.register_global_func(_COMPILE_CALLBACK, lambda code: bytearray(to_cubin(code)), True)
-        try:
-            yield
-        finally:
-            tvm.register_global_func(_COMPILE_CALLBACK, original, True)
 
 
 def device_module(code: GpuCode, name: str, target: Target) -> Any:

@@ -12,6 +12,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
+from ...compat.tvm_internals import compiling_cuda_with
 from ...errors import ToolchainError
 from ...ir.canonical import buffers_of
 from ...ir.steps import Step
@@ -19,7 +20,7 @@ from ...ir.target import Target
 from ...ir.view import View
 from . import nvrtc
 from .code import pointer
-from .compile import compiling_cuda_with, llvm_options
+from .compile import llvm_options
 
 _REINTERPRET = re.compile(r"\*\((int|uint|float) \*\)\(&\(")  # TVM takes the operand's address, even of a constant
 

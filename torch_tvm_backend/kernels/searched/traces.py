@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import json
 import re
-import sys
 from typing import Any
 
 from tvm import s_tir, tirx
 
+from ...compat.tvm_internals import register_tensor_intrinsics
 from ...errors import ToolchainError
 
 _INSTRUCTIONS = frozenset(
@@ -70,21 +69,6 @@ def _plain(item: Any) -> Any:
 
 def to_json(trace: Any) -> list[Any]:
     return _plain(trace.as_json())
-
-
-@functools.cache
-def register_tensor_intrinsics() -> None:
-    """TVM's parser asks inspect for each function's module, and inspect scans every loaded one: a minute in all."""
-    original = inspect.getmodule
-
-    def quickly(item: Any, _filename: str | None = None) -> Any:
-        return item if inspect.ismodule(item) else sys.modules.get(getattr(item, "__module__", ""))
-
-    inspect.getmodule = quickly  # type: ignore[assignment]
-    try:
-        import tvm.s_tir.tensor_intrin  # noqa: F401
-    finally:
-        inspect.getmodule = original
 
 
 def replay(trace: list[Any], module: Any) -> Any:

@@ -15,6 +15,8 @@ from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.input_errors import InputError, suggest
 from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, EAGER, STOCK_TVM, Contender
 
+from ...compat.peers import benchmarker, stock_tvm_backend
+
 
 def prepare_dynamo(contender_count: int) -> None:
     # Frames after a graph break are still shared, and past this limit Dynamo would quietly run them in eager.
@@ -30,7 +32,7 @@ def check_contender(contender: Contender) -> None:
     if contender.backend not in installed:
         fix = suggest(contender.backend, installed, "see --help, or torch.compiler.list_backends()")
         raise InputError(f"no backend is named {contender.backend!r}; {fix}")
-    if contender.is_ours and torch._dynamo.lookup_backend(contender.backend).__module__ == "torch._dynamo.backends.tvm":
+    if contender.is_ours and torch._dynamo.lookup_backend(contender.backend) is stock_tvm_backend:
         raise InputError("the name tvm leads to PyTorch's own backend here; use --contender torch_tvm")
     if contender.backend == "inductor":
         known = torch._inductor.list_options()
@@ -61,19 +63,13 @@ def tracing_settings(contender: Contender, device: torch.device) -> Iterator[Non
         if contender.freeze_while_tracing:
             stack.enter_context(torch._inductor.config.patch(freezing=True))
         if contender.backend == "inductor" and device.type == "cuda":
-            from torch._inductor.runtime.benchmarking import benchmarker
-
             alone = partial(_time_alone, benchmarker.benchmark_gpu, device)
             stack.enter_context(mock.patch.object(benchmarker, "benchmark_gpu", alone))
         yield
 
 
 def _backend(contender: Contender) -> str | Callable[..., Any]:
-    if contender.backend == STOCK_TVM:
-        from torch._dynamo.backends.tvm import tvm
-
-        return tvm
-    return contender.backend
+    return stock_tvm_backend if contender.backend == STOCK_TVM else contender.backend
 
 
 def _with_own_frame(module: nn.Module) -> nn.Module:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...cache.records import Trial
+from ...compat.torch_internals import uncompiled
 from ...dispatch.candidates import offered, shortlist
 from ...dispatch.choose import Choice
 from ...ir.steps import Call, Launch, Loop, Step
@@ -44,7 +45,7 @@ def gather(
     keywords: Mapping[str, Any] | None = None,
     train: bool = False,
 ) -> Explanation:
-    chosen, original = parse_options(options), getattr(model, "_orig_mod", model)
+    chosen, original = parse_options(options), uncompiled(model)
 
     def call_with(compiler: Compiler) -> Callable[[], object]:
         if isinstance(original, Training):

@@ -20,6 +20,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from ...compat.torch_internals import launch_marker_kernel
 from ...compiler import Compilation
 from ...dispatch.linking import KernelLoader, link
 from ...ir.steps import Call, Launch, Step
@@ -27,7 +28,7 @@ from ...kernels.searched import schedules
 from ...runtime.executable import Executable
 
 PROFILED_RUNS = 7
-_MARK_KERNEL = "spin_kernel"  # what torch.cuda._sleep launches
+_MARK_KERNEL = "spin_kernel"  # what `launch_marker_kernel` launches
 
 
 class DeviceEvent(NamedTuple):
@@ -78,7 +79,7 @@ def profile_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoa
     program, steps = compilation.program, compilation.graph.steps
     with torch.cuda.device(program.main.device):
         arguments = [*args, *program.prepare(args)] if program.prepare else args
-        executable = _marked(compilation, load, lambda: torch.cuda._sleep(1))
+        executable = _marked(compilation, load, launch_marker_kernel)
         events = profile_device(lambda: executable(arguments), program.main.device)
     runs = split_at_marks([(event.name, event.us) for event in events], steps)
     medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}

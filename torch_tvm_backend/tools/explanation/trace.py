@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch._dynamo
 
 from ... import errors
+from ...compat.dynamo import graph_break_reasons
 from ...compiler import Compilation, observe
 from ...hook import tvm_backend
 from ...runtime.program import Program
@@ -44,7 +44,7 @@ class Trace:
 @contextlib.contextmanager
 def traced(prepare: Callable[[Compiler], Callable[[], object]], options: Mapping[str, Any]) -> Iterator[Trace]:
     """`prepare` compiles what it needs with the function that it is given, and returns the call to explain."""
-    torch._dynamo.reset()  # what Dynamo has cached would not be compiled again, and so not be observed
+    torch.compiler.reset()  # what Dynamo has cached would not be compiled again, and so not be observed
     errors.forget_warnings()
     stopwatch = Stopwatch()
 
@@ -63,7 +63,7 @@ def traced(prepare: Callable[[Compiler], Callable[[], object]], options: Mapping
         ours = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, errors.FallbackWarning)]
         yield Trace(call, stopwatch, runs, _graph_breaks(), ours)
     finally:
-        torch._dynamo.reset()
+        torch.compiler.reset()
 
 
 class _Recorded(list[Any]):
@@ -90,7 +90,7 @@ def _recording_calls() -> Iterator[dict[Program, list[list[Any]]]]:
 
 def _graph_breaks() -> list[str]:
     places = []
-    for each in torch._dynamo.utils.graph_break_reasons:
+    for each in graph_break_reasons():
         where = f" at {each.user_stack[-1].filename}:{each.user_stack[-1].lineno}" if each.user_stack else ""
         reason = each.reason.strip().partition("\n")[0]
         places.append(("a branch on a tensor's value" if reason.startswith("generic_jump") else reason) + where)

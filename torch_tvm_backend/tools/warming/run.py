@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...compat.dynamo import TorchRuntimeError, remove_from_cache
 from ...frontend.backend import compile_graph
 from ...input_errors import InputError
 from ...input_errors import summarize as summarize_error
@@ -51,11 +52,11 @@ def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Fi
     try:
         with observe() as seen, torch.no_grad(), torch._dynamo.config.patch(recompile_limit=256):
             torch.compile(forward, backend=backend, dynamic=False)(*arguments)
-    except torch._dynamo.exc.TorchRuntimeError as error:
+    except TorchRuntimeError as error:
         cause = summarize_error(error.__cause__ or error.__context__ or error)
         raise InputError(f"the model fails on these inputs ({cause}); check their shapes, dtype and device") from error
     finally:
-        torch._dynamo.eval_frame.remove_from_cache(forward)
+        remove_from_cache(forward)
     return [(each.program.main.device, c.task, c.findings) for each in seen for c in each.choices if c.task]
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
+
+from ....compat.dynamo import detect_fake_mode
 
 VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _NOT_INHERITED = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
