@@ -25,7 +25,7 @@ from torch_tvm_backend.kernels.gemm.implicit import as_gemms
 from torch_tvm_backend.kernels.gemm.sm90.tiling import Costs, Tiling
 from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.ops.contraction import Contraction
-from torch_tvm_backend.passes import optimize
+from torch_tvm_backend.stages import run_passes
 from torch_tvm_backend.tools import models
 
 H200 = Target("cuda", "NVIDIA H200", "sm_90", 132, 232448)
@@ -45,7 +45,7 @@ def products(name):
     with torch.no_grad():
         module = make_fx(torch.func.functionalize(run), tracing_mode="fake")(*weights.values(), *model.inputs)
     graph = lower(module, Settings(torch.device("cpu"), conv_tf32=True), range(len(weights)))
-    optimize(graph, H200, freeze=True)
+    run_passes(graph, torch.device("cpu"), H200, freeze=True)
     forms = (canonical(step) for step in graph.steps if isinstance(step, Contraction))
     return {digest(form.text): form.step for form in forms}
 

@@ -28,7 +28,7 @@ def optimized_steps(function, *args, **kwargs):
     def backend(module, _):
         def run(inputs):  # outside the tracer's fake mode, as the real backend compiles
             cpu, options = torch.device("cpu"), parse_options(None, None)
-            steps.extend(compiler.optimized(module, cpu, emulator.small_gpu(), options, ())[0].steps)
+            steps.extend(compiler.optimized(module, cpu, emulator.small_gpu(), options, ()).steps)
             return module(*inputs)
 
         run._boxed_call = True

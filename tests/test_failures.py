@@ -13,7 +13,6 @@ from torch_tvm_backend import errors, passes
 from torch_tvm_backend.dispatch import race
 from torch_tvm_backend.errors import CompileError, FallbackWarning, VerificationError
 from torch_tvm_backend.frontend import specialize, traits
-from torch_tvm_backend.ir.summary import summarize
 from torch_tvm_backend.kernels.codegen.cpu_emitter import CpuEmitter
 from torch_tvm_backend.lowering import RULES
 from torch_tvm_backend.options import parse_options
@@ -77,7 +76,7 @@ def test_an_op_that_fails_in_every_layer_at_several_sizes_costs_only_itself(monk
         return x
 
     def unless_cosh(step, *args):
-        return _broken() if "cosh" in summarize(step) else real(step, *args)
+        return _broken() if "cosh" in step.summary() else real(step, *args)
 
     real, x = race.Sample, torch.rand(3, 2) / 9
     monkeypatch.setattr(race, "Sample", unless_cosh)

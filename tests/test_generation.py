@@ -9,8 +9,8 @@ from fused_steps import fused_steps
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir.steps import Call
-from torch_tvm_backend.ir.summary import summarize
 from torch_tvm_backend.ir.view import Role
+from torch_tvm_backend.ops.attention import Attention
 from torch_tvm_backend.ops.group.bundle import Bundle
 from torch_tvm_backend.ops.projections import Projections
 
@@ -33,7 +33,7 @@ def tiny(kind, device, dtype):
 
 def launches(steps):
     """Apart from attention, and from the checks of indices that only the CPU has."""
-    return Counter(type(step) for step in steps if not isinstance(step, Call) and "Attention" not in str(type(step)))
+    return Counter(type(getattr(step, "pattern", step)) for step in steps if not isinstance(step, Call | Attention))
 
 
 def expected_launches(kind):
@@ -81,7 +81,7 @@ def test_generate_on_a_gpu(kind, through):
     with observe() as compilations:
         assert_same_text(generate(model, **settings), want, tolerance=0.05)
     steps = [choice.step for choice in compilations[-1].choices]
-    counts, listing = launches(steps), "\n".join(map(summarize, steps))
+    counts, listing = launches(steps), "\n".join(each.summary() for each in steps)
     assert counts[Projections] == expected_launches(kind)[Projections], listing
     assert counts.total() <= sum(expected_launches(kind).values()) + 1, (
         listing

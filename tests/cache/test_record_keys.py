@@ -1,4 +1,4 @@
-"""A record is found by its op's key. If lowering, a pass or `ir/keys.py` changes a key, stored records are orphaned."""
+"""A record is found by its op's key. If lowering, a pass or a step changes a key, stored records are orphaned."""
 
 import copy
 import dataclasses
@@ -16,12 +16,14 @@ from torch_tvm_backend.cache.files import digest
 from torch_tvm_backend.cache.store import shipped_records
 from torch_tvm_backend.dispatch.candidates import offered
 from torch_tvm_backend.ir.canonical import buffers_of, canonical
-from torch_tvm_backend.ir.keys import RECORDED, describe
-from torch_tvm_backend.ir.steps import Call
-from torch_tvm_backend.ir.summary import summarize
+from torch_tvm_backend.ir.keys import describe
+from torch_tvm_backend.ir.steps import Call, Loop
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.lowering import Settings, lower
-from torch_tvm_backend.passes import optimize
+from torch_tvm_backend.ops.attention import Attention
+from torch_tvm_backend.ops.contraction import Conv, Matmul
+from torch_tvm_backend.ops.sort import Sort
+from torch_tvm_backend.stages import run_passes
 from torch_tvm_backend.tools.models import WORKLOADS, networks
 
 HOPPER = Target("cuda", "NVIDIA H200", "sm_90", 132, 232448)
@@ -48,7 +50,7 @@ def trace(function, examples):
 def fused_ops(module, weights, freeze):
     attention = [node.name for node in module.graph.nodes if "for_cpu" in str(node.target)]  # it has other operands
     graph = lower(module, SETTINGS, weights, attention)
-    optimize(graph, HOPPER, freeze=freeze)
+    run_passes(graph, SETTINGS.device, HOPPER, freeze=freeze)
     forms = (canonical(step) for step in graph.steps if not isinstance(step, Call))
     return {digest(form.text): form.step for form in forms}
 
@@ -91,7 +93,7 @@ def test_every_op_of_a_workload_has_a_shipped_record_whose_winner_is_offered(nam
     module = trace(run, [*weights.values(), *inputs])
     ops = fused_ops(module, range(len(weights)), freeze=True) | fused_ops(module, range(len(weights)), freeze=False)
     assert len(ops) >= least
-    assert [summarize(step) for key, step in ops.items() if not shipped_records(key)] == []
+    assert [step.summary() for key, step in ops.items() if not shipped_records(key)] == []
     for key, step in ops.items():
         configs = offered(step, HOPPER)
         for record in shipped_records(key):
@@ -152,7 +154,7 @@ def test_an_op_keeps_its_released_key(name):
     assert RELEASED_KEYS[name] in lowered(name)
 
 
-@pytest.mark.parametrize("kind", RECORDED, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", [Loop, Matmul, Conv, Sort, Attention], ids=lambda kind: kind.__name__)
 def test_every_field_of_a_step_is_part_of_its_key(kind):
     step = next(step for name in OPS for step in lowered(name).values() if type(step) is kind)
     numbers = {buffer: number for number, buffer in enumerate(buffers_of(step))}

@@ -4,12 +4,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_tvm_backend.checking.check import Mismatch, Sample
+from torch_tvm_backend.checking.sample import Sample
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate, channels_last
 from torch_tvm_backend.ops import pieces
+from torch_tvm_backend.ops.comparison import Mismatch
 from torch_tvm_backend.ops.contraction import Conv, Matmul
+from torch_tvm_backend.ops.contraction import pieces as contraction_pieces
+from torch_tvm_backend.ops.loop import check as loop_check
 
 
 def with_residual(shape):
@@ -50,7 +53,8 @@ def test_pieces_give_the_whole_and_find_one_wrong_element(name, monkeypatch):
     step, device = STEPS[name], torch.device("cpu")
     (whole,) = Sample(step, device).expected
     monkeypatch.setattr(pieces, "PIECE", 100)
-    assert len(pieces.pieces_of(step)) > 1
+    cut = list((loop_check._cut if isinstance(step, Loop) else contraction_pieces.cut)(step))
+    assert len(cut) > 1 and sum(piece.length for piece in cut) == whole.shape[cut[0].axis]
     sample = Sample(step, device)
     torch.testing.assert_close(sample.expected[0], whole, equal_nan=True)
     sample.check([whole])

@@ -11,15 +11,15 @@ from aten_calls import as_graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend import compiler
-from torch_tvm_backend.checking.reference import expected
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.ir.canonical import buffers_of
 from torch_tvm_backend.ir.steps import Call, value_of
 from torch_tvm_backend.ir.view import Buffer, Opaque, View
 from torch_tvm_backend.lowering import Settings, lower
+from torch_tvm_backend.ops.reference import expected
 from torch_tvm_backend.options import parse_options
-from torch_tvm_backend.passes import optimize
 from torch_tvm_backend.runtime.frame import conforming, flat, torch_dtype, window
+from torch_tvm_backend.stages import run_passes
 
 # torch.testing.assert_close's own, as (relative, absolute)
 _TOLERANCES = {torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
@@ -53,7 +53,7 @@ def interpreted(module, inputs, device, target=None, training=False):
     """The same with PyTorch evaluating the fused expressions, which tests lowering and fusion without any build."""
     graph = lower(module, Settings(device), [])
     graph.training = training
-    optimize(graph, target or compiler.target_for(device), freeze=False)
+    run_passes(graph, device, target or compiler.target_for(device), freeze=False)
     given = {value_of(place): x for place, x in zip(graph.inputs, inputs, strict=True) if place} | graph.constants
     memory = {value: flat(x) if isinstance(value, Buffer) else x for value, x in given.items()}
 

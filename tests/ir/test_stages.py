@@ -5,13 +5,13 @@ import random
 import pytest
 import torch
 
-from torch_tvm_backend.checking.reference import expected, with_result
 from torch_tvm_backend.ir import domain
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.lowering.reductions import mean, variance
 from torch_tvm_backend.ops.loop.stages import Cut, in_stages
+from torch_tvm_backend.ops.reference import expected, with_result
 
 
 def normalized(x, axes, weight):

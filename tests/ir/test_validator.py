@@ -7,12 +7,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_tvm_backend import passes
 from torch_tvm_backend.errors import CompileError
-from torch_tvm_backend.ir.graph import dependencies
-from torch_tvm_backend.ir.steps import Commit, Loop, copy
+from torch_tvm_backend.ir.steps import Commit, Loop
 from torch_tvm_backend.ir.target import Target
-from torch_tvm_backend.ir.view import Role, allocate
+from torch_tvm_backend.ir.view import Role
 from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.passes.memory import in_place, relocate
+from torch_tvm_backend.stages import run_passes
 
 CPU = Target("cpu", "any", "x86-64", 2)
 
@@ -20,7 +20,7 @@ CPU = Target("cpu", "any", "x86-64", 2)
 def optimized(function, *shapes):
     module = make_fx(torch.func.functionalize(function), tracing_mode="fake")(*map(torch.zeros, shapes))
     graph = lower(module, Settings(torch.device("cpu")), [])
-    passes.optimize(graph, CPU, freeze=False)
+    run_passes(graph, torch.device("cpu"), CPU, freeze=False)
     return graph
 
 
@@ -39,14 +39,14 @@ def old_and_new(state, x):
 def test_state_that_is_moved_into_a_concatenation(monkeypatch):
     shapes = (1, 8, 4), (1, 8, 16), (8, 8, 5)
     optimized(streaming_conv, *shapes)
-    real = relocate._relocated
+    real = relocate.relocated
 
     def blind_to_state(uses, move, skip):
         with monkeypatch.context() as patch:
             patch.setattr(move.value.attr.buffer, "role", Role.TEMPORARY)
             return real(uses, move, skip)
 
-    monkeypatch.setattr(relocate, "_relocated", blind_to_state)
+    monkeypatch.setattr(relocate, "relocated", blind_to_state)
     with pytest.raises(CompileError, match=r"pass write_into_concatenations.*reads memory that was not written"):
         optimized(streaming_conv, *shapes)
 
@@ -110,13 +110,3 @@ def test_a_piece_of_an_output_that_is_never_written(monkeypatch):
     monkeypatch.setattr(passes, "remove_dead_steps", too_eager)
     with pytest.raises(CompileError, match="an output was not written"):
         optimized(lambda x: [torch.cat([x, x, x], 1)], (4, 6))
-
-
-def test_many_writes_to_one_buffer_stay_in_order():
-    state, row = allocate("float32", (300, 8)), allocate("float32", (8,))
-    steps = [copy(row, state.select(0, n % 200)) for n in range(300)] + [copy(state.select(0, 7), row)]
-    before = []
-    for needs in dependencies(steps):
-        before.append({earlier for need in needs for earlier in (need, *before[need])})
-    assert all(n - 200 in before[n] for n in range(200, 300)) and before[-1] == set(range(300))
-    assert not before[20]

@@ -14,7 +14,7 @@ from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.gemm.sm90 import hopper
 from torch_tvm_backend.ops.contraction import Conv
-from torch_tvm_backend.ops.group import Fused
+from torch_tvm_backend.ops.group import Group
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, FP8, torch.int8, torch.float16]
@@ -81,7 +81,7 @@ def test_large_matmuls(cuda_like, seed):
     depth = 16 * rng.randint(1, 10 if small else 90)
     run = run_product("hopper_large", rng, device, DTYPES[seed % 4], EPILOGUES[seed % 5], rows, depth, columns)
     assert run.kernels == {"hopper_large": 1}
-    assert isinstance(run.choices[0].step, Fused) == (seed % 5 in (0, 3))
+    assert isinstance(run.choices[0].step, Group) == (seed % 5 in (0, 3))
 
 
 def test_one_product_that_is_cut_in_halves_is_gated_too(cuda_like):
@@ -152,7 +152,7 @@ def test_a_rotary_embedding_runs_in_its_product(cuda_like, seed):
     inputs = [torch.randn(shape, device=device).half() for shape in shapes]
     with only_family("hopper_large", lambda configs: [configs[rng.randrange(len(configs))]]):
         run = compile_and_run(project, *inputs, tune="off")
-    assert [len(choice.step.parts) for choice in run.choices if isinstance(choice.step, Fused)] == [3]
+    assert [len(choice.step.parts) for choice in run.choices if isinstance(choice.step, Group)] == [3]
     assert_as_accurate_as_eager(run.output, project, *inputs)
 
 

@@ -7,7 +7,6 @@ from attention_support import attention_steps, optimized_steps, run_on
 from support import assert_as_accurate_as_eager, compile_and_run
 
 from torch_tvm_backend.ir.steps import Call
-from torch_tvm_backend.ir.summary import summarize
 from torch_tvm_backend.ops.contraction import Matmul
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
@@ -25,7 +24,7 @@ def test_llamas_mask_becomes_the_causal_flag_and_is_never_built():
     steps = optimized_steps(model_of("Llama", num_key_value_heads=2), IDS, use_cache=False)
     assert [(step.causal, step.mask, step.key.shape[1]) for step in attention_steps(steps)] == [(True, None, 2)] * 2
     steps = [step for step in steps if step.outputs()]  # only the CPU checks indices in a step of its own
-    assert [summarize(step) for step in steps if isinstance(step, Call) or step.outputs()[0].dtype == "bool"] == []
+    assert [step.summary() for step in steps if isinstance(step, Call) or step.outputs()[0].dtype == "bool"] == []
 
 
 def test_a_sliding_window_becomes_a_band_and_layers_share_one_row_of_padding():

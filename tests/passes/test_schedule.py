@@ -6,7 +6,8 @@ import random
 import pytest
 
 from torch_tvm_backend.ir import expr as E
-from torch_tvm_backend.ir.graph import Graph, dependencies
+from torch_tvm_backend.ir.graph import Graph
+from torch_tvm_backend.ir.hazards import dependencies
 from torch_tvm_backend.ir.steps import Call, Launch, Loop, copy
 from torch_tvm_backend.ir.view import Role, allocate
 from torch_tvm_backend.passes.memory.arena import plan_memory

@@ -9,6 +9,7 @@ from support import only_family, relative_errors
 from torch import nn
 
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.ops.group import pattern_of
 from torch_tvm_backend.ops.group.bundle import Bundle
 
 _CHANNELS = (8, 8, 3, 8, 5, 8)  # the odd ones leave the later statistics unaligned in their pack
@@ -42,8 +43,8 @@ def test_batch_norms_statistics_are_saved_as_one_tensor(cuda_like, without_tf32,
         assert vectors == [*sorted(_CHANNELS[1:]), 2 * sum(_CHANNELS[1:])]  # the norms' weights, and the pack
     if kernels == "gpu":
         for each in seen:
-            bundles = (choice.step for choice in each.choices if isinstance(choice.step, Bundle))
-            assert any(len(bundle.loops) == 2 * len(_CHANNELS[1:]) for bundle in bundles)
+            bundles = (choice.step for choice in each.choices if pattern_of(choice.step, Bundle))
+            assert any(len(bundle.parts) == 2 * len(_CHANNELS[1:]) for bundle in bundles)
 
 
 @pytest.mark.gpu

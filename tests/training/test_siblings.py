@@ -10,13 +10,14 @@ from torch import nn
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir.steps import Call
+from torch_tvm_backend.ops.group import pattern_of
 from torch_tvm_backend.ops.group.siblings import Siblings
 
 _RACE = {"strict": True, "tune": "quick"}
 
 
 def groups(compilation):
-    return [choice for choice in compilation.choices if isinstance(choice.step, Siblings)]
+    return [choice for choice in compilation.choices if pattern_of(choice.step, Siblings)]
 
 
 def results_and_gradients(function, tensors, dtype=None):
@@ -64,7 +65,7 @@ def test_a_norm_between_batch_first_and_sequence_first_tensors_takes_one_pass_ea
     shapes = shape, (length, batch, width), (width,), (width,)
     forward, backward = assert_right(block, *(torch.randn(each, device=device) for each in shapes))
     assert len(forward.choices) == len(groups(forward)) == len(backward.choices) == len(groups(backward)) == 1
-    assert all(each.choices[0].step.over_matrix()[0].out.rank == 3 for each in (forward, backward))
+    assert all(each.choices[0].step.pattern.loops[0].out.rank == 3 for each in (forward, backward))
 
 
 @pytest.mark.parametrize("shape", [(3, 24, 19, 21), pytest.param((64, 256, 14, 14), marks=pytest.mark.gpu)])

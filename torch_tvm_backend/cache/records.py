@@ -12,6 +12,7 @@ from .lines import MAX_LINE_BYTES
 
 FORMAT = 1
 EFFORTS = ("off", "quick", "full")
+UNFUSED = "apart"  # the family that runs the parts of a group one by one
 MAX_RECORD_BYTES = MAX_LINE_BYTES
 _MAX_MICROSECONDS = 1e12
 
@@ -97,7 +98,10 @@ def _trial(data: Any) -> Trial:
         raise InvalidRecord("a trial is not an object")
     times = _field(data, "us", float, None), _field(data, "weights_us", float, 0.0)
     error, checked_with = _field(data, "error", str, ""), _field(data, "checked_with", str, "")
-    return Trial(_field(data, "family", str), _field(data, "config", dict), *times, error, checked_with)
+    option = _field(data, "family", str), _field(data, "config", dict)
+    if option == ("bundle", {"together": False}):  # format 1 has this second spelling of a group's parts
+        option = UNFUSED, {"vendor": False}
+    return Trial(*option, *times, error, checked_with)
 
 
 def parse_record(line: str | bytes) -> Record:

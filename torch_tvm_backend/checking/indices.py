@@ -9,10 +9,9 @@ import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Loop, Step
+from ..ir.steps import Loop
 from ..ir.view import allocate
-from ..ops.contraction import Contraction
-from .reference import Tensors, expected
+from ..ops.reference import Tensors, expected
 
 
 class NoIndexInRange(Exception):
@@ -55,11 +54,8 @@ def _redraw(loop: Loop, index: Expr, tensors: Tensors, generator: torch.Generato
             return
 
 
-def bring_indices_into_range(step: Step, tensors: Tensors, generator: torch.Generator) -> None:
+def bring_indices_into_range(loop: Loop, tensors: Tensors, generator: torch.Generator) -> None:
     """Changes the tensors behind each index that is out of range. It may find no values that will do."""
-    loop = step.epilogue if isinstance(step, Contraction) else step
-    if not isinstance(loop, Loop):
-        return
     for node in E.walk(loop.value):
         if node.op == "checked" and E.ACCUMULATOR not in E.walk(node) and not _is_in_range(loop, node, tensors):
             _redraw(loop, node, tensors, generator)

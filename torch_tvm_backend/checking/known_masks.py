@@ -12,8 +12,8 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Call, Loop, Pair, Step
 from ..ir.view import Buffer, Shape, View, allocate
+from ..ops.reference import expected
 from ..runtime.frame import torch_dtype, window
-from .reference import expected
 
 _CHUNK = 2**22  # points that are evaluated at once
 

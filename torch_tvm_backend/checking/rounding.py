@@ -13,7 +13,6 @@ import torch
 
 from ..ir.graph import Graph
 from ..ir.view import View
-from ..kernels.library import output_padding
 from ..ops.contraction import Contraction, Conv
 
 _ALLOWANCE = 3  # layers that may round, for each that eager rounds
@@ -29,8 +28,7 @@ def eager_rounds(step: Contraction, device: torch.device) -> bool:
     weight = _ones(step.weight, device)
     if isinstance(step, Conv):
         x = torch.ones(step.x.shape, dtype=torch.float32, device=device)  # ours has been made channels-last
-        geometry = (step.stride, step.padding, step.dilation, step.transposed, output_padding(step), step.groups)
-        run = partial(torch.convolution, x, weight, None, *geometry)
+        run = partial(torch.convolution, x, weight, None, *step.geometry)
     else:
         x = _ones(step.x, device)
         run = partial(torch.bmm, x, weight)

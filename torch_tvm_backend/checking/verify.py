@@ -7,12 +7,11 @@ import torch
 from ..errors import VerificationError
 from ..ir.canonical import buffers_of
 from ..ir.steps import Call, Step
-from ..ir.summary import summarize
 from ..ir.view import Opaque, View, whole
+from ..ops.comparison import Mismatch, compare
+from ..ops.reference import expected
 from ..passes.memory.weights import is_weight_step
 from ..runtime.frame import torch_dtype, window
-from .check import Mismatch, compare
-from .reference import expected
 
 _STALE = ". If a weight was edited through `.data` or NumPy, call torch_tvm_backend.refresh_weights()"
 
@@ -38,7 +37,7 @@ def verified(step: Step, parts: list[Step], *, frozen: bool) -> list[Step]:
         try:
             compare(step, tensors, results, expected(step, tensors))
         except Mismatch as mismatch:
-            raise VerificationError.about(step.origins, summarize(step), f"{mismatch}{hint}") from None
+            raise VerificationError.about(step.origins, step.summary(), f"{mismatch}{hint}") from None
 
     clones = [Call("clone", torch.clone, (whole(buffer),), (copy,), pure=False) for buffer, copy in earlier.items()]
     return [*clones, *parts, Call("verify", verify, ([*map(whole, buffers)], [*earlier.values()]), (), pure=False)]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from ..cache.records import UNFUSED
 from ..ir.steps import Loop, Step
 from ..ir.target import Target
 from ..kernels.catalogue import ALL_FAMILIES, LOOP_FAMILIES
 from ..kernels.family import Config, Family
-from ..ops.group import Tentative
+from ..ops.group import Group, Tentative, pattern_of
 
 FAMILIES = {family.name: family for family in ALL_FAMILIES}
 _FULL = 14  # configs of one family in a full search
@@ -16,9 +17,14 @@ Option = tuple[str, Config]
 
 
 def offered(step: Step, target: Target) -> dict[str, list[Config]]:
-    families = (family for family in FAMILIES.values() if family.tentative == isinstance(step, Tentative))
+    is_tentative = pattern_of(step, Tentative) is not None
+    families = (family for family in FAMILIES.values() if family.tentative == is_tentative)
     offers = {family.name: configs for family in families if (configs := family.configs(step, target))}
     return dict(sorted(offers.items(), key=lambda offer: FAMILIES[offer[0]].priority(step, target)))
+
+
+def has_fused_kernel(group: Group, target: Target) -> bool:
+    return bool(offered(group, target).keys() - {UNFUSED})
 
 
 def shortlist(configs: dict[str, list[Config]], effort: str) -> list[Option]:

@@ -19,11 +19,10 @@ from ..errors import CompileError, ToolchainError, UncheckableError, warn_once
 from ..ir.canonical import canonical
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
-from ..ir.summary import summarize
 from ..ir.target import Target
 from ..ir.view import Opaque
 from ..kernels.family import Config
-from ..ops.group import Tentative
+from ..ops.group import Group, Tentative, pattern_of
 from ..passes.fusion.tentative import tentative_fusions
 from ..toolchain.builds import kernel_store
 from ..toolchain.built import NotCached, built_kernels
@@ -63,13 +62,14 @@ class _Progress:
     pending: tuple[Candidate, ...] = ()
 
 
-def _with_winning_fusions(steps: list[Step], costs: dict[Step, float | None]) -> list[Step]:
+def _with_winning_groups(steps: list[Step], costs: dict[Step, float | None]) -> list[Step]:
+    """Any other group has its parts as a candidate in its own race. A tentative one's have had their own races."""
     replaced: dict[Step, Step | None] = {}
-    for fusion in (step for step in costs if isinstance(step, Tentative)):
-        together, *apart = (costs[step] for step in (fusion, *fusion.parts))
-        is_free = replaced.keys().isdisjoint(fusion.parts)
-        if is_free and together is not None and None not in apart and together < sum(filter(None, apart)):
-            replaced |= dict.fromkeys(fusion.parts) | {fusion.parts[0]: fusion}
+    for group in (step for step in costs if isinstance(step, Group) and pattern_of(step, Tentative)):
+        fused, *unfused = (costs[step] for step in (group, *group.parts))
+        is_free = replaced.keys().isdisjoint(group.parts)
+        if is_free and fused is not None and None not in unfused and fused < sum(filter(None, unfused)):
+            replaced |= dict.fromkeys(group.parts) | {group.parts[0]: group}
     return [kept for step in steps if (kept := replaced.get(step, step))]
 
 
@@ -82,7 +82,7 @@ def _blaming(alike: Iterable[Step]) -> Iterator[None]:
         raise
     except Exception as error:
         steps = list(alike)
-        subject = steps[0].origins, summarize(steps[0])
+        subject = steps[0].origins, steps[0].summary()
         failure = error if isinstance(error, CompileError) else CompileError.about(*subject, repr(error))
         failure = UncheckableError.of(*subject) if isinstance(error, NoIndexInRange) else failure
         failure.nodes = tuple(origin.node for step in steps for origin in step.origins)
@@ -139,10 +139,10 @@ class Dispatcher:
         )
 
     def _due_for_race(self, task: Task, saved: Record | None, hints: list[Option]) -> _Progress:
-        if isinstance(task.step, Tentative) and self._effort == "off" and not self._setup:
+        if pattern_of(task.step, Tentative) and self._effort == "off" and not self._setup:
             return _Progress(Findings(), "heuristic")  # without a time it cannot win
         if self._cache_only:
-            raise NotCached(f"a kernel for {summarize(task.step)}")
+            raise NotCached(f"a kernel for {task.step.summary()}")
         configs = dict(task.configs)
         for name, config in self._hints.nearby(task, self._freeze) if self._effort != "off" else ():
             first, *others = configs[name]  # second place, so that the race grows no longer
@@ -175,18 +175,18 @@ class Dispatcher:
 
     def _run_race(self, task: Task, progress: _Progress) -> list[Trial]:
         trials = self._race.run(task.step, progress.pending, timed=progress.reason == "race")
-        log.debug("%s: %s", summarize(task.step), trials)
+        log.debug("%s: %s", task.step.summary(), trials)
         for trial in trials:
             self._complain(task, trial)
         if not task.ranked(trials, self._freeze):
-            raise CompileError.about(task.origins, summarize(task.step), f"no kernel worked: {trials[0].error}")
+            raise CompileError.about(task.origins, task.step.summary(), f"no kernel worked: {trials[0].error}")
         return [task.stamped(trial) for trial in trials]
 
     def _complain(self, task: Task, trial: Trial) -> None:
         """A library may decline, and a searched schedule may be invalid. A template that fails is our bug."""
         if trial.error and not FAMILIES[trial.family].may_fail:
             cause = f"its {trial.family} kernel {trial.config} failed: {trial.error}"
-            error = CompileError.about(task.origins, summarize(task.step), cause)
+            error = CompileError.about(task.origins, task.step.summary(), cause)
             if self._strict:
                 raise error
             warn_once("kernel", str(error))
@@ -237,14 +237,16 @@ class Dispatcher:
         for text, form in {form.text: form for form in forms.values()}.items():
             with _blaming(step for step, each in forms.items() if each.text == text):
                 offers[text] = self._offered(form.step)
-        forms = {step: form for step, form in forms.items() if offers[form.text] or not isinstance(step, Tentative)}
+        forms = {step: form for step, form in forms.items() if offers[form.text] or not pattern_of(step, Tentative)}
         compared = {forms[step].text for fusion in fusions if fusion in forms for step in (fusion, *fusion.parts)}
         counts = Counter(form.text for form in forms.values())
         by_text: dict[str, Task] = {}
         for step, form in forms.items():
             if form.text not in by_text:
                 facts = offers[form.text], self.target, counts[form.text], form.text in compared
-                by_text[form.text] = Task(form.step, digest(form.text), step.origins, *facts, is_frugal=graph.training)
+                by_text[form.text] = Task(
+                    form.step, digest(form.text), step.origins, *facts, limits_memory=graph.training
+                )
         return {step: by_text[form.text] for step, form in forms.items()}
 
     def run(self, graph: Graph) -> list[Choice]:
@@ -265,7 +267,7 @@ class Dispatcher:
             self._choose(step, by_step[step], progress[by_step[step]])
             if step in by_step
             else Choice(step, [step], "fallback")
-            for step in _with_winning_fusions(graph.steps, costs)
+            for step in _with_winning_groups(graph.steps, costs)
         ]
         graph.steps = [part for choice in choices for part in choice.steps]
         self.kernels.request(graph.steps)

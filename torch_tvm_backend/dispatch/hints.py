@@ -13,7 +13,6 @@ from ..cache.legacy import Tiles
 from ..cache.records import Record
 from ..cache.store import all_shipped_records, shipped_records
 from ..ir.steps import Step
-from ..ir.summary import summarize
 from ..ops.contraction import Contraction, Conv, Matmul
 from ..toolchain.machine import toolchain
 from .candidates import FAMILIES, Option
@@ -69,7 +68,7 @@ class Hints:
         """The fastest config of the nearest op that has one which this op is offered too."""
         if not isinstance(task.step, Contraction):
             return []
-        kind, sizes = _kind_and_sizes(summarize(task.step))
+        kind, sizes = _kind_and_sizes(task.step.summary())
         distances = (
             (sum(abs(a - b) for a, b in zip(sizes, others, strict=True)), record)
             for others, record in self._by_kind.get(kind, ())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..cache.records import Trial
-from ..checking.check import Sample
+from ..checking.sample import Sample
 from ..compat.torch_internals import is_out_of_memory
 from ..ir.canonical import buffers_of
 from ..ir.graph import Graph

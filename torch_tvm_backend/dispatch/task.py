@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from ..cache.files import digest
 from ..cache.records import Record, Trial, label
 from ..ir.steps import Origin, Step
-from ..ir.summary import summarize
 from ..ir.target import Target
 from ..ir.view import Buffer
 from ..kernels.family import Config
@@ -41,7 +40,7 @@ class Task:
     target: Target
     count: int
     is_compared: bool = False  # it is a tentative fusion or a part of one, so even a lone candidate is timed
-    is_frugal: bool = False  # it is in a training step, where a kernel's scratch memory adds to the activations'
+    limits_memory: bool = False  # it is in a training step, where a kernel's scratch memory adds to the activations'
 
     @property
     def is_searchable(self) -> bool:
@@ -60,7 +59,7 @@ class Task:
 
     def _price_of_scratch(self, trial: Trial) -> float:
         """In microseconds. A transposed copy of a large weight has to win by more than a hair."""
-        if not self.is_frugal:
+        if not self.limits_memory:
             return 0
         written = {
             value for step in expand(self.step, (trial.family, trial.config), self.target) for value in step.writes()
@@ -96,4 +95,4 @@ class Task:
 
     def record(self, trials: Iterable[Trial], effort: str) -> Record:
         where = self.target.name, self.target.arch, toolchain(self.target)
-        return Record(self.op, summarize(self.step), *where, effort, tuple(trials))
+        return Record(self.op, self.step.summary(), *where, effort, tuple(trials))

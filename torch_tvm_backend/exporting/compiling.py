@@ -8,23 +8,19 @@ from typing import Any
 
 import torch
 
-from ..checking.rounding import follow_eager
-from ..compiler import optimized
 from ..dispatch.linking import link
-from ..dispatch.sharing import share_mask_work
 from ..dispatch.standalone import StandaloneDispatcher
 from ..errors import ExportError
 from ..frontend.zero_points import mark_zero_points
 from ..ir.graph import Graph
 from ..ir.steps import Call, Launch, Step, copy, value_of
-from ..ir.summary import summarize
 from ..ir.target import Target
 from ..ir.view import Role, View, allocate
 from ..options import Options
-from ..passes.memory.schedule import Schedule, on_streams
 from ..passes.memory.weights import is_weight_step, mark_static, split_off_weights
 from ..plan.build import make_plan
 from ..plan.plan import Plan
+from ..stages import optimized, scheduled
 from ..toolchain.build_job import BuildJob
 from .tracing import Traced
 
@@ -50,9 +46,9 @@ def _give_outputs_own_buffers(graph: Graph) -> None:
 
 
 def _obstacle(step: Step) -> str:
-    reason = step.fallback_reason if isinstance(step, Call) else f"only a library runs {summarize(step)}"
+    reason = step.fallback_reason if isinstance(step, Call) else f"only a library runs {step.summary()}"
     if not step.origins:
-        return f"{summarize(step)}: {reason}"
+        return f"{step.summary()}: {reason}"
     origin = step.origins[0]
     where = "".join([f" in {origin.module}" if origin.module else "", f", at {origin.source}" if origin.source else ""])
     return f"{origin.op} ({reason or 'it is a call into PyTorch'}){where}"
@@ -72,11 +68,9 @@ class Compiler:
         mark_zero_points(
             traced.module, [each.value if n in weights else None for n, each in enumerate(traced.arguments)]
         )
-        graph, _ = optimized(traced.module, self._device, self._target, self._options, weights)
+        graph = optimized(traced.module, self._device, self._target, self._options, weights)
         _give_outputs_own_buffers(graph)
         mark_static(graph)
-        if self._target.is_gpu:
-            follow_eager(graph, self._device)
         return graph
 
     def refuse_calls(self, graphs: Sequence[Graph], hint: str = "") -> None:
@@ -92,13 +86,11 @@ class Compiler:
             raise ExportError(f"cannot export the model, because these ops need PyTorch:{listed}{hint}")
 
     def compile(self, graph: Graph, traced: Traced) -> Compiled:
-        kernels = self.dispatcher.kernels
-        graph.steps = [step for choice in share_mask_work(self.dispatcher.run(graph)) for step in choice.steps]
-        mark_static(graph)
-        early, late = split_off_weights(graph)
-        prepared = link(early, kernels.load, self._device)([each.value for each in traced.arguments])
-        branches = self._target.is_gpu and self._options.cuda_graphs
-        schedule = on_streams(late.steps) if branches else Schedule(late.steps)
-        jobs = {step: kernels.job(step) for step in late.steps if isinstance(step, Launch)}
-        plan = make_plan(late, schedule, str(self._device), lambda launch: jobs[launch].name)
+        kernels, options = self.dispatcher.kernels, replace(self._options, verify=False)
+        concurrent = self._target.is_gpu and options.cuda_graphs
+        done = scheduled(graph, self.dispatcher, options, split_off_weights, concurrent=concurrent)
+        assert done.prepare is not None
+        prepared = link(done.prepare, kernels.load, self._device)([each.value for each in traced.arguments])
+        jobs = {step: kernels.job(step) for step in done.main.steps if isinstance(step, Launch)}
+        plan = make_plan(done.main, done.schedule, str(self._device), lambda launch: jobs[launch].name)
         return Compiled(plan, prepared, {job.name: job for job in jobs.values()})

@@ -241,6 +241,12 @@ def varying_axes(roots: Expr | Iterable[Expr]) -> set[int]:
     return {axis for leaf in leaves for axis, stride in enumerate(point_strides(leaf)) if stride}
 
 
+def operations(*roots: Expr) -> str:
+    """The names of their arithmetic, for people."""
+    plumbing = ("const", "index", "load", "accumulator", "cast", "round_to", "checked")
+    return ",".join(dict.fromkeys(node.op for node in walk(roots) if node.op not in plumbing))
+
+
 def describe(root: Expr, show: Callable[[Any], str] = repr) -> str:
     nodes = {node: number for number, node in enumerate(walk(root))}
     return "; ".join(

@@ -1,20 +1,21 @@
-"""The operations of a graph.
+"""The base of all steps, and the few kinds that the IR itself is made of. The other kinds are in `ops/`.
 
-Until `passes.in_place` has run, no value is overwritten once it may have been read, so passes are free to move steps.
+Until `passes/memory/in_place.py` has run, each element is written once, as in SSA form.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
 from . import expr as E
 from .expr import Expr
-from .view import Opaque, Shape, Value, View
+from .view import Opaque, Shape, Value, View, dimensions
 
 Pair = tuple[int, int]
+KEYED_IF_SET = {"key": "if set"}  # the metadata of a new field, so that ops without it keep their tuning records
 SCATTERS = frozenset({"store_at", "add_at"})
 
 
@@ -30,7 +31,29 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Node:
+    """A step or a part of one. Views may stand anywhere in its fields, also inside expressions and containers."""
+
+    def _fields(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "origins"}
+
+    def key_terms(self) -> tuple[str, dict[str, Any]]:
+        """Its name and fields in the key of a tuning record, so stored records depend on both."""
+        unset = {each.name for each in fields(self) if each.metadata == KEYED_IF_SET and not getattr(self, each.name)}
+        return type(self).__name__, {name: value for name, value in self._fields().items() if name not in unset}
+
+    @cached_property
+    def _operands(self) -> tuple[View | Opaque, ...]:
+        found: list[View | Opaque] = []
+        _collect(self.key_terms()[1], found)
+        return tuple(found)
+
+    def map_views(self, change: Callable[[View], View]) -> Self:
+        return replace(self, **_map_views(self._fields(), change))
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Node):
     origins: tuple[Origin, ...] = field(default=(), kw_only=True)
 
     def outputs(self) -> list[View | Opaque]:
@@ -40,16 +63,18 @@ class Step:
         """Everything that the step mentions, outputs included."""
         return list(self._operands)
 
-    @cached_property
-    def _operands(self) -> tuple[View | Opaque, ...]:
-        found: list[View | Opaque] = []
-        _collect([getattr(self, f.name) for f in fields(self) if f.name != "origins"], found)
-        return tuple(found)
-
     def inputs(self) -> list[View | Opaque]:
         found = self.operands()
         for output in self.outputs():
             found.remove(output)
+        return found
+
+    def loaded(self) -> list[View | Opaque]:
+        """The inputs whose values it uses. A scatter also has its destination as an input, since it keeps the rest."""
+        found = self.inputs()
+        for loop in self.inner_loops():
+            if loop.place and loop.out in found:
+                found.remove(loop.out)
         return found
 
     def reads(self) -> list[Value]:
@@ -62,9 +87,8 @@ class Step:
     def writes(self) -> list[Value]:
         return list(dict.fromkeys(map(value_of, self.outputs())))
 
-    @property
-    def output_loops(self) -> Sequence[Loop]:
-        """The loops through which it writes its results, if it has any."""
+    def inner_loops(self) -> Sequence[Loop]:
+        """The expressions that it evaluates, such as an epilogue, each with its domain."""
         return ()
 
     @property
@@ -72,8 +96,11 @@ class Step:
         """The steps that it runs in order: itself, unless it is a group."""
         return (self,)
 
-    def map_views(self, change: Callable[[View], View]) -> Self:
-        return _map_views(self, change)
+    def summary(self) -> str:
+        """One short line, for people."""
+        views = views_in(self.inputs())
+        name = getattr(self, "name", type(self).__name__)
+        return " ".join([name, *(f"{view.dtype} {dimensions(view.shape)}" for view in views[:3])])
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +131,12 @@ class Loop(Step):
     def outputs(self) -> list[View | Opaque]:
         return [self.place.attr if self.place else self.out]
 
-    @property
-    def output_loops(self) -> Sequence[Loop]:
+    def inner_loops(self) -> Sequence[Loop]:
         return (self,)
+
+    def summary(self) -> str:
+        kind = "reduce" if self.reduced else "loop"
+        return f"{kind} {self.out.dtype} {dimensions(self.shape)} [{E.operations(self.value) or 'copy'}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,9 +194,20 @@ class Launch(Step):
     def outputs(self) -> list[View | Opaque]:
         return self.op.outputs()
 
+    def summary(self) -> str:
+        return self.op.summary()
+
 
 def value_of(operand: View | Opaque) -> Value:
     return operand.buffer if isinstance(operand, View) else operand
+
+
+def is_pure(step: Step) -> bool:
+    return not isinstance(step, Call) or step.pure
+
+
+def views_in(operands: Iterable[Any]) -> list[View]:
+    return [operand for operand in operands if isinstance(operand, View)]
 
 
 def copy(source: View, destination: View) -> Loop:
@@ -183,7 +224,7 @@ def _collect(item: Any, found: list[View | Opaque]) -> None:
         found.append(item)
     elif isinstance(item, Expr):
         found.extend(node.attr for node in E.loads(item))
-    elif isinstance(item, Step):
+    elif isinstance(item, Node):
         found.extend(item._operands)
     elif isinstance(item, list | tuple | dict):
         for part in item.values() if isinstance(item, dict) else item:
@@ -195,9 +236,8 @@ def _map_views(item: Any, change: Callable[[View], View]) -> Any:
         return change(item)
     if isinstance(item, Expr):
         return E.rewrite(item, lambda n: Expr("load", n.dtype, n.args, change(n.attr)) if n.op == "load" else n)
-    if isinstance(item, Step) and is_dataclass(item):
-        parts = {f.name: _map_views(getattr(item, f.name), change) for f in fields(item) if f.name != "origins"}
-        return replace(item, **parts)
+    if isinstance(item, Node):
+        return item.map_views(change)
     if isinstance(item, dict):
         return {key: _map_views(part, change) for key, part in item.items()}
     if isinstance(item, list | tuple):

@@ -16,14 +16,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
 
 from .graph import Graph
-from .steps import Call, Commit, Inherit, Step, value_of
+from .steps import Call, Commit, Inherit, Step, value_of, views_in
 from .view import Buffer, Opaque, Value, View
 
 _MAX_WORK = 10**5  # for NumPy's exact test of overlap
@@ -62,16 +62,6 @@ def _least_elements(view: View) -> int:
         if stride >= span:
             count, span = count * size, span + stride * (size - 1)
     return count
-
-
-def _views(operands: Iterable[View | Opaque]) -> list[View]:
-    return [operand for operand in operands if isinstance(operand, View)]
-
-
-def _reads(step: Step) -> list[View]:
-    """A scatter's `out` is only a part of its address."""
-    bases = [store.out for store in step.output_loops if store.place]
-    return [view for view in _views(step.inputs()) if view not in bases]
 
 
 def _sources(step: Step) -> int:
@@ -119,9 +109,9 @@ def _check_initialized(graph: Graph) -> None:
 
 def _check_own_writes(step: Step) -> None:
     """Only an element-wise loop may read what it overwrites, and only at the same point."""
-    for out in _views(step.outputs()) if not set(step.reads()).isdisjoint(step.writes()) else ():
-        is_elementwise = any(store.out == out and not store.reduced for store in step.output_loops)
-        for view in (view for view in _reads(step) if view.buffer is out.buffer):
+    for out in views_in(step.outputs()) if not set(step.reads()).isdisjoint(step.writes()) else ():
+        is_elementwise = any(store.out == out and not store.reduced for store in step.inner_loops())
+        for view in (view for view in views_in(step.loaded()) if view.buffer is out.buffer):
             if not (is_elementwise and view.is_laid_out_as(out)) and _overlap(view, out):
                 raise InvalidGraph("it overwrites its own operand while other threads read it", step)
 
@@ -146,7 +136,7 @@ class Validator:
         inherited: dict[Value, int] = {}  # for a later version, the partial writes so far
         last: dict[Value, int] = defaultdict(int)
         for number, step in enumerate(graph.steps):
-            reads = {view.buffer for view in _reads(step) if view.buffer in self._family}
+            reads = {view.buffer for view in views_in(step.loaded()) if view.buffer in self._family}
             self._wanted[number] = [(self._family[buffer], versions[buffer]) for buffer in reads]
             for value in (value for value in step.writes() if value in self._family):
                 self._writers[self._family[value]] |= 1 << number
@@ -175,7 +165,7 @@ class Validator:
         writes: dict[Buffer, list[_Write]] = defaultdict(list)
         for position, step in enumerate(steps):
             _check_own_writes(step)
-            for view in (view for view in _views(step.outputs()) if view.buffer in self._family):
+            for view in (view for view in views_in(step.outputs()) if view.buffer in self._family):
                 if not isinstance(step, Commit):  # until they are put in place, commits all happen at once
                     own = _sources(step) & self._writers[self._family[view.buffer]]
                     writes[view.buffer].append(_Write(position, view, own))
@@ -197,7 +187,7 @@ class Validator:
         for family, version in (want for origin in step.origins for want in self._wanted.get(origin.step, ())):
             if version and not version & ~own:  # fusion has the step compute that version itself
                 continue
-            views = (view for view in _reads(step) if self._family.get(view.buffer) is family)
+            views = (view for view in views_in(step.loaded()) if self._family.get(view.buffer) is family)
             found = [next(problems(view, version), "") for view in views]
             if found and all(found):
                 raise InvalidGraph(found[0], step)

@@ -229,6 +229,10 @@ def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
 
+def dimensions(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

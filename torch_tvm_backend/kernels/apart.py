@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..ir.steps import Step
 from ..ir.target import Target
-from ..ops.group import Fused
+from ..ops.group import Group
 from .family import LAST, Config, Family
 
 
@@ -18,14 +18,14 @@ def apart_family(families: Sequence[Family]) -> Family:
         return min(offers, key=lambda o: (o[0].vendor != vendor, o[0].priority(part, target)), default=None)
 
     def configs(step: Step, target: Target) -> list[Config]:
-        if not isinstance(step, Fused):
+        if not isinstance(step, Group):
             return []
         ways = {vendor: [likeliest(part, vendor, target) for part in step.parts] for vendor in (True, False)}
         if None in ways[True]:
             return []
         return [{"vendor": False}] if ways[True] == ways[False] else [{"vendor": True}, {"vendor": False}]
 
-    def expand(step: Fused, config: Config, target: Target) -> list[Step]:
+    def expand(step: Group, config: Config, target: Target) -> list[Step]:
         steps: list[Step] = []
         for part in step.parts:
             choice = likeliest(part, config["vendor"], target)

@@ -20,6 +20,7 @@ from ..ir.target import Feature, Target
 from ..ir.view import Opaque, View, allocate, channels_last, dense_strides, round_up
 from ..ops.attention import Attention
 from ..ops.contraction import Contraction, Conv, Matmul
+from ..ops.contraction.library import deform_conv2d, geometry_of
 from ..ops.sort import Sort
 from ..ops.weight_gradient import WeightGradient
 from ..ops.weight_gradient.library import weight_gradient_steps
@@ -109,18 +110,6 @@ def _call(name: str, function: Callable[..., Any], *args: Any, capturable: bool 
     return lambda result: Call(name, function, args, (result,), capturable=capturable)
 
 
-def deform_conv2d(
-    geometry: Sequence[int], x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, mask: torch.Tensor | None
-) -> torch.Tensor:
-    settings = (*geometry, offsets.shape[1] // (2 * weight.shape[2] * weight.shape[3]), mask is not None)
-    mask = x.new_zeros(x.shape[0], 1) if mask is None else mask
-    return torch.ops.torchvision.deform_conv2d(x, weight, offsets, mask, x.new_zeros(weight.shape[0]), *settings)
-
-
-def geometry_of(conv: Conv) -> tuple[int, ...]:
-    return *conv.stride, *conv.padding, *conv.dilation, conv.groups
-
-
 def _deformable(conv: Conv) -> list[Step]:
     # torchvision launches its kernel on the default stream, where it escapes a capture.
     operands = (geometry_of(conv), conv.x, conv.weight, conv.offsets, conv.mask)
@@ -152,7 +141,7 @@ def _conv(conv: Conv, kind: str, target: Target) -> list[Step]:
             None,
             *geometry[:3],
             conv.transposed,
-            output_padding(conv),
+            conv.output_padding,
             conv.groups,
         )
     elif kind == "cudnn_relu":
@@ -187,21 +176,6 @@ def _conv(conv: Conv, kind: str, target: Target) -> list[Step]:
             "",
         )
     return steps + _finish(conv, head, order, call)
-
-
-def output_padding(conv: Conv) -> list[int]:
-    if not conv.transposed:
-        return [0] * len(conv.stride)
-    axes = zip(
-        conv.epilogue.shape[2:],
-        conv.x.shape[2:],
-        conv.weight.shape[2:],
-        conv.stride,
-        conv.padding,
-        conv.dilation,
-        strict=True,
-    )
-    return [out - ((size - 1) * stride - 2 * pad + gap * (taps - 1) + 1) for out, size, taps, stride, pad, gap in axes]
 
 
 def _matmul(matmul: Matmul, kind: str) -> list[Step]:

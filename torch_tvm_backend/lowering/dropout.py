@@ -19,8 +19,7 @@ from numpy.typing import ArrayLike
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.graph import is_pure
-from ..ir.steps import Call, Loop, Step
+from ..ir.steps import Call, Loop, Step, is_pure
 from ..ir.view import FLOAT_TYPES, Role, View, allocate, allocate_strided, ceil_div, extent
 from .builder import Builder
 from .philox import halves, philox, unsigned

@@ -1,72 +1,82 @@
-"""Rewrites of the strided graph, and the plan for running it."""
+"""Rewrites of the strided graph. `optimize` is the entry point, and `_passes` gives the reasons for their order.
 
-from collections.abc import Callable, Collection, Iterator
+A pass takes the graph and edits its list of steps. It asks `ir/hazards.py` before it moves one, and knows no kernel:
+where a fusion is of use only with a kernel for it, the pass asks `has_kernel`.
+"""
+
+from collections.abc import Callable, Collection
 from functools import partial
 
 from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.target import Target
 from ..ir.validator import InvalidGraph, Validator
+from ..ops.group import Group
 from .fusion.attention_patterns import fuse_attention
 from .fusion.bundles import batch_loose_loops
-from .fusion.conv_neighbours import fuse_around_convs, gather_before_widening
+from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
 from .fusion.gated import pair_gated_matmuls
 from .fusion.loops import absorb_consumers, inline_producers
 from .fusion.modulation import absorb_modulations
 from .fusion.projections import fuse_projections
 from .fusion.quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
-from .fusion.quantized_siblings import merge_quantized_siblings
 from .fusion.rotary import fuse_rotations
 from .fusion.scans import fuse_scans
+from .fusion.sibling_matmuls import merge_quantized_siblings, merge_sibling_matmuls
 from .fusion.siblings import fuse_siblings
 from .memory.in_place import copy_remaining_versions, write_in_place
-from .memory.relocate import merge_sibling_matmuls, read_through_copies, write_into_concatenations
+from .memory.relocate import read_through_copies, write_into_concatenations
 from .memory.weights import mark_static
 from .simplify.attention_operands import BandFinder, simplify_attention
 from .simplify.dead_code import remove_dead_steps
 from .simplify.halves import join_halves
+from .simplify.widening import gather_before_widening
 
-Pass = Callable[[Graph], object]
-
-
-def _pipeline(graph: Graph, target: Target, freeze: bool, find_band: BandFinder) -> Iterator[Pass]:
-    gpu = target.is_gpu
-    inline = partial(inline_producers, target=target)
-    if gpu:
-        yield partial(fuse_attention, find_band=find_band)
-    yield from (partial(simplify_attention, find_band=find_band), remove_dead_steps)
-    yield from (share_repeated_loops, narrow_integer_sums)
-    if gpu:
-        yield gather_before_widening
-    yield from (inline, absorb_consumers, inline, fuse_scans, read_through_copies, write_into_concatenations)
-    yield mark_static
-    if gpu and freeze:
-        yield merge_sibling_matmuls
-        before = graph.steps
-        yield merge_quantized_siblings
-        if graph.steps != before:
-            yield read_through_copies
-    if gpu:
-        before = graph.steps
-        yield join_halves
-        if graph.steps != before:
-            yield inline
-        yield from (partial(fuse_rotations, target=target), partial(pair_gated_matmuls, target=target))
-        yield from (fuse_row_quantization, partial(fuse_around_convs, target=target), absorb_modulations)
-    yield from (write_in_place, copy_remaining_versions)
-    if graph.training:
-        yield partial(fuse_siblings, target=target)
-    if graph.training and gpu:
-        yield batch_loose_loops
-    yield from (mark_static, partial(fuse_projections, target=target))
+Pass = Callable[[Graph], None]
+HasKernel = Callable[[Group], bool]
 
 
-def check_graph(validator: Validator, graph: Graph) -> None:
-    """Outside any pass, so the step itself is to blame."""
-    try:
-        validator.check(graph)
-    except InvalidGraph as error:
-        raise CompileError.about(error.origins, "a graph", str(error)) from error
+def _passes(
+    target: Target, freeze: bool, training: bool, has_kernel: HasKernel, find_band: BandFinder
+) -> list[tuple[Pass, bool]]:
+    """Each with whether it applies."""
+    gpu, inline = target.is_gpu, partial(inline_producers, target=target)
+    return [
+        # Patterns are matched first, while each ATen op is still a step of its own.
+        (partial(fuse_attention, find_band=find_band), gpu),
+        (partial(simplify_attention, find_band=find_band), True),
+        (remove_dead_steps, True),  # a dead reader would keep its producer from being fused
+        (share_repeated_loops, True),
+        # Inlining would make these producers store 32 bits for each element.
+        (narrow_integer_sums, True),
+        (gather_before_widening, gpu),
+        # Chains of loops collapse before they become epilogues, which may leave a value with one reader again.
+        (inline, True),
+        (absorb_consumers, True),
+        (inline, True),
+        (fuse_scans, True),
+        # Only the copies that fusion has left are worth removing: a moved buffer has several writers, and cannot fuse.
+        (read_through_copies, True),
+        (write_into_concatenations, True),
+        # Groups are made of finished epilogues, and need to know the weights. Rotations read the merged products.
+        (mark_static, True),
+        (merge_sibling_matmuls, gpu and freeze),
+        (merge_quantized_siblings, gpu and freeze),
+        (partial(join_halves, target=target), gpu),
+        (partial(fuse_rotations, has_kernel=has_kernel), gpu),
+        (partial(pair_gated_matmuls, has_kernel=has_kernel), gpu),
+        (fuse_row_quantization, gpu),
+        (partial(fold_into_convs, target=target), gpu),
+        (partial(pool_in_depthwise_convs, has_kernel=has_kernel), gpu),
+        (absorb_modulations, gpu),  # late, since its lookups would hide the patterns above
+        # Up to here each element is written once. The fusions that follow write state in place themselves.
+        (write_in_place, True),
+        (copy_remaining_versions, True),
+        (partial(fuse_siblings, target=target), training),
+        (batch_loose_loops, training and gpu),
+        (mark_static, True),  # again, for the buffers that are new
+        (partial(fuse_projections, target=target), True),
+    ]
 
 
 def optimize(
@@ -74,23 +84,22 @@ def optimize(
     target: Target,
     *,
     freeze: bool,
-    find_band: BandFinder = lambda *_: None,
+    has_kernel: HasKernel,
+    find_band: BandFinder,
     excluded: Collection[str] = (),
-) -> Validator:
-    """The validator checks the graph after each pass that changed it. A pass that fails is named in the error, and
-    is skipped if it is `excluded` the next time."""
-    validator = Validator(graph)
-    check_graph(validator, graph)
-    for run in _pipeline(graph, target, freeze, find_band):
+) -> None:
+    """The graph is validated after each pass that changed it. An error names the pass, which may then be `excluded`."""
+    graph.validate = Validator(graph).check
+    graph.validate(graph)
+    for run, applies in _passes(target, freeze, graph.training, has_kernel, find_band):
         name, before = f"pass {getattr(run, 'func', run).__name__}", list(graph.steps)
-        if name in excluded and run not in (mark_static, copy_remaining_versions):
+        if not applies or (name in excluded and run not in (mark_static, copy_remaining_versions)):
             continue
         try:
             run(graph)
             if graph.steps != before:
-                validator.check(graph)
+                graph.validate(graph)
         except InvalidGraph as error:
             raise CompileError.in_pass(name, error.origins, str(error)) from error
         except Exception as error:
             raise CompileError.in_pass(name, (), repr(error)) from error
-    return validator

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ..checking.check import Mismatch, Sample, compare
-from ..checking.reference import expected
+from ..checking.sample import Sample
 from ..errors import VerificationError
 from ..ir import expr as E
 from ..ir.canonical import buffers_of
 from ..ir.steps import Launch, Loop
-from ..ir.summary import summarize
 from ..ir.view import ITEM_SIZES, Buffer, View, dense_strides, extent
 from ..kernels.symbolic.any_size import ROW_LENGTH, scalars_of
+from ..ops.comparison import Mismatch, compare
+from ..ops.reference import expected
 from ..runtime.frame import window
 
 # Row lengths, with an offset for the operands: shorter than a vector, ragged and unaligned, and for several warps.
@@ -85,6 +85,6 @@ def verifying(launch: Launch, function: Callable[..., Any]) -> Callable[..., Non
         try:
             compare(loop, tensors, [window(memory[0], loop.out.without_repeats())], expected(loop, tensors))
         except Mismatch as mismatch:
-            raise VerificationError.about(launch.origins, summarize(loop), str(mismatch)) from None
+            raise VerificationError.about(launch.origins, loop.summary(), str(mismatch)) from None
 
     return run

@@ -24,7 +24,6 @@ from ...cache.legacy import Tiles
 from ...cache.records import EFFORTS, Trial, label
 from ...cache.store import record_store
 from ...errors import ToolchainError, warn_once
-from ...ir.summary import summarize
 from ...ir.target import Target
 from ...kernels.searched import schedules
 from ...toolchain.build_pool import worker_count
@@ -117,7 +116,7 @@ class Search:
                 if worker.is_one_of_several:  # one that waits for its device must not hold an op meanwhile
                     worker.start()
                 job, start, done = agenda.take(), time.monotonic(), True
-                self.activity = summarize(job.subject.task.step)
+                self.activity = job.subject.task.step.summary()
                 try:
                     if job.effort:
                         self._try_shortlist(worker, job.subject, job.effort, agenda)
@@ -168,7 +167,7 @@ class Search:
         try:
             configs = worker.call(request("propose", step, history, count, None if history else tiles), BUILD_SECONDS)
         except (Failed, Interrupted) as reason:
-            log.info("MetaSchedule gave up on %s: %s", summarize(step), reason)
+            log.info("MetaSchedule gave up on %s: %s", step.summary(), reason)
             return []
         return subject.untried([(schedules.NAME, config) for config in configs])
 
@@ -193,7 +192,7 @@ class Search:
         except Failed as reason:
             trial = Trial(candidate.family, candidate.config, error=str(reason))
         except Interrupted as reason:
-            log.warning("a candidate for %s was skipped: %s", summarize(task.step), reason)
+            log.warning("a candidate for %s was skipped: %s", task.step.summary(), reason)
             subject.measured.add(name)
             return
         trial = subject.add(trial)
@@ -201,5 +200,5 @@ class Search:
             self.trials += 1
             if trial.error:
                 self.failures.append((task, trial))
-        log.info("%s: %.60s: %s", summarize(task.step), name, trial.error or f"{trial.us} us")
+        log.info("%s: %.60s: %s", task.step.summary(), name, trial.error or f"{trial.us} us")
         subject.save(self._records)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...ir import domain
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View
+from ...ops.group import pattern_of
 from ...ops.group.siblings import Siblings
 from ..codegen.code import Code
 from ..codegen.cpu_math import expand_math
@@ -37,15 +38,15 @@ def generate(step: Pass, config: Config, target: Target) -> Code:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    loops = step.over_matrix() if isinstance(step, Siblings) and not target.is_gpu else None
-    if not loops or any(loop.reduced for loop in loops):
+    siblings = pattern_of(step, Siblings)
+    if target.is_gpu or not siblings or any(loop.reduced for loop in siblings.loops):
         return []
     return [{"axis": 1, "lanes": target.vector_bytes // 4, "rows": 1}]
 
 
-def expand(step: Siblings, config: Config, target: Target) -> list[Step]:
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
     """Whole vectors, then the rest one by one: in place, no element may be changed twice."""
-    loops = [replace(loop, origins=()) for loop in step.over_matrix() or ()]
+    loops = siblings.loops if (siblings := pattern_of(step, Siblings)) else ()
     rest = loops[0].shape[1] % config["lanes"]
     whole = loops[0].shape[1] - rest
     return [

@@ -16,8 +16,8 @@ from ...ir.steps import Launch, Loop, Pair, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, allocate, ceil_div, round_up
 from ...ops.contraction import Conv
-from ...ops.group import parts_of
-from ...ops.group.pooled import is_depthwise, over_planes
+from ...ops.group import pattern_of
+from ...ops.group.pooled import Pooled, is_depthwise
 from ..codegen.code import GpuCode, Tir, div, every, mod
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
@@ -152,11 +152,11 @@ def generate(op: _Op, config: Config, target: Target) -> GpuCode:
 
 
 def _matched(step: Step) -> tuple[Conv, Loop | None] | None:
-    conv, *rest = parts_of(step)
+    pooled = pattern_of(step, Pooled)
+    conv = step.members[0] if pooled else step
     if not isinstance(conv, Conv) or not is_depthwise(conv) or math.prod(conv.weight.shape[2:]) > _MAX_TAPS:
         return None
-    pooling = over_planes(conv, rest[0]) if len(rest) == 1 and isinstance(rest[0], Loop) else None
-    return (conv, pooling) if pooling or not rest else None
+    return conv, pooled.pooling if pooled else None
 
 
 def _patch_length(size: int, wanted: int) -> int:

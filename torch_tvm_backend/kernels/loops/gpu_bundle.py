@@ -10,7 +10,8 @@ from ...ir import expr as E
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div, put
-from ...ops.group.bundle import Bundle
+from ...ops.group import Group, pattern_of
+from ...ops.group.bundle import Bundle, chains_of
 from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
@@ -78,8 +79,8 @@ def _blocks(stages: list[list[Loop]]) -> int:
     return ceil_div(loop.out.numel // loop.shape[-1] * 32 if loop.reduced else loop.out.numel // 8 + 1, _THREADS)
 
 
-def generate(bundle: Bundle, config: Config, target: Target) -> GpuCode:
-    chains = [[[domain.simplify(loop) for loop in stage] for stage in chain] for chain in bundle.chains()]
+def generate(bundle: Group, config: Config, target: Target) -> GpuCode:
+    chains = [[[*map(domain.simplify, stage)] for stage in chain] for chain in chains_of(bundle.inner_loops())]
     starts = [0, *itertools.accumulate(map(_blocks, chains))]
     code = GpuCode(bundle, starts[-1], _THREADS)
     code.follow_predecessors()
@@ -95,11 +96,11 @@ def generate(bundle: Bundle, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    return [{"together": True}, {"together": False}] if isinstance(step, Bundle) and target.is_gpu else []
+    return [{"together": True}] if pattern_of(step, Bundle) and target.is_gpu else []
 
 
-def expand(bundle: Bundle, config: Config, target: Target) -> list[Step]:
-    return [Launch("bundle", generate, bundle, config)] if config["together"] else list(bundle.loops)
+def expand(bundle: Group, config: Config, target: Target) -> list[Step]:
+    return [Launch("bundle", generate, bundle, config)]
 
 
-FAMILY = Family("bundle", configs, expand, quick=2)
+FAMILY = Family("bundle", configs, expand, quick=1)

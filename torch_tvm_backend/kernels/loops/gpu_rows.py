@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, ceil_div
-from ...ops.group import Fused
-from ...ops.group.rows import over_rows
+from ...ops.group import pattern_of
+from ...ops.group.rows import RowWise
 from ..codegen.code import GpuCode, equal, every
 from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import quantizing
@@ -28,10 +28,7 @@ class Rows(Step):
 
 
 def _as_rows(step: Step) -> Rows | None:
-    if type(step) is not Fused or len(parts := [p for p in step.parts if isinstance(p, Loop)]) < len(step.parts):
-        return None
-    loops = over_rows(parts, {view.buffer for view in step.results})
-    return Rows(tuple(loops)) if loops else None
+    return Rows(pattern.loops) if (pattern := pattern_of(step, RowWise)) else None
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -67,7 +64,7 @@ def generate(rows: Rows, config: Config, target: Target) -> GpuCode:
     return code
 
 
-def expand(step: Fused, config: Config, target: Target) -> list[Step]:
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
     rows = _as_rows(step)
     assert rows is not None
     # Every result takes the cheaper arithmetic, or the row would be worked out twice.

@@ -16,6 +16,7 @@ from ...ir.expr import Expr
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, Opaque, View, allocate, ceil_div
+from ...ops.group import pattern_of
 from ...ops.group.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums, reductions
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
@@ -61,8 +62,7 @@ class Sweep(Step):
 
 
 def _sweep_of(step: Step) -> Sweep | None:
-    loops = step.over_matrix() if isinstance(step, Siblings) else None
-    return Sweep(tuple(replace(loop, origins=()) for loop in loops), loops[0].shape) if loops else None
+    return Sweep(found.loops, found.loops[0].shape) if (found := pattern_of(step, Siblings)) else None
 
 
 def _whole_rows(sweep: Sweep, target: Target) -> list[Config]:
@@ -238,7 +238,7 @@ def second_stage(loops: Sequence[Loop], partials: dict[Expr, View]) -> Launch:
     )
 
 
-def expand(step: Siblings, config: Config, target: Target) -> list[Step]:
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
     sweep = _sweep_of(step)
     assert sweep is not None
     if "parts" not in config:

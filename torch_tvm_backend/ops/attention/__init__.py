@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ...ir.steps import Pair, Step
-from ...ir.view import Opaque, View
+from ...ir.steps import KEYED_IF_SET, Pair, Step
+from ...ir.view import Opaque, View, dimensions
 
 # A mask value this low hides a key as -inf does, if the query sees another. For cuDNN, PyTorch turns False into it.
 HIDING = -65504.0
@@ -22,9 +22,12 @@ class Attention(Step):
     out: View
     scale: float
     causal: bool  # a query sees the keys up to its own position
-    band: Pair | None = None  # in place of `causal`: the least and the greatest key - query that is seen
-    boolean: bool = False  # the mask is known to hide keys, and not to weigh them
-    masked_fill: bool = False  # -inf replaces a hidden score, and is not added to it, so a hidden NaN stays hidden
+    # In place of `causal`: the least and the greatest key - query that is seen.
+    band: Pair | None = field(default=None, metadata=KEYED_IF_SET)
+    # The mask is known to hide keys, and not to weigh them.
+    boolean: bool = field(default=False, metadata=KEYED_IF_SET)
+    # -inf replaces a hidden score, and is not added to it, so a hidden NaN stays hidden.
+    masked_fill: bool = field(default=False, metadata=KEYED_IF_SET)
 
     def outputs(self) -> list[View | Opaque]:
         return [self.out]
@@ -48,3 +51,7 @@ class Attention(Step):
         (low, high), (batch, heads, queries, width) = self.diagonals, self.query.shape
         seen = sum(len(range(max(row + low, 0), min(row + high + 1, self.key.shape[2]))) for row in range(queries))
         return 2 * batch * heads * seen * (width + self.value.shape[3])
+
+    def summary(self) -> str:
+        masks = " masked" * bool(self.mask) + " causal" * self.causal + (f" band={self.band}" if self.band else "")
+        return f"attention {self.out.dtype} {dimensions(self.query.shape)} keys={self.key.shape[2]}{masks}"

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 
-from ...ir.view import Buffer
-from ...runtime.frame import window
+from ..comparison import compare, compare_elements
+from ..reference import Noise, Tensors, distinct, expected, prepare_inputs, read
 from . import Attention
 
 _MAX_SCORES = 2**24  # for one entry of the batch, in memory at once
@@ -15,21 +13,22 @@ _MIN_ROWS = 8
 _SCORE_SPREAD = 3.0  # a standard deviation; with a flatter softmax the results would be smaller than the tolerance
 
 
-def checked_rows(step: Attention, device: torch.device) -> torch.Tensor:
+def _checked_rows(step: Attention, device: torch.device) -> torch.Tensor:
     """The queries whose results are checked: all of them, or over long sequences an even spread from first to last."""
     queries = step.query.shape[2]
     count = min(queries, max(_MIN_ROWS, _MAX_SCORES // (step.query.shape[1] * step.key.shape[2])))
     return torch.arange(count, device=device) * (queries - 1) // max(count - 1, 1)
 
 
-def attended(step: Attention, tensors: Mapping[Buffer, torch.Tensor]) -> torch.Tensor:
+@expected.register
+def _(step: Attention, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     """The results in the checked rows, from one entry of the batch at a time."""
     views = (step.query, step.key, step.value, *([step.mask] if step.mask else []))
     device, (low, high), results = tensors[step.query.buffer].device, step.diagonals, []
-    rows = checked_rows(step, device)
+    rows = _checked_rows(step, device)
     distances = torch.arange(step.key.shape[2], device=device) - rows[:, None]
     hidden = (distances < low) | (distances > high)
-    for query, key, value, *mask in zip(*(window(tensors[view.buffer], view) for view in views), strict=True):
+    for query, key, value, *mask in zip(*(read(tensors, view) for view in views), strict=True):
         groups = query[:, rows].float().reshape(len(key), -1, query.shape[2])  # of the heads that share their keys
         scores = (groups @ key.float().mT * step.scale).view(len(query), len(rows), -1)
         scores = sum((each[:, rows] for each in mask), scores).masked_fill_(hidden, -torch.inf)
@@ -37,28 +36,29 @@ def attended(step: Attention, tensors: Mapping[Buffer, torch.Tensor]) -> torch.T
             scores.masked_fill_(mask[0][:, rows] == -torch.inf, -torch.inf)
         weights = torch._safe_softmax(scores, -1).view(len(key), -1, key.shape[1])
         results.append((weights @ value.float()).view(len(query), len(rows), -1).to(query.dtype))
-    return torch.stack(results)
+    return [torch.stack(results)]
 
 
-def _plant_nan_key(step: Attention, tensors: Mapping[Buffer, torch.Tensor]) -> None:
+def _plant_nan_key(step: Attention, tensors: Tensors) -> None:
     """Only the last queries see it, so it finds a kernel that adds its causal mask."""
     last = min(step.query.shape[2], step.key.shape[2]) - 1
-    key = window(tensors[step.key.buffer], step.key)[0, 0, last]
+    key = read(tensors, step.key)[0, 0, last]
     key.fill_(torch.nan)
-    if not last or any(window(tensors[view.buffer], view).isnan().any() for view in (step.query, step.value)):
+    if not last or any(read(tensors, view).isnan().any() for view in (step.query, step.value)):
         key.fill_(1)
 
 
-def shape_attention(step: Attention, tensors: Mapping[Buffer, torch.Tensor], generator: torch.Generator) -> None:
+@prepare_inputs.register
+def _(step: Attention, tensors: Tensors, generator: torch.Generator) -> None:
     """Kernels skip what a mask hides, so a race needs a likely mask: causal, a half-full cache, or padding."""
-    query = window(tensors[step.query.buffer], step.query.without_repeats())
+    query = distinct(tensors, step.query)
     if step.scale and step.query not in (step.key, step.value):
         query.normal_(0, min(_SCORE_SPREAD / abs(step.scale) / step.query.shape[3] ** 0.5, 100), generator=generator)
     if step.masked_fill and step.causal and step.mask is None:
         _plant_nan_key(step, tensors)
     if step.mask is None or step.has_bias:
         return
-    mask = window(tensors[step.mask.buffer], step.mask.without_repeats())
+    mask = distinct(tensors, step.mask)
     (batch, _, rows, _), queries, keys = mask.shape, step.query.shape[2], step.key.shape[2]
     if step.boolean:
         mask.zero_()
@@ -67,3 +67,9 @@ def shape_attention(step: Attention, tensors: Mapping[Buffer, torch.Tensor], gen
     else:
         ends = (torch.arange(batch, device=mask.device).view(-1, 1, 1, 1) * 0.618 + 0.5).frac().add(1) * keys / 2
     mask.masked_fill_(torch.arange(mask.shape[3], device=mask.device) >= ends, -torch.inf)
+
+
+@compare.register
+def _(step: Attention, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
+    rows = results[0][:, :, _checked_rows(step, results[0].device)]
+    compare_elements(step, tensors, [rows], wanted, with_noise=False)

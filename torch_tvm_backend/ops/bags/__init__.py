@@ -26,3 +26,6 @@ class Bags(Step):
     def terms(self) -> Loop:
         """For looking at the term. It is not to be run."""
         return Loop(View(self.out.buffer, (self.items, self.out.shape[1]), (0, 1)), self.term)
+
+    def inner_loops(self) -> tuple[Loop]:
+        return (self.terms,)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from ...ir import expr as E
 from ...ir.dtypes import DTYPES, QUANTIZED_TYPES
 from ...ir.expr import Expr
-from ...ir.steps import Loop, Step
-from ...ir.view import Opaque, Shape, View
+from ...ir.steps import KEYED_IF_SET, Loop, Step
+from ...ir.view import Opaque, Shape, View, dimensions
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,14 +21,19 @@ class Contraction(Step):
     weight: View
     epilogue: Loop
     tf32: bool  # whether float32 operands may be rounded to TF32
-    fast_sums: bool = field(default=False, kw_only=True)  # whether float8 products may be summed in fewer than 24 bits
+    # Whether float8 products may be summed in fewer than 24 bits.
+    fast_sums: bool = field(default=False, kw_only=True, metadata=KEYED_IF_SET)
 
     def outputs(self) -> list[View | Opaque]:
         return self.epilogue.outputs()
 
-    @property
-    def output_loops(self) -> Sequence[Loop]:
+    def inner_loops(self) -> Sequence[Loop]:
         return (self.epilogue,)
+
+    def _summary(self, kind: str, settings: str = "") -> str:
+        shapes = f"{dimensions(self.x.shape)} * {dimensions(self.weight.shape)}"
+        text = f"{kind} {'tf32' if self.tf32 else self.x.dtype} {shapes}{settings}"
+        return f"{text} [{E.operations(self.epilogue.value)}]".removesuffix(" []")
 
     @property
     def depth(self) -> int:
@@ -66,6 +71,9 @@ class Matmul(Contraction):
     def depth(self) -> int:
         return self.x.shape[2]
 
+    def summary(self) -> str:
+        return self._summary("matmul")
+
 
 @dataclass(frozen=True, eq=False)
 class Conv(Contraction):
@@ -87,3 +95,26 @@ class Conv(Contraction):
     def depth(self) -> int:
         taps = math.prod(self.weight.shape[2:])
         return max(1, self.x.shape[1] // self.groups * taps // (math.prod(self.stride) if self.transposed else 1))
+
+    @property
+    def output_padding(self) -> list[int]:
+        """What a transposed conv's result has beyond its last window."""
+        sizes = self.epilogue.shape[2:], self.x.shape[2:], self.weight.shape[2:]
+        axes = zip(*sizes, self.stride, self.padding, self.dilation, strict=True)
+        reached = (
+            (out, (size - 1) * step - 2 * pad + gap * (taps - 1) + 1) for out, size, taps, step, pad, gap in axes
+        )
+        return [out - reach if self.transposed else 0 for out, reach in reached]
+
+    @property
+    def geometry(self) -> tuple[Shape, Shape, Shape, bool, list[int], int]:
+        """As `torch.convolution` takes it, after the bias."""
+        return self.stride, self.padding, self.dilation, self.transposed, self.output_padding, self.groups
+
+    def summary(self) -> str:
+        kind = "deform_conv" if self.offsets else "conv_transpose" if self.transposed else "conv"
+        usual = {"stride": (self.stride, 1), "pad": (self.padding, 0), "dilation": (self.dilation, 1)}
+        settings = [
+            f" {name}={dimensions(value)}" for name, (value, default) in usual.items() if set(value) != {default}
+        ]
+        return self._summary(kind, "".join(settings) + (f" groups={self.groups}" if self.groups > 1 else ""))

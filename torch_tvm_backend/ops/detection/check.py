@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 
-from ...ir.view import Buffer
-from ...runtime.frame import torch_dtype, window
+from ..reference import Noise, Tensors, distinct, expected, prepare_inputs, read, rounded
 from . import RoiAlign, Suppression
 
 _GRID = 8  # corners lie on eighths of a pixel, so that no rounding moves a sample across the image's edge
 
 
-def shape_boxes(
-    step: Suppression | RoiAlign, tensors: Mapping[Buffer, torch.Tensor], generator: torch.Generator
-) -> None:
+@prepare_inputs.register
+def _(step: Suppression | RoiAlign, tensors: Tensors, generator: torch.Generator) -> None:
     """Boxes that overlap each other, of which some reach over an edge."""
     view = step.boxes if isinstance(step, Suppression) else step.regions
-    rows = window(tensors[view.buffer], view.without_repeats())
+    rows = distinct(tensors, view)
     centres, sides = torch.rand(2, len(rows), 2, generator=generator, device=rows.device)
     boxes = torch.cat([centres - (sides + 1) / 16, centres + (sides + 1) / 16], 1)
     if isinstance(step, RoiAlign):
@@ -28,14 +24,16 @@ def shape_boxes(
     rows.copy_(boxes[:, : rows.shape[1]])
 
 
-def kept_boxes(step: Suppression, tensors: Mapping[Buffer, torch.Tensor]) -> torch.Tensor:
-    boxes = window(tensors[step.boxes.buffer], step.boxes)
+@expected.register
+def _(step: Suppression, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
+    boxes = read(tensors, step.boxes)
     scores = -torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
     kept = torch.ops.torchvision.nms(boxes, scores, step.threshold)
-    return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, kept, True)
+    return [torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, kept, True)]
 
 
-def aligned_regions(step: RoiAlign, tensors: Mapping[Buffer, torch.Tensor]) -> torch.Tensor:
-    x, regions = (window(tensors[view.buffer], view).float() for view in (step.x, step.regions))
+@expected.register
+def _(step: RoiAlign, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
+    x, regions = (read(tensors, view).float() for view in (step.x, step.regions))
     bins = torch.ops.torchvision.roi_align(x, regions, step.scale, *step.out.shape[2:], step.samples, step.aligned)
-    return bins.to(torch_dtype(step.out.dtype))
+    return [rounded(bins, step.out.dtype)]

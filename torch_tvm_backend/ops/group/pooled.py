@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.steps import Loop, Step
 from ...ir.view import FLOAT_TYPES
 from ..contraction import Conv
+from . import Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled(Pattern):
+    pooling: Loop  # as `over_planes` gives it
 
 
 def is_depthwise(step: Step) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ...ir import domain
@@ -9,8 +10,7 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.steps import Loop, Step
 from ...ir.view import Opaque, View, put
-from ..contraction import Matmul
-from . import Fused
+from . import Pattern
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,13 @@ class Section(Step):
     @property
     def stop(self) -> int:
         return self.start + self.loop.shape[-3] * self.head_width
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary(Pattern):
+    """The parts are a matmul and such loops."""
+
+    sections: tuple[Section, ...]  # from its first column to its last
 
 
 def result_at(half: int | None) -> Expr:
@@ -64,16 +71,11 @@ def as_section(step: Step, result: View) -> Section | None:
     return None if result.buffer in loop.reads() else Section(lower.offset, loop)
 
 
-def sections_of(step: Fused) -> tuple[Section, ...]:
-    """For a matmul and such loops, from its first column on: a section for each, and one that stores the rest."""
-    matmul, *loops = step.parts
-    if not isinstance(matmul, Matmul) or not loops or not all(matmul.epilogue.out.buffer in n.reads() for n in loops):
-        return ()
-    result = matmul.epilogue.out
-    found = [section for loop in loops if (section := as_section(loop, result))]
-    found.sort(key=lambda section: section.start)
+def tiling_sections(found: Iterable[Section], result: View) -> tuple[Section, ...]:
+    """Those that were found, if they follow one another from the first column on, and one that stores the rest."""
+    found = sorted(found, key=lambda section: section.start)
     stops = [0, *(section.stop for section in found)]
-    if len(found) < len(loops) or [section.start for section in found] != stops[:-1]:
+    if [section.start for section in found] != stops[:-1]:
         return ()
     width, rest = found[0].head_width, result.shape[2] - stops[-1]
     if any(section.head_width != width for section in found) or rest % width:

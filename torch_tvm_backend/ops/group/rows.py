@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.steps import Loop
 from ...ir.view import Buffer
+from . import Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class RowWise(Pattern):
+    """Such as a norm, its largest magnitude and its quantized form."""
+
+    loops: tuple[Loop, ...]  # as `over_rows` gives them
 
 
 def _value_at(read: Expr, producer: Loop, last: Loop) -> Expr | None:

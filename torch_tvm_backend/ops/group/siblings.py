@@ -4,46 +4,43 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.steps import Loop, value_of
+from ...ir.steps import Loop, Step, value_of
 from ...ir.view import Buffer, Opaque, Shape, View
-from . import Fused
+from . import Pattern
 
 ALONG_ROWS, DOWN_COLUMNS = (1,), (0,)  # the reduced axis of a loop over the matrix
 _LONGEST_ROW_BESIDE_SUMS = 2**13  # the columns' sums stay in a block's registers
 
 
 @dataclass(frozen=True, eq=False)
-class Siblings(Fused):
+class Siblings(Pattern):
     """Element-wise loops, reductions along the rows and sums down the columns. They may write state in place."""
 
-    def inputs(self) -> list[View | Opaque]:
-        found: list[View | Opaque] = []
-        for number, part in enumerate(self.parts):
-            made = {value for earlier in self.parts[:number] for value in earlier.writes()}
-            found += [view for view in part.inputs() if value_of(view) not in made]
-        return found
+    label = "Siblings"
+    loops: tuple[Loop, ...]  # as `over_matrix` gives them
 
-    def over_matrix(self) -> list[Loop] | None:
-        """A loop of shape (row, column) for each result. Loads give the values from before the step.
 
-        Where operands have their rows in different orders, such as batch first and sequence first, a third axis counts
-        groups of rows. Sums down the columns run over it too.
-        """
-        parts = [domain.simplify(part) for part in self.parts if isinstance(part, Loop)]
-        reducing = [part for part in parts if part.reduced]
-        widths = [_columns(reducing[0])] if reducing else [parts[0].out.numel, *(part.shape[-1] for part in parts)]
-        kept = {view.buffer for view in self.results}
-        for columns in dict.fromkeys(widths):
-            loops = [loop for part in parts if (loop := _rows_first(part, parts[0].out.numel, columns))]
-            if len(loops) == len(parts) and (merged := _merged(_on_one_matrix(loops, columns))):
-                return [loop for loop in merged if loop.out.buffer in kept]
-        return None
+def over_matrix(steps: Sequence[Step], results: Iterable[View | Opaque]) -> list[Loop] | None:
+    """A loop of shape (row, column) for each result. Loads give the values from before the step.
+
+    Where operands have their rows in different orders, such as batch first and sequence first, a third axis counts
+    groups of rows. Sums down the columns run over it too.
+    """
+    parts = [domain.simplify(part) for part in steps if isinstance(part, Loop)]
+    reducing = [part for part in parts if part.reduced]
+    widths = [_columns(reducing[0])] if reducing else [parts[0].out.numel, *(part.shape[-1] for part in parts)]
+    kept = {value_of(view) for view in results}
+    for columns in dict.fromkeys(widths):
+        loops = [loop for part in parts if (loop := _rows_first(part, parts[0].out.numel, columns))]
+        if len(loops) == len(parts) and (merged := _merged(_on_one_matrix(loops, columns))):
+            return [loop for loop in merged if loop.out.buffer in kept]
+    return None
 
 
 def reductions(values: Sequence[Expr]) -> list[Expr]:

@@ -1,33 +1,78 @@
-"""A step that stores at computed indices, taken apart into ordinary ones: its values, and their addresses."""
+"""Checks a step that stores at computed indices as two ordinary ones: its values, and their addresses."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+
+import torch
 
 from ...ir import expr as E
 from ...ir.steps import Loop, Step
 from ...ir.view import View, allocate
-from ..contraction import Contraction
-
-
-def scattering_loop(step: Step) -> Loop | None:
-    loop = step.epilogue if isinstance(step, Contraction) else step
-    return loop if isinstance(loop, Loop) and loop.place else None
+from ...runtime.frame import torch_dtype, window
+from ..comparison import Mismatch, compare, compare_elements, is_close
+from ..reference import Noise, Tensors, expected
 
 
 def _one_for_each_result(loop: Loop, dtype: str) -> View:
     return allocate(dtype, [1 if d in loop.reduced else n for d, n in enumerate(loop.shape)]).expand(loop.shape)
 
 
-def values_of(step: Step, loop: Loop) -> Step:
+def _values_of(step: Step, loop: Loop) -> Step:
     plain = Loop(_one_for_each_result(loop, loop.out.dtype), loop.value.args[0], loop.reduced)
-    return replace(step, epilogue=plain) if isinstance(step, Contraction) else plain
+    return plain if step is loop else replace(step, epilogue=plain)  # type: ignore[call-arg]
 
 
-def addresses_of(loop: Loop) -> Loop:
+def _addresses_of(loop: Loop) -> Loop:
     """In elements from the start of the buffer."""
     assert loop.place is not None
     address, strides = E.index(loop.out.strides, loop.out.offset, "int64"), loop.place.attr.strides[loop.out.rank :]
     for index, stride in zip(loop.place.args[1:], strides, strict=True):
         address += E.cast(index, "int64") * stride
     return Loop(_one_for_each_result(loop, "int64"), address, loop.reduced)
+
+
+def scattered(step: Step, loop: Loop, tensors: Tensors, noise: Noise) -> torch.Tensor:
+    assert loop.place is not None
+    (values,), (addresses,) = expected(_values_of(step, loop), tensors, noise), expected(_addresses_of(loop), tensors)
+    memory = tensors[loop.out.buffer].to(torch_dtype(E.compute_type(loop.out.dtype)), copy=True)
+    memory.index_put_((addresses,), values.to(memory.dtype), accumulate=loop.value.op == "add_at")
+    return window(memory.to(values.dtype), loop.place.attr.without_repeats())
+
+
+def _compare_scatter(step: Step, loop: Loop, tensors: Tensors, got: torch.Tensor, want: torch.Tensor) -> None:
+    """Only at the indices, since a few wrong elements would vanish among a whole cache's. The rest must not change."""
+    assert loop.place is not None
+    before, (addresses,) = tensors[loop.out.buffer], expected(_addresses_of(loop), tensors)
+    after, plain = before.clone(), _values_of(step, loop)
+    window(after, loop.place.attr.without_repeats()).copy_(got)
+    stored = after[addresses]
+    changed = (after.view(torch.uint8) != before.view(torch.uint8)).view(len(before), -1).any(1)
+    if count := int(changed.index_fill_(0, addresses.flatten(), False).sum()):
+        raise Mismatch(f"{count} elements changed that no index names")
+    if loop.value.op == "add_at":
+        window(after, loop.place.attr.without_repeats()).copy_(want)
+        sums = after[addresses]
+        same = is_close(step, stored, sums, loop.out.dtype) if sums.is_floating_point() else stored == sums
+        if not same.all():
+            raise Mismatch(f"{int((~same).sum())} of {same.numel()} sums differ from PyTorch's")
+        return
+    # Where indices repeat, any one of their values may have been stored, so the nearest is held to the result.
+    (values,) = expected(plain, tensors)
+    distance = (stored.double() - values.double()).abs().nan_to_num(math.inf)
+    distance[(stored == values) | (stored.isnan() & values.isnan())] = 0
+    groups = addresses.unique(return_inverse=True)[1]
+    nearest = distance.new_zeros(groups.numel()).scatter_reduce(
+        0, groups.flatten(), distance.flatten(), "amin", include_self=False
+    )
+    compare(plain, tensors, [torch.where(distance == nearest[groups], stored, values)], [values])
+
+
+def compare_stores(step: Step, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
+    """For a step that stores through one loop."""
+    (loop,) = step.inner_loops()
+    if loop.place:
+        _compare_scatter(step, loop, tensors, results[0], wanted[0])
+    else:
+        compare_elements(step, tensors, results, wanted)

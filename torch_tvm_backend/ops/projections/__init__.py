@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from ...ir import domain, int4
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.steps import Loop, Step, copy
+from ...ir.steps import Loop, Node, Step, copy
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, allocate, dense_strides
 from ..contraction import Matmul
@@ -25,7 +25,7 @@ CHUNK_BYTES = 64  # of one column; the depth is a whole number of these
 
 
 @dataclass(frozen=True, eq=False)
-class Source(Step):
+class Source(Node):
     """Some columns of a weight: at a point of its branch, `first` + the dot product of `strides` and the point."""
 
     weight: View  # (depth, columns), or with `scales` the words of ir/int4.py
@@ -61,7 +61,7 @@ class Source(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Branch(Step):
+class Branch(Node):
     """Loops that need the same one or two sums, `SUMS`, at each point.
 
     A loop's leading axes run over the rows, in order, and its trailing ones have the branch's shape.
@@ -99,7 +99,18 @@ class Projections(Step):
     def stores(self) -> list[Loop]:
         return [store for branch in self.branches for store in branch.stores]
 
-    output_loops = stores
+    def inner_loops(self) -> list[Loop]:
+        """The prologue stores nothing, so any buffer will do for its output."""
+        prologue = without_prologue(self)[0]
+        return [replace(prologue, out=replace(prologue.out, buffer=self.stores[0].out.buffer)), *self.stores]
+
+    def summary(self) -> str:
+        weights = {source.weight: source for source in self.sources}.values()
+        narrow = {"int4" if source.scales else source.weight.dtype for source in weights} - {self.dtype}
+        columns = "+".join(str(source.columns) for source in weights)
+        product = " ".join([self.dtype, f"{self.rows}x{self.depth} *", *narrow, f"{self.depth}x{columns}"])
+        before, after = E.operations(self.x), E.operations(*(store.value for store in self.stores))
+        return f"projections [{before}] {product} [{after}]".replace(" []", "")
 
     @property
     def sources(self) -> list[Source]:

@@ -60,3 +60,6 @@ class Refresh(Step):
 
     def outputs(self) -> list[View | Opaque]:
         return [self.table]
+
+    def summary(self) -> str:
+        return "check for changed weights"

@@ -22,6 +22,12 @@ class Scan(Step):
     def outputs(self) -> list[View | Opaque]:
         return [self.loop.out]
 
+    def inner_loops(self) -> tuple[Loop]:
+        return (self.loop,)
+
+    def summary(self) -> str:
+        return "scan" + self.loop.summary().removeprefix("reduce")
+
 
 def prefix_sum(term: Expr) -> Expr:
     """The sum of the terms up to and including the point's."""

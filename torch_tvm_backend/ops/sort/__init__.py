@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...ir.steps import Step
-from ...ir.view import Opaque, View
+from ...ir.view import Opaque, View, dimensions
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,3 +20,6 @@ class Sort(Step):
 
     def outputs(self) -> list[View | Opaque]:
         return [self.values, self.indices]
+
+    def summary(self) -> str:
+        return f"sort {self.x.dtype} {dimensions(self.x.shape)} first={self.values.shape[1]}"

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ...ir.steps import Step
-from ...ir.view import Opaque, Shape, View
+from ...ir.view import Opaque, Shape, View, dimensions
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,3 +32,6 @@ class WeightGradient(Step):
     @property
     def flops(self) -> int:
         return 2 * self.depth * math.prod(self.out.shape)
+
+    def summary(self) -> str:
+        return f"conv weight gradient {self.x.dtype} {dimensions(self.x.shape)} * {dimensions(self.out.shape)}"

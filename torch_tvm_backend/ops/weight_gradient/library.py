@@ -1,4 +1,4 @@
-"""A conv's weight gradient from cuDNN or oneDNN. Lowering uses it too, so this file must not import TVM."""
+"""A conv's weight gradient from cuDNN or oneDNN."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Loop, Step, copy
-from ...ir.uses import Uses
 from ...ir.view import HALF_TYPES, Shape, View, allocate, allocate_rows
 from ...ops.attention import Attention
 from ...ops.contraction import Matmul

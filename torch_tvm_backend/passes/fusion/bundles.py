@@ -1,4 +1,7 @@
-"""Gathers small loops into few launches: a decoding step's lookups and masks, a training step's casts and counters."""
+"""Horizontal fusion of small loops: a decoding step's lookups and masks, a training step's casts and counters.
+
+a = table[ids]; t = matmul(x, w); m = arange(n) <= position  ->  a, m = bundle(both); t = matmul(x, w)
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,9 @@ from typing import Any
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.graph import Graph, apart, dependencies
-from ...ir.steps import Loop, Step, value_of
+from ...ir.graph import Graph
+from ...ir.hazards import dependencies, write_alike
+from ...ir.steps import Loop, Step
 from ...ops.contraction import Matmul
 from ...ops.group.bundle import bundled, is_small
 from ..memory.weights import is_weight_step
@@ -27,9 +31,7 @@ def _outer_product_as_loop(step: Step) -> Step:
 
 
 def _may_join(step: Step, needed: list[Step]) -> bool:
-    earlier = (view for other in needed for view in other.outputs())
-    overwrites = any(value_of(a) is value_of(b) and not apart(a, b) for a in earlier for b in step.outputs())
-    return isinstance(step, Loop) and is_small(step) and not overwrites
+    return isinstance(step, Loop) and is_small(step) and not any(write_alike(step, other) for other in needed)
 
 
 def bundle_small_loops(graph: Graph) -> None:

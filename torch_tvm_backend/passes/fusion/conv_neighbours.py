@@ -1,28 +1,30 @@
-"""Folds the memory-bound layers around a large conv into it: upsampling before it, and squeeze-and-excitation.
+"""Folds the memory-bound layers around a large conv into it.
 
-A conv that is rewritten here gets a race like any other. Each rewrite is limited to sizes at which it saves a multiple
-of what it adds.
+    t = upsample(x, 2); y = conv(t, w)       ->  y = conv_transpose(x, sums of w's taps)
+    t = x * scale[image]; y = conv1x1(t, w)  ->  y = matmul(x, w * scale[image])
+    t = depthwise(x, w); m = mean(t)         ->  t, m = group(both)
+
+The first two are limited to sizes at which they save a multiple of what they add.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.uses import Uses
-from ...ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate
-from ...kernels.loops import depthwise
+from ...ir.view import FLOAT_TYPES, View, allocate
 from ...ops.contraction import Conv, Matmul
-from ...ops.group import Fused
-from ...ops.group.pooled import is_depthwise
+from ...ops.group import Group
+from ...ops.group.pooled import Pooled, is_depthwise, over_planes
 from ...ops.loop.repeats import repeated_image
-from ..simplify.dead_code import remove_dead_steps
 
 _LEAST_PHASE_FLOPS = 2**23  # for each multiprocessor, in each of a transposed conv's launches
 _LEAST_PHASE_PIXELS = 512  # with fewer, reading the larger weight takes longer than the products
@@ -82,21 +84,15 @@ def _private_producer(uses: Uses, view: View, reader: int) -> tuple[int, Loop] |
     source = uses.sole_writer(view.buffer) if uses.is_private_to(view.buffer, reader) else None
     if source is None or not isinstance(loop := uses.steps[source], Loop) or loop.reduced or loop.place:
         return None
-    return (source, loop) if loop.out.covers_buffer and uses.may_delay(source, reader) else None
+    return (source, loop) if loop.out.covers_buffer and uses.may_move(source, reader) else None
 
 
-def _fold_producers(graph: Graph, target: Target) -> None:
-    uses, before = Uses(graph), dict[int, Step]()
+def fold_into_convs(graph: Graph, target: Target) -> None:
+    uses, before = Uses(graph), dict[int, list[Step]]()
     for number, conv in enumerate(graph.steps):
         if not isinstance(conv, Conv) or conv.x.rank != 4 or conv.x.dtype not in FLOAT_TYPES or conv.epilogue.place:
             continue
-        is_plain = (conv.stride, conv.dilation, conv.groups, conv.transposed, conv.offsets) == (
-            (1, 1),
-            (1, 1),
-            1,
-            False,
-            None,
-        )
+        is_plain = {*conv.stride, *conv.dilation, conv.groups} == {1} and not conv.transposed and not conv.offsets
         if not is_plain or not (producer := _private_producer(uses, conv.x, number)):
             continue
         source, loop = producer
@@ -104,49 +100,11 @@ def _fold_producers(graph: Graph, target: Target) -> None:
             origins = loop.origins + conv.origins
             uses.remove(source)
             uses.put(number, replace(folded[1], origins=origins))
-            before[number] = replace(folded[0], origins=origins)
-    graph.steps = [step for n in sorted(uses.steps) for step in (before.get(n), uses.steps[n]) if step]
+            before[number] = [replace(folded[0], origins=origins)]
+    uses.commit(before)
 
 
-def gather_before_widening(graph: Graph) -> None:
-    """PyTorch decomposes the resizing of a 16-bit image into a copy to float32, and lookups in that copy.
-
-    This comes before fusion, which would have the image's producer store float32.
-    """
-    uses = Uses(graph)
-    for number, step in enumerate(graph.steps):
-        if not isinstance(step, Loop) or step.reduced or step.value.op != "load" or step.value.args:
-            continue
-        narrow, wide = step.value.attr, step.out
-        if narrow.dtype not in HALF_TYPES or wide.dtype != "float32" or wide.rank < 4 or not wide.covers_buffer:
-            continue
-        readers = {n: uses.steps[n] for n in uses.readers[wide.buffer]}
-        is_lone = uses.sole_writer(wide.buffer) == number and wide.buffer not in uses.outputs
-        if not is_lone or not narrow.has_strides(wide.strides):
-            continue
-
-        def redirect(view: View, narrow: View = narrow, wide: View = wide) -> View:
-            return (
-                replace(view, buffer=narrow.buffer, offset=view.offset + narrow.offset)
-                if view.buffer is wide.buffer
-                else view
-            )
-
-        if all(_only_gathers(reader, wide) and uses.may_delay(number, n) for n, reader in readers.items()):
-            for n, reader in readers.items():
-                uses.put(n, reader.map_views(redirect))
-    uses.commit()
-    remove_dead_steps(graph)
-
-
-def _only_gathers(step: Step, view: View) -> bool:
-    if not isinstance(step, Loop) or step.place:
-        return False
-    return all(node.args for node in E.loads(step.value) if node.attr.buffer is view.buffer)
-
-
-def _pool_in_depthwise_convs(graph: Graph, target: Target) -> None:
-    """Only where a kernel offers to run both, since a pair's parts have no races of their own."""
+def pool_in_depthwise_convs(graph: Graph, has_kernel: Callable[[Group], bool]) -> None:
     uses = Uses(graph)
     for number, conv in enumerate(graph.steps):
         if not isinstance(conv, Conv) or not is_depthwise(conv):
@@ -154,15 +112,12 @@ def _pool_in_depthwise_convs(graph: Graph, target: Target) -> None:
         out = conv.epilogue.out
         for reader in sorted(uses.readers[out.buffer]) if uses.sole_writer(out.buffer) == number else ():
             loop = uses.steps[reader]
-            if isinstance(loop, Loop) and loop.reduced and uses.sole_writer(loop.out.buffer) == reader:
-                pair = Fused((conv, loop), (out, loop.out), origins=conv.origins + loop.origins)
-                if depthwise.configs(pair, target):
+            if not isinstance(loop, Loop) or uses.sole_writer(loop.out.buffer) != reader:
+                continue
+            if loop.reduced and uses.may_move(reader, number) and (pooling := over_planes(conv, loop)):
+                pair = Group.of(Pooled(pooling), (conv, loop), (out, loop.out))
+                if has_kernel(pair):
                     uses.remove(reader)
                     uses.put(number, pair)
                     break
     uses.commit()
-
-
-def fuse_around_convs(graph: Graph, target: Target) -> None:
-    _fold_producers(graph, target)
-    _pool_in_depthwise_convs(graph, target)

@@ -1,20 +1,22 @@
-"""Gated layers, such as SwiGLU and GEGLU: two products of one input that meet in an element-wise op."""
+"""Pairs the two products of a gated layer, such as SwiGLU, so that neither result is stored.
+
+g = matmul(x, wg) [silu]; y = matmul(x, wu) [sum * g]  ->  y = group(both)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Loop, Step
-from ...ir.target import Target
-from ...ir.uses import Uses
 from ...ir.view import View, allocate
-from ...kernels.gemm.sm90 import large
 from ...ops.contraction import Matmul
-from ...ops.group import Fused, is_gated_pair
+from ...ops.group import Group
+from ...ops.group.gated import gated_pair
 from .loops import absorbed
 
 
@@ -48,14 +50,11 @@ def _pairs(uses: Uses, number: int, step: Step) -> Iterator[tuple[int, tuple[Ste
             yield source, halves
 
 
-def pair_gated_matmuls(graph: Graph, target: Target) -> None:
-    """Only where a kernel offers to run both, since a pair's parts have no races of their own."""
+def pair_gated_matmuls(graph: Graph, has_kernel: Callable[[Group], bool]) -> None:
     uses = Uses(graph)
     for number, step in enumerate(graph.steps):
-        for source, (gate, main) in _pairs(uses, number, step):
-            results = tuple(view for view in main.outputs() if isinstance(view, View))
-            pair = Fused((gate, main), results, origins=gate.origins + main.origins)
-            if is_gated_pair(pair) and large.configs(pair, target):
+        for source, parts in _pairs(uses, number, step):
+            if (pair := gated_pair(*parts)) and uses.may_move(source, number) and has_kernel(pair):
                 uses.remove(source)
                 uses.put(number, pair)
                 break

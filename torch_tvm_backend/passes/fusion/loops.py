@@ -1,4 +1,8 @@
-"""Fusion: loops into the loops that read them, and element-wise loops into the epilogues of their producers."""
+"""Vertical fusion: loops into the loops that read them, and element-wise loops into their producers' epilogues.
+
+t = x * 2; y = relu(t)            ->  y = relu(x * 2)                  (inline_producers)
+t = matmul(x, w); y = gelu(t + b) ->  y = matmul(x, w) [gelu(sum + b)] (absorb_consumers)
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,10 @@ from dataclasses import replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.graph import Graph, dependencies
+from ...ir.graph import Graph
+from ...ir.hazards import Uses, dependencies
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.uses import Uses
 from ...ir.view import Buffer
 from ...ops.contraction import Contraction
 from ...ops.weight_gradient import WeightGradient
@@ -78,7 +82,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
         for_each_reader = not producer.reads() or (training and _costs_no_traffic(producer, target))
         if any(read.args for read in reads) or not (private or for_each_reader):
             continue
-        if not uses.may_delay(source, number):
+        if not uses.may_move(source, number, as_copy=True):
             continue
         if producer.reduced:
             fused = _with_row_results(consumer, producer) if private else None
@@ -154,9 +158,7 @@ def absorb_consumers(
         if not isinstance(step, Loop) or step.reduced:
             continue
         sources = [uses.sole_writer(value) for value in step.reads() if uses.is_private_to(value, number)]
-        movable = (
-            n for n in sources if n is not None and may_absorb(uses.steps[n], step) and uses.may_delay(n, number)
-        )
+        movable = (n for n in sources if n is not None and may_absorb(uses.steps[n], step) and uses.may_move(n, number))
         # The producer that finishes last takes it, which leaves the others free to run alongside.
         for source in sorted(movable, key=lambda n: -depths[n]):
             if fused := absorbed(uses.steps[source], reshaped(step)):

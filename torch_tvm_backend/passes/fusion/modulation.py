@@ -1,6 +1,6 @@
-"""Takes a gate or a scale for each sequence, as a diffusion transformer has them, into the product before it.
+"""Takes a gate or a scale for each sequence, as a diffusion transformer has them, into the matmul before it.
 
-The product's rows run through all sequences, so such an operand becomes a lookup by the row's number.
+t = matmul(x, w); y[s, r] = t[s * rows + r] * gate[s]  ->  y = matmul(x, w) [sum * gate[row // rows]]
 """
 
 from __future__ import annotations

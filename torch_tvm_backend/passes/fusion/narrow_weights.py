@@ -1,4 +1,7 @@
-"""Weight-only quantization: a product of few rows reads the narrow weight itself, and not its widened copy."""
+"""Weight-only quantization: a product of few rows reads the narrow weight itself, and not its widened copy.
+
+w = q * scale[column]; y = matmul(x, w)  ->  y = matmul(x, q) [sum * scale[column]]
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ from dataclasses import replace
 from ...ir import domain, int4
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.hazards import Uses
 from ...ir.steps import Loop
-from ...ir.uses import Uses
 from ...ir.view import View
 from ...ops.contraction import Matmul
 from ...ops.projections import MAX_ROWS, NARROW_WEIGHTS, Projections, Source, lone_product
@@ -60,7 +63,7 @@ def _without_padding(uses: Uses, x: View) -> View:
     if pad is None or pad.shape != x.shape or not x.has_strides(pad.out.strides) or pad.value.op != "load":
         return x
     source = pad.value.attr
-    overwritten = max(uses.writers[source.buffer], default=-1) > min(uses.writers[x.buffer])
+    overwritten = not uses.may_move(min(uses.writers[x.buffer]), max(uses.readers[x.buffer]) + 1, as_copy=True)
     if source.dtype != x.dtype or overwritten:
         return x
     if not pad.value.args:

@@ -1,6 +1,8 @@
 """Fuses products of a few rows with their siblings, with the loop before them and with the loops after them.
 
-No weight is copied. It runs after writes have been put in place, so steps are ordered by all three kinds of hazard.
+    h = norm(x); q = matmul(h, wq); k = matmul(h, wk); cache[at] = rotate(k)  ->  q, cache = projections(x, wq, wk)
+
+No weight is copied. It runs after writes have been put in place, so it moves steps across all kinds of hazard.
 """
 
 from __future__ import annotations
@@ -13,10 +15,10 @@ from dataclasses import dataclass, field, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.graph import Graph, apart, is_pure
+from ...ir.graph import Graph
+from ...ir.hazards import Uses, conflicts, overwrites, write_alike
 from ...ir.steps import Loop, Step, value_of
 from ...ir.target import Target
-from ...ir.uses import Uses
 from ...ir.view import Buffer, Value, View
 from ...ops.attention import Attention
 from ...ops.contraction import Matmul
@@ -30,30 +32,12 @@ _MIN_COLUMNS = 16
 _MAX_MEMBERS = 64  # steps in one region, whose operands must fit in a kernel's parameters
 
 
-@dataclass
-class _Footprint:
-    reads: set[Value] = field(default_factory=set)
-    writes: set[Value] = field(default_factory=set)
-    effects: bool = False
-
-    def conflicts(self, other: _Footprint) -> bool:
-        disjoint = self.writes.isdisjoint(other.reads) and self.writes.isdisjoint(other.writes)
-        return not (disjoint and self.reads.isdisjoint(other.writes)) or (self.effects and other.effects)
-
-    def add(self, other: _Footprint) -> None:
-        self.reads |= other.reads
-        self.writes |= other.writes
-        self.effects |= other.effects
+def _loaded(step: Step) -> set[Value]:
+    return set(map(value_of, step.loaded()))
 
 
-def _footprint(step: Step) -> _Footprint:
-    """A scatter keeps the rest of its buffer, but has no use for it."""
-    inputs = step.inputs()
-    for loop in step.stores if isinstance(step, Projections) else [step]:
-        if isinstance(loop, Loop) and loop.place:
-            inputs.remove(loop.out)
-    reads = set(map(value_of, inputs))
-    return _Footprint(reads, {*step.writes()}, not is_pure(step))
+def _any_conflict(step: Step, others: Iterable[Step]) -> bool:
+    return any(conflicts(step, other) for other in others)
 
 
 @dataclass
@@ -62,7 +46,7 @@ class _Region:
 
     products: Products = field(default_factory=dict)
     members: dict[Step, list[Loop]] = field(default_factory=dict)
-    later: set[Step] = field(default_factory=set)
+    later: dict[Step, None] = field(default_factory=dict)
 
 
 def _kind(step: Projections) -> tuple[object, ...]:
@@ -86,23 +70,24 @@ def _trimmed(loop: Loop, reads: list[View]) -> Loop:
 class _Fusion:
     def __init__(self, graph: Graph) -> None:
         self.steps, self._kept = graph.steps, {*graph.input_values(), *graph.output_values()}
-        self._footprint = functools.cache(_footprint)
+        self._loaded = functools.cache(_loaded)
         self.lone = {step for step in self.steps if isinstance(step, Projections)}
 
     def _readers(self, value: Value) -> list[Step]:
-        return [step for step in self.steps if value in self._footprint(step).reads]
+        return [step for step in self.steps if value in self._loaded(step)]
 
     def _writers(self, value: Value) -> list[Step]:
-        return [step for step in self.steps if value in self._footprint(step).writes]
+        return [step for step in self.steps if value in step.writes()]
 
-    def _absorbed(self, step: Step, region: _Region, inside: _Footprint) -> list[Loop] | None:
-        footprint, written = self._footprint(step), defaultdict[Buffer, list[Loop]](list)
+    def _absorbed(self, step: Step, region: _Region) -> list[Loop] | None:
+        written = defaultdict[Buffer, list[Loop]](list)
         for loop in (loop for loops in region.members.values() for loop in loops):
             written[loop.out.buffer].append(loop)
-        rivals = (view for member in region.members for view in member.outputs() if value_of(view) in footprint.writes)
-        if footprint.writes & (inside.reads | footprint.reads) or not all(apart(step.outputs()[0], v) for v in rivals):
+        # The members of a region run in no order, so only a read of another's result can be allowed: it is inlined.
+        in_place = any(not self._loaded(each).isdisjoint(step.writes()) for each in (step, *region.members))
+        if in_place or any(write_alike(step, member) for member in region.members):
             return None
-        writers = (other for value in footprint.reads & inside.writes for other in self._writers(value))
+        writers = (other for value in self._loaded(step) & written.keys() for other in self._writers(value))
         if any(other not in region.members for other in writers) or len(region.members) >= _MAX_MEMBERS:
             return None
         products = dict(region.products)
@@ -112,18 +97,16 @@ class _Fusion:
         return loops
 
     def _grow(self, first: Projections, banned: set[Step]) -> _Region:
-        region, inside, later = _Region(), _Footprint(), _Footprint()
+        region, made = _Region(), set[Value]()
         for step in self.steps[self.steps.index(first) :]:
-            footprint = self._footprint(step)
             sibling = step in self.lone and isinstance(step, Projections) and _kind(step) == _kind(first)
-            wanted = sibling or (isinstance(step, Loop) and not footprint.reads.isdisjoint(inside.writes))
-            free = wanted and step not in banned and not footprint.conflicts(later)
-            if free and (loops := self._absorbed(step, region, inside)):
+            wanted = sibling or (isinstance(step, Loop) and not made.isdisjoint(self._loaded(step)))
+            must_wait = _any_conflict(step, reversed(region.later))
+            if wanted and step not in banned and not must_wait and (loops := self._absorbed(step, region)):
                 region.members[step] = loops
-                inside.add(footprint)
-            elif footprint.conflicts(inside) or footprint.conflicts(later):
-                region.later.add(step)
-                later.add(footprint)
+                made.update(step.writes())
+            elif must_wait or _any_conflict(step, region.members):
+                region.later[step] = None
         return region
 
     def _stores(self, region: _Region) -> Iterable[Loop]:
@@ -147,7 +130,7 @@ class _Fusion:
         if x.buffer in read_by_stores or any(step not in region.members for step in self._readers(x.buffer)):
             return None
         following = self.steps[self.steps.index(loop) : max(map(self.steps.index, region.members)) + 1]
-        if any(self._footprint(loop).reads & self._footprint(step).writes for step in following):
+        if any(overwrites(step, loop) for step in following):
             return None
         simple = domain.simplify(loop)
         mapping, last = domain.locate(x, simple.out), simple.out.rank - 1
@@ -191,9 +174,9 @@ class _Fusion:
 
 
 def _allow_early_weights(graph: Graph) -> None:
-    """A step that depends on another of the graph cannot start before all earlier graphs' kernels have finished.
+    """Under programmatic dependent launch, a kernel may prefetch weights before it waits for its predecessor.
 
-    So it may read early those weights that no step writes.
+    That is safe if no step writes them, and if it depends on a step of this graph, so that earlier calls have ended.
     """
     written: set[Value] = {value for step in graph.steps for value in step.writes()}
     made: set[Value] = set()

@@ -1,18 +1,21 @@
-"""Makes the quantization of activations cheap: once for all the products that share it, and inside its producer."""
+"""Makes the quantization of activations cheap: once for all the products that share it, and inside its producer.
+
+q1 = quantize(x); q2 = quantize(x)             ->  q1 alone                 (share_repeated_loops)
+t = int8_matmul(q, w); y = t * scale           ->  y in the epilogue, first (narrow_integer_sums)
+t = norm(x); s = amax(abs(t)); q = int8(t / s) ->  s, q = group(all three)  (fuse_row_quantization)
+"""
 
 from __future__ import annotations
-
-from dataclasses import replace
 
 from ...ir import expr as E
 from ...ir.dtypes import QUANTIZED_TYPES
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Loop, Step
-from ...ir.uses import Uses
-from ...ir.view import Buffer, View
+from ...ir.view import Buffer
 from ...ops.contraction import Contraction
-from ...ops.group import Fused
-from ...ops.group.rows import over_rows
+from ...ops.group import Group
+from ...ops.group.rows import RowWise, over_rows
 from .loops import absorb_consumers
 
 _MAX_NODES = 200
@@ -37,13 +40,8 @@ def share_repeated_loops(graph: Graph) -> None:
             continue
         earlier = first.setdefault((step.value, step.reduced, out.dtype, out.shape, out.strides), out.buffer)
         if earlier is not out.buffer:
-
-            def redirect(view: View, old: Buffer = out.buffer, new: Buffer = earlier) -> View:
-                return replace(view, buffer=new) if view.buffer is old else view
-
             uses.remove(number)
-            for reader in list(uses.readers[out.buffer]):
-                uses.put(reader, uses.steps[reader].map_views(redirect))
+            uses.rename(out.buffer, earlier)
     uses.commit()
 
 
@@ -71,9 +69,9 @@ def _kept(uses: Uses, group: dict[int, Loop]) -> list[int]:
 
 
 def _as_rows(uses: Uses, group: dict[int, Loop]) -> list[Loop] | None:
-    """The group will run where its last member does, so no outsider may need a result before that."""
+    """The group will run where its last member does."""
     kept = {group[number].out.buffer for number in _kept(uses, group)}
-    if any(reader < max(group) for buffer in kept for reader in uses.readers[buffer] - group.keys()):
+    if not all(uses.may_move(number, max(group), along=group) for number in group):
         return None
     loops = over_rows([group[number] for number in sorted(group)], kept)
     fits = loops and loops[0].shape[-1] <= _LONGEST_ROW and len(E.walk(loop.value for loop in loops)) <= _MAX_NODES
@@ -105,9 +103,9 @@ def fuse_row_quantization(graph: Graph) -> None:
             continue
         group = _with_producers(uses, last, cast)
         if len(group) > 1 and any(loop.reduced for loop in group.values()):
-            parts = tuple(group[number] for number in sorted(group))
-            results = tuple(group[number].out for number in sorted(_kept(uses, group)))
+            pattern, parts = RowWise(tuple(_as_rows(uses, group) or ())), [group[number] for number in sorted(group)]
+            results = [group[number].out for number in sorted(_kept(uses, group))]
             for number in group:
                 uses.remove(number)
-            uses.put(last, Fused(parts, results, origins=tuple(origin for part in parts for origin in part.origins)))
+            uses.put(last, Group.of(pattern, parts, results))
     uses.commit()

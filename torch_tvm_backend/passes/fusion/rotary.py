@@ -1,43 +1,42 @@
-"""Rotary embeddings, in the kernel of the large product that makes their queries and keys."""
+"""Fuses rotary embeddings into the large matmul that makes their queries and keys.
+
+t = matmul(x, w); q = rotate(t[:, :n]); k = rotate(t[:, n:m])  ->  q, k, t[:, m:] = group(all three)
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...ir.graph import Graph
-from ...ir.steps import Loop
-from ...ir.target import Target
-from ...ir.uses import Uses
-from ...ir.view import View, dense_strides, extent
-from ...kernels.gemm.sm90 import large
+from ...ir.hazards import Uses, disjoint
+from ...ir.steps import views_in
+from ...ir.view import View, dense_strides
 from ...ops.contraction import Matmul
-from ...ops.group import Fused
-from ...ops.group.rotary import as_section
+from ...ops.group import Group
+from ...ops.group.rotary import Rotary, as_section, tiling_sections
 
 
-def _lies_right_of(view: View, column: int, pitch: int) -> bool:
-    start = view.offset % pitch
-    return column <= start <= pitch - extent(view.shape, [stride % pitch for stride in view.strides])
-
-
-def _with_rotations(uses: Uses, matmul: Matmul) -> tuple[list[int], Fused] | None:
-    """The loops that join the product, and the step that takes the place of the last of them."""
-    result = matmul.epilogue.out
-    readers = {number: uses.steps[number] for number in sorted(uses.readers[result.buffer])}
-    sections = {number: section for number, step in readers.items() if (section := as_section(step, result))}
-    if not sections or any(number < max(sections) for number in readers.keys() - sections.keys()):
+def _with_rotations(uses: Uses, number: int, result: View) -> tuple[list[int], Group] | None:
+    """The steps that become a group, which takes the place of the last."""
+    readers = {n: uses.steps[n] for n in sorted(uses.readers[result.buffer])}
+    found = {n: section for n, step in readers.items() if (section := as_section(step, result))}
+    numbers, rotated = [number, *found], {section.loop.out.buffer for section in found.values()}
+    if not found or not (sections := tiling_sections(found.values(), result)):
         return None
-    loops = [step for number in sections if isinstance(step := readers[number], Loop)]
-    if any(reader <= max(sections) for loop in loops for reader in uses.readers[loop.out.buffer]):
+    if any(rotated.intersection(readers[n].reads()) for n in found):
         return None
-    stop, pitch = max(section.stop for section in sections.values()), result.shape[2]
-    others = (view for number in readers.keys() - sections.keys() for view in readers[number].inputs())
-    if not all(_lies_right_of(v, stop, pitch) for v in others if isinstance(v, View) and v.buffer is result.buffer):
+    if not all(uses.may_move(n, numbers[-1], along=numbers) for n in numbers):
         return None
-    rest = [result.narrow(2, stop, pitch - stop)] if stop < pitch else []
-    origins = tuple(origin for step in (matmul, *loops) for origin in step.origins)
-    return list(sections), Fused((matmul, *loops), (*(loop.out for loop in loops), *rest), origins=origins)
+    stop, width = max(section.stop for section in found.values()), result.shape[2]
+    others = (view for n in readers.keys() - found.keys() for view in views_in(readers[n].inputs()))
+    if not all(disjoint(view, result.narrow(2, 0, stop)) for view in others if view.buffer is result.buffer):
+        return None
+    rest = [result.narrow(2, stop, width - stop)] if stop < width else []
+    results = [*(view for n in found for view in readers[n].outputs()), *rest]
+    return numbers, Group.of(Rotary(sections), [uses.steps[n] for n in numbers], results)
 
 
-def fuse_rotations(graph: Graph, target: Target) -> None:
+def fuse_rotations(graph: Graph, has_kernel: Callable[[Group], bool]) -> None:
     uses = Uses(graph)
     for number, step in enumerate(graph.steps):
         if not isinstance(step, Matmul) or step.epilogue.place or step.x.shape[0] > 1:
@@ -45,9 +44,9 @@ def fuse_rotations(graph: Graph, target: Target) -> None:
         out = step.epilogue.out
         if out.buffer in uses.outputs or not out.covers_buffer or not out.has_strides(dense_strides(out.shape)):
             continue
-        if (found := _with_rotations(uses, step)) and large.configs(found[1], target):
-            loops, fused = found
-            for each in (number, *loops):
+        if (found := _with_rotations(uses, number, out)) and has_kernel(found[1]):
+            numbers, group = found
+            for each in numbers:
                 uses.remove(each)
-            uses.put(loops[-1], fused)
+            uses.put(numbers[-1], group)
     uses.commit()

@@ -1,12 +1,15 @@
-"""Fuses element-wise loops into the prefix sum that they feed or follow."""
+"""Fuses element-wise loops into the prefix sum that they feed or follow.
+
+t = exp(x); u = cumsum(t); y = u > p  ->  y = cumsum(exp(x)) > p
+"""
 
 from __future__ import annotations
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Loop, Step
-from ...ir.uses import Uses
 from ...ops.scan import Scan
 from .loops import absorbed, inlined
 
@@ -31,7 +34,7 @@ def _merge(uses: Uses, first: int, second: int) -> None:
         loop = absorbed(producer.loop, domain.simplify(consumer))
     if not isinstance(loop, Loop) or len(loop.reduced) != 1 or len(E.walk(loop.value)) > _MAX_NODES:
         return
-    if not uses.may_delay(first, second):
+    if not uses.may_move(first, second):
         return
     uses.remove(first)
     uses.put(second, Scan(Loop(loop.out, loop.value, loop.reduced), origins=producer.origins + consumer.origins))

@@ -1,29 +1,35 @@
-"""Finds the pairs of a conv, or in training a matmul, and a reader of its result that one kernel might run faster."""
+"""Finds the pairs of a conv, or in training a matmul, and a reader of its result that one kernel might run faster.
+
+t = conv(x, w); y = max_pool(t)  ->  the same, and on the side: y = group(both)
+"""
 
 from __future__ import annotations
 
 from ...ir.graph import Graph
-from ...ir.steps import Loop
-from ...ir.uses import Uses
-from ...ir.view import Role, Value
+from ...ir.hazards import Uses
+from ...ir.steps import Loop, Step
+from ...ir.view import Role
 from ...ops.contraction import Contraction, Conv
-from ...ops.group import Tentative
+from ...ops.group import Group, Tentative, pattern_of
 from ...ops.group.pooled import is_depthwise
+from ...ops.group.readers import WindowReader, extra_outputs
 from ...ops.group.siblings import Siblings
+from ...ops.group.statistics import batch_statistics, norm_statistics
 
 
-def _may_advance(uses: Uses, number: int, to: int, written: Value) -> bool:
-    """Whether a step may write that right after step `to`. Others may write other slices of it meanwhile."""
-    step, between = uses.steps[number], range(to + 1, number)
-    if written.role is Role.STATE or written in uses.steps[to].reads() or written in step.reads():
-        return False
-    earlier = (uses.writers[value] for value in step.reads())
-    in_the_way = {*uses.readers[written], *(writer for writers in earlier for writer in writers)}
-    overwrites = len(uses.writers[written]) > 1 and step.outputs()[0].covers_buffer  # type: ignore[union-attr]
-    return not overwrites and not any(other in between for other in in_the_way)
+def _pattern(product: Contraction, reader: Step) -> Tentative | None:
+    out, siblings = product.epilogue.out, pattern_of(reader, Siblings)
+    loop = reader if isinstance(reader, Loop) and not reader.place else None
+    if not isinstance(product, Conv):
+        return extra_outputs(product.epilogue, reader) if loop or siblings else None
+    if siblings:
+        return batch_statistics(out, siblings)
+    if loop and loop.reduced:
+        return norm_statistics(out, loop)
+    return WindowReader() if loop or is_depthwise(reader) else None
 
 
-def tentative_fusions(graph: Graph) -> list[Tentative]:
+def tentative_fusions(graph: Graph) -> list[Group]:
     """The second part of each would run in the first one's place. A step may be in several pairs."""
     uses, pairs = Uses(graph), []
     kind = Contraction if graph.training else Conv
@@ -34,9 +40,8 @@ def tentative_fusions(graph: Graph) -> list[Tentative]:
         readers = sorted(reader for reader in uses.readers[out.buffer] if reader > number)
         for reader in readers if out.buffer.role is not Role.STATE else ():
             step = uses.steps[reader]
-            is_plain = (isinstance(step, Loop) and not step.place) or isinstance(step, Siblings) or is_depthwise(step)
-            if is_plain and all(_may_advance(uses, reader, number, value) for value in step.writes()):
+            in_place = any(v.role is Role.STATE or v in (*first.reads(), *step.reads()) for v in step.writes())
+            if not in_place and uses.may_move(reader, number) and (pattern := _pattern(first, step)):
                 is_private = uses.is_private_to(out.buffer, reader) and uses.sole_writer(out.buffer) == number
-                results = (*(() if is_private else (out,)), *step.outputs())
-                pairs.append(Tentative((first, step), results, origins=first.origins + step.origins))  # type: ignore[arg-type]
+                pairs.append(Group.of(pattern, (first, step), (*(() if is_private else (out,)), *step.outputs())))
     return pairs

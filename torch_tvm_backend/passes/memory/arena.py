@@ -16,7 +16,7 @@ from ...ir.view import Buffer, Value, round_up
 from .schedule import Schedule
 
 _ALIGNMENT = 256
-_LEAST_GUEST = 2**16  # elements; smaller temporaries stay in the arena
+_LEAST_IN_DONATED = 2**16  # elements; smaller temporaries stay in the arena
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _replaces(step: Step, host: Buffer, buffer: Buffer) -> bool:
 
 def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
     users: dict[Value, int] = defaultdict(int)  # bit sets of steps
-    finished_at_birth: dict[Value, int] = {}
+    done_before_write: dict[Value, int] = {}
     from_calls: dict[Value, None] = {}
     writers: dict[Value, int] = defaultdict(int)
     for number, step in enumerate(schedule.steps):
@@ -59,18 +59,18 @@ def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
         for value in step.writes():
             users[value] |= 1 << number
             writers[value] |= 1 << number
-            finished_at_birth[value] = finished_at_birth.get(value, -1) & schedule.finished[number]
+            done_before_write[value] = done_before_write.get(value, -1) & schedule.finished[number]
             if isinstance(step, Call):
                 from_calls[value] = None
     external = {*graph.input_values(), *graph.output_values()}
 
-    def apart(a: Value, b: Value) -> bool:
-        return not users[a] & ~finished_at_birth[b] or not users[b] & ~finished_at_birth[a]
+    def never_live_together(a: Value, b: Value) -> bool:
+        return not users[a] & ~done_before_write[b] or not users[b] & ~done_before_write[a]
 
-    temporaries = [v for v in finished_at_birth if isinstance(v, Buffer) and v not in external and v not in from_calls]
+    temporaries = [v for v in done_before_write if isinstance(v, Buffer) and v not in external and v not in from_calls]
 
     def may_host(host: Buffer, buffer: Buffer) -> bool:
-        busy = users[host] & ~finished_at_birth[buffer]
+        busy = users[host] & ~done_before_write[buffer]
         only_its_writer = busy == writers[buffer] and busy.bit_count() == 1
         return not busy or (only_its_writer and _replaces(schedule.steps[busy.bit_length() - 1], host, buffer))
 
@@ -81,9 +81,13 @@ def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
     spans: dict[Buffer | None, dict[Buffer, tuple[int, int]]] = defaultdict(dict)  # by host, and None for the arena
     for buffer in sorted(temporaries, key=lambda buffer: -buffer.nbytes):
         size = round_up(buffer.nbytes, _ALIGNMENT)
-        fitting = (each for each in donated if each.dtype == buffer.dtype and each.size >= buffer.size >= _LEAST_GUEST)
+        fitting = (
+            each for each in donated if each.dtype == buffer.dtype and each.size >= buffer.size >= _LEAST_IN_DONATED
+        )
         for host in (*(each for each in fitting if may_host(each, buffer)), None):
-            start = _first_gap(size, (span for other, span in spans[host].items() if not apart(buffer, other)))
+            start = _first_gap(
+                size, (span for other, span in spans[host].items() if not never_live_together(buffer, other))
+            )
             if host is None or start + buffer.nbytes <= host.nbytes:
                 offsets[buffer], spans[host][buffer] = start, (start, start + size)
                 hosts |= {buffer: host} if host else {}

@@ -1,7 +1,8 @@
 """Lets the versions of a buffer share their memory, so that state is written in place.
 
-It runs after fusion. Each `Inherit` and `Commit` becomes nothing, or where an old value is still needed after the
-write, a copy.
+    v1 = inherit(cache); v1[at] = k; y = attend(q, v1); commit(v1, cache)  ->  cache[at] = k; y = attend(q, cache)
+
+Where an old value is still needed after the write, the `Inherit` or the `Commit` becomes a copy.
 """
 
 from __future__ import annotations
@@ -10,16 +11,10 @@ from dataclasses import replace
 
 from ...ir import expr as E
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Call, Commit, Inherit, Loop, Step, copy
-from ...ir.uses import Uses
 from ...ir.view import Buffer, Role, View, allocate
 from ...ops.contraction import Contraction
-
-
-def _rename(uses: Uses, old: Buffer, new: Buffer) -> None:
-    for number in uses.readers[old] | uses.writers[old]:
-        step = uses.steps[number]
-        uses.put(number, step.map_views(lambda view: replace(view, buffer=new) if view.buffer is old else view))
 
 
 def _is_ours(uses: Uses, buffer: Buffer) -> bool:
@@ -33,7 +28,7 @@ def _reuse_dead_base(uses: Uses, number: int, inherit: Inherit) -> None:
     base = inherit.base.buffer
     if _is_ours(uses, base) and max(uses.readers[base]) == number:
         uses.remove(number)
-        _rename(uses, base, inherit.out.buffer)
+        uses.rename(base, inherit.out.buffer)
 
 
 def _reads_only_what_it_stores(step: Step, state: Buffer, new: Buffer) -> bool:
@@ -63,7 +58,7 @@ def _store_directly(uses: Uses, number: int, commit: Commit) -> None:
     if max(uses.readers[state], default=first) > first:
         # Fusion has moved a read of the old value down, so the write waits for the end if it can.
         alone = not others and uses.readers[new] == {number} and len(writer.writes()) == 1
-        if not alone or max(uses.readers[state]) > number or not uses.may_delay(first, number):
+        if not alone or max(uses.readers[state]) > number or not uses.may_move(first, number):
             return
         uses.remove(first)
         uses.put(number, writer)
@@ -71,7 +66,7 @@ def _store_directly(uses: Uses, number: int, commit: Commit) -> None:
         uses.remove(number)
         if inherits:
             uses.remove(first)
-    _rename(uses, new, state)
+    uses.rename(new, state)
 
 
 def _with_snapshots(steps: list[Step]) -> list[Step]:

@@ -1,22 +1,21 @@
-"""Rewrites that move a buffer into a slice of a larger one, so that no step has to copy it there."""
+"""Moves a temporary into a slice of another buffer, so that no step has to copy it.
+
+t = conv(x); c[:, :n] = t         ->  c[:, :n] = conv(x)     (write_into_concatenations)
+t = copy(x[:, :n]); y = matmul(t) ->  y = matmul(x[:, :n])   (read_through_copies)
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 
 from ...ir import domain
-from ...ir import expr as E
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Call, Loop, Step, copy
-from ...ir.uses import Uses
-from ...ir.view import Role, View, allocate
-from ...ops.contraction import Matmul
-from ...ops.projections import MAX_ROWS
+from ...ir.view import Role, View
 
 
-def _relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
+def relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
     """The steps that touch the source of the copy `move`, rewritten to use its destination instead."""
     move = domain.simplify(move)
     source, destination = move.value.attr, move.out
@@ -61,7 +60,7 @@ def _drop_copies(graph: Graph, as_move: Callable[[Uses, Loop], Loop | None]) -> 
     for number in range(len(graph.steps)):
         step = uses.steps[number]
         move = as_move(uses, step) if isinstance(step, Loop) and step.is_copy else None
-        changed = _relocated(uses, move, number) if move else None
+        changed = relocated(uses, move, number) if move else None
         if changed is not None:
             uses.remove(number)
             for other, rewritten in changed.items():
@@ -82,62 +81,3 @@ def read_through_copies(graph: Graph) -> None:
         return copy(step.out, source) if keeps_rows and len(uses.writers[step.out.buffer]) == 1 else None
 
     _drop_copies(graph, backwards)
-
-
-def _plain_bias(matmul: Matmul) -> list[View] | None:
-    """No view or one, if the epilogue does no more than add a constant row."""
-    value = matmul.epilogue.value
-    if value is E.ACCUMULATOR:
-        return []
-    if value.op != "add" or value.args[0] is not E.ACCUMULATOR or (bias := value.args[1]).op != "load" or bias.args:
-        return None
-    return (
-        [bias.attr.select(0, 0).select(0, 0)] if bias.attr.buffer.static and bias.attr.strides[:2] == (0, 0) else None
-    )
-
-
-def _merge(uses: Uses, numbers: list[int], before: dict[int, list[Step]]) -> None:
-    siblings = [step for number in numbers if isinstance(step := uses.steps[number], Matmul)]
-    first, total = siblings[0], sum(step.weight.shape[2] for step in siblings)
-    weight = allocate(first.x.dtype, (*first.weight.shape[:2], total), (0, 2, 1))
-    out = allocate(first.epilogue.out.dtype, (*first.x.shape[:2], total))
-    dtypes = {view.dtype for step in siblings for view in _plain_bias(step) or []}
-    biases = [allocate(dtypes.pop() if len(dtypes) == 1 else "float32", (total,))] if dtypes else []
-    copies: list[Step] = []
-    moves, start = [], 0
-    for step in siblings:
-        columns = step.weight.shape[2]
-        copies.append(copy(step.weight, weight.narrow(2, start, columns)))
-        own = next(map(E.load, _plain_bias(step) or []), E.const(0, "float32"))
-        copies += [Loop(bias.narrow(0, start, columns), own) for bias in biases]
-        moves.append(copy(step.epilogue.out, out.narrow(2, start, columns)))
-        start += columns
-    if any(_relocated(uses, move, number) is None for move, number in zip(moves, numbers, strict=True)):
-        return
-    for move, number in zip(moves, numbers, strict=True):
-        for other, rewritten in (_relocated(uses, move, number) or {}).items():
-            uses.put(other, rewritten)
-        uses.remove(number)
-    value = sum((E.load(bias.expand(out.shape)) for bias in biases), E.ACCUMULATOR)
-    origins = tuple(origin for step in siblings for origin in step.origins)
-    uses.put(numbers[0], replace(first, weight=weight, epilogue=Loop(out, value), origins=origins))
-    before[numbers[0]] = [replace(step, origins=origins) for step in copies]
-
-
-def merge_sibling_matmuls(graph: Graph) -> None:
-    """Projections of one input, such as Q, K and V, become one product with the weights side by side.
-
-    With few rows they become one launch without that copy of the weights, in projections.py.
-    """
-    uses = Uses(graph)
-    families: dict[object, list[int]] = defaultdict(list)
-    for number, step in enumerate(graph.steps):
-        if isinstance(step, Matmul) and step.weight.buffer.static and (bias := _plain_bias(step)) is not None:
-            given = not any(uses.writers[view.buffer] for view in (step.weight, *bias))
-            if given and step.x.shape[0] == 1 and step.x.shape[1] > MAX_ROWS and not step.x.buffer.static:
-                families[step.x, step.epilogue.out.dtype, step.tf32].append(number)
-    before: dict[int, list[Step]] = {}
-    for numbers in families.values():
-        if len(numbers) > 1:
-            _merge(uses, numbers, before)
-    graph.steps = [step for number in sorted(uses.steps) for step in (*before.get(number, ()), uses.steps[number])]

@@ -1,18 +1,21 @@
-"""Decides which steps run side by side in a CUDA graph."""
+"""Assigns steps to streams, so that independent ones run side by side in a CUDA graph.
+
+a = f(x); b = g(x); y = h(a, b)  ->  f and h on stream 0, g on stream 1, and h waits for g
+"""
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
 
-from ...ir.graph import dependencies
+from ...ir.hazards import dependencies
 from ...ir.steps import Call, Launch, Step
 from ...ir.view import Buffer, Opaque
 from ...ops.refresh import Refresh
 from .weights import is_weight_step, widens
 
 _STREAMS = 4  # one more is kept for weights
-_LARGE_BYTES, _LEAD = 2**23, 2  # a frugal stream may be this many large results ahead
+_LARGE_BYTES, _LEAD = 2**23, 2  # where memory is limited, a stream may be this many large results ahead
 _WEIGHT_LEAD_BYTES = 2**27  # of prepared weights that wait for their readers
 
 
@@ -64,10 +67,10 @@ def _limit_lead_of_weights(steps: list[Step], needs: list[list[int]]) -> None:
         ahead.append(number)
 
 
-def on_streams(steps: list[Step], *, frugal: bool = False) -> Schedule:
+def on_streams(steps: list[Step], *, limits_memory: bool = False) -> Schedule:
     """A step that cannot be captured ends one graph, and so follows all earlier steps and precedes all later ones.
 
-    If `frugal`, no stream gets far ahead of the others.
+    If it `limits_memory`, no stream gets far ahead of the others.
     """
     schedule, needs = Schedule(steps), dependencies(steps)
     if steps and isinstance(steps[0], Launch) and isinstance(steps[0].op, Refresh):
@@ -76,7 +79,7 @@ def on_streams(steps: list[Step], *, frugal: bool = False) -> Schedule:
         if widens(step):  # it counts as no weight step, and would otherwise run ahead without limit
             needs[number] = sorted({*needs[number], number - 1})
     _limit_lead_of_weights(steps, needs)
-    if frugal:
+    if limits_memory:
         _limit_lead(steps, needs)
     before_graph = 0
     last: dict[int, int] = {}  # by stream

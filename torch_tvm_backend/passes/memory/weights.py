@@ -1,11 +1,14 @@
-"""Finds the work that depends on weights alone, and splits it off."""
+"""Constant folding: finds the work that depends on weights alone, and splits it off.
+
+w2 = w * scale; y = conv(x, w2)  ->  once: w2 = w * scale;  at each call: y = conv(x, w2)
+"""
 
 from __future__ import annotations
 
 from ...ir import expr as E
 from ...ir.dtypes import QUANTIZED_TYPES
-from ...ir.graph import Graph, is_pure
-from ...ir.steps import Launch, Loop, Step
+from ...ir.graph import Graph
+from ...ir.steps import Launch, Loop, Step, is_pure
 from ...ir.view import FLOAT_TYPES, Buffer, Opaque, Role, View, whole
 
 _NUMBERS_IN_ELEMENT = {"int32": 8} | dict.fromkeys(QUANTIZED_TYPES, 1)

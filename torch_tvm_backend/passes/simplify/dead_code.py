@@ -1,7 +1,7 @@
-"""Dead code."""
+"""Removes the pure steps that no output, state or side effect depends on."""
 
-from ...ir.graph import Graph, is_pure
-from ...ir.steps import Commit
+from ...ir.graph import Graph
+from ...ir.steps import Commit, is_pure
 from ...ir.view import Role
 
 

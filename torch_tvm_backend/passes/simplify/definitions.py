@@ -5,8 +5,8 @@ from __future__ import annotations
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.graph import Graph, is_pure
-from ...ir.steps import Call, Loop, Step
+from ...ir.graph import Graph
+from ...ir.steps import Call, Loop, Step, is_pure
 from ...ir.view import Buffer, Value, View
 from ...ops.scan import Scan
 

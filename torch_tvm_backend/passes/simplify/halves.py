@@ -1,4 +1,7 @@
-"""A tensor with its two halves exchanged or mixed, as in a rotary embedding, written by one loop that can be fused."""
+"""Writes a tensor whose halves are exchanged or mixed, as in a rotary embedding, with one loop that can be fused.
+
+t[:h] = -x[h:]; t[h:] = x[:h]  ->  t[half, i] = where(half == 0, -x[h + i], x[i])
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,13 @@ from dataclasses import replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
+from ...ir.hazards import Uses
 from ...ir.steps import Loop, Step
-from ...ir.uses import Uses
+from ...ir.target import Target
 from ...ir.view import View
 from ...ops.contraction import Matmul
 from ...ops.projections import MAX_ROWS
+from ..fusion.loops import inline_producers
 
 
 def _joined(first: Step, second: Step) -> Loop | None:
@@ -35,20 +40,22 @@ def _joined(first: Step, second: Step) -> Loop | None:
 
 
 def _follows_few_rows(uses: Uses, loop: Loop) -> bool:
-    """Then the halves become part of their product's kernel, as they are."""
+    """The streaming kernel of a product of few rows takes each half as a store of its own."""
     producers = (uses.steps[number] for value in loop.reads() for number in uses.writers[value])
     return any(isinstance(step, Matmul) and step.x.shape[1] <= MAX_ROWS for step in producers)
 
 
-def join_halves(graph: Graph) -> None:
+def join_halves(graph: Graph, target: Target) -> None:
     uses = Uses(graph)
     for buffer, writers in list(uses.writers.items()):
         if len(writers) != 2 or uses.is_versioned(buffer):
             continue
         first, second = sorted(writers)
-        if all(reader > second for reader in uses.readers[buffer]) and uses.may_delay(first, second):
+        if uses.may_move(first, second):
             joined = _joined(uses.steps[first], uses.steps[second])
             if joined and not _follows_few_rows(uses, joined):
                 uses.remove(first)
                 uses.put(second, joined)
-    uses.commit()
+    if len(uses.steps) < len(graph.steps):
+        uses.commit()
+        inline_producers(graph, target)

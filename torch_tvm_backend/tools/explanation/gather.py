@@ -15,7 +15,6 @@ from ...compat.torch_internals import uncompiled
 from ...dispatch.candidates import offered, shortlist
 from ...dispatch.choose import Choice
 from ...ir.steps import Call, Launch, Loop, Step
-from ...ir.summary import summarize
 from ...kernels.searched import schedules
 from ...ops.contraction import Contraction
 from ...options import parse_options
@@ -148,7 +147,7 @@ def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, .
     untimed = winner is not None and winner.us is None
     return Op(
         modules=tuple(dict.fromkeys(origin.module for origin in step.origins if origin.module)),
-        summary=summarize(step),
+        summary=step.summary(),
         kernel=_kernel(winner) if winner else getattr(step, "name", ""),
         reason="support" if isinstance(step, Call) and not step.fallback_reason else choice.reason,
         us=us,

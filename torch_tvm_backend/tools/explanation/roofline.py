@@ -14,7 +14,6 @@ from ...ir.target import Feature
 from ...ir.view import Buffer, View
 from ...ops.attention import Attention
 from ...ops.contraction import Contraction
-from ...ops.group import parts_of
 from ...ops.weight_gradient import WeightGradient
 from ...toolchain.machine import target_for
 from ..bench.timing import time_calls
@@ -36,7 +35,7 @@ def roofline_us(step: Step, device: torch.device) -> float | None:
     if isinstance(step, Call):
         return None
     seconds = bytes_moved(step) / _bytes_per_second(device)
-    products = [part for part in parts_of(step) if isinstance(part, Contraction)]
+    products = [part for part in step.members if isinstance(part, Contraction)]
     seconds = max(seconds, sum(part.flops / _rate(part, device) for part in products))
     if isinstance(step, Attention):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.out.dtype))

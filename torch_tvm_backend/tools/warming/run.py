@@ -15,7 +15,6 @@ from ...compat.dynamo import TorchRuntimeError, remove_from_cache
 from ...frontend.backend import compile_graph
 from ...input_errors import InputError
 from ...input_errors import summarize as summarize_error
-from ...ir.summary import summarize
 from ...options import Options, parse_options
 from ...toolchain.requirements import import_tvm
 from .bar import progress_bar
@@ -63,7 +62,7 @@ def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Fi
 def _report(search: Search, start: float, complete: bool) -> Report:
     efforts = [subject.findings.effort for subject in search.subjects]
     failures = tuple(
-        f"a {trial.family} candidate for {summarize(task.step)}: {trial.error.splitlines()[0]}"
+        f"a {trial.family} candidate for {task.step.summary()}: {trial.error.splitlines()[0]}"
         for task, trial in search.failures
     )
     progress = len(efforts), efforts.count("full"), search.trials, time.monotonic() - start

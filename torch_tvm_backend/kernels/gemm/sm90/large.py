@@ -20,8 +20,9 @@ from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import FLOAT_TYPES
 from ....ops.contraction import Contraction, Conv
-from ....ops.group import Fused, is_gated_pair
-from ....ops.group.rotary import sections_of
+from ....ops.group import Group
+from ....ops.group.gated import Gated
+from ....ops.group.rotary import Rotary
 from ...codegen.code import GpuCode, Tir, div, equal, extern, mod
 from ...cuda.mma_sync import zeroed_accumulators
 from ...cuda.pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
@@ -161,12 +162,13 @@ def as_matrices(step: Step, copies: list[Step]) -> Product | None:
 
 
 def _as_product(step: Step, copies: list[Step]) -> Product | None:
-    if not isinstance(step, Fused):
+    if not isinstance(step, Group):
         return as_matrices(step, copies)
-    if sections := sections_of(step):
+    if isinstance(step.pattern, Rotary):
+        sections = step.pattern.sections
         product = as_matrices(step.parts[0], copies)
         return replace(product, sections=sections) if product and product.epilogue.out.dtype in FLOAT_TYPES else None
-    if not is_gated_pair(step):
+    if not isinstance(step.pattern, Gated):
         return None
     gate, main = (as_matrices(part, copies) for part in step.parts)
     if gate is None or main is None:

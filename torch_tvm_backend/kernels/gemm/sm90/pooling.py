@@ -21,7 +21,8 @@ from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
 from ....ops.contraction import Conv
-from ....ops.group import Tentative
+from ....ops.group import Group, pattern_of
+from ....ops.group.readers import WindowReader
 from ....ops.loop.windows import Window, window_of
 from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ...codegen.emitter import Tile, constant
@@ -177,7 +178,7 @@ class _Kernel(HopperKernel):
                 emitter.store(loop.out, tile, results)
 
 
-def _as_windowed(pair: Tentative, steps: list[Step]) -> Windowed | None:
+def _as_windowed(pair: Group, steps: list[Step]) -> Windowed | None:
     conv, reader = pair.parts
     if not isinstance(conv, Conv) or conv.is_3d or conv.transposed or conv.offsets or conv.groups > 1:
         return None
@@ -201,8 +202,8 @@ def generate(step: Windowed, config: Config, target: Target) -> GpuCode:
     return _Kernel(step, _Tiling(step, step.window, step.gemm, target, **config)).write()
 
 
-def configs(pair: Step, target: Target) -> list[Config]:
-    step = _as_windowed(pair, []) if isinstance(pair, Tentative) and target.has(Feature.WGMMA) else None
+def configs(pair: Group, target: Target) -> list[Config]:
+    step = _as_windowed(pair, []) if pattern_of(pair, WindowReader) and target.has(Feature.WGMMA) else None
     if step is None or (window := step.window) is None or max(window.size) > _LARGEST_WINDOW:
         return []
     out, outputs = step.gemm.epilogue.out, step.loop.shape[1:3]
@@ -213,7 +214,7 @@ def configs(pair: Step, target: Target) -> list[Config]:
     return tilings(step.gemm, target, functools.partial(_Tiling, step, window))
 
 
-def expand(pair: Tentative, config: Config, target: Target) -> list[Step]:
+def expand(pair: Group, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
     step = _as_windowed(pair, steps)
     assert step is not None

@@ -10,16 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ....ir import domain
 from ....ir import expr as E
 from ....ir.expr import Expr
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Target
 from ....ir.view import HALF_TYPES, Opaque, View, allocate
 from ....ops.contraction import Conv
-from ....ops.group import Tentative
-from ....ops.group.column_sums import STORED, sums_over
-from ....ops.group.siblings import Siblings
+from ....ops.group import Group
+from ....ops.group.statistics import STORED, BatchStatistics, NormStatistics
 from ....ops.loop.stages import from_sums
 from ...codegen.code import GpuCode, Tir, div, equal, extern, mod, select
 from ...codegen.emitter import Tile, constant
@@ -161,10 +159,7 @@ class _Demand:
     finish: Callable[[View], list[Step]]  # the rest of its work, given the sums
 
 
-def _of_norm(out: View, reader: Loop) -> _Demand | None:
-    loop = domain.simplify(reader)
-    if from_sums(loop, out, allocate("float32", (out.shape[0], 2, 2, out.shape[1]))) is None:
-        return None
+def _of_norm(out: View, loop: Loop) -> _Demand:
     return _Demand(
         (STORED, STORED * STORED),
         out.shape[0],
@@ -172,27 +167,26 @@ def _of_norm(out: View, reader: Loop) -> _Demand | None:
     )
 
 
-def _of_batch(out: View, reader: Siblings) -> _Demand | None:
-    found = sums_over(out, reader)
-    if found is None or len(found.terms) > 2:
+def _of_batch(found: BatchStatistics) -> _Demand | None:
+    if len(found.terms) > 2:
         return None
 
     def finish(sums: View) -> list[Step]:
-        return [second_stage(found.loops, {node: sums.select(2, n).select(0, 0) for n, node in enumerate(found.terms)})]
+        return [second_stage(found.loops, {node: sums.select(2, n).select(0, 0) for n, node in enumerate(found.sums)})]
 
-    return _Demand([*found.terms.values(), E.const(0, "float32")][:2], 1, finish)
+    return _Demand([*found.terms, E.const(0, "float32")][:2], 1, finish)
 
 
-def _summing_conv(pair: Tentative) -> tuple[Conv, _Demand] | None:
+def _summing_conv(pair: Group) -> tuple[Conv, _Demand] | None:
     """Its epilogue's value is a tuple of the result and the terms, so that all go through its changes of axes."""
-    conv, reader = pair.parts
+    conv, pattern = pair.parts[0], pair.pattern
     if not isinstance(conv, Conv) or conv.groups > 1 or conv.epilogue.out.dtype not in HALF_TYPES:
         return None
     epilogue, demand = conv.epilogue, None
-    if isinstance(reader, Siblings):
-        demand = _of_batch(epilogue.out, reader)
-    elif isinstance(reader, Loop) and reader.reduced:
-        demand = _of_norm(epilogue.out, reader)
+    if isinstance(pattern, BatchStatistics):
+        demand = _of_batch(pattern)
+    elif isinstance(pattern, NormStatistics):
+        demand = _of_norm(epilogue.out, pattern.norm)
     if demand is None:
         return None
     together = Expr("tuple", "float32", (epilogue.value, *demand.terms))
@@ -200,10 +194,10 @@ def _summing_conv(pair: Tentative) -> tuple[Conv, _Demand] | None:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Tentative) or not (found := _summing_conv(step)):
+    if not isinstance(step, Group) or not (found := _summing_conv(step)):
         return []
     conv, demand = found
-    least = _LEAST_BYTES_IN_TRAINING if isinstance(step.parts[1], Siblings) else _LEAST_BYTES
+    least = _LEAST_BYTES_IN_TRAINING if isinstance(step.pattern, BatchStatistics) else _LEAST_BYTES
     if conv.epilogue.out.numel * conv.epilogue.out.itemsize < least * target.cores:
         return []
     offered = (conv3d if conv.is_3d else hopper).configs(conv, target)
@@ -211,7 +205,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     return [each for each in offered if all(_suits(_Tiling(gemm, target, **each), demand.images) for gemm in gemms)]
 
 
-def expand(pair: Tentative, config: Config, target: Target) -> list[Step]:
+def expand(pair: Group, config: Config, target: Target) -> list[Step]:
     found, steps = _summing_conv(pair), list[Step]()
     assert found is not None
     conv, demand = found

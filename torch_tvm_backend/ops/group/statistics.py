@@ -8,16 +8,29 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.steps import Loop
-from ...ir.view import View, channels_last, dense_strides
+from ...ir.view import View, allocate, channels_last, dense_strides
+from ..loop.stages import from_sums
+from . import Tentative
 from .siblings import DOWN_COLUMNS, Siblings, column_sums
 
 STORED = Expr("stored", "float32")  # in a term: the conv's result at that point, as rounded for memory
 
 
-@dataclass(frozen=True)
-class ColumnSums:
-    loops: list[Loop]  # over (pixel, channel)
-    terms: dict[Expr, Expr]  # for each sum in them, what it adds up, over the conv's result
+@dataclass(frozen=True, eq=False)
+class BatchStatistics(Tentative):
+    loops: tuple[Loop, ...]  # over (pixel, channel)
+    terms: tuple[Expr, ...]  # what each of `sums` adds up, over the conv's result
+
+    @property
+    def sums(self) -> list[Expr]:
+        return list(dict.fromkeys(node for loop in self.loops for node in column_sums(loop)))
+
+
+@dataclass(frozen=True, eq=False)
+class NormStatistics(Tentative):
+    """A group or instance norm of the result, which needs each image's sums and sums of squares."""
+
+    norm: Loop
 
 
 def _without_pivot(node: Expr, x: Expr, count: int) -> Expr:
@@ -31,9 +44,9 @@ def _without_pivot(node: Expr, x: Expr, count: int) -> Expr:
     return drift if term is distance else E.reduce("sum", x * x) - pivot * (total + drift)
 
 
-def sums_over(image: View, step: Siblings) -> ColumnSums | None:
-    """None unless the step only sums terms that each take the image at their own point."""
-    loops, channels = step.over_matrix(), image.shape[1]
+def batch_statistics(image: View, siblings: Siblings) -> BatchStatistics | None:
+    """None unless they only sum terms that each take the image at their own point."""
+    loops, channels = list(siblings.loops), image.shape[1]
     count, strides = image.numel // channels, dense_strides(image.shape, channels_last(image.rank))
     if not loops or any((loop.shape, loop.reduced) != ((count, channels), DOWN_COLUMNS) for loop in loops):
         return None
@@ -46,4 +59,9 @@ def sums_over(image: View, step: Siblings) -> ColumnSums | None:
         return None
     moves = tuple((1, 1) if axis == 1 else (0, stride // channels) for axis, stride in enumerate(strides))
     over_image = domain.Mapping(image.shape, moves, (0, 0))
-    return ColumnSums(loops, {node: domain.remap_value(term, over_image) for node, term in terms.items()})
+    return BatchStatistics(tuple(loops), tuple(domain.remap_value(term, over_image) for term in terms.values()))
+
+
+def norm_statistics(image: View, loop: Loop) -> NormStatistics | None:
+    norm, sums = domain.simplify(loop), allocate("float32", (image.shape[0], 2, 2, image.shape[1]))
+    return NormStatistics(norm) if from_sums(norm, image, sums) else None

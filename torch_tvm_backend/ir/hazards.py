@@ -1,0 +1,147 @@
+"""Which steps must keep their order. `conflicts` is the only answer to that, and all else here builds on it.
+
+A pass asks `Uses.may_move` before it moves a step, or fuses it into another. Schedules ask `dependencies`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from .graph import Graph
+from .steps import Inherit, Step, is_pure, value_of
+from .view import Buffer, Opaque, Role, Value, View, extent
+
+_MAX_WRITES = 64  # to one buffer that are told apart; the next waits for them all, which bounds the search
+_Accesses = dict[Value, list[View | Opaque]]
+_footprints: weakref.WeakKeyDictionary[Step, tuple[_Accesses, _Accesses]] = weakref.WeakKeyDictionary()
+
+
+def _columns(view: View, pitch: int) -> range:
+    """The part of each row that a view may touch, with its buffer cut into rows of `pitch` elements."""
+    start = view.offset % pitch
+    stop = start + extent(view.shape, [stride % pitch for stride in view.strides])
+    return range(start, stop) if stop <= pitch else range(pitch)
+
+
+def disjoint(a: View | Opaque, b: View | Opaque) -> bool:
+    """Whether two views of one buffer, such as slices of a concatenation, surely share no element."""
+    if not isinstance(a, View) or not isinstance(b, View):
+        return False
+    spans = ((_columns(a, pitch), _columns(b, pitch)) for pitch in {b.buffer.size, *b.strides} - {0, 1})
+    return any(first.stop <= second.start or second.stop <= first.start for first, second in spans)
+
+
+def _by_value(operands: Iterable[View | Opaque]) -> _Accesses:
+    accesses: _Accesses = {}
+    for operand in operands:
+        accesses.setdefault(value_of(operand), []).append(operand)
+    return accesses
+
+
+def _footprint(step: Step) -> tuple[_Accesses, _Accesses]:
+    """What it reads and writes. An `Inherit` counts as a write of its base: a later read would cost a copy."""
+    if step not in _footprints:
+        doomed = [step.base] if isinstance(step, Inherit) else []
+        _footprints[step] = _by_value(step.loaded()), _by_value([*step.outputs(), *doomed])
+    return _footprints[step]
+
+
+def _meet(some: _Accesses, others: _Accesses) -> bool:
+    return any(not disjoint(a, b) for value in some.keys() & others.keys() for a in some[value] for b in others[value])
+
+
+def overwrites(writer: Step, reader: Step) -> bool:
+    """Whether `writer` changes something that `reader` reads."""
+    return _meet(_footprint(writer)[1], _footprint(reader)[0])
+
+
+def write_alike(a: Step, b: Step) -> bool:
+    return _meet(_footprint(a)[1], _footprint(b)[1])
+
+
+def conflicts(a: Step, b: Step) -> bool:
+    """A read after a write, a write after a read or a write, or two side effects."""
+    return overwrites(a, b) or overwrites(b, a) or write_alike(a, b) or not (is_pure(a) or is_pure(b))
+
+
+def dependencies(steps: Sequence[Step]) -> list[list[int]]:
+    """For each step, earlier ones that it must follow. With theirs, those are all that it conflicts with."""
+    readers: dict[Value, list[int]] = defaultdict(list)
+    writers: dict[Value, list[int]] = defaultdict(list)
+    fences: dict[Value | None, int] = {}  # the last step that waited for all before it; under None, the last effect
+    result = []
+    for number, step in enumerate(steps):
+        reads, writes = _footprint(step)
+        rivals = {n for value in (*reads, *writes) for n in writers[value]} | {n for v in writes for n in readers[v]}
+        needs = {n for n in rivals if conflicts(steps[n], step)}
+        effects = () if is_pure(step) else (None,)
+        needs.update(fences[value] for value in (*reads, *writes, *effects) if value in fences)
+        fences |= dict.fromkeys(effects, number)
+        for value in (value for value in writes if len(writers[value]) >= _MAX_WRITES):
+            needs.update(readers.pop(value, ()), writers.pop(value))
+            fences[value] = number
+        for table, values in ((readers, reads), (writers, writes)):
+            for value in values:
+                table[value].append(number)
+        result.append(sorted(needs))
+    return result
+
+
+class Uses:
+    """Who reads and writes each value, kept up to date while a pass edits steps. Steps keep their numbers."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.steps: dict[int, Step] = {}
+        self.readers: dict[Value, set[int]] = defaultdict(set)
+        self.writers: dict[Value, set[int]] = defaultdict(set)
+        self.outputs = set(graph.output_values())
+        for number, step in enumerate(graph.steps):
+            self.put(number, step)
+
+    def remove(self, number: int) -> None:
+        step = self.steps.pop(number, None)
+        for table, values in ((self.readers, step.reads()), (self.writers, step.writes())) if step else ():
+            for value in values:
+                table[value].discard(number)
+
+    def put(self, number: int, step: Step) -> None:
+        self.remove(number)
+        self.steps[number] = step
+        for table, values in ((self.readers, step.reads()), (self.writers, step.writes())):
+            for value in values:
+                table[value].add(number)
+
+    def sole_writer(self, value: Value) -> int | None:
+        """The step that makes the whole value. State has none: it holds a value before any step writes it."""
+        writers = self.writers[value]
+        return next(iter(writers)) if len(writers) == 1 and value.role is not Role.STATE else None
+
+    def is_private_to(self, value: Value, reader: int) -> bool:
+        return self.readers[value] == {reader} and value not in self.outputs
+
+    def is_versioned(self, value: Value) -> bool:
+        """Whether it is, or is inherited by, a version of a buffer that is meant to be written in place."""
+        return any(isinstance(self.steps[number], Inherit) for number in self.readers[value] | self.writers[value])
+
+    def may_move(self, number: int, to: int, *, along: Collection[int] = (), as_copy: bool = False) -> bool:
+        """Whether a pure step may run in the place of step `to`, earlier or later. The steps `along` move with it.
+
+        With `as_copy`, it stays and its work is repeated there, so only what it reads matters.
+        """
+        step, between = self.steps[number], range(min(number, to) + 1, max(number, to))
+        sharers = {n for value in (*step.reads(), *step.writes()) for n in self.readers[value] | self.writers[value]}
+        others = (self.steps[n] for n in sharers if n in between and n not in along)
+        return not any(overwrites(other, step) if as_copy else conflicts(other, step) for other in others)
+
+    def rename(self, old: Buffer, new: Buffer) -> None:
+        for number in self.readers[old] | self.writers[old]:
+            self.put(number, self.steps[number].map_views(lambda v: replace(v, buffer=new) if v.buffer is old else v))
+
+    def commit(self, before: Mapping[int, Sequence[Step]] | None = None) -> None:
+        """Gives the graph the edited steps, and new ones `before` some of them."""
+        inserted = before or {}
+        self._graph.steps = [step for n in sorted(self.steps) for step in (*inserted.get(n, ()), self.steps[n])]
