@@ -54,7 +54,7 @@ def test_views_that_are_called_disjoint_share_no_element():
     for a, b in ((part(), part()) for _ in range(2000)):
         if disjoint(a, b):
             count += 1
-            assert not torch.isin(*(places.as_strided(v.shape, v.strides, v.offset) for v in (a, b))).any()
+            assert not torch.isin(*(places.as_strided(v.shape, v.strides, v.offset).flatten() for v in (a, b))).any()
     assert count > 500
 
 
