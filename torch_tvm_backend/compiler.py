@@ -21,7 +21,7 @@ from .ir.graph import Graph
 from .ir.target import Target
 from .ir.validator import InvalidGraph
 from .options import Options
-from .runtime import watch
+from .runtime import weight_guard
 from .runtime.program import Program
 from .stages import optimized, scheduled
 from .toolchain.built import NotCached
@@ -82,7 +82,7 @@ def _attempt(
     done, load = scheduled(graph, dispatcher, options, split, concurrent=replays), dispatcher.kernels.load
     prepare = link(done.prepare, load, device) if done.prepare and done.prepare.steps else None
     main = link(done.main, load, device, done.schedule, options.pipeline)
-    watch_library = dispatcher.kernels.c_library(watch.SOURCE)
+    watch_library = dispatcher.kernels.c_library(weight_guard.SOURCE)
     program = Program(
         main,
         prepare,

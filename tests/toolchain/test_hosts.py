@@ -19,12 +19,12 @@ from support import compile_and_run
 from tuning_support import product, python, rogue_family
 
 from torch_tvm_backend.cache import inventory
+from torch_tvm_backend.compat import threads
 from torch_tvm_backend.errors import ToolchainError
 from torch_tvm_backend.ir.steps import copy
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.codegen import nvrtc, scheduled
 from torch_tvm_backend.kernels.loops import cpu_loop, gpu_loop
-from torch_tvm_backend.runtime import threads
 from torch_tvm_backend.toolchain import build_job, builds, machine
 
 CPU = torch.device("cpu")

@@ -24,7 +24,7 @@ def _place_of(value: int, start: int, size: int) -> int:
 
 @torch.inference_mode(False)
 def _fields() -> list[int]:
-    """Byte offsets, in the order of watch.c's `struct fields`. Raises StopIteration if one is not found."""
+    """Byte offsets, in the order of weight_guard.c's `struct fields`. Raises StopIteration if one is not found."""
     offset, version = 1234, 7
     probe = torch.zeros(offset + 2, device="cpu")[offset:]
     for _ in range(version):

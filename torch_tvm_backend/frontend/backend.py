@@ -159,7 +159,7 @@ def _traced(
             return _compiled(graph, chosen)
         import_tvm()
         from .graph_cache.saved import Header, SavedGraph, unwrapped
-        from .traits import traits_of
+        from .graph_info import traits_of
 
         meta = forward_metadata()
         counted = list(meta.mutated_graph_handled_indices_seen_by_autograd)

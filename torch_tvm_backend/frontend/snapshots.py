@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ir.view import extent
-from .traits import is_strided
+from .graph_info import is_strided
 
 
 class Metadata(NamedTuple):

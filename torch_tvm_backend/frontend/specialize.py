@@ -25,14 +25,14 @@ from ..dispatch.background import background, expecting, switches_held
 from ..errors import warn_once
 from ..lowering.nodes import storage_of
 from ..options import Options
-from ..runtime import overlap, watch
+from ..runtime import overlap, weight_guard
 from ..symbolic import compile_symbolic
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
+from .graph_info import Traits, is_strided, traits_of
 from .scalars import SteadyFloats
 from .snapshots import Metadata, snapshot
-from .traits import Traits, is_strided, traits_of
 from .updates import without_updates
 from .zero_points import ZeroPoints, mark_symmetric
 
@@ -168,7 +168,9 @@ class CompiledGraph:
         return kernel_store(self._options.cache_dir, target_for(torch.device("cpu"))).c_library(source)
 
     def _guard_zero_points(self) -> ZeroPoints:
-        self._zero_points = ZeroPoints(self._traits.zero_points, self._c_library(watch.SOURCE), on_gpu=self._on_gpu)
+        self._zero_points = ZeroPoints(
+            self._traits.zero_points, self._c_library(weight_guard.SOURCE), on_gpu=self._on_gpu
+        )
         return self._zero_points
 
     def _find_overlaps(self, args: list[Any]) -> overlap.Overlaps:

@@ -18,7 +18,7 @@ from ..lowering import ALL_ZEROS
 from ..lowering.fallback import updates_in
 from ..runtime import frozen
 from ..runtime.fingerprints import is_users_capture
-from ..runtime.watch import Watch
+from ..runtime.weight_guard import Watch
 
 _MAX_PATTERNS = 8  # each costs a compilation; any further one runs as if no weight were symmetric
 _MAX_READINGS = 256
@@ -68,7 +68,7 @@ class _Reading:
 
 
 class ZeroPoints:
-    """The guard on the arguments at `positions`. `library` is built from `watch.SOURCE`.
+    """The guard on the arguments at `positions`. `library` is built from `weight_guard.SOURCE`.
 
     On the CPU it reads them in every call. Reading them on a GPU waits for the device, so there it does that only
     when an address or a version counter has changed.

@@ -18,7 +18,7 @@ from ..plan.names import resolve
 from ..plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Whole
 from ..plan.sections import sections_of
 from .frame import Frame, conforming, copy_into, fetcher, flat, is_aligned, torch_dtype
-from .machines import Machines
+from .vm_pool import Machines
 
 Kernels = Mapping[str, Callable[..., Any]]
 Transform = Callable[[Any], Any]

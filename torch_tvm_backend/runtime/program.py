@@ -20,7 +20,7 @@ from .probe import Probe
 from .replay import Replay
 from .shared_groups import forget_groups
 from .shared_weights import shared
-from .watch import Watch
+from .weight_guard import Watch
 
 # Models of one class share a compiled graph, and so do the layers of a model that is compiled layer by layer.
 _FEW_BINDINGS, _MANY_BINDINGS = 16, 256
@@ -77,7 +77,7 @@ class Program:
     """`prepare` makes the further arguments of `main` from the weights.
 
     `steady` numbers the arguments that are expected to stay where they are, the weights and a model's own state.
-    `watch_library` is built from `watch.SOURCE`. Unless it `samples_weights`, the plan does that itself.
+    `watch_library` is built from `weight_guard.SOURCE`. Unless it `samples_weights`, the plan does that itself.
     """
 
     def __init__(

@@ -20,12 +20,12 @@ import tvm_ffi
 
 from ..cache.files import digest, warn_about_cache
 from ..cache.inventory import trim_kernels
+from ..compat import threads
 from ..errors import ToolchainError, warn_once
 from ..ir.canonical import launch_form
 from ..ir.steps import Launch, Step
 from ..ir.target import Target
 from ..kernels.codegen.compile import c_compiler, link
-from ..runtime import threads
 from .build_job import BuildJob, is_intact, publish
 from .build_pool import BuildPool
 from .machine import host_platform, versions

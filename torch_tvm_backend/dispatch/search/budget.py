@@ -31,10 +31,10 @@ from ..candidates import Option, shortlist
 from ..hints import Hints
 from ..race import Candidate
 from ..task import Findings, Task
-from .agenda import Agenda, SearchOver
 from .isolation import Failed, Interrupted, LocalWorker, Worker, request
 from .retrying import BUILD_SECONDS, RetryingWorker, WorkerAway
-from .subject import NEARLY_BEST, Subject
+from .scheduler import Agenda, SearchOver
+from .task_state import NEARLY_BEST, Subject
 from .workbench import Setup
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...errors import ToolchainError
 from ..race import Candidate
-from .agenda import Agenda
 from .isolation import START_SECONDS, Failed, Interrupted, Worker, request
+from .scheduler import Agenda
 
 BUILD_SECONDS = 600.0
 _ATTEMPTS = 3  # of a request whose worker is lost through no fault of its own

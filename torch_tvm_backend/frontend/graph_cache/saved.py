@@ -17,7 +17,7 @@ from ...compat.dynamo import TensorifyScalarRestartAnalysis, TensorifyState, bac
 from ...compiler import Compilation, compile_graph_at
 from ...dispatch.background import switches_held
 from ...options import Options
-from ...runtime import watch
+from ...runtime import weight_guard
 from ...runtime.executable import Executable
 from ...runtime.program import Program
 from ...symbolic import SymbolicProgram
@@ -25,8 +25,8 @@ from ...symbolic.host import on_current_stream
 from ...symbolic.source import define
 from ...toolchain.built import built_kernels
 from ...toolchain.machine import target_for, toolchain
+from ..graph_info import Traits
 from ..specialize import CompiledGraph, Runner, Values
-from ..traits import Traits
 from .archive import Archive, flattened, rebuilt
 from .keys import main_device
 
@@ -149,7 +149,7 @@ class SavedGraph(CompiledGraph):
         assert device is not None
         if parts := self.archive.load(entry):
             main, prepare = (part and Executable(*part) for part in parts)
-            on_gpu, library = device.type == "cuda", self.archive.kernels.c_library(watch.SOURCE)
+            on_gpu, library = device.type == "cuda", self.archive.kernels.c_library(weight_guard.SOURCE)
             how = {"cuda_graphs": on_gpu and options.cuda_graphs, "samples_weights": not on_gpu}
             return Program(main, prepare, self._weights, library, strict=options.strict, **how)
         module = self._concrete(args, values)

@@ -16,7 +16,7 @@ import torch
 
 from ...compat.aot_autograd import boxed
 from ...compat.torch_internals import saved_tensor_hooks_active, use_counts
-from ..traits import is_symbolic
+from ..graph_info import is_symbolic
 
 _LEAST_BYTES = 2**20
 _HOOKED = "_tvm_hooked"  # an attribute of a storage that a saved-tensor hook has been given

@@ -22,8 +22,8 @@ from ...lowering.fallback import needs_own_storage, updates_in
 from ...lowering.nodes import DONATED, storage_of
 from ...options import Options
 from ...runtime.frame import copy_with_strides
+from ..graph_info import is_strided, is_symbolic
 from ..specialize import CompiledGraph, Runner, Values
-from ..traits import is_strided, is_symbolic
 from ..updates import before_updates
 from .donation import held_alone, is_worth_donating
 from .joint import rewrite

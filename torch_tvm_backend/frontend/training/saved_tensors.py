@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..traits import is_symbolic
+from ..graph_info import is_symbolic
 from .joint.editing import Before, calls, fake
 
 aten = torch.ops.aten

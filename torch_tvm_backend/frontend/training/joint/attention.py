@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ....compiler import plain_pytorch
 from ....lowering.fallback import is_attention, is_pure
-from ...traits import is_symbolic
+from ...graph_info import is_symbolic
 from .editing import Before, argument, calls, fake, set_argument
 from .shared_heads import share_heads
 

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ...traits import is_symbolic
+from ...graph_info import is_symbolic
 from .editing import VIEWS, Before, calls, fake, replace, sole_user
 from .padding import pad, pad_columns, read_padded
 

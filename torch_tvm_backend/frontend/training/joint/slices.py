@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ...traits import is_strided, is_symbolic
+from ...graph_info import is_strided, is_symbolic
 from .editing import Before, argument, calls, fake, replace
 
 aten = torch.ops.aten

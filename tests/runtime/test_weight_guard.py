@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torch_tvm_backend.options import default_cache_dir
-from torch_tvm_backend.runtime import watch
+from torch_tvm_backend.runtime import weight_guard
 from torch_tvm_backend.toolchain.builds import kernel_store
 from torch_tvm_backend.toolchain.machine import target_for
 
@@ -13,8 +13,8 @@ from torch_tvm_backend.toolchain.machine import target_for
 def library(request):
     if request.param == "python":
         return None
-    built = kernel_store(default_cache_dir(), target_for(torch.device("cpu"))).c_library(watch.SOURCE)
-    assert watch._native(built), "this PyTorch's tensors are laid out in an unforeseen way"
+    built = kernel_store(default_cache_dir(), target_for(torch.device("cpu"))).c_library(weight_guard.SOURCE)
+    assert weight_guard._native(built), "this PyTorch's tensors are laid out in an unforeseen way"
     return built
 
 
@@ -50,7 +50,7 @@ def test_what_is_noticed(device, library, edit, noticed):
         counterless = torch.ones(3, device=device)
     args = [torch.ones(2), torch.nn.Parameter(torch.ones(8, device=device)[:4]), torch.ones(4, device=device), 7]
     args.append(counterless)
-    watched = watch.Watch(args, [1, 2, 4], [2, 4], library)
+    watched = weight_guard.Watch(args, [1, 2, 4], [2, 4], library)
     assert watched.holds(args) and watched.holds(tuple(args))
     edit(args)
     assert watched.holds(args) == watched.holds(tuple(args)) != noticed

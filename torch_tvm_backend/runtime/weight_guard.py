@@ -18,7 +18,7 @@ from ..compat import torch_internals
 from ..compat.tensor_layout import field_offsets
 from .fingerprints import samples_of
 
-SOURCE = Path(__file__).with_name("watch.c")
+SOURCE = Path(__file__).with_name("weight_guard.c")
 
 Check = Callable[[Sequence[Any]], bool]
 State = tuple[list[int], list[int]]  # addresses and versions

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...cache.records import EFFORTS
-from .subject import Subject
+from .task_state import Subject
 
 
 class SearchOver(Exception):
