@@ -23,7 +23,7 @@ from torch_tvm_backend.runtime import capture
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _INVALIDATED = driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-_LANE = 1000  # the private stream on which the runtime captures
+_CAPTURE_STREAM = 1000  # the private stream on which the runtime captures
 _foreach_copy = torch._foreach_copy_
 
 
@@ -114,10 +114,10 @@ class FakeGpu:
         replacements = {
             capture: {
                 "driver": self,
-                "_private_stream": lambda device, purpose: _LANE,
-                "_lanes": weakref.WeakValueDictionary(),
+                "_private_stream": lambda device, purpose: _CAPTURE_STREAM,
+                "_contexts": weakref.WeakValueDictionary(),
             },
-            capture.Lane: {"entered": lambda lane, allocates: self.on(Stream(lane.stream))},
+            capture.CaptureContext: {"entered": lambda context, allocates: self.on(Stream(context.stream))},
             capture.Branches: {"mark": lambda branches, name: None},  # plans here have one stream
             torch_internals: {
                 "allocator": lambda *layout: lambda: self.allocator.empty(*layout[:3]),

@@ -60,7 +60,7 @@ def test_earlier_results_survive_later_calls(replaying):
 @torch.no_grad()
 def test_recurring_addresses_get_graphs_of_their_own(monkeypatch, library_last):
     monkeypatch.setattr(section_graphs, "_MAX_GRAPHS", 3)
-    monkeypatch.setattr(section_graphs, "_SIGHTINGS_TO_EVICT", 5)
+    monkeypatch.setattr(section_graphs, "_USES_TO_EVICT", 5)
     model = Branchy().cuda().half().eval()
 
     def program(x, row):

@@ -16,7 +16,7 @@ from torch_tvm_backend.runtime import capture
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.runtime.program import Program
 
-MAX_GRAPHS, SIGHTINGS_TO_EVICT = 16, 1000
+MAX_GRAPHS, USES_TO_EVICT = 16, 1000
 FEW, MANY = 3, 8  # launches: fewer and more than copying a call through costs
 PLAIN, CAPTURED, REPLAYED, COPIED = "launch", "capture replay", "replay", "copy replay copy"
 SPOILED, OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
@@ -171,7 +171,7 @@ def test_past_the_bound_only_a_frequent_address_evicts_the_oldest_graph(gpu):
     for x in inputs:
         assert [model(x) for _ in range(3)][-1] == REPLAYED
     oldest, *others = gpu.graphs
-    assert {model(late) for _ in range(SIGHTINGS_TO_EVICT - 1)} == {PLAIN}
+    assert {model(late) for _ in range(USES_TO_EVICT - 1)} == {PLAIN}
     assert list(gpu.graphs) == [oldest, *others]
     assert [model(late), model(late)] == [CAPTURED, REPLAYED]
     assert list(gpu.graphs) == [*others, gpu.last_replayed] and len(gpu.graphs) == MAX_GRAPHS
@@ -187,7 +187,7 @@ def test_past_the_bound_calls_are_still_copied_through(gpu):
 
 def test_a_recurring_address_is_noticed_among_many_that_do_not(gpu):
     model = Model(gpu, FEW)
-    inputs, hot, noise = model.tensors(MAX_GRAPHS), model.tensor(), model.tensors(SIGHTINGS_TO_EVICT)
+    inputs, hot, noise = model.tensors(MAX_GRAPHS), model.tensor(), model.tensors(USES_TO_EVICT)
     for x in inputs * 3:
         model(x)
     issued = [model(x) for other in noise for x in (other, hot)]
@@ -294,7 +294,7 @@ def test_the_users_capture_gets_the_kernels_themselves(gpu):
         for _ in range(4):  # enough for addresses to recur
             results[:] = model.program(args)
 
-    graph = capture.capture(work, capture.Lane(0), allocates=True)
+    graph = capture.capture(work, capture.CaptureContext(0), allocates=True)
     assert gpu.events == ["capture"]
     x.random_(100)
     graph.launch()

@@ -50,7 +50,7 @@ def test_what_is_noticed(device, library, edit, noticed):
         counterless = torch.ones(3, device=device)
     args = [torch.ones(2), torch.nn.Parameter(torch.ones(8, device=device)[:4]), torch.ones(4, device=device), 7]
     args.append(counterless)
-    watched = weight_guard.Watch(args, [1, 2, 4], [2, 4], library)
+    watched = weight_guard.WeightGuard(args, [1, 2, 4], [2, 4], library)
     assert watched.holds(args) and watched.holds(tuple(args))
     edit(args)
     assert watched.holds(args) == watched.holds(tuple(args)) != noticed

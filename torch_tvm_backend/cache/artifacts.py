@@ -15,7 +15,7 @@ _NAME = r"kernels/tvm_\w+_[0-9a-f]{16}\.(so|graph)|records/[0-9a-f]{24}\.json"
 
 
 def contents(root: Path, names: Iterable[str]) -> dict[str, bytes]:
-    """Of those that exist. Names are paths within the cache."""
+    """The contents of the files that exist. Names are paths within the cache."""
     found = {}
     for name in names:
         with contextlib.suppress(OSError):

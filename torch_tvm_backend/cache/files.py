@@ -47,5 +47,5 @@ def write_if_absent(path: Path, content: bytes) -> None:
 
 
 def warn_about_cache(root: Path, problem: str) -> None:
-    """Once for each cache folder, whatever else goes wrong with it."""
+    """Warns once for each cache folder, whatever else goes wrong with it."""
     warn_once(("cache", root), f"torch-tvm-backend's cache in {root}: {problem}. Results are not affected.")

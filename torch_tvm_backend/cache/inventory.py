@@ -66,7 +66,7 @@ def workloads(root: Path) -> Iterator[Workload]:
 
 
 def kernel_cap(root: Path) -> int:
-    """In bytes."""
+    """The most bytes that the cached kernels may take."""
     wanted = os.environ.get("TORCH_TVM_CACHE_MAX_MB", "")
     if wanted and not wanted.isdecimal():
         warn_about_cache(root, f"TORCH_TVM_CACHE_MAX_MB={wanted} was ignored because it is not a whole number")
@@ -96,10 +96,8 @@ def trim_kernels(root: Path) -> None:
 def _is_damaged(store: RecordStore, entry: Entry) -> bool:
     try:
         store.read(entry.path.stem)
-    except (NewerRecord, OSError):
-        return False
-    except InvalidRecord:
-        return True
+    except (OSError, InvalidRecord) as error:
+        return not isinstance(error, NewerRecord | OSError)
     return False
 
 

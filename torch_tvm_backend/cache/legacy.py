@@ -22,7 +22,7 @@ _AUTOTVM_GPU_DENSE_AXES = {"tile_x": "x", "tile_y": "column", "tile_k": "channel
 
 
 class Skipped(ValueError):
-    """Its text completes "skipped because"."""
+    """A log entry that cannot be imported. Its text completes "skipped because"."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def recover(data: dict[str, Any]) -> Workload:
 
 
 def _seconds(result: Any) -> float | None:
-    """None for a trial that failed. Its workload is still real."""
+    """A trial's time, or None if it failed. Its workload is still real."""
     with contextlib.suppress(TypeError, ValueError, ArithmeticError):
         mean = sum(map(float, result[0])) / len(result[0])
         return mean if result[1] == 0 and 0 < mean < 1e6 else None

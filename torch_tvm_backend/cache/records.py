@@ -65,7 +65,7 @@ class Record:
 
 
 def label(family: str, config: dict[str, Any]) -> str:
-    """Equal for the same candidate. Unlike ==, it tells 8 from 8.0."""
+    """A candidate's identity as text. Unlike ==, it tells 8 from 8.0."""
     return f"{family} {json.dumps(config, sort_keys=True)}"
 
 

@@ -16,7 +16,7 @@ from .inventory import entries
 
 
 def _fingerprint(args: Iterable[object], others: int = 0) -> int:
-    """Of the arguments in any order, together with those whose fingerprint is `others`."""
+    """An order-independent hash of the tensors' shapes, added to the fingerprint `others`."""
     tensors = (arg for arg in args if isinstance(arg, torch.Tensor) and arg.dim() and not arg.is_nested)
     return sum((hash((t.element_size(), t.is_cuda, *t.shape)) for t in tensors), others) % 2**64
 

@@ -1,7 +1,7 @@
 """One pool of CPU threads.
 
 TVM's own pool pins and spins its workers, as PyTorch's does, and the two starve each other. Kernels therefore use
-PyTorch's, which also makes them follow `torch.set_num_threads`.
+PyTorch's, which also makes them follow `torch.set_num_threads`. That overwrites a private symbol in each library.
 """
 
 import contextlib

@@ -212,9 +212,9 @@ class Dispatcher:
         for task, trial in search.failures:
             self._complain(task, trial)
         searched = {}
-        for subject in search.subjects:  # where the old winner failed, an older trial may now be the best
-            task, reason = subject.task, "race" if subject.measured else progress[subject.task].reason
-            searched[task] = self._settle(task, self._due_for_check(task, subject.findings, reason))
+        for state in search.states:  # where the old winner failed, an older trial may now be the best
+            task, reason = state.task, "race" if state.measured else progress[state.task].reason
+            searched[task] = self._settle(task, self._due_for_check(task, state.findings, reason))
         return searched
 
     def _offered(self, step: Step) -> dict[str, list[Config]]:

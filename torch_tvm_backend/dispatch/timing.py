@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..compat.torch_internals import allocator_serves_captures
-from ..runtime.capture import Branches, Lane, capture
+from ..runtime.capture import Branches, CaptureContext, capture
 from ..runtime.executable import Executable
 from ..runtime.frame import Frame
 from .background import background
@@ -50,7 +50,7 @@ class Timer:
         captures = all(each.capturable for each in executable.sections) and (
             allocator_serves_captures() or not allocates
         )
-        graph = capture(series, Lane(self._device.index), allocates=allocates) if captures else None
+        graph = capture(series, CaptureContext(self._device.index), allocates=allocates) if captures else None
         return round(
             background.undisturbed(partial(self._on_device, graph.launch if graph else series), _ATTEMPTS)
             / len(frames),

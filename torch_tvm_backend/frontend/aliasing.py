@@ -1,4 +1,4 @@
-"""Inputs that share memory. No guard covers that, so nothing may be concluded from how they lay in the first call."""
+"""Inputs that share memory. No guard covers that, so the graph must not depend on the first call's aliasing."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _on_own_storage(tensor: torch.Tensor, context: Any) -> torch.Tensor:
         return apart.detach().requires_grad_(tensor.requires_grad) if tensor.is_leaf else apart
 
 
-def kept_apart(example_inputs: Sequence[Any]) -> list[Any]:
+def without_shared_storage(example_inputs: Sequence[Any]) -> list[Any]:
     """The inputs to trace with. If two shared a storage, AOTAutograd would take one for a fixed view of the other."""
     context, inputs, storages = tracing_context(), list(example_inputs), set()
     for number, x in enumerate(inputs if context else ()):
@@ -43,8 +43,8 @@ def kept_apart(example_inputs: Sequence[Any]) -> list[Any]:
     return inputs
 
 
-def _has_repeats(example: Any) -> bool:
-    """Whether it may have two elements in one place, as the windows of `unfold` do."""
+def _has_internal_overlap(example: Any) -> bool:
+    """Whether two of a differentiable tensor's elements may share an address, as in the windows of `unfold`."""
     if not isinstance(example, torch.Tensor) or not example.requires_grad or example.layout != torch.strided:
         return False
     axes, reach = list(zip(example.stride(), example.shape, strict=True)), 1
@@ -59,7 +59,9 @@ def _has_repeats(example: Any) -> bool:
 
 def returns_overlapping_view(module: fx.GraphModule) -> bool:
     """In a gradient with such an output's strides, elements would overwrite each other."""
-    return any(_has_repeats(node.meta.get("example_value")) for node in module.graph.output_node().all_input_nodes)
+    return any(
+        _has_internal_overlap(node.meta.get("example_value")) for node in module.graph.output_node().all_input_nodes
+    )
 
 
 def eager_on_overlap(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from ..compat.torch_internals import any_autocast_enabled, forward_mode_is_on
 from ..compat.torchao_guards import use_cheaper_guards
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
-from .aliasing import eager_on_overlap, kept_apart, returns_overlapping_view
+from .aliasing import eager_on_overlap, returns_overlapping_view, without_shared_storage
 from .subclasses import PlainInputs, returns_wrappers
 
 if TYPE_CHECKING:
@@ -28,9 +28,8 @@ def _compiled(graph: fx.GraphModule, options: Options) -> CompiledGraph:
     import_tvm()
     from .specialize import CompiledGraph  # only after tracing, during which `require_tvm` makes this import quicker
 
-    return CompiledGraph(
-        graph, options, meta.static_input_indices if (meta := forward_metadata()) else [], _written(graph)
-    )
+    meta = forward_metadata()
+    return CompiledGraph(graph, options, meta.static_input_indices if meta else [], _written(graph))
 
 
 def _written(graph: fx.GraphModule) -> list[int]:
@@ -107,7 +106,7 @@ def compile_graph(
 
 
 def _key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, ahead_of_time: bool) -> str | None:
-    """None if the graph is neither to be loaded nor saved. Tools that watch the compiler need it to run."""
+    """The graph cache's key. None bypasses the cache, as tools that observe the compiler need."""
     wanted = ahead_of_time or os.environ.get("TORCH_TVM_SAVED_GRAPHS") != "0"
     if not wanted or torch.is_grad_enabled() or not dynamo.tracing_context():
         return None
@@ -125,9 +124,9 @@ def _loaded(key: str | None, module: fx.GraphModule, options: Options) -> tuple[
     from .graph_cache.saved import SavedGraph
 
     graph = SavedGraph.load(key, main_device(module), options)
-    if graph is None or not graph.fits(module):
+    if graph is None or not graph.guards_hold(module):
         return None
-    return graph, eager_on_overlap(graph.unwrapped(), module) if graph.header.traits.written else graph.unwrapped()
+    return graph, eager_on_overlap(graph.unwrapped(), module) if graph.header.info.written else graph.unwrapped()
 
 
 def _traced(
@@ -138,7 +137,7 @@ def _traced(
 
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False, background=False)  # weights change at every step
-    direct: list[Callable[..., Any]] = []
+    direct: list[Callable[..., Any]] = []  # the inference graph, if it can do without the runtime wrapper
     saved: list[SavedGraph] = []
     written: list[int] = []
     earlier_guards = len(dynamo.shape_env().guards) if key else 0
@@ -150,24 +149,21 @@ def _traced(
         _mark_views_of_inputs(graph, inputs)
         written.extend(_written(graph))
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
-        same_outputs = len(metas) == len(_outputs(module)) and all(
-            isinstance(m, torch.Tensor | torch.SymInt) for m in metas
-        )
-        if not (
-            ordinary and same_outputs and plain_inputs.match(len(inputs), written) and _needs_no_wrapper(len(inputs))
-        ):
+        plain_outputs = all(isinstance(m, torch.Tensor | torch.SymInt) for m in metas)
+        same_signature = len(metas) == len(_outputs(module)) and plain_inputs.match(len(inputs), written)
+        if not (ordinary and plain_outputs and same_signature and _needs_no_wrapper(len(inputs))):
             return _compiled(graph, chosen)
         import_tvm()
         from .graph_cache.saved import Header, SavedGraph, unwrapped
-        from .graph_info import traits_of
+        from .graph_info import graph_info
 
         meta = forward_metadata()
-        counted = list(meta.mutated_graph_handled_indices_seen_by_autograd)
+        version_bumps = list(meta.mutated_graph_handled_indices_seen_by_autograd)
         axes = {n: set(info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims}
-        if key and (traits := traits_of(graph, meta.static_input_indices, written)).device:
-            saved.append(SavedGraph(key, Header(traits, counted, axes), chosen, graph))
+        if key and (facts := graph_info(graph, meta.static_input_indices, written)).device:
+            saved.append(SavedGraph(key, Header(facts, version_bumps, axes), chosen, graph))
         compiled = saved[0] if saved else _compiled(graph, chosen)
-        direct.append(plain_inputs.passed_to(unwrapped(compiled, counted, axes)))
+        direct.append(plain_inputs.passed_to(unwrapped(compiled, version_bumps, axes)))
         return compiled
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -179,14 +175,14 @@ def _traced(
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training.graphs import BackwardGraph
 
-        if meta := forward_metadata():  # it spares a retained graph's tensors, so AOTAutograd need not refuse one
+        if meta := forward_metadata():  # we decide on donation in each call, so `retain_graph` need not be refused
             meta.bw_donated_idxs = []
         compiled = BackwardGraph(graph, replace(training, precision="torch"))  # gradients underflow in float16
         return boxed(lambda args: compiled(args))  # Dynamo wraps it, and needs a function for that
 
     wrapped = trace(
         module,
-        kept_apart(example_inputs),
+        without_shared_storage(example_inputs),
         dense_tangents=returns_overlapping_view(module),
         fw_compiler=forward,
         bw_compiler=backward,
@@ -197,5 +193,5 @@ def _traced(
     )
     run = direct[0] if direct else wrapped
     for graph in saved:
-        graph.note_guards(module, earlier_guards)
+        graph.record_guards(module, earlier_guards)
     return next(iter(saved), None), eager_on_overlap(run, module) if written else run

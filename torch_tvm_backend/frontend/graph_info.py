@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import warn_once
 from ..lowering.fallback import updates_in
-from .scalars import SteadyFloats
+from .scalars import SpecializedFloats
 from .switches import Reader, switch_reader
 from .zero_points import zero_point_arguments
 
@@ -55,14 +55,14 @@ def _warn_if_unsupported(module: fx.GraphModule) -> None:
 
 
 @dataclass(frozen=True)
-class Traits:
-    """The sequences number some of its arguments."""
+class GraphInfo:
+    """The sequences hold argument indices."""
 
     device: torch.device | None  # None if PyTorch has to run it all
     switches: Reader
     weights: Sequence[int]
     written: Sequence[int]
-    # A write that AOTAutograd makes after the graph would, by the version counter, spoil any saved sibling view.
+    # A write that AOTAutograd makes after the graph bumps the version counter, which invalidates any saved sibling view.
     written_afterwards: bool
     symbolic: Sequence[int]
     offsets: Sequence[int]  # those whose storage offset counts as part of their shape
@@ -70,12 +70,12 @@ class Traits:
     zero_points: Sequence[int]
 
 
-def traits_of(module: fx.GraphModule, weights: Sequence[int], written: Sequence[int]) -> Traits:
+def graph_info(module: fx.GraphModule, weights: Sequence[int], written: Sequence[int]) -> GraphInfo:
     _warn_if_unsupported(module)
     device = None if _order_dependent_op(module) else _main_device(module)
     metas = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
-    return Traits(
+    return GraphInfo(
         device,
         switch_reader(module, device),
         list(weights),
@@ -83,6 +83,6 @@ def traits_of(module: fx.GraphModule, weights: Sequence[int], written: Sequence[
         len(written) > len(updates_in(module.graph)),
         [n for n, meta in enumerate(metas) if is_symbolic(meta)],
         [n for n, meta in enumerate(metas) if reads_offsets and is_strided(meta)],
-        SteadyFloats.of(module.graph, device).positions if device else [],
+        SpecializedFloats.of(module.graph, device).positions if device else [],
         [n for n in zero_point_arguments(module) if is_strided(metas[n]) and metas[n].device == device],
     )

@@ -20,7 +20,7 @@ from ..lowering.fallback import is_pure
 from ..symbolic.layouts import is_host_scalar
 
 aten = torch.ops.aten
-_DYNAMOS_CAST = torch.ops.prims.convert_element_type.default  # a user's own cast is `_to_copy`
+_TENSORIFY_CAST = torch.ops.prims.convert_element_type.default  # a user's own cast is `_to_copy`
 # The ops that Dynamo rewrites to take a float as a tensor, and the overloads that they had before.
 _TAKING_A_NUMBER: dict[Any, Any] = {
     **{op.Tensor: op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div)},
@@ -28,11 +28,11 @@ _TAKING_A_NUMBER: dict[Any, Any] = {
     aten.pow.Tensor_Tensor: aten.pow.Tensor_Scalar,
 }
 _COMMUTING = (aten.add.Tensor, aten.mul.Tensor)
-_RETRIES = 2  # each change costs a compilation, so after this many no float counts as steady
+_RETRIES = 2  # each change costs a compilation, so after this many no float is specialized
 
 
 def _read(args: Sequence[Any], positions: Sequence[int]) -> list[str]:
-    """As text, in which NaN equals itself and the two zeros differ."""
+    """The values as text, in which NaN equals itself and the two zeros differ."""
     return [args[n].item().hex() for n in positions]
 
 
@@ -59,7 +59,7 @@ def _operands(node: fx.Node, scalars: dict[fx.Node, set[int]]) -> tuple[fx.Node,
         tensor, scalar = scalar, tensor
     if scalar not in scalars or not isinstance(meta := tensor.meta.get("val"), torch.Tensor):
         return None
-    if node.target is aten.pow.Tensor_Tensor and scalar.target is not _DYNAMOS_CAST:
+    if node.target is aten.pow.Tensor_Tensor and scalar.target is not _TENSORIFY_CAST:
         return None  # a number's shortcuts differ from a tensor's power: the square root of -inf is NaN
     # A number weighs less in type promotion than a tensor does.
     stand_in = torch.empty((1,) * min(meta.dim(), 1), dtype=meta.dtype, device="cpu")
@@ -70,12 +70,12 @@ def _operands(node: fx.Node, scalars: dict[fx.Node, set[int]]) -> tuple[fx.Node,
 
 def _unrounded(scalar: fx.Node, user: fx.Node) -> fx.Node:
     """Skip a rounding that the op does anyway. It then equals the op of a static graph, and shares its records."""
-    rounds = scalar.target is _DYNAMOS_CAST and scalar.meta["val"].dtype == torch.float32
+    rounds = scalar.target is _TENSORIFY_CAST and scalar.meta["val"].dtype == torch.float32
     return scalar.all_input_nodes[0] if rounds and dtype_name(user.meta["val"].dtype) in FLOAT_TYPES else scalar
 
 
 @dataclass(frozen=True, eq=False)
-class SteadyFloats:
+class SpecializedFloats:
     """The arguments that have had one value in every call so far."""
 
     positions: Sequence[int]
@@ -83,8 +83,8 @@ class SteadyFloats:
     retries: int = _RETRIES
 
     @classmethod
-    def of(cls, graph: fx.Graph, device: torch.device) -> SteadyFloats:
-        """Those that our kernels cannot read, and that some op could take as a number."""
+    def of(cls, graph: fx.Graph, device: torch.device) -> SpecializedFloats:
+        """The float arguments that our kernels cannot read, and that some op could take as a number."""
 
         def is_unreadable(meta: Any) -> bool:
             is_float = is_host_scalar(meta) and meta.is_floating_point()
@@ -98,19 +98,19 @@ class SteadyFloats:
         pairs = filter(None, (_operands(node, scalars) for node in graph.nodes))
         return cls(sorted({n for _, scalar in pairs for n in scalars[scalar]}))
 
-    def after(self, args: Sequence[Any]) -> SteadyFloats:
-        """Itself, if these arguments have its values."""
+    def after(self, args: Sequence[Any]) -> SpecializedFloats:
+        """The floats that stay specialized after a call with these arguments: `self`, if none changed."""
         values = _read(args, self.positions)
         if values == self.values:
             return self
         if self.values is None:
-            return SteadyFloats(self.positions, values)
+            return SpecializedFloats(self.positions, values)
         unchanged = [n for n, old, new in zip(self.positions, self.values, values, strict=True) if old == new]
         kept = unchanged if self.retries else []
-        return SteadyFloats(kept, _read(args, kept), self.retries - 1)
+        return SpecializedFloats(kept, _read(args, kept), self.retries - 1)
 
     def as_constants(self, module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
-        """A copy of a graph at fixed shapes, with numbers as the operands that follow from the steady arguments."""
+        """A copy of a graph at fixed shapes, with numbers as the operands that follow from the specialized ones."""
         if not self.positions:
             return module
         graph = fx.Graph()

@@ -1,4 +1,4 @@
-"""One ATen graph from AOTAutograd, compiled for each set of shapes that proves worth it, and once for all others."""
+"""One ATen graph from AOTAutograd, specialized for each hot set of shapes, and compiled once with dynamic shapes."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ from ..symbolic import compile_symbolic
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
-from .graph_info import Traits, is_strided, traits_of
-from .scalars import SteadyFloats
+from .graph_info import GraphInfo, graph_info, is_strided
+from .scalars import SpecializedFloats
 from .snapshots import Metadata, snapshot
 from .updates import without_updates
 from .zero_points import ZeroPoints, mark_symmetric
@@ -43,10 +43,10 @@ _MAX_COUNTED = 4096
 Runner = Callable[[list[Any]], Sequence[Any]]
 
 
-class Values(NamedTuple):
-    """What a program takes for granted of its arguments' values. Each call checks it, so it is part of the key."""
+class GuardedValues(NamedTuple):
+    """The argument values on which a program is specialized. Each call checks them, as part of its key."""
 
-    floats: SteadyFloats
+    floats: SpecializedFloats
     all_zeros: Sequence[int]
 
 
@@ -62,7 +62,7 @@ def _returns_shared_memory(module: fx.GraphModule) -> bool:
     return any(owners[storage] > 1 for storage in results - {None})
 
 
-def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
+def _metadata_matches(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     """Whether the graph's metadata is complete, and true of these arguments."""
     metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     pairs = [(arg, meta) for arg, meta in zip(args, metas, strict=True) if is_strided(arg)]
@@ -70,7 +70,7 @@ def _describes(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     return same and _has_metadata(module) and not _returns_shared_memory(module)
 
 
-class _Shapes(fx.Interpreter):
+class _ShapeProp(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         result = node.meta["val"] = super().run_node(node)
         return result
@@ -92,7 +92,7 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
                 return arg.empty()
             return mode.from_tensor(arg) if isinstance(arg, torch.Tensor) else arg
 
-        _Shapes(concrete).run(*map(fake, args))
+        _ShapeProp(concrete).run(*map(fake, args))
 
     def folded(node: fx.Node) -> Any:
         return node.meta["val"] if type(node.meta.get("val")) in (int, bool, float) else node
@@ -105,7 +105,7 @@ def _at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule
 
 
 class CompiledGraph:
-    """`weights` and `written` number some of its arguments. A call raises OverlapError if a written one overlaps."""
+    """`weights` and `written` are argument indices. A call raises OverlapError if a written one overlaps another."""
 
     _boxed_call = True  # AOTAutograd passes one list
 
@@ -113,21 +113,21 @@ class CompiledGraph:
         self, module: fx.GraphModule, options: Options, weights: Sequence[int], written: Sequence[int] = ()
     ) -> None:
         self._module = module
-        self._start(traits_of(module, weights, written), options)
+        self._start(graph_info(module, weights, written), options)
 
-    def _start(self, traits: Traits, options: Options) -> None:
-        self._traits, self._options, self._weights = traits, options, frozenset(traits.weights)
-        self._device, self._switches, self._symbolic = traits.device, traits.switches, traits.symbolic
+    def _start(self, info: GraphInfo, options: Options) -> None:
+        self._info, self._options, self._weights = info, options, frozenset(info.weights)
+        self._device, self._switches, self._symbolic = info.device, info.switches, info.symbolic
         self._on_gpu = self._device is not None and self._device.type == "cuda"
         if self._on_gpu:
             require_tvm_cuda()
         self._overlaps: overlap.Overlaps | None = None
-        self._floats = SteadyFloats(traits.floats)
+        self._floats = SpecializedFloats(info.floats)
         self._zero_points: ZeroPoints | None = None
-        self._disturbed: set[Hashable] = set()  # keys that the background gave up on, because a switch changed
+        self._invalidated: set[Hashable] = set()  # keys that the background gave up on, because a switch changed
         self._runners: dict[Hashable, Runner] = {}
-        self._sightings: Counter[Hashable] = Counter()
-        self._for_any_shape: Callable[[list[Any]], Sequence[Any] | None] | None = None
+        self._call_counts: Counter[Hashable] = Counter()
+        self._dynamic_program: Callable[[list[Any]], Sequence[Any] | None] | None = None
         self._warmed: Callable[[list[Any]], bool] | None = None
         self._lock = threading.Lock()
 
@@ -135,7 +135,7 @@ class CompiledGraph:
         """A caller whose arguments no guard covers tells them apart by `variant`."""
         if not self._runners and any(isinstance(arg, FakeTensor) for arg in args):
             return self._in_pytorch(args)  # DistributedDataParallel learns the outputs' shapes this way
-        if self._traits.written:
+        if self._info.written:
             (self._overlaps or self._find_overlaps(args)).refuse(args)
         runner = self.runner_for(args, variant)
         return background.serve(runner, args) if background.jobs else runner(args)
@@ -147,18 +147,20 @@ class CompiledGraph:
         if self._symbolic:
             varying = (args[n] for n in self._symbolic)
             key = (key, *((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in varying))
-            if self._traits.offsets:
-                key = (key, *(args[n].storage_offset() for n in self._traits.offsets))
+            if self._info.offsets:
+                key = (key, *(args[n].storage_offset() for n in self._info.offsets))
         floats = self._floats
         if floats.positions and floats.after(args) is not floats:
             floats = self._follow_floats(args)
         if floats.positions:
             key = (key, floats)
         all_zeros: Sequence[int] = ()
-        if self._traits.zero_points:
+        if self._info.zero_points:
             all_zeros = (self._zero_points or self._guard_zero_points()).all_zeros(args)
             key = (key, all_zeros)
-        runner = self._runners.get(key) or self._runner(key, args, Values(floats, all_zeros), guarded=not variant)
+        runner = self._runners.get(key) or self._runner(
+            key, args, GuardedValues(floats, all_zeros), guarded=not variant
+        )
         return partial(self._verified, runner) if self._options.verify else runner
 
     def _verified(self, runner: Runner, args: list[Any]) -> Sequence[Any]:
@@ -169,17 +171,17 @@ class CompiledGraph:
 
     def _guard_zero_points(self) -> ZeroPoints:
         self._zero_points = ZeroPoints(
-            self._traits.zero_points, self._c_library(weight_guard.SOURCE), on_gpu=self._on_gpu
+            self._info.zero_points, self._c_library(weight_guard.SOURCE), on_gpu=self._on_gpu
         )
         return self._zero_points
 
     def _find_overlaps(self, args: list[Any]) -> overlap.Overlaps:
         library = self._c_library(overlap.SOURCE)
-        written, by_storage = frozenset(self._traits.written), self._traits.written_afterwards
+        written, by_storage = frozenset(self._info.written), self._info.written_afterwards
         self._overlaps = overlap.Overlaps(args, self._symbolic, written, library, by_storage=by_storage)
         return self._overlaps
 
-    def _follow_floats(self, args: list[Any]) -> SteadyFloats:
+    def _follow_floats(self, args: list[Any]) -> SpecializedFloats:
         """The programs for the old values stay: a CUDA graph that the user captured may use their memory."""
         with self._lock:
             self._floats = self._floats.after(args)
@@ -188,7 +190,7 @@ class CompiledGraph:
     def call_unboxed(self, *args: Any) -> Sequence[Any]:
         """The fast path for static shapes, where only PyTorch's switches choose among the runners."""
         runner: Any = self._runners.get(self._switches())
-        if not runner or background.jobs or self._options.verify or (self._traits.written and not self._overlaps):
+        if not runner or background.jobs or self._options.verify or (self._info.written and not self._overlaps):
             return self(list(args))
         if self._overlaps:
             self._overlaps.refuse(args)
@@ -198,20 +200,20 @@ class CompiledGraph:
         return self._module.forward(*args)
 
     def _at_rare_shapes(self, args: list[Any]) -> Sequence[Any]:
-        results = self._for_any_shape(args) if self._for_any_shape else None
+        results = self._dynamic_program(args) if self._dynamic_program else None
         return self._in_pytorch(args) if results is None else self._store_updates(args, results)
 
     def _is_hot(self, key: Hashable) -> bool:
-        if len(self._sightings) >= _MAX_COUNTED:
-            self._sightings.clear()
-        self._sightings[key] += 1
-        return self._sightings[key] >= _HOT_CALLS
+        if len(self._call_counts) >= _MAX_COUNTED:
+            self._call_counts.clear()
+        self._call_counts[key] += 1
+        return self._call_counts[key] >= _HOT_CALLS
 
-    def _runner(self, key: Hashable, args: list[Any], values: Values, *, guarded: bool) -> Runner:
+    def _runner(self, key: Hashable, args: list[Any], values: GuardedValues, *, guarded: bool) -> Runner:
         if self._device is None:
             return self._in_pytorch
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            if self._for_any_shape:
+            if self._dynamic_program:
                 return self._at_rare_shapes
             warn_once(
                 "first call",
@@ -223,62 +225,64 @@ class CompiledGraph:
                 return self._runners[key]
             if self._symbolic and self._warmed is None:
                 self._warmed = warmed.recognizer(self._options.cache_dir, args, self._symbolic)
-            if self._symbolic and (self._runners or self._for_any_shape):
-                return self._further_runner(key, args, values)
+            if self._symbolic and (self._runners or self._dynamic_program):
+                return self._runner_for_new_shapes(key, args, values)
             if self._options.freeze:
-                self._thaw_uncounted(args)
+                self._unfreeze_inference_tensors(args)
             with self._on_its_device():
                 runner = self._runners[key] = self._first_runner(key, args, values, guarded)
             return runner
 
-    def _thaw_uncounted(self, args: list[Any]) -> None:
+    def _unfreeze_inference_tensors(self, args: list[Any]) -> None:
         """Weights whose changes no version counter would show are not frozen. Dynamo guards on which those are."""
-        read = (n for n in self._weights.difference(self._traits.written) if isinstance(args[n], torch.Tensor))
-        if not (uncounted := {n for n in read if not counts_writes(args[n])}):
+        read = (n for n in self._weights.difference(self._info.written) if isinstance(args[n], torch.Tensor))
+        if not (unversioned := {n for n in read if not counts_writes(args[n])}):
             return
         warn_once(
             "uncounted",
             "torch-tvm-backend does not freeze weights that were made under torch.inference_mode(), because changes to "
             "them cannot be seen. Build, load and convert the model outside it; calling it inside is fine.",
         )
-        if 2 * len(uncounted) > len(self._weights):  # as plain inputs, so many would slow down each replay
+        if 2 * len(unversioned) > len(self._weights):  # as plain inputs, so many would slow down each replay
             self._options = replace(self._options, freeze=False)
         else:
-            self._weights -= uncounted
+            self._weights -= unversioned
 
     def _on_its_device(self) -> torch.cuda.device:
         return torch.cuda.device(self._device if self._on_gpu else -1)
 
-    def _first_runner(self, key: Hashable, args: list[Any], values: Values, guarded: bool) -> Runner:
+    def _first_runner(self, key: Hashable, args: list[Any], values: GuardedValues, guarded: bool) -> Runner:
         runner = self._program(key, args, values) or self._in_pytorch
         if self._symbolic and _has_metadata(self._module):  # now, so that no rare shape ever waits for a build
             assert self._device is not None
             pure, self._store_updates = without_updates(self._module)
-            self._for_any_shape = compile_symbolic(pure, self._device, self._options, guarded)
+            self._dynamic_program = compile_symbolic(pure, self._device, self._options, guarded)
         return runner
 
-    def _further_runner(self, key: Hashable, args: list[Any], values: Values) -> Runner:
+    def _runner_for_new_shapes(self, key: Hashable, args: list[Any], values: GuardedValues) -> Runner:
         if len(self._runners) >= _MAX_PROGRAMS:
             return self._at_rare_shapes
         # Under deterministic algorithms, a shape that got other kernels once it was hot would get other bits too.
         at_once = torch.are_deterministic_algorithms_enabled() or (self._warmed and self._warmed(args))
         if not at_once and not self._is_hot(key):
             return self._at_rare_shapes
-        if at_once or not self._options.background or key in self._disturbed:
+        if at_once or not self._options.background or key in self._invalidated:
             with self._on_its_device():
                 self._runners[key] = self._program(key, args, values) or self._at_rare_shapes
         else:
             self._runners[key] = self._at_rare_shapes
             stand_ins = snapshot(args, values.floats.positions)
-            background.submit(partial(self._promote, key, stand_ins, values, self._global_state()))
+            background.submit(partial(self._compile_in_background, key, stand_ins, values, self._global_state()))
         return self._runners.get(key, self._at_rare_shapes)
 
     def _global_state(self) -> Hashable:
-        """Dynamo guards on some of it, but only in a request."""
+        """What a background compilation depends on. Dynamo's guards check some of it, but only during a call."""
         return self._switches(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
 
-    def _promote(self, key: Hashable, stand_ins: list[Any], values: Values, state: Hashable) -> None:
-        """In the background. The next request of this shape gets any error, as if it had compiled."""
+    def _compile_in_background(
+        self, key: Hashable, stand_ins: list[Any], values: GuardedValues, state: Hashable
+    ) -> None:
+        """Any error is raised by the next call of this shape, as if that call had compiled."""
         runner: Runner | None
         with expecting(self._global_state, state):
             try:
@@ -287,7 +291,7 @@ class CompiledGraph:
             except Exception as error:
                 runner = partial(self._raise_once, key, error)
             if not switches_held():
-                self._disturbed.add(key)
+                self._invalidated.add(key)
                 del self._runners[key]
             elif runner:
                 self._runners[key] = runner
@@ -296,13 +300,13 @@ class CompiledGraph:
         self._runners.pop(key, None)
         raise error
 
-    def _program(self, key: Hashable, args: list[Any], values: Values) -> Runner | None:
+    def _program(self, key: Hashable, args: list[Any], values: GuardedValues) -> Runner | None:
         assert self._device is not None
         return self._compile(args, self._device, values)
 
-    def _concrete(self, args: list[Any], values: Values) -> fx.GraphModule | None:
+    def _concrete(self, args: list[Any], values: GuardedValues) -> fx.GraphModule | None:
         try:
-            described = not self._symbolic and _describes(self._module, args)
+            described = not self._symbolic and _metadata_matches(self._module, args)
             module = values.floats.as_constants(self._module if described else _at_shapes_of(self._module, args), args)
         except Exception as error:
             report_failure(error, self._options)
@@ -312,6 +316,6 @@ class CompiledGraph:
             module.meta[SHAPES_VARY] = True
         return module
 
-    def _compile(self, args: list[Any], device: torch.device, values: Values) -> Runner | None:
+    def _compile(self, args: list[Any], device: torch.device, values: GuardedValues) -> Runner | None:
         module = self._concrete(args, values)
         return compile_module(module, device, self._options, self._weights) if module else None

@@ -1,4 +1,4 @@
-"""PyTorch's switches that change what a graph compiles to, and that no guard of Dynamo's covers."""
+"""PyTorch's global flags (TF32, cuDNN, oneDNN) that change what a graph compiles to, and that Dynamo does not guard."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _tf32_and_cudnn() -> Hashable:
 
 
 def switch_reader(module: fx.GraphModule, device: torch.device | None) -> Reader:
-    """Reads only those that matter to this graph, because that is done in every call."""
+    """A function that reads only the flags that matter to this graph, because it runs in every call."""
     ops = _ops(module)
     names = {str(node.target) for node in ops}
     if device is not None and device.type == "cuda":

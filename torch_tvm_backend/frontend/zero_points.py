@@ -17,11 +17,11 @@ from ..compat.torch_internals import counts_writes
 from ..lowering import ALL_ZEROS
 from ..lowering.fallback import updates_in
 from ..runtime import frozen
-from ..runtime.fingerprints import is_users_capture
-from ..runtime.weight_guard import Watch
+from ..runtime.fingerprints import in_user_capture
+from ..runtime.weight_guard import WeightGuard
 
 _MAX_PATTERNS = 8  # each costs a compilation; any further one runs as if no weight were symmetric
-_MAX_READINGS = 256
+_MAX_CHECKS = 256
 
 
 def _zero_points(module: fx.GraphModule) -> list[fx.Node]:
@@ -30,14 +30,14 @@ def _zero_points(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def zero_point_arguments(module: fx.GraphModule) -> list[int]:
-    """Those that the graph only reads."""
+    """The indices of the arguments that are zero points, and that the graph only reads."""
     written = {update.args[0] for update in updates_in(module.graph)}
     sources = set(_zero_points(module)) - written
     return [n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in sources]
 
 
 def mark_symmetric(module: fx.GraphModule, all_zeros: Collection[int]) -> None:
-    """For lowering. `all_zeros` numbers arguments; the graph's own constants are read here."""
+    """Tells lowering which zero points are 0. `all_zeros` has argument indices; constants are read here."""
     inputs = module.graph.find_nodes(op="placeholder")
     symmetric = {inputs[n] for n in all_zeros}
     for source in _zero_points(module):
@@ -53,17 +53,17 @@ def mark_zero_points(module: fx.GraphModule, weights: Sequence[Any]) -> None:
 
 
 def _is_all_zeros(tensor: torch.Tensor) -> bool:
-    """Of a tensor on the CPU. Comparing its bytes is several times as fast as any op."""
+    """Comparing a CPU tensor's bytes is several times as fast as any op."""
     if not tensor.is_contiguous():
         return not tensor.any()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) == bytes(tensor.nbytes)
 
 
 @dataclass(frozen=True)
-class _Reading:
-    watch: Watch
+class _CachedCheck:
+    guard: WeightGuard
     all_zeros: tuple[int, ...]
-    lasts: bool  # whether a write would show in the version counters
+    is_versioned: bool  # whether a write would show in the version counters
     storages: list[weakref.ref[Any]]
 
 
@@ -76,24 +76,24 @@ class ZeroPoints:
 
     def __init__(self, positions: Sequence[int], library: Path | None, *, on_gpu: bool) -> None:
         self._positions, self._library, self._on_gpu = positions, library, on_gpu
-        self._readings: dict[tuple[int, ...], _Reading] = {}
+        self._checks: dict[tuple[int, ...], _CachedCheck] = {}
         self._patterns: set[tuple[int, ...]] = set()
-        frozen.holders.add(self)
+        frozen.weight_caches.add(self)
 
     def all_zeros(self, args: Sequence[Any]) -> tuple[int, ...]:
         """The positions that a program for this call may take for zeros."""
         if not self._on_gpu:
             return self._pattern([args[n] for n in self._positions])
-        known = next((each for each in tuple(self._readings.values()) if each.watch.holds(args)), None)
-        if known and known.lasts:
+        known = next((each for each in tuple(self._checks.values()) if each.guard.holds(args)), None)
+        if known and known.is_versioned:
             return known.all_zeros
-        if is_users_capture(args[self._positions[0]].device):
+        if in_user_capture(args[self._positions[0]].device):
             return known.all_zeros if known else ()
         return self._read(args)
 
     def forget_weights(self, storages: Collection[int] | None = None) -> None:
         if storages is None:  # no optimizer trains integers
-            self._readings.clear()
+            self._checks.clear()
 
     def _pattern(self, on_cpu: Sequence[torch.Tensor]) -> tuple[int, ...]:
         pattern = tuple(n for n, tensor in zip(self._positions, on_cpu, strict=True) if _is_all_zeros(tensor))
@@ -102,13 +102,13 @@ class ZeroPoints:
         return pattern if pattern in self._patterns else ()
 
     def _read(self, args: Sequence[Any]) -> tuple[int, ...]:
-        tensors, readings = [args[n] for n in self._positions], self._readings
-        watch = Watch(args, self._positions, self._positions, self._library)
+        tensors, checks = [args[n] for n in self._positions], self._checks
+        guard = WeightGuard(args, self._positions, self._positions, self._library)
         on_cpu = torch.cat([each.flatten() for each in tensors]).cpu().split([each.numel() for each in tensors])
-        key, pattern = tuple(watch.addresses), self._pattern(on_cpu)
-        if len(readings) >= _MAX_READINGS:
-            readings.clear()
+        key, pattern = tuple(guard.addresses), self._pattern(on_cpu)
+        if len(checks) >= _MAX_CHECKS:
+            checks.clear()
         # Other tensors may later be allocated at the same addresses.
-        storages = [weakref.ref(each.untyped_storage(), lambda _: readings.pop(key, None)) for each in tensors]
-        readings[key] = _Reading(watch, pattern, all(map(counts_writes, tensors)), storages)
+        storages = [weakref.ref(each.untyped_storage(), lambda _: checks.pop(key, None)) for each in tensors]
+        checks[key] = _CachedCheck(guard, pattern, all(map(counts_writes, tensors)), storages)
         return pattern

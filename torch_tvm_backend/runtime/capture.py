@@ -40,15 +40,15 @@ def _workspace_pool(device: int) -> torch_internals.PrivatePool:
     return torch_internals.PrivatePool(device)
 
 
-class Lane:
+class CaptureContext:
     """Where work is captured: a stream, and a private memory pool for what PyTorch allocates meanwhile.
 
-    Graphs of one lane share that memory, and all lanes made under the same current stream share a cuBLAS workspace.
+    Graphs of one context share that memory, and all contexts made under the same current stream share a cuBLAS workspace.
     That is safe because their graphs are all launched on that stream, one after the other.
     """
 
     def __init__(self, device: int) -> None:
-        self.device, self.stream = device, _private_stream(device, ("lane", torch_internals.raw_stream(device)))
+        self.device, self.stream = device, _private_stream(device, ("capture", torch_internals.raw_stream(device)))
         self._pool = torch_internals.PrivatePool(device)
 
     @contextlib.contextmanager
@@ -64,15 +64,15 @@ class Lane:
             yield
 
 
-_lanes: weakref.WeakValueDictionary[tuple[int, int], Lane] = weakref.WeakValueDictionary()
+_contexts: weakref.WeakValueDictionary[tuple[int, int], CaptureContext] = weakref.WeakValueDictionary()
 
 
-def lane_for(device: int) -> Lane:
-    """The lane of all graphs that are launched on the current stream. Its memory is given back with the last."""
+def context_for(device: int) -> CaptureContext:
+    """The context of all graphs that are launched on the current stream. Its memory is given back with the last."""
     stream = torch_internals.raw_stream(device)
     with _lock:
-        lane = _lanes[device, stream] = _lanes.get((device, stream)) or Lane(device)
-        return lane
+        context = _contexts[device, stream] = _contexts.get((device, stream)) or CaptureContext(device)
+        return context
 
 
 class Branches:
@@ -118,8 +118,8 @@ class Branches:
 class CudaGraph:
     """A captured graph, and the stream on which it is launched."""
 
-    def __init__(self, graph: Any, stream: int, lane: Lane) -> None:
-        self._stream, self._lane = driver.CUstream(stream), lane
+    def __init__(self, graph: Any, stream: int, context: CaptureContext) -> None:
+        self._stream, self._context = driver.CUstream(stream), context
         self._executable = checked(driver.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
 
@@ -128,21 +128,25 @@ class CudaGraph:
             checked(result)
 
 
-def capture(work: Callable[[Branches], object], lane: Lane, *, allocates: bool) -> CudaGraph:
+def capture(work: Callable[[Branches], object], context: CaptureContext, *, allocates: bool) -> CudaGraph:
     """A graph of `work`, for the current stream. Nothing runs. Only if it `allocates` may it call PyTorch."""
-    stream = torch_internals.raw_stream(lane.device)
-    with _lock, lane.entered(allocates=allocates), contextlib.closing(Branches(lane.device, lane.stream)) as branches:
-        checked(driver.cuStreamBeginCapture(lane.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    stream = torch_internals.raw_stream(context.device)
+    with (
+        _lock,
+        context.entered(allocates=allocates),
+        contextlib.closing(Branches(context.device, context.stream)) as branches,
+    ):
+        checked(driver.cuStreamBeginCapture(context.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             work(branches)
         except BaseException:
-            status, graph = driver.cuStreamEndCapture(lane.stream)
+            status, graph = driver.cuStreamEndCapture(context.stream)
             if not status:
                 driver.cuGraphDestroy(graph)
             torch_internals.forget_last_cuda_error()
             raise
-        graph = checked(driver.cuStreamEndCapture(lane.stream))
+        graph = checked(driver.cuStreamEndCapture(context.stream))
     try:
-        return CudaGraph(graph, stream, lane)
+        return CudaGraph(graph, stream, context)
     finally:
         driver.cuGraphDestroy(graph)

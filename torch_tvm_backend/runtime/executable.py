@@ -18,15 +18,15 @@ from ..plan.names import resolve
 from ..plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Whole
 from ..plan.sections import sections_of
 from .frame import Frame, conforming, copy_into, fetcher, flat, is_aligned, torch_dtype
-from .vm_pool import Machines
+from .vm_pool import VmPool
 
 Kernels = Mapping[str, Callable[..., Any]]
 Transform = Callable[[Any], Any]
 # A result that outlives a CUDA graph is allocated before it, since the capture's pool is every graph's. These write
 # there, and other results are copied.
-_TAKING_OUT = (torch.mm, torch.addmm, torch.bmm)
+_OUT_VARIANTS = (torch.mm, torch.addmm, torch.bmm)
 _address = torch.Tensor.data_ptr
-_STEERING: Kernels = {
+_STREAM_OPS: Kernels = {
     relax_form.SWITCH_STREAM: lambda frame, number: frame.branches.switch(number),
     relax_form.AWAIT_STEP: lambda frame, number: frame.branches.wait_for(number),
     relax_form.MARK_STEP: lambda frame, number: frame.branches.mark(number),
@@ -48,17 +48,17 @@ class Executable:
         self._other_outputs = [(n, fetcher(each)) for n, each in enumerate(plan.outputs) if not isinstance(each, Whole)]
         is_simple = len(self.sections) == 1 and all(isinstance(output, Whole) for output in plan.outputs)
         self._returned = [output.slot for output in plan.outputs] if is_simple else None
-        self._machines: Machines | None = None
+        self._vms: VmPool | None = None
         if plan.instructions:
             module, self._in_order, self._recorded = relax_form.emit(plan, self.sections)
             packed = {each.name: kernels[each.name] for each in plan.instructions if isinstance(each, KernelLaunch)}
             packed |= {relax_form.call_name(n, call): _packed_call(plan, n, call) for n, call in plan.calls().items()}
             names = [entry.name for entry in (*self._in_order, *self._recorded)]
-            self._machines = Machines(transform(module) if transform else module, names, {**packed, **_STEERING})
+            self._vms = VmPool(transform(module) if transform else module, names, {**packed, **_STREAM_OPS})
 
     @property
     def relax_module(self) -> Any:
-        return self._machines and self._machines.module
+        return self._vms and self._vms.module
 
     def allocator(self, slot: int) -> Callable[[], torch.Tensor]:
         layout = self.plan.slots[slot].layout
@@ -79,17 +79,17 @@ class Executable:
 
     def run(self, number: int, frame: Frame) -> None:
         """One section, whose outputs have been allocated. Inside a capture it spreads over the frame's branches."""
-        slots, gpu, branches, machines = frame.slots, self._gpu, frame.branches, self._machines
+        slots, gpu, branches, vms = frame.slots, self._gpu, frame.branches, self._vms
         entry = (self._recorded if branches else self._in_order)[number]
-        assert machines is not None
+        assert vms is not None
         addresses = list(map(_address, map(slots.__getitem__, entry.slots)))
         may_be_unaligned = gpu is not None and functools.reduce(operator.or_, addresses, 0) % ALIGNMENT
         if may_be_unaligned and (unaligned := [slot for slot in entry.slots if not is_aligned(slots[slot])]):
             return self._run_on_aligned_copies(number, frame, unaligned)
         try:
-            machine = machines.idle.pop()
+            machine = vms.idle.pop()
         except IndexError:
-            machine = machines.create()
+            machine = vms.create()
         # Wrapping an object for the VM takes time, so the frame goes only where something calls back.
         context = frame if branches or self.sections[number].calls_pytorch else 0
         previous = 0 if gpu is None else set_stream(gpu, torch_internals.raw_stream(gpu))
@@ -107,7 +107,7 @@ class Executable:
         finally:
             if gpu is not None:
                 set_stream(gpu, previous)
-        machines.idle.append(machine)
+        vms.idle.append(machine)
 
     def _run_on_aligned_copies(self, number: int, frame: Frame, unaligned: list[int]) -> None:
         slots = frame.slots
@@ -144,7 +144,7 @@ def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame
     fetch_args, fetch_kwargs, name, released = fetcher(step.args), fetcher(step.kwargs), step.name, step.releases
     used = [(place, slot) for place, slot in enumerate(step.results) if slot is not None]
     results = [(place, slot, None if plan.slots[slot].opaque else plan.slots[slot].layout) for place, slot in used]
-    takes_out = function in _TAKING_OUT and bool(results)
+    takes_out = function in _OUT_VARIANTS and bool(results)
 
     def call(frame: Frame) -> Any:
         slots, addresses = frame.slots, []

@@ -36,7 +36,7 @@ def samples_of(tensor: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     return addresses & ~3, ((1 << 8 * min(size, 4)) - 1) << addresses % 4 * 8 & 0xFFFFFFFF
 
 
-def is_users_capture(device: torch.device) -> bool:
+def in_user_capture(device: torch.device) -> bool:
     """The user's graph prepares the weights at each replay, and nothing may be read back meanwhile."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -57,7 +57,7 @@ def _sample_rows(weights: Sequence[torch.Tensor], rows: int) -> np.ndarray:
 
 def taken_samples(weights: Sequence[torch.Tensor], rows: int, device: torch.device) -> torch.Tensor:
     """A group's rows of samples, with their bits. This waits for the work that the device has been given."""
-    if is_users_capture(device):
+    if in_user_capture(device):
         return torch.zeros(rows * ROW * 2, dtype=torch.int64, device=device)
     samples = torch.from_numpy(_sample_rows(weights, rows)).to(device)
     for tensor, start, end in _places(weights):
@@ -76,7 +76,7 @@ def make_table(
     """The table of a `Refresh` step. For each group, `sampled` has its weights, whose bits are yet to be taken, or
     else its samples, if those lie apart."""
     layout, device = TableForm(*form), sampled[0][0].device  # type: ignore[arg-type]
-    if is_users_capture(device):
+    if in_user_capture(device):
         return torch.zeros(layout.size, dtype=torch.int64, device=device)
     table = np.zeros(layout.size, np.int64)
     if layout.samples_apart:

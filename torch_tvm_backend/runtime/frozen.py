@@ -1,4 +1,4 @@
-"""All that holds something which was worked out from the weights' values, and the changes that it is told of."""
+"""Invalidation of whatever was derived from the weights' values, such as constant-folded weights."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ..compat.torch_internals import has_storage, storage_id
 
 
-class Holder(Protocol):
+class WeightCache(Protocol):
     def forget_weights(self, storages: Collection[int] | None = None) -> None:
         """Drop what was derived from the weights with these `storage_id`s, or from any."""
 
 
-holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+weight_caches: weakref.WeakSet[WeightCache] = weakref.WeakSet()
 
 
 def refresh_weights() -> None:
@@ -27,12 +27,12 @@ def refresh_weights() -> None:
     Call this after a write that no version counter shows, as through `.data` or NumPy, to a weight of a model that was
     compiled with `freeze`, or to a quantized weight's zero points.
     """
-    for holder in list(holders):
+    for holder in list(weight_caches):
         holder.forget_weights()
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if alive := list(holders):
+    if alive := list(weight_caches):
         trained = (
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad or p.grad is not None
         )

@@ -1,4 +1,4 @@
-/* Tells whether an input that a graph writes may overlap another. The fields are those that weight_guard.py finds. */
+/* Tells whether an input that a graph writes may overlap another. The fields are those that compat/tensor_layout.py finds. */
 typedef long long word;
 
 struct fields { word items, tensor, storage, data, offset, counter, version; };

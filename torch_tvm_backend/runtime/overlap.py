@@ -26,7 +26,7 @@ class OverlapError(Exception):
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """For its addresses alone: they may be a GPU's."""
+    """An array for address arithmetic only: the memory may be a GPU's."""
     size = tensor.element_size()
     layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * size for stride in tensor.stride())}
     interface = {"data": (tensor.data_ptr(), True), "typestr": f"|V{size}", "version": 3, **layout}
@@ -42,10 +42,10 @@ def _bytes(tensor: torch.Tensor) -> int:
 
 
 class Overlaps:
-    """Of one call's `args`, `varying` numbers those whose shapes change, and `written` those that are written.
+    """`varying` has the indices of the arguments whose shapes change, and `written` of those that are written.
 
     With `by_storage`, two views of one storage count as overlapping wherever they lie.
-    `library` is built from SOURCE. It clears most calls at a glance, and without it each call gets the closer look.
+    `library` is built from SOURCE. It compares address ranges, so that few calls need the exact test.
     """
 
     def __init__(

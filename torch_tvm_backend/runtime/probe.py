@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .capture import Lane, capture
+from .capture import CaptureContext, capture
 from .frame import copy_into, flat
 
 _SLAB = 2**22  # elements
@@ -41,7 +41,7 @@ class Probe:
     """As a frame's `after_call`, it tries the calls numbered in `candidates`, and collects those that are `refused`."""
 
     def __init__(self, device: int, candidates: set[int]) -> None:
-        self._lane, self._candidates = Lane(device), candidates
+        self._context, self._candidates = CaptureContext(device), candidates
         self._verdicts: dict[str, bool] = {}
         self.refused: set[int] = set()
 
@@ -61,7 +61,7 @@ class Probe:
         returned: list[Any] = []
         try:
             args, kwargs = stand_ins = tree_map_only(torch.Tensor, _poisoned_like, operands)
-            graph = capture(lambda _: returned.append(function(*args, **kwargs)), self._lane, allocates=True)
+            graph = capture(lambda _: returned.append(function(*args, **kwargs)), self._context, allocates=True)
             torch.cuda.default_stream().synchronize()  # where a kernel that escaped would be
             for stand_in, operand in zip(tree_leaves(stand_ins), tree_leaves(operands), strict=True):
                 if isinstance(operand, torch.Tensor):

@@ -1,4 +1,4 @@
-"""The callable for one graph at fixed shapes. It follows the weights, and decides when to replay a CUDA graph."""
+"""The callable for one graph at fixed shapes. It guards the weights, and decides when to replay a CUDA graph."""
 
 from __future__ import annotations
 
@@ -20,32 +20,32 @@ from .probe import Probe
 from .replay import Replay
 from .shared_groups import forget_groups
 from .shared_weights import shared
-from .weight_guard import Watch
+from .weight_guard import WeightGuard
 
 # Models of one class share a compiled graph, and so do the layers of a model that is compiled layer by layer.
 _FEW_BINDINGS, _MANY_BINDINGS = 16, 256
 _BINDING_BYTES = 2**30  # what the replays of more than a few may hold together
 _FEW_LAUNCHES = 4
-_CHEAPER_THAN_A_MISS = 2  # launches, against looking for a CUDA graph that is not there
+_CHEAPER_THAN_A_MISS = 2  # launches that cost less than a failed lookup of a CUDA graph
 _SMALL_ARENA = 2**24  # bytes; a replay keeps its arena, and a few launches on more than this hide the host's time
 
 
 @dataclass
 class _Binding:
-    """What holds for one set of weight tensors."""
+    """The prepared weights and the CUDA graphs for one set of weight tensors."""
 
-    watch: Watch
+    guard: WeightGuard
     prepared: list[Any]
     sources: frozenset[int]  # the `storage_id`s of the weights that those were prepared from
     ready: torch.cuda.Event | None = None  # when the prepared weights were finished, for calls on other streams
-    watchers: list[Any] = field(default_factory=list)
+    finalizers: list[Any] = field(default_factory=list)
     calls: int = 0
     replay: Replay | None = None
 
 
 @dataclass
-class _Refusal:
-    """Why there is no CUDA graph, or one less."""
+class _CaptureFailure:
+    """Reports a failed capture, and keeps its reason for `explain`."""
 
     strict: bool
     reason: str = ""
@@ -68,7 +68,7 @@ def _replay_pays(main: Executable) -> bool:
 
 
 def _replay_bytes(main: Executable) -> int:
-    """At most: the arena, and a copy of each input, output and library result."""
+    """The most memory that a replay holds: the arena, and a copy of each input, output and library result."""
     copied = (slot for slot in main.plan.slots if slot.role not in (Role.WEIGHT, Role.STATE))
     return main.plan.arena_bytes + sum(slot.nbytes for slot in copied)
 
@@ -76,16 +76,16 @@ def _replay_bytes(main: Executable) -> int:
 class Program:
     """`prepare` makes the further arguments of `main` from the weights.
 
-    `steady` numbers the arguments that are expected to stay where they are, the weights and a model's own state.
-    `watch_library` is built from `weight_guard.SOURCE`. Unless it `samples_weights`, the plan does that itself.
+    `static` has the indices of the arguments whose addresses should not change: weights and a model's own state.
+    `guard_library` is built from `weight_guard.SOURCE`. Unless it `samples_weights`, the plan does that itself.
     """
 
     def __init__(
         self,
         main: Executable,
         prepare: Executable | None,
-        steady: Collection[int],
-        watch_library: Path | None,
+        static: Collection[int],
+        guard_library: Path | None,
         *,
         cuda_graphs: bool,
         samples_weights: bool,
@@ -93,26 +93,31 @@ class Program:
         keeps_arena: bool = True,
     ) -> None:
         self._keeps_arena = keeps_arena
-        self.main, self.prepare, self._watch_library, self._refuse = main, prepare, watch_library, _Refusal(strict)
+        self.main, self.prepare, self._guard_library, self._refuse = (
+            main,
+            prepare,
+            guard_library,
+            _CaptureFailure(strict),
+        )
         self._gpu = main.device.index if main.device.type == "cuda" else None
         self._captures = cuda_graphs and _replay_pays(main)
         self._is_tiny = _is_short(main) and len(main.plan.instructions) <= _CHEAPER_THAN_A_MISS
         self._untried = {n for n, call in main.plan.calls().items() if call.capturable and self._captures}
-        self._watched = sorted(n for n in steady if main.plan.slots[n].role in (Role.WEIGHT, Role.STATE))
-        baked = {slot for section in prepare.sections for slot in section.given} if prepare else set()
-        self._baked = [n for n in self._watched if n in baked]
-        self._sampled = [n for n in self._baked if samples_weights and main.plan.slots[n].layout]
+        self._static = sorted(n for n in static if main.plan.slots[n].role in (Role.WEIGHT, Role.STATE))
+        folded = {slot for section in prepare.sections for slot in section.given} if prepare else set()
+        self._folded = [n for n in self._static if n in folded]
+        self._sampled = [n for n in self._folded if samples_weights and main.plan.slots[n].layout]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         affordable = _BINDING_BYTES // max(1, _replay_bytes(main) if self._captures else 0)
         self._max_bindings = min(max(affordable, _FEW_BINDINGS), _MANY_BINDINGS)
         self._lock = threading.RLock()
-        if self._baked:
-            frozen.holders.add(self)
+        if self._folded:
+            frozen.weight_caches.add(self)
             frozen.follow_optimizers()
 
     @property
     def replays(self) -> list[Replay]:
-        """Those that hold a CUDA graph."""
+        """The replays that hold a CUDA graph."""
         return [each.replay for each in tuple(self._bindings.values()) if each.replay and each.replay.graphs]
 
     @property
@@ -131,7 +136,7 @@ class Program:
             # The user's graph may outlive anything kept here, so it prepares the weights itself.
             return self.main([*args, *self.prepare(args)] if self.prepare else args)
         for binding in tuple(self._bindings.values()):
-            if binding.watch.holds(args):
+            if binding.guard.holds(args):
                 break
         else:
             binding = self._bind(args)
@@ -161,8 +166,8 @@ class Program:
                     forget_groups()
 
     def _bind(self, args: Sequence[Any]) -> _Binding:
-        watch = Watch(args, self._watched, self._baked, self._watch_library, self._sampled)
-        key, program = tuple(watch.addresses), weakref.ref(self)
+        guard = WeightGuard(args, self._static, self._folded, self._guard_library, self._sampled)
+        key, program = tuple(guard.addresses), weakref.ref(self)
 
         def forget(_: object) -> None:
             if (alive := program()) is not None:
@@ -177,12 +182,12 @@ class Program:
             prepared = self.prepare(args) if self.prepare else []
             given = {args[n].untyped_storage().data_ptr() for n in self._sampled}
             prepared = [shared(each, given) for each in prepared] if self._sampled else prepared
-            binding = _Binding(watch, prepared, frozenset(torch_internals.storage_id(args[n]) for n in self._baked))
+            binding = _Binding(guard, prepared, frozenset(torch_internals.storage_id(args[n]) for n in self._folded))
             if binding.prepared and self._gpu is not None:
                 binding.ready = torch.cuda.current_stream().record_event()
             # Other weights may later be allocated at the same addresses.
-            binding.watchers = [weakref.ref(args[n].untyped_storage(), forget) for n in self._watched]
-            if all(torch_internals.counts_writes(args[n]) for n in self._baked):  # else a change could not be seen
+            binding.finalizers = [weakref.ref(args[n].untyped_storage(), forget) for n in self._static]
+            if all(torch_internals.counts_writes(args[n]) for n in self._folded):  # else a change could not be seen
                 self._bindings[key] = binding
         return binding
 
@@ -212,7 +217,7 @@ class Program:
         with self._lock, torch.inference_mode(False):  # its arena serves calls in either mode
             try:
                 binding.replay = binding.replay or Replay(
-                    self.main, self._watched, binding.prepared, self._refuse, keeps_arena=self._keeps_arena
+                    self.main, self._static, binding.prepared, self._refuse, keeps_arena=self._keeps_arena
                 )
             except torch.OutOfMemoryError as error:
                 self._captures = False

@@ -18,7 +18,7 @@ _address = torch.Tensor.data_ptr
 
 
 class Replay:
-    """`watched` are the arguments whose addresses the caller vouches for. `prepared` follow a call's own arguments.
+    """`static` are the arguments whose addresses the caller guards. `prepared` follow a call's own arguments.
 
     There is one arena, so calls take turns, even on different streams. Unless it `keeps_arena`, each call allocates
     it anew: the passes of a training step can then use the same memory in turn. A call takes the plan's donated
@@ -28,7 +28,7 @@ class Replay:
     def __init__(
         self,
         executable: Executable,
-        watched: Collection[int],
+        static: Collection[int],
         prepared: list[Any],
         refuse: Callable[[RuntimeError], None],
         *,
@@ -37,9 +37,9 @@ class Replay:
         self._executable, self._prepared, self._lock = executable, prepared, threading.Lock()
         plan, self._keeps_arena = executable.plan, keeps_arena
         self._arena = executable.new_arena() if keeps_arena else None
-        steady = {*watched, *range(plan.arguments - len(prepared), plan.arguments), *dict(plan.constants)}
+        static = {*static, *range(plan.arguments - len(prepared), plan.arguments), *dict(plan.constants)}
         self.sections = [
-            SectionGraphs(executable, number, steady, refuse, keeps_arena=keeps_arena) if section.capturable else None
+            SectionGraphs(executable, number, static, refuse, keeps_arena=keeps_arena) if section.capturable else None
             for number, section in enumerate(executable.sections)
         ]
         self._only = self.sections[0] if len(self.sections) == 1 and keeps_arena else None

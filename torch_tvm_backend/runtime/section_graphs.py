@@ -14,13 +14,13 @@ import torch
 from ..compat import torch_internals
 from ..ir.view import Role
 from ..plan.plan import Whole
-from .capture import Branches, CudaGraph, capture, lane_for
+from .capture import Branches, CudaGraph, capture, context_for
 from .executable import Executable
 from .frame import Frame, flat, is_aligned
 
-_AT_FIRST_SIGHT = 2  # graphs; later addresses have to recur
+_CAPTURED_AT_ONCE = 2  # graphs; later addresses have to recur
 _MAX_GRAPHS = 16
-_SIGHTINGS, _SIGHTINGS_TO_EVICT = 2, 1000  # a capture takes milliseconds, so replacing graphs must stay rare
+_USES_TO_CAPTURE, _USES_TO_EVICT = 2, 1000  # a capture takes milliseconds, so replacing graphs must stay rare
 _MAX_COUNTED = 256
 _ATTEMPTS = 3  # a capture fails when another thread synchronizes the device, or a library first meets this thread
 _MAX_STAGED_BYTES = 2**28
@@ -46,13 +46,13 @@ def _copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> 
 
 
 class SectionGraphs:
-    """`steady` are the slots whose addresses the caller watches. `refuse` hears why captures were given up."""
+    """`static` are the slots whose addresses the caller guards. `refuse` is told why capturing was given up."""
 
     def __init__(
         self,
         executable: Executable,
         number: int,
-        steady: Collection[int],
+        static: Collection[int],
         refuse: Callable[[RuntimeError], None],
         *,
         keeps_arena: bool,
@@ -61,13 +61,13 @@ class SectionGraphs:
         self._executable, self._number, self._refuse = executable, number, refuse
         section = self._section = executable.sections[number]
         slots, outputs = executable.plan.slots, executable.plan.outputs
-        self.moving = [slot for slot in section.given if slot not in steady]
+        self.moving = [slot for slot in section.given if slot not in static]
         fresh, returned = [*section.allocated, *section.returned], [o.slot for o in outputs if isinstance(o, Whole)]
         self.makes_the_outputs = len(returned) == len(outputs) and sorted(returned) == sorted(fresh)
         self.fresh = returned if self.makes_the_outputs else fresh
         self.allocators = [executable.allocator(slot) for slot in self.fresh]
         self.graphs: dict[Key, CudaGraph] = {}
-        self._sightings: Counter[Key] = Counter()
+        self._counts: Counter[Key] = Counter()
         self._failures = 0
         copyable = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
         copies = [*copyable, *self.fresh, *(slot for slot in copyable if slot in section.rewritten)]
@@ -75,8 +75,8 @@ class SectionGraphs:
         if sum(map(sizes.__getitem__, copies)) > _MAX_STAGED_BYTES:
             sizes = {slot: size for slot, size in sizes.items() if size <= _SMALL_BYTES}
         self._staged_in = [slot for slot in copyable if slot in sizes]
-        self._stand_ins = [*self._staged_in, *(slot for slot in self.fresh if slot in sizes)]
-        self._staged_out = [slot for slot in self._stand_ins if slot in self.fresh or slot in section.rewritten]
+        self._staged = [*self._staged_in, *(slot for slot in self.fresh if slot in sizes)]
+        self._staged_out = [slot for slot in self._staged if slot in self.fresh or slot in section.rewritten]
         copied = sum(sizes[slot] for slot in (*self._staged_in, *self._staged_out))
         saves_launches = len(section.numbers) > _STAGING_LAUNCHES + copied // _BYTES_PER_LAUNCH
         self.staged_bytes = copied if copied <= _MAX_STAGED_BYTES and saves_launches else 0
@@ -95,7 +95,7 @@ class SectionGraphs:
             self._executable.run(self._number, frame)
 
     def _graph(self, frame: Frame, stream: int) -> CudaGraph | None:
-        """For the frame's addresses. Those without one are counted, and get one once they have recurred."""
+        """The graph for the frame's addresses. Addresses without one are counted, and captured once they recur."""
         key = (stream, *map(_address, map(frame.slots.__getitem__, (*self.moving, *self.fresh))))
         if self._arena_moves and frame.arena is not None:
             key = (*key, frame.arena.data_ptr())
@@ -114,15 +114,15 @@ class SectionGraphs:
         if self.is_full:
             del self.graphs[next(iter(self.graphs))]
         self.graphs[key], self._failures = graph, 0
-        del self._sightings[key]
+        del self._counts[key]
         return graph
 
     def _is_due(self, key: Key) -> bool:
-        if len(self._sightings) >= _MAX_COUNTED:
-            self._sightings = Counter(dict(self._sightings.most_common(_MAX_GRAPHS)))
-        self._sightings[key] += 1
-        needed = _SIGHTINGS_TO_EVICT if self.is_full else _SIGHTINGS
-        return len(self.graphs) < _AT_FIRST_SIGHT or self._sightings[key] >= needed
+        if len(self._counts) >= _MAX_COUNTED:
+            self._counts = Counter(dict(self._counts.most_common(_MAX_GRAPHS)))
+        self._counts[key] += 1
+        needed = _USES_TO_EVICT if self.is_full else _USES_TO_CAPTURE
+        return len(self.graphs) < _CAPTURED_AT_ONCE or self._counts[key] >= needed
 
     def _record(self, frame: Frame, allocates: bool) -> CudaGraph:
         executable, recording = self._executable, Frame(frame.slots.copy(), frame.arena)
@@ -131,13 +131,13 @@ class SectionGraphs:
             recording.branches = branches
             executable.run(self._number, recording)
 
-        return capture(work, lane_for(executable.device.index), allocates=allocates)
+        return capture(work, context_for(executable.device.index), allocates=allocates)
 
     def _run_staged(self, frame: Frame, stream: int) -> bool:
         """For addresses that do not recur: a graph on tensors of our own, with copies in and out."""
         if not self.staging:
             with torch.inference_mode(False):  # they serve calls in either mode
-                self.staging = {slot: self._executable.allocator(slot)() for slot in self._stand_ins}
+                self.staging = {slot: self._executable.allocator(slot)() for slot in self._staged}
         slots, own, staged = frame.slots, self.staging, Frame(frame.slots.copy(), frame.arena)
         inputs, stand_ins = [slots[slot] for slot in self._staged_in], [own[slot] for slot in self._staged_in]
         for slot, tensor in own.items():

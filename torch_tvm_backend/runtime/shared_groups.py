@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from ..compat import torch_internals
-from .fingerprints import is_users_capture, taken_samples
+from .fingerprints import in_user_capture, taken_samples
 
 _members: weakref.WeakValueDictionary[tuple[Hashable, int], torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -20,7 +20,7 @@ def shared_group(
     recipe: str, rows: int, weights: Sequence[torch.Tensor], drafts: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
     """The samples and then the buffers: those that another program made by this recipe, else copies of the drafts."""
-    may_share = bool(recipe) and not is_users_capture(drafts[0].device)
+    may_share = bool(recipe) and not in_user_capture(drafts[0].device)
     key = (recipe, rows, *(weight.data_ptr() for weight in weights), *torch_internals.versions(weights))
     known = [tensor for n in range(1 + len(drafts)) if (tensor := _members.get((key, n))) is not None]
     if may_share and len(known) > len(drafts):

@@ -15,7 +15,7 @@ from ..plan.relax_form import PREFIX
 _registry_lock = threading.Lock()
 
 
-class Machines:
+class VmPool:
     """A pool, because one VM cannot run two calls at once."""
 
     def __init__(self, module: Any, names: list[str], packed: Mapping[str, Callable[..., Any]]) -> None:

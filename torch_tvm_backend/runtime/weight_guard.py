@@ -21,7 +21,6 @@ from .fingerprints import samples_of
 SOURCE = Path(__file__).with_name("weight_guard.c")
 
 Check = Callable[[Sequence[Any]], bool]
-State = tuple[list[int], list[int]]  # addresses and versions
 
 
 @functools.cache
@@ -34,27 +33,12 @@ def _native(library: Path) -> tuple[Callable[[bytes], Check], list[int]] | None:
     return (checker, fields) if (fields := field_offsets()) else None
 
 
-def _state(args: Sequence[Any], positions: Sequence[int], versioned: Sequence[int]) -> State:
-    return [args[n].data_ptr() for n in positions], torch_internals.versions([args[n] for n in versioned])
-
-
 def _bits(address: int, mask: int) -> int:
     return ctypes.c_uint32.from_address(address).value & mask
 
 
-def _holds(
-    state: State,
-    positions: Sequence[int],
-    versioned: Sequence[int],
-    samples: Sequence[tuple[int, ...]],
-    args: Sequence[Any],
-) -> bool:
-    in_place = _state(args, positions, versioned) == state
-    return in_place and all(_bits(address, mask) == bits for address, mask, bits in samples)
-
-
-class Watch:
-    """Follows the addresses of the arguments at `positions`, the version counters of those at `versioned`, and
+class WeightGuard:
+    """Guards the addresses of the arguments at `positions`, the version counters of those at `versioned`, and
     samples of the values of those at `sampled`, which must be on the CPU. `holds` tells whether a later call's
     arguments still have them.
 
@@ -70,10 +54,14 @@ class Watch:
         sampled: Collection[int] = (),
     ) -> None:
         versioned = list(versioned)
-        self.addresses, versions = state = _state(args, positions, versioned)
+
+        def state(args: Sequence[Any]) -> tuple[list[int], list[int]]:
+            return [args[n].data_ptr() for n in positions], torch_internals.versions([args[n] for n in versioned])
+
+        self.addresses, versions = first = state(args)
         places = (zip(*(part.tolist() for part in samples_of(args[n])), strict=True) for n in sampled)
         samples = [(*place, _bits(*place)) for place in itertools.chain.from_iterable(places)]
-        self.holds: Check = functools.partial(_holds, state, positions, versioned, samples)
+        self.holds: Check = lambda now: state(now) == first and all(_bits(*place) == bits for *place, bits in samples)
         if native := library and _native(library):
             checker, fields = native
             version_of = dict(zip(versioned, versions, strict=True))

@@ -22,21 +22,18 @@ def seal(library: bytes) -> bytes:
     return library + hashlib.sha256(library).digest()
 
 
-def _is_sealed(content: bytes) -> bool:
-    return len(content) > _CHECKSUM_BYTES and seal(content[:-_CHECKSUM_BYTES]) == content
-
-
 def is_intact(path: Path) -> bool:
     try:
-        return _is_sealed(path.read_bytes())
+        content = path.read_bytes()
     except OSError:
         return False
+    return len(content) > _CHECKSUM_BYTES and seal(content[:-_CHECKSUM_BYTES]) == content
 
 
 def publish(path: Path, library: bytes) -> None:
     """An intact library is never replaced. Over NFS, that would kill any process on another host that has mapped it."""
     write_if_absent(path, seal(library))
-    if not _is_sealed(path.read_bytes()):
+    if not is_intact(path):
         write_atomically(path, seal(library))
 
 

@@ -1,4 +1,4 @@
-"""The client of the build server. It is a plain subprocess, so it starts from notebooks and unguarded scripts."""
+"""The client of the build server."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import contextlib
 import itertools
 import os
 import pickle
-import subprocess
-import sys
 import threading
 from concurrent.futures import Future
 from contextvars import ContextVar
-from multiprocessing.connection import Pipe
 from pathlib import Path
 
 from ..ir.target import Target
 from .build_job import BuildJob
+from .processes import spawn
 
+_SERVER = f"{__package__}.build_server"
 in_background: ContextVar[bool] = ContextVar("in_background", default=False)  # its builds take only idle cores
 
 
@@ -30,19 +29,10 @@ def worker_count() -> int:
 
 class BuildPool:
     def __init__(self, target: Target) -> None:
-        self._connection, theirs = Pipe()
-        path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
-        arguments = [str(theirs.fileno()), str(worker_count()), target.arch if target.is_gpu else "cpu"]
-        self._server = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.build_server", *arguments],
-            env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=0,  # Ctrl-C is for the client. In a new session, autogroups would undo SCHED_IDLE.
-        )
-        theirs.close()
+        arguments = str(worker_count()), target.arch if target.is_gpu else "cpu"
+        one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # A group of its own, since Ctrl-C is for the client. In a new session, autogroups would undo SCHED_IDLE.
+        self._server, self._connection = spawn(_SERVER, *arguments, variables=one_thread, process_group=0)
         self._owner, self._tickets, self._lock = os.getpid(), itertools.count(), threading.Lock()
         self._pending: dict[int, Future[str | None]] = {}
         self._ended = False

@@ -71,11 +71,5 @@ def main() -> None:
     if sys.argv[3] != "cpu":
         load_cuda_runtime()
         nvrtc.compile_cubin('extern "C" __global__ void warm() {}', sys.argv[3])  # each fork starts warm
-    try:
+    with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
-    except (EOFError, ConnectionError):
-        return
-
-
-if __name__ == "__main__":
-    main()

@@ -36,7 +36,7 @@ _pools: dict[str, BuildPool] = {}
 
 @functools.cache
 def source_digest() -> str:
-    """Of all that goes into a kernel's code."""
+    """A digest of all the source that goes into a kernel's code."""
     package = Path(__file__).parents[1]
     files = sorted(
         path
@@ -117,7 +117,7 @@ class KernelStore:
                 self.built += 1
 
     def wait(self, steps: Iterable[Step]) -> None:
-        """Until these kernels are built. On the CPU, until all are, since builds would disturb a timing."""
+        """Wait for these kernels' builds. On the CPU wait for all, since builds would disturb a timing."""
         names = (
             [self.job(s).name for s in steps if isinstance(s, Launch)] if self._target.is_gpu else list(self._building)
         )
@@ -126,11 +126,14 @@ class KernelStore:
 
     def load(self, launch: Launch) -> tuple[str, Callable[..., Any]]:
         job = self.job(launch)
+        return job.name, self._function(job)
+
+    def _function(self, job: BuildJob) -> Callable[..., Any]:
         with self._lock:
             if job.name not in self._loaded:
                 module = self._modules[job.name] = self._module(job)
                 self._loaded[job.name] = module["main"]
-            return job.name, self._loaded[job.name]
+            return self._loaded[job.name]
 
     def device_code(self, launch: Launch) -> Any:
         """The module that holds a GPU kernel's cubin."""

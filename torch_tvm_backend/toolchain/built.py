@@ -30,11 +30,7 @@ class BuiltKernels(KernelStore):
         pass
 
     def named(self, name: str) -> Callable[..., Any]:
-        with self._lock:
-            if name not in self._loaded:
-                module = self._modules[name] = self._module(SimpleNamespace(name=name))  # type: ignore[arg-type]
-                self._loaded[name] = module["main"]
-            return self._loaded[name]
+        return self._function(SimpleNamespace(name=name))  # type: ignore[arg-type]
 
     def _module(self, job: BuildJob) -> Any:
         if not is_intact(self._folder / f"{job.name}.so"):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import platform
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 import tvm
@@ -15,20 +13,13 @@ import tvm
 from .. import __version__
 from ..ir.target import Target
 from ..kernels.codegen import nvrtc
+from .x86 import processor_name
 
 _SHARED_MEMORY = {75: 65536, 80: 166912, 86: 101376, 87: 166912, 89: 101376}  # bytes for one block
 
 
-def _processor_name(default: str) -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return default
-
-
 def _host_features() -> tuple[str, ...]:
-    """Those that are missing come last, so that no feature that implies one can bring it back."""
+    """LLVM's feature flags. Missing features come last, so that no feature that implies one can bring it back."""
     present = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     return tuple(sorted(f"{'+' if int(has) else '-'}{name}" for name, has in present.items()))
 
@@ -37,7 +28,7 @@ def _host_features() -> tuple[str, ...]:
 def _cpu_target(threads: int) -> Target:
     arch = str(tvm.get_global_func("target.llvm_get_system_cpu")())
     vector_bytes = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
-    name = f"{_processor_name(arch)} ({arch}, {threads} threads)"
+    name = f"{processor_name(arch)} ({arch}, {threads} threads)"
     return Target("cpu", name, arch, threads, vector_bytes=vector_bytes, features=_host_features())
 
 

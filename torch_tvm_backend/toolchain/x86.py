@@ -1,4 +1,7 @@
-"""The x86-64 levels for which exported models are built, and how C code tests a CPU for one."""
+"""The CPU's name, the x86-64 levels for which exported models are built, and how C code tests a CPU for one."""
+
+import contextlib
+from pathlib import Path
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf")
 _V3 = (*_V2, "avx", "avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe", "xsave")
@@ -14,6 +17,14 @@ _CPUID = {
     "sahf": (0x80000001, 0),
     "lzcnt": (0x80000001, 5),
 }
+
+
+def processor_name(default: str) -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return default
 
 
 def feature_test(feature: str) -> str:

@@ -32,9 +32,9 @@ from ..hints import Hints
 from ..race import Candidate
 from ..task import Findings, Task
 from .isolation import Failed, Interrupted, LocalWorker, Worker, request
-from .retrying import BUILD_SECONDS, RetryingWorker, WorkerAway
-from .scheduler import Agenda, SearchOver
-from .task_state import NEARLY_BEST, Subject
+from .retrying import BUILD_SECONDS, RetryingWorker, WorkerLost
+from .scheduler import SearchOver, TaskScheduler
+from .task_state import NEARLY_BEST, TaskState
 from .workbench import Setup
 
 log = logging.getLogger(__name__)
@@ -55,31 +55,31 @@ def setup_for(device: torch.device, target: Target, cache_dir: Path) -> Setup:
     return Setup(device, target, cache_dir, torch.get_num_threads(), torch.backends.cudnn.benchmark)
 
 
-def _finalists(subject: Subject, entered: set[str]) -> list[Trial]:
-    """Whom to time again, if a new entrant came close: times drift, and the least of many flatters its candidate."""
-    timed, limit = subject.timed(), _CLOSE * subject.best()
-    finalists = timed[:2] + [trial for trial in timed[2:3] if subject.cost(trial) < limit]
+def _finalists(state: TaskState, entered: set[str]) -> list[Trial]:
+    """The trials to time again if a new one came close: times drift, and the minimum of many is biased low."""
+    timed, limit = state.timed(), _CLOSE * state.best()
+    finalists = timed[:2] + [trial for trial in timed[2:3] if state.cost(trial) < limit]
     # A family with many candidates has had more chances of a lucky time, so the best outsider is timed again too.
     if len({trial.family for trial in finalists}) == 1:
         finalists += [trial for trial in timed if trial.family != timed[0].family][:1]
-    is_contested = len(finalists) > 1 and any(t.label in entered and subject.cost(t) < limit for t in finalists)
+    is_contested = len(finalists) > 1 and any(t.label in entered and state.cost(t) < limit for t in finalists)
     return finalists if is_contested else []
 
 
 class Search:
-    """It starts from findings that have a kernel which is known to be right. Its own are in `subjects`."""
+    """Each task's `known` findings must include a correct kernel. The results accumulate in `states`."""
 
     def __init__(self, known: Mapping[Task, Findings], setup: Setup, *, freeze: bool) -> None:
         self._setup, self._freeze = setup, freeze
         self._hints, self._records = Hints(setup.cache_dir), record_store(setup.cache_dir)
-        self.subjects = [Subject(task, findings, freeze) for task, findings in known.items()]
+        self.states = [TaskState(task, findings, freeze) for task, findings in known.items()]
         self.trials, self.activity = 0, "starting"
         self.failures: list[tuple[Task, Trial]] = []
         self._counting = threading.Lock()
 
     def microseconds(self) -> tuple[float, float]:
-        """Of the ops timed so far: with the kernels that they had before, and now."""
-        timed = [(each.task.count, each.before(), best) for each in self.subjects if (best := each.best()) < math.inf]
+        """The total time of the ops measured so far, with their earlier kernels and with the best ones now."""
+        timed = [(each.task.count, each.before(), best) for each in self.states if (best := each.best()) < math.inf]
         return sum(count * before for count, before, _ in timed), sum(count * best for count, _, best in timed)
 
     def run(
@@ -90,17 +90,17 @@ class Search:
         workers: Sequence[Worker] = (),
         tick: Callable[[], None] = lambda: None,
     ) -> None:
-        """It ends at `deadline`, or `extra_seconds` after the likely configs, or when nothing is left to try."""
+        """Searches until `deadline`, or `extra_seconds` after the likely configs, or nothing is left to try."""
         workers = workers or [LocalWorker(self._setup)]
-        agenda = Agenda(self.subjects, deadline, extra_seconds)
-        retrying = [RetryingWorker(worker, agenda, is_one_of_several=len(workers) > 1) for worker in workers]
+        scheduler = TaskScheduler(self.states, deadline, extra_seconds)
+        retrying = [RetryingWorker(worker, scheduler, is_one_of_several=len(workers) > 1) for worker in workers]
         with ThreadPoolExecutor(len(workers), "torch-tvm-search") as threads:
             try:
-                futures = [threads.submit(self._work, worker, agenda) for worker in retrying]
-                while wait(futures, timeout=0.5).not_done and not agenda.is_over:
+                futures = [threads.submit(self._work, worker, scheduler) for worker in retrying]
+                while wait(futures, timeout=0.5).not_done and not scheduler.is_over:
                     tick()
             finally:
-                agenda.end()
+                scheduler.end()
                 for worker in workers:
                     worker.close()
         trim_kernels(self._setup.cache_dir)
@@ -110,95 +110,95 @@ class Search:
                 raise error
             log.warning("the search went on without one worker: %s", error)
 
-    def _work(self, worker: RetryingWorker, agenda: Agenda) -> None:
+    def _work(self, worker: RetryingWorker, scheduler: TaskScheduler) -> None:
         with contextlib.suppress(SearchOver):
             while True:
                 if worker.is_one_of_several:  # one that waits for its device must not hold an op meanwhile
                     worker.start()
-                job, start, done = agenda.take(), time.monotonic(), True
-                self.activity = job.subject.task.step.summary()
+                job, start, done = scheduler.take(), time.monotonic(), True
+                self.activity = job.state.task.step.summary()
                 try:
                     if job.effort:
-                        self._try_shortlist(worker, job.subject, job.effort, agenda)
+                        self._try_shortlist(worker, job.state, job.effort, scheduler)
                     else:
-                        self._explore(worker, job.subject)
-                except WorkerAway:
+                        self._explore(worker, job.state)
+                except WorkerLost:
                     done = False
                 except ToolchainError:
                     done = False
                     raise
                 finally:
-                    agenda.give_back(job, time.monotonic() - start, done=done)
+                    scheduler.give_back(job, time.monotonic() - start, done=done)
 
-    def _due(self, subject: Subject, effort: str) -> list[Candidate]:
-        task, findings, freeze = subject.task, subject.findings, self._freeze
+    def _due(self, state: TaskState, effort: str) -> list[Candidate]:
+        task, findings, freeze = state.task, state.findings, self._freeze
         options = task.favourites(findings.trials, freeze) + self._hints.same_op(task, findings.saved, freeze)
         options += self._hints.nearby(task, freeze) + shortlist(task.configs, effort)
-        return task.candidates(subject.untried(options))
+        return task.candidates(state.untried(options))
 
-    def _try_shortlist(self, worker: RetryingWorker, subject: Subject, effort: str, agenda: Agenda) -> None:
+    def _try_shortlist(self, worker: RetryingWorker, state: TaskState, effort: str, scheduler: TaskScheduler) -> None:
         builds_ahead = self._setup.target.is_gpu and not worker.is_one_of_several
-        upcoming = agenda.upcoming()[:_LOOK_AHEAD] if builds_ahead else []
-        ahead = [candidate for job in upcoming if job.effort for candidate in self._due(job.subject, job.effort)]
-        self._round(worker, subject, self._due(subject, effort), ahead)
-        if EFFORTS.index(effort) > EFFORTS.index(subject.findings.effort):
-            subject.findings = replace(subject.findings, effort=effort)
-            subject.save(self._records)
+        upcoming = scheduler.upcoming()[:_LOOK_AHEAD] if builds_ahead else []
+        ahead = [candidate for job in upcoming if job.effort for candidate in self._due(job.state, job.effort)]
+        self._round(worker, state, self._due(state, effort), ahead)
+        if EFFORTS.index(effort) > EFFORTS.index(state.findings.effort):
+            state.findings = replace(state.findings, effort=effort)
+            state.save(self._records)
 
-    def _explore(self, worker: RetryingWorker, subject: Subject) -> None:
+    def _explore(self, worker: RetryingWorker, state: TaskState) -> None:
         """Templates and MetaSchedule take turns. MetaSchedule starts if an old log gave it tile sizes."""
-        before, count = subject.best(), min(max(8, worker_count()), 16)
-        options, tiles = subject.long_shots()[:count], self._hints.old_tiles(subject.task.step)
-        is_its_turn = subject.rounds % 2 == (1 if tiles else 0)
-        is_far_behind = 2 * before < subject.best(schedules.NAME) < math.inf
-        if subject.evolves and (not options or (is_its_turn and not is_far_behind)):
-            options = self._propose(worker, subject, count, tiles)
-            subject.evolves = bool(options)
-        self._round(worker, subject, subject.task.candidates(options))
-        is_catching_up = before < subject.best(schedules.NAME) < NEARLY_BEST * before
-        if subject.best() < 0.99 * before:
-            subject.fruitless_rounds = 0
+        before, count = state.best(), min(max(8, worker_count()), 16)
+        options, tiles = state.remaining_configs()[:count], self._hints.old_tiles(state.task.step)
+        is_its_turn = state.rounds % 2 == (1 if tiles else 0)
+        is_far_behind = 2 * before < state.best(schedules.NAME) < math.inf
+        if state.evolves and (not options or (is_its_turn and not is_far_behind)):
+            options = self._propose(worker, state, count, tiles)
+            state.evolves = bool(options)
+        self._round(worker, state, state.task.candidates(options))
+        is_catching_up = before < state.best(schedules.NAME) < NEARLY_BEST * before
+        if state.best() < 0.99 * before:
+            state.rounds_without_gain = 0
         elif not is_catching_up:
-            subject.fruitless_rounds += 1
+            state.rounds_without_gain += 1
 
-    def _propose(self, worker: RetryingWorker, subject: Subject, count: int, tiles: Tiles | None) -> list[Option]:
-        step, ranked = subject.task.step, subject.task.ranked(subject.findings.trials, freeze=True)
+    def _propose(self, worker: RetryingWorker, state: TaskState, count: int, tiles: Tiles | None) -> list[Option]:
+        step, ranked = state.task.step, state.task.ranked(state.findings.trials, freeze=True)
         history = [(trial.config, trial.us) for trial in ranked if trial.family == schedules.NAME and trial.us]
         try:
             configs = worker.call(request("propose", step, history, count, None if history else tiles), BUILD_SECONDS)
         except (Failed, Interrupted) as reason:
             log.info("MetaSchedule gave up on %s: %s", step.summary(), reason)
             return []
-        return subject.untried([(schedules.NAME, config) for config in configs])
+        return state.untried([(schedules.NAME, config) for config in configs])
 
     def _round(
-        self, worker: RetryingWorker, subject: Subject, candidates: list[Candidate], ahead: Sequence[Candidate] = ()
+        self, worker: RetryingWorker, state: TaskState, candidates: list[Candidate], ahead: Sequence[Candidate] = ()
     ) -> None:
         if not candidates:
             return
         worker.build([*candidates, *ahead], wait=False)
         for candidate in candidates:
-            self._try(worker, subject, candidate)
-        finalists = _finalists(subject, {label(candidate.family, candidate.config) for candidate in candidates})
-        for candidate in subject.task.candidates((trial.family, trial.config) for trial in finalists):
-            self._try(worker, subject, candidate)
+            self._try(worker, state, candidate)
+        finalists = _finalists(state, {label(candidate.family, candidate.config) for candidate in candidates})
+        for candidate in state.task.candidates((trial.family, trial.config) for trial in finalists):
+            self._try(worker, state, candidate)
 
-    def _try(self, worker: RetryingWorker, subject: Subject, candidate: Candidate) -> None:
-        task, name = subject.task, label(candidate.family, candidate.config)
+    def _try(self, worker: RetryingWorker, state: TaskState, candidate: Candidate) -> None:
+        task, name = state.task, label(candidate.family, candidate.config)
         worker.build([candidate], wait=True)
-        patience = HANG_SECONDS + 200 * subject.expected_us() / 1e6
+        timeout = HANG_SECONDS + 200 * state.expected_us() / 1e6
         try:
-            trial = worker.call(request("trial", task.step, candidate), patience)
+            trial = worker.call(request("trial", task.step, candidate), timeout)
         except Failed as reason:
             trial = Trial(candidate.family, candidate.config, error=str(reason))
         except Interrupted as reason:
             log.warning("a candidate for %s was skipped: %s", task.step.summary(), reason)
-            subject.measured.add(name)
+            state.measured.add(name)
             return
-        trial = subject.add(trial)
+        trial = state.add(trial)
         with self._counting:
             self.trials += 1
             if trial.error:
                 self.failures.append((task, trial))
         log.info("%s: %.60s: %s", task.step.summary(), name, trial.error or f"{trial.us} us")
-        subject.save(self._records)
+        state.save(self._records)

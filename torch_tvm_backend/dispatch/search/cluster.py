@@ -28,7 +28,7 @@ _GRACE_SECONDS = 30.0  # beyond a request's own limit, for the network
 _POLL_SECONDS = 0.2
 
 
-def _require_answer(address: str) -> None:
+def _require_reachable(address: str) -> None:
     """`ray.init` tries a dead address for many minutes, and takes no limit. So a process that we can end goes first."""
     join = [sys.executable, "-Pc", "import ray, sys; ray.init(sys.argv[1])", address]
     silent = subprocess.DEVNULL
@@ -48,7 +48,7 @@ def connected(address: str) -> Iterator[None]:
         yield
         return
     try:
-        _require_answer(address)
+        _require_reachable(address)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot join Ray at {address} ({summarize(error)}); give what `ray start` printed") from None
@@ -58,8 +58,8 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-class _Host:
-    """The actor. Its trials run in a child process as they do locally, so a bad candidate never costs an actor."""
+class _Actor:
+    """A Ray actor. Its trials run in a child process as they do locally, so a bad candidate never costs an actor."""
 
     def __init__(self, setup: Setup) -> None:
         device = torch.device("cuda", 0) if setup.target.is_gpu else setup.device  # Ray shows it only its own GPU
@@ -86,7 +86,7 @@ class RayWorker:
         if self._ready:
             return
         if self._actor is None and not self._closed:
-            self._actor = ray.remote(_Host).options(**self._resources).remote(self._setup)
+            self._actor = ray.remote(_Actor).options(**self._resources).remote(self._setup)
         (reminder := threading.Timer(SLOW_START_SECONDS, self._warn_of_waiting)).start()
         try:
             theirs, target = self.call(request("identity"), seconds), self._setup.target

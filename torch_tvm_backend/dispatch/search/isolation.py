@@ -1,26 +1,20 @@
-"""Runs a workbench in a process of its own, which is replaced when a candidate takes it down.
-
-It is a plain subprocess, so it starts from notebooks and unguarded scripts.
-"""
+"""Runs trials in a worker process, which is replaced when a candidate crashes or hangs it."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import os
 import pickle
+import pkgutil
 import signal
-import subprocess
-import sys
 import tempfile
 import time
-from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from ...errors import ToolchainError
+from ...toolchain.processes import Spawned, exit_cause, spawn
 from .workbench import Setup
 
 START_SECONDS = 300.0
@@ -36,7 +30,7 @@ class Interrupted(Exception):
 
 class Worker(Protocol):
     def start(self, seconds: float) -> None:
-        """Make sure that it runs. Raises ToolchainError if it cannot, or Interrupted if it needs longer."""
+        """Start the worker unless it is running. Raises ToolchainError, or Interrupted if it needs longer."""
 
     def call(self, request: bytes, seconds: float) -> Any: ...
 
@@ -44,17 +38,10 @@ class Worker(Protocol):
         """Any thread may call this. A call in flight then raises."""
 
 
-def _operator(name: str) -> Any:
-    found: Any = torch.ops
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
-
-
 class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         is_operator = isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-        return (_operator, (str(item),)) if is_operator else NotImplemented
+        return (pkgutil.resolve_name, (f"torch:ops.{item}",)) if is_operator else NotImplemented
 
 
 def request(method: str, *arguments: Any) -> bytes:
@@ -66,25 +53,15 @@ def request(method: str, *arguments: Any) -> bytes:
 class LocalWorker:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._closed = setup, False
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: Spawned | None = None
 
     def start(self, seconds: float) -> None:
         if self._running:
             return
-        connection, theirs = Pipe()
-        path = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
-        with tempfile.TemporaryFile() as log, theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-Pc", f"from {__package__}.workbench import main; main()", str(theirs.fileno())],
-                env={**os.environ, "PYTHONPATH": path},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C is for the client
-            )
-            theirs.close()
-            self._running, began = (process, connection), time.monotonic()
+        with tempfile.TemporaryFile() as log:
+            # A session of its own, since Ctrl-C is for the client.
+            _, connection = self._running = spawn(f"{__package__}.workbench", stderr=log, start_new_session=True)
+            began = time.monotonic()
             with contextlib.suppress(OSError):
                 connection.send(self._setup)
             try:
@@ -112,7 +89,7 @@ class LocalWorker:
             self._stop()
             if -code in (signal.SIGKILL, signal.SIGTERM):
                 raise Interrupted("its worker was killed") from None
-            raise Failed(f"it crashed ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})") from None
+            raise Failed(f"it crashed ({exit_cause(code)})") from None
         if status == "done":
             return result
         if status == "broken":

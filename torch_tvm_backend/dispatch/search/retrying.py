@@ -9,35 +9,35 @@ from typing import Any
 from ...errors import ToolchainError
 from ..race import Candidate
 from .isolation import START_SECONDS, Failed, Interrupted, Worker, request
-from .scheduler import Agenda
+from .scheduler import TaskScheduler
 
 BUILD_SECONDS = 600.0
 _ATTEMPTS = 3  # of a request whose worker is lost through no fault of its own
 _RESTART_SECONDS = 30.0  # for which a lost worker keeps its op from the others
 
 
-class WorkerAway(Exception):
+class WorkerLost(Exception):
     """A worker was lost, and is not back yet."""
 
 
 class RetryingWorker:
-    def __init__(self, worker: Worker, agenda: Agenda, *, is_one_of_several: bool) -> None:
-        self._worker, self._agenda, self.is_one_of_several = worker, agenda, is_one_of_several
+    def __init__(self, worker: Worker, scheduler: TaskScheduler, *, is_one_of_several: bool) -> None:
+        self._worker, self._scheduler, self.is_one_of_several = worker, scheduler, is_one_of_several
 
     def start(self) -> None:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                return self._worker.start(self._agenda.seconds_left(START_SECONDS))
+                return self._worker.start(self._scheduler.seconds_left(START_SECONDS))
             except (Failed, Interrupted) as reason:
-                self._agenda.seconds_left()  # the end of the budget is not the worker's fault
+                self._scheduler.seconds_left()  # the end of the budget is not the worker's fault
                 if attempt == _ATTEMPTS:
                     raise ToolchainError(f"the search cannot go on, since {reason}") from None
 
     def _restart_or_give_way(self) -> None:
         try:
-            self._worker.start(self._agenda.seconds_left(_RESTART_SECONDS))
+            self._worker.start(self._scheduler.seconds_left(_RESTART_SECONDS))
         except (Failed, Interrupted):
-            raise WorkerAway from None
+            raise WorkerLost from None
 
     def call(self, message: bytes, seconds: float) -> Any:
         for attempt in range(1, _ATTEMPTS + 1):
@@ -46,9 +46,9 @@ class RetryingWorker:
             else:
                 self.start()
             try:
-                return self._worker.call(message, self._agenda.seconds_left(seconds))
+                return self._worker.call(message, self._scheduler.seconds_left(seconds))
             except (Failed, Interrupted) as reason:
-                self._agenda.seconds_left()  # the end of the budget is no candidate's fault
+                self._scheduler.seconds_left()  # the end of the budget is no candidate's fault
                 if attempt == _ATTEMPTS or isinstance(reason, Failed):
                     raise
 

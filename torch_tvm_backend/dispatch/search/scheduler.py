@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...cache.records import EFFORTS
-from .task_state import Subject
+from .task_state import TaskState
 
 
 class SearchOver(Exception):
@@ -17,24 +17,24 @@ class SearchOver(Exception):
 
 
 class Job(NamedTuple):
-    subject: Subject
+    state: TaskState
     effort: str | None  # whose shortlist to try; None for a round of open-ended search
 
 
-def _share_of_model(subject: Subject) -> float:
-    return subject.task.count * subject.expected_us()
+def _share_of_model(state: TaskState) -> float:
+    return state.task.count * state.expected_us()
 
 
-def _promise(subject: Subject) -> float:
-    return _share_of_model(subject) / (1 + subject.seconds) / (1 + subject.fruitless_rounds)
+def _priority(state: TaskState) -> float:
+    return _share_of_model(state) / (1 + state.seconds) / (1 + state.rounds_without_gain)
 
 
-class Agenda:
+class TaskScheduler:
     """All shortlists come first, the costliest op first. Open-ended search then gets `extra_seconds`."""
 
-    def __init__(self, subjects: Sequence[Subject], deadline: float, extra_seconds: float) -> None:
-        self._subjects, self._deadline, self._extra_seconds = subjects, deadline, extra_seconds
-        self._shortlists = {effort: list(subjects) for effort in EFFORTS[1:]}
+    def __init__(self, states: Sequence[TaskState], deadline: float, extra_seconds: float) -> None:
+        self._states, self._deadline, self._extra_seconds = states, deadline, extra_seconds
+        self._shortlists = {effort: list(states) for effort in EFFORTS[1:]}
         self._changed = threading.Condition()
 
     @property
@@ -45,7 +45,7 @@ class Agenda:
         self._deadline = -math.inf
 
     def seconds_left(self, at_most: float = math.inf) -> float:
-        """Raises SearchOver if there are none."""
+        """Raises SearchOver once the deadline has passed."""
         if (remaining := self._deadline - time.monotonic()) <= 0:
             raise SearchOver
         return min(at_most, remaining)
@@ -53,9 +53,9 @@ class Agenda:
     def upcoming(self) -> list[Job]:
         with self._changed:
             return [
-                Job(subject, effort)
+                Job(state, effort)
                 for effort, waiting in self._shortlists.items()
-                for subject in sorted(waiting, key=_share_of_model, reverse=True)
+                for state in sorted(waiting, key=_share_of_model, reverse=True)
             ]
 
     def take(self) -> Job:
@@ -64,9 +64,9 @@ class Agenda:
             while not self.is_over:
                 job = self._take_shortlist() if any(self._shortlists.values()) else self._take_round()
                 if job:
-                    job.subject.busy = True
+                    job.state.busy = True
                     return job
-                if any(subject.busy for subject in self._subjects):
+                if any(state.busy for state in self._states):
                     self._changed.wait(0.5)
                 else:
                     self.end()  # also for the workers that are still starting
@@ -74,28 +74,28 @@ class Agenda:
 
     def give_back(self, job: Job, seconds: float, *, done: bool) -> None:
         with self._changed:
-            job.subject.busy = False
+            job.state.busy = False
             if job.effort is None:
-                job.subject.seconds += seconds
+                job.state.seconds += seconds
             elif not done:
-                self._shortlists[job.effort].append(job.subject)
+                self._shortlists[job.effort].append(job.state)
             self._changed.notify_all()
 
     def _take_shortlist(self) -> Job | None:
-        job = next((job for job in self.upcoming() if not job.subject.busy), None)
+        job = next((job for job in self.upcoming() if not job.state.busy), None)
         if job and job.effort:
-            self._shortlists[job.effort].remove(job.subject)
+            self._shortlists[job.effort].remove(job.state)
         return job
 
     def _take_round(self) -> Job | None:
-        shortlists_are_done = not any(subject.busy and not subject.rounds for subject in self._subjects)
+        shortlists_are_done = not any(state.busy and not state.rounds for state in self._states)
         if shortlists_are_done:
             self._deadline = min(self._deadline, time.monotonic() + self._extra_seconds)
         if not self._extra_seconds:
             return None
-        hopeful = [s for s in self._subjects if not s.busy and (s.evolves or s.long_shots())]
-        if not hopeful:
+        eligible = [s for s in self._states if not s.busy and (s.evolves or s.remaining_configs())]
+        if not eligible:
             return None
-        chosen = max(hopeful, key=_promise)
+        chosen = max(eligible, key=_priority)
         chosen.rounds += 1
         return Job(chosen, None)

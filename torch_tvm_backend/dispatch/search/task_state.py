@@ -20,13 +20,13 @@ _FAR_BEHIND = 3
 
 
 @dataclass(eq=False)
-class Subject:
+class TaskState:
     task: Task
     findings: Findings
     freeze: bool
     measured: set[str] = field(default_factory=set)  # the labels of this search's trials
     rounds: int = 0  # of open-ended search
-    fruitless_rounds: int = 0  # since the last gain
+    rounds_without_gain: int = 0  # since the last gain
     seconds: float = 0.0  # spent on open-ended search
     busy: bool = False
 
@@ -48,7 +48,7 @@ class Subject:
         return next(map(self.cost, self.task.ranked(trials, self.freeze)), math.inf)
 
     def before(self) -> float:
-        """The cost of the kernel that it had before this search."""
+        """The cost of the kernel that the op had before this search."""
         timed = (t for t in self.findings.trials if t.us is not None and t.label == self._first_winner)
         return next(map(self.cost, timed), self.best())
 
@@ -56,11 +56,11 @@ class Subject:
         known = {trial.label for trial in self.findings.trials if trial.us is not None or trial.error} | self.measured
         return [option for option in options if label(*option) not in known]
 
-    def long_shots(self) -> list[Option]:
+    def remaining_configs(self) -> list[Option]:
         """The templates' untried configs. The families take turns, except those that are far behind."""
         limit = _FAR_BEHIND * self.best()
-        hopeful = {name: each for name, each in self.task.configs.items() if not limit < self.best(name) < math.inf}
-        numbered = [(n, (name, config)) for name, each in hopeful.items() for n, config in enumerate(each)]
+        eligible = {name: each for name, each in self.task.configs.items() if not limit < self.best(name) < math.inf}
+        numbered = [(n, (name, config)) for name, each in eligible.items() for n, config in enumerate(each)]
         return self.untried([option for _, option in sorted(numbered, key=lambda pair: pair[0])])
 
     def expected_us(self) -> float:
@@ -73,7 +73,7 @@ class Subject:
         return 2 + work / 2e8 if self.task.target.is_gpu else work / 1e5
 
     def add(self, trial: Trial) -> Trial:
-        """Returns the trial as it is kept: of two times the less, since disturbances only ever add time."""
+        """Returns the trial as it is kept: with the lower of two timings, since noise only ever adds time."""
         trials = {each.label: each for each in self.findings.trials}
         earlier = trials.get(trial.label)
         if earlier and earlier.us is not None and trial.us is not None:

@@ -31,7 +31,7 @@ class CompiledAheadOfTime(SerializableCallable):
         graph, options = fn._graph, fn._options
         files = artifacts.contents(options.cache_dir, graph.archive.files)
         return pickle.dumps(
-            (graph.key, graph.header.traits.device, options, machine_key([graph.header.traits.device]), files)
+            (graph.key, graph.header.info.device, options, machine_key([graph.header.info.device]), files)
         )
 
     @classmethod

@@ -35,7 +35,7 @@ def _package_digest() -> str:
     return digest(*(path.read_text() for path in sorted([*files, *shipped])))
 
 
-def _is_pytorchs(target: Any) -> bool:
+def _is_builtin(target: Any) -> bool:
     """PyTorch's allow-list also passes custom ops and extensions, which could change and keep their names."""
     if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(target).startswith(("aten.", "prims."))
@@ -44,15 +44,15 @@ def _is_pytorchs(target: Any) -> bool:
     return (getattr(target, "__module__", None) or "").partition(".")[0] in _PACKAGES
 
 
-def _is_described_by_its_text(node: fx.Node) -> bool:
-    if node.op in ("get_attr", "call_module") or (node.op == "call_function" and not _is_pytorchs(node.target)):
+def _is_cacheable(node: fx.Node) -> bool:
+    if node.op in ("get_attr", "call_module") or (node.op == "call_function" and not _is_builtin(node.target)):
         return False
     known = (*_PLAIN, fx.Node, torch.memory_format)
     return all(isinstance(leaf, known) for leaf in tree_leaves((node.args, node.kwargs), lambda x: type(x) is slice))
 
 
 def _input(node: fx.Node, given: Any) -> object:
-    """What a fake tensor does not show."""
+    """The facts about an input that its fake tensor lacks."""
     is_inference = isinstance(given, torch.Tensor) and given.is_inference()
     return type(given), is_inference, static_input_type(node)
 
@@ -68,7 +68,7 @@ def _global_state() -> list[object]:
 
 
 def _device(device: torch.device) -> object:
-    """Kernels serve any number of threads."""
+    """The device's part of the key. CPU kernels serve any number of threads."""
     target = target_for(device)
     return (target if target.is_gpu else replace(target, name="", cores=0)), versions(target)
 
@@ -92,17 +92,17 @@ def takes_plain_inputs(example_inputs: Sequence[Any]) -> bool:
 
 
 def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> str | None:
-    """None for a graph that is never saved."""
+    """The key of an inference graph, or None if it is never saved."""
     unusual = options.verify or options.pipeline or torch.are_deterministic_algorithms_enabled()
-    if unusual or torch.is_grad_enabled() or any_autocast_enabled():
+    if unusual or any_autocast_enabled():
         return None
-    if not takes_plain_inputs(example_inputs) or not all(map(_is_described_by_its_text, module.graph.nodes)):
+    if not takes_plain_inputs(example_inputs) or not all(map(_is_cacheable, module.graph.nodes)):
         return None
     devices = devices_in(module)
     if any(device.type not in ("cpu", "cuda") for device in devices) or len(devices) > 2 or torch.version.hip:
         return None
-    if (autograds := autograd_key(module)) is None:
+    if (graph_part := autograd_key(module)) is None:
         return None
     inputs = map(_input, module.graph.find_nodes(op="placeholder"), example_inputs)
     settings = replace(options, cache_dir=Path(), strict=False, cache_only=False, background=True)
-    return digest(autograds, *inputs, settings, *_global_state(), machine_key(devices))
+    return digest(graph_part, *inputs, settings, *_global_state(), machine_key(devices))

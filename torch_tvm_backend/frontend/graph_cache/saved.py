@@ -25,8 +25,8 @@ from ...symbolic.host import on_current_stream
 from ...symbolic.source import define
 from ...toolchain.built import built_kernels
 from ...toolchain.machine import target_for, toolchain
-from ..graph_info import Traits
-from ..specialize import CompiledGraph, Runner, Values
+from ..graph_info import GraphInfo
+from ..specialize import CompiledGraph, GuardedValues, Runner
 from .archive import Archive, flattened, rebuilt
 from .keys import main_device
 
@@ -35,12 +35,12 @@ from .keys import main_device
 class Header:
     """What AOTAutograd found out about a graph. Each set of shapes has an entry of its own."""
 
-    traits: Traits
-    counted: Sequence[int]  # the inputs whose version counters advance
+    info: GraphInfo
+    version_bumps: Sequence[int]  # the inputs whose version counters advance
     dynamic_axes: dict[int, set[int]]  # of the outputs, for the graph that takes them next
     guards: str | None = None  # on the symbolic sizes, as a Python expression
     nodes: list[tuple[Any, ...]] | None = None
-    for_any_shape: tuple[Any, ...] | None = None
+    dynamic_program: tuple[Any, ...] | None = None
 
 
 def _archive(options: Options, device: torch.device) -> Archive:
@@ -54,41 +54,41 @@ class _Restart:
     floats: frozenset[str]
 
 
-def save_restart(key: str, dynamos: fx.GraphModule, options: Options) -> None:
-    restart, archive = (
-        _Restart(frozenset(TensorifyState.force_specializations)),
-        _archive(options, main_device(dynamos)),
-    )
+def save_restart(key: str, dynamo_graph: fx.GraphModule, options: Options) -> None:
+    restart = _Restart(frozenset(TensorifyState.force_specializations))
+    archive = _archive(options, main_device(dynamo_graph))
     if archive.load(key) != restart:
         archive.save(key, restart, {}, [])
 
 
-def unwrapped(graph: CompiledGraph, counted: Sequence[int], dynamic_axes: dict[int, set[int]]) -> Callable[..., Any]:
+def unwrapped(
+    graph: CompiledGraph, version_bumps: Sequence[int], dynamic_axes: dict[int, set[int]]
+) -> Callable[..., Any]:
     """What AOTAutograd's runtime wrapper would do for this graph."""
     run = graph.call_unboxed
 
     def call(*args: Any) -> Sequence[Any]:
-        if counted:
-            torch.autograd.graph.increment_version(list(map(args.__getitem__, counted)))
+        if version_bumps:
+            torch.autograd.graph.increment_version(list(map(args.__getitem__, version_bumps)))
         results = run(*args)
         for number, axes in dynamic_axes.items() if mark_dynamic else ():
             mark_dynamic(results[number], axes)
         return results
 
-    return call if counted or dynamic_axes else run
+    return call if version_bumps or dynamic_axes else run
 
 
 class SavedGraph(CompiledGraph):
     def __init__(self, key: str, header: Header, options: Options, module: fx.GraphModule | None = None) -> None:
-        """Without the module, the header is one that was loaded."""
-        device = header.traits.device
+        """`module` is None if the header was loaded from the cache."""
+        device = header.info.device
         assert device is not None
         self.key, self.header, self.archive = key, header, _archive(options, device)
         self._traced, self.is_saved, self._may_be_saved = module, module is None, False
-        self._start(header.traits, options)
-        if header.for_any_shape:
-            text, constants, self._store_updates = header.for_any_shape
-            self._for_any_shape = on_current_stream(define(text, constants, device), device)
+        self._start(header.info, options)
+        if header.dynamic_program:
+            text, constants, self._store_updates = header.dynamic_program
+            self._dynamic_program = on_current_stream(define(text, constants, device), device)
 
     @classmethod
     def load(cls, key: str, device: torch.device, options: Options) -> SavedGraph | None:
@@ -105,15 +105,15 @@ class SavedGraph(CompiledGraph):
         graph.archive = archive
         return graph
 
-    def fits(self, dynamos: fx.GraphModule) -> bool:
+    def guards_hold(self, dynamo_graph: fx.GraphModule) -> bool:
         """If the saved guards hold, evaluating them on the symbols hands them to Dynamo, as tracing would have."""
-        guards, symbols = self.header.guards, list(backed_symbols(dynamos).values())
+        guards, symbols = self.header.guards, list(backed_symbols(dynamo_graph).values())
         values = ([x.node.hint for x in symbols], symbols)
         return not guards or all(shape_env().evaluate_guards_expression(guards, each) for each in values)
 
-    def note_guards(self, dynamos: fx.GraphModule, earlier: int) -> None:
-        """After tracing. `earlier` guards were Dynamo's, and the others must all be about symbols that we can find."""
-        known, env = backed_symbols(dynamos), shape_env()
+    def record_guards(self, dynamo_graph: fx.GraphModule, earlier: int) -> None:
+        """Saves the shape guards. Those that tracing added, after Dynamo's `earlier`, must use known symbols only."""
+        known, env = backed_symbols(dynamo_graph), shape_env()
         guards = [guard for guard in env.guards if guard.expr.free_symbols <= known.keys()]
         self._may_be_saved = all(guard.expr.free_symbols <= known.keys() for guard in env.guards[earlier:])
         if self._may_be_saved and known:
@@ -124,27 +124,29 @@ class SavedGraph(CompiledGraph):
         return self._traced or rebuilt(self.header.nodes or [])
 
     def unwrapped(self) -> Callable[..., Sequence[Any]]:
-        return unwrapped(self, self.header.counted, self.header.dynamic_axes)
+        return unwrapped(self, self.header.version_bumps, self.header.dynamic_axes)
 
     def _is_hot(self, key: Hashable) -> bool:
-        """So is a shape that was hot in an earlier process."""
-        return super()._is_hot(key) or (self._sightings[key] == 1 and self.archive.has(self._entry(key)))
+        """A shape that an earlier process compiled is hot at once."""
+        return super()._is_hot(key) or (self._call_counts[key] == 1 and self.archive.has(self._entry(key)))
 
     def _entry(self, key: Hashable) -> str:
-        """Which weights are frozen is settled at the first call."""
+        """The key of one specialization. Which weights are frozen is settled at the first call."""
         return digest(self.key, key, self._options.freeze, sorted(self._weights))
 
-    def _first_runner(self, key: Hashable, args: list[Any], values: Values, guarded: bool) -> Runner:
+    def _first_runner(self, key: Hashable, args: list[Any], values: GuardedValues, guarded: bool) -> Runner:
         runner = super()._first_runner(key, args, values, guarded)
-        symbolic = self._for_any_shape if isinstance(self._for_any_shape, SymbolicProgram) else None
+        symbolic = self._dynamic_program if isinstance(self._dynamic_program, SymbolicProgram) else None
         complete = isinstance(runner, Program) and (not self._symbolic or (symbolic and not symbolic.had_failures))
         if self._may_be_saved and complete and not self.is_saved:
-            for_any_shape = (symbolic.source.text, symbolic.source.constants, self._store_updates) if symbolic else None
-            header = replace(self.header, nodes=flattened(self._module), for_any_shape=for_any_shape)
+            dynamic_program = (
+                (symbolic.source.text, symbolic.source.constants, self._store_updates) if symbolic else None
+            )
+            header = replace(self.header, nodes=flattened(self._module), dynamic_program=dynamic_program)
             self.is_saved = self.archive.save(self.key, header, symbolic.kernels if symbolic else {}, [])
         return runner
 
-    def _program(self, key: Hashable, args: list[Any], values: Values) -> Runner | None:
+    def _program(self, key: Hashable, args: list[Any], values: GuardedValues) -> Runner | None:
         entry, device, options = self._entry(key), self._device, self._options
         assert device is not None
         if parts := self.archive.load(entry):

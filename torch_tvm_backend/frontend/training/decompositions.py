@@ -16,7 +16,7 @@ _GRADIENTS = (
     *(aten._fused_rms_norm_backward, aten._prelu_kernel_backward, aten.elu_backward, aten.embedding_dense_backward),
     *(aten.glu_backward, aten.huber_loss_backward, aten.log_sigmoid_backward, aten.mish_backward),
     *(aten.mse_loss_backward, aten.native_group_norm_backward, aten.smooth_l1_loss_backward, aten.softplus_backward),
-    aten._unsafe_masked_index_put_accumulate,  # which that of an embedding gives
+    aten._unsafe_masked_index_put_accumulate,  # from the decomposition of an embedding's gradient
 )
 _ALIKE = ("abs", "add", "div", "exp", "lerp", "log", "mul", "neg", "pow", "reciprocal", "rsqrt", "sign", "sqrt", "sub")
 _FOREACH: dict[str, Callable[..., torch.Tensor]] = {

@@ -27,7 +27,7 @@ def is_worth_donating(meta: torch.Tensor) -> bool:
 
 
 def marking_hooked(forward: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:
-    """The forward graph, which then marks what it saves under a hook. The backward pass could no longer tell."""
+    """Wraps a forward graph to mark the storages that saved-tensor hooks will see, which backward cannot tell."""
 
     def run(args: list[Any]) -> Sequence[Any]:
         results = forward(args)
@@ -40,8 +40,8 @@ def marking_hooked(forward: Callable[[list[Any]], Sequence[Any]]) -> Callable[[l
     return boxed(run)
 
 
-def _holders(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
-    """The references to its Python object, its tensor and its storage. Memory that is not resizable is borrowed."""
+def _reference_counts(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
+    """The counts of references to an argument and its storage. None if its memory is borrowed, or a hook saw it."""
     tensor = args[number]
     if type(tensor) is not torch.Tensor or not (storage := tensor.untyped_storage()).resizable():
         return None
@@ -51,11 +51,11 @@ def _holders(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
 
 
 @functools.cache
-def _holders_of_a_new_tensor() -> tuple[int, ...] | None:
-    return _holders([torch.empty(1, device="cpu")], 0)
+def _counts_of_a_new_tensor() -> tuple[int, ...] | None:
+    return _reference_counts([torch.empty(1, device="cpu")], 0)
 
 
-def held_alone(args: Sequence[Any], numbers: Sequence[int]) -> tuple[int, ...]:
-    """Those of the arguments that nothing but this list refers to."""
-    alone = _holders_of_a_new_tensor()
-    return tuple(number for number in numbers if _holders(args, number) == alone)
+def solely_owned(args: Sequence[Any], numbers: Sequence[int]) -> tuple[int, ...]:
+    """The indices, among `numbers`, of the arguments that nothing but this list refers to."""
+    alone = _counts_of_a_new_tensor()
+    return tuple(number for number in numbers if _reference_counts(args, number) == alone)

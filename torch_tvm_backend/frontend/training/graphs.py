@@ -1,4 +1,4 @@
-"""The graphs of a training step, and the layouts in which activations pass from the one to the other."""
+"""The graphs of a training step, and the layouts in which activations pass from forward to backward."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from ...lowering.nodes import DONATED, storage_of
 from ...options import Options
 from ...runtime.frame import copy_with_strides
 from ..graph_info import is_strided, is_symbolic
-from ..specialize import CompiledGraph, Runner, Values
+from ..specialize import CompiledGraph, GuardedValues, Runner
 from ..updates import before_updates
-from .donation import held_alone, is_worth_donating
+from .donation import is_worth_donating, solely_owned
 from .joint import rewrite
-from .joint.editing import Before
+from .joint.editing import InsertBefore
 from .joint.recomputing import read_in_backward, storages
 from .saved_tensors import narrow_pooling_indices, pack_statistics
 
@@ -75,7 +75,9 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     reachable = storages([*forward.graph.find_nodes(op="placeholder"), *visible])
     changeable = reachable - storages([*saved_by_eager, *(node for node in saved if node.name in changed_later)])
     shared = {node.name for node in saved if storages([node]) & (reachable - changeable)}
-    saved = [Before(output)(aten.clone.default, node) if storages([node]) & changeable else node for node in saved]
+    saved = [
+        InsertBefore(output)(aten.clone.default, node) if storages([node]) & changeable else node for node in saved
+    ]
     for node in backward.graph.find_nodes(op="placeholder"):
         node.meta[_REACHABLE] = node.name in shared
     output.args = ((*visible, *saved),)
@@ -89,8 +91,8 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     return forward, backward
 
 
-def _storages_that_show(module: fx.GraphModule) -> set[int | None]:
-    """Those whose layout the graph gives away: it returns a view of them, or addresses them as raw memory."""
+def _observable_storages(module: fx.GraphModule) -> set[int | None]:
+    """The storages whose layout is observable: the graph returns a view of them, or addresses them as raw memory."""
     users = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))
     return {storage_of(source.meta.get("val")) for user in users for source in user.all_input_nodes}
 
@@ -103,33 +105,33 @@ def _is_unbatched(arg: Any) -> bool:
 class BackwardGraph(CompiledGraph):
     """Compiled for the strides and dtypes that its arguments turn out to have. No guard covers them: the forward graph
     picks its own layouts, a saved-tensor hook may change them, and some ops save other dtypes than their fakes say.
-    Nor does any say which saved tensors are held elsewhere too. The others' memory is used again within the graph.
+    It is also specialized on which saved tensors are donated: nobody else holds them, so it may reuse their memory.
     """
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         super().__init__(module, options, [])
         self._call = threading.local()
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
-        metas, shown = [node.meta.get("val") for node in self._placeholders], _storages_that_show(module)
+        metas, shown = [node.meta.get("val") for node in self._placeholders], _observable_storages(module)
         self._tangents = [n for n, node in enumerate(self._placeholders) if node.name.startswith("tangents_")]
         self._eager = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
-        self._rigid = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
-        saved = (n for n in self._eager if n not in self._tangents and n not in self._rigid)
+        self._fixed_layout = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
+        saved = (n for n in self._eager if n not in self._tangents and n not in self._fixed_layout)
         private = (n for n in saved if not self._placeholders[n].meta.get(_REACHABLE))
         self._donatable = [n for n in private if is_worth_donating(metas[n])]
 
     def _is_ours(self, meta: torch.Tensor) -> bool:
-        """Whether lowering makes a view of it."""
+        """Whether lowering represents this tensor as a strided `View`."""
         plain = dtype_name(meta.dtype) in ITEM_SIZES and not meta.is_neg()
         return plain and meta.device == self._device
 
-    def _misfits(self, args: list[Any], numbers: Iterable[int]) -> dict[int, Shape]:
+    def _stride_mismatches(self, args: list[Any], numbers: Iterable[int]) -> dict[int, Shape]:
         """Eager's strides for those arguments that have others."""
         wanted = ((n, self._eager[n](args[n].shape)) for n in numbers if args[n] is not None)
         return {n: strides for n, strides in wanted if args[n].stride() != strides and args[n].numel()}
 
-    def _conform(self, args: list[Any], numbers: Iterable[int]) -> None:
-        for n, strides in self._misfits(args, numbers).items():
+    def _restride(self, args: list[Any], numbers: Iterable[int]) -> None:
+        for n, strides in self._stride_mismatches(args, numbers).items():
             args[n] = copy_with_strides(args[n], strides)
 
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
@@ -138,14 +140,14 @@ class BackwardGraph(CompiledGraph):
         if not all(_is_unbatched(given[n]) for n in self._tangents) or forward_mode_is_on():
             with no_autocast():
                 return self._in_pytorch(given)
-        self._conform(given, self._rigid)
-        self._call.donated = held_alone(given, self._donatable)
+        self._restride(given, self._fixed_layout)
+        self._call.donated = solely_owned(given, self._donatable)
         variant = torch.are_deterministic_algorithms_enabled(), self._call.donated, *self._layouts(given)
         with no_autocast():  # the casts are in the graph already
             return super().__call__(given, variant)
 
     def _layouts(self, args: list[Any]) -> tuple[Hashable, ...]:
-        """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, so the loops are C's."""
+        """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, so `map` does the loops."""
         tensors = [arg for arg in map(args.__getitem__, self._eager) if arg is not None]
         if any(map(Tensor.is_neg, tensors)) or any(map(is_zero_tensor, tensors)):
             for n, rule in self._eager.items():
@@ -155,14 +157,14 @@ class BackwardGraph(CompiledGraph):
         return *map(Tensor.stride, tensors), *map(getattr, args, repeat("dtype"), repeat(None))
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
-        self._conform(args, [n for n in self._eager if _is_unbatched(args[n])])
+        self._restride(args, [n for n in self._eager if _is_unbatched(args[n])])
         return super()._in_pytorch(args)
 
-    def _compile(self, args: list[Any], device: torch.device, values: Values) -> Runner | None:
+    def _compile(self, args: list[Any], device: torch.device, values: GuardedValues) -> Runner | None:
         """The graph's views are valid for eager's strides only, so its metadata keeps those."""
-        misfits, stand_ins = self._misfits(args, self._eager), args.copy()
+        mismatches, stand_ins = self._stride_mismatches(args, self._eager), args.copy()
         with FakeTensorMode():
-            for n, strides in misfits.items():
+            for n, strides in mismatches.items():
                 self._placeholders[n].meta[GIVEN_STRIDES] = args[n].stride()
                 stand_ins[n] = torch.empty_strided(args[n].shape, strides, dtype=args[n].dtype, device=device)
         for n in self._call.donated:

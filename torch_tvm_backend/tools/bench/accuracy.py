@@ -94,7 +94,7 @@ class Reference:
         return Verdict(error, found.relative_error <= bound, objection)
 
     def _must_meet_bound(self, contender: Contender) -> bool:
-        """Only we must, so that we never gain by disqualifying a peer on rounding."""
+        """Only our backend must meet the error bound, so that we never gain by disqualifying a peer on rounding."""
         return contender.is_ours and self.kind == "float64" and contender.options.get("precision", "torch") == "torch"
 
     def _gross_error(self, contender: Contender) -> float:
@@ -124,7 +124,7 @@ class Reference:
         return outputs + self._state_changes(module)
 
     def _state_changes(self, module: nn.Module) -> list[torch.Tensor]:
-        """Differences, because one wrong row would vanish in the norm of a whole cache."""
+        """The changes to the buffers, because one wrong row would vanish in the norm of a whole cache."""
         pairs = ((module.get_buffer(name), initial) for name, initial in self._state.items())
         return [now.double() - initial if now.is_floating_point() else now.clone() for now, initial in pairs]
 

@@ -11,11 +11,10 @@ import torch._dynamo
 import torch._inductor.config
 from torch import nn
 
+from torch_tvm_backend.compat.peers import benchmarker, stock_tvm_backend
 from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.input_errors import InputError, suggest
 from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, EAGER, STOCK_TVM, Contender
-
-from ...compat.peers import benchmarker, stock_tvm_backend
 
 
 def prepare_dynamo(contender_count: int) -> None:
@@ -45,7 +44,8 @@ def compile_module(module: nn.Module, contender: Contender) -> Callable[..., Any
     if contender.backend == EAGER:
         return module
     options: dict[str, Any] | None = dict(contender.options) or None
-    return torch.compile(_with_own_frame(module), backend=_backend(contender), options=options, dynamic=False)
+    backend: Any = stock_tvm_backend if contender.backend == STOCK_TVM else contender.backend
+    return torch.compile(_with_own_frame(module), backend=backend, options=options, dynamic=False)
 
 
 def _time_alone(
@@ -66,10 +66,6 @@ def tracing_settings(contender: Contender, device: torch.device) -> Iterator[Non
             alone = partial(_time_alone, benchmarker.benchmark_gpu, device)
             stack.enter_context(mock.patch.object(benchmarker, "benchmark_gpu", alone))
         yield
-
-
-def _backend(contender: Contender) -> str | Callable[..., Any]:
-    return stock_tvm_backend if contender.backend == STOCK_TVM else contender.backend
 
 
 def _with_own_frame(module: nn.Module) -> nn.Module:

@@ -1,15 +1,15 @@
 """The hardware and versions that a result depends on."""
 
 import platform
-import re
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
+from torch_tvm_backend.toolchain.x86 import processor_name
+
 
 def describe_environment(device: torch.device) -> dict[str, str]:
-    cpu = _cpu_name()
+    cpu = processor_name(platform.processor() or platform.machine())
     environment = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "cpu": cpu,
@@ -25,9 +25,3 @@ def describe_environment(device: torch.device) -> dict[str, str]:
         except metadata.PackageNotFoundError:
             environment[package] = "unknown"
     return environment
-
-
-def _cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    found = cpuinfo.exists() and re.search(r"^model name\s*:\s*(.+)$", cpuinfo.read_text(), re.MULTILINE)
-    return found[1] if found else platform.processor() or platform.machine()

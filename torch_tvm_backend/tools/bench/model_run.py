@@ -1,4 +1,4 @@
-"""One model's way through the benchmark: asks its worker for each step and keeps the score."""
+"""Benchmarks one model: asks its worker for each step, and collects the results."""
 
 import tempfile
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _CACHE_VARIABLES = ("TORCH_TVM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CA
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchSettings:
     contenders: list[Contender]
     method: Method
     timeout_s: float
@@ -26,15 +26,15 @@ class Plan:
 
 
 class ModelRun:
-    """A contender that takes the worker down is struck off, and the rest carry on in a new worker."""
+    """A contender that crashes the worker is dropped, and the rest carry on in a new worker."""
 
-    def __init__(self, request: ModelRequest, plan: Plan) -> None:
+    def __init__(self, request: ModelRequest, settings: BenchSettings) -> None:
         self._request = request
-        self._plan = plan
+        self._settings = settings
         self._worker: Worker | None = None
         self._cancelled = False
         self._scores = {
-            entry.name: ContenderResult(entry.name, entry.backend, entry.options) for entry in plan.contenders
+            entry.name: ContenderResult(entry.name, entry.backend, entry.options) for entry in settings.contenders
         }
         self._warmed_up: list[Contender] = []
         self.result = ModelResult(request.name, request.spec)
@@ -65,7 +65,7 @@ class ModelRun:
 
     def check(self) -> None:
         """Comes once all have compiled, so that it also catches one contender corrupting another."""
-        for contender in self._plan.contenders:
+        for contender in self._settings.contenders:
             if reply := self._attempt(contender, "check", contender.name):
                 score = self._scores[contender.name]
                 score.error, score.within_bound, objection = reply
@@ -74,7 +74,7 @@ class ModelRun:
                     score.notes.insert(0, objection)
 
     def time(self) -> None:
-        contenders, method = self._plan.contenders, self._plan.method
+        contenders, method = self._settings.contenders, self._settings.method
         rounds: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in contenders}
         # The extra round comes first, and brings an idle device back up to speed.
         for index in range(method.rounds + 1):
@@ -134,15 +134,15 @@ class ModelRun:
         self.close()
         if self._cancelled:
             raise StepFailed("cancelled")
-        self._worker = Worker(self._plan.timeout_s, variables)
+        self._worker = Worker(self._settings.timeout_s, variables)
         self.environment = self._run("select_device", self._request.device)
         try:
-            self.result.shapes, self.result.dtype = self._run("load", self._request, self._plan.method.jobs)
+            self.result.shapes, self.result.dtype = self._run("load", self._request, self._settings.method.jobs)
         except InputError as error:
             self.result.failure = str(error)
             return False
         # The model's own file may be what registers a backend.
-        self._run("check_contenders", self._plan.contenders)
+        self._run("check_contenders", self._settings.contenders)
         return True
 
     def _fresh_first_call(self, contender: Contender, caches: Mapping[str, str]) -> float:

@@ -28,7 +28,7 @@ _WARM_UP_CALLS = 4
 
 
 @dataclass(frozen=True)
-class _Entrant:
+class _Compiled:
     contender: Contender
     module: torch.nn.Module
     run: Callable[..., Any]
@@ -60,7 +60,7 @@ class Race:
     def __init__(self) -> None:
         torch.set_grad_enabled(False)
         self._device = torch.device("cpu")
-        self._entrants: dict[str, _Entrant] = {}
+        self._compiled: dict[str, _Compiled] = {}
 
     def select_device(self, name: str | None) -> dict[str, str]:
         self._device = resolve_device(name)
@@ -96,18 +96,18 @@ class Race:
         module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
         with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
             start = time.perf_counter()
-            entrant = _Entrant(contender, module, _compiled(module, inputs, contender), inputs, meter)
+            entrant = _Compiled(contender, module, _compiled(module, inputs, contender), inputs, meter)
             entrant.call()
             timing.synchronize(self._device)
             seconds = time.perf_counter() - start
-        self._entrants[contender.name] = entrant
+        self._compiled[contender.name] = entrant
         if _is_random(module):
             messages.append("it draws random numbers, so its loss and gradients are only checked to be finite")
         return seconds, messages, meter.peak_since_start()
 
     def warm_up(self, name: str) -> tuple[int | None, list[str]]:
         """Returns the peak memory and any warnings of ours."""
-        entrant = self._entrants[name]
+        entrant = self._compiled[name]
         with (
             _collect_warnings(entrant.contender) as messages,
             compiling.tracing_settings(entrant.contender, self._device),
@@ -117,21 +117,21 @@ class Race:
         return entrant.meter.peak_bytes(entrant.call), messages
 
     def check(self, name: str) -> tuple[float | None, bool, str | None]:
-        entrant = self._entrants[name]
+        entrant = self._compiled[name]
         if entrant.contender.backend in AHEAD_OF_TIME and self._reference.has_state:
             raise NotImplementedError("an exported model keeps its state to itself, where it cannot be checked")
         verdict = self._reference.judge(entrant.contender, entrant.module, entrant.run, entrant.inputs)
         return None if _is_random(entrant.module) else verdict.error, verdict.within_bound, verdict.objection
 
     def time_round(self, name: str, calls: int) -> tuple[float, float]:
-        return timing.time_calls(self._entrants[name].call, calls, self._device)
+        return timing.time_calls(self._compiled[name].call, calls, self._device)
 
     def start_profiler(self) -> None:
         """Its first use takes seconds, and slows every later launch, so this must come after the timing."""
         timing.time_kernels(lambda: torch.ones(1, device=self._device), self._device)
 
     def profile(self, name: str) -> dict[str, float]:
-        return timing.time_kernels(self._entrants[name].call, self._device)
+        return timing.time_kernels(self._compiled[name].call, self._device)
 
     def device_works(self) -> bool:
         """After a fault, or a capture that was left open, every later CUDA call in the process fails."""

@@ -1,5 +1,6 @@
 """The worker process: runs the steps that arrive on the connection whose descriptor is its argument."""
 
+import contextlib
 import faulthandler
 import logging
 import sys
@@ -26,11 +27,9 @@ def serve(connection: Connection) -> None:
         connection.send(reply)
 
 
-if __name__ == "__main__":
+def main() -> None:
     faulthandler.enable()
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("torch_tvm_backend").setLevel(logging.INFO)
-    try:
+    with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
-        sys.exit(0)

@@ -4,6 +4,7 @@ import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import DeviceType
@@ -36,21 +37,24 @@ def time_calls(call: Callable[[], object], count: int, device: torch.device) -> 
     return (done - start) * 1e3 / count, (enqueued - start) * 1e3 / count
 
 
-def time_kernels(call: Callable[[], object], device: torch.device) -> dict[str, float]:
-    """Microseconds per call in each GPU kernel, or in each op on the CPU, the longest first."""
+def profiled(call: Callable[[], object], count: int, device: torch.device) -> list[Any]:
+    """The profiler's events in `count` calls: kernels and copies on a GPU, ops on the CPU."""
     on_gpu = device.type == "cuda"
     call()
     synchronize(device)
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
-        for _ in range(_PROFILED_CALLS):
+        for _ in range(count):
             call()
         synchronize(device)
+    events = profiler.events()
+    return [e for e in events if e.device_type == DeviceType.CUDA and not e.is_user_annotation] if on_gpu else events
+
+
+def time_kernels(call: Callable[[], object], device: torch.device) -> dict[str, float]:
+    """Microseconds per call in each GPU kernel, or in each op on the CPU, the longest first."""
     totals: dict[str, float] = defaultdict(float)
-    for event in profiler.events():
-        name = event.name.removeprefix("void ")[:_KERNEL_NAME_LENGTH]
-        if not on_gpu:
-            totals[name] += event.self_cpu_time_total
-        elif event.device_type == DeviceType.CUDA and not event.is_user_annotation:
-            totals[name] += event.time_range.elapsed_us()
+    for event in profiled(call, _PROFILED_CALLS, device):
+        us = event.time_range.elapsed_us() if device.type == "cuda" else event.self_cpu_time_total
+        totals[event.name.removeprefix("void ")[:_KERNEL_NAME_LENGTH]] += us
     longest_first = sorted(totals.items(), key=lambda item: -item[1])
     return {name: round(total / _PROFILED_CALLS, 2) for name, total in longest_first if total > 0}

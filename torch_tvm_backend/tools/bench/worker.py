@@ -1,17 +1,17 @@
 """A process that holds one model, so that a crash or a GPU fault costs only that process."""
 
 import logging
-import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from torch_tvm_backend.toolchain.processes import exit_cause, spawn
 
+logger = logging.getLogger(__name__)
+_SERVER = f"{__package__}.serve"
 _EXIT_GRACE_S = 10
 
 
@@ -26,18 +26,9 @@ class Worker:
 
     def __init__(self, timeout_s: float, variables: Mapping[str, str] | None = None) -> None:
         self._timeout_s = timeout_s
-        self._connection, far_end = multiprocessing.Pipe()
         output = sys.__stderr__ if logger.isEnabledFor(logging.INFO) else subprocess.DEVNULL
-        with far_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "torch_tvm_backend.tools.bench.serve", str(far_end.fileno())],
-                pass_fds=[far_end.fileno()],
-                # Our own search path, so that the worker imports this very package, installed or not.
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(variables or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), **(variables or {})}  # with the working directory
+        self._process, self._connection = spawn(_SERVER, variables=variables, stdout=output, stderr=output)
 
     def run(self, step: str, *arguments: object) -> Any:
         try:
@@ -76,6 +67,4 @@ class Worker:
 
     def _cause_of_death(self) -> str:
         self._reap()
-        code = self._process.returncode
-        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return f"the process died ({cause}); --verbose shows its output"
+        return f"the process died ({exit_cause(self._process.returncode)}); --verbose shows its output"

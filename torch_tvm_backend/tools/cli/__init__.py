@@ -9,18 +9,8 @@ import typer
 from torch_tvm_backend import __version__
 from torch_tvm_backend.errors import CompileError, ExportError, ToolchainError
 from torch_tvm_backend.input_errors import InputError
-from torch_tvm_backend.tools.cli import cache
-from torch_tvm_backend.tools.cli.bench import EXAMPLES as BENCH_EXAMPLES
-from torch_tvm_backend.tools.cli.bench import bench
+from torch_tvm_backend.tools.cli import bench, cache, doctor, explain, export, warmup
 from torch_tvm_backend.tools.cli.console import print_error
-from torch_tvm_backend.tools.cli.doctor import EXAMPLES as DOCTOR_EXAMPLES
-from torch_tvm_backend.tools.cli.doctor import doctor
-from torch_tvm_backend.tools.cli.explain import EXAMPLES as EXPLAIN_EXAMPLES
-from torch_tvm_backend.tools.cli.explain import explain
-from torch_tvm_backend.tools.cli.export import EXAMPLES as EXPORT_EXAMPLES
-from torch_tvm_backend.tools.cli.export import export
-from torch_tvm_backend.tools.cli.warmup import EXAMPLES as WARMUP_EXAMPLES
-from torch_tvm_backend.tools.cli.warmup import warmup
 
 app = typer.Typer(
     add_completion=False,
@@ -29,11 +19,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command(epilog=BENCH_EXAMPLES)(bench)
-app.command(epilog=EXPLAIN_EXAMPLES)(explain)
-app.command(epilog=DOCTOR_EXAMPLES)(doctor)
-app.command(epilog=WARMUP_EXAMPLES)(warmup)
-app.command(epilog=EXPORT_EXAMPLES)(export)
+app.command(epilog=bench.EXAMPLES)(bench.bench)
+app.command(epilog=explain.EXAMPLES)(explain.explain)
+app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
+app.command(epilog=warmup.EXAMPLES)(warmup.warmup)
+app.command(epilog=export.EXAMPLES)(export.export)
 app.add_typer(cache.app, name="cache")
 
 

@@ -17,6 +17,7 @@ from torch_tvm_backend.tools.models.parsing import (
 )
 from torch_tvm_backend.tools.models.specs import SPEC_FORMS, ModelRequest, split_spec
 
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=f"It is {SPEC_FORMS}.", show_default=False)]
 Models = Annotated[list[str] | None, typer.Argument(metavar="MODEL", help=f"Each is {SPEC_FORMS}.", show_default=False)]
 Shapes = Annotated[
     list[str] | None,

@@ -16,7 +16,7 @@ from torch_tvm_backend.tools.bench.contenders import (
     TRAINING_CONTENDERS,
     parse_contender,
 )
-from torch_tvm_backend.tools.bench.model_run import Plan
+from torch_tvm_backend.tools.bench.model_run import BenchSettings
 from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS
 from torch_tvm_backend.tools.bench.reports import check_destination, tables, write_report
 from torch_tvm_backend.tools.bench.reports.terminal import print_lines, print_table
@@ -104,8 +104,8 @@ def bench(
         check_destination(path)
     earlier = read_results(baseline) if baseline else None
 
-    plan = Plan(contenders, Method(rounds, calls, min(jobs, len(requests))), timeout, profile, cold_start)
-    results = _run_and_report(requests, plan, output or ())
+    settings = BenchSettings(contenders, Method(rounds, calls, min(jobs, len(requests))), timeout, profile, cold_start)
+    results = _run_and_report(requests, settings, output or ())
     raise typer.Exit(_exit_status(results, earlier))
 
 
@@ -115,10 +115,10 @@ def _require_at_least(least: int, **flags: int) -> None:
             raise InputError(f"--{flag} {value} is too few; give at least {least}")
 
 
-def _run_and_report(requests: Sequence[ModelRequest], plan: Plan, outputs: Sequence[Path]) -> Results:
+def _run_and_report(requests: Sequence[ModelRequest], settings: BenchSettings, outputs: Sequence[Path]) -> Results:
     console = results_console()
     shown, described = 0, False
-    with progress_line() as show, contextlib.closing(run_benchmark(requests, plan, show)) as updates:
+    with progress_line() as show, contextlib.closing(run_benchmark(requests, settings, show)) as updates:
         for results in updates:
             show(None)
             for model in results.models[shown:]:

@@ -1,4 +1,4 @@
-"""Where a command's words go: results to stdout; progress, logs and errors to stderr."""
+"""A command's output: results go to stdout; progress, logs and errors to stderr."""
 
 import contextlib
 import logging

@@ -13,7 +13,6 @@ from torch_tvm_backend.tools.cli.console import configure_logging, progress_line
 from torch_tvm_backend.tools.explanation.report import PIPED_WIDTH
 from torch_tvm_backend.tools.models import InputError, ModelRequest
 from torch_tvm_backend.tools.models.parsing import OptionValue, format_inputs
-from torch_tvm_backend.tools.models.specs import SPEC_FORMS
 
 EXAMPLES = """\b
 Examples:
@@ -23,7 +22,7 @@ Examples:
 
 
 def explain(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"It is {SPEC_FORMS}.", show_default=False)],
+    model: arguments.Model,
     shape: arguments.Shapes = None,
     batch: arguments.Batches = None,
     dtype: arguments.Dtype = None,

@@ -10,7 +10,6 @@ from torch_tvm_backend.executor.signatures import Signature
 from torch_tvm_backend.tools.cli import arguments
 from torch_tvm_backend.tools.cli.console import configure_logging
 from torch_tvm_backend.tools.models import InputError
-from torch_tvm_backend.tools.models.specs import SPEC_FORMS
 
 EXAMPLES = """\b
 Examples:
@@ -20,7 +19,7 @@ Examples:
 
 
 def export(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"It is {SPEC_FORMS}.", show_default=False)],
+    model: arguments.Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.so", help="The file to write.")],
     shape: arguments.Shapes = None,
     batch: arguments.Batches = None,

@@ -97,7 +97,7 @@ def gather(
 
 
 def _module_names(model: object) -> set[str] | None:
-    """Those in the user's model, without the wrappers that the command line puts around it."""
+    """The names of the modules in the user's model, without the wrappers that the command line puts around it."""
     model = model.loss.model if isinstance(model, Training) else model
     model = model.module if isinstance(model, KeywordCall) else model
     return {name for name, _ in model.named_modules()} if isinstance(model, torch.nn.Module) else None

@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
 from ...compat.torch_internals import launch_marker_kernel
 from ...compiler import Compilation
@@ -26,6 +24,7 @@ from ...dispatch.linking import KernelLoader, link
 from ...ir.steps import Call, Launch, Step
 from ...kernels.searched import schedules
 from ...runtime.executable import Executable
+from ..bench.timing import profiled
 
 PROFILED_RUNS = 7
 _MARK_KERNEL = "spin_kernel"  # what `launch_marker_kernel` launches
@@ -45,7 +44,7 @@ class StepTimes(NamedTuple):
 
 
 def _marked(compilation: Compilation, load: KernelLoader, mark: Callable[[], None]) -> Executable:
-    """With a mark behind each step, and two in front, between which there is nothing."""
+    """The program with a mark after each step. Two more at the start delimit a run."""
     graph = compilation.graph
     first, second, *later = (Call("mark", mark, (), (), pure=False) for _ in range(len(graph.steps) + 2))
     sequence = [first, second, *(each for pair in zip(graph.steps, later, strict=True) for each in pair)]
@@ -75,7 +74,7 @@ class StepClock:
 
 @torch.no_grad()
 def profile_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> StepTimes:
-    """Of a GPU program, in runs of its own on a real call's arguments."""
+    """Times a GPU program's steps in separate runs, on a real call's arguments."""
     program, steps = compilation.program, compilation.graph.steps
     with torch.cuda.device(program.main.device):
         arguments = [*args, *program.prepare(args)] if program.prepare else args
@@ -87,15 +86,8 @@ def profile_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoa
 
 
 def profile_device(run: Callable[[], object], device: torch.device) -> list[DeviceEvent]:
-    """Of PROFILED_RUNS runs, in order."""
-    run()
-    torch.cuda.synchronize(device)
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-        for _ in range(PROFILED_RUNS):
-            run()
-        torch.cuda.synchronize(device)
-    events = [e for e in profiler.events() if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
-    events.sort(key=lambda event: event.time_range.start)
+    """The GPU's events in PROFILED_RUNS runs, in order."""
+    events = sorted(profiled(run, PROFILED_RUNS, device), key=lambda event: event.time_range.start)
     return [DeviceEvent(event.name, event.time_range.elapsed_us(), event.time_range.start) for event in events]
 
 

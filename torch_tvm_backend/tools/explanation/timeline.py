@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -71,21 +71,16 @@ class Stopwatch:
 
         return watched
 
-    @contextlib.contextmanager
-    def _running(self, clocks: Sequence[StepClock]) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(self, "_is_on", True))
-            stack.enter_context(
-                mock.patch.object(Program, "__call__", self._watching(Program.__call__, self._programs))
-            )
-            stack.enter_context(mock.patch.object(Executable, "run", self._watching(Executable.run, self._steps)))
+    def readings(self, call: Callable[[], object], device: torch.device, clocks: Sequence[StepClock]) -> list[Reading]:
+        """Times a few calls. `clocks` belong to the programs on the CPU."""
+        with (
+            mock.patch.object(self, "_is_on", True),
+            mock.patch.object(Program, "__call__", self._watching(Program.__call__, self._programs)),
+            mock.patch.object(Executable, "run", self._watching(Executable.run, self._steps)),
+            contextlib.ExitStack() as stack,
+        ):
             for clock in clocks:
                 stack.enter_context(clock.installed())
-            yield
-
-    def readings(self, call: Callable[[], object], device: torch.device, clocks: Sequence[StepClock]) -> list[Reading]:
-        """Of a few calls. `clocks` are those of the programs on the CPU."""
-        with self._running(clocks):
             return [self._reading(call, device, clocks) for _ in range(1 + _CALLS)][1:]  # the first warms the caches
 
     def _reading(self, call: Callable[[], object], device: torch.device, clocks: Sequence[StepClock]) -> Reading:
@@ -102,7 +97,7 @@ class Stopwatch:
 
 
 def covered(spans: Sequence[Span]) -> float:
-    """The length of their union."""
+    """The length of the spans' union."""
     total, reached = 0.0, -float("inf")
     for start, end in sorted(spans):
         total += max(0, end - max(start, reached))

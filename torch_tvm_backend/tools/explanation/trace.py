@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -81,11 +82,8 @@ def _recording_calls() -> Iterator[dict[Program, list[list[Any]]]]:
             calls.setdefault(self, []).append(list(args))
         return original(self, _Recorded(args))
 
-    Program.__call__ = recorded  # type: ignore[method-assign]
-    try:
+    with mock.patch.object(Program, "__call__", recorded):
         yield calls
-    finally:
-        Program.__call__ = original  # type: ignore[method-assign]
 
 
 def _graph_breaks() -> list[str]:

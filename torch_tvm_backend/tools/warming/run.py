@@ -60,7 +60,7 @@ def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Fi
 
 
 def _report(search: Search, start: float, complete: bool) -> Report:
-    efforts = [subject.findings.effort for subject in search.subjects]
+    efforts = [state.findings.effort for state in search.states]
     failures = tuple(
         f"a {trial.family} candidate for {task.step.summary()}: {trial.error.splitlines()[0]}"
         for task, trial in search.failures
@@ -102,7 +102,7 @@ def warm(
             show(f"{_report(search, start, complete).speedup:.2f}x so far  {search.trials} trials  {search.activity}")
 
         search.run(deadline=deadline, workers=() if ray is None else cluster.workers(setup), tick=tick)
-        winners = (c for s in search.subjects for c in s.task.candidates((t.family, t.config) for t in s.ranked()[:1]))
+        winners = (c for s in search.states for c in s.task.candidates((t.family, t.config) for t in s.ranked()[:1]))
         steps, kernels = [s for winner in winners for s in winner.steps], kernel_store(setup.cache_dir, setup.target)
         kernels.request(steps, more_to_come=True)  # another host may have built them
         kernels.wait(steps)

@@ -5,7 +5,7 @@ from torch import fx
 from .attention import simplify_attention
 from .batch_norm import drop_running_statistics
 from .cross_entropy import fuse_cross_entropy
-from .recomputing import drop_detaches, spare_visible_tensors
+from .recomputing import drop_detaches, forbid_recomputing_from_visible_tensors
 from .slices import concatenate_slice_gradients
 from .tied_weights import scatter_into_other_gradient
 
@@ -18,5 +18,5 @@ def rewrite(joint: fx.GraphModule) -> None:
     scatter_into_other_gradient(joint.graph)
     concatenate_slice_gradients(joint.graph)
     joint.graph.eliminate_dead_code()
-    spare_visible_tensors(joint.graph)
+    forbid_recomputing_from_visible_tensors(joint.graph)
     joint.recompile()

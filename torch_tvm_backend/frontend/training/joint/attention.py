@@ -12,18 +12,18 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from ....compiler import plain_pytorch
 from ....lowering.fallback import is_attention, is_pure
 from ...graph_info import is_symbolic
-from .editing import Before, argument, calls, fake, set_argument
+from .editing import InsertBefore, argument, calls, fake, set_argument
 from .shared_heads import share_heads
 
 aten = torch.ops.aten
 _MASKS, _SEEDS = ("attn_bias", "attn_mask"), ("philox_seed", "philox_offset")
-_CUDNNS_HIDDEN = -65504.0  # what PyTorch turns a boolean mask's False into for that library
+_CUDNN_MASK_VALUE = -65504.0  # what PyTorch turns a boolean mask's False into for that library
 # The memory-efficient kernel's seeds are on the CPU, whatever their fakes say.
 _SEEDS_ON_GPU = (aten._scaled_dot_product_cudnn_attention.default, aten._scaled_dot_product_flash_attention.default)
 
 
 def _known_value(joint: fx.GraphModule, wanted: fx.Node) -> torch.Tensor | None:
-    """None if it depends on an input."""
+    """Constant-folds a node. None if it depends on an input."""
     needed, pending = set(), [wanted]
     while pending:
         node = pending.pop()
@@ -41,7 +41,7 @@ def _known_value(joint: fx.GraphModule, wanted: fx.Node) -> torch.Tensor | None:
 
 
 def _causal_flag(joint: fx.GraphModule, mask: fx.Node, queries: int, keys: int) -> bool | None:
-    """The flag that stands for the mask, or None if there is none."""
+    """The value of `is_causal` that is equivalent to the mask, or None if there is none."""
     with unset_fake_temporarily(), plain_pytorch():
         values = _known_value(joint, mask)
         if type(values) is not torch.Tensor or not values.is_floating_point():
@@ -50,7 +50,7 @@ def _causal_flag(joint: fx.GraphModule, mask: fx.Node, queries: int, keys: int) 
         if not values.any():
             return False
         seen = torch.ones(queries, keys, dtype=torch.bool, device=values.device).tril_()
-        hidden = values <= (_CUDNNS_HIDDEN if values.itemsize == 2 else torch.finfo(values.dtype).min)
+        hidden = values <= (_CUDNN_MASK_VALUE if values.itemsize == 2 else torch.finfo(values.dtype).min)
         is_causal = queries == keys and torch.where(seen, values == 0, hidden).all()
         return True if is_causal else None
 
@@ -81,7 +81,9 @@ def _place_seeds(forward: fx.Node, gradient: fx.Node) -> None:
     for name in _SEEDS:
         if not calls(seed := argument(gradient, name), operator.getitem):
             continue
-        zeros = Before(gradient)(aten.zeros.default, list(fake(seed).shape), dtype=fake(seed).dtype, device=device)
+        zeros = InsertBefore(gradient)(
+            aten.zeros.default, list(fake(seed).shape), dtype=fake(seed).dtype, device=device
+        )
         if not argument(forward, "dropout_p"):
             set_argument(gradient, name, zeros)
         elif forward.target in _SEEDS_ON_GPU:

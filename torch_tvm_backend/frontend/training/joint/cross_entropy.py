@@ -15,7 +15,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...graph_info import is_symbolic
-from .editing import VIEWS, Before, calls, fake, replace, sole_user
+from .editing import VIEWS, InsertBefore, calls, fake, replace, sole_user
 from .padding import pad, pad_columns, read_padded
 
 aten = torch.ops.aten
@@ -60,7 +60,7 @@ def _match(gradient: fx.Node) -> _Loss | None:
 
 
 def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
-    """Its operand, and what that is a view or a widened copy of."""
+    """The log-softmax's operand, and the nodes that it is a view or an upcast of."""
     chain = [log_softmax.all_input_nodes[0]]
     while calls(node := chain[-1], *VIEWS) or (_is_cast(node) and fake(node).dtype == torch.float32):
         if not fake(node.args[0]).is_contiguous():
@@ -76,7 +76,7 @@ def _added_tangent(user: fx.Node, gradient: fx.Node) -> fx.Node | None:
     return next((term for term in given if fake(term).shape == fake(gradient).shape), None)
 
 
-def _as_given_to_the_product(gradient: fx.Node, like: torch.Tensor) -> tuple[fx.Node | None, list[fx.Node]]:
+def _logits_gradient(gradient: fx.Node, like: torch.Tensor) -> tuple[fx.Node | None, list[fx.Node]]:
     """The logits' gradient, once it has their shape and dtype, if nothing else reads it on the way. Also the tangents
     that have been added to it."""
     node, tangents = gradient, []
@@ -89,48 +89,50 @@ def _as_given_to_the_product(gradient: fx.Node, like: torch.Tensor) -> tuple[fx.
     return node if (fake(node).shape, fake(node).dtype) == (like.shape, like.dtype) else None, tangents
 
 
-def _as(op: Before, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
+def _as(op: InsertBefore, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
     return node if fake(node).dtype == dtype else op(aten._to_copy.default, node, dtype=dtype)
 
 
 def _rewrite(loss: _Loss) -> None:
     _, target, weight, reduction, ignored = loss.nll.args
     (rows, classes), device = fake(loss.log_softmax).shape, fake(loss.log_softmax).device
-    op, chain = Before(loss.nll), _chain_to_logits(loss.log_softmax)
-    source, (receiver, tangents) = chain[-1], _as_given_to_the_product(loss.gradient, fake(chain[-1]))
+    op, chain = InsertBefore(loss.nll), _chain_to_logits(loss.log_softmax)
+    source, (receiver, tangents) = chain[-1], _logits_gradient(loss.gradient, fake(chain[-1]))
     has_other_readers = any(sum(user.op != "output" for user in node.users) > 1 for node in chain)
     receiver = None if has_other_readers or fake(source).shape != (rows, classes) else receiver
     padded = pad_columns(source, -math.inf) if receiver else None  # such a logit changes no sum and gets no gradient
     logits = padded or (source if len(chain) == 1 else op(aten.view.default, source, [rows, classes]))
 
     zero = op(aten.scalar_tensor.default, 0, dtype=torch.float32, device=device)
-    counts = op(aten.ne.Scalar, target, ignored)
+    is_counted = op(aten.ne.Scalar, target, ignored)
     every_class = op(aten.arange.default, classes, dtype=torch.int64, device=device)
     # The lookup refuses a target that is out of range.
-    label = op(aten.index_select.default, every_class, 0, op(aten.mul.Tensor, target, counts))
-    share = _as(op, counts)
+    label = op(aten.index_select.default, every_class, 0, op(aten.mul.Tensor, target, is_counted))
+    row_weight = _as(op, is_counted)
     if weight is not None:
-        share = op(aten.where.self, counts, _as(op, op(aten.index_select.default, weight, 0, label)), zero)
-    counts, label, share = (op(aten.unsqueeze.default, each, 1) for each in (counts, label, share))
+        row_weight = op(aten.where.self, is_counted, _as(op, op(aten.index_select.default, weight, 0, label)), zero)
+    is_counted, label, row_weight = (op(aten.unsqueeze.default, each, 1) for each in (is_counted, label, row_weight))
 
-    peak = _as(op, op(aten.amax.default, logits, [1], True))
-    peak.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # in float32, so that one kernel gives it and the sum
-    total = op(aten.sum.dim_IntList, op(aten.exp.default, op(aten.sub.Tensor, logits, peak)), [1], True)
-    below = op(aten.sub.Tensor, peak, op(aten.gather.default, logits, 1, label))
-    each = op(aten.mul.Tensor, op(aten.add.Tensor, below, op(aten.log.default, total)), share)
-    each, total_weight = op(aten.where.self, counts, each, zero), op(aten.sum.default, share)
+    row_max = _as(op, op(aten.amax.default, logits, [1], True))
+    row_max.meta.setdefault(
+        "recompute", CheckpointPolicy.MUST_SAVE
+    )  # in float32, so that one kernel gives it and the sum
+    total = op(aten.sum.dim_IntList, op(aten.exp.default, op(aten.sub.Tensor, logits, row_max)), [1], True)
+    below = op(aten.sub.Tensor, row_max, op(aten.gather.default, logits, 1, label))
+    each = op(aten.mul.Tensor, op(aten.add.Tensor, below, op(aten.log.default, total)), row_weight)
+    each, total_weight = op(aten.where.self, is_counted, each, zero), op(aten.sum.default, row_weight)
     result = op(aten.view.default, each, [rows]) if reduction == _NONE else op(aten.sum.default, each)
     result = op(aten.div.Tensor, result, total_weight) if reduction == _MEAN else result
     for user in list(loss.nll.users):
         if user.args[1] == 0:
             user.replace_all_uses_with(_as(op, result, fake(user).dtype))
 
-    op = Before(loss.gradient)
+    op = InsertBefore(loss.gradient)
     factor = _as(op, loss.nll_gradient.all_input_nodes[0])
     factor = op(aten.unsqueeze.default, factor, 1) if reduction == _NONE else factor
     factor = op(aten.div.Tensor, factor, total_weight) if reduction == _MEAN else factor
-    factor = op(aten.where.self, counts, op(aten.mul.Tensor, factor, share), zero)
-    power = op(aten.exp.default, op(aten.sub.Tensor, logits, peak))
+    factor = op(aten.where.self, is_counted, op(aten.mul.Tensor, factor, row_weight), zero)
+    power = op(aten.exp.default, op(aten.sub.Tensor, logits, row_max))
     columns = op(aten.arange.default, fake(logits).shape[1], dtype=torch.int32, device=device)
     own = op(aten.where.self, op(aten.eq.Tensor, columns, _as(op, label, torch.int32)), factor, zero)
     gradient = op(aten.sub.Tensor, op(aten.mul.Tensor, power, op(aten.div.Tensor, factor, total)), own)

@@ -26,7 +26,7 @@ def sole_user(node: fx.Node | None) -> fx.Node | None:
 
 
 def argument(node: Any, name: str) -> Any:
-    """By its name in the op's schema. None if the op has no such argument."""
+    """A node's argument, by its name in the op's schema. None if the op has no such argument."""
     for number, each in enumerate(node.target._schema.arguments):
         if each.name == name:
             return node.args[number] if number < len(node.args) else node.kwargs.get(name, each.default_value)
@@ -41,7 +41,7 @@ def set_argument(node: Any, name: str, value: Any) -> None:
         node.update_kwarg(name, value)
 
 
-class Before:
+class InsertBefore:
     """Adds ops in front of a node. They inherit its source line, its pass and its checkpoint policy."""
 
     def __init__(self, anchor: fx.Node) -> None:
@@ -57,14 +57,14 @@ class Before:
         return node
 
     def once(self, op: Any, source: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
-        """The same call from earlier in the graph, if there is one."""
+        """Adds the op, or reuses an identical call from earlier in the graph."""
         wanted = op, (source, *args), kwargs
         earlier = (user for user in source.users if (user.target, user.args, user.kwargs) == wanted)
         return next((user for user in earlier if user < self._anchor), None) or self(op, source, *args, **kwargs)
 
 
 def update_fake(node: Any) -> None:
-    """Of an op with several results, and of the nodes that pick them, after its arguments have changed."""
+    """Recomputes the fake tensors of a multi-output op and its `getitem`s, after its arguments have changed."""
     with detect_fake_mode([fake(source) for source in node.all_input_nodes]):  # type: ignore[union-attr]
         node.meta["val"] = node.target(*fx.map_arg(node.args, fake), **fx.map_arg(node.kwargs, fake))
     for user in node.users:

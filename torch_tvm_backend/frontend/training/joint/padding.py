@@ -8,15 +8,15 @@ import torch
 from torch import fx
 
 from ....ir.view import round_up
-from .editing import Before, calls, fake, replace
+from .editing import InsertBefore, calls, fake, replace
 
 aten = torch.ops.aten
 _ALIGNED, _PADDED_TO = 8, 64  # elements
 _MANY_COLUMNS = 1024
 
 
-def pad(op: Before, node: Any, axis: int, size: int, fill: float = 0) -> fx.Node:
-    """Beneath transposes and casts, so that both passes share one copy, and the cast makes it."""
+def pad(op: InsertBefore, node: Any, axis: int, size: int, fill: float = 0) -> fx.Node:
+    """Pads before any transpose or cast, so that both passes share one copy, which fuses with the cast."""
     if calls(node, aten.t.default):
         return op(aten.t.default, pad(op, node.args[0], 1 - axis, size, fill))
     if calls(node, aten._to_copy.default) and fake(node.args[0]).is_floating_point():
@@ -37,14 +37,14 @@ def pad_columns(product: fx.Node, fill: float) -> fx.Node | None:
     columns = meta.shape[1]
     if columns % _ALIGNED == 0 or columns < _MANY_COLUMNS or any(fake(each).shape != (columns,) for each in bias):
         return None
-    op, size = Before(product), round_up(columns, _PADDED_TO)
+    op, size = InsertBefore(product), round_up(columns, _PADDED_TO)
     shift = bias[0] if bias else op(aten.zeros.default, [columns], dtype=meta.dtype, device=meta.device)
     padded = op(aten.addmm.default, pad(op, shift, 0, size, fill), x, pad(op, weight, 1, size))
     replace(product, _cut(op, padded, 1, columns))
     return padded
 
 
-def _cut(op: Before, node: fx.Node, axis: int, size: int) -> fx.Node:
+def _cut(op: InsertBefore, node: fx.Node, axis: int, size: int) -> fx.Node:
     return op(aten.clone.default, op(aten.slice.Tensor, node, axis, 0, size), memory_format=torch.contiguous_format)
 
 
@@ -52,9 +52,9 @@ def _multiply_padded(matrix: fx.Node, padded: fx.Node, axis: int) -> None:
     size = fake(padded).shape[axis]
     for user in list(matrix.users):
         if calls(user, aten.t.default):
-            _multiply_padded(user, Before(user)(aten.t.default, padded), 1 - axis)
+            _multiply_padded(user, InsertBefore(user)(aten.t.default, padded), 1 - axis)
         elif calls(user, aten.mm.default) and len(user.all_input_nodes) == 2:
-            op, operands, side = Before(user), list(user.args), user.args.index(matrix)
+            op, operands, side = InsertBefore(user), list(user.args), user.args.index(matrix)
             operands[side] = padded
             if side == axis:  # the padding shows in the result
                 replace(user, _cut(op, op(aten.mm.default, *operands), axis, fake(matrix).shape[axis]))
@@ -66,4 +66,4 @@ def _multiply_padded(matrix: fx.Node, padded: fx.Node, axis: int) -> None:
 def read_padded(matrix: fx.Node, padded: fx.Node) -> None:
     """Has the matrix's users read `padded`, which has further columns of zeros."""
     _multiply_padded(matrix, padded, 1)
-    replace(matrix, _cut(Before(matrix), padded, 1, fake(matrix).shape[1]))
+    replace(matrix, _cut(InsertBefore(matrix), padded, 1, fake(matrix).shape[1]))

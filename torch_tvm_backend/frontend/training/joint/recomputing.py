@@ -37,12 +37,12 @@ def _backward_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def read_in_backward(graph: fx.Graph) -> set[fx.Node]:
-    """Before any rewrite, these include all that eager saves, or reads again to recompute a checkpointed region."""
+    """The nodes that backward reads. Before any rewrite, that is all that eager saves or reads to recompute."""
     readers = _backward_nodes(graph) | {node for node in graph.nodes if node.meta.get("recompute") in _CHECKPOINTED}
     return {source for node in readers if not calls(node, *_SIZES) for source in node.all_input_nodes}
 
 
-def spare_visible_tensors(graph: fx.Graph) -> None:
+def forbid_recomputing_from_visible_tensors(graph: fx.Graph) -> None:
     """Nothing is recomputed from an input or a result that the backward pass would not read otherwise: the caller may
     change it meanwhile, so it would have to be copied."""
     visible = storages([*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from .editing import VIEWS, Before, argument, calls, fake, replace, set_argument, sole_user, update_fake
+from .editing import VIEWS, InsertBefore, argument, calls, fake, replace, set_argument, sole_user, update_fake
 
 aten = torch.ops.aten
 _TAKING_SHARED_HEADS = ("cudnn_attention", "flash_attention", "flash_attention_for_cpu")
@@ -67,7 +67,7 @@ def share_heads(forward: fx.Node, backward: fx.Node) -> None:
     repeats = [each for n, node in enumerate(operands.values(), 1) if (each := _repeat(node, backward, n))]
     if len(repeats) < 2 or fake(repeats[0].shared).shape[1] != fake(repeats[1].shared).shape[1]:
         return
-    add = Before(forward)
+    add = InsertBefore(forward)
     for (name, operand), repeat in zip(operands.items(), repeats, strict=True):
         shared = add(aten._to_copy.default, add(aten.squeeze.dim, repeat.shared, 2), dtype=fake(operand).dtype)
         for node in (forward, backward):
@@ -75,6 +75,6 @@ def share_heads(forward: fx.Node, backward: fx.Node) -> None:
     update_fake(backward)
     for repeat in repeats:
         if repeat.gradient is not None and repeat.total is not None:
-            add, how = Before(repeat.total), {"memory_format": torch.contiguous_format}
+            add, how = InsertBefore(repeat.total), {"memory_format": torch.contiguous_format}
             gradient = add(aten.unsqueeze.default, repeat.gradient, 2)
             replace(repeat.total, add(aten._to_copy.default, gradient, dtype=fake(repeat.total).dtype, **how))

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ...graph_info import is_strided, is_symbolic
-from .editing import Before, argument, calls, fake, replace
+from .editing import InsertBefore, argument, calls, fake, replace
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ def _span(gradient: fx.Node) -> tuple[int, range] | None:
 
 
 def concatenate_slice_gradients(graph: fx.Graph) -> None:
-    """Autograd pads each with zeros and adds them, and nothing fuses through that padding."""
+    """`slice_backward(a) + slice_backward(b)` becomes `cat([a, b])`, since nothing fuses through the zero padding."""
     for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms = [term for term in total.all_input_nodes if calls(term, aten.slice_backward.default)]
         spans = {term: span for term in terms if (span := _span(term)) and fake(term).shape == fake(total).shape}
@@ -31,6 +31,6 @@ def concatenate_slice_gradients(graph: fx.Graph) -> None:
         terms.sort(key=lambda term: spans[term][1].start)
         (axis, first), (other_axis, second) = (spans[term] for term in terms)
         if (other_axis, first.start, first.stop, second.stop) == (axis, 0, second.start, fake(total).shape[axis]):
-            add = Before(total)
+            add = InsertBefore(total)
             joined = add(aten.cat.default, [argument(term, "grad_output") for term in terms], axis)
             replace(total, add(aten.clone.default, joined, memory_format=torch.contiguous_format))

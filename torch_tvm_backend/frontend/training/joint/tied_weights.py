@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ...graph_info import is_strided, is_symbolic
-from .editing import Before, argument, calls, fake, replace
+from .editing import InsertBefore, argument, calls, fake, replace
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ def _adds_into_zeros(node: object) -> bool:
 
 
 def scatter_into_other_gradient(graph: fx.Graph) -> None:
-    """The embedding's few rows are added to the other gradient, and not first to a whole table of zeros."""
+    """`other + index_put(zeros, ids, rows)` becomes `index_put(other, ids, rows)`, which touches only those rows."""
     for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms = total.all_input_nodes
         if len(terms) != 2 or total.kwargs or not any(map(_adds_into_zeros, terms)):
@@ -27,5 +27,5 @@ def scatter_into_other_gradient(graph: fx.Graph) -> None:
         for put, other in (terms, terms[::-1]):
             if _adds_into_zeros(put) and len(put.users) == 1 and fake(put).shape == fake(other).shape:
                 if all(fake(each).is_contiguous() for each in (other, total)):
-                    replace(total, Before(total)(put.target, other, *put.args[1:], **put.kwargs))
+                    replace(total, InsertBefore(total)(put.target, other, *put.args[1:], **put.kwargs))
                 break

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from torch_tvm_backend.cache.files import write_atomically
 from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.bench.reports.markdown import to_markdown
 from torch_tvm_backend.tools.bench.reports.page import to_html
@@ -24,10 +25,7 @@ def check_destination(path: Path) -> None:
 
 def write_report(results: Results, path: Path) -> None:
     """Replace the file in one step, so that a kill never leaves half a report."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(_FORMATS[path.suffix.lower()](results), encoding="utf-8")
-        partial.replace(path)
+        write_atomically(path, _FORMATS[path.suffix.lower()](results).encode())
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise InputError(f"cannot write {path} ({error.strerror}); choose another path") from error
