@@ -62,7 +62,7 @@ class GraphInfo:
     switches: Reader
     weights: Sequence[int]
     written: Sequence[int]
-    # A write that AOTAutograd makes after the graph bumps the version counter, which invalidates any saved sibling view.
+    # AOTAutograd's writes after the graph bump the version counter, which invalidates any saved sibling view.
     written_afterwards: bool
     symbolic: Sequence[int]
     offsets: Sequence[int]  # those whose storage offset counts as part of their shape

@@ -43,7 +43,7 @@ def _workspace_pool(device: int) -> torch_internals.PrivatePool:
 class CaptureContext:
     """Where work is captured: a stream, and a private memory pool for what PyTorch allocates meanwhile.
 
-    Graphs of one context share that memory, and all contexts made under the same current stream share a cuBLAS workspace.
+    Graphs of one context share that memory, and all contexts made under the same stream share a cuBLAS workspace.
     That is safe because their graphs are all launched on that stream, one after the other.
     """
 
@@ -131,11 +131,8 @@ class CudaGraph:
 def capture(work: Callable[[Branches], object], context: CaptureContext, *, allocates: bool) -> CudaGraph:
     """A graph of `work`, for the current stream. Nothing runs. Only if it `allocates` may it call PyTorch."""
     stream = torch_internals.raw_stream(context.device)
-    with (
-        _lock,
-        context.entered(allocates=allocates),
-        contextlib.closing(Branches(context.device, context.stream)) as branches,
-    ):
+    branches = Branches(context.device, context.stream)
+    with _lock, context.entered(allocates=allocates), contextlib.closing(branches):
         checked(driver.cuStreamBeginCapture(context.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             work(branches)

@@ -156,12 +156,12 @@ def test_old_tile_sizes_come_first_and_a_search_measures_them(tmp_path):
     hunt = budget.Search({choice.task: choice.findings}, setup, freeze=True)
 
     def tick():
-        if any(trial.family == schedules.NAME for trial in hunt.subjects[0].findings.trials):
+        if any(trial.family == schedules.NAME for trial in hunt.states[0].findings.trials):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         hunt.run(tick=tick)
-    first = next(trial for trial in hunt.subjects[0].findings.trials if trial.family == schedules.NAME)
+    first = next(trial for trial in hunt.states[0].findings.trials if trial.family == schedules.NAME)
     splits = [decision for _, decision in first.config["trace"][1] if isinstance(decision, list)]
     assert first.us and splits == [[1, 1, 1, 1], [2, 2, 4, 1], [1, 2, 1, 8], [4, 8]]
 

@@ -147,7 +147,7 @@ class BackwardGraph(CompiledGraph):
             return super().__call__(given, variant)
 
     def _layouts(self, args: list[Any]) -> tuple[Hashable, ...]:
-        """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, so `map` does the loops."""
+        """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, hence `map`."""
         tensors = [arg for arg in map(args.__getitem__, self._eager) if arg is not None]
         if any(map(Tensor.is_neg, tensors)) or any(map(is_zero_tensor, tensors)):
             for n, rule in self._eager.items():
