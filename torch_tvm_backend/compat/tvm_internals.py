@@ -57,7 +57,7 @@ def _outer_frames(frame: FrameType) -> list[inspect.FrameInfo]:
 def register_tensor_intrinsics() -> None:
     """TVMScript calls `inspect.stack` for each function, which scans all loaded modules for each of importlib's frames:
     a minute in all. So TVMScript's modules, and no others, see an `inspect` that skips the scan meanwhile."""
-    quick = {"getouterframes": _outer_frames, "stack": lambda context=1: _outer_frames(sys._getframe(1))}
+    quick = {"getouterframes": _outer_frames, "stack": lambda *_: _outer_frames(sys._getframe(1))}
     with contextlib.ExitStack() as undo:
         for names in (vars(importlib.import_module(name)) for name in _STACK_READERS):
             names["inspect"] = SimpleNamespace(**vars(inspect) | quick)
