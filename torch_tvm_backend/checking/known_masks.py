@@ -1,8 +1,9 @@
-"""Works out, with PyTorch, an attention mask that depends on no input."""
+"""Recognizes a constant attention mask that is a band, such as a causal mask, by evaluating it with PyTorch."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -12,6 +13,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Call, Loop, Pair, Step
 from ..ir.view import Buffer, Shape, View, allocate
+from ..ops.attention import HIDING
 from ..ops.reference import expected
 from ..runtime.frame import torch_dtype, window
 
@@ -32,26 +34,40 @@ def _run(step: Step, tensors: dict[Buffer, torch.Tensor], device: torch.device) 
     return [window(tensors[view.buffer], view.without_repeats()).copy_(result) for view, result in pairs]
 
 
-def find_band(steps: list[Step], condition: Expr, shape: Shape, device: torch.device) -> Pair | None:
-    """(low, high), if over (batch, head, query, key) the condition holds just where low <= key - query <= high."""
+def band_of(rows: Callable[[int, int], torch.Tensor], shape: Shape, hiding: float = HIDING) -> Pair | None:
+    """(low, high), if a mask over (..., query, key) shows just the keys with low <= key - query <= high.
+
+    `rows(first, count)` gives its values for some queries: True or 0 shows a key, False or at most `hiding` hides it.
+    """
+    *outer, queries, keys = shape
+    chunk, low, high, count = max(1, _CHUNK // (math.prod(outer) * keys)), keys, -queries, 0
+    for first in range(0, queries, chunk):
+        mask = rows(first, min(chunk, queries - first))
+        visible = mask == 0 if mask.is_floating_point() else mask
+        if mask.is_floating_point() and not (visible | (mask <= hiding)).all():
+            return None
+        query, key = (torch.arange(size, device=mask.device) for size in mask.shape[-2:])
+        distances = key - query[:, None] - first
+        low = min(low, int(distances.where(visible, keys).amin()))
+        high = max(high, int(distances.where(visible, -queries).amax()))
+        count += int(visible.count_nonzero())
+    inside = sum(len(range(max(row + low, 0), min(row + high + 1, keys))) for row in range(queries))
+    return (low, high) if count and count == math.prod(outer) * inside else None
+
+
+def find_band(steps: list[Step], mask: Expr, shape: Shape, device: torch.device) -> Pair | None:
+    """`band_of` for an expression over (batch, head, query, key), which reads what `steps` compute."""
     tensors: dict[Buffer, torch.Tensor] = {}
-    queries, keys = shape[2:]
-    outer = [size if axis in E.varying_axes(condition) else 1 for axis, size in enumerate(shape[:2])]
-    rows, low, high, count = max(1, _CHUNK // (math.prod(outer) * keys)), keys, -queries, 0
+    outer = [size if axis in E.varying_axes(mask) else 1 for axis, size in enumerate(shape[:2])]
+
+    def rows(first: int, count: int) -> torch.Tensor:
+        out = allocate(mask.dtype, (*outer, count, shape[3]))
+        mapping = domain.Mapping(out.shape, ((0, 1), (1, 1), (2, 1), (3, 1)), (0, 0, first, 0))
+        return _run(Loop(out, domain.remap_value(mask, mapping)), dict(tensors), device)[0]
+
     try:
         for step in steps:
             _run(step, tensors, device)
-        for top in range(0, queries, rows):
-            out = allocate("bool", (*outer, min(rows, queries - top), keys))
-            mapping = domain.Mapping(out.shape, ((0, 1), (1, 1), (2, 1), (3, 1)), (0, 0, top, 0))
-            (seen,) = _run(Loop(out, domain.remap_value(condition, mapping)), dict(tensors), device)
-            distances = (
-                torch.arange(keys, device=device) - torch.arange(top, top + out.shape[2], device=device)[:, None]
-            )
-            low = min(low, int(distances.where(seen, keys).amin()))
-            high = max(high, int(distances.where(seen, -queries).amax()))
-            count += int(seen.count_nonzero())
+        return band_of(rows, (*outer, *shape[2:]))
     except IndexError:  # the program's own fault, which it reports when it runs
         return None
-    inside = sum(len(range(max(row + low, 0), min(row + high + 1, keys))) for row in range(queries))
-    return (low, high) if count and count == math.prod(outer) * inside else None

@@ -1,4 +1,4 @@
-"""Fused attention."""
+"""Rules for fused attention, and a rewrite of Dynamo's graph that keeps PyTorch from decomposing it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ from torch import fx
 
 from ..ir.view import FLOAT_TYPES, View, allocate_strided
 from ..ops.attention import Attention
-from .builder import Builder
+from .builder import Builder, Results
 from .registry import lowers, require
-
-Results = tuple[View | None, ...]
 
 
 @lowers("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
@@ -79,11 +77,11 @@ def _mask_of(node: fx.Node) -> Any:
     return node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
 
 
-def repeat_heads(x: torch.Tensor, sharing: int) -> torch.Tensor:
-    return x.unsqueeze(2).expand(-1, -1, sharing, -1, -1).flatten(1, 2)
+def repeat_heads(x: torch.Tensor, repeats: int) -> torch.Tensor:
+    return x.unsqueeze(2).expand(-1, -1, repeats, -1, -1).flatten(1, 2)
 
 
-def _spell_out_mask(node: fx.Node) -> bool:
+def _materialize_mask(node: fx.Node) -> bool:
     """The fused kernels refuse a mask that is broadcast along the keys, which transformers builds under tracing."""
     mask = _mask_of(node)
     example = _example(mask)
@@ -94,16 +92,14 @@ def _spell_out_mask(node: fx.Node) -> bool:
 
 
 def _repeat_shared_heads(node: fx.Node) -> bool:
-    """Only cuDNN takes shared heads together with a mask, and not on every card. A later pass drops the copies."""
+    """Only cuDNN takes `enable_gqa` with a mask, and not on every card. `simplify_attention` drops the copies."""
     if not node.kwargs.get("enable_gqa") or len(node.args) < 3:
         return False
     query, key, value = map(_example, node.args[:3])
     plain = all(isinstance(n, int) for each in (query, key, value) for n in each.shape)
     if not plain or query.dim() != 4 or query.dtype == torch.float32 or key.shape[:-1] != value.shape[:-1]:
         return False
-    if key.dim() != 4 or key.shape[1] == query.shape[1] or _example(node).requires_grad:
-        return False
-    if _mask_of(node) is None:
+    if key.dim() != 4 or key.shape[1] == query.shape[1] or _example(node).requires_grad or _mask_of(node) is None:
         return False
     for number in (1, 2):
         arguments = (node.args[number], query.shape[1] // key.shape[1])
@@ -120,7 +116,7 @@ def unblock_fused_attention(module: fx.GraphModule) -> None:
         if result is None or not result.is_cuda or not result.is_contiguous():
             continue
         with graph.inserting_before(node):
-            if not any([_repeat_shared_heads(node), _spell_out_mask(node)]):
+            if not any([_repeat_shared_heads(node), _materialize_mask(node)]):
                 continue
         with graph.inserting_after(node):  # later views were traced on the contiguous result
             dense = graph.call_method("contiguous")

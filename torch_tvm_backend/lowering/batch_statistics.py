@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.view import View
-from .builder import Builder, dtype_name
-from .norms import Results, affine, normalized, per_channel
+from .builder import Builder, Results, dtype_name
+from .norms import affine, normalized, per_channel
 from .partial_sums import Parts, is_long, reduce_together, sums_columns, totals
 from .reductions import mean, variance
 from .registry import lowers, require

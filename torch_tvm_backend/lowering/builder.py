@@ -17,6 +17,7 @@ from ..ir.view import HALF_TYPES, Buffer, Role, Shape, Value, View, allocate, al
 from .registry import require
 
 Argument = View | E.Scalar
+Results = tuple[View | None, ...]  # None for one that the rule does not compute
 _E4M3_OVERFLOW = 464.0  # half a step above the largest value
 
 

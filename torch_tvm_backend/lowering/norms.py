@@ -10,11 +10,9 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.view import View
 from ..ops.loop.stages import fits_one_loop
-from .builder import Builder, dtype_name, static_shape
+from .builder import Builder, Results, dtype_name, static_shape
 from .reductions import mean, variance
 from .registry import lowers, require
-
-Results = tuple[View | None, ...]
 
 
 def per_channel(view: View, rank: int) -> View:

@@ -1,4 +1,8 @@
-"""Attention that is written out as matmul, scale, bias, softmax and matmul becomes the fused step."""
+"""Attention that is written out becomes the fused step.
+
+Before: softmax(q @ k.mT * scale + bias) @ v
+After:  attention(q, k, v, mask=bias, scale=scale)
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from ...ir.steps import Loop, Step, copy
 from ...ir.view import HALF_TYPES, Shape, View, allocate, allocate_rows
 from ...ops.attention import Attention
 from ...ops.contraction import Matmul
-from ..simplify.attention_operands import BandFinder, Masks, within
+from ..simplify.attention_operands import BandFinder, Masks, with_bands
 from ..simplify.dead_code import remove_dead_steps
 from ..simplify.definitions import Definitions
 
@@ -44,14 +48,14 @@ def _load_as(view: View, shape: Shape) -> Expr | None:
 
 
 def _softmax_input(loop: Loop) -> tuple[Expr, bool] | None:
-    """Also whether a row of -inf gives zeros, and not NaN."""
-    peak = next((node for node in E.walk(loop.value) if node.op == "amax"), None)
-    if peak is None or loop.reduced != (loop.out.rank - 1,):
+    """The logits, and whether it is a safe softmax, which gives zeros and not NaN for a row of -inf."""
+    row_max = next((node for node in E.walk(loop.value) if node.op == "amax"), None)
+    if row_max is None or loop.reduced != (loop.out.rank - 1,):
         return None
-    power = E.apply("exp", peak.args[0] - peak)
+    power = E.apply("exp", row_max.args[0] - row_max)
     plain = power * (1.0 / E.reduce("sum", power))
-    safe = E.where(E.apply("eq", peak, -math.inf), 0, plain)
-    return (peak.args[0], loop.value is safe) if loop.value in (plain, safe) else None
+    safe = E.where(E.apply("eq", row_max, -math.inf), 0, plain)
+    return (row_max.args[0], loop.value is safe) if loop.value in (plain, safe) else None
 
 
 class _Matcher:
@@ -59,14 +63,14 @@ class _Matcher:
         self._definitions, self._uses = Definitions(graph), Uses(graph)
         self._masks = Masks(self._definitions, find_band)
         self._biases: dict[tuple[Expr, str, Shape], View] = {}
-        self._finer: tuple[int, int] | None = None  # a split of the domain that would let a bias be followed
+        self._batch_split: tuple[int, int] | None = None  # (axis, size) of a split under which a bias is affine
 
-    def _is_private(self, view: View) -> bool:
+    def _has_one_reader(self, view: View) -> bool:
         return len(self._uses.readers[view.buffer]) == 1 and view.buffer not in self._uses.outputs
 
     def _softmax(self, weights: View) -> Loop | None:
-        """Behind any casts and copies that keep the elements in order."""
-        while self._is_private(weights) and isinstance(loop := self._definitions.writer(weights), Loop):
+        """The reduction that makes the weights, behind any casts and copies that keep the elements in order."""
+        while self._has_one_reader(weights) and isinstance(loop := self._definitions.writer(weights), Loop):
             if loop.place or loop.out.numel != weights.numel or E.load(loop.out) is not _load_as(weights, loop.shape):
                 return None
             if loop.reduced:
@@ -79,21 +83,23 @@ class _Matcher:
             weights = reshaped
         return None
 
-    def _scores(self, value: Expr, shape: Shape, narrow: bool) -> _Scores | None:
-        """A bias is stored in 16 bits, so it must be one that eager adds in 16 bits: `narrow` tells."""
+    def _scores(self, value: Expr, shape: Shape, in_16_bits: bool) -> _Scores | None:
+        """The fused step stores a bias in 16 bits, so it takes one only where eager adds it `in_16_bits` too."""
         if value.op == "load":
-            return self._stored_scores(value, shape) if not value.args and self._is_private(value.attr) else None
+            return self._stored_scores(value, shape) if not value.args and self._has_one_reader(value.attr) else None
         for hidden, kept in ((1, 2), (2, 1)) if value.op == "where" else ():
-            fill = self._definitions.opened(value.args[hidden])
-            if fill is _HIDDEN and (scores := self._scores(value.args[kept], shape, narrow)):
+            fill = self._definitions.defining_op(value.args[hidden])
+            if fill is _HIDDEN and (scores := self._scores(value.args[kept], shape, in_16_bits)):
                 choices = {hidden: _HIDDEN, kept: scores.bias or E.const(0, "float32")}
                 return replace(scores, bias=E.where(value.args[0], choices[1], choices[2]), masked_fill=True)
         orders = {"add": (1, -1), "mul": (1, -1), "div": (1,)}.get(value.op, ())
         for inner, other in (value.args[::order] for order in orders):
             if value.op == "add":
-                if narrow and (scores := self._scores(inner, shape, narrow)):
+                if in_16_bits and (scores := self._scores(inner, shape, in_16_bits)):
                     return scores.plus(other)
-            elif other.op == "const" and 0 < other.attr < math.inf and (scores := self._scores(inner, shape, narrow)):
+            elif (
+                other.op == "const" and 0 < other.attr < math.inf and (scores := self._scores(inner, shape, in_16_bits))
+            ):
                 return scores.times(other.attr if value.op == "mul" else 1 / other.attr)
         return None
 
@@ -109,7 +115,7 @@ class _Matcher:
         if definition := self._definitions.of(load):
             return self._scores(definition, shape, view.dtype in HALF_TYPES)
         if isinstance(writer, Loop):
-            self._finer = self._finer or domain.find_split(view, writer.out)
+            self._batch_split = self._batch_split or domain.find_split(view, writer.out)
         return None
 
     def _operand(self, view: View, heads: Shape, steps: list[Step]) -> View:
@@ -122,7 +128,7 @@ class _Matcher:
 
     def _destination(self, out: View) -> tuple[View, list[Step]]:
         """Where the result is copied to, as when heads are joined, and those copies."""
-        reader = self._uses.steps[min(self._uses.readers[out.buffer])] if self._is_private(out) else None
+        reader = self._uses.steps[min(self._uses.readers[out.buffer])] if self._has_one_reader(out) else None
         if isinstance(reader, Loop) and reader.is_copy and reader.out.covers_buffer and reader.out.numel == out.numel:
             read = reader.value.attr
             alone = self._definitions.writer(reader.out) is reader
@@ -133,11 +139,11 @@ class _Matcher:
                     return final, [reader, *later]
         return out, []
 
-    def _biased(self, step: Attention, bias: Expr, shape: Shape, safe: bool) -> list[Step]:
+    def _with_bias(self, step: Attention, bias: Expr, shape: Shape, safe: bool) -> list[Step]:
         """The axes of `shape` before the last three make up the batch."""
         scores, varying = (*step.query.shape[:3], shape[-1]), E.varying_axes(bias)
-        if len(shape) == 4 and (band := self._masks.whole_band(E.cast(bias, step.out.dtype), shape)):
-            return [within(step, [band])]
+        if len(shape) == 4 and (band := self._masks.constant_band(E.cast(bias, step.out.dtype), shape)):
+            return [with_bands(step, [band])]
         if not safe:  # the fused step gives zeros for a row of -inf
             bias = E.where(E.apply("eq", E.reduce("amax", bias), -math.inf), math.nan, bias)
         key, steps = (bias, step.out.dtype, shape), list[Step]()
@@ -153,17 +159,21 @@ class _Matcher:
         return [*steps, replace(step, mask=self._biases[key])]
 
     def replacements(self, last: Matmul) -> dict[Step, list[Step]]:
-        """If this is a product of attention's weights with its values."""
+        """The new steps for each old one. Empty unless `last` multiplies attention's weights with its values."""
         dtype = last.x.dtype
         if dtype not in HALF_TYPES or last.epilogue.value is not E.ACCUMULATOR or last.epilogue.out.dtype != dtype:
             return {}
         softmax = self._softmax(last.x)
         if softmax is None or softmax.out.rank not in (3, 4) or not (found := _softmax_input(softmax)):
             return {}
-        (logits, safe), shape, self._finer = found, softmax.shape, None
+        (logits, safe), shape, self._batch_split = found, softmax.shape, None
         scores = self._scores(logits, shape, False)
-        if scores is None and self._finer and self._finer[0] == 0 and len(shape) == 4:  # as for Swin's windows
-            finer = domain.split(replace(softmax, value=logits), 0, shape[0] // self._finer[1], self._finer[1])
+        if (
+            scores is None and self._batch_split and self._batch_split[0] == 0 and len(shape) == 4
+        ):  # as for Swin's windows
+            finer = domain.split(
+                replace(softmax, value=logits), 0, shape[0] // self._batch_split[1], self._batch_split[1]
+            )
             scores, shape = self._scores(finer.value, finer.shape, False), finer.shape
         if scores is None or not scores.product.x.dtype == scores.product.epilogue.out.dtype == dtype:
             return {}
@@ -172,11 +182,11 @@ class _Matcher:
             return {}
         heads, steps = (1, *softmax.shape[:-2])[-2:], list[Step]()
         query, key, value = (self._operand(view, heads, steps) for view in operands)
-        out, needless = self._destination(last.epilogue.out.split(0, *heads))
+        out, copies = self._destination(last.epilogue.out.split(0, *heads))
         step = Attention(query, key, value, None, out, float(scores.scale), False, masked_fill=scores.masked_fill)
-        steps += self._biased(step, scores.bias, shape, safe) if scores.bias else [step]
+        steps += self._with_bias(step, scores.bias, shape, safe) if scores.bias else [step]
         origins = scores.product.origins + softmax.origins + last.origins
-        return {last: [replace(each, origins=origins) for each in steps]} | {each: [] for each in needless}
+        return {last: [replace(each, origins=origins) for each in steps]} | {each: [] for each in copies}
 
 
 def fuse_attention(graph: Graph, find_band: BandFinder) -> None:

@@ -1,4 +1,8 @@
-"""Sees through what models do to attention's operands: scaling queries, repeating keys, and building masks."""
+"""Folds into an attention step what models do to its operands: scaling queries, repeating keys, building masks.
+
+Before: attention(q * 0.125, repeat_kv(k), repeat_kv(v), mask=where(causal & not_padding, 0, -inf))
+After:  attention(q, k, v, scale=0.125, causal=True, mask=where(not_padding, 0, -inf))
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from ...ir.view import Shape, View, allocate_rows
 from ...ops.attention import HIDING, Attention
 from .definitions import Definitions
 
-# Given the steps that a known condition reads and its domain: the diagonals between which it holds, if that is all.
+# From a constant mask's producers, its expression and its shape: the range of key - query that it shows, if a band.
 BandFinder = Callable[[list[Step], Expr, Shape], Pair | None]
 
 
@@ -46,10 +50,6 @@ def _with_unscaled_query(definitions: Definitions, step: Attention) -> Attention
     return replace(step, query=query.attr, scale=step.scale * value.args[1].attr) if is_usable else step
 
 
-def _leaves_no_row_empty(band: Pair, shape: Shape) -> bool:
-    return max(band[0], 0) <= band[1] and shape[2] - 1 + band[0] < shape[3]
-
-
 class Masks:
     def __init__(self, definitions: Definitions, find_band: BandFinder) -> None:
         self._definitions, self._find_band = definitions, find_band
@@ -57,16 +57,16 @@ class Masks:
         self._built: dict[tuple[Expr, str, Shape], View] = {}
 
     def _conjuncts(self, condition: Expr) -> list[Expr]:
-        opened = self._definitions.opened(condition)
-        if opened.op == "and":
-            return [part for arg in opened.args for part in self._conjuncts(arg)]
-        if opened.op == "not" and (inner := self._definitions.opened(opened.args[0])).op == "not":
+        node = self._definitions.defining_op(condition)
+        if node.op == "and":
+            return [part for arg in node.args for part in self._conjuncts(arg)]
+        if node.op == "not" and (inner := self._definitions.defining_op(node.args[0])).op == "not":
             return self._conjuncts(inner.args[0])
         return [self._definitions.source(condition)]
 
     def _conditions(self, mask: Expr) -> list[Expr] | None:
-        """For a mask of only 0 and -inf: what must all hold where it is 0."""
-        mask, hidden = self._definitions.opened(mask), E.const(-math.inf, "float32")
+        """For a mask of only 0 and -inf: the conditions whose conjunction makes it 0."""
+        mask, hidden = self._definitions.defining_op(mask), E.const(-math.inf, "float32")
         if mask.op == "const" and mask.attr == 0:
             return []
         if mask.op == "add":
@@ -74,42 +74,40 @@ class Masks:
             return None if first is None or second is None else first + second
         if mask.op == "where":
             condition, yes, no = mask.args
-            for seen, kept, other in ((condition, yes, no), (~condition, no, yes)):
-                if self._definitions.opened(other) is hidden and (rest := self._conditions(kept)) is not None:
-                    return self._conjuncts(seen) + rest
+            for visible, kept, other in ((condition, yes, no), (~condition, no, yes)):
+                if self._definitions.defining_op(other) is hidden and (rest := self._conditions(kept)) is not None:
+                    return self._conjuncts(visible) + rest
         return None
 
     def _finite_conditions(self, mask: Expr) -> tuple[list[Expr], float] | None:
-        """The same for a mask of 0 and one very low value, with that value."""
-        mask = self._definitions.opened(mask)
+        """The conditions and the fill value of a mask that hides with a large negative number."""
+        mask = self._definitions.defining_op(mask)
         if mask.op == "where":
-            condition, (yes, no) = mask.args[0], map(self._definitions.opened, mask.args[1:])
-            for seen, kept, other in ((condition, yes, no), (~condition, no, yes)):
+            condition, (yes, no) = mask.args[0], map(self._definitions.defining_op, mask.args[1:])
+            for visible, kept, other in ((condition, yes, no), (~condition, no, yes)):
                 if kept.op == other.op == "const" and kept.attr == 0 and other.attr <= HIDING:
-                    return self._conjuncts(seen), other.attr
+                    return self._conjuncts(visible), other.attr
         return None
 
-    def _band(self, condition: Expr, shape: Shape) -> Pair | None:
-        if not self._definitions.is_known(condition):
+    def _band(self, mask: Expr, shape: Shape) -> Pair | None:
+        if not self._definitions.is_constant(mask):
             return None
-        key = self._definitions.inlined(condition), shape
+        key = self._definitions.inlined(mask), shape
         if key not in self._bands:
-            self._bands[key] = self._find_band(self._definitions.steps_behind(key[0]), *key)
+            self._bands[key] = self._find_band(self._definitions.producers(key[0]), *key)
         return self._bands[key]
 
-    def whole_band(self, mask: Expr, shape: Shape) -> Pair | None:
-        """For a known mask under which each query sees some key."""
-        band = self._band(E.apply("eq", mask, 0.0), shape)
-        if band and band == self._band(~(mask <= HIDING), shape):
-            return band if _leaves_no_row_empty(band, shape) else None
-        return None
+    def constant_band(self, mask: Expr, shape: Shape) -> Pair | None:
+        """The band that can replace an additive mask. Each query must see some key, since the fill may be finite."""
+        band = self._band(mask, shape)
+        return band if band and max(band[0], 0) <= band[1] and shape[2] - 1 + band[0] < shape[3] else None
 
     def _mask(self, conditions: list[Expr], fill: float, like: View, steps: list[Step]) -> View:
         """Built once for all layers, and only along the axes on which it depends."""
-        seen, hidden = functools.reduce(operator.and_, dict.fromkeys(conditions)), E.const(-math.inf, "float32")
-        if fill > -math.inf:  # it stays only in a row that sees no key, which then attends to all of them
-            hidden = E.where(E.reduce("amax", E.cast(seen, "int32")) > 0, hidden, fill)
-        value = E.where(seen, E.const(0, "float32"), hidden)
+        visible, hidden = functools.reduce(operator.and_, dict.fromkeys(conditions)), E.const(-math.inf, "float32")
+        if fill > -math.inf:  # a finite fill matters only in a fully masked row, which attends to all keys
+            hidden = E.where(E.reduce("amax", E.cast(visible, "int32")) > 0, hidden, fill)
+        value = E.where(visible, E.const(0, "float32"), hidden)
         key = value, like.dtype, like.shape
         if key not in self._built:
             shape = tuple(n if d in E.varying_axes(value) else 1 for d, n in enumerate(like.shape[:3]))
@@ -124,29 +122,29 @@ class Masks:
             steps.append(loop)
         return self._built[key]
 
-    def see_through(self, step: Attention) -> list[Step]:
+    def simplify(self, step: Attention) -> list[Step]:
         if step.mask is None:
             return [step]
         value, shape = E.load(step.mask), step.mask.shape
         conditions, fill = self._conditions(value), -math.inf
         if conditions is None:
-            if band := self.whole_band(value, shape):
-                return [within(replace(step, mask=None), [band])]
+            if band := self.constant_band(value, shape):
+                return [with_bands(replace(step, mask=None), [band])]
             if not (finite := self._finite_conditions(value)):
                 return [step]
             conditions, fill = finite
         bands = {condition: band for condition in conditions if (band := self._band(condition, shape))}
-        if fill > -math.inf:  # a row that sees no key reaches beyond any band
+        if fill > -math.inf:  # a fully masked row attends to keys outside any band
             bands = {condition: band for condition, band in bands.items() if band == (1 - shape[2], shape[3] - 1)}
         rest, steps = [condition for condition in conditions if condition not in bands], list[Step]()
         mask = self._mask(rest, fill, step.mask, steps) if rest else None
-        simpler = within(replace(step, mask=mask), list(bands.values()))
+        simpler = with_bands(replace(step, mask=mask), list(bands.values()))
         if mask and not (mask.has_strides(step.mask.strides) and simpler.diagonals == step.diagonals):
             simpler = replace(simpler, boolean=True)  # an op that is otherwise unchanged keeps its tuning records
         return [*(replace(each, origins=step.origins) for each in steps), simpler]
 
 
-def within(step: Attention, bands: list[Pair]) -> Attention:
+def with_bands(step: Attention, bands: list[Pair]) -> Attention:
     lows, highs = zip(step.diagonals, *bands, strict=True)
     band, plain = (max(lows), min(highs)), replace(step, causal=False, band=None)
     simpler = (replace(plain, masked_fill=step.masked_fill and step.mask is not None), replace(plain, causal=True))
@@ -160,7 +158,7 @@ def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
     masks, steps = Masks(definitions, find_band), []
     for step in graph.steps:
         if isinstance(step, Attention):
-            steps += masks.see_through(_without_repeated_keys(definitions, _with_unscaled_query(definitions, step)))
+            steps += masks.simplify(_without_repeated_keys(definitions, _with_unscaled_query(definitions, step)))
         else:
             steps.append(step)
     graph.steps = steps

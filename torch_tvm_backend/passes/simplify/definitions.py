@@ -33,18 +33,18 @@ class Definitions:
     def __init__(self, graph: Graph) -> None:
         self._steps = graph.steps
         self._writers: dict[Value, list[Step]] = {}
-        self._known: dict[Value, bool] = {}  # whether it is the same at every call, whatever the inputs and weights
+        self._constant: dict[Value, bool] = {}  # whether it depends on no input, weight or literal tensor
         self._inlined: dict[Expr, Expr] = {}
         given = set(graph.input_values())
         for step in graph.steps:
             plain = (
                 isinstance(step, Loop | Scan | Call) and is_pure(step) and not (isinstance(step, Loop) and step.place)
             )
-            known = plain and all(self._known.get(value, False) for value in step.reads())
+            constant = plain and all(self._constant.get(value, False) for value in step.reads())
             for value in step.writes():
                 self._writers.setdefault(value, []).append(step)
-                ours = isinstance(value, Buffer) and value not in given
-                self._known[value] = known and ours and self._known.get(value, True)
+                internal = isinstance(value, Buffer) and value not in given
+                self._constant[value] = constant and internal and self._constant.get(value, True)
 
     def writer(self, view: View) -> Step | None:
         writers = self._writers.get(view.buffer, [])
@@ -66,7 +66,7 @@ class Definitions:
             value = copied
         return value
 
-    def opened(self, value: Expr) -> Expr:
+    def defining_op(self, value: Expr) -> Expr:
         """The operation behind any loads and roundings. The caller must not mind rounding, as with 0 and -inf."""
         while inner := value.args[0] if value.op == "round_to" else self.of(value):
             value = inner
@@ -83,10 +83,10 @@ class Definitions:
 
         return E.rewrite(value, rule)
 
-    def is_known(self, value: Expr) -> bool:
-        return all(self._known.get(load.attr.buffer, False) for load in E.loads(value))
+    def is_constant(self, value: Expr) -> bool:
+        return all(self._constant.get(load.attr.buffer, False) for load in E.loads(value))
 
-    def steps_behind(self, value: Expr) -> list[Step]:
+    def producers(self, value: Expr) -> list[Step]:
         needed: set[Value] = {load.attr.buffer for load in E.loads(value)}
         found = []
         for step in reversed(self._steps):

@@ -1,28 +1,32 @@
-"""PyTorch's fused attention in training: without masks that a flag can express, and fit for a CUDA graph."""
+"""PyTorch's fused attention in training: without a mask that a flag can express, and fit for a CUDA graph.
+
+Before: attention(q, k, v, mask=ones(n, n).tril())
+After:  attention(q, k, v, is_causal=True), and the same in its gradient
+"""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from ....checking.known_masks import band_of
 from ....compiler import plain_pytorch
 from ....lowering.fallback import is_attention, is_pure
+from ....ops.attention import HIDING
 from ...graph_info import is_symbolic
 from .editing import InsertBefore, argument, calls, fake, set_argument
 from .shared_heads import share_heads
 
 aten = torch.ops.aten
 _MASKS, _SEEDS = ("attn_bias", "attn_mask"), ("philox_seed", "philox_offset")
-_CUDNN_MASK_VALUE = -65504.0  # what PyTorch turns a boolean mask's False into for that library
 # The memory-efficient kernel's seeds are on the CPU, whatever their fakes say.
 _SEEDS_ON_GPU = (aten._scaled_dot_product_cudnn_attention.default, aten._scaled_dot_product_flash_attention.default)
 
 
-def _known_value(joint: fx.GraphModule, wanted: fx.Node) -> torch.Tensor | None:
+def _constant_value(joint: fx.GraphModule, wanted: fx.Node) -> torch.Tensor | None:
     """Constant-folds a node. None if it depends on an input."""
     needed, pending = set(), [wanted]
     while pending:
@@ -31,28 +35,23 @@ def _known_value(joint: fx.GraphModule, wanted: fx.Node) -> torch.Tensor | None:
             return None
         needed.add(node)
         pending += set(node.all_input_nodes) - needed
-    values: dict[fx.Node, Any] = {}
+    interpreter = fx.Interpreter(joint)
     for node in (each for each in joint.graph.nodes if each in needed):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = (
-            operator.attrgetter(node.target)(joint) if node.op == "get_attr" else node.target(*args, **kwargs)
-        )
-    return values[wanted]
+        interpreter.env[node] = interpreter.run_node(node)
+    return interpreter.env[wanted]
 
 
 def _causal_flag(joint: fx.GraphModule, mask: fx.Node, queries: int, keys: int) -> bool | None:
-    """The value of `is_causal` that is equivalent to the mask, or None if there is none."""
+    """The value of `is_causal` that stands for the mask, or None if neither does."""
     with unset_fake_temporarily(), plain_pytorch():
-        values = _known_value(joint, mask)
-        if type(values) is not torch.Tensor or not values.is_floating_point():
+        values = _constant_value(joint, mask)
+        if type(values) is not torch.Tensor or not values.is_floating_point() or not values.numel():
             return None
-        values = values[tuple(slice(None if stride else 1) for stride in values.stride())]
-        if not values.any():
-            return False
-        seen = torch.ones(queries, keys, dtype=torch.bool, device=values.device).tril_()
-        hidden = values <= (_CUDNN_MASK_VALUE if values.itemsize == 2 else torch.finfo(values.dtype).min)
-        is_causal = queries == keys and torch.where(seen, values == 0, hidden).all()
-        return True if is_causal else None
+        once = values[tuple(slice(None if stride else 1) for stride in values.stride())]
+        full = once.expand(*once.shape[:-2], queries, keys)
+        hiding = HIDING if full.itemsize == 2 else torch.finfo(full.dtype).min
+        band = band_of(lambda first, count: full.narrow(-2, first, count), full.shape, hiding)
+    return False if band == (1 - queries, keys - 1) else True if band == (1 - keys, 0) and queries == keys else None
 
 
 def _gradients_of(forward: fx.Node) -> list[fx.Node]:
@@ -61,7 +60,7 @@ def _gradients_of(forward: fx.Node) -> list[fx.Node]:
     return [user for user in gradients if getattr(argument(user, "out"), "args", [None])[0] is forward]
 
 
-def _drop_known_mask(joint: fx.GraphModule, forward: fx.Node, gradients: list[fx.Node]) -> None:
+def _drop_constant_mask(joint: fx.GraphModule, forward: fx.Node, gradients: list[fx.Node]) -> None:
     name = next((name for name in _MASKS if argument(forward, name) is not None), None)
     query, key = (fake(argument(forward, each)) for each in ("query", "key"))
     if name is None or argument(forward, "is_causal") or is_symbolic(query) or is_symbolic(key):
@@ -81,9 +80,8 @@ def _place_seeds(forward: fx.Node, gradient: fx.Node) -> None:
     for name in _SEEDS:
         if not calls(seed := argument(gradient, name), operator.getitem):
             continue
-        zeros = InsertBefore(gradient)(
-            aten.zeros.default, list(fake(seed).shape), dtype=fake(seed).dtype, device=device
-        )
+        add = InsertBefore(gradient)
+        zeros = add(aten.zeros.default, list(fake(seed).shape), dtype=fake(seed).dtype, device=device)
         if not argument(forward, "dropout_p"):
             set_argument(gradient, name, zeros)
         elif forward.target in _SEEDS_ON_GPU:
@@ -96,7 +94,7 @@ def simplify_attention(joint: fx.GraphModule) -> None:
     for forward in [node for node in joint.graph.nodes if is_attention(node)]:
         gradients = _gradients_of(forward)
         if gradients:
-            _drop_known_mask(joint, forward, gradients)
+            _drop_constant_mask(joint, forward, gradients)
         if len(gradients) == 1:
             share_heads(forward, gradients[0])
         for gradient in gradients:
