@@ -10,7 +10,7 @@ from ..ir.expr import Expr
 from ..ir.view import View
 from .builder import Builder, Results, dtype_name
 from .norms import affine, normalized, per_channel
-from .partial_sums import Parts, is_long, reduce_together, sums_columns, totals
+from .partial_sums import SplitReduction, is_column_reduction, is_long, reduce_together, totals
 from .reductions import mean, variance
 from .registry import lowers, require
 
@@ -19,7 +19,7 @@ def _batch_axes(x: View) -> list[int]:
     return [0, *range(2, x.rank)]
 
 
-def _typical(x: View, axes: Sequence[int]) -> Expr:
+def _median_of_three(x: View, axes: Sequence[int]) -> Expr:
     """The median of three of each channel's elements, which one outlier cannot spoil."""
     samples = []
     for quarter in (1, 2, 3):
@@ -31,32 +31,32 @@ def _typical(x: View, axes: Sequence[int]) -> Expr:
     return E.clamp(third, E.apply("min", first, second), E.apply("max", first, second))
 
 
-def _about(pivot: Expr, x: View, axes: Sequence[int]) -> tuple[Expr, Expr]:
-    """The mean and the variance in one pass. Measuring from a value near the mean avoids the cancellation in
-    E[x^2] - E[x]^2."""
-    distance = E.load(x) - pivot
-    drift = mean(distance, x, axes)
-    return pivot + drift, mean(distance * distance, x, axes) - drift * drift
+def _shifted_moments(pivot: Expr, x: View, axes: Sequence[int]) -> tuple[Expr, Expr]:
+    """The mean and the variance in one pass. A pivot near the mean avoids the cancellation in E[x^2] - E[x]^2."""
+    shifted = E.load(x) - pivot
+    shifted_mean = mean(shifted, x, axes)
+    return pivot + shifted_mean, mean(shifted * shifted, x, axes) - shifted_mean * shifted_mean
 
 
 def _moments(b: Builder, x: View) -> tuple[Expr, Expr, View, Sequence[int], int]:
-    """Each channel's mean and variance, as reductions over a view along some of its axes; then its channel axis."""
+    """Each channel's mean and variance, the view and the axes that they reduce, and that view's channel axis."""
     axes = _batch_axes(x)
     if not is_long(x, axes):
         return mean(E.load(x), x, axes), variance(x, axes), x, axes, 1
-    if sums_columns(b, x, axes):
-        centre, spread = _about(_typical(x, axes), x, axes)
-        return centre, E.apply("max", spread, 0), x, axes, 1
-    parts = Parts(x, axes)
-    means, spreads = reduce_together(b, _about(E.load(parts.middle()), parts.x, parts.inner), parts.x, parts.inner)
-    centre = mean(E.load(means), means, parts.outer)
-    apart = E.load(means) - centre
-    channel = next(d for d in range(means.rank) if d not in (*parts.outer, *parts.inner))
-    return centre, mean(E.load(spreads) + apart * apart, means, parts.outer), means, parts.outer, channel
+    if is_column_reduction(b, x, axes):
+        centre, var = _shifted_moments(_median_of_three(x, axes), x, axes)
+        return centre, E.apply("max", var, 0), x, axes, 1
+    split = SplitReduction(x, axes)
+    moments = _shifted_moments(E.load(split.middle()), split.x, split.inner)
+    means, variances = reduce_together(b, moments, split.x, split.inner)
+    centre = mean(E.load(means), means, split.outer)
+    deviation = E.load(means) - centre
+    channel = next(d for d in range(means.rank) if d not in (*split.outer, *split.inner))
+    return centre, mean(E.load(variances) + deviation * deviation, means, split.outer), means, split.outer, channel
 
 
 def _as_results(b: Builder, vectors: Sequence[View | None]) -> list[View | None]:
-    """The results after the first, each with one value for each channel."""
+    """Per-channel vectors as the op's results after the first, in eager's dtypes."""
     return [
         b.dense(b.reshape(vector, (vector.numel,)), dtype=dtype_name(meta.dtype))
         if vector and meta is not None
@@ -70,12 +70,12 @@ def _normalize(
 ) -> Results:
     count = x.numel // x.shape[1]
     require(count > 1, "a single value in each channel")
-    centre, spread, source, axes, channel = _moments(b, x)
-    values = [centre, E.apply("rsqrt", spread + eps)]
-    for old, new in zip(running, (centre, spread * (count / (count - 1))), strict=False):
+    centre, var, source, axes, channel = _moments(b, x)
+    values = [centre, E.apply("rsqrt", var + eps)]
+    for old, new in zip(running, (centre, var * (count / (count - 1))), strict=False):
         before = b.read(per_channel(old, source.rank - channel + 1), "float32", source.shape)
         values.append(before * (1 - momentum) + new * momentum)
-    if is_long(x, axes) and sums_columns(b, x, axes):
+    if is_long(x, axes) and is_column_reduction(b, x, axes):
         results = [b.reduce(value, x, axes, "float32") for value in values]
     else:
         results = reduce_together(b, values, source, axes)
@@ -130,11 +130,11 @@ def batch_norm_backward(
         return b.read(per_channel(vector, x.rank), "float32", x.shape)
 
     scale = read(saved_scale) if training else E.apply("rsqrt", read(running_var) + eps)
-    normal = (E.load(x) - read(saved_mean if training else running_mean)) * scale
-    sums = totals(b, [E.load(grad) * normal, E.load(grad)], x, _batch_axes(x))
+    x_hat = (E.load(x) - read(saved_mean if training else running_mean)) * scale
+    sums = totals(b, [E.load(grad) * x_hat, E.load(grad)], x, _batch_axes(x))
     value = E.load(grad)
     if training:
-        along_normal, along_ones = (b.read(total, "float32", x.shape) * (x.shape[1] / x.numel) for total in sums)
-        value = value - along_ones - normal * along_normal
+        mean_grad_x_hat, mean_grad = (b.read(total, "float32", x.shape) * (x.shape[1] / x.numel) for total in sums)
+        value = value - mean_grad - x_hat * mean_grad_x_hat
     value = value * (scale if weight is None else scale * read(weight))
     return b.compute(value, x, dtype=x.dtype, shape=x.shape), *_as_results(b, sums)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,9 +30,9 @@ class Settings:
     matmul_tf32: bool = False
     int8_products: bool = False  # whether products of dequantized operands run on the integers
     float8_products: bool = False  # whether large linear layers are quantized to float8
-    whole_norms: bool = False  # whether each channels-last group norm is one loop, and not only the long ones
-    column_sums: bool = False  # whether long sums down a matrix's columns are left whole, to fuse with their siblings
-    raced_weight_gradients: bool = False  # whether those of 16-bit convs are steps, for which kernels compete
+    whole_norms: bool = False  # whether every channels-last group norm is one loop, and not only the large ones
+    column_sums: bool = False  # whether column reductions are left unsplit, for horizontal fusion
+    raced_weight_gradients: bool = False  # whether 16-bit convs' weight gradients are autotuned, not library calls
     bundles: bool = False  # whether small loops can share a launch
 
 
@@ -52,6 +53,10 @@ def static_shape(tensor: torch.Tensor) -> Shape:
     return tuple(map(int, tensor.shape))
 
 
+def with_trailing_axes(view: View, count: int) -> View:
+    return functools.reduce(View.unsqueeze, range(view.rank, view.rank + count), view)
+
+
 def _to_float8(value: Expr, dtype: str) -> Expr:
     """Our rounding to e4m3 saturates. In older releases of PyTorch, what would round beyond the range becomes NaN."""
     if torch.tensor(math.inf, device="cpu").to(getattr(torch, dtype)).float().isnan():
@@ -66,7 +71,7 @@ class Builder:
         self.origin = Origin("", "")
         self.target: Any = None  # the op being lowered
         self.meta: Any = None  # what eager returns for it, as fake tensors
-        self.operands: list[Any] = []  # and what eager gives it
+        self.operands: list[Any] = []  # its tensor arguments, as fake tensors
         self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
         self.widened: dict[View, View] = {}  # for int64 copies of narrower integers, their sources
         self.changes: dict[Buffer, View] = {}  # for each new version of a buffer, the changed part of the one before
@@ -77,15 +82,13 @@ class Builder:
         self.zeros: set[Value] = set()  # zero points that were all zeros when this was compiled
         self.constants: dict[Value, Any] = {}
         self.unflattened: dict[View, View] = {}  # for a dense copy made to merge axes, the same values before that
-        self.regrouped: dict[
-            tuple[View, Shape], View
-        ] = {}  # views in other shapes, where one exists in a better layout
+        self.regrouped: dict[tuple[View, Shape], View] = {}  # reshapes that already exist, in a better layout
         self._scalars: dict[float, View] = {}
         self._copies: dict[tuple[View, str, Shape], View] = {}
 
     @property
     def result(self) -> torch.Tensor:
-        """The first one. A backward op leaves out those that nobody asked for."""
+        """The op's first result, as a fake. A backward op has None for the gradients that are not needed."""
         several = isinstance(self.meta, list | tuple)
         return next(meta for meta in self.meta if meta is not None) if several else self.meta
 
@@ -104,13 +107,15 @@ class Builder:
     def emit(self, step: Step) -> None:
         self.steps.append(replace(step, origins=(self.origin,)))
 
+    def constant(self, number: float, dtype: str) -> View:
+        """A 0-d tensor that kernels load, so that their code does not depend on its value."""
+        view = allocate(dtype, ())
+        view.buffer.role = Role.WEIGHT
+        self.constants[view.buffer] = torch.tensor(number, dtype=getattr(torch, dtype), device=self.settings.device)
+        return view
+
     def scalar(self, number: float) -> View:
-        """A float32 that kernels load, so that their code does not depend on it."""
-        if number not in self._scalars:
-            view = self._scalars[number] = allocate("float32", ())
-            view.buffer.role = Role.WEIGHT
-            self.constants[view.buffer] = torch.tensor(number, dtype=torch.float32, device=self.settings.device)
-        return self._scalars[number]
+        return self._scalars.get(number) or self._scalars.setdefault(number, self.constant(number, "float32"))
 
     def is_literal(self, view: View) -> bool:
         return any(view.buffer is each.buffer for each in self._scalars.values())
@@ -129,7 +134,7 @@ class Builder:
         return E.const(x, dtype)
 
     def read_rounded(self, x: Argument, dtype: str | None = None, shape: Sequence[int] | None = None) -> Expr:
-        """For ops that jump, like comparisons: fusion must not skip the 16-bit rounding that eager does."""
+        """For discontinuous ops, like comparisons: fusion must not skip the 16-bit rounding that eager does."""
         dtype = dtype or self.dtype
         value = self.read(x, dtype, shape)
         stored = x.dtype if isinstance(x, View) and dtype not in HALF_TYPES else dtype

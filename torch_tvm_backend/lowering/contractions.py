@@ -41,7 +41,7 @@ def _conv(
 
 
 def spatial(values: list[int], rank: int, neutral: int) -> Shape:
-    """One for each spatial axis of images of that rank. A 1-d conv gets a second axis."""
+    """A stride, padding or dilation for each spatial axis. A 1-d conv gets a second axis."""
     return (neutral, values[0]) if rank == 3 else tuple(values * (rank - 2) if len(values) == 1 else values)
 
 
@@ -59,13 +59,13 @@ def convolution(
     groups: int,
 ) -> View:
     require(x.rank in (3, 4, 5), "a convolution over more than 3 axes")
-    flat, rank = x.rank == 3, x.rank
-    shape = (*b.shape[:2], 1, b.shape[2]) if flat else b.shape
-    x, weight = (view.unsqueeze(2) if flat else view for view in (x, weight))
+    is_1d, rank = x.rank == 3, x.rank
+    shape = (*b.shape[:2], 1, b.shape[2]) if is_1d else b.shape
+    x, weight = (view.unsqueeze(2) if is_1d else view for view in (x, weight))
     geometry = {"stride": spatial(stride, rank, 1), "padding": spatial(padding, rank, 0)}
     geometry["dilation"] = spatial(dilation, rank, 1)
     out = _conv(b, x, weight, bias, shape, b.settings.conv_tf32, groups=groups, transposed=transposed, **geometry)
-    return out.select(2, 0) if flat else out
+    return out.select(2, 0) if is_1d else out
 
 
 @lowers("torchvision::deform_conv2d")
@@ -73,18 +73,8 @@ def deformable(b: Builder, x: View, weight: View, offsets: View, mask: View, bia
     _operand_type(b, x, weight, offsets)
     groups, _, use_mask = settings[6:]
     geometry = {"stride": settings[0:2], "padding": settings[2:4], "dilation": settings[4:6], "groups": groups}
-    # torchvision multiplies with cuBLAS, so the matmul switch decides about TF32.
-    return _conv(
-        b,
-        x,
-        weight,
-        bias,
-        b.shape,
-        b.settings.matmul_tf32,
-        offsets=offsets,
-        mask=mask if use_mask else None,
-        **geometry,
-    )
+    tf32 = b.settings.matmul_tf32  # torchvision multiplies with cuBLAS, so the conv switch does not apply
+    return _conv(b, x, weight, bias, b.shape, tf32, offsets=offsets, mask=mask if use_mask else None, **geometry)
 
 
 def _product(b: Builder, x: View, weight: View, bias: View | None = None, beta: float = 1, alpha: float = 1) -> View:

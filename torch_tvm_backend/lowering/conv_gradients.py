@@ -20,7 +20,7 @@ _MAX_PATCH_ELEMENTS = 2**24
 
 
 def _as_matmul(b: Builder, step: WeightGradient) -> View:
-    """With a row for each pixel's patch of the input (im2col).
+    """The weight gradient as im2col and a matmul.
 
     Channels come last in a patch, as in the input, or first, as in most weights: the smaller one gets transposed.
     """
@@ -44,7 +44,7 @@ def _as_matmul(b: Builder, step: WeightGradient) -> View:
 
 
 def _weight_gradient(b: Builder, step: WeightGradient) -> View:
-    """Where no kernel of ours can compete, PyTorch's needs no check against itself."""
+    """Where we have no kernel to autotune, PyTorch's is called directly, which saves checking it against itself."""
     filters, for_gpu = step.out.shape[0], b.settings.raced_weight_gradients
     suits_blas = filters >= _MANY_FILTERS and step.depth * step.out.numel <= _MAX_PATCH_ELEMENTS * filters
     if not for_gpu and suits_blas and step.x.dtype == "float32" and step.groups == 1:

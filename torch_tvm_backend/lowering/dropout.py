@@ -39,7 +39,7 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Pattern:
-    """How eager's kernel deals out random words: each of its threads in turn takes `run` neighbouring elements."""
+    """The grid-stride loop of eager's kernel: in each iteration a thread takes a vector of `run` elements."""
 
     threads: int
     run: int
@@ -47,7 +47,7 @@ class Pattern:
 
 
 def draw(device: str, advance: int) -> torch.Tensor:
-    """The generator's seed and offset, on the device. It then moves on."""
+    """The generator's seed and offset, on the device. The offset is then advanced."""
     generator = torch.cuda.default_generators[torch.device(device).index]
     if torch.cuda.is_current_stream_capturing():  # its state is then out of reach, but each replay must differ
         return torch.randint(2**62, (2,), device=device)
@@ -66,10 +66,10 @@ def _threshold(keep: float) -> int:
 
 
 def _is_kept(pattern: Pattern, seed: Expr, offset: Expr, place: Sequence[Expr], keep: float) -> Expr:
-    """For an element, given as the number of its run, of its block of words there, and of its word in that."""
+    """An element's `place` is the index of its vector, of its Philox call in that vector, and of its word there."""
     run, block, word = place
-    turn = E.apply("div", run, pattern.threads) * (pattern.run // _WORDS) + block
-    counter = halves(E.apply("shift_right", offset, 2) + E.cast(turn, "int64"))
+    iteration = E.apply("div", run, pattern.threads) * (pattern.run // _WORDS) + block
+    counter = halves(E.apply("shift_right", offset, 2) + E.cast(iteration, "int64"))
     *others, chosen = philox([*counter, E.apply("rem", run, pattern.threads), E.const(0, "int32")], halves(seed))
     for number, other in enumerate(others):
         chosen = E.where(E.apply("eq", word, number), other, chosen)
@@ -128,8 +128,7 @@ def _generate_mask(b: Builder, x: View, p: float, mask: View) -> None:
     assert pattern is not None
     state, ahead = _generator_state(b, pattern.advance)
     shape = (x.numel // pattern.run, pattern.run // _WORDS, _WORDS)
-    start = allocate("int64", ())  # loaded, so that dropouts of one size share their kernel
-    start.buffer.role, b.constants[start.buffer] = Role.WEIGHT, torch.tensor(ahead, device=b.settings.device)
+    start = b.constant(ahead, "int64")  # loaded, so that dropouts of one size share their kernel
     seed, offset, further = (E.load(view.expand(shape)) for view in (state.select(0, 0), state.select(0, 1), start))
     kept = _is_kept(pattern, seed, offset + further, [E.position(axis, 3) for axis in range(3)], 1 - p)
     b.emit(Loop(View(mask.buffer, shape, (pattern.run, _WORDS, 1)), kept))
@@ -145,7 +144,7 @@ def eager_mask(
 
 @lowers("native_dropout")
 def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, View]:
-    """Eager's kernel deals its words out by vectors, and those depend on the operand's layout and address there."""
+    """Eager's mask depends on its kernel's vector width, and so on the operand's layout and alignment in eager."""
     require(train is not False and 0 < p < 1 and x.dtype in FLOAT_TYPES, "nothing to draw")
     require(x.buffer.role is Role.TEMPORARY, "the mask depends on the alignment of the caller's tensor")
     given, mask = b.operands[0], allocate_strided("bool", b.shape, b.meta[1].stride())

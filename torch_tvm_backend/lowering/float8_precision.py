@@ -23,15 +23,15 @@ def gains_from_float8(x: View, weight: View) -> bool:
 
 
 def _quantized_rows(b: Builder, x: View) -> tuple[View, View]:
-    peak = E.reduce("amax", E.apply("abs", E.load(x)))
-    scale = b.reduce(E.apply("max", peak / DTYPES[_DTYPE].largest, _SMALLEST_SCALE), x, [1], "float32")
+    amax = E.reduce("amax", E.apply("abs", E.load(x)))
+    scale = b.reduce(E.apply("max", amax / DTYPES[_DTYPE].largest, _SMALLEST_SCALE), x, [1], "float32")
     out = allocate(_DTYPE, x.shape)
     b.emit(Loop(out, E.cast(E.load(x) / E.load(scale.expand(x.shape)), _DTYPE)))
     return out, scale
 
 
 def float8_sums(b: Builder, x: View, weight: View) -> tuple[View, View, Expr]:
-    """The operands of the matmul, and the sums at their true scale."""
+    """The quantized operands, and the epilogue that scales the accumulator back."""
     (rows, row_scale), (columns, column_scale) = _quantized_rows(b, x), _quantized_rows(b, weight.permute(1, 0))
     shape = (1, x.shape[0], weight.shape[1])
     sums = E.ACCUMULATOR * E.load(row_scale.expand(shape)) * E.load(column_scale.permute(1, 0).expand(shape))

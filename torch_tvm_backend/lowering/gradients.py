@@ -14,14 +14,16 @@ from .reductions import axes_of, mean
 from .registry import lowers, require
 
 formula("native_dropout_backward", operands=2)(lambda grad, mask, scale: grad * mask * scale)
-formula("hardtanh_backward", operands=2, jumps=True)(
+formula("hardtanh_backward", operands=2, discontinuous=True)(
     lambda grad, x, min_val, max_val: where((x <= min_val) | (x >= max_val), 0, grad)
 )
-formula("hardsigmoid_backward", operands=2, jumps=True)(lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0))
-formula("hardswish_backward", operands=2, jumps=True)(
+formula("hardsigmoid_backward", operands=2, discontinuous=True)(
+    lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0)
+)
+formula("hardswish_backward", operands=2, discontinuous=True)(
     lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
 )
-formula("leaky_relu_backward", operands=2, jumps=True)(
+formula("leaky_relu_backward", operands=2, discontinuous=True)(
     lambda grad, x, negative_slope, self_is_result: where(x > 0, grad, grad * negative_slope)
 )
 
@@ -43,8 +45,8 @@ def gelu_backward(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
 
 @lowers("_softmax_backward_data")
 def softmax_backward(b: Builder, grad: View, y: View, dim: int, _: object) -> View:
-    upstream, share = E.load(grad), E.load(y)
-    return b.reduce(share * (upstream - E.reduce("sum", upstream * share)), y, axes_of(y, dim), b.dtype, whole=True)
+    upstream, probs = E.load(grad), E.load(y)
+    return b.reduce(probs * (upstream - E.reduce("sum", upstream * probs)), y, axes_of(y, dim), b.dtype, whole=True)
 
 
 @lowers("_log_softmax_backward_data")
@@ -67,10 +69,10 @@ def layer_norm_backward(
 ) -> tuple[View | None, ...]:
     outer, inner = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
     factor = b.read(scale, "float32", x.shape)
-    normal = (E.load(x) - b.read(centre, "float32", x.shape)) * factor
+    x_hat = (E.load(x) - b.read(centre, "float32", x.shape)) * factor
     scaled = E.load(grad) if weight is None else E.load(grad) * b.read(weight, "float32", x.shape)
-    value = (scaled - mean(scaled, x, inner) - normal * mean(scaled * normal, x, inner)) * factor
-    sums = totals(b, [E.load(grad) * normal, E.load(grad)], x, outer) if any(wanted[1:]) else [None, None]
+    value = (scaled - mean(scaled, x, inner) - x_hat * mean(scaled * x_hat, x, inner)) * factor
+    sums = totals(b, [E.load(grad) * x_hat, E.load(grad)], x, outer) if any(wanted[1:]) else [None, None]
     parameters = [
         b.dense(b.reshape(total, shape), dtype=like.dtype) if total and like and needed else None
         for total, like, needed in zip(sums, (weight, bias), wanted[1:], strict=True)

@@ -12,7 +12,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Call
 from ..ir.view import View
-from .builder import Builder
+from .builder import Builder, with_trailing_axes
 from .registry import lowers, require
 
 _INDEX_TYPES = ("int32", "int64")
@@ -35,15 +35,8 @@ def checked_index(
     if error is None:
         return value
     if b.settings.device.type == "cpu":
-        b.emit(
-            Call(
-                "check_indices",
-                _raise_if_outside,
-                (indices.without_repeats(), -size if wrap else 0, size, error),
-                (),
-                pure=False,
-            )
-        )
+        arguments = indices.without_repeats(), -size if wrap else 0, size, error
+        b.emit(Call("check_indices", _raise_if_outside, arguments, (), pure=False))
     return E.checked(value, size)
 
 
@@ -58,8 +51,7 @@ def indexed_place(b: Builder, x: View, indices: Sequence[View | None], **how: An
     shape[first:first], strides[first:first] = common, [0] * len(common)
     expressions = []
     for axis, index in given.items():
-        for _ in rest[first:]:
-            index = index.unsqueeze(index.rank)
+        index = with_trailing_axes(index, len(rest) - first)
         expressions.append(checked_index(b, index.expand(shape), x.shape[axis], **how))
     indexed = x.permute(*axes)
     return E.load(View(x.buffer, (*shape, *indexed.shape), (*strides, *indexed.strides), x.offset), expressions)

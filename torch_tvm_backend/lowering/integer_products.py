@@ -16,7 +16,7 @@ from .builder import Builder, Dequantized
 from .dequantized import integers_of
 
 _LONGEST_SUM = 2**15  # of products of up to 255 * 128, well within int32
-_THIN_CHANNELS = 4
+_STEM_CHANNELS = 4
 
 
 def _operands(b: Builder, x: View, weight: View, column_axis: int) -> tuple[Dequantized, Dequantized] | None:
@@ -35,7 +35,7 @@ def _scaled(
     def vector(value: Expr) -> Expr:
         return E.load(b.compute(value, dtype="float32", shape=(columns,)))
 
-    def spread(load: Expr) -> Expr:
+    def broadcast(load: Expr) -> Expr:
         return b.read(b.reshape(load.attr, (columns, 1, 1) if len(shape) == 4 else (columns,)), "float32", shape)
 
     x_scale = View(x.scale.buffer, (columns,), (0,), x.scale.offset)
@@ -44,8 +44,8 @@ def _scaled(
     if x.zero_point:
         totals = b.reduce(E.reduce("sum", E.cast(E.load(weight.integers), "int32")), weight.integers, others, "int32")
         shift = shift - b.read(b.reshape(totals, (columns,)), "float32", (columns,)) * x.zero_point * scale
-    value = E.cast(E.INTEGER_ACCUMULATOR, "float32") * spread(scale)
-    return value if shift.op == "const" else value + spread(vector(shift))
+    value = E.cast(E.INTEGER_ACCUMULATOR, "float32") * broadcast(scale)
+    return value if shift.op == "const" else value + broadcast(vector(shift))
 
 
 def integer_matmul(b: Builder, x: View, weight: View, bias: View | None) -> View | None:
@@ -80,11 +80,11 @@ def _space_to_depth(b: Builder, x: View, cells: Sequence[int], stride: Pair, pad
     return b.reshape(out, (x.shape[0], *cells, pixels * channels))
 
 
-def _thickened(
+def _stem_operands(
     b: Builder, x: Dequantized, weight: View, shape: Sequence[int], stride: Pair, padding: Pair
 ) -> list[View]:
-    """An image has too few channels for a tensor core. Here a row of a window's cells counts as one pixel's channels,
-    so neighbouring pixels overlap in memory, and what remains is an unpadded conv with one column of taps."""
+    """Space-to-depth, since an image has too few channels for a tensor core. A window's row of cells then counts as
+    one pixel's channels (so pixels overlap in memory), which leaves an unpadded conv with a filter of width 1."""
     taps = [ceil_div(size, step) for size, step in zip(weight.shape[2:], stride, strict=True)]
     cells = [size + count - 1 for size, count in zip(shape[2:], taps, strict=True)]
     image = _space_to_depth(b, x.integers, cells, stride, padding, x.zero_point)
@@ -101,12 +101,12 @@ def integer_conv(b: Builder, x: View, weight: View, bias: View | None, shape: Se
     is_depthwise = groups > 1 and channels == 1 and math.prod(weight.shape[2:]) <= 81
     if how.get("transposed") or how.get("offsets") or (groups > 1 and channels % ALIGNMENT and not is_depthwise):
         return None
-    is_thin = x.shape[1] <= _THIN_CHANNELS and not is_depthwise
-    if (is_thin and how["dilation"] != (1, 1)) or not (operands := _operands(b, x, weight, 0)):
+    is_stem = x.shape[1] <= _STEM_CHANNELS and not is_depthwise
+    if (is_stem and how["dilation"] != (1, 1)) or not (operands := _operands(b, x, weight, 0)):
         return None
     left, right = operands
-    if is_thin:
-        x, weight = _thickened(b, left, right.integers, shape, how["stride"], how["padding"])
+    if is_stem:
+        x, weight = _stem_operands(b, left, right.integers, shape, how["stride"], how["padding"])
         how |= {"stride": (1, 1), "padding": (0, 0)}
     elif left.zero_point and any(how["padding"]):
         x, weight = _padded(b, left, how["padding"]), right.integers

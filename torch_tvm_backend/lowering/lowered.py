@@ -1,4 +1,4 @@
-"""What each node has become, and how that relates to the tensor that eager would have made."""
+"""The state of lowering: each node's value in the IR, and the storages and aliases that it has in eager."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ class Lowered:
         self.module, self.excluded, self.b = module, excluded, Builder(settings)
         self.values: dict[fx.Node, Any] = {}
         self.constants = self.b.constants
-        self.known: dict[fx.Node, torch.Tensor] = {}  # small tensors that do not depend on the inputs
+        self.folded: dict[fx.Node, torch.Tensor] = {}  # constant folding's results, which are small
         self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
         self.restrided: set[int | None] = set()  # eager's storages for inputs that have other strides
-        self.aliased: set[int | None] = set()  # and for inputs of which a call returns a view
+        self.aliased: set[int | None] = set()  # those of inputs of which a fallback returns a view
         self.updates = fallback.updates_in(module.graph)
         self.mutated = {storage_of(update.all_input_nodes[0].meta.get("val")) for update in self.updates}
         ends = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))

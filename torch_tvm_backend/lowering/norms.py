@@ -10,15 +10,13 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.view import View
 from ..ops.loop.stages import fits_one_loop
-from .builder import Builder, Results, dtype_name, static_shape
+from .builder import Builder, Results, dtype_name, static_shape, with_trailing_axes
 from .reductions import mean, variance
 from .registry import lowers, require
 
 
 def per_channel(view: View, rank: int) -> View:
-    for _ in range(rank - 2):
-        view = view.unsqueeze(view.rank)
-    return view
+    return with_trailing_axes(view, rank - 2)
 
 
 def affine(b: Builder, value: Expr, weight: View | None, bias: View | None, shape: Sequence[int]) -> Expr:
@@ -31,15 +29,15 @@ def batch_norm(
     b: Builder, x: View, weight: View | None, bias: View | None, mean: View, var: View, momentum: float, eps: float
 ) -> Results:
     shape = mean.shape
-    inverse_deviation = E.apply("rsqrt", b.read(var, "float32", shape) + eps)
-    factor = affine(b, inverse_deviation, weight, None, shape)
+    rstd = E.apply("rsqrt", b.read(var, "float32", shape) + eps)
+    factor = affine(b, rstd, weight, None, shape)
     scale = b.compute(factor, dtype="float32", shape=shape)
     offset = affine(b, -(b.read(mean, "float32", shape) * E.load(scale)), None, bias, shape)
     shift = b.compute(offset, dtype="float32", shape=shape)
     out = b.compute(affine(b, b.read(x), per_channel(scale, x.rank), per_channel(shift, x.rank), b.shape), x)
     saved = [  # on a GPU the op hands these to the backward pass, and on the CPU empty tensors
         b.compute(value, dtype=dtype_name(meta.dtype), shape=shape) if static_shape(meta) == shape else None
-        for value, meta in zip((b.read(mean, "float32", shape), inverse_deviation), b.meta[1:], strict=False)
+        for value, meta in zip((b.read(mean, "float32", shape), rstd), b.meta[1:], strict=False)
     ]
     return out, *saved, *[None] * (len(b.meta) - 3)
 
@@ -76,7 +74,7 @@ def rms_norm(b: Builder, x: View, shape: list[int], weight: View | None, eps: fl
 
 
 def normalized(b: Builder, x: View, axes: Sequence[int], weight: View | None, bias: View | None, eps: float) -> View:
-    """In one loop. The weight joins the scale, so that a kernel in stages has one factor for each channel."""
+    """A norm as one loop. The weight is folded into rstd, so that a split reduction has one factor per channel."""
     scale = affine(b, E.apply("rsqrt", variance(x, axes) + eps), weight, None, x.shape)
     value = affine(b, (E.load(x) - mean(E.load(x), x, axes)) * scale, None, bias, x.shape)
     return b.reduce(value, x, axes, b.dtype, whole=True)
@@ -91,9 +89,8 @@ def group_norm(
     values = mean(E.load(grouped), grouped, axes), E.apply("rsqrt", variance(grouped, axes) + eps)
     if not fits_one_loop(grouped.shape, axes) or (b.settings.whole_norms and x.strides[1] == 1 and x.rank > 2):
         weight, bias = (view and per_channel(view, x.rank).split(0, *grouped.shape[1:3]) for view in (weight, bias))
-        return b.reshape(normalized(b, grouped, axes, weight, bias, eps), b.shape), *_statistics(
-            b, values, grouped, axes
-        )
+        out = b.reshape(normalized(b, grouped, axes, weight, bias, eps), b.shape)
+        return out, *_statistics(b, values, grouped, axes)
     by_channel = (*grouped.shape[:3], *[1] * (x.rank - 2))
     centre, scale = (b.reduce(value, grouped, axes, "float32").expand(by_channel) for value in values)
     centre, scale = (b.reshape(view, (*x.shape[:2], *by_channel[3:])) for view in (centre, scale))

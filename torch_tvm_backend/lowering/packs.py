@@ -1,4 +1,4 @@
-"""Many tensors copied into one, and out of it again."""
+"""`flatten_dense_tensors` and `split_with_sizes_copy`: many tensors copied into one, and out of it again."""
 
 from __future__ import annotations
 

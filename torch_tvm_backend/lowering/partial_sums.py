@@ -1,4 +1,4 @@
-"""Long sums with few results, cut into parts so that they fill a GPU."""
+"""Split reductions: a long sum with few results becomes partial sums that fill a GPU, and a sum of those."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ def is_long(x: View, axes: Sequence[int]) -> bool:
     return math.prod(x.shape[axis] for axis in axes) > _SHORT_SUM
 
 
-def sums_columns(b: Builder, x: View, axes: Sequence[int]) -> bool:
-    """Whether the sums run down the columns of a matrix, and the kernel for siblings is there to take them."""
+def is_column_reduction(b: Builder, x: View, axes: Sequence[int]) -> bool:
+    """Whether the sums run down the columns of a matrix, and the target has a kernel that splits those itself."""
     order = [axis for axis in x.order() if x.shape[axis] > 1]
     summed = [axis in axes for axis in order]
     is_matrix = x.has_strides(dense_strides(x.shape, x.order())) and summed == sorted(summed, reverse=True)
@@ -48,7 +48,7 @@ def _nearest_divisor(size: int, wanted: float) -> int:
     return min((*small, *(size // n for n in small)), key=lambda n: abs(math.log(n / wanted)))
 
 
-class Parts:
+class SplitReduction:
     """`x` with one of the summed axes split in two. The `outer` axes then number the parts, and the `inner` ones run
     through each."""
 
@@ -68,7 +68,7 @@ class Parts:
         self.length = math.prod(self.x.shape[axis] for axis in self.inner)
 
     def over(self, value: Expr) -> Expr:
-        """A value at the points of the unsplit tensor, at those of the split one."""
+        """An expression over the unsplit tensor's axes, rewritten for the split one's."""
         return domain.split(Loop(self._whole, value), *self._split).value
 
     def middle(self) -> View:
@@ -82,8 +82,8 @@ class Parts:
 def totals(b: Builder, terms: Sequence[Expr], x: View, axes: Sequence[int]) -> list[View]:
     """The float32 sum of each term along these axes of `x`, whose shape the terms have. Each has its own buffer."""
     shape = [1 if d in axes else n for d, n in enumerate(x.shape)]
-    if not is_long(x, axes) or sums_columns(b, x, axes):
+    if not is_long(x, axes) or is_column_reduction(b, x, axes):
         return [b.reduce(E.reduce("sum", term), x, axes, "float32") for term in terms]
-    parts = Parts(x, axes)
-    partials = reduce_together(b, [E.reduce("sum", parts.over(term)) for term in terms], parts.x, parts.inner)
-    return [b.reshape(b.reduce(E.reduce("sum", E.load(p)), p, parts.outer, "float32"), shape) for p in partials]
+    split = SplitReduction(x, axes)
+    partials = reduce_together(b, [E.reduce("sum", split.over(term)) for term in terms], split.x, split.inner)
+    return [b.reshape(b.reduce(E.reduce("sum", E.load(p)), p, split.outer, "float32"), shape) for p in partials]

@@ -13,7 +13,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr, apply, where
 from ..ir.view import FLOAT_TYPES, View
 from .builder import Argument, Builder, dtype_name
-from .registry import Declined, lowers, require
+from .registry import lowers, require
 
 Formula = Callable[..., Expr]
 
@@ -24,15 +24,15 @@ def _read(b: Builder, x: Argument) -> Expr:
 
 
 def formula(
-    *overloads: str, operands: int = 1, jumps: bool = False, floats: bool = False
+    *overloads: str, operands: int = 1, discontinuous: bool = False, floats: bool = False
 ) -> Callable[[Formula], Formula]:
-    """The first `operands` arguments arrive as expressions, and the others as they are."""
+    """The first `operands` arguments arrive as expressions, which keep eager's rounding if it is `discontinuous`."""
 
     def register(function: Formula) -> Formula:
         @lowers(*overloads)
         def rule(b: Builder, *args: Any, **kwargs: Any) -> View:
             require(not floats or b.dtype in FLOAT_TYPES, "an integer result")
-            values = [b.read_rounded(x) if jumps else _read(b, x) for x in args[:operands]]
+            values = [b.read_rounded(x) if discontinuous else _read(b, x) for x in args[:operands]]
             # A gradient may come in any layout. The saved activation has the one that the network runs in.
             sources = args[::-1] if overloads[0].endswith("_backward") else args
             return b.compute(function(*values, *args[operands:], **kwargs), *sources)
@@ -57,7 +57,7 @@ def _is_nan(x: Expr) -> Expr:
 for _name in sorted(E.LIBM - {"atan2", "pow", "fmod"} | {"sqrt", "rsqrt"}):
     formula(_name)(partial(apply, _name))
 for _name, _op in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "nearbyint"}.items():
-    formula(_name, jumps=True)(lambda x, op=_op: apply(op, x) if _is_float(x) else x)
+    formula(_name, discontinuous=True)(lambda x, op=_op: apply(op, x) if _is_float(x) else x)
 for _name in ("and", "or", "xor"):
     formula(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar", operands=2)(partial(apply, _name))
 
@@ -72,18 +72,18 @@ formula("addcmul", operands=3)(lambda x, y, z, value=1: x + _scaled(y, value) * 
 formula("addcdiv", operands=3)(lambda x, y, z, value=1: x + _scaled(y / z, value))
 formula("neg")(lambda x: -x)
 formula("abs")(lambda x: apply("abs", x) if _is_float(x) else x if x.dtype == "bool" else where(x < 0, -x, x))
-formula("sign", "sgn", jumps=True, floats=True)(lambda x: E.cast(x > 0, x.dtype) - E.cast(x < 0, x.dtype))
-formula("frac", jumps=True)(lambda x: x - apply("trunc", x))
+formula("sign", "sgn", discontinuous=True, floats=True)(lambda x: E.cast(x > 0, x.dtype) - E.cast(x < 0, x.dtype))
+formula("frac", discontinuous=True)(lambda x: x - apply("trunc", x))
 formula("reciprocal")(lambda x: 1.0 / x)
 formula("bitwise_not")(lambda x: ~x)
 formula("relu")(lambda x: apply("max", x, 0))
 formula("hardtanh", floats=True)(lambda x, min_val=-1, max_val=1: E.clamp(x, min_val, max_val))
 formula("leaky_relu")(lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope))
 formula("_prelu_kernel", operands=2)(lambda x, slope: where(x > 0, x, x * slope))
-formula("threshold", jumps=True, floats=True)(lambda x, threshold, value: where(x <= threshold, value, x))
+formula("threshold", discontinuous=True, floats=True)(lambda x, threshold, value: where(x <= threshold, value, x))
 formula("hardsigmoid")(lambda x: E.clamp(x + 3, 0, 6) * (1 / 6))
 formula("hardswish")(lambda x: x * E.clamp(x + 3, 0, 6) * (1 / 6))
-formula("threshold_backward", operands=2, jumps=True)(lambda grad, x, threshold: where(x <= threshold, 0, grad))
+formula("threshold_backward", operands=2, discontinuous=True)(lambda grad, x, threshold: where(x <= threshold, 0, grad))
 formula("sigmoid_backward", operands=2)(lambda grad, y: grad * (1 - y) * y)
 formula("tanh_backward", operands=2)(lambda grad, y: grad * (1 - y * y))
 
@@ -188,10 +188,10 @@ def _rounds_down(rest: Expr, divisor: Expr) -> Expr:
     return apply("ne", rest, 0) & apply("xor", rest < 0, divisor < 0)
 
 
-formula("fmod.Tensor", "fmod.Scalar", operands=2, jumps=True)(partial(_truncating, "rem"))
+formula("fmod.Tensor", "fmod.Scalar", operands=2, discontinuous=True)(partial(_truncating, "rem"))
 
 
-@formula("remainder.Tensor", "remainder.Scalar", operands=2, jumps=True)
+@formula("remainder.Tensor", "remainder.Scalar", operands=2, discontinuous=True)
 def remainder(x: Expr, y: Expr) -> Expr:
     rest = _truncating("rem", x, y)
     return where(_rounds_down(rest, y), rest + y, rest)
@@ -217,8 +217,7 @@ def _promoted(x: Argument, y: Argument) -> str:
         for v in (x, y)
     ]
     dtype = dtype_name(torch.result_type(*stand_ins))  # type: ignore[arg-type]
-    if dtype == "float64":
-        raise Declined("a comparison in float64")
+    require(dtype != "float64", "a comparison in float64")
     return dtype
 
 

@@ -44,12 +44,10 @@ def max_pool_backward(
     require(height * width < 2**30, "an image too large for 32-bit positions")
     rows, columns = (gap * (taps - 1) + 1 for gap, taps in zip(pair(dilation), pair(size), strict=True))
     here, indices = E.index([0] * (x.rank - 2) + [width, 1]), b.widened.get(indices, indices)
-    terms = [
-        E.where(
-            E.apply("eq", E.cast(E.gather(indices, b.shape, at, -1), "int32"), here), E.gather(grad, b.shape, at), 0
-        )
-        for at in _windows_over(x.rank, (rows, columns), pair(stride or size), pair(padding))
-    ]
+    terms = []
+    for at in _windows_over(x.rank, (rows, columns), pair(stride or size), pair(padding)):
+        argmax = E.cast(E.gather(indices, b.shape, at, -1), "int32")
+        terms.append(E.where(E.apply("eq", argmax, here), E.gather(grad, b.shape, at), 0))
     return b.compute(sum(terms[1:], terms[0]), x)
 
 

@@ -30,13 +30,13 @@ def scaled_product(
     require(x.dtype in FP8_TYPES and weight.dtype in FP8_TYPES, "operands that are not float8")
     require(b.dtype in FLOAT_TYPES and scale_result is None, "a scaled or float8 result")
     rows, columns = b.shape
-    by_line = scale_a.shape == (rows, 1) and scale_b.shape == (1, columns)
-    plain = scale_a.dtype == scale_b.dtype == "float32" and (by_line or scale_a.numel == scale_b.numel == 1)
+    rowwise = scale_a.shape == (rows, 1) and scale_b.shape == (1, columns)
+    plain = scale_a.dtype == scale_b.dtype == "float32" and (rowwise or scale_a.numel == scale_b.numel == 1)
     require(plain, "scales for blocks")
     out = allocate(b.dtype, (1, rows, columns))
     value = E.ACCUMULATOR
     for scale in (scale_a, scale_b):
-        value = value * b.read(scale if by_line else b.reshape(scale, ()), "float32", out.shape)
+        value = value * b.read(scale if rowwise else b.reshape(scale, ()), "float32", out.shape)
     if bias is not None:
         value = value + b.read(b.reshape(bias, (columns,)), "float32", out.shape)
     b.emit(Matmul(x.unsqueeze(0), weight.unsqueeze(0), Loop(out, value), False, fast_sums=use_fast_accum))

@@ -14,7 +14,7 @@ from ..ir.view import FLOAT_TYPES, View, allocate, dense_strides
 from ..ops.loop.stages import fits_one_loop
 from ..ops.sort import Sort
 from .builder import Builder
-from .partial_sums import Parts
+from .partial_sums import SplitReduction
 from .registry import lowers, require
 
 Dims = int | Sequence[int] | None
@@ -33,52 +33,50 @@ def _finish(b: Builder, value: Expr, x: View, axes: Sequence[int]) -> View:
     return b.reshape(b.reduce(value, x, axes, b.dtype), b.shape)
 
 
-def _plain(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
+def _reduction(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
     require(b.dtype != "bool" or op in ("amax", "amin"), "a sum or product of booleans")
     value, axes = b.read(x, shape=x.shape), axes_of(x, dim)
     if op in ("amax", "amin") and not fits_one_loop(x.shape, axes):  # as for the scale of a whole tensor
-        parts = Parts(x, axes)
-        x, axes = b.reduce(E.reduce(op, parts.over(value)), parts.x, parts.inner, b.dtype), parts.outer
+        split = SplitReduction(x, axes)
+        x, axes = b.reduce(E.reduce(op, split.over(value)), split.x, split.inner, b.dtype), split.outer
         value = E.load(x)
     return _finish(b, E.reduce(op, value), x, axes)
 
 
-lowers("sum", "sum.dim_IntList")(partial(_plain, "sum"))
-lowers("prod", "prod.dim_int")(partial(_plain, "prod"))
-lowers("amax", "max")(partial(_plain, "amax"))
-lowers("amin", "min")(partial(_plain, "amin"))
+lowers("sum", "sum.dim_IntList")(partial(_reduction, "sum"))
+lowers("prod", "prod.dim_int")(partial(_reduction, "prod"))
+lowers("amax", "max")(partial(_reduction, "amax"))
+lowers("amin", "min")(partial(_reduction, "amin"))
 
 
-def _first_extreme(op: str, b: Builder, x: View, dim: int | None = None, keepdim: bool = False) -> View:
+def _arg_reduction(op: str, b: Builder, x: View, dim: int | None = None, keepdim: bool = False) -> View:
     """Where the largest or smallest value first occurs. NaN beats every number."""
     axes, value = axes_of(x, dim), b.read_rounded(x, x.dtype, x.shape)
     lengths = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
     require(math.prod(lengths) < 2**31, "too many elements for 32-bit positions")
-    position = E.index(
-        [stride if size > 1 else 0 for size, stride in zip(lengths, dense_strides(lengths), strict=True)]
-    )
+    steps = [stride if size > 1 else 0 for size, stride in zip(lengths, dense_strides(lengths), strict=True)]
     found = E.apply("eq", value, E.reduce(op, value)) | E.apply("ne", value, value)
-    first = E.reduce("amin", E.where(found, position, math.prod(lengths) - 1))
+    first = E.reduce("amin", E.where(found, E.index(steps), math.prod(lengths) - 1))
     return b.reshape(b.reduce(first, x, axes, "int64"), b.shape)
 
 
-def _extreme(op: str, b: Builder, x: View, dim: int, keepdim: bool = False) -> tuple[View, View]:
-    return _plain(op, b, x, dim), _first_extreme(op, b, x, dim)
+def _with_indices(op: str, b: Builder, x: View, dim: int, keepdim: bool = False) -> tuple[View, View]:
+    return _reduction(op, b, x, dim), _arg_reduction(op, b, x, dim)
 
 
-lowers("argmax")(partial(_first_extreme, "amax"))
-lowers("argmin")(partial(_first_extreme, "amin"))
-lowers("max.dim")(partial(_extreme, "amax"))
-lowers("min.dim")(partial(_extreme, "amin"))
+lowers("argmax")(partial(_arg_reduction, "amax"))
+lowers("argmin")(partial(_arg_reduction, "amin"))
+lowers("max.dim")(partial(_with_indices, "amax"))
+lowers("min.dim")(partial(_with_indices, "amin"))
 
 
-def _truth(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False) -> View:
+def _any_or_all(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False) -> View:
     require(dim not in ([], ()), "an empty list of axes")
     return _finish(b, E.reduce(op, b.read(x, "bool", x.shape)), x, axes_of(x, dim))
 
 
-lowers("any", "any.dim", "any.dims")(partial(_truth, "amax"))
-lowers("all", "all.dim", "all.dims")(partial(_truth, "amin"))
+lowers("any", "any.dim", "any.dims")(partial(_any_or_all, "amax"))
+lowers("all", "all.dim", "all.dims")(partial(_any_or_all, "amin"))
 
 
 @lowers("mean", "mean.dim")
@@ -92,7 +90,7 @@ def variance(x: View, axes: Sequence[int], correction: float = 0) -> Expr:
     return mean(centred * centred, x, axes, correction)
 
 
-def _spread(
+def _var_or_std(
     root: bool, b: Builder, x: View, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> View:
     axes = axes_of(x, dim)
@@ -100,13 +98,13 @@ def _spread(
     return _finish(b, E.apply("sqrt", value) if root else value, x, axes)
 
 
-lowers("var.correction")(partial(_spread, False))
-lowers("std.correction")(partial(_spread, True))
+lowers("var.correction")(partial(_var_or_std, False))
+lowers("std.correction")(partial(_var_or_std, True))
 
 
 @lowers("var_mean.correction")
 def variance_and_mean(b: Builder, x: View, dim: Dims = None, **kwargs: Any) -> tuple[View, View]:
-    return _spread(False, b, x, dim, **kwargs), average(b, x, dim)
+    return _var_or_std(False, b, x, dim, **kwargs), average(b, x, dim)
 
 
 @lowers("linalg_vector_norm")
@@ -122,12 +120,12 @@ def vector_norm(
 def _softmax(kind: str, b: Builder, x: View, dim: int, *_: Any, **__: Any) -> View:
     require(x.dtype in FLOAT_TYPES, "an integer operand")
     value = b.read(x, "float32")
-    peak = E.reduce("amax", value)
-    power = E.apply("exp", value - peak)
+    row_max = E.reduce("amax", value)
+    power = E.apply("exp", value - row_max)
     total = E.reduce("sum", power)
-    result = value - peak - E.apply("log", total) if kind == "log" else power * (1.0 / total)
+    result = value - row_max - E.apply("log", total) if kind == "log" else power * (1.0 / total)
     if kind == "safe":
-        result = E.where(E.apply("eq", peak, -math.inf), 0, result)
+        result = E.where(E.apply("eq", row_max, -math.inf), 0, result)
     return b.reduce(result, x, axes_of(x, dim), b.dtype, whole=True)
 
 

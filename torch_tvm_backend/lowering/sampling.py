@@ -1,10 +1,6 @@
-"""Lookups that blend what they find: sampling an image at given points, and bags of embeddings."""
+"""`grid_sample` and `embedding_bag`."""
 
 from __future__ import annotations
-
-import functools
-import itertools
-import operator
 
 from ..ir import expr as E
 from ..ir.expr import Expr
@@ -14,6 +10,7 @@ from ..ops.bags import Bags
 from .builder import Builder
 from .indexing import checked_index
 from .registry import lowers, require
+from .windows import interpolate
 
 _LINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
@@ -44,23 +41,18 @@ def grid_sample(b: Builder, x: View, grid: View, mode: int, padding: int, align_
     # At a point that is not finite, PyTorch's vectorized 2-d kernel for the CPU gives NaN, and its others give 0.
     passes_nan = b.settings.device.type == "cpu" and x.rank == 4
     require(not passes_nan or x.shape[1] <= _CPU_CHANNELS, "PyTorch's CPU kernel finds a point once for all channels")
-    neighbours: list[list[tuple[Expr, Expr | float]]] = []
+    nearest, neighbours = {}, []
     for axis in range(2, x.rank):
         given = b.read(grid.select(x.rank - 1, x.rank - 1 - axis).unsqueeze(1), "float32")
         at = _in_pixels(given, x.shape[axis], padding, align_corners)
         near = E.where(E.apply("abs", at) <= _LONGEST_SIDE, at, _FAR_OUTSIDE) if padding == _ZEROS else at
         if mode == _NEAREST:
-            neighbours.append([(E.cast(E.apply("nearbyint", near), "int32"), 1.0)])
+            nearest[axis] = E.cast(E.apply("nearbyint", near), "int32")
         else:
             low, at = E.cast(E.apply("floor", near), "int32"), at if passes_nan else near
             fraction = at - E.apply("floor", at)
             neighbours.append([(low, 1 - fraction), (low + 1, fraction)])
-    terms = []
-    for corner in itertools.product(*neighbours):
-        indices, shares = zip(*corner, strict=True)
-        value = E.gather(x, b.shape, dict(enumerate(indices, 2)))
-        terms.append(value if mode == _NEAREST else value * functools.reduce(operator.mul, shares))
-    return b.compute(sum(terms[1:], terms[0]), x)
+    return b.compute(E.gather(x, b.shape, nearest), x) if mode == _NEAREST else interpolate(b, x, neighbours)
 
 
 @lowers("cudnn_grid_sampler")
@@ -69,11 +61,11 @@ def cudnn_grid_sample(b: Builder, x: View, grid: View) -> View:
 
 
 def _bag_size(b: Builder, offsets: View) -> int | None:
-    """If the offsets come from `arange`, as they do for a matrix of indices."""
-    maker = next((step for step in reversed(b.steps) if offsets.buffer in step.writes()), None)
-    if not isinstance(maker, Loop) or maker.out != offsets or not offsets.covers_buffer:
+    """The size of every bag, if the offsets come from `arange`, as they do for a matrix of indices."""
+    producer = next((step for step in reversed(b.steps) if offsets.buffer in step.writes()), None)
+    if not isinstance(producer, Loop) or producer.out != offsets or not offsets.covers_buffer:
         return None
-    value = maker.value.args[0] if maker.value.op == "cast" else maker.value
+    value = producer.value.args[0] if producer.value.op == "cast" else producer.value
     return value.attr[0][0] if value.op == "index" and value.attr[1] == 0 else None
 
 

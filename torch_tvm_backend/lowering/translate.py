@@ -37,7 +37,7 @@ def _plain(structure: Any) -> Any:
 
 
 def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
-    """The node's arguments. A key-value cache, for one, starts as an empty tensor."""
+    """The node's arguments, without a `cat`'s empty tensors. A KV cache, for one, starts as such."""
     if node.target is not torch.ops.aten.cat.default:
         return node.args
     pieces: Any = node.args[0]
@@ -55,7 +55,7 @@ class _Translator(Lowered):
         return allocate_strided(place.dtype, place.shape, node.meta[GIVEN_STRIDES])
 
     def describe(self, meta: Any) -> View | Opaque:
-        """A place for a value that PyTorch provides."""
+        """A new buffer's view, or an opaque value, for what PyTorch provides."""
         if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg():
             return Opaque()
         if not all(isinstance(n, int) for n in (*meta.shape, *meta.stride())) or meta.device != self.b.settings.device:
@@ -78,14 +78,14 @@ class _Translator(Lowered):
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self.module)
             if isinstance(value, torch.Tensor) and value.numel() <= _FOLD_LIMIT:
-                self.known[node] = value
+                self.folded[node] = value
             return self.constant(value)
         if node in self.updates:  # `commit` makes them, after everything that reads the old values
             return self.values[node.all_input_nodes[0]]
         if node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list | tuple):
             return self.values[node.all_input_nodes[0]][node.args[1]]
-        if self._fold(node) and self.known[node].device == self.b.settings.device:
-            return self.constant(self.known[node])
+        if self._fold(node) and self.folded[node].device == self.b.settings.device:
+            return self.constant(self.folded[node])
         try:
             return self._apply_rule(node)
         except Declined as declined:
@@ -100,19 +100,19 @@ class _Translator(Lowered):
     def _fold(self, node: fx.Node) -> bool:
         """Literal tensors start life on the CPU, and would keep whatever uses them out of a CUDA graph."""
         sources, meta = node.all_input_nodes, self.b.meta
-        if not sources or any(source not in self.known for source in sources) or not fallback.is_pure(node):
+        if not sources or any(source not in self.folded for source in sources) or not fallback.is_pure(node):
             return False
         if not isinstance(meta, torch.Tensor) or not isinstance(meta.numel(), int) or meta.numel() > _FOLD_LIMIT:
             return False
-        self.known[node] = self.b.target(
-            *fx.map_arg(node.args, self.known.__getitem__), **fx.map_arg(node.kwargs, self.known.__getitem__)
+        self.folded[node] = self.b.target(
+            *fx.map_arg(node.args, self.folded.__getitem__), **fx.map_arg(node.kwargs, self.folded.__getitem__)
         )
         return True
 
     def _rule_argument(self, source: fx.Node) -> Any:
         value = self.values[source]
-        if isinstance(value, Opaque) and source in self.known and self.known[source].dim() == 0:
-            value = self.constant(self.known[source].to(self.b.settings.device))
+        if isinstance(value, Opaque) and source in self.folded and self.folded[source].dim() == 0:
+            value = self.constant(self.folded[source].to(self.b.settings.device))
         require(not isinstance(value, Opaque), "an operand that is empty, dynamic, or of another dtype or device")
         return value
 
@@ -155,7 +155,7 @@ class _Translator(Lowered):
         return self.within_owner(node, private)
 
     def _needs_real_storage(self, node: fx.Node, results: Sequence[Any]) -> bool:
-        """Whether it addresses, or makes a view of, storage that shows. A CUDA graph may be given a copy instead."""
+        """Whether it addresses or views storage that the caller can see. A CUDA graph may be given only a copy."""
         storages = {storage_of(source.meta.get("val")) for source in node.all_input_nodes} & self.exposed
         if not needs_own_storage(node):
             storages &= set(map(storage_of, results))

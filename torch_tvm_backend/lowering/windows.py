@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ..ir import expr as E
 from ..ir.expr import Expr
@@ -25,66 +26,48 @@ def pair(value: Sizes) -> Pair:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-def _each(value: Sizes, axes: int) -> Shape:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values * (axes // len(values))
+def _geometry(
+    axes: int, size: Sizes, stride: Sizes = (), padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False
+) -> list[Shape]:
+    """A pool's size, stride, padding and dilation for each axis. The result's shape already reflects `ceil_mode`."""
+    given = (
+        (value,) if isinstance(value, int) else tuple(value) for value in (size, stride or size, padding, dilation)
+    )
+    return [values * (axes // len(values)) for values in given]
 
 
-def _window(
-    b: Builder, x: View, size: Shape, stride: Shape, padding: Shape, dilation: Shape, fill: float
-) -> list[Expr]:
+def _window(b: Builder, x: View, geometry: Sequence[Shape], fill: float) -> list[Expr]:
+    size, stride, padding, dilation = geometry
     require(math.prod(size) <= _MAX_WINDOW and b.dtype in FLOAT_TYPES, "a large window, or integers")
-    axes = range(x.rank - len(size), x.rank)
-    return [
-        E.gather(
-            x,
-            b.shape,
-            {d: E.position(d, x.rank, stride[n], tap[n] * dilation[n] - padding[n]) for n, d in enumerate(axes)},
-            fill,
-        )
+    axes = list(enumerate(range(x.rank - len(size), x.rank)))
+    places = (
+        {d: E.position(d, x.rank, stride[n], tap[n] * dilation[n] - padding[n]) for n, d in axes}
         for tap in itertools.product(*map(range, size))
-    ]
+    )
+    return [E.gather(x, b.shape, place, fill) for place in places]
 
 
-def max_pool(
-    axes: int,
-    b: Builder,
-    x: View,
-    size: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-) -> View:
-    size, stride, padding, dilation = (_each(value, axes) for value in (size, stride or size, padding, dilation))
+def max_pool(axes: int, b: Builder, x: View, *args: Any, **kwargs: Any) -> View:
+    *_, dilation = geometry = _geometry(axes, *args, **kwargs)
 
-    def peaks(source: View, lowest: float) -> View:
-        values = _window(b, source, size, stride, padding, dilation, lowest)
+    def maxima(source: View, lowest: float) -> View:
+        values = _window(b, source, geometry, lowest)
         return b.compute(functools.reduce(functools.partial(E.apply, "max"), values), source, dtype=source.dtype)
 
-    known = integers_of(b, x)
-    if not known or not b.is_literal(known.scale) or max(dilation) > 1:
-        return peaks(x, -math.inf)
+    quantized = integers_of(b, x)
+    if not quantized or not b.is_literal(quantized.scale) or max(dilation) > 1:
+        return maxima(x, -math.inf)
     # A literal scale is positive, so the largest integer stands for the largest value.
-    integers = peaks(known.integers, E.integer_range(known.integers.dtype)[0])
-    return dequantize(b, integers, known.scale.permute(), known.zero_point, b.dtype)
+    integers = maxima(quantized.integers, E.integer_range(quantized.integers.dtype)[0])
+    return dequantize(b, integers, quantized.scale.permute(), quantized.zero_point, b.dtype)
 
 
-def max_pool_with_indices(
-    axes: int,
-    b: Builder,
-    x: View,
-    size: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-) -> tuple[View, View | None]:
+def max_pool_with_indices(axes: int, b: Builder, x: View, *args: Any, **kwargs: Any) -> tuple[View, View | None]:
     """As in eager, the first of equal maxima wins, or else the last NaN."""
-    size, stride, padding, dilation = (_each(value, axes) for value in (size, stride or size, padding, dilation))
-    peaks, pitches = max_pool(axes, b, x, size, stride, padding, dilation), dense_strides(x.shape[-axes:])
+    size, stride, padding, dilation = geometry = _geometry(axes, *args, **kwargs)
+    maxima, strides = max_pool(axes, b, x, *geometry), dense_strides(x.shape[-axes:])
     if math.prod(x.shape[-axes:]) >= 2**30:
-        return peaks, None
+        return maxima, None
 
     def flat(position: Sequence[Expr]) -> Expr:
         return functools.reduce(lambda total, n: total * x.shape[n - axes] + position[n], range(1, axes), position[0])
@@ -97,11 +80,11 @@ def max_pool_with_indices(
     corner = flat(starts)
     best, found = E.const(-math.inf, "float32"), flat(firsts) - corner
     taps = itertools.product(*map(range, size))
-    for tap, value in zip(taps, _window(b, x, size, stride, padding, dilation, -math.inf), strict=True):
+    for tap, value in zip(taps, _window(b, x, geometry, -math.inf), strict=True):
         better = (value > best) | E.apply("ne", value, value)
         best = E.where(better, value, best)
-        found = E.where(better, sum(map(math.prod, zip(tap, dilation, pitches, strict=True))), found)
-    return peaks, b.compute(corner + found, x, dtype="int64")
+        found = E.where(better, sum(map(math.prod, zip(tap, dilation, strides, strict=True))), found)
+    return maxima, b.compute(corner + found, x, dtype="int64")
 
 
 def average_pool(
@@ -115,10 +98,10 @@ def average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> View:
-    size, stride, padding = (_each(value, axes) for value in (size, stride or size, padding))
+    size, stride, padding, _ = geometry = _geometry(axes, size, stride, padding)
     if size == x.shape[-axes:] and not any(padding) and max(b.shape[-axes:]) == 1 and divisor_override is None:
         return adaptive_average_pool(axes, b, x, 1)
-    values = _window(b, x, size, stride, padding, (1,) * axes, 0)
+    values = _window(b, x, geometry, 0)
     total = sum(values[1:], values[0])
     if divisor_override is not None:
         return b.compute(total / divisor_override, x)
@@ -168,6 +151,15 @@ def nearest(b: Builder, x: View, size: Sizes, *scales: float | None) -> View:
     return b.compute(E.gather(x, b.shape, indices), x)
 
 
+def interpolate(b: Builder, x: View, neighbours: Sequence[Sequence[tuple[Expr, Expr]]]) -> View:
+    """The weighted sum over a cell's corners, from the (index, weight) pairs along each spatial axis."""
+    terms = []
+    for corner in itertools.product(*neighbours):
+        indices, weights = zip(*corner, strict=True)
+        terms.append(E.gather(x, b.shape, dict(enumerate(indices, 2))) * functools.reduce(operator.mul, weights))
+    return b.compute(sum(terms[1:], terms[0]), x)
+
+
 @lowers("upsample_bilinear2d", "upsample_trilinear3d")
 def linear(b: Builder, x: View, size: Sizes, align_corners: bool, *scales: float | None) -> View:
     require(x.dtype in FLOAT_TYPES, "integers")
@@ -181,8 +173,4 @@ def linear(b: Builder, x: View, size: Sizes, align_corners: bool, *scales: float
         low = E.apply("min", E.cast(at, "int32"), last)
         fraction = E.apply("min", at - E.cast(low, "float32"), 1)
         neighbours.append([(low, 1 - fraction), (E.apply("min", low + 1, last), fraction)])
-    terms = []
-    for corner in itertools.product(*neighbours):
-        indices, shares = zip(*corner, strict=True)
-        terms.append(E.gather(x, b.shape, dict(enumerate(indices, 2))) * functools.reduce(operator.mul, shares))
-    return b.compute(sum(terms[1:], terms[0]), x)
+    return interpolate(b, x, neighbours)

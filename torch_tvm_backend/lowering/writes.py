@@ -1,6 +1,6 @@
 """Ops that change a part of a tensor.
 
-Each makes a new version of the tensor's buffer, and stores only the elements that change. `passes.in_place` later lets
+Each makes a new version of the tensor's buffer, and stores only the elements that change. `write_in_place` later lets
 the versions share their memory, so that a write to a cache costs the same whatever the cache's size.
 """
 
@@ -17,7 +17,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.steps import Inherit, Loop, scatter
 from ..ir.view import HALF_TYPES, Buffer, View, whole
-from .builder import Argument, Builder
+from .builder import Argument, Builder, with_trailing_axes
 from .indexing import checked_index, indexed_place, position
 from .registry import lowers, require
 
@@ -26,7 +26,7 @@ _HALF_TERMS = 8  # 16-bit atomics round after each term, so on average an elemen
 
 
 def _target(b: Builder, x: View) -> View:
-    """`x` in a buffer that a new version may inherit. A slice of a temporary would drag all the rest along."""
+    """`x` in a buffer that a new version may inherit. A slice of a temporary is copied out, to leave the rest."""
     return x if x.distinct == x.numel and (x.covers_buffer or b.is_state(x)) else b.dense(x)
 
 
@@ -67,9 +67,7 @@ def _scatter(b: Builder, x: View, place: Expr, value: Expr, *, accumulate: bool)
 def index_put(b: Builder, x: View, indices: list[View | None], values: View, accumulate: bool = False) -> View:
     given = [index for index in indices if index is not None]
     if len(given) == 1 and given[0].dtype == "bool" and values.numel == 1:
-        mask = given[0]
-        for _ in range(x.rank - indices.index(mask) - mask.rank):
-            mask = mask.unsqueeze(mask.rank)
+        mask = with_trailing_axes(given[0], x.rank - indices.index(given[0]) - given[0].rank)
         value = _stored(b, values, b.shape)
         return b.compute(E.where(b.read(mask, "bool"), b.read(x) + value if accumulate else value, b.read(x)), x)
     x = _target(b, x)
@@ -77,7 +75,9 @@ def index_put(b: Builder, x: View, indices: list[View | None], values: View, acc
     return _scatter(b, x, place, _stored(b, values, place.attr.shape[: -len(given)]), accumulate=accumulate)
 
 
-def _along(b: Builder, x: View, dim: int, index: View, source: Argument, alpha: float | None, *, wrap: bool) -> View:
+def _write_slices(
+    b: Builder, x: View, dim: int, index: View, source: Argument, alpha: float | None, *, wrap: bool
+) -> View:
     """With `alpha`, that multiple of the source is added."""
     require(x.rank and (not isinstance(source, View) or source.rank in (0, x.rank)), "a 0-d tensor")
     x = _target(b, x)
@@ -86,12 +86,12 @@ def _along(b: Builder, x: View, dim: int, index: View, source: Argument, alpha: 
     return _scatter(b, x, place, value if alpha in (None, 1) else value * alpha, accumulate=alpha is not None)
 
 
-lowers("index_copy")(partial(_along, alpha=None, wrap=False))
-lowers("index_fill.int_Scalar", "index_fill.int_Tensor")(partial(_along, alpha=None, wrap=True))
-lowers("index_add")(partial(_along, alpha=1, wrap=False))
+lowers("index_copy")(partial(_write_slices, alpha=None, wrap=False))
+lowers("index_fill.int_Scalar", "index_fill.int_Tensor")(partial(_write_slices, alpha=None, wrap=True))
+lowers("index_add")(partial(_write_slices, alpha=1, wrap=False))
 
 
-def _elementwise(b: Builder, x: View, dim: int, index: View, source: Argument, *, accumulate: bool) -> View:
+def _write_elements(b: Builder, x: View, dim: int, index: View, source: Argument, *, accumulate: bool) -> View:
     require(x.rank and index.rank == x.rank == getattr(source, "rank", x.rank), "a 0-d tensor")
     x, axis = _target(b, x), dim % x.rank
     place = E.gather(x, index.shape, {axis: checked_index(b, index, x.shape[axis], error=RuntimeError)})
@@ -99,8 +99,8 @@ def _elementwise(b: Builder, x: View, dim: int, index: View, source: Argument, *
     return _scatter(b, x, place, _stored(b, source, index.shape), accumulate=accumulate)
 
 
-lowers("scatter.src", "scatter.value")(partial(_elementwise, accumulate=False))
-lowers("scatter_add")(partial(_elementwise, accumulate=True))
+lowers("scatter.src", "scatter.value")(partial(_write_elements, accumulate=False))
+lowers("scatter_add")(partial(_write_elements, accumulate=True))
 
 
 def _differs_only_within(b: Builder, version: Buffer, region: View) -> bool:

@@ -111,11 +111,8 @@ class Masks:
         key = value, like.dtype, like.shape
         if key not in self._built:
             shape = tuple(n if d in E.varying_axes(value) else 1 for d, n in enumerate(like.shape[:3]))
-            loop = Loop(
-                allocate_rows(like.dtype, (*shape, like.shape[3])).expand(like.shape),
-                value,
-                (3,) if fill > -math.inf else (),
-            )
+            out = allocate_rows(like.dtype, (*shape, like.shape[3])).expand(like.shape)
+            loop = Loop(out, value, (3,) if fill > -math.inf else ())
             self._built[key] = loop.out
             for axis, size in enumerate(shape):
                 loop = domain.narrow(loop, axis, 0, size)

@@ -22,10 +22,8 @@ def _without_padding(node: Expr) -> Expr:
         last = start + sum(step * (n - 1) for step, n in zip(steps, shape, strict=True))
         if min(start, *steps) < 0 or last >= size:
             return node
-        strides, offset = (
-            tuple(t + step * pitch for t, step in zip(strides, steps, strict=True)),
-            offset + start * pitch,
-        )
+        strides = tuple(t + step * pitch for t, step in zip(strides, steps, strict=True))
+        offset += start * pitch
     return E.load(View(view.buffer, shape, strides, offset))
 
 
@@ -37,9 +35,8 @@ class Definitions:
         self._inlined: dict[Expr, Expr] = {}
         given = set(graph.input_values())
         for step in graph.steps:
-            plain = (
-                isinstance(step, Loop | Scan | Call) and is_pure(step) and not (isinstance(step, Loop) and step.place)
-            )
+            is_scatter = isinstance(step, Loop) and step.place
+            plain = isinstance(step, Loop | Scan | Call) and is_pure(step) and not is_scatter
             constant = plain and all(self._constant.get(value, False) for value in step.reads())
             for value in step.writes():
                 self._writers.setdefault(value, []).append(step)

@@ -1,4 +1,4 @@
-"""Rewrites of AOTAutograd's joint graph, where an op and its gradient can be changed together."""
+"""Rewrites of AOTAutograd's joint graph, where an op and its gradient can be changed together before partitioning."""
 
 from torch import fx
 

@@ -1,4 +1,8 @@
-"""Batch norm's gradient in training mode, which has no use for the running statistics."""
+"""Batch norm's gradient in training mode, which has no use for the running statistics.
+
+Before: batch_norm_backward(grad, x, weight, running_mean, running_var, ...)
+After:  batch_norm_backward(grad, x, weight, None, None, ...)
+"""
 
 from __future__ import annotations
 

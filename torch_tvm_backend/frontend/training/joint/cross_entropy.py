@@ -1,6 +1,7 @@
 """Cross-entropy straight from the logits: the log-probabilities and their gradient are never stored.
 
-The forward pass keeps each row's maximum and its sum of exponentials. The backward pass reads the logits once more.
+Before: nll_loss(log_softmax(x), label), which saves log_softmax(x)
+After:  m = amax(x); s = sum(exp(x - m)); loss = m - x[label] + log(s); dx = (exp(x - m) / s - one_hot(label)) * dloss
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ def _match(gradient: fx.Node) -> _Loss | None:
 
 
 def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
-    """The log-softmax's operand, and the nodes that it is a view or an upcast of."""
+    """The operand of `log_softmax`, then each node of which that is a view or an upcast."""
     chain = [log_softmax.all_input_nodes[0]]
     while calls(node := chain[-1], *VIEWS) or (_is_cast(node) and fake(node).dtype == torch.float32):
         if not fake(node.args[0]).is_contiguous():
@@ -89,7 +90,7 @@ def _logits_gradient(gradient: fx.Node, like: torch.Tensor) -> tuple[fx.Node | N
     return node if (fake(node).shape, fake(node).dtype) == (like.shape, like.dtype) else None, tangents
 
 
-def _as(op: InsertBefore, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
+def _cast(op: InsertBefore, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
     return node if fake(node).dtype == dtype else op(aten._to_copy.default, node, dtype=dtype)
 
 
@@ -97,52 +98,50 @@ def _rewrite(loss: _Loss) -> None:
     _, target, weight, reduction, ignored = loss.nll.args
     (rows, classes), device = fake(loss.log_softmax).shape, fake(loss.log_softmax).device
     op, chain = InsertBefore(loss.nll), _chain_to_logits(loss.log_softmax)
-    source, (receiver, tangents) = chain[-1], _logits_gradient(loss.gradient, fake(chain[-1]))
+    source, (dlogits, tangents) = chain[-1], _logits_gradient(loss.gradient, fake(chain[-1]))
     has_other_readers = any(sum(user.op != "output" for user in node.users) > 1 for node in chain)
-    receiver = None if has_other_readers or fake(source).shape != (rows, classes) else receiver
-    padded = pad_columns(source, -math.inf) if receiver else None  # such a logit changes no sum and gets no gradient
+    dlogits = None if has_other_readers or fake(source).shape != (rows, classes) else dlogits
+    padded = pad_columns(source, -math.inf) if dlogits else None  # a -inf logit changes no sum and gets no gradient
     logits = padded or (source if len(chain) == 1 else op(aten.view.default, source, [rows, classes]))
 
     zero = op(aten.scalar_tensor.default, 0, dtype=torch.float32, device=device)
-    is_counted = op(aten.ne.Scalar, target, ignored)
+    is_valid = op(aten.ne.Scalar, target, ignored)
     every_class = op(aten.arange.default, classes, dtype=torch.int64, device=device)
     # The lookup refuses a target that is out of range.
-    label = op(aten.index_select.default, every_class, 0, op(aten.mul.Tensor, target, is_counted))
-    row_weight = _as(op, is_counted)
+    label = op(aten.index_select.default, every_class, 0, op(aten.mul.Tensor, target, is_valid))
+    row_weight = _cast(op, is_valid)
     if weight is not None:
-        row_weight = op(aten.where.self, is_counted, _as(op, op(aten.index_select.default, weight, 0, label)), zero)
-    is_counted, label, row_weight = (op(aten.unsqueeze.default, each, 1) for each in (is_counted, label, row_weight))
+        row_weight = op(aten.where.self, is_valid, _cast(op, op(aten.index_select.default, weight, 0, label)), zero)
+    is_valid, label, row_weight = (op(aten.unsqueeze.default, each, 1) for each in (is_valid, label, row_weight))
 
-    row_max = _as(op, op(aten.amax.default, logits, [1], True))
-    row_max.meta.setdefault(
-        "recompute", CheckpointPolicy.MUST_SAVE
-    )  # in float32, so that one kernel gives it and the sum
+    row_max = _cast(op, op(aten.amax.default, logits, [1], True))
+    row_max.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # as float32, so that it fuses with the sum
     total = op(aten.sum.dim_IntList, op(aten.exp.default, op(aten.sub.Tensor, logits, row_max)), [1], True)
-    below = op(aten.sub.Tensor, row_max, op(aten.gather.default, logits, 1, label))
-    each = op(aten.mul.Tensor, op(aten.add.Tensor, below, op(aten.log.default, total)), row_weight)
-    each, total_weight = op(aten.where.self, is_counted, each, zero), op(aten.sum.default, row_weight)
-    result = op(aten.view.default, each, [rows]) if reduction == _NONE else op(aten.sum.default, each)
+    margin = op(aten.sub.Tensor, row_max, op(aten.gather.default, logits, 1, label))
+    losses = op(aten.mul.Tensor, op(aten.add.Tensor, margin, op(aten.log.default, total)), row_weight)
+    losses, total_weight = op(aten.where.self, is_valid, losses, zero), op(aten.sum.default, row_weight)
+    result = op(aten.view.default, losses, [rows]) if reduction == _NONE else op(aten.sum.default, losses)
     result = op(aten.div.Tensor, result, total_weight) if reduction == _MEAN else result
     for user in list(loss.nll.users):
         if user.args[1] == 0:
-            user.replace_all_uses_with(_as(op, result, fake(user).dtype))
+            user.replace_all_uses_with(_cast(op, result, fake(user).dtype))
 
     op = InsertBefore(loss.gradient)
-    factor = _as(op, loss.nll_gradient.all_input_nodes[0])
+    factor = _cast(op, loss.nll_gradient.all_input_nodes[0])
     factor = op(aten.unsqueeze.default, factor, 1) if reduction == _NONE else factor
     factor = op(aten.div.Tensor, factor, total_weight) if reduction == _MEAN else factor
-    factor = op(aten.where.self, is_counted, op(aten.mul.Tensor, factor, row_weight), zero)
+    factor = op(aten.where.self, is_valid, op(aten.mul.Tensor, factor, row_weight), zero)
     power = op(aten.exp.default, op(aten.sub.Tensor, logits, row_max))
     columns = op(aten.arange.default, fake(logits).shape[1], dtype=torch.int32, device=device)
-    own = op(aten.where.self, op(aten.eq.Tensor, columns, _as(op, label, torch.int32)), factor, zero)
-    gradient = op(aten.sub.Tensor, op(aten.mul.Tensor, power, op(aten.div.Tensor, factor, total)), own)
-    if padded and receiver:
+    at_label = op(aten.where.self, op(aten.eq.Tensor, columns, _cast(op, label, torch.int32)), factor, zero)
+    gradient = op(aten.sub.Tensor, op(aten.mul.Tensor, power, op(aten.div.Tensor, factor, total)), at_label)
+    if padded and dlogits:
         for tangent in tangents:
             matrix = op(aten.view.default, tangent, [rows, classes])
             gradient = op(aten.add.Tensor, gradient, pad(op, matrix, 1, fake(padded).shape[1]))
-        read_padded(receiver, _as(op, gradient, fake(receiver).dtype))
+        read_padded(dlogits, _cast(op, gradient, fake(dlogits).dtype))
     else:
-        replace(loss.gradient, _as(op, gradient, fake(loss.gradient).dtype))
+        replace(loss.gradient, _cast(op, gradient, fake(loss.gradient).dtype))
 
 
 def fuse_cross_entropy(graph: fx.Graph) -> None:

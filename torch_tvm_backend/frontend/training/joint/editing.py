@@ -42,7 +42,7 @@ def set_argument(node: Any, name: str, value: Any) -> None:
 
 
 class InsertBefore:
-    """Adds ops in front of a node. They inherit its source line, its pass and its checkpoint policy."""
+    """Adds ops in front of a node. They inherit its source line, forward or backward tag, and checkpoint policy."""
 
     def __init__(self, anchor: fx.Node) -> None:
         self._anchor = anchor
@@ -64,7 +64,7 @@ class InsertBefore:
 
 
 def update_fake(node: Any) -> None:
-    """Recomputes the fake tensors of a multi-output op and its `getitem`s, after its arguments have changed."""
+    """Recomputes the fakes of a multi-output op and of its `getitem`s, after its arguments have changed."""
     with detect_fake_mode([fake(source) for source in node.all_input_nodes]):  # type: ignore[union-attr]
         node.meta["val"] = node.target(*fx.map_arg(node.args, fake), **fx.map_arg(node.kwargs, fake))
     for user in node.users:

@@ -1,4 +1,8 @@
-"""Pads a linear layer's outputs, such as a vocabulary, so that its rows are aligned for tensor cores and vectors."""
+"""Pads a linear layer's outputs, such as a vocabulary, so that its rows are aligned for tensor cores and vectors.
+
+Before: x @ w, with 50257 columns
+After:  (x @ pad(w) + pad(0, fill))[:, :50257], with 50304. Both gradients' matmuls are padded too
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ _MANY_COLUMNS = 1024
 
 
 def pad(op: InsertBefore, node: Any, axis: int, size: int, fill: float = 0) -> fx.Node:
-    """Pads before any transpose or cast, so that both passes share one copy, which fuses with the cast."""
+    """Pads before any transpose or cast, so that forward and backward share one copy, which fuses with the cast."""
     if calls(node, aten.t.default):
         return op(aten.t.default, pad(op, node.args[0], 1 - axis, size, fill))
     if calls(node, aten._to_copy.default) and fake(node.args[0]).is_floating_point():
@@ -40,11 +44,11 @@ def pad_columns(product: fx.Node, fill: float) -> fx.Node | None:
     op, size = InsertBefore(product), round_up(columns, _PADDED_TO)
     shift = bias[0] if bias else op(aten.zeros.default, [columns], dtype=meta.dtype, device=meta.device)
     padded = op(aten.addmm.default, pad(op, shift, 0, size, fill), x, pad(op, weight, 1, size))
-    replace(product, _cut(op, padded, 1, columns))
+    replace(product, _unpad(op, padded, 1, columns))
     return padded
 
 
-def _cut(op: InsertBefore, node: fx.Node, axis: int, size: int) -> fx.Node:
+def _unpad(op: InsertBefore, node: fx.Node, axis: int, size: int) -> fx.Node:
     return op(aten.clone.default, op(aten.slice.Tensor, node, axis, 0, size), memory_format=torch.contiguous_format)
 
 
@@ -57,7 +61,7 @@ def _multiply_padded(matrix: fx.Node, padded: fx.Node, axis: int) -> None:
             op, operands, side = InsertBefore(user), list(user.args), user.args.index(matrix)
             operands[side] = padded
             if side == axis:  # the padding shows in the result
-                replace(user, _cut(op, op(aten.mm.default, *operands), axis, fake(matrix).shape[axis]))
+                replace(user, _unpad(op, op(aten.mm.default, *operands), axis, fake(matrix).shape[axis]))
             else:
                 operands[1 - side] = pad(op, operands[1 - side], side, size)
                 replace(user, op(aten.mm.default, *operands))
@@ -66,4 +70,4 @@ def _multiply_padded(matrix: fx.Node, padded: fx.Node, axis: int) -> None:
 def read_padded(matrix: fx.Node, padded: fx.Node) -> None:
     """Has the matrix's users read `padded`, which has further columns of zeros."""
     _multiply_padded(matrix, padded, 1)
-    replace(matrix, _cut(InsertBefore(matrix), padded, 1, fake(matrix).shape[1]))
+    replace(matrix, _unpad(InsertBefore(matrix), padded, 1, fake(matrix).shape[1]))

@@ -1,4 +1,8 @@
-"""What the min-cut partitioner may recompute in the backward pass."""
+"""What the min-cut partitioner may recompute in the backward pass.
+
+Before: y = x * 2; sin(y), where the partitioner would save the input x, and so a copy of it
+After:  y is marked MUST_SAVE
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A tensor that is sliced in two, as in a rotary embedding."""
+"""The gradient of a tensor that is sliced in two, as in a rotary embedding.
+
+Before: slice_backward(a, 0:32) + slice_backward(b, 32:64)
+After:  cat([a, b])
+"""
 
 from __future__ import annotations
 

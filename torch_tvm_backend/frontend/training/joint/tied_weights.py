@@ -1,4 +1,8 @@
-"""An embedding whose table is also the output layer's weight."""
+"""The gradient of an embedding whose table is also the output layer's weight.
+
+Before: index_put(zeros, tokens, rows, accumulate=True) + other
+After:  index_put(other, tokens, rows, accumulate=True)
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,6 @@ def _adds_into_zeros(node: object) -> bool:
 
 
 def scatter_into_other_gradient(graph: fx.Graph) -> None:
-    """`other + index_put(zeros, ids, rows)` becomes `index_put(other, ids, rows)`, which touches only those rows."""
     for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms = total.all_input_nodes
         if len(terms) != 2 or total.kwargs or not any(map(_adds_into_zeros, terms)):
