@@ -22,7 +22,7 @@ from torch_tvm_backend.cache.store import all_shipped_records
 from torch_tvm_backend.ir.canonical import canonical
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.kernels.gemm.implicit import as_gemms
-from torch_tvm_backend.kernels.gemm.sm90.tiling import Costs, Tiling
+from torch_tvm_backend.kernels.gemm.sm90.tiling import ConvTiling, Costs
 from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.ops.contraction import Contraction
 from torch_tvm_backend.stages import run_passes
@@ -57,7 +57,7 @@ def timed_tilings(ops, records):
         gemms = as_gemms(ops[record.op])[1]
         for trial in record.trials if len(gemms) == 1 else ():
             if trial.family == "hopper" and trial.us:
-                races[record.op].append((Tiling(gemms[0], H200, **trial.config), trial.us * CYCLES_PER_US))
+                races[record.op].append((ConvTiling(gemms[0], H200, **trial.config), trial.us * CYCLES_PER_US))
     return list(races.values())
 
 

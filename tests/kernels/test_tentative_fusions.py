@@ -14,6 +14,7 @@ from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.timing import Timer
 from torch_tvm_backend.kernels import library
+from torch_tvm_backend.kernels.gemm import any_template
 from torch_tvm_backend.kernels.gemm.sm90 import statistics
 from torch_tvm_backend.ops.contraction import Contraction
 from torch_tvm_backend.ops.weight_gradient import WeightGradient
@@ -30,7 +31,8 @@ def racing(monkeypatch, tmp_path):
             return lambda step, target: (configs := offer(step, target)) and [configs[number % len(configs)]]
 
         def time(self, executable, arguments):
-            return fused_us if any(family in each.name for each in executable.plan.instructions) else 1.0
+            name = next(iter(any_template._TEMPLATES)) if family == "matmul_outputs" else family
+            return fused_us if any(name in each.name for each in executable.plan.instructions) else 1.0
 
         kept = [candidates.FAMILIES[name] for name in (family, "loop", "reduce", "staged", "sweep")]
         for name in candidates.FAMILIES.keys() - {each.name for each in kept} - {"bundle"}:
@@ -179,8 +181,11 @@ def with_gelu(x, bias, up, down):
 
 @pytest.mark.parametrize("number", slow_after(1, range(0, 12, 2)))
 @pytest.mark.parametrize(("block", "fusions"), [(gated, [1, 1]), (with_gelu, [1, 0])])
-def test_a_matmul_in_training_stores_several_results(cuda_like, racing, block, fusions, number):
+@pytest.mark.parametrize("template", slow_after(2, ["large", "hopper", "ampere", "mma"]))
+def test_a_matmul_in_training_stores_several_results(cuda_like, racing, monkeypatch, template, block, fusions, number):
     """The activation's operand with its result, or both gradients of a gated unit."""
+    family = "hopper_sequels" if template == "large" else "matmul_outputs"
+    monkeypatch.setattr(any_template, "_TEMPLATES", {template: any_template._TEMPLATES.get(template)})
     device, shapes = cuda_like(cores=2), ((2, 100, 64), (288, 64), (288, 64), (64, 288))
     tensors = [(torch.randn(shape, device=device) / 3).bfloat16() for shape in shapes]
 
@@ -194,8 +199,8 @@ def test_a_matmul_in_training_stores_several_results(cuda_like, racing, block, f
         return block(*leaves)
 
     with observe() as seen:
-        got = results(lambda leaves: racing("hopper_sequels", number, plain, leaves, grad=True).output)
-    assert [[choice.winner.family for choice in each.choices].count("hopper_sequels") for each in seen] == fusions
+        got = results(lambda leaves: racing(family, number, plain, leaves, grad=True).output)
+    assert [[choice.winner.family for choice in each.choices].count(family) for each in seen] == fusions
     want = results(plain, torch.float64)
     for ours, theirs in zip(relative_errors(got, want), relative_errors(results(plain), want), strict=True):
         assert ours <= 2 * theirs + 1e-6

@@ -4,7 +4,7 @@ from . import library
 from .apart import apart_family
 from .attention import hopper_attention, split_attention, unfused, warp_attention
 from .detection import roi_align, suppression
-from .gemm import fusions, packed
+from .gemm import any_template, packed
 from .gemm.cpu import microkernel
 from .gemm.sm80 import ampere, mma, stem
 from .gemm.sm90 import conv3d, deformable, hopper, large, padded, pooling, statistics, tf32x3, weight_gradient
@@ -49,7 +49,8 @@ ALL_FAMILIES = (
     depthwise.FAMILY,
     pooling.FAMILY,
     statistics.FAMILY,
-    fusions.FAMILY,
+    large.WITH_EXTRA_OUTPUTS,
+    *any_template.FAMILIES,
     gpu_rows.FAMILY,
     gpu_sweep.FAMILY,
     cpu_siblings.FAMILY,

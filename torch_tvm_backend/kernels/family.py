@@ -8,6 +8,7 @@ from typing import Any
 
 from ..ir.steps import Step
 from ..ir.target import Target
+from ..ir.view import ceil_div, round_up
 
 Config = dict[str, Any]  # plain JSON data
 # Landmarks for priorities.
@@ -44,6 +45,11 @@ class Family:
 
 def distinct(configs: list[Config]) -> list[Config]:
     return list({repr(config): config for config in configs}.values())
+
+
+def even_tile(size: int, limit: int, unit: int = 16) -> int:
+    """The length, in whole units, of the fewest equal tiles of about `limit` at most that cover `size`."""
+    return round_up(ceil_div(size, ceil_div(size, limit)), unit)
 
 
 def largest_divisor(size: int, limit: int) -> int:

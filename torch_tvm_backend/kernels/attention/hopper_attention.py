@@ -8,264 +8,238 @@ next one. The grid is persistent, and tiles that no query of a block sees are ne
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
-from ...ir.view import ALIGNMENT, HALF_TYPES, View
+from ...ir.view import HALF_TYPES, View
 from ...ops.attention import Attention
-from ..codegen.code import GpuCode, TensorMap, Tir, convert, div, equal, every, extern, mod, pack, select, within
-from ..cuda.mma_sync import element_position, zeroed_accumulators
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, pack, select, within
+from ..cuda.pipeline import Pipeline
+from ..cuda.schedulers import TileScheduler, Work
+from ..cuda.tma import TensorMap
+from ..cuda.warp_specialized import Consumer, Loader, MainLoop, Roles, warp_specialized
+from ..cuda.wgmma import descriptors, fence_operand, wgmma_group, wgmma_wait
 from ..family import TEMPLATE, Config, Family
-from .hopper_tiling import GROUP_ROWS, Plan, plans, row_bytes, tile_bytes
+from .hopper_tiling import GROUP_ROWS, AttentionTiling, row_bytes, tile_bytes, tilings
 from .sight import Sight, Surveyed, surveyed
 from .softmax import Softmax, is_tileable
 
 _MAX_WIDTH = 512
-_SWIZZLE_MODES = {128: 1, 64: 2}  # as a wgmma descriptor numbers them
-
-
-class _Ring:
-    """The stages through which one operand's tiles pass. Tiles are numbered over the block's whole life."""
-
-    def __init__(self, code: GpuCode, view: View, features: int, rows: int, stages: int) -> None:
-        self._code, self._rows, self._stages = code, rows, stages
-        self._row_bytes, self._bytes = row_bytes(features), tile_bytes(features, rows)
-        self._start = code.shared_address() + code.reserve_shared(stages * self._bytes, 1024)
-        handle = code.variable("map", ir.PointerType(tirx.TensorMapType()))
-        strides = [view.strides[d] * view.itemsize if view.shape[d] > 1 else ALIGNMENT for d in (2, 1, 0)]
-        layout = (view.shape[::-1], strides, (self._row_bytes // view.itemsize, rows, 1, 1), (1,) * 4, self._row_bytes)
-        code.tensor_maps.append(TensorMap(handle, view.buffer, view.offset * view.itemsize, *layout))
-        self._map = tirx.address_of(handle)
-
-    def set_up(self, initializer: Tir, readers: int) -> None:
-        code = self._code
-        self._full, self._empty = (code.shared_address() + code.reserve_shared(8 * self._stages, 8) for _ in range(2))
-        with code.when(initializer):
-            code.call("prefetch_map", self._map)
-            for stage in range(self._stages):
-                code.call("init_barrier", self._full + stage * 8, 1)
-                code.call("init_barrier", self._empty + stage * 8, readers)
-            code.call("publish_shared_writes")
-
-    def fill(self, number: Tir, row: Tir, head: Tir, batch: Tir, feature: Tir = 0) -> None:
-        code, slot = self._code, self._code.let(mod(number, self._stages), "slot")
-        code.call("await_phase", self._empty + slot * 8, 1 - mod(div(number, self._stages), 2))
-        code.call("arrive_expecting", self._full + slot * 8, self._bytes)
-        for offset in range(0, self._bytes, self._rows * self._row_bytes):
-            corner = (feature + offset // self._rows // 2, row, head, batch)
-            code.call("load_box", self._start + slot * self._bytes + offset, self._full + slot * 8, self._map, *corner)
-
-    def wait(self, number: Tir) -> None:
-        self._code.call("await_phase", self._full + mod(number, self._stages) * 8, mod(div(number, self._stages), 2))
-
-    def release(self, number: Tir) -> None:
-        with self._code.when(equal(mod(self._code.thread, 32), 0)):
-            self._code.call("arrive", self._empty + mod(number, self._stages) * 8)
-
-    def descriptors(self, number: Tir, places: list[tuple[int, int]], first_row: Tir = 0) -> list[Tir]:
-        """For wgmma, at each (row, feature) of a tile."""
-        block = self._rows * self._row_bytes
-        address = self._start + mod(number, self._stages) * self._bytes + first_row * self._row_bytes
-        lower = self._code.let(div(address & 0x3FFFF, 16) + (block // 16 << 16))
-        upper = tirx.const(_SWIZZLE_MODES[self._row_bytes] << 62 | 8 * self._row_bytes // 16 << 32, "uint64")
-        offsets = (
-            row * self._row_bytes + at * 2 // self._row_bytes * block + at * 2 % self._row_bytes for row, at in places
-        )
-        return [convert(convert(lower + offset // 16, "uint32"), "uint64") | upper for offset in offsets]
 
 
 @dataclass(frozen=True)
-class _Item:
-    """One tile of one head's queries."""
+class _Work(Work):
+    """One tile of one head's queries. Its corner is (batch, head, query, feature of the values), and a step is a tile
+    of keys."""
 
-    number: Tir
-    batch: Tir
-    head: Tir
-    first_row: Tir
-    first_feature: Tir  # of the values
     sight: Sight
     first_tile: Tir
-    tiles: Tir
-    tiles_before: Tir  # that the block loaded for earlier items
 
 
-class _Kernel:
-    """Consumer warpgroups come first, then the producer."""
+class _Scheduler(TileScheduler[_Work]):
+    """Tiles are dealt out back and forth across the blocks, which evens out work that shrinks steadily."""
 
-    def __init__(self, step: Surveyed, plan: Plan) -> None:
-        self.step, self.op, self.plan = step, step.attention, plan
-        code = self.code = GpuCode(step, plan.blocks, 128 * (plan.groups + 1), min_blocks=1)
-        self.queries = _Ring(code, self.op.query, self.op.query.shape[3], plan.rows, plan.query_stages)
-        self.keys = _Ring(code, self.op.key, self.op.key.shape[3], plan.keys, plan.stages)
-        self.values = _Ring(code, self.op.value, plan.width, plan.keys, plan.stages)
-        self.group = code.let(extern("int32", "warp_uniform", div(code.thread, 128)), "group")
+    def __init__(self, code: GpuCode, step: Surveyed, tiling: AttentionTiling) -> None:
+        self._step, self._tiling, self._backwards = step, tiling, tiling.blocks - 1 - code.block
+        rounds, rest = divmod(tiling.tiles, tiling.blocks)
+        extra = convert((self._backwards if rounds % 2 else code.block) < rest, "int32") if rest else 0
+        super().__init__(code, rounds + extra)
 
-    def write(self) -> GpuCode:
-        code, plan = self.code, self.plan
-        for warp, ring in enumerate((self.queries, self.keys, self.values)):
-            ring.set_up(equal(code.thread, warp * 32), readers=4 * plan.groups)
-        code.call("sync_block")
-        code.follow_predecessors()
-        with code.when(equal(self.group, plan.groups)):
-            if plan.registers:
-                code.call(f"yield_registers<{plan.registers[0]}>")
-            with code.when(code.thread < 128 * plan.groups + 32), self._items() as item:
-                self._produce(item)
-        with code.otherwise():
-            if plan.registers:
-                code.call(f"take_registers<{plan.registers[1]}>")
-            if plan.groups > 1:
-                with code.when(equal(self.group, plan.groups - 1)):
-                    code.call("give_turn", 0)
-            with self._items() as item:
-                self._consume(item)
-            if plan.groups > 1:
-                with code.when(equal(self.group, 0)):
-                    code.call("await_turn", 0)
-        return code
+    def work(self, number: Tir, first_step: Tir) -> _Work:
+        code, tiling = self.code, self._tiling
+        place = code.block if isinstance(number, int) else select(equal(mod(number, 2), 0), code.block, self._backwards)
+        section, tile, member, part = code.unravel(number * tiling.blocks + place, tiling.grid)
+        batch, head = code.unravel(section * tiling.grid[2] + member, tiling.op.query.shape[:2])
+        first_row = code.let((tiling.row_tiles - 1 - tile) * tiling.rows + tiling.first_row, "first_row")
+        sight = Sight(code, self._step, batch, head)
+        first_tile, steps = sight.tiles(first_row, tiling.rows, tiling.keys)
+        return _Work(number, (batch, head, first_row, part * tiling.width), steps, first_step, sight, first_tile)
 
-    @contextmanager
-    def _items(self) -> Iterator[_Item]:
-        """Items are dealt out back and forth across the blocks, which evens out work that shrinks steadily."""
-        code, plan = self.code, self.plan
-        rounds, rest = divmod(plan.items, plan.blocks)
-        backwards = plan.blocks - 1 - code.block
-        count = rounds + convert((backwards if rounds % 2 else code.block) < rest, "int32") if rest else rounds
-        done = code.registers("int32", 1)
-        code.store(done, 0, 0)
-        with code.loop(code.let(count)) as number:
-            place = code.block if isinstance(number, int) else select(equal(mod(number, 2), 0), code.block, backwards)
-            section, tile, member, part = code.unravel(number * plan.blocks + place, plan.grid)
-            batch, head = code.unravel(section * plan.grid[2] + member, self.op.query.shape[:2])
-            first_row = code.let((plan.row_tiles - 1 - tile) * plan.rows + plan.first_row, "first_row")
-            sight = Sight(code, self.step, batch, head)
-            tiles = sight.tiles(first_row, plan.rows, plan.keys)
-            item = _Item(number, batch, head, first_row, part * plan.width, sight, *tiles, code.let(done[0]))
-            yield item
-            code.store(done, 0, item.tiles_before + item.tiles)
 
-    def _produce(self, item: _Item) -> None:
-        code, op = self.code, self.op
-        with code.when(equal(mod(code.thread, 32), 0)):
-            self.queries.fill(item.number, item.first_row, item.head, item.batch)
-            key_head = code.let(div(item.head, op.query.shape[1] // op.key.shape[1]))
-            with code.loop(item.tiles) as tile:
-                first_key = code.let((item.first_tile + tile) * self.plan.keys)
-                for ring, feature in ((self.keys, 0), (self.values, item.first_feature)):
-                    ring.fill(item.tiles_before + tile, first_key, key_head, item.batch, feature)
+class _Operand(Pipeline):
+    """The tiles of Q, K or V. In a stage, a tile's features are cut into panels of one swizzled row's width."""
+
+    def __init__(self, code: GpuCode, view: View, start: int, shape: Sequence[int], stages: int, warps: int) -> None:
+        self._rows, self._row_bytes = shape[0], row_bytes(shape[1])
+        super().__init__(code, start, stages, tile_bytes(*shape), warps)
+        self.map = TensorMap(code, view, (1, 1, self._rows, self._row_bytes // view.itemsize), (True,) * 4)
+
+    def load(self, step: Tir, batch: Tir, head: Tir, row: Tir, feature: Tir = 0) -> None:
+        self.producer_expect(stage := self.producer_acquire(step), self.stage_bytes)
+        for offset in range(0, self.stage_bytes, self._rows * self._row_bytes):
+            self.map.load(stage.address + offset, stage.full, (batch, head, row, feature + offset // self._rows // 2))
+
+    def descriptors(self, step: Tir, places: list[tuple[int, int]], first_row: Tir = 0) -> list[Tir]:
+        """At each (row, feature) of a tile."""
+        size, panel = self._row_bytes, self._rows * self._row_bytes
+        at = descriptors(self.code, self.stage(step).address + first_row * size, size, panel, uniform=False)
+        return [at(row * size + feature * 2 // size * panel + feature * 2 % size) for row, feature in places]
+
+
+class _Loader(Loader[_Work]):
+    threads = 32  # the scheduler needs a whole warp to read the mask's runs
+
+    def __init__(self, code: GpuCode, tiling: AttentionTiling) -> None:
+        self._code, self._tiling, op, warps = code, tiling, tiling.op, 4 * tiling.groups
+        shapes = (tiling.rows, op.query.shape[3]), (tiling.keys, op.key.shape[3]), (tiling.keys, tiling.width)
+        rings = list(zip(shapes, (tiling.query_stages, tiling.stages, tiling.stages), strict=True))
+        starts = [code.reserve_shared(stages * tile_bytes(*shape), 1024) for shape, stages in rings]
+        each = zip((op.query, op.key, op.value), starts, rings, strict=True)
+        self.pipelines = self.operands = [_Operand(code, view, start, *ring, warps) for view, start, ring in each]
+        self.maps = [operand.map for operand in self.operands]
+
+    def load(self, work: _Work) -> None:
+        code, op, (queries, keys, values) = self._code, self._tiling.op, self.operands
+        batch, head, first_row, first_feature = work.corner
+        with code.when(equal(code.lane, 0)):
+            queries.load(work.number, batch, head, first_row)
+            key_head = code.let(div(head, op.query.shape[1] // op.key.shape[1]))
+            with code.loop(work.steps) as step:
+                first_key = code.let((work.first_tile + step) * self._tiling.keys)
+                keys.load(work.first_step + step, batch, key_head, first_key)
+                values.load(work.first_step + step, batch, key_head, first_key, first_feature)
         code.call("sync_warp")
 
-    def _pin(self, registers: Tir) -> None:
-        with self.code.loop(int(registers.shape[0]), "unrolled") as n:
-            self.code.call("pin", tirx.address_of(registers[n]))
 
-    def _start_scores(self, item: _Item, number: Tir, scores: Tir) -> None:
-        code, places = self.code, [(0, feature) for feature in range(0, self.op.query.shape[3], 16)]
-        queries = self.queries.descriptors(item.number, places, self.group * GROUP_ROWS)
-        keys = self.keys.descriptors(number, places)
-        code.call("begin_wgmma")
-        for depth, operands in enumerate(zip(queries, keys, strict=True)):
-            form = "wgmma" if depth else "starting_wgmma"
-            code.call(f"{form}_{self.op.query.dtype}_{self.plan.keys}", tirx.address_of(scores[0]), *operands)
-        code.call("commit_wgmma")
+class _MainLoop(MainLoop[_Work]):
+    """FlashAttention-3's. Named barriers make the warpgroups start their products in turn (ping-pong)."""
 
-    def _start_sums(self, number: Tir, weights: Tir, sums: Tir) -> None:
-        code, name = self.code, f"register_wgmma_{self.op.value.dtype}_{self.plan.width}"
-        values = self.values.descriptors(number, [(key, 0) for key in range(0, self.plan.keys, 16)])
-        self._pin(weights)
-        self._pin(sums)
-        code.call("begin_wgmma")
-        for depth, operand in enumerate(values):
-            code.call(name, tirx.address_of(sums[0]), tirx.address_of(weights[depth * 4]), operand)
-        code.call("commit_wgmma")
+    def __init__(self, code: GpuCode, tiling: AttentionTiling, operands: Sequence[_Operand]) -> None:
+        self.code, self.tiling, self.op, (self.queries, self.keys, self.values) = code, tiling, tiling.op, operands
 
-    def _finish(self, pending: int, results: Tir, ring: _Ring, number: Tir) -> None:
-        self.code.call(f"finish_wgmma<{pending}>")
-        self._pin(results)
-        ring.release(number)
+    def enter(self, consumer: Consumer) -> None:
+        if self.tiling.groups > 1:
+            with self.code.when(equal(consumer.group, self.tiling.groups - 1)):
+                self.code.call("give_turn", 0)
+
+    def leave(self, consumer: Consumer) -> None:
+        if self.tiling.groups > 1:
+            with self.code.when(equal(consumer.group, 0)):
+                self.code.call("await_turn", 0)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Ping-pong scheduling: the warpgroups start their products in turn."""
-        if self.plan.groups > 1:
-            self.code.call("await_turn", self.group)
+    def _turn(self, group: Tir) -> Iterator[None]:
+        if self.tiling.groups > 1:
+            self.code.call("await_turn", group)
         yield
-        if self.plan.groups > 1:
-            self.code.call("give_turn", mod(self.group + 1, self.plan.groups))
+        if self.tiling.groups > 1:
+            self.code.call("give_turn", mod(group + 1, self.tiling.groups))
 
-    def _consume(self, item: _Item) -> None:
-        code, plan = self.code, self.plan
-        group_row, tiles = code.let(item.first_row + self.group * GROUP_ROWS), item.tiles
-        if self.op.is_banded and plan.groups > 1:  # the upper warpgroups may not see the block's last tiles
+    def _start_scores(self, work: _Work, group: Tir, step: Tir, scores: Tir) -> None:
+        code, places = self.code, [(0, feature) for feature in range(0, self.op.query.shape[3], 16)]
+        queries = self.queries.descriptors(work.number, places, group * GROUP_ROWS)
+        keys = self.keys.descriptors(step, places)
+        with wgmma_group(code):
+            for depth, operands in enumerate(zip(queries, keys, strict=True)):
+                form = "wgmma" if depth else "starting_wgmma"
+                code.call(f"{form}_{self.op.query.dtype}_{self.tiling.keys}", tirx.address_of(scores[0]), *operands)
+
+    def _start_sums(self, step: Tir, weights: Tir, sums: Tir) -> None:
+        code, name = self.code, f"register_wgmma_{self.op.value.dtype}_{self.tiling.width}"
+        values = self.values.descriptors(step, [(key, 0) for key in range(0, self.tiling.keys, 16)])
+        fence_operand(code, weights)
+        fence_operand(code, sums)
+        with wgmma_group(code):
+            for depth, operand in enumerate(values):
+                code.call(name, tirx.address_of(sums[0]), tirx.address_of(weights[depth * 4]), operand)
+
+    def _finish(self, results: Tir, operand: _Operand, step: Tir, pending: int = 0) -> None:
+        wgmma_wait(self.code, results, pending)
+        operand.consumer_release(step)
+
+    def run(self, work: _Work, consumer: Consumer) -> Tir:
+        code, tiling, group, first, steps = self.code, self.tiling, consumer.group, work.first_step, work.steps
+        group_row = code.let(work.corner[2] + group * GROUP_ROWS)
+        if self.op.is_banded and tiling.groups > 1:  # the upper warpgroups may not see the block's last tiles
             end = group_row + (GROUP_ROWS + self.op.diagonals[1])
-            tiles = code.let(tirx.min(item.sight.count(item.first_tile, end, plan.keys), tiles))
-        softmax = Softmax(code, self.op, item.sight, group_row + mod(div(code.thread, 32), 4) * 16, plan.keys)
-        scores, weights = code.registers("float32", plan.keys // 2, "scores"), code.registers("uint32", plan.keys // 4)
-        sums = zeroed_accumulators(code, plan.width // 2)
+            steps = code.let(tirx.min(work.sight.count(work.first_tile, end, tiling.keys), steps))
+        softmax = Softmax(code, self.op, work.sight, group_row + mod(code.warp, 4) * 16, tiling.keys)
+        scores, weights = code.registers("float32", tiling.keys // 2), code.registers("uint32", tiling.keys // 4)
+        sums = code.filled(tiling.width // 2)
 
         def round_weights() -> None:
-            with code.loop(plan.keys // 4, "unrolled") as n:
-                code.store(
-                    weights, n, extern("uint32", f"pair_{self.op.value.dtype}", scores[n * 2], scores[n * 2 + 1])
-                )
+            with code.loop(tiling.keys // 4, "unrolled") as n:
+                code.store(weights, n, extern("uint32", f"pair_{self.op.key.dtype}", scores[n * 2], scores[n * 2 + 1]))
 
-        self.queries.wait(item.number)
-        self.keys.wait(item.tiles_before)
-        self._start_scores(item, item.tiles_before, scores)
-        self._finish(0, scores, self.keys, item.tiles_before)
-        softmax.update(scores, code.let(item.first_tile * plan.keys))
+        self.queries.consumer_wait(work.number)
+        self.keys.consumer_wait(first)
+        self._start_scores(work, group, first, scores)
+        self._finish(scores, self.keys, first)
+        softmax.update(scores, code.let(work.first_tile * tiling.keys))
         round_weights()
-        self.values.wait(item.tiles_before)
-        for _ in range(self.op.key.shape[2] > plan.keys):
-            with code.loop(code.let(tiles - 1)) as previous:
-                number = code.let(item.tiles_before + previous + 1)
-                self.keys.wait(number)
-                with self._turn():
-                    if not plan.overlap:
-                        self._start_sums(number - 1, weights, sums)
-                        self._finish(0, sums, self.values, number - 1)
-                    self._start_scores(item, number, scores)
-                    if plan.overlap:
-                        self._start_sums(number - 1, weights, sums)
-                self._finish(int(plan.overlap), scores, self.keys, number)
-                softmax.update(scores, code.let((item.first_tile + previous + 1) * plan.keys))
-                self._pin(scores)
-                self.values.wait(number)  # its branch also keeps ptxas from moving the next wait above the softmax
-                if plan.overlap:
-                    self._finish(0, sums, self.values, number - 1)
-                    self._pin(scores)
-                softmax.rescale(sums, plan.width)
+        self.values.consumer_wait(first)
+        for _ in range(self.op.key.shape[2] > tiling.keys):
+            with code.loop(code.let(steps - 1)) as previous:
+                step = code.let(first + previous + 1)
+                self.keys.consumer_wait(step)
+                with self._turn(group):
+                    if not tiling.overlap:
+                        self._start_sums(step - 1, weights, sums)
+                        self._finish(sums, self.values, step - 1)
+                    self._start_scores(work, group, step, scores)
+                    if tiling.overlap:
+                        self._start_sums(step - 1, weights, sums)
+                self._finish(scores, self.keys, step, pending=int(tiling.overlap))
+                softmax.update(scores, code.let((work.first_tile + previous + 1) * tiling.keys))
+                fence_operand(code, scores)
+                self.values.consumer_wait(
+                    step
+                )  # its branch also keeps ptxas from moving the next wait above the softmax
+                if tiling.overlap:
+                    self._finish(sums, self.values, step - 1)
+                    fence_operand(code, scores)
+                softmax.rescale(sums, tiling.width)
                 round_weights()
-        self.queries.release(item.number)
-        last = code.let(item.tiles_before + tiles - 1)
+        self.queries.consumer_release(work.number)
+        last = code.let(first + steps - 1)
         self._start_sums(last, weights, sums)
-        self._finish(0, sums, self.values, last)
-        if tiles is not item.tiles:
-            with code.loop(code.let(item.tiles - tiles)) as unseen:
-                with self._turn():
+        self._finish(sums, self.values, last)
+        if steps is not work.steps:
+            with code.loop(code.let(work.steps - steps)) as unseen:
+                with self._turn(group):
                     pass
-                for ring in (self.keys, self.values):
-                    ring.wait(last + 1 + unseen)
-                    code.call("sync_warp")
-                    ring.release(last + 1 + unseen)
-        softmax.normalize(sums, plan.width)
-        self._store(item, softmax.rows, sums)
+                for operand in (self.keys, self.values):
+                    operand.consumer_wait(last + 1 + unseen)
+                    operand.consumer_release(last + 1 + unseen, sync_warp=True)
+        softmax.normalize(sums, tiling.width)
+        return sums
 
-    def _store(self, item: _Item, rows: list[Tir], sums: Tir) -> None:
-        """Neighbouring threads swap a pair of features, so that each row's four threads write one whole sector."""
-        code, out, last_slice = self.code, self.op.out, (self.plan.slices - 1) * self.plan.width
-        odd = code.let(equal(mod(code.thread, 2), 1))
-        column = code.let(item.first_feature + mod(code.thread, 2) * 8 + (code.thread & 2) * 2)
-        for half, row in enumerate(rows):
-            start = code.let(div(element_position(code, out, [item.batch, item.head, row, column]), 4))
-            for left in range(0, self.plan.width, 16):
+
+@dataclass(frozen=True)
+class _Epilogue:
+    """Neighbouring threads swap a pair of features, so that each row's four threads write one whole sector."""
+
+    code: GpuCode
+    tiling: AttentionTiling
+    work: _Work
+    consumer: Consumer
+
+    def begin(self) -> None:
+        """It loads nothing."""
+
+    def finish(self, accumulators: Tir) -> None:
+        code, out, width, (batch, head, top, feature) = (
+            self.code,
+            self.tiling.op.out,
+            self.tiling.width,
+            self.work.corner,
+        )
+        odd, last_slice = code.let(equal(mod(code.thread, 2), 1)), (self.tiling.slices - 1) * width
+        column = code.let(feature + mod(code.thread, 2) * 8 + (code.thread & 2) * 2)
+        for half in range(2):
+            row = code.let(
+                top + self.consumer.group * GROUP_ROWS + mod(code.warp, 4) * 16 + div(code.lane, 4) + 8 * half
+            )
+            start = code.let(div(code.position(out, [batch, head, row, column]), 4))
+            for left in range(0, width, 16):
                 first, second = (
-                    code.let(extern("uint32", f"pair_{out.dtype}", sums[n], sums[n + 1]))
+                    code.let(extern("uint32", f"pair_{out.dtype}", accumulators[n], accumulators[n + 1]))
                     for n in (left // 2 + half * 2, left // 2 + half * 2 + 4)
                 )
                 other = code.let(extern("uint32", "exchange", select(odd, first, second), 1))
@@ -276,7 +250,12 @@ class _Kernel:
 
 
 def generate(step: Surveyed, config: Config, target: Target) -> GpuCode:
-    return _Kernel(step, Plan(step.attention, target, **config)).write()
+    tiling = AttentionTiling(step.attention, target, **config)
+    roles = Roles(tiling.groups, registers=tiling.registers)
+    code = GpuCode(step, tiling.blocks, roles.threads, min_blocks=1)
+    scheduler, loader = _Scheduler(code, step, tiling), _Loader(code, tiling)
+    main_loop = _MainLoop(code, tiling, loader.operands)
+    return warp_specialized(code, roles, scheduler, loader, main_loop, partial(_Epilogue, code, tiling))
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -285,7 +264,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     repeats = any(view.distinct < view.numel for view in (step.query, step.key, step.value))  # TMA has no stride 0
     if repeats or not is_tileable(step, _MAX_WIDTH) or not step.out.rows_are_aligned():
         return []
-    return plans(step, target)
+    return tilings(step, target)
 
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:

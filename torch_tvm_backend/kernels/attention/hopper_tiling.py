@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from ...ir.target import Target
 from ...ir.view import ceil_div, round_up
 from ...ops.attention import Attention
-from ..family import Config, distinct, largest_divisor
+from ..cuda.pipeline import BARRIER_BYTES
+from ..family import Config, distinct, even_tile, largest_divisor
 
 GROUP_ROWS = 64  # queries of one warpgroup
 _MAX_SLICE = 256  # features
 _REGISTER_FILE = 65536
 _PRODUCER_REGISTERS = 24
 _OTHER_REGISTERS = 32  # that a consumer needs beside its scores, weights and sums
-_BARRIER_BYTES = 256
 _SECTION_BYTES = 16 * 2**20  # of keys and values that stay in L2 together
 # (warpgroups, overlap, the most keys in a tile)
 _SHAPES = [(3, True, 128), (4, False, 96), (2, True, 128), (2, True, 256), (1, True, 128), (1, True, 64)]
 _SLOWNESS = {1: 1.6, 2: 1.1, 3: 1.0, 4: 0.97}  # of narrow heads: few warpgroups leave the exponential units idle
-_TILE_COST, _ITEM_COST = 16, 64  # in keys
+_TILE_COST, _QUERY_TILE_COST = 16, 64  # in keys
 
 
 def row_bytes(features: int) -> int:
@@ -28,64 +28,37 @@ def row_bytes(features: int) -> int:
     return 64 if features <= 32 else 128
 
 
-def tile_bytes(features: int, rows: int) -> int:
+def tile_bytes(rows: int, features: int) -> int:
     return rows * round_up(features * 2, row_bytes(features))
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass
+class AttentionTiling:
     op: Attention
     target: Target
     groups: int  # consumer warpgroups
     keys: int  # in one tile
     overlap: bool  # a warpgroup's softmax runs beside its own product with the previous tile's values
 
-    @property
-    def rows(self) -> int:
-        return self.groups * GROUP_ROWS
-
-    @property
-    def slices(self) -> int:
-        """Values that are too wide for the registers are cut into slices, each of which works out the scores anew."""
-        return ceil_div(self.op.value.shape[3], _MAX_SLICE)
-
-    @property
-    def width(self) -> int:
-        return round_up(ceil_div(self.op.value.shape[3], self.slices), 16)
-
-    @property
-    def row_tiles(self) -> int:
-        return ceil_div(self.op.query.shape[2], self.rows)
-
-    @property
-    def uneven(self) -> bool:
-        """Whether later queries are likely to see more keys."""
-        return self.op.is_banded or (self.op.mask is not None and self.op.mask.strides[2] != 0 and not self.op.has_bias)
-
-    @property
-    def first_row(self) -> int:
-        """Under a causal mask the tile that is not full should be the first, which sees the fewest keys."""
-        return round_up(self.op.query.shape[2], GROUP_ROWS) - self.row_tiles * self.rows if self.uneven else 0
-
-    @property
-    def grid(self) -> tuple[int, int, int, int]:
-        """(section, tile of queries, head in the section, slice). Uneven work goes longest first within a section."""
-        op, heads = self.op, math.prod(self.op.query.shape[:2])
-        head_bytes = ceil_div((op.key.numel + op.value.numel) * op.key.itemsize, heads)
-        section = largest_divisor(heads, _SECTION_BYTES // head_bytes) if self.uneven else 1
-        return heads // section, self.row_tiles, section, self.slices
-
-    @property
-    def items(self) -> int:
-        return math.prod(self.grid)
-
-    @property
-    def blocks(self) -> int:
-        return min(self.items, self.target.cores)
-
-    @property
-    def _launch_registers(self) -> int:
-        return _REGISTER_FILE // (128 * (self.groups + 1)) // 8 * 8
+    def __post_init__(self) -> None:
+        op, (batch, heads, queries, features) = self.op, self.op.query.shape
+        # Values that are too wide for the registers are cut into slices, each of which works out the scores anew.
+        self.slices, self.width = ceil_div(op.value.shape[3], _MAX_SLICE), even_tile(op.value.shape[3], _MAX_SLICE)
+        self.rows, self.row_tiles = self.groups * GROUP_ROWS, ceil_div(queries, self.groups * GROUP_ROWS)
+        # Whether later queries are likely to see more keys. The tile that is not full is then the first.
+        self.uneven = op.is_banded or (op.mask is not None and op.mask.strides[2] != 0 and not op.has_bias)
+        self.first_row = round_up(queries, GROUP_ROWS) - self.row_tiles * self.rows if self.uneven else 0
+        # Uneven work goes longest first within a section of heads, whose keys and values stay in L2.
+        head_bytes = ceil_div((op.key.numel + op.value.numel) * op.key.itemsize, batch * heads)
+        section = largest_divisor(batch * heads, _SECTION_BYTES // head_bytes) if self.uneven else 1
+        self.grid = (batch * heads // section, self.row_tiles, section, self.slices)
+        self.tiles = math.prod(self.grid)
+        self.blocks = min(self.tiles, self.target.cores)
+        self._launch_registers = _REGISTER_FILE // (128 * (self.groups + 1)) // 8 * 8
+        room, query_bytes = self.target.shared_memory - BARRIER_BYTES, tile_bytes(self.rows, features)
+        stage_bytes = tile_bytes(self.keys, features) + tile_bytes(self.keys, self.width)
+        self.query_stages = 2 if 2 * (query_bytes + stage_bytes) <= room and self.blocks < self.tiles else 1
+        self.stages = min(4, (room - self.query_stages * query_bytes) // stage_bytes)
 
     @property
     def registers(self) -> tuple[int, int] | None:
@@ -97,50 +70,30 @@ class Plan:
         return min(40, total - consumer * self.groups), consumer
 
     @property
-    def stage_bytes(self) -> int:
-        return tile_bytes(self.op.key.shape[3], self.keys) + tile_bytes(self.width, self.keys)
-
-    @property
-    def _room(self) -> int:
-        return self.target.shared_memory - _BARRIER_BYTES
-
-    @property
-    def query_stages(self) -> int:
-        fits = 2 * (tile_bytes(self.op.query.shape[3], self.rows) + self.stage_bytes) <= self._room
-        return 2 if fits and self.blocks < self.items else 1
-
-    @property
-    def stages(self) -> int:
-        return min(
-            4, (self._room - self.query_stages * tile_bytes(self.op.query.shape[3], self.rows)) // self.stage_bytes
-        )
-
-    @property
     def cost(self) -> float:
-        """A rough time, for ordering the plans."""
-        rounds = max(1.0, self.items / self.blocks) if self.uneven else ceil_div(self.items, self.blocks)
-        keys = ceil_div(self.op.key.shape[2], self.keys) * (self.keys + _TILE_COST) + _ITEM_COST
+        """A rough time, for ordering the tilings."""
+        rounds = max(1.0, self.tiles / self.blocks) if self.uneven else ceil_div(self.tiles, self.blocks)
+        keys = ceil_div(self.op.key.shape[2], self.keys) * (self.keys + _TILE_COST) + _QUERY_TILE_COST
         spills = self.op.has_bias and self.groups > 2  # a bias's values need registers too
         return rounds * self.rows * keys * _SLOWNESS[self.groups] * (1.5 if spills else 1)
 
     def is_valid(self) -> bool:
         held = self.keys // 2 + self.width // 2 + (self.keys // 4 if self.overlap else 0)
-        if (
-            max(self.keys, self.width) // 2 + _OTHER_REGISTERS > self._launch_registers
-        ):  # ptxas holds each instruction to these
+        # ptxas holds each instruction to the registers that a thread has before setmaxnreg.
+        if max(self.keys, self.width) // 2 + _OTHER_REGISTERS > self._launch_registers:
             return False
         return self.stages >= 2 and held + _OTHER_REGISTERS <= (self.registers or (0, 255))[1]
 
 
-def plans(op: Attention, target: Target) -> list[Config]:
+def tilings(op: Attention, target: Target) -> list[Config]:
     length, found = op.key.shape[2], []
     for groups, overlap, limit in _SHAPES:
         for most in (
             range(limit, 48 if groups > 1 else 16, -16) if groups <= ceil_div(op.query.shape[2], GROUP_ROWS) else ()
         ):
-            keys = round_up(ceil_div(length, ceil_div(length, most)), 16)
+            keys = even_tile(length, most)
             config: Config = {"groups": groups, "keys": keys, "overlap": overlap and keys < length}
-            if Plan(op, target, **config).is_valid():
+            if AttentionTiling(op, target, **config).is_valid():
                 found.append(config)
                 break
-    return sorted(distinct(found), key=lambda config: Plan(op, target, **config).cost)
+    return sorted(distinct(found), key=lambda config: AttentionTiling(op, target, **config).cost)

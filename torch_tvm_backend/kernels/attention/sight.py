@@ -19,7 +19,6 @@ from ...ops.attention import HIDING, Attention
 from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, mod
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
-from ..cuda.mma_sync import element_position
 
 _UNSURVEYED_KEYS = 128  # with no more keys than this, a survey's launch costs more than it saves
 
@@ -103,7 +102,7 @@ class Sight:
         code, runs = self._code, self._runs
         if runs is None:
             return Run(0, self._keys, self._op.mask is not None)
-        position = convert(element_position(code, runs, [*self._head, self._query(row)]), code.index_type)
+        position = convert(code.position(runs, [*self._head, self._query(row)]), code.index_type)
         words = code.let(code.memory[runs.buffer].load("int32x2", position))
         return Run(div(lane(words, 0), 2), lane(words, 1), mod(lane(words, 0), 2) > 0)
 

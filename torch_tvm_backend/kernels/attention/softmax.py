@@ -11,7 +11,6 @@ from tvm import tirx
 from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, mod, select
 from ..codegen.emitter import constant
-from ..cuda.mma_sync import zeroed_accumulators
 from .sight import Sight
 
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see
@@ -81,7 +80,7 @@ class Softmax:
         self._code, self._op, self._sight, self._keys = code, op, sight, keys
         self.rows = [code.let(first_row + div(mod(code.thread, 32), 4) + top, "row") for top in (0, 8)]
         self._runs = [sight.run(row) for row in self.rows]
-        self._peaks, self._totals, self._decays, self._origins = (zeroed_accumulators(code, 2) for _ in range(4))
+        self._peaks, self._totals, self._decays, self._origins = (code.filled(2) for _ in range(4))
         for half in range(2):
             code.store(self._peaks, half, HIDDEN)
         upper, lower = (run.irregular for run in self._runs)

@@ -23,7 +23,6 @@ from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lane, mod, pack, select
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
-from ..cuda.mma_sync import element_position, zeroed_accumulators
 from ..family import FIRST, LAST, Config, Family
 from .sight import spelled_out
 from .softmax import HIDDEN, ZERO, across_row, exponentials, peak_of, reciprocal, with_mask
@@ -77,7 +76,7 @@ class _Kernel:
         wanted = every(
             whole_rows or row[2] < self.length, left + span * _VECTOR <= view.shape[3] or column < view.shape[3]
         )
-        vector = code.memory[view.buffer].load("uint32x4", div(element_position(code, view, [*row, column]), _VECTOR))
+        vector = code.memory[view.buffer].load("uint32x4", div(code.position(view, [*row, column]), _VECTOR))
         if wanted is not True:
             vector = tirx.if_then_else(wanted, vector, tirx.Broadcast(convert(0, "uint32"), 4))
         vector = code.let(vector)
@@ -102,7 +101,7 @@ class _Kernel:
             turn, key = div(start + self.lane, self.keys), mod(start + self.lane, self.keys)
             key, visible = code.let(tirx.min(self._first_key(turn) + key, self.length - 1)), True
             if op.mask:
-                address = code.memory[op.mask.buffer].address("uint16", element_position(code, op.mask, [*row, key]))
+                address = code.memory[op.mask.buffer].address("uint16", code.position(op.mask, [*row, key]))
                 bits = code.let(extern("uint32", "peek", address))
                 visible = self.emitter.from_storage(bits, op.mask.dtype) > HIDDEN
             seen.append((key, visible))
@@ -110,7 +109,7 @@ class _Kernel:
             with code.when(visible):
                 for view in (op.key, op.value):
                     for left in range(0, view.shape[3], _LINE // view.itemsize):
-                        position = element_position(code, view, [self.batch, self.key_head, key, left])
+                        position = code.position(view, [self.batch, self.key_head, key, left])
                         code.call("prefetch", code.memory[view.buffer].address("uint16", position))
 
     def _is_visible(self, first: Tir) -> Tir:
@@ -146,7 +145,7 @@ class _Kernel:
         """Two for each eight keys, of the row of the thread's quad. Queries and keys permute their features alike."""
         code, nothing, scores = self.code, convert(0, "uint32"), []
         for block in range(self.keys // 8):
-            products = zeroed_accumulators(code, 4)
+            products = code.filled(4)
             for query, key in zip(queries, keys[block * len(queries) :], strict=False):
                 for n in (0, 2):
                     operands = (query[n], nothing, query[n + 1], nothing, *key[n : n + 2])
@@ -283,7 +282,7 @@ class _Kernel:
         row = self._locate(self.quad)
         code.call("await_predecessors")
         queries = [self._words(op.query, row, left, self.member, 4) for left in range(0, op.query.shape[3], 32)]
-        sums, state = zeroed_accumulators(code, ceil_div(op.value.shape[3], 64) * 16), zeroed_accumulators(code, 2)
+        sums, state = code.filled(ceil_div(op.value.shape[3], 64) * 16), code.filled(2)
         code.store(state, 0, HIDDEN)
         with self._visible_tiles() as first:
             self._add_tile(first, row, queries, state, sums)

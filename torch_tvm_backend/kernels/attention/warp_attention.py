@@ -14,9 +14,9 @@ from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
 from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, div, every, extern, mod, select
-from ..cuda.epilogue import ROWS, WarpEpilogue, staging_for
-from ..cuda.mma_sync import Fragment, element_position, multiply, zeroed_accumulators
-from ..family import LAST, TEMPLATE, Config, Family, distinct
+from ..cuda.epilogue import ROWS, Located, WarpTile, epilogue_for, scratch_bytes
+from ..cuda.mma_sync import Operand, multiply
+from ..family import LAST, TEMPLATE, Config, Family, distinct, even_tile
 from ..gemm.implicit import has_tensor_cores
 from .sight import Sight, Surveyed, surveyed
 from .softmax import Softmax, is_tileable
@@ -36,9 +36,8 @@ def _epilogue(op: Attention) -> Loop:
 
 
 def _shared_bytes(op: Attention, warps: int, keys: int, stages: int) -> int:
-    staging = staging_for(_epilogue(op), round_up(op.value.shape[3], 16))
     operands = ALIGNMENT * (warps * ROWS * _pitch(op.query) + stages * keys * (_pitch(op.key) + _pitch(op.value)))
-    return max(operands, warps * staging.piece_bytes if staging else 0)
+    return max(operands, warps * scratch_bytes(_epilogue(op), round_up(op.value.shape[3], 16)))
 
 
 class _Kernel:
@@ -68,7 +67,7 @@ class _Kernel:
                 row, vector = code.unravel(code.thread + turn, (rows, across))
                 whole = view.shape[3] == across * _VECTOR or vector * _VECTOR < view.shape[3]
                 wanted = code.let(every(first + row < view.shape[2], whole))
-                position = element_position(code, view, [self.batch, head, first + row, vector * _VECTOR])
+                position = code.position(view, [self.batch, head, first + row, vector * _VECTOR])
                 source = code.memory[view.buffer].address("uint16", select(wanted, position, view.offset))
                 destination = code.shared.address("uint32x4", start + row * (across + 1) + vector)
                 code.call("copy_or_zero", destination, source, wanted)
@@ -81,13 +80,13 @@ class _Kernel:
             self._copy(op.value, self.key_head, first, self.keys, start + self.keys * _pitch(op.key))
         code.call("close_copy_group")
 
-    def _fragment(self, address: Tir, vectors: int, how: str = "load_matrices") -> Fragment:
+    def _fragment(self, address: Tir, vectors: int, how: str = "load_matrices") -> Operand:
         words = self.code.call_for_four("uint32", how, address + vectors * ALIGNMENT)
-        return Fragment(self.code, words, round_to_tf32=False, exact=False)
+        return Operand(self.code, words, round_to_tf32=False, exact=False)
 
-    def _products(self, tile: Tir, queries: list[Fragment]) -> Tir:
+    def _products(self, tile: Tir, queries: list[Operand]) -> Tir:
         code, pitch, lane = self.code, _pitch(self.op.key), self.lane
-        scores = zeroed_accumulators(code, self.keys // 2)
+        scores = code.filled(self.keys // 2)
         place = self._key_start(tile) + (mod(lane, 8) + div(lane, 16) * 8) * pitch + mod(div(lane, 8), 2)
         address = code.let(self.base + place * ALIGNMENT)
         for depth, query in enumerate(queries):
@@ -103,7 +102,7 @@ class _Kernel:
         for top in range(0, self.keys, 16):
             pairs = ((weights[n], weights[n + 1]) for n in range(top // 2, top // 2 + 8, 2))
             words = [extern("uint32", f"pair_{op.value.dtype}", *pair) for pair in pairs]
-            left = Fragment(code, words, round_to_tf32=False, exact=False)
+            left = Operand(code, words, round_to_tf32=False, exact=False)
             for column in range(0, self.width, 16):
                 values = self._fragment(address, top * pitch + column // _VECTOR, "load_transposed_matrices")
                 multiply(code, op.value.dtype, sums, column // 2, left, values)
@@ -118,7 +117,7 @@ class _Kernel:
         ahead = self.stages - (self.stages < self.tiles)
         for tile in range(ahead):
             self._fetch(tile, first, count)
-        sums, softmax = zeroed_accumulators(code, self.width // 2), Softmax(code, op, sight, self.warp_row, self.keys)
+        sums, softmax = code.filled(self.width // 2), Softmax(code, op, sight, self.warp_row, self.keys)
         code.call(f"finish_copies<{ahead}>")
         code.call("sync_block")
         place = (self.warp * ROWS + mod(self.lane, 16)) * _pitch(op.query) + div(self.lane, 16)
@@ -146,12 +145,11 @@ class _Kernel:
         code, loop = self.code, _epilogue(self.op)
         code.call("sync_block")  # the stages become the epilogue's scratch
 
-        def locate_row(_: int, row: Tir) -> tuple[list[Tir], Tir]:
+        def locate_row(_: int, row: Tir) -> Located:
             return [0, self.batch, self.head, code.let(self.warp_row + row)], self.warp_row + row < loop.shape[3]
 
-        staging = staging_for(loop, self.width)
-        scratch = code.let(self.warp * (staging.piece_bytes if staging else 0))
-        WarpEpilogue(code, loop, 1, self.width, 0, locate_row).finish(sums, scratch)
+        tile = WarpTile(1, self.width, 0, locate_row, scratch=code.let(self.warp * scratch_bytes(loop, self.width)))
+        epilogue_for(code, [loop], tile).finish(sums)
 
 
 def generate(step: Surveyed, config: Config, target: Target) -> GpuCode:
@@ -168,7 +166,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     shapes = [(4, 128), (2, 128), (4, 64), (2, 64)] if sparse else [(4, 64), (8, 64), (4, 128), (8, 128), (4, 32)]
 
     def fitting(warps: int, limit: int) -> list[Config]:
-        keys = round_up(ceil_div(length, ceil_div(length, limit)), 16)
+        keys = even_tile(length, limit)
         config = {"warps": warps, "keys": keys, "stages": min(ceil_div(length, keys), 4 if sparse else 2)}
         while config["stages"] > 2 and _shared_bytes(step, **config) > target.shared_memory // 2:
             config["stages"] -= 1

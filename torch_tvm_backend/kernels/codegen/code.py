@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
 from ...ir.canonical import buffers_of
 from ...ir.steps import Step
-from ...ir.view import Buffer, round_up
+from ...ir.view import View, ceil_div, round_up
 
 Tir = Any  # a TIRx expression, or a Python int where one is known at compile time
 T = TypeVar("T")
@@ -21,6 +20,10 @@ UNKNOWN_SIZE = 2**30  # arrays are addressed by hand, so a declared size only ha
 
 def pointer(dtype: str = "uint8") -> Tir:
     return ir.PointerType(ir.PrimType(dtype), "global")
+
+
+def as_pointer(address: Tir) -> Tir:
+    return tirx.reinterpret(pointer(), convert(address, "uint64"))
 
 
 def type_of(value: Tir) -> str:
@@ -33,8 +36,10 @@ def convert(value: Tir, dtype: str) -> Tir:
     return value if type_of(value) == dtype else tirx.Cast(dtype, value)
 
 
-def div(a: Tir, b: int) -> Tir:
+def div(a: Tir, b: Tir) -> Tir:
     """a // b for a >= 0, without floor division's care for signs."""
+    if not isinstance(b, int):
+        return tirx.truncdiv(a, b)
     if isinstance(a, int):
         return a // b
     return a >> (b.bit_length() - 1) if b & (b - 1) == 0 and b > 1 else tirx.truncdiv(a, b)
@@ -44,6 +49,14 @@ def mod(a: Tir, b: int) -> Tir:
     if isinstance(a, int) or b == 1:
         return a % b if isinstance(a, int) else 0
     return a & (b - 1) if b & (b - 1) == 0 else tirx.truncmod(a, b)
+
+
+def minimum(a: Tir, b: Tir) -> Tir:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+
+
+def maximum(a: Tir, b: Tir) -> Tir:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
 
 
 def every(*conditions: Tir) -> Tir:
@@ -190,6 +203,18 @@ class Code:
         self._block.append(tirx.AllocBuffer(array, {"disable_lower_builtin": tirx.const(1, "int32")}))  # on the stack
         return array
 
+    def filled(self, count: int, value: Tir = 0, dtype: str = "float32") -> Tir:
+        """Registers that all start with one value."""
+        array = self.registers(dtype, count)
+        with self.loop(count, "unrolled") as n:
+            self.store(array, n, value)
+        return array
+
+    def position(self, view: View, coordinates: Sequence[Tir]) -> Tir:
+        """Of an element in its buffer."""
+        terms = zip(coordinates, view.strides, strict=False)
+        return sum(convert(at, self.index_type) * stride for at, stride in terms) + view.offset
+
     def store(self, array: Tir, position: Tir, value: Tir) -> None:
         position = tirx.const(position, "int32") if isinstance(position, int) else position
         value = tirx.const(value, str(array.dtype)) if isinstance(value, int | float) else value
@@ -222,6 +247,14 @@ class Code:
             yield counter
 
     @contextmanager
+    def strided(self, count: int, first: Tir, stride: int) -> Iterator[Tir]:
+        """first, first + stride, ... below `count`: one thread's share, where `stride` threads deal them out."""
+        with self.loop(ceil_div(count, stride)) as turn:
+            number = self.let(turn * stride + first)
+            with self.when(number < count):
+                yield number
+
+    @contextmanager
     def when(self, condition: Tir) -> Iterator[None]:
         if condition is True:
             yield
@@ -249,27 +282,14 @@ class Code:
         return sequence(self.declarations + self._block)
 
 
-@dataclass(frozen=True)
-class TensorMap:
-    """A descriptor for the tensor memory accelerator. Axes run from the innermost outwards."""
-
-    handle: Tir
-    buffer: Buffer
-    byte_offset: int
-    shape: Sequence[int]
-    byte_strides: Sequence[int]  # of every axis but the first
-    box: Sequence[int]
-    steps: Sequence[int]
-    swizzle_bytes: int
-    rounds: bool = True  # float32 to TF32
-
-
 class GpuCode(Code):
     def __init__(self, op: Step, blocks: Tir, threads: int, *, cluster: int = 1, min_blocks: int = 0) -> None:
         super().__init__(op)
         self.blocks, self.threads, self.cluster, self.min_blocks = blocks, threads, cluster, min_blocks
         self.block, self.thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
-        self.tensor_maps: list[TensorMap] = []
+        self.warp, self.lane = div(self.thread, 32), mod(self.thread, 32)
+        self.cluster_rank = self.let(mod(self.block, cluster), "rank")
+        self.tensor_maps: list[Any] = []  # of cuda/tma.py; each is a further parameter
         self.host_values: list[tuple[Tir, Tir]] = []
         self.shared_bytes = 0
         pool = tirx.decl_buffer((0,), "uint8", "shared", scope="shared.dyn", data_alignment=1024, layout=None)

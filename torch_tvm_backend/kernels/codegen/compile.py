@@ -17,14 +17,10 @@ from tvm import ir, tirx
 
 from ...compat.tvm_internals import compiling_cuda_with
 from ...errors import ToolchainError
-from ...ir.dtypes import QUANTIZED_TYPES
 from ...ir.target import Feature, Target
 from . import nvrtc
-from .code import Code, GpuCode, TensorMap, Tir, pointer, sequence
+from .code import Code, GpuCode, Tir, as_pointer, sequence
 
-_SWIZZLES = {32: 1, 64: 2, 128: 3}
-_TFLOAT32 = 11  # as this tensor-map type, float32 is rounded to TF32 in transit; wgmma alone would truncate it
-_L2_PROMOTION_128 = 2
 _MAX_BLOCKS = 2**31 - 1
 
 
@@ -39,23 +35,6 @@ def link(path: str, sources: Sequence[str], *flags: str) -> None:
     done = subprocess.run([compiler, "-shared", "-fPIC", *flags, "-o", path, *sources], capture_output=True, text=True)
     if done.returncode:
         raise ToolchainError(f"{compiler} failed: {done.stderr[-2000:]}")
-
-
-def _as_pointer(address: Tir) -> Tir:
-    return tirx.reinterpret(pointer(), tirx.Cast("uint64", address))
-
-
-def _encode(tensor_map: TensorMap, address: Tir) -> list[Tir]:
-    dtype = "uint8" if tensor_map.buffer.dtype in QUANTIZED_TYPES else tensor_map.buffer.dtype
-    strides = [tirx.const(stride, "int64") for stride in tensor_map.byte_strides]
-    arguments = [tensor_map.handle, dtype, len(tensor_map.shape), _as_pointer(address + tensor_map.byte_offset)]
-    arguments += [*tensor_map.shape, *strides, *tensor_map.box, *tensor_map.steps]
-    arguments += [0, _SWIZZLES[tensor_map.swizzle_bytes], _L2_PROMOTION_128, 0]
-    arguments += [_TFLOAT32] if dtype == "float32" and tensor_map.rounds else []
-    return [
-        tirx.Bind(tensor_map.handle, tirx.tvm_stack_alloca("tensormap", 1)),
-        tirx.Evaluate(tirx.call_packed("runtime.cuTensorMapEncodeTiled", *arguments)),
-    ]
 
 
 def _launch_parameters(code: GpuCode, target: Target) -> dict[str, Tir]:
@@ -95,13 +74,13 @@ def host_function(code: Code, name: str, target: Target) -> Any:
     parameters = [variable for pair in code.addresses.values() for variable in pair] + code.numbers
     addresses = {buffer: base + offset for buffer, (base, offset) in code.addresses.items()}
     if isinstance(code, GpuCode):
-        body = [statement for each in code.tensor_maps for statement in _encode(each, addresses[each.buffer])]
-        arguments = [*map(_as_pointer, addresses.values()), *(each.handle for each in code.tensor_maps)]
+        body = [statement for each in code.tensor_maps for statement in each.encode()]
+        arguments = [*map(as_pointer, addresses.values()), *(each.handle for each in code.tensor_maps)]
         arguments += [value for _, value in code.number_arguments()]
         sizes = [size for size in _launch_parameters(code, target).values() if size is not None]
         body.append(tirx.Evaluate(tirx.call_packed(name, *arguments, *sizes)))
     else:
-        body = [tirx.Bind(memory.data, _as_pointer(addresses[buffer])) for buffer, memory in code.memory.items()]
+        body = [tirx.Bind(memory.data, as_pointer(addresses[buffer])) for buffer, memory in code.memory.items()]
         body.append(code.body())
     return tirx.PrimFunc(parameters, sequence(body)).with_attr("global_symbol", "main")
 

@@ -33,41 +33,24 @@ def version() -> str:
     return f"{major}.{minor}"
 
 
-def _wgmma(name: str, columns: int) -> str:
+def _wgmma(form: str, name: str, columns: int) -> str:
+    """The plain form adds to its sums, and "starting" overwrites them. The "register" form takes A from registers and
+    B MN-major, and "transposed" takes both MN-major."""
     mma, count = _MMAS[name], columns // 2
-    integer = mma.accumulator == "int32"
-    kind, sums, constraint = ("int", "s32", "r") if integer else ("float", "f32", "f")
-    signs_and_transposes = "" if integer else ", 1, 1, 0, 0" if mma.depth == 16 else ", 1, 1"
+    kind, sums, constraint = ("int", "s32", "r") if mma.accumulator == "int32" else ("float", "f32", "f")
+    parameter, a, inputs = "uint64_t a", f"%{count}, %{count + 1}", '"l"(a)'
+    if form == "register":
+        parameter, inputs = "const uint* a", ", ".join(f'"r"(a[{n}])' for n in range(4))
+        a = f"{{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}"
+    transposes = {"register": ", 1", "transposed": ", 1, 1"}.get(form, ", 0, 0" if mma.depth == 16 else "")
+    flags = f"{int(form != 'starting') if form else 'add'}{'' if kind == 'int' else ', 1, 1'}{transposes}"
     slots = ", ".join(f"%{n}" for n in range(count))
-    accumulators = ", ".join(f'"+{constraint}"(d[{n}])' for n in range(count))
-    return (
-        f"HELPER void wgmma_{name}_{columns}({kind}* d, uint64_t a, uint64_t b) {{\n"
-        f'  asm volatile("{{.reg .pred add; setp.eq.b32 add, 0, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k{mma.depth}.{sums}.{mma.operands} "
-        f'{{{slots}}}, %{count}, %{count + 1}, add{signs_and_transposes};}}" : {accumulators} : "l"(a), "l"(b));\n}}\n'
-    )
-
-
-def _wgmma_form(form: str, name: str, columns: int) -> str:
-    """The "starting" form overwrites its sums. The "register" form takes A from registers, and B transposed. The
-    "transposed" form takes both so."""
-    count = columns // 2
-    slots = ", ".join(f"%{n}" for n in range(count))
-    if form == "starting":
-        access, parameters, inputs = "=", "uint64_t a", '"l"(a)'
-        operands = f"%{count}, %{count + 1}, 0, 1, 1, 0, 0"
-    elif form == "transposed":
-        access, parameters, inputs = "+", "uint64_t a", '"l"(a)'
-        operands = f"%{count}, %{count + 1}, 1, 1, 1, 1, 1"
-    else:
-        access, parameters, inputs = "+", "const uint* a", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
-        operands = f"{{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}, 1, 1, 1, 1"
-    accumulators = ", ".join(f'"{access}f"(d[{n}])' for n in range(count))
-    return (
-        f"HELPER void {form}_wgmma_{name}_{columns}(float* d, {parameters}, uint64_t b) {{\n"
-        f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{_MMAS[name].operands} '
-        f'{{{slots}}}, {operands};" : {accumulators} : {inputs}, "l"(b));\n}}\n'
-    )
+    text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{mma.depth}.{sums}.{mma.operands} {{{slots}}}, {a}, {flags};"
+    # NVRTC counts an asm's statements when it decides how far to unroll, and the records were timed with this one.
+    text = text if form else f"{{.reg .pred add; setp.eq.b32 add, 0, 0; {text}}}"
+    accumulators = ", ".join(f'"{"=" if form == "starting" else "+"}{constraint}"(d[{n}])' for n in range(count))
+    signature = f"HELPER void {form}{'_' * bool(form)}wgmma_{name}_{columns}({kind}* d, {parameter}, uint64_t b)"
+    return f'{signature} {{\n  asm volatile("{text}" : {accumulators} : {inputs}, "l"(b));\n}}\n'
 
 
 def kernel_text(generated: str) -> str:
@@ -85,8 +68,8 @@ def _helpers() -> str:
 
 def full_source(generated: str) -> str:
     text = kernel_text(generated)
-    wgmmas = [_wgmma(dtype, int(columns)) for dtype, columns in sorted(set(WGMMA_CALL.findall(text)))]
-    wgmmas += [_wgmma_form(form, name, int(n)) for form, name, n in sorted(set(WGMMA_FORM_CALL.findall(text)))]
+    calls = {("", *call) for call in WGMMA_CALL.findall(text)} | set(WGMMA_FORM_CALL.findall(text))
+    wgmmas = (_wgmma(form, name, int(columns)) for form, name, columns in sorted(calls))
     return "".join([_helpers(), *wgmmas, text])
 
 

@@ -13,15 +13,10 @@ _PREFETCH_LIMIT = 24 * 2**20  # bytes; more would push itself out of L2
 _LINE = 128
 
 
-def element_position(code: GpuCode, view: View, coordinates: Sequence[Tir]) -> Tir:
-    terms = zip(coordinates, view.strides, strict=True)
-    return sum(convert(at, code.index_type) * stride for at, stride in terms) + view.offset
-
-
 def read_channels(code: GpuCode, view: View, coordinates: Sequence[Tir], wanted: Tir) -> Tir:
     """16 bytes along the last axis, or zeros. A shorter axis may have any stride, and is padded with zeros."""
     memory, width, zero = code.memory[view.buffer], ALIGNMENT // view.itemsize, convert(0, "uint32")
-    position, wanted = element_position(code, view, coordinates), code.let(wanted)
+    position, wanted = code.position(view, coordinates), code.let(wanted)
     if view.shape[-1] >= width:
         return code.let(
             tirx.if_then_else(wanted, memory.load("uint32x4", div(position, width)), tirx.Broadcast(zero, 4))
@@ -34,27 +29,21 @@ def read_channels(code: GpuCode, view: View, coordinates: Sequence[Tir], wanted:
     return code.let(pack([word if word is zero else select(wanted, word, 0) for word in words]))
 
 
-def zeroed_accumulators(code: GpuCode, count: int, dtype: str = "float32") -> Tir:
-    accumulators = code.registers(dtype, count, "sums")
-    with code.loop(count, "unrolled") as n:
-        code.store(accumulators, n, 0)
-    return accumulators
-
-
-def prefetch_weights(code: GpuCode, weight: View) -> None:
+def prefetch_weights(code: GpuCode, *weights: View) -> None:
     """Pull weights into L2 while the previous kernel is still running. The whole grid shares the job."""
-    size = (weight.end - weight.offset) * weight.itemsize
-    if not weight.buffer.static or size > _PREFETCH_LIMIT:
-        return
-    lines, everyone = ceil_div(size, _LINE), code.blocks * code.threads
-    with code.loop(ceil_div(lines, everyone)) as turn:
-        line = code.let(turn * everyone + code.block * code.threads + code.thread)
-        with code.when(line < lines):
-            start = weight.offset * weight.itemsize
-            code.call("prefetch", code.memory[weight.buffer].address("uint8", start + line * _LINE))
+    for weight in weights:
+        size = (weight.end - weight.offset) * weight.itemsize
+        if weight.buffer.static and size * len(weights) <= _PREFETCH_LIMIT:
+            with code.strided(
+                ceil_div(size, _LINE), code.block * code.threads + code.thread, code.blocks * code.threads
+            ) as line:
+                code.call(
+                    "prefetch",
+                    code.memory[weight.buffer].address("uint8", weight.offset * weight.itemsize + line * _LINE),
+                )
 
 
-class Fragment:
+class Operand:
     """The words of one mma operand. For float32 without TF32, each is split in two, and three products are summed."""
 
     def __init__(self, code: GpuCode, words: Sequence[Tir], *, round_to_tf32: bool, exact: bool) -> None:
@@ -72,11 +61,11 @@ class Fragment:
             self.tail.append(code.let(select(finite, extern("uint32", "to_tf32", rest), 0)))
 
 
-def multiply(code: GpuCode, name: str, accumulators: Tir, first: int, x: Fragment, weight: Fragment) -> None:
+def multiply(code: GpuCode, name: str, accumulators: Tir, first: int, x: Operand, weight: Operand) -> None:
     """Add a 16 by 16 block of products with the instruction of that name: `weight` holds two blocks of 8 columns."""
     products = [(x.tail, weight.finite_head), (x.finite_head, weight.tail)] if x.tail else []
     # Tensor cores truncate their sums, and over a long one that bias would undo the gain of splitting.
-    sums, start = (zeroed_accumulators(code, 8), 0) if products else (accumulators, first)
+    sums, start = (code.filled(8), 0) if products else (accumulators, first)
     for left, right in [*products, (x.head, weight.head)]:
         for half in range(2):
             code.call(f"mma_{name}", tirx.address_of(sums[start + half * 4]), *left, *right[half * 2 : half * 2 + 2])

@@ -1,23 +1,24 @@
-"""An epilogue that never leaves the registers.
+"""Epilogues that never leave the registers.
 
-In the tensor cores' layout a thread holds two neighbouring columns of every eight. The loader hands them the weight's
-columns in an order that makes each thread's columns a run of 16 output bytes, so there is nothing left to transpose.
+In the MMA layout a thread holds two neighbouring columns of every eight. If the loader permutes the weight's rows with
+`in_runs`, each thread's columns form a run of 16 output bytes instead, and there is nothing left to transpose.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, View
 from ...ops.group.rotary import Section, result_at
 from ..codegen.code import GpuCode, Tir, div, every, lane, mod, select, within
 from ..codegen.emitter import Tile, storage_type
 from ..codegen.gpu_emitter import GpuEmitter, access_type
-from ..gemm.sm90.large_tiling import LargeTiling, sums_of
+from .epilogue import Epilogue, Fragment, WarpTile, plain_loads
 from .fast_math import with_fast_activations
 
 
@@ -26,185 +27,172 @@ def in_runs(weight: View, run: int) -> View:
     return weight.split(0, weight.shape[0] // (4 * run), 4, run // 2, 2).permute(0, 2, 1, 3, 4)
 
 
+@dataclass(frozen=True)
 class ColumnVectors:
-    """A tile's scales and biases, copied to shared memory during its main loop. Each team has a place of its own."""
+    """A tile's scales and biases, which its team of `threads` copies to shared memory during the main loop."""
 
-    def __init__(self, code: GpuCode, tiling: LargeTiling) -> None:
-        self._code, self._tiling, self._team_bytes = code, tiling, tiling.vector_bytes
-        self._base = code.reserve_shared(self._team_bytes * tiling.teams)
-        sizes = [node.attr.itemsize * tiling.out_columns for node in tiling.product.vectors]
-        self._starts = dict(zip(tiling.product.vectors, accumulate(sizes, initial=0), strict=False))
+    code: GpuCode
+    starts: dict[Expr, Tir]  # for each load, a byte offset
+    team: Tir
+    threads: int
 
-    def _sync(self, team: Tir) -> None:
-        self._code.call("sync_team", team, 128 * self._tiling.groups)
-
-    def start_copies(self, team: Tir, first_column: Tir) -> None:
-        code, tiling = self._code, self._tiling
-        if not self._starts:
-            return
-        self._sync(team)  # the previous tile's are no longer needed
-        thread = code.let(mod(code.thread, 128 * tiling.groups))
-        for node, start in self._starts.items():
+    def start_copies(self, first_column: Tir, columns: int) -> None:
+        code = self.code
+        code.call("sync_team", self.team, self.threads)  # the previous tile's are no longer needed
+        thread = code.let(mod(code.thread, self.threads))
+        for node, start in self.starts.items():
             view, each = node.attr, ALIGNMENT // node.attr.itemsize
-            with code.when(thread < tiling.out_columns // each):
+            with code.when(thread < columns // each):
                 column = code.let(first_column + thread * each)
-                wanted = code.let(column < view.shape[1])
-                source = code.memory[view.buffer].address(
-                    storage_type(view.dtype), select(wanted, column, 0) + view.offset
-                )
-                place = div(self._base + start + team * self._team_bytes, ALIGNMENT) + thread
-                code.call("copy_or_zero", code.shared.address("uint32x4", place), source, wanted)
+                wanted = code.let(column < view.shape[-1])
+                position = select(wanted, column, 0) + view.offset
+                source = code.memory[view.buffer].address(storage_type(view.dtype), position)
+                code.call("copy_or_zero", code.shared.address("uint32x4", div(start, 16) + thread), source, wanted)
         code.call("close_copy_group")
 
-    def finish_copies(self, team: Tir) -> None:
-        if self._starts:
-            self._code.call("finish_copies<0>")
-            self._sync(team)
+    def finish_copies(self) -> None:
+        self.code.call("finish_copies<0>")
+        self.code.call("sync_team", self.team, self.threads)
 
-    def read(self, emitter: GpuEmitter, team: Tir, left: Tir) -> dict[Expr, list[Tir]]:
+    def read(self, column: Tir, run: int) -> dict[Expr, list[Tir]]:
         """Each vector's values at a run of columns, counted from the tile's first."""
-        code, run, found = self._code, self._tiling.product.run, {}
-        for node, start in self._starts.items():
+        code, emitter, found = self.code, GpuEmitter(self.code), {}
+        for node, start in self.starts.items():
             view, width = node.attr, min(run, ALIGNMENT // node.attr.itemsize)
-            first = div(self._base + start + team * self._team_bytes + left * view.itemsize, width * view.itemsize)
+            first = div(start + column * view.itemsize, width * view.itemsize)
             raws = [code.let(code.shared.load(access_type(view, width), first + n)) for n in range(run // width)]
             found[node] = [code.let(emitter.unpack(raw, view, width, n)) for raw in raws for n in range(width)]
         return found
 
 
-class RegisterEpilogue:
-    """For one warp. Its accumulators are `slices` blocks of 16 rows, 64 rows apart, from `first_row`."""
+class RegisterEpilogue(Epilogue):
+    """A `run` of 2 is the MMA layout itself, and needs no permuted weights."""
 
     def __init__(
-        self, code: GpuCode, tiling: LargeTiling, vectors: ColumnVectors, team: Tir, first_row: Tir, first_column: Tir
+        self, code: GpuCode, loops: Sequence[Loop], tile: WarpTile, run: int = 2, vectors: ColumnVectors | None = None
     ) -> None:
-        self._vectors, self._team = vectors, team
-        self._code, self._emitter, self._tiling = code, GpuEmitter(code), tiling
-        self._loop, *self._sequels = map(with_fast_activations, tiling.product.epilogues)
-        self._run, self._lane, self._first_column = tiling.product.run, mod(code.thread, 32), first_column
-        self._row = code.let(first_row + div(self._lane, 4))
-        self._column = code.let(first_column + mod(self._lane, 4) * self._run)
-        self._tops = [block * 64 + top for block in range(tiling.slices) for top in (0, 8)]
-        self._pieces = [(top, left) for left in range(0, tiling.out_columns, 4 * self._run) for top in self._tops]
-        self._loaded = 0  # pieces whose residuals are on their way
+        super().__init__(code, loops, tile)
+        self._run, self._vectors = run, vectors
+        self._rows = [(block, top) for block in range(tile.slices) for top in (0, 8)]
+        self._places = [(*row, left) for left in range(0, tile.columns, 4 * run) for row in self._rows]
+        self._loaded = 0  # places whose residuals are on their way
+        self._first_column = code.let(tile.first_column + mod(self._lane, 4) * run)
 
-    def _inside(self, axis: int, start: Tir, distance: int) -> tuple[Tir, Tir]:
-        """A coordinate that is safe to load from, and whether the output has the one that was asked for."""
-        code, size = self._code, self._loop.shape[axis]
-
-        def locate() -> tuple[Tir, Tir]:
-            valid = size % self._tiling.cluster_tile[axis] == 0 or code.let(start + distance < size)
-            return code.let(select(valid, start + distance, 0)), valid
-
-        return code.once((self, axis, distance), locate)
-
-    def _tile(self, piece: tuple[int, int]) -> tuple[Tile, Tir]:
-        (row, has_row), (column, has_column) = map(self._inside, (0, 1), (self._row, self._column), piece)
-        return Tile([row, column], (1, self._run)), every(has_row, has_column)
+    def _column(self, left: int, offset: Tir) -> Tir:
+        """Summed in another order, each fragment's column would be hoisted out of the loop over tiles, and spill."""
+        return self._first_column + left
 
     def _load_residuals(self, count: int) -> None:
-        for piece in self._pieces[self._loaded : self._loaded + count]:
-            for node in self._tiling.product.residuals:
-                self._emitter.start_loads(node, self._tile(piece)[0])
+        for place in self._places[self._loaded : self._loaded + count]:
+            for node in self._residuals:
+                self._emitter.start_loads(node, self._fragment(*place, self._run).tile)
         self._loaded += count
 
+    def _with_operands(self, accumulators: Tir, block: int, top: int, left: int) -> Fragment:
+        fragment = self._fragment(block, top, left, self._run)
+        if self._vectors:
+            read = partial(self._vectors.read, fragment.column, self._run)
+            fragment.tile.given |= self._code.once((self, "vectors", left), read)
+        self._give_sums(accumulators, [fragment])
+        return fragment
+
+    def _store(self, loop: Loop, fragment: Fragment, results: list[Tir]) -> None:
+        """Predicated where it can be, since a branch would keep the compiler from interleaving the fragments."""
+        code, out = self._code, loop.out
+        if fragment.valid is True or out.itemsize > 4 or out.itemsize * self._run != 16 or not out.rows_are_aligned():
+            return super()._store(loop, fragment, results)
+        words, address = code.let(self._emitter.pack(results, out)), self._emitter.address(out, fragment.tile)
+        code.call("store_if", fragment.valid, address, *(lane(words, n) for n in range(4)))
+
     def begin(self) -> None:
-        """Call before the main loop, which then hides the latency of scales, biases and residuals."""
-        code, emitter, product = self._code, self._emitter, self._tiling.product
-        self._vectors.start_copies(self._team, self._first_column)
-        for node in product.plain_loads:
-            for piece in self._pieces[: len(self._tops)] if not node.attr.strides[1] else ():
-                emitter.start_loads(node, self._tile(piece)[0])
-        self._load_residuals(len(self._pieces) if self._tiling.holds_residuals else 0)
-        for piece in self._pieces[self._loaded :]:
-            for node in product.residuals:
-                code.call("prefetch", emitter.address(node.attr, self._tile(piece)[0]))
+        if self._vectors:
+            self._vectors.start_copies(self._tile.first_column, self._tile.columns)
+        for node in plain_loads(self._loops):
+            for row in self._rows if not node.attr.strides[-1] else ():
+                self._emitter.start_loads(node, self._fragment(*row, 0, self._run).tile)
+        self._load_residuals(len(self._places) if self._tile.spare_registers else 0)
+        for place in self._places[self._loaded :]:
+            for node in self._residuals:
+                self._code.call("prefetch", self._emitter.address(node.attr, self._fragment(*place, self._run).tile))
 
     def finish(self, accumulators: Tir) -> None:
         """Residuals that had no room come in a few batches, as registers free up: a wait is for every pending load."""
-        self._vectors.finish_copies(self._team)
-        for number, (top, left) in enumerate(self._pieces):
-            if number == self._loaded:
-                freed = self._tiling.accumulators * number // self._tiling.residual_registers
+        if self._vectors:
+            self._vectors.finish_copies()
+        for number, place in enumerate(self._places):
+            if self._residuals and number == self._loaded:
+                freed = 4 * self._tile.weights * number // sum(node.attr.itemsize for node in self._residuals)
                 self._load_residuals(max(2, freed))
-            tile, valid = self._tile((top, left))
-            self._store(self._loop.out, tile, self._results(accumulators, top, left, tile), valid)
-            for loop in self._sequels:
-                self._store(loop.out, tile, self._emitter.values(loop.value, tile), valid)
-
-    def _store(self, out: View, tile: Tile, values: list[Tir], valid: Tir) -> None:
-        """Predicated where it can be, since a branch would keep the compiler from interleaving the pieces."""
-        code, emitter = self._code, self._emitter
-        if valid is True or out.itemsize > 4 or not out.rows_are_aligned():
-            with code.when(valid):
-                emitter.store(out, tile, values)
-            return
-        words = code.let(emitter.pack(values, out))
-        code.call("store_if", valid, emitter.address(out, tile), *(lane(words, n) for n in range(4)))
-
-    def _results(self, accumulators: Tir, top: int, left: int, tile: Tile) -> list[Tir]:
-        tiling, column = self._tiling, mod(self._lane, 4) * self._run + left
-        tile.given |= self._code.once(
-            (self, "vectors", left), lambda: self._vectors.read(self._emitter, self._team, column)
-        )
-        for which in range(len(tiling.product.weights)):
-            first = (top // 64 * tiling.columns + which * tiling.out_columns + left + top % 64 // 2) // 2
-            sums = [self._code.let(accumulators[first + n // 2 * 4 + n % 2]) for n in range(self._run)]
-            tile.given[sums_of(which, str(accumulators.dtype))] = sums
-        return self._emitter.values(self._loop.value, tile)
+            self._write(self._with_operands(accumulators, *place))
 
 
-class SectionEpilogue(RegisterEpilogue):
-    """Row by row, since a row's heads share their sines and cosines. A thread holds both halves of its columns."""
+class RotaryEpilogue(RegisterEpilogue):
+    """A matmul's results go on through `sections`, which mix the halves of each head. A warp has whole heads.
 
-    def _place(self, section: Section, row: Tir, head: Tir, left: int) -> Tile:
+    It works row by row, since a row's heads share their sines and cosines.
+    """
+
+    def __init__(
+        self,
+        sections: Sequence[Section],
+        code: GpuCode,
+        loops: Sequence[Loop],
+        tile: WarpTile,
+        run: int = 2,
+        vectors: ColumnVectors | None = None,
+    ) -> None:
+        super().__init__(code, loops, tile, run, vectors)
+        self._sections, self._head_width = sections, sections[0].head_width
+
+    def _in_section(self, section: Section, row: tuple[int, int], head: Tir, left: int) -> Tile:
         """`left` counts columns from the head's first."""
-        code, shape = self._code, section.loop.shape
-        rows = code.once((self, "row axes", id(row), shape[:-3]), lambda: code.unravel(row, shape[:-3]))
+        code, shape, flat = self._code, section.loop.shape, self._fragment(*row, 0, self._run).tile.position[-2]
+        rows = code.once((self, "row axes", row, shape[:-3]), lambda: code.unravel(flat, shape[:-3]))
         half, inner = divmod(left, shape[-1])
         column = code.once((self, "in half", inner), lambda: code.let(mod(self._lane, 4) * self._run + inner))
         return Tile([*rows, head, half, column], (1,) * (len(shape) - 1) + (self._run,))
 
-    def _tables(self, top: int) -> Iterator[tuple[Expr, Tile]]:
+    def _tables(self, row: tuple[int, int]) -> Iterator[tuple[Expr, Tile]]:
         """The loads that are the same for every head."""
-        row, _ = self._inside(0, self._row, top)
-        for section in self._tiling.product.sections:
+        for section in self._sections:
             for node in E.loads(section.loop.value):
-                for left in range(0, section.head_width, 4 * self._run):
-                    if not node.args and not node.attr.strides[-3]:
-                        yield node, self._place(section, row, 0, left)
+                if not node.args and not node.attr.strides[-3]:
+                    for left in range(0, self._head_width, 4 * self._run):
+                        yield node, self._in_section(section, row, 0, left)
 
-    def _prefetch_tables(self, top: int) -> None:
-        for node, tile in self._tables(top):
+    def _prefetch_tables(self, row: tuple[int, int]) -> None:
+        for node, tile in self._tables(row):
             fetch = partial(self._code.call, "prefetch_to_l1", self._emitter.address(node.attr, tile))
-            self._code.once((self, "prefetch", top, node.attr.buffer, tile.position[-2], id(tile.position[-1])), fetch)
+            self._code.once((self, "prefetch", row, node.attr.buffer, tile.position[-2], id(tile.position[-1])), fetch)
 
     def begin(self) -> None:
         super().begin()
-        self._prefetch_tables(self._tops[0])
+        self._prefetch_tables(self._rows[0])
 
     def finish(self, accumulators: Tir) -> None:
-        code, width = self._code, self._tiling.product.sections[0].head_width
-        self._vectors.finish_copies(self._team)
-        for number, top in enumerate(self._tops):
-            for following in self._tops[number + 1 : number + 2]:
+        if self._vectors:
+            self._vectors.finish_copies()
+        for number, row in enumerate(self._rows):
+            for following in self._rows[number + 1 : number + 2]:
                 self._prefetch_tables(following)
-            with code.when(self._row + top < self._loop.shape[0]):
-                for node, tile in self._tables(top):
+            position, valid = self._tile.locate_row(row[0], div(self._lane, 4) + row[1])
+            with self._code.when(every(valid, position[-1] < self._out.shape[-2])):  # a branch bounds the live values
+                for node, tile in self._tables(row):
                     self._emitter.start_loads(node, tile)
-                for start in range(0, self._tiling.columns, width):
-                    self._finish_head(accumulators, top, start, width)
+                for start in range(0, self._tile.columns, self._head_width):
+                    self._finish_head(accumulators, row, start)
 
-    def _finish_head(self, accumulators: Tir, top: int, start: int, width: int) -> None:
-        code, lefts = self._code, range(0, width, 4 * self._run)
-        results = {n: self._results(accumulators, top, start + n, self._tile((top, start + n))[0]) for n in lefts}
-        row, _ = self._inside(0, self._row, top)
-        for section in self._tiling.product.sections:
-            column = code.let(self._first_column + (start - section.start))
+    def _finish_head(self, accumulators: Tir, row: tuple[int, int], start: int) -> None:
+        code, emitter, width, results = self._code, self._emitter, self._head_width, {}
+        for left in range(0, width, 4 * self._run):
+            fragment = self._with_operands(accumulators, *row, start + left)
+            results[left] = emitter.values(self._loops[0].value, fragment.tile)
+        for section in self._sections:
+            column = code.let(self._tile.first_column + (start - section.start))
             with code.when(within(column, section.stop - section.start)):
                 head, loop = code.let(div(column, width)), with_fast_activations(section.loop)
-                for left in lefts:
-                    tile = self._place(section, row, head, left)
+                for left, own in results.items():
+                    tile = self._in_section(section, row, head, left)
                     tile.given = {result_at(n): results[left % (width // 2) + n * width // 2] for n in range(2)}
-                    tile.given[result_at(None)] = results[left]
-                    self._emitter.store(loop.out, tile, self._emitter.values(loop.value, tile))
+                    tile.given[result_at(None)] = own
+                    emitter.store(loop.out, tile, emitter.values(loop.value, tile))

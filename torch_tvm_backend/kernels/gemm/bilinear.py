@@ -10,7 +10,7 @@ from ...ops.contraction import Conv
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, select, within
 from ..codegen.emitter import constant, storage_type
 from ..codegen.gpu_emitter import GpuEmitter
-from ..cuda.mma_sync import element_position, read_channels
+from ..cuda.mma_sync import read_channels
 from .implicit import Gemm
 
 
@@ -34,7 +34,7 @@ class BilinearSampler:
         groups, channels, offset_groups = self._gemm.groups, self._gemm.x.shape[4], self._fields[0].shape[1]
         offset_group = div(group * channels + channel, groups * channels // offset_groups) if offset_groups > 1 else 0
         for view, held in zip(self._fields, self._held, strict=True):
-            position = element_position(self._code, view, [pixel[0], offset_group, tap, *pixel[1:]])
+            position = self._code.position(view, [pixel[0], offset_group, tap, *pixel[1:]])
             self._code.store(held, number, self._code.memory[view.buffer].load(storage_type(view.dtype), position))
 
     def _neighbours(self, whole: Tir, offset: Tir) -> list[tuple[Tir, Tir]]:

@@ -1,51 +1,104 @@
-"""A large matmul with the element-wise loops that read its result, where an epilogue's single result is not enough.
+"""What a matmul's epilogue takes in beyond one element-wise chain. The forms are the same for every template.
 
-In training, an activation's operand is saved beside its result, and a gated unit's gradient has two results.
+| Group                                   | Example                         | In the Gemm     |
+|-----------------------------------------|---------------------------------|-----------------|
+| a gated pair of matmuls                 | silu(x @ gate) * (x @ up)       | `gate`          |
+| a matmul and its rotary embeddings      | q, k, v = split(x @ qkv)        | `sections`      |
+| a matmul and loops that read its result | h = x @ w; gelu(h), h is saved  | `extra_outputs` |
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.steps import Launch, Step
-from ...ir.target import Feature, Target
-from ...ir.view import HALF_TYPES
-from ...ops.group import Group, pattern_of
+from ...ir.steps import Loop, Step
+from ...ir.target import Target
+from ...ir.view import FLOAT_TYPES, HALF_TYPES
+from ...ops.contraction import Contraction, Matmul
+from ...ops.group import Group
+from ...ops.group.gated import Gated
 from ...ops.group.readers import ExtraOutputs
-from ..family import Config, Family
-from .sm90 import large
-from .sm90.large_tiling import Product
+from ...ops.group.rotary import Rotary
+from ..codegen.code import GpuCode
+from ..cuda.epilogue import Epilogue, WarpTile, epilogue_for, sums_of
+from ..cuda.register_epilogue import RotaryEpilogue
+from ..family import Config
+from .implicit import Gemm, as_gemms
 
-_MAX_STORES, _MAX_NODES = 3, 80  # an epilogue is unrolled over many accumulators
+_MAX_OUTPUTS, _MAX_NODES = 3, 80  # an epilogue is unrolled over many accumulators
+
+Configs = Callable[[Step, Target], list[Config]]
 
 
-def _as_product(pair: Group, copies: list[Step]) -> Product | None:
-    pattern = pattern_of(pair, ExtraOutputs)
-    if pattern is None or (product := large.as_matrices(pair.parts[0], copies)) is None:
+def _as_matrix_product(step: Step, copies: list[Step]) -> Gemm | None:
+    needed, gemms = as_gemms(step) if isinstance(step, Matmul) else ([], [])
+    copies += needed
+    return gemms[0] if gemms and gemms[0].is_matrix_product else None
+
+
+def _with_gate(gemm: Gemm, main_step: Step, copies: list[Step]) -> Gemm | None:
+    """`gemm` is the gate's."""
+    if (main := _as_matrix_product(main_step, copies)) is None:
         return None
-    loops = [loop for each in pattern.loops if (loop := domain.reshape(each, product.epilogue.shape))]
+    dtype = gemm.mma.accumulator
+    gate = E.substitute(gemm.epilogue.value, {sums_of(0, dtype): sums_of(1, dtype)})
+    value = E.substitute(main.epilogue.value, {E.load(gemm.epilogue.out): gate})
+    copies[:] = [each for each in copies if gemm.x.buffer not in each.writes()]  # one aligned copy of x is enough
+    return replace(main, gate=gemm.weight, epilogue=Loop(main.epilogue.out, value))
+
+
+def _with_extra_outputs(gemm: Gemm, pair: Group, pattern: ExtraOutputs) -> Gemm | None:
+    loops = [loop for each in pattern.loops if (loop := domain.reshape(each, gemm.epilogue.shape))]
     if len(loops) < len(pattern.loops):
         return None
-    if product.epilogue.out.buffer in pair.writes():
-        loops.insert(0, product.epilogue)
-    outs = [product.epilogue.out, *(loop.out for loop in loops)]
-    if any(out.dtype not in HALF_TYPES or out.strides[1] != 1 or not out.rows_are_aligned() for out in outs):
+    if gemm.epilogue.out.buffer in pair.writes():
+        loops.insert(0, gemm.epilogue)
+    outs = [gemm.epilogue.out, *(loop.out for loop in loops)]
+    if any(out.dtype not in HALF_TYPES or out.strides[-1] != 1 or not out.rows_are_aligned() for out in outs):
         return None
-    is_small = len(loops) <= _MAX_STORES and len(E.walk(loop.value for loop in loops)) <= _MAX_NODES
-    return replace(product, epilogue=loops[0], sequels=tuple(loops[1:])) if is_small else None
+    is_small = len(loops) <= _MAX_OUTPUTS and len(E.walk(loop.value for loop in loops)) <= _MAX_NODES
+    return replace(gemm, epilogue=loops[0], extra_outputs=tuple(loops[1:])) if is_small else None
 
 
-def configs(pair: Group, target: Target) -> list[Config]:
-    return large.tilings_for(_as_product(pair, []), target) if target.has(Feature.WGMMA) else []
+def _fused(group: Group, copies: list[Step]) -> Gemm | None:
+    if (gemm := _as_matrix_product(group.parts[0], copies)) is None:
+        return None
+    if isinstance(pattern := group.pattern, ExtraOutputs):
+        return _with_extra_outputs(gemm, group, pattern)
+    if isinstance(pattern, Rotary):
+        fits = gemm.epilogue.out.dtype in FLOAT_TYPES and pattern.sections[0].head_width % 16 == 0
+        return replace(gemm, sections=pattern.sections) if fits else None
+    return _with_gate(gemm, group.parts[1], copies) if isinstance(pattern, Gated) else None
 
 
-def expand(pair: Group, config: Config, target: Target) -> list[Step]:
+def product_in(step: Step) -> Contraction | None:
+    """The step itself, or the product with which a group starts."""
+    return first if isinstance(first := step.members[0], Contraction) else None
+
+
+def fused_gemms(step: Step) -> tuple[list[Step], list[Gemm]]:
+    """As `as_gemms`, for a product or a group."""
+    if isinstance(step, Contraction):
+        return as_gemms(step)
     copies: list[Step] = []
-    product = _as_product(pair, copies)
-    assert product is not None
-    return [*copies, Launch("hopper_sequels", large.generate, product, config)]
+    gemm = _fused(step, copies) if isinstance(step, Group) else None
+    return copies, [gemm] if gemm else []
 
 
-FAMILY = Family("hopper_sequels", configs, expand, quick=4, tentative=True)
+def fills_device(gemm: Gemm, target: Target) -> bool:
+    """Whether a matrix product has tiles of 128 by 128 for most multiprocessors."""
+    return gemm.pixels[2] >= 128 and gemm.epilogue.out.numel * len(gemm.weights) >= 0.6 * target.cores * 128 * 128
+
+
+def for_lone_products(configs: Configs) -> Configs:
+    return lambda step, target: configs(step, target) if isinstance(step, Contraction) else []
+
+
+def gemm_epilogue(code: GpuCode, gemm: Gemm, tile: WarpTile) -> Epilogue:
+    """For accumulators in the plain MMA layout."""
+    if gemm.sections:
+        return RotaryEpilogue(gemm.sections, code, gemm.epilogues, tile)
+    return epilogue_for(code, gemm.epilogues, tile)

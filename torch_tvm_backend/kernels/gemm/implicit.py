@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ...ir import domain
 from ...ir import expr as E
@@ -14,6 +15,7 @@ from ...ir.steps import Loop, Step, copy
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, Shape, View, allocate, put, round_up
 from ...ops.contraction import Contraction, Conv, Matmul
+from ...ops.group.rotary import Section
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class Gemm(Step):
 
     x: View  # (group, image, y, x, channel)
     weight: View  # (group, column, tap y, tap x, channel)
+    gate: View | None = field(default=None, kw_only=True)  # a second weight, for the epilogue's `sums_of(1)`
     epilogue: Loop  # (group, image, y, x, column axes...)
     tf32: bool
     stride: Shape = (1, 1)
@@ -29,9 +32,40 @@ class Gemm(Step):
     dilation: Shape = (1, 1)
     offsets: View | None = None  # (image, offset group, tap, y or x, output y, output x)
     mask: View | None = None  # (image, offset group, tap, output y, output x)
+    sections: tuple[Section, ...] = ()  # if any, they take the epilogue's results, and store their own
+    extra_outputs: tuple[Loop, ...] = ()  # further epilogues of the same sums
 
     def outputs(self) -> list[View | Opaque]:
-        return self.epilogue.outputs()
+        return [out for store in self.sections or self.epilogues for out in store.outputs()]
+
+    @property
+    def weights(self) -> tuple[View, ...]:
+        return (self.weight, self.gate) if self.gate else (self.weight,)
+
+    @property
+    def epilogues(self) -> tuple[Loop, ...]:
+        return self.epilogue, *self.extra_outputs
+
+    @property
+    def column_unit(self) -> int:
+        """A warp's accumulators must have a multiple of so many columns: of each weight alike, and whole heads."""
+        return self.sections[0].head_width if self.sections else 16 * len(self.weights)
+
+    @property
+    def is_pointwise(self) -> bool:
+        is_plain = self.taps == self.stride == (1, 1) and not any(self.padding) and not self.offsets
+        return is_plain and self.pixels == self.x.shape[1:4]
+
+    @property
+    def is_matrix_product(self) -> bool:
+        """Whether its only axes are x and the column, and it stores them in place."""
+        is_flat = self.x.shape[:3] == (1, 1, 1) and self.epilogue.out.rank == 5
+        return is_flat and self.is_pointwise and not self.epilogue.place
+
+    def input_pixel(self, output: Sequence[Any], tap: Sequence[Any]) -> list[Any]:
+        """The (y, x) that a tap reads for an output's (y, x)."""
+        axes = zip(output, self.stride, self.padding, tap, self.dilation, strict=True)
+        return [at * stride - pad + number * gap for at, stride, pad, number, gap in axes]
 
     @property
     def mma(self) -> Mma:
@@ -99,18 +133,20 @@ def aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) -
 
 def flattened(gemm: Gemm) -> Gemm:
     """A pointwise product has no use for image geometry, and one long row of pixels wastes no part of a tile."""
-    if (
-        gemm.taps != (1, 1)
-        or gemm.stride != (1, 1)
-        or gemm.offsets
-        or gemm.pixels != gemm.x.shape[1:4]
-        or any(gemm.padding)
-    ):
+    if not gemm.is_pointwise:
         return gemm
     lead = (gemm.groups, 1, 1, math.prod(gemm.pixels))
     x = gemm.x.reshape((*lead, gemm.x.shape[4]))
     epilogue = domain.reshape(gemm.epilogue, lead + gemm.epilogue.shape[4:])
     return replace(gemm, x=x, epilogue=epilogue) if x and epilogue else gemm
+
+
+def from_matmul(matmul: Matmul) -> Gemm:
+    batch, rows, columns = matmul.epilogue.shape
+    epilogue = domain.reshape(matmul.epilogue, (batch, 1, 1, rows, columns))
+    assert epilogue is not None
+    weight = matmul.weight.permute(0, 2, 1).unsqueeze(2).unsqueeze(2)
+    return Gemm(matmul.x.unsqueeze(1).unsqueeze(1), weight, epilogue, matmul.tf32)
 
 
 def from_conv(conv: Conv) -> Gemm:
@@ -181,11 +217,7 @@ def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
     """
     steps: list[Step] = []
     if isinstance(step, Matmul):
-        batch, rows, columns = step.epilogue.shape
-        epilogue = domain.reshape(step.epilogue, (batch, 1, 1, rows, columns))
-        assert epilogue is not None
-        weight = step.weight.permute(0, 2, 1).unsqueeze(2).unsqueeze(2)
-        gemm = Gemm(step.x.unsqueeze(1).unsqueeze(1), weight, epilogue, step.tf32)
+        gemm = from_matmul(step)
     else:
         assert isinstance(step, Conv)
         if step.is_3d:

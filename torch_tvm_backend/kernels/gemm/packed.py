@@ -16,13 +16,11 @@ from ...ir.view import FLOAT_TYPES, Role, Shape, allocate, round_up
 from ...ops.contraction import Conv
 from ..family import TEMPLATE, VENDOR, Config, Family
 from ..loops import gpu_loop
+from . import any_template
 from .implicit import is_thin
-from .sm80 import ampere, mma
-from .sm90 import hopper
 
 _MOST_CHANNELS = 80  # of the copy; one thread writes a pixel's
 _LEAST_OUTPUTS = 2**15  # for each multiprocessor, in 2-d, where the stem template needs no copy
-_TEMPLATES = {family.name: family for family in (hopper.FAMILY, ampere.FAMILY, mma.FAMILY)}
 
 
 def _digits(number: Expr, sizes: Shape) -> list[Expr]:
@@ -84,22 +82,23 @@ def configs(step: Step, target: Target) -> list[Config]:
     ways = []
     for keeps_rows in (False, True) if step.is_3d and step.weight.shape[3] > 1 else (False,):
         if packed := _packed(step, keeps_rows):
-            offers = ((name, family.configs(packed[2], target)) for name, family in _TEMPLATES.items())
-            name, offered = next((offer for offer in offers if offer[1]), ("", []))
-            ways += [
-                (place, {"keeps_rows": keeps_rows, "template": name, **each}) for place, each in enumerate(offered)
-            ]
+            offered = any_template.configs(packed[2], target)
+            ways += [(place, {"keeps_rows": keeps_rows, **each}) for place, each in enumerate(offered)]
     return [config for _, config in sorted(ways, key=lambda way: way[0])]
 
 
 def expand(conv: Conv, config: Config, target: Target) -> list[Step]:
     config = dict(config)
-    packed, template = _packed(conv, config.pop("keeps_rows")), _TEMPLATES[config.pop("template")]
+    packed = _packed(conv, config.pop("keeps_rows"))
     assert packed is not None
     copy, weight, remaining = packed
     # With a whole pixel to a thread, the taps' offsets are constants.
     whole_pixels = {"tile": [*[1] * (copy.out.rank - 1), copy.shape[-1]], "lane_axis": copy.out.rank - 2}
-    return [weight, Launch("loop", gpu_loop.generate, copy, whole_pixels), *template.expand(remaining, config, target)]
+    return [
+        weight,
+        Launch("loop", gpu_loop.generate, copy, whole_pixels),
+        *any_template.expand(remaining, config, target),
+    ]
 
 
 def priority(conv: Conv, target: Target) -> float:

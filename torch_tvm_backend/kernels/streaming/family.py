@@ -11,7 +11,7 @@ from ...ops.contraction import Matmul
 from ...ops.projections import Projections, from_matmul, streams_weights, unfused, without_prologue
 from ..family import FIRST, LAST, TEMPLATE, Config, Family, distinct
 from .template import generate
-from .tiling import Plan
+from .tiling import StreamingTiling
 
 _SMALL_X = 24 * 1024  # bytes of x that leave the ring deep enough
 _MIN_WEIGHT_BYTES = 2**18  # for a lone Matmul; less is over before the ring has started
@@ -57,8 +57,8 @@ def configs(step: Step, target: Target) -> list[Config]:
     alone = shared | {"shared_kb": whole_kb, "resident": 1}
     small = op.rows * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X
     offered = [shared, registers] if small else [registers, shared, alone]
-    plans = (Plan(_launched(op, config)[1], config, target) for config in distinct(offered))
-    return [plan.config for plan in plans if plan.is_feasible]
+    tilings = (StreamingTiling(_launched(op, config)[1], config, target) for config in distinct(offered))
+    return [tiling.config for tiling in tilings if tiling.is_feasible]
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:

@@ -4,32 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tvm import tirx
-
 from ...ir.view import ALIGNMENT, ceil_div
 from ...ops.projections import UNIT, Branch
-from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, minimum, mod
+from ..cuda.pipeline import Pipeline
 from .layouts import TILE
-from .ring import Ring
-from .tiling import Plan
+from .tiling import StreamingTiling
 
 
-def at_most(value: Tir, limit: Tir) -> Tir:
-    return min(value, limit) if isinstance(value, int) and isinstance(limit, int) else tirx.min(value, limit)
-
-
-def each_branch(code: GpuCode, plan: Plan, tile: Tir) -> Iterator[tuple[Branch, Tir]]:
+def each_branch(code: GpuCode, tiling: StreamingTiling, tile: Tir) -> Iterator[tuple[Branch, Tir]]:
     """Each branch inside the test that the tile is one of its own, with the tile's number among those."""
-    for branch, start, stop in zip(plan.op.branches, plan.branch_starts, plan.branch_starts[1:], strict=False):
-        with code.when(every(start == 0 or tile >= start, stop == plan.tiles or tile < stop)):
+    for branch, start, stop in zip(tiling.op.branches, tiling.branch_starts, tiling.branch_starts[1:], strict=False):
+        with code.when(every(start == 0 or tile >= start, stop == tiling.tiles or tile < stop)):
             yield branch, code.let(tile - start)
 
 
 class Loader:
     """`threads` threads, of which this one is `thread`, divided among the pieces of a tile."""
 
-    def __init__(self, code: GpuCode, plan: Plan, first_tile: Tir, thread: Tir, threads: int) -> None:
-        self._code, self._plan, self._first_tile, layout = code, plan, first_tile, plan.layout
+    def __init__(self, code: GpuCode, tiling: StreamingTiling, first_tile: Tir, thread: Tir, threads: int) -> None:
+        self._code, self._tiling, self._first_tile, layout = code, tiling, first_tile, tiling.layout
         self._sharers = threads // layout.pieces
         # Neighbouring threads read neighbouring memory.
         self._piece = code.let(div(thread, self._sharers) if layout.contiguous else mod(thread, layout.pieces))
@@ -38,11 +32,11 @@ class Loader:
 
     def _origins(self, tile: Tir) -> list[Tir]:
         """Past the end of a branch, its last columns are read again."""
-        code, layout = self._code, self._plan.layout
+        code, layout = self._code, self._tiling.layout
         held, count, width = code.registers("uint64", 3), 0, TILE // layout.pieces
-        for branch, number in each_branch(code, self._plan, tile):
+        for branch, number in each_branch(code, self._tiling, tile):
             across, place = TILE // len(branch.sources), self._piece * width
-            flat = at_most(number * across + mod(place, across), (branch.columns - 1) // width * width)
+            flat = minimum(number * across + mod(place, across), (branch.columns - 1) // width * width)
             point = code.unravel(flat, branch.shape)
             for which, source in enumerate(branch.sources):
                 with code.when(across == TILE or equal(div(place, UNIT), which)):
@@ -53,55 +47,56 @@ class Loader:
 
     def _stage(self, turn: Tir) -> tuple[list[Tir], Tir, Tir]:
         """Where the block's stage of that number comes from: its piece's origins, its first chunk and their count."""
-        code, plan = self._code, self._plan
-        tile, step = code.let(self._first_tile + div(turn, plan.steps)), mod(turn, plan.steps)
-        first = code.let(step * plan.stage_chunks)
-        whole = plan.chunks % plan.stage_chunks == 0
-        count = plan.stage_chunks if whole else code.let(at_most(plan.chunks - first, plan.stage_chunks))
+        code, tiling = self._code, self._tiling
+        tile, step = code.let(self._first_tile + div(turn, tiling.steps)), mod(turn, tiling.steps)
+        first = code.let(step * tiling.stage_chunks)
+        whole = tiling.chunks % tiling.stage_chunks == 0
+        count = tiling.stage_chunks if whole else code.let(minimum(tiling.chunks - first, tiling.stage_chunks))
         return self._origins(tile), first, count
 
     def _shared_out(self, in_chunk: int, chunks: Tir) -> Iterator[Tir]:
         """This thread's numbers among the piece's 16-byte vectors."""
-        code, most = self._code, in_chunk * self._plan.stage_chunks
+        code, most = self._code, in_chunk * self._tiling.stage_chunks
         with code.loop(ceil_div(most, self._sharers), "unrolled") as turn:
             number = code.let(turn * self._sharers + self._member)
             with code.when((isinstance(chunks, int) and most % self._sharers == 0) or number < chunks * in_chunk):
                 yield number
 
-    def fill(self, ring: Ring, turns: Tir) -> None:
+    def fill(self, pipeline: Pipeline, turns: Tir) -> None:
         """A few stages in flight keep memory busy. More only delay the loads that the running kernel waits for."""
-        code, plan, layout = self._code, self._plan, self._plan.layout
-        vectors, base = layout.piece_chunk_bytes // ALIGNMENT, code.shared_address()
+        code, tiling, layout = self._code, self._tiling, self._tiling.layout
+        vectors = layout.piece_chunk_bytes // ALIGNMENT
         policy = code.let(extern("uint64", "evict_first_policy"))
         with code.loop(turns) as turn:
             origins, first, chunks = self._stage(turn)
-            if (in_flight := plan.config["in_flight"]) < plan.stages:
+            if (in_flight := tiling.config["in_flight"]) < tiling.stages:
                 with code.when(convert(turn, "int32") >= in_flight):
-                    ring.await_filled(turn - in_flight)
-            target = code.let(base + ring.await_empty(turn) + self._piece * layout.pitch)
-            if plan.bulk:
+                    pipeline.consumer_wait(turn - in_flight)
+            stage = pipeline.producer_acquire(turn)
+            target = code.let(stage.address + self._piece * layout.pitch)
+            if tiling.bulk:
                 size = chunks * layout.piece_chunk_bytes
                 with code.when(self._first):
-                    code.call("arrive_expecting", ring.filled(turn), size * layout.pieces)
+                    pipeline.producer_expect(stage, size * layout.pieces)
                 with code.when(equal(self._member, 0)):
                     source = layout.vector(origins, first * vectors)
-                    code.call("stream_bulk", target, source, size, ring.filled(turn), policy)
+                    code.call("stream_bulk", target, source, size, stage.full, policy)
             else:
                 for number in self._shared_out(vectors, chunks):
                     source = layout.vector(origins, first * vectors + number)
                     code.call("stream_16_bytes", target + number * ALIGNMENT, source)
             if layout.scale_vectors_in_chunk:
                 for number in self._shared_out(layout.scale_vectors_in_chunk, chunks):
-                    place = target + (plan.stage_chunks * vectors + number) * ALIGNMENT
+                    place = target + (tiling.stage_chunks * vectors + number) * ALIGNMENT
                     code.call("stream_16_bytes", place, layout.scale_vectors(origins, first, number))
-            if _copies_by_thread(plan):
-                code.call("arrive_after_copies", ring.filled(turn))
-        if _copies_by_thread(plan):
+            if _copies_by_thread(tiling):
+                code.call("arrive_after_copies", stage.full)
+        if _copies_by_thread(tiling):
             code.call("await_all_copies")
 
     def prefetch(self, turns: Tir) -> None:
         """Asks for the first stages to be brought into L2, which is safe whatever the kernels before may write."""
-        code, layout = self._code, self._plan.layout
+        code, layout = self._code, self._tiling.layout
         with code.loop(turns) as turn:
             origins, first, chunks = self._stage(turn)
             with code.when(equal(self._member, 0)):
@@ -109,10 +104,10 @@ class Loader:
                 code.call("prefetch_bulk", source, chunks * layout.piece_chunk_bytes)
 
 
-def _copies_by_thread(plan: Plan) -> bool:
-    return not plan.bulk or bool(plan.layout.scale_vectors_in_chunk)
+def _copies_by_thread(tiling: StreamingTiling) -> bool:
+    return not tiling.bulk or bool(tiling.layout.scale_vectors_in_chunk)
 
 
-def arrivals(plan: Plan) -> int:
+def arrivals(tiling: StreamingTiling) -> int:
     """What a stage's barrier waits for, beside the bytes of bulk copies."""
-    return plan.bulk + plan.copiers * _copies_by_thread(plan)
+    return tiling.bulk + tiling.copiers * _copies_by_thread(tiling)

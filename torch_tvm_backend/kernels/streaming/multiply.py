@@ -5,54 +5,53 @@ from __future__ import annotations
 from tvm import tirx
 
 from ...ir.view import ALIGNMENT
-from ..codegen.code import GpuCode, Tir, convert, div, lane, mod
-from ..cuda.mma_sync import Fragment, zeroed_accumulators
+from ..codegen.code import GpuCode, Tir, convert, div, lane, minimum, mod
+from ..cuda.mma_sync import Operand
+from ..cuda.pipeline import Pipeline
 from .layouts import words_at
-from .loader import at_most
 from .prologue import Prologue
-from .ring import Ring
-from .tiling import SUMS_PITCH, Plan
+from .tiling import SUMS_PITCH, StreamingTiling
 
 _WORKING_REGISTERS = 24  # the rest may hold sums and x
 _CHAINS = 2  # independent sums, which hide the instruction's latency
 
 
 class Multiplier:
-    def __init__(self, code: GpuCode, plan: Plan, warp: Tir) -> None:
-        self._code, self._plan, self._warp = code, plan, warp
+    def __init__(self, code: GpuCode, tiling: StreamingTiling, warp: Tir) -> None:
+        self._code, self._tiling, self._warp = code, tiling, warp
         self._lane = code.let(mod(code.thread, 32))
-        self._chunk_words, self._count = plan.row_blocks * plan.layout.x_words, plan.steps * plan.warp_chunks
+        self._chunk_words, self._count = tiling.row_blocks * tiling.layout.x_words, tiling.steps * tiling.warp_chunks
         # Registers hold this many chunks of x: all of the warp's, or else those that come next from global memory.
-        room = (plan.registers - _WORKING_REGISTERS - 4 * plan.row_blocks) // self._chunk_words
-        fits = room >= self._count * (2 if plan.x_bytes else 1)
-        self._lead = self._count if fits else 0 if plan.x_bytes else max(room // 2, 1)
+        room = (tiling.registers - _WORKING_REGISTERS - 4 * tiling.row_blocks) // self._chunk_words
+        fits = room >= self._count * (2 if tiling.x_bytes else 1)
+        self._lead = self._count if fits else 0 if tiling.x_bytes else max(room // 2, 1)
         self._held = code.registers("uint32", max(self._lead, 1) * self._chunk_words, "x")
-        self._chains = _CHAINS if plan.row_blocks == 1 else 1
-        self._x_start = code.reserve_shared(plan.x_bytes, 128)
+        self._chains = _CHAINS if tiling.row_blocks == 1 else 1
+        self._x_start = code.reserve_shared(tiling.x_bytes, 128)
 
     def _chunk(self, step: Tir, number: Tir) -> tuple[Tir, Tir, Tir]:
         """This warp's chunk of that number: its place in the stage and along the depth, and whether it exists."""
-        plan = self._plan
-        local = self._code.let(self._warp + number * plan.warps)
-        chunk = self._code.let(step * plan.stage_chunks + local)
-        if plan.stage_chunks % plan.warps == 0 and plan.chunks % plan.stage_chunks == 0:
+        tiling = self._tiling
+        local = self._code.let(self._warp + number * tiling.warps)
+        chunk = self._code.let(step * tiling.stage_chunks + local)
+        if tiling.stage_chunks % tiling.warps == 0 and tiling.chunks % tiling.stage_chunks == 0:
             return local, chunk, True
-        return local, at_most(chunk, plan.chunks - 1), chunk < plan.chunks
+        return local, minimum(chunk, tiling.chunks - 1), chunk < tiling.chunks
 
     def _x_words(self, chunk: Tir, block: int) -> list[Tir]:
         """This lane's part of 8 rows of a chunk. Past the last row, that row is read again."""
-        code, plan, lane_id = self._code, self._plan, self._lane
-        count, run = plan.layout.x_words, plan.layout.x_run
-        by_matrix = bool(plan.x_bytes) and run == 1
-        row = at_most(block * 8 + (mod(lane_id, 8) if by_matrix else div(lane_id, 4)), plan.op.rows - 1)
+        code, tiling, lane_id = self._code, self._tiling, self._lane
+        count, run = tiling.layout.x_words, tiling.layout.x_run
+        by_matrix = bool(tiling.x_bytes) and run == 1
+        row = minimum(block * 8 + (mod(lane_id, 8) if by_matrix else div(lane_id, 4)), tiling.op.rows - 1)
         start = chunk * count * 16 + (div(lane_id, 8) * ALIGNMENT if by_matrix else mod(lane_id, 4) * run * 4)
-        if plan.x_bytes:
-            start = code.let(self._x_start + row * plan.x_pitch + start)
+        if tiling.x_bytes:
+            start = code.let(self._x_start + row * tiling.x_pitch + start)
             if by_matrix:
                 rows = (code.shared_address() + start + n * 64 for n in range(count // 4))
                 return [word for at in rows for word in code.call_for_four("uint32", "load_matrices", at)]
             return [word for n in range(count // 4) for word in words_at(code, start + n * ALIGNMENT)]
-        x = plan.op.x.attr
+        x = tiling.op.x.attr
         start = code.let((convert(row, code.index_type) * x.strides[0] + x.offset) * x.itemsize + start)
         if run == 1:
             return [code.memory[x.buffer].load("uint32", div(start, 4) + 4 * n) for n in range(count)]
@@ -62,30 +61,30 @@ class Multiplier:
 
     def _fetch_x(self, number: Tir) -> None:
         """Into the registers that are free for this warp's chunk of that number."""
-        plan = self._plan
-        chunk = self._chunk(div(number, plan.warp_chunks), mod(number, plan.warp_chunks))[1]
-        words = (word for block in range(plan.row_blocks) for word in self._x_words(chunk, block))
+        tiling = self._tiling
+        chunk = self._chunk(div(number, tiling.warp_chunks), mod(number, tiling.warp_chunks))[1]
+        words = (word for block in range(tiling.row_blocks) for word in self._x_words(chunk, block))
         for n, word in enumerate(words):
             self._code.store(self._held, mod(number, self._lead) * self._chunk_words + n, word)
 
     def _x(self, number: Tir, chunk: Tir) -> list[list[Tir]]:
-        words, blocks = self._plan.layout.x_words, range(self._plan.row_blocks)
+        words, blocks = self._tiling.layout.x_words, range(self._tiling.row_blocks)
         if not self._lead:
             return [self._x_words(chunk, block) for block in blocks]
         first = mod(number, self._lead) * self._chunk_words
         return [[self._held[first + block * words + n] for n in range(words)] for block in blocks]
 
     def _multiply_chunk(self, sums: Tir, weights: list[list[Tir]], x: list[list[Tir]]) -> None:
-        code, op = self._code, self._plan.op
+        code, op = self._code, self._tiling.op
         floats = op.dtype == "float32"
         split = floats and not op.tf32
         # Tensor cores truncate their sums, and over a long one that bias would undo the gain of splitting.
-        into = zeroed_accumulators(code, 4 * len(x)) if split else sums
+        into = code.filled(4 * len(x)) if split else sums
         for pair in range(0, len(x[0]), 2):
             words = [unit[pair + half] for half in range(2) for unit in weights]
-            a = Fragment(code, words, round_to_tf32=floats, exact=split)
+            a = Operand(code, words, round_to_tf32=floats, exact=split)
             for block, rows in enumerate(x):
-                b = Fragment(code, rows[pair : pair + 2], round_to_tf32=floats, exact=split)
+                b = Operand(code, rows[pair : pair + 2], round_to_tf32=floats, exact=split)
                 at = 4 * (block if split else block + pair // 2 % self._chains)
                 corrections = [(a.tail, b.finite_head), (a.finite_head, b.tail)] if split else []
                 for left, right in [*corrections, (a.head, b.head)]:
@@ -93,42 +92,43 @@ class Multiplier:
         for n in range(4 * len(x)) if split else ():
             code.store(sums, n, sums[n] + into[n])
 
-    def _hand_over(self, sums: Tir, ring: Ring, turn: Tir) -> None:
-        code, rows = self._code, self._plan.op.rows
-        start = code.let(div(ring.await_empty(turn), 4) + self._warp * rows * SUMS_PITCH + div(self._lane, 4))
-        for block in range(self._plan.row_blocks):
+    def _hand_over(self, sums: Tir, pipeline: Pipeline, turn: Tir) -> None:
+        code, rows = self._code, self._tiling.op.rows
+        stage = pipeline.producer_acquire(turn)
+        start = code.let(div(code.let(stage.offset), 4) + self._warp * rows * SUMS_PITCH + div(self._lane, 4))
+        for block in range(self._tiling.row_blocks):
             for odd in range(min(2, rows - block * 8)):
                 row = code.let(block * 8 + mod(self._lane, 4) * 2 + odd)
                 with code.when(block * 8 + 8 <= rows or row < rows):
                     for unit in range(2):
                         head, *rest = (sums[4 * (block + n) + unit * 2 + odd] for n in range(self._chains))
                         code.shared.store("float32", start + row * SUMS_PITCH + unit * 8, sum(rest, head))
-        ring.warp_has_filled(turn)
+        pipeline.producer_commit(stage)
 
     def _multiply_stage(self, stage: Tir, step: Tir, sums: Tir) -> None:
-        code, plan = self._code, self._plan
-        for within in range(plan.warp_chunks):
-            (local, chunk, exists), number = self._chunk(step, within), step * plan.warp_chunks + within
+        code, tiling = self._code, self._tiling
+        for within in range(tiling.warp_chunks):
+            (local, chunk, exists), number = self._chunk(step, within), step * tiling.warp_chunks + within
             with code.when(exists):
-                fragments = plan.layout.fragments(code, stage, local, self._lane)
+                fragments = tiling.layout.fragments(code, stage, local, self._lane)
                 self._multiply_chunk(sums, fragments, self._x(number, chunk))
             if 0 < self._lead < self._count:
                 with code.when(convert(number + self._lead, "int32") < self._count):
                     self._fetch_x(number + self._lead)
 
-    def run(self, weights: Ring, results: Ring, tiles: Tir) -> None:
-        code, plan = self._code, self._plan
-        if plan.x_bytes:
-            Prologue(code, plan).run(self._x_start)
+    def run(self, weights: Pipeline, results: Pipeline, tiles: Tir) -> None:
+        code, tiling = self._code, self._tiling
+        if tiling.x_bytes:
+            Prologue(code, tiling).run(self._x_start)
         resident = self._lead == self._count
         for number in range(self._lead if resident else 0):
             self._fetch_x(number)
         with code.loop(tiles) as tile:
-            sums = zeroed_accumulators(code, 4 * plan.row_blocks * self._chains)
+            sums = code.filled(4 * tiling.row_blocks * self._chains)
             for number in range(0 if resident else self._lead):
                 self._fetch_x(number)
-            with code.loop(plan.steps, "unrolled" if self._lead else "serial") as step:
-                turn = code.let(tile * plan.steps + step)
-                self._multiply_stage(weights.await_filled(turn), step, sums)
-                weights.warp_has_read(turn)
+            with code.loop(tiling.steps, "unrolled" if self._lead else "serial") as step:
+                turn = code.let(tile * tiling.steps + step)
+                self._multiply_stage(code.let(weights.consumer_wait(turn).offset), step, sums)
+                weights.consumer_release(turn, sync_warp=True)
             self._hand_over(sums, results, tile)

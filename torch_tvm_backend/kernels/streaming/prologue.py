@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.view import ALIGNMENT, allocate, ceil_div
-from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, minimum, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import power_of_two_above
-from .loader import at_most
-from .tiling import Plan
+from .tiling import StreamingTiling
 
 _UNROLL = 8  # up to this many vectors of a thread stay in registers from one pass over a row to the next
 
@@ -20,9 +19,9 @@ _UNROLL = 8  # up to this many vectors of a thread stay in registers from one pa
 class Prologue:
     """The multiplying warps, as one team of threads for each row."""
 
-    def __init__(self, code: GpuCode, plan: Plan) -> None:
-        op, self._threads = plan.op, plan.warps * 32
-        self._code, self._plan, self._emitter = code, plan, GpuEmitter(code)
+    def __init__(self, code: GpuCode, tiling: StreamingTiling) -> None:
+        op, self._threads = tiling.op, tiling.warps * 32
+        self._code, self._tiling, self._emitter = code, tiling, GpuEmitter(code)
         self._row_type = allocate(op.dtype, (op.depth,))
         self._width = ALIGNMENT // self._row_type.itemsize
         self._vectors = op.depth // self._width
@@ -31,7 +30,7 @@ class Prologue:
         self._rounds = ceil_div(self._vectors, self._size)
         self._member, team = code.let(mod(code.thread, self._size)), code.let(div(code.thread, self._size))
         self._active = teams == op.rows or code.let(team < op.rows)
-        self._row = code.let(at_most(team, op.rows - 1)) if op.rows > 1 else 0
+        self._row = code.let(minimum(team, op.rows - 1)) if op.rows > 1 else 0
         self._results: dict[Expr, list[Tir]] = {}
 
     def _round(self, number: Tir, inside: bool) -> tuple[Tir, Tir]:
@@ -55,7 +54,7 @@ class Prologue:
             code.once(("round", n), lambda n=n: self._round(n, (n + 1) * self._size <= self._vectors))  # type: ignore[misc]
             for n in range(looped * _UNROLL, self._rounds)
         ]
-        yield from self._batch(rest, self._plan.op.x if self._rounds <= _UNROLL // 2 else root)
+        yield from self._batch(rest, self._tiling.op.x if self._rounds <= _UNROLL // 2 else root)
 
     def _reduce(self, node: Expr) -> None:
         code, emitter = self._code, self._emitter
@@ -70,7 +69,7 @@ class Prologue:
         for apart in (n for n in (1, 2, 4, 8, 16) if n < self._size):
             total = emitter.combine(node, total, code.let(extern(node.dtype, "exchange", total, apart)))
         if (sharers := self._size // 32) > 1:
-            start = code.reserve_shared(self._plan.warps * 4) // 4
+            start = code.reserve_shared(self._tiling.warps * 4) // 4
             with code.when(equal(mod(code.thread, 32), 0)):
                 code.shared.store(node.dtype, start + div(code.thread, 32), total)
             code.call("sync_threads", self._threads)
@@ -81,17 +80,17 @@ class Prologue:
         self._results[node] = [total] * self._width
 
     def run(self, start: int) -> None:
-        """Leaves row r at byte `start + r * plan.x_pitch`, padded with zeros to whole chunks."""
-        code, plan, x = self._code, self._plan, self._plan.op.x
+        """Leaves row r at byte `start + r * tiling.x_pitch`, padded with zeros to whole chunks."""
+        code, tiling, x = self._code, self._tiling, self._tiling.op.x
         for node in E.walk(x):
             if node.op in E.REDUCTIONS:
                 self._reduce(node)
-        row = code.let(div(start + self._row * plan.x_pitch, ALIGNMENT))
+        row = code.let(div(start + self._row * tiling.x_pitch, ALIGNMENT))
         for tile, valid in self._sweep(x):
             packed = code.let(self._emitter.pack(self._emitter.values(x, tile), self._row_type))
             with code.when(every(self._active, valid)):
                 code.shared.store("uint32x4", row + div(tile.position[1], self._width), packed)
-        padding = plan.chunks * plan.chunk_depth // self._width - self._vectors
+        padding = tiling.chunks * tiling.chunk_depth // self._width - self._vectors
         for first in range(0, padding, self._size):
             with code.when(every(self._active, self._member < padding - first)):
                 zeros = self._emitter.pack([convert(0, "float32")] * self._width, self._row_type)

@@ -10,13 +10,13 @@ from ...ir import expr as E
 from ...ir.target import Target
 from ...ir.view import ceil_div
 from ...ops.projections import Projections
-from ..codegen.code import GpuCode, div, equal, extern, mod
+from ..codegen.code import GpuCode, div, equal, extern, minimum, mod
+from ..cuda.pipeline import Pipeline
 from ..family import Config
 from . import epilogue, loader
-from .loader import Loader, at_most
+from .loader import Loader
 from .multiply import Multiplier
-from .ring import Ring
-from .tiling import Plan
+from .tiling import StreamingTiling
 
 _LINE = 128
 _MAX_SIDE_BYTES = 2**20
@@ -34,34 +34,44 @@ def _prefetch_side_weights(code: GpuCode, op: Projections) -> None:
                 code.call("prefetch", code.memory[view.buffer].address("uint8", view.offset * view.itemsize + byte))
 
 
+def _pipeline(code: GpuCode, stages: int, stage_bytes: int, consumers: int, producers: int) -> Pipeline:
+    """A thread initializes each stage, since there may be many and the first copy waits for this."""
+    pipeline = Pipeline(code, code.reserve_shared(stages * stage_bytes, 128), stages, stage_bytes, consumers, producers)
+    with code.when(code.thread < stages):
+        pipeline.initialize(code.thread if stages > 1 else 0)
+    return pipeline
+
+
 def generate(op: Projections, config: Config, target: Target) -> GpuCode:
-    plan = Plan(op, config, target)
-    code = GpuCode(op, plan.blocks, plan.threads, min_blocks=config["resident"])
-    weights = Ring(code, plan.stages, plan.layout.stage_bytes, fills=loader.arrivals(plan), readers=plan.warps)
-    sums = Ring(code, plan.finishers, plan.slot_bytes, fills=plan.warps, readers=1)
-    if plan.bulk:
+    tiling = StreamingTiling(op, config, target)
+    code = GpuCode(op, tiling.blocks, tiling.threads, min_blocks=config["resident"])
+    weights = _pipeline(code, tiling.stages, tiling.layout.stage_bytes, tiling.warps, loader.arrivals(tiling))
+    sums = _pipeline(code, tiling.finishers, tiling.slot_bytes, 1, tiling.warps)
+    if tiling.bulk:
         code.call("publish_shared_writes")
     code.call("sync_block")
     warp = code.let(extern("int32", "warp_uniform", div(code.thread, 32)), "warp")
-    first = code.let(div(code.block * plan.tiles, plan.blocks), "first")
-    tiles = code.let(div((code.block + 1) * plan.tiles, plan.blocks) - first, "tiles")
-    turns = code.let(tiles * plan.steps, "turns")
+    first = code.let(div(code.block * tiling.tiles, tiling.blocks), "first")
+    tiles = code.let(div((code.block + 1) * tiling.tiles, tiling.blocks) - first, "tiles")
+    turns = code.let(tiles * tiling.steps, "turns")
     if op.early_weights:
         code.call("admit_successors")
-    with code.when(equal(warp, plan.warps)):
+    with code.when(equal(warp, tiling.warps)):
         _prefetch_side_weights(code, op)
-        if plan.bulk and not op.early_weights:
-            Loader(code, plan, first, mod(code.thread, 32), 32).prefetch(at_most(turns, config["in_flight"]))
+        if tiling.bulk and not op.early_weights:
+            Loader(code, tiling, first, mod(code.thread, 32), 32).prefetch(minimum(turns, config["in_flight"]))
     if not op.early_weights:
         code.follow_predecessors()
-    with code.when(warp >= plan.warps + plan.finishers):
-        Loader(code, plan, first, code.thread - (plan.threads - plan.copiers), plan.copiers).fill(weights, turns)
+    with code.when(warp >= tiling.warps + tiling.finishers):
+        Loader(code, tiling, first, code.thread - (tiling.threads - tiling.copiers), tiling.copiers).fill(
+            weights, turns
+        )
     with code.otherwise():
         code.call("await_predecessors")
-        with code.when(warp < plan.warps), code.when(plan.tiles >= plan.blocks or tiles > 0):
-            Multiplier(code, plan, warp).run(weights, sums, tiles)
+        with code.when(warp < tiling.warps), code.when(tiling.tiles >= tiling.blocks or tiles > 0):
+            Multiplier(code, tiling, warp).run(weights, sums, tiles)
         with code.otherwise():
-            epilogue.finish(code, plan, sums, code.let(warp - plan.warps), first, tiles)
-    if plan.claims_share:
-        code.reserve_shared(max(plan.shared_bytes - code.shared_bytes, 0), 1)
+            epilogue.finish(code, tiling, sums, code.let(warp - tiling.warps), first, tiles)
+    if tiling.claims_share:
+        code.reserve_shared(max(tiling.shared_bytes - code.shared_bytes, 0), 1)
     return code

@@ -24,7 +24,7 @@ def branch_tiles(branch: Branch) -> int:
     return ceil_div(branch.columns * len(branch.sources), TILE)
 
 
-class Plan:
+class StreamingTiling:
     """A block takes neighbouring tiles, each in `steps` stages along the depth.
 
     Its warps are specialized: `warps` multiply and split a stage between them, `finishers` run the epilogues of

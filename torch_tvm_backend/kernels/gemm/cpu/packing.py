@@ -10,7 +10,7 @@ from ....ir import expr as E
 from ....ir.steps import Loop, Pair, Step, copy
 from ....ir.view import Opaque, Role, Shape, View, allocate, ceil_div, put
 from ....ops.contraction import Contraction, Conv, Matmul
-from ..implicit import Gemm, as_gemms, flattened, from_conv
+from ..implicit import Gemm, as_gemms, flattened, from_conv, from_matmul
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +43,7 @@ def _by_tap(gemm: Gemm) -> list[Gemm]:
 def products(step: Contraction) -> tuple[list[Step], list[Gemm]]:
     """With the copies that they need. There are none for a step that has no such form."""
     if isinstance(step, Matmul):
-        epilogue = domain.reshape(step.epilogue, (step.x.shape[0], 1, 1, *step.epilogue.shape[1:]))
-        assert epilogue is not None
-        weight = step.weight.permute(0, 2, 1).unsqueeze(2).unsqueeze(2)
-        return [], [Gemm(step.x.unsqueeze(1).unsqueeze(1), weight, epilogue, tf32=False)]
+        return [], [from_matmul(step)]
     assert isinstance(step, Conv)
     if step.offsets or step.is_3d:
         return [], []

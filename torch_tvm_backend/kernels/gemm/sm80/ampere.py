@@ -16,14 +16,17 @@ from dataclasses import replace
 from ....ir import expr as E
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
-from ....ir.view import ALIGNMENT, Shape, allocate, ceil_div, round_up
-from ....ops.contraction import Contraction, Conv
+from ....ir.view import ALIGNMENT, Shape, allocate, ceil_div
+from ....ops.contraction import Contraction
 from ...codegen.code import GpuCode
+from ...cuda.epilogue import sums_of
 from ...family import TEMPLATE, VENDOR, Config, Family, distinct
-from ..implicit import Gemm, as_gemms, has_mma_sync, may_round
-from .halo import HaloPipeline, best_box, box_grid, fits_registers, patch_bytes
+from ..fusions import for_lone_products, fused_gemms, product_in
+from ..implicit import Gemm, has_mma_sync, may_round
+from .halo import HaloMultistage, best_box, box_grid, fits_registers, patch_bytes
 from .multistage import channel_chunks
-from .taps import MAX_TAPS, TapPipeline
+from .taps import MAX_TAPS, TapMultistage
+from .threadblock import fitting_tiles
 
 _MAX_STAGES = 4
 _MIN_STEPS = 6  # of one block, in a split sum
@@ -41,12 +44,13 @@ _TILES: dict[Shape, float] = {
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return (HaloPipeline if "halo" in config else TapPipeline)(gemm, config).write()
+    return (HaloMultistage if "halo" in config else TapMultistage)(gemm, config).write()
 
 
 def _estimate(gemm: Gemm, config: Config, target: Target) -> float:
     """Cycles at 1,024 products a cycle on each multiprocessor. It only has to rank the configs for a race."""
-    rows, columns, tile, split = math.prod(gemm.pixels), gemm.columns, tuple(config["tile"]), config["split"]
+    rows, columns = math.prod(gemm.pixels), gemm.columns * len(gemm.weights)
+    tile, split = tuple(config["tile"]), config["split"]
     row_tiles = math.prod(box_grid(gemm, config["halo"])) if "halo" in config else ceil_div(rows, tile[0])
     blocks = gemm.groups * row_tiles * ceil_div(columns, tile[1]) * split
     depth = math.prod(gemm.taps) * gemm.channel_bytes / 2 / split + 100  # the epilogue, as so much more depth
@@ -62,7 +66,9 @@ def _stages(room: int, rows: int, vectors: int) -> int:
 
 def _tap_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Target) -> Config | None:
     stages = _stages(target.shared_memory, tile[0] + tile[1], vectors)
-    return {"tile": list(tile), "vectors": vectors, "stages": stages, "split": split} if stages >= 3 else None
+    copy_rows = 32 * (tile[0] // tile[2]) * (tile[1] // tile[3]) // vectors  # which must all be of one weight
+    fits = stages >= 3 and tile[1] // len(gemm.weights) % copy_rows == 0
+    return {"tile": list(tile), "vectors": vectors, "stages": stages, "split": split} if fits else None
 
 
 def _halo_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Target) -> Config | None:
@@ -76,7 +82,7 @@ def _halo_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Targ
 def _ranked(gemm: Gemm, make: Callable[..., Config | None], may_split: bool, target: Target) -> list[Config]:
     """What `make` offers for each tile and size of chunk, at its best split."""
     estimate, found = functools.partial(_estimate, gemm, target=target), []
-    for tile in (tile for tile in _TILES if tile[1] < 2 * round_up(gemm.columns, 32)):
+    for tile in fitting_tiles(gemm, _TILES):
         for vectors in (8, 4) if channel_chunks(gemm, 8) * 2 == channel_chunks(gemm, 4) else (4,):
             steps = math.prod(gemm.taps) * channel_chunks(gemm, vectors)
             splits = [n for n in range(2, 17) if may_split and steps % n == 0 and steps >= n * _MIN_STEPS]
@@ -86,15 +92,13 @@ def _ranked(gemm: Gemm, make: Callable[..., Config | None], may_split: bool, tar
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Contraction) or not target.has(Feature.CP_ASYNC) or not has_mma_sync(step, target):
+    if not (product := product_in(step)) or not target.has(Feature.CP_ASYNC) or not has_mma_sync(product, target):
         return []
-    if not (may_round(step) or step.is_quantized) or (isinstance(step, Conv) and step.offsets):
-        return []
-    _, gemms = as_gemms(step)
-    if not gemms or gemms[0].channel_bytes < 64 or any(math.prod(gemm.taps) > MAX_TAPS for gemm in gemms):
+    _, gemms = fused_gemms(step) if may_round(product) or product.is_quantized else ([], [])
+    if not gemms or gemms[0].offsets or gemms[0].channel_bytes < 64 or any(math.prod(g.taps) > MAX_TAPS for g in gemms):
         return []
     gemm = gemms[0]
-    may_split = len(gemms) == 1 and gemm.groups == 1 and not gemm.epilogue.place
+    may_split = step is product and len(gemms) == 1 and gemm.groups == 1 and not gemm.epilogue.place
     by_tap = _ranked(gemm, _tap_config, may_split, target)
     with_halo = _ranked(gemm, _halo_config, may_split, target) if by_tap and len(gemms) == 1 else []
     # The estimate leaves out the loads that a halo saves, so the two kinds take turns.
@@ -102,15 +106,15 @@ def configs(step: Step, target: Target) -> list[Config]:
     return distinct([*filter(None, itertools.chain(*itertools.zip_longest(by_tap, likely))), *with_halo])
 
 
-def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
-    copies, gemms = as_gemms(step)
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
+    copies, gemms = fused_gemms(step)
     if config["split"] == 1:
         return [*copies, *(Launch("ampere", generate, gemm, config) for gemm in gemms)]
-    (gemm,), parts = gemms, range(config["split"])
-    sums = allocate(step.accumulator.dtype, (len(parts), *gemm.epilogue.shape[1:]))
+    (gemm,), parts, accumulator = gemms, range(config["split"]), sums_of(0, gemms[0].mma.accumulator)
+    sums = allocate(accumulator.dtype, (len(parts), *gemm.epilogue.shape[1:]))
     total = functools.reduce(operator.add, (E.load(sums.narrow(0, part, 1)) for part in parts))
-    launch = Launch("ampere", generate, replace(gemm, epilogue=Loop(sums, step.accumulator)), config)
-    return [*copies, launch, replace(gemm.epilogue, value=E.substitute(gemm.epilogue.value, {step.accumulator: total}))]
+    launch = Launch("ampere", generate, replace(gemm, epilogue=Loop(sums, accumulator)), config)
+    return [*copies, launch, replace(gemm.epilogue, value=E.substitute(gemm.epilogue.value, {accumulator: total}))]
 
 
 def priority(step: Contraction, target: Target) -> float:
@@ -118,4 +122,4 @@ def priority(step: Contraction, target: Target) -> float:
     return TEMPLATE + 0.2 if is_light and not target.has(Feature.TCGEN05) else VENDOR + 0.55
 
 
-FAMILY = Family("ampere", configs, expand, quick=6, priority=priority, outclassed_by="hopper")
+FAMILY = Family("ampere", for_lone_products(configs), expand, quick=6, priority=priority, outclassed_by="hopper")

@@ -13,10 +13,9 @@ from tvm import tirx
 
 from ....ir.view import ALIGNMENT, Shape, ceil_div, round_up
 from ...codegen.code import Tir, convert, div, equal, every, mod, select, within
-from ...cuda.mma_sync import element_position
 from ...family import Config
 from ..implicit import Gemm
-from .multistage import Pipeline, channel_chunks
+from .multistage import Multistage, channel_chunks
 
 # A box's width is a multiple of 8, so that each matrix of an ldmatrix is eight neighbouring rows of the patch.
 # The swizzle keeps those free of bank conflicts at any shift.
@@ -70,7 +69,7 @@ def best_box(gemm: Gemm, rows: int) -> Shape | None:
     return min(boxes, key=cost, default=None)
 
 
-class HaloPipeline(Pipeline):
+class HaloMultistage(Multistage):
     """The sum runs over chunks and then over taps, and a split divides the chunks."""
 
     def __init__(self, gemm: Gemm, config: Config) -> None:
@@ -89,7 +88,7 @@ class HaloPipeline(Pipeline):
         self.first_tap = [max((1 - taps) * gap, 0) for taps, gap in zip(gemm.taps, gemm.dilation, strict=True)]
         self.sources = {top: self._source(self.row + top) for top in range(0, self.patch_rows, self.copy_rows)}
 
-    def _pixel(self, row: Tir) -> tuple[list[Tir], Tir]:
+    def pixel(self, row: Tir) -> tuple[list[Tir], Tir]:
         pixel = [self.code.let(a + b) for a, b in zip(self.corner, self.code.unravel(row, self.box), strict=True)]
         axes = zip(pixel, self.gemm.pixels, self.box, strict=True)
         return pixel, every(*(size % side == 0 or within(at, size) for at, size, side in axes))
@@ -104,7 +103,7 @@ class HaloPipeline(Pipeline):
         axes = zip(self.corner, code.unravel(row, self.patch), margins, strict=True)
         pixel = [code.let(corner + at - margin) for corner, at, margin in axes]
         inside = every(row < math.prod(self.patch), *map(within, pixel, x.shape[1:4]))
-        position = element_position(code, x, [self.group, *pixel, self.vector * (ALIGNMENT // x.itemsize)])
+        position = code.position(x, [self.group, *pixel, self.vector * (ALIGNMENT // x.itemsize)])
         return code.let(select(inside, position, -self.chunks * self.vectors * ALIGNMENT))
 
     def _patch_start(self, number: Tir) -> Tir:

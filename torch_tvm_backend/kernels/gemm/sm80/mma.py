@@ -11,14 +11,15 @@ from collections.abc import Callable
 
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
-from ....ir.view import ALIGNMENT, View, ceil_div, round_up
+from ....ir.view import ALIGNMENT, View, ceil_div
 from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
-from ...cuda.epilogue import WarpEpilogue, staging_for
-from ...cuda.mma_sync import Fragment, element_position, multiply, prefetch_weights, read_channels, zeroed_accumulators
+from ...cuda.mma_sync import Operand, multiply, prefetch_weights, read_channels
 from ...family import TEMPLATE, VENDOR, Config, Family, distinct
 from ..bilinear import BilinearSampler, can_sample
-from ..implicit import Gemm, as_gemms, has_mma_sync, may_round
+from ..fusions import for_lone_products, fused_gemms, product_in
+from ..implicit import Gemm, has_mma_sync, may_round
+from .threadblock import Threadblock, fitting_tiles
 
 _HEAVY_FLOPS = 1e9  # above this cuDNN and cuBLAS usually beat this template
 # (rows, columns, a warp's rows, a warp's columns), from the largest tile down
@@ -33,40 +34,22 @@ _DEFORMABLE_TILES = (
 )
 
 
-class _Kernel:
-    def __init__(self, gemm: Gemm, config: Config, target: Target) -> None:
-        self.gemm = gemm
-        self.rows, self.columns, self.warp_rows, self.warp_columns = config["tile"]
-        self.vectors, self.stages = config["vectors"], config["stages"]
-        self.pitch = self.vectors + 1  # in vectors; the odd pitch keeps ldmatrix free of bank conflicts
+class _Kernel(Threadblock):
+    def __init__(self, gemm: Gemm, config: Config) -> None:
+        self.pitch = config["vectors"] + 1  # in vectors; the odd pitch keeps ldmatrix free of bank conflicts
+        self.stage_vectors = sum(config["tile"][:2]) * self.pitch
         self.channel_vectors = ceil_div(gemm.channel_bytes, ALIGNMENT)
         self.depth = math.prod(gemm.taps) * self.channel_vectors
-        self.pixels = math.prod(gemm.pixels)
-        grid = (gemm.groups, ceil_div(self.pixels, self.rows), ceil_div(gemm.columns, self.columns))
-        warps = (self.rows // self.warp_rows, self.columns // self.warp_columns)
-        code = self.code = GpuCode(gemm, math.prod(grid), 32 * math.prod(warps))
-        self.stage_vectors = (self.rows + self.columns) * self.pitch
-        staging = staging_for(gemm.epilogue, self.warp_columns)
-        self.warp_scratch = staging.piece_bytes if staging else 0
-        code.reserve_shared(max(self.stages * self.stage_vectors * ALIGNMENT, self.warp_scratch * math.prod(warps)))
-        self.group, row_tile, column_tile = code.unravel(code.block, grid)
-        self.first_row, self.first_column = code.let(row_tile * self.rows), code.let(column_tile * self.columns)
-        self.warp = code.let(div(code.thread, 32), "warp")
-        warp_row, warp_column = code.unravel(self.warp, warps)
-        self.warp_row, self.warp_column = code.let(warp_row * self.warp_rows), code.let(warp_column * self.warp_columns)
-        self.vector = code.let(mod(code.thread, self.vectors), "vector")
-        self.x_rows = [(row, exists, *self._pixel(row)) for row, exists in self._my_rows(self.rows)]
+        row_tiles = ceil_div(math.prod(gemm.pixels), config["tile"][0])
+        super().__init__(gemm, config, row_tiles, config["stages"] * self.stage_vectors * ALIGNMENT)
+        self.vector = self.code.let(mod(self.code.thread, self.vectors), "vector")
+        self.x_rows = [(row, exists, *self.pixel(row)) for row, exists in self._my_rows(self.rows)]
 
     def _my_rows(self, count: int) -> list[tuple[Tir, Tir]]:
         """The rows of a stage that this thread fills."""
         each = self.code.threads // self.vectors
         rows = [(self.code.let(div(self.code.thread, self.vectors) + top), top) for top in range(0, count, each)]
         return [(row, top + each <= count or row < count) for row, top in rows]
-
-    def _pixel(self, row: Tir) -> tuple[list[Tir], Tir]:
-        flat = self.code.let(self.first_row + row)
-        valid = self.code.let(flat < self.pixels)
-        return self.code.unravel(select(valid, flat, 0), self.gemm.pixels), valid
 
     def _tap(self, step: Tir) -> tuple[list[Tir], Tir]:
         """(tap y, tap x, first channel) of this thread's vector, and whether the sum reaches it."""
@@ -81,7 +64,7 @@ class _Kernel:
             code.shared.store("uint32x4", destination, read_channels(code, view, coordinates, wanted))
             return
         wanted = code.let(wanted)
-        position = select(wanted, element_position(code, view, coordinates), view.offset)
+        position = select(wanted, code.position(view, coordinates), view.offset)
         source = code.memory[view.buffer].address(f"uint{view.itemsize * 8}", position)
         code.call("copy_or_zero", code.shared.address("uint32x4", destination), source, wanted)
 
@@ -90,20 +73,19 @@ class _Kernel:
         code, gemm = self.code, self.gemm
         (tap_y, tap_x, channel), in_sum = self._tap(step)
         start = code.let(mod(step, self.stages) * self.stage_vectors + self.vector)
-        for row, exists in self._my_rows(self.columns):
-            with code.when(exists):
+        for first, weight in zip(
+            range(self.rows, self.rows + self.columns, self.out_columns), gemm.weights, strict=True
+        ):
+            for row, exists in self._my_rows(self.out_columns):
                 column = self.first_column + row
-                wanted = every(in_sum, gemm.columns % self.columns == 0 or column < gemm.columns)
-                self._copy(
-                    gemm.weight,
-                    [self.group, column, tap_y, tap_x, channel],
-                    wanted,
-                    start + (self.rows + row) * self.pitch,
-                )
+                with code.when(exists):
+                    wanted = every(in_sum, gemm.columns % self.out_columns == 0 or column < gemm.columns)
+                    self._copy(
+                        weight, [self.group, column, tap_y, tap_x, channel], wanted, start + (first + row) * self.pitch
+                    )
         pending = []
-        for number, (row, exists, (image, y, x), valid) in enumerate(self.x_rows):
-            y = code.let(y * gemm.stride[0] - gemm.padding[0] + tap_y * gemm.dilation[0])
-            x = code.let(x * gemm.stride[1] - gemm.padding[1] + tap_x * gemm.dilation[1])
+        for number, (row, exists, (image, *pixel), valid) in enumerate(self.x_rows):
+            y, x = map(code.let, gemm.input_pixel(pixel, (tap_y, tap_x)))
             if sampler:
                 pending.append((row, exists, sampler.sample(number, [self.group, image, y, x, channel], in_sum)))
                 continue
@@ -134,27 +116,29 @@ class _Kernel:
         x = code.let(start + (x_row * self.pitch + div(lane_number, 16)) * ALIGNMENT)
         weight = code.let(start + (weight_row * self.pitch + mod(div(lane_number, 8), 2)) * ALIGNMENT)
 
-        def fragment(address: Tir, row: int, vector: int) -> Fragment:
+        def fragment(address: Tir, row: int, vector: int) -> Operand:
             words = code.call_for_four("uint32", "load_matrices", address + (row * self.pitch + vector) * ALIGNMENT)
-            return Fragment(code, words, round_to_tf32=gemm.x.dtype == "float32", exact=not gemm.tf32)
+            return Operand(code, words, round_to_tf32=gemm.x.dtype == "float32", exact=not gemm.tf32)
 
         for vector in range(0, self.vectors, 2):
             lefts = [fragment(x, row, vector) for row in range(0, self.warp_rows, 16)]
-            for column in range(0, self.warp_columns, 16):
-                right = fragment(weight, column, vector)
+            for number, row in enumerate(self.weight_rows):
+                right = fragment(weight, row, vector)
                 for block, left in enumerate(lefts):
-                    multiply(code, gemm.mma.name, accumulators, (block * self.warp_columns + column) // 2, left, right)
+                    multiply(
+                        code, gemm.mma.name, accumulators, block * self.warp_columns // 2 + number * 8, left, right
+                    )
 
     def write(self) -> GpuCode:
-        code, gemm, slices = self.code, self.gemm, self.warp_rows // 16
-        prefetch_weights(code, gemm.weight)
+        code, gemm = self.code, self.gemm
+        prefetch_weights(code, *gemm.weights)
         code.follow_predecessors()
         sampler = BilinearSampler(code, gemm, len(self.x_rows)) if gemm.offsets else None
         if sampler:
             self._read_offsets(0, sampler)
         for step in range(self.stages - 1):
             self._fetch(step, sampler)()
-        accumulators = zeroed_accumulators(code, slices * self.warp_columns // 2, gemm.mma.accumulator)
+        accumulators = self.zeroed_accumulators()
         base = code.shared_address()
         with code.loop(ceil_div(self.depth, self.vectors)) as step:
             code.call(f"finish_copies<{self.stages - 2}>")
@@ -162,40 +146,30 @@ class _Kernel:
             land = self._fetch(step + self.stages - 1, sampler)
             self._multiply(step, accumulators, base)
             land()
-        code.call("finish_copies<0>")
-        code.call("sync_block")
-
-        def locate_row(block: int, row: Tir) -> tuple[list[Tir], Tir]:
-            pixel, valid = self._pixel(self.warp_row + block * 16 + row)
-            return [self.group, *pixel], valid
-
-        first_column = code.let(self.first_column + self.warp_column)
-        epilogue = WarpEpilogue(code, gemm.epilogue, slices, self.warp_columns, first_column, locate_row, self.columns)
-        epilogue.finish(accumulators, code.let(self.warp * self.warp_scratch))
-        return code
+        return self.finish(accumulators)
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return _Kernel(gemm, config, target).write()
-
-
-def _accepts(step: Contraction) -> bool:
-    return not isinstance(step, Conv) or not step.offsets or can_sample(step)
+    return _Kernel(gemm, config).write()
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Contraction) or not has_mma_sync(step, target):
+    if not (product := product_in(step)) or not has_mma_sync(product, target):
         return []
-    _, gemms = as_gemms(step)
-    if not gemms or not _accepts(step):
+    _, gemms = fused_gemms(step)
+    if not gemms or (isinstance(step, Conv) and step.offsets and not can_sample(step)):
         return []
     gemm = gemms[0]
     depth = math.prod(gemm.taps) * ceil_div(gemm.channel_bytes, ALIGNMENT)
 
     def blocks(tile: tuple[int, ...]) -> int:
-        return gemm.groups * ceil_div(math.prod(gemm.pixels), tile[0]) * ceil_div(gemm.columns, tile[1])
+        return (
+            gemm.groups
+            * ceil_div(math.prod(gemm.pixels), tile[0])
+            * ceil_div(gemm.columns * len(gemm.weights), tile[1])
+        )
 
-    tiles = [t for t in (_DEFORMABLE_TILES if gemm.offsets else _TILES) if t[1] < 2 * round_up(gemm.columns, 32)]
+    tiles = fitting_tiles(gemm, _DEFORMABLE_TILES if gemm.offsets else _TILES)
     tiles.sort(key=lambda tile: -min(blocks(tile), target.cores * 3 // 4))  # the largest that fills the device
     offered = []
     for tile in tiles:
@@ -209,8 +183,8 @@ def configs(step: Step, target: Target) -> list[Config]:
     return distinct(offered)
 
 
-def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
-    copies, gemms = as_gemms(step)
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
+    copies, gemms = fused_gemms(step)
     return [*copies, *(Launch("deform" if gemm.offsets else "mma", generate, gemm, config) for gemm in gemms)]
 
 
@@ -220,4 +194,4 @@ def priority(step: Contraction, target: Target) -> float:
     return TEMPLATE if is_light or (isinstance(step, Conv) and step.offsets) else VENDOR + 0.6
 
 
-FAMILY = Family("mma", configs, expand, quick=4, priority=priority, outclassed_by="hopper")
+FAMILY = Family("mma", for_lone_products(configs), expand, quick=4, priority=priority, outclassed_by="hopper")

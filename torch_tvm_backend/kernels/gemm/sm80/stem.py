@@ -16,9 +16,9 @@ from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div, round_up
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
-from ...cuda.epilogue import WarpEpilogue, staging_for
-from ...cuda.mma_sync import Fragment, element_position, multiply, zeroed_accumulators
-from ...family import FIRST, TEMPLATE, VENDOR, Config, Family
+from ...cuda.epilogue import Located, WarpTile, epilogue_for, scratch_bytes
+from ...cuda.mma_sync import Operand, multiply
+from ...family import FIRST, TEMPLATE, VENDOR, Config, Family, even_tile
 from ..implicit import Gemm, from_conv, has_tensor_cores, is_thin
 
 _SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain product
@@ -39,8 +39,7 @@ class _Layout:
         self.depth = math.prod(self.depth_shape)
         self.per_word = 4 // gemm.x.itemsize
         self.steps = ceil_div(self.depth, 8 * self.per_word)
-        staging = staging_for(gemm.epilogue, columns)
-        self.warp_scratch = staging.piece_bytes if staging else 0
+        self.warp_scratch = scratch_bytes(gemm.epilogue, columns)
         self.region_bytes = [
             self.steps * columns * 32,
             self.steps * 32 * self.per_word,
@@ -66,7 +65,7 @@ class _Kernel:
     def _read(self, view: View, coordinates: Sequence[Tir], wanted: Tir) -> Tir:
         """An element's bits, ready for the tensor cores, or zero."""
         code = self.code
-        value = code.memory[view.buffer].load(self.element, element_position(code, view, [0, *coordinates]))
+        value = code.memory[view.buffer].load(self.element, code.position(view, [0, *coordinates]))
         return code.let(value if wanted is True else tirx.if_then_else(wanted, value, convert(0, self.element)))
 
     def _rounded(self, bits: Tir) -> Tir:
@@ -111,9 +110,8 @@ class _Kernel:
             for depths in self._depths(div(slot, 4), mod(slot, 4)):
                 for depth in depths:
                     channel, tap_y, tap_x = code.unravel(tirx.min(depth, layout.depth - 1), layout.depth_shape)
-                    offset = (channel * layout.patch[1] + tap_y * gemm.dilation[0]) * layout.patch[
-                        2
-                    ] + tap_x * gemm.dilation[1]
+                    row = channel * layout.patch[1] + tap_y * gemm.dilation[0]
+                    offset = row * layout.patch[2] + tap_x * gemm.dilation[1]
                     offsets.append(convert(offset, "int32"))
             code.shared.store(
                 vector_type("int32", len(offsets)), self.table // (4 * len(offsets)) + slot, pack(offsets)
@@ -129,8 +127,7 @@ class _Kernel:
                 slot = code.let(tirx.min((outer * batch + turn) * code.threads + code.thread, size - 1))
                 channel, row, column = code.unravel(slot, self.layout.patch)
                 y, x = (
-                    code.let(top * gemm.stride[0] - gemm.padding[0] + row),
-                    code.let(left * gemm.stride[1] - gemm.padding[1] + column),
+                    code.let(at + n) for at, n in zip(gemm.input_pixel((top, left), (0, 0)), (row, column), strict=True)
                 )
                 wanted = every(within(y, gemm.x.shape[2]), within(x, gemm.x.shape[3]))
                 loaded.append((slot, self._read(gemm.x, [image, y, x, channel], wanted)))
@@ -157,11 +154,11 @@ class _Kernel:
                         for n, depth in enumerate(depths, half * layout.per_word)
                     ]
                     words.append(self._word(elements))
-            lefts.append(Fragment(code, words, round_to_tf32=self.exact, exact=self.exact))
+            lefts.append(Operand(code, words, round_to_tf32=self.exact, exact=self.exact))
         for pair in range(layout.columns // 16):
             slot = self.weights // 16 + (step * (layout.columns // 16) + pair) * 32 + self.lane
             vector = code.let(code.shared.load("uint32x4", slot))
-            right = Fragment(code, [lane(vector, n) for n in range(4)], round_to_tf32=self.exact, exact=self.exact)
+            right = Operand(code, [lane(vector, n) for n in range(4)], round_to_tf32=self.exact, exact=self.exact)
             for block, left in enumerate(lefts):
                 multiply(code, self.gemm.x.dtype, accumulators, block * layout.columns // 2 + pair * 8, left, right)
 
@@ -186,18 +183,19 @@ class _Kernel:
             top, left = code.let(tile_y * layout.box[0]), code.let(tile_x * layout.box[1])
             self._fill_patch(image, top, left)
             code.call("sync_block")
-            accumulators = zeroed_accumulators(code, layout.slices * layout.columns // 2)
+            accumulators = code.filled(layout.slices * layout.columns // 2)
             with code.loop(layout.steps - 1, "unrolled" if layout.steps <= 10 else "serial") as step:
                 self._multiply(accumulators, step, windows, last=False)
             self._multiply(accumulators, layout.steps - 1, windows, last=True)
             code.call("sync_block")
 
-            def locate_row(block: int, row: Tir) -> tuple[list[Tir], Tir]:
+            def locate_row(block: int, row: Tir) -> Located:
                 y, x = (code.let(start + at) for start, at in zip((top, left), self._in_box(block, row), strict=True))
                 return [0, image, y, x], every(within(y, gemm.pixels[1]), within(x, gemm.pixels[2]))
 
-            epilogue = WarpEpilogue(code, gemm.epilogue, layout.slices, layout.columns, self.first_column, locate_row)
-            epilogue.finish(accumulators, code.let(self.scratch + self.warp * layout.warp_scratch))
+            scratch = code.let(self.scratch + self.warp * layout.warp_scratch)
+            tile = WarpTile(layout.slices, layout.columns, self.first_column, locate_row, scratch=scratch)
+            epilogue_for(code, gemm.epilogues, tile).finish(accumulators)
         return code
 
 
@@ -217,8 +215,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     )
     offered = []
     for warps, slices, limit in [*shapes, (2, 1, 16)]:
-        columns = round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, limit)), 16)
-        config = {"warps": warps, "slices": slices, "columns": columns}
+        config = {"warps": warps, "slices": slices, "columns": even_tile(gemm.columns, limit)}
         if sum(_Layout(gemm, **config).region_bytes) <= target.shared_memory and config not in offered:
             offered.append(config)
     return offered

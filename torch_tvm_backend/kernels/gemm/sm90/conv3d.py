@@ -7,20 +7,21 @@ depth join those along x, so that one load of the input still serves a whole col
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from ....ir import domain
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, allocate, put
 from ....ops.contraction import Conv
-from ...codegen.code import GpuCode, equal, mod
-from ...cuda.pipeline import BoxLoader
+from ...codegen.code import GpuCode, Tir
+from ...cuda.schedulers import Work
+from ...cuda.tma import MAX_BOX, MAX_STRIDE, TensorMap
 from ...family import TEMPLATE, Config, Family
 from ..implicit import Gemm, aligned, moved, suits_wgmma
-from .hopper import MAX_STRIDE, HopperKernel
-from .tiling import MAX_BOX, Tiling, tilings
+from .hopper import ConvKernel, ConvLoader
+from .tiling import ConvTiling, tilings
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,34 +34,23 @@ class VolumeGemm(Gemm):
     dilation_z: int = 1
 
 
-class VolumeKernel(HopperKernel):
+class VolumeLoader(ConvLoader):
     gemm: VolumeGemm
 
-    @cached_property
-    def x(self) -> BoxLoader:
+    def x_map(self) -> TensorMap:
         gemm, (deep, down, across) = self.gemm, self.tiling.box
         box = (1, deep, down + self.tiling.span - 1, across, self.depth)
-        return BoxLoader(self.code, gemm.x, box, (1, gemm.stride_z, *gemm.stride, 1), (False, True, True, True, True))
+        return self.map(gemm.x, box, (False, True, True, True, True), (1, gemm.stride_z, *gemm.stride, 1))
 
-    def produce(self) -> None:
-        code, gemm, tiling = self.code, self.gemm, self.tiling
-        taps_x = gemm.taps[1] // gemm.taps_z
-        strides, gaps = (gemm.stride_z, *gemm.stride), (gemm.dilation_z, *gemm.dilation)
-        with code.when(equal(code.thread, tiling.consumers)), self.tiles() as work, code.loop(work.steps) as step:
-            image, *voxel, column = work.corner
-            slot, number = self.free_slot(work, step), mod(code.block, tiling.split) * tiling.steps + step
-            steps = (gemm.taps_z, gemm.taps[0] // tiling.span, taps_x, tiling.chunks)
-            tap_z, tap_y, tap_x, chunk = code.unravel(number, steps)
-            full, start = code.let(self.ring.full + slot * 8), code.let(self.ring.base + slot * tiling.stage_bytes)
-            code.call("arrive_expecting", full, tiling.loaded_bytes)
-            axes = zip(voxel, strides, (gemm.padding_z, *gemm.padding), (tap_z, tap_y, tap_x), gaps, strict=True)
-            corner = [at * stride - pad + tap * gap for at, stride, pad, tap, gap in axes]
-            self.x.load(start, full, (image, *corner, chunk * self.depth))
-            for row in range(tiling.span):
-                destination = start + tiling.x_bytes + row * tiling.columns * tiling.row_bytes
-                self.weight.load(
-                    destination, full, (0, column, tap_y + row, tap_z * taps_x + tap_x, chunk * self.depth)
-                )
+    def corners(self, work: Work, step: Tir) -> tuple[Sequence[Tir], Sequence[Tir]]:
+        gemm, (image, z, y, x, column), taps_x = self.gemm, work.corner, self.gemm.taps[1] // self.gemm.taps_z
+        counts = (gemm.taps_z, gemm.taps[0] // self.tiling.span, taps_x, self.tiling.chunks)
+        tap_z, tap_y, tap_x, chunk = self.code.unravel(step, counts)
+        voxel = (
+            z * gemm.stride_z - gemm.padding_z + tap_z * gemm.dilation_z,
+            *gemm.input_pixel((y, x), (tap_y, tap_x)),
+        )
+        return (image, *voxel, chunk * self.depth), (0, column, tap_y, tap_z * taps_x + tap_x, chunk * self.depth)
 
 
 def _packed(weight: View, channels: int, shape: tuple[int, ...], steps: list[Step]) -> View:
@@ -91,7 +81,8 @@ def as_gemm(conv: Conv, steps: list[Step]) -> VolumeGemm | None:
 
 
 def generate(gemm: VolumeGemm, config: Config, target: Target) -> GpuCode:
-    return VolumeKernel(gemm, Tiling(gemm, target, **config)).write()
+    kernel = ConvKernel(ConvTiling(gemm, target, **config))
+    return kernel.write(VolumeLoader(kernel))
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -101,7 +92,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if gemm is None:
         return []
     untrimmed = (config for config in tilings(gemm, target) if not config.get("trim"))
-    return [config for config in untrimmed if Tiling(gemm, target, **config).box[0] * gemm.stride_z <= MAX_BOX]
+    return [config for config in untrimmed if ConvTiling(gemm, target, **config).box[0] * gemm.stride_z <= MAX_BOX]
 
 
 def expand(conv: Conv, config: Config, target: Target) -> list[Step]:

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
-from ....ir.view import ALIGNMENT, HALF_TYPES, ceil_div, round_up
+from ....ir.view import ALIGNMENT, HALF_TYPES
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, div, equal, mod, select
-from ...family import Config, Family, distinct
+from ...cuda.schedulers import Work
+from ...cuda.warp_specialized import Roles
+from ...family import Config, Family, distinct, even_tile
 from ..bilinear import BilinearSampler, can_sample
 from ..implicit import Gemm, as_gemms
-from .hopper import HopperKernel
-from .tiling import Tiling
+from .hopper import ConvKernel, ConvLoader
+from .tiling import ConvTiling
 
 _VECTORS = 8  # in one 128-byte row of a stage
 _SAMPLERS = 64 * _VECTORS  # a thread for each vector
 
 
-class _DeformableKernel(HopperKernel):
-    arrivals = 1 + _SAMPLERS // 32
-    widest_instruction = 128  # ptxas wants each to fit the registers that a thread has before the trade
+class _SamplingLoader(ConvLoader):
+    threads = _SAMPLERS
 
-    def warp_specialization(self) -> tuple[int, tuple[int, int] | None]:
-        return _SAMPLERS, (64, 224)
+    def x_map(self) -> None:
+        return None
 
     def _tap(self, step: Tir, vector: Tir) -> tuple[Tir, Tir, Tir, Tir, Tir]:
         """Taps change fastest, so that the pixels of one run of channels stay in L1 between them."""
@@ -32,60 +33,53 @@ class _DeformableKernel(HopperKernel):
         exists = self.gemm.x.shape[4] % self.depth == 0 or code.let(channel < self.gemm.x.shape[4])
         return tap_y, tap_x, chunk, code.let(select(exists, channel, 0)), exists
 
-    def produce(self) -> None:
-        code, gemm, tiling = self.code, self.gemm, self.tiling
+    def load(self, work: Work) -> None:
+        code, gemm, tiling, pipeline = self.code, self.gemm, self.tiling, self.kernel.pipeline
         row, vector = code.unravel(code.thread - tiling.consumers, (64, _VECTORS))
-        swizzled = code.let(row * _VECTORS + (vector ^ mod(row, _VECTORS)))
-        sampler = BilinearSampler(code, gemm, 1)
-        with self.tiles() as work:
-            (group, *position), valid = self.locate(work, row)
-            image, y, x = pixel = [code.let(select(valid, at, 0)) for at in position]
+        swizzled, sampler = code.let(row * _VECTORS + (vector ^ mod(row, _VECTORS))), BilinearSampler(code, gemm, 1)
+        (group, *position), valid = self.kernel.pixel(work, row)
+        pixel = [code.let(select(valid, at, 0)) for at in position]
 
-            def read_offsets(step: Tir) -> None:
-                tap_y, tap_x, _, channel, _ = self._tap(step, vector)
-                sampler.read_offsets(0, pixel, tap_y * gemm.taps[1] + tap_x, group, channel)
+        def read_offsets(step: Tir) -> None:
+            tap_y, tap_x, _, channel, _ = self._tap(step, vector)
+            sampler.read_offsets(0, pixel, tap_y * gemm.taps[1] + tap_x, group, channel)
 
-            read_offsets(0)
-            with code.loop(tiling.steps) as step:
-                tap_y, tap_x, chunk, channel, exists = self._tap(step, vector)
-                top = code.let(y * gemm.stride[0] - gemm.padding[0] + tap_y * gemm.dilation[0])
-                left = code.let(x * gemm.stride[1] - gemm.padding[1] + tap_x * gemm.dilation[1])
-                blend = sampler.sample(0, [group, image, top, left, channel], exists)
-                read_offsets(mod(step + 1, tiling.steps))
-                slot = self.free_slot(work, step)
-                full = code.let(self.ring.full + slot * 8)
-                with code.when(equal(code.thread, tiling.consumers)):
-                    code.call("arrive_expecting", full, tiling.columns * tiling.row_bytes)
-                    destination = self.ring.base + slot * tiling.stage_bytes + tiling.x_bytes
-                    self.weight.load(destination, full, (group, work.corner[4], tap_y, tap_x, chunk * self.depth))
-                code.shared.store("uint32x4", slot * div(tiling.stage_bytes, ALIGNMENT) + swizzled, blend())
-                code.call("publish_shared_writes")
-                code.call("sync_warp")
-                with code.when(equal(mod(code.thread, 32), 0)):
-                    code.call("arrive", full)
+        read_offsets(0)
+        with code.loop(tiling.steps) as step:
+            tap_y, tap_x, chunk, channel, exists = self._tap(step, vector)
+            y, x = map(code.let, gemm.input_pixel(pixel[1:], (tap_y, tap_x)))
+            blend = sampler.sample(0, [group, pixel[0], y, x, channel], exists)
+            read_offsets(mod(step + 1, tiling.steps))
+            stage = pipeline.producer_acquire(work.first_step + step)
+            with code.when(equal(code.thread, tiling.consumers)):
+                pipeline.producer_expect(stage, tiling.columns * tiling.row_bytes)
+                corner = (group, work.corner[4], tap_y, tap_x, chunk * self.depth)
+                self.weights[0].load(stage.address + tiling.x_bytes, stage.full, corner)
+            code.shared.store("uint32x4", div(stage.offset, ALIGNMENT) + swizzled, blend())
+            code.call("publish_shared_writes")
+            pipeline.producer_commit(stage)
 
 
-def _tiling(gemm: Gemm, config: Config, target: Target) -> Tiling:
-    return Tiling(gemm, target, groups=1, slices=1, teams=1, columns=config["columns"], split=1, halo=False, resident=1)
+def _tiling(gemm: Gemm, config: Config, target: Target) -> ConvTiling:
+    return ConvTiling(
+        gemm, target, groups=1, slices=1, teams=1, columns=config["columns"], split=1, halo=False, resident=1
+    )
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return _DeformableKernel(gemm, _tiling(gemm, config, target)).write()
+    roles = Roles(1, producers=_SAMPLERS, registers=(64, 224))
+    kernel = ConvKernel(_tiling(gemm, config, target), roles=roles, arrivals=1 + _SAMPLERS // 32)
+    # ptxas wants each instruction to fit the registers that a thread has before setmaxnreg.
+    return kernel.write(_SamplingLoader(kernel), instructions=kernel.instructions(widest=128))
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if (
-        not target.has(Feature.WGMMA)
-        or not isinstance(step, Conv)
-        or not step.offsets
-        or step.x.dtype not in HALF_TYPES
-    ):
+    if not target.has(Feature.WGMMA) or not isinstance(step, Conv) or not step.offsets:
         return []
     _, gemms = as_gemms(step)
     if not gemms or step.x.dtype not in HALF_TYPES or gemms[0].channel_bytes <= 64 or not can_sample(step):
         return []
-    total = gemms[0].columns
-    offered = distinct([{"columns": round_up(ceil_div(total, ceil_div(total, limit)), 16)} for limit in (256, 128)])
+    offered = distinct([{"columns": even_tile(gemms[0].columns, limit)} for limit in (256, 128)])
     return [config for config in offered if _tiling(gemms[0], config, target).is_valid()]
 
 

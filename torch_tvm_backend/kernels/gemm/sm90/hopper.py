@@ -1,240 +1,182 @@
-"""Convolution and matmul on Hopper's tensor cores.
+"""Convolution and matmul on Hopper's tensor cores, as an implicit GEMM.
 
-One thread streams boxes of pixels and of weights into a ring of shared-memory stages with TMA, which fills
-whatever lies outside a tensor with zeros: padding and ragged edges cost nothing. Warpgroups multiply the
-stages with wgmma. A large product runs on a persistent grid; a small, deep one splits its sum over a cluster.
+One thread loads boxes of pixels and of weights with TMA, which fills whatever lies outside a tensor with zeros: padding
+and ragged edges cost nothing. A large product runs on a persistent grid; a small, deep one splits K over a cluster.
+The other convs of this folder are this kernel with another loader, main loop or epilogue.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
-
-from tvm import tirx
+from collections.abc import Callable, Sequence
 
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div
-from ....ops.contraction import Contraction, Conv
-from ...codegen.code import GpuCode, Tir, div, equal, every, extern, mod
-from ...cuda.epilogue import WarpEpilogue
-from ...cuda.mma_sync import prefetch_weights, zeroed_accumulators
-from ...cuda.pipeline import BoxLoader, Instruction, MainLoop, Ring, Turns
+from ....ops.contraction import Contraction
+from ...codegen.code import GpuCode, Tir, div, every, mod
+from ...cuda.epilogue import Located, SplitKEpilogue, WarpTile
+from ...cuda.mma_sync import prefetch_weights
+from ...cuda.pipeline import OrderBarrier, Pipeline
+from ...cuda.schedulers import RoundRobinScheduler, Work
+from ...cuda.tma import MAX_STRIDE, TensorMap
+from ...cuda.warp_specialized import Consumer, Loader, Roles, TileEpilogue, warp_specialized
+from ...cuda.wgmma import Instruction, WgmmaMainLoop, k_major_instructions
 from ...family import TEMPLATE, VENDOR, Config, Family
-from ..implicit import Gemm, as_gemms, suits_wgmma
-from .tiling import Tiling, tilings, useful_taps
+from ..fusions import for_lone_products, fused_gemms, gemm_epilogue, product_in
+from ..implicit import Gemm, suits_wgmma
+from .tiling import ConvTiling, live_taps, tilings
 
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
-MAX_STRIDE = 8  # TMA's limit
 
 
-@dataclass(frozen=True)
-class Work:
-    """One of a block's tiles."""
+class ConvKernel:
+    """The shared memory and the scheduler of one tiling. A tile's corner is (group, image, y, x, column)."""
 
-    number: Tir
-    corner: list[Tir]  # (group, image, y, x, column)
-    taps: list[tuple[Tir, Tir]]  # the first and the count, along y and along x
-    steps: Tir
-    steps_before: Tir  # that the block ran for earlier tiles
+    def __init__(
+        self, tiling: ConvTiling, op: Step | None = None, roles: Roles | None = None, arrivals: int = 1
+    ) -> None:
+        """`op` is the whole step, where the product is only a part of it. `arrivals` fill a stage."""
+        self.gemm, self.tiling, self.roles = tiling.gemm, tiling, roles or tiling.roles
+        min_blocks, warps = 1 + (tiling.blocks > tiling.target.cores), 4 * tiling.groups
+        code = GpuCode(op or self.gemm, tiling.blocks, self.roles.threads, cluster=tiling.split, min_blocks=min_blocks)
+        stages, scratch = tiling.stages * tiling.stage_bytes, tiling.warp_scratch * tiling.consumers // 32
+        code.reserve_shared(stages if tiling.persistent else max(stages, scratch))
+        self.code, self._scratch = code, code.reserve_shared(scratch) if tiling.persistent else 0
+        wraps = tiling.persistent or tiling.steps > tiling.stages
+        self.pipeline = Pipeline(code, 0, tiling.stages, tiling.stage_bytes, warps, arrivals, wraps=wraps)
+        self._order = OrderBarrier(code, tiling.teams, warps)
 
+    def taps(self, corner: Sequence[Tir]) -> list[tuple[Tir, Tir]]:
+        """The first and the count of those that a tile runs, along y and along x."""
+        gemm, tiling = self.gemm, self.tiling
+        if not tiling.trim:
+            return [(0, gemm.taps[0] // tiling.span), (0, gemm.taps[1])]
+        ranges = (live_taps(gemm, axis, corner[2 + axis], tiling.box[1 + axis]) for axis in range(2))
+        return [(self.code.let(first), self.code.let(count)) for first, count in ranges]
 
-@dataclass(frozen=True)
-class WarpRows:
-    """Which rows of a tile a warp's accumulators hold."""
-
-    kernel: HopperKernel
-    work: Work
-    first: Tir
-
-    def in_tile(self, block: int, row: Tir) -> Tir:
-        return self.first + block * 64 + row
-
-    def locate(self, block: int, row: Tir) -> tuple[list[Tir], Tir]:
-        return self.kernel.locate(self.work, self.in_tile(block, row))
-
-
-class HopperKernel:
-    """Consumer warpgroups come first, then the producers."""
-
-    arrivals = 1  # that fill a stage, beside its bytes
-    widest_instruction = 256  # columns
-    main_loop = MainLoop
-
-    def __init__(self, gemm: Gemm, tiling: Tiling, op: Step | None = None) -> None:
-        """`op` is the whole step, where the product is only a part of it."""
-        self.gemm, self.tiling = gemm, tiling
-        producers, self.register_split = self.warp_specialization()
-        crowded = tiling.blocks > tiling.target.cores
-        threads = tiling.consumers + producers
-        code = self.code = GpuCode(op or gemm, tiling.blocks, threads, cluster=tiling.split, min_blocks=1 + crowded)
-        ring, scratch = tiling.stages * tiling.stage_bytes, tiling.warp_scratch * tiling.consumers // 32
-        code.reserve_shared(ring if tiling.persistent else max(ring, scratch))
-        self.scratch = code.reserve_shared(scratch) if tiling.persistent else 0
-        self.ring, self.turns = Ring(code, tiling.stages, tiling.stage_bytes), Turns(code, tiling.teams)
-        self.depth = tiling.row_bytes // gemm.x.itemsize
-        self.reuses_stages = tiling.persistent or tiling.steps > tiling.stages
-        self.weight = self.loader(gemm.weight, (1, tiling.columns, 1, 1, self.depth), (1,) * 5, (False,) * 5)
-
-    def loader(self, view: View, box: Sequence[int], steps: Sequence[int], moving: Sequence[bool]) -> BoxLoader:
-        return BoxLoader(self.code, view, box, steps, moving)
-
-    def warp_specialization(self) -> tuple[int, tuple[int, int] | None]:
-        """The producer threads, and the registers of a producer and of a consumer if they are not to be equal."""
-        if self.tiling.consumers > 128 and self.tiling.accumulators > 64:
-            return 128, (40, 232)  # nine warps would get only 168 each
-        return 32, None
-
-    @cached_property
-    def x(self) -> BoxLoader:
-        gemm, (images, down, across) = self.gemm, self.tiling.box
-        geometry = zip(gemm.taps, gemm.padding, gemm.pixels[1:], strict=True)
-        shifted = [taps > 1 or pad != 0 or size > 1 for taps, pad, size in geometry]
-        box = (1, images, down + self.tiling.span - 1, across, self.depth)
-        return self.loader(gemm.x, box, (1, 1, *gemm.stride, 1), (False, False, *shifted, True))
-
-    def write(self) -> GpuCode:
-        code, tiling = self.code, self.tiling
-        with code.when(equal(code.thread, tiling.consumers)):
-            for operand in (self.weight,) if self.gemm.offsets else (self.x, self.weight):
-                operand.prefetch_map()
-            self.ring.initialize(self.arrivals, 4 * tiling.groups)
-            self.turns.initialize(self.ring, 4 * tiling.groups)
-            code.call("publish_shared_writes")
-        prefetch_weights(code, self.gemm.weight)
-        code.call("sync_block")
-        code.follow_predecessors()
-        warpgroup = code.let(extern("int32", "warp_uniform", div(code.thread, 128)), "warpgroup")
-        with code.when(warpgroup >= tiling.consumers // 128):
-            if self.register_split:
-                code.call(f"yield_registers<{self.register_split[0]}>")
-            self.produce()
-            if tiling.split > 1:
-                code.call("sync_warp")
-                code.call("sync_cluster")
-                code.call("sync_cluster")
-        with code.otherwise():
-            if self.register_split:
-                code.call(f"take_registers<{self.register_split[1]}>")
-            team = warpgroup if tiling.teams > 1 else 0
-            with self.tiles() as work, code.when(tiling.teams == 1 or equal(mod(work.number, 2), team)):
-                self._consume(work, warpgroup, team)
-        return code
-
-    @contextmanager
-    def tiles(self) -> Iterator[Work]:
-        code, gemm, tiling = self.code, self.gemm, self.tiling
-        count = div(tiling.tiles + tiling.blocks - 1 - code.block, tiling.blocks) if tiling.persistent else 1
-        if tiling.trim:
-            done = code.registers("int32", 1)
-            code.store(done, 0, 0)
-        with code.loop(code.let(count)) as number:
-            coordinates = code.unravel(div(code.block, tiling.split) + number * tiling.blocks, tiling.grid)
-            axes = zip(coordinates, (1, *tiling.pitch, tiling.columns), (0, *tiling.origin, 0), strict=True)
-            corner = [code.let(at * pitch + origin if origin else at * pitch) for at, pitch, origin in axes]
-            if not tiling.trim:
-                taps = [(0, gemm.taps[0] // tiling.span), (0, gemm.taps[1])]
-                yield Work(number, corner, taps, tiling.steps, number * tiling.steps)
-                return
-            ranges = (useful_taps(gemm, d, corner[2 + d], tiling.box[1 + d], tirx.min, tirx.max) for d in range(2))
-            taps = [(code.let(first), code.let(length)) for first, length in ranges]
-            work = Work(number, corner, taps, code.let(taps[0][1] * taps[1][1] * tiling.chunks), code.let(done[0]))
-            yield work
-            code.store(done, 0, work.steps_before + work.steps)
-
-    def free_slot(self, work: Work, step: Tir) -> Tir:
-        count = work.steps_before + step
-        return self.ring.await_empty(count) if self.reuses_stages else self.ring.locate(count)[0]
-
-    def locate(self, work: Work, row: Tir) -> tuple[list[Tir], Tir]:
-        """The (group, image, y, x) of a tile's row, and whether the output has that pixel."""
+    def pixel(self, work: Work, row: Tir) -> Located:
+        """The (group, image, y, x) of a tile's row."""
         code, box = self.code, self.tiling.box
         row = code.let(row, "row")
         position = [code.let(a + b) for a, b in zip(work.corner[1:4], code.unravel(row, box), strict=True)]
         ragged = (at < size for at, size, length in zip(position, self.gemm.pixels, box, strict=True) if size % length)
         return [work.corner[0], *position], every(math.prod(box) == self.tiling.rows or row < math.prod(box), *ragged)
 
-    def produce(self) -> None:
-        code, gemm, tiling = self.code, self.gemm, self.tiling
-        with code.when(equal(code.thread, tiling.consumers)), self.tiles() as work, code.loop(work.steps) as step:
-            group, image, y, x, column = work.corner
-            (first_y, _), (first_x, across) = work.taps
-            slot, number = self.free_slot(work, step), code.let(mod(code.block, tiling.split) * tiling.steps + step)
-            tap, channel = code.let(div(number, tiling.chunks)), code.let(mod(number, tiling.chunks) * self.depth)
-            tap_row = code.let(div(tap, across) if isinstance(across, int) else tirx.truncdiv(tap, across))
-            tap_y, tap_x = code.let(first_y + tap_row), code.let(first_x + tap - tap_row * across)
-            full, start = code.let(self.ring.full + slot * 8), code.let(self.ring.base + slot * tiling.stage_bytes)
-            code.call("arrive_expecting", full, tiling.loaded_bytes)
-            top = y * gemm.stride[0] - gemm.padding[0] + tap_y * gemm.dilation[0]
-            left = x * gemm.stride[1] - gemm.padding[1] + tap_x * gemm.dilation[1]
-            self.x.load(start, full, (group, image, top, left, channel))
-            for row in range(tiling.span):
-                destination = start + tiling.x_bytes + row * tiling.columns * tiling.row_bytes
-                self.weight.load(destination, full, (group, column, tap_y + row, tap_x, channel))
+    def row(self, consumer: Consumer, block: int, row: Tir) -> Tir:
+        """In the tile, from a slice of the warp's accumulators and a row in it."""
+        return consumer.group * self.tiling.slices * 64 + mod(self.code.warp, 4) * 16 + block * 64 + row
 
-    def epilogue(self, work: Work, rows: WarpRows, team: Tir) -> WarpEpilogue:
+    def warp_tile(self, work: Work, consumer: Consumer) -> WarpTile:
         tiling = self.tiling
-        return WarpEpilogue(self.code, self.gemm.epilogue, tiling.slices, tiling.columns, work.corner[4], rows.locate)
+        return WarpTile(
+            tiling.slices,
+            tiling.out_columns,
+            work.corner[4],
+            lambda block, row: self.pixel(work, self.row(consumer, block, row)),
+            weights=len(self.gemm.weights),
+            scratch=self.code.let(self._scratch + self.code.warp * tiling.warp_scratch, "scratch"),
+            scratch_users=0 if tiling.persistent else tiling.consumers,
+            spare_registers=tiling.blocks <= tiling.target.cores,
+        )
 
-    def _consume(self, work: Work, warpgroup: Tir, team: Tir) -> None:
-        code, tiling = self.code, self.tiling
-        first_row = code.let(mod(warpgroup, tiling.groups) * tiling.slices * 64, "first_row")
-        warp = code.let(div(code.thread, 32), "warp")
-        epilogue = self.epilogue(work, WarpRows(self, work, first_row + mod(warp, 4) * 16), team)
-        epilogue.begin(spare_registers=tiling.blocks <= tiling.target.cores)
-        accumulators = zeroed_accumulators(code, tiling.accumulators, self.gemm.mma.accumulator)
-        main = self.main_loop(code, self.ring, self.gemm.mma, tiling.row_bytes, self.instructions(), accumulators)
-        self.turns.take(self.ring, team, work.number)
-        reused = self.reuses_stages and tiling.steps > 1
-        main.issue(work.steps_before, work.steps, first_row * tiling.row_bytes, tiling.x_bytes, release=reused)
-        self.turns.hand_over(self.ring, team)
-        main.finish()
-        if tiling.persistent:
-            self.ring.release(work.steps_before + (work.steps - 1))
-        if tiling.staging and not tiling.persistent:
-            code.call("sync_threads", tiling.consumers)  # the stages become the epilogue's scratch
-        scratch = code.let(self.scratch + warp * tiling.warp_scratch, "scratch")
-        if tiling.split > 1:
-            epilogue.finish_split(accumulators, scratch, self.ring.base)
-        else:
-            epilogue.finish(accumulators, scratch)
-
-    def instructions(self) -> list[Instruction]:
-        tiling = self.tiling
-        width = tiling.columns // ceil_div(tiling.columns, self.widest_instruction)
-        depths = range(0, min(tiling.row_bytes, self.gemm.channel_bytes), 32)  # the rest of a row is zeros
-        places = itertools.product(range(tiling.span), depths, range(tiling.slices), range(0, tiling.columns, width))
+    def instructions(self, widest: int = 256) -> list[Instruction]:
+        """With a halo, each tap along y reads the same x, shifted by one row of the box."""
+        tiling, row_bytes = self.tiling, self.tiling.row_bytes
+        width, depth = tiling.columns // ceil_div(tiling.columns, widest), min(row_bytes, self.gemm.channel_bytes)
         return [
-            Instruction(
-                (tap * tiling.box[2] + block * 64) * tiling.row_bytes + depth,
-                (tap * tiling.columns + left) * tiling.row_bytes + depth,
-                width,
-                (block * tiling.columns + left) // 2,
-            )
-            for tap, depth, block, left in places
+            each.moved(tap * tiling.box[2] * row_bytes, tap * tiling.columns * row_bytes)
+            for tap in range(tiling.span)
+            for each in k_major_instructions(row_bytes, depth, tiling.slices, tiling.columns, width)
         ]
+
+    def _epilogue(self, work: Work, consumer: Consumer) -> TileEpilogue:
+        if self.tiling.split > 1:
+            return SplitKEpilogue(self.code, self.gemm.epilogues, self.warp_tile(work, consumer))
+        return gemm_epilogue(self.code, self.gemm, self.warp_tile(work, consumer))
+
+    def write(
+        self,
+        loader: Loader[Work],
+        *,
+        main_loop: type[WgmmaMainLoop] = WgmmaMainLoop,
+        instructions: Sequence[Instruction] = (),
+        epilogue: Callable[[Work, Consumer], TileEpilogue] | None = None,
+    ) -> GpuCode:
+        tiling, row_bytes = self.tiling, self.tiling.row_bytes
+
+        def trimmed_steps(corner: list[Tir]) -> Tir:
+            return math.prod(count for _, count in self.taps(corner)) * tiling.chunks
+
+        pitch, steps = (1, *tiling.pitch, tiling.out_columns), trimmed_steps if tiling.trim else tiling.steps
+        scheduler = RoundRobinScheduler(self.code, tiling.grid, pitch, steps, (0, *tiling.origin, 0), tiling.split)
+        operands = (row_bytes, instructions or self.instructions(), tiling.slices * 64, tiling.x_bytes)
+        loop = main_loop(self.pipeline, self.gemm.mma, *operands, tiling.persistent, self._order)
+        return warp_specialized(self.code, self.roles, scheduler, loader, loop, epilogue or self._epilogue)
+
+
+class ConvLoader(Loader[Work]):
+    """A step is one chunk of channels of one tap, or with a halo of one column of taps."""
+
+    def __init__(self, kernel: ConvKernel) -> None:
+        self.kernel, self.code, self.gemm, self.tiling = kernel, kernel.code, kernel.gemm, kernel.tiling
+        self.depth, self.pipelines = self.tiling.row_bytes // self.gemm.x.itemsize, [kernel.pipeline]
+        self.weights = [self.map(each, (1, self.tiling.out_columns, 1, 1, self.depth)) for each in self.gemm.weights]
+        self.x = self.x_map()
+        self.maps = [*filter(None, [self.x]), *self.weights]
+
+    def map(self, view: View, *layout: Sequence[Tir]) -> TensorMap:
+        return TensorMap(self.code, view, *layout)
+
+    def x_map(self) -> TensorMap | None:
+        gemm, (images, down, across) = self.gemm, self.tiling.box
+        geometry = zip(gemm.taps, gemm.padding, gemm.pixels[1:], strict=True)
+        shifted = [taps > 1 or pad != 0 or size > 1 for taps, pad, size in geometry]
+        box = (1, images, down + self.tiling.span - 1, across, self.depth)
+        return self.map(gemm.x, box, (False, False, *shifted, True), (1, 1, *gemm.stride, 1))
+
+    def corners(self, work: Work, step: Tir) -> tuple[Sequence[Tir], Sequence[Tir]]:
+        """Of the boxes of x and of the weight, for a step of the whole sum."""
+        code, gemm, chunks = self.code, self.gemm, self.tiling.chunks
+        (group, image, y, x, column), ((first_y, _), (first_x, across)) = work.corner, self.kernel.taps(work.corner)
+        tap, channel = code.let(div(step, chunks)), code.let(mod(step, chunks) * self.depth)
+        tap_row = code.let(div(tap, across))
+        taps = code.let(first_y + tap_row), code.let(first_x + tap - tap_row * across)
+        return (group, image, *gemm.input_pixel((y, x), taps), channel), (group, column, *taps, channel)
+
+    def prefetch(self) -> None:
+        prefetch_weights(self.code, *self.gemm.weights)
+
+    def load(self, work: Work) -> None:
+        code, tiling, pipeline = self.code, self.tiling, self.kernel.pipeline
+        assert self.x is not None
+        with code.loop(work.steps) as step:
+            stage = pipeline.producer_acquire(work.first_step + step)
+            x, (group, column, tap_y, *rest) = self.corners(work, code.let(code.cluster_rank * tiling.steps + step))
+            pipeline.producer_expect(stage, tiling.loaded_bytes)
+            self.x.load(stage.address, stage.full, x)
+            for row in range(tiling.span):
+                for number, weight in enumerate(self.weights, row * len(self.weights)):
+                    start = stage.address + tiling.x_bytes + number * tiling.out_columns * tiling.row_bytes
+                    weight.load(start, stage.full, (group, column, tap_y + row, *rest))
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return HopperKernel(gemm, Tiling(gemm, target, **config)).write()
+    kernel = ConvKernel(ConvTiling(gemm, target, **config))
+    return kernel.write(ConvLoader(kernel))
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not target.has(Feature.WGMMA) or not isinstance(step, Contraction) or not suits_wgmma(step):
+    if not target.has(Feature.WGMMA) or not (product := product_in(step)) or not suits_wgmma(product):
         return []
-    if isinstance(step, Conv) and step.offsets:
+    _, gemms = fused_gemms(step)
+    if not gemms or gemms[0].offsets or max(gemms[0].stride) > MAX_STRIDE:
         return []
-    _, gemms = as_gemms(step)
-    offered = tilings(gemms[0], target) if gemms and max(gemms[0].stride) <= MAX_STRIDE else []
-    return [config for config in offered if all(Tiling(gemm, target, **config).is_valid() for gemm in gemms[1:])]
+    return [c for c in tilings(gemms[0], target) if all(ConvTiling(gemm, target, **c).is_valid() for gemm in gemms[1:])]
 
 
-def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
-    copies, gemms = as_gemms(step)
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
+    copies, gemms = fused_gemms(step)
     return [*copies, *(Launch("hopper", generate, gemm, config) for gemm in gemms)]
 
 
@@ -242,4 +184,4 @@ def priority(step: Contraction, target: Target) -> float:
     return VENDOR + 0.5 if step.flops > _HEAVY_FLOPS else TEMPLATE
 
 
-FAMILY = Family("hopper", configs, expand, quick=4, priority=priority)
+FAMILY = Family("hopper", for_lone_products(configs), expand, quick=4, priority=priority)

@@ -26,14 +26,17 @@ from ....ops.group.readers import WindowReader
 from ....ops.loop.windows import Window, window_of
 from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ...codegen.emitter import Tile, constant
-from ...codegen.gpu_emitter import GpuEmitter, access_type
-from ...cuda.epilogue import Part, WarpEpilogue
+from ...codegen.gpu_emitter import access_type
+from ...cuda.epilogue import Fragment, Located, StagedEpilogue
 from ...cuda.fast_math import with_fast_activations
+from ...cuda.schedulers import Work
+from ...cuda.tma import MAX_BOX, MAX_STRIDE
+from ...cuda.warp_specialized import Consumer
 from ...family import Config, Family
 from ...loops.direct import as_windows
 from ..implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
-from .hopper import MAX_STRIDE, HopperKernel, WarpRows, Work
-from .tiling import MAX_BOX, Costs, Cover, Tiling, tilings
+from .hopper import ConvKernel, ConvLoader
+from .tiling import ConvTiling, Costs, Cover, tilings
 
 _LARGEST_WINDOW = 5
 _MOST_WORK = 6000  # expression nodes that one thread evaluates for a tile
@@ -66,9 +69,9 @@ def _outputs_per_tile(outputs: Shape, size: Shape, stride: Shape, rows: int, uni
     return min(fitting, key=lambda n: (math.prod(map(ceil_div, outputs, n)), math.prod(pixels(n)), n[0]))
 
 
-class _Tiling(Tiling):
+class _Tiling(ConvTiling):
     def __init__(self, step: Windowed, window: Window, gemm: Gemm, target: Target, **config: Any) -> None:
-        self.loop, self.window = step.loop, window
+        self.step, self.loop, self.window = step, step.loop, window
         super().__init__(gemm, target, **config)
 
     def cover(self) -> Cover:
@@ -101,64 +104,53 @@ class _Tiling(Tiling):
         return super().finishing_cycles(costs) + 200 + self.work * self.groups
 
     def is_valid(self) -> bool:
-        is_plain = self.split == 1 and not self.trim and self.staging is not None
+        is_plain = self.split == 1 and not self.trim and self.is_staged
         return is_plain and self.work <= _MOST_WORK and super().is_valid()
 
 
-class _TileEpilogue(WarpEpilogue):
-    """Results go to the tile in shared memory, and those outside the image are the windows' fill."""
+class _WindowEpilogue(StagedEpilogue):
+    """Results go to the team's tile in shared memory, from vector `start` on. Outside the image they are the fill."""
 
-    def __init__(self, kernel: _Kernel, work: Work, rows: WarpRows, team: Tir) -> None:
-        tiling = kernel.tiling
-        super().__init__(kernel.code, kernel.gemm.epilogue, tiling.slices, tiling.columns, work.corner[4], rows.locate)
-        self._kernel, self._work, self._rows, self._team = kernel, work, rows, team
+    def __init__(self, kernel: ConvKernel, tiling: _Tiling, start: int, work: Work, consumer: Consumer) -> None:
+        self._kernel, self._tiling, self._start, self._work, self._consumer = kernel, tiling, start, work, consumer
+        tile = replace(kernel.warp_tile(work, consumer), locate_row=self._locate_row)
+        super().__init__(kernel.code, kernel.gemm.epilogues, tile)
 
-    def _store(self, part: Part, results: list[Tir]) -> None:
-        kernel, out = self._kernel, self._loop.out
-        if kernel.step.stores_conv:
-            super()._store(part, results)
-        fill = constant(kernel.tiling.window.fill, "float32")
-        packed = self._emitter.pack([self._code.let(select(part.valid, each, fill)) for each in results], out)
-        vector = kernel.vector(self._team, self._rows.in_tile(*part.row), div(part.column, len(results)))
-        self._code.shared.store(access_type(out, len(results)), vector, packed)
+    def _locate_row(self, block: int, row: Tir) -> Located:
+        """A tile may start before the image, as the first window does."""
+        code, box, corner = self._code, self._tiling.box, self._work.corner
+        row = code.let(self._kernel.row(self._consumer, block, row), "row")
+        pixel = [code.let(a + b) for a, b in zip(corner[2:4], code.unravel(row, box[1:]), strict=True)]
+        return [0, corner[1], *pixel], every(row < math.prod(box), *map(within, pixel, self._out.shape[2:4]))
 
-    def finish(self, accumulators: Tir, scratch: Tir) -> None:
-        threads = 128 * self._kernel.tiling.groups
-        if self._kernel.tiling.persistent:  # the windows of the tile before
-            self._code.call("sync_team", self._team, threads)
-        super().finish(accumulators, scratch)
-        self._code.call("sync_team", self._team, threads)
-        self._kernel.read_windows(self._work, self._team)
+    def _vector(self, row: Tir, number: Tir) -> Tir:
+        tiling = self._tiling
+        return self._start + (self._consumer.team * tiling.rows + row) * (tiling.columns // tiling.width) + number
 
+    def _store(self, loop: Loop, fragment: Fragment, results: list[Tir]) -> None:
+        if self._tiling.step.stores_conv:
+            super()._store(loop, fragment, results)
+        code, fill, width = self._code, constant(self._tiling.window.fill, "float32"), len(results)
+        packed = self._emitter.pack([code.let(select(fragment.valid, each, fill)) for each in results], loop.out)
+        row = self._kernel.row(self._consumer, fragment.slice, fragment.row)
+        code.shared.store(access_type(loop.out, width), self._vector(row, div(fragment.column, width)), packed)
 
-class _Kernel(HopperKernel):
-    tiling: _Tiling
+    def finish(self, accumulators: Tir) -> None:
+        team = (self._consumer.team, 128 * self._tiling.groups)
+        if self._tiling.persistent:  # the windows of the tile before
+            self._code.call("sync_team", *team)
+        super().finish(accumulators)
+        self._code.call("sync_team", *team)
+        self._read_windows()
 
-    def __init__(self, step: Windowed, tiling: _Tiling) -> None:
-        super().__init__(step.gemm, tiling, step)
-        self.step, self._tiles = step, self.code.reserve_shared(tiling.kept_bytes) // ALIGNMENT
-
-    def vector(self, team: Tir, row: Tir, number: Tir) -> Tir:
-        """Its place in shared memory."""
-        return self._tiles + (team * self.tiling.rows + row) * (self.tiling.columns // self.tiling.width) + number
-
-    def locate(self, work: Work, row: Tir) -> tuple[list[Tir], Tir]:
-        code, box = self.code, self.tiling.box
-        row = code.let(row, "row")
-        pixel = [code.let(a + b) for a, b in zip(work.corner[2:4], code.unravel(row, box[1:]), strict=True)]
-        return [0, work.corner[1], *pixel], every(row < math.prod(box), *map(within, pixel, self.gemm.pixels[1:]))
-
-    def epilogue(self, work: Work, rows: WarpRows, team: Tir) -> WarpEpilogue:
-        return _TileEpilogue(self, work, rows, team)
-
-    def read_windows(self, work: Work, team: Tir) -> None:
+    def _read_windows(self) -> None:
         """A thread keeps to one vector of channels, so that it loads their weights once."""
-        code, tiling, window, source = self.code, self.tiling, self.tiling.window, self.gemm.epilogue.out
-        emitter, loop, width = GpuEmitter(code), with_fast_activations(self.step.loop), tiling.width
+        code, tiling, window, source, work = self._code, self._tiling, self._tiling.window, self._out, self._work
+        emitter, loop, width = self._emitter, with_fast_activations(tiling.loop), tiling.width
         member = code.let(mod(code.thread, 128 * tiling.groups))
         first, vector = code.let(div(member, tiling.columns // width)), code.let(mod(member, tiling.columns // width))
         channel = code.let(work.corner[4] + vector * width)
-        has_work = code.let(tirx.And(first < tiling.abreast, channel < self.gemm.columns))
+        has_work = code.let(tirx.And(first < tiling.abreast, channel < tiling.gemm.columns))
         channel, count = code.let(select(has_work, channel, 0)), math.prod(tiling.outputs)
         corner = [
             div(at - start, t) for at, start, t in zip(work.corner[2:4], window.start, window.stride, strict=True)
@@ -170,7 +162,7 @@ class _Kernel(HopperKernel):
             tile = Tile([work.corner[1], *(code.let(select(valid, at, 0)) for at in pixel), channel], (1, 1, 1, width))
             row = code.let(y * window.stride[0] * tiling.box[2] + x * window.stride[1])
             for load, (down, across) in window.taps.items():
-                place = self.vector(team, row + (down * tiling.box[2] + across), vector)
+                place = self._vector(row + (down * tiling.box[2] + across), vector)
                 raw = code.let(code.shared.load(access_type(source, width), place))
                 tile.given[load] = [code.let(emitter.unpack(raw, source, width, n)) for n in range(width)]
             results = emitter.values(loop.value, tile)
@@ -199,7 +191,10 @@ def _as_windowed(pair: Group, steps: list[Step]) -> Windowed | None:
 
 def generate(step: Windowed, config: Config, target: Target) -> GpuCode:
     assert step.window is not None
-    return _Kernel(step, _Tiling(step, step.window, step.gemm, target, **config)).write()
+    tiling = _Tiling(step, step.window, step.gemm, target, **config)
+    kernel = ConvKernel(tiling, step)
+    start = kernel.code.reserve_shared(tiling.kept_bytes) // ALIGNMENT
+    return kernel.write(ConvLoader(kernel), epilogue=functools.partial(_WindowEpilogue, kernel, tiling, start))
 
 
 def configs(pair: Group, target: Target) -> list[Config]:

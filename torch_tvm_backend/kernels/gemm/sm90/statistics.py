@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ....ir import expr as E
 from ....ir.expr import Expr
@@ -21,15 +22,16 @@ from ....ops.group.statistics import STORED, BatchStatistics, NormStatistics
 from ....ops.loop.stages import from_sums
 from ...codegen.code import GpuCode, Tir, div, equal, extern, mod, select
 from ...codegen.emitter import Tile, constant
-from ...cuda.epilogue import Part, WarpEpilogue
+from ...cuda.epilogue import Fragment, StagedEpilogue
 from ...cuda.fast_math import with_fast_activations
-from ...cuda.mma_sync import zeroed_accumulators
+from ...cuda.schedulers import Work
+from ...cuda.warp_specialized import Consumer
 from ...family import Config, Family
 from ...loops.gpu_sweep import second_stage
 from ..implicit import Gemm, as_gemms
 from . import conv3d, hopper
-from .hopper import HopperKernel, WarpRows, Work
-from .tiling import Tiling
+from .hopper import ConvKernel, ConvLoader
+from .tiling import ConvTiling
 
 _LEAST_BYTES = 2**16  # of the result, for each multiprocessor; a smaller one is read again from L2 in no time
 _LEAST_BYTES_IN_TRAINING = 2**14  # there the fusion saves a launch too
@@ -44,7 +46,7 @@ class Summed(Step):
         return [*self.gemm.outputs(), self.sums]
 
 
-class _Tiling(Tiling):
+class _Tiling(ConvTiling):
     """A persistent block keeps to its channels, so the blocks are a multiple of the tiles across."""
 
     def __post_init__(self) -> None:
@@ -53,36 +55,37 @@ class _Tiling(Tiling):
             self.blocks -= self.blocks % self.grid[4]
 
 
-def _warps(tiling: Tiling) -> int:
+def _warps(tiling: ConvTiling) -> int:
     """That work on any one channel."""
     return tiling.blocks // tiling.grid[4] * tiling.consumers // 32
 
 
-class _SummingEpilogue(WarpEpilogue):
-    """A thread has sums for 8 channels. The threads that share those deal them out among each other and add them up."""
+class _StatisticsEpilogue(StagedEpilogue):
+    """A thread has two sums for each of 8 channels. The lanes with the same channels reduce-scatter them."""
 
-    def __init__(self, kernel: _Summing, work: Work, rows: WarpRows) -> None:
-        tiling = kernel.tiling
-        super().__init__(kernel.code, kernel.gemm.epilogue, tiling.slices, tiling.columns, work.corner[4], rows.locate)
-        self._kernel, self._work = kernel, work
-        self._sums: list[Tir] = []
-        self._abreast = self._chunk // 8  # threads to a row, and as many sums to a thread as there are threads to two
-        self._kept = self._abreast // 2
+    def __init__(self, kernel: ConvKernel, out: View, totals: Tir, work: Work, consumer: Consumer) -> None:
+        """`totals` are the registers that carry the warp's sums from tile to tile, until they go to `out`."""
+        super().__init__(kernel.code, kernel.gemm.epilogues, kernel.warp_tile(work, consumer))
+        self._tiling, self._sums_out, self._totals, self._work = kernel.tiling, out, totals, work
+        self._partials: list[Tir] = []
+        self._across = self._chunk // 8  # lanes to a row
+        self._kept = self._across // 2  # sums of a chunk that each lane ends up with
 
-    def _write(self, parts: list[Part], sums: Sequence[list[Tir]]) -> None:
-        let, emitter, out, (value, *terms) = self._code.let, self._emitter, self._loop.out, self._loop.value.args
-        for part, accumulators in zip(parts, sums, strict=True):
-            part.tile.given[self._sum] = accumulators
-            results = emitter.values(value, part.tile)
-            self._store(part, results)
-            stored = let(emitter.pack(results, out))
-            part.tile.given[STORED] = [let(emitter.unpack(stored, out, 8, n)) for n in range(8)]
-            addends = [addend for term in terms for addend in emitter.values(term, part.tile)]
-            pairs = zip(self._sums or [constant(0, "float32")] * 16, addends, strict=True)
-            self._sums = [let(select(part.valid, total + addend, total)) for total, addend in pairs]
+    def _write(self, fragment: Fragment) -> None:
+        let, emitter, (loop,), tile = self._code.let, self._emitter, self._loops, fragment.tile
+        value, *terms = loop.value.args
+        self._store(loop, fragment, results := emitter.values(value, tile))
+        stored = let(emitter.pack(results, loop.out))
+        tile.given[STORED] = [let(emitter.unpack(stored, loop.out, 8, n)) for n in range(8)]
+        addends = [addend for term in terms for addend in emitter.values(term, tile)]
+        pairs = zip(self._partials or [constant(0, "float32")] * 16, addends, strict=True)
+        self._partials = [let(select(fragment.valid, total + addend, total)) for total, addend in pairs]
 
-    def _finish_columns(self, start: int) -> None:
-        code, sums, distance = self._code, self._sums, 16
+    def _finish_piece(self, accumulators: Tir, number: int) -> None:
+        super()._finish_piece(accumulators, number)
+        if (number + 1) % self._tile.slices:
+            return
+        code, sums, distance, self._partials = self._code, self._partials, 16, []
         while len(sums) > self._kept:
             is_low, half = code.let(equal(self._lane & distance, 0)), len(sums) // 2
             sums = [
@@ -90,45 +93,32 @@ class _SummingEpilogue(WarpEpilogue):
                 for low, high in zip(sums[:half], sums[half:], strict=True)
             ]
             distance //= 2
-        totals, first = self._kernel.totals, start // self._chunk * self._kept
-        for n, total in enumerate(sums, first):
-            code.store(totals, n, totals[n] + total)
-        self._sums = []
+        for n, total in enumerate(sums, number // self._tile.slices * self._kept):
+            code.store(self._totals, n, self._totals[n] + total)
 
-    def finish(self, accumulators: Tir, scratch: Tir) -> None:
-        super().finish(accumulators, scratch)
-        code, kernel, tiling = self._code, self._kernel, self._kernel.tiling
-        per_image, tile = tiling.tiles // kernel.sums.shape[0], code.block + self._work.number * tiling.blocks
+    def finish(self, accumulators: Tir) -> None:
+        super().finish(accumulators)
+        code, tiling, out = self._code, self._tiling, self._sums_out
+        per_image, tile = tiling.tiles // out.shape[0], code.block + self._work.number * tiling.blocks
         image = code.let(div(tile, per_image))
-        with code.when(tile + tiling.blocks * tiling.teams >= (image + 1) * per_image):
-            warp = code.let(div(code.block, tiling.grid[4]) * (tiling.consumers // 32) + div(code.thread, 32))
-            within_eight = mod(div(self._lane, self._abreast) * self._kept, 8)
+        with code.when(tile + tiling.blocks * tiling.teams >= (image + 1) * per_image):  # the warp's last in the image
+            warp = code.let(div(code.block, tiling.grid[4]) * (tiling.consumers // 32) + code.warp)
+            within_eight = mod(div(self._lane, self._across) * self._kept, 8)
             for number, start in enumerate(range(0, tiling.columns, self._chunk)):
-                channel = code.let(self._first_column + start + mod(self._lane, self._abreast) * 8 + within_eight)
+                channel = code.let(self._tile.first_column + start + mod(self._lane, self._across) * 8 + within_eight)
                 places = range(number * self._kept, (number + 1) * self._kept)
-                with code.when(channel < kernel.gemm.columns):
+                with code.when(channel < tiling.gemm.columns):
                     tile = Tile([image, warp, code.let(div(self._lane, 16)), channel], (1, 1, 1, self._kept))
-                    self._emitter.store(kernel.sums, tile, [code.let(kernel.totals[n]) for n in places])
+                    self._emitter.store(out, tile, [code.let(self._totals[n]) for n in places])
                 for n in places:
-                    code.store(kernel.totals, n, 0.0)
-
-
-class _Summing(HopperKernel):
-    def __init__(self, step: Summed, tiling: Tiling) -> None:
-        super().__init__(step.gemm, tiling, step)
-        self.sums, self.totals = step.sums, zeroed_accumulators(self.code, tiling.columns // 16)
-
-    def epilogue(self, work: Work, rows: WarpRows, team: Tir) -> WarpEpilogue:
-        return _SummingEpilogue(self, work, rows)
-
-
-class _SummingVolume(_Summing, conv3d.VolumeKernel):
-    pass
+                    code.store(self._totals, n, 0.0)
 
 
 def generate(step: Summed, config: Config, target: Target) -> GpuCode:
-    kernel = _SummingVolume if isinstance(step.gemm, conv3d.VolumeGemm) else _Summing
-    return kernel(step, _Tiling(step.gemm, target, **config)).write()
+    kernel = ConvKernel(_Tiling(step.gemm, target, **config), step)
+    loader = conv3d.VolumeLoader if isinstance(step.gemm, conv3d.VolumeGemm) else ConvLoader
+    totals = kernel.code.filled(kernel.tiling.columns // 16)
+    return kernel.write(loader(kernel), epilogue=partial(_StatisticsEpilogue, kernel, step.sums, totals))
 
 
 def _as_gemms(conv: Conv, steps: list[Step]) -> list[Gemm]:
@@ -139,10 +129,10 @@ def _as_gemms(conv: Conv, steps: list[Step]) -> list[Gemm]:
     return gemms
 
 
-def _suits(tiling: Tiling, images: int) -> bool:
+def _suits(tiling: ConvTiling, images: int) -> bool:
     """Each warp must keep to its channels, and meet every image in tiles that hold no other."""
     gemm = tiling.gemm
-    if tiling.split > 1 or tiling.trim or tiling.staging is None or gemm.epilogue.out.rank > 5:
+    if tiling.split > 1 or tiling.trim or not tiling.is_staged or gemm.epilogue.out.rank > 5:
         return False
     axis = next(d for d in range(4) if math.prod(gemm.epilogue.shape[: d + 1]) >= images)
     along_an_image = math.prod(gemm.epilogue.shape[: axis + 1]) // images

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ....ir import expr as E
@@ -17,12 +17,12 @@ from ....ir.target import Feature, Target
 from ....ir.view import Opaque, Role, View, allocate
 from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode, Tir
-from ...cuda.mma_sync import zeroed_accumulators
-from ...cuda.pipeline import BoxLoader, Instruction, MainLoop
+from ...cuda.tma import MAX_STRIDE, TensorMap
+from ...cuda.wgmma import Descriptors, WgmmaMainLoop, fence_operand, wgmma_wait
 from ...family import VENDOR, Config, Family
 from ..implicit import Gemm, as_gemms
-from .hopper import MAX_STRIDE, HopperKernel
-from .tiling import Tiling, tilings
+from .hopper import ConvKernel, ConvLoader
+from .tiling import ConvTiling, tilings
 
 _MAX_ACCUMULATORS = 64  # a thread holds its totals beside them
 _LEAST_SIDE = 64  # rows or columns; with fewer, storing the other operand's tails takes longer than the product
@@ -39,10 +39,10 @@ class WithTails(Step):
         return self.gemm.outputs()
 
 
-class _Tiling(Tiling):
+class _Tiling(ConvTiling):
     """The second half of a stage has the tails."""
 
-    products = 3
+    products, most_without_setmaxnreg = 3, 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,60 +54,48 @@ class _Tiling(Tiling):
 
 
 @dataclass(frozen=True)
-class _PairLoader:
-    heads: BoxLoader
-    tails: BoxLoader
+class _PairOfMaps:
+    heads: TensorMap
+    tails: TensorMap
     distance: int
 
-    def prefetch_map(self) -> None:
-        self.heads.prefetch_map()
-        self.tails.prefetch_map()
+    def prefetch(self) -> None:
+        self.heads.prefetch()
+        self.tails.prefetch()
 
     def load(self, destination: Tir, barrier: Tir, corner: Sequence[Tir]) -> None:
         self.heads.load(destination, barrier, corner)
         self.tails.load(destination + self.distance, barrier, corner)
 
 
-@dataclass(frozen=True)
-class _PromotingLoop(MainLoop):
+class _PairLoader(ConvLoader):
+    def __init__(self, kernel: ConvKernel, step: WithTails) -> None:
+        self._tails = {step.gemm.x: step.x_tails, step.gemm.weight: step.weight_tails}
+        super().__init__(kernel)
+
+    def map(self, view: View, *layout: Sequence[Tir]) -> Any:
+        heads, tails = (TensorMap(self.code, each, *layout, rounds_to_tf32=False) for each in (view, self._tails[view]))
+        return _PairOfMaps(heads, tails, self.tiling.stage_bytes // 2)
+
+
+class _PromotingMainLoop(WgmmaMainLoop):
     """Tensor cores truncate their sums. Over a long one that bias would undo the gain, so each step starts from 0."""
 
-    def multiply(self, into: Tir, x: Tir, weight: Tir) -> None:
-        code, count = self.code, int(into.shape[0])
-        sums = zeroed_accumulators(code, count)
-        self.pin(sums)
+    def multiply(self, accumulators: Tir, x: Descriptors, weight: Descriptors) -> None:
+        code, count = self.pipeline.code, int(accumulators.shape[0])
+        fence_operand(code, sums := code.filled(count))
         super().multiply(sums, x, weight)
-        code.call("finish_wgmma<0>")
-        self.pin(sums)
+        wgmma_wait(code, sums)
         with code.loop(count, "unrolled") as n:
-            code.store(into, n, into[n] + sums[n])
-
-
-class _Kernel(HopperKernel):
-    main_loop = _PromotingLoop
-
-    def __init__(self, step: WithTails, tiling: Tiling) -> None:
-        self._tails = {step.gemm.x: step.x_tails, step.gemm.weight: step.weight_tails}
-        super().__init__(step.gemm, tiling, step)
-
-    def warp_specialization(self) -> tuple[int, tuple[int, int] | None]:
-        return (128, (40, 232)) if self.tiling.consumers > 128 else (32, None)
-
-    def loader(self, view: View, box: Sequence[int], steps: Sequence[int], moving: Sequence[bool]) -> Any:
-        heads, tails = (
-            BoxLoader(self.code, each, box, steps, moving, rounds=False) for each in (view, self._tails[view])
-        )
-        return _PairLoader(heads, tails, self.tiling.stage_bytes // 2)
-
-    def instructions(self) -> list[Instruction]:
-        """The small terms go first, where truncating the sum costs them least."""
-        heads, half = super().instructions(), self.tiling.stage_bytes // 2
-        of_x = (replace(each, x_offset=each.x_offset + half) for each in heads)
-        return [*of_x, *(replace(each, weight_offset=each.weight_offset + half) for each in heads), *heads]
+            code.store(accumulators, n, accumulators[n] + sums[n])
 
 
 def generate(step: WithTails, config: Config, target: Target) -> GpuCode:
-    return _Kernel(step, _Tiling(step.gemm, target, **config)).write()
+    kernel = ConvKernel(_Tiling(step.gemm, target, **config), step)
+    heads, half = kernel.instructions(), kernel.tiling.stage_bytes // 2
+    # The small terms go first, where truncating the sum costs them least.
+    instructions = [each.moved(*bytes_) for bytes_ in ((half, 0), (0, half), (0, 0)) for each in heads]
+    return kernel.write(_PairLoader(kernel, step), main_loop=_PromotingMainLoop, instructions=instructions)
 
 
 def configs(step: Step, target: Target) -> list[Config]:

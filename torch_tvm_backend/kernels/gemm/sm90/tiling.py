@@ -8,18 +8,20 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ....ir.target import Target
 from ....ir.view import Shape, ceil_div, round_up
-from ...cuda.epilogue import staging_for
-from ...family import Config
+from ...codegen.code import Tir, maximum, minimum
+from ...cuda.epilogue import scratch_bytes
+from ...cuda.pipeline import BARRIER_BYTES
+from ...cuda.tma import MAX_BOX
+from ...cuda.warp_specialized import Roles
+from ...family import Config, even_tile
 from ..implicit import Gemm
 
 Box = tuple[int, int, int]  # images, height, width
 
-MAX_BOX = 256  # elements along one axis of a TMA box
-_BARRIER_BYTES = 256
 _MAX_STAGES = 12
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
@@ -44,17 +46,17 @@ def best_box(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, wides
     return min(_boxes(pixels, rows, stride, halo, widest), key=cost)
 
 
-def useful_taps(gemm: Gemm, axis: int, start: Any, length: int, least: Any = min, most: Any = max) -> tuple[Any, Any]:
+def live_taps(gemm: Gemm, axis: int, start: Tir, length: int) -> tuple[Tir, Tir]:
     """The first and the count of the taps that meet the image, for `length` outputs from `start` along y or x."""
     stride, pad, final = gemm.stride[axis], gemm.padding[axis], gemm.taps[axis] - 1
-    first = least(most(pad - (start + length - 1) * stride, 0), final)
-    return first, least(most(gemm.x.shape[2 + axis] - 1 + pad - start * stride, first), final) - first + 1
+    first = minimum(maximum(pad - (start + length - 1) * stride, 0), final)
+    return first, minimum(maximum(gemm.x.shape[2 + axis] - 1 + pad - start * stride, first), final) - first + 1
 
 
 def _trimmed_taps(gemm: Gemm, box: Box) -> int:
     """The number of taps that meet the image, summed over the tiles of pixels."""
     along = (
-        sum(useful_taps(gemm, axis, start, length)[1] for start in range(0, size, length))
+        sum(live_taps(gemm, axis, start, length)[1] for start in range(0, size, length))
         for axis, (size, length) in enumerate(zip(gemm.pixels[1:], box[1:], strict=True))
     )
     return ceil_div(gemm.pixels[0], box[0]) * math.prod(along)
@@ -92,29 +94,30 @@ class Cover(NamedTuple):
 
 
 @dataclass
-class Tiling:
+class ConvTiling:
     gemm: Gemm
     target: Target
     groups: int  # warpgroups that share a tile
     slices: int  # 64-row slices for each of them
     teams: int  # with two, one team's epilogue overlaps the other's main loop
-    columns: int
+    columns: int  # of all the weights together
     split: int  # blocks of a cluster that share the sum
     halo: bool  # one load of x serves a whole column of taps
     resident: int  # blocks that fit on a multiprocessor
     trim: bool = False  # tiles are a few pixels of many images, and skip the taps that see only padding
     products: ClassVar[int] = 1  # on the tensor cores, for each pair of operands
+    most_without_setmaxnreg: ClassVar[int] = 64  # accumulators; nine warps get only 168 registers each
 
     def __post_init__(self) -> None:
         gemm = self.gemm
-        self.rows = 64 * self.groups * self.slices
+        self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(gemm.weights)
         self.row_bytes = next(size for size in (32, 64, 128) if gemm.channel_bytes <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
         self.box, self.pitch, counts, self.origin = self.cover()
         # The share of the steps that a tile runs, on average.
         self.useful = _trimmed_taps(gemm, self.box) / math.prod((*counts, *gemm.taps)) if self.trim else 1.0
-        self.grid = (gemm.groups, *counts, ceil_div(gemm.columns, self.columns))
+        self.grid = (gemm.groups, *counts, ceil_div(gemm.columns, self.out_columns))
         self.tiles = math.prod(self.grid)
         self.all_steps = math.prod(gemm.taps) // self.span * self.chunks
         self.steps = self.all_steps // self.split
@@ -125,7 +128,15 @@ class Tiling:
         self.stage_bytes = round_up(self.x_bytes + self.span * self.columns * self.row_bytes, 1024)
         box_rows = self.box[0] * (self.box[1] + self.span - 1) * self.box[2]
         self.loaded_bytes = (box_rows + self.span * self.columns) * self.row_bytes
-        self.staging = staging_for(gemm.epilogue, self.columns)
+        staged_columns = self.slices * self.columns if self.split > 1 else 0
+        self.warp_scratch = 0 if gemm.sections else scratch_bytes(gemm.epilogue, self.out_columns, staged_columns)
+        self.is_staged, self.accumulators = self.warp_scratch > 0, self.slices * self.columns // 2
+
+    @property
+    def roles(self) -> Roles:
+        if self.consumers > 128 and self.accumulators > self.most_without_setmaxnreg:
+            return Roles(self.groups, self.teams, 128, (40, 232))
+        return Roles(self.groups, self.teams, 32)
 
     def _untrimmed_box(self) -> Box:
         widest = 16 if self.gemm.offsets else MAX_BOX  # a compact box keeps scattered reads in L1
@@ -145,15 +156,8 @@ class Tiling:
         return 0
 
     @cached_property
-    def warp_scratch(self) -> int:
-        if self.staging is None:
-            return 0
-        pieces = self.slices * self.columns // self.staging.chunk if self.split > 1 else 1
-        return pieces * self.staging.piece_bytes
-
-    @cached_property
     def stages(self) -> int:
-        room = self.target.shared_memory // self.resident - 1024 * (self.resident - 1) - _BARRIER_BYTES
+        room = self.target.shared_memory // self.resident - 1024 * (self.resident - 1) - BARRIER_BYTES
         room -= self.kept_bytes
         if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
             room -= self.warp_scratch * self.consumers // 32
@@ -162,10 +166,6 @@ class Tiling:
             4 if self.gemm.offsets else _MAX_STAGES,
             self.steps * ceil_div(self.tiles, self.blocks),
         )
-
-    @property
-    def accumulators(self) -> int:
-        return self.slices * self.columns // 2
 
     def _cluster_room(self) -> int:
         """A cluster must fit within one group of about 16 multiprocessors, so larger ones leave some idle."""
@@ -176,7 +176,7 @@ class Tiling:
         cores = self.target.cores
         if self.trim and not self._trimming_pays():
             return False
-        if self.split > 1 and (self.staging is None or self.all_steps % self.split or self.steps < 2):
+        if self.split > 1 and (not self.is_staged or self.all_steps % self.split or self.steps < 2):
             return False
         if self.split > 1 and (self.blocks > self._cluster_room() or self.teams * self.slices > 1):
             return False
@@ -184,7 +184,7 @@ class Tiling:
             return False
         if self.resident > 1 and self.accumulators * self.consumers > 64 * 128 and self.blocks > cores:
             return False
-        beside_stages = self.warp_scratch * self.consumers // 32 + self.kept_bytes + _BARRIER_BYTES
+        beside_stages = self.warp_scratch * self.consumers // 32 + self.kept_bytes + BARRIER_BYTES
         if beside_stages > self.target.shared_memory // self.resident:
             return False
         return self.stages >= min(3, self.steps * ceil_div(self.tiles, self.blocks))
@@ -213,10 +213,11 @@ def _slowest(*times: float) -> float:
     return sum(time**3 for time in times) ** (1 / 3)
 
 
-def tilings(gemm: Gemm, target: Target, kind: Callable[..., Tiling] = Tiling) -> list[Config]:
+def tilings(gemm: Gemm, target: Target, kind: Callable[..., ConvTiling] = ConvTiling) -> list[Config]:
     """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
-    even = {n: round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, n)), 16) for n in (32, 64, 96, 128, 192, 256)}
-    widths = {width for limit, width in even.items() if limit % 3 or gemm.columns % width == 0}
+    total = gemm.columns * len(gemm.weights)
+    even = {n: even_tile(total, n, gemm.column_unit) for n in (32, 64, 96, 128, 192, 256)}
+    widths = {width for limit, width in even.items() if limit % 3 or total % width == 0}
     loadings: list[Config] = [{"halo": False}]
     if 1 < gemm.taps[0] <= MAX_BOX and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
         loadings.append({"halo": True})

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ....ir import domain
@@ -19,20 +20,20 @@ from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import Shape, View, allocate, ceil_div, channels_last
 from ....ops.weight_gradient import WeightGradient
-from ...codegen.code import GpuCode, Tir, div, equal, every, extern, mod
-from ...codegen.emitter import Tile
-from ...codegen.gpu_emitter import GpuEmitter
-from ...cuda.mma_sync import zeroed_accumulators
-from ...cuda.pipeline import BoxLoader, Instruction, MainLoop, Ring
+from ...codegen.code import GpuCode, Tir, div, mod
+from ...cuda.epilogue import Epilogue, Located, WarpTile
+from ...cuda.pipeline import BARRIER_BYTES, Pipeline
+from ...cuda.schedulers import RoundRobinScheduler, Work
+from ...cuda.tma import MAX_BOX, MAX_STRIDE, TensorMap
+from ...cuda.warp_specialized import Consumer, Loader, Roles, warp_specialized
+from ...cuda.wgmma import Instruction, WgmmaMainLoop
 from ...family import TEMPLATE, Config, Family
-from .hopper import MAX_STRIDE
-from .tiling import MAX_BOX
 
 _PANEL, _ROW_BYTES = 64, 128  # the channels of one TMA box
 _MMA_DEPTH = 16  # pixels
 _MAX_PIXELS = 128
 _MAX_PANELS = 4  # of 64 by 64 sums in one warpgroup's registers
-_MIN_STAGES, _MAX_STAGES, _BARRIER_BYTES = 3, 8, 256
+_MIN_STAGES, _MAX_STAGES = 3, 8
 _CORE_RATE, _CACHE_RATE = 48, 2400  # bytes a cycle
 
 
@@ -74,7 +75,7 @@ def _best_box(pixels: Shape, stride: Shape, halo: int, most: int) -> Shape | Non
 
 
 @dataclass
-class Plan:
+class _Tiling:
     step: WeightGradient  # over rows
     target: Target
     groups: int  # warpgroups, each with filters of its own
@@ -97,7 +98,7 @@ class Plan:
         self.x_start = self.groups * self.slices * self.box_bytes
         self.panel_pitch = self.box_bytes // self.box[0] if self.halo else self.box_bytes
         self.stage_bytes = self.x_start + self.box_bytes + (self.panels - 1) * self.panel_pitch
-        self.stages = min((self.target.shared_memory - _BARRIER_BYTES) // self.stage_bytes, _MAX_STAGES)
+        self.stages = min((self.target.shared_memory - BARRIER_BYTES) // self.stage_bytes, _MAX_STAGES)
 
     def is_valid(self) -> bool:
         filters, *_, channels = self.step.out.shape
@@ -106,7 +107,7 @@ class Plan:
         return is_needed and fits
 
     def estimate(self) -> float:
-        """Cycles. It only has to rank plans."""
+        """Cycles. It only has to rank tilings."""
         blocks, cores = self.tiles * self.split, self.target.cores
         multiply = self.x_start / _ROW_BYTES / _MMA_DEPTH * max(32 * self.panels, 16 + 16 * self.panels)
         load = self.stage_bytes / min(_CORE_RATE, 2 * _CACHE_RATE / min(blocks, cores))
@@ -114,85 +115,77 @@ class Plan:
         return main + 2 * 4 * self.split * self.step.out.numel / _CACHE_RATE
 
 
-class _Kernel:
-    """Consumer warpgroups come first, then the producer's warp."""
+class _PixelLoader(Loader[Work]):
+    """A tile's corner is (part of the sum, filter, tap y, tap z, tap x, channel). A step is one box of pixels."""
 
-    def __init__(self, step: WeightGradient, plan: Plan) -> None:
-        """`step` is the plan's, with an outer axis of the result for the parts."""
-        self.step, self.plan, self.consumers = step, plan, 128 * plan.groups
-        code = self.code = GpuCode(step, plan.tiles * plan.split, self.consumers + 32, min_blocks=1)
-        code.reserve_shared(plan.stages * plan.stage_bytes)
-        self.ring = Ring(code, plan.stages, plan.stage_bytes)
-        with_halo = (plan.box[0] + (plan.panels - 1) * plan.halo, *plan.box[1:], _PANEL)
-        shifted = [pad != 0 for pad in step.padding]
-        self.x = BoxLoader(code, step.x, with_halo, (*step.stride, 1), (*shifted, True))
-        self.grad = BoxLoader(code, step.grad, (*plan.box, _PANEL), (1,) * 5, (False,) * 5)
-        self.part, filters, *self.taps, channels = code.unravel(code.block, (plan.split, *plan.grid))
-        self.first_filter, self.first_channel = code.let(filters * plan.filters), code.let(channels * plan.channels)
-        self.steps = code.let(div(plan.boxes + plan.split - 1 - self.part, plan.split))
+    def __init__(self, tiling: _Tiling, pipeline: Pipeline) -> None:
+        self._tiling, self._pipeline, self.pipelines, step = tiling, pipeline, [pipeline], tiling.step
+        with_halo = (tiling.box[0] + (tiling.panels - 1) * tiling.halo, *tiling.box[1:], _PANEL)
+        x = TensorMap(pipeline.code, step.x, with_halo, (*map(bool, step.padding), True), (*step.stride, 1))
+        self.maps = [x, TensorMap(pipeline.code, step.grad, (*tiling.box, _PANEL))]
 
-    def write(self) -> GpuCode:
-        code = self.code
-        with code.when(equal(code.thread, self.consumers)):
-            self.x.prefetch_map()
-            self.grad.prefetch_map()
-            self.ring.initialize(1, self.consumers // 32)
-            code.call("publish_shared_writes")
-        code.call("sync_block")
-        code.follow_predecessors()
-        warpgroup = code.let(extern("int32", "warp_uniform", div(code.thread, 128)), "warpgroup")
-        with code.when(warpgroup < self.plan.groups):
-            self._store(self._multiply(warpgroup), warpgroup)
-        with code.otherwise(), code.when(equal(code.thread, self.consumers)), code.loop(self.steps) as number:
-            self._load(number)
-        return code
+    def load(self, work: Work) -> None:
+        code, tiling, conv, (x, grad) = self._pipeline.code, self._tiling, self._tiling.step, self.maps
+        part, first_filter, tap_y, tap_z, tap_x, first_channel = work.corner
+        with code.loop(work.steps) as step:
+            stage = self._pipeline.producer_acquire(step)
+            places = code.unravel(step * tiling.split + part, [tiling.counts[d] for d in (2, 1, 0, 3)])
+            corner = [code.let(places[d] * length) for d, length in zip((2, 1, 0, 3), tiling.box, strict=True)]
+            axes = zip(corner, conv.stride, conv.padding, (tap_y, tap_z, 0, tap_x), conv.dilation, strict=True)
+            window = [code.let(at * stride - pad + tap * gap) for at, stride, pad, tap, gap in axes]
+            self._pipeline.producer_expect(stage, tiling.stage_bytes)
+            for n in range(tiling.groups * tiling.slices):
+                grad.load(stage.address + n * tiling.box_bytes, stage.full, (*corner, first_filter + n * _PANEL))
+            for n in range(tiling.channels // _PANEL):
+                start = stage.address + tiling.x_start + n * tiling.box_bytes
+                x.load(start, stage.full, (*window, first_channel + n * _PANEL))
 
-    def _load(self, number: Tir) -> None:
-        code, plan, step = self.code, self.plan, self.step
-        slot = self.ring.await_empty(number)
-        full, start = code.let(self.ring.full + slot * 8), code.let(self.ring.base + slot * plan.stage_bytes)
-        places = code.unravel(number * plan.split + self.part, [plan.counts[d] for d in (2, 1, 0, 3)])
-        corner = [code.let(places[d] * length) for d, length in zip((2, 1, 0, 3), plan.box, strict=True)]
-        taps = (*self.taps[:2], 0, self.taps[2])
-        axes = zip(corner, step.stride, step.padding, taps, step.dilation, strict=True)
-        window = [code.let(at * stride - pad + tap * gap) for at, stride, pad, tap, gap in axes]
-        code.call("arrive_expecting", full, plan.stage_bytes)
-        for n in range(plan.groups * plan.slices):
-            self.grad.load(start + n * plan.box_bytes, full, (*corner, self.first_filter + n * _PANEL))
-        for n in range(plan.channels // _PANEL):
-            self.x.load(start + plan.x_start + n * plan.box_bytes, full, (*window, self.first_channel + n * _PANEL))
 
-    def _multiply(self, warpgroup: Tir) -> Tir:
-        plan, columns = self.plan, _PANEL * self.plan.panels
-        instructions = [
-            Instruction(n * plan.box_bytes + depth, depth, columns, n * columns // 2)
-            for depth in range(0, plan.box_bytes, _MMA_DEPTH * _ROW_BYTES)
-            for n in range(plan.slices)
-        ]
-        sums, mma = zeroed_accumulators(self.code, plan.slices * columns // 2), MMAS[(self.step.x.dtype,) * 2]
-        main = MainLoop(self.code, self.ring, mma, _ROW_BYTES, instructions, sums, plan.panel_pitch)
-        main.issue(0, self.steps, warpgroup * (plan.slices * plan.box_bytes), plan.x_start, release=True)
-        main.finish()
-        return sums
+class _PartialSums(Epilogue):
+    """Its rows are (part, tap z, tap x, filter), and its columns (tap y, channel)."""
 
-    def _store(self, sums: Tir, warpgroup: Tir) -> None:
-        code, plan, out, emitter = self.code, self.plan, self.step.out, GpuEmitter(self.code)
-        in_panel = mod(div(code.thread, 32), 4) * 16 + div(mod(code.thread, 32), 4)
-        first_filter = code.let(self.first_filter + warpgroup * (plan.slices * _PANEL) + in_panel)
-        first_channel = code.let(self.first_channel + mod(code.thread, 4) * 2)
-        pairs = itertools.product(range(plan.slices), range(plan.panels), range(0, _PANEL, 8), (0, 8))
-        for number, (block, panel, left, top) in enumerate(pairs):
-            row = code.let(first_filter + (block * _PANEL + top))
-            channel = code.let(first_channel + (left if plan.halo else panel * _PANEL + left))
-            taps = [panel, *self.taps[1:]] if plan.halo else self.taps
-            has_row = out.shape[1] % plan.filters == 0 or row < out.shape[1]
-            with code.when(every(has_row, out.shape[5] % plan.channels == 0 or channel < out.shape[5])):
-                tile = Tile([self.part, row, *taps, channel], (1, 1, 1, 1, 1, 2))
-                emitter.store(out, tile, [code.let(sums[2 * number + n]) for n in range(2)])
+    def __init__(self, code: GpuCode, out: View, tiling: _Tiling, work: Work, consumer: Consumer) -> None:
+        part, first_filter, self._tap_y, tap_z, tap_x, first_channel = work.corner
+        first_filter = code.let(first_filter + consumer.group * (tiling.slices * _PANEL) + mod(code.warp, 4) * 16)
+
+        def locate_row(block: int, row: Tir) -> Located:
+            row = code.let(first_filter + block * _PANEL + row)
+            return [part, tap_z, tap_x, row], out.shape[1] % tiling.filters == 0 or row < out.shape[1]
+
+        self._halo = tiling.halo
+        tile = WarpTile(tiling.slices, _PANEL * tiling.panels, first_channel, locate_row, tiling.channels)
+        super().__init__(code, [Loop(out.permute(0, 3, 4, 1, 2, 5), E.ACCUMULATOR)], tile)
+
+    def _locate_column(self, left: int, offset: Tir, shape: Sequence[int]) -> Located:
+        tap_y, left = divmod(left, _PANEL) if self._halo else (self._tap_y, left)
+        channel, valid = super()._locate_column(left, offset, shape[1:])
+        return [tap_y, *channel], valid
 
 
 def generate(step: WeightGradient, config: Config, target: Target) -> GpuCode:
-    return _Kernel(step, Plan(replace(step, out=step.out.select(0, 0)), target, **config)).write()
+    """The result has an outer axis for the parts of the sum."""
+    tiling = _Tiling(replace(step, out=step.out.select(0, 0)), target, **config)
+    roles, columns, split = Roles(tiling.groups, producers=32), _PANEL * tiling.panels, tiling.split
+    code = GpuCode(step, tiling.tiles * split, roles.threads, min_blocks=1)
+    stages = code.reserve_shared(tiling.stages * tiling.stage_bytes)
+    pipeline = Pipeline(code, stages, tiling.stages, tiling.stage_bytes, 4 * tiling.groups)
+    grid, pitch = (split, *tiling.grid), (1, tiling.filters, 1, 1, 1, tiling.channels)
+    scheduler = RoundRobinScheduler(code, grid, pitch, lambda corner: div(tiling.boxes + split - 1 - corner[0], split))
+    instructions = [
+        Instruction(n * tiling.box_bytes + depth, depth, columns, n * columns // 2)
+        for depth in range(0, tiling.box_bytes, _MMA_DEPTH * _ROW_BYTES)
+        for n in range(tiling.slices)
+    ]
+    operands = (
+        MMAS[(step.x.dtype,) * 2],
+        _ROW_BYTES,
+        instructions,
+        tiling.slices * math.prod(tiling.box),
+        tiling.x_start,
+    )
+    main_loop = WgmmaMainLoop(pipeline, *operands, persistent=False, panel_pitch=tiling.panel_pitch)
+    epilogue = functools.partial(_PartialSums, code, step.out, tiling)
+    return warp_specialized(code, roles, scheduler, _PixelLoader(tiling, pipeline), main_loop, epilogue)
 
 
 def _is_dense(view: View) -> bool:
@@ -213,15 +206,15 @@ def configs(step: Step, target: Target) -> list[Config]:
     for (groups, slices), (panels, halo) in itertools.product(((1, 1), (2, 1), (2, 2)), loadings):
         for pixels in (_MAX_PIXELS, _MAX_PIXELS // 2):
             config = {"groups": groups, "slices": slices, "panels": panels, "halo": halo, "pixels": pixels}
-            if (plan := Plan(step, target, **config)).is_valid():  # type: ignore[arg-type]
-                ranked.append((plan.estimate(), config))
+            if (tiling := _Tiling(step, target, **config)).is_valid():  # type: ignore[arg-type]
+                ranked.append((tiling.estimate(), config))
                 break
     return [config for _, config in sorted(ranked, key=lambda entry: entry[0])]
 
 
 def expand(step: WeightGradient, config: Config, target: Target) -> list[Step]:
     step = _over_rows(step)
-    parts = allocate("float32", (Plan(step, target, **config).split, *step.out.shape))
+    parts = allocate("float32", (_Tiling(step, target, **config).split, *step.out.shape))
     total = Loop(step.out.expand(parts.shape), E.reduce("sum", E.load(parts)), (0,))
     return [Launch("hopper_weight_gradient", generate, replace(step, out=parts), config), domain.simplify(total)]
 
