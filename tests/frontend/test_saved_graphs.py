@@ -38,7 +38,7 @@ def started(function, dynamic=False, **options):
 def work_done():
     """How often AOTAutograd traces, and how often the compiler runs."""
     with (
-        mock.patch.object(backend, "aot_autograd", wraps=backend.aot_autograd) as trace,
+        mock.patch.object(backend, "trace", wraps=backend.trace) as trace,
         mock.patch.object(compiler, "_attempt", wraps=compiler._attempt) as attempt,
     ):
         yield lambda: (trace.call_count, attempt.call_count)
