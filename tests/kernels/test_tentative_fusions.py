@@ -13,9 +13,9 @@ from torch import nn
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.timing import Timer
-from torch_tvm_backend.kernels import library
 from torch_tvm_backend.kernels.gemm import any_template
 from torch_tvm_backend.kernels.gemm.sm90 import statistics
+from torch_tvm_backend.kernels.vendor import library
 from torch_tvm_backend.ops.contraction import Contraction
 from torch_tvm_backend.ops.weight_gradient import WeightGradient
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.ir.steps import Loop
-from torch_tvm_backend.kernels import library
+from torch_tvm_backend.kernels.vendor import library
 from torch_tvm_backend.ops.contraction import Conv, Matmul
 
 

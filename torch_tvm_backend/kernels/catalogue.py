@@ -1,7 +1,5 @@
 """Every family of kernels. Among those of equal priority, the one listed first goes first."""
 
-from . import library
-from .apart import apart_family
 from .attention import hopper_attention, split_attention, unfused, warp_attention
 from .detection import roi_align, suppression
 from .gemm import any_template, packed
@@ -12,7 +10,8 @@ from .loops import bags, cpu_siblings, depthwise, direct, gpu_bundle, gpu_rows, 
 from .searched import schedules
 from .sorting import cpu_sort, gpu_sort
 from .streaming import family as streaming
-from .vendor import quantized
+from .unfused import apart_family
+from .vendor import library, quantized
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (

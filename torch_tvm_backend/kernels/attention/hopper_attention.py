@@ -27,7 +27,7 @@ from ..cuda.warp_specialized import Consumer, Loader, MainLoop, Roles, warp_spec
 from ..cuda.wgmma import descriptors, fence_operand, wgmma_group, wgmma_wait
 from ..family import TEMPLATE, Config, Family
 from .hopper_tiling import GROUP_ROWS, AttentionTiling, row_bytes, tile_bytes, tilings
-from .sight import Sight, Surveyed, surveyed
+from .masking import Sight, Surveyed, surveyed
 from .softmax import Softmax, is_tileable
 
 _MAX_WIDTH = 512

@@ -11,7 +11,7 @@ from tvm import tirx
 from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, mod, select
 from ..codegen.emitter import constant
-from .sight import Sight
+from .masking import Sight
 
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see
 ZERO = constant(0, "float32")

@@ -24,7 +24,7 @@ from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lan
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import FIRST, LAST, Config, Family
-from .sight import spelled_out
+from .masking import spelled_out
 from .softmax import HIDDEN, ZERO, across_row, exponentials, peak_of, reciprocal, with_mask
 from .split_tiling import ROWS, Split, configs, group_rows, merging, shared_bytes
 

@@ -18,7 +18,7 @@ from ..cuda.epilogue import ROWS, Located, WarpTile, epilogue_for, scratch_bytes
 from ..cuda.mma_sync import Operand, multiply
 from ..family import LAST, TEMPLATE, Config, Family, distinct, even_tile
 from ..gemm.implicit import has_tensor_cores
-from .sight import Sight, Surveyed, surveyed
+from .masking import Sight, Surveyed, surveyed
 from .softmax import Softmax, is_tileable
 
 _SHORT_KEYS = 256  # beyond this the libraries' attention usually wins

@@ -15,7 +15,7 @@ from ..cuda.pipeline import Pipeline
 from ..family import Config
 from . import epilogue, loader
 from .loader import Loader
-from .multiply import Multiplier
+from .main_loop import Multiplier
 from .tiling import StreamingTiling
 
 _LINE = 128
