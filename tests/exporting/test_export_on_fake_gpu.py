@@ -117,7 +117,8 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
         addresses = dict(zip(code.memory, numbers[3:], strict=False))
         for (slot, offset), address in zip(launch.operands, addresses.values(), strict=True):
             assert bases.setdefault(slot, address - offset) == address - offset
-        maps = [addresses[each.buffer] + each.byte_offset for each in code.tensor_maps]
+        views = [each._view for each in code.tensor_maps]
+        maps = [addresses[view.buffer] + view.offset * view.itemsize for view in views]
         assert numbers[3 + len(addresses) :] == maps
     assert asked("plain", "early") == [(7,)] * len(launches)
     assert {*asked("plain", "allow")} == {(code.shared_bytes,) for code in used if code.shared_bytes >= 48 * 1024}
