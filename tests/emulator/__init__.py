@@ -22,7 +22,11 @@ from torch_tvm_backend.toolchain.builds import KernelStore
 
 SHARED_MEMORY = {"sm_75": 65536, "sm_80": 166912, "sm_86": 101376, "sm_89": 101376, "sm_90": 232448}
 SHARED_MEMORY |= {"sm_100": 232448, "sm_120": 101376}
-_NUMBER_TYPES = {"int64": ("int64_t", ctypes.c_int64), "float32": ("float", ctypes.c_float)}
+_NUMBER_TYPES = {
+    "int32": ("int32_t", ctypes.c_int32),
+    "int64": ("int64_t", ctypes.c_int64),
+    "float32": ("float", ctypes.c_float),
+}
 _BUFFER_USE = re.compile(r"(?P<address_of>\(&[\w(*) ]*?)?\bp\d+\b")
 _HEADERS = dict.fromkeys(["device.h", "cluster.h", *sorted(path.name for path in Path(__file__).parent.glob("*.h"))])
 _INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)

@@ -6,7 +6,7 @@ from ..cache.records import UNFUSED
 from ..ir.steps import Loop, Step
 from ..ir.target import Target
 from ..kernels.catalogue import ALL_FAMILIES, LOOP_FAMILIES
-from ..kernels.family import Config, Family
+from ..kernels.family import Config, Family, configs_of
 from ..ops.group import Group, Tentative, pattern_of
 
 FAMILIES = {family.name: family for family in ALL_FAMILIES}
@@ -18,8 +18,8 @@ Option = tuple[str, Config]
 
 def offered(step: Step, target: Target) -> dict[str, list[Config]]:
     is_tentative = pattern_of(step, Tentative) is not None
-    families = (family for family in FAMILIES.values() if family.tentative == is_tentative)
-    offers = {family.name: configs for family in families if (configs := family.configs(step, target))}
+    families = (f for f in FAMILIES.values() if f.tentative == is_tentative)
+    offers = {family.name: configs for family in families if (configs := configs_of(family, step, target))}
     return dict(sorted(offers.items(), key=lambda offer: FAMILIES[offer[0]].priority(step, target)))
 
 
@@ -41,7 +41,7 @@ def expand(step: Step, option: Option, target: Target) -> list[Step]:
     steps: list[Step] = []
     for part in FAMILIES[option[0]].expand(step, option[1], target):
         if isinstance(part, Loop):
-            family, config = next((f, c) for f in LOOP_FAMILIES for c in f.configs(part, target))
+            family, config = next((f, c) for f in LOOP_FAMILIES for c in configs_of(f, part, target))
             steps += family.expand(part, config, target)
         else:
             steps.append(part)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +15,13 @@ from ..checking.sample import Sample
 from ..compat.torch_internals import is_out_of_memory
 from ..ir.canonical import buffers_of
 from ..ir.graph import Graph
-from ..ir.steps import Call, Step
+from ..ir.instances import at, symbols_of
+from ..ir.size import Point, Symbol, highest
+from ..ir.steps import Call, Step, views_in
 from ..ir.view import whole
 from ..kernels.family import Config
 from ..passes.memory.weights import mark_static, split_off_weights
+from ..runtime.executable import Executable
 from ..toolchain.builds import KernelStore
 from .linking import link
 from .parking import make_room
@@ -38,16 +43,36 @@ class Candidate:
 class _Entrant:
     """A candidate as the runtime would run it."""
 
-    def __init__(self, candidate: Candidate, sample: Sample, kernels: KernelStore, device: torch.device) -> None:
-        from_calls = {value for step in candidate.steps if isinstance(step, Call) for value in step.writes()}
-        inputs: list[Any] = [None if b in from_calls else whole(b) for b in buffers_of(sample.step)]
-        graph = Graph(inputs, {}, candidate.steps, list(sample.outputs))
+    def __init__(self, candidate: Candidate, step: Step, kernels: KernelStore, device: torch.device) -> None:
+        from_calls = {value for each in candidate.steps if isinstance(each, Call) for value in each.writes()}
+        inputs: list[Any] = [None if b in from_calls else whole(b) for b in buffers_of(step)]
+        outputs, used = [view.without_repeats() for view in views_in(step.outputs())], symbols_of(step)
+        numbered = {each.number: each for each in used}
+        symbols = tuple(numbered.get(n, Symbol(n, 0, 0)) for n in range(max(numbered, default=-1) + 1))
+        graph = Graph(inputs, {}, candidate.steps, outputs, symbols=symbols)
         mark_static(graph)
         early, late = split_off_weights(graph)
-        self.prepare, self.main = link(early, kernels.load, device), link(late, kernels.load, device)
+        self.prepare, self._main = link(early, kernels.load, device), link(late, kernels.load, device)
+
+    def main(self, point: Point) -> Executable:
+        return self._main.at([point.get(each, 0) for each in self._main.plan.symbols])
 
     def arguments(self, tensors: list[torch.Tensor]) -> list[Any]:
         return tensors + self.prepare(tensors)
+
+
+def _points(step: Step) -> list[Point]:
+    """Where its kernels are checked: at both ends of its range, and last at a ragged size, where they race."""
+    ends = (tuple(getattr(each, end) for each in symbols_of(step)) for end in ("high", "low", "example"))
+    return [dict(zip(symbols_of(step), values, strict=True)) for values in reversed(dict.fromkeys([*ends][::-1]))]
+
+
+def _series(sample: Sample) -> list[list[torch.Tensor]]:
+    count = max(2, min(_SERIES, _SERIES_BYTES // sum(buffer.nbytes for buffer in sample.tensors)))
+    return [
+        [t.clone() if b.static and n and b.nbytes < _SERIES_BYTES else t for b, t in sample.tensors.items()]
+        for n in range(count)
+    ]
 
 
 class Race:
@@ -58,30 +83,40 @@ class Race:
     def run(self, step: Step, candidates: Sequence[Candidate], *, timed: bool) -> list[Trial]:
         """`step` is canonical. Untimed, this stops at the first candidate that is right."""
         self._kernels.wait([step for candidate in candidates for step in candidate.steps])
-        size = sum(buffer.nbytes for buffer in buffers_of(step))
-        make_room(_ROOM * size)
+        make_room(_ROOM * sum(highest(buffer.nbytes) for buffer in buffers_of(step)))
+        entrant = functools.cache(lambda number: _Entrant(candidates[number], step, self._kernels, self._device))
+        trials: dict[int, Trial] = {}
+        points = _points(step)
         with alone_on(self._device):
-            sample = Sample(step, self._device)
-            count = max(2, min(_SERIES, _SERIES_BYTES // size))
-            series = [
-                [t.clone() if b.static and n and b.nbytes < _SERIES_BYTES else t for b, t in sample.tensors.items()]
-                for n in range(count if timed else 1)
-            ]
-            trials = []
-            for candidate in candidates:
-                trials.append(self._trial(candidate, sample, series, timed))
-                if not timed and not trials[-1].error:
-                    break
-            return trials
+            while len(trials) < len(candidates) and all(trial.error for trial in trials.values()):
+                numbers = range(len(candidates)) if timed or len(points) == 1 else [len(trials)]
+                for point in points:  # one sample at a time is in memory
+                    sample = Sample(at(step, point) if point else step, self._device)
+                    is_timed = timed and point is points[-1]
+                    series = _series(sample) if is_timed else [list(sample.tensors.values())]
+                    for n in (n for n in numbers if n not in trials or not trials[n].error):
+                        trials[n] = self._trial(candidates[n], partial(entrant, n), sample, point, series)
+                        if not timed and not trials[n].error:
+                            break
+        return list(trials.values())
 
-    def _trial(self, candidate: Candidate, sample: Sample, series: list[list[torch.Tensor]], timed: bool) -> Trial:
+    def _trial(
+        self,
+        candidate: Candidate,
+        link: Callable[[], _Entrant],
+        sample: Sample,
+        point: Point,
+        series: list[list[torch.Tensor]],
+    ) -> Trial:
+        """It is timed if there is a series of several runs."""
         try:
-            entrant = _Entrant(candidate, sample, self._kernels, self._device)
+            entrant = link()
+            main = entrant.main(point)
             sample.poison_outputs()
-            sample.check(entrant.main(entrant.arguments(series[0])))
-            if not timed:
+            sample.check(main(entrant.arguments(series[0])))
+            if len(series) == 1:
                 return Trial(candidate.family, candidate.config)
-            us = self._timer(entrant.main, [entrant.arguments(tensors) for tensors in series])
+            us = self._timer(main, [entrant.arguments(tensors) for tensors in series])
             return Trial(candidate.family, candidate.config, us, self._time_weights(entrant, series))
         except Exception as error:  # TVM raises many kinds
             if is_out_of_memory(error):  # which is not the candidate's fault, and must not be recorded against it
@@ -90,7 +125,10 @@ class Race:
                 ) from None
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)  # a fault on the device is not this candidate's alone
-            return Trial(candidate.family, candidate.config, error=str(error).strip()[:300] or type(error).__name__)
+            where = f"at {point}: " if point else ""
+            return Trial(
+                candidate.family, candidate.config, error=where + (str(error).strip()[:300] or type(error).__name__)
+            )
 
     def _time_weights(self, entrant: _Entrant, series: list[list[torch.Tensor]]) -> float:
         plan = entrant.prepare.plan

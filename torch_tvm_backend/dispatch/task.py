@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from ..cache.files import digest
 from ..cache.records import Record, Trial, label
+from ..ir.instances import symbols_of
+from ..ir.size import highest
 from ..ir.steps import Origin, Step
 from ..ir.target import Target
 from ..ir.view import Buffer
@@ -44,12 +46,14 @@ class Task:
 
     @property
     def is_searchable(self) -> bool:
-        return any(family.search_space and family.search_space.accepts(self.step) for family in FAMILIES.values())
+        return not symbols_of(self.step) and any(
+            family.search_space and family.search_space.accepts(self.step) for family in FAMILIES.values()
+        )
 
     def offers(self, trial: Trial) -> bool:
         """A config that this release does not offer is never run, whoever wrote the record."""
         if trial.family in FAMILIES and (space := FAMILIES[trial.family].search_space):
-            return space.accepts(self.step) and space.contains(trial.config)
+            return self.is_searchable and space.accepts(self.step) and space.contains(trial.config)
         configs = self.configs.get(trial.family, ())
         return any(label(trial.family, config) == trial.label for config in configs if config == trial.config)
 
@@ -64,7 +68,9 @@ class Task:
         written = {
             value for step in expand(self.step, (trial.family, trial.config), self.target) for value in step.writes()
         }
-        nbytes = sum(value.nbytes for value in written.difference(self.step.writes()) if isinstance(value, Buffer))
+        nbytes = sum(
+            highest(value.nbytes) for value in written.difference(self.step.writes()) if isinstance(value, Buffer)
+        )
         return max(0, nbytes - _LARGE_SCRATCH) / _SCRATCH_BYTES_PER_US
 
     def ranked(self, trials: Iterable[Trial], freeze: bool) -> list[Trial]:

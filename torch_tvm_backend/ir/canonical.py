@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from .keys import describe
+from .size import Size, largest
 from .steps import Launch, Loop, Step
 from .view import ALIGNMENT, ITEM_SIZES, Buffer, Role, View
 
@@ -29,9 +30,9 @@ def canonical(step: StepT) -> Canonical[StepT]:
     spans: dict[Buffer, tuple[int, int]] = {}
     for view in step.operands():
         if isinstance(view, View):
-            start = view.offset - view.offset % (ALIGNMENT // view.itemsize)
+            start = 0 if isinstance(view.offset, Size) else view.offset - view.offset % (ALIGNMENT // view.itemsize)
             low, high = spans.get(view.buffer, (start, view.end))
-            spans[view.buffer] = min(low, start), max(high, view.end)
+            spans[view.buffer] = min(low, start), largest(high, view.end)
     written = step.writes()
 
     def role(buffer: Buffer) -> Role:
@@ -42,7 +43,7 @@ def canonical(step: StepT) -> Canonical[StepT]:
     fresh = {old: Buffer(old.dtype, high - low, role(old)) for old, (low, high) in spans.items()}
 
     def move(view: View) -> View:
-        strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+        strides = tuple(stride if size != 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
         return View(fresh[view.buffer], view.shape, strides, view.offset - spans[view.buffer][0])
 
     moved = replace(step.map_views(move), origins=())

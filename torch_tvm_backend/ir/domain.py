@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from . import expr as E
 from .dtypes import DTYPES
 from .expr import Expr
+from .size import hint, surely_le
 from .steps import Loop
 from .view import Shape, View, put, reshape_strides
 
@@ -30,7 +31,7 @@ def _rewrite_affine(value: Expr, shape: Shape, carry: Callable[[Shape, int], tup
     def rule(node: Expr) -> Expr:
         if node.op == "index":
             strides, offset = carry(*node.attr)
-            return E.index([t if n > 1 else 0 for n, t in zip(shape, strides, strict=True)], offset, node.dtype)
+            return E.index([t if n != 1 else 0 for n, t in zip(shape, strides, strict=True)], offset, node.dtype)
         if node.op != "load":
             return node
         view, old = node.attr, E.point_strides(node)
@@ -102,7 +103,7 @@ def dot_products(epilogue: Loop, x: View, weight: View) -> Loop:
 
 
 def largest_load(loop: Loop) -> View | None:
-    return max((node.attr for node in E.loads(loop.value)), key=lambda view: view.distinct, default=None)
+    return max((node.attr for node in E.loads(loop.value)), key=lambda view: hint(view.distinct), default=None)
 
 
 def contiguous_axis(loop: Loop) -> int:
@@ -114,10 +115,10 @@ def contiguous_axis(loop: Loop) -> int:
 def simplify(loop: Loop) -> Loop:
     """Fewest axes, in the output's memory order, with the reduced ones last."""
     source = largest_load(loop) or loop.out
-    axes = [d for d in range(loop.out.rank) if loop.shape[d] > 1]
+    axes = [d for d in range(loop.out.rank) if loop.shape[d] != 1]
     # A scatter's output has no stride along the axes of its indices, and those go first.
-    kept = sorted((d for d in axes if d not in loop.reduced), key=lambda d: -(loop.out.strides[d] or math.inf))
-    reduced = sorted((d for d in axes if d in loop.reduced), key=lambda d: -source.strides[d])
+    kept = sorted((d for d in axes if d not in loop.reduced), key=lambda d: -(hint(loop.out.strides[d]) or math.inf))
+    reduced = sorted((d for d in axes if d in loop.reduced), key=lambda d: -hint(source.strides[d]))
     accesses = _all_strides(loop)
     runs: list[tuple[int, int]] = []  # (innermost old axis, size)
     for axis in kept + reduced:
@@ -136,7 +137,7 @@ def simplify(loop: Loop) -> Loop:
 
 def locate(access: View, layout: View) -> Mapping | None:
     """Map each point of `access` to the point of the dense `layout` that has the same address."""
-    axes = [d for d in layout.order() if layout.shape[d] > 1 and layout.strides[d]]
+    axes = [d for d in layout.order() if layout.shape[d] != 1 and layout.strides[d]]
     origin, rest = [0] * layout.rank, access.offset - layout.offset
     for axis in axes:
         origin[axis], rest = divmod(rest, layout.strides[axis])
@@ -146,13 +147,13 @@ def locate(access: View, layout: View) -> Mapping | None:
         if size == 1 or stride == 0:
             moves.append(None)
             continue
-        along = next((d for d in axes if layout.strides[d] <= stride), None)
+        along = next((d for d in axes if hint(layout.strides[d]) <= hint(stride)), None)
         if along is None or stride % layout.strides[along]:
             return None
         distance = stride // layout.strides[along]
         moves.append((along, distance))
         reach[along] += distance * (size - 1)
-    if rest or any(last >= size for last, size in zip(reach, layout.shape, strict=True)):
+    if rest or not all(surely_le(last + 1, size) for last, size in zip(reach, layout.shape, strict=True)):
         return None
     return Mapping(access.shape, tuple(moves), tuple(origin))
 
@@ -161,7 +162,7 @@ def find_split(access: View, layout: View) -> tuple[int, int] | None:
     """An (axis, inner size) at which to split `access`, where one of its axes runs across several of `layout`."""
     for axis, (size, stride) in enumerate(zip(access.shape, access.strides, strict=True)):
         for length, boundary in zip(layout.shape, layout.strides, strict=True):
-            crosses = length > 1 and 0 < stride < boundary < stride * size
+            crosses = length != 1 and 0 < hint(stride) < hint(boundary) < hint(stride * size)
             if crosses and boundary % stride == 0 and size % (boundary // stride) == 0:
                 return axis, boundary // stride
     return None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from .dtypes import NARROW_FLOATS
+from .size import Size, surely_le
 from .view import View
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
@@ -114,6 +115,9 @@ def integer_range(dtype: str) -> tuple[int, int]:
 
 def const(value: Scalar, dtype: str) -> Expr:
     dtype = compute_type(dtype)
+    if isinstance(value, Size):  # a kernel's parameter
+        own = "int32" if surely_le(abs(value), 2**31 - 1) else "int64"
+        return Expr("const", dtype, (), value) if dtype in (own, "int64") else cast(const(value, own), dtype)
     if dtype == "bool":
         return Expr("const", dtype, (), bool(value))
     if dtype == "float32":
@@ -133,7 +137,7 @@ def position(axis: int, rank: int, step: int = 1, offset: int = 0, dtype: str = 
 
 def load(view: View, indices: Sequence[Expr] = (), fill: Scalar = 0) -> Expr:
     """The view's leading axes follow the point; its trailing ones take `indices`. Outside the view it is `fill`."""
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    strides = tuple(stride if size != 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
     args = (const(fill, view.dtype), *indices) if indices else ()
     return Expr("load", compute_type(view.dtype), args, View(view.buffer, view.shape, strides, view.offset))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .size import Symbol
 from .steps import Step, value_of
 from .view import Opaque, Value, View
 
@@ -18,6 +19,7 @@ class Graph:
     outputs: list[Any]  # views, opaque values and plain Python values
     training: bool = False  # whether it is a part of a training step
     donated: frozenset[Value] = frozenset()  # inputs whose memory is free for other uses once they have been read
+    symbols: tuple[Symbol, ...] = ()  # by number
     validate: Callable[[Graph], None] = lambda graph: None  # holds a later form of it to the lowered one
 
     def input_values(self) -> list[Value]:

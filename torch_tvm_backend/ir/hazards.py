@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from .graph import Graph
+from .size import surely_le
 from .steps import Inherit, Step, is_pure, value_of
 from .view import Buffer, Opaque, Role, Value, View, extent
 
@@ -19,19 +20,21 @@ _Accesses = dict[Value, list[View | Opaque]]
 _footprints: weakref.WeakKeyDictionary[Step, tuple[_Accesses, _Accesses]] = weakref.WeakKeyDictionary()
 
 
-def _columns(view: View, pitch: int) -> range:
+def _columns(view: View, pitch: int) -> tuple[int, int]:
     """The part of each row that a view may touch, with its buffer cut into rows of `pitch` elements."""
     start = view.offset % pitch
     stop = start + extent(view.shape, [stride % pitch for stride in view.strides])
-    return range(start, stop) if stop <= pitch else range(pitch)
+    return (start, stop) if surely_le(stop, pitch) else (0, pitch)
 
 
 def disjoint(a: View | Opaque, b: View | Opaque) -> bool:
     """Whether two views of one buffer, such as slices of a concatenation, surely share no element."""
     if not isinstance(a, View) or not isinstance(b, View):
         return False
-    spans = ((_columns(a, pitch), _columns(b, pitch)) for pitch in {b.buffer.size, *b.strides} - {0, 1})
-    return any(first.stop <= second.start or second.stop <= first.start for first, second in spans)
+    if surely_le(a.end, b.offset) or surely_le(b.end, a.offset):
+        return True
+    spans = ((_columns(a, pitch), _columns(b, pitch)) for pitch in set(b.strides) - {0, 1})
+    return any(surely_le(first[1], second[0]) or surely_le(second[1], first[0]) for first, second in spans)
 
 
 def _by_value(operands: Iterable[View | Opaque]) -> _Accesses:

@@ -23,6 +23,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from .graph import Graph
+from .size import hint
 from .steps import Call, Commit, Inherit, Step, value_of, views_in
 from .view import Buffer, Opaque, Value, View
 
@@ -43,8 +44,9 @@ class _Write:
 
 
 def _addresses(view: View) -> np.ndarray:
-    """An array with a byte for each element, and no memory behind it."""
-    layout = {"shape": view.shape, "strides": view.strides, "typestr": "|u1", "data": (2**40 + view.offset, True)}
+    """An array with a byte for each element, and no memory behind it. Sizes that vary take a typical value."""
+    shape, strides = (tuple(map(hint, sizes)) for sizes in (view.shape, view.strides))
+    layout = {"shape": shape, "strides": strides, "typestr": "|u1", "data": (2**40 + hint(view.offset), True)}
     return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
@@ -58,7 +60,7 @@ def _overlap(a: View, b: View) -> bool:
 def _least_elements(view: View) -> int:
     """Sliding windows visit an element several times, so axes that interleave are not counted."""
     count, span = 1, 1
-    for stride, size in sorted(zip(view.strides, view.shape, strict=True)):
+    for stride, size in sorted(zip(map(hint, view.strides), map(hint, view.shape), strict=True)):
         if stride >= span:
             count, span = count * size, span + stride * (size - 1)
     return count
@@ -80,8 +82,8 @@ class _Memory:
         value = value_of(operand)
         if isinstance(operand, View) and not whole:
             self._pieces[value].append(operand)
-            self._counts[value] += operand.distinct
-            whole = self._counts[value] >= operand.buffer.size
+            self._counts[value] += hint(operand.distinct)
+            whole = self._counts[value] >= hint(operand.buffer.size)
         if whole or isinstance(operand, Opaque):
             self._whole.add(value)
 
@@ -89,7 +91,7 @@ class _Memory:
         value = value_of(operand)
         if value in self._whole or isinstance(operand, Opaque):
             return value in self._whole
-        written = sum(piece.distinct for piece in self._pieces[value] if _overlap(piece, operand))
+        written = sum(hint(piece.distinct) for piece in self._pieces[value] if _overlap(piece, operand))
         return written >= _least_elements(operand)
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from .dtypes import DTYPES
+from .size import Size, highest, hint, largest, lowest
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # here and wherever a size, a stride or an offset stands, an int may be a `Size`
 
 ITEM_SIZES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 HALF_TYPES = ("float16", "bfloat16")
@@ -103,7 +104,8 @@ class View:
     def covers_buffer(self) -> bool:
         """Whether it reaches each element of the buffer once, broadcasting aside."""
         expected = 1
-        for stride, size in sorted((t, n) for n, t in zip(self.shape, self.strides, strict=True) if n > 1 and t):
+        axes = ((t, n) for n, t in zip(self.shape, self.strides, strict=True) if n != 1 and t)
+        for stride, size in sorted(axes, key=lambda axis: hint(axis[0])):
             if stride != expected:
                 return False
             expected *= size
@@ -127,20 +129,20 @@ class View:
 
     def rows_are_aligned(self) -> bool:
         """Whether the last axis is contiguous and each row starts on an ALIGNMENT boundary."""
-        starts = [self.offset, *(t for n, t in zip(self.shape[:-1], self.strides[:-1], strict=True) if n > 1)]
+        starts = [self.offset, *(t for n, t in zip(self.shape[:-1], self.strides[:-1], strict=True) if n != 1)]
         contiguous = self.shape[-1] == 1 or self.strides[-1] == 1
         return contiguous and all(start * self.itemsize % ALIGNMENT == 0 for start in starts)
 
     def order(self) -> Shape:
         """Axes from the outermost in memory to the innermost."""
-        return tuple(sorted(range(self.rank), key=lambda d: -self.strides[d]))
+        return tuple(sorted(range(self.rank), key=lambda d: -hint(self.strides[d])))
 
     def permute(self, *axes: int) -> View:
         return replace(self, shape=tuple(self.shape[d] for d in axes), strides=tuple(self.strides[d] for d in axes))
 
     def expand(self, shape: Sequence[int]) -> View:
         new = len(shape) - self.rank
-        strides = (0,) * new + tuple(t if n > 1 else 0 for n, t in zip(self.shape, self.strides, strict=True))
+        strides = (0,) * new + tuple(t if n != 1 else 0 for n, t in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=tuple(shape), strides=strides)
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> View:
@@ -179,14 +181,14 @@ def put(values: Sequence[int], axis: int, value: int) -> Shape:
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     if 0 in shape:
         return 0
-    return 1 + sum((size - 1) * max(stride, 0) for size, stride in zip(shape, strides, strict=True))
+    return 1 + sum((size - 1) * largest(stride, 0) for size, stride in zip(shape, strides, strict=True))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= largest(shape[axis], 1)
     return tuple(strides)
 
 
@@ -195,13 +197,15 @@ def reshape_strides(shape: Sequence[int], strides: Sequence[int], new_shape: Seq
     result, size, stride = [], 1, 0
     for wanted in reversed(new_shape):
         while size % wanted:
+            if not pending:  # sizes that vary may be equal in a way that they do not show
+                return None
             outer_size, outer_stride = pending.pop()
             if size == 1:
                 stride = outer_stride
             elif outer_stride != stride * size:
                 return None
             size *= outer_size
-        result.append(stride if wanted > 1 else 0)
+        result.append(stride if wanted != 1 else 0)
         size, stride = size // wanted, stride * wanted
     return tuple(reversed(result))
 
@@ -230,7 +234,7 @@ def channels_last(rank: int) -> Shape:
 
 
 def dimensions(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+    return "x".join(f"{lowest(n)}..{highest(n)}" if isinstance(n, Size) else str(n) for n in shape) or "scalar"
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from ..ir.steps import Step
 from ..ir.target import Target
 from ..ops.group import Group
-from .family import LAST, Config, Family
+from .family import LAST, Config, Family, configs_of
 
 
 def apart_family(families: Sequence[Family]) -> Family:
     """Each part gets the likeliest of `families`' kernels: with "vendor", the library's where it has one."""
 
     def likeliest(part: Step, vendor: bool, target: Target) -> tuple[Family, Config] | None:
-        offers = [(family, config) for family in families for config in family.configs(part, target)[:1]]
+        offers = [(family, config) for family in families for config in configs_of(family, part, target)[:1]]
         return min(offers, key=lambda o: (o[0].vendor != vendor, o[0].priority(part, target)), default=None)
 
     def configs(step: Step, target: Target) -> list[Config]:
@@ -33,4 +33,4 @@ def apart_family(families: Sequence[Family]) -> Family:
             steps += choice[0].expand(part, choice[1], target)
         return steps
 
-    return Family("apart", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)
+    return Family("apart", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True, any_size=True)

@@ -21,12 +21,23 @@ from . import (  # noqa: F401
     reductions,
     sampling,
     scans,
+    views,
     windows,
     writes,
 )
 from .builder import Settings
-from .nodes import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, TRAINING, VIEW_OF_INPUT
+from .nodes import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, SIZES, TRAINING, VIEW_OF_INPUT
 from .registry import RULES
 from .translate import lower
 
-__all__ = ["ALL_ZEROS", "ANY_STRIDES", "GIVEN_STRIDES", "RULES", "TRAINING", "VIEW_OF_INPUT", "Settings", "lower"]
+__all__ = [
+    "ALL_ZEROS",
+    "ANY_STRIDES",
+    "GIVEN_STRIDES",
+    "RULES",
+    "SIZES",
+    "TRAINING",
+    "VIEW_OF_INPUT",
+    "Settings",
+    "lower",
+]

@@ -11,6 +11,7 @@ from ..ir.view import FLOAT_TYPES, View, allocate_strided
 from ..ops.attention import Attention
 from .builder import Builder, Results
 from .registry import lowers, require
+from .sizes import strides_of
 
 
 @lowers("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
@@ -34,7 +35,7 @@ def attention(
     query, key, value = (view if view.strides[3] == 1 else b.dense(view) for view in (query, key, value))
     if attn_bias and attn_bias.strides[-1] != 1:
         attn_bias = b.dense(attn_bias)
-    out = allocate_strided(b.dtype, b.shape, b.result.stride())
+    out = allocate_strided(b.dtype, b.shape, strides_of(b.result))
     scale = query.shape[3] ** -0.5 if scale is None else scale
     b.emit(Attention(query, key, value, attn_bias and attn_bias.expand(scores), out, float(scale), is_causal))
     return out, *[None] * (len(b.meta) - 1)

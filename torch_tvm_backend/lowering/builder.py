@@ -13,9 +13,11 @@ import torch
 from ..ir import expr as E
 from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
+from ..ir.size import Size, hint
 from ..ir.steps import Loop, Origin, Step, copy
 from ..ir.view import HALF_TYPES, Buffer, Role, Shape, Value, View, allocate, allocate_strided, dense_strides
 from .registry import require
+from .sizes import shape_of
 
 Argument = View | E.Scalar
 Results = tuple[View | None, ...]  # None for one that the rule does not compute
@@ -47,10 +49,6 @@ class Dequantized:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def static_shape(tensor: torch.Tensor) -> Shape:
-    return tuple(map(int, tensor.shape))
 
 
 def with_trailing_axes(view: View, count: int) -> View:
@@ -94,7 +92,7 @@ class Builder:
 
     @property
     def shape(self) -> Shape:
-        return static_shape(self.result)
+        return shape_of(self.result)
 
     @property
     def dtype(self) -> str:
@@ -127,7 +125,7 @@ class Builder:
             return _to_float8(self.read_rounded(x, "float32", shape), dtype)
         if isinstance(x, View):
             return E.cast(E.load(x.expand(self.shape if shape is None else shape)), dtype)
-        require(isinstance(x, bool | int | float), "a scalar that is not real")
+        require(isinstance(x, bool | int | float | Size), "a scalar that is not real")
         if E.compute_type(dtype) not in ("float32", "bool"):
             low, high = E.integer_range(dtype)
             require(low <= x <= high, f"a scalar outside the range of {dtype}")
@@ -147,11 +145,11 @@ class Builder:
     def order_like(self, sources: Sequence[object], shape: Sequence[int]) -> Shape:
         """The memory order of the largest source, so that a channels-last layout carries on."""
         views = [view for view in sources if isinstance(view, View) and view.rank == len(shape)]
-        best = max(views, key=lambda view: view.distinct, default=None)
+        best = max(views, key=lambda view: hint(view.distinct), default=None)
         if best is None:
             return tuple(range(len(shape)))
-        ordered = iter(d for d in best.order() if best.shape[d] > 1 and best.strides[d])
-        return tuple(next(ordered) if best.shape[d] > 1 and best.strides[d] else d for d in range(len(shape)))
+        ordered = iter(d for d in best.order() if best.shape[d] != 1 and best.strides[d])
+        return tuple(next(ordered) if best.shape[d] != 1 and best.strides[d] else d for d in range(len(shape)))
 
     def compute(
         self, value: Expr, *sources: object, dtype: str | None = None, shape: Sequence[int] | None = None

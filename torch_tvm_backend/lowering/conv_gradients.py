@@ -14,6 +14,7 @@ from .builder import Builder, dtype_name
 from .contractions import spatial
 from .partial_sums import totals
 from .registry import lowers, require
+from .sizes import strides_of
 
 _MANY_FILTERS = 256  # from here on, copying the patches costs a CPU less than BLAS gains over oneDNN
 _MAX_PATCH_ELEMENTS = 2**24
@@ -86,7 +87,7 @@ def convolution_backward(
         operands = (grad, b.dense(x, order)) if transposed else (b.dense(x, order), grad)
         of_weight = _weight_gradient(b, WeightGradient(*operands, of_weight, *geometry, groups))
         of_weight = of_weight.select(2, 0) if is_1d else of_weight
-        of_weight = b.with_strides(of_weight, b.meta[1].stride())  # now, so that only one copy stays alive
+        of_weight = b.with_strides(of_weight, strides_of(b.meta[1]))  # now, so that only one copy stays alive
     if wanted[2]:
         (total,) = totals(b, [E.load(grad)], grad, (0, *range(2, grad.rank)))
         of_bias = b.dense(b.reshape(total, (total.numel,)), dtype=dtype_name(b.meta[2].dtype))

@@ -24,6 +24,7 @@ from ..ir.view import FLOAT_TYPES, Role, View, allocate, allocate_strided, ceil_
 from .builder import Builder
 from .philox import halves, philox, unsigned
 from .registry import lowers, require
+from .sizes import size_of, strides_of
 
 _BLOCK, _WORDS = 256, 4  # threads in one of eager's blocks, and random words from one counter
 _SAMPLES = 64
@@ -147,11 +148,11 @@ def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, Vi
     """Eager's mask depends on its kernel's vector width, and so on the operand's layout and alignment in eager."""
     require(train is not False and 0 < p < 1 and x.dtype in FLOAT_TYPES, "nothing to draw")
     require(x.buffer.role is Role.TEMPORARY, "the mask depends on the alignment of the caller's tensor")
-    given, mask = b.operands[0], allocate_strided("bool", b.shape, b.meta[1].stride())
-    offset = given.storage_offset() % (_WIDEST_VECTOR // x.itemsize)
-    if mask.has_strides(given.stride()) and not offset:  # dense and aligned
+    given, mask = b.operands[0], allocate_strided("bool", b.shape, strides_of(b.meta[1]))
+    offset = size_of(given.storage_offset()) % (_WIDEST_VECTOR // x.itemsize)
+    if mask.has_strides(strides_of(given)) and not offset:  # dense and aligned
         _generate_mask(b, x, p, mask)
     else:
-        arguments = str(b.settings.device), x.dtype, x.shape, given.stride(), offset, p
+        arguments = str(b.settings.device), x.dtype, x.shape, strides_of(given), offset, p
         b.emit(Call("dropout_mask", eager_mask, arguments, (mask,), capturable=False, pure=False))
     return b.compute(b.read(x) * b.read(mask, "float32") * float(np.float32(1 / float(np.float32(1 - p)))), x), mask

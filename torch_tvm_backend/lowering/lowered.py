@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_map
 
 from ..ir.view import View
 from . import fallback
-from .builder import Builder, Settings, static_shape
+from .builder import Builder, Settings
 from .fallback import needs_own_storage
 from .nodes import storage_of
+from .sizes import size_of, strides_of
 
 
 class Lowered:
@@ -34,16 +35,16 @@ class Lowered:
         value = self.values[node]
         if isinstance(value, list | tuple):
             return tree_map(
-                lambda v, meta: self.b.with_strides(v, meta.stride()) if isinstance(v, View) else v,
+                lambda v, meta: self.b.with_strides(v, strides_of(meta)) if isinstance(v, View) else v,
                 list(value),
                 list(node.meta["val"]),
             )
-        return self.b.with_strides(value, node.meta["val"].stride()) if isinstance(value, View) else value
+        return self.b.with_strides(value, strides_of(node.meta["val"])) if isinstance(value, View) else value
 
     def within_owner(self, node: fx.Node, owner_view: View) -> View:
         meta, owner = node.meta["val"], self.owners[storage_of(node.meta["val"])].meta["val"]
-        offset = owner_view.offset + meta.storage_offset() - owner.storage_offset()
-        return View(owner_view.buffer, static_shape(meta), meta.stride(), offset)
+        offset = owner_view.offset + size_of(meta.storage_offset()) - size_of(owner.storage_offset())
+        return View(owner_view.buffer(meta), strides_of(meta), offset)
 
     def is_view(self, node: fx.Node) -> bool:
         return isinstance(self.values[node], View)

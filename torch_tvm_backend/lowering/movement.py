@@ -1,4 +1,4 @@
-"""Ops that view, copy, join or create tensors."""
+"""Ops that reshape, copy, join or create tensors."""
 
 from __future__ import annotations
 
@@ -11,26 +11,11 @@ import torch
 
 from ..compat import torch_internals
 from ..ir import expr as E
+from ..ir.size import highest
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate
-from .builder import Argument, Builder, static_shape
+from .builder import Argument, Builder
 from .registry import lowers, require
-
-
-@lowers(
-    *("alias", "detach", "diagonal", "expand", "permute", "select.int", "slice.Tensor", "split.Tensor"),
-    *("split_with_sizes", "squeeze", "squeeze.dim", "squeeze.dims", "t", "transpose.int", "unbind.int", "unfold"),
-    *("unsafe_split.Tensor", "unsafe_split_with_sizes", "unsqueeze"),
-)
-def restride(b: Builder, x: View, *args: Any, **kwargs: Any) -> View | list[View]:
-    """PyTorch works out the strides, on a tensor without memory that is laid out as ours is."""
-    stand_in = torch.empty(x.buffer.size, device="meta").as_strided(x.shape, x.strides, x.offset)
-    result = b.target(stand_in, *args, **kwargs)
-
-    def as_view(tensor: torch.Tensor) -> View:
-        return View(x.buffer, static_shape(tensor), tensor.stride(), int(tensor.storage_offset()))
-
-    return as_view(result) if isinstance(result, torch.Tensor) else [as_view(part) for part in result]
 
 
 @lowers("view", "_unsafe_view", "_reshape_alias")
@@ -118,7 +103,8 @@ def full(b: Builder, *args: Any, **_: Any) -> View:
 @lowers("arange", "arange.start", "arange.start_step")
 def arange(b: Builder, *bounds: float, **_: Any) -> View:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    require(float(start).is_integer() and float(step).is_integer(), "a fractional start or step")
+    require(not start % 1 and not step % 1, "a fractional start or step")
     require(b.dtype not in HALF_TYPES, "a 16-bit range")
-    narrow = abs(start) + abs(step) * b.shape[0] < 2**31
-    return b.compute(E.index([int(step)], int(start), "int32" if narrow else "int64"))
+    first, stride = (int(each) if isinstance(each, float) else each for each in (start, step))
+    narrow = highest(abs(first) + abs(stride) * b.shape[0]) < 2**31
+    return b.compute(E.index([stride], first, "int32" if narrow else "int64"))

@@ -10,9 +10,10 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.view import View
 from ..ops.loop.stages import fits_one_loop
-from .builder import Builder, Results, dtype_name, static_shape, with_trailing_axes
+from .builder import Builder, Results, dtype_name, with_trailing_axes
 from .reductions import mean, variance
 from .registry import lowers, require
+from .sizes import shape_of
 
 
 def per_channel(view: View, rank: int) -> View:
@@ -36,7 +37,7 @@ def batch_norm(
     shift = b.compute(offset, dtype="float32", shape=shape)
     out = b.compute(affine(b, b.read(x), per_channel(scale, x.rank), per_channel(shift, x.rank), b.shape), x)
     saved = [  # on a GPU the op hands these to the backward pass, and on the CPU empty tensors
-        b.compute(value, dtype=dtype_name(meta.dtype), shape=shape) if static_shape(meta) == shape else None
+        b.compute(value, dtype=dtype_name(meta.dtype), shape=shape) if shape_of(meta) == shape else None
         for value, meta in zip((b.read(mean, "float32", shape), rstd), b.meta[1:], strict=False)
     ]
     return out, *saved, *[None] * (len(b.meta) - 3)
@@ -53,7 +54,7 @@ def batch_norm_in_either_mode(
 def _statistics(b: Builder, values: Sequence[Expr], x: View, axes: Sequence[int]) -> list[View]:
     """The results after the first, which only a backward pass reads."""
     pairs = zip(values, b.meta[1:], strict=True)
-    return [b.reshape(b.reduce(value, x, axes, dtype_name(meta.dtype)), static_shape(meta)) for value, meta in pairs]
+    return [b.reshape(b.reduce(value, x, axes, dtype_name(meta.dtype))(meta)) for value, meta in pairs]
 
 
 @lowers("native_layer_norm")

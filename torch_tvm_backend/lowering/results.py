@@ -14,6 +14,7 @@ from ..ir.steps import Call, Commit, Step, copy, value_of
 from ..ir.view import Opaque, Value, View, allocate_strided
 from .lowered import Lowered
 from .nodes import ANY_STRIDES, DONATED, VIEW_OF_INPUT, origin_of, storage_of
+from .sizes import strides_of
 
 
 def outputs(lowered: Lowered, results: Sequence[Any]) -> list[Any]:
@@ -89,7 +90,7 @@ def _make_anew_at_each_call(lowered: Lowered, value: Opaque) -> None:
 
 
 def _as_output(lowered: Lowered, node: fx.Node, *, any_strides: bool = False) -> Any:
-    saves_copy = any_strides and not lowered.values[node].has_strides(node.meta["val"].stride())
+    saves_copy = any_strides and not lowered.values[node].has_strides(strides_of(node.meta["val"]))
     value = lowered.values[node] if saves_copy else lowered.as_in_eager(node)
     if isinstance(value, View) and value.buffer in lowered.constants:
         result = allocate_strided(value.dtype, value.shape, value.strides)

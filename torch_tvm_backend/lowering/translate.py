@@ -14,15 +14,18 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..errors import CompileError
 from ..ir.graph import Graph
+from ..ir.instances import sizes_in
+from ..ir.size import SizeDependent, lowest
 from ..ir.steps import Call, value_of
 from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
 from . import fallback
-from .builder import Settings, dtype_name, static_shape
+from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, TRAINING, origin_of, storage_of
+from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, TRAINING, origin_of, storage_of
 from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
 from .results import commit, donated, outputs
+from .sizes import known_number, shape_of, strides_of, with_sizes
 
 _FOLD_LIMIT = 2**16  # elements
 
@@ -58,12 +61,15 @@ class _Translator(Lowered):
         """A new buffer's view, or an opaque value, for what PyTorch provides."""
         if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg():
             return Opaque()
-        if not all(isinstance(n, int) for n in (*meta.shape, *meta.stride())) or meta.device != self.b.settings.device:
+        try:
+            dtype, shape, strides = dtype_name(meta.dtype), shape_of(meta), strides_of(meta)
+        except SizeDependent:
             return Opaque()
-        dtype, shape = dtype_name(meta.dtype), static_shape(meta)
-        if not meta.numel() or dtype not in ITEM_SIZES:
-            return Opaque(layout=None if meta.is_conj() else Layout(dtype, shape, meta.stride()))
-        return allocate_strided(dtype, shape, meta.stride())
+        if meta.device != self.b.settings.device:
+            return Opaque()
+        if any(lowest(size) < 1 for size in shape) or dtype not in ITEM_SIZES:
+            return Opaque(layout=None if meta.is_conj() else Layout(dtype, shape, strides))
+        return allocate_strided(dtype, shape, strides)
 
     def constant(self, value: Any) -> View | Opaque:
         place = self.describe(value)
@@ -80,6 +86,10 @@ class _Translator(Lowered):
             if isinstance(value, torch.Tensor) and value.numel() <= _FOLD_LIMIT:
                 self.folded[node] = value
             return self.constant(value)
+        if (number := known_number(self.b.meta)) is not None:
+            return number
+        if node.target is torch.ops.aten._assert_scalar.default and self.values.get(node.args[0]) is True:  # type: ignore[arg-type]
+            return None
         if node in self.updates:  # `commit` makes them, after everything that reads the old values
             return self.values[node.all_input_nodes[0]]
         if node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list | tuple):
@@ -90,6 +100,8 @@ class _Translator(Lowered):
             return self._apply_rule(node)
         except Declined as declined:
             return self._call(node, str(declined))
+        except SizeDependent as unknown:
+            return self._call(node, f"its rule needs to know {unknown}")
         except Exception as error:
             failure = CompileError.about([self.b.origin], _shapes(node), f"lowering failed with {error!r}")
             # Every layer would fail alike, and each would take an attempt.
@@ -113,7 +125,7 @@ class _Translator(Lowered):
         value = self.values[source]
         if isinstance(value, Opaque) and source in self.folded and self.folded[source].dim() == 0:
             value = self.constant(self.folded[source].to(self.b.settings.device))
-        require(not isinstance(value, Opaque), "an operand that is empty, dynamic, or of another dtype or device")
+        require(not isinstance(value, Opaque), "an operand that is empty, sized by data, or of another dtype or device")
         return value
 
     def _apply_rule(self, node: fx.Node) -> Any:
@@ -128,13 +140,15 @@ class _Translator(Lowered):
         used = self._used_results(node, len(metas))
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
-        require(supported, "a result that is empty, dynamic, or of another dtype or device")
+        require(supported, "a result that is empty, sized by data, or of another dtype or device")
         args, kwargs = _plain(fx.map_arg((_without_empty_pieces(node), node.kwargs), self._rule_argument))
         result = rule(self.b, *args, **kwargs)
         views = result if isinstance(result, list | tuple) else [result]
         require(all(views[n] is not None for n in used), "a secondary result is used")
         for n in used:
-            assert (views[n].shape, views[n].dtype) == (static_shape(metas[n]), dtype_name(metas[n].dtype))
+            got, wanted = views[n].shape, shape_of(metas[n])
+            require(got == wanted or not sizes_in((got, wanted)), "sizes that only Dynamo's guards make equal")
+            assert (got, views[n].dtype) == (wanted, dtype_name(metas[n].dtype))
         return result
 
     def _used_results(self, node: fx.Node, count: int) -> set[int]:
@@ -196,6 +210,14 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
 
     Nodes named in `excluded` are left to PyTorch.
     """
+    sizes = module.meta.get(SIZES, {})
+    with with_sizes(sizes):
+        graph = _lower(module, settings, static, excluded)
+    graph.symbols = tuple(sorted({each for size in sizes_in(list(sizes.values())) for each in size.symbols}))
+    return graph
+
+
+def _lower(module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str]) -> Graph:
     training = any(map(_trains, module.graph.nodes))
     translator = _Translator(module, settings if training else replace(settings, column_sums=False), excluded)
     inputs: list[View | Opaque | None] = []
@@ -208,7 +230,10 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
             for value in graph.output_values():
                 value.role = Role.OUTPUT if value.role is Role.TEMPORARY else value.role
             return graph
-        if node.op == "placeholder":
+        if node.op == "placeholder" and (number := known_number(node.meta.get("val"))) is not None:
+            translator.values[node] = number
+            inputs.append(None)
+        elif node.op == "placeholder":
             place = translator.values[node] = translator.placeholder(node)
             written = any(update.args[0] is node for update in translator.updates)
             value_of(place).role = Role.STATE if written else Role.WEIGHT if len(inputs) in static else Role.INPUT

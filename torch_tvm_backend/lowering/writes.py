@@ -20,6 +20,7 @@ from ..ir.view import HALF_TYPES, Buffer, View, whole
 from .builder import Argument, Builder, with_trailing_axes
 from .indexing import checked_index, indexed_place, position
 from .registry import lowers, require
+from .views import slice_start
 
 _SERIAL_POINTS = 2**18  # on the CPU a scatter runs on one thread, so PyTorch's threads win a larger one
 _HALF_TERMS = 8  # 16-bit atomics round after each term, so on average an element may get only this many
@@ -129,7 +130,7 @@ def slice_scatter(
     b: Builder, x: View, source: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> View:
     axis = dim % x.rank
-    first, last, _ = slice(start, end).indices(x.shape[axis])
+    first = slice_start(start, x.shape[axis])
     if step > 1 or b.is_state(x):
         x = _target(b, x)
         return _assign(b, x, x.narrow(axis, first, source.shape[axis], step), source)
@@ -138,7 +139,7 @@ def slice_scatter(
     inserted = E.cast(
         E.gather(source, b.shape, {axis: at}), b.dtype if source.dtype != b.dtype else E.compute_type(b.dtype)
     )
-    return b.compute(E.where((at >= 0) & (at < last - first), inserted, b.read(x)), x)
+    return b.compute(E.where((at >= 0) & (at < source.shape[axis]), inserted, b.read(x)), x)
 
 
 @lowers("select_scatter")

@@ -8,6 +8,8 @@ from typing import Any
 
 from ..ir.canonical import launch_form
 from ..ir.graph import Graph
+from ..ir.instances import symbols_of
+from ..ir.size import Size
 from ..ir.steps import Call, Launch, Step, value_of
 from ..ir.view import Buffer, Layout, Opaque, Role, Value, View, whole
 from ..passes.memory.arena import plan_memory
@@ -57,7 +59,7 @@ class _Planner:
             return {key: self.data(part) for key, part in item.items()}
         if isinstance(item, list | tuple):
             return (list if isinstance(item, list) else tuple)(map(self.data, item))
-        return item if isinstance(item, int | float | str | None) else name_of(item) or item
+        return item if isinstance(item, int | Size | float | str | None) else name_of(item) or item
 
     def instruction(self, number: int, step: Step) -> Instruction:
         slot_of, host_of, offsets = self.slot_of, self.host_of, self.memory.offsets
@@ -70,7 +72,8 @@ class _Planner:
         if isinstance(step, Launch):
             sources = launch_form(step).sources
             operands = tuple((slot_of.get(b, host_of.get(b)), offsets.get(b, 0) + at) for b, at in sources)
-            return KernelLaunch(name=self.kernel_name(step), operands=operands, **common)
+            symbols = tuple(each.number for each in symbols_of(launch_form(step).step))
+            return KernelLaunch(name=self.kernel_name(step), operands=operands, symbols=symbols, **common)
         assert isinstance(step, Call)
         bound = partial(step.function, *step.args, **step.kwargs)  # which flattens a function that is itself partial
         return FunctionCall(
@@ -96,4 +99,5 @@ def make_plan(graph: Graph, schedule: Schedule, device: str, kernel_name: Callab
         tuple(planner.instruction(number, step) for number, step in enumerate(schedule.steps)),
         planner.data(tuple(graph.outputs)),
         tuple(slot for slot, form in enumerate(graph.inputs) if form and value_of(form) in graph.donated),
+        graph.symbols,
     )

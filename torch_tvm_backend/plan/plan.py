@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..ir.size import Symbol, highest
 from ..ir.view import Layout, Role, Shape, extent
 
 FORMAT = 1  # of a plan's JSON, whose keys are the fields below
@@ -24,8 +25,9 @@ class Slot:
 
     @cached_property
     def nbytes(self) -> int:
+        """At most."""
         layout = self.layout
-        return extent(layout.shape, layout.strides) * getattr(torch, layout.dtype).itemsize if layout else 0
+        return highest(extent(layout.shape, layout.strides)) * getattr(torch, layout.dtype).itemsize if layout else 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class KernelLaunch(Instruction):
 
     operands: tuple[tuple[int | None, int], ...]  # a slot, or None for the arena, and a byte offset
     numbers: tuple[int, ...] = ()  # further arguments
+    symbols: tuple[int, ...] = ()  # and before those, these of the call's sizes
 
     def slots(self) -> Iterator[int]:
         return (slot for slot, _ in self.operands if slot is not None)
@@ -108,6 +111,7 @@ class Plan:
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]
     donated: tuple[int, ...] = ()  # arguments that a run may take out of the caller's list, which alone holds them
+    symbols: tuple[Symbol, ...] = ()  # a call passes a value for each; layouts, arguments and outputs may hold Sizes
 
     def calls(self) -> dict[int, FunctionCall]:
         return {n: each for n, each in enumerate(self.instructions) if isinstance(each, FunctionCall)}

@@ -23,7 +23,7 @@ SWITCH_STREAM, AWAIT_STEP, MARK_STEP = "switch_stream", "await_step", "mark_step
 
 @dataclass(frozen=True)
 class Entry:
-    """A function of the frame, the arena's address and the address of each of these slots."""
+    """A function of the frame, the arena's address, the plan's sizes and the address of each of these slots."""
 
     name: str
     slots: list[int]
@@ -41,6 +41,7 @@ class _Function:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._any, self._count = plan, relax.AnyType(), itertools.count()
         self._frame, self._arena = relax.Var("frame", self._any), relax.Var("arena", self._any)
+        self._sizes = [relax.Var(f"s{each.number}", self._any) for each in plan.symbols]
         self._addresses: dict[int | None, Any] = {None: self._arena}
         self._bindings: list[Any] = []
         self.parameters: dict[int, Any] = {}
@@ -62,7 +63,8 @@ class _Function:
     def run(self, number: int, instruction: Instruction) -> None:
         if isinstance(instruction, KernelLaunch):
             pairs = ((self._address(slot), _number(offset)) for slot, offset in instruction.operands)
-            self._bind(PREFIX + instruction.name, *itertools.chain(*pairs), *map(_number, instruction.numbers))
+            numbers = [*(self._sizes[n] for n in instruction.symbols), *map(_number, instruction.numbers)]
+            self._bind(PREFIX + instruction.name, *itertools.chain(*pairs), *numbers)
             return
         assert isinstance(instruction, FunctionCall)
         returned = self._bind(PREFIX + call_name(number, instruction), self._frame)
@@ -74,7 +76,7 @@ class _Function:
 
     def finish(self, name: str) -> Any:
         body = relax.SeqExpr([relax.BindingBlock(self._bindings)], self._arena)
-        parameters = [self._frame, self._arena, *self.parameters.values()]
+        parameters = [self._frame, self._arena, *self._sizes, *self.parameters.values()]
         return relax.Function(parameters, body, self._any, is_pure=False).with_attr("global_symbol", name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..compat import torch_internals
 from ..compat.tvm_internals import set_stream
+from ..ir.instances import at
+from ..ir.size import Point
 from ..ir.view import ALIGNMENT
 from ..plan import relax_form
 from ..plan.names import resolve
@@ -43,7 +46,9 @@ class Executable:
         self._new_arena = torch_internals.allocator((plan.arena_bytes,), (1,), torch.uint8, self.device)
         constants = dict(plan.constants)
         self._other_slots = [constants.get(slot) for slot in range(plan.arguments, len(plan.slots))]
-        self._allocators = [(slot, self.allocator(slot)) for section in self.sections for slot in section.allocated]
+        self.sizes: tuple[int, ...] = ()
+        self._point: Point = {}
+        self._allocators = [] if plan.symbols else self._output_allocators()
         self._whole_outputs = [output.slot if isinstance(output, Whole) else -1 for output in plan.outputs]
         self._other_outputs = [(n, fetcher(each)) for n, each in enumerate(plan.outputs) if not isinstance(each, Whole)]
         is_simple = len(self.sections) == 1 and all(isinstance(output, Whole) for output in plan.outputs)
@@ -56,12 +61,22 @@ class Executable:
             names = [entry.name for entry in (*self._in_order, *self._recorded)]
             self._vms = VmPool(transform(module) if transform else module, names, {**packed, **_STREAM_OPS})
 
+    def _output_allocators(self) -> list[tuple[int, Callable[[], torch.Tensor]]]:
+        return [(slot, self.allocator(slot)) for section in self.sections for slot in section.allocated]
+
+    def at(self, sizes: Sequence[int]) -> Executable:
+        """For one value of each of the plan's symbols. Only such a copy of a plan with symbols can run."""
+        sized = copy.copy(self)
+        sized.sizes, sized._point = tuple(sizes), dict(zip(self.plan.symbols, sizes, strict=True))
+        sized._allocators = sized._output_allocators()
+        return sized
+
     @property
     def relax_module(self) -> Any:
         return self._vms and self._vms.module
 
     def allocator(self, slot: int) -> Callable[[], torch.Tensor]:
-        layout = self.plan.slots[slot].layout
+        layout = at(self.plan.slots[slot].layout, self._point)
         assert layout is not None
         return torch_internals.allocator(layout.shape, layout.strides, torch_dtype(layout.dtype), self.device)
 
@@ -82,6 +97,7 @@ class Executable:
         slots, gpu, branches, vms = frame.slots, self._gpu, frame.branches, self._vms
         entry = (self._recorded if branches else self._in_order)[number]
         assert vms is not None
+        frame.point = self._point
         addresses = list(map(_address, map(slots.__getitem__, entry.slots)))
         may_be_unaligned = gpu is not None and functools.reduce(operator.or_, addresses, 0) % ALIGNMENT
         if may_be_unaligned and (unaligned := [slot for slot in entry.slots if not is_aligned(slots[slot])]):
@@ -96,7 +112,7 @@ class Executable:
         try:
             if branches:
                 branches.fork()
-            machine[entry.name](context, 0 if frame.arena is None else frame.arena.data_ptr(), *addresses)
+            machine[entry.name](context, 0 if frame.arena is None else frame.arena.data_ptr(), *self.sizes, *addresses)
             if branches:
                 branches.join()
         except Exception:
@@ -122,6 +138,7 @@ class Executable:
 
     def results(self, frame: Frame) -> list[Any]:
         results = list(map([*frame.slots, None].__getitem__, self._whole_outputs))
+        frame.point = self._point
         for number, fetch in self._other_outputs:
             results[number] = fetch(frame)
         return results
@@ -159,7 +176,11 @@ def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame
             if frame.after_call:
                 frame.after_call(number, function, (args, kwargs), {place: leaves[place] for place, _ in used})
             for place, slot, layout in results:
-                result = leaves[place] if layout is None else conforming(leaves[place], layout, name)
+                result = (
+                    leaves[place]
+                    if layout is None
+                    else conforming(leaves[place], at(layout, frame.point) if frame.point else layout, name)
+                )
                 if frame.branches and slots[slot] is not None and slots[slot] is not result:
                     result = copy_into(slots[slot], result)  # at once, so that the next call can use its memory
                 slots[slot] = result

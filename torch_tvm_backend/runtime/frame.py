@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ..ir.instances import at, sizes_in
+from ..ir.size import Point, Size, evaluate
 from ..ir.view import ALIGNMENT, Layout, View, extent
 from ..plan.names import resolve
 from ..plan.plan import Named, Whole, Window
@@ -17,11 +19,12 @@ Fetch = Callable[["Frame"], Any]
 class Frame:
     """Temporaries lie in the arena. Everything else that PyTorch allocated has a numbered slot."""
 
-    __slots__ = ("after_call", "arena", "branches", "error", "slots")
+    __slots__ = ("after_call", "arena", "branches", "error", "point", "slots")
 
     def __init__(self, slots: list[Any], arena: torch.Tensor | None) -> None:
         self.slots, self.arena = slots, arena
         self.branches: Any = None  # set while a CUDA graph is captured
+        self.point: Point = {}  # the values of the plan's symbols
         self.after_call: Callable[..., None] | None = None
         self.error: BaseException | None = None
 
@@ -50,7 +53,7 @@ def _resolved(item: Any) -> Any:
 
 def _needs_frame(item: Any) -> bool:
     parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
-    return isinstance(item, Whole | Window) or any(map(_needs_frame, parts))
+    return isinstance(item, Whole | Window | Size) or any(map(_needs_frame, parts))
 
 
 def fetcher(item: Any) -> Fetch:
@@ -58,6 +61,10 @@ def fetcher(item: Any) -> Fetch:
     if not _needs_frame(item):
         value = _resolved(item)
         return lambda frame: value
+    if isinstance(item, Size):
+        return lambda frame: evaluate(item, frame.point)
+    if isinstance(item, Window) and sizes_in(item):
+        return lambda frame: fetcher(at(item, frame.point))(frame)
     if isinstance(item, Whole):
         slot = item.slot
         return lambda frame: frame.slots[slot]

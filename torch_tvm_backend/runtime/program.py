@@ -124,7 +124,10 @@ class Program:
     def capture_refusal(self) -> str:
         return self._refuse.reason
 
-    def __call__(self, args: Sequence[Any]) -> list[Any]:
+    def __call__(self, args: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
+        """`sizes` has a value for each of the plan's symbols."""
+        if sizes:
+            return self.main.at(sizes)([*args, *self.prepare(args)] if self.prepare else args)
         captured_by_user, stream = False, 0
         if self._gpu is not None:
             if torch_internals.current_device() != self._gpu:

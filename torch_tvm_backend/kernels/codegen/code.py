@@ -5,17 +5,26 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
 from ...ir.canonical import buffers_of
+from ...ir.instances import symbols_of
+from ...ir.size import Size, evaluate, highest, largest, smallest, surely_le
 from ...ir.steps import Step
 from ...ir.view import View, ceil_div, round_up
 
 Tir = Any  # a TIRx expression, or a Python int where one is known at compile time
 T = TypeVar("T")
 UNKNOWN_SIZE = 2**30  # arrays are addressed by hand, so a declared size only has to be plausible
+
+
+_HOST_OPERATIONS = {"div": tirx.floordiv, "min": tirx.min, "max": tirx.max}
+_building: ContextVar[Callable[[Size], Tir]] = ContextVar("building")
+# So a Size may stand wherever TIRx takes an int. It becomes a variable of the kernel that is being built.
+Size.__tvm_ffi_object__ = lambda size: _building.get()(size)  # type: ignore[attr-defined]
 
 
 def pointer(dtype: str = "uint8") -> Tir:
@@ -30,33 +39,41 @@ def type_of(value: Tir) -> str:
     return str(value.ty.dtype)
 
 
+def is_static(value: Tir) -> bool:
+    """Whether it is the same for all threads, and known before the launch."""
+    return isinstance(value, int | Size)
+
+
 def convert(value: Tir, dtype: str) -> Tir:
     if isinstance(value, int):
         return tirx.const(value, dtype)
+    value = _building.get()(value) if isinstance(value, Size) else value
     return value if type_of(value) == dtype else tirx.Cast(dtype, value)
 
 
 def div(a: Tir, b: Tir) -> Tir:
     """a // b for a >= 0, without floor division's care for signs."""
+    if is_static(a) and is_static(b):
+        return a // b
     if not isinstance(b, int):
         return tirx.truncdiv(a, b)
-    if isinstance(a, int):
-        return a // b
     return a >> (b.bit_length() - 1) if b & (b - 1) == 0 and b > 1 else tirx.truncdiv(a, b)
 
 
 def mod(a: Tir, b: int) -> Tir:
-    if isinstance(a, int) or b == 1:
-        return a % b if isinstance(a, int) else 0
-    return a & (b - 1) if b & (b - 1) == 0 else tirx.truncmod(a, b)
+    if is_static(a) and is_static(b):
+        return a % b
+    if isinstance(b, int) and b == 1:
+        return 0
+    return a & (b - 1) if isinstance(b, int) and b & (b - 1) == 0 else tirx.truncmod(a, b)
 
 
 def minimum(a: Tir, b: Tir) -> Tir:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+    return smallest(a, b) if is_static(a) and is_static(b) else tirx.min(a, b)
 
 
 def maximum(a: Tir, b: Tir) -> Tir:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
+    return largest(a, b) if is_static(a) and is_static(b) else tirx.max(a, b)
 
 
 def every(*conditions: Tir) -> Tir:
@@ -71,7 +88,7 @@ def every(*conditions: Tir) -> Tir:
 def select(condition: Tir, yes: Tir, no: Tir) -> Tir:
     if condition is True:
         return yes
-    dtype = next((type_of(v) for v in (yes, no) if not isinstance(v, int)), "int32")
+    dtype = next((type_of(v) for v in (yes, no) if not is_static(v)), "int32")
     return tirx.Select(condition, convert(yes, dtype), convert(no, dtype))
 
 
@@ -81,10 +98,13 @@ def equal(a: Tir, b: Tir) -> Tir:
 
 def within(value: Tir, size: int) -> Tir:
     """0 <= value < size, as one unsigned comparison."""
-    if isinstance(value, int):
-        return True if 0 <= value < size else tirx.const(False, "bool")
+    if is_static(value) and surely_le(0, value) and surely_le(value + 1, size):
+        return True
+    if isinstance(value, int) and isinstance(size, int):
+        return tirx.const(False, "bool")
+    value = convert(value, "int64") if is_static(value) else value
     unsigned = "uint64" if type_of(value) == "int64" else "uint32"
-    return tirx.Cast(unsigned, value) < tirx.const(size, unsigned)
+    return tirx.Cast(unsigned, value) < convert(size, unsigned)
 
 
 def lane(vector: Tir, number: int) -> Tir:
@@ -137,9 +157,12 @@ class Code:
         self.addresses = {
             b: (tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64")) for n, b in enumerate(buffers)
         }
-        self.numbers: list[Tir] = []
-        largest = max(max(b.size for b in buffers), max(getattr(view, "numel", 0) for view in op.outputs()))
-        self.index_type = "int64" if largest >= 2**30 else "int32"
+        self.symbols = {each: tirx.Var(f"s{each.number}", "int64") for each in symbols_of(op)}
+        self.numbers: list[Tir] = list(self.symbols.values())
+        self.sizes: dict[Size, Tir] = {}  # the host works them out from the symbols
+        _building.set(self.size)
+        most = max(map(highest, [*(b.size for b in buffers), *(getattr(view, "numel", 0) for view in op.outputs())]))
+        self.index_type = "int64" if most >= 2**30 else "int32"
         self._block: list[Tir] = []
         self._known: ChainMap[Hashable, Any] = ChainMap()
         self._names = 0
@@ -148,13 +171,28 @@ class Code:
         self._names += 1
         return tirx.Var(f"{name}{self._names}", dtype)
 
+    def size(self, size: Size) -> Tir:
+        if size not in self.sizes:
+            self.sizes[size] = self.variable("size", "int32" if highest(abs(size)) < 2**30 else "int64")
+        return self.sizes[size]
+
+    def on_host(self, size: Size) -> Tir:
+        return convert(
+            evaluate(size, self.symbols, _HOST_OPERATIONS), "int32" if highest(abs(size)) < 2**30 else "int64"
+        )
+
+    def start_host_code(self) -> list[Tir]:
+        """The statements that work out the kernel's sizes. From now on, a size is spelled out where it is used."""
+        _building.set(self.on_host)
+        return [tirx.Bind(variable, self.on_host(size)) for size, variable in self.sizes.items()]
+
     def parameter(self, dtype: str) -> Tir:
         """A number that the caller passes."""
         self.numbers.append(self.variable("given", dtype))
         return self.numbers[-1]
 
     def let(self, value: Tir, name: str = "v") -> Tir:
-        if isinstance(value, int | tirx.Var):
+        if isinstance(value, int | Size | tirx.Var):
             return value
         if isinstance(value, tirx.IntImm) and type_of(value) == "int32":
             return int(value)
@@ -185,7 +223,7 @@ class Code:
     def unravel(self, flat: Tir, shape: Sequence[int]) -> list[Tir]:
         """Row-major coordinates. The first is not reduced modulo its size."""
         coordinates: list[Tir] = []
-        first = next((axis for axis, size in enumerate(shape) if size > 1), len(shape))
+        first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
         for axis in reversed(range(len(shape))):
             if shape[axis] == 1:
                 coordinates.append(0)
@@ -216,7 +254,8 @@ class Code:
         return sum(convert(at, self.index_type) * stride for at, stride in terms) + view.offset
 
     def store(self, array: Tir, position: Tir, value: Tir) -> None:
-        position = tirx.const(position, "int32") if isinstance(position, int) else position
+        position = convert(position, "int32") if is_static(position) else position
+        value = convert(value, str(array.dtype)) if isinstance(value, Size) else value
         value = tirx.const(value, str(array.dtype)) if isinstance(value, int | float) else value
         self._block.append(tirx.BufferStore(array, value, [position]))
 
@@ -307,7 +346,7 @@ class GpuCode(Code):
 
     def number_arguments(self) -> list[tuple[Tir, Tir]]:
         """The device function's last parameters, each with what the host passes for it."""
-        return [(number, number) for number in self.numbers] + self.host_values
+        return [(each, each) for each in (*self.numbers[len(self.symbols) :], *self.sizes.values())] + self.host_values
 
     def reserve_shared(self, size: int, alignment: int = 16) -> int:
         """The byte offset of a new region of shared memory."""

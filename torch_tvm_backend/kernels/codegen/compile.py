@@ -73,14 +73,15 @@ def device_function(code: GpuCode, name: str, target: Target) -> Any:
 def host_function(code: Code, name: str, target: Target) -> Any:
     parameters = [variable for pair in code.addresses.values() for variable in pair] + code.numbers
     addresses = {buffer: base + offset for buffer, (base, offset) in code.addresses.items()}
+    body = code.start_host_code()
     if isinstance(code, GpuCode):
-        body = [statement for each in code.tensor_maps for statement in each.encode()]
+        body += [statement for each in code.tensor_maps for statement in each.encode()]
         arguments = [*map(as_pointer, addresses.values()), *(each.handle for each in code.tensor_maps)]
         arguments += [value for _, value in code.number_arguments()]
         sizes = [size for size in _launch_parameters(code, target).values() if size is not None]
         body.append(tirx.Evaluate(tirx.call_packed(name, *arguments, *sizes)))
     else:
-        body = [tirx.Bind(memory.data, as_pointer(addresses[buffer])) for buffer, memory in code.memory.items()]
+        body += [tirx.Bind(memory.data, as_pointer(addresses[buffer])) for buffer, memory in code.memory.items()]
         body.append(code.body())
     return tirx.PrimFunc(parameters, sequence(body)).with_attr("global_symbol", "main")
 

@@ -156,4 +156,4 @@ def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
     ]
 
 
-FAMILY = Family("cpu_loop", configs, expand, quick=1)
+FAMILY = Family("cpu_loop", configs, expand, quick=1, any_size=True)

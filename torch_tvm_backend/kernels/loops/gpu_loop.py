@@ -112,4 +112,4 @@ def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
     return [Launch("loop", generate, domain.simplify(loop), config)]
 
 
-FAMILY = Family("loop", configs, expand, quick=3)
+FAMILY = Family("loop", configs, expand, quick=3, any_size=True)

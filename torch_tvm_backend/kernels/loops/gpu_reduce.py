@@ -224,4 +224,4 @@ def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
     ]
 
 
-FAMILY = Family("reduce", configs, expand, quick=3)
+FAMILY = Family("reduce", configs, expand, quick=3, any_size=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from ...ir import expr as E
 from ...ir.graph import Graph
+from ...ir.size import highest, hint, lowest, surely_le
 from ...ir.steps import Call, Launch, Loop, Step
 from ...ir.view import Buffer, Value, round_up
 from .schedule import Schedule
@@ -75,20 +76,24 @@ def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
         return not busy or (only_its_writer and _replaces(schedule.steps[busy.bit_length() - 1], host, buffer))
 
     free = (v for v in graph.input_values() if v in graph.donated and v not in graph.output_values() and not writers[v])
-    donated = sorted((value for value in free if isinstance(value, Buffer)), key=lambda buffer: buffer.nbytes)
+    donated = sorted((value for value in free if isinstance(value, Buffer)), key=lambda buffer: lowest(buffer.nbytes))
     offsets: dict[Buffer, int] = {}
     hosts: dict[Buffer, Buffer] = {}
     spans: dict[Buffer | None, dict[Buffer, tuple[int, int]]] = defaultdict(dict)  # by host, and None for the arena
-    for buffer in sorted(temporaries, key=lambda buffer: -buffer.nbytes):
-        size = round_up(buffer.nbytes, _ALIGNMENT)
+    for buffer in sorted(temporaries, key=lambda buffer: -highest(buffer.nbytes)):
+        size = round_up(highest(buffer.nbytes), _ALIGNMENT)
         fitting = (
-            each for each in donated if each.dtype == buffer.dtype and each.size >= buffer.size >= _LEAST_IN_DONATED
+            each
+            for each in donated
+            if each.dtype == buffer.dtype
+            and hint(buffer.size) >= _LEAST_IN_DONATED
+            and surely_le(buffer.size, each.size)
         )
         for host in (*(each for each in fitting if may_host(each, buffer)), None):
             start = _first_gap(
                 size, (span for other, span in spans[host].items() if not never_live_together(buffer, other))
             )
-            if host is None or start + buffer.nbytes <= host.nbytes:
+            if host is None or surely_le(start + buffer.nbytes, host.nbytes):
                 offsets[buffer], spans[host][buffer] = start, (start, start + size)
                 hosts |= {buffer: host} if host else {}
                 break

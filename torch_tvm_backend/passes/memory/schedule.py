@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ...ir.hazards import dependencies
+from ...ir.size import hint
 from ...ir.steps import Call, Launch, Step
 from ...ir.view import Buffer, Opaque
 from ...ops.refresh import Refresh
@@ -40,7 +41,7 @@ def may_be_captured(step: Step) -> bool:
 
 
 def _is_large(step: Step) -> bool:
-    return any(isinstance(value, Buffer) and value.nbytes >= _LARGE_BYTES for value in step.writes())
+    return any(isinstance(value, Buffer) and hint(value.nbytes) >= _LARGE_BYTES for value in step.writes())
 
 
 def _limit_lead(steps: list[Step], needs: list[list[int]]) -> None:
@@ -51,7 +52,7 @@ def _limit_lead(steps: list[Step], needs: list[list[int]]) -> None:
 
 
 def _written_bytes(step: Step) -> int:
-    return sum(value.nbytes for value in step.writes() if isinstance(value, Buffer))
+    return sum(hint(value.nbytes) for value in step.writes() if isinstance(value, Buffer))
 
 
 def _limit_lead_of_weights(steps: list[Step], needs: list[list[int]]) -> None:
