@@ -16,7 +16,7 @@ from .compat.torch_internals import no_autocast, no_torch_function
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.freezing import freeze
 from .dispatch.linking import link
-from .errors import CompileError, UncheckableError, warn_once
+from .errors import CompileError, NoKernelError, UncheckableError, warn_once
 from .ir.graph import Graph
 from .ir.target import Target
 from .ir.validator import InvalidGraph
@@ -105,6 +105,8 @@ def plain_pytorch() -> Iterator[None]:
 
 def report_failure(error: Exception, options: Options) -> tuple[str, ...]:
     """Raise or warn, as the options say. Returns the nodes that are to blame, if they are known."""
+    if isinstance(error, NoKernelError) and error.nodes:
+        return error.nodes
     failure = error if isinstance(error, CompileError) else CompileError.about([], "a graph", repr(error))
     if isinstance(error, InvalidGraph):
         failure = CompileError.about(error.origins, "a graph", str(error))

@@ -51,6 +51,10 @@ class UncheckableError(CompileError):
         return error
 
 
+class NoKernelError(CompileError):
+    """No kernel takes a fused op at sizes that vary. PyTorch runs it, as it does an op without a rule."""
+
+
 class VerificationError(RuntimeError):
     """Under `verify=True`, a fused op's result on the real inputs was not PyTorch's."""
 

@@ -14,7 +14,7 @@ from . import fallback
 from .builder import Builder, Settings
 from .fallback import needs_own_storage
 from .nodes import storage_of
-from .sizes import size_of, strides_of
+from .sizes import shape_of, size_of, strides_of
 
 
 class Lowered:
@@ -44,7 +44,7 @@ class Lowered:
     def within_owner(self, node: fx.Node, owner_view: View) -> View:
         meta, owner = node.meta["val"], self.owners[storage_of(node.meta["val"])].meta["val"]
         offset = owner_view.offset + size_of(meta.storage_offset()) - size_of(owner.storage_offset())
-        return View(owner_view.buffer(meta), strides_of(meta), offset)
+        return View(owner_view.buffer, shape_of(meta), strides_of(meta), offset)
 
     def is_view(self, node: fx.Node) -> bool:
         return isinstance(self.values[node], View)

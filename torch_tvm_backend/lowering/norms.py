@@ -54,7 +54,7 @@ def batch_norm_in_either_mode(
 def _statistics(b: Builder, values: Sequence[Expr], x: View, axes: Sequence[int]) -> list[View]:
     """The results after the first, which only a backward pass reads."""
     pairs = zip(values, b.meta[1:], strict=True)
-    return [b.reshape(b.reduce(value, x, axes, dtype_name(meta.dtype))(meta)) for value, meta in pairs]
+    return [b.reshape(b.reduce(value, x, axes, dtype_name(meta.dtype)), shape_of(meta)) for value, meta in pairs]
 
 
 @lowers("native_layer_norm")

@@ -129,7 +129,7 @@ class _Translator(Lowered):
         return value
 
     def _apply_rule(self, node: fx.Node) -> Any:
-        require(node.name not in self.excluded, "its kernel failed to compile")
+        require(node.name not in self.excluded, "no kernel could be compiled for it")
         require(
             rule_name(node.target) in RULES,
             "PyTorch's fused attention" if fallback.is_attention(node) else "no lowering",

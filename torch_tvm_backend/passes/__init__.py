@@ -4,11 +4,13 @@ A pass takes the graph and edits its list of steps. It asks `ir/hazards.py` befo
 where a fusion is of use only with a kernel for it, the pass asks `has_kernel`.
 """
 
+import logging
 from collections.abc import Callable, Collection
 from functools import partial
 
 from ..errors import CompileError
 from ..ir.graph import Graph
+from ..ir.size import SizeDependent
 from ..ir.target import Target
 from ..ir.validator import InvalidGraph, Validator
 from ..ops.group import Group
@@ -32,6 +34,7 @@ from .simplify.dead_code import remove_dead_steps
 from .simplify.halves import join_halves
 from .simplify.widening import gather_before_widening
 
+log = logging.getLogger(__name__)
 Pass = Callable[[Graph], None]
 HasKernel = Callable[[Group], bool]
 
@@ -99,6 +102,9 @@ def optimize(
             run(graph)
             if graph.steps != before:
                 graph.validate(graph)
+        except SizeDependent as unknown:
+            log.info("the %s is skipped, because it needs to know %s", name, unknown, exc_info=True)
+            graph.steps = before
         except InvalidGraph as error:
             raise CompileError.in_pass(name, error.origins, str(error)) from error
         except Exception as error:
