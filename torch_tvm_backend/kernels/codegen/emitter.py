@@ -15,6 +15,7 @@ from tvm import tirx
 from ...ir import expr as E
 from ...ir.dtypes import DTYPES, NARROW_FLOATS
 from ...ir.expr import Expr
+from ...ir.size import Size, largest, smallest, surely_le
 from ...ir.steps import SCATTERS
 from ...ir.view import FLOAT_TYPES, Shape, View
 from .code import Code, Tir, convert, every, type_of, vector_type, within
@@ -78,6 +79,8 @@ def storage_type(dtype: str) -> str:
 
 
 def constant(value: E.Scalar, dtype: str) -> Tir:
+    if isinstance(value, Size):
+        return convert(value, dtype)
     if dtype == "float32":
         with np.errstate(over="ignore"):
             return tirx.FloatImm(dtype, float(np.float32(value)))
@@ -98,12 +101,13 @@ def dot(a: Sequence[int], b: Sequence[int]) -> int:
 
 def always_within(index: Expr, domain: Sequence[int], size: int) -> bool:
     if index.op == "const":
-        return 0 <= index.attr < size
+        return surely_le(0, index.attr) and surely_le(index.attr + 1, size)
     if index.op != "index":
         return False
     strides, offset = index.attr
     reach = [stride * (length - 1) for stride, length in zip(strides, domain, strict=False)]
-    return offset + sum(min(r, 0) for r in reach) >= 0 and offset + sum(max(r, 0) for r in reach) < size
+    first, last = (offset + sum(end(r, 0) for r in reach) for end in (smallest, largest))
+    return surely_le(0, first) and surely_le(last + 1, size)
 
 
 class Emitter:

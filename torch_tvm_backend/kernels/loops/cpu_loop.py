@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from tvm import tirx
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import Size, gcd, highest, hint, largest, lowest
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div, put
-from ..codegen.code import Code, Tir, convert, lane, vector_type
+from ..codegen.code import Code, Tir, convert, lane, minimum, vector_type
 from ..codegen.cpu_emitter import CpuEmitter
 from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import Tile, identity, lanes_of, widen
@@ -30,20 +32,24 @@ def _indexed_axes(loop: Loop) -> set[int]:
     return E.varying_axes(loop.place.args[1:]) if loop.place else set()
 
 
+def _lanes_within(length: int, limit: int) -> int:
+    return min(limit, 1 << max(length, 1).bit_length() - 1)
+
+
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Loop) or target.is_gpu:
         return []
     loop = domain.simplify(step)
     rank = loop.out.rank
     axis = domain.contiguous_axis(loop) if loop.reduced else rank - 1
-    if not loop.reduced and rank > 1 and loop.shape[axis] < 4:
+    if not loop.reduced and rank > 1 and highest(loop.shape[axis]) < 4:
         axis -= 1
     windowed = sum(bool(node.args) for node in E.loads(loop.value)) > 2
     lanes = target.vector_bytes // 4 * (2 if loop.reduced else 1)  # two vectors hide an addition's latency
     lanes = 1 if axis in _indexed_axes(loop) else lanes
     shares_loads = windowed and not loop.reduced and axis > 0 and len(E.walk(loop.value)) < 400
-    rows = largest_divisor(loop.shape[axis - 1], 4) if shares_loads else 1
-    return [{"axis": axis, "lanes": min(lanes, 1 << loop.shape[axis].bit_length() - 1), "rows": rows}]
+    rows = largest_divisor(gcd(loop.shape[axis - 1]), 4) if shares_loads else 1
+    return [{"axis": axis, "lanes": _lanes_within(hint(loop.shape[axis]), lanes), "rows": rows}]
 
 
 class Nest:
@@ -57,14 +63,25 @@ class Nest:
         self.shape = (1,) * loop.out.rank
         if config["rows"] > 1:
             self.shape = put(self.shape, self.axis - 1, config["rows"])
-        self.vectors = ceil_div(loop.shape[self.axis], self.lanes)
         self.kept = loop.out.rank - len(loop.reduced)
         self.results: dict[Expr, list[Tir]] = {}
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.loop.shape[self.axis], self.lanes)
+
+    def widths(self) -> Iterator[None]:
+        """Sets the lanes for each copy of the nest. An axis that may be shorter than a vector needs a narrower copy."""
+        length, lanes = self.loop.shape[self.axis], self.lanes
+        fits = lowest(length) >= lanes or length % lanes == 0 or convert(length, "int64") >= lanes
+        for width in self.code.either(fits, lanes, _lanes_within(lowest(length), lanes)):
+            self.lanes, self.results = width, {}
+            yield
 
     def _start(self, vector: Tir) -> Tir:
         last = self.loop.shape[self.axis] - self.lanes
         if isinstance(vector, int):
-            return min(vector * self.lanes, last)
+            return minimum(vector * self.lanes, last)
         return self.code.let(tirx.min(vector * self.lanes, last) if last % self.lanes else vector * self.lanes)
 
     @contextmanager
@@ -74,15 +91,15 @@ class Nest:
         counts = [self.loop.shape[d] // self.shape[d] for d in range(self.kept)]
         run = 1
         if axis < self.kept:
-            tasks = ceil_div(self.vectors, 1 if self.loop.reduced else _RUN)
-            counts[axis], run = tasks, ceil_div(self.vectors, tasks)
+            counts[axis] = self.vectors if self.loop.reduced else largest(ceil_div(self.vectors, _RUN), 1)
+            run = 1 if self.loop.reduced else ceil_div(self.vectors, counts[axis])
         with code.loop(math.prod(counts), "parallel" if parallel else "serial", code.index_type) as task:
             position = [code.let(at * self.shape[d]) for d, at in enumerate(code.unravel(task, counts))]
             if axis >= self.kept:
                 yield position
                 return
             first = position[axis] * run
-            ragged = self.vectors % run and not isinstance(first, int)
+            ragged = self.vectors != counts[axis] * run
             with code.loop(tirx.min(run, self.vectors - first) if ragged else run, dtype=code.index_type) as step:
                 position[axis] = self._start(first + step)
                 yield position
@@ -91,8 +108,12 @@ class Nest:
     def sweep(self, row: list[Tir]) -> Iterator[tuple[Tile, Tir]]:
         """Tiles along the reduced axes, each with the number of its leading lanes that were seen before."""
         counts = [self.vectors if d == self.axis else self.loop.shape[d] for d in self.loop.reduced]
-        with self.code.loop(math.prod(counts), dtype=self.code.index_type) as step:
-            position, repeated = row + self.code.unravel(step, counts), 0
+        starts = [d for d, count in enumerate(counts) if not d or isinstance(count, Size)]  # it would take a division
+        with ExitStack() as loops:
+            position, repeated = list(row), 0
+            for part in (counts[a:b] for a, b in itertools.pairwise([*starts, None])):
+                step = loops.enter_context(self.code.loop(math.prod(part), dtype=self.code.index_type))
+                position += self.code.unravel(step, part)
             if self.axis >= self.kept:
                 vector = position[self.axis]
                 position[self.axis] = self._start(vector)
@@ -103,7 +124,7 @@ class Nest:
     def reduce(self, node: Expr, row: list[Tir]) -> None:
         code, lanes, across = self.code, self.lanes, self.axis >= self.kept
         terms = math.prod(self.loop.shape[self.kept :]) // (lanes if across else 1)
-        long_sum = node.op == "sum" and node.dtype == "float32" and terms > _FLOAT32_TERMS
+        long_sum = node.op == "sum" and node.dtype == "float32" and highest(terms) > _FLOAT32_TERMS
         held = vector_type("float64" if long_sum else "uint8" if node.dtype == "bool" else node.dtype, lanes)
         combiner = Expr(node.op, "uint8") if node.dtype == "bool" else node
         nothing, running = widen(identity(node), lanes), code.registers(held, 1)
@@ -123,22 +144,26 @@ class Nest:
 
 
 def is_worth_threads(loop: Loop, values: list[Expr]) -> bool:
-    return loop.out.numel * len(E.walk(values)) >= PARALLEL_WORK
+    """Threads that are not needed cost less than missing ones, so a wide range is judged near its top."""
+    work = loop.out.numel * len(E.walk(values))
+    return max(hint(work), highest(work) // 4) >= PARALLEL_WORK
 
 
 def generate(loop: Loop, config: Config, target: Target) -> Code:
     value, nest = expand_math(loop.value), Nest(loop, config)
-    with nest.rows(parallel=is_worth_threads(loop, [value]) and not _indexed_axes(loop)) as row:
-        for node in E.walk(value):
-            if node.op in E.REDUCTIONS:
-                nest.reduce(node, row)
-        if any(loop.out.strides[d] for d in loop.reduced):
-            with nest.sweep(row) as (tile, _):
+    parallel = is_worth_threads(loop, [value]) and not _indexed_axes(loop)
+    for _ in nest.widths():
+        with nest.rows(parallel=parallel) as row:
+            for node in E.walk(value):
+                if node.op in E.REDUCTIONS:
+                    nest.reduce(node, row)
+            if any(loop.out.strides[d] for d in loop.reduced):
+                with nest.sweep(row) as (tile, _):
+                    nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))
+            else:
+                lanes = nest.lanes if nest.axis < nest.kept else 1
+                tile = Tile(row + [0] * len(loop.reduced), nest.shape, nest.results, nest.axis, lanes)
                 nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))
-        else:
-            lanes = nest.lanes if nest.axis < nest.kept else 1
-            tile = Tile(row + [0] * len(loop.reduced), nest.shape, nest.results, nest.axis, lanes)
-            nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))
     return nest.code
 
 

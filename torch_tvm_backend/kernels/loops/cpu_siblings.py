@@ -56,4 +56,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     ]
 
 
-FAMILY = Family("cpu_siblings", configs, expand, quick=1)
+FAMILY = Family("cpu_siblings", configs, expand, quick=1, any_size=True)
