@@ -27,6 +27,23 @@ _building: ContextVar[Callable[[Size], Tir]] = ContextVar("building")
 Size.__tvm_ffi_object__ = lambda size: _building.get()(size)  # type: ignore[attr-defined]
 
 
+def _also_with_tir(name: str) -> None:
+    """TIRx's operators refuse an operand that they do not know, and Python then asks the Size."""
+    own = getattr(Size, name)
+
+    def method(size: Size, other: Any) -> Any:
+        return getattr(_building.get()(size), name)(other) if isinstance(other, ir.Expr) else own(size, other)
+
+    setattr(Size, name, method)
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    _also_with_tir(f"__{_name}__")
+    _also_with_tir(f"__r{_name}__")
+for _name in ("lt", "le", "gt", "ge"):
+    _also_with_tir(f"__{_name}__")
+
+
 def pointer(dtype: str = "uint8") -> Tir:
     return ir.PointerType(ir.PrimType(dtype), "global")
 
