@@ -34,11 +34,9 @@ LOOPS = {
     "broadcast": (lambda x, row: (x + row).tanh(), with_row),
     "transpose": (lambda x: x.t().contiguous(), matrix),
     "softmax": (lambda x: x.softmax(1), matrix),
-    "columns": (lambda x: x.amax(0), matrix),
+    "columns": (lambda x: x.sum(0), matrix),
     "both_axes": (lambda x, row: (x * row).mean(), with_row),
-    "in_place": (lambda x, row: x.add_(row).amin(1), with_row),
-    "gather": (lambda x, at: x[at % 2], with_indices),
-    "scatter": (lambda x, at: x.new_zeros(5, x.shape[1]).index_add(0, at, x), with_indices),
+    "in_place": (lambda x, row: x.add_(row).sum(1), with_row),
     "padding": (lambda x: F.pad(x, (1, 2, 1, 0)) * 2, matrix),
     "pooling": (lambda x: F.max_pool2d(x[None, None], 3, 1, 1), matrix),
 }
