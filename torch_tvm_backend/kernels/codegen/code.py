@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from tvm import ir, tirx
 
 from ...ir.canonical import buffers_of
 from ...ir.instances import symbols_of
-from ...ir.size import Size, evaluate, highest, largest, smallest, surely_le
+from ...ir.size import Size, evaluate, highest, largest, lowest, smallest, surely_le
 from ...ir.steps import Step
 from ...ir.view import View, ceil_div, round_up
 
@@ -22,9 +23,9 @@ UNKNOWN_SIZE = 2**30  # arrays are addressed by hand, so a declared size only ha
 
 
 _HOST_OPERATIONS = {"div": tirx.floordiv, "min": tirx.min, "max": tirx.max}
-_building: ContextVar[Callable[[Size], Tir]] = ContextVar("building")
+_building: ContextVar[Code] = ContextVar("building")
 # So a Size may stand wherever TIRx takes an int. It becomes a variable of the kernel that is being built.
-Size.__tvm_ffi_object__ = lambda size: _building.get()(size)  # type: ignore[attr-defined]
+Size.__tvm_ffi_object__ = lambda size: _building.get().size(size)  # type: ignore[attr-defined]
 
 
 def _also_with_tir(name: str) -> None:
@@ -32,7 +33,7 @@ def _also_with_tir(name: str) -> None:
     own = getattr(Size, name)
 
     def method(size: Size, other: Any) -> Any:
-        return getattr(_building.get()(size), name)(other) if isinstance(other, ir.Expr) else own(size, other)
+        return getattr(_building.get().size(size), name)(other) if isinstance(other, ir.Expr) else own(size, other)
 
     setattr(Size, name, method)
 
@@ -64,7 +65,7 @@ def is_static(value: Tir) -> bool:
 def convert(value: Tir, dtype: str) -> Tir:
     if isinstance(value, int):
         return tirx.const(value, dtype)
-    value = _building.get()(value) if isinstance(value, Size) else value
+    value = _building.get().size(value) if isinstance(value, Size) else value
     return value if type_of(value) == dtype else tirx.Cast(dtype, value)
 
 
@@ -72,6 +73,8 @@ def div(a: Tir, b: Tir) -> Tir:
     """a // b for a >= 0, without floor division's care for signs."""
     if is_static(a) and is_static(b):
         return a // b
+    if isinstance(b, Size):
+        return _building.get().divide(a, b)
     if not isinstance(b, int):
         return tirx.truncdiv(a, b)
     return a >> (b.bit_length() - 1) if b & (b - 1) == 0 and b > 1 else tirx.truncdiv(a, b)
@@ -82,7 +85,24 @@ def mod(a: Tir, b: int) -> Tir:
         return a % b
     if isinstance(b, int) and b == 1:
         return 0
+    if isinstance(b, Size):
+        return a - div(a, b) * b
     return a & (b - 1) if isinstance(b, int) and b & (b - 1) == 0 else tirx.truncmod(a, b)
+
+
+def _reciprocal(divisor: Tir, low: int, high: int) -> tuple[Tir, Tir]:
+    """A 32-bit m and an s, with a // divisor == a * m >> s for 0 <= a < 2^31 (Granlund and Montgomery, 1994).
+
+    s is 31 + ceil(log2(divisor)), and m is 2^s / divisor, rounded up. The divisor is between `low` and `high`.
+    """
+    least, most = (max(end - 1, 0).bit_length() for end in (low, high))
+    shift = sum((convert(divisor > 2**n, "int64") for n in range(least, most)), convert(31 + least, "int64"))
+    multiplier = tirx.truncdiv((convert(1, "int64") << shift) - 1, tirx.max(divisor, 1)) + 1
+    return convert(multiplier, "int32"), convert(shift, "int32")
+
+
+def _size_type(size: Size) -> str:
+    return "int32" if highest(abs(size)) < 2**30 else "int64"
 
 
 def minimum(a: Tir, b: Tir) -> Tir:
@@ -177,7 +197,9 @@ class Code:
         self.symbols = {each: tirx.Var(f"s{each.number}", "int64") for each in symbols_of(op)}
         self.numbers: list[Tir] = list(self.symbols.values())
         self.sizes: dict[Size, Tir] = {}  # the host works them out from the symbols
-        _building.set(self.size)
+        self.reciprocals: dict[Size, tuple[Tir, Tir]] = {}  # and a multiplier and a shift for each divisor
+        self._in_host_code = False
+        _building.set(self)
         most = max(map(highest, [*(b.size for b in buffers), *(getattr(view, "numel", 0) for view in op.outputs())]))
         self.index_type = "int64" if most >= 2**30 else "int32"
         self._block: list[Tir] = []
@@ -189,19 +211,32 @@ class Code:
         return tirx.Var(f"{name}{self._names}", dtype)
 
     def size(self, size: Size) -> Tir:
+        if self._in_host_code:
+            return self.on_host(size)
         if size not in self.sizes:
-            self.sizes[size] = self.variable("size", "int32" if highest(abs(size)) < 2**30 else "int64")
+            self.sizes[size] = self.variable("size", _size_type(size))
         return self.sizes[size]
 
     def on_host(self, size: Size) -> Tir:
-        return convert(
-            evaluate(size, self.symbols, _HOST_OPERATIONS), "int32" if highest(abs(size)) < 2**30 else "int64"
-        )
+        return convert(evaluate(size, self.symbols, _HOST_OPERATIONS), _size_type(size))
+
+    def divide(self, value: Tir, size: Size) -> Tir:
+        """By a multiplication and a shift, as a compiler does it for a constant."""
+        if self._in_host_code or {type_of(value), _size_type(size)} != {"int32"}:
+            return tirx.truncdiv(value, size)
+        if size not in self.reciprocals:
+            self.reciprocals[size] = self.variable("multiplier", "int32"), self.variable("shift", "int32")
+        a, multiplier, shift = (convert(convert(x, "uint32"), "uint64") for x in (value, *self.reciprocals[size]))
+        return convert(a * multiplier >> shift, "int32")
 
     def start_host_code(self) -> list[Tir]:
         """The statements that work out the kernel's sizes. From now on, a size is spelled out where it is used."""
-        _building.set(self.on_host)
-        return [tirx.Bind(variable, self.on_host(size)) for size, variable in self.sizes.items()]
+        self._in_host_code = True
+        _building.set(self)
+        statements = [tirx.Bind(variable, self.on_host(size)) for size, variable in self.sizes.items()]
+        for size, variables in self.reciprocals.items():
+            statements += map(tirx.Bind, variables, _reciprocal(self.on_host(size), lowest(size), highest(size)))
+        return statements
 
     def parameter(self, dtype: str) -> Tir:
         """A number that the caller passes."""
@@ -246,6 +281,10 @@ class Code:
                 coordinates.append(0)
             elif axis == first:
                 coordinates.append(self.let(flat, "i"))
+            elif isinstance(shape[axis], Size):
+                inner = self.let(flat, "i")
+                flat = self.let(div(inner, shape[axis]), "i")
+                coordinates.append(self.let(inner - flat * shape[axis], "i"))
             else:
                 flat = self.let(flat, "i")
                 coordinates.append(self.let(mod(flat, shape[axis]), "i"))
@@ -363,7 +402,8 @@ class GpuCode(Code):
 
     def number_arguments(self) -> list[tuple[Tir, Tir]]:
         """The device function's last parameters, each with what the host passes for it."""
-        return [(each, each) for each in (*self.numbers[len(self.symbols) :], *self.sizes.values())] + self.host_values
+        own = [*self.numbers[len(self.symbols) :], *self.sizes.values(), *itertools.chain(*self.reciprocals.values())]
+        return [(each, each) for each in own] + self.host_values
 
     def reserve_shared(self, size: int, alignment: int = 16) -> int:
         """The byte offset of a new region of shared memory."""

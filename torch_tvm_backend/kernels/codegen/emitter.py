@@ -150,7 +150,8 @@ class Emitter:
         terms = [(p, stride) for p, stride in zip(tile.position, strides, strict=False) if stride]
         moving = [(p, stride) for p, stride in terms if not isinstance(p, int)]
         key = ("affine", dtype, *((id(p), stride) for p, stride in moving))
-        variable = self.bind(key, lambda: sum((convert(p, dtype) * t for p, t in moving), convert(0, dtype)))
+        products = (convert(p, dtype) * (convert(t, dtype) if isinstance(t, Size) else t) for p, t in moving)
+        variable = self.bind(key, lambda: sum(products, convert(0, dtype)))
         self.code.once(("alive", key), lambda: moving)  # ids identify objects only while they live
         return variable, sum(p * stride for p, stride in terms if isinstance(p, int))
 

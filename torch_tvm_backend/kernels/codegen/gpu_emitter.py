@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ from tvm import tirx
 from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
+from ...ir.size import Size, gcd, hint
 from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
 from .code import Tir, convert, div, every, extern, lane, pack, type_of, vector_type, within
@@ -47,10 +47,10 @@ def access_type(view: View, width: int) -> str:
 
 def access_width(view: View, granule: int, offset: int, footprint: set[int]) -> int:
     """The most elements around `offset` that are aligned together and are all wanted."""
-    width = math.gcd(ALIGNMENT // view.itemsize, granule)
+    width = gcd(ALIGNMENT // view.itemsize, granule)
     while width * view.itemsize >= 4 and width > 1:
         start = offset - offset % width
-        if all(start + n in footprint for n in range(width)):
+        if not isinstance(offset - start, Size) and all(start + n in footprint for n in range(width)):
             return width
         width //= 2
     return 1
@@ -149,7 +149,7 @@ class GpuEmitter(Emitter):
         moving = (
             t * n for p, t, n in zip(tile.position, view.strides, tile.shape, strict=False) if not isinstance(p, int)
         )
-        granule = math.gcd(ALIGNMENT, *moving, *view.strides[rank:])
+        granule = gcd(ALIGNMENT, *moving, *view.strides[rank:])
         return base, granule, [view.offset + fixed + dot(view.strides, delta) for delta in tile.deltas]
 
     def _accesses(self, node: Expr, tile: Tile, indices: list[list[Tir]]) -> list[tuple[Tir, int, int]]:
@@ -219,7 +219,7 @@ class GpuEmitter(Emitter):
             return
         pending = dict(points)
         footprint = set(pending)
-        for offset in sorted(footprint):
+        for offset in sorted(footprint, key=hint):
             if offset in pending:
                 width = access_width(view, granule, offset, footprint)
                 packed = self.pack([pending.pop(offset + n) for n in range(width)], view)
