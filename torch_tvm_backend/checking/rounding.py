@@ -12,6 +12,8 @@ from functools import partial
 import torch
 
 from ..ir.graph import Graph
+from ..ir.instances import typical
+from ..ir.size import hint
 from ..ir.view import View
 from ..ops.contraction import Contraction, Conv
 
@@ -47,12 +49,12 @@ def follow_eager(graph: Graph, device: torch.device) -> None:
     layers = [step for step in graph.steps if isinstance(step, Contraction) and _is_open(step)]
     verdicts: dict[object, bool] = {}
     allowed, exact = 0, []
-    for step in sorted(layers, key=lambda step: -step.flops):
+    for step in sorted(layers, key=lambda step: -hint(step.flops)):
         if allowed >= len(layers):
             return
         kind = (step.x.shape, step.weight.shape, step.epilogue.shape)
         if kind not in verdicts:
-            verdicts[kind] = eager_rounds(step, device)
+            verdicts[kind] = eager_rounds(typical(step), device)
         allowed += _ALLOWANCE * verdicts[kind]
         exact += [] if verdicts[kind] else [step]
     changed = {step: replace(step, tf32=False) for step in exact[allowed - allowed // _ALLOWANCE :]}

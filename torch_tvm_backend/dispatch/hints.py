@@ -12,6 +12,7 @@ from ..cache import inventory
 from ..cache.legacy import Tiles
 from ..cache.records import Record
 from ..cache.store import all_shipped_records, shipped_records
+from ..ir.instances import typical
 from ..ir.steps import Step
 from ..ops.contraction import Contraction, Conv, Matmul
 from ..toolchain.machine import toolchain
@@ -68,7 +69,7 @@ class Hints:
         """The fastest config of the nearest op that has one which this op is offered too."""
         if not isinstance(task.step, Contraction):
             return []
-        kind, sizes = _kind_and_sizes(task.step.summary())
+        kind, sizes = _kind_and_sizes(typical(task.step).summary())
         distances = (
             (sum(abs(a - b) for a, b in zip(sizes, others, strict=True)), record)
             for others, record in self._by_kind.get(kind, ())

@@ -126,6 +126,10 @@ def const(value: Scalar, dtype: str) -> Expr:
     return Expr("const", dtype, (), (int(value) - low) % (high - low + 1) + low)
 
 
+def ratio(a: int, b: int) -> Operand:
+    return const(a, "float32") / b if isinstance(a, Size) or isinstance(b, Size) else a / b
+
+
 def index(strides: Sequence[int], offset: int = 0, dtype: str = "int32") -> Expr:
     """offset + the dot product of strides and the point."""
     return Expr("index", dtype, (), (tuple(strides), offset))

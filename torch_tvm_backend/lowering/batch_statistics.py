@@ -72,7 +72,7 @@ def _normalize(
     require(count > 1, "a single value in each channel")
     centre, var, source, axes, channel = _moments(b, x)
     values = [centre, E.apply("rsqrt", var + eps)]
-    for old, new in zip(running, (centre, var * (count / (count - 1))), strict=False):
+    for old, new in zip(running, (centre, var * E.ratio(count, count - 1)), strict=False):
         before = b.read(per_channel(old, source.rank - channel + 1), "float32", source.shape)
         values.append(before * (1 - momentum) + new * momentum)
     if is_long(x, axes) and is_column_reduction(b, x, axes):
@@ -134,7 +134,9 @@ def batch_norm_backward(
     sums = totals(b, [E.load(grad) * x_hat, E.load(grad)], x, _batch_axes(x))
     value = E.load(grad)
     if training:
-        mean_grad_x_hat, mean_grad = (b.read(total, "float32", x.shape) * (x.shape[1] / x.numel) for total in sums)
+        mean_grad_x_hat, mean_grad = (
+            b.read(total, "float32", x.shape) * E.ratio(x.shape[1], x.numel) for total in sums
+        )
         value = value - mean_grad - x_hat * mean_grad_x_hat
     value = value * (scale if weight is None else scale * read(weight))
     return b.compute(value, x, dtype=x.dtype, shape=x.shape), *_as_results(b, sums)

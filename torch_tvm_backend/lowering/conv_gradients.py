@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ..ir import expr as E
+from ..ir.size import highest
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last, whole
 from ..ops.contraction import Conv, Matmul
@@ -47,7 +48,7 @@ def _as_matmul(b: Builder, step: WeightGradient) -> View:
 def _weight_gradient(b: Builder, step: WeightGradient) -> View:
     """Where we have no kernel to autotune, PyTorch's is called directly, which saves checking it against itself."""
     filters, for_gpu = step.out.shape[0], b.settings.raced_weight_gradients
-    suits_blas = filters >= _MANY_FILTERS and step.depth * step.out.numel <= _MAX_PATCH_ELEMENTS * filters
+    suits_blas = filters >= _MANY_FILTERS and highest(step.depth * step.out.numel) <= _MAX_PATCH_ELEMENTS * filters
     if not for_gpu and suits_blas and step.x.dtype == "float32" and step.groups == 1:
         return _as_matmul(b, step)
     is_raced = for_gpu and step.x.dtype in HALF_TYPES and step.groups == 1

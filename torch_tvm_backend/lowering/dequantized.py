@@ -13,7 +13,7 @@ from .builder import Builder, Dequantized
 
 def dequantize(b: Builder, integers: View, scale: View, zero_point: int, dtype: str) -> View:
     """(integers - zero_point) * scale. The result is dead code if all of its readers take the integers."""
-    if not integers.covers_buffer or integers.distinct < integers.numel:
+    if not integers.covers_buffer or integers.distinct != integers.numel:
         integers = b.compute(E.load(integers), integers, dtype=integers.dtype, shape=integers.shape)
     out, scale = allocate_strided(dtype, integers.shape, integers.strides), scale.expand(integers.shape)
     value = E.cast(E.load(integers), "float32")

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import Size
 from ..ir.steps import Call, Loop, Step, is_pure
 from ..ir.view import FLOAT_TYPES, Role, View, allocate, allocate_strided, ceil_div, extent
 from .builder import Builder
@@ -150,7 +151,7 @@ def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, Vi
     require(x.buffer.role is Role.TEMPORARY, "the mask depends on the alignment of the caller's tensor")
     given, mask = b.operands[0], allocate_strided("bool", b.shape, strides_of(b.meta[1]))
     offset = size_of(given.storage_offset()) % (_WIDEST_VECTOR // x.itemsize)
-    if mask.has_strides(strides_of(given)) and not offset:  # dense and aligned
+    if mask.has_strides(strides_of(given)) and not offset and not isinstance(x.numel, Size):  # dense and aligned
         _generate_mask(b, x, p, mask)
     else:
         arguments = str(b.settings.device), x.dtype, x.shape, strides_of(given), offset, p

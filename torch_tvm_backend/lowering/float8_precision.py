@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..ir import expr as E
 from ..ir.dtypes import DTYPES
 from ..ir.expr import Expr
+from ..ir.size import hint
 from ..ir.steps import Loop
 from ..ir.view import ALIGNMENT, View, allocate
 from .builder import Builder
@@ -19,7 +20,7 @@ def gains_from_float8(x: View, weight: View) -> bool:
     if x.rank != 2 or weight.rank != 2 or not weight.buffer.static or x.buffer.static:
         return False
     aligned = all(size % ALIGNMENT == 0 for size in weight.shape)
-    return aligned and min(*x.shape, *weight.shape) >= _SMALLEST_SIDE and x.shape[1] <= _LONGEST_SUM
+    return aligned and min(*map(hint, x.shape), *weight.shape) >= _SMALLEST_SIDE and x.shape[1] <= _LONGEST_SUM
 
 
 def _quantized_rows(b: Builder, x: View) -> tuple[View, View]:

@@ -12,6 +12,7 @@ from .partial_sums import totals
 from .pointwise import formula, sigmoid
 from .reductions import axes_of, mean
 from .registry import lowers, require
+from .views import slice_start, wrapped
 
 formula("native_dropout_backward", operands=2)(lambda grad, mask, scale: grad * mask * scale)
 formula("hardtanh_backward", operands=2, discontinuous=True)(
@@ -83,7 +84,7 @@ def layer_norm_backward(
 @lowers("select_backward")
 def select_backward(b: Builder, grad: View, _: list[int], dim: int, index: int) -> View:
     axis = dim % len(b.shape)
-    here = apply("eq", E.position(axis, len(b.shape)), index % b.shape[axis])
+    here = apply("eq", E.position(axis, len(b.shape)), wrapped(index, b.shape[axis]))
     return b.compute(where(here, b.read(grad.unsqueeze(axis)), 0))
 
 
@@ -91,5 +92,5 @@ def select_backward(b: Builder, grad: View, _: list[int], dim: int, index: int) 
 def slice_backward(b: Builder, grad: View, _: list[int], dim: int, start: int, end: int, step: int) -> View:
     axis = dim % len(b.shape)
     require(step == 1 and b.shape[axis] < 2**30, "a strided or very long slice")
-    first = slice(start, end).indices(b.shape[axis])[0]
+    first = slice_start(start, b.shape[axis])
     return b.compute(E.gather(grad, b.shape, {axis: E.position(axis, grad.rank, 1, -first)}), grad)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import hint
 from ..ir.steps import Call
 from ..ir.view import View
 from .builder import Builder, with_trailing_axes
@@ -45,7 +47,8 @@ def indexed_place(b: Builder, x: View, indices: Sequence[View | None], **how: An
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(all(index.dtype in _INDEX_TYPES for index in given.values()), "a mask as an index")
     axes, rest = list(given), [axis for axis in range(x.rank) if axis not in given]
-    common = tuple(torch.broadcast_shapes(*(index.shape for index in given.values())))
+    aligned = itertools.zip_longest(*(reversed(index.shape) for index in given.values()), fillvalue=1)
+    common = tuple(max(sizes, key=hint) for sizes in aligned)[::-1]
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # where the indices' axes go in the result
     shape, strides = [x.shape[axis] for axis in rest], [x.strides[axis] for axis in rest]
     shape[first:first], strides[first:first] = common, [0] * len(common)

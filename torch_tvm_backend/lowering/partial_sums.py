@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import gcd, hint
 from ..ir.steps import Loop
 from ..ir.view import View, allocate, dense_strides
 from .builder import Builder
@@ -18,12 +19,12 @@ _SHORT_SUM = 1024
 
 
 def is_long(x: View, axes: Sequence[int]) -> bool:
-    return math.prod(x.shape[axis] for axis in axes) > _SHORT_SUM
+    return hint(math.prod(x.shape[axis] for axis in axes)) > _SHORT_SUM
 
 
 def is_column_reduction(b: Builder, x: View, axes: Sequence[int]) -> bool:
     """Whether the sums run down the columns of a matrix, and the target has a kernel that splits those itself."""
-    order = [axis for axis in x.order() if x.shape[axis] > 1]
+    order = [axis for axis in x.order() if x.shape[axis] != 1]
     summed = [axis in axes for axis in order]
     is_matrix = x.has_strides(dense_strides(x.shape, x.order())) and summed == sorted(summed, reverse=True)
     return b.settings.column_sums and is_matrix and not all(summed)
@@ -44,8 +45,10 @@ def reduce_together(b: Builder, values: Sequence[Expr], source: View, axes: Sequ
 
 
 def _nearest_divisor(size: int, wanted: float) -> int:
-    small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
-    return min((*small, *(size // n for n in small)), key=lambda n: abs(math.log(n / wanted)))
+    known = gcd(size)
+    small = [n for n in range(1, math.isqrt(known) + 1) if known % n == 0]
+    divisors = (*small, *(size // n for n in small), *(known // n for n in small))
+    return min(divisors, key=lambda n: abs(math.log(hint(n) / wanted)))
 
 
 class SplitReduction:
@@ -53,12 +56,12 @@ class SplitReduction:
     through each."""
 
     def __init__(self, x: View, axes: Sequence[int]) -> None:
-        count = math.prod(x.shape[axis] for axis in axes)
-        wanted = max(1.0, min(_PARTIAL_RESULTS * count / x.numel, count / _SHORTEST_PART))
+        count = hint(math.prod(x.shape[axis] for axis in axes))
+        wanted = max(1.0, min(_PARTIAL_RESULTS * count / hint(x.numel), count / _SHORTEST_PART))
         pending, outer = [axis for axis in x.order() if axis in axes], []
-        while len(pending) > 1 and x.shape[pending[0]] <= wanted:
+        while len(pending) > 1 and hint(x.shape[pending[0]]) <= wanted:
             outer.append(pending.pop(0))
-            wanted /= x.shape[outer[-1]]
+            wanted /= hint(x.shape[outer[-1]])
         cut = pending[0]
         pieces = _nearest_divisor(x.shape[cut], wanted)
         self._whole, self._split = x, (cut, pieces, x.shape[cut] // pieces)

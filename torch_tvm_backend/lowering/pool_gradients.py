@@ -7,6 +7,7 @@ import math
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import surely_le
 from ..ir.steps import Pair
 from ..ir.view import View, ceil_div
 from .builder import Builder
@@ -69,7 +70,9 @@ def average_pool_backward(
     divisor_override: int | None,
 ) -> View:
     tiled = pair(stride or size) == pair(size) and pair(padding) == (0, 0)
-    whole = all(n * taps <= length for n, taps, length in zip(grad.shape[-2:], pair(size), x.shape[-2:], strict=True))
+    whole = all(
+        surely_le(n * taps, length) for n, taps, length in zip(grad.shape[-2:], pair(size), x.shape[-2:], strict=True)
+    )
     if tiled and whole:
         return _spread_evenly(b, grad, x, pair(size), divisor_override or math.prod(pair(size)))
     terms = []

@@ -10,6 +10,7 @@ from typing import Any
 from ..ir import expr as E
 from ..ir.dtypes import FP8_TYPES
 from ..ir.expr import Expr
+from ..ir.size import highest
 from ..ir.view import FLOAT_TYPES, View, allocate, dense_strides
 from ..ops.loop.stages import fits_one_loop
 from ..ops.sort import Sort
@@ -26,7 +27,8 @@ def axes_of(x: View, dim: Dims) -> list[int]:
 
 
 def mean(value: Expr, x: View, axes: Sequence[int], correction: float = 0) -> Expr:
-    return E.reduce("sum", value) / max(0, math.prod(x.shape[axis] for axis in axes) - correction)
+    count = math.prod(x.shape[axis] for axis in axes) - (correction if correction % 1 else int(correction))
+    return E.reduce("sum", value) / max(0, count)
 
 
 def _finish(b: Builder, value: Expr, x: View, axes: Sequence[int]) -> View:
@@ -53,8 +55,8 @@ def _arg_reduction(op: str, b: Builder, x: View, dim: int | None = None, keepdim
     """Where the largest or smallest value first occurs. NaN beats every number."""
     axes, value = axes_of(x, dim), b.read_rounded(x, x.dtype, x.shape)
     lengths = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    require(math.prod(lengths) < 2**31, "too many elements for 32-bit positions")
-    steps = [stride if size > 1 else 0 for size, stride in zip(lengths, dense_strides(lengths), strict=True)]
+    require(highest(math.prod(lengths)) < 2**31, "too many elements for 32-bit positions")
+    steps = [stride if size != 1 else 0 for size, stride in zip(lengths, dense_strides(lengths), strict=True)]
     found = E.apply("eq", value, E.reduce(op, value)) | E.apply("ne", value, value)
     first = E.reduce("amin", E.where(found, E.index(steps), math.prod(lengths) - 1))
     return b.reshape(b.reduce(first, x, axes, "int64"), b.shape)

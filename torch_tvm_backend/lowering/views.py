@@ -13,7 +13,7 @@ from .registry import lowers
 from .sizes import shape_of
 
 
-def _wrapped(index: int, size: int) -> int:
+def wrapped(index: int, size: int) -> int:
     return index + size if index < 0 else index
 
 
@@ -59,11 +59,11 @@ def expand(b: Builder, x: View, *_: Any, **__: Any) -> View:
 
 @lowers("select.int")
 def select(b: Builder, x: View, dim: int, index: int) -> View:
-    return x.select(dim % x.rank, _wrapped(index, x.shape[dim]))
+    return x.select(dim % x.rank, wrapped(index, x.shape[dim]))
 
 
 def slice_start(start: int | None, size: int) -> int:
-    return smallest(largest(_wrapped(start or 0, size), 0), size)
+    return smallest(largest(wrapped(start or 0, size), 0), size)
 
 
 @lowers("slice.Tensor")

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import largest, surely_le
 from ..ir.steps import Pair
 from ..ir.view import FLOAT_TYPES, Shape, View, dense_strides
 from .builder import Builder
@@ -99,7 +100,7 @@ def average_pool(
     divisor_override: int | None = None,
 ) -> View:
     size, stride, padding, _ = geometry = _geometry(axes, size, stride, padding)
-    if size == x.shape[-axes:] and not any(padding) and max(b.shape[-axes:]) == 1 and divisor_override is None:
+    if size == x.shape[-axes:] and not any(padding) and set(b.shape[-axes:]) == {1} and divisor_override is None:
         return adaptive_average_pool(axes, b, x, 1)
     values = _window(b, x, geometry, 0)
     total = sum(values[1:], values[0])
@@ -108,7 +109,7 @@ def average_pool(
     counts: list[Expr | int] = []
     for axis, length, step, pad in zip(range(x.rank - axes, x.rank), size, stride, padding, strict=True):
         margin, start = pad if count_include_pad else 0, E.position(axis, x.rank, step, -pad)
-        whole = margin == pad and (b.shape[axis] - 1) * step + length <= x.shape[axis] + 2 * pad
+        whole = margin == pad and surely_le((b.shape[axis] - 1) * step + length, x.shape[axis] + 2 * pad)
         clipped = E.apply("min", start + length, x.shape[axis] + margin) - E.apply("max", start, -margin)
         counts.append(length if whole else E.cast(clipped, "float32"))
     return b.compute(total * (1.0 / functools.reduce(operator.mul, counts)), x)
@@ -132,7 +133,9 @@ for _axes in (2, 3):
 
 def _source(b: Builder, x: View, axis: int, scale: float | None, shift: float) -> Expr:
     """The output's position, plus `shift`, in the input's units."""
-    ratio = 1 / scale if scale else x.shape[axis] / b.shape[axis]
+    ratio = 1 / scale if scale else E.ratio(x.shape[axis], b.shape[axis])
+    if scale:  # eager ignores it where the size stays the same
+        require(b.shape[axis] < x.shape[axis] or b.shape[axis] > x.shape[axis], "a scale near 1")
     at = E.cast(E.position(axis, x.rank), "float32")
     return (at + shift if shift else at) * ratio
 
@@ -167,7 +170,7 @@ def linear(b: Builder, x: View, size: Sizes, align_corners: bool, *scales: float
     for axis, scale in _with_scales(x, scales):
         last = x.shape[axis] - 1
         if align_corners or b.shape[axis] == x.shape[axis]:
-            at = E.cast(E.position(axis, x.rank), "float32") * (last / max(b.shape[axis] - 1, 1))
+            at = E.cast(E.position(axis, x.rank), "float32") * E.ratio(last, largest(b.shape[axis] - 1, 1))
         else:
             at = E.apply("max", _source(b, x, axis, scale, 0.5) - 0.5, 0)
         low = E.apply("min", E.cast(at, "int32"), last)

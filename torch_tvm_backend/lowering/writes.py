@@ -15,12 +15,13 @@ import torch
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import hint, lowest, surely_le
 from ..ir.steps import Inherit, Loop, scatter
 from ..ir.view import HALF_TYPES, Buffer, View, whole
 from .builder import Argument, Builder, with_trailing_axes
 from .indexing import checked_index, indexed_place, position
 from .registry import lowers, require
-from .views import slice_start
+from .views import slice_start, wrapped
 
 _SERIAL_POINTS = 2**18  # on the CPU a scatter runs on one thread, so PyTorch's threads win a larger one
 _HALF_TERMS = 8  # 16-bit atomics round after each term, so on average an element may get only this many
@@ -51,11 +52,11 @@ def _scatter(b: Builder, x: View, place: Expr, value: Expr, *, accumulate: bool)
     window, rank = place.attr, len(E.point_strides(place))
     points = replace(window, shape=window.shape[:rank], strides=window.strides[:rank])
     if b.settings.device.type == "cpu":
-        require(points.numel <= _SERIAL_POINTS or b.is_state(x), "a large scatter, which PyTorch's threads share")
-    elif points.distinct < points.numel:
+        require(hint(points.numel) <= _SERIAL_POINTS or b.is_state(x), "a large scatter, which PyTorch's threads share")
+    elif points.distinct != points.numel:
         require(not torch.are_deterministic_algorithms_enabled(), "repeated indices must be taken in order")
     if accumulate:
-        few_terms = b.is_state(x) and points.numel <= _HALF_TERMS * window.distinct
+        few_terms = b.is_state(x) and surely_le(points.numel, _HALF_TERMS * window.distinct)
         require(x.itemsize >= 4 or (x.dtype in HALF_TYPES and few_terms), "a sum in a narrow type")
     new = _new_version(b, window)
     place = E.load(replace(window, buffer=new), place.args[1:])
@@ -109,7 +110,7 @@ def _differs_only_within(b: Builder, version: Buffer, region: View) -> bool:
     while version is not region.buffer:
         written = b.changes.get(version)
         inside = written and domain.locate(written, region)
-        if not written or not inside or min(inside.origin, default=0) < 0:
+        if not written or not inside or min(map(lowest, inside.origin), default=0) < 0:
             return False
         version = written.buffer
     return True
@@ -147,6 +148,6 @@ def select_scatter(b: Builder, x: View, source: View, dim: int, index: int) -> V
     axis = dim % x.rank
     if b.is_state(x):
         x = _target(b, x)
-        return _assign(b, x, x.select(axis, index % x.shape[axis]), source)
-    here = E.apply("eq", position(b, axis), index % x.shape[axis])
+        return _assign(b, x, x.select(axis, wrapped(index, x.shape[axis])), source)
+    here = E.apply("eq", position(b, axis), wrapped(index, x.shape[axis]))
     return b.compute(E.where(here, b.read(source.unsqueeze(axis)), b.read(x)), x)

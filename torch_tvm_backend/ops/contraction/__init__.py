@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ...ir import expr as E
 from ...ir.dtypes import DTYPES, QUANTIZED_TYPES
 from ...ir.expr import Expr
+from ...ir.size import largest
 from ...ir.steps import KEYED_IF_SET, Loop, Step
 from ...ir.view import Opaque, Shape, View, dimensions
 
@@ -94,7 +95,7 @@ class Conv(Contraction):
     @property
     def depth(self) -> int:
         taps = math.prod(self.weight.shape[2:])
-        return max(1, self.x.shape[1] // self.groups * taps // (math.prod(self.stride) if self.transposed else 1))
+        return largest(1, self.x.shape[1] // self.groups * taps // (math.prod(self.stride) if self.transposed else 1))
 
     @property
     def output_padding(self) -> list[int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.view import Opaque, View, put
 from . import Pattern
@@ -53,7 +54,7 @@ def as_section(step: Step, result: View) -> Section | None:
         return None
     loop, (_, rows, pitch) = domain.simplify(step), result.shape
     reads = [node.attr for node in E.loads(loop.value) if node.attr.buffer is result.buffer]
-    lower = min(reads, key=lambda view: (view.offset, view.distinct))
+    lower = min(reads, key=lambda view: (hint(view.offset), hint(view.distinct)))
     repeats = [axis for axis, stride in enumerate(lower.strides) if not stride]
     if lower.rank != loop.out.rank or len(repeats) != 1 or lower.shape[repeats[0]] != 2 or lower.strides[-1] != 1:
         return None

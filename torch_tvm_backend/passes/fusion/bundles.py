@@ -13,6 +13,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import dependencies, write_alike
+from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ops.contraction import Matmul
 from ...ops.group.bundle import bundled, is_small
@@ -23,7 +24,7 @@ _BATCH_POINTS = 2**24  # what follows the first loop of a batch has to wait for 
 
 def _outer_product_as_loop(step: Step) -> Step:
     """transformers makes its rotary angles with a product of depth 1."""
-    if not isinstance(step, Matmul) or step.depth > 1 or step.is_quantized:
+    if not isinstance(step, Matmul) or step.depth != 1 or step.is_quantized:
         return step
     product = E.load(step.x.expand(step.epilogue.shape)) * E.load(step.weight.expand(step.epilogue.shape))
     value = E.substitute(step.epilogue.value, {E.ACCUMULATOR: product})
@@ -76,7 +77,7 @@ def batch_loose_loops(graph: Graph) -> None:
             late.append(step)
         elif needs:
             places.append([step])
-        elif early and sum(each.out.numel for each in (*early, step)) <= _BATCH_POINTS:
+        elif early and sum(hint(each.out.numel) for each in (*early, step)) <= _BATCH_POINTS:
             early.append(step)
         else:
             places.append(early := [step])

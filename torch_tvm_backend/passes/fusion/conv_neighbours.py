@@ -18,6 +18,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
+from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import FLOAT_TYPES, View, allocate
@@ -41,8 +42,8 @@ def _as_transposed(conv: Conv, upsampling: Loop, target: Target) -> tuple[Loop, 
     shape = (*conv.weight.shape[1::-1], *(n + factor - 1 for n, factor in zip(taps, factors, strict=True)))
     padding, phases = (taps[0] - 1 - conv.padding[0], taps[1] - 1 - conv.padding[1]), math.prod(factors)
     share = math.prod(shape[2:]) / (math.prod(taps) * phases)
-    is_large = conv.flops * share >= phases * _LEAST_PHASE_FLOPS * target.cores
-    if share > 0.5 or min(padding) < 0 or not is_large or x.numel < _LEAST_PHASE_PIXELS * x.shape[1]:
+    is_large = hint(conv.flops) * share >= phases * _LEAST_PHASE_FLOPS * target.cores
+    if share > 0.5 or min(padding) < 0 or not is_large or hint(x.numel) < _LEAST_PHASE_PIXELS * x.shape[1]:
         return None
     terms = [
         E.gather(
@@ -62,7 +63,7 @@ def _with_scaled_weights(conv: Conv, scaling: Loop, target: Target) -> tuple[Loo
     (images, channels, *pixels), value = conv.x.shape, scaling.value
     if conv.weight.shape[2:] != (1, 1) or any(conv.padding) or not scaling.out.is_laid_out_as(conv.x):
         return None
-    if math.prod(pixels) < 3 * conv.columns or conv.x.numel < _LEAST_SCALED * target.cores:
+    if hint(math.prod(pixels)) < 3 * conv.columns or hint(conv.x.numel) < _LEAST_SCALED * target.cores:
         return None
     if value.op != "mul":
         return None

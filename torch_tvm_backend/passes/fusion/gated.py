@@ -12,6 +12,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
+from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.view import View, allocate
 from ...ops.contraction import Matmul
@@ -27,7 +28,7 @@ def _halves(wide: Matmul, loop: Loop) -> tuple[Step, Step] | None:
     if len(reads) != 2 or wide.columns % 2 or not whole.covers_buffer or any(node.args for node in reads):
         return None
     products, value = [], loop.value
-    for start, read in zip((0, width), sorted(reads, key=lambda node: node.attr.offset), strict=True):
+    for start, read in zip((0, width), sorted(reads, key=lambda node: hint(node.attr.offset)), strict=True):
         half = domain.narrow(wide.epilogue, 2, start, width)
         mapping, out = domain.locate(read.attr, half.out), allocate(whole.dtype, half.shape)
         if mapping is None:

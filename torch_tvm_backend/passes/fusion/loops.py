@@ -14,6 +14,7 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
 from ...ir.hazards import Uses, dependencies
+from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import Buffer
@@ -66,7 +67,7 @@ def inlined(consumer: Loop, producer: Loop) -> Loop | None:
 
 def _costs_no_traffic(loop: Loop, target: Target) -> bool:
     """Whether reading its operand takes less than reading its result, as with a cast to a wider type."""
-    large = [node.attr for node in E.loads(loop.value) if node.attr.distinct * 8 >= loop.out.numel]
+    large = [node.attr for node in E.loads(loop.value) if hint(node.attr.distinct) * 8 >= hint(loop.out.numel)]
     return not loop.reduced and _is_cheap(loop, target) and sum(view.itemsize for view in large) < loop.out.itemsize
 
 
@@ -78,7 +79,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
             continue
         reads = _loads_of(consumer, producer.out.buffer)
         private = uses.is_private_to(buffer, number)
-        repeated = consumer.out.numel * len(reads) > 2 * producer.out.numel
+        repeated = hint(consumer.out.numel) * len(reads) > 2 * hint(producer.out.numel)
         for_each_reader = not producer.reads() or (training and _costs_no_traffic(producer, target))
         if any(read.args for read in reads) or not (private or for_each_reader):
             continue

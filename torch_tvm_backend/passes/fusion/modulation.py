@@ -9,6 +9,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
+from ...ir.size import hint
 from ...ir.steps import Loop
 from ...ir.view import View
 from ...ops.contraction import Matmul
@@ -20,7 +21,7 @@ _LEAST_ROWS = 64  # of a sequence
 def _over_all_rows(loop: Loop) -> Loop:
     """Over (row, column), if it is over (sequence, row, column) only for the sake of such operands."""
     loop = domain.simplify(loop)
-    if loop.out.rank != 3 or loop.shape[1] < _LEAST_ROWS or loop.place:
+    if loop.out.rank != 3 or hint(loop.shape[1]) < _LEAST_ROWS or loop.place:
         return loop
     sequences, rows, columns = loop.shape
     shared = [n for n in E.loads(loop.value) if not n.args and n.attr.strides[0] and not n.attr.strides[1]]

@@ -11,6 +11,7 @@ from ...ir import expr as E
 from ...ir.dtypes import QUANTIZED_TYPES
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
+from ...ir.size import highest, hint
 from ...ir.steps import Loop, Step
 from ...ir.view import Buffer
 from ...ops.contraction import Contraction
@@ -56,7 +57,7 @@ def narrow_integer_sums(graph: Graph) -> None:
         stored = producer.epilogue.out.itemsize
         # torchao rounds to 16 bits between its two scales.
         is_scaling = stored == 2 and any(view.buffer.static for view in others)
-        return (stored > 2 or is_scaling) and all(view.distinct < loop.out.numel for view in others)
+        return (stored > 2 or is_scaling) and all(hint(view.distinct) < hint(loop.out.numel) for view in others)
 
     if _has_quantized_products(graph):
         absorb_consumers(graph, narrows)
@@ -74,7 +75,11 @@ def _as_rows(uses: Uses, group: dict[int, Loop]) -> list[Loop] | None:
     if not all(uses.may_move(number, max(group), along=group) for number in group):
         return None
     loops = over_rows([group[number] for number in sorted(group)], kept)
-    fits = loops and loops[0].shape[-1] <= _LONGEST_ROW and len(E.walk(loop.value for loop in loops)) <= _MAX_NODES
+    fits = (
+        loops
+        and highest(loops[0].shape[-1]) <= _LONGEST_ROW
+        and len(E.walk(loop.value for loop in loops)) <= _MAX_NODES
+    )
     return loops if fits else None
 
 

@@ -39,7 +39,7 @@ def _with_rotations(uses: Uses, number: int, result: View) -> tuple[list[int], G
 def fuse_rotations(graph: Graph, has_kernel: Callable[[Group], bool]) -> None:
     uses = Uses(graph)
     for number, step in enumerate(graph.steps):
-        if not isinstance(step, Matmul) or step.epilogue.place or step.x.shape[0] > 1:
+        if not isinstance(step, Matmul) or step.epilogue.place or step.x.shape[0] != 1:
             continue
         out = step.epilogue.out
         if out.buffer in uses.outputs or not out.covers_buffer or not out.has_strides(dense_strides(out.shape)):

@@ -9,6 +9,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
+from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ops.scan import Scan
 from .loops import absorbed, inlined
@@ -28,7 +29,7 @@ def _merge(uses: Uses, first: int, second: int) -> None:
     loop: Step | None = None
     if isinstance(consumer, Scan) and isinstance(producer, Loop) and _is_plain(uses, producer):
         reads = [read for read in E.loads(consumer.loop.value) if read.attr.buffer is producer.out.buffer]
-        if not any(read.args or read.attr.numel > producer.out.numel for read in reads):
+        if not any(read.args or hint(read.attr.numel) > hint(producer.out.numel) for read in reads):
             loop = inlined(consumer.loop, producer)
     elif isinstance(producer, Scan) and isinstance(consumer, Loop) and _is_plain(uses, consumer):
         loop = absorbed(producer.loop, domain.simplify(consumer))

@@ -15,6 +15,7 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
+from ...ir.size import highest
 from ...ir.steps import Loop, Step, copy
 from ...ir.view import View, allocate
 from ...ops.contraction import Matmul
@@ -68,7 +69,7 @@ def merge_sibling_matmuls(graph: Graph) -> None:
     for number, step in enumerate(graph.steps):
         if isinstance(step, Matmul) and step.weight.buffer.static and (bias := _plain_bias(step)) is not None:
             given = not any(uses.writers[view.buffer] for view in (step.weight, *bias))
-            if given and step.x.shape[0] == 1 and step.x.shape[1] > MAX_ROWS and not step.x.buffer.static:
+            if given and step.x.shape[0] == 1 and highest(step.x.shape[1]) > MAX_ROWS and not step.x.buffer.static:
                 families[step.x, step.epilogue.out.dtype, step.tf32].append(number)
     before: dict[int, list[Step]] = {}
     for family in families.values():
@@ -83,7 +84,12 @@ def _column_vectors(step: Matmul) -> list[Expr]:
 
 def _pattern(uses: Uses, step: Step) -> object:
     """What siblings must have in common: all but their weights and their epilogues' scales and biases."""
-    if not isinstance(step, Matmul) or not step.is_quantized or step.x.shape[1] <= MAX_ROWS or step.epilogue.place:
+    if (
+        not isinstance(step, Matmul)
+        or not step.is_quantized
+        or highest(step.x.shape[1]) <= MAX_ROWS
+        or step.epilogue.place
+    ):
         return None
     vectors, value = _column_vectors(step), step.epilogue.value
     given = [step.weight, *(node.attr for node in vectors)]

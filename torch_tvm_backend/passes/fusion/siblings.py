@@ -9,6 +9,7 @@ from __future__ import annotations
 from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
+from ...ir.size import hint
 from ...ir.steps import Loop, Step, is_pure
 from ...ir.target import Target
 from ...ir.view import Role, Value, View
@@ -77,6 +78,6 @@ def fuse_siblings(graph: Graph, target: Target) -> None:
         is_sum = isinstance(step, Loop) and step.reduced and _is_candidate(uses, step, target)
         if is_sum and (alone := _group(uses, [number], target)) and (pattern := pattern_of(alone, Siblings)):
             (loop,) = pattern.loops
-            if loop.reduced == DOWN_COLUMNS and loop.out.numel >= _MANY_ROWS * loop.shape[1]:
+            if loop.reduced == DOWN_COLUMNS and hint(loop.out.numel) >= _MANY_ROWS * hint(loop.shape[1]):
                 uses.put(number, alone)
     uses.commit()

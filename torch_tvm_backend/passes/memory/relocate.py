@@ -47,7 +47,7 @@ def relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
                 strides, offset = mapping.carry(destination.strides, destination.offset)
                 if isinstance(step, Call):  # PyTorch checks the strides even of axes of size 1
                     strides = tuple(
-                        new if size > 1 else old
+                        new if size != 1 else old
                         for size, old, new in zip(view.shape, view.strides, strides, strict=True)
                     )
                 moves[view] = View(destination.buffer, view.shape, strides, offset)

@@ -11,6 +11,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
+from ...ir.size import highest
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import View
@@ -42,7 +43,7 @@ def _joined(first: Step, second: Step) -> Loop | None:
 def _follows_few_rows(uses: Uses, loop: Loop) -> bool:
     """The streaming kernel of a product of few rows takes each half as a store of its own."""
     producers = (uses.steps[number] for value in loop.reads() for number in uses.writers[value])
-    return any(isinstance(step, Matmul) and step.x.shape[1] <= MAX_ROWS for step in producers)
+    return any(isinstance(step, Matmul) and highest(step.x.shape[1]) <= MAX_ROWS for step in producers)
 
 
 def join_halves(graph: Graph, target: Target) -> None:
