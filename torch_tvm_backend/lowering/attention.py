@@ -97,10 +97,11 @@ def _repeat_shared_heads(node: fx.Node) -> bool:
     if not node.kwargs.get("enable_gqa") or len(node.args) < 3:
         return False
     query, key, value = map(_example, node.args[:3])
-    plain = all(isinstance(n, int) for each in (query, key, value) for n in each.shape)
-    if not plain or query.dim() != 4 or query.dtype == torch.float32 or key.shape[:-1] != value.shape[:-1]:
+    if any(each.dim() != 4 or not isinstance(each.shape[1], int) for each in (query, key, value)):
         return False
-    if key.dim() != 4 or key.shape[1] == query.shape[1] or _example(node).requires_grad or _mask_of(node) is None:
+    if query.dtype == torch.float32 or not query.shape[1] != key.shape[1] == value.shape[1]:
+        return False
+    if _example(node).requires_grad or _mask_of(node) is None:
         return False
     for number in (1, 2):
         arguments = (node.args[number], query.shape[1] // key.shape[1])

@@ -11,6 +11,7 @@ import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr, apply, where
+from ..ir.size import Size
 from ..ir.view import FLOAT_TYPES, View
 from .builder import Argument, Builder, dtype_name
 from .registry import lowers, require
@@ -214,7 +215,7 @@ def divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
 def _promoted(x: Argument, y: Argument) -> str:
     stand_ins = [
         torch.empty((1,) * min(v.rank, 1), dtype=getattr(torch, v.dtype), device="meta") if isinstance(v, View) else v
-        for v in (x, y)
+        for v in (0 if isinstance(each, Size) else each for each in (x, y))
     ]
     dtype = dtype_name(torch.result_type(*stand_ins))  # type: ignore[arg-type]
     require(dtype != "float64", "a comparison in float64")

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ...ir.size import hint
 from ...ir.steps import KEYED_IF_SET, Pair, Step
 from ...ir.view import Opaque, View, dimensions
 
 # A mask value this low hides a key as -inf does, if the query sees another. For cuDNN, PyTorch turns False into it.
 HIDING = -65504.0
+
+
+def band_area(band: Pair, queries: int, keys: int) -> int:
+    """How many scores lie in the band."""
+    return sum(len(range(max(row + band[0], 0), min(row + band[1] + 1, keys))) for row in range(queries))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +46,7 @@ class Attention(Step):
     @property
     def has_bias(self) -> bool:
         """A mask that differs from head to head is likely to weigh keys, and to hide few."""
-        return self.mask is not None and not self.boolean and self.mask.shape[1] > 1 and self.mask.strides[1] != 0
+        return self.mask is not None and not self.boolean and self.mask.shape[1] != 1 and self.mask.strides[1] != 0
 
     @property
     def is_banded(self) -> bool:
@@ -48,10 +54,12 @@ class Attention(Step):
 
     @property
     def flops(self) -> int:
-        (low, high), (batch, heads, queries, width) = self.diagonals, self.query.shape
-        seen = sum(len(range(max(row + low, 0), min(row + high + 1, self.key.shape[2]))) for row in range(queries))
-        return 2 * batch * heads * seen * (width + self.value.shape[3])
+        """At a typical size."""
+        (low, high), (batch, heads, queries, width) = map(hint, self.diagonals), map(hint, self.query.shape)
+        keys, value_width = map(hint, self.value.shape[2:])
+        return 2 * batch * heads * band_area((low, high), queries, keys) * (width + value_width)
 
     def summary(self) -> str:
         masks = " masked" * bool(self.mask) + " causal" * self.causal + (f" band={self.band}" if self.band else "")
-        return f"attention {self.out.dtype} {dimensions(self.query.shape)} keys={self.key.shape[2]}{masks}"
+        shapes = f"{dimensions(self.query.shape)} keys={dimensions(self.key.shape[2:3])}"
+        return f"attention {self.out.dtype} {shapes}{masks}"

@@ -16,6 +16,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
+from ...ir.size import largest, smallest, surely_le
 from ...ir.steps import Loop, Pair, Step
 from ...ir.view import Shape, View, allocate_rows
 from ...ops.attention import HIDING, Attention
@@ -48,6 +49,16 @@ def _with_unscaled_query(definitions: Definitions, step: Attention) -> Attention
         return step
     is_usable = query.attr.rows_are_aligned() and query.attr.distinct == query.attr.numel
     return replace(step, query=query.attr, scale=step.scale * value.args[1].attr) if is_usable else step
+
+
+def _intersection(*bands: Pair) -> Pair:
+    lows, highs = zip(*bands, strict=True)
+    return functools.reduce(largest, lows), functools.reduce(smallest, highs)
+
+
+def _shows_each_query_a_key(band: Pair, shape: Shape) -> bool:
+    """Only then does a finite fill value hide as -inf does."""
+    return surely_le(largest(band[0], 0), band[1]) and surely_le(shape[2] + band[0], shape[3])
 
 
 class Masks:
@@ -98,9 +109,9 @@ class Masks:
         return self._bands[key]
 
     def constant_band(self, mask: Expr, shape: Shape) -> Pair | None:
-        """The band that can replace an additive mask. Each query must see some key, since the fill may be finite."""
+        """The band that can replace an additive mask."""
         band = self._band(mask, shape)
-        return band if band and max(band[0], 0) <= band[1] and shape[2] - 1 + band[0] < shape[3] else None
+        return band if band and _shows_each_query_a_key(band, shape) else None
 
     def _mask(self, conditions: list[Expr], fill: float, like: View, steps: list[Step]) -> View:
         """Built once for all layers, and only along the axes on which it depends."""
@@ -131,8 +142,12 @@ class Masks:
                 return [step]
             conditions, fill = finite
         bands = {condition: band for condition in conditions if (band := self._band(condition, shape))}
-        if fill > -math.inf:  # a fully masked row attends to keys outside any band
-            bands = {condition: band for condition, band in bands.items() if band == (1 - shape[2], shape[3] - 1)}
+        everything = 1 - shape[2], shape[3] - 1
+        if fill > -math.inf:
+            if bands.keys() == set(conditions) and _shows_each_query_a_key(_intersection(*bands.values()), shape):
+                return [with_bands(replace(step, mask=None), list(bands.values()))]
+            # A fully masked row attends to keys outside any band.
+            bands = {condition: band for condition, band in bands.items() if band == everything}
         rest, steps = [condition for condition in conditions if condition not in bands], list[Step]()
         mask = self._mask(rest, fill, step.mask, steps) if rest else None
         simpler = with_bands(replace(step, mask=mask), list(bands.values()))
@@ -142,8 +157,7 @@ class Masks:
 
 
 def with_bands(step: Attention, bands: list[Pair]) -> Attention:
-    lows, highs = zip(step.diagonals, *bands, strict=True)
-    band, plain = (max(lows), min(highs)), replace(step, causal=False, band=None)
+    band, plain = _intersection(step.diagonals, *bands), replace(step, causal=False, band=None)
     simpler = (replace(plain, masked_fill=step.masked_fill and step.mask is not None), replace(plain, causal=True))
     return next((each for each in simpler if each.diagonals == band), replace(plain, band=band))
 

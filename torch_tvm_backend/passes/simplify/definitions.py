@@ -6,6 +6,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
+from ...ir.size import surely_le
 from ...ir.steps import Call, Loop, Step, is_pure
 from ...ir.view import Buffer, Value, View
 from ...ops.scan import Scan
@@ -20,7 +21,7 @@ def _without_padding(node: Expr) -> Expr:
     for index, size, pitch in zip(node.args[1:], view.shape[len(shape) :], view.strides[len(shape) :], strict=True):
         steps, start = index.attr
         last = start + sum(step * (n - 1) for step, n in zip(steps, shape, strict=True))
-        if min(start, *steps) < 0 or last >= size:
+        if not all(surely_le(0, each) for each in (start, *steps, size - 1 - last)):
             return node
         strides = tuple(t + step * pitch for t, step in zip(strides, steps, strict=True))
         offset += start * pitch
