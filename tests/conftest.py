@@ -54,8 +54,8 @@ def _fresh_dynamo():
 
 
 @pytest.fixture(autouse=True)
-def _hot_shapes_compile_at_once(request, monkeypatch):
-    """Unless the test asks for the background, so that others know in which call a shape is compiled."""
+def _new_ranges_compile_at_once(request, monkeypatch):
+    """Unless the test asks for the background, so that others know in which call a range is compiled."""
     if "in_background" not in request.fixturenames:
         monkeypatch.setattr(background, "submit", lambda job: job())
 

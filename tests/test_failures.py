@@ -126,7 +126,7 @@ def test_verify_passes_a_training_step_with_dropout_and_attention(device, dtype)
 
 
 def test_a_failure_to_specialize_falls_back(monkeypatch):
-    monkeypatch.setattr(specialize, "_at_shapes_of", _broken)
+    monkeypatch.setattr(specialize, "metadata_matches", _broken)
     x = torch.rand(3, 21)
     with pytest.warns(FallbackWarning, match="broken on purpose"):
         assert_close(torch.compile(program, backend="tvm", dynamic=True)(x), program(x))
@@ -170,20 +170,14 @@ def test_verify_passes_a_correct_model(device):
     assert sum(step.name == "verify" for step in steps) == run.kernels.total()
 
 
-def test_a_rule_that_fails_at_symbolic_shapes_alone_is_reported(monkeypatch):
-    real = RULES["aten.tanh.default"]
-
-    def spoilt(b, x):
-        return real(b, x) if x.shape == (30, 21) else _broken()
-
-    spoilt.__module__ = real.__module__
-    monkeypatch.setitem(RULES, "aten.tanh.default", spoilt)
+def test_a_rule_that_fails_at_varying_sizes_is_reported(monkeypatch):
+    monkeypatch.setitem(RULES, "aten.tanh.default", _broken)
     x = torch.rand(30, 21)
-    with pytest.raises(CompileError, match=r"aten\.tanh.*symbolic shapes.*broken on purpose"):
+    with pytest.raises(CompileError, match=r"aten\.tanh.*broken on purpose"):
         compile_and_run(lambda x: x.tanh() + 1, x, dynamic=True)
     with pytest.warns(FallbackWarning, match="broken on purpose"):
         run = compile_and_run(lambda x: x.tanh() + 2, x, dynamic=True, strict=False)
-    assert_close(run.function(x[:7]), x[:7].tanh() + 2)
+    assert_close(run.function(x[:17]), x[:17].tanh() + 2)
 
 
 def test_a_graph_that_goes_to_pytorch_whole_says_so():

@@ -13,22 +13,11 @@ from programs import PURE, WRITING, random_program
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.ir.view import extent
 
 pytestmark = [pytest.mark.usefixtures("without_tf32"), pytest.mark.filterwarnings("ignore:.*overlaps another input")]
 _SCALE = 40 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
 _LENGTH = 5
-
-
-@pytest.fixture(autouse=True)
-def _symbolic_shapes_stay_symbolic(monkeypatch):
-    real = specialize.CompiledGraph._compile
-    monkeypatch.setattr(
-        specialize.CompiledGraph,
-        "_compile",
-        lambda self, *a: self._at_rare_shapes if self._symbolic else real(self, *a),
-    )
 
 
 def placed(rng, examples, how):

@@ -1,4 +1,4 @@
-"""A shape that turns hot compiles while requests go on."""
+"""A new range of sizes is compiled while requests go on."""
 
 import contextlib
 import gc
@@ -6,16 +6,18 @@ import os
 import threading
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from policy_report import PolicyReport
 from torch.testing import assert_close
 
-from torch_tvm_backend import compiler, symbolic
+from torch_tvm_backend import compiler
 from torch_tvm_backend.dispatch.background import Background
 from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.frontend import specialize
+from torch_tvm_backend.runtime.program import Program
 from torch_tvm_backend.toolchain.build_pool import BuildPool
 from torch_tvm_backend.toolchain.machine import target_for
 
@@ -27,18 +29,21 @@ def function(x, weight):
 @pytest.fixture
 def args(device):
     with torch.no_grad():
-        yield torch.randn(6, 8, device=device), torch.randn(8, 4, device=device)
+        yield torch.randn(12, 8, device=device), torch.randn(8, 4, device=device)
 
 
-def nearly_hot(args, function=function, **options):
+def in_another_range(args, function=function, **options):
     run = torch.compile(function, backend="tvm", dynamic=True, options={"strict": True, "tune": "off", **options})
-    for x in (args[0][:3].clone(), *[args[0]] * (specialize._HOT_CALLS - 1)):
-        run(x, args[1])
+    run(args[0][:3].clone(), args[1])
     return run
 
 
+def calls_of_programs():
+    return mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__)
+
+
 def test_requests_go_on_until_the_program_is_ready(args, in_background, monkeypatch):
-    run, go, real = nearly_hot(args), threading.Event(), compiler._attempt
+    run, go, real = in_another_range(args), threading.Event(), compiler._attempt
     monkeypatch.setattr(compiler, "_attempt", lambda *given: go.wait(60) and real(*given))
     with compiler.observe() as seen:
         for _ in range(3):
@@ -48,10 +53,10 @@ def test_requests_go_on_until_the_program_is_ready(args, in_background, monkeypa
         for _ in range(20):
             assert_close(run(*args), function(*args))
         in_background.wait()
-    with symbolic.observe() as launches:
+    with calls_of_programs() as calls:
         for _ in range(3):
             assert_close(run(*args), function(*args))
-    assert len(seen) == 1 and not launches
+    assert len(seen) == 1 and calls.call_count == 3
 
 
 @contextlib.contextmanager
@@ -76,13 +81,13 @@ def assert_right_now_and_after_a_restart(run, function, args, background):
     for each in (run, None):
         if each is None:
             torch._dynamo.reset()
-            each = nearly_hot(args, function)
+            each = in_another_range(args, function)
         for _ in range(2):
             assert_close(each(*args), function(*args))
             background.wait()
-        with symbolic.observe() as launches:
+        with calls_of_programs() as calls:
             assert_close(each(*args), function(*args))
-        assert not launches
+        assert calls.call_count == 1
 
 
 @pytest.mark.parametrize(
@@ -91,7 +96,7 @@ def assert_right_now_and_after_a_restart(run, function, args, background):
     ids=["converted", "resized", "offloaded"],
 )
 def test_the_callers_tensors_may_change_before_the_job_runs(args, in_background, saving, change):
-    run, given = nearly_hot(args), [each.clone() for each in args]
+    run, given = in_another_range(args), [each.clone() for each in args]
     with held_back(in_background):
         run(*given)
         for tensor in given:
@@ -101,7 +106,7 @@ def test_the_callers_tensors_may_change_before_the_job_runs(args, in_background,
 
 def test_a_job_keeps_no_tensor_of_the_callers(args, in_background):
     args = args[0], torch.nn.Parameter(args[1])
-    run, given = nearly_hot(args, freeze=True), [args[0].clone(), torch.nn.Parameter(args[1].clone())]
+    run, given = in_another_range(args, freeze=True), [args[0].clone(), torch.nn.Parameter(args[1].clone())]
     storages = [weakref.ref(each.untyped_storage()) for each in given]
     with held_back(in_background):
         run(*given)
@@ -122,9 +127,9 @@ def test_a_switch_that_is_set_and_set_back_during_a_job(args, in_background, sav
         finally:
             torch.set_default_dtype(torch.float32)
 
-    run, real = nearly_hot(args, divide), specialize._at_shapes_of
+    run, real = in_another_range(args, divide), specialize.copy_of
     with monkeypatch.context() as patch:
-        patch.setattr(specialize, "_at_shapes_of", with_another_default)
+        patch.setattr(specialize, "copy_of", with_another_default)
         run(*args)
         in_background.wait()
     assert_right_now_and_after_a_restart(run, divide, args, in_background)
@@ -148,14 +153,14 @@ def test_the_programs_own_settings_of_the_collector_outlast_a_job(in_background)
 
 
 def test_an_option_compiles_inside_the_request(args, in_background):
-    run = nearly_hot(args, background=False)
+    run = in_another_range(args, background=False)
     with compiler.observe() as seen:
         assert_close(run(*args), function(*args))
         assert seen and not in_background.jobs
 
 
 def test_a_failure_reaches_the_next_request_under_strict(args, in_background, monkeypatch):
-    run = nearly_hot(args)
+    run = in_another_range(args)
     monkeypatch.setattr(compiler, "_attempt", lambda *_: 1 / 0)
     run(*args)
     in_background.wait()
@@ -174,15 +179,14 @@ def test_a_time_that_a_request_overlapped_is_taken_again():
     assert background.undisturbed(measure, 8) == 2.0 and times == [1.0]
 
 
-def test_hot_shapes_share_their_prepared_weights(monkeypatch):
-    monkeypatch.setattr(specialize, "_HOT_CALLS", 1)
+def test_ranges_share_their_prepared_weights():
     model = torch.nn.Linear(64, 64)
     run = torch.compile(
         lambda x: x @ (model.weight * 2), backend="tvm", dynamic=True, options={"freeze": True, "tune": "off"}
     )
 
     def prepared():
-        for x in (torch.randn(rows, 64) for rows in (20, 20, 24, 24)):
+        for x in (torch.randn(rows, 64) for rows in (20, 24, 40, 44)):
             assert_close(run(x), x @ (model.weight * 2), rtol=1e-4, atol=1e-4)
         return [id(each) for c in seen for binding in c.program._bindings.values() for each in binding.prepared]
 

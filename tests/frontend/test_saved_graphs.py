@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch_tvm_backend import compiler
 from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.errors import CompileError, FallbackWarning
-from torch_tvm_backend.frontend import backend, specialize
+from torch_tvm_backend.frontend import backend
 from torch_tvm_backend.frontend.graph_cache import saved
 from torch_tvm_backend.toolchain.built import BuiltKernels
 
@@ -151,7 +151,7 @@ def test_a_function_that_dynamo_does_not_look_into_is_not_saved(cache, hide):
     assert not list((cache / "kernels").glob("*.graph"))
 
 
-def test_symbolic_shapes_start_warm_and_can_still_turn_hot(device):
+def test_a_dynamic_graph_starts_warm_and_can_compile_another_range(device):
     def function(x, weight):
         return nn.functional.layer_norm(x * weight, x.shape[-1:], eps=epsilon).flatten()
 
@@ -159,11 +159,13 @@ def test_symbolic_shapes_start_warm_and_can_still_turn_hot(device):
     started(function, True)(torch.randn(3, 9, device=device), weight)
     run = started(function, True)
     with work_done() as counts:
-        for x in (torch.randn(shape, device=device) for shape in [(3, 9), (5, 7), (4, 6)]):
+        for x in (torch.randn(shape, device=device) for shape in [(3, 9), (5, 17), (8, 32)]):
             assert_close(run(x, weight), function(x, weight))
         assert counts() == (0, 0)
-        for _ in range(specialize._HOT_CALLS):
+        for x in (torch.randn(shape, device=device) for shape in [(3, 40), (5, 100)]):
             assert_close(run(x, weight), function(x, weight))
+        assert counts() == (0, 1)
+        assert_close(started(function, True)(x, weight), function(x, weight))
         assert counts() == (0, 1)
 
 

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch.timing import Timer
-from torch_tvm_backend.frontend import specialize
 
 
 @pytest.fixture
@@ -48,13 +47,13 @@ def test_deterministic_choices_depend_on_neither_timings_nor_records(device, tmp
 
 
 @pytest.mark.usefixtures("deterministic")
-def test_a_shape_gives_the_same_bits_before_and_after_it_is_hot(device):
+def test_a_size_gives_the_same_bits_from_its_first_call_on(device, in_background):
     run = torch.compile(lambda x: x.softmax(-1).sum(0), backend="tvm", dynamic=True, options={"strict": True})
     run(torch.randn(3, 50, device=device))
     x = torch.randn(5, 700, device=device)
     with observe() as seen:
         first = run(x)
-    assert seen and all(torch.equal(run(x), first) for _ in range(specialize._HOT_CALLS + 2))
+    assert seen and not in_background.jobs and torch.equal(run(x), first)
 
 
 @pytest.mark.usefixtures("deterministic")

@@ -10,29 +10,20 @@ from support import compile_and_run, only_family
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tvm_backend import symbolic
-from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.ir.steps import Launch
 from torch_tvm_backend.toolchain.builds import KernelStore
 
 
 @pytest.fixture(params=["fixed", "symbolic"])
-def ours(request, monkeypatch):
+def ours(request):
     """Runs a function on our kernels alone, for these very shapes or for any."""
 
-    def fixed(function, *args):
-        run = compile_and_run(function, *args, tune="off")
+    def output(function, *args):
+        run = compile_and_run(function, *args, dynamic=request.param == "symbolic", tune="off")
         assert not run.fallbacks
         return run.output
 
-    def for_any_shape(function, *args):
-        monkeypatch.setattr(specialize.CompiledGraph, "_compile", lambda self, *_: self._at_rare_shapes)
-        with symbolic.observe() as launches, torch.no_grad():
-            result = torch.compile(function, backend="tvm", dynamic=True, options={"strict": True})(*args)
-        assert launches
-        return result
-
-    return fixed if request.param == "fixed" else for_any_shape
+    return output
 
 
 def assert_identical(got, want):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import torch_tvm_backend
 from torch_tvm_backend import compiler
-from torch_tvm_backend.frontend import specialize, zero_points
+from torch_tvm_backend.frontend import zero_points
 from torch_tvm_backend.ops.contraction import Contraction
 
 pytest.importorskip("torch.ao.quantization.fx._decomposed")
@@ -66,16 +66,15 @@ def test_zero_points_without_a_version_counter(device):
 
 
 @torch.no_grad()
-def test_a_hot_shape_is_compiled_for_the_zero_points_of_its_request(in_background, monkeypatch):
-    monkeypatch.setattr(specialize, "_HOT_CALLS", 1)
+def test_a_new_range_is_compiled_for_the_zero_points_of_its_request(in_background, monkeypatch):
     layer, check, jobs = Layer(3), checked_call("cpu", dynamic=True), []
     check(layer)
     monkeypatch.setattr(in_background, "submit", jobs.append)
-    check(layer, 24)
+    check(layer, 40)
     layer.zeros.zero_()
     jobs.pop()()
     layer.zeros.data[2] = 3
-    check(layer, 24)
+    check(layer, 40)
 
 
 def test_a_gpus_zero_points_are_read_only_when_they_may_have_changed(device):

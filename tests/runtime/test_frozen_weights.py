@@ -14,7 +14,6 @@ from torch.testing import assert_close
 import torch_tvm_backend
 from torch_tvm_backend import compiler
 from torch_tvm_backend.errors import FallbackWarning, VerificationError
-from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.runtime.fingerprints import samples_of
 
 pytestmark = pytest.mark.usefixtures("without_tf32")
@@ -77,11 +76,9 @@ def test_a_gpu_repairs_its_weights_without_the_host(cuda_like):
 
 
 @torch.no_grad()
-def test_shapes_share_their_weights_on_a_gpu_and_follow_each_others_repairs(cuda_like, monkeypatch):
-    monkeypatch.setattr(specialize, "_HOT_CALLS", 1)
-    monkeypatch.setattr(specialize, "compile_symbolic", lambda *args: None)
+def test_shapes_share_their_weights_on_a_gpu_and_follow_each_others_repairs(cuda_like):
     model, x = network(cuda_like())
-    twin, batches = copy.deepcopy(model), (x, torch.cat([x, x[:1] + 1]))
+    twin, batches = copy.deepcopy(model), (x, torch.cat([x + n for n in range(5)]))
     compiled = torch.compile(
         lambda model, x: model(x), backend="tvm", dynamic=True, options={"strict": True, "freeze": True, "tune": "off"}
     )

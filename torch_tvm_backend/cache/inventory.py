@@ -20,7 +20,6 @@ _NAMES = {
     "records": r"[0-9a-f]{24}\.json",
     "workloads": r"[0-9a-f]{24}\.json",
     "kernels": r"tvm_\w+_[0-9a-f]{16}\.(so|graph)",
-    "shapes": r"[0-9a-f]{16}",
 }
 _DEFAULT_KERNEL_MB = 1024
 _DRAFT_SECONDS = 3600  # a younger draft may still have its writer
@@ -44,7 +43,7 @@ def _scan(folder: Path, pattern: str) -> list[Entry]:
 
 
 def entries(root: Path, kind: str) -> list[Entry]:
-    """The "records", "workloads", "kernels" or "shapes", newest first."""
+    """The "records", "workloads" or "kernels", newest first."""
     return _scan(root / kind, _NAMES[kind])
 
 

@@ -1,7 +1,8 @@
-"""One thread that compiles hot shapes while requests go on.
+"""One thread that compiles for new ranges of sizes while requests go on.
 
-A request gives up the GIL at each PyTorch op. Beside a busy Python thread it would wait 5 ms each time to get it back,
-so this thread pauses during requests, and otherwise hands the GIL over several times a millisecond.
+A request gives up the GIL at each PyTorch op, also in the eager code between its graphs. Beside a busy Python thread it
+would wait 5 ms each time to get it back. So this thread hands the GIL over several times a millisecond, and while
+requests keep coming it works for only a small share of the time.
 """
 
 from __future__ import annotations
@@ -23,9 +24,10 @@ from ..toolchain.build_pool import in_background
 
 T = TypeVar("T")
 _SLICE = 0.0004  # seconds of compiling, after which a waiting thread gets the GIL
-_POLL = 0.0003
+_REST = 6  # times as long as it has worked, while there is traffic
+_QUIET = 0.05  # seconds after a graph's call, in which its request may still be running
+_POLL = 0.001
 _LONGEST_PAUSE = 0.02  # a request may be waiting for a lock that this thread holds
-_SHARE = 0.5  # of a request's time, for which its thread then stands back. Else a saturated server would never compile.
 
 
 class _Exiting(BaseException):
@@ -88,6 +90,7 @@ class Background:
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._in_flight, self._started, self._slice_end, self._exiting = 0, 0, 0.0, False
+        self._quiet_from, self._worked = 0.0, 0.0
 
     def submit(self, job: Callable[[], None]) -> None:
         with self._lock:
@@ -104,13 +107,12 @@ class Background:
         """A request, while there are jobs."""
         with self._lock:
             self._in_flight, self._started = self._in_flight + 1, self._started + 1
-        start = time.perf_counter()
         try:
             return runner(args)
         finally:
             with self._lock:
                 self._in_flight -= 1
-            time.sleep(min(_SHARE * (time.perf_counter() - start), _LONGEST_PAUSE))
+            self._quiet_from = time.perf_counter() + _QUIET
 
     def undisturbed(self, measure: Callable[[], float], attempts: int) -> float:
         """A time that no request overlapped. If they never let up, the least of all attempts."""
@@ -135,13 +137,14 @@ class Background:
             if self._exiting:
                 raise _Exiting
             switches_held()
-            time.sleep(1e-6)
-            self._await_a_lull()
+            has_traffic = self._in_flight or time.perf_counter() < self._quiet_from
+            time.sleep(min(_REST * (time.thread_time() - self._worked), _LONGEST_PAUSE) if has_traffic else 1e-6)
             switches_held()
-            self._slice_end = time.perf_counter() + _SLICE
+            self._slice_end, self._worked = time.perf_counter() + _SLICE, time.thread_time()
 
     def _work(self) -> None:
         in_background.set(True)
+        self._worked = 0.0
         while not self._exiting:
             try:
                 _full_collections.suspend()

@@ -13,19 +13,21 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import warn_once
 from ..lowering.fallback import updates_in
+from ..lowering.nodes import is_strided as is_strided
+from .ranges import Ranges
 from .scalars import SpecializedFloats
 from .switches import Reader, switch_reader
 from .zero_points import zero_point_arguments
-
-
-def is_strided(meta: Any) -> bool:
-    return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
 
 
 def is_symbolic(meta: Any) -> bool:
     if is_strided(meta):
         return not all(isinstance(n, int) for n in (*meta.shape, *meta.stride()))
     return isinstance(meta, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _has_symbolic_offset(meta: Any) -> bool:
+    return is_strided(meta) and is_symbolic(meta.storage_offset())
 
 
 def _devices(module: fx.GraphModule) -> Counter[torch.device]:
@@ -65,7 +67,7 @@ class GraphInfo:
     # AOTAutograd's writes after the graph bump the version counter, which invalidates any saved sibling view.
     written_afterwards: bool
     symbolic: Sequence[int]
-    offsets: Sequence[int]  # those whose storage offset counts as part of their shape
+    ranges: Ranges
     floats: Sequence[int]
     zero_points: Sequence[int]
 
@@ -74,15 +76,14 @@ def graph_info(module: fx.GraphModule, weights: Sequence[int], written: Sequence
     _warn_if_unsupported(module)
     device = None if _order_dependent_op(module) else _main_device(module)
     metas = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    reads_offsets = any(node.target is torch.ops.aten.sym_storage_offset.default for node in module.graph.nodes)
     return GraphInfo(
         device,
         switch_reader(module, device),
         list(weights),
         list(written),
         len(written) > len(updates_in(module.graph)),
-        [n for n, meta in enumerate(metas) if is_symbolic(meta)],
-        [n for n, meta in enumerate(metas) if reads_offsets and is_strided(meta)],
+        [n for n, meta in enumerate(metas) if is_symbolic(meta) or _has_symbolic_offset(meta)],
+        Ranges.of(module),
         SpecializedFloats.of(module.graph, device).positions if device else [],
         [n for n in zero_point_arguments(module) if is_strided(metas[n]) and metas[n].device == device],
     )

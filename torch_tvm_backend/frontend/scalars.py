@@ -17,7 +17,6 @@ from ..compiler import plain_pytorch
 from ..ir.view import FLOAT_TYPES
 from ..lowering.builder import dtype_name
 from ..lowering.fallback import is_pure
-from ..symbolic.layouts import is_host_scalar
 
 aten = torch.ops.aten
 _TENSORIFY_CAST = torch.ops.prims.convert_element_type.default  # a user's own cast is `_to_copy`
@@ -29,6 +28,11 @@ _TAKING_A_NUMBER: dict[Any, Any] = {
 }
 _COMMUTING = (aten.add.Tensor, aten.mul.Tensor)
 _RETRIES = 2  # each change costs a compilation, so after this many no float is specialized
+
+
+def is_host_scalar(meta: object) -> bool:
+    """Such a tensor may stand beside those of any device."""
+    return isinstance(meta, torch.Tensor) and meta.device.type == "cpu" and meta.dim() == 0
 
 
 def _read(args: Sequence[Any], positions: Sequence[int]) -> list[str]:
@@ -110,7 +114,7 @@ class SpecializedFloats:
         return SpecializedFloats(kept, _read(args, kept), self.retries - 1)
 
     def as_constants(self, module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
-        """A copy of a graph at fixed shapes, with numbers as the operands that follow from the specialized ones."""
+        """A copy of the graph, with numbers as the operands that follow from the specialized ones."""
         if not self.positions:
             return module
         graph = fx.Graph()

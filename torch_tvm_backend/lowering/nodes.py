@@ -19,9 +19,12 @@ SIZES = "tvm_sizes"  # in a module's meta: for each of Dynamo's symbols, an int 
 DONATED = "tvm_donated"  # in a placeholder's meta: nothing but this call holds the argument
 
 
+def is_strided(meta: Any) -> bool:
+    return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
+
+
 def storage_of(meta: Any) -> int | None:
-    is_strided = isinstance(meta, torch.Tensor) and meta.layout == torch.strided
-    return storage_id(meta) if is_strided else None
+    return storage_id(meta) if is_strided(meta) else None
 
 
 def origin_of(node: fx.Node) -> Origin:

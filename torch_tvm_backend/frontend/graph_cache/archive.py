@@ -102,7 +102,7 @@ class _Result(str):
 
 
 def flattened(module: fx.GraphModule) -> list[tuple[Any, ...]]:
-    """Without the fake tensors, which are worked out again for each set of shapes."""
+    """Without the fake tensors, which are worked out again if a plan is missing."""
     rows = []
     for node in module.graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _Result(source.name))

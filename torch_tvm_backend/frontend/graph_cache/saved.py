@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,27 +20,25 @@ from ...options import Options
 from ...runtime import weight_guard
 from ...runtime.executable import Executable
 from ...runtime.program import Program
-from ...symbolic import SymbolicProgram
-from ...symbolic.host import on_current_stream
-from ...symbolic.source import define
 from ...toolchain.built import built_kernels
 from ...toolchain.machine import target_for, toolchain
 from ..graph_info import GraphInfo
-from ..specialize import CompiledGraph, GuardedValues, Runner
+from ..metadata import SavedInputs
+from ..specialize import CompiledGraph, Runner, Specialization
 from .archive import Archive, flattened, rebuilt
 from .keys import main_device
 
 
 @dataclass(frozen=True)
 class Header:
-    """What AOTAutograd found out about a graph. Each set of shapes has an entry of its own."""
+    """What AOTAutograd found out about a graph. Each box of ranges has an entry of its own."""
 
     info: GraphInfo
     version_bumps: Sequence[int]  # the inputs whose version counters advance
     dynamic_axes: dict[int, set[int]]  # of the outputs, for the graph that takes them next
     guards: str | None = None  # on the symbolic sizes, as a Python expression
     nodes: list[tuple[Any, ...]] | None = None
-    dynamic_program: tuple[Any, ...] | None = None
+    inputs: SavedInputs | None = None  # of a dynamic graph
 
 
 def _archive(options: Options, device: torch.device) -> Archive:
@@ -86,9 +84,6 @@ class SavedGraph(CompiledGraph):
         self.key, self.header, self.archive = key, header, _archive(options, device)
         self._traced, self.is_saved, self._may_be_saved = module, module is None, False
         self._start(header.info, options)
-        if header.dynamic_program:
-            text, constants, self._store_updates = header.dynamic_program
-            self._dynamic_program = on_current_stream(define(text, constants, device), device)
 
     @classmethod
     def load(cls, key: str, device: torch.device, options: Options) -> SavedGraph | None:
@@ -126,35 +121,32 @@ class SavedGraph(CompiledGraph):
     def unwrapped(self) -> Callable[..., Sequence[Any]]:
         return unwrapped(self, self.header.version_bumps, self.header.dynamic_axes)
 
-    def _is_hot(self, key: Hashable) -> bool:
-        """A shape that an earlier process compiled is hot at once."""
-        return super()._is_hot(key) or (self._call_counts[key] == 1 and self.archive.has(self._entry(key)))
+    @functools.cached_property
+    def _with_metadata(self) -> fx.GraphModule:
+        assert self.header.inputs is not None
+        return self.header.inputs.passed_to(self._module)
 
-    def _entry(self, key: Hashable) -> str:
-        """The key of one specialization. Which weights are frozen is settled at the first call."""
-        return digest(self.key, key, self._options.freeze, sorted(self._weights))
+    def _described(self, args: list[Any]) -> fx.GraphModule:
+        return self._with_metadata if self._symbolic and not self._traced else super()._described(args)
 
-    def _first_runner(self, key: Hashable, args: list[Any], values: GuardedValues, guarded: bool) -> Runner:
-        runner = super()._first_runner(key, args, values, guarded)
-        symbolic = self._dynamic_program if isinstance(self._dynamic_program, SymbolicProgram) else None
-        complete = isinstance(runner, Program) and (not self._symbolic or (symbolic and not symbolic.had_failures))
-        if self._may_be_saved and complete and not self.is_saved:
-            dynamic_program = (
-                (symbolic.source.text, symbolic.source.constants, self._store_updates) if symbolic else None
-            )
-            header = replace(self.header, nodes=flattened(self._module), dynamic_program=dynamic_program)
-            self.is_saved = self.archive.save(self.key, header, symbolic.kernels if symbolic else {}, [])
-        return runner
+    def _program(self, wanted: Specialization, args: list[Any]) -> Runner | None:
+        program = self._loaded_or_compiled(wanted, args)
+        if program and self._may_be_saved and not self.is_saved:
+            inputs = SavedInputs.of(self._module) if self._symbolic else None
+            header = replace(self.header, nodes=flattened(self._module), inputs=inputs)
+            self.is_saved = self.archive.save(self.key, header, {}, [])
+        return program
 
-    def _program(self, key: Hashable, args: list[Any], values: GuardedValues) -> Runner | None:
-        entry, device, options = self._entry(key), self._device, self._options
+    def _loaded_or_compiled(self, wanted: Specialization, args: list[Any]) -> Runner | None:
+        device, options = self._device, self._options
+        entry = digest(self.key, wanted.key, wanted.box, options.freeze, sorted(self._weights))
         assert device is not None
         if parts := self.archive.load(entry):
             main, prepare = (part and Executable(*part) for part in parts)
             on_gpu, library = device.type == "cuda", self.archive.kernels.c_library(weight_guard.SOURCE)
             how = {"cuda_graphs": on_gpu and options.cuda_graphs, "samples_weights": not on_gpu}
             return Program(main, prepare, self._weights, library, strict=options.strict, **how)
-        module = self._concrete(args, values)
+        module = self._specialized(wanted, args)
         compilation = module and compile_graph_at(module, device, options, self._weights)
         if compilation and not compilation.had_failures and switches_held():
             self._save(entry, compilation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
@@ -20,11 +21,11 @@ from ...lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
 from ...lowering.builder import dtype_name
 from ...lowering.fallback import needs_own_storage, updates_in
 from ...lowering.nodes import DONATED, storage_of
+from ...lowering.sizes import shape_of, with_sizes
 from ...options import Options
 from ...runtime.frame import copy_with_strides
 from ..graph_info import is_strided, is_symbolic
-from ..specialize import CompiledGraph, GuardedValues, Runner
-from ..updates import before_updates
+from ..specialize import CompiledGraph, Runner, Specialization
 from .donation import is_worth_donating, solely_owned
 from .joint import rewrite
 from .joint.editing import InsertBefore
@@ -33,6 +34,8 @@ from .saved_tensors import narrow_pooling_indices, pack_statistics
 
 aten = torch.ops.aten
 StrideRule = Callable[[Sequence[int]], Shape]
+StridePattern = tuple[tuple[int, int, int], ...]  # innermost first: an axis, and its stride over the last one's reach
+_KNOWN_LAYOUTS = 256
 _REACHABLE = "tvm_reachable"  # in a backward placeholder's meta: it lies in an input or a result of the forward graph
 
 
@@ -57,6 +60,21 @@ def _eager_strides(meta: Any) -> StrideRule | None:
     return lambda shape: dense_strides(shape, order)
 
 
+def _before_updates(nodes: Sequence[fx.Node], updates: Sequence[fx.Node]) -> list[fx.Node]:
+    """The nodes, with a copy in place of each whose memory the updates overwrite."""
+    overwritten = {storage_of(update.all_input_nodes[0].meta.get("val")) for update in updates} - {None}
+
+    def snapshot(node: fx.Node) -> fx.Node:
+        anchor = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+        with node.graph.inserting_after(anchor):
+            clone = node.graph.call_function(aten.clone.default, (node,))
+        clone.meta["val"] = node.meta["val"].clone()
+        return clone
+
+    stale = (storage_of(node.meta.get("val")) in overwritten and node not in updates for node in nodes)
+    return [snapshot(node) if is_stale else node for node, is_stale in zip(nodes, stale, strict=True)]
+
+
 def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, ...]:
     """Saves as few bytes as recomputing the cheap ops allows. Only our backward graph reads the saved tensors."""
     saved_by_eager = read_in_backward(joint.graph)  # the nodes keep their fake storages, and so their ids, alive
@@ -70,7 +88,7 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     # An input that the backward graph changes too has to be the caller's own tensor.
     changed_later = {update.all_input_nodes[0].name for update in updates_in(backward.graph)}
     updates = [each for each in updates_in(forward.graph) if each.all_input_nodes[0].name not in changed_later]
-    saved = before_updates(saved, updates)
+    saved = _before_updates(saved, updates)
     # Cross-entropy, for one, needs the logits, which eager does not save and so lets the caller change.
     reachable = storages([*forward.graph.find_nodes(op="placeholder"), *visible])
     changeable = reachable - storages([*saved_by_eager, *(node for node in saved if node.name in changed_later)])
@@ -97,6 +115,25 @@ def _observable_storages(module: fx.GraphModule) -> set[int | None]:
     return {storage_of(source.meta.get("val")) for user in users for source in user.all_input_nodes}
 
 
+@functools.lru_cache(2**12)
+def _stride_pattern(shape: Shape, strides: Shape) -> StridePattern:
+    """The same at every size for a dense tensor, and for a slice of one."""
+    pattern, reach = [], 1
+    for axis in sorted(range(len(shape)), key=strides.__getitem__):
+        if shape[axis] != 1 and strides[axis]:
+            pattern.append((axis, *divmod(strides[axis], reach)))
+            reach = strides[axis] * shape[axis]
+    return tuple(pattern)
+
+
+def _strides_by(pattern: StridePattern, shape: Shape) -> Shape:
+    strides, reach = [0] * len(shape), 1
+    for axis, multiple, rest in pattern:
+        strides[axis] = multiple * reach + rest
+        reach = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
 def _is_unbatched(arg: Any) -> bool:
     """False under `vmap`, as for the gradients of a vectorized Jacobian. PyTorch then has to see each op."""
     return not isinstance(arg, Tensor) or has_storage(arg) or arg.layout != torch.strided
@@ -114,8 +151,13 @@ class BackwardGraph(CompiledGraph):
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         metas, shown = [node.meta.get("val") for node in self._placeholders], _observable_storages(module)
         self._tangents = [n for n, node in enumerate(self._placeholders) if node.name.startswith("tangents_")]
-        self._eager = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
-        self._fixed_layout = [n for n in self._eager if storage_of(metas[n]) in shown or not self._is_ours(metas[n])]
+        dense = {n: rule for n, meta in enumerate(metas) if (rule := _eager_strides(meta))}
+        others = ((n, meta) for n, meta in enumerate(metas) if n not in dense and is_strided(meta))
+        self._by_point = {n: rule for n, meta in others if (rule := self._info.ranges.function_for(meta.stride()))}
+        self._eager: dict[int, StrideRule | None] = dict.fromkeys(self._by_point) | dense
+        self._patterns: dict[Hashable, tuple[Hashable, ...]] = {}
+        free = {n for n in dense if storage_of(metas[n]) not in shown and self._is_ours(metas[n])}
+        self._fixed_layout = [n for n in self._eager if n not in free]
         saved = (n for n in self._eager if n not in self._tangents and n not in self._fixed_layout)
         private = (n for n in saved if not self._placeholders[n].meta.get(_REACHABLE))
         self._donatable = [n for n in private if is_worth_donating(metas[n])]
@@ -123,11 +165,16 @@ class BackwardGraph(CompiledGraph):
     def _is_ours(self, meta: torch.Tensor) -> bool:
         """Whether lowering represents this tensor as a strided `View`."""
         plain = dtype_name(meta.dtype) in ITEM_SIZES and not meta.is_neg()
-        return plain and meta.device == self._device
+        has_sizes = not is_symbolic(meta) or self._info.ranges.function_for(meta.shape) is not None
+        return plain and has_sizes and meta.device == self._device
+
+    def _eager_strides_of(self, args: list[Any], number: int) -> Shape:
+        rule = self._eager[number]
+        return rule(args[number].shape) if rule else self._by_point[number](*self._point_of(args))
 
     def _stride_mismatches(self, args: list[Any], numbers: Iterable[int]) -> dict[int, Shape]:
         """Eager's strides for those arguments that have others."""
-        wanted = ((n, self._eager[n](args[n].shape)) for n in numbers if args[n] is not None)
+        wanted = ((n, self._eager_strides_of(args, n)) for n in numbers if args[n] is not None)
         return {n: strides for n, strides in wanted if args[n].stride() != strides and args[n].numel()}
 
     def _restride(self, args: list[Any], numbers: Iterable[int]) -> None:
@@ -142,7 +189,8 @@ class BackwardGraph(CompiledGraph):
                 return self._in_pytorch(given)
         self._restride(given, self._fixed_layout)
         self._call.donated = solely_owned(given, self._donatable)
-        variant = torch.are_deterministic_algorithms_enabled(), self._call.donated, *self._layouts(given)
+        layouts = self._at_any_size(given, self._layouts(given)) if self._symbolic else self._layouts(given)
+        variant = torch.are_deterministic_algorithms_enabled(), self._call.donated, *layouts
         with no_autocast():  # the casts are in the graph already
             return super().__call__(given, variant)
 
@@ -150,28 +198,44 @@ class BackwardGraph(CompiledGraph):
         """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, hence `map`."""
         tensors = [arg for arg in map(args.__getitem__, self._eager) if arg is not None]
         if any(map(Tensor.is_neg, tensors)) or any(map(is_zero_tensor, tensors)):
-            for n, rule in self._eager.items():
+            for n in self._eager:
                 if args[n] is not None and (args[n].is_neg() or is_zero_tensor(args[n])):
-                    args[n] = copy_with_strides(args[n], rule(args[n].shape))
+                    args[n] = copy_with_strides(args[n], self._eager_strides_of(args, n))
             return self._layouts(args)
         return *map(Tensor.stride, tensors), *map(getattr, args, repeat("dtype"), repeat(None))
+
+    def _at_any_size(self, args: list[Any], layouts: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+        """The layouts in a form that the sizes of one range share."""
+        key = self._point_of(args), layouts
+        if (patterns := self._patterns.get(key)) is None:
+            if len(self._patterns) >= _KNOWN_LAYOUTS:
+                self._patterns.clear()
+            others = (
+                (n, _stride_pattern(args[n].shape, args[n].stride()))
+                for n in self._stride_mismatches(args, self._eager)
+            )
+            patterns = self._patterns[key] = *others, *layouts[-len(args) :]
+        return patterns
 
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
         self._restride(args, [n for n in self._eager if _is_unbatched(args[n])])
         return super()._in_pytorch(args)
 
-    def _compile(self, args: list[Any], device: torch.device, values: GuardedValues) -> Runner | None:
+    def _program(self, wanted: Specialization, args: list[Any]) -> Runner | None:
         """The graph's views are valid for eager's strides only, so its metadata keeps those."""
         mismatches, stand_ins = self._stride_mismatches(args, self._eager), args.copy()
-        with FakeTensorMode():
+        with FakeTensorMode(), with_sizes(self._info.ranges.sizes_in(wanted.box)):
             for n, strides in mismatches.items():
-                self._placeholders[n].meta[GIVEN_STRIDES] = args[n].stride()
-                stand_ins[n] = torch.empty_strided(args[n].shape, strides, dtype=args[n].dtype, device=device)
+                given, meta = args[n].stride(), self._placeholders[n].meta
+                if self._symbolic:
+                    given = _strides_by(_stride_pattern(args[n].shape, given), shape_of(meta["val"]))
+                meta[GIVEN_STRIDES] = given
+                stand_ins[n] = torch.empty_strided(args[n].shape, strides, dtype=args[n].dtype, device=self._device)
         for n in self._call.donated:
             self._placeholders[n].meta[DONATED] = True
         try:
             with may_park(args[n] for n in self._call.donated):
-                return super()._compile(stand_ins, device, values)
+                return super()._program(wanted, stand_ins)
         finally:
             for node in self._placeholders:
                 node.meta.pop(GIVEN_STRIDES, None)

@@ -1,5 +1,5 @@
 """From kernel code to a TVM module whose `main` takes a base address and a byte offset for each buffer,
-and then the numbers of a symbolic kernel.
+and then the values of its sizes' symbols.
 
 Only TVM's lowering passes run. Its simplifiers are slow on unrolled code, and do not preserve NaN.
 """

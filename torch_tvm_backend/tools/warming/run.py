@@ -36,7 +36,6 @@ def checked_options(options: Mapping[str, Any] | None) -> Options:
 
 
 def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Findings]]:
-    from ...cache import warmed
     from ...compiler import observe
 
     (model, arguments), settings = call, {**vars(options), "tune": "off", "verify": False, "cache_only": False}
@@ -45,7 +44,6 @@ def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Fi
         return model(*args)
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        warmed.remember(options.cache_dir, inputs)
         return compile_graph(module, inputs, options=settings)
 
     try:

@@ -1,0 +1,53 @@
+"""What Dynamo's `ShapeEnv` knows about a graph's symbols. The backend interface tells nothing of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, SymExprPrinter
+
+Facts = Mapping[sympy.Symbol, tuple[int | None, Any]]  # for each symbol, its value in tracing and its range
+
+
+def expression(size: Any) -> Any:
+    """With the replacements that guards have led to, as of `s1` by `2 * s0`."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def as_python(expr: Any) -> str:
+    return SymExprPrinter().doprint(expr)
+
+
+@functools.lru_cache(2**12)
+def python_function(source: str) -> Callable[..., Any]:
+    """`source` is a lambda around text from `as_python`."""
+    return eval(source, dict(SYMPY_INTERP))
+
+
+def conditions(env: ShapeEnv) -> Iterator[Any]:
+    """All that holds of the sizes in a valid call. A guard that a symbol's range implies is never recorded."""
+    asserted = (each.expr for group in env.deferred_runtime_asserts.values() for each in group)
+    for condition in (*(guard.expr for guard in env.guards), *asserted):
+        yield from sympy.And.make_args(env.replace(condition))
+    for each, bounds in env.var_to_range.items():
+        ends = (sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)
+        yield from (holds(env.replace(each), end, evaluate=False) for holds, end in ends if end.is_Integer)
+
+
+def facts_about(symbols: Iterable[sympy.Symbol], env: ShapeEnv) -> Facts:
+    hints = env.backed_var_to_val
+    return {each: (int(hints[each]) if each in hints else None, env.var_to_range[each]) for each in symbols}
+
+
+def env_with(facts: Facts) -> ShapeEnv:
+    """One in which the symbols of an earlier process mean what they meant there."""
+    env = ShapeEnv()
+    for each, (hint, bounds) in facts.items():
+        env.var_to_range[each] = bounds
+        if hint is not None:
+            env.add_backed_var_to_val(each, hint)
+    return env

@@ -1,1 +1,0 @@
-"""Kernels for sizes that are known only at run time."""
