@@ -74,8 +74,9 @@ def _dispatcher(device: torch.device, target: Target, options: Options, shapes_v
 def _attempt(
     module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]
 ) -> Compilation:
-    start, target, shapes_vary = time.perf_counter(), target_for(device), SHAPES_VARY in module.meta
+    start, target = time.perf_counter(), target_for(device)
     graph = optimized(module, device, target, options, weights, excluded)
+    shapes_vary = SHAPES_VARY in module.meta or bool(graph.symbols)
     dispatcher = _dispatcher(device, target, options, shapes_vary)
     replays = device.type == "cuda" and options.cuda_graphs and not options.verify
     split = partial(freeze, target=target, shapes_vary=shapes_vary)

@@ -2,10 +2,12 @@
 
 import json
 import math
+import pickle
 from dataclasses import replace
 
 import pytest
 import torch
+from any_size import assert_like_eager
 from support import compile_and_run
 from torch import nn
 from torch.testing import assert_close
@@ -38,6 +40,35 @@ def test_a_plan_survives_json(device):
     assert to_json(plan) == text and plan.instructions == main.plan.instructions
     assert_close(Executable(plan, main.kernels)(second), list(run.output), equal_nan=True)
     assert_close(second, first)
+
+
+def layers(x, weight):
+    for _ in range(3):
+        x = (x @ weight.tanh()).sin() + x.cumprod(1).mean(0)
+        x = torch.cat([x[1:], x[:1]]).softmax(0)
+    return x, x[: (x.shape[0] + 1) // 2].t()
+
+
+@pytest.fixture
+def ranged(device):
+    weight = torch.randn(24, 24, device=device)
+
+    def make(rows):
+        return [torch.rand(rows, 24, device=device), weight]
+
+    return make, assert_like_eager(layers, make, [(9, 512)], weights=[1], freeze=True)
+
+
+def test_a_plan_for_a_range_survives_json_and_pickling(ranged):
+    make, run = ranged
+    program, args = run.compilations[0].program, make(77)
+    plan, kernels = program.main.plan, program.main.kernels
+    assert plan.places and plan.varying_offsets() and "offset0" in program.main.relax_module.script()
+    for copy in (from_json(to_json(plan)), pickle.loads(pickle.dumps(plan))):
+        assert to_json(copy) == to_json(plan) and copy.slots == plan.slots and copy.places == plan.places
+        assert_close(Executable(copy, kernels).at([77])([*args, *program.prepare(args)]), list(layers(*args)))
+    assert program.main.at([512]).arena_bytes <= plan.arena_bytes < 10 * program.main.at([64]).arena_bytes
+    assert 6 * program.main.at([64]).arena_bytes < plan.arena_bytes
 
 
 @torch.library.custom_op("torch_tvm_test::tripled", mutates_args=())

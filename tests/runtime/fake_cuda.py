@@ -50,6 +50,11 @@ class Allocator:
         weakref.finalize(memory, self._release, address, size).atexit = False
         return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
+    @property
+    def in_use(self):
+        """Bytes."""
+        return sum(map(len, self._blocks.values())) - sum(size * len(free) for size, free in self._free.items())
+
     def _release(self, address, size):
         ctypes.memset(address, 0xFF, size)
         self._free[size].append(address)
@@ -144,6 +149,12 @@ class FakeGpu:
         finally:
             self.stream = previous
 
+    def issued(self):
+        """The events since the last time, with launches in a row counted as one."""
+        runs = [" ".join([name] if name == "launch" else run) for name, run in itertools.groupby(self.events)]
+        self.events.clear()
+        return " ".join(runs)
+
     def launch(self, work):
         if self.capture and self.capture.stream == self.stream.cuda_stream:
             self.capture.nodes.append(work)
@@ -155,6 +166,13 @@ class FakeGpu:
         self.events.append("copy")
         self.copied.update(tensor.data_ptr() for tensor in (*destinations, *sources))
         _foreach_copy(destinations, sources)
+
+    def cuMemcpyDtoDAsync(self, destination, source, nbytes, stream):
+        assert stream == self.stream.cuda_stream and self.capture is None
+        self.events.append("copy")
+        self.copied.update((destination, source))
+        ctypes.memmove(destination, source, nbytes)
+        return (_SUCCESS,)
 
     def cuStreamBeginCapture(self, stream, mode):
         assert self.capture is None

@@ -94,8 +94,7 @@ class Model:
         assert torch.equal(result, wanted) and all(map(torch.equal, args, after))
         assert all(torch.equal(*pair) for pair in self.results), "an earlier result was overwritten"
         self.results += [(result, wanted)] * keep
-        runs = itertools.groupby(self._gpu.events)
-        return " ".join(name if name == "launch" else " ".join(run) for name, run in runs)
+        return self._gpu.issued()
 
     def warm_up(self):
         """Past the calls that are captured at first sight. Returns the two inputs that have graphs."""

@@ -100,4 +100,5 @@ def make_plan(graph: Graph, schedule: Schedule, device: str, kernel_name: Callab
         planner.data(tuple(graph.outputs)),
         tuple(slot for slot, form in enumerate(graph.inputs) if form and value_of(form) in graph.donated),
         graph.symbols,
+        planner.memory.places,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..ir.size import Symbol, highest
+from ..ir.size import Size, Symbol, highest
 from ..ir.view import Layout, Role, Shape, extent
 
 FORMAT = 1  # of a plan's JSON, whose keys are the fields below
@@ -107,11 +107,19 @@ class Plan:
     arguments: int
     slots: tuple[Slot, ...]
     constants: tuple[tuple[int, Any], ...]
-    arena_bytes: int
+    arena_bytes: int  # at most
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]
     donated: tuple[int, ...] = ()  # arguments that a run may take out of the caller's list, which alone holds them
     symbols: tuple[Symbol, ...] = ()  # a call passes a value for each; layouts, arguments and outputs may hold Sizes
+    # Offsets in the arena, as further symbols that are numbered on from those. Each is the greatest of its sizes, which
+    # may name earlier ones. The last is the arena's end.
+    places: tuple[tuple[int, ...], ...] = ()
+
+    def varying_offsets(self) -> tuple[int, ...]:
+        """Of the kernels' operands."""
+        launches = (each for each in self.instructions if isinstance(each, KernelLaunch))
+        return tuple(dict.fromkeys(at for each in launches for _, at in each.operands if isinstance(at, Size)))
 
     def calls(self) -> dict[int, FunctionCall]:
         return {n: each for n, each in enumerate(self.instructions) if isinstance(each, FunctionCall)}

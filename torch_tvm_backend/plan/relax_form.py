@@ -23,7 +23,7 @@ SWITCH_STREAM, AWAIT_STEP, MARK_STEP = "switch_stream", "await_step", "mark_step
 
 @dataclass(frozen=True)
 class Entry:
-    """A function of the frame, the arena's address, the plan's sizes and the address of each of these slots."""
+    """A function of the frame, the arena's address, the plan's sizes and offsets, and these slots' addresses."""
 
     name: str
     slots: list[int]
@@ -42,6 +42,7 @@ class _Function:
         self._plan, self._any, self._count = plan, relax.AnyType(), itertools.count()
         self._frame, self._arena = relax.Var("frame", self._any), relax.Var("arena", self._any)
         self._sizes = [relax.Var(f"s{each.number}", self._any) for each in plan.symbols]
+        self._offsets = {at: relax.Var(f"offset{n}", self._any) for n, at in enumerate(plan.varying_offsets())}
         self._addresses: dict[int | None, Any] = {None: self._arena}
         self._bindings: list[Any] = []
         self.parameters: dict[int, Any] = {}
@@ -57,12 +58,15 @@ class _Function:
             self._addresses[slot] = self.parameters[slot] = relax.Var(f"slot{slot}", self._any)
         return self._addresses[slot]
 
+    def _offset(self, at: int) -> Any:
+        return self._offsets[at] if at in self._offsets else _number(at)
+
     def steer(self, action: str, number: int) -> None:
         self._bind(PREFIX + action, self._frame, _number(number))
 
     def run(self, number: int, instruction: Instruction) -> None:
         if isinstance(instruction, KernelLaunch):
-            pairs = ((self._address(slot), _number(offset)) for slot, offset in instruction.operands)
+            pairs = ((self._address(slot), self._offset(at)) for slot, at in instruction.operands)
             numbers = [*(self._sizes[n] for n in instruction.symbols), *map(_number, instruction.numbers)]
             self._bind(PREFIX + instruction.name, *itertools.chain(*pairs), *numbers)
             return
@@ -76,7 +80,7 @@ class _Function:
 
     def finish(self, name: str) -> Any:
         body = relax.SeqExpr([relax.BindingBlock(self._bindings)], self._arena)
-        parameters = [self._frame, self._arena, *self._sizes, *self.parameters.values()]
+        parameters = [self._frame, self._arena, *self._sizes, *self._offsets.values(), *self.parameters.values()]
         return relax.Function(parameters, body, self._any, is_pure=False).with_attr("global_symbol", name)
 
 

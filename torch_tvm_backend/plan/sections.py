@@ -81,3 +81,16 @@ def sections_of(plan: Plan) -> list[Section]:
         sections.append(section)
         known.update(used)
     return sections
+
+
+def pooled_at_peak(plan: Plan, sections: list[Section]) -> list[int]:
+    """The results of calls that are in a CUDA graph's pool when that is fullest."""
+    peak: list[int] = []
+    for section in (each for each in sections if each.capturable and each.calls_pytorch):
+        alive: list[int] = []
+        for call in (plan.instructions[number] for number in section.numbers):
+            if isinstance(call, FunctionCall):
+                made = (slot for slot in call.results if slot is not None and slot not in section.returned)
+                alive = [*(slot for slot in alive if slot not in call.releases), *made]
+                peak = max(peak, alive, key=lambda slots: sum(plan.slots[slot].nbytes for slot in slots))
+    return peak

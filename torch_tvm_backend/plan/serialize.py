@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from ..ir.size import Atom, Size, Symbol
 from ..ir.view import Layout, Role, extent
 from .plan import FORMAT, Foreign, FunctionCall, KernelLaunch, Named, Plan, Slot, Whole, Window, slots_in
 
-_RECORDS = {kind.__name__: kind for kind in (Plan, Slot, Layout, KernelLaunch, FunctionCall, Whole, Window, Named)}
+_KINDS = Plan, Slot, Layout, KernelLaunch, FunctionCall, Whole, Window, Named, Symbol, Atom
+_RECORDS = {kind.__name__: kind for kind in _KINDS}
 _FROM_TEXT: dict[str, Any] = {"role": Role, "float": float, "complex": complex, "device": torch.device}
 
 
@@ -36,6 +38,8 @@ def _encode(item: Any) -> Any:
     """What JSON has no form for becomes an object whose one key says what it is."""
     if isinstance(item, Role | torch.device | complex) or (isinstance(item, float) and not math.isfinite(item)):
         return {type(item).__name__.lower(): str(item)}
+    if isinstance(item, Size):
+        return {"size": _encode(tuple(item.terms.items()))}
     if isinstance(item, int | float | str | None):
         return item
     if isinstance(item, list | tuple):
@@ -58,6 +62,8 @@ def _decode(data: Any) -> Any:
     ((kind, content),) = data.items()
     if kind == "list":
         return [*map(_decode, content)]
+    if kind == "size":
+        return Size(dict(_decode(content)))
     if kind == "tensor":
         return _decode_tensor(*content)
     if kind in _FROM_TEXT:

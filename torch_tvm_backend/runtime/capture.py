@@ -63,6 +63,12 @@ class CaptureContext:
                 stack.enter_context(self._pool.serving_current_stream())
             yield
 
+    def reserve(self, nbytes: int) -> None:
+        """One block for later allocations to split. Otherwise captures at ever larger sizes would each add blocks."""
+        if nbytes and torch_internals.allocator_serves_captures():
+            with _lock, self.entered(allocates=True):
+                torch_internals.allocator((nbytes,), (1,), torch.uint8, torch.device("cuda", self.device))()
+
 
 _contexts: weakref.WeakValueDictionary[tuple[int, int], CaptureContext] = weakref.WeakValueDictionary()
 
@@ -126,6 +132,11 @@ class CudaGraph:
     def launch(self) -> None:
         if (result := driver.cuGraphLaunch(self._executable, self._stream))[0]:
             checked(result)
+
+
+def copy_memory(destination: int, source: int, nbytes: int, stream: int) -> None:
+    if nbytes and (result := driver.cuMemcpyDtoDAsync(destination, source, nbytes, stream))[0]:
+        checked(result)
 
 
 def capture(work: Callable[[Branches], object], context: CaptureContext, *, allocates: bool) -> CudaGraph:

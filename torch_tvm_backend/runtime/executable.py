@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,21 +12,22 @@ from torch.utils._pytree import tree_leaves
 
 from ..compat import torch_internals
 from ..compat.tvm_internals import set_stream
-from ..ir.instances import at
-from ..ir.size import Point
-from ..ir.view import ALIGNMENT
+from ..ir.view import ALIGNMENT, Layout, extent
 from ..plan import relax_form
 from ..plan.names import resolve
 from ..plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Whole
 from ..plan.sections import sections_of
+from .formulas import Formula, Point, formula, locator
 from .frame import Frame, conforming, copy_into, fetcher, flat, is_aligned, torch_dtype
 from .vm_pool import VmPool
 
 Kernels = Mapping[str, Callable[..., Any]]
 Transform = Callable[[Any], Any]
+_Stored = tuple[Layout, int, Callable[[], torch.Tensor]]  # with its bytes and its allocator
 # A result that outlives a CUDA graph is allocated before it, since the capture's pool is every graph's. These write
 # there, and other results are copied.
 _OUT_VARIANTS = (torch.mm, torch.addmm, torch.bmm)
+_CACHED_SIZES = 256
 _address = torch.Tensor.data_ptr
 _STREAM_OPS: Kernels = {
     relax_form.SWITCH_STREAM: lambda frame, number: frame.branches.switch(number),
@@ -43,12 +43,16 @@ class Executable:
         self.plan, self.kernels, self.transform = plan, kernels, transform
         self.device, self.sections = torch.device(plan.device), sections_of(plan)
         self._gpu = self.device.index if self.device.type == "cuda" else None
-        self._new_arena = torch_internals.allocator((plan.arena_bytes,), (1,), torch.uint8, self.device)
+        self._size_arena(plan.arena_bytes)
         constants = dict(plan.constants)
         self._other_slots = [constants.get(slot) for slot in range(plan.arguments, len(plan.slots))]
-        self.sizes: tuple[int, ...] = ()
-        self._point: Point = {}
-        self._allocators = [] if plan.symbols else self._output_allocators()
+        self._numbers: tuple[int, ...] = ()  # what the VM takes: the sizes, and the offsets that vary
+        self._point: Point = ()
+        self._locate, self._offsets = locator(plan), formula(plan.varying_offsets())
+        self._copies: dict[tuple[int, ...], Executable] = {}
+        self._formulas: dict[int, Formula] = {}  # of the slots' layouts; all sizes share them
+        self._stored: dict[Formula | Layout, _Stored] = {}
+        self._allocators = None if plan.symbols else self._output_allocators()
         self._whole_outputs = [output.slot if isinstance(output, Whole) else -1 for output in plan.outputs]
         self._other_outputs = [(n, fetcher(each)) for n, each in enumerate(plan.outputs) if not isinstance(each, Whole)]
         is_simple = len(self.sections) == 1 and all(isinstance(output, Whole) for output in plan.outputs)
@@ -66,19 +70,43 @@ class Executable:
 
     def at(self, sizes: Sequence[int]) -> Executable:
         """For one value of each of the plan's symbols. Only such a copy of a plan with symbols can run."""
-        sized = copy.copy(self)
-        sized.sizes, sized._point = tuple(sizes), dict(zip(self.plan.symbols, sizes, strict=True))
-        sized._allocators = sized._output_allocators()
+        if (sized := self._copies.get(sizes := tuple(sizes))) is None:
+            sized, point = object.__new__(Executable), self._locate(sizes)
+            numbers = (*sizes, *self._offsets(point))
+            vars(sized).update(vars(self), _point=point, _numbers=numbers, _stored={}, _copies={})
+            sized._size_arena(point[-1] if self.plan.places else self.plan.arena_bytes)
+            if len(self._copies) >= _CACHED_SIZES:
+                self._copies = {}
+            self._copies[sizes] = sized
         return sized
+
+    def _size_arena(self, nbytes: int) -> None:
+        self.arena_bytes, self._new_arena = nbytes, torch_internals.allocator((nbytes,), (1,), torch.uint8, self.device)
 
     @property
     def relax_module(self) -> Any:
         return self._vms and self._vms.module
 
+    def _stored_in(self, slot: int) -> _Stored:
+        """A backward graph has hundreds of slots and few layouts, so each layout is worked out once."""
+        kind: Any = self.plan.slots[slot].layout
+        if self._point:
+            kind = self._formulas.get(slot) or self._formulas.setdefault(slot, formula(kind))
+        if (stored := self._stored.get(kind)) is None:
+            layout = kind(self._point) if self._point else kind
+            dtype = torch_dtype(layout.dtype)
+            allocate = torch_internals.allocator(layout.shape, layout.strides, dtype, self.device)
+            stored = self._stored[kind] = layout, extent(layout.shape, layout.strides) * dtype.itemsize, allocate
+        return stored
+
+    def layout(self, slot: int) -> Layout:
+        return self._stored_in(slot)[0]
+
+    def nbytes(self, slot: int) -> int:
+        return self._stored_in(slot)[1]
+
     def allocator(self, slot: int) -> Callable[[], torch.Tensor]:
-        layout = at(self.plan.slots[slot].layout, self._point)
-        assert layout is not None
-        return torch_internals.allocator(layout.shape, layout.strides, torch_dtype(layout.dtype), self.device)
+        return self._stored_in(slot)[2]
 
     def new_arena(self) -> torch.Tensor | None:
         return self._new_arena() if self.plan.arena_bytes else None
@@ -88,6 +116,8 @@ class Executable:
 
     def new_frame(self, args: Sequence[Any], arena: torch.Tensor | None) -> Frame:
         slots = [*args, *self._other_slots]
+        if self._allocators is None:
+            self._allocators = self._output_allocators()
         for slot, allocate in self._allocators:
             slots[slot] = allocate()
         return Frame(slots, arena)
@@ -112,7 +142,9 @@ class Executable:
         try:
             if branches:
                 branches.fork()
-            machine[entry.name](context, 0 if frame.arena is None else frame.arena.data_ptr(), *self.sizes, *addresses)
+            machine[entry.name](
+                context, 0 if frame.arena is None else frame.arena.data_ptr(), *self._numbers, *addresses
+            )
             if branches:
                 branches.join()
         except Exception:
@@ -160,7 +192,10 @@ def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame
     function = step.function.function if isinstance(step.function, Foreign) else resolve(step.function)
     fetch_args, fetch_kwargs, name, released = fetcher(step.args), fetcher(step.kwargs), step.name, step.releases
     used = [(place, slot) for place, slot in enumerate(step.results) if slot is not None]
+    results: list[tuple[int, int, Any]]  # the last is the layout that kernels expect, or with symbols its formula
     results = [(place, slot, None if plan.slots[slot].opaque else plan.slots[slot].layout) for place, slot in used]
+    if plan.symbols:
+        results = [(place, slot, layout and formula(layout)) for place, slot, layout in results]
     takes_out = function in _OUT_VARIANTS and bool(results)
 
     def call(frame: Frame) -> Any:
@@ -179,9 +214,9 @@ def _packed_call(plan: Plan, number: int, step: FunctionCall) -> Callable[[Frame
                 result = (
                     leaves[place]
                     if layout is None
-                    else conforming(leaves[place], at(layout, frame.point) if frame.point else layout, name)
+                    else conforming(leaves[place], layout(frame.point) if frame.point else layout, name)
                 )
-                if frame.branches and slots[slot] is not None and slots[slot] is not result:
+                if frame.in_place and slots[slot] is not None and slots[slot] is not result:
                     result = copy_into(slots[slot], result)  # at once, so that the next call can use its memory
                 slots[slot] = result
                 if layout is not None:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ..ir.instances import at, sizes_in
-from ..ir.size import Point, Size, evaluate
+from ..ir.size import Size
 from ..ir.view import ALIGNMENT, Layout, View, extent
 from ..plan.names import resolve
 from ..plan.plan import Named, Whole, Window
+from ..plan.sections import Section
+from .formulas import Point, formula
 
 Fetch = Callable[["Frame"], Any]
 
@@ -19,14 +20,26 @@ Fetch = Callable[["Frame"], Any]
 class Frame:
     """Temporaries lie in the arena. Everything else that PyTorch allocated has a numbered slot."""
 
-    __slots__ = ("after_call", "arena", "branches", "error", "point", "slots")
+    __slots__ = ("after_call", "arena", "branches", "error", "in_place", "point", "slots")
 
     def __init__(self, slots: list[Any], arena: torch.Tensor | None) -> None:
         self.slots, self.arena = slots, arena
         self.branches: Any = None  # set while a CUDA graph is captured
-        self.point: Point = {}  # the values of the plan's symbols
+        self.in_place = False  # whether a call's result is copied to a tensor that its slot already has
+        self.point: Point = ()
         self.after_call: Callable[..., None] | None = None
         self.error: BaseException | None = None
+
+    def fill(self, slots: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+        for slot, tensor in zip(slots, tensors, strict=True):
+            self.slots[slot] = tensor
+
+    def release(self, section: Section, args: Sequence[Any]) -> None:
+        """After the section. Donated arguments leave the caller's list too."""
+        for slot in section.finished:
+            self.slots[slot] = None
+        for slot in section.released:
+            self.slots[slot] = args[slot] = None  # type: ignore[index]
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -56,15 +69,27 @@ def _needs_frame(item: Any) -> bool:
     return isinstance(item, Whole | Window | Size) or any(map(_needs_frame, parts))
 
 
+def _sized_window(item: Window) -> Fetch:
+    geometry, dtype, slot = formula((item.shape, item.strides, item.offset)), torch_dtype(item.dtype), item.slot
+
+    def fetch(frame: Frame) -> torch.Tensor:
+        shape, strides, offset = geometry(frame.point)
+        base = frame.arena.view(dtype) if slot is None else frame.slots[slot]  # type: ignore[union-attr]
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+    return fetch
+
+
 def fetcher(item: Any) -> Fetch:
     """A function from a frame to what a plan's `item` stands for."""
     if not _needs_frame(item):
         value = _resolved(item)
         return lambda frame: value
     if isinstance(item, Size):
-        return lambda frame: evaluate(item, frame.point)
-    if isinstance(item, Window) and sizes_in(item):
-        return lambda frame: fetcher(at(item, frame.point))(frame)
+        evaluate = formula(item)
+        return lambda frame: evaluate(frame.point)
+    if isinstance(item, Window) and _needs_frame((item.shape, item.strides, item.offset)):
+        return _sized_window(item)
     if isinstance(item, Whole):
         slot = item.slot
         return lambda frame: frame.slots[slot]

@@ -1,7 +1,8 @@
-"""The callable for one graph at fixed shapes. It guards the weights, and decides when to replay a CUDA graph."""
+"""The callable for one graph at fixed sizes, or in one range. It guards the weights, and starts the replays."""
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Collection, Sequence
@@ -20,7 +21,9 @@ from .probe import Probe
 from .replay import Replay
 from .shared_groups import forget_groups
 from .shared_weights import shared
+from .sized_replay import SizedReplay
 from .weight_guard import WeightGuard
+from .workspace import Workspace
 
 # Models of one class share a compiled graph, and so do the layers of a model that is compiled layer by layer.
 _FEW_BINDINGS, _MANY_BINDINGS = 16, 256
@@ -40,7 +43,7 @@ class _Binding:
     ready: torch.cuda.Event | None = None  # when the prepared weights were finished, for calls on other streams
     finalizers: list[Any] = field(default_factory=list)
     calls: int = 0
-    replay: Replay | None = None
+    replay: Replay | SizedReplay | None = None
 
 
 @dataclass
@@ -64,11 +67,13 @@ def _is_short(main: Executable) -> bool:
 
 def _replay_pays(main: Executable) -> bool:
     capturable = any(section.capturable for section in main.sections)
-    return capturable and (main.plan.arena_bytes <= _SMALL_ARENA or not _is_short(main))
+    return capturable and (not _is_short(main) or (main.plan.arena_bytes <= _SMALL_ARENA and not main.plan.symbols))
 
 
 def _replay_bytes(main: Executable) -> int:
     """The most memory that a replay holds: the arena, and a copy of each input, output and library result."""
+    if main.plan.symbols:
+        return 0  # it is all in the workspace
     copied = (slot for slot in main.plan.slots if slot.role not in (Role.WEIGHT, Role.STATE))
     return main.plan.arena_bytes + sum(slot.nbytes for slot in copied)
 
@@ -78,6 +83,7 @@ class Program:
 
     `static` has the indices of the arguments whose addresses should not change: weights and a model's own state.
     `guard_library` is built from `weight_guard.SOURCE`. Unless it `samples_weights`, the plan does that itself.
+    The programs for the ranges of one graph should be given the same `workspace` before their first calls.
     """
 
     def __init__(
@@ -92,7 +98,7 @@ class Program:
         strict: bool,
         keeps_arena: bool = True,
     ) -> None:
-        self._keeps_arena = keeps_arena
+        self._keeps_arena, self.workspace = keeps_arena, Workspace()
         self.main, self.prepare, self._guard_library, self._refuse = (
             main,
             prepare,
@@ -116,7 +122,7 @@ class Program:
             frozen.follow_optimizers()
 
     @property
-    def replays(self) -> list[Replay]:
+    def replays(self) -> list[Any]:
         """The replays that hold a CUDA graph."""
         return [each.replay for each in tuple(self._bindings.values()) if each.replay and each.replay.graphs]
 
@@ -126,18 +132,17 @@ class Program:
 
     def __call__(self, args: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
         """`sizes` has a value for each of the plan's symbols."""
-        if sizes:
-            return self.main.at(sizes)([*args, *self.prepare(args)] if self.prepare else args)
         captured_by_user, stream = False, 0
         if self._gpu is not None:
             if torch_internals.current_device() != self._gpu:
                 with torch.cuda.device(self._gpu):
-                    return self(args)
+                    return self(args, sizes)
             stream = torch_internals.raw_stream(self._gpu)
             captured_by_user = torch_internals.is_capturing(stream)
         if captured_by_user or not (self._captures or self.prepare):
             # The user's graph may outlive anything kept here, so it prepares the weights itself.
-            return self.main([*args, *self.prepare(args)] if self.prepare else args)
+            main = self.main.at(sizes) if sizes else self.main
+            return main([*args, *self.prepare(args)] if self.prepare else args)
         for binding in tuple(self._bindings.values()):
             if binding.guard.holds(args):
                 break
@@ -147,11 +152,13 @@ class Program:
             self._await_weights(binding)
             binding.calls += 1
             if self._untried:
-                return self._try_calls([*args, *binding.prepared])
+                return self._try_calls([*args, *binding.prepared], sizes)
             # Capturing on the second call spares those whose weights move or change all the time.
-            if not self._captures or binding.calls < 2 or not self._start_replay(binding):
-                return self.main([*args, *binding.prepared])
+            if not self._captures or (binding.calls < 2 and not sizes) or not self._start_replay(binding):
+                return (self.main.at(sizes) if sizes else self.main)([*args, *binding.prepared])
         replay: Any = binding.replay
+        if sizes:
+            return replay(args, sizes, stream)
         if replay.overflowed and self._is_tiny:
             self._stop_replaying()
         return replay(args, stream)
@@ -201,10 +208,10 @@ class Program:
             else:
                 ready.wait()
 
-    def _try_calls(self, args: list[Any]) -> list[Any]:
+    def _try_calls(self, args: list[Any], sizes: tuple[int, ...]) -> list[Any]:
         """A plain run, after which the calls that a CUDA graph cannot hold stand between the graphs."""
         with self._lock:
-            main, refused = self.main, self._untried
+            main, refused = self.main.at(sizes) if sizes else self.main, self._untried
             frame = main.new_frame(args, main.new_arena())
             if torch_internals.allocator_serves_captures():
                 frame.after_call = probe = Probe(main.device.index, self._untried)
@@ -218,9 +225,12 @@ class Program:
 
     def _start_replay(self, binding: _Binding) -> bool:
         with self._lock, torch.inference_mode(False):  # its arena serves calls in either mode
+            plan, prepared = self.main.plan, binding.prepared
+            static = {*self._static, *range(plan.arguments - len(prepared), plan.arguments), *dict(plan.constants)}
+            start: Any = functools.partial(SizedReplay, workspace=self.workspace) if plan.symbols else Replay
             try:
-                binding.replay = binding.replay or Replay(
-                    self.main, self._static, binding.prepared, self._refuse, keeps_arena=self._keeps_arena
+                binding.replay = binding.replay or start(
+                    self.main, static, prepared, self._refuse, keeps_arena=self._keeps_arena
                 )
             except torch.OutOfMemoryError as error:
                 self._captures = False

@@ -18,7 +18,7 @@ _address = torch.Tensor.data_ptr
 
 
 class Replay:
-    """`static` are the arguments whose addresses the caller guards. `prepared` follow a call's own arguments.
+    """`static` are the slots whose addresses the caller guards. `prepared` follow a call's own arguments.
 
     There is one arena, so calls take turns, even on different streams. Unless it `keeps_arena`, each call allocates
     it anew: the passes of a training step can then use the same memory in turn. A call takes the plan's donated
@@ -35,9 +35,8 @@ class Replay:
         keeps_arena: bool = True,
     ) -> None:
         self._executable, self._prepared, self._lock = executable, prepared, threading.Lock()
-        plan, self._keeps_arena = executable.plan, keeps_arena
+        self._keeps_arena = keeps_arena
         self._arena = executable.new_arena() if keeps_arena else None
-        static = {*static, *range(plan.arguments - len(prepared), plan.arguments), *dict(plan.constants)}
         self.sections = [
             SectionGraphs(executable, number, static, refuse, keeps_arena=keeps_arena) if section.capturable else None
             for number, section in enumerate(executable.sections)
@@ -70,8 +69,7 @@ class Replay:
         if only.makes_the_outputs:
             return fresh
         frame = self._frame(args)
-        for slot, tensor in zip(only.fresh, fresh, strict=True):
-            frame.slots[slot] = tensor
+        frame.fill(only.fresh, fresh)
         return self._executable.results(frame)
 
     def _frame(self, args: Sequence[Any]) -> Frame:
@@ -88,10 +86,7 @@ class Replay:
                     graphs.run(frame, list(map(call, graphs.allocators)), stream)
                 else:
                     executable.run(number, frame)
-                for slot in executable.sections[number].finished:
-                    frame.slots[slot] = None
-                for slot in executable.sections[number].released:
-                    frame.slots[slot] = args[slot] = None  # type: ignore[index]
+                frame.release(executable.sections[number], args)
         return executable.results(frame)
 
     def _change_stream(self) -> None:

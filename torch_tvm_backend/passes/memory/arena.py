@@ -1,17 +1,19 @@
 """Places temporaries in one arena, sharing memory between those that are never alive together.
 
-Where it can, a temporary takes the place of a donated input that is done with.
+Where it can, a temporary takes the place of a donated input that is done with. Where sizes vary, the
+arena is planned at the top of their ranges, and closes up at each call.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ...ir import expr as E
 from ...ir.graph import Graph
-from ...ir.size import highest, hint, lowest, surely_le
+from ...ir.size import Size, highest, hint, lowest, surely_le, symbol
 from ...ir.steps import Call, Launch, Loop, Step
 from ...ir.view import Buffer, Value, round_up
 from .schedule import Schedule
@@ -26,6 +28,7 @@ class MemoryPlan:
     size: int
     hosts: dict[Buffer, Buffer]  # for a temporary outside the arena, the donated input in which its offset lies
     releases: dict[int, list[Value]]  # before each call into PyTorch, earlier calls' results that are done with
+    places: tuple[tuple[int, ...], ...] = ()  # see `Plan.places`
 
 
 def _first_gap(size: int, taken: Iterable[tuple[int, int]]) -> int:
@@ -35,6 +38,23 @@ def _first_gap(size: int, taken: Iterable[tuple[int, int]]) -> int:
             break
         start = max(start, high)
     return start
+
+
+def _close_up(
+    spans: dict[Buffer, tuple[int, int]], symbols: int
+) -> tuple[dict[Buffer, int], tuple[tuple[int, ...], ...]]:
+    """Offsets for any size, in further symbols, and their definitions.
+
+    Each offset of the plan moves down to the end of the buffers that lie wholly below it. So buffers that are apart
+    at the top of the range stay apart.
+    """
+    bounds = sorted({start for start, _ in spans.values()} | {max(end for _, end in spans.values())})
+    moved = {bound: symbol(symbols + n, 0, bound) for n, bound in enumerate(bounds[1:])} | {0: 0}
+    ends = [{moved[bound]: None} for bound in bounds[:-1]]
+    for buffer, (start, end) in spans.items():
+        if end > start:
+            ends[bisect_left(bounds, end) - 1][moved[start] + round_up(buffer.nbytes, _ALIGNMENT)] = None
+    return {buffer: moved[start] for buffer, (start, _) in spans.items()}, tuple(map(tuple, ends))
 
 
 def _replaces(step: Step, host: Buffer, buffer: Buffer) -> bool:
@@ -104,4 +124,7 @@ def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
         if isinstance(step, Call):
             releases[number] = [value for value in alive if not users[value] & ~schedule.finished[number]]
             alive = [v for v in alive if v not in releases[number]] + [v for v in step.writes() if v not in external]
-    return MemoryPlan(offsets, max((high for _, high in spans[None].values()), default=0), hosts, releases)
+    varies = any(isinstance(buffer.size, Size) for buffer in spans[None])
+    moved, places = _close_up(spans[None], len(graph.symbols)) if varies else ({}, ())
+    top = max((high for _, high in spans[None].values()), default=0)
+    return MemoryPlan(offsets | moved, top, hosts, releases, places)

@@ -1,0 +1,50 @@
+"""A plan's Sizes as Python functions of a point. Walking the polynomials at each call would take far longer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..ir.size import Atom, Size, Symbol
+from ..ir.view import Layout
+from ..plan.plan import Plan
+
+Point = Sequence[int]  # the call's sizes, and then the value of each of the plan's `places`
+Formula = Callable[[Point], Any]
+_SPELLINGS = {"div": "(({}) // ({}))", "min": "min({}, {})", "max": "max({}, {})"}
+
+
+def _source(item: Any) -> str:
+    if isinstance(item, Symbol):
+        return f"point[{item.number}]"
+    if isinstance(item, Atom):
+        return _SPELLINGS[item.kind].format(_source(item.a), _source(item.b))
+    if isinstance(item, Size):
+        return " + ".join("*".join(map(_source, (factor, *monomial))) for monomial, factor in item.terms.items())
+    if isinstance(item, Layout):
+        return f"Layout{_source((item.dtype, item.shape, item.strides))}"
+    if isinstance(item, tuple):
+        return f"({''.join(f'{_source(part)}, ' for part in item)})"
+    return repr(item if isinstance(item, str) else int(item))
+
+
+@functools.lru_cache(2**12)
+def formula(item: Any) -> Formula:
+    """For a size, a layout, or tuples of those. Equal items get the same function."""
+    return eval(f"lambda point: {_source(item)}", {"Layout": Layout})
+
+
+def locator(plan: Plan) -> Callable[[Sequence[int]], Point]:
+    """A function from a call's sizes to its point."""
+    places, symbols = [formula(ends) for ends in plan.places], plan.symbols
+
+    def locate(sizes: Sequence[int]) -> Point:
+        if len(sizes) != len(symbols) or not all(s.low <= n <= s.high for s, n in zip(symbols, sizes, strict=True)):
+            raise ValueError(f"the sizes {tuple(sizes)} are outside this plan's ranges, {symbols}")
+        point = list(sizes)
+        for ends in places:
+            point.append(max(ends(point)))
+        return point
+
+    return locate
