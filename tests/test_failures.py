@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch_tvm_backend import errors, passes
 from torch_tvm_backend.dispatch import race
 from torch_tvm_backend.errors import CompileError, FallbackWarning, VerificationError
-from torch_tvm_backend.frontend import specialize, traits
+from torch_tvm_backend.frontend import graph_info, specialize
 from torch_tvm_backend.kernels.codegen.cpu_emitter import CpuEmitter
 from torch_tvm_backend.lowering import RULES
 from torch_tvm_backend.options import parse_options
@@ -197,7 +197,7 @@ def test_a_graph_that_goes_to_pytorch_whole_says_so():
 def test_a_device_without_kernels_is_named(monkeypatch, device_type, hip, name):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr(traits, "_devices", lambda module: Counter([torch.device(device_type, 0)]))
+    monkeypatch.setattr(graph_info, "_devices", lambda module: Counter([torch.device(device_type, 0)]))
     x = torch.rand(3, 21)
     with pytest.warns(FallbackWarning, match=f"no kernels for {name} devices"):
         assert_close(torch.compile(program, backend="tvm")(x), program(x))
