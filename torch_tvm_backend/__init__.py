@@ -1,7 +1,5 @@
 """A fast, verified TVM backend for torch.compile. Importing it makes `backend="tvm"` mean this backend."""
 
-from importlib import import_module
-
 from . import hook
 
 TYPE_CHECKING = False
@@ -29,4 +27,6 @@ def __getattr__(name: str) -> object:
     """`import torch` imports this package, which must therefore not import torch."""
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
     return getattr(import_module(_LAZY[name], __name__), name)

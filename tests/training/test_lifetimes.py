@@ -25,7 +25,7 @@ from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.ops.contraction import Matmul
 from torch_tvm_backend.options import parse_options
-from torch_tvm_backend.passes import memory
+from torch_tvm_backend.passes.memory import arena
 from torch_tvm_backend.plan import sections
 from torch_tvm_backend.runtime import section_graphs
 
@@ -44,7 +44,7 @@ class Network(nn.Module):
 @pytest.fixture(autouse=True)
 def _small_tensors_are_donated_too(monkeypatch):
     monkeypatch.setattr(donation, "_LEAST_BYTES", 1)
-    monkeypatch.setattr(memory, "_LEAST_GUEST", 1)
+    monkeypatch.setattr(arena, "_LEAST_IN_DONATED", 1)
 
 
 def gradients(model):
