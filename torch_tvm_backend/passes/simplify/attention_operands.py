@@ -20,21 +20,15 @@ from ...ir.steps import Loop, Pair, Step
 from ...ir.view import Shape, View, allocate_rows
 from ...ops.attention import HIDING, Attention
 from .definitions import Definitions
+from .shared_heads import shared_heads
 
 # From a constant mask's producers, its expression and its shape: the range of key - query that it shows, if a band.
 BandFinder = Callable[[list[Step], Expr, Shape], Pair | None]
 
 
-def _shared_heads(definitions: Definitions, view: View, sharing: int) -> View | None:
-    source = definitions.source(E.load(view.split(1, view.shape[1] // sharing, sharing))).attr
-    return source.select(2, 0) if source.strides[2] == 0 and source.strides[4] == 1 else None
-
-
 def _without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
-    heads = step.key.shape[1]
-    for sharing in (n for n in range(heads, 1, -1) if heads % n == 0):
-        key, value = (_shared_heads(definitions, view, sharing) for view in (step.key, step.value))
-        if key and value and key.rows_are_aligned() and value.rows_are_aligned():
+    for key, value in shared_heads(definitions, step.key, step.value):
+        if key.rows_are_aligned() and value.rows_are_aligned():
             return replace(step, key=key, value=value)
     return step
 

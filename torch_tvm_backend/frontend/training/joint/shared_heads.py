@@ -3,16 +3,23 @@
 Before: attention(q, repeat_kv(k), repeat_kv(v)), sums of dk and dv over the repeats
 After:  attention(q, k, v), dk and dv
 
-`simplify_attention` in passes/ does this for inference, but comes after the partitioner, and needs fixed sizes.
+The passes come after the partitioner, too late for the gradients. So their recognizer is asked here, about one copy.
 """
 
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 
+import sympy
 import torch
 from torch import fx
 
+from ....ir.graph import Graph
+from ....ir.steps import copy
+from ....ir.view import Shape, View, allocate
+from ....passes.simplify.definitions import Definitions
+from ....passes.simplify.shared_heads import shared_heads
 from .editing import VIEWS, InsertBefore, argument, calls, fake, replace, set_argument, sole_user, update_fake
 
 aten = torch.ops.aten
@@ -24,18 +31,27 @@ def _shape(node: fx.Node) -> list[str]:
     return list(map(str, fake(node).shape))
 
 
+def _stand_in_shapes(*nodes: fx.Node) -> list[Shape]:
+    """Each symbolic size becomes a large prime of its own, so that sizes factor alike only if they always do."""
+    primes: defaultdict[str, int] = defaultdict(sympy.primerange(2**31, 2**32).__next__)
+    return [tuple(int(size) if size.isdigit() else primes[size] for size in _shape(node)) for node in nodes]
+
+
 def _expansion(operand: fx.Node) -> fx.Node | None:
-    """The `expand` to (batch, shared head, repeat, position, channel) of which the operand is a reshaped copy."""
+    """The `expand` whose reshaped copy the operand is, if that repeats heads along its third axis."""
     node = operand.all_input_nodes[0] if calls(operand, aten._to_copy.default) else operand
-    if not calls(node, *VIEWS) or not calls(copy := node.all_input_nodes[0], aten.clone.default):
+    if not calls(node, *VIEWS) or not calls(clone := node.all_input_nodes[0], aten.clone.default):
         return None
-    if not calls(expanded := copy.all_input_nodes[0], aten.expand.default) or fake(expanded).dim() != 5:
+    if not calls(expanded := clone.all_input_nodes[0], aten.expand.default) or not _shape(operand)[1].isdigit():
         return None
-    shared, (batch, heads, repeats, *rest) = expanded.all_input_nodes[0], _shape(expanded)
-    if not (heads + repeats).isdigit() or _shape(shared) != [batch, heads, "1", *rest]:
+    shared = expanded.all_input_nodes[0]
+    source, copied, view = (allocate("float32", shape) for shape in _stand_in_shapes(shared, expanded, operand))
+    if source.rank != 5 or source.shape[2] != 1 or view.numel != copied.numel or not view.numel:
         return None
+    lowered = Graph([], {}, [copy(source.expand(copied.shape), copied)], [])
+    found = shared_heads(Definitions(lowered), View(copied.buffer, view.shape, view.strides))
     is_usable = str(fake(shared).stride(-1)) == "1" and fake(shared).device == fake(operand).device
-    return expanded if is_usable and _shape(operand) == [batch, str(int(heads) * int(repeats)), *rest] else None
+    return expanded if is_usable and any(source.select(2, 0).is_laid_out_as(heads) for (heads,) in found) else None
 
 
 def _sum_over_repeats(gradient: fx.Node, expanded: fx.Node) -> fx.Node | None:
