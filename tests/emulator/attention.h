@@ -2,7 +2,7 @@
 
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
-static uint lanes_where(bool condition) {
+static uint ballot(bool condition) {
   uint votes = 0;
   block->lanes[threadIdx.x][0] = condition;
   sync_warp();
@@ -10,16 +10,16 @@ static uint lanes_where(bool condition) {
   sync_warp();
   return votes;
 }
-static float from_lane(float value, int lane) { return shuffle(value, lane); }
+static float shuffle_from(float value, int lane) { return shuffle(value, lane); }
 static uint low_halves(uint a, uint b) { return (a & 0xffff) | b << 16; }
 static uint high_halves(uint a, uint b) { return a >> 16 | (b & 0xffff0000); }
-static uint peek(const ushort* p) { return *p; }
+static uint load_relaxed(const ushort* p) { return *p; }
 
 // Distributed shared memory
 
-static void announce_to_cluster() { fiber->cluster_generation = reach(cluster_gate, threads * cluster); }
-static void await_cluster() { while (cluster_gate.generation == fiber->cluster_generation) pause_fiber(); }
-static void send_to_peer(int address, int barrier, int rank, float a, float b, float c, float d) {
+static void cluster_arrive() { fiber->cluster_generation = reach(cluster_gate, threads * cluster); }
+static void cluster_wait() { while (cluster_gate.generation == fiber->cluster_generation) pause_fiber(); }
+static void store_remote_async(int address, int barrier, int rank, float a, float b, float c, float d) {
   in_peer(rank, [&] {
     set_in_flight(address, 16, true), progress++;
     defer(barrier_at(barrier).copies, [=] {
@@ -31,10 +31,10 @@ static void send_to_peer(int address, int barrier, int rank, float a, float b, f
 
 // Warpgroups
 
-static void await_turn(int group) { pass(block->named[group + 2], 256); }
-static void give_turn(int group) { reach(block->named[group + 2], 256); }
-static void pin(uint*) {}
-#define flushed_exp2 exp2f
+static void pingpong_wait(int group) { pass(block->named[group + 2], 256); }
+static void pingpong_arrive(int group) { reach(block->named[group + 2], 256); }
+static void fence_operand(uint*) {}
+#define exp2_ftz exp2f
 static float __fmul_rn(float a, float b) { return a * b; }
 template <Type type, int columns> static void starting_wgmma(float* d, uint64_t a, uint64_t b) {
   start_wgmma(a, b, [=] { memset(d, 0, columns / 2 * sizeof(float)), add_product<type, columns>(d, a, b); });

@@ -5,10 +5,10 @@ template <typename Work> static void in_peer(int rank, Work work) {
   work();
   block = own;
 }
-static void arrive_at_peer(int barrier, int rank) { in_peer(rank, [&] { arrive(barrier); }); }
-static void publish_barriers() {}
-template <typename... Int> static void multicast_box(int mask, int to, int barrier, uint64_t map, Int... coordinates) {
+static void mbarrier_arrive_remote(int barrier, int rank) { in_peer(rank, [&] { mbarrier_arrive(barrier); }); }
+static void fence_mbarrier_init() {}
+template <typename... Int> static void tma_multicast(int mask, int to, int barrier, uint64_t map, Int... coordinates) {
   for (int rank = 0; mask >> rank; rank++)
-    if (mask >> rank & 1) in_peer(rank, [&] { load_box(to, barrier, map, coordinates...); });
+    if (mask >> rank & 1) in_peer(rank, [&] { tma_load(to, barrier, map, coordinates...); });
 }
-static void load_from_peer(int* v, int address, int rank) { load_from_peer((float*)v, address, rank); }
+static void load_remote(int* v, int address, int rank) { load_remote((float*)v, address, rank); }

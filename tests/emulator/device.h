@@ -27,7 +27,7 @@ static float __uint_as_float(uint w) { return bits<float>(w); }
 static uint __float_as_uint(float f) { return bits<uint>(f); }
 static int __float_as_int(float f) { return bits<int>(f); }
 #define __expf expf
-#define flushed_exp expf
+#define exp_ftz expf
 static uint opaque(uint w) { return w; }
 static float __fadd_rn(float a, float b) { return a + b; }
 static float __fsub_rn(float a, float b) { return a - b; }
@@ -105,7 +105,7 @@ template <typename T> static T shuffle(T value, int lane) {
   sync_warp();
   return value;
 }
-template <typename T> static T exchange(T value, int lane_mask) { return shuffle(value, threadIdx.x % 32 ^ lane_mask); }
+template <typename T> static T shuffle_xor(T value, int lane_mask) { return shuffle(value, threadIdx.x % 32 ^ lane_mask); }
 static int warp_uniform(int value) { return shuffle(value, 0); }
 
 // Asynchronous operations
@@ -138,9 +138,9 @@ static void discard(Queue& queue) { while (queue.first) free(pop(queue)); }
 
 // The start and the end of each buffer that needs no wait, and then null. Null itself where no kernel starts early.
 static const uchar** early_ranges;
-static void await_predecessors() { fiber->follows_predecessors = true; }
-static void admit_successors() {}
-static void follow_predecessors() { await_predecessors(); }
+static void grid_dependency_wait() { fiber->follows_predecessors = true; }
+static void launch_dependents() {}
+static void grid_dependency_sync() { grid_dependency_wait(); }
 static uchar* accessed(const void* global) {
   bool allowed = fiber->follows_predecessors || !early_ranges;
   for (const uchar** range = early_ranges; !allowed && *range; range += 2) allowed = range[0] <= global && global < range[1];
@@ -176,18 +176,18 @@ static void atomic_add_int32(int* p, int v) { accessed(p), *p += v; }
 static void atomic_add_int64(int64_t* p, int64_t v) { accessed(p), *p += v; }
 static void atomic_add_float16(ushort* p, float v) { accessed(p), *p = to_float16(low_float16(*p) + v); }
 static void atomic_add_bfloat16(ushort* p, float v) { accessed(p), *p = to_bfloat16(low_bfloat16(*p) + v); }
-static void copy_or_zero(void* to, const void* from, bool wanted) {
+static void cp_async_zfill(void* to, const void* from, bool wanted) {
   require((uintptr_t)from % 16 == 0, "unaligned copy");
   start_copy(fiber->copies, shared_address(to), wanted ? accessed(from) : nullptr, 16);
 }
-static void close_copy_group() { fiber->copies.groups++; }
-template <int pending> static void finish_copies() { while (is_due(fiber->copies, pending)) complete_first(fiber->copies); }
+static void cp_async_commit() { fiber->copies.groups++; }
+template <int pending> static void cp_async_wait() { while (is_due(fiber->copies, pending)) complete_first(fiber->copies); }
 static Block* peer(int rank) {
   require(rank < cluster, "no such block in the cluster");
   require(blocks[rank].live_threads, "a peer's shared memory was used after it ended");
   return blocks + rank;
 }
-static void load_from_peer(float* v, int address, int rank) { memcpy(v, shared_at(address, 16, peer(rank)), 16); }
+static void load_remote(float* v, int address, int rank) { memcpy(v, shared_at(address, 16, peer(rank)), 16); }
 
 // Tensor cores
 
@@ -198,14 +198,14 @@ static float word_product(Type type, uint a, uint b) {
   if (type == float16) return low_float16(a) * low_float16(b) + high_float16(a) * high_float16(b);
   return low_bfloat16(a) * low_bfloat16(b) + high_bfloat16(a) * high_bfloat16(b);
 }
-static void load_matrices(uint* words, int address) {
+static void ldmatrix(uint* words, int address) {
   int lane = threadIdx.x % 32;
   of_lane(lane)[0] = (uint64_t)shared_at(address, 16);
   sync_warp();
   for (int m = 0; m < 4; m++) words[m] = ((uint*)of_lane(m * 8 + lane / 4)[0])[lane % 4];
   sync_warp();
 }
-static void load_transposed_matrices(uint* words, int address) {
+static void ldmatrix_trans(uint* words, int address) {
   int lane = threadIdx.x % 32;
   of_lane(lane)[0] = (uint64_t)shared_at(address, 16);
   sync_warp();
@@ -270,17 +270,17 @@ template <Type type, int columns> static void transposed_wgmma(float* d, uint64_
     }
   });
 }
-static void begin_wgmma() { fiber->fenced_wgmma = true; }
-static void commit_wgmma() { fiber->wgmmas.groups++; }
-template <int pending> static void finish_wgmma() {
+static void wgmma_fence() { fiber->fenced_wgmma = true; }
+static void wgmma_commit() { fiber->wgmmas.groups++; }
+template <int pending> static void wgmma_wait() {
   if (is_due(fiber->wgmmas, pending)) await_stall();
   while (is_due(fiber->wgmmas, pending)) complete_first(fiber->wgmmas);
   if (!fiber->wgmmas.first) fiber->fenced_wgmma = false;
   sync_warp();
 }
-static void pin(float*) {}
-template <int> static void take_registers() {}
-template <int> static void yield_registers() {}
+static void fence_operand(float*) {}
+template <int> static void setmaxnreg_inc() {}
+template <int> static void setmaxnreg_dec() {}
 
 // TMA and its barriers
 
@@ -290,24 +290,24 @@ static MemoryBarrier& barrier_at(int address) {
   require(false, "a barrier was not initialized");
   abort();
 }
-static void init_barrier(int address, int count) { shared_at(address, 8); block->barriers[block->barrier_count++] = {address, count, count, 0, 0}; }
-static void publish_shared_writes() {}
+static void mbarrier_init(int address, int count) { shared_at(address, 8); block->barriers[block->barrier_count++] = {address, count, count, 0, 0}; }
+static void fence_proxy_async() {}
 static void update(int address, int arrivals, int bytes) {
   MemoryBarrier& b = barrier_at(address);
   b.pending -= arrivals, b.bytes += bytes, progress++;
   require(b.pending >= 0, "too many arrivals");
   if (!b.pending && !b.bytes) b.pending = b.count, b.phase ^= 1;
 }
-static void arrive(int address) { update(address, 1, 0); }
-static void arrive_expecting(int address, int bytes) { update(address, 1, bytes); }
-static void await_phase(int address, int parity) {
+static void mbarrier_arrive(int address) { update(address, 1, 0); }
+static void mbarrier_arrive_expect_tx(int address, int bytes) { update(address, 1, bytes); }
+static void mbarrier_wait(int address, int parity) {
   for (MemoryBarrier& b = barrier_at(address); b.phase == parity;) {
     if (!b.copies.first) { pause_fiber(); continue; }
     if (blockIdx.x / cluster % 2 == 0) await_stall();  // in the other clusters, copies are fast and their readers run ahead
     while (b.phase == parity && b.copies.first) complete_first(b.copies);
   }
 }
-static void prefetch_map(uint64_t) {}
+static void prefetch_tensor_map(uint64_t) {}
 struct Box { int corner[5], counts[5], total; };
 static void copy_box(int to, const CUtensorMap& map, const Box& box) {
   for (int n = 0; n < box.total; n++) {
@@ -323,7 +323,7 @@ static void copy_box(int to, const CUtensorMap& map, const Box& box) {
     memcpy(shared_at(swizzled(to + n * map.itemsize, map.row_bytes), map.itemsize), &value, map.itemsize);
   }
 }
-template <typename... Int> static void load_box(int to, int barrier, uint64_t handle, Int... coordinates) {
+template <typename... Int> static void tma_load(int to, int barrier, uint64_t handle, Int... coordinates) {
   CUtensorMap map = *(CUtensorMap*)handle;
   Box box = {{coordinates...}, {}, 1};
   require(sizeof...(Int) == map.rank && to % (8 * map.row_bytes) == 0, "bad box");

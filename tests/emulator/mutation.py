@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from . import Fault, Kernel
 
-_HELPERS = r"(?:await|finish|sync(?!_warp))_\w+|follow_predecessors|close_copy_group|begin_wgmma|commit_wgmma"
+_HELPERS = r"\w+_wait(?:_all)?|\w+_commit|sync_(?!warp)\w+|grid_dependency_sync|wgmma_fence"
 _WAIT = re.compile(rf"^ *({_HELPERS})(?:<\d+>)?\(.*\);$", re.MULTILINE)
 _launch = Kernel.__call__
 

@@ -45,4 +45,4 @@ static float byte_products(Type type, uint a, uint b) {
 #define mma_float8_e4m3fn mma<float8_e4m3fn>
 #define mma_float8_e4m3fn_by_float8_e5m2 mma<float8_e4m3fn_by_float8_e5m2>
 #define mma_float8_e5m2_by_float8_e4m3fn mma<float8_e5m2_by_float8_e4m3fn>
-static void pin(int*) {}
+static void fence_operand(int*) {}

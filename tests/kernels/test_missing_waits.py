@@ -14,8 +14,8 @@ from torch import nn
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the emulator")
 
-WGMMA = {"follow_predecessors", "await_phase", "begin_wgmma", "commit_wgmma", "finish_wgmma"}
-CP_ASYNC = {"follow_predecessors", "close_copy_group", "finish_copies", "sync_block"}
+WGMMA = {"grid_dependency_sync", "mbarrier_wait", "wgmma_fence", "wgmma_commit", "wgmma_wait"}
+CP_ASYNC = {"grid_dependency_sync", "cp_async_commit", "cp_async_wait", "sync_block"}
 
 
 def halves(*shapes):
@@ -39,7 +39,7 @@ def check(cuda_like, monkeypatch):
 
 def test_large_matmul(check):
     config = {"groups": 2, "slices": 1, "teams": 1, "columns": 128, "multicast": "weight"}
-    helpers = WGMMA | {"sync_cluster", "sync_team", "finish_copies"}
+    helpers = WGMMA | {"sync_cluster", "sync_team", "cp_async_wait"}
     check("hopper_large", config, F.linear, halves((256, 256), (256, 256), (256,)), helpers, cores=2)
 
 
@@ -58,7 +58,7 @@ def test_hopper_attention(check):
     config = {"groups": 2, "keys": 16, "overlap": True}
     args = halves((1, 3, 128, 16), (1, 3, 96, 16), (1, 3, 96, 16))
     # The wait for a stage of keys implies that for the queries', two products share a fence, and the last turn is idle.
-    spare = {"await_phase", "begin_wgmma", "await_turn"}
+    spare = {"mbarrier_wait", "wgmma_fence", "pingpong_wait"}
     check("hopper_attention", config, F.scaled_dot_product_attention, args, WGMMA, spare=spare)
 
 
@@ -66,14 +66,14 @@ def test_hopper_attention(check):
 def test_split_attention(check, cluster):
     attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
     args = halves((1, 2, 1, 16), (1, 1, 600, 16), (1, 1, 600, 16))
-    helpers = {"await_predecessors"} | ({"await_cluster", "await_phase"} if cluster > 1 else {"sync_block"})
+    helpers = {"grid_dependency_wait"} | ({"cluster_wait", "mbarrier_wait"} if cluster > 1 else {"sync_block"})
     # In the emulator's order, the cluster's barrier does the block's work too.
     check("split_attention", {"cluster": cluster}, attend, args, helpers, spare={"sync_block"}, cores=8)
 
 
 @pytest.mark.parametrize(
     ("copy", "early", "helpers"),
-    [("bulk", True, {"await_predecessors"}), ("async", False, {"follow_predecessors", "await_all_copies"})],
+    [("bulk", True, {"grid_dependency_wait"}), ("async", False, {"grid_dependency_sync", "cp_async_wait_all"})],
 )
 def test_streaming(check, copy, early, helpers):
     """The second product may read its weights early. The first may not, and its consumers wait twice."""
@@ -82,8 +82,8 @@ def test_streaming(check, copy, early, helpers):
     def wanted(launch):
         return getattr(launch.op, "early_weights", None) == early
 
-    config, helpers = {"copy": copy, "shared_kb": 40}, helpers | {"await_phase", "sync_threads"}
-    check("streaming", config, model, halves((2, 256)), helpers, spare={"await_predecessors"}, cores=2, wanted=wanted)
+    config, helpers = {"copy": copy, "shared_kb": 40}, helpers | {"mbarrier_wait", "sync_threads"}
+    check("streaming", config, model, halves((2, 256)), helpers, spare={"grid_dependency_wait"}, cores=2, wanted=wanted)
 
 
 @pytest.mark.parametrize("family", ["mma", "ampere"])

@@ -10,7 +10,7 @@ from .loops import bags, cpu_siblings, depthwise, direct, gpu_bundle, gpu_rows, 
 from .searched import schedules
 from .sorting import cpu_sort, gpu_sort
 from .streaming import family as streaming
-from .unfused import apart_family
+from .unfused import family_of_parts
 from .vendor import library, quantized
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
@@ -54,7 +54,7 @@ ALL_FAMILIES = (
     gpu_sweep.FAMILY,
     cpu_siblings.FAMILY,
     gpu_bundle.FAMILY,
-    apart_family(_FOR_ONE_STEP),
+    family_of_parts(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),
     *unfused.unfused_families([*microkernel.FAMILIES, mma.FAMILY, direct.FAMILY]),
     schedules.FAMILY,

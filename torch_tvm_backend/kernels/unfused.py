@@ -1,4 +1,4 @@
-"""The rival of a kernel that runs several steps together: each of them in a kernel of its own."""
+"""The unfused candidate for a group: each of its parts in a kernel of its own."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..ops.group import Group
 from .family import LAST, Config, Family
 
 
-def apart_family(families: Sequence[Family]) -> Family:
+def family_of_parts(families: Sequence[Family]) -> Family:
     """Each part gets the likeliest of `families`' kernels: with "vendor", the library's where it has one."""
 
     def likeliest(part: Step, vendor: bool, target: Target) -> tuple[Family, Config] | None:

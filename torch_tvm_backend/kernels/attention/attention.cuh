@@ -1,19 +1,19 @@
 // What the attention kernels call beyond device.cuh.
 
-HELPER uint lanes_where(bool condition) { return __ballot_sync(0xffffffffu, condition); }
-HELPER float from_lane(float value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
+HELPER uint ballot(bool condition) { return __ballot_sync(0xffffffffu, condition); }
+HELPER float shuffle_from(float value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
 HELPER uint low_halves(uint a, uint b) { return __byte_perm(a, b, 0x5410); }
 HELPER uint high_halves(uint a, uint b) { return __byte_perm(a, b, 0x7632); }
 // A value that an earlier kernel may still be writing, good for a hint only. It leaves no stale line in L1.
-HELPER uint peek(const ushort* p) { ushort v; asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(v) : "l"(p)); return v; }
+HELPER uint load_relaxed(const ushort* p) { ushort v; asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(v) : "l"(p)); return v; }
 
 // Distributed shared memory
 
 // The two halves of a cluster barrier, without the cost of a memory fence.
-HELPER void announce_to_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-HELPER void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+HELPER void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+HELPER void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 // 16 bytes into the shared memory of the cluster's block `rank`, counted on that block's barrier.
-HELPER void send_to_peer(int address, int barrier, int rank, float a, float b, float c, float d) {
+HELPER void store_remote_async(int address, int barrier, int rank, float a, float b, float c, float d) {
   asm volatile("{.reg .b32 to, counter; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 counter, %1, %2;"
                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [counter];}"
                :: "r"(address), "r"(barrier), "r"(rank), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
@@ -21,6 +21,6 @@ HELPER void send_to_peer(int address, int barrier, int rank, float a, float b, f
 
 // Warpgroups that take turns at the tensor cores. Barriers 0 and 1 are device.cuh's.
 
-HELPER void await_turn(int group) { asm volatile("bar.sync %0, 256;" :: "r"(group + 2) : "memory"); }
-HELPER void give_turn(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(group + 2) : "memory"); }
-HELPER void pin(uint* operand) { asm volatile("" : "+r"(*operand) :: "memory"); }
+HELPER void pingpong_wait(int group) { asm volatile("bar.sync %0, 256;" :: "r"(group + 2) : "memory"); }
+HELPER void pingpong_arrive(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(group + 2) : "memory"); }
+HELPER void fence_operand(uint* operand) { asm volatile("" : "+r"(*operand) :: "memory"); }

@@ -1,7 +1,7 @@
 """Attention on Hopper's tensor cores, with warp specialization.
 
-One thread streams tiles of queries, keys and values into rings of shared-memory stages with TMA. Each consumer
-warpgroup owns 64 queries: it multiplies them with a tile of keys by wgmma, turns the scores into weights in its
+One thread streams tiles of queries, keys and values through three pipelines with TMA. Each consumer
+warpgroup owns 64 queries: it multiplies them with a tile of keys by wgmma, turns the scores into probabilities in its
 registers, and multiplies those with the values. One warpgroup's softmax overlaps the others' products, and its own
 next one. The grid is persistent, and tiles that no query of a block sees are never loaded.
 """
@@ -27,7 +27,7 @@ from ..cuda.warp_specialized import Consumer, Loader, MainLoop, Roles, warp_spec
 from ..cuda.wgmma import descriptors, fence_operand, wgmma_group, wgmma_wait
 from ..family import TEMPLATE, Config, Family
 from .hopper_tiling import GROUP_ROWS, AttentionTiling, row_bytes, tile_bytes, tilings
-from .masking import Sight, Surveyed, surveyed
+from .masking import MaskedAttention, VisibleKeys, with_key_ranges
 from .softmax import Softmax, is_tileable
 
 _MAX_WIDTH = 512
@@ -38,14 +38,14 @@ class _Work(Work):
     """One tile of one head's queries. Its corner is (batch, head, query, feature of the values), and a step is a tile
     of keys."""
 
-    sight: Sight
+    visible: VisibleKeys
     first_tile: Tir
 
 
 class _Scheduler(TileScheduler[_Work]):
     """Tiles are dealt out back and forth across the blocks, which evens out work that shrinks steadily."""
 
-    def __init__(self, code: GpuCode, step: Surveyed, tiling: AttentionTiling) -> None:
+    def __init__(self, code: GpuCode, step: MaskedAttention, tiling: AttentionTiling) -> None:
         self._step, self._tiling, self._backwards = step, tiling, tiling.blocks - 1 - code.block
         rounds, rest = divmod(tiling.tiles, tiling.blocks)
         extra = convert((self._backwards if rounds % 2 else code.block) < rest, "int32") if rest else 0
@@ -57,9 +57,9 @@ class _Scheduler(TileScheduler[_Work]):
         section, tile, member, part = code.unravel(number * tiling.blocks + place, tiling.grid)
         batch, head = code.unravel(section * tiling.grid[2] + member, tiling.op.query.shape[:2])
         first_row = code.let((tiling.row_tiles - 1 - tile) * tiling.rows + tiling.first_row, "first_row")
-        sight = Sight(code, self._step, batch, head)
-        first_tile, steps = sight.tiles(first_row, tiling.rows, tiling.keys)
-        return _Work(number, (batch, head, first_row, part * tiling.width), steps, first_step, sight, first_tile)
+        visible = VisibleKeys(code, self._step, batch, head)
+        first_tile, steps = visible.tiles(first_row, tiling.rows, tiling.keys)
+        return _Work(number, (batch, head, first_row, part * tiling.width), steps, first_step, visible, first_tile)
 
 
 class _Operand(Pipeline):
@@ -83,7 +83,7 @@ class _Operand(Pipeline):
 
 
 class _Loader(Loader[_Work]):
-    threads = 32  # the scheduler needs a whole warp to read the mask's runs
+    threads = 32  # the scheduler needs a whole warp to read the ranges of keys
 
     def __init__(self, code: GpuCode, tiling: AttentionTiling) -> None:
         self._code, self._tiling, op, warps = code, tiling, tiling.op, 4 * tiling.groups
@@ -116,20 +116,20 @@ class _MainLoop(MainLoop[_Work]):
     def enter(self, consumer: Consumer) -> None:
         if self.tiling.groups > 1:
             with self.code.when(equal(consumer.group, self.tiling.groups - 1)):
-                self.code.call("give_turn", 0)
+                self.code.call("pingpong_arrive", 0)
 
     def leave(self, consumer: Consumer) -> None:
         if self.tiling.groups > 1:
             with self.code.when(equal(consumer.group, 0)):
-                self.code.call("await_turn", 0)
+                self.code.call("pingpong_wait", 0)
 
     @contextmanager
     def _turn(self, group: Tir) -> Iterator[None]:
         if self.tiling.groups > 1:
-            self.code.call("await_turn", group)
+            self.code.call("pingpong_wait", group)
         yield
         if self.tiling.groups > 1:
-            self.code.call("give_turn", mod(group + 1, self.tiling.groups))
+            self.code.call("pingpong_arrive", mod(group + 1, self.tiling.groups))
 
     def _start_scores(self, work: _Work, group: Tir, step: Tir, scores: Tir) -> None:
         code, places = self.code, [(0, feature) for feature in range(0, self.op.query.shape[3], 16)]
@@ -140,14 +140,14 @@ class _MainLoop(MainLoop[_Work]):
                 form = "wgmma" if depth else "starting_wgmma"
                 code.call(f"{form}_{self.op.query.dtype}_{self.tiling.keys}", tirx.address_of(scores[0]), *operands)
 
-    def _start_sums(self, step: Tir, weights: Tir, sums: Tir) -> None:
+    def _start_sums(self, step: Tir, probs: Tir, sums: Tir) -> None:
         code, name = self.code, f"register_wgmma_{self.op.value.dtype}_{self.tiling.width}"
         values = self.values.descriptors(step, [(key, 0) for key in range(0, self.tiling.keys, 16)])
-        fence_operand(code, weights)
+        fence_operand(code, probs)
         fence_operand(code, sums)
         with wgmma_group(code):
             for depth, operand in enumerate(values):
-                code.call(name, tirx.address_of(sums[0]), tirx.address_of(weights[depth * 4]), operand)
+                code.call(name, tirx.address_of(sums[0]), tirx.address_of(probs[depth * 4]), operand)
 
     def _finish(self, results: Tir, operand: _Operand, step: Tir, pending: int = 0) -> None:
         wgmma_wait(self.code, results, pending)
@@ -158,21 +158,21 @@ class _MainLoop(MainLoop[_Work]):
         group_row = code.let(work.corner[2] + group * GROUP_ROWS)
         if self.op.is_banded and tiling.groups > 1:  # the upper warpgroups may not see the block's last tiles
             end = group_row + (GROUP_ROWS + self.op.diagonals[1])
-            steps = code.let(tirx.min(work.sight.count(work.first_tile, end, tiling.keys), steps))
-        softmax = Softmax(code, self.op, work.sight, group_row + mod(code.warp, 4) * 16, tiling.keys)
-        scores, weights = code.registers("float32", tiling.keys // 2), code.registers("uint32", tiling.keys // 4)
+            steps = code.let(tirx.min(work.visible.count(work.first_tile, end, tiling.keys), steps))
+        softmax = Softmax(code, self.op, work.visible, group_row + mod(code.warp, 4) * 16, tiling.keys)
+        scores, probs = code.registers("float32", tiling.keys // 2), code.registers("uint32", tiling.keys // 4)
         sums = code.filled(tiling.width // 2)
 
-        def round_weights() -> None:
+        def round_probabilities() -> None:
             with code.loop(tiling.keys // 4, "unrolled") as n:
-                code.store(weights, n, extern("uint32", f"pair_{self.op.key.dtype}", scores[n * 2], scores[n * 2 + 1]))
+                code.store(probs, n, extern("uint32", f"pair_{self.op.key.dtype}", scores[n * 2], scores[n * 2 + 1]))
 
         self.queries.consumer_wait(work.number)
         self.keys.consumer_wait(first)
         self._start_scores(work, group, first, scores)
         self._finish(scores, self.keys, first)
         softmax.update(scores, code.let(work.first_tile * tiling.keys))
-        round_weights()
+        round_probabilities()
         self.values.consumer_wait(first)
         for _ in range(self.op.key.shape[2] > tiling.keys):
             with code.loop(code.let(steps - 1)) as previous:
@@ -180,11 +180,11 @@ class _MainLoop(MainLoop[_Work]):
                 self.keys.consumer_wait(step)
                 with self._turn(group):
                     if not tiling.overlap:
-                        self._start_sums(step - 1, weights, sums)
+                        self._start_sums(step - 1, probs, sums)
                         self._finish(sums, self.values, step - 1)
                     self._start_scores(work, group, step, scores)
                     if tiling.overlap:
-                        self._start_sums(step - 1, weights, sums)
+                        self._start_sums(step - 1, probs, sums)
                 self._finish(scores, self.keys, step, pending=int(tiling.overlap))
                 softmax.update(scores, code.let((work.first_tile + previous + 1) * tiling.keys))
                 fence_operand(code, scores)
@@ -195,10 +195,10 @@ class _MainLoop(MainLoop[_Work]):
                     self._finish(sums, self.values, step - 1)
                     fence_operand(code, scores)
                 softmax.rescale(sums, tiling.width)
-                round_weights()
+                round_probabilities()
         self.queries.consumer_release(work.number)
         last = code.let(first + steps - 1)
-        self._start_sums(last, weights, sums)
+        self._start_sums(last, probs, sums)
         self._finish(sums, self.values, last)
         if steps is not work.steps:
             with code.loop(code.let(work.steps - steps)) as unseen:
@@ -242,14 +242,14 @@ class _Epilogue:
                     code.let(extern("uint32", f"pair_{out.dtype}", accumulators[n], accumulators[n + 1]))
                     for n in (left // 2 + half * 2, left // 2 + half * 2 + 4)
                 )
-                other = code.let(extern("uint32", "exchange", select(odd, first, second), 1))
+                other = code.let(extern("uint32", "shuffle_xor", select(odd, first, second), 1))
                 inside = last_slice + left + 16 <= out.shape[3] or column < out.shape[3] - left
                 with code.when(every(within(row, out.shape[2]), inside)):
                     words = pack([select(odd, other, first), select(odd, second, other)])
                     code.memory[out.buffer].store("uint32x2", start + left // 4, words)
 
 
-def generate(step: Surveyed, config: Config, target: Target) -> GpuCode:
+def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:
     tiling = AttentionTiling(step.attention, target, **config)
     roles = Roles(tiling.groups, registers=tiling.registers)
     code = GpuCode(step, tiling.blocks, roles.threads, min_blocks=1)
@@ -268,8 +268,8 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:
-    survey, step = surveyed(op)
-    return [*survey, Launch("hopper_attention", generate, step, config)]
+    ranging, step = with_key_ranges(op)
+    return [*ranging, Launch("hopper_attention", generate, step, config)]
 
 
 def priority(step: Attention, target: Target) -> float:

@@ -1,7 +1,8 @@
 """Which keys each query sees.
 
-Causal, sliding and padding masks leave each query one run of keys. A band gives that run by arithmetic. For a mask in
-memory a small reduction finds it first, so that a kernel reads the mask itself only where it says more than that.
+Causal, sliding and padding masks leave each query one range of keys. A band gives that range by arithmetic. For a mask
+in memory a small reduction finds it first, so that a kernel skips the tiles outside it, and reads the mask itself only
+if it has holes or biases inside.
 """
 
 from __future__ import annotations
@@ -16,40 +17,41 @@ from ...ir import expr as E
 from ...ir.steps import Loop, Step
 from ...ir.view import Opaque, View, allocate, allocate_rows, ceil_div
 from ...ops.attention import HIDING, Attention
-from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, mod
+from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, maximum, minimum, mod
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
 
-_UNSURVEYED_KEYS = 128  # with no more keys than this, a survey's launch costs more than it saves
+_FEW_KEYS = 128  # with no more keys than this, the reduction's launch costs more than it saves
 
 
 @dataclass(frozen=True, eq=False)
-class Surveyed(Step):
-    """Attention with the `Run` of each row of its mask, packed as end << 32 | start << 1 | irregular."""
+class MaskedAttention(Step):
+    """Attention with the `KeyRange` of each row of its mask, packed as end << 32 | start << 1 | needs_mask."""
 
     attention: Attention
-    runs: View | None  # (batch, head, query); without them every row of a mask counts as irregular
+    ranges: View | None  # (batch, head, query); without them every row needs its mask
 
     def outputs(self) -> list[View | Opaque]:
         return self.attention.outputs()
 
 
-def surveyed(op: Attention) -> tuple[list[Step], Surveyed]:
-    if op.mask is None or op.has_bias or op.key.shape[2] <= _UNSURVEYED_KEYS:
-        return [], Surveyed(op, None)
+def with_key_ranges(op: Attention) -> tuple[list[Step], MaskedAttention]:
+    if op.mask is None or op.has_bias or op.key.shape[2] <= _FEW_KEYS:
+        return [], MaskedAttention(op, None)
     mask = replace(op.mask, shape=(*op.mask.without_repeats().shape[:3], op.mask.shape[3]))
     value, key = E.load(mask), E.position(3, 4)
     hidden = E.apply("eq", value, -math.inf)
     if not op.boolean:
         hidden = hidden | (value <= HIDING) & (E.reduce("amax", value) > HIDING / 2)
     start, end = E.reduce("amin", E.where(hidden, mask.shape[3], key)), E.reduce("amax", E.where(hidden, 0, key + 1))
-    irregular = E.reduce("sum", E.cast(E.apply("eq", value, 0.0), "int32")) < end - start
-    packed = E.cast(end, "int64") * 2**32 + E.cast(start * 2 + E.cast(irregular, "int32"), "int64")
-    runs = allocate("int64", mask.shape[:3])
-    return [Loop(runs.unsqueeze(3).expand(mask.shape), packed, (3,))], Surveyed(op, runs.expand(op.mask.shape[:3]))
+    needs_mask = E.reduce("sum", E.cast(E.apply("eq", value, 0.0), "int32")) < end - start
+    packed = E.cast(end, "int64") * 2**32 + E.cast(start * 2 + E.cast(needs_mask, "int32"), "int64")
+    ranges = allocate("int64", mask.shape[:3])
+    reduction = Loop(ranges.unsqueeze(3).expand(mask.shape), packed, (3,))
+    return [reduction], MaskedAttention(op, ranges.expand(op.mask.shape[:3]))
 
 
-def spelled_out(op: Attention, *, causal_flag: bool) -> tuple[list[Step], Attention]:
+def with_explicit_mask(op: Attention, *, causal_flag: bool) -> tuple[list[Step], Attention]:
     """For a kernel that takes a mask, or perhaps the causal flag in its place, but no band."""
     if not op.is_banded or (causal_flag and op.causal and not op.mask):
         return [], op
@@ -63,71 +65,63 @@ def spelled_out(op: Attention, *, causal_flag: bool) -> tuple[list[Step], Attent
     return [Loop(mask, value)], replace(op, mask=mask.expand(scores), causal=False, band=None, masked_fill=replaces)
 
 
-def _least(a: Tir, b: Tir) -> Tir:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
-
-
-def _greatest(a: Tir, b: Tir) -> Tir:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
-
-
 @dataclass(frozen=True)
-class Run:
-    """A query sees no key outside [start, end). Unless it is irregular it sees all inside, with nothing added."""
+class KeyRange:
+    """A query sees no key outside [start, end). Unless it `needs_mask` it sees all inside, with nothing added."""
 
     start: Tir
     end: Tir
-    irregular: Tir
+    needs_mask: Tir
 
 
-class Sight:
+class VisibleKeys:
     """For one head. Rows before the first query or after the last stand for their nearest neighbour."""
 
-    def __init__(self, code: GpuCode, step: Surveyed, batch: Tir, head: Tir) -> None:
-        self._code, self._op, self._runs, self._head = code, step.attention, step.runs, [batch, head]
+    def __init__(self, code: GpuCode, step: MaskedAttention, batch: Tir, head: Tir) -> None:
+        self._code, self._op, self._ranges, self._head = code, step.attention, step.ranges, [batch, head]
         self._queries, self._keys = step.attention.query.shape[2], step.attention.key.shape[2]
 
     def _query(self, row: Tir) -> Tir:
-        return self._code.let(_greatest(_least(row, self._queries - 1), 0))
+        return self._code.let(maximum(minimum(row, self._queries - 1), 0))
 
     def _within_band(self, first_row: Tir, last_row: Tir, start: Tir, end: Tir) -> tuple[Tir, Tir]:
         low, high = self._op.diagonals
         if low > 1 - self._queries:
-            start = _greatest(start, self._query(first_row) + low)
+            start = maximum(start, self._query(first_row) + low)
         if high < self._keys - 1:
-            end = _least(end, self._query(last_row) + (high + 1))
+            end = minimum(end, self._query(last_row) + (high + 1))
         return self._code.let(start), self._code.let(end)
 
-    def _surveyed(self, row: Tir) -> Run:
-        code, runs = self._code, self._runs
-        if runs is None:
-            return Run(0, self._keys, self._op.mask is not None)
-        position = convert(code.position(runs, [*self._head, self._query(row)]), code.index_type)
-        words = code.let(code.memory[runs.buffer].load("int32x2", position))
-        return Run(div(lane(words, 0), 2), lane(words, 1), mod(lane(words, 0), 2) > 0)
+    def _stored_range(self, row: Tir) -> KeyRange:
+        code, ranges = self._code, self._ranges
+        if ranges is None:
+            return KeyRange(0, self._keys, self._op.mask is not None)
+        position = convert(code.position(ranges, [*self._head, self._query(row)]), code.index_type)
+        words = code.let(code.memory[ranges.buffer].load("int32x2", position))
+        return KeyRange(div(lane(words, 0), 2), lane(words, 1), mod(lane(words, 0), 2) > 0)
 
-    def run(self, row: Tir) -> Run:
-        run = self._surveyed(row)
-        return Run(*self._within_band(row, row, run.start, run.end), run.irregular)
+    def range_of(self, row: Tir) -> KeyRange:
+        seen = self._stored_range(row)
+        return KeyRange(*self._within_band(row, row, seen.start, seen.end), seen.needs_mask)
 
     def tiles(self, first_row: Tir, rows: int, keys: int) -> tuple[Tir, Tir]:
         """The first tile of keys that any of these rows sees, and their count, at least 1. A whole warp calls this."""
-        code, varies = self._code, self._runs is not None and self._runs.strides[2] != 0
-        places = [_least(mod(code.thread, 32) + top, rows - 1) for top in range(0, rows, 32)] if varies else [0]
-        first, *others = (self._surveyed(first_row + place) for place in places)
+        code, varies = self._code, self._ranges is not None and self._ranges.strides[2] != 0
+        places = [minimum(code.lane + top, rows - 1) for top in range(0, rows, 32)] if varies else [0]
+        first, *others = (self._stored_range(first_row + place) for place in places)
         start, end = first.start, first.end
         for other in others:
-            start, end = _least(start, other.start), _greatest(end, other.end)
-        for apart in (1, 2, 4, 8, 16) if varies else ():
+            start, end = minimum(start, other.start), maximum(end, other.end)
+        for distance in (1, 2, 4, 8, 16) if varies else ():
             start, end = code.let(start), code.let(end)
-            start = _least(start, code.let(extern("int32", "exchange", start, apart)))
-            end = _greatest(end, code.let(extern("int32", "exchange", end, apart)))
+            start = minimum(start, code.let(extern("int32", "shuffle_xor", start, distance)))
+            end = maximum(end, code.let(extern("int32", "shuffle_xor", end, distance)))
         start, end = self._within_band(first_row, first_row + (rows - 1), start, end)
-        tile = code.let(_least(div(start, keys), ceil_div(self._keys, keys) - 1))
+        tile = code.let(minimum(div(start, keys), ceil_div(self._keys, keys) - 1))
         return tile, self.count(tile, end, keys)
 
     def count(self, first_tile: Tir, end: Tir, keys: int) -> Tir:
-        return self._code.let(_greatest(div(_greatest(end, 0) + (keys - 1), keys) - first_tile, 1))
+        return self._code.let(maximum(div(maximum(end, 0) + (keys - 1), keys) - first_tile, 1))
 
     def mask_values(self, row: Tir, columns: Sequence[Tir]) -> list[Tir]:
         """At each of these even keys and the next. Beyond the last key they are a neighbour's."""

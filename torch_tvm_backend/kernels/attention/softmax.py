@@ -11,7 +11,7 @@ from tvm import tirx
 from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, every, extern, mod, select
 from ..codegen.emitter import constant
-from .masking import Sight
+from .masking import VisibleKeys
 
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see
 ZERO = constant(0, "float32")
@@ -26,33 +26,33 @@ def is_tileable(op: Attention, max_width: int) -> bool:
     return all(view.rows_are_aligned() and view.shape[3] % 8 == 0 and view.shape[3] <= max_width for view in operands)
 
 
-def peak_of(code: GpuCode, values: Sequence[Tir]) -> Tir:
+def max_of(code: GpuCode, values: Sequence[Tir]) -> Tir:
     while len(values) > 1:  # as a tree, which shortens the chain of dependent instructions
         pairs = zip(values[::2], values[1::2], strict=False)
         values = [*(code.let(extern("float32", "max_or_nan", *pair)) for pair in pairs), *values[len(values) & ~1 :]]
     return values[0]
 
 
-def across_row(code: GpuCode, value: Tir, *, peak: bool) -> Tir:
-    """The peak or the sum over the four threads that share a row of an mma's result."""
-    for apart in (1, 2):
-        other = code.let(extern("float32", "exchange", value, apart))
-        value = code.let(extern("float32", "max_or_nan", value, other) if peak else value + other)
+def reduce_row(code: GpuCode, value: Tir, *, row_max: bool) -> Tir:
+    """The maximum or the sum over the four threads that share a row of an mma's result."""
+    for distance in (1, 2):
+        other = code.let(extern("float32", "shuffle_xor", value, distance))
+        value = code.let(extern("float32", "max_or_nan", value, other) if row_max else value + other)
     return value
 
 
-def origin_for(code: GpuCode, peak: Tir) -> Tir:
-    """What to subtract from scores. While all are hidden it is 0, since the peak itself would give NaN."""
-    return code.let(tirx.Select(tirx.EQ(peak, HIDDEN), ZERO, peak))
+def shift_for(code: GpuCode, row_max: Tir) -> Tir:
+    """What to subtract from scores. While all are hidden it is 0, since the maximum itself would give NaN."""
+    return code.let(tirx.Select(tirx.EQ(row_max, HIDDEN), ZERO, row_max))
 
 
 def with_mask(op: Attention, score: Tir, mask: Tir) -> Tir:
     return tirx.Select(tirx.EQ(mask, HIDDEN), HIDDEN, score + mask) if op.masked_fill else score + mask
 
 
-def exponentials(code: GpuCode, scores: Sequence[Tir], peak: Tir) -> list[Tir]:
-    origin = origin_for(code, peak)
-    return [code.let(extern("float32", "flushed_exp", score - origin)) for score in scores]
+def exponentials(code: GpuCode, scores: Sequence[Tir], row_max: Tir) -> list[Tir]:
+    origin = shift_for(code, row_max)
+    return [code.let(extern("float32", "exp_ftz", score - origin)) for score in scores]
 
 
 def reciprocal(code: GpuCode, total: Tir) -> Tir:
@@ -66,26 +66,24 @@ def row_registers(half: int, columns: int) -> list[int]:
 
 
 def any_lane(condition: Tir) -> Tir:
-    return extern("uint32", "lanes_where", condition) > convert(0, "uint32")
+    return extern("uint32", "ballot", condition) > convert(0, "uint32")
 
 
 class Softmax:
     """The online softmax of a warp's 16 queries, on tiles of products in the mma instructions' layout.
 
-    Most tiles lie within every row's run, and cost one fused multiply-add and one exponential for each score.
-    A warp with an irregular row adds the mask's values in every tile, and keeps its peaks scaled.
+    Most tiles lie within every row's range of keys, and cost one fused multiply-add and one exponential for each score.
+    A warp with a row that needs its mask adds the mask's values in every tile, and keeps its maxima scaled.
     """
 
-    def __init__(self, code: GpuCode, op: Attention, sight: Sight, first_row: Tir, keys: int) -> None:
-        self._code, self._op, self._sight, self._keys = code, op, sight, keys
-        self.rows = [code.let(first_row + div(mod(code.thread, 32), 4) + top, "row") for top in (0, 8)]
-        self._runs = [sight.run(row) for row in self.rows]
-        self._peaks, self._totals, self._decays, self._origins = (code.filled(2) for _ in range(4))
-        for half in range(2):
-            code.store(self._peaks, half, HIDDEN)
-        upper, lower = (run.irregular for run in self._runs)
-        self._irregular = upper if isinstance(upper, bool) else code.let(any_lane(tirx.Or(upper, lower)))
-        self._scale = op.scale if op.scale > 0 else 1.0  # any other is applied first, since it changes the peak
+    def __init__(self, code: GpuCode, op: Attention, visible: VisibleKeys, first_row: Tir, keys: int) -> None:
+        self._code, self._op, self._visible, self._keys = code, op, visible, keys
+        self.rows = [code.let(first_row + div(code.lane, 4) + top, "row") for top in (0, 8)]
+        self._ranges = [visible.range_of(row) for row in self.rows]
+        self._maxima, self._row_sums, self._rescales, self._shifts = (code.filled(2, x) for x in (HIDDEN, 0, 0, 0))
+        upper, lower = (seen.needs_mask for seen in self._ranges)
+        self._needs_mask = upper if isinstance(upper, bool) else code.let(any_lane(tirx.Or(upper, lower)))
+        self._scale = op.scale if op.scale > 0 else 1.0  # any other is applied first, since it changes the maximum
 
     def mask_values(self, first_key: Tir) -> list[list[Tir]]:
         """For each of the two rows. Calling it well before `update` hides the latency of its loads."""
@@ -93,79 +91,81 @@ class Softmax:
         def load() -> list[list[Tir]]:
             column = self._code.let(first_key + mod(self._code.thread, 4) * 2)
             columns = [column + left for left in range(0, self._keys, 8)]
-            return [self._sight.mask_values(row, columns) for row in self.rows]
+            return [self._visible.mask_values(row, columns) for row in self.rows]
 
         return self._code.once((self, id(first_key)), lambda: (first_key, load()))[1]
 
     def _hide(self, scores: Tir, first_key: Tir) -> None:
         code, length, keys = self._code, self._op.key.shape[2], self._keys
-        ragged_only = all(isinstance(run.start, int) and isinstance(run.end, int) for run in self._runs)
+        ragged_only = all(isinstance(seen.start, int) and isinstance(seen.end, int) for seen in self._ranges)
         if ragged_only and length % keys == 0:
             return
-        cuts = [convert(run.end, "int32") < first_key + keys for run in self._runs]
-        cuts += [run.start > first_key for run in self._runs if not isinstance(run.start, int)]
+        cuts = [convert(seen.end, "int32") < first_key + keys for seen in self._ranges]
+        cuts += [seen.start > first_key for seen in self._ranges if not isinstance(seen.start, int)]
         with code.when(cuts[0] if ragged_only else any_lane(functools.reduce(tirx.Or, cuts))):
             column = code.let(first_key + mod(code.thread, 4) * 2)
-            for half, run in enumerate(self._runs):
-                start, end = code.let(run.start - column), code.let(run.end - column)
+            for half, seen in enumerate(self._ranges):
+                start, end = code.let(seen.start - column), code.let(seen.end - column)
                 for n, register in enumerate(row_registers(half, keys)):
                     if not ragged_only or n // 2 * 8 + 8 > length % keys:
                         place = n // 2 * 8 + n % 2
-                        seen = every(end > place, isinstance(run.start, int) or start <= place)
-                        code.store(scores, register, tirx.Select(seen, scores[register], HIDDEN))
+                        inside = every(end > place, isinstance(seen.start, int) or start <= place)
+                        code.store(scores, register, tirx.Select(inside, scores[register], HIDDEN))
 
-    def _raise_peak(self, scores: Tir, half: int) -> tuple[Tir, Tir]:
-        """The row's peak before this tile, and its origin now."""
-        code, earlier = self._code, self._code.let(self._peaks[half])
+    def _update_max(self, scores: Tir, half: int) -> tuple[Tir, Tir]:
+        """The row's maximum before this tile, and its shift now."""
+        code, earlier = self._code, self._code.let(self._maxima[half])
         values = [scores[n] for n in row_registers(half, self._keys)]
-        peak = across_row(code, peak_of(code, [earlier, *values]), peak=True)
-        code.store(self._peaks, half, peak)
-        return earlier, origin_for(code, peak)
+        row_max = reduce_row(code, max_of(code, [earlier, *values]), row_max=True)
+        code.store(self._maxima, half, row_max)
+        return earlier, shift_for(code, row_max)
 
     def _add_mask(self, scores: Tir, first_key: Tir) -> None:
-        """A mask may hold the lowest finite value, so the peak is subtracted before anything is scaled further."""
+        """A mask may hold the lowest finite value, so the maximum is subtracted before anything is scaled further."""
         code, scale = self._code, constant(self._scale, "float32")
         for half, values in enumerate(self.mask_values(first_key)):
             for n, value in zip(row_registers(half, self._keys), values, strict=True):
                 code.store(scores, n, with_mask(self._op, scores[n] * scale, value))
         for half in range(2):
-            earlier, origin = self._raise_peak(scores, half)
-            code.store(self._decays, half, extern("float32", "flushed_exp", earlier - origin))
+            earlier, origin = self._update_max(scores, half)
+            code.store(self._rescales, half, extern("float32", "exp_ftz", earlier - origin))
             for n in row_registers(half, self._keys):
                 code.store(scores, n, scores[n] - origin)
 
     def update(self, scores: Tir, first_key: Tir) -> None:
-        """Turn a tile's products into weights, in place. Before these are used, `rescale` the sums."""
+        """Turn a tile's products into probabilities, in place. Before these are used, `rescale` the sums."""
         code, factor = self._code, constant(self._scale * _LOG2_E, "float32")
         if self._op.scale <= 0:
             for n in range(self._keys // 2):
                 code.store(scores, n, tirx.Mul(scores[n], constant(self._op.scale, "float32")))
         self._hide(scores, first_key)
-        for irregular in code.either(self._irregular, True, False):
-            if irregular:
+        for needs_mask in code.either(self._needs_mask, True, False):
+            if needs_mask:
                 self._add_mask(scores, first_key)
                 continue
             for half in range(2):
-                earlier, origin = self._raise_peak(scores, half)
+                earlier, origin = self._update_max(scores, half)
                 scaled = code.let(extern("float32", "__fmul_rn", origin, factor))  # never fused, so tiles agree on it
-                decay = extern("float32", "flushed_exp2", extern("float32", "__fmul_rn", earlier, factor) - scaled)
-                code.store(self._decays, half, decay)
-                code.store(self._origins, half, scaled)
+                rescale = extern("float32", "exp2_ftz", extern("float32", "__fmul_rn", earlier, factor) - scaled)
+                code.store(self._rescales, half, rescale)
+                code.store(self._shifts, half, scaled)
         if self._op.mask:
-            factor = code.let(select(self._irregular, constant(_LOG2_E, "float32"), factor))
+            factor = code.let(select(self._needs_mask, constant(_LOG2_E, "float32"), factor))
         for half in range(2):
             for n in row_registers(half, self._keys):
-                code.store(scores, n, extern("float32", "flushed_exp2", scores[n] * factor - self._origins[half]))
-            weights = (scores[n] for n in row_registers(half, self._keys))
-            code.store(self._totals, half, sum(weights, self._totals[half] * self._decays[half]))
+                code.store(scores, n, extern("float32", "exp2_ftz", scores[n] * factor - self._shifts[half]))
+            probs = (scores[n] for n in row_registers(half, self._keys))
+            code.store(self._row_sums, half, sum(probs, self._row_sums[half] * self._rescales[half]))
 
     def rescale(self, sums: Tir, width: int) -> None:
         for half in range(2):
             for n in row_registers(half, width):
-                self._code.store(sums, n, sums[n] * self._decays[half])
+                self._code.store(sums, n, sums[n] * self._rescales[half])
 
     def normalize(self, sums: Tir, width: int) -> None:
         code = self._code
         for half in range(2):
-            code.store(self._decays, half, reciprocal(code, across_row(code, code.let(self._totals[half]), peak=False)))
+            code.store(
+                self._rescales, half, reciprocal(code, reduce_row(code, code.let(self._row_sums[half]), row_max=False))
+            )
         self.rescale(sums, width)

@@ -24,20 +24,20 @@ from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lan
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import FIRST, LAST, Config, Family
-from .masking import spelled_out
-from .softmax import HIDDEN, ZERO, across_row, exponentials, peak_of, reciprocal, with_mask
-from .split_tiling import ROWS, Split, configs, group_rows, merging, shared_bytes
+from .masking import with_explicit_mask
+from .softmax import HIDDEN, ZERO, exponentials, max_of, reciprocal, reduce_row, with_mask
+from .split_tiling import ROWS, SplitAttention, configs, group_rows, merging, shared_bytes
 
 _PREFETCH_LIMIT = 4 * 2**20  # bytes of keys and values; more takes bandwidth from the kernel before
 _LINE = 128  # bytes
-_MAX_PREFETCH_TURNS = 8
+_MAX_PREFETCH_ITERATIONS = 8
 _VECTOR = ALIGNMENT // 2  # elements
 
-Partial = tuple[Tir, Tir, list[Tir]]  # of one row: the peak, the total weight and four weighted sums
+Partial = tuple[Tir, Tir, list[Tir]]  # of one row: the maximum, the sum of exponentials and four weighted sums
 
 
 class _Kernel:
-    def __init__(self, split: Split, config: Config, target: Target) -> None:
+    def __init__(self, split: SplitAttention, config: Config, target: Target) -> None:
         op = self.op = split.attention
         self.statistics, self.target = split.statistics, target
         self.warps, self.keys, self.cluster = config["warps"], config["keys"], config["cluster"]
@@ -51,11 +51,11 @@ class _Kernel:
         self.barrier = self.base + code.reserve_shared(8)
         self.batch, self.key_head, row_tile, self.share, self.rank = code.unravel(code.block, grid)
         self.first_row = code.let(row_tile * ROWS)
-        self.warp, self.lane = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32), "lane")
+        self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
         self.quad, self.member = code.let(div(self.lane, 4), "quad"), code.let(mod(self.lane, 4), "member")
-        self.workers = shares * self.cluster * self.warps
-        self.worker = code.let((self.warp * shares + self.share) * self.cluster + self.rank, "worker")
-        self.turns = ceil_div(self.length, self.keys * self.workers)
+        self.all_warps = shares * self.cluster * self.warps
+        self.warp_number = code.let((self.warp * shares + self.share) * self.cluster + self.rank, "worker")
+        self.iterations = ceil_div(self.length, self.keys * self.all_warps)
         self.pitch = op.value.shape[3] // 4 + 1  # of a partial result in shared memory, in 16 bytes
 
     def _locate(self, row: Tir) -> list[Tir]:
@@ -66,8 +66,8 @@ class _Kernel:
         )
         return [self.batch, self.code.let(self.key_head * sharing + member), query]
 
-    def _first_key(self, turn: Tir) -> Tir:
-        return self.code.let((turn * self.workers + self.worker) * self.keys)
+    def _first_key(self, iteration: Tir) -> Tir:
+        return self.code.let((iteration * self.all_warps + self.warp_number) * self.keys)
 
     def _words(self, view: View, row: Sequence[Tir], left: int, within: Tir, span: int) -> list[Tir]:
         """Eight features, or zeros beyond the view. `within` is the thread's place among `span` vectors."""
@@ -95,14 +95,14 @@ class _Kernel:
         """Pull the keys and values that seem visible into L2, which stays coherent, while earlier kernels run."""
         code, op = self.code, self.op
         turn_bytes = code.blocks * self.warps * self.keys * (op.key.shape[3] + op.value.shape[3]) * 2
-        turns = min(self.turns, _MAX_PREFETCH_TURNS, _PREFETCH_LIMIT // turn_bytes)
+        iterations = min(self.iterations, _MAX_PREFETCH_ITERATIONS, _PREFETCH_LIMIT // turn_bytes)
         row, seen = self._locate(self.rows - 1), []
-        for start in range(0, turns * self.keys, 32):
-            turn, key = div(start + self.lane, self.keys), mod(start + self.lane, self.keys)
-            key, visible = code.let(tirx.min(self._first_key(turn) + key, self.length - 1)), True
+        for start in range(0, iterations * self.keys, 32):
+            iteration, key = div(start + self.lane, self.keys), mod(start + self.lane, self.keys)
+            key, visible = code.let(tirx.min(self._first_key(iteration) + key, self.length - 1)), True
             if op.mask:
                 address = code.memory[op.mask.buffer].address("uint16", code.position(op.mask, [*row, key]))
-                bits = code.let(extern("uint32", "peek", address))
+                bits = code.let(extern("uint32", "load_relaxed", address))
                 visible = self.emitter.from_storage(bits, op.mask.dtype) > HIDDEN
             seen.append((key, visible))
         for key, visible in seen:
@@ -116,30 +116,29 @@ class _Kernel:
         """Whether any of the block's rows sees a key of this tile."""
         code, mask = self.code, self.op.mask
         assert mask is not None
-        peak = code.registers("float32", 1)
-        code.store(peak, 0, HIDDEN)
+        row_max = code.filled(1, HIDDEN)
         with code.when(first < self.length), code.loop(self.rows if any(mask.strides[1:3]) else 1) as row:
-            code.store(peak, 0, peak_of(code, [peak[0], *self._mask_values(self._locate(row), first, self.keys)]))
-        return tirx.Not(tirx.EQ(peak[0], HIDDEN))
+            code.store(row_max, 0, max_of(code, [row_max[0], *self._mask_values(self._locate(row), first, self.keys)]))
+        return tirx.Not(tirx.EQ(row_max[0], HIDDEN))
 
     @contextmanager
     def _visible_tiles(self) -> Iterator[Tir]:
         """The first key of each of the warp's tiles. Each lane looks at the mask of one."""
         code = self.code
         if self.op.mask is None:
-            everyone = self.workers * self.keys
-            with code.loop(code.let(div(self.length + everyone - 1 - self._first_key(0), everyone))) as turn:
-                yield self._first_key(turn)
+            everyone = self.all_warps * self.keys
+            with code.loop(code.let(div(self.length + everyone - 1 - self._first_key(0), everyone))) as iteration:
+                yield self._first_key(iteration)
             return
-        with code.loop(ceil_div(self.turns, 32)) as sweep:
+        with code.loop(ceil_div(self.iterations, 32)) as sweep:
             pending = code.registers("uint32", 1)
             visible = self._is_visible(self._first_key(sweep * 32 + self.lane))
-            code.store(pending, 0, extern("uint32", "lanes_where", visible))
+            code.store(pending, 0, extern("uint32", "ballot", visible))
             count = code.let(extern("int32", "__popc", pending[0]))
-            with code.when(count > 0) if self.turns == 1 else code.loop(count):
-                turn = code.let(sweep * 32 + extern("int32", "__ffs", pending[0]) - 1)
+            with code.when(count > 0) if self.iterations == 1 else code.loop(count):
+                iteration = code.let(sweep * 32 + extern("int32", "__ffs", pending[0]) - 1)
                 code.store(pending, 0, pending[0] & (pending[0] - convert(1, "uint32")))
-                yield self._first_key(turn if self.turns > 1 else 0)
+                yield self._first_key(iteration if self.iterations > 1 else 0)
 
     def _scores(self, first: Tir, queries: list[list[Tir]], keys: list[list[Tir]], mask: list[Tir]) -> list[Tir]:
         """Two for each eight keys, of the row of the thread's quad. Queries and keys permute their features alike."""
@@ -174,16 +173,16 @@ class _Kernel:
             for n in range(2)
         ]
         scores, earlier = self._scores(first, queries, keys, mask), code.let(state[0])
-        peak = across_row(code, peak_of(code, [earlier, *scores]), peak=True)
-        decay, *weights = exponentials(code, [earlier, *scores], peak)
-        code.store(state, 0, peak)
-        code.store(state, 1, sum(weights, state[1] * decay))
-        if self.turns > 1:
-            decays = [code.let(extern("float32", "from_lane", decay, self.member * 8 + n * 4)) for n in range(2)]
+        row_max = reduce_row(code, max_of(code, [earlier, *scores]), row_max=True)
+        rescale, *probs = exponentials(code, [earlier, *scores], row_max)
+        code.store(state, 0, row_max)
+        code.store(state, 1, sum(probs, state[1] * rescale))
+        if self.iterations > 1:
+            rescales = [code.let(extern("float32", "shuffle_from", rescale, self.member * 8 + n * 4)) for n in range(2)]
             for n in range(len(chunks) * 16):
-                code.store(sums, n, sums[n] * decays[n % 2])
-        for n in range(0, len(weights), 4):
-            pairs = [code.let(extern("uint32", f"pair_{op.value.dtype}", *weights[m : m + 2])) for m in (n, n + 2)]
+                code.store(sums, n, sums[n] * rescales[n % 2])
+        for n in range(0, len(probs), 4):
+            pairs = [code.let(extern("uint32", f"pair_{op.value.dtype}", *probs[m : m + 2])) for m in (n, n + 2)]
             for chunk in range(len(chunks)):
                 for word in range(4):
                     transposed = [
@@ -196,9 +195,9 @@ class _Kernel:
                     )
 
     def _stage(self, state: Tir, sums: Tir) -> None:
-        """Leave the warp's partial results in shared memory: for each row the sums, then the peak and the total."""
+        """Leave the warp's partial results in shared memory: for each row the sums, then the maximum and the total."""
         code, width = self.code, self.op.value.shape[3]
-        total = across_row(code, code.let(state[1]), peak=False)
+        total = reduce_row(code, code.let(state[1]), row_max=False)
         with code.when(every(equal(self.member, 0), self.quad < self.rows)):
             place = (self.warp * self.rows + self.quad + 1) * self.pitch - 1
             code.shared.store("float32x2", place * 2, pack([state[0], total]))
@@ -216,32 +215,30 @@ class _Kernel:
         code = self.code
         statistics = [code.let(code.shared.load("float32x2", ((slot + 1) * self.pitch - 1) * 2)) for slot in slots]
         vectors = [code.let(code.shared.load("float32x4", slot * self.pitch + column)) for slot in slots]
-        peaks = [lane(each, 0) for each in statistics]
-        peak = peak_of(code, peaks)
-        weights = exponentials(code, peaks, peak)
+        maxima = [lane(each, 0) for each in statistics]
+        row_max = max_of(code, maxima)
+        probs = exponentials(code, maxima, row_max)
 
         def weighted(parts: list[Tir], n: int) -> Tir:
-            terms = [lane(part, n) * weight for part, weight in zip(parts, weights, strict=True)]
+            terms = [lane(part, n) * weight for part, weight in zip(parts, probs, strict=True)]
             return code.let(sum(terms[1:], terms[0]))
 
-        return peak, weighted(statistics, 1), [weighted(vectors, n) for n in range(4)]
+        return row_max, weighted(statistics, 1), [weighted(vectors, n) for n in range(4)]
 
     @contextmanager
     def _each_vector(self, rows: int) -> Iterator[list[Tir]]:
         """Deals out the (row, column) of each four sums to the block's threads."""
         code, shape = self.code, (rows, self.pitch - 1)
-        with code.loop(ceil_div(math.prod(shape), code.threads)) as turn:
-            number = code.let(turn * code.threads + code.thread)
-            with code.when(number < math.prod(shape)):
-                yield code.unravel(number, shape)
+        with code.strided(math.prod(shape), code.thread, code.threads) as number:
+            yield code.unravel(number, shape)
 
     def _store(self, row: Tir, column: Tir, partial: Partial) -> None:
-        code, (peak, total, sums) = self.code, partial
+        code, (row_max, total, sums) = self.code, partial
         with code.when(self.first_row + row < group_rows(self.op) if group_rows(self.op) > ROWS else True):
             place = [self.share, *self._locate(row)]
             if self.statistics:
                 with code.when(equal(column, 0)):
-                    self.emitter.store(self.statistics, Tile([*place, 0], (1, 1, 1, 1, 2)), [peak, total])
+                    self.emitter.store(self.statistics, Tile([*place, 0], (1, 1, 1, 1, 2)), [row_max, total])
             else:
                 share = reciprocal(code, total)
                 sums = [code.let(each * share) for each in sums]
@@ -251,36 +248,38 @@ class _Kernel:
         """In a cluster, each block finishes every `cluster`-th row, from what its peers send to its inbox."""
         code, inbox = self.code, self.warps * self.rows
         with self._each_vector(self.rows) as (row, column):
-            peak, total, sums = self._merge([warp * self.rows + row for warp in range(self.warps)], column)
+            row_max, total, sums = self._merge([warp * self.rows + row for warp in range(self.warps)], column)
             if self.cluster == 1:
-                self._store(row, column, (peak, total, sums))
+                self._store(row, column, (row_max, total, sums))
                 return
             slot = code.let(inbox + div(row, self.cluster) * self.cluster + self.rank)
             start, owner = code.let(self.base + slot * (self.pitch * 16)), mod(row, self.cluster)
-            code.call("send_to_peer", start + column * 16, self.barrier, owner, *sums)
+            code.call("store_remote_async", start + column * 16, self.barrier, owner, *sums)
             with code.when(equal(column, 0)):
-                code.call("send_to_peer", start + (self.pitch - 1) * 16, self.barrier, owner, peak, total, ZERO, ZERO)
+                code.call(
+                    "store_remote_async", start + (self.pitch - 1) * 16, self.barrier, owner, row_max, total, ZERO, ZERO
+                )
         with self._each_vector(ceil_div(self.rows, self.cluster)) as (number, column):
             row = code.let(number * self.cluster + self.rank)
             with code.when(row < self.rows):
-                code.call("await_phase", self.barrier, 0)
+                code.call("mbarrier_wait", self.barrier, 0)
                 slots = [inbox + number * self.cluster + rank for rank in range(self.cluster)]
                 self._store(row, column, self._merge(slots, column))
 
     def write(self) -> GpuCode:
         code, op = self.code, self.op
-        code.call("admit_successors")  # the next product streams its weights meanwhile
+        code.call("launch_dependents")  # the next product streams its weights meanwhile
         if self.cluster > 1:
             with code.when(equal(code.thread, 0)):
                 owned = div(self.rows + self.cluster - 1 - self.rank, self.cluster)
-                code.call("init_barrier", self.barrier, 1)
-                code.call("arrive_expecting", self.barrier, owned * (self.cluster * self.pitch * 16))
-                code.call("publish_barriers")
-            code.call("announce_to_cluster")
+                code.call("mbarrier_init", self.barrier, 1)
+                code.call("mbarrier_arrive_expect_tx", self.barrier, owned * (self.cluster * self.pitch * 16))
+                code.call("fence_mbarrier_init")
+            code.call("cluster_arrive")
         if self.target.has(Feature.DEPENDENT_LAUNCH):
             self._prefetch()
         row = self._locate(self.quad)
-        code.call("await_predecessors")
+        code.call("grid_dependency_wait")
         queries = [self._words(op.query, row, left, self.member, 4) for left in range(0, op.query.shape[3], 32)]
         sums, state = code.filled(ceil_div(op.value.shape[3], 64) * 16), code.filled(2)
         code.store(state, 0, HIDDEN)
@@ -288,21 +287,21 @@ class _Kernel:
             self._add_tile(first, row, queries, state, sums)
         self._stage(state, sums)
         if self.cluster > 1:
-            code.call("await_cluster")
+            code.call("cluster_wait")
         code.call("sync_block")
         self._finish()
         return code
 
 
-def generate(split: Split, config: Config, target: Target) -> GpuCode:
+def generate(split: SplitAttention, config: Config, target: Target) -> GpuCode:
     return _Kernel(split, config, target).write()
 
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:
-    masking, op = spelled_out(op, causal_flag=False)
+    masking, op = with_explicit_mask(op, causal_flag=False)
 
     def launch(out: View, statistics: View | None) -> Launch:
-        return Launch("split_attention", generate, Split(replace(op, out=out), statistics), config)
+        return Launch("split_attention", generate, SplitAttention(replace(op, out=out), statistics), config)
 
     if config["shares"] == 1:
         return [*masking, launch(op.out.unsqueeze(0), None)]

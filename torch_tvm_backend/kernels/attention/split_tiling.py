@@ -25,11 +25,11 @@ _MAX_SHARED = 40 * 1024  # bytes; the kernels before and after this one are resi
 
 
 @dataclass(frozen=True, eq=False)
-class Split(Step):
+class SplitAttention(Step):
     """Attention over each of several shares of the keys. `attention.out` has a leading axis for them."""
 
     attention: Attention
-    statistics: View | None  # (share, batch, head, query, peak or total); without it `out` is the final result
+    statistics: View | None  # (share, batch, head, query, maximum or total); without it `out` is the final result
 
     def outputs(self) -> list[View | Opaque]:
         return [self.attention.out, *([self.statistics] if self.statistics else [])]
@@ -60,8 +60,8 @@ def configs(step: Step, target: Target) -> list[Config]:
             warps //= 2
         blocks = max(1, min(ceil_div(tiles, warps), target.cores * blocks_per_core // groups))
         cluster = min(power_of_two_above(blocks + 1) // 2, most_in_cluster) if target.has(Feature.CLUSTERS) else 1
-        worth_a_launch = cluster == 1 or tiles > 2 * warps * cluster
-        shares = min(blocks // cluster, _MAX_SHARES) if worth_a_launch else 1
+        worth_merging = cluster == 1 or tiles > 2 * warps * cluster
+        shares = min(blocks // cluster, _MAX_SHARES) if worth_merging else 1
         return {"warps": warps, "keys": keys, "cluster": cluster, "shares": shares}
 
     short, spread, crowded = config(4, 16, 1, _MAX_CLUSTER), config(8, 16, 1, 2), config(8, largest, 1, 2)
@@ -74,14 +74,14 @@ def configs(step: Step, target: Target) -> list[Config]:
 def merging(sums: View, statistics: View, out: View) -> Loop:
     """Unrolled over the shares, so that all loads are in flight at once."""
     shares = range(sums.shape[0])
-    peaks, totals = (
+    maxima, totals = (
         [E.load(statistics.select(0, s).narrow(3, n, 1).expand(out.shape)) for s in shares] for n in (0, 1)
     )
-    peak = functools.reduce(functools.partial(E.apply, "max"), peaks)
-    origin = E.where(E.apply("eq", peak, -math.inf), 0.0, peak)
-    weights = [E.apply("exp", each - origin) for each in peaks]
+    row_max = functools.reduce(functools.partial(E.apply, "max"), maxima)
+    origin = E.where(E.apply("eq", row_max, -math.inf), 0.0, row_max)
+    probs = [E.apply("exp", each - origin) for each in maxima]
     total, result = (
-        functools.reduce(operator.add, map(operator.mul, weights, terms))
+        functools.reduce(operator.add, map(operator.mul, probs, terms))
         for terms in (totals, [E.load(sums.select(0, share)) for share in shares])
     )
     return Loop(out, E.where(E.apply("eq", total, 0.0), 0.0, result / total))

@@ -32,7 +32,7 @@ def _reshaped(dense: View, shape: Sequence[int]) -> View:
     return reshaped
 
 
-def _softmax(step: Attention, scores: View, weights: View) -> Loop:
+def _softmax(step: Attention, scores: View, probs: View) -> Loop:
     value = E.load(scores) * step.scale
     if step.mask:
         mask = E.load(step.mask)
@@ -40,23 +40,23 @@ def _softmax(step: Attention, scores: View, weights: View) -> Loop:
     if step.is_banded:
         distance, (low, high) = E.index((0, 0, -1, 1)), step.diagonals
         value = E.where((distance >= low) & (distance <= high), value, -math.inf)
-    peak = E.reduce("amax", value)
-    power = E.apply("exp", value - peak)
-    result = E.where(E.apply("eq", peak, -math.inf), 0, power * (1.0 / E.reduce("sum", power)))
-    return Loop(weights, result, (3,))
+    row_max = E.reduce("amax", value)
+    power = E.apply("exp", value - row_max)
+    result = E.where(E.apply("eq", row_max, -math.inf), 0, power * (1.0 / E.reduce("sum", power)))
+    return Loop(probs, result, (3,))
 
 
 def _parts(step: Attention) -> list[Step]:
     steps: list[Step] = []
     count = math.prod(step.key.shape[:2])
     query, key, value = (_matrices(view, count, steps) for view in (step.query, step.key, step.value))
-    scores, weights = (allocate("float32", (*step.query.shape[:3], key.shape[1])) for _ in range(2))
+    scores, probs = (allocate("float32", (*step.query.shape[:3], key.shape[1])) for _ in range(2))
     square, tall = ((count, query.shape[1], columns) for columns in (key.shape[1], value.shape[2]))
     out = step.out if step.out.reshape(tall) else allocate(step.out.dtype, step.out.shape)
     steps += [
         Matmul(query, key.permute(0, 2, 1), Loop(_reshaped(scores, square), E.ACCUMULATOR), tf32=False),
-        _softmax(step, scores, weights),
-        Matmul(_reshaped(weights, square), value, Loop(_reshaped(out, tall), E.ACCUMULATOR), tf32=False),
+        _softmax(step, scores, probs),
+        Matmul(_reshaped(probs, square), value, Loop(_reshaped(out, tall), E.ACCUMULATOR), tf32=False),
     ]
     return steps if out is step.out else [*steps, copy(out, step.out)]
 

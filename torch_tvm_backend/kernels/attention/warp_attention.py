@@ -18,7 +18,7 @@ from ..cuda.epilogue import ROWS, Located, WarpTile, epilogue_for, scratch_bytes
 from ..cuda.mma_sync import Operand, multiply
 from ..family import LAST, TEMPLATE, Config, Family, distinct, even_tile
 from ..gemm.implicit import has_tensor_cores
-from .masking import Sight, Surveyed, surveyed
+from .masking import MaskedAttention, VisibleKeys, with_key_ranges
 from .softmax import Softmax, is_tileable
 
 _SHORT_KEYS = 256  # beyond this the libraries' attention usually wins
@@ -41,7 +41,7 @@ def _shared_bytes(op: Attention, warps: int, keys: int, stages: int) -> int:
 
 
 class _Kernel:
-    def __init__(self, step: Surveyed, config: Config) -> None:
+    def __init__(self, step: MaskedAttention, config: Config) -> None:
         op = self.op = step.attention
         self.step, self.keys, self.stages = step, config["keys"], config["stages"]
         self.rows, self.width = config["warps"] * ROWS, round_up(op.value.shape[3], 16)
@@ -51,7 +51,7 @@ class _Kernel:
         self.batch, self.head, tile = code.unravel(code.block, grid)
         self.key_head = code.let(div(self.head, op.query.shape[1] // op.key.shape[1]))
         self.first_row = code.let((grid[2] - 1 - tile) * self.rows)  # under a causal mask the last rows take longest
-        self.warp, self.lane = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32), "lane")
+        self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
         self.warp_row = code.let(self.first_row + self.warp * ROWS)
         self.base, self.tiles = code.shared_address(), ceil_div(op.key.shape[2], self.keys)
 
@@ -62,15 +62,15 @@ class _Kernel:
 
     def _copy(self, view: View, head: Tir, first: Tir, rows: int, start: Tir) -> None:
         code, across = self.code, _pitch(view) - 1
-        for turn in range(0, rows * across, code.threads):
-            with code.when(turn + code.threads <= rows * across or code.thread + turn < rows * across):
-                row, vector = code.unravel(code.thread + turn, (rows, across))
+        for iteration in range(0, rows * across, code.threads):
+            with code.when(iteration + code.threads <= rows * across or code.thread + iteration < rows * across):
+                row, vector = code.unravel(code.thread + iteration, (rows, across))
                 whole = view.shape[3] == across * _VECTOR or vector * _VECTOR < view.shape[3]
                 wanted = code.let(every(first + row < view.shape[2], whole))
                 position = code.position(view, [self.batch, head, first + row, vector * _VECTOR])
                 source = code.memory[view.buffer].address("uint16", select(wanted, position, view.offset))
                 destination = code.shared.address("uint32x4", start + row * (across + 1) + vector)
-                code.call("copy_or_zero", destination, source, wanted)
+                code.call("cp_async_zfill", destination, source, wanted)
 
     def _fetch(self, tile: Tir, first_tile: Tir, count: Tir) -> None:
         code, op = self.code, self.op
@@ -78,9 +78,9 @@ class _Kernel:
             start, first = code.let(self._key_start(tile)), code.let((first_tile + tile) * self.keys)
             self._copy(op.key, self.key_head, first, self.keys, start)
             self._copy(op.value, self.key_head, first, self.keys, start + self.keys * _pitch(op.key))
-        code.call("close_copy_group")
+        code.call("cp_async_commit")
 
-    def _fragment(self, address: Tir, vectors: int, how: str = "load_matrices") -> Operand:
+    def _fragment(self, address: Tir, vectors: int, how: str = "ldmatrix") -> Operand:
         words = self.code.call_for_four("uint32", how, address + vectors * ALIGNMENT)
         return Operand(self.code, words, round_to_tf32=False, exact=False)
 
@@ -95,44 +95,44 @@ class _Kernel:
                 multiply(code, self.op.query.dtype, scores, left // 2, query, keys)
         return scores
 
-    def _add_values(self, tile: Tir, weights: Tir, sums: Tir) -> None:
+    def _add_values(self, tile: Tir, probs: Tir, sums: Tir) -> None:
         code, op, pitch = self.code, self.op, _pitch(self.op.value)
         place = self._key_start(tile) + self.keys * _pitch(op.key) + mod(self.lane, 16) * pitch + div(self.lane, 16)
         address = code.let(self.base + place * ALIGNMENT)
         for top in range(0, self.keys, 16):
-            pairs = ((weights[n], weights[n + 1]) for n in range(top // 2, top // 2 + 8, 2))
+            pairs = ((probs[n], probs[n + 1]) for n in range(top // 2, top // 2 + 8, 2))
             words = [extern("uint32", f"pair_{op.value.dtype}", *pair) for pair in pairs]
             left = Operand(code, words, round_to_tf32=False, exact=False)
             for column in range(0, self.width, 16):
-                values = self._fragment(address, top * pitch + column // _VECTOR, "load_transposed_matrices")
+                values = self._fragment(address, top * pitch + column // _VECTOR, "ldmatrix_trans")
                 multiply(code, op.value.dtype, sums, column // 2, left, values)
 
     def write(self) -> GpuCode:
         code, op = self.code, self.op
-        code.follow_predecessors()
+        code.grid_dependency_sync()
         self._copy(op.query, self.head, self.first_row, self.rows, 0)
-        code.call("close_copy_group")
-        sight = Sight(code, self.step, self.batch, self.head)
-        first, count = sight.tiles(self.first_row, self.rows, self.keys)
+        code.call("cp_async_commit")
+        visible = VisibleKeys(code, self.step, self.batch, self.head)
+        first, count = visible.tiles(self.first_row, self.rows, self.keys)
         ahead = self.stages - (self.stages < self.tiles)
         for tile in range(ahead):
             self._fetch(tile, first, count)
-        sums, softmax = code.filled(self.width // 2), Softmax(code, op, sight, self.warp_row, self.keys)
-        code.call(f"finish_copies<{ahead}>")
+        sums, softmax = code.filled(self.width // 2), Softmax(code, op, visible, self.warp_row, self.keys)
+        code.call(f"cp_async_wait<{ahead}>")
         code.call("sync_block")
         place = (self.warp * ROWS + mod(self.lane, 16)) * _pitch(op.query) + div(self.lane, 16)
         address = code.let(self.base + place * ALIGNMENT)
         queries = [self._fragment(address, vector) for vector in range(0, _pitch(op.query) - 1, 2)]
         with code.loop(count) as tile:
             first_key = code.let((first + tile) * self.keys)
-            if op.mask and not self.step.runs:
+            if op.mask and not self.step.ranges:
                 softmax.mask_values(first_key)
-            code.call(f"finish_copies<{ahead - 1}>")
+            code.call(f"cp_async_wait<{ahead - 1}>")
             code.call("sync_block")
             if ahead < self.tiles:
                 self._fetch(tile + ahead, first, count)
             else:
-                code.call("close_copy_group")
+                code.call("cp_async_commit")
             scores = self._products(tile, queries)
             softmax.update(scores, first_key)
             softmax.rescale(sums, self.width)
@@ -152,7 +152,7 @@ class _Kernel:
         epilogue_for(code, [loop], tile).finish(sums)
 
 
-def generate(step: Surveyed, config: Config, target: Target) -> GpuCode:
+def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:
     return _Kernel(step, config).write()
 
 
@@ -177,14 +177,12 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:
-    survey, step = surveyed(op)
-    return [*survey, Launch("attention", generate, step, config)]
+    ranging, step = with_key_ranges(op)
+    return [*ranging, Launch("attention", generate, step, config)]
 
 
 def priority(step: Attention, target: Target) -> float:
-    skips_more = (
-        step.band or step.boolean or (step.masked_fill and step.mask)
-    )  # libraries need the causal flag for that
+    skips_more = step.band or step.boolean or (step.masked_fill and step.mask)  # than a library, which needs the flag
     is_short = step.key.shape[2] <= _SHORT_KEYS and not target.has(Feature.TCGEN05)
     return TEMPLATE if is_short or skips_more else LAST
 

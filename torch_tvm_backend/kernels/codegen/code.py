@@ -319,9 +319,9 @@ class GpuCode(Code):
         """Where shared memory starts, as PTX instructions address it."""
         return self.let(extern("int32", "shared_address", self.shared.address("uint8", 0)), "shared_base")
 
-    def follow_predecessors(self) -> None:
+    def grid_dependency_sync(self) -> None:
         """Every kernel may start before the previous one ends, so this must precede any use of global memory."""
-        self.call("follow_predecessors")
+        self.call("grid_dependency_sync")
 
 
 def sequence(statements: list[Tir]) -> Tir:

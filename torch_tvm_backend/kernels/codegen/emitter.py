@@ -15,7 +15,7 @@ from tvm import tirx
 from ...ir import expr as E
 from ...ir.dtypes import DTYPES, NARROW_FLOATS
 from ...ir.expr import Expr
-from ...ir.steps import SCATTERS
+from ...ir.steps import SCATTERS, Loop
 from ...ir.view import FLOAT_TYPES, Shape, View
 from .code import Code, Tir, convert, every, type_of, vector_type, within
 from .fma import fma_operands
@@ -131,6 +131,10 @@ class Emitter:
                 how, operands = (_FMA, fused) if fused else (node, node.args)
                 table[node] = [self._node(how, args) for args in zip(*(table[a] for a in operands), strict=True)]
         return table[root]
+
+    def evaluate(self, loop: Loop, tile: Tile) -> None:
+        """Stores the loop's results at the tile's points."""
+        self.store(loop.out, tile, self.values(loop.value, tile))
 
     def bind(self, key: tuple[object, ...], make: Callable[[], Tir]) -> Tir:
         """A variable that holds what `make` builds, built only once for each key."""

@@ -98,6 +98,14 @@ class GpuEmitter(Emitter):
             return self.from_storage(extern("uint32", f"halves_{dtype}", value), "float16")
         return extern("float32", f"low_{dtype}", value) if dtype in HALF_TYPES else convert(value, dtype)
 
+    def warp_reduce(self, reduction: Expr, value: Tir, lanes: int) -> Tir:
+        """Over each run of so many lanes, or the whole warp, by a butterfly. All of them get the result."""
+        for distance in (n for n in (1, 2, 4, 8, 16) if n < lanes):
+            value = self.combine(
+                reduction, value, self.code.let(extern(reduction.dtype, "shuffle_xor", value, distance))
+            )
+        return value
+
     def unpack(self, raw: Tir, view: View, width: int, number: int) -> Tir:
         """Element `number` of an access."""
         if width == 1:

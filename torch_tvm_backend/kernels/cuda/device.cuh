@@ -17,8 +17,8 @@ HELPER float low_bfloat16(uint w) { return __uint_as_float(w << 16); }
 HELPER float high_bfloat16(uint w) { return __uint_as_float(w & 0xffff0000u); }
 HELPER ushort to_float16(float f) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 HELPER uint opaque(uint w) { asm("" : "+r"(w)); return w; }
-HELPER float flushed_exp2(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x)); return f; }
-HELPER float flushed_exp(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x * 1.44269504f)); return f; }
+HELPER float exp2_ftz(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x)); return f; }
+HELPER float exp_ftz(float x) { float f; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x * 1.44269504f)); return f; }
 #if __CUDA_ARCH__ >= 800
 HELPER ushort to_bfloat16(float f) { ushort h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 HELPER uint pair_float16(float l, float h) { uint w; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(w) : "f"(h), "f"(l)); return w; }
@@ -46,20 +46,20 @@ HELPER void assert_index(bool in_range) { if (!in_range) __assertfail("index out
 HELPER void sync_block() { __syncthreads(); }
 HELPER void sync_warp() { __syncwarp(); }
 HELPER void sync_threads(int count) { asm volatile("bar.sync 1, %0;" :: "r"(count) : "memory"); }
-template <typename T> HELPER T exchange(T value, int lane_mask) { return __shfl_xor_sync(0xffffffffu, value, lane_mask); }
+template <typename T> HELPER T shuffle_xor(T value, int lane_mask) { return __shfl_xor_sync(0xffffffffu, value, lane_mask); }
 HELPER int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 // Programmatic dependent launch
-HELPER void await_predecessors() {
+HELPER void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-HELPER void admit_successors() {
+HELPER void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
-HELPER void follow_predecessors() { await_predecessors(); admit_successors(); }
+HELPER void grid_dependency_sync() { grid_dependency_wait(); launch_dependents(); }
 
 // Memory
 
@@ -77,20 +77,20 @@ HELPER void atomic_add_int64(int64_t* p, int64_t v) { asm volatile("red.add.u64 
   }
 DEFINE_ATOMIC_ADD(float16)
 DEFINE_ATOMIC_ADD(bfloat16)
-// 16 bytes to shared memory, or zeros. They have arrived after finish_copies<n>() once n later groups are closed.
-HELPER void copy_or_zero(void* to, const void* from, bool wanted) {
+// 16 bytes to shared memory, or zeros. They have arrived after cp_async_wait<n>() once n later groups are closed.
+HELPER void cp_async_zfill(void* to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0));
 #else
   *(uint4*)to = wanted ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
 #endif
 }
-HELPER void close_copy_group() {
+HELPER void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
-template <int pending> HELPER void finish_copies() {
+template <int pending> HELPER void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");
 #endif
@@ -98,11 +98,11 @@ template <int pending> HELPER void finish_copies() {
 
 // Warp-level tensor cores: 16 rows by 8 columns by 32 bytes of depth
 
-HELPER void load_matrices(uint* m, int address) {
+HELPER void ldmatrix(uint* m, int address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
-HELPER void load_transposed_matrices(uint* m, int address) {
+HELPER void ldmatrix_trans(uint* m, int address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
@@ -128,10 +128,10 @@ HELPER void mma_float16(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, u
 
 // Hopper
 
-HELPER void init_barrier(int barrier, int count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(count) : "memory"); }
-HELPER void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-HELPER void arrive(int barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"); }
-HELPER void arrive_expecting(int barrier, int bytes) {
+HELPER void mbarrier_init(int barrier, int count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(count) : "memory"); }
+HELPER void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+HELPER void mbarrier_arrive(int barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"); }
+HELPER void mbarrier_arrive_expect_tx(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
 #if __CUDA_ARCH__ >= 900
@@ -139,34 +139,34 @@ HELPER void arrive_expecting(int barrier, int bytes) {
 #else
 #define BARRIER_WAIT "test_wait"  // Ampere has these barriers too, but cannot suspend a thread on them
 #endif
-HELPER void await_phase(int barrier, int parity) {
+HELPER void mbarrier_wait(int barrier, int parity) {
   asm volatile("{.reg .pred done; retry: mbarrier." BARRIER_WAIT ".parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
                :: "r"(barrier), "r"(parity) : "memory");
 }
-HELPER void prefetch_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
+HELPER void prefetch_tensor_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
 #define LOAD_BOX(rank) "cp.async.bulk.tensor." #rank "d.shared::cta.global.mbarrier::complete_tx::bytes "
 #define BOX_OPERANDS "r"(to), "r"(barrier), "l"(map), "r"(a), "r"(b)
-HELPER void load_box(int to, int barrier, uint64_t map, int a, int b) {
+HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b) {
   asm volatile(LOAD_BOX(2) "[%0], [%2, {%3, %4}], [%1];" :: BOX_OPERANDS : "memory");
 }
-HELPER void load_box(int to, int barrier, uint64_t map, int a, int b, int c) {
+HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b, int c) {
   asm volatile(LOAD_BOX(3) "[%0], [%2, {%3, %4, %5}], [%1];" :: BOX_OPERANDS, "r"(c) : "memory");
 }
-HELPER void load_box(int to, int barrier, uint64_t map, int a, int b, int c, int d) {
+HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b, int c, int d) {
   asm volatile(LOAD_BOX(4) "[%0], [%2, {%3, %4, %5, %6}], [%1];" :: BOX_OPERANDS, "r"(c), "r"(d) : "memory");
 }
-HELPER void load_box(int to, int barrier, uint64_t map, int a, int b, int c, int d, int e) {
+HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b, int c, int d, int e) {
   asm volatile(LOAD_BOX(5) "[%0], [%2, {%3, %4, %5, %6, %7}], [%1];" :: BOX_OPERANDS, "r"(c), "r"(d), "r"(e) : "memory");
 }
 // The wgmma_<type>_<columns> functions themselves are written by nvrtc.py.
-HELPER void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-HELPER void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int pending> HELPER void finish_wgmma() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory"); }
-HELPER void pin(float* accumulator) { asm volatile("" : "+f"(*accumulator) :: "memory"); }  // no use may move across
-template <int count> HELPER void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count)); }
-template <int count> HELPER void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count)); }
+HELPER void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HELPER void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int pending> HELPER void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory"); }
+HELPER void fence_operand(float* accumulator) { asm volatile("" : "+f"(*accumulator) :: "memory"); }  // no use may move across
+template <int count> HELPER void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count)); }
+template <int count> HELPER void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count)); }
 HELPER void sync_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
-HELPER void load_from_peer(float* v, int address, int rank) {
+HELPER void load_remote(float* v, int address, int rank) {
   asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];}"
                : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address), "r"(rank) : "memory");
 }

@@ -1,17 +1,17 @@
 
 // What epilogues call
 
-HELPER float flushed_inverse(float x) { float f; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x)); return f; }
-HELPER float times_logisticf(float factor, float x) { return factor * flushed_inverse(flushed_exp2(x * -1.44269504f) + 1); }
+HELPER float rcp_ftz(float x) { float f; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(f) : "f"(x)); return f; }
+HELPER float times_logisticf(float factor, float x) { return factor * rcp_ftz(exp2_ftz(x * -1.44269504f) + 1); }
 // erfc(t) is 2 to the power of a falling polynomial, within 6e-7 (a minimax fit).
 HELPER float one_plus_erff(float x) {
   float t = fabsf(x), p = fmaf(fmaf(fmaf(fmaf(-0.00294410655f, t, 0.0295898722f), t, -0.148665445f), t, -0.918509439f), t, -1.627889f);
-  float tail = flushed_exp2(p * t);
+  float tail = exp2_ftz(p * t);
   return x < 0 ? tail : 2 - tail;
 }
 HELPER float geluf(float x) {  // the same polynomial, with GELU's two factors folded in
   float t = fabsf(x), p = fmaf(fmaf(fmaf(fmaf(-0.000520449427f, t, 0.00739746805f), t, -0.0525611721f), t, -0.45925472f), t, -1.15109135f);
-  float tail = flushed_exp2(fmaf(p, t, -1));
+  float tail = exp2_ftz(fmaf(p, t, -1));
   return x * (x < 0 ? tail : 1 - tail);
 }
 HELPER void prefetch_to_l1(const void* p) { asm volatile("prefetch.global.L1 [%0];" :: "l"(p)); }

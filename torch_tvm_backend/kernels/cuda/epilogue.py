@@ -239,7 +239,7 @@ class SplitKEpilogue(StagedEpilogue):
         start = code.shared_address() + self._start(weight, (fragments[0].slice, fragments[0].left))
 
         def sum_four(offset: Tir) -> list[Tir]:
-            shares = [code.call_for_four(dtype, "load_from_peer", start + offset, rank) for rank in range(code.cluster)]
+            shares = [code.call_for_four(dtype, "load_remote", start + offset, rank) for rank in range(code.cluster)]
             return [code.let(sum(terms[1:], terms[0])) for terms in zip(*shares, strict=True)]
 
         return [[value for at in self._offsets(each) for value in sum_four(at)] for each in fragments]

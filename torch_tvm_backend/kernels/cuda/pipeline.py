@@ -46,8 +46,8 @@ class Pipeline:
     def initialize(self, index: Tir | None = None) -> None:
         """The barriers of one stage, or of all."""
         for each in range(self.stages) if index is None else [index]:
-            self.code.call("init_barrier", self._full + each * 8, self.producers)
-            self.code.call("init_barrier", self._empty + each * 8, self.consumers * self.multicast)
+            self.code.call("mbarrier_init", self._full + each * 8, self.producers)
+            self.code.call("mbarrier_init", self._empty + each * 8, self.consumers * self.multicast)
 
     def stage(self, step: Tir) -> Stage:
         step = self.code.let(step)
@@ -59,18 +59,18 @@ class Pipeline:
         """A new mbarrier counts as having just completed an odd phase, so the first round passes."""
         stage = self.stage(step)
         if self.wraps:
-            self.code.call("await_phase", stage.empty, 1 - stage.phase)
+            self.code.call("mbarrier_wait", stage.empty, 1 - stage.phase)
         return stage
 
     def producer_expect(self, stage: Stage, size: Tir) -> None:
         """By one thread: TMA will bring so many bytes."""
-        self.code.call("arrive_expecting", stage.full, size)
+        self.code.call("mbarrier_arrive_expect_tx", stage.full, size)
 
     def producer_commit(self, stage: Stage) -> None:
         """By a warp that has written its part with ordinary stores."""
         self.code.call("sync_warp")
         with self.code.when(equal(self.code.lane, 0)):
-            self.code.call("arrive", stage.full)
+            self.code.call("mbarrier_arrive", stage.full)
 
     def producer_tail(self, steps: Tir) -> None:
         """After its last step: a block must outlive its peers' last arrivals at its barriers."""
@@ -80,7 +80,7 @@ class Pipeline:
 
     def consumer_wait(self, step: Tir) -> Stage:
         stage = self.stage(step)
-        self.code.call("await_phase", stage.full, stage.phase)
+        self.code.call("mbarrier_wait", stage.full, stage.phase)
         return stage
 
     def consumer_release(self, step: Tir, wanted: Tir = True, *, sync_warp: bool = False) -> None:
@@ -90,9 +90,9 @@ class Pipeline:
             code.call("sync_warp")
         with code.when(every(equal(code.lane, 0) if self.multicast == 1 else code.lane < self.multicast, wanted)):
             if self.multicast == 1:
-                code.call("arrive", self.stage(step).empty)
+                code.call("mbarrier_arrive", self.stage(step).empty)
             else:
-                code.call("arrive_at_peer", self.stage(step).empty, code.lane)
+                code.call("mbarrier_arrive_remote", self.stage(step).empty, code.lane)
 
 
 class OrderBarrier:
@@ -104,14 +104,14 @@ class OrderBarrier:
 
     def initialize(self) -> None:
         for team in range(self._teams if self._teams > 1 else 0):
-            self._code.call("init_barrier", self._barriers + team * 8, self._warps)
+            self._code.call("mbarrier_init", self._barriers + team * 8, self._warps)
 
     def wait(self, team: Tir, tile_number: Tir) -> None:
         if self._teams > 1:
             phase = mod(div(tile_number, self._teams) + select(equal(team, 0), 1, 0), 2)
-            self._code.call("await_phase", self._barriers + team * 8, phase)
+            self._code.call("mbarrier_wait", self._barriers + team * 8, phase)
 
     def arrive(self, team: Tir) -> None:
         if self._teams > 1:
             with self._code.when(equal(self._code.lane, 0)):
-                self._code.call("arrive", self._barriers + mod(team + 1, self._teams) * 8)
+                self._code.call("mbarrier_arrive", self._barriers + mod(team + 1, self._teams) * 8)

@@ -53,4 +53,4 @@ DEFINE_MMA(mma_float8_e4m3fn, "m16n8k32.row.col.f32.e4m3.e4m3.f32")
 DEFINE_MMA(mma_float8_e4m3fn_by_float8_e5m2, "m16n8k32.row.col.f32.e4m3.e5m2.f32")
 DEFINE_MMA(mma_float8_e5m2_by_float8_e4m3fn, "m16n8k32.row.col.f32.e5m2.e4m3.f32")
 #endif
-HELPER void pin(int* accumulator) { asm volatile("" : "+r"(*accumulator) :: "memory"); }
+HELPER void fence_operand(int* accumulator) { asm volatile("" : "+r"(*accumulator) :: "memory"); }

@@ -47,11 +47,11 @@ class ColumnVectors:
                 wanted = code.let(column < view.shape[-1])
                 position = select(wanted, column, 0) + view.offset
                 source = code.memory[view.buffer].address(storage_type(view.dtype), position)
-                code.call("copy_or_zero", code.shared.address("uint32x4", div(start, 16) + thread), source, wanted)
-        code.call("close_copy_group")
+                code.call("cp_async_zfill", code.shared.address("uint32x4", div(start, 16) + thread), source, wanted)
+        code.call("cp_async_commit")
 
     def finish_copies(self) -> None:
-        self.code.call("finish_copies<0>")
+        self.code.call("cp_async_wait<0>")
         self.code.call("sync_team", self.team, self.threads)
 
     def read(self, column: Tir, run: int) -> dict[Expr, list[Tir]]:
@@ -195,4 +195,4 @@ class RotaryEpilogue(RegisterEpilogue):
                     tile = self._in_section(section, row, head, left)
                     tile.given = {result_at(n): results[left % (width // 2) + n * width // 2] for n in range(2)}
                     tile.given[result_at(None)] = own
-                    emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+                    emitter.evaluate(loop, tile)

@@ -61,12 +61,12 @@ class TensorMap:
         ]
 
     def prefetch(self) -> None:
-        self._code.call("prefetch_map", tirx.address_of(self.handle))
+        self._code.call("prefetch_tensor_map", tirx.address_of(self.handle))
 
     def load(self, destination: Tir, barrier: Tir, corner: Sequence[Tir], *, multicast: bool = False) -> None:
         """A multicast goes to every block of the cluster."""
         operands = (destination, barrier, tirx.address_of(self.handle), *(corner[d] for d in self._axes))
         if multicast:
-            self._code.call("multicast_box", 2**self._code.cluster - 1, *operands)
+            self._code.call("tma_multicast", 2**self._code.cluster - 1, *operands)
         else:
-            self._code.call("load_box", *operands)
+            self._code.call("tma_load", *operands)

@@ -99,14 +99,14 @@ def warp_specialized(
         for pipeline in loader.pipelines:
             pipeline.initialize()
         main_loop.initialize()
-        code.call("publish_barriers" if multicasts else "publish_shared_writes")
+        code.call("fence_mbarrier_init" if multicasts else "fence_proxy_async")
     loader.prefetch()
     code.call("sync_cluster" if multicasts else "sync_block")
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     warpgroup = code.let(extern("int32", "warp_uniform", div(code.thread, 128)), "warpgroup")
     with code.when(warpgroup >= roles.consumers // 128):  # ptxas honours setmaxnreg only in the arms of one branch
         if roles.registers:
-            code.call(f"yield_registers<{roles.registers[0]}>")
+            code.call(f"setmaxnreg_dec<{roles.registers[0]}>")
         end = roles.consumers + loader.threads
         with code.when(
             equal(code.thread, end - 1) if loader.threads == 1 else end == code.threads or code.thread < end
@@ -120,7 +120,7 @@ def warp_specialized(
                 code.call(barrier)
     with code.otherwise():
         if roles.registers:
-            code.call(f"take_registers<{roles.registers[1]}>")
+            code.call(f"setmaxnreg_inc<{roles.registers[1]}>")
         consumer = Consumer(div(warpgroup, roles.groups) if roles.teams > 1 else 0, mod(warpgroup, roles.groups))
         main_loop.enter(consumer)
         with scheduler.tiles_of(consumer.team, roles.teams) as work:

@@ -41,18 +41,18 @@ def descriptors(
 def fence_operand(code: GpuCode, registers: Tir) -> None:
     """Keeps the compiler from moving a use of them across this point, into the flight of a wgmma."""
     with code.loop(int(registers.shape[0]), "unrolled") as n:
-        code.call("pin", tirx.address_of(registers[n]))
+        code.call("fence_operand", tirx.address_of(registers[n]))
 
 
 @contextmanager
 def wgmma_group(code: GpuCode) -> Iterator[None]:
-    code.call("begin_wgmma")
+    code.call("wgmma_fence")
     yield
-    code.call("commit_wgmma")
+    code.call("wgmma_commit")
 
 
 def wgmma_wait(code: GpuCode, results: Tir, pending: int = 0) -> None:
-    code.call(f"finish_wgmma<{pending}>")
+    code.call(f"wgmma_wait<{pending}>")
     fence_operand(code, results)
 
 
@@ -123,7 +123,7 @@ class WgmmaMainLoop(MainLoop[Work]):
             pipeline.consumer_wait(number)
             self.multiply(accumulators, x, weight)
             if pipeline.wraps and not isinstance(step, int):
-                code.call("finish_wgmma<1>")
+                code.call("wgmma_wait<1>")
                 pipeline.consumer_release(work.first_step + (step - 1), step > 0)
         if self.order:
             self.order.arrive(consumer.team)

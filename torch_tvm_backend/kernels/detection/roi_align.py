@@ -56,7 +56,7 @@ def generate(step: RoiAlign, config: Config, target: Target) -> GpuCode:
     order = channels_last(4) if step.x.strides[1] == 1 else range(4)
     code = GpuCode(step, ceil_div(math.prod(counts), _BLOCK), _BLOCK)
     emitter, number = GpuEmitter(code), code.let(convert(code.block, code.index_type) * _BLOCK + code.thread)
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     with code.when(number < math.prod(counts)):
         place = dict(zip(order, code.unravel(number, [counts[axis] for axis in order]), strict=True))
         channel = code.let(place[1] * width)
@@ -64,9 +64,7 @@ def generate(step: RoiAlign, config: Config, target: Target) -> GpuCode:
         image = code.let(convert(image, "int32"))
         code.call("assert_index", within(image, step.x.shape[0]))
         ys, xs = _Axis(code, step, 2, top, bottom, place[2]), _Axis(code, step, 3, left, right, place[3])
-        sums, kind = code.registers("float32", width), "unrolled" if 0 < step.samples <= _UNROLLED_SAMPLES else "serial"
-        for n in range(width):
-            code.store(sums, n, 0.0)
+        sums, kind = code.filled(width), "unrolled" if 0 < step.samples <= _UNROLLED_SAMPLES else "serial"
         with code.loop(ys.samples, kind) as row, code.loop(xs.samples, kind) as column:
             (inside_y, rows), (inside_x, columns) = ys.neighbours(row), xs.neighbours(column)
             terms = []

@@ -35,7 +35,7 @@ class Overlaps(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep(Step):
+class Selection(Step):
     bits: View
     kept: View
 
@@ -67,10 +67,9 @@ def generate_overlaps(step: Overlaps, config: Config, target: Target) -> GpuCode
     def corners(number: Tir) -> list[Tir]:
         return emitter.values(E.load(step.boxes), Tile([code.let(number), 0], (1, 4)))
 
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     with code.when(tirx.And(box < count, box >= word * _WORD)):
-        mine, bits = corners(box), code.registers("int32", 1)
-        code.store(bits, 0, 0)
+        mine, bits = corners(box), code.filled(1, 0, "int32")
         with code.loop(code.let(tirx.min(box - word * _WORD, _WORD))) as bit:
             overlaps = _overlap(code, corners(word * _WORD + bit), mine, step.threshold)
             code.store(bits, 0, bits[0] | convert(overlaps, "int32") << bit)
@@ -78,39 +77,36 @@ def generate_overlaps(step: Overlaps, config: Config, target: Target) -> GpuCode
     return code
 
 
-def generate_sweep(step: Sweep, config: Config, target: Target) -> GpuCode:
+def generate_selection(step: Selection, config: Config, target: Target) -> GpuCode:
     (count, words), code = step.bits.shape, GpuCode(step, 1, _WORD * 32)
-    kept, rivals = (code.reserve_shared(4 * size) // 4 for size in (words, _WORD))
-    warp, lane, emitter = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32)), GpuEmitter(code)
+    kept, overlapping = (code.reserve_shared(4 * size) // 4 for size in (words, _WORD))
+    warp, lane, emitter = code.let(code.warp, "warp"), code.let(code.lane), GpuEmitter(code)
 
     def bits(box: Tir, word: Tir) -> Tir:
         return emitter.values(E.load(step.bits), Tile([box, word], (1, 1)))[0]
 
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     with code.loop(words) as turn:
-        box, hit = code.let(tirx.min(turn * _WORD + warp, count - 1)), code.registers("int32", 1)
+        box, hit = code.let(tirx.min(turn * _WORD + warp, count - 1)), code.filled(1, 0, "int32")
         among_these = bits(box, turn)
-        code.store(hit, 0, 0)
         with code.loop(code.let(div(turn + 31 - lane, 32))) as stride:
             word = code.let(stride * 32 + lane)
             code.store(hit, 0, hit[0] | bits(box, word) & code.shared.load("int32", kept + word))
         for distance in (16, 8, 4, 2, 1):
-            code.store(hit, 0, hit[0] | extern("int32", "exchange", hit[0], distance))
-        with code.when(equal(lane, 0)):  # a box that is already dropped names all as rivals, itself too
-            code.shared.store("int32", rivals + warp, select(equal(hit[0], 0), among_these, -1))
+            code.store(hit, 0, hit[0] | extern("int32", "shuffle_xor", hit[0], distance))
+        with code.when(equal(lane, 0)):  # a box that is already dropped overlaps all, itself too, and so cannot stay
+            code.shared.store("int32", overlapping + warp, select(equal(hit[0], 0), among_these, -1))
         code.call("sync_block")
         with code.when(equal(code.thread, 0)):
             survivors = convert(-1, "int32")
-            for bit in range(_WORD):  # those not yet settled count as kept, and only a dropped box names them
-                stays = equal(code.shared.load("int32", rivals + bit) & survivors, 0)
+            for bit in range(_WORD):  # those not yet settled count as kept, which only a dropped box overlaps
+                stays = equal(code.shared.load("int32", overlapping + bit) & survivors, 0)
                 survivors = code.let(select(stays, survivors, survivors ^ E.const(1 << bit, "int32").attr))
             code.shared.store("int32", kept + turn, survivors)
         code.call("sync_block")
-    with code.loop(ceil_div(count, code.threads)) as stride:
-        box = code.let(stride * code.threads + code.thread)
-        with code.when(box < count):
-            flag = code.shared.load("int32", kept + div(box, _WORD)) >> mod(box, _WORD) & 1
-            emitter.store(step.kept, Tile([box], (1,)), [flag])
+    with code.strided(count, code.thread, code.threads) as box:
+        flag = code.shared.load("int32", kept + div(box, _WORD)) >> mod(box, _WORD) & 1
+        emitter.store(step.kept, Tile([box], (1,)), [flag])
     return code
 
 
@@ -123,7 +119,7 @@ def expand(step: Suppression, config: Config, target: Target) -> list[Step]:
     bits = allocate("int32", (count, ceil_div(count, _WORD)))
     return [
         Launch("nms_overlaps", generate_overlaps, Overlaps(step.boxes, bits, step.threshold), config),
-        Launch("nms_sweep", generate_sweep, Sweep(bits, step.kept), config),
+        Launch("nms_sweep", generate_selection, Selection(bits, step.kept), config),
     ]
 
 

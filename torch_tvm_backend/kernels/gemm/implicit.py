@@ -113,22 +113,26 @@ def suits_wgmma(step: Contraction) -> bool:
     return step.fast_sums if step.x.dtype in FP8_TYPES else step.is_quantized or may_round(step)
 
 
-def moved(source: View, steps: list[Step], destination: View) -> View:
-    """Copy `source` to `destination`, which may have a longer last axis that is filled with zeros."""
-    destination.buffer.role = Role.WEIGHT if source.buffer.static else Role.TEMPORARY
-    last = source.rank - 1
-    if source.shape == destination.shape:
-        steps.append(copy(source, destination))
-    else:
-        steps.append(Loop(destination, E.gather(source, destination.shape, {last: E.position(last, source.rank)})))
-    return destination
+def scratch_for(source: View, shape: Shape, order: Sequence[int] | None = None) -> View:
+    """For a rearranged form of `source`. That of a weight is a weight too, which `freeze` prepares once."""
+    out = allocate(source.dtype, shape, order)
+    out.buffer.role = Role.WEIGHT if source.buffer.static else Role.TEMPORARY
+    return out
+
+
+def copied(source: View, steps: list[Step], order: Sequence[int] | None = None, shape: Shape = ()) -> View:
+    """A dense copy in that memory order. A `shape` with a longer last axis pads it with zeros."""
+    out, last = scratch_for(source, shape or source.shape, order), source.rank - 1
+    padded = {last: E.position(last, source.rank)}
+    steps.append(copy(source, out) if source.shape == out.shape else Loop(out, E.gather(source, out.shape, padded)))
+    return out
 
 
 def aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) -> View:
     channels = round_up(view.shape[-1], ALIGNMENT // view.itemsize)
     if channels == view.shape[-1] and view.rows_are_aligned() and view.distinct == view.numel:
         return view
-    return moved(view, steps, allocate(view.dtype, put(view.shape, view.rank - 1, channels), order))
+    return copied(view, steps, order, put(view.shape, view.rank - 1, channels))
 
 
 def flattened(gemm: Gemm) -> Gemm:
@@ -168,7 +172,7 @@ def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
     if gemm.taps == gemm.stride and gemm.padding == (0, 0) and gemm.pixels[1:] == (height * taps_y, width * taps_x):
         # Each input pixel owns a block of the output, so the taps are simply more columns.
         by_tap = gemm.weight.permute(0, 2, 3, 1, 4)
-        packed = moved(by_tap, steps, allocate(by_tap.dtype, put(by_tap.shape, 4, gemm.x.shape[4])))
+        packed = copied(by_tap, steps, shape=put(by_tap.shape, 4, gemm.x.shape[4]))
         weight = packed.reshape((groups, taps_y * taps_x * gemm.columns, 1, 1, gemm.x.shape[4]))
         blocks = domain.split(domain.split(gemm.epilogue, 3, width, taps_x), 2, height, taps_y)
         epilogue = gemm.epilogue if gemm.taps == (1, 1) else domain.permute(blocks, 0, 1, 2, 4, 3, 5, 6)
@@ -203,7 +207,7 @@ def _patches(gemm: Gemm, steps: list[Step]) -> Gemm | None:
 
     def as_rows(view: View) -> View:
         shape = (*view.shape[:4], math.prod(view.shape[4:]))
-        rows = view.reshape(shape) or moved(view, steps, allocate(view.dtype, view.shape)).reshape(shape)
+        rows = view.reshape(shape) or copied(view, steps).reshape(shape)
         assert rows is not None
         return rows
 

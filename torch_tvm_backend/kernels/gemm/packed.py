@@ -12,12 +12,12 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Feature, Target
-from ...ir.view import FLOAT_TYPES, Role, Shape, allocate, round_up
+from ...ir.view import FLOAT_TYPES, Shape, allocate, round_up
 from ...ops.contraction import Conv
 from ..family import TEMPLATE, VENDOR, Config, Family
 from ..loops import gpu_loop
 from . import any_template
-from .implicit import is_thin
+from .implicit import is_thin, scratch_for
 
 _MOST_CHANNELS = 80  # of the copy; one thread writes a pixel's
 _LEAST_OUTPUTS = 2**15  # for each multiprocessor, in 2-d, where the stem template needs no copy
@@ -51,8 +51,7 @@ def _packed(conv: Conv, keeps_rows: bool) -> tuple[Loop, Loop, Conv] | None:
     }
     shape = (x.shape[0], channels, *((x if axis == kept else out).shape[axis] for axis in spatial))
     filters = (conv.columns, channels, *(conv.weight.shape[axis] if axis == kept else 1 for axis in spatial))
-    image, weight = (allocate(x.dtype, each, (0, *spatial, 1)) for each in (shape, filters))
-    weight.buffer.role = Role.WEIGHT if conv.weight.buffer.static else Role.TEMPORARY
+    image, weight = allocate(x.dtype, shape, (0, *spatial, 1)), scratch_for(conv.weight, filters, (0, *spatial, 1))
     planes = image.permute(0, *spatial, 1).reshape((flat.shape[0], *shape[-2:], channels))
     assert planes is not None
 

@@ -24,7 +24,7 @@ def generate(step: Bags, config: Config, target: Target) -> GpuCode:
     count = bags * features // width
     code = GpuCode(step, ceil_div(count, _BLOCK), _BLOCK)
     emitter, number = GpuEmitter(code), code.let(code.block * _BLOCK + code.thread)
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     with code.when(number < count):
         bag, vector = code.unravel(number, (bags, features // width))
         feature = code.let(vector * width)
@@ -35,9 +35,7 @@ def generate(step: Bags, config: Config, target: Target) -> GpuCode:
             code.let(convert(emitter.values(E.checked(value, step.items + 1), Tile([bag], (1,)))[0], "int32"))
             for value in (bounds[0], E.checked(bounds[1], step.items + 1) - bounds[0])
         )
-        sums = code.registers("float32", width)
-        for n in range(width):
-            code.store(sums, n, 0.0)
+        sums = code.filled(width)
         with code.loop(code.let(tirx.truncdiv(length + (_AT_ONCE - 1), _AT_ONCE))) as group:
             for within in (code.let(group * _AT_ONCE + n) for n in range(_AT_ONCE)):
                 tile = Tile([code.let(start + tirx.min(within, length - 1)), feature], (1, width))

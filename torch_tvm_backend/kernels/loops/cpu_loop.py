@@ -14,6 +14,7 @@ from ...ir.expr import Expr
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div, put
+from ...ops.group.siblings import reductions
 from ..codegen.code import Code, Tir, convert, lane, vector_type
 from ..codegen.cpu_emitter import CpuEmitter
 from ..codegen.cpu_math import expand_math
@@ -129,9 +130,8 @@ def is_worth_threads(loop: Loop, values: list[Expr]) -> bool:
 def generate(loop: Loop, config: Config, target: Target) -> Code:
     value, nest = expand_math(loop.value), Nest(loop, config)
     with nest.rows(parallel=is_worth_threads(loop, [value]) and not _indexed_axes(loop)) as row:
-        for node in E.walk(value):
-            if node.op in E.REDUCTIONS:
-                nest.reduce(node, row)
+        for node in reductions([value]):
+            nest.reduce(node, row)
         if any(loop.out.strides[d] for d in loop.reduced):
             with nest.sweep(row) as (tile, _):
                 nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))

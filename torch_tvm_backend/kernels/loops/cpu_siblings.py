@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ...ir import domain
-from ...ir.steps import Launch, Loop, Step
+from ...ir.steps import Launch, Step
 from ...ir.target import Target
-from ...ir.view import Opaque, View
 from ...ops.group import pattern_of
 from ...ops.group.siblings import Siblings
 from ..codegen.code import Code
 from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import Tile
 from ..family import Config, Family
+from . import Loops
 from .cpu_loop import Nest, is_worth_threads
 
 
-@dataclass(frozen=True, eq=False)
-class Pass(Step):
-    """Loops over one matrix. At each point all of them load before any stores."""
-
-    loops: tuple[Loop, ...]
-
-    def outputs(self) -> list[View | Opaque]:
-        return [loop.out for loop in self.loops]
-
-
-def generate(step: Pass, config: Config, target: Target) -> Code:
+def generate(step: Loops, config: Config, target: Target) -> Code:
+    """At each point all the loops load before any stores."""
     nest, values = Nest(step.loops[0], config, step), [expand_math(loop.value) for loop in step.loops]
     with nest.rows(parallel=is_worth_threads(step.loops[0], values)) as row:
         tile = Tile(row, nest.shape, {}, nest.axis, nest.lanes)
@@ -50,7 +39,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     rest = loops[0].shape[1] % config["lanes"]
     whole = loops[0].shape[1] - rest
     return [
-        Launch("cpu_siblings", generate, Pass(tuple(domain.narrow(loop, 1, start, length) for loop in loops)), how)
+        Launch("cpu_siblings", generate, Loops(tuple(domain.narrow(loop, 1, start, length) for loop in loops)), how)
         for start, length, how in ((0, whole, config), (whole, rest, config | {"lanes": 1}))
         if length
     ]

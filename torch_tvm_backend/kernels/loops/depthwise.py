@@ -23,7 +23,7 @@ from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import with_fast_activations
 from ..family import FIRST, Config, Family, distinct, largest_divisor
-from ..gemm.implicit import moved
+from ..gemm.implicit import copied
 
 _MAX_TAPS = 49
 _LEAST_OUTPUTS = 2**13  # for each multiprocessor; with fewer, latency counts and smaller tiles win
@@ -68,16 +68,14 @@ class _Kernel:
 
     def write(self) -> GpuCode:
         code, weight, origin = self.code, self.conv.weight, self._tile(0, 0)
-        code.follow_predecessors()
+        code.grid_dependency_sync()
         taps = [(y, x) for y in range(weight.shape[2]) for x in range(weight.shape[3])]
         planes = (weight.narrow(2, y, 1).narrow(3, x, 1).permute(1, 0, 2, 3) for y, x in taps)
         filters = {tap: self.emitter.values(E.load(plane), origin) for tap, plane in zip(taps, planes, strict=True)}
         for node in E.walk(self.epilogue.value):  # once for all patches
             if E.ACCUMULATOR not in E.walk(node) and E.varying_axes(node) <= {0, 1}:
                 self.emitter.values(node, origin)
-        totals = code.registers("float32", self.width)
-        for n in range(self.width):
-            code.store(totals, n, 0.0)
+        totals = code.filled(self.width)
         with code.loop(self.rounds) as number:
             patch = code.let((self.share * self.rounds + number) * self.workers + self.worker, "patch")
             with code.when(every(self.worker < self.workers, patch < math.prod(self.patches))):
@@ -138,13 +136,11 @@ class _Kernel:
         for n in range(self.width):
             code.shared.store("float32", code.thread * self.width + n, totals[n])
         code.call("sync_block")
-        with code.loop(ceil_div(span, code.threads)) as number:
-            channel = code.let(number * code.threads + code.thread)
-            with code.when(channel < span):
-                shares = [code.let(code.shared.load("float32", channel + n * span)) for n in range(self.workers)]
-                position = [self.image, code.let(self.first_channel + channel), self.share]
-                tile = Tile(position, (1, 1, 1), {E.ACCUMULATOR: [code.let(sum(shares[1:], shares[0]))]})
-                self.emitter.store(pooling.out, tile, self.emitter.values(pooling.value, tile))
+        with code.strided(span, code.thread, code.threads) as channel:
+            shares = [code.let(code.shared.load("float32", channel + n * span)) for n in range(self.workers)]
+            position = [self.image, code.let(self.first_channel + channel), self.share]
+            tile = Tile(position, (1, 1, 1), {E.ACCUMULATOR: [code.let(sum(shares[1:], shares[0]))]})
+            self.emitter.evaluate(pooling, tile)
 
 
 def generate(op: _Op, config: Config, target: Target) -> GpuCode:
@@ -203,7 +199,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     matched = _matched(step)
     assert matched is not None
     (conv, pooling), steps, finish = matched, list[Step](), list[Step]()
-    weight = moved(conv.weight, steps, allocate(conv.weight.dtype, conv.weight.shape, (1, 2, 3, 0)))
+    weight = copied(conv.weight, steps, (1, 2, 3, 0))
     if pooling:
         shape = (*pooling.shape, config["shares"])
         pooling = domain.remap(pooling, domain.Mapping(shape, ((0, 1), (1, 1), None), (0, 0)))

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.view import allocate
 from ...ops.contraction import Contraction, Conv, Matmul
 from ..codegen.fma import add_product
 from ..family import FIRST, LAST, Config, Family
-from ..gemm.implicit import from_conv, moved
+from ..gemm.implicit import copied, from_conv
 from . import cpu_loop, gpu_loop, gpu_reduce
 
 LOOP_FAMILIES = (gpu_loop.FAMILY, gpu_reduce.FAMILY, cpu_loop.FAMILY)
@@ -29,15 +27,11 @@ def as_windows(conv: Conv, steps: list[Step]) -> Loop:
     gemm = from_conv(conv)
     epilogue, weight = gemm.epilogue, gemm.weight
     if conv.groups > 1:  # channels innermost, as in the output
-        weight = moved(weight, steps, allocate(weight.dtype, weight.shape, (2, 3, 4, 0, 1)))
+        weight = copied(weight, steps, (2, 3, 4, 0, 1))
     terms = []
     for tap_y, tap_x, channel in itertools.product(*map(range, weight.shape[2:])):
-        window = {
-            axis: E.position(axis, 5, stride, tap * gap - pad)
-            for axis, tap, stride, gap, pad in zip(
-                (2, 3), (tap_y, tap_x), gemm.stride, gemm.dilation, gemm.padding, strict=True
-            )
-        }
+        first = gemm.input_pixel((0, 0), (tap_y, tap_x))
+        window = {2 + d: E.position(2 + d, 5, gemm.stride[d], first[d]) for d in range(2)}
         factor = weight.select(4, channel).select(3, tap_x).select(2, tap_y).unsqueeze(1).unsqueeze(1).unsqueeze(1)
         pixel = E.gather(gemm.x.narrow(4, channel, 1), epilogue.shape, window)
         terms.append(domain.product(pixel, E.load(factor.expand(epilogue.shape))))
@@ -51,22 +45,14 @@ def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
     rows = step.epilogue.out.numel // columns // (step.x.shape[0] if isinstance(step, Matmul) else 1)
     narrow = min(rows, columns) <= _NARROW or step.flops <= _TINY_FLOPS
     if isinstance(step, Matmul):
-        return (
-            domain.dot_products(step.epilogue, step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1))
-            if narrow
-            else None
-        )
+        x, weight = step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1)
+        return domain.dot_products(step.epilogue, x, weight) if narrow else None
     assert isinstance(step, Conv)
     if step.transposed or step.offsets or step.is_3d:
         return None
     if step.depth <= _MAX_TERMS and (step.groups > 1 or (narrow and step.x.shape[1] <= _NARROW)):
         return as_windows(step, steps)
-    if (
-        narrow
-        and math.prod(step.weight.shape[2:]) == 1
-        and step.groups == 1
-        and (step.stride, step.padding) == ((1, 1), (0, 0))
-    ):
+    if narrow and step.groups == 1 and (step.weight.shape[2:], step.stride, step.padding) == ((1, 1), (1, 1), (0, 0)):
         x, weight = (view.permute(0, 2, 3, 1) for view in (step.x, step.weight))
         return domain.dot_products(step.epilogue, x.unsqueeze(1), weight.unsqueeze(0))
     return None

@@ -12,7 +12,8 @@ from ...ir.target import Target
 from ...ir.view import ceil_div, put
 from ...ops.group import Group, pattern_of
 from ...ops.group.bundle import Bundle, chains_of
-from ..codegen.code import GpuCode, Tir, div, equal, every, extern, mod, select
+from ...ops.group.siblings import reductions
+from ..codegen.code import GpuCode, Tir, div, equal, every, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, power_of_two_above
@@ -30,11 +31,8 @@ def _width(loop: Loop, threads: int) -> int:
 def _points(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
     emitter, width = GpuEmitter(code), _width(loop, threads)
     shape, count = put((1,) * loop.out.rank, loop.out.rank - 1, width), loop.out.numel // width
-    with code.loop(ceil_div(count, threads)) as turn:
-        number = code.let(turn * threads + thread)
-        with code.when(number < count):
-            tile = Tile(code.unravel(number * width, loop.shape), shape)
-            emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+    with code.strided(count, thread, threads) as number:
+        emitter.evaluate(loop, Tile(code.unravel(number * width, loop.shape), shape))
 
 
 def _rows(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
@@ -43,8 +41,8 @@ def _rows(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
     team = min(32, max(4, threads // power_of_two_above(rows)))
     width = _width(loop, team)
     shape, member = put((1,) * loop.out.rank, loop.out.rank - 1, width), code.let(mod(thread, team))
-    with code.loop(ceil_div(rows * team, threads)) as turn:
-        row = code.let(turn * (threads // team) + div(thread, team))
+    with code.loop(ceil_div(rows * team, threads)) as iteration:
+        row = code.let(iteration * (threads // team) + div(thread, team))
         position = code.unravel(select(row < rows, row, 0), loop.shape[:-1])
         results: dict[E.Expr, list[Tir]] = {}
 
@@ -53,23 +51,19 @@ def _rows(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
             return Tile([*position, code.let(select(at < length, at, 0))], shape, results), at < length
 
         rounds = ceil_div(length, team * width)
-        for node in (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS):
-            partial = code.registers(node.dtype, 1)
-            code.store(partial, 0, identity(node))
+        for node in reductions([loop.value]):
+            partial = code.filled(1, identity(node), node.dtype)
             with code.loop(rounds) as number:
                 tile, valid = tile_at(number)
                 for value in emitter.values(node.args[0], tile):
                     term = code.let(select(valid, value, identity(node)))
                     code.store(partial, 0, emitter.combine(node, partial[0], term))
-            total = code.let(partial[0])
-            for apart in (n for n in (1, 2, 4, 8, 16) if n < team):
-                total = emitter.combine(node, total, code.let(extern(node.dtype, "exchange", total, apart)))
-            results[node] = [total] * width
+            results[node] = [emitter.warp_reduce(node, code.let(partial[0]), team)] * width
         whole = bool(loop.out.strides[-1])
         with code.loop(rounds if whole else 1) as number:
             tile, valid = tile_at(number)
             with code.when(every(row < rows, valid if whole else equal(member, 0))):
-                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+                emitter.evaluate(loop, tile)
 
 
 def _blocks(stages: list[list[Loop]]) -> int:
@@ -83,7 +77,7 @@ def generate(bundle: Group, config: Config, target: Target) -> GpuCode:
     chains = [[[*map(domain.simplify, stage)] for stage in chain] for chain in chains_of(bundle.inner_loops())]
     starts = [0, *itertools.accumulate(map(_blocks, chains))]
     code = GpuCode(bundle, starts[-1], _THREADS)
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     for chain, start, stop in zip(chains, starts, starts[1:], strict=False):
         with code.when(every(code.block >= start, code.block < stop)):
             thread = code.let((code.block - start) * _THREADS + code.thread)

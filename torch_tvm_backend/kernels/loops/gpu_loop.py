@@ -26,7 +26,7 @@ def vector_width(loop: Loop, axis: int) -> int:
 
 
 def _transposing(loop: Loop, source_axis: int) -> list[Config]:
-    """Lanes run along the source's rows, or `abreast` at a time along the output's, to fill its sectors."""
+    """Lanes run along the source's rows, or `abreast` side by side along the output's, to fill its sectors."""
     last, length = loop.out.rank - 1, loop.shape[source_axis]
     vector = vector_width(loop, last)
     sector = math.gcd(loop.shape[last], min(16, 32 // loop.out.itemsize))
@@ -98,7 +98,7 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     code = GpuCode(loop, ceil_div(total, threads), threads)
     emitter = GpuEmitter(code)
     number = code.let(convert(code.block, code.index_type) * threads + convert(code.thread, code.index_type), "number")
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     with code.when(total % threads == 0 or number < total):
         *outer, beside = code.unravel(number, [*counts, abreast])
         coordinates = dict(zip(order, outer, strict=True))

@@ -20,18 +20,18 @@ from ..family import Config, Family, distinct, largest_divisor, power_of_two_abo
 from .gpu_loop import vector_width
 
 _UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
-_MAX_STACKED = 8
+_MAX_RESULTS_PER_TEAM = 8
 
 
-def _stacked(loop: Loop) -> int:
+def _results_per_team(loop: Loop) -> int:
     """How many results along the first axis are made from the same reductions, so that one team can store them all."""
     reads = (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS or node.op == "load")
     chooses = 0 in E.varying_axes(loop.value) - E.varying_axes(reads) - {*loop.reduced, domain.contiguous_axis(loop)}
     whole = any(loop.out.strides[d] for d in loop.reduced)
-    return loop.shape[0] if chooses and not whole and loop.shape[0] <= _MAX_STACKED else 1
+    return loop.shape[0] if chooses and not whole and loop.shape[0] <= _MAX_RESULTS_PER_TEAM else 1
 
 
-def sweeps(value: Expr | list[Expr]) -> list[list[Expr]]:
+def reduction_levels(value: Expr | list[Expr]) -> list[list[Expr]]:
     """The reductions, in groups that need only the results of earlier groups."""
     levels: dict[Expr, int] = {}
     groups: dict[int, list[Expr]] = {}
@@ -51,12 +51,12 @@ def configs(step: Step, target: Target) -> list[Config]:
     axis = domain.contiguous_axis(loop)
     width = vector_width(loop, axis)
     depth = math.prod(loop.shape[d] for d in loop.reduced) // (width if axis in loop.reduced else 1)
-    rows = loop.out.numel // width // depth // _stacked(loop)
+    rows = loop.out.numel // width // depth // _results_per_team(loop)
     busy = power_of_two_above(ceil_div(target.cores * 1024, rows))  # threads to a row that would fill the device
     limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
     if axis in loop.reduced:
         wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 128]
-    elif _stacked(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
+    elif _results_per_team(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
         ample = min(busy, power_of_two_above(ceil_div(depth, 8)))
         wanted = [min(ample, 32), busy, max(1, ample // 4)]
     else:
@@ -88,7 +88,7 @@ class Team:
         self.teams = code.threads // self.size
         self.shape = put((1,) * loop.out.rank, self.axis, self.width)
         self.counts = [n // t for n, t in zip(loop.shape, self.shape, strict=True)]
-        self.counts[0] //= _stacked(loop)
+        self.counts[0] //= _results_per_team(loop)
         self.kept = loop.out.rank - len(loop.reduced)
         # Neighbouring threads read neighbouring memory.
         self.member = code.let(mod(code.thread, self.size) if self.along_rows else div(code.thread, self.teams))
@@ -127,10 +127,7 @@ class Team:
 
     def reduce(self, emitter: GpuEmitter, nodes: list[Expr]) -> None:
         code, count = self.code, 1 if self.along_rows else self.width
-        partials = {node: code.registers(node.dtype, count) for node in nodes}
-        for node, partial in partials.items():
-            for n in range(count):
-                code.store(partial, n, identity(node))
+        partials = {node: code.filled(count, identity(node), node.dtype) for node in nodes}
         for tile, valid in self.sweep():
             for node, partial in partials.items():
                 for n, value in enumerate(emitter.values(node.args[0], tile)):
@@ -140,29 +137,31 @@ class Team:
             self._across_threads(emitter, node, [code.let(partial[n]) for n in range(count)])
 
     def _across_threads(self, emitter: GpuEmitter, node: Expr, totals: list[Tir]) -> None:
-        code, sharers, sharer = self.code, self.size, self.member
-        apart = 1 if self.along_rows else self.teams  # the distance between a team's threads
-        while apart < 32 and sharers > 1:
-            totals = [emitter.combine(node, v, code.let(extern(node.dtype, "exchange", v, apart))) for v in totals]
-            apart, sharers, sharer = apart * 2, sharers // 2, div(sharer, 2)
-        self.results[node] = totals if sharers == 1 else self._across_warps(emitter, node, totals, sharers, sharer)
+        code, partners, partner = self.code, self.size, self.member
+        distance = 1 if self.along_rows else self.teams  # the distance between a team's threads
+        while distance < 32 and partners > 1:
+            totals = [
+                emitter.combine(node, v, code.let(extern(node.dtype, "shuffle_xor", v, distance))) for v in totals
+            ]
+            distance, partners, partner = distance * 2, partners // 2, div(partner, 2)
+        self.results[node] = totals if partners == 1 else self._across_warps(emitter, node, totals, partners, partner)
 
-    def _across_warps(self, emitter: GpuEmitter, node: Expr, totals: list[Tir], sharers: int, sharer: Tir) -> list[Tir]:
+    def _across_warps(
+        self, emitter: GpuEmitter, node: Expr, totals: list[Tir], partners: int, partner: Tir
+    ) -> list[Tir]:
         code, stored = self.code, "float32" if node.dtype == "float32" else "int64"
         size = 4 if stored == "float32" else 8
-        start = code.reserve_shared(sharers * self.teams * len(totals) * size) // size
+        start = code.reserve_shared(partners * self.teams * len(totals) * size) // size
 
         def place(who: Tir, n: int) -> Tir:
             return start + (who * len(totals) + n) * self.teams + self.slot
 
-        with code.when(self.size == sharers or equal(mod(self.member, self.size // sharers), 0)):
+        with code.when(self.size == partners or equal(mod(self.member, self.size // partners), 0)):
             for n, total in enumerate(totals):
-                code.shared.store(stored, place(sharer, n), convert(total, stored))
+                code.shared.store(stored, place(partner, n), convert(total, stored))
         code.call("sync_block")
-        combined = code.registers(node.dtype, len(totals))
-        for n in range(len(totals)):
-            code.store(combined, n, identity(node))
-        with code.loop(sharers, "unrolled") as who:
+        combined = code.filled(len(totals), identity(node), node.dtype)
+        with code.loop(partners, "unrolled") as who:
             for n in range(len(totals)):
                 value = code.let(convert(code.shared.load(stored, place(who, n)), node.dtype))
                 code.store(combined, n, emitter.combine(node, combined[n], value))
@@ -172,42 +171,34 @@ class Team:
 def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     loop = with_fast_activations(loop) if loop.out.dtype in HALF_TYPES else loop
     axis, width, size = domain.contiguous_axis(loop), config["width"], config["team"]
-    rows = math.prod(n for d, n in enumerate(loop.shape) if d not in loop.reduced) // (
-        1 if axis in loop.reduced else width
-    )
+    rows = math.prod(loop.shape[: loop.reduced[0]]) // (1 if axis in loop.reduced else width)
     threads = config.get("threads") or max(128, size if axis in loop.reduced else min(size * 4, 512))
-    code = GpuCode(loop, ceil_div(rows // _stacked(loop), threads // size), threads)
+    code = GpuCode(loop, ceil_div(rows // _results_per_team(loop), threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size)
-    code.follow_predecessors()
-    for nodes in sweeps(loop.value):
+    code.grid_dependency_sync()
+    for nodes in reduction_levels(loop.value):
         team.reduce(emitter, nodes)
     if any(loop.out.strides[d] for d in loop.reduced):
         for tile, valid in team.sweep():
             with code.when(every(team.active, valid)):
-                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+                emitter.evaluate(loop, tile)
     else:
         with code.when(every(team.active, size == 1 or equal(team.member, 0))):
             tile = team.tile([0] * len(loop.reduced))
-            emitter.store(loop.out, tile, emitter.values(loop.value, tile))
-            for number in range(1, _stacked(loop)):
-                tile = replace(tile, position=[number, *tile.position[1:]])
-                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+            emitter.evaluate(loop, tile)
+            for number in range(1, _results_per_team(loop)):
+                emitter.evaluate(loop, replace(tile, position=[number, *tile.position[1:]]))
     return code
 
 
 def _in_two_stages(loop: Loop, parts: int) -> list[Loop]:
     axis, total = loop.reduced[0], next(node for node in E.walk(loop.value) if node.op in E.REDUCTIONS)
     whole = domain.split(replace(loop, value=total), axis, parts, loop.shape[axis] // parts)
-    partial = allocate(
-        total.dtype, whole.shape[: axis + 1] + (1,) * len(loop.reduced), (axis, *range(axis), *whole.reduced[1:])
-    )
+    order = (axis, *range(axis), *whole.reduced[1:])
+    partial = allocate(total.dtype, whole.shape[: axis + 1] + (1,) * len(loop.reduced), order)
     first = Loop(partial.expand(whole.shape), whole.value, whole.reduced[1:])
-    rest = domain.narrow(
-        domain.permute(replace(loop, value=E.substitute(loop.value, {total: E.ACCUMULATOR})), *range(axis + 1)),
-        axis,
-        0,
-        parts,
-    )
+    after = replace(loop, value=E.substitute(loop.value, {total: E.ACCUMULATOR}))
+    rest = domain.narrow(domain.permute(after, *range(axis + 1)), axis, 0, parts)
     combined = E.reduce(total.op, E.load(partial.permute(*range(axis + 1))))
     return [first, replace(rest, value=E.substitute(rest.value, {E.ACCUMULATOR: combined}))]
 
@@ -216,12 +207,8 @@ def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
     loop = domain.simplify(loop)
     if "parts" not in config:
         return [Launch("reduce", generate, loop, config)]
-    stages = _in_two_stages(loop, config["parts"])
-    return [
-        step
-        for stage in stages
-        for step in expand(stage, next(c for c in configs(stage, target) if "team" in c), target)
-    ]
+    stages = ((stage, configs(stage, target)) for stage in _in_two_stages(loop, config["parts"]))
+    return [step for stage, each in stages for step in expand(stage, next(c for c in each if "team" in c), target)]
 
 
 FAMILY = Family("reduce", configs, expand, quick=3)

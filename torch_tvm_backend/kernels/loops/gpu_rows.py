@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from ...ir.steps import Launch, Loop, Step
+from ...ir.steps import Launch, Step
 from ...ir.target import Target
-from ...ir.view import Opaque, View, ceil_div
+from ...ir.view import ceil_div
 from ...ops.group import pattern_of
 from ...ops.group.rows import RowWise
 from ..codegen.code import GpuCode, equal, every
 from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import quantizing
 from ..family import Config, Family, distinct, power_of_two_above
+from . import Loops
 from .gpu_loop import vector_width
-from .gpu_reduce import Team, sweeps
+from .gpu_reduce import Team, reduction_levels
 
 _SMALLEST_BLOCK = 128
 
 
-@dataclass(frozen=True, eq=False)
-class Rows(Step):
-    loops: tuple[Loop, ...]
-
-    def outputs(self) -> list[View | Opaque]:
-        return [loop.out for loop in self.loops]
-
-
-def _as_rows(step: Step) -> Rows | None:
-    return Rows(pattern.loops) if (pattern := pattern_of(step, RowWise)) else None
+def _as_rows(step: Step) -> Loops | None:
+    return Loops(pattern.loops) if (pattern := pattern_of(step, RowWise)) else None
 
 
 def configs(step: Step, target: Target) -> list[Config]:
@@ -42,14 +33,14 @@ def configs(step: Step, target: Target) -> list[Config]:
     return distinct([{"width": width, "team": min(power_of_two_above(ceil_div(vectors, n)), 1024)} for n in each])
 
 
-def generate(rows: Rows, config: Config, target: Target) -> GpuCode:
+def generate(rows: Loops, config: Config, target: Target) -> GpuCode:
     first, size = rows.loops[0], config["team"]
     threads = max(_SMALLEST_BLOCK, size)
     code = GpuCode(rows, ceil_div(first.out.numel // first.shape[-1], threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, first, first.out.rank - 1, config["width"], size)
     values = [loop.value for loop in rows.loops]
-    code.follow_predecessors()
-    for nodes in sweeps(values):
+    code.grid_dependency_sync()
+    for nodes in reduction_levels(values):
         team.reduce(emitter, nodes)
     for loop, value in zip(rows.loops, values, strict=True):
         if loop.out.strides[-1]:
@@ -68,7 +59,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     rows = _as_rows(step)
     assert rows is not None
     # Every result takes the cheaper arithmetic, or the row would be worked out twice.
-    return [Launch("rows", generate, Rows(tuple(map(quantizing, rows.loops))), config)]
+    return [Launch("rows", generate, Loops(tuple(map(quantizing, rows.loops))), config)]
 
 
 FAMILY = Family("rows", configs, expand, quick=3)

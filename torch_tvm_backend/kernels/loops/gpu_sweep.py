@@ -15,29 +15,25 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
-from ...ir.view import ALIGNMENT, Opaque, View, allocate, ceil_div
+from ...ir.view import ALIGNMENT, View, allocate, ceil_div
 from ...ops.group import pattern_of
 from ...ops.group.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums, reductions
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, power_of_two_above
-from . import gpu_rows
-from .gpu_reduce import sweeps
+from . import Loops, gpu_rows
+from .gpu_reduce import reduction_levels
 
 _THREADS, _WARP = 256, 32
 _MAX_HELD = 32  # elements of a row in one thread
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep(Step):
+class Sweep(Loops):
     """A loop down the columns has a row of results for each part."""
 
-    loops: tuple[Loop, ...]
     shape: tuple[int, ...]
-
-    def outputs(self) -> list[View | Opaque]:
-        return [loop.out for loop in self.loops]
 
     @property
     def rows(self) -> int:
@@ -112,10 +108,7 @@ class _Block:
         self.first_column = code.let(piece * self.span)
         self.member, self.slot = code.let(mod(code.thread, self.team)), code.let(div(code.thread, self.team))
         self.columns = [self._column((n * self.team + self.member) * self.width) for n in range(self.rounds)]
-        self.totals = {node: code.registers("float32", self.rounds * self.width) for node in sweep.sums}
-        for registers in self.totals.values():
-            for number in range(self.rounds * self.width):
-                code.store(registers, number, 0.0)
+        self.totals = {node: code.filled(self.rounds * self.width) for node in sweep.sums}
 
     def _column(self, within_span: Tir) -> tuple[Tir, Tir]:
         """A column that is safe to read, and whether it is the one that was asked for."""
@@ -125,9 +118,7 @@ class _Block:
         return code.let(select(valid, column, 0)), valid
 
     def _across_team(self, node: Expr, value: Tir) -> Tir:
-        code, combine = self.code, self.emitter.combine
-        for apart in (n for n in (1, 2, 4, 8, 16) if n < self.team):
-            value = combine(node, value, code.let(extern(node.dtype, "exchange", value, apart)))
+        code, combine, value = self.code, self.emitter.combine, self.emitter.warp_reduce(node, value, self.team)
         if self.team <= _WARP:
             return value
         stored, warps = "float32" if node.dtype == "float32" else "int64", self.team // _WARP
@@ -141,9 +132,9 @@ class _Block:
             value = combine(node, value, code.let(convert(share, node.dtype)))
         return value
 
-    def take_rows(self, turn: Tir) -> None:
+    def take_rows(self, iteration: Tir) -> None:
         code, emitter, rows = self.code, self.emitter, self.sweep.rows
-        row = code.let(((turn * self.parts + self.part) * self.teams + self.slot) * self.at_once)
+        row = code.let(((iteration * self.parts + self.part) * self.teams + self.slot) * self.at_once)
         active = rows % (self.parts * self.teams * self.at_once) == 0 or code.let(row < rows)
         row, given = code.let(select(active, row, 0)), dict[Expr, list[Tir]]()
         groups = self.sweep.shape[2:]
@@ -153,7 +144,7 @@ class _Block:
         for tile, _ in tiles:
             for value in self.sweep.point_values:
                 emitter.start_loads(value, tile)
-        for nodes in sweeps(self.sweep.point_values):
+        for nodes in reduction_levels(self.sweep.point_values):
             for node in nodes:
                 total = identity(node)
                 for tile, valid in tiles:
@@ -192,8 +183,10 @@ class _Block:
         combined: list[dict[Expr, list[Tir]]] = [{} for _ in passes]
         for node, registers in self.totals.items():
             values = [code.let(registers[n]) for n in range(self.rounds * self.width)]
-            for apart in (n for n in (1, 2, 4, 8, 16) if n >= self.team):
-                values = [code.let(value + code.let(extern("float32", "exchange", value, apart))) for value in values]
+            for distance in (n for n in (1, 2, 4, 8, 16) if n >= self.team):
+                values = [
+                    code.let(value + code.let(extern("float32", "shuffle_xor", value, distance))) for value in values
+                ]
             code.call("sync_block")
             with code.when(sharing == 1 or equal(mod(self.slot, sharing), 0)):
                 for n, value in enumerate(values):
@@ -209,14 +202,14 @@ class _Block:
             with code.when(every(valid, span % code.threads == 0 or place < span)):
                 tile = Tile([self.part, column], (1, 1), given)
                 for loop in (loop for loop in self.sweep.loops if loop.reduced == DOWN_COLUMNS):
-                    self.emitter.store(loop.out, tile, self.emitter.values(loop.value, tile))
+                    self.emitter.evaluate(loop, tile)
 
 
 def generate(sweep: Sweep, config: Config, target: Target) -> GpuCode:
     block = _Block(sweep, config)
-    block.code.follow_predecessors()
-    with block.code.loop(ceil_div(sweep.rows, block.parts * block.teams * block.at_once)) as turn:
-        block.take_rows(turn)
+    block.code.grid_dependency_sync()
+    with block.code.loop(ceil_div(sweep.rows, block.parts * block.teams * block.at_once)) as iteration:
+        block.take_rows(iteration)
     if sweep.sums:
         block.store_sums()
     return block.code
@@ -243,7 +236,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     assert sweep is not None
     if "parts" not in config:
         axes = (*range(2, len(sweep.shape)), 0, 1)
-        rows = gpu_rows.Rows(tuple(domain.permute(replace(loop, reduced=ALONG_ROWS), *axes) for loop in sweep.loops))
+        rows = Loops(tuple(domain.permute(replace(loop, reduced=ALONG_ROWS), *axes) for loop in sweep.loops))
         return [Launch("rows", gpu_rows.generate, rows, config)]
     if not sweep.sums or config["parts"] == 1:
         return [Launch("sweep", generate, sweep, config)]

@@ -17,6 +17,7 @@ from ...ir.canonical import buffers_of
 from ...ir.steps import Loop
 from ...ir.target import Target
 from ...ir.view import Buffer, ceil_div
+from ...ops.group.siblings import reductions
 from ...ops.refresh import ROW, Refresh
 from ..codegen.code import GpuCode, Memory, Tir, convert, equal, pointer, select
 from ..codegen.emitter import Tile, identity, storage_type
@@ -53,19 +54,18 @@ def _run_loop(code: _Code, loop: Loop) -> None:
         with code.loop(math.prod(shape), dtype="int64") as point:
             yield Tile(row + code.unravel(point, shape), single, dict(results))
 
-    with code.loop(ceil_div(rows, ROW), dtype="int64") as turn:
-        number = code.let(convert(turn, "int64") * ROW + convert(code.thread, "int64"))
+    with code.loop(ceil_div(rows, ROW), dtype="int64") as iteration:
+        number = code.let(convert(iteration, "int64") * ROW + convert(code.thread, "int64"))
         with code.when(number < rows):
             row = code.unravel(number, loop.shape[:kept])
-            for node in (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS):
-                total = code.registers(node.dtype, 1)
-                code.store(total, 0, identity(node))
+            for node in reductions([loop.value]):
+                total = code.filled(1, identity(node), node.dtype)
                 with sweep(row, loop.shape[kept:]) as tile:
                     code.store(total, 0, emitter.combine(node, total[0], emitter.values(node.args[0], tile)[0]))
                 results[node] = [code.let(total[0])]
             stored = tuple(n if loop.out.strides[d] else 1 for d, n in enumerate(loop.shape))[kept:]
             with sweep(row, stored) as tile:
-                emitter.store(loop.out, tile, emitter.values(loop.value, tile))
+                emitter.evaluate(loop, tile)
 
 
 def _redo_jobs(code: _Code, op: Refresh, table: Memory) -> None:
@@ -87,7 +87,7 @@ def generate(op: Refresh, config: Config, target: Target) -> GpuCode:
     code.reserve_shared(4)
     code.shared.store("int32", 0, 0)
     code.call("sync_block")
-    code.call("await_predecessors")
+    code.call("grid_dependency_wait")
     samples, rows, words_of_rows, first = [], table, table, code.block * op.form.rows
     if op.form.samples_apart:  # a table that was made inside the user's capture is all zeros, and stands in for them
         place, own = code.let(table.load("int64", code.block)), tirx.reinterpret("uint64", table.data)

@@ -17,7 +17,7 @@ from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import identity, widen
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, power_of_two_above
-from .cpu_loop import PARALLEL_WORK, Nest
+from .cpu_loop import Nest, is_worth_threads
 from .gpu_loop import vector_width
 from .gpu_reduce import Team
 
@@ -35,7 +35,7 @@ def _across_team(team: Team, emitter: GpuEmitter, adding: Expr, total: Tir) -> t
         return emitter.combine(adding, a, b)
 
     for distance in (1 << bit for bit in range(min(team.size, 32).bit_length() - 1)):
-        other = code.let(extern(dtype, "exchange", total, distance))
+        other = code.let(extern(dtype, "shuffle_xor", total, distance))
         before = code.let(select(equal(team.member & distance, 0), before, add(other, before)))
         total = add(total, other)
     if team.size <= 32:
@@ -58,10 +58,8 @@ def _on_gpu(loop: Loop, config: Config) -> GpuCode:
     abreast = 1 if axis in loop.reduced else width
     code = GpuCode(loop, ceil_div(math.prod(loop.shape[:-1]) // abreast, threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size)
-    carried = code.registers(node.dtype, abreast)
-    for n in range(abreast):
-        code.store(carried, n, identity(adding))
-    code.follow_predecessors()
+    carried = code.filled(abreast, identity(adding), node.dtype)
+    code.grid_dependency_sync()
     for tile, valid in team.sweep():
         sums = [code.let(select(valid, term, identity(adding))) for term in emitter.values(node.args[0], tile)]
         if team.along_rows:
@@ -69,16 +67,14 @@ def _on_gpu(loop: Loop, config: Config) -> GpuCode:
                 sums[n] = emitter.combine(adding, sums[n - 1], sums[n])
             before, total = _across_team(team, emitter, adding, sums[-1])
             before = emitter.combine(adding, carried[0], before)
-            sums, totals = (
-                [emitter.combine(adding, before, s) for s in sums],
-                [emitter.combine(adding, carried[0], total)],
-            )
+            sums = [emitter.combine(adding, before, each) for each in sums]
+            totals = [emitter.combine(adding, carried[0], total)]
         else:
             totals = sums = [emitter.combine(adding, carried[n], term) for n, term in enumerate(sums)]
         for n, total in enumerate(totals):
             code.store(carried, n, total)
         with code.when(every(team.active, valid)):
-            emitter.store(loop.out, tile, emitter.values(loop.value, replace(tile, given={node: sums})))
+            emitter.evaluate(loop, replace(tile, given={node: sums}))
     return code
 
 
@@ -88,14 +84,13 @@ def _on_cpu(loop: Loop, config: Config) -> Code:
     nest, node, lanes = Nest(loop, config | {"rows": 1}), prefix_sum_in(loop), config["lanes"]
     code, adding = nest.code, E.reduce("sum", node.args[0])
     held = vector_type("float64" if node.dtype == "float32" else node.dtype, lanes)
-    with nest.rows(parallel=loop.out.numel * len(E.walk(loop.value)) >= PARALLEL_WORK) as row:
-        running = code.registers(held, 1)
-        code.store(running, 0, convert(widen(identity(adding), lanes), held))
+    with nest.rows(parallel=is_worth_threads(loop, [loop.value])) as row:
+        running = code.filled(1, convert(widen(identity(adding), lanes), held), held)
         with nest.sweep(row) as (tile, _):
             term = code.let(convert(widen(nest.emitter.values(node.args[0], tile)[0], lanes), held))
             code.store(running, 0, total := nest.emitter.combine(adding, code.let(running[0]), term))
             given = {node: [code.let(convert(total, vector_type(node.dtype, lanes)))]}
-            nest.emitter.store(loop.out, tile, nest.emitter.values(loop.value, replace(tile, given=given)))
+            nest.emitter.evaluate(loop, replace(tile, given=given))
     return code
 
 

@@ -17,7 +17,9 @@ from .gpu_loop import vector_width
 
 _BLOCK = 256
 _BLOCKS_PER_CORE = (4, 2, 8)
-_ROWS_ABREAST = 64  # that a block must take to read whole lines, where neighbours in memory belong to different rows
+_ROWS_SIDE_BY_SIDE = (
+    64  # that a block must take to read whole lines, where neighbours in memory belong to different rows
+)
 _LEAST_ROUNDS = 2  # loads of a thread
 _SHORT_ROW = 2**13  # up to this length one launch is quicker
 _CPU_PART = 2**15  # elements, which stay in the cache from one sweep over them to the next
@@ -28,7 +30,7 @@ def _length(loop: Loop) -> int:
     return math.prod(loop.shape[d] for d in loop.reduced)
 
 
-def _abreast(vectors: int) -> int:
+def _side_by_side(vectors: int) -> int:
     """How many neighbouring vectors of results a block takes: 256 bytes of each row, if they divide it."""
     return max(min(4, power_of_two_above(vectors)), math.gcd(vectors, 16))
 
@@ -42,7 +44,7 @@ def _parts(loop: Loop, target: Target) -> list[int]:
         side_by_side = max(1, min(pitch, loop.out.numel // length))
     if not target.is_gpu:
         return [length // max(_CPU_PART // side_by_side, _CPU_LEAST_TERMS)]
-    team = _BLOCK // _abreast(ceil_div(side_by_side, 8))
+    team = _BLOCK // _side_by_side(ceil_div(side_by_side, 8))
     vectors = loop.out.numel // 8
     rounds = (max(_LEAST_ROUNDS, ceil_div(vectors, target.cores * blocks * _BLOCK)) for blocks in _BLOCKS_PER_CORE)
     return [length // (each * team * (8 if side_by_side == 1 else 1)) for each in rounds]
@@ -52,7 +54,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Loop) or _length(step) <= _SHORT_ROW:
         return []
     loop = domain.simplify(step)
-    abreast = 1 if domain.contiguous_axis(loop) in loop.reduced else _ROWS_ABREAST
+    abreast = 1 if domain.contiguous_axis(loop) in loop.reduced else _ROWS_SIDE_BY_SIDE
     has_rows_enough = loop.out.numel // _length(loop) >= 2 * target.cores * abreast and channel_axis(loop) is None
     if fits_one_loop(loop.shape, loop.reduced) and (not target.is_gpu or has_rows_enough):
         return []
@@ -64,7 +66,7 @@ def _launched(stage: Loop, target: Target) -> list[Step]:
     stage = domain.simplify(stage)
     axis = domain.contiguous_axis(stage)
     width = vector_width(stage, axis)
-    abreast = 1 if axis in stage.reduced else _abreast(stage.shape[axis] // width)
+    abreast = 1 if axis in stage.reduced else _side_by_side(stage.shape[axis] // width)
     return gpu_reduce.expand(stage, {"width": width, "team": _BLOCK // abreast, "threads": _BLOCK}, target)
 
 

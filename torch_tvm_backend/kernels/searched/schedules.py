@@ -19,7 +19,7 @@ from ...ops.contraction import Contraction, Conv
 from ..codegen.code import Tir
 from ..codegen.scheduled import Scheduled
 from ..family import Config, Family, SearchSpace
-from ..gemm.implicit import moved
+from ..gemm.implicit import copied
 from . import traces
 from .tensor_arithmetic import from_stored, is_plain_arithmetic, operation, stored_type, to_stored, tree_size
 from .tensor_expressions import MAX_TREE, is_translatable, loop_module, module_of
@@ -98,7 +98,7 @@ def split(step: Contraction | Loop) -> tuple[list[Step], Contraction | Loop, lis
     before: list[Step] = []
     order, weight_order = _orders(step)
     x, weight = (
-        view if _is_dense(view, axes) else moved(view, before, allocate(view.dtype, view.shape, axes))
+        view if _is_dense(view, axes) else copied(view, before, axes)
         for view, axes in ((step.x, order), (step.weight, weight_order))
     )
     out = step.epilogue.out

@@ -35,8 +35,7 @@ class _Row:
         self._code, self._op, self._row = code, op, row
 
     def _place(self, view: View, *at: Tir) -> Tir:
-        steps = zip((self._row, *at), view.strides, strict=True)
-        return sum(convert(n, self._code.index_type) * stride for n, stride in steps) + view.offset
+        return self._code.position(view, (self._row, *at))
 
     def load(self, view: View, *at: Tir) -> Tir:
         return self._code.let(self._code.memory[view.buffer].load(storage_type(view.dtype), self._place(view, *at)))

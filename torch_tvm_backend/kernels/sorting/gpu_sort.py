@@ -42,17 +42,9 @@ class MergeChunks(Step):
         return self.sort.outputs()
 
 
-def _place(code: GpuCode, view: View, row: Tir, column: Tir) -> Tir:
-    return (
-        convert(row, code.index_type) * view.strides[0]
-        + convert(column, code.index_type) * view.strides[1]
-        + view.offset
-    )
-
-
 def _key(code: GpuCode, x: View, row: Tir, column: Tir, descending: bool) -> Tir:
     exists = code.let(column < x.shape[1])
-    stored = code.memory[x.buffer].load(storage_type(x.dtype), _place(code, x, row, select(exists, column, 0)))
+    stored = code.memory[x.buffer].load(storage_type(x.dtype), code.position(x, (row, select(exists, column, 0))))
     value = code.let(GpuEmitter(code).from_storage(stored, x.dtype))
     if x.dtype in FLOAT_TYPES:
         bits = code.let(select(tirx.EQ(value, constant(0, "float32")), 0, extern("int32", "__float_as_int", value)))
@@ -65,9 +57,9 @@ def _key(code: GpuCode, x: View, row: Tir, column: Tir, descending: bool) -> Tir
 def _write(code: GpuCode, sort: Sort, row: Tir, rank: Tir, key: Tir) -> None:
     with code.when(rank < sort.values.shape[1]):
         source, stored = code.let(key & constant(2**32 - 1, "int64")), storage_type(sort.x.dtype)
-        value = code.memory[sort.x.buffer].load(stored, _place(code, sort.x, row, source))
-        code.memory[sort.values.buffer].store(stored, _place(code, sort.values, row, rank), value)
-        code.memory[sort.indices.buffer].store("int64", _place(code, sort.indices, row, rank), source)
+        value = code.memory[sort.x.buffer].load(stored, code.position(sort.x, (row, source)))
+        code.memory[sort.values.buffer].store(stored, code.position(sort.values, (row, rank)), value)
+        code.memory[sort.indices.buffer].store("int64", code.position(sort.indices, (row, rank)), source)
 
 
 def generate_chunks(step: Sort | SortChunks, config: Config, target: Target) -> GpuCode:
@@ -77,7 +69,7 @@ def generate_chunks(step: Sort | SortChunks, config: Config, target: Target) -> 
     code.reserve_shared(size * 8)
     row, chunk = code.unravel(code.block, (rows, chunks))
     mine = [code.thread, code.let(code.thread + size // 2)]
-    code.follow_predecessors()
+    code.grid_dependency_sync()
     for slot in mine:
         code.shared.store("int64", slot, _key(code, step.x, row, code.let(chunk * size + slot), step.descending))
     previous = size
@@ -106,10 +98,8 @@ def generate_merge(step: MergeChunks, config: Config, target: Target) -> GpuCode
     keys = code.memory[step.keys.buffer]
     number = code.let(convert(code.block, code.index_type) * 128 + code.thread)
     row = code.let(div(number, chunks * size))
-    code.follow_predecessors()
-    key, below = code.let(keys.load("int64", number)), code.registers("int32", chunks)
-    with code.loop(chunks, "unrolled") as chunk:
-        code.store(below, chunk, 0)
+    code.grid_dependency_sync()
+    key, below = code.let(keys.load("int64", number)), code.filled(chunks, 0, "int32")
     with code.loop(size.bit_length()) as level:
         leap = code.let(tirx.max(convert(size // 2, "int32") >> level, 1))
         with code.loop(chunks, "unrolled") as chunk:  # the searches advance together, which overlaps their loads

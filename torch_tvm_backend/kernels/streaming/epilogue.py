@@ -27,13 +27,13 @@ def _totals(code: GpuCode, tiling: StreamingTiling, first: Tir, width: int) -> l
 
 
 def _finish_tile(
-    code: GpuCode, tiling: StreamingTiling, branch: Branch, number: Tir, sums: Pipeline, turn: Tir
+    code: GpuCode, tiling: StreamingTiling, branch: Branch, number: Tir, sums: Pipeline, index: Tir
 ) -> None:
     emitter, rows, across = GpuEmitter(code), tiling.op.rows, TILE // len(branch.sources)
     width = math.gcd(branch.shape[-1], UNIT, power_of_two_above(ceil_div(rows * across, 32)))
     vectors = across // width
     with code.loop(ceil_div(rows * vectors, 32)) as sweep:
-        point = code.let(sweep * 32 + mod(code.thread, 32))
+        point = code.let(sweep * 32 + code.lane)
         row, within = code.let(minimum(div(point, vectors), rows - 1)), code.let(mod(point, vectors) * width)
         column = code.let(number * across + within)
         valid = every(rows * vectors % 32 == 0 or point < rows * vectors, column < branch.columns)
@@ -43,18 +43,18 @@ def _finish_tile(
             position = [*code.unravel(row, store.shape[: -len(branch.shape)]), *columns]
             tiles.append(Tile(position, (*[1] * (len(position) - 1), width)))
             emitter.start_loads(store.value, tiles[-1])  # their latency passes while the tile is still multiplied
-        first = code.let(div(code.let(sums.consumer_wait(turn).offset), 4) + row * SUMS_PITCH + within)
+        first = code.let(div(code.let(sums.consumer_wait(index).offset), 4) + row * SUMS_PITCH + within)
         given = {SUMS[n]: _totals(code, tiling, first + n * UNIT, width) for n in range(len(branch.sources))}
         with code.when(valid):
             for store, tile in zip(branch.stores, tiles, strict=True):
                 tile.given.update(given)
-                emitter.store(store.out, tile, emitter.values(store.value, tile))
+                emitter.evaluate(store, tile)
 
 
-def finish(code: GpuCode, tiling: StreamingTiling, sums: Pipeline, finisher: Tir, first_tile: Tir, tiles: Tir) -> None:
-    """Of the block's `tiles` tiles, each finisher takes those that pass through its own slot."""
-    with code.loop(div(tiles - finisher + tiling.finishers - 1, tiling.finishers)) as count:
-        turn = code.let(count * tiling.finishers + finisher)
-        for branch, number in each_branch(code, tiling, code.let(first_tile + turn)):
-            _finish_tile(code, tiling, branch, number, sums, turn)
-        sums.consumer_release(turn, sync_warp=True)
+def finish(code: GpuCode, tiling: StreamingTiling, sums: Pipeline, warp: Tir, first_tile: Tir, tiles: Tir) -> None:
+    """Of the block's `tiles` tiles, each epilogue warp takes those that pass through its own stage."""
+    with code.loop(div(tiles - warp + tiling.epilogue_warps - 1, tiling.epilogue_warps)) as count:
+        index = code.let(count * tiling.epilogue_warps + warp)
+        for branch, number in each_branch(code, tiling, code.let(first_tile + index)):
+            _finish_tile(code, tiling, branch, number, sums, index)
+        sums.consumer_release(index, sync_warp=True)

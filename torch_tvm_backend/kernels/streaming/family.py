@@ -13,8 +13,8 @@ from ..family import FIRST, LAST, TEMPLATE, Config, Family, distinct
 from .template import generate
 from .tiling import StreamingTiling
 
-_SMALL_X = 24 * 1024  # bytes of x that leave the ring deep enough
-_MIN_WEIGHT_BYTES = 2**18  # for a lone Matmul; less is over before the ring has started
+_SMALL_X = 24 * 1024  # bytes of x that leave the pipeline deep enough
+_MIN_WEIGHT_BYTES = 2**18  # for a lone Matmul; less is over before the pipeline has filled
 
 
 def _projections(step: Step) -> Projections | None:
@@ -38,9 +38,8 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     layout, whole_kb = op.sources[0].layout, target.shared_memory // 1024
     # Only under programmatic dependent launch is there a successor to leave room for.
-    half_kb = (
-        min(108, whole_kb // 2 - 4) if target.has(Feature.DEPENDENT_LAUNCH) and whole_kb > 128 else min(96, whole_kb)
-    )
+    leaves_room = target.has(Feature.DEPENDENT_LAUNCH) and whole_kb > 128
+    half_kb = min(108, whole_kb // 2 - 4) if leaves_room else min(96, whole_kb)
     copy = "bulk" if target.has(Feature.TMA) and layout != "by_depth" else "async"
     usual: Config = {"copy": copy, "shared_kb": half_kb, "in_flight": 3}
     # A warp takes about 35 ns to issue a bulk copy, and widening weights takes more warps than just reading them.
@@ -87,9 +86,8 @@ def unfused_family(families: Sequence[Family]) -> Family:
     def expand(step: Projections, config: Config, target: Target) -> list[Step]:
         family, steps = by_name[config["products"]], list[Step]()
         for part in unfused(step):
-            steps += (
-                family.expand(part, family.configs(part, target)[0], target) if isinstance(part, Matmul) else [part]
-            )
+            is_product = isinstance(part, Matmul)
+            steps += family.expand(part, family.configs(part, target)[0], target) if is_product else [part]
         return steps
 
     return Family("unfused", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)

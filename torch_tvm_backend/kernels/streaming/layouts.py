@@ -1,6 +1,6 @@
 """How each layout of weights travels to shared memory, and from there into mma.sync's 16-row operand.
 
-A tile is 16 columns. A chunk is as much of its depth as a warp reads at once, 1 KB. A stage of the ring holds some
+A tile is 16 columns. A chunk is as much of its depth as a warp reads at once, 1 KB. A pipeline stage holds some
 chunks of one tile, copied in pieces that are each a column or a unit of 8 columns.
 """
 
@@ -122,7 +122,7 @@ class ByDepth(Layout):
         starts = [code.let(stage + unit * self.pitch + chunk * self.piece_chunk_bytes) for unit in range(2)]
         if self.weight.dtype in HALF_TYPES:
             rows = (code.shared_address() + start + lane_id * ALIGNMENT for start in starts)
-            return [code.call_for_four("uint32", "load_transposed_matrices", row) for row in rows]
+            return [code.call_for_four("uint32", "ldmatrix_trans", row) for row in rows]
         mine = mod(lane_id, 4) * UNIT + div(lane_id, 4)
         return [[code.shared.load("uint32", div(start, 4) + mine + n * 32) for n in range(4)] for start in starts]
 

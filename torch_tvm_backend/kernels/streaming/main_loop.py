@@ -16,16 +16,16 @@ _WORKING_REGISTERS = 24  # the rest may hold sums and x
 _CHAINS = 2  # independent sums, which hide the instruction's latency
 
 
-class Multiplier:
+class MainLoop:
     def __init__(self, code: GpuCode, tiling: StreamingTiling, warp: Tir) -> None:
         self._code, self._tiling, self._warp = code, tiling, warp
-        self._lane = code.let(mod(code.thread, 32))
+        self._lane = code.let(code.lane)
         self._chunk_words, self._count = tiling.row_blocks * tiling.layout.x_words, tiling.steps * tiling.warp_chunks
         # Registers hold this many chunks of x: all of the warp's, or else those that come next from global memory.
         room = (tiling.registers - _WORKING_REGISTERS - 4 * tiling.row_blocks) // self._chunk_words
         fits = room >= self._count * (2 if tiling.x_bytes else 1)
-        self._lead = self._count if fits else 0 if tiling.x_bytes else max(room // 2, 1)
-        self._held = code.registers("uint32", max(self._lead, 1) * self._chunk_words, "x")
+        self._lookahead = self._count if fits else 0 if tiling.x_bytes else max(room // 2, 1)
+        self._held = code.registers("uint32", max(self._lookahead, 1) * self._chunk_words, "x")
         self._chains = _CHAINS if tiling.row_blocks == 1 else 1
         self._x_start = code.reserve_shared(tiling.x_bytes, 128)
 
@@ -49,7 +49,7 @@ class Multiplier:
             start = code.let(self._x_start + row * tiling.x_pitch + start)
             if by_matrix:
                 rows = (code.shared_address() + start + n * 64 for n in range(count // 4))
-                return [word for at in rows for word in code.call_for_four("uint32", "load_matrices", at)]
+                return [word for at in rows for word in code.call_for_four("uint32", "ldmatrix", at)]
             return [word for n in range(count // 4) for word in words_at(code, start + n * ALIGNMENT)]
         x = tiling.op.x.attr
         start = code.let((convert(row, code.index_type) * x.strides[0] + x.offset) * x.itemsize + start)
@@ -65,13 +65,13 @@ class Multiplier:
         chunk = self._chunk(div(number, tiling.warp_chunks), mod(number, tiling.warp_chunks))[1]
         words = (word for block in range(tiling.row_blocks) for word in self._x_words(chunk, block))
         for n, word in enumerate(words):
-            self._code.store(self._held, mod(number, self._lead) * self._chunk_words + n, word)
+            self._code.store(self._held, mod(number, self._lookahead) * self._chunk_words + n, word)
 
     def _x(self, number: Tir, chunk: Tir) -> list[list[Tir]]:
         words, blocks = self._tiling.layout.x_words, range(self._tiling.row_blocks)
-        if not self._lead:
+        if not self._lookahead:
             return [self._x_words(chunk, block) for block in blocks]
-        first = mod(number, self._lead) * self._chunk_words
+        first = mod(number, self._lookahead) * self._chunk_words
         return [[self._held[first + block * words + n] for n in range(words)] for block in blocks]
 
     def _multiply_chunk(self, sums: Tir, weights: list[list[Tir]], x: list[list[Tir]]) -> None:
@@ -92,9 +92,9 @@ class Multiplier:
         for n in range(4 * len(x)) if split else ():
             code.store(sums, n, sums[n] + into[n])
 
-    def _hand_over(self, sums: Tir, pipeline: Pipeline, turn: Tir) -> None:
+    def _send_sums(self, sums: Tir, pipeline: Pipeline, index: Tir) -> None:
         code, rows = self._code, self._tiling.op.rows
-        stage = pipeline.producer_acquire(turn)
+        stage = pipeline.producer_acquire(index)
         start = code.let(div(code.let(stage.offset), 4) + self._warp * rows * SUMS_PITCH + div(self._lane, 4))
         for block in range(self._tiling.row_blocks):
             for odd in range(min(2, rows - block * 8)):
@@ -112,23 +112,23 @@ class Multiplier:
             with code.when(exists):
                 fragments = tiling.layout.fragments(code, stage, local, self._lane)
                 self._multiply_chunk(sums, fragments, self._x(number, chunk))
-            if 0 < self._lead < self._count:
-                with code.when(convert(number + self._lead, "int32") < self._count):
-                    self._fetch_x(number + self._lead)
+            if 0 < self._lookahead < self._count:
+                with code.when(convert(number + self._lookahead, "int32") < self._count):
+                    self._fetch_x(number + self._lookahead)
 
     def run(self, weights: Pipeline, results: Pipeline, tiles: Tir) -> None:
         code, tiling = self._code, self._tiling
         if tiling.x_bytes:
             Prologue(code, tiling).run(self._x_start)
-        resident = self._lead == self._count
-        for number in range(self._lead if resident else 0):
+        resident = self._lookahead == self._count
+        for number in range(self._lookahead if resident else 0):
             self._fetch_x(number)
         with code.loop(tiles) as tile:
             sums = code.filled(4 * tiling.row_blocks * self._chains)
-            for number in range(0 if resident else self._lead):
+            for number in range(0 if resident else self._lookahead):
                 self._fetch_x(number)
-            with code.loop(tiling.steps, "unrolled" if self._lead else "serial") as step:
-                turn = code.let(tile * tiling.steps + step)
-                self._multiply_stage(code.let(weights.consumer_wait(turn).offset), step, sums)
-                weights.consumer_release(turn, sync_warp=True)
-            self._hand_over(sums, results, tile)
+            with code.loop(tiling.steps, "unrolled" if self._lookahead else "serial") as step:
+                index = code.let(tile * tiling.steps + step)
+                self._multiply_stage(code.let(weights.consumer_wait(index).offset), step, sums)
+                weights.consumer_release(index, sync_warp=True)
+            self._send_sums(sums, results, tile)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.view import ALIGNMENT, allocate, ceil_div
-from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, minimum, mod, select
+from ...ops.group.siblings import reductions
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, minimum, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import power_of_two_above
@@ -58,23 +58,20 @@ class Prologue:
 
     def _reduce(self, node: Expr) -> None:
         code, emitter = self._code, self._emitter
-        partial = code.registers(node.dtype, 1)
-        code.store(partial, 0, identity(node))
+        partial = code.filled(1, identity(node), node.dtype)
         for tile, valid in self._sweep(node.args[0]):
             terms = emitter.values(node.args[0], tile)
             while len(terms) > 1:
                 terms = [emitter.combine(node, a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
             code.store(partial, 0, emitter.combine(node, partial[0], code.let(select(valid, terms[0], identity(node)))))
-        total = code.let(partial[0])
-        for apart in (n for n in (1, 2, 4, 8, 16) if n < self._size):
-            total = emitter.combine(node, total, code.let(extern(node.dtype, "exchange", total, apart)))
-        if (sharers := self._size // 32) > 1:
+        total = emitter.warp_reduce(node, code.let(partial[0]), self._size)
+        if (row_warps := self._size // 32) > 1:
             start = code.reserve_shared(self._tiling.warps * 4) // 4
-            with code.when(equal(mod(code.thread, 32), 0)):
-                code.shared.store(node.dtype, start + div(code.thread, 32), total)
+            with code.when(equal(code.lane, 0)):
+                code.shared.store(node.dtype, start + code.warp, total)
             code.call("sync_threads", self._threads)
-            first = code.let(start + div(code.thread, self._size) * sharers)
-            total, *others = (code.let(code.shared.load(node.dtype, first + n)) for n in range(sharers))
+            first = code.let(start + div(code.thread, self._size) * row_warps)
+            total, *others = (code.let(code.shared.load(node.dtype, first + n)) for n in range(row_warps))
             for other in others:
                 total = emitter.combine(node, total, other)
         self._results[node] = [total] * self._width
@@ -82,9 +79,8 @@ class Prologue:
     def run(self, start: int) -> None:
         """Leaves row r at byte `start + r * tiling.x_pitch`, padded with zeros to whole chunks."""
         code, tiling, x = self._code, self._tiling, self._tiling.op.x
-        for node in E.walk(x):
-            if node.op in E.REDUCTIONS:
-                self._reduce(node)
+        for node in reductions([x]):
+            self._reduce(node)
         row = code.let(div(start + self._row * tiling.x_pitch, ALIGNMENT))
         for tile, valid in self._sweep(x):
             packed = code.let(self._emitter.pack(self._emitter.values(x, tile), self._row_type))

@@ -5,17 +5,17 @@ HELPER uint64_t global_address(const void* p) { return (uint64_t)p; }
 // A weight is read once, and should not push activations and code out of L2.
 HELPER uint64_t evict_first_policy() { uint64_t p; asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(p)); return p; }
 // With shared::cluster as its destination, a bulk copy compiles to a call into the driver on sm_120.
-HELPER void stream_bulk(int to, uint64_t from, int bytes, int barrier, uint64_t policy) {
+HELPER void cp_async_bulk(int to, uint64_t from, int bytes, int barrier, uint64_t policy) {
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                :: "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 HELPER void prefetch_bulk(uint64_t from, int bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes)); }
-HELPER void stream_16_bytes(int to, uint64_t from) {
+HELPER void cp_async_16(int to, uint64_t from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
 }
 // One of the barrier's expected arrivals, made when this thread's copies so far have landed.
-HELPER void arrive_after_copies(int barrier) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory"); }
-HELPER void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+HELPER void cp_async_mbarrier_arrive(int barrier) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory"); }
+HELPER void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Integers become pairs of 16-bit floats by being placed in the mantissa of a power of two, which is then subtracted.
 HELPER uint masked_or(uint w, uint mask, uint bits) { uint r; asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(r) : "r"(w), "r"(mask), "r"(bits)); return r; }

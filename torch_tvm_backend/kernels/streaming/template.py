@@ -1,7 +1,9 @@
 """The streaming template: one block on each multiprocessor reads its share of the weights once, at memory speed.
 
-Weights do not depend on the kernel before, so under programmatic dependent launch they fill a ring of shared memory
-while that kernel still runs. A block takes under half of a multiprocessor, which leaves room for its successor.
+Weights do not depend on the kernel before, so under programmatic dependent launch they fill the pipeline's stages
+while that kernel still runs. A block takes under half of a multiprocessor, which leaves room for the next kernel.
+
+    producer warps -- weights --> MMA warps, which split K -- partial sums --> epilogue warps
 """
 
 from __future__ import annotations
@@ -10,12 +12,12 @@ from ...ir import expr as E
 from ...ir.target import Target
 from ...ir.view import ceil_div
 from ...ops.projections import Projections
-from ..codegen.code import GpuCode, div, equal, extern, minimum, mod
+from ..codegen.code import GpuCode, div, equal, extern, minimum
 from ..cuda.pipeline import Pipeline
 from ..family import Config
 from . import epilogue, loader
 from .loader import Loader
-from .main_loop import Multiplier
+from .main_loop import MainLoop
 from .tiling import StreamingTiling
 
 _LINE = 128
@@ -28,8 +30,8 @@ def _prefetch_side_weights(code: GpuCode, op: Projections) -> None:
     views = [node.attr for root in roots for node in E.loads(root) if not node.args and node.attr.buffer.static]
     for view in {(view.buffer, view.offset, view.end): view for view in views}.values():
         size = (view.end - view.offset) * view.itemsize
-        with code.loop(ceil_div(min(size, _MAX_SIDE_BYTES), _LINE * 32 * code.blocks)) as turn:
-            byte = code.let(((turn * 32 + mod(code.thread, 32)) * code.blocks + code.block) * _LINE)
+        with code.loop(ceil_div(min(size, _MAX_SIDE_BYTES), _LINE * 32 * code.blocks)) as number:
+            byte = code.let(((number * 32 + code.lane) * code.blocks + code.block) * _LINE)
             with code.when(byte < size):
                 code.call("prefetch", code.memory[view.buffer].address("uint8", view.offset * view.itemsize + byte))
 
@@ -46,32 +48,31 @@ def generate(op: Projections, config: Config, target: Target) -> GpuCode:
     tiling = StreamingTiling(op, config, target)
     code = GpuCode(op, tiling.blocks, tiling.threads, min_blocks=config["resident"])
     weights = _pipeline(code, tiling.stages, tiling.layout.stage_bytes, tiling.warps, loader.arrivals(tiling))
-    sums = _pipeline(code, tiling.finishers, tiling.slot_bytes, 1, tiling.warps)
+    sums = _pipeline(code, tiling.epilogue_warps, tiling.sums_bytes, 1, tiling.warps)
     if tiling.bulk:
-        code.call("publish_shared_writes")
+        code.call("fence_proxy_async")
     code.call("sync_block")
-    warp = code.let(extern("int32", "warp_uniform", div(code.thread, 32)), "warp")
+    warp = code.let(extern("int32", "warp_uniform", code.warp), "warp")
     first = code.let(div(code.block * tiling.tiles, tiling.blocks), "first")
     tiles = code.let(div((code.block + 1) * tiling.tiles, tiling.blocks) - first, "tiles")
-    turns = code.let(tiles * tiling.steps, "turns")
+    steps = code.let(tiles * tiling.steps, "steps")
     if op.early_weights:
-        code.call("admit_successors")
+        code.call("launch_dependents")
     with code.when(equal(warp, tiling.warps)):
         _prefetch_side_weights(code, op)
         if tiling.bulk and not op.early_weights:
-            Loader(code, tiling, first, mod(code.thread, 32), 32).prefetch(minimum(turns, config["in_flight"]))
+            Loader(code, tiling, first, code.lane, 32).prefetch(minimum(steps, config["in_flight"]))
     if not op.early_weights:
-        code.follow_predecessors()
-    with code.when(warp >= tiling.warps + tiling.finishers):
-        Loader(code, tiling, first, code.thread - (tiling.threads - tiling.copiers), tiling.copiers).fill(
-            weights, turns
-        )
+        code.grid_dependency_sync()
+    with code.when(warp >= tiling.warps + tiling.epilogue_warps):
+        thread = code.thread - (tiling.threads - tiling.copiers)
+        Loader(code, tiling, first, thread, tiling.copiers).fill(weights, steps)
     with code.otherwise():
-        code.call("await_predecessors")
+        code.call("grid_dependency_wait")
         with code.when(warp < tiling.warps), code.when(tiling.tiles >= tiling.blocks or tiles > 0):
-            Multiplier(code, tiling, warp).run(weights, sums, tiles)
+            MainLoop(code, tiling, warp).run(weights, sums, tiles)
         with code.otherwise():
             epilogue.finish(code, tiling, sums, code.let(warp - tiling.warps), first, tiles)
-    if tiling.claims_share:
+    if tiling.fills_shared_memory:
         code.reserve_shared(max(tiling.shared_bytes - code.shared_bytes, 0), 1)
     return code

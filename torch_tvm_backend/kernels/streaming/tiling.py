@@ -27,18 +27,19 @@ def branch_tiles(branch: Branch) -> int:
 class StreamingTiling:
     """A block takes neighbouring tiles, each in `steps` stages along the depth.
 
-    Its warps are specialized: `warps` multiply and split a stage between them, `finishers` run the epilogues of
-    alternate tiles, and the last ones copy the weights.
+    Its warps are specialized: `warps` multiply and split a stage between them, `epilogue_warps` finish alternate
+    tiles, and the last `copiers` threads are the producers. A config also has the chunks in a "stage", the stages
+    "in_flight", the blocks "resident" on a multiprocessor, and whether "x" lies in shared memory or in registers.
     """
 
     def __init__(self, op: Projections, config: Config, target: Target) -> None:
         self.op, self.config, self.warps = op, config, config["warps"]
         self.branch_starts = [0, *itertools.accumulate(map(branch_tiles, op.branches))]
         self.tiles = self.branch_starts[-1]
-        # A block goes wherever there is room, and two of one kernel on a multiprocessor would take twice as long.
-        # So in a chain of early starts each kernel takes the same share of every multiprocessor, even if idle there.
-        self.claims_share = op.early_weights and target.has(Feature.DEPENDENT_LAUNCH)
-        self.blocks = target.cores if self.claims_share else min(self.tiles, target.cores)
+        # Under dependent launch a block starts wherever there is room, and two of one kernel on a multiprocessor would
+        # take twice as long. So each kernel puts a block on every one, with all its share of the shared memory.
+        self.fills_shared_memory = op.early_weights and target.has(Feature.DEPENDENT_LAUNCH)
+        self.blocks = target.cores if self.fills_shared_memory else min(self.tiles, target.cores)
         self.block_tiles = ceil_div(self.tiles, self.blocks)
 
         self.chunk_depth = Layout.chunk_depth(op.sources[0])
@@ -51,21 +52,21 @@ class StreamingTiling:
         self.row_blocks = ceil_div(op.rows, 8)
 
         self.bulk = config["copy"] == "bulk"
-        self.finishers = min(self.block_tiles, 2 if op.rows <= 8 else 1)
+        self.epilogue_warps = min(self.block_tiles, 2 if op.rows <= 8 else 1)
         self.copiers = 32 * config["copiers"]
-        self.threads = (self.warps + self.finishers) * 32 + self.copiers
+        self.threads = (self.warps + self.epilogue_warps) * 32 + self.copiers
 
         # A multiprocessor has four register files, each for a quarter of the warps.
         self.registers = min(
             _FILE_REGISTERS // (32 * ceil_div(self.threads // 32 * config["resident"], 4)) // 8 * 8, 248
         )
 
-        self.slot_bytes = self.warps * op.rows * SUMS_PITCH * 4
+        self.sums_bytes = self.warps * op.rows * SUMS_PITCH * 4
         x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], _LINE)
         self.x_pitch = x_bytes + (64 if self.layout.x_run == 4 else 16)  # no bank conflicts for either way of reading
         self.x_bytes = op.rows * self.x_pitch if config["x"] == "shared" else 0
         self.shared_bytes = min(config["shared_kb"] * 1024, target.shared_memory) - _SYSTEM_BYTES
-        room = self.shared_bytes - _SMALL_REGIONS - self.x_bytes - self.finishers * self.slot_bytes
+        room = self.shared_bytes - _SMALL_REGIONS - self.x_bytes - self.epilogue_warps * self.sums_bytes
         self.block_stages = self.block_tiles * self.steps
         self.stages = min(room // self.layout.stage_bytes, self.block_stages, _MAX_STAGES)
 

@@ -31,7 +31,7 @@ class _Kernel:
         self.rows, self.emitter = Rows(self.code, loop, config), GpuEmitter(self.code)
         self.known = dict(self.rows.scalars)  # values that are the same all along the row
         self.width, self.aligned = self._vectors()
-        self.code.follow_predecessors()
+        self.code.grid_dependency_sync()
 
     def _vectors(self) -> tuple[int, Tir]:
         """How many neighbours make the widest access, and the condition under which every row is made of those."""
@@ -126,7 +126,7 @@ class _Kernel:
                 add(value)
         for apart in (1, 2, 4, 8, 16):
             with code.when(self.team > apart):
-                add(extern(node.dtype, "exchange", total[0], apart))
+                add(extern(node.dtype, "shuffle_xor", total[0], apart))
         stored = "float32" if node.dtype == "float32" else "int64"
         places = code.reserve_shared(_THREADS // _WARP * ITEM_SIZES[stored]) // ITEM_SIZES[stored]
         with code.when(self.team > _WARP):

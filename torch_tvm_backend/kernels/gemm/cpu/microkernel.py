@@ -17,7 +17,7 @@ from ....ir.steps import Launch, Step
 from ....ir.target import Target
 from ....ir.view import FLOAT_TYPES, ceil_div
 from ....ops.contraction import Contraction, Conv
-from ...codegen.code import Code, Tir, convert, vector_type
+from ...codegen.code import Code, Tir, convert, minimum, vector_type
 from ...codegen.cpu_emitter import CpuEmitter
 from ...codegen.cpu_math import expand_math
 from ...codegen.emitter import Tile, storage_type, widen
@@ -30,14 +30,6 @@ _CACHED_BYTES = 2**18  # of x, which stay in the second-level cache while all th
 _PARALLEL_FLOPS = 2**19
 _FMAS_IN_FLIGHT = 10  # independent sums that keep two pipelines busy
 _RACED_FLOPS = 2**24  # a smaller product cannot gain enough on the libraries to repay its builds
-
-
-def _least(a: Tir, b: int) -> Tir:
-    return min(a, b) if isinstance(a, int) else tirx.min(a, convert(b, str(a.ty.dtype)))
-
-
-def _offset(strides: tuple[int, ...], position: list[Tir], code: Code) -> Tir:
-    return sum(convert(at, code.index_type) * stride for at, stride in zip(position, strides, strict=False))
 
 
 class _Kernel:
@@ -63,8 +55,8 @@ class _Kernel:
             tile = code.let(chunk * counts[3] + within)
             with code.when(tiles % chunks == 0 or tile < tiles):
                 image, y, across = code.unravel(tile, tiling)
-                x = code.let(_least(across * self.rows, self.width - self.rows))
-                panel = code.let(_least(block * self.vectors, self.panels - self.vectors))
+                x = code.let(minimum(across * self.rows, self.width - self.rows))
+                panel = code.let(minimum(block * self.vectors, self.panels - self.vectors))
                 sums = code.registers("float32", len(self.cells) * self.lanes, "sums")
                 self._multiply(sums, [group, image, y, x], panel)
                 skipped = (code.let(across * self.rows - x), code.let(block * self.vectors - panel))
@@ -89,7 +81,7 @@ class _Kernel:
                 code.store(running, number, zero)
             with ExitStack() as inner_loops:
                 at += [inner_loops.enter_context(code.loop(count)) for count in counts[outer:3]]
-                length = code.let(_least(channels - at[2] * run, run)) if channels % run else run
+                length = code.let(minimum(channels - at[2] * run, run)) if channels % run else run
                 channel = at[2] * run + inner_loops.enter_context(code.loop(length))
                 self._add_products(running, pixel, panel, [at[0], at[1], channel])
             for number, cell in enumerate(self.cells):
@@ -100,8 +92,8 @@ class _Kernel:
     def _add_products(self, running: Tir, pixel: list[Tir], panel: Tir, term: list[Tir]) -> None:
         op, code, x, weight = self.op, self.code, self.op.x, self.op.weight
         window = [op.origin[d] + pixel[2 + d] * op.stride[d] + term[d] * op.dilation[d] for d in range(2)]
-        x_at = code.let(x.offset + _offset(x.strides, [*pixel[:2], *window, term[2]], code))
-        weight_at = code.let(weight.offset + _offset(weight.strides, [pixel[0], panel, *term], code))
+        x_at = code.let(code.position(x, [*pixel[:2], *window, term[2]]))
+        weight_at = code.let(code.position(weight, [pixel[0], panel, *term]))
         factors = []
         for vector in range(self.vectors):
             place = tirx.Ramp(weight_at + vector * weight.strides[1], convert(1, code.index_type), self.lanes)
@@ -124,7 +116,7 @@ class _Kernel:
 
         # Rows go innermost, so that what depends on the column alone is computed once.
         if whole:
-            with code.loop(code.let(_least(whole - panel, self.vectors) - first_vector)) as step:
+            with code.loop(code.let(minimum(whole - panel, self.vectors) - first_vector)) as step:
                 vector = code.let(first_vector + step)
                 with code.loop(self.rows - first_row) as row:
                     store(first_row + row, vector * lanes, sums[self._cell(first_row + row, vector)], lanes)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from ....ir import domain
 from ....ir import expr as E
 from ....ir.steps import Loop, Pair, Step, copy
-from ....ir.view import Opaque, Role, Shape, View, allocate, ceil_div, put
+from ....ir.view import Opaque, Shape, View, allocate, ceil_div, put
 from ....ops.contraction import Contraction, Conv, Matmul
-from ..implicit import Gemm, as_gemms, flattened, from_conv, from_matmul
+from ..implicit import Gemm, as_gemms, flattened, from_conv, from_matmul, scratch_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +74,7 @@ def _panels(weight: View, lanes: int, steps: list[Step]) -> View:
     """The layout does not depend on the tile, so that a model's shapes can share it."""
     groups, columns = weight.shape[:2]
     weight = weight.narrow(0, 0, groups if weight.strides[0] else 1)
-    packed = allocate(weight.dtype, (weight.shape[0], ceil_div(columns, lanes), *weight.shape[2:], lanes))
-    packed.buffer.role = Role.WEIGHT if weight.buffer.static else Role.TEMPORARY
+    packed = scratch_for(weight, (weight.shape[0], ceil_div(columns, lanes), *weight.shape[2:], lanes))
     if columns % lanes == 0:
         source = weight.split(1, columns // lanes, lanes).permute(0, 1, 3, 4, 5, 2)
         if weight.strides[1] == 1 and not weight.buffer.static:

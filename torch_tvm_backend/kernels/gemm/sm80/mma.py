@@ -66,7 +66,7 @@ class _Kernel(Threadblock):
         wanted = code.let(wanted)
         position = select(wanted, code.position(view, coordinates), view.offset)
         source = code.memory[view.buffer].address(f"uint{view.itemsize * 8}", position)
-        code.call("copy_or_zero", code.shared.address("uint32x4", destination), source, wanted)
+        code.call("cp_async_zfill", code.shared.address("uint32x4", destination), source, wanted)
 
     def _fetch(self, step: Tir, sampler: BilinearSampler | None) -> Callable[[], None]:
         """Start filling a stage. The result completes the job, and is best called after other work."""
@@ -92,7 +92,7 @@ class _Kernel(Threadblock):
             with code.when(exists):
                 wanted = every(in_sum, valid, within(y, gemm.x.shape[2]), within(x, gemm.x.shape[3]))
                 self._copy(gemm.x, [self.group, image, y, x, channel], wanted, start + row * self.pitch)
-        code.call("close_copy_group")
+        code.call("cp_async_commit")
         if sampler:
             self._read_offsets(step + 1, sampler)
 
@@ -110,14 +110,14 @@ class _Kernel(Threadblock):
 
     def _multiply(self, step: Tir, accumulators: Tir, base: Tir) -> None:
         code, gemm = self.code, self.gemm
-        start, lane_number = base + mod(step, self.stages) * (self.stage_vectors * ALIGNMENT), mod(code.thread, 32)
+        start, lane_number = base + mod(step, self.stages) * (self.stage_vectors * ALIGNMENT), code.lane
         x_row = self.warp_row + mod(lane_number, 16)
         weight_row = self.rows + self.warp_column + mod(lane_number, 8) + div(lane_number, 16) * 8
         x = code.let(start + (x_row * self.pitch + div(lane_number, 16)) * ALIGNMENT)
         weight = code.let(start + (weight_row * self.pitch + mod(div(lane_number, 8), 2)) * ALIGNMENT)
 
         def fragment(address: Tir, row: int, vector: int) -> Operand:
-            words = code.call_for_four("uint32", "load_matrices", address + (row * self.pitch + vector) * ALIGNMENT)
+            words = code.call_for_four("uint32", "ldmatrix", address + (row * self.pitch + vector) * ALIGNMENT)
             return Operand(code, words, round_to_tf32=gemm.x.dtype == "float32", exact=not gemm.tf32)
 
         for vector in range(0, self.vectors, 2):
@@ -132,7 +132,7 @@ class _Kernel(Threadblock):
     def write(self) -> GpuCode:
         code, gemm = self.code, self.gemm
         prefetch_weights(code, *gemm.weights)
-        code.follow_predecessors()
+        code.grid_dependency_sync()
         sampler = BilinearSampler(code, gemm, len(self.x_rows)) if gemm.offsets else None
         if sampler:
             self._read_offsets(0, sampler)
@@ -141,7 +141,7 @@ class _Kernel(Threadblock):
         accumulators = self.zeroed_accumulators()
         base = code.shared_address()
         with code.loop(ceil_div(self.depth, self.vectors)) as step:
-            code.call(f"finish_copies<{self.stages - 2}>")
+            code.call(f"cp_async_wait<{self.stages - 2}>")
             code.call("sync_block")
             land = self._fetch(step + self.stages - 1, sampler)
             self._multiply(step, accumulators, base)

@@ -1,4 +1,4 @@
-"""The main loop of the mma.sync template with cp.async stages. A subclass says how x reaches shared memory.
+"""The multistage main loop of mma.sync with cp.async, as in CUTLASS. A subclass says how x reaches shared memory.
 
 Each step of the sum stays within one tap, so a copy's address is its row's plus an offset that the block shares. Stages
 are swizzled and need no padding, and each warp loads its fragments one instruction's depth ahead, across the barrier
@@ -81,7 +81,7 @@ class Multistage(Threadblock, ABC):
 
     def _start_copy(self, destination: Tir, view: View, position: Tir, wanted: Tir) -> None:
         source = self.code.memory[view.buffer].address(f"uint{view.itemsize * 8}", position)
-        self.code.call("copy_or_zero", self.code.shared.address("uint32x4", destination), source, wanted)
+        self.code.call("cp_async_zfill", self.code.shared.address("uint32x4", destination), source, wanted)
 
     def _fetch(self, step: Tir, numbers: range) -> None:
         """Start some of the copies that fill a step's stage."""
@@ -110,7 +110,7 @@ class Multistage(Threadblock, ABC):
         weight_row = self.x_rows + self.warp_column + mod(lane, 8) + div(lane, 16) * 8
         weight = self._stage_addresses(step, weight_row, depth * 2 + mod(div(lane, 8), 2), self.weight_rows)
         for number, address in enumerate(x + weight):
-            self.code.call("load_matrices", tirx.address_of(words[number * 4]), address)
+            self.code.call("ldmatrix", tirx.address_of(words[number * 4]), address)
 
     def _multiply(self, words: Tir, accumulators: Tir) -> None:
         code, slices, rounds = self.code, self.warp_rows // 16, self.gemm.x.dtype == "float32"
@@ -124,17 +124,17 @@ class Multistage(Threadblock, ABC):
                 multiply(code, self.gemm.mma.name, accumulators, first, left, right)
 
     def _await_stage(self) -> None:
-        self.code.call(f"finish_copies<{self.stages - 2}>")
+        self.code.call(f"cp_async_wait<{self.stages - 2}>")
         self.code.call("sync_block")
 
     def write(self) -> GpuCode:
         code, depths = self.code, self.vectors // 2
         prefetch_weights(code, *self.gemm.weights)
-        code.follow_predecessors()
+        code.grid_dependency_sync()
         self._before_stages()
         for step in range(self.stages - 1):
             self._fetch(step, range(len(self.copies)))
-            code.call("close_copy_group")
+            code.call("cp_async_commit")
         accumulators = self.zeroed_accumulators()
         words = [code.registers("uint32", (self.warp_rows + self.warp_columns) // 4) for _ in range(2)]
         self._await_stage()
@@ -146,7 +146,7 @@ class Multistage(Threadblock, ABC):
                     self._load(words[1 - depth % 2], step, depth + 1)
                     self._fetch(step + self.stages - 1, range(depth, len(self.copies), depths - 1))
                 else:
-                    code.call("close_copy_group")
+                    code.call("cp_async_commit")
                     self._await_stage()
                     self._load(words[0], step + 1, 0)
                 self._multiply(words[depth % 2], accumulators)

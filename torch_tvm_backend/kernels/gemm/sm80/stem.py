@@ -25,7 +25,7 @@ _SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain 
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
 
 
-class _Layout:
+class _Tiling:
     def __init__(self, gemm: Gemm, warps: int, slices: int, columns: int) -> None:
         self.warps, self.slices, self.columns = warps, slices, columns
         pixels, (_, height, width) = warps * slices * 16, gemm.pixels
@@ -51,16 +51,18 @@ class _Layout:
 class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, target: Target) -> None:
         self.gemm = gemm
-        layout = self.layout = _Layout(gemm, **config)
+        layout = self.layout = _Tiling(gemm, **config)
         resident = max(1, min(3 if layout.warps <= 4 else 2, target.shared_memory // (sum(layout.region_bytes) + 1024)))
-        self.walkers = min(math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles))
-        code = self.code = GpuCode(gemm, self.walkers * layout.column_tiles, layout.warps * 32, min_blocks=resident)
+        self.blocks_per_column = min(math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles))
+        code = self.code = GpuCode(
+            gemm, self.blocks_per_column * layout.column_tiles, layout.warps * 32, min_blocks=resident
+        )
         self.weights, self.table, self.patch, self.scratch = map(code.reserve_shared, layout.region_bytes)
         self.element = f"uint{gemm.x.itemsize * 8}"
         flops = 2 * gemm.epilogue.out.numel * layout.depth
         self.exact = gemm.x.dtype == "float32" and (not gemm.tf32 or flops < _EXACT_BELOW_FLOPS)
         self.first_column = code.let(mod(code.block, layout.column_tiles) * layout.columns, "first_column")
-        self.warp, self.lane = code.let(div(code.thread, 32), "warp"), code.let(mod(code.thread, 32), "lane")
+        self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
 
     def _read(self, view: View, coordinates: Sequence[Tir], wanted: Tir) -> Tir:
         """An element's bits, ready for the tensor cores, or zero."""
@@ -85,9 +87,8 @@ class _Kernel:
     def _fill_weights(self) -> None:
         code, gemm, layout = self.code, self.gemm, self.layout
         shape = (layout.steps, layout.columns // 16, 8, 4)
-        with code.loop(
-            ceil_div(math.prod(shape), code.threads), "unrolled" if layout.steps <= 24 else "serial"
-        ) as turn:
+        kind = "unrolled" if layout.steps <= 24 else "serial"
+        with code.loop(ceil_div(math.prod(shape), code.threads), kind) as turn:
             slot = code.let(tirx.min(turn * code.threads + code.thread, math.prod(shape) - 1))
             step, pair, row, quad_lane = code.unravel(slot, shape)
             words = []
@@ -145,14 +146,9 @@ class _Kernel:
             words = []
             for half, depths in enumerate(self._depths(step, quad_lane)):
                 for window in windows[2 * block : 2 * block + 2]:
-                    elements = [
-                        select(
-                            not last or depth < layout.depth,
-                            code.shared.load(self.element, window + lane(offsets, n)),
-                            0,
-                        )
-                        for n, depth in enumerate(depths, half * layout.per_word)
-                    ]
+                    places = enumerate(depths, half * layout.per_word)
+                    loads = ((code.shared.load(self.element, window + lane(offsets, n)), at) for n, at in places)
+                    elements = [select(not last or depth < layout.depth, value, 0) for value, depth in loads]
                     words.append(self._word(elements))
             lefts.append(Operand(code, words, round_to_tf32=self.exact, exact=self.exact))
         for pair in range(layout.columns // 16):
@@ -168,7 +164,7 @@ class _Kernel:
     def write(self) -> GpuCode:
         code, gemm, layout = self.code, self.gemm, self.layout
         self._fill_table()
-        code.follow_predecessors()
+        code.grid_dependency_sync()
         self._fill_weights()
         windows = []  # where the windows of this thread's pixels start
         for block in range(layout.slices):
@@ -177,9 +173,11 @@ class _Kernel:
                 windows.append(
                     code.let(self.patch // gemm.x.itemsize + y * gemm.stride[0] * layout.patch[2] + x * gemm.stride[1])
                 )
-        walker = code.let(div(code.block, layout.column_tiles))
-        with code.loop(div(math.prod(layout.grid) + self.walkers - 1 - walker, self.walkers)) as turn:
-            image, tile_y, tile_x = code.unravel(turn * self.walkers + walker, layout.grid)
+        first_tile = code.let(div(code.block, layout.column_tiles))
+        with code.loop(
+            div(math.prod(layout.grid) + self.blocks_per_column - 1 - first_tile, self.blocks_per_column)
+        ) as turn:
+            image, tile_y, tile_x = code.unravel(turn * self.blocks_per_column + first_tile, layout.grid)
             top, left = code.let(tile_y * layout.box[0]), code.let(tile_x * layout.box[1])
             self._fill_patch(image, top, left)
             code.call("sync_block")
@@ -216,7 +214,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     offered = []
     for warps, slices, limit in [*shapes, (2, 1, 16)]:
         config = {"warps": warps, "slices": slices, "columns": even_tile(gemm.columns, limit)}
-        if sum(_Layout(gemm, **config).region_bytes) <= target.shared_memory and config not in offered:
+        if sum(_Tiling(gemm, **config).region_bytes) <= target.shared_memory and config not in offered:
             offered.append(config)
     return offered
 

@@ -52,7 +52,7 @@ class Threadblock:
 
     def finish(self, accumulators: Tir) -> GpuCode:
         code = self.code
-        code.call("finish_copies<0>")
+        code.call("cp_async_wait<0>")
         code.call("sync_block")  # the stages become the epilogue's scratch
 
         def locate_row(block: int, row: Tir) -> Located:

@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 from ....ir import domain
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
-from ....ir.view import View, allocate, put
+from ....ir.view import View, put
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir
 from ...cuda.schedulers import Work
 from ...cuda.tma import MAX_BOX, MAX_STRIDE, TensorMap
 from ...family import TEMPLATE, Config, Family
-from ..implicit import Gemm, aligned, moved, suits_wgmma
+from ..implicit import Gemm, aligned, copied, suits_wgmma
 from .hopper import ConvKernel, ConvLoader
 from .tiling import ConvTiling, tilings
 
@@ -55,7 +55,7 @@ class VolumeLoader(ConvLoader):
 
 def _packed(weight: View, channels: int, shape: tuple[int, ...], steps: list[Step]) -> View:
     """A dense copy whose last axis is padded to `channels`, in another shape."""
-    packed = moved(weight, steps, allocate(weight.dtype, put(weight.shape, 4, channels))).reshape((*shape, channels))
+    packed = copied(weight, steps, shape=put(weight.shape, 4, channels)).reshape((*shape, channels))
     assert packed is not None
     return packed
 

@@ -56,7 +56,7 @@ class _SamplingLoader(ConvLoader):
                 corner = (group, work.corner[4], tap_y, tap_x, chunk * self.depth)
                 self.weights[0].load(stage.address + tiling.x_bytes, stage.full, corner)
             code.shared.store("uint32x4", div(stage.offset, ALIGNMENT) + swizzled, blend())
-            code.call("publish_shared_writes")
+            code.call("fence_proxy_async")
             pipeline.producer_commit(stage)
 
 

@@ -10,9 +10,10 @@ from dataclasses import replace
 from ....ir import expr as E
 from ....ir.steps import Loop, Step
 from ....ir.target import Target
-from ....ir.view import ALIGNMENT, Role, View, allocate, channels_last, put
+from ....ir.view import ALIGNMENT, View, channels_last, put
 from ....ops.contraction import Conv
 from ...family import VENDOR, Config, Family
+from ..implicit import scratch_for
 from . import hopper
 
 _SECTOR, _LONG_ROW = 32, 128  # bytes
@@ -23,8 +24,7 @@ def _padded(view: View, steps: list[Step]) -> View:
     """With one more vector of channels, which is zeros."""
     width = ALIGNMENT // view.itemsize
     vectors = view.shape[1] // width
-    padded = allocate(view.dtype, put(view.shape, 1, view.shape[1] + width), channels_last(4))
-    padded.buffer.role = Role.WEIGHT if view.buffer.static else Role.TEMPORARY
+    padded = scratch_for(view, put(view.shape, 1, view.shape[1] + width), channels_last(4))
     out = padded.split(1, vectors + 1, width)
     steps.append(Loop(out, E.gather(view.split(1, vectors, width), out.shape, {1: E.position(1, 5)})))
     return padded

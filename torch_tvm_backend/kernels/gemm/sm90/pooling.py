@@ -36,14 +36,14 @@ from ...family import Config, Family
 from ...loops.direct import as_windows
 from ..implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
 from .hopper import ConvKernel, ConvLoader
-from .tiling import ConvTiling, Costs, Cover, tilings
+from .tiling import ConvTiling, Costs, PixelTiles, tilings
 
 _LARGEST_WINDOW = 5
 _MOST_WORK = 6000  # expression nodes that one thread evaluates for a tile
 
 
 @dataclass(frozen=True, eq=False)
-class Windowed(Step):
+class WithWindow(Step):
     gemm: Gemm
     loop: Loop  # over (image, y, x, channel)
     stores_conv: bool  # else only the loop reads its result, whose buffer stays unwritten
@@ -70,18 +70,18 @@ def _outputs_per_tile(outputs: Shape, size: Shape, stride: Shape, rows: int, uni
 
 
 class _Tiling(ConvTiling):
-    def __init__(self, step: Windowed, window: Window, gemm: Gemm, target: Target, **config: Any) -> None:
+    def __init__(self, step: WithWindow, window: Window, gemm: Gemm, target: Target, **config: Any) -> None:
         self.step, self.loop, self.window = step, step.loop, window
         super().__init__(gemm, target, **config)
 
-    def cover(self) -> Cover:
+    def pixel_tiles(self) -> PixelTiles:
         window, outputs, unit = self.window, self.loop.shape[1:3], 8 if self.halo else 1
         widest = tuple(MAX_BOX // stride - (self.span - 1) for stride in self.gemm.stride)
         self.outputs = _outputs_per_tile(outputs, window.size, window.stride, self.rows, unit, widest)
         down, across = ((n - 1) * t + size for n, t, size in zip(self.outputs, window.stride, window.size, strict=True))
         pitch = (1, self.outputs[0] * window.stride[0], self.outputs[1] * window.stride[1])
         counts = (self.loop.shape[0], *map(ceil_div, outputs, self.outputs))
-        return Cover((1, down, round_up(across, unit)), pitch, counts, (0, *window.start))
+        return PixelTiles((1, down, round_up(across, unit)), pitch, counts, (0, *window.start))
 
     @property
     def kept_bytes(self) -> int:
@@ -92,13 +92,13 @@ class _Tiling(ConvTiling):
         return ALIGNMENT // self.gemm.epilogue.out.itemsize
 
     @property
-    def abreast(self) -> int:
+    def outputs_at_once(self) -> int:
         """How many outputs a team works on at once."""
         return 128 * self.groups // (self.columns // self.width)
 
     @property
     def work(self) -> int:
-        return ceil_div(math.prod(self.outputs), self.abreast) * self.width * len(E.walk(self.loop.value))
+        return ceil_div(math.prod(self.outputs), self.outputs_at_once) * self.width * len(E.walk(self.loop.value))
 
     def finishing_cycles(self, costs: Costs) -> float:
         return super().finishing_cycles(costs) + 200 + self.work * self.groups
@@ -150,12 +150,12 @@ class _WindowEpilogue(StagedEpilogue):
         member = code.let(mod(code.thread, 128 * tiling.groups))
         first, vector = code.let(div(member, tiling.columns // width)), code.let(mod(member, tiling.columns // width))
         channel = code.let(work.corner[4] + vector * width)
-        has_work = code.let(tirx.And(first < tiling.abreast, channel < tiling.gemm.columns))
+        has_work = code.let(tirx.And(first < tiling.outputs_at_once, channel < tiling.gemm.columns))
         channel, count = code.let(select(has_work, channel, 0)), math.prod(tiling.outputs)
         corner = [
             div(at - start, t) for at, start, t in zip(work.corner[2:4], window.start, window.stride, strict=True)
         ]
-        for before in range(0, count, tiling.abreast):
+        for before in range(0, count, tiling.outputs_at_once):
             y, x = code.unravel(tirx.min(first + before, count - 1), tiling.outputs)
             pixel = [code.let(a + b) for a, b in zip(corner, (y, x), strict=True)]
             valid = code.let(every(has_work, first + before < count, *map(within, pixel, loop.shape[1:3])))
@@ -170,7 +170,7 @@ class _WindowEpilogue(StagedEpilogue):
                 emitter.store(loop.out, tile, results)
 
 
-def _as_windowed(pair: Group, steps: list[Step]) -> Windowed | None:
+def _with_window(pair: Group, steps: list[Step]) -> WithWindow | None:
     conv, reader = pair.parts
     if not isinstance(conv, Conv) or conv.is_3d or conv.transposed or conv.offsets or conv.groups > 1:
         return None
@@ -186,10 +186,10 @@ def _as_windowed(pair: Group, steps: list[Step]) -> Windowed | None:
         return None
     gemm = from_conv(conv)
     gemm = replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4)), weight=aligned(gemm.weight, steps))
-    return Windowed(gemm, loop, conv.epilogue.out in pair.results)
+    return WithWindow(gemm, loop, conv.epilogue.out in pair.results)
 
 
-def generate(step: Windowed, config: Config, target: Target) -> GpuCode:
+def generate(step: WithWindow, config: Config, target: Target) -> GpuCode:
     assert step.window is not None
     tiling = _Tiling(step, step.window, step.gemm, target, **config)
     kernel = ConvKernel(tiling, step)
@@ -198,7 +198,7 @@ def generate(step: Windowed, config: Config, target: Target) -> GpuCode:
 
 
 def configs(pair: Group, target: Target) -> list[Config]:
-    step = _as_windowed(pair, []) if pattern_of(pair, WindowReader) and target.has(Feature.WGMMA) else None
+    step = _with_window(pair, []) if pattern_of(pair, WindowReader) and target.has(Feature.WGMMA) else None
     if step is None or (window := step.window) is None or max(window.size) > _LARGEST_WINDOW:
         return []
     out, outputs = step.gemm.epilogue.out, step.loop.shape[1:3]
@@ -211,7 +211,7 @@ def configs(pair: Group, target: Target) -> list[Config]:
 
 def expand(pair: Group, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
-    step = _as_windowed(pair, steps)
+    step = _with_window(pair, steps)
     assert step is not None
     return [*steps, Launch("hopper_window", generate, step, config)]
 

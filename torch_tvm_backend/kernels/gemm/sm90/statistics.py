@@ -38,7 +38,7 @@ _LEAST_BYTES_IN_TRAINING = 2**14  # there the fusion saves a launch too
 
 
 @dataclass(frozen=True, eq=False)
-class Summed(Step):
+class WithStatistics(Step):
     gemm: Gemm
     sums: View  # (image, warp, term, channel)
 
@@ -89,7 +89,9 @@ class _StatisticsEpilogue(StagedEpilogue):
         while len(sums) > self._kept:
             is_low, half = code.let(equal(self._lane & distance, 0)), len(sums) // 2
             sums = [
-                code.let(select(is_low, low, high) + extern("float32", "exchange", select(is_low, high, low), distance))
+                code.let(
+                    select(is_low, low, high) + extern("float32", "shuffle_xor", select(is_low, high, low), distance)
+                )
                 for low, high in zip(sums[:half], sums[half:], strict=True)
             ]
             distance //= 2
@@ -114,7 +116,7 @@ class _StatisticsEpilogue(StagedEpilogue):
                     code.store(self._totals, n, 0.0)
 
 
-def generate(step: Summed, config: Config, target: Target) -> GpuCode:
+def generate(step: WithStatistics, config: Config, target: Target) -> GpuCode:
     kernel = ConvKernel(_Tiling(step.gemm, target, **config), step)
     loader = conv3d.VolumeLoader if isinstance(step.gemm, conv3d.VolumeGemm) else ConvLoader
     totals = kernel.code.filled(kernel.tiling.columns // 16)
@@ -136,76 +138,78 @@ def _suits(tiling: ConvTiling, images: int) -> bool:
         return False
     axis = next(d for d in range(4) if math.prod(gemm.epilogue.shape[: d + 1]) >= images)
     along_an_image = math.prod(gemm.epilogue.shape[: axis + 1]) // images
-    are_apart = images == 1 or along_an_image % (1, *tiling.box)[axis] == 0
-    return are_apart and tiling.blocks % tiling.grid[4] == 0 and tiling.tiles >= images * tiling.blocks * tiling.teams
+    are_separate = images == 1 or along_an_image % (1, *tiling.box)[axis] == 0
+    return (
+        are_separate and tiling.blocks % tiling.grid[4] == 0 and tiling.tiles >= images * tiling.blocks * tiling.teams
+    )
 
 
 @dataclass(frozen=True)
-class _Demand:
+class _Statistics:
     """What the conv's reader needs of it."""
 
     terms: Sequence[Expr]  # two
-    images: int  # that are summed apart
+    images: int  # that each have sums of their own
     finish: Callable[[View], list[Step]]  # the rest of its work, given the sums
 
 
-def _of_norm(out: View, loop: Loop) -> _Demand:
-    return _Demand(
+def _of_norm(out: View, loop: Loop) -> _Statistics:
+    return _Statistics(
         (STORED, STORED * STORED),
         out.shape[0],
         lambda sums: [*map(with_fast_activations, from_sums(loop, out, sums) or ())],
     )
 
 
-def _of_batch(found: BatchStatistics) -> _Demand | None:
+def _of_batch(found: BatchStatistics) -> _Statistics | None:
     if len(found.terms) > 2:
         return None
 
     def finish(sums: View) -> list[Step]:
         return [second_stage(found.loops, {node: sums.select(2, n).select(0, 0) for n, node in enumerate(found.sums)})]
 
-    return _Demand([*found.terms, E.const(0, "float32")][:2], 1, finish)
+    return _Statistics([*found.terms, E.const(0, "float32")][:2], 1, finish)
 
 
-def _summing_conv(pair: Group) -> tuple[Conv, _Demand] | None:
+def _summing_conv(pair: Group) -> tuple[Conv, _Statistics] | None:
     """Its epilogue's value is a tuple of the result and the terms, so that all go through its changes of axes."""
     conv, pattern = pair.parts[0], pair.pattern
     if not isinstance(conv, Conv) or conv.groups > 1 or conv.epilogue.out.dtype not in HALF_TYPES:
         return None
-    epilogue, demand = conv.epilogue, None
+    epilogue, statistics = conv.epilogue, None
     if isinstance(pattern, BatchStatistics):
-        demand = _of_batch(pattern)
+        statistics = _of_batch(pattern)
     elif isinstance(pattern, NormStatistics):
-        demand = _of_norm(epilogue.out, pattern.norm)
-    if demand is None:
+        statistics = _of_norm(epilogue.out, pattern.norm)
+    if statistics is None:
         return None
-    together = Expr("tuple", "float32", (epilogue.value, *demand.terms))
-    return replace(conv, epilogue=replace(epilogue, value=together)), demand
+    together = Expr("tuple", "float32", (epilogue.value, *statistics.terms))
+    return replace(conv, epilogue=replace(epilogue, value=together)), statistics
 
 
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Group) or not (found := _summing_conv(step)):
         return []
-    conv, demand = found
+    conv, statistics = found
     least = _LEAST_BYTES_IN_TRAINING if isinstance(step.pattern, BatchStatistics) else _LEAST_BYTES
     if conv.epilogue.out.numel * conv.epilogue.out.itemsize < least * target.cores:
         return []
     offered = (conv3d if conv.is_3d else hopper).configs(conv, target)
     gemms = _as_gemms(conv, []) if offered else []
-    return [each for each in offered if all(_suits(_Tiling(gemm, target, **each), demand.images) for gemm in gemms)]
+    return [each for each in offered if all(_suits(_Tiling(gemm, target, **each), statistics.images) for gemm in gemms)]
 
 
 def expand(pair: Group, config: Config, target: Target) -> list[Step]:
     found, steps = _summing_conv(pair), list[Step]()
     assert found is not None
-    conv, demand = found
+    conv, statistics = found
     gemms = _as_gemms(conv, steps)
     warps = [_warps(_Tiling(gemm, target, **config)) for gemm in gemms]
-    sums = allocate("float32", (demand.images, sum(warps), 2, conv.columns))
+    sums = allocate("float32", (statistics.images, sum(warps), 2, conv.columns))
     for number, gemm in enumerate(gemms):
-        step = Summed(gemm, sums.narrow(1, sum(warps[:number]), warps[number]))
+        step = WithStatistics(gemm, sums.narrow(1, sum(warps[:number]), warps[number]))
         steps.append(Launch("hopper_statistics", generate, step, config))
-    return [*steps, *demand.finish(sums)]
+    return [*steps, *statistics.finish(sums)]
 
 
 FAMILY = Family("hopper_statistics", configs, expand, quick=3, tentative=True)

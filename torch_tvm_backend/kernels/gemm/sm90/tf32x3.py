@@ -14,13 +14,13 @@ from typing import Any
 from ....ir import expr as E
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
-from ....ir.view import Opaque, Role, View, allocate
+from ....ir.view import Opaque, View
 from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode, Tir
 from ...cuda.tma import MAX_STRIDE, TensorMap
 from ...cuda.wgmma import Descriptors, WgmmaMainLoop, fence_operand, wgmma_wait
 from ...family import VENDOR, Config, Family
-from ..implicit import Gemm, as_gemms
+from ..implicit import Gemm, as_gemms, scratch_for
 from .hopper import ConvKernel, ConvLoader
 from .tiling import ConvTiling, tilings
 
@@ -112,8 +112,7 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
     steps, (gemm,) = as_gemms(step)
     tails = []
     for view in (gemm.x, gemm.weight):
-        tails.append(allocate("float32", view.shape, [*(d for d in view.order() if d != 4), 4]))
-        tails[-1].buffer.role = Role.WEIGHT if view.buffer.static else Role.TEMPORARY
+        tails.append(scratch_for(view, view.shape, [*(d for d in view.order() if d != 4), 4]))
         steps.append(Loop(tails[-1], E.apply("tf32_tail", E.load(view))))
     return [*steps, Launch("hopper_exact", generate, WithTails(gemm, *tails), config)]
 

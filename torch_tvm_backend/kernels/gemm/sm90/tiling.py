@@ -76,7 +76,7 @@ class Costs(NamedTuple):
     epilogue: float = 160
     epilogue_column: float = 10  # for each 64 rows
     exposed: float = 0.83  # the share of an epilogue that another tile's main loop does not hide
-    gather: float = 330  # of a split sum
+    gather: float = 330  # split-K's reduction
     gather_block: float = 235
     gather_column: float = 13
     core_rate: float = 85
@@ -84,7 +84,7 @@ class Costs(NamedTuple):
     memory_rate: float = 2100
 
 
-class Cover(NamedTuple):
+class PixelTiles(NamedTuple):
     """Where the tiles of pixels lie, along images, y and x."""
 
     box: Box
@@ -97,11 +97,11 @@ class Cover(NamedTuple):
 class ConvTiling:
     gemm: Gemm
     target: Target
-    groups: int  # warpgroups that share a tile
-    slices: int  # 64-row slices for each of them
-    teams: int  # with two, one team's epilogue overlaps the other's main loop
+    groups: int  # warpgroups that share a tile (cooperative)
+    slices: int  # 64-row wgmma slices for each of them
+    teams: int  # with two (ping-pong), one team's epilogue overlaps the other's main loop
     columns: int  # of all the weights together
-    split: int  # blocks of a cluster that share the sum
+    split: int  # blocks of a cluster that share the sum (split-K)
     halo: bool  # one load of x serves a whole column of taps
     resident: int  # blocks that fit on a multiprocessor
     trim: bool = False  # tiles are a few pixels of many images, and skip the taps that see only padding
@@ -114,7 +114,7 @@ class ConvTiling:
         self.row_bytes = next(size for size in (32, 64, 128) if gemm.channel_bytes <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
-        self.box, self.pitch, counts, self.origin = self.cover()
+        self.box, self.pitch, counts, self.origin = self.pixel_tiles()
         # The share of the steps that a tile runs, on average.
         self.useful = _trimmed_taps(gemm, self.box) / math.prod((*counts, *gemm.taps)) if self.trim else 1.0
         self.grid = (gemm.groups, *counts, ceil_div(gemm.columns, self.out_columns))
@@ -142,9 +142,9 @@ class ConvTiling:
         widest = 16 if self.gemm.offsets else MAX_BOX  # a compact box keeps scattered reads in L1
         return best_box(self.gemm.pixels, self.rows, self.gemm.stride, self.span - 1, widest)
 
-    def cover(self) -> Cover:
+    def pixel_tiles(self) -> PixelTiles:
         box = _best_trimmed_box(self.gemm, self.rows) if self.trim else self._untrimmed_box()
-        return Cover(box, box, tuple(map(ceil_div, self.gemm.pixels, box)))
+        return PixelTiles(box, box, tuple(map(ceil_div, self.gemm.pixels, box)))
 
     def _trimming_pays(self) -> bool:
         untrimmed = math.prod((*map(ceil_div, self.gemm.pixels, self._untrimmed_box()), *self.gemm.taps))
@@ -195,14 +195,14 @@ class ConvTiling:
     def estimate(self, costs: Costs = Costs()) -> float:  # noqa: B008
         """Cycles. It only has to rank tilings; a race decides among the best."""
         gemm, cores = self.gemm, self.target.cores
-        work, crowded = self.tiles * self.split, self.blocks > cores
+        work, shares_core = self.tiles * self.split, self.blocks > cores
         instructions = self.products * self.rows / 64 * self.span * self.row_bytes / 32
         multiply = instructions * max(self.columns / 2, 16 + self.columns / 4)
         load = self.loaded_bytes / min(costs.core_rate, costs.cache_rate / min(work, cores))
-        main = self.steps * self.useful * _slowest(multiply, load, costs.crowded_step if crowded else costs.step)
+        main = self.steps * self.useful * _slowest(multiply, load, costs.crowded_step if shares_core else costs.step)
         finish = self.finishing_cycles(costs)
         overlapped = max(main + costs.exposed * finish, (main + finish) / 2)
-        tile = overlapped if self.teams > 1 or crowded else main + finish
+        tile = overlapped if self.teams > 1 or shares_core else main + finish
         gather = costs.gather + costs.gather_block * self.split + costs.gather_column * self.columns * self.groups
         memory = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize / costs.memory_rate
         return _slowest(costs.launch + tile * ceil_div(work, cores) + gather * (self.split > 1), memory)
@@ -214,7 +214,7 @@ def _slowest(*times: float) -> float:
 
 
 def tilings(gemm: Gemm, target: Target, kind: Callable[..., ConvTiling] = ConvTiling) -> list[Config]:
-    """Valid configs, the most promising first, with near twins moved back so that a short list is varied."""
+    """Valid configs, the most promising first, with similar ones moved back so that a short list is varied."""
     total = gemm.columns * len(gemm.weights)
     even = {n: even_tile(total, n, gemm.column_unit) for n in (32, 64, 96, 128, 192, 256)}
     widths = {width for limit, width in even.items() if limit % 3 or total % width == 0}
