@@ -8,6 +8,7 @@ from dataclasses import replace
 from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES, QUANTIZED_TYPES
 from ...ir.expr import Expr
+from ...ir.size import Size
 from ...ir.steps import Loop
 from ...ir.view import HALF_TYPES
 
@@ -41,7 +42,11 @@ def _small_integer(node: Expr) -> int | None:
     while node.op in ("cast", "round_to"):
         node = node.args[0]
     low, high = (0, 127) if converted else (-255, 255)
-    return int(node.attr) if node.op == "const" and low <= node.attr <= high and node.attr % 1 == 0 else None
+    return (
+        int(node.attr)
+        if node.op == "const" and not isinstance(node.attr, Size) and low <= node.attr <= high and node.attr % 1 == 0
+        else None
+    )
 
 
 def _bounded(node: Expr, op: str) -> tuple[Expr, int] | None:

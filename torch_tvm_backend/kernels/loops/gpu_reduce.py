@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,17 +11,19 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import Size, highest, hint, largest, lowest, surely_le
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
-from ...ir.view import HALF_TYPES, allocate, ceil_div, put
+from ...ir.view import HALF_TYPES, Shape, allocate, ceil_div, put
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import with_fast_activations
 from ..family import Config, Family, distinct, largest_divisor, power_of_two_above
-from .gpu_loop import vector_width
+from .gpu_loop import aligned_width, vector_width
 
 _UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
+_BANDS = (0, 1, 2, 3, 4, 6, _UNROLL, 2**62)  # a row that varies has code for each of these numbers of rounds
 _MAX_RESULTS_PER_TEAM = 8
 
 
@@ -28,7 +32,8 @@ def _results_per_team(loop: Loop) -> int:
     reads = (node for node in E.walk(loop.value) if node.op in E.REDUCTIONS or node.op == "load")
     chooses = 0 in E.varying_axes(loop.value) - E.varying_axes(reads) - {*loop.reduced, domain.contiguous_axis(loop)}
     whole = any(loop.out.strides[d] for d in loop.reduced)
-    return loop.shape[0] if chooses and not whole and loop.shape[0] <= _MAX_RESULTS_PER_TEAM else 1
+    few = isinstance(loop.shape[0], int) and loop.shape[0] <= _MAX_RESULTS_PER_TEAM
+    return loop.shape[0] if chooses and not whole and few else 1
 
 
 def reduction_levels(value: Expr | list[Expr]) -> list[list[Expr]]:
@@ -42,16 +47,19 @@ def reduction_levels(value: Expr | list[Expr]) -> list[list[Expr]]:
     return [groups[level] for level in sorted(groups)]
 
 
-def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Loop) or not target.is_gpu:
-        return []
-    loop = domain.simplify(step)
-    if not loop.reduced:
-        return []
+def _length(loop: Loop) -> int:
+    return math.prod(loop.shape[d] for d in loop.reduced)
+
+
+def _teams(loop: Loop, target: Target, parts: int = 1) -> tuple[list[Config], int]:
+    """Configs for one launch, and into how many parts a row could be split to fill the device."""
     axis = domain.contiguous_axis(loop)
-    width = vector_width(loop, axis)
-    depth = math.prod(loop.shape[d] for d in loop.reduced) // (width if axis in loop.reduced else 1)
-    rows = loop.out.numel // width // depth // _results_per_team(loop)
+    # The points that whole vectors leave over take one round, so a team must be no smaller than a vector.
+    width = (aligned_width if loop.reduced == (axis,) and lowest(_length(loop)) >= 64 * parts else vector_width)(
+        loop, axis
+    )
+    depth = max(1, hint(_length(loop)) // (width if axis in loop.reduced else 1) // parts)
+    rows = hint(loop.out.numel // _length(loop)) // (1 if axis in loop.reduced else width) // _results_per_team(loop)
     busy = power_of_two_above(ceil_div(target.cores * 1024, rows))  # threads to a row that would fill the device
     limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
     if axis in loop.reduced:
@@ -62,11 +70,21 @@ def configs(step: Step, target: Target) -> list[Config]:
     else:
         wanted = [busy, max(1, busy // 4)]
     offered = distinct([{"width": width, "team": min(team, limit)} for team in wanted])
-    single = sum(node.op in E.REDUCTIONS for node in E.walk(loop.value)) == 1
-    parts = largest_divisor(
-        loop.shape[loop.reduced[0]] // (width if axis == loop.reduced[0] else 1),
-        min(busy // limit, depth // (4 * limit), 64),
-    )
+    parts = min(busy // limit, depth // (4 * limit), 64)
+    if isinstance(_length(loop), int):
+        parts = largest_divisor(loop.shape[loop.reduced[0]] // (width if axis == loop.reduced[0] else 1), parts)
+    return offered, parts
+
+
+def configs(step: Step, target: Target) -> list[Config]:
+    if not isinstance(step, Loop) or not target.is_gpu:
+        return []
+    loop = domain.simplify(step)
+    if not loop.reduced:
+        return []
+    offered, parts = _teams(loop, target)
+    totals = [node for node in E.walk(loop.value) if node.op in E.REDUCTIONS]
+    single = len(totals) == 1 and (isinstance(_length(loop), int) or E.loads(totals[0]))
     if single and parts >= 4 and not any(loop.out.strides[d] for d in loop.reduced):
         offered.insert(0, {"parts": parts})  # too few rows to fill the device
     return offered
@@ -74,13 +92,17 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 @dataclass
 class Team:
-    """The threads that share one row, or one vector of neighbouring rows."""
+    """The threads that share one row, or one vector of neighbouring rows.
+
+    With several `parts`, the loop's first axis counts the teams that take turns along one row.
+    """
 
     code: GpuCode
     loop: Loop
     axis: int
     width: int
     size: int
+    parts: int = 1
 
     def __post_init__(self) -> None:
         code, loop = self.code, self.loop
@@ -98,32 +120,61 @@ class Team:
         self.active = rows % self.teams == 0 or code.let(row < rows)
         self.row = self._position(select(self.active, row, 0), range(self.kept))
         self.results: dict[Expr, list[Tir]] = {}
+        self.depth, self.stride = math.prod(self.counts[self.kept :]), self.size * self.parts
+        self.first = (
+            code.let(convert(self.row[0], "int32") * self.size + self.member) if self.parts > 1 else self.member
+        )
+        self.rounds = ceil_div(self.depth, self.stride)
+        self.band = lowest(self.rounds), highest(self.rounds)
+
+    def bands(self) -> Iterator[None]:
+        """Repeats the caller's code in a branch for each band of lengths, so that a row that varies stays in registers
+        and few rounds are masked."""
+        low, high = self.band
+        bands = [(max(a + 1, low), min(b, high)) for a, b in itertools.pairwise(_BANDS) if a < high and b >= low]
+        for self.band in bands:
+            least, most = self.band
+            rounds = convert(self.rounds, "int64") if len(bands) > 1 else self.rounds
+            with self.code.when(every(least <= low or rounds >= least, most == high or rounds <= most)):
+                self.results = {}
+                yield
 
     def _position(self, flat: Tir, axes: range) -> list[Tir]:
         coordinates = self.code.unravel(flat, [self.counts[d] for d in axes])
         return [self.code.let(at * self.shape[d]) for at, d in zip(coordinates, axes, strict=True)]
 
-    def tile(self, inner: list[Tir]) -> Tile:
-        repeats = self.width if self.along_rows else 1
-        return Tile(self.row + inner, self.shape, {node: values * repeats for node, values in self.results.items()})
+    def tile(self, inner: list[Tir], shape: Shape | None = None) -> Tile:
+        shape = shape or self.shape
+        repeats = shape[self.axis] if self.along_rows else 1
+        return Tile(self.row + inner, shape, {node: values * repeats for node, values in self.results.items()})
 
-    def _round(self, number: Tir, last: bool) -> tuple[list[Tir], Tir]:
-        depth = math.prod(self.counts[self.kept :])
-        flat = self.code.let(number * self.size + self.member)
-        valid = not last or depth % self.size == 0 or self.code.let(convert(flat, "int32") < depth)
+    def _round(self, number: Tir, is_full: bool) -> tuple[list[Tir], Tir]:
+        flat = self.code.let(number * self.stride + self.first)
+        valid = is_full or self.code.let(convert(flat, "int32") < self.depth)
         return self._position(select(valid, flat, 0), range(self.kept, self.loop.out.rank)), valid
+
+    def _remainder(self) -> tuple[list[Tir], Tir]:
+        """The points after the last whole vector."""
+        at = self.code.let(self.first + self.depth * self.width)
+        valid = self.code.let(at < self.loop.shape[-1])
+        return [self.code.let(select(valid, at, 0))], valid
 
     def sweep(self) -> Iterator[tuple[Tile, Tir]]:
         """This thread's tiles of the row, each with whether it exists."""
-        rounds = ceil_div(math.prod(self.counts[self.kept :]), self.size)
-        looped = 0 if rounds <= _UNROLL else (rounds - 1) // 4
+        least, most = self.band
+        looped = 0 if most <= _UNROLL else largest(self.rounds - 1, 0) // 4
         if looped:
             with self.code.loop(looped) as outer:
                 for part in range(4):
-                    yield self.tile(self._round(outer * 4 + part, False)[0]), True
-        for number in range(looped * 4, rounds):
-            inner, valid = self.code.once(("round", number), lambda n=number: self._round(n, n == rounds - 1))  # type: ignore[misc]
+                    yield self.tile(self._round(outer * 4 + part, True)[0]), True
+        for number in (looped * 4 + n for n in range(4 if isinstance(looped, Size) else most - looped * 4)):
+            is_full = surely_le(number + 2, least) or surely_le((number + 1) * self.stride, self.depth)
+            is_full = is_full or (number + 1 == least and self.depth % self.stride == 0)
+            inner, valid = self.code.once(("round", number), functools.partial(self._round, number, is_full))
             yield self.tile(inner), valid
+        if self.loop.shape[self.axis] % self.width:
+            inner, valid = self.code.once("remainder", self._remainder)
+            yield self.tile(inner, (1,) * len(self.shape)), valid
 
     def reduce(self, emitter: GpuEmitter, nodes: list[Expr]) -> None:
         code, count = self.code, 1 if self.along_rows else self.width
@@ -174,8 +225,15 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     rows = math.prod(loop.shape[: loop.reduced[0]]) // (1 if axis in loop.reduced else width)
     threads = config.get("threads") or max(128, size if axis in loop.reduced else min(size * 4, 512))
     code = GpuCode(loop, ceil_div(rows // _results_per_team(loop), threads // size), threads)
-    emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size)
+    emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size, config.get("parts", 1))
     code.grid_dependency_sync()
+    for _ in team.bands():
+        _evaluate(loop, team, emitter)
+    return code
+
+
+def _evaluate(loop: Loop, team: Team, emitter: GpuEmitter) -> None:
+    code = team.code
     for nodes in reduction_levels(loop.value):
         team.reduce(emitter, nodes)
     if any(loop.out.strides[d] for d in loop.reduced):
@@ -183,17 +241,22 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
             with code.when(every(team.active, valid)):
                 emitter.evaluate(loop, tile)
     else:
-        with code.when(every(team.active, size == 1 or equal(team.member, 0))):
+        with code.when(every(team.active, team.size == 1 or equal(team.member, 0))):
             tile = team.tile([0] * len(loop.reduced))
             emitter.evaluate(loop, tile)
             for number in range(1, _results_per_team(loop)):
                 emitter.evaluate(loop, replace(tile, position=[number, *tile.position[1:]]))
-    return code
 
 
 def _in_two_stages(loop: Loop, parts: int) -> list[Loop]:
     axis, total = loop.reduced[0], next(node for node in E.walk(loop.value) if node.op in E.REDUCTIONS)
-    whole = domain.split(replace(loop, value=total), axis, parts, loop.shape[axis] // parts)
+    if isinstance(_length(loop), int):
+        whole = domain.split(replace(loop, value=total), axis, parts, loop.shape[axis] // parts)
+    else:  # each part spans the row, and its team takes turns with the others
+        moves = [(d, 1) for d in range(loop.out.rank)]
+        shape = (*loop.shape[:axis], parts, *loop.shape[axis:])
+        mapping = domain.Mapping(shape, (*moves[:axis], (axis, 0), *moves[axis:]), (0,) * loop.out.rank)
+        whole = domain.remap(replace(loop, value=total), mapping)
     order = (axis, *range(axis), *whole.reduced[1:])
     partial = allocate(total.dtype, whole.shape[: axis + 1] + (1,) * len(loop.reduced), order)
     first = Loop(partial.expand(whole.shape), whole.value, whole.reduced[1:])
@@ -203,12 +266,19 @@ def _in_two_stages(loop: Loop, parts: int) -> list[Loop]:
     return [first, replace(rest, value=E.substitute(rest.value, {E.ACCUMULATOR: combined}))]
 
 
+def _launch(stage: Loop, target: Target, **parts: int) -> Launch:
+    return Launch("reduce", generate, stage, _teams(stage, target, **parts)[0][0] | parts)
+
+
 def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
     loop = domain.simplify(loop)
     if "parts" not in config:
         return [Launch("reduce", generate, loop, config)]
-    stages = ((stage, configs(stage, target)) for stage in _in_two_stages(loop, config["parts"]))
-    return [step for stage, each in stages for step in expand(stage, next(c for c in each if "team" in c), target)]
+    first, second = _in_two_stages(loop, config["parts"])
+    if isinstance(_length(loop), int):
+        return [_launch(domain.simplify(first), target), _launch(domain.simplify(second), target)]
+    first = domain.permute(first, loop.reduced[0], *range(loop.reduced[0]), *first.reduced)
+    return [_launch(first, target, parts=config["parts"]), _launch(domain.simplify(second), target)]
 
 
 FAMILY = Family("reduce", configs, expand, quick=3, any_size=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...ir.size import hint
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div
@@ -28,7 +29,7 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     first = rows.loops[0]
     width = vector_width(first, first.out.rank - 1)
-    vectors, count = first.shape[-1] // width, first.out.numel // first.shape[-1]
+    vectors, count = hint(first.shape[-1]) // width, hint(first.out.numel // first.shape[-1])
     each = (4, 2, 8) if count >= 4 * target.cores else (1, 2, 4)  # vectors that a thread keeps in registers
     return distinct([{"width": width, "team": min(power_of_two_above(ceil_div(vectors, n)), 1024)} for n in each])
 
@@ -38,8 +39,14 @@ def generate(rows: Loops, config: Config, target: Target) -> GpuCode:
     threads = max(_SMALLEST_BLOCK, size)
     code = GpuCode(rows, ceil_div(first.out.numel // first.shape[-1], threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, first, first.out.rank - 1, config["width"], size)
-    values = [loop.value for loop in rows.loops]
     code.grid_dependency_sync()
+    for _ in team.bands():
+        _evaluate(rows, team, emitter)
+    return code
+
+
+def _evaluate(rows: Loops, team: Team, emitter: GpuEmitter) -> None:
+    code, values = team.code, [loop.value for loop in rows.loops]
     for nodes in reduction_levels(values):
         team.reduce(emitter, nodes)
     for loop, value in zip(rows.loops, values, strict=True):
@@ -49,10 +56,9 @@ def generate(rows: Loops, config: Config, target: Target) -> GpuCode:
                 with code.when(every(team.active, valid)):
                     emitter.store(loop.out, tile, results)
         else:
-            with code.when(every(team.active, size == 1 or equal(team.member, 0))):
+            with code.when(every(team.active, team.size == 1 or equal(team.member, 0))):
                 tile = team.tile([0])
                 emitter.store(loop.out, tile, emitter.values(value, tile))
-    return code
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
@@ -62,4 +68,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return [Launch("rows", generate, Loops(tuple(map(quantizing, rows.loops))), config)]
 
 
-FAMILY = Family("rows", configs, expand, quick=3)
+FAMILY = Family("rows", configs, expand, quick=3, any_size=True)

@@ -6,6 +6,8 @@ import math
 from dataclasses import replace
 
 from ...ir import domain
+from ...ir.instances import typical
+from ...ir.size import gcd, hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import HALF_TYPES, ceil_div
@@ -27,12 +29,12 @@ _CPU_LEAST_TERMS = 64
 
 
 def _length(loop: Loop) -> int:
-    return math.prod(loop.shape[d] for d in loop.reduced)
+    return hint(math.prod(loop.shape[d] for d in loop.reduced))
 
 
 def _side_by_side(vectors: int) -> int:
     """How many neighbouring vectors of results a block takes: 256 bytes of each row, if they divide it."""
-    return max(min(4, power_of_two_above(vectors)), math.gcd(vectors, 16))
+    return max(min(4, power_of_two_above(hint(vectors))), gcd(vectors, 16))
 
 
 def _parts(loop: Loop, target: Target) -> list[int]:
@@ -51,14 +53,14 @@ def _parts(loop: Loop, target: Target) -> list[int]:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Loop) or _length(step) <= _SHORT_ROW:
+    if not isinstance(step, Loop) or (_length(step) <= _SHORT_ROW and fits_one_loop(step.shape, step.reduced)):
         return []
     loop = domain.simplify(step)
     abreast = 1 if domain.contiguous_axis(loop) in loop.reduced else _ROWS_SIDE_BY_SIDE
-    has_rows_enough = loop.out.numel // _length(loop) >= 2 * target.cores * abreast and channel_axis(loop) is None
+    has_rows_enough = hint(loop.out.numel) // _length(loop) >= 2 * target.cores * abreast and channel_axis(loop) is None
     if fits_one_loop(loop.shape, loop.reduced) and (not target.is_gpu or has_rows_enough):
         return []
-    return distinct([{"parts": max(2, parts)} for parts in _parts(loop, target)])
+    return distinct([{"parts": max(2, parts)} for parts in _parts(typical(loop), target)])
 
 
 def _launched(stage: Loop, target: Target) -> list[Step]:
@@ -75,7 +77,7 @@ def expand(step: Loop, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
     for stage in in_stages(loop, Cut.of(loop, config["parts"]), planar=target.is_gpu):
         stage = with_fast_activations(stage) if target.is_gpu and stage.out.dtype in HALF_TYPES else stage
-        is_pass = target.is_gpu and stage.out.numel * 2 > loop.out.numel and _length(stage) > 1
+        is_pass = target.is_gpu and hint(stage.out.numel) * 2 > hint(loop.out.numel) and _length(stage) > 1
         steps += _launched(stage, target) if is_pass else [stage]
     return steps
 
@@ -94,4 +96,4 @@ def unless_too_long(family: Family) -> Family:
     return replace(family, configs=offer)
 
 
-FAMILY = Family("staged", configs, expand, quick=2, priority=priority)
+FAMILY = Family("staged", configs, expand, quick=2, priority=priority, any_size=True)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import Size, gcd, highest, hint, largest, lowest, smallest
 from ...ir.steps import SCATTERS, Loop
 from ...ir.view import Shape, View, allocate, ceil_div, put, round_up
 
@@ -23,13 +24,18 @@ _WIDEST_GROUP = 256
 def fits_one_loop(shape: Sequence[int], axes: Sequence[int]) -> bool:
     """Whether a reduction has results enough for its length."""
     count = math.prod(shape[axis] for axis in axes)
-    return count <= (2**20 if math.prod(shape) >= 128 * count else 2**15)
+    return highest(count) <= (2**20 if hint(math.prod(shape)) >= 128 * hint(count) else 2**15)
 
 
 def channel_axis(loop: Loop) -> int | None:
     """A short reduced axis that a kept one continues in memory, like the channels of a channels-last group norm."""
     source, last = domain.largest_load(loop), loop.out.rank - 1
-    if source is None or len(loop.reduced) < 2 or source.strides[last] != 1 or loop.shape[last] > _WIDEST_GROUP:
+    if (
+        source is None
+        or len(loop.reduced) < 2
+        or source.strides[last] != 1
+        or highest(loop.shape[last]) > _WIDEST_GROUP
+    ):
         return None
     return last if loop.shape[last] in source.strides[: loop.reduced[0]] else None
 
@@ -46,13 +52,33 @@ class Cut:
     def of(loop: Loop, parts: int) -> Cut:
         """About this many parts to a row, or to each of its channels."""
         pending, wanted = [axis for axis in loop.reduced if axis != channel_axis(loop)], float(parts)
-        while len(pending) > 1 and loop.shape[pending[0]] <= wanted:
-            wanted /= loop.shape[pending.pop(0)]
+        while len(pending) > 1 and hint(loop.shape[pending[0]]) <= wanted:
+            wanted /= hint(loop.shape[pending.pop(0)])
         size = loop.shape[pending[0]]
         unit = _VECTOR if pending[0] == domain.contiguous_axis(loop) else 1
-        shortest = min(size, round_up(ceil_div(size, int(wanted)), unit))
+        shortest = min(hint(size), round_up(ceil_div(hint(size), int(wanted)), unit))
+        if isinstance(size, Size):
+            return Cut(pending[0], _length_for_range(size, shortest, unit), tuple(pending[1:]))
         even = (length for length in range(shortest, min(2 * shortest, size + 1), unit) if size % length == 0)
         return Cut(pending[0], next(even, shortest), tuple(pending[1:]))
+
+
+def _length_for_range(size: int, wanted: int, unit: int) -> int:
+    """One that always divides the size, if there is one near `wanted`. Else one that is always shorter."""
+    factors = [n for n in range(1, gcd(size) + 1) if size % n == 0]
+    even = [length for n in factors for length in (n, size // n) if length == size or length % unit == 0]
+    best = min(even, key=lambda length: abs(math.log2(hint(length) / wanted)))
+    shorter = min(wanted, (lowest(size) - 1) // unit * unit)
+    return best if wanted / 2 <= hint(best) <= wanted * 2 or not shorter else shorter
+
+
+def _divided(size: int, length: int) -> tuple[int, int]:
+    """Full parts, and the length of the last. If that varies it is never 0, since no loop may be empty."""
+    full_parts, rest = divmod(size, length)
+    if isinstance(rest, int):
+        return full_parts, rest
+    full_parts, unit = (size - 1) // length, gcd(size, length)
+    return full_parts, unit * largest(smallest((size - full_parts * length) // unit, length // unit), 1)
 
 
 def varied_value(node: Expr, count: int) -> Expr | None:
@@ -86,7 +112,7 @@ class _Stages:
         self.loop, self.cut, self.planar = loop, cut, planar
         self.steps: list[Loop] = []
         self.count = math.prod(loop.shape[d] for d in loop.reduced)
-        self.full_parts, self.rest = divmod(loop.shape[cut.axis], cut.length)
+        self.full_parts, self.rest = _divided(loop.shape[cut.axis], cut.length)
         self.across = math.prod(loop.shape[d] for d in cut.inner)
         shape = [1 if d in cut.inner else n for d, n in enumerate(loop.shape)]
         self.summary = put(shape, cut.axis, self.full_parts + bool(self.rest))
@@ -200,7 +226,7 @@ def _over_summary(source: View, image: View, sums: View) -> tuple[Shape, Shape] 
     pitch, pixels = image.strides[-1], math.prod(image.shape[2:])
     flat = image.reshape((*image.shape[:2], pixels))
     mapping = flat and source.numel == source.distinct == image.numel and domain.locate(source, flat)
-    if not mapping or pitch < image.shape[1] or any(mapping.origin):
+    if not mapping or hint(pitch) < hint(image.shape[1]) or any(mapping.origin):
         return None
     spatial = tuple(d for d, move in enumerate(mapping.moves) if move and move[0] == 2)
     return spatial, mapping.carry((sums.strides[0], sums.strides[3], 0), 0)[0]

@@ -1,0 +1,112 @@
+"""The GPU's loop kernels, each built once for a range of sizes."""
+
+import contextlib
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from any_size import assert_like_eager
+
+from torch_tvm_backend.dispatch import candidates
+
+ROWS, SHORT = (2, 8), (9, 32)
+
+
+@contextlib.contextmanager
+def preferring(name, pick):
+    """The family goes first wherever it offers, with the configs that `pick` accepts."""
+    family = candidates.FAMILIES[name]
+
+    def offer(step, target):
+        return list(filter(pick, family.configs(step, target)))
+
+    with mock.patch.dict(candidates.FAMILIES, {name: replace(family, configs=offer, priority=lambda *_: -1)}):
+        yield
+
+
+@pytest.fixture
+def check(cuda_like):
+    """`shapes(*sizes)` gives a shape, or a tensor, for each argument."""
+    device = cuda_like(cores=1)
+
+    def run(family, function, shapes, ranges, pick=lambda config: True, dtype=torch.float32, **options):
+        def make(*sizes):
+            return [(s if torch.is_tensor(s) else torch.randn(s, dtype=dtype)).to(device) for s in shapes(*sizes)]
+
+        with preferring(family, pick):
+            result = assert_like_eager(function, make, ranges, **options)
+        assert result.kernels[family] and not result.fallbacks
+
+    return run
+
+
+def tiled(*tile):
+    return lambda config: config["tile"] == list(tile)
+
+
+def test_a_flat_loop_has_vectors_and_a_remainder(check):
+    check("loop", lambda x: x.sin() * x.shape[1], lambda a, b: [(a, b)], [ROWS, SHORT], tiled(4))
+
+
+def test_rows_share_a_bias_though_no_tile_divides_them(check):
+    check("loop", torch.add, lambda n: [(n, 64), (64,)], [(33, 128)], tiled(4, 4))
+
+
+def test_remainders_along_two_axes(check):
+    def function(x, bias):
+        return torch.slice_scatter(x, x[:, : bias.shape[0]] + bias, 1, 0, bias.shape[0])
+
+    check("loop", function, lambda n, m: [(n, 256), (m,)], [(33, 128), (33, 250)])
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_transpose(check, number):
+    pick = (lambda config: "abreast" in config) if number else (lambda config: "abreast" not in config)
+    check("loop", lambda x: x.mT.contiguous(), lambda a, b: [(2, a, b)], [(33, 128), (33, 60)], pick)
+
+
+def test_windows_end_at_the_edge(check):
+    def function(x):
+        return F.max_pool2d(x.permute(0, 3, 1, 2), 3, 2, 1)
+
+    check("loop", function, lambda h, w: [(2, h, w, 8)], [SHORT, (33, 70)])
+
+
+def test_a_gather_and_a_scatter(check):
+    def function(x, index):
+        return torch.zeros_like(x).index_add(0, index, x[index] * 2)
+
+    check("loop", function, lambda n, m: [(n, 12), torch.randint(n, (m,))], [ROWS, SHORT])
+
+
+def test_softmax_in_registers_and_beyond_them(check):
+    run = {"ranges": [ROWS, (33, 400)], "pick": lambda config: config["team"] == 32}
+    check("reduce", lambda x: x.softmax(-1), lambda n, m: [(n, m)], **run)
+
+
+def test_aligned_rows_have_vectors_and_a_remainder(check):
+    def function(x, y):
+        return x[:, : y.shape[0]].square().sum(1)
+
+    check("reduce", function, lambda n: [(3, 304), (n,)], [(65, 300)], lambda config: config["width"] == 4)
+
+
+def test_parts_take_turns_along_a_sum(check, cuda_like):
+    cuda_like(cores=8)
+    run = {"ranges": [(33, 50), (129, 200)], "pick": lambda config: "parts" in config, "tolerance": 2e-3}
+    check("reduce", lambda x: x.sum((0, 1)), lambda a, b: [(a, b, 3)], **run)
+
+
+@pytest.mark.parametrize("multiple", [1, 16])
+def test_group_norm_in_stages(check, multiple):
+    def function(x):
+        return F.group_norm(x.permute(0, 3, 1, 2) + 5, 2)
+
+    ranges = [(33, 64), (33 // multiple, 48 // multiple)]
+    check("staged", function, lambda h, w: [(1, h, w * multiple, 16)], ranges)
+
+
+def test_a_sum_too_long_for_one_block_at_the_top_of_its_range(check):
+    check("staged", lambda x: x.var(), lambda a, b: [(a, b)], [(2, 80), (129, 512)])
