@@ -9,6 +9,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from ...ir import expr as E
+from ...ir.size import gcd, hint
 from ...ir.steps import Launch, Step, copy
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, allocate, ceil_div, channels_last
@@ -83,12 +84,12 @@ def configs(step: Step, target: Target) -> list[Config]:
     """A channels-last copy of x pays where the regions read much of it."""
     if not isinstance(step, RoiAlign) or not target.is_gpu:
         return []
-    width = math.gcd(step.x.shape[1], ALIGNMENT // step.x.itemsize)
+    width = gcd(step.x.shape[1], ALIGNMENT // step.x.itemsize)
     as_it_lies = {"width": width, "copy": False}
     if step.x.strides[1] == 1:
         return [as_it_lies]
     both = [{"width": width, "copy": True}, as_it_lies]
-    return both if 8 * step.out.numel > step.x.numel and width > 1 else both[::-1]
+    return both if 8 * hint(step.out.numel) > hint(step.x.numel) and width > 1 else both[::-1]
 
 
 def expand(step: RoiAlign, config: Config, target: Target) -> list[Step]:
@@ -98,4 +99,4 @@ def expand(step: RoiAlign, config: Config, target: Target) -> list[Step]:
     return [copy(step.x, x), Launch("roi_align", generate, replace(step, x=x), config)]
 
 
-FAMILY = Family("roi_align", configs, expand, quick=2)
+FAMILY = Family("roi_align", configs, expand, quick=2, any_size=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...ir import expr as E
+from ...ir.size import highest
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, allocate, ceil_div
@@ -79,7 +80,7 @@ def generate_overlaps(step: Overlaps, config: Config, target: Target) -> GpuCode
 
 def generate_selection(step: Selection, config: Config, target: Target) -> GpuCode:
     (count, words), code = step.bits.shape, GpuCode(step, 1, _WORD * 32)
-    kept, overlapping = (code.reserve_shared(4 * size) // 4 for size in (words, _WORD))
+    kept, overlapping = (code.reserve_shared(4 * size) // 4 for size in (highest(words), _WORD))
     warp, lane, emitter = code.let(code.warp, "warp"), code.let(code.lane), GpuEmitter(code)
 
     def bits(box: Tir, word: Tir) -> Tir:
@@ -123,4 +124,4 @@ def expand(step: Suppression, config: Config, target: Target) -> list[Step]:
     ]
 
 
-FAMILY = Family("nms", configs, expand, quick=1)
+FAMILY = Family("nms", configs, expand, quick=1, any_size=True)

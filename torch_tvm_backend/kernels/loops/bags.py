@@ -51,4 +51,8 @@ def configs(step: Step, target: Target) -> list[Config]:
     return [{"width": vector_width(step.terms, 1)}] if isinstance(step, Bags) and target.is_gpu else []
 
 
-FAMILY = Family("bags", configs, lambda step, config, target: [Launch("bags", generate, step, config)], quick=1)
+def expand(step: Bags, config: Config, target: Target) -> list[Step]:
+    return [Launch("bags", generate, step, config)]
+
+
+FAMILY = Family("bags", configs, expand, quick=1, any_size=True)

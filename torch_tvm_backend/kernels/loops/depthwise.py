@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.instances import sizes_in, typical
+from ...ir.size import hint, surely_le
 from ...ir.steps import Launch, Loop, Pair, Step
 from ...ir.target import Target
 from ...ir.view import Opaque, View, allocate, ceil_div, round_up
@@ -122,7 +124,7 @@ class _Kernel:
         code, position, inside = self.code, [], []
         for at, offset, length, size in zip(place, within, self.patch, self.epilogue.shape[2:], strict=True):
             position.append(code.let(at * length + offset))
-            inside.append(offset <= (size - 1) % length or position[-1] < size)
+            inside.append(surely_le(offset, (size - 1) % length) or position[-1] < size)
         with code.when(every(*inside)):
             tile = replace(self._tile(*position), given={E.ACCUMULATOR: sums})
             results = self.emitter.values(self.epilogue.value, tile)
@@ -151,6 +153,8 @@ def _matched(step: Step) -> tuple[Conv, Loop | None] | None:
     pooled = pattern_of(step, Pooled)
     conv = step.members[0] if pooled else step
     if not isinstance(conv, Conv) or not is_depthwise(conv) or math.prod(conv.weight.shape[2:]) > _MAX_TAPS:
+        return None
+    if sizes_in(conv.weight):
         return None
     return conv, pooled.pooling if pooled else None
 
@@ -187,9 +191,9 @@ def arranged(conv: Conv, target: Target, width: int, wanted: Pair, resident: int
 
 def configs(step: Step, target: Target) -> list[Config]:
     matched = _matched(step) if target.is_gpu else None
-    if matched is None or matched[0].epilogue.out.numel < _LEAST_OUTPUTS * target.cores:
+    if matched is None or hint(matched[0].epilogue.out.numel) < _LEAST_OUTPUTS * target.cores:
         return []
-    conv = matched[0]
+    conv = typical(matched[0])
     shapes = _FOR_SMALL_FILTERS if math.prod(conv.weight.shape[2:]) <= 9 else _FOR_LARGE_FILTERS
     offered = [arranged(conv, target, *shape) for shape in shapes if conv.columns % shape[0] == 0]
     return distinct([config for config in offered if config["lanes"] >= _LEAST_LANES])
@@ -210,4 +214,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return [*steps, Launch("depthwise", generate, _Op(replace(conv, weight=weight), pooling), config), *finish]
 
 
-FAMILY = Family("depthwise", configs, expand, quick=3, priority=lambda step, target: FIRST - 0.5)
+FAMILY = Family("depthwise", configs, expand, quick=3, priority=lambda step, target: FIRST - 0.5, any_size=True)

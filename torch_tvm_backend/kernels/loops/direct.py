@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
+from ...ir.size import highest, hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ops.contraction import Contraction, Conv, Matmul
@@ -43,14 +44,14 @@ def as_windows(conv: Conv, steps: list[Step]) -> Loop:
 def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
     columns = step.columns
     rows = step.epilogue.out.numel // columns // (step.x.shape[0] if isinstance(step, Matmul) else 1)
-    narrow = min(rows, columns) <= _NARROW or step.flops <= _TINY_FLOPS
+    narrow = min(hint(rows), hint(columns)) <= _NARROW or hint(step.flops) <= _TINY_FLOPS
     if isinstance(step, Matmul):
         x, weight = step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1)
         return domain.dot_products(step.epilogue, x, weight) if narrow else None
     assert isinstance(step, Conv)
     if step.transposed or step.offsets or step.is_3d:
         return None
-    if step.depth <= _MAX_TERMS and (step.groups > 1 or (narrow and step.x.shape[1] <= _NARROW)):
+    if highest(step.depth) <= _MAX_TERMS and (step.groups != 1 or (narrow and step.x.shape[1] <= _NARROW)):
         return as_windows(step, steps)
     if narrow and step.groups == 1 and (step.weight.shape[2:], step.stride, step.padding) == ((1, 1), (1, 1), (0, 0)):
         x, weight = (view.permute(0, 2, 3, 1) for view in (step.x, step.weight))
@@ -72,8 +73,8 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
 
 def priority(step: Contraction, target: Target) -> float:
     depthwise = isinstance(step, Conv) and step.groups > 1 and step.weight.shape[1] == 1
-    narrow = min(step.columns, step.epilogue.out.numel // step.columns) <= _NARROW // 2
+    narrow = min(hint(step.columns), hint(step.epilogue.out.numel // step.columns)) <= _NARROW // 2
     return FIRST if depthwise or (narrow and target.is_gpu) else LAST
 
 
-FAMILY = Family("direct", configs, expand, quick=3, priority=priority)
+FAMILY = Family("direct", configs, expand, quick=3, priority=priority, any_size=True)

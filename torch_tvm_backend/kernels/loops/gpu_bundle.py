@@ -7,6 +7,7 @@ import math
 
 from ...ir import domain
 from ...ir import expr as E
+from ...ir.size import highest, hint
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div, put
@@ -22,9 +23,14 @@ from .gpu_loop import vector_width
 _THREADS = 512
 
 
+def _ample(count: int) -> int:
+    """What threads are provided for. Beyond it, they take more turns."""
+    return min(highest(count), 2 * hint(count))
+
+
 def _width(loop: Loop, threads: int) -> int:
     """Vectors only where there are too few threads without them, since latency is all that counts here."""
-    points = loop.shape[-1] if loop.reduced else loop.out.numel
+    points = _ample(loop.shape[-1] if loop.reduced else loop.out.numel)
     return min(vector_width(loop, loop.out.rank - 1), power_of_two_above(ceil_div(points, threads)))
 
 
@@ -38,7 +44,7 @@ def _points(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
 def _rows(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
     """A team of up to a warp for each row."""
     emitter, length, rows = GpuEmitter(code), loop.shape[-1], math.prod(loop.shape[:-1])
-    team = min(32, max(4, threads // power_of_two_above(rows)))
+    team = min(32, max(4, threads // power_of_two_above(_ample(rows))))
     width = _width(loop, team)
     shape, member = put((1,) * loop.out.rank, loop.out.rank - 1, width), code.let(mod(thread, team))
     with code.loop(ceil_div(rows * team, threads)) as iteration:
@@ -70,7 +76,8 @@ def _blocks(stages: list[list[Loop]]) -> int:
     if len(stages) > 1:
         return 1
     loop = stages[0][0]
-    return ceil_div(loop.out.numel // loop.shape[-1] * 32 if loop.reduced else loop.out.numel // 8 + 1, _THREADS)
+    threads = loop.out.numel // loop.shape[-1] * 32 if loop.reduced else loop.out.numel // 8 + 1
+    return ceil_div(_ample(threads), _THREADS)
 
 
 def generate(bundle: Group, config: Config, target: Target) -> GpuCode:
@@ -97,4 +104,4 @@ def expand(bundle: Group, config: Config, target: Target) -> list[Step]:
     return [Launch("bundle", generate, bundle, config)]
 
 
-FAMILY = Family("bundle", configs, expand, quick=1)
+FAMILY = Family("bundle", configs, expand, quick=1, any_size=True)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import gcd, highest, hint
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
@@ -53,8 +54,8 @@ class Sweep(Loops):
     def width(self) -> int:
         """How many neighbours make a 16-byte access to the narrowest large operand."""
         views = [view for view in self.operands() if isinstance(view, View) and view.strides[1] == 1]
-        sizes = [view.itemsize for view in views if view.distinct > self.shape[1] or self.rows == 1]
-        return math.gcd(self.shape[1], min(8, ALIGNMENT // min(sizes, default=4)))
+        sizes = [view.itemsize for view in views if hint(view.distinct) > hint(self.shape[1]) or self.rows == 1]
+        return gcd(self.shape[1], min(8, ALIGNMENT // min(sizes, default=4)))
 
 
 def _sweep_of(step: Step) -> Sweep | None:
@@ -62,7 +63,7 @@ def _sweep_of(step: Step) -> Sweep | None:
 
 
 def _whole_rows(sweep: Sweep, target: Target) -> list[Config]:
-    rows, columns, offered = sweep.rows, sweep.shape[1], []
+    rows, columns, offered = hint(sweep.rows), (highest if sweep.sums else hint)(sweep.shape[1]), []
     for width, most in ((math.gcd(sweep.width, 4), 4), (sweep.width, 4), (sweep.width, 2)):
         team = min(power_of_two_above(ceil_div(columns // width, most)), 1024)
         config = {"width": width, "team": team}
@@ -74,14 +75,14 @@ def _whole_rows(sweep: Sweep, target: Target) -> list[Config]:
 
 
 def _pieces_of_rows(sweep: Sweep, target: Target) -> list[Config]:
-    rows, width = sweep.rows, sweep.width
-    vectors = sweep.shape[1] // width
+    rows, width = hint(sweep.rows), sweep.width
+    vectors = hint(sweep.shape[1]) // width
     if not sweep.sums:
         team = min(power_of_two_above(vectors), _THREADS)
         return [{"width": width, "team": team, "rows": 1, "parts": ceil_div(rows * team, _THREADS)}]
     team, offered = min(power_of_two_above(vectors), max(8, math.gcd(vectors, _WARP))), []
     for blocks_per_core, at_once in ((4, 2), (2, 4)):
-        at_once = math.gcd(sweep.shape[0], at_once)
+        at_once = gcd(sweep.shape[0], at_once)
         parts = min(target.cores * blocks_per_core // ceil_div(vectors, team), rows * team // (at_once * _THREADS))
         offered.append({"width": width, "team": team, "rows": at_once, "parts": max(1, parts)})
     return offered
@@ -97,10 +98,12 @@ def configs(step: Step, target: Target) -> list[Config]:
 class _Block:
     def __init__(self, sweep: Sweep, config: Config) -> None:
         self.sweep, self.width, self.team = sweep, config["width"], config["team"]
-        self.at_once, self.parts = config["rows"], config["parts"]
+        self.at_once = config["rows"]
+        self.parts = config["parts"] if sweep.sums else ceil_div(sweep.rows * self.team, _THREADS)
         vectors, threads = sweep.shape[1] // self.width, max(_THREADS, self.team)
-        self.rounds = ceil_div(vectors, self.team) if reductions(sweep.point_values) else 1
+        self.rounds = ceil_div(highest(vectors), self.team) if reductions(sweep.point_values) else 1
         self.teams, self.span = threads // self.team, self.rounds * self.team * self.width
+        self.iterations = ceil_div(sweep.rows, self.parts * self.teams * self.at_once) if sweep.sums else 1
         pieces = ceil_div(sweep.shape[1], self.span)
         code = self.code = GpuCode(sweep, self.parts * pieces, threads)
         self.emitter = GpuEmitter(code)
@@ -135,7 +138,7 @@ class _Block:
     def take_rows(self, iteration: Tir) -> None:
         code, emitter, rows = self.code, self.emitter, self.sweep.rows
         row = code.let(((iteration * self.parts + self.part) * self.teams + self.slot) * self.at_once)
-        active = rows % (self.parts * self.teams * self.at_once) == 0 or code.let(row < rows)
+        active = rows == self.iterations * self.parts * self.teams * self.at_once or code.let(row < rows)
         row, given = code.let(select(active, row, 0)), dict[Expr, list[Tir]]()
         groups = self.sweep.shape[2:]
         *group, row = code.unravel(row, (*groups, self.sweep.shape[0])) if groups else [row]
@@ -208,7 +211,7 @@ class _Block:
 def generate(sweep: Sweep, config: Config, target: Target) -> GpuCode:
     block = _Block(sweep, config)
     block.code.grid_dependency_sync()
-    with block.code.loop(ceil_div(sweep.rows, block.parts * block.teams * block.at_once)) as iteration:
+    with block.code.loop(block.iterations) as iteration:
         block.take_rows(iteration)
     if sweep.sums:
         block.store_sums()
@@ -246,4 +249,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return [Launch("sweep", generate, Sweep(tuple(first), sweep.shape), config), second_stage(sweep.loops, partials)]
 
 
-FAMILY = Family("sweep", configs, expand, quick=3)
+FAMILY = Family("sweep", configs, expand, quick=3, any_size=True)

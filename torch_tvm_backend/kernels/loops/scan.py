@@ -8,9 +8,11 @@ from dataclasses import replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import highest, hint, lowest
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import allocate, ceil_div
+from ...ops.loop.stages import parts_and_rest
 from ...ops.scan import Scan, prefix_sum_in
 from ..codegen.code import Code, GpuCode, Tir, convert, div, equal, every, extern, mod, select, vector_type
 from ..codegen.cpu_math import expand_math
@@ -105,16 +107,17 @@ def configs(step: Step, target: Target) -> list[Config]:
     axis, length = domain.contiguous_axis(loop), loop.shape[-1]
     along_rows = axis in loop.reduced
     if not target.is_gpu:
-        lanes = 1 if along_rows else min(target.vector_bytes // 2, 1 << loop.shape[axis].bit_length() - 1)
+        lanes = 1 if along_rows else min(target.vector_bytes // 2, 1 << lowest(loop.shape[axis]).bit_length() - 1)
         return [{"axis": axis, "lanes": lanes}]
-    rows, width = loop.out.numel // length, vector_width(loop, axis)
-    widest = min(power_of_two_above(length // width), 1024) if along_rows else 1
+    rows, width = hint(loop.out.numel // length), vector_width(loop, axis)
+    widest = min(power_of_two_above(hint(length) // width), 1024) if along_rows else 1
     teams = [widest, min(widest, 256)] if rows < 2 * target.cores else [min(widest, 128), min(widest, 32)]
     offered: list[Config] = [{"team": team} for team in teams]
     team = _PART_TEAM if along_rows else 1
     part = _PART_ROUNDS[along_rows] * (team * 8 if along_rows else 1)
-    part *= ceil_div(length, part * _MAX_PARTS)
-    if length >= 4 * part and rows * (teams[0] if along_rows else 1 / width) < target.cores * 512:
+    part *= ceil_div(highest(length), part * _MAX_PARTS)
+    is_long = hint(length) >= 4 * part and lowest(length) > part
+    if is_long and rows * (teams[0] if along_rows else 1 / width) < target.cores * 512:
         offered.insert(0, {"team": team, "part": part})
     return distinct(offered)
 
@@ -122,7 +125,7 @@ def configs(step: Step, target: Target) -> list[Config]:
 def _in_parts(loop: Loop, part: int) -> tuple[list[Step], list[Loop]]:
     """Loops that find what each part starts from, and scans of the full parts and of the rest."""
     last, node = loop.out.rank - 1, prefix_sum_in(loop)
-    (count, rest), rows = divmod(loop.shape[last], part), loop.shape[:last]
+    (count, rest), rows = parts_and_rest(loop.shape[last], part), loop.shape[:last]
     full = domain.split(domain.narrow(loop, last, 0, count * part), last, count, part)
     order = [*(d for d in (domain.largest_load(loop) or loop.out).order() if d <= last), last + 1]
     totals, starts = (allocate(node.dtype, (*rows, n, 1), order) for n in (count, count + 1))
@@ -152,4 +155,4 @@ def expand(step: Scan, config: Config, target: Target) -> list[Step]:
     return steps
 
 
-FAMILY = Family("scan", configs, expand, quick=3)
+FAMILY = Family("scan", configs, expand, quick=3, any_size=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from ...ir.size import highest
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import FLOAT_TYPES, Opaque, View, allocate, ceil_div
@@ -64,7 +65,7 @@ def _write(code: GpuCode, sort: Sort, row: Tir, rank: Tir, key: Tir) -> None:
 
 def generate_chunks(step: Sort | SortChunks, config: Config, target: Target) -> GpuCode:
     size, (rows, length) = config["chunk"], step.x.shape
-    chunks = ceil_div(length, size)
+    chunks = ceil_div(highest(length), size)
     code = GpuCode(step, rows * chunks, size // 2)
     code.reserve_shared(size * 8)
     row, chunk = code.unravel(code.block, (rows, chunks))
@@ -113,13 +114,13 @@ def generate_merge(step: MergeChunks, config: Config, target: Target) -> GpuCode
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Sort) or not target.is_gpu or step.x.dtype == "int64":
         return []
-    length = step.x.shape[1]
+    length = highest(step.x.shape[1])
     sizes = [max(64, min(size, power_of_two_above(length))) for size in (2048, 1024)]
     return distinct([{"chunk": size} for size in sizes if length <= size * _MAX_CHUNKS])
 
 
 def expand(sort: Sort, config: Config, target: Target) -> list[Step]:
-    rows, length = sort.x.shape
+    rows, length = sort.x.shape[0], highest(sort.x.shape[1])
     if length <= config["chunk"]:
         return [Launch("sort", generate_chunks, sort, config)]
     keys = allocate("int64", (rows, ceil_div(length, config["chunk"]), config["chunk"]))
@@ -129,4 +130,4 @@ def expand(sort: Sort, config: Config, target: Target) -> list[Step]:
     ]
 
 
-FAMILY = Family("sort", configs, expand, quick=2)
+FAMILY = Family("sort", configs, expand, quick=2, any_size=True)

@@ -8,6 +8,7 @@ from typing import Any
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.hazards import dependencies
+from ...ir.size import highest, hint
 from ...ir.steps import Loop, Step
 from . import Group, Pattern
 
@@ -54,4 +55,5 @@ def bundled(loops: list[Loop]) -> list[Step]:
 def is_small(loop: Loop) -> bool:
     """Whether a bundle takes it. The bundle's kernel has only float32 reductions along one axis."""
     in_floats = all(node.dtype == "float32" for node in E.walk(loop.value) if node.op in E.REDUCTIONS)
-    return loop.out.numel <= _MAX_POINTS and in_floats and len(domain.simplify(loop).reduced) <= 1
+    points = (hint(loop.out.numel) + highest(loop.out.numel)) / 2
+    return points <= _MAX_POINTS and in_floats and len(domain.simplify(loop).reduced) <= 1

@@ -24,7 +24,7 @@ def is_depthwise(step: Step) -> bool:
         return False
     x, out = step.x, step.epilogue.out
     is_channels_last = x.rank == 4 and x.strides[1] == out.strides[1] == 1
-    return is_channels_last and step.groups == x.shape[1] == step.columns > 1 and out.dtype in FLOAT_TYPES
+    return is_channels_last and step.groups == x.shape[1] == step.columns != 1 and out.dtype in FLOAT_TYPES
 
 
 def over_planes(conv: Conv, loop: Loop) -> Loop | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import highest
 from ...ir.steps import Loop, Step, value_of
 from ...ir.view import Buffer, Opaque, Shape, View
 from . import Pattern
@@ -75,9 +76,9 @@ def _rows_first(loop: Loop, points: int, columns: int) -> Loop | None:
 
 def _as_matrix(loop: Loop, shape: Shape, axes: Shape = (0, 1)) -> Loop | None:
     reshaped = domain.reshape(loop, shape)
-    if reshaped is None or (matrix := domain.permute(reshaped, *axes)).out.strides[1] > 1:
+    if reshaped is None or highest((matrix := domain.permute(reshaped, *axes)).out.strides[1]) > 1:
         return None
-    if any(node.args or node.attr.strides[1] > 1 for node in E.loads(matrix.value)):
+    if any(node.args or highest(node.attr.strides[1]) > 1 for node in E.loads(matrix.value)):
         return None
     return replace(matrix, reduced=loop.reduced)
 
@@ -117,7 +118,7 @@ def _merged(loops: list[Loop]) -> list[Loop] | None:
         known[E.load(loop.out)] = merged[-1].value
     kinds = {loop.reduced for loop in loops}
     overwrites = any(node.attr.buffer in writers for loop in merged for node in E.loads(loop.value))
-    too_long = {ALONG_ROWS, DOWN_COLUMNS} <= kinds and loops[0].shape[1] > _LONGEST_ROW_BESIDE_SUMS
+    too_long = {ALONG_ROWS, DOWN_COLUMNS} <= kinds and highest(loops[0].shape[1]) > _LONGEST_ROW_BESIDE_SUMS
     return None if too_long or (overwrites and kinds != {()}) else merged
 
 

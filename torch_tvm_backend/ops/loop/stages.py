@@ -72,7 +72,7 @@ def _length_for_range(size: int, wanted: int, unit: int) -> int:
     return best if wanted / 2 <= hint(best) <= wanted * 2 or not shorter else shorter
 
 
-def _divided(size: int, length: int) -> tuple[int, int]:
+def parts_and_rest(size: int, length: int) -> tuple[int, int]:
     """Full parts, and the length of the last. If that varies it is never 0, since no loop may be empty."""
     full_parts, rest = divmod(size, length)
     if isinstance(rest, int):
@@ -112,7 +112,7 @@ class _Stages:
         self.loop, self.cut, self.planar = loop, cut, planar
         self.steps: list[Loop] = []
         self.count = math.prod(loop.shape[d] for d in loop.reduced)
-        self.full_parts, self.rest = _divided(loop.shape[cut.axis], cut.length)
+        self.full_parts, self.rest = parts_and_rest(loop.shape[cut.axis], cut.length)
         self.across = math.prod(loop.shape[d] for d in cut.inner)
         shape = [1 if d in cut.inner else n for d, n in enumerate(loop.shape)]
         self.summary = put(shape, cut.axis, self.full_parts + bool(self.rest))
