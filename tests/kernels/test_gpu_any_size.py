@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from any_size import assert_like_eager
 
 from torch_tvm_backend.dispatch import candidates
+from torch_tvm_backend.kernels.loops import depthwise
+from torch_tvm_backend.lowering import detection, sampling, translate
 
 ROWS, SHORT = (2, 8), (9, 32)
 
@@ -40,6 +42,11 @@ def check(cuda_like):
         assert result.kernels[family] and not result.fallbacks
 
     return run
+
+
+@pytest.fixture
+def training(monkeypatch):
+    monkeypatch.setattr(translate, "_trains", lambda node: True)
 
 
 def tiled(*tile):
@@ -110,3 +117,84 @@ def test_group_norm_in_stages(check, multiple):
 
 def test_a_sum_too_long_for_one_block_at_the_top_of_its_range(check):
     check("staged", lambda x: x.var(), lambda a, b: [(a, b)], [(2, 80), (129, 512)])
+
+
+def test_small_loops_in_one_launch(check, training):
+    def function(x, mask):
+        return mask * 2, x + 1
+
+    check("bundle", function, lambda a, b: [(b, 5), (a, b)], [ROWS, (33, 128)])
+
+
+@pytest.mark.parametrize("columns_vary", [False, True])
+def test_sums_down_the_columns_beside_a_norm(check, training, columns_vary):
+    def function(x, y):
+        normal = x - x.mean(1, keepdim=True)
+        return normal, (normal * y).sum(0), y.sum(0)
+
+    ranges = [(9, 128), (33, 128)][: 1 + columns_vary]
+    check("sweep", function, lambda n, m=72: [(n, m), (n, m)], ranges)
+
+
+def test_siblings_without_sums(check, training):
+    check("sweep", lambda x: (x.sin(), x.cos()), lambda n, m: [(n, m)], [ROWS, (33, 128)])
+
+
+def test_a_norm_and_its_scale_from_one_pass(check):
+    def function(x):
+        scale = x.abs().amax(1, keepdim=True) / 127
+        return scale, (x / scale).round().clamp(-127, 127).to(torch.int8)
+
+    check(
+        "rows",
+        function,
+        lambda n, m: [torch.randint(-127, 128, (n, m)).float().index_fill(1, torch.tensor(0), 127)],
+        [ROWS, (33, 128)],
+    )
+
+
+def test_a_few_rows_times_a_matrix(check):
+    check("direct", torch.mm, lambda n, k: [(n, k), (k, 3)], [ROWS, (33, 128)])
+
+
+def test_a_depthwise_conv_and_its_mean(check, monkeypatch):
+    def function(x, weight):
+        y = F.conv2d(x.permute(0, 3, 1, 2), weight, padding=1, groups=16).relu()
+        return y, y.mean((2, 3))
+
+    monkeypatch.setattr(depthwise, "_LEAST_OUTPUTS", 0)
+    check("depthwise", function, lambda h, w: [(2, h, w, 16), (16, 1, 3, 3)], [ROWS, SHORT])
+
+
+@pytest.mark.parametrize(("axis", "in_parts"), [(1, False), (0, True)])
+def test_prefix_sums(check, axis, in_parts):
+    ranges = [(129, 512), ROWS] if in_parts else [ROWS, (33, 1200)]
+    pick = lambda config: ("part" in config) == in_parts  # noqa: E731
+    check("scan", lambda x: x.cumsum(axis), lambda n, m: [torch.randint(9, (n, m))], ranges, pick)
+
+
+@pytest.mark.parametrize("lengths", [(33, 128), (513, 2049)])
+def test_a_sort(check, lengths):
+    check("sort", lambda x: tuple(x.sort(stable=True)), lambda n: [torch.randint(99, (2, n)).float()], [lengths])
+
+
+def test_bags(check, monkeypatch):
+    def arguments(items, bags):
+        return [(10, 8), torch.randint(10, (items,)), torch.arange(bags)]
+
+    monkeypatch.setattr(sampling, "_takes_bags", lambda b: True)  # the emulator's tensors are on the CPU
+    check("bags", lambda table, ids, offsets: F.embedding_bag(ids, table, offsets), arguments, [SHORT, ROWS])
+
+
+def test_detection(check, monkeypatch):
+    ops = pytest.importorskip("torchvision.ops")
+
+    def boxes(count):
+        return (torch.rand(count, 2, 2) * 8).cumsum(1).flatten(1)
+
+    def regions(count, side):
+        return [(1, 4, side, 12), F.pad(boxes(count), (1, 0))]
+
+    monkeypatch.setattr(detection, "_has_kernels", lambda b: True)
+    check("roi_align", lambda x, at: torch.ops.torchvision.roi_align(x, at, 1.0, 2, 2, 2, True), regions, [ROWS, SHORT])
+    check("nms", lambda at, scores: ops.nms(at, scores, 0.5), lambda n: [boxes(n), (n,)], [(9, 70)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..ir import expr as E
+from ..ir.size import highest
 from ..ir.steps import Call, Loop
 from ..ir.view import FLOAT_TYPES, Opaque, View, allocate, channels_last
 from ..ops.detection import RoiAlign, Suppression
@@ -38,7 +39,7 @@ def roi_align(
     b: Builder, x: View, regions: View, scale: float, height: int, width: int, samples: int, aligned: bool
 ) -> View:
     require(_has_kernels(b), "on the CPU, torchvision's kernel finds each sample once for all channels")
-    require(x.dtype in FLOAT_TYPES and max(x.shape[2:]) < _LONGEST_SIDE, "integers, or a very long side")
+    require(x.dtype in FLOAT_TYPES and max(map(highest, x.shape[2:])) < _LONGEST_SIDE, "integers, or a very long side")
     out = allocate(b.dtype, b.shape, channels_last(4))
     b.emit(RoiAlign(x, regions, out, float(scale), max(samples, 0), bool(aligned)))
     return out
