@@ -15,6 +15,7 @@ from functools import partial
 
 from tvm import tirx
 
+from ...ir.size import highest
 from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import HALF_TYPES, View
@@ -48,12 +49,18 @@ class _Scheduler(TileScheduler[_Work]):
     def __init__(self, code: GpuCode, step: MaskedAttention, tiling: AttentionTiling) -> None:
         self._step, self._tiling, self._backwards = step, tiling, tiling.blocks - 1 - code.block
         rounds, rest = divmod(tiling.tiles, tiling.blocks)
-        extra = convert((self._backwards if rounds % 2 else code.block) < rest, "int32") if rest else 0
+        extra = convert(self._place(code, rounds) < rest, "int32") if rest else 0
         super().__init__(code, rounds + extra)
+
+    def _place(self, code: GpuCode, number: Tir) -> Tir:
+        """The block's place in that round."""
+        if isinstance(parity := mod(number, 2), int):
+            return self._backwards if parity else code.block
+        return select(equal(parity, 0), code.block, self._backwards)
 
     def work(self, number: Tir, first_step: Tir) -> _Work:
         code, tiling = self.code, self._tiling
-        place = code.block if isinstance(number, int) else select(equal(mod(number, 2), 0), code.block, self._backwards)
+        place = self._place(code, number)
         section, tile, member, part = code.unravel(number * tiling.blocks + place, tiling.grid)
         batch, head = code.unravel(section * tiling.grid[2] + member, tiling.op.query.shape[:2])
         first_row = code.let((tiling.row_tiles - 1 - tile) * tiling.rows + tiling.first_row, "first_row")
@@ -174,7 +181,7 @@ class _MainLoop(MainLoop[_Work]):
         softmax.update(scores, code.let(work.first_tile * tiling.keys))
         round_probabilities()
         self.values.consumer_wait(first)
-        for _ in range(self.op.key.shape[2] > tiling.keys):
+        for _ in range(highest(self.op.key.shape[2]) > tiling.keys):
             with code.loop(code.let(steps - 1)) as previous:
                 step = code.let(first + previous + 1)
                 self.keys.consumer_wait(step)
@@ -261,7 +268,7 @@ def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if not target.has(Feature.WGMMA) or not isinstance(step, Attention) or step.query.dtype not in HALF_TYPES:
         return []
-    repeats = any(view.distinct < view.numel for view in (step.query, step.key, step.value))  # TMA has no stride 0
+    repeats = any(view.distinct != view.numel for view in (step.query, step.key, step.value))  # TMA has no stride 0
     if repeats or not is_tileable(step, _MAX_WIDTH) or not step.out.rows_are_aligned():
         return []
     return tilings(step, target)
@@ -276,4 +283,4 @@ def priority(step: Attention, target: Target) -> float:
     return TEMPLATE - 0.5
 
 
-FAMILY = Family("hopper_attention", configs, expand, quick=4, priority=priority)
+FAMILY = Family("hopper_attention", configs, expand, quick=4, priority=priority, any_size=True)

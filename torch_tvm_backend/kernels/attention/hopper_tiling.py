@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ...ir.size import gcd, highest, hint, smallest
 from ...ir.target import Target
 from ...ir.view import ceil_div, round_up
 from ...ops.attention import Attention
@@ -49,15 +50,16 @@ class AttentionTiling:
         self.uneven = op.is_banded or (op.mask is not None and op.mask.strides[2] != 0 and not op.has_bias)
         self.first_row = round_up(queries, GROUP_ROWS) - self.row_tiles * self.rows if self.uneven else 0
         # Uneven work goes longest first within a section of heads, whose keys and values stay in L2.
-        head_bytes = ceil_div((op.key.numel + op.value.numel) * op.key.itemsize, batch * heads)
-        section = largest_divisor(batch * heads, _SECTION_BYTES // head_bytes) if self.uneven else 1
+        head_bytes = ceil_div(hint(op.key.numel + op.value.numel) * op.key.itemsize, hint(batch * heads))
+        fitting = _SECTION_BYTES // head_bytes if self.uneven else 1
+        section = batch * heads if highest(batch * heads) <= fitting else largest_divisor(gcd(batch * heads), fitting)
         self.grid = (batch * heads // section, self.row_tiles, section, self.slices)
         self.tiles = math.prod(self.grid)
-        self.blocks = min(self.tiles, self.target.cores)
+        self.blocks = smallest(self.tiles, self.target.cores)
         self._launch_registers = _REGISTER_FILE // (128 * (self.groups + 1)) // 8 * 8
         room, query_bytes = self.target.shared_memory - BARRIER_BYTES, tile_bytes(self.rows, features)
         stage_bytes = tile_bytes(self.keys, features) + tile_bytes(self.keys, self.width)
-        self.query_stages = 2 if 2 * (query_bytes + stage_bytes) <= room and self.blocks < self.tiles else 1
+        self.query_stages = 2 if 2 * (query_bytes + stage_bytes) <= room and self.blocks != self.tiles else 1
         self.stages = min(4, (room - self.query_stages * query_bytes) // stage_bytes)
 
     @property
@@ -72,8 +74,9 @@ class AttentionTiling:
     @property
     def cost(self) -> float:
         """A rough time, for ordering the tilings."""
-        rounds = max(1.0, self.tiles / self.blocks) if self.uneven else ceil_div(self.tiles, self.blocks)
-        keys = ceil_div(self.op.key.shape[2], self.keys) * (self.keys + _TILE_COST) + _QUERY_TILE_COST
+        tiles, blocks = hint(self.tiles), hint(self.blocks)
+        rounds = max(1.0, tiles / blocks) if self.uneven else ceil_div(tiles, blocks)
+        keys = ceil_div(hint(self.op.key.shape[2]), self.keys) * (self.keys + _TILE_COST) + _QUERY_TILE_COST
         spills = self.op.has_bias and self.groups > 2  # a bias's values need registers too
         return rounds * self.rows * keys * _SLOWNESS[self.groups] * (1.5 if spills else 1)
 
@@ -86,11 +89,9 @@ class AttentionTiling:
 
 
 def tilings(op: Attention, target: Target) -> list[Config]:
-    length, found = op.key.shape[2], []
+    length, most_groups, found = highest(op.key.shape[2]), ceil_div(highest(op.query.shape[2]), GROUP_ROWS), []
     for groups, overlap, limit in _SHAPES:
-        for most in (
-            range(limit, 48 if groups > 1 else 16, -16) if groups <= ceil_div(op.query.shape[2], GROUP_ROWS) else ()
-        ):
+        for most in range(limit, 48 if groups > 1 else 16, -16) if groups <= most_groups else ():
             keys = even_tile(length, most)
             config: Config = {"groups": groups, "keys": keys, "overlap": overlap and keys < length}
             if AttentionTiling(op, target, **config).is_valid():

@@ -11,9 +11,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tvm import tirx
-
 from ...ir import expr as E
+from ...ir.size import Size, gcd, highest, surely_le
 from ...ir.steps import Loop, Step
 from ...ir.view import Opaque, View, allocate, allocate_rows, ceil_div
 from ...ops.attention import HIDING, Attention
@@ -36,7 +35,7 @@ class MaskedAttention(Step):
 
 
 def with_key_ranges(op: Attention) -> tuple[list[Step], MaskedAttention]:
-    if op.mask is None or op.has_bias or op.key.shape[2] <= _FEW_KEYS:
+    if op.mask is None or op.has_bias or highest(op.key.shape[2]) <= _FEW_KEYS:
         return [], MaskedAttention(op, None)
     mask = replace(op.mask, shape=(*op.mask.without_repeats().shape[:3], op.mask.shape[3]))
     value, key = E.load(mask), E.position(3, 4)
@@ -86,9 +85,9 @@ class VisibleKeys:
 
     def _within_band(self, first_row: Tir, last_row: Tir, start: Tir, end: Tir) -> tuple[Tir, Tir]:
         low, high = self._op.diagonals
-        if low > 1 - self._queries:
+        if not surely_le(low, 1 - self._queries):
             start = maximum(start, self._query(first_row) + low)
-        if high < self._keys - 1:
+        if not surely_le(self._keys - 1, high):
             end = minimum(end, self._query(last_row) + (high + 1))
         return self._code.let(start), self._code.let(end)
 
@@ -121,13 +120,14 @@ class VisibleKeys:
         return tile, self.count(tile, end, keys)
 
     def count(self, first_tile: Tir, end: Tir, keys: int) -> Tir:
-        return self._code.let(maximum(div(maximum(end, 0) + (keys - 1), keys) - first_tile, 1))
+        count = self._code.let(maximum(div(maximum(end, 0) + (keys - 1), keys) - first_tile, 1))
+        return convert(count, "int32") if isinstance(count, Size) else count
 
     def mask_values(self, row: Tir, columns: Sequence[Tir]) -> list[Tir]:
         """At each of these even keys and the next. Beyond the last key they are a neighbour's."""
         assert self._op.mask is not None
-        code, emitter, width = self._code, GpuEmitter(self._code), math.gcd(2, self._keys)
+        code, emitter, width = self._code, GpuEmitter(self._code), gcd(2, self._keys)
         corner = [*self._head, self._query(row)]
-        starts = (code.let(tirx.min(at + n, self._keys - width)) for at in columns for n in range(0, 2, width))
+        starts = (code.let(minimum(at + n, self._keys - width)) for at in columns for n in range(0, 2, width))
         tiles = (Tile([*corner, start], (1, 1, 1, width)) for start in starts)
         return [value for tile in tiles for value in emitter.values(E.load(self._op.mask), tile)]

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ...ir.size import surely_le
 from ...ops.attention import Attention
-from ..codegen.code import GpuCode, Tir, convert, div, every, extern, mod, select
+from ..codegen.code import GpuCode, Tir, convert, div, every, extern, is_static, mod, select
 from ..codegen.emitter import constant
 from .masking import VisibleKeys
 
@@ -19,9 +20,9 @@ _LOG2_E = math.log2(math.e)
 
 
 def is_tileable(op: Attention, max_width: int) -> bool:
-    """Whether each operand's rows are whole, aligned vectors of eight 16-bit numbers."""
+    """Whether each operand's rows are a fixed number of aligned vectors of eight 16-bit numbers."""
     operands = (op.query, op.key, op.value)
-    if op.query.itemsize != 2:
+    if op.query.itemsize != 2 or not all(isinstance(view.shape[3], int) for view in operands):
         return False
     return all(view.rows_are_aligned() and view.shape[3] % 8 == 0 and view.shape[3] <= max_width for view in operands)
 
@@ -97,7 +98,7 @@ class Softmax:
 
     def _hide(self, scores: Tir, first_key: Tir) -> None:
         code, length, keys = self._code, self._op.key.shape[2], self._keys
-        ragged_only = all(isinstance(seen.start, int) and isinstance(seen.end, int) for seen in self._ranges)
+        ragged_only = all(isinstance(seen.start, int) and is_static(seen.end) for seen in self._ranges)
         if ragged_only and length % keys == 0:
             return
         cuts = [convert(seen.end, "int32") < first_key + keys for seen in self._ranges]
@@ -107,7 +108,7 @@ class Softmax:
             for half, seen in enumerate(self._ranges):
                 start, end = code.let(seen.start - column), code.let(seen.end - column)
                 for n, register in enumerate(row_registers(half, keys)):
-                    if not ragged_only or n // 2 * 8 + 8 > length % keys:
+                    if not ragged_only or not surely_le(n // 2 * 8 + 8, length % keys):
                         place = n // 2 * 8 + n % 2
                         inside = every(end > place, isinstance(seen.start, int) or start <= place)
                         code.store(scores, register, tirx.Select(inside, scores[register], HIDDEN))

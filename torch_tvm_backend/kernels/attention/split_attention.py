@@ -16,6 +16,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from ...ir import expr as E
+from ...ir.size import gcd, highest, hint
 from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
@@ -26,7 +27,7 @@ from ..codegen.gpu_emitter import GpuEmitter
 from ..family import FIRST, LAST, Config, Family
 from .masking import with_explicit_mask
 from .softmax import HIDDEN, ZERO, exponentials, max_of, reciprocal, reduce_row, with_mask
-from .split_tiling import ROWS, SplitAttention, configs, group_rows, merging, shared_bytes
+from .split_tiling import ROWS, SplitAttention, block_rows, configs, group_rows, merging, shared_bytes
 
 _PREFETCH_LIMIT = 4 * 2**20  # bytes of keys and values; more takes bandwidth from the kernel before
 _LINE = 128  # bytes
@@ -41,7 +42,7 @@ class _Kernel:
         op = self.op = split.attention
         self.statistics, self.target = split.statistics, target
         self.warps, self.keys, self.cluster = config["warps"], config["keys"], config["cluster"]
-        self.rows, self.length = min(group_rows(op), ROWS), op.key.shape[2]
+        self.rows, self.length = block_rows(op), op.key.shape[2]
         shares = op.out.shape[0]
         grid = (*op.key.shape[:2], ceil_div(group_rows(op), ROWS), shares, self.cluster)
         # Without `min_blocks`, ptxas saves registers by loading the values only after the keys have arrived.
@@ -85,7 +86,7 @@ class _Kernel:
     def _mask_values(self, row: Sequence[Tir], first: Tir, count: int) -> list[Tir]:
         """Beyond the last key they are a neighbour's."""
         assert self.op.mask is not None
-        width, found = math.gcd(count, self.length), []
+        width, found = gcd(count, self.length), []
         for left in range(0, count, width):
             start = self.code.let(tirx.min(first + left, self.length - width))
             found += self.emitter.values(E.load(self.op.mask), Tile([*row, start], (1, 1, 1, width)))
@@ -94,8 +95,8 @@ class _Kernel:
     def _prefetch(self) -> None:
         """Pull the keys and values that seem visible into L2, which stays coherent, while earlier kernels run."""
         code, op = self.code, self.op
-        turn_bytes = code.blocks * self.warps * self.keys * (op.key.shape[3] + op.value.shape[3]) * 2
-        iterations = min(self.iterations, _MAX_PREFETCH_ITERATIONS, _PREFETCH_LIMIT // turn_bytes)
+        turn_bytes = hint(code.blocks) * self.warps * self.keys * (op.key.shape[3] + op.value.shape[3]) * 2
+        iterations = min(highest(self.iterations), _MAX_PREFETCH_ITERATIONS, _PREFETCH_LIMIT // turn_bytes)
         row, seen = self._locate(self.rows - 1), []
         for start in range(0, iterations * self.keys, 32):
             iteration, key = div(start + self.lane, self.keys), mod(start + self.lane, self.keys)
@@ -138,7 +139,7 @@ class _Kernel:
             with code.when(count > 0) if self.iterations == 1 else code.loop(count):
                 iteration = code.let(sweep * 32 + extern("int32", "__ffs", pending[0]) - 1)
                 code.store(pending, 0, pending[0] & (pending[0] - convert(1, "uint32")))
-                yield self._first_key(iteration if self.iterations > 1 else 0)
+                yield self._first_key(iteration if self.iterations != 1 else 0)
 
     def _scores(self, first: Tir, queries: list[list[Tir]], keys: list[list[Tir]], mask: list[Tir]) -> list[Tir]:
         """Two for each eight keys, of the row of the thread's quad. Queries and keys permute their features alike."""
@@ -177,7 +178,7 @@ class _Kernel:
         rescale, *probs = exponentials(code, [earlier, *scores], row_max)
         code.store(state, 0, row_max)
         code.store(state, 1, sum(probs, state[1] * rescale))
-        if self.iterations > 1:
+        if self.iterations != 1:
             rescales = [code.let(extern("float32", "shuffle_from", rescale, self.member * 8 + n * 4)) for n in range(2)]
             for n in range(len(chunks) * 16):
                 code.store(sums, n, sums[n] * rescales[n % 2])
@@ -234,7 +235,7 @@ class _Kernel:
 
     def _store(self, row: Tir, column: Tir, partial: Partial) -> None:
         code, (row_max, total, sums) = self.code, partial
-        with code.when(self.first_row + row < group_rows(self.op) if group_rows(self.op) > ROWS else True):
+        with code.when(self.first_row + row < group_rows(self.op) if group_rows(self.op) != self.rows else True):
             place = [self.share, *self._locate(row)]
             if self.statistics:
                 with code.when(equal(column, 0)):
@@ -314,4 +315,4 @@ def priority(step: Attention, target: Target) -> float:
     return LAST if step.is_banded else FIRST
 
 
-FAMILY = Family("split_attention", configs, expand, quick=6, priority=priority)
+FAMILY = Family("split_attention", configs, expand, quick=6, priority=priority, any_size=True)

@@ -8,6 +8,7 @@ import operator
 from dataclasses import dataclass
 
 from ...ir import expr as E
+from ...ir.size import highest, hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import Opaque, View, ceil_div
@@ -40,8 +41,12 @@ def group_rows(op: Attention) -> int:
     return op.query.shape[1] // op.key.shape[1] * op.query.shape[2]
 
 
+def block_rows(op: Attention) -> int:
+    return min(highest(group_rows(op)), ROWS)
+
+
 def shared_bytes(op: Attention, warps: int, cluster: int) -> int:
-    rows = min(group_rows(op), ROWS)
+    rows = block_rows(op)
     inbox = cluster * ceil_div(rows, cluster) if cluster > 1 else 0
     return (warps * rows + inbox) * (op.value.shape[3] + 4) * 4
 
@@ -49,13 +54,13 @@ def shared_bytes(op: Attention, warps: int, cluster: int) -> int:
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
         return []
-    if not is_tileable(step, _MAX_WIDTH) or step.query.shape[2] > _MAX_QUERIES:
+    if not is_tileable(step, _MAX_WIDTH) or highest(step.query.shape[2]) > _MAX_QUERIES:
         return []
-    groups = math.prod(step.key.shape[:2]) * ceil_div(group_rows(step), ROWS)
+    groups = hint(math.prod(step.key.shape[:2]) * ceil_div(group_rows(step), ROWS))
     largest = 32 if step.key.shape[3] + step.value.shape[3] <= 256 else 16  # keys that fit in registers
 
     def config(warps: int, keys: int, blocks_per_core: int, most_in_cluster: int) -> Config:
-        tiles = ceil_div(step.key.shape[2], keys)
+        tiles = ceil_div(highest(step.key.shape[2]), keys)  # with fewer keys, idle warps cost next to nothing
         while warps > 1 and (warps >= 2 * tiles or shared_bytes(step, warps, _MAX_CLUSTER) > _MAX_SHARED):
             warps //= 2
         blocks = max(1, min(ceil_div(tiles, warps), target.cores * blocks_per_core // groups))
@@ -66,7 +71,7 @@ def configs(step: Step, target: Target) -> list[Config]:
 
     short, spread, crowded = config(4, 16, 1, _MAX_CLUSTER), config(8, 16, 1, 2), config(8, largest, 1, 2)
     in_one_launch = [config(8, keys, 1, _MAX_CLUSTER) | {"shares": 1} for keys in (16, largest)]
-    likeliest = short if groups * step.key.shape[2] <= 128 * target.cores else crowded
+    likeliest = short if groups * hint(step.key.shape[2]) <= 128 * target.cores else crowded
     likeliest = spread if likeliest["shares"] > 1 and likeliest is crowded else likeliest
     return distinct([likeliest, short, spread, crowded, config(4, 16, 2, 4), *in_one_launch])
 

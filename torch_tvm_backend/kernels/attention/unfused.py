@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 
 from ...ir import expr as E
+from ...ir.size import highest
 from ...ir.steps import Loop, Step, copy
 from ...ir.target import Target
 from ...ir.view import View, allocate
 from ...ops.attention import Attention
 from ...ops.contraction import Matmul
-from ..family import LAST, Config, Family
+from ..family import LAST, Config, Family, configs_of
 
 _MAX_SCORES = 2**28  # elements, all in memory at once
 _RACED_FLOPS = 2**24  # smaller attention cannot gain enough on the library to repay its builds
@@ -65,7 +66,7 @@ def unfused_families(products: Sequence[Family]) -> tuple[Family, Family]:
     """Each product gets a kernel from the first of `products` that offers one."""
 
     def kernels(product: Matmul, target: Target) -> list[Step]:
-        offers = ((family, config) for family in products for config in family.configs(product, target))
+        offers = ((family, config) for family in products for config in configs_of(family, product, target))
         family, config = next(offers, (None, {}))
         return family.expand(product, config, target) if family else []
 
@@ -76,12 +77,14 @@ def unfused_families(products: Sequence[Family]) -> tuple[Family, Family]:
 
     def family(name: str, *, raced: bool) -> Family:
         def configs(step: Step, target: Target) -> list[Config]:
-            if not isinstance(step, Attention) or math.prod(step.query.shape[:3]) * step.key.shape[2] > _MAX_SCORES:
+            if not isinstance(step, Attention):
+                return []
+            if highest(math.prod(step.query.shape[:3]) * step.key.shape[2]) > _MAX_SCORES:
                 return []
             if (step.query.dtype == "float32" and step.flops >= _RACED_FLOPS) != raced:
                 return []
             return [{}] if all(kernels(part, target) for part in _parts(step) if isinstance(part, Matmul)) else []
 
-        return Family(name, configs, expand, 1, lambda step, target: LAST, "" if raced else "library")
+        return Family(name, configs, expand, 1, lambda step, target: LAST, "" if raced else "library", any_size=True)
 
     return family("unfused_attention", raced=True), family("spare_attention", raced=False)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from ...ir import expr as E
+from ...ir.size import highest, hint
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, ceil_div, round_up
@@ -53,7 +54,7 @@ class _Kernel:
         self.first_row = code.let((grid[2] - 1 - tile) * self.rows)  # under a causal mask the last rows take longest
         self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
         self.warp_row = code.let(self.first_row + self.warp * ROWS)
-        self.base, self.tiles = code.shared_address(), ceil_div(op.key.shape[2], self.keys)
+        self.base, self.most_tiles = code.shared_address(), ceil_div(highest(op.key.shape[2]), self.keys)
 
     def _key_start(self, tile: Tir) -> Tir:
         """In vectors. The values follow the keys."""
@@ -114,7 +115,7 @@ class _Kernel:
         code.call("cp_async_commit")
         visible = VisibleKeys(code, self.step, self.batch, self.head)
         first, count = visible.tiles(self.first_row, self.rows, self.keys)
-        ahead = self.stages - (self.stages < self.tiles)
+        ahead = self.stages - (self.stages < self.most_tiles)
         for tile in range(ahead):
             self._fetch(tile, first, count)
         sums, softmax = code.filled(self.width // 2), Softmax(code, op, visible, self.warp_row, self.keys)
@@ -129,7 +130,7 @@ class _Kernel:
                 softmax.mask_values(first_key)
             code.call(f"cp_async_wait<{ahead - 1}>")
             code.call("sync_block")
-            if ahead < self.tiles:
+            if ahead < self.most_tiles:
                 self._fetch(tile + ahead, first, count)
             else:
                 code.call("cp_async_commit")
@@ -161,7 +162,7 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     if not is_tileable(step, _MAX_WIDTH):
         return []
-    (batch, heads, queries, _), length = step.query.shape, step.key.shape[2]
+    (batch, heads, queries, _), length = map(hint, step.query.shape), highest(step.key.shape[2])
     sparse = batch * heads * ceil_div(queries, ROWS) <= 4 * target.cores  # no two warps need share a scheduler
     shapes = [(4, 128), (2, 128), (4, 64), (2, 64)] if sparse else [(4, 64), (8, 64), (4, 128), (8, 128), (4, 32)]
 
@@ -183,8 +184,8 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
 
 def priority(step: Attention, target: Target) -> float:
     skips_more = step.band or step.boolean or (step.masked_fill and step.mask)  # than a library, which needs the flag
-    is_short = step.key.shape[2] <= _SHORT_KEYS and not target.has(Feature.TCGEN05)
+    is_short = hint(step.key.shape[2]) <= _SHORT_KEYS and not target.has(Feature.TCGEN05)
     return TEMPLATE if is_short or skips_more else LAST
 
 
-FAMILY = Family("attention", configs, expand, quick=4, priority=priority)
+FAMILY = Family("attention", configs, expand, quick=4, priority=priority, any_size=True)

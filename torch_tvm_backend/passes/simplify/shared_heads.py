@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...ir import expr as E
+from ...ir.size import gcd
 from ...ir.view import View
 from .definitions import Definitions
 
@@ -19,7 +20,7 @@ def shared_heads(definitions: Definitions, *operands: View) -> Iterator[list[Vie
     The fewest heads come first. Head h of an operand is head h // repeats of what is found for it.
     """
     heads = operands[0].shape[1]
-    for repeats in (n for n in range(heads, 1, -1) if heads % n == 0):
+    for repeats in (n for n in range(gcd(heads), 1, -1) if heads % n == 0):
         sources = [definitions.source(E.load(view.split(1, heads // repeats, repeats))).attr for view in operands]
         if all(source.strides[2] == 0 and source.strides[4] == 1 for source in sources):
             yield [source.select(2, 0) for source in sources]
