@@ -54,6 +54,10 @@ def interpreted(module, inputs, device, target=None, training=False):
     graph = lower(module, Settings(device), [])
     graph.training = training
     run_passes(graph, device, target or compiler.target_for(device), freeze=False)
+    return interpret(graph, inputs, device)
+
+
+def interpret(graph, inputs, device):
     given = {value_of(place): x for place, x in zip(graph.inputs, inputs, strict=True) if place} | graph.constants
     memory = {value: flat(x) if isinstance(value, Buffer) else x for value, x in given.items()}
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..ir import expr as E
+from ..ir.size import hint
 from ..ir.steps import Loop
 from ..ir.view import FLOAT_TYPES, Shape, View, allocate, channels_last
 from ..ops.contraction import Conv, Matmul
@@ -32,7 +33,7 @@ def _conv(
     if x.rank == 4 and (out := integer_conv(b, x, weight, bias, shape, **settings)):
         return out
     dtype = b.dtype if settings.get("offsets") else _operand_type(b, x, weight)
-    x = b.dense(x, channels_last(x.rank), dtype) if x.shape[1] > _STEM_CHANNELS else _as(b, x, dtype)
+    x = b.dense(x, channels_last(x.rank), dtype) if hint(x.shape[1]) > _STEM_CHANNELS else _as(b, x, dtype)
     out, value = allocate(b.dtype, shape, channels_last(x.rank)), E.ACCUMULATOR
     if bias is not None:
         value = value + b.read(bias.split(0, shape[1], *[1] * (x.rank - 2)), "float32", shape)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import highest
 from ..ir.steps import Loop, Pair
 from ..ir.view import ALIGNMENT, View, allocate, ceil_div, channels_last, round_up
 from ..ops.contraction import Conv, Matmul
@@ -101,7 +102,7 @@ def integer_conv(b: Builder, x: View, weight: View, bias: View | None, shape: Se
     is_depthwise = groups > 1 and channels == 1 and math.prod(weight.shape[2:]) <= 81
     if how.get("transposed") or how.get("offsets") or (groups > 1 and channels % ALIGNMENT and not is_depthwise):
         return None
-    is_stem = x.shape[1] <= _STEM_CHANNELS and not is_depthwise
+    is_stem = highest(x.shape[1]) <= _STEM_CHANNELS and not is_depthwise
     if (is_stem and how["dilation"] != (1, 1)) or not (operands := _operands(b, x, weight, 0)):
         return None
     left, right = operands
