@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...ir import expr as E
+from ...ir.size import gcd
 from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT
 from ..codegen.code import GpuCode, Tir, div, equal, every, lane, mod, pack, select
@@ -113,7 +114,7 @@ class Epilogue:
         return Fragment(tile, every(has_row, has_column), block, top, left, row, left + offset)
 
     def _fragments(self, piece: Piece) -> list[Fragment]:
-        (block, start), width = piece, math.gcd(2, self._out.shape[-1])
+        (block, start), width = piece, gcd(2, self._out.shape[-1])
         places = ((top, left) for left in range(start, start + self._chunk, 8) for top in (0, 8))
         return [
             self._fragment(block, top, left + n, width, pitch=2) for top, left in places for n in range(0, 2, width)

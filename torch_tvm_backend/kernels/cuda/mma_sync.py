@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ...ir.size import highest
 from ...ir.view import ALIGNMENT, View, ceil_div
 from ..codegen.code import GpuCode, Tir, convert, div, extern, pack, select
 
@@ -33,7 +34,7 @@ def prefetch_weights(code: GpuCode, *weights: View) -> None:
     """Pull weights into L2 while the previous kernel is still running. The whole grid shares the job."""
     for weight in weights:
         size = (weight.end - weight.offset) * weight.itemsize
-        if weight.buffer.static and size * len(weights) <= _PREFETCH_LIMIT:
+        if weight.buffer.static and highest(size) * len(weights) <= _PREFETCH_LIMIT:
             with code.strided(
                 ceil_div(size, _LINE), code.block * code.threads + code.thread, code.blocks * code.threads
             ) as line:

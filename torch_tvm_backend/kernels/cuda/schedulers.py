@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from ...ir.size import surely_le
 from ..codegen.code import GpuCode, Tir, div, equal, minimum, mod
 
 
@@ -69,7 +70,7 @@ class RoundRobinScheduler(TileScheduler[Work]):
         split_k: int = 1,
     ) -> None:
         self._grid, self._pitch, self._origin, self._steps = grid, pitch, origin or [0] * len(grid), steps
-        self.split_k, self.persistent = split_k, code.blocks < math.prod(grid)
+        self.split_k, self.persistent = split_k, split_k == 1 and not surely_le(math.prod(grid), code.blocks)
         count = div(math.prod(grid) + code.blocks - 1 - code.block, code.blocks) if self.persistent else 1
         super().__init__(code, count, None if callable(steps) else steps)
 

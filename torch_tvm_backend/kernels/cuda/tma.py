@@ -36,7 +36,7 @@ class TensorMap:
     ) -> None:
         self._code, self._view, self._box, self._rounds = code, view, box, rounds_to_tf32
         self._strides, shifted = strides or (1,) * view.rank, shifted or (False,) * view.rank
-        self._axes = [d for d in reversed(range(view.rank)) if view.shape[d] > 1 or box[d] > 1 or shifted[d]]
+        self._axes = [d for d in reversed(range(view.rank)) if view.shape[d] != 1 or box[d] > 1 or shifted[d]]
         if len(self._axes) == 1:
             self._axes.append(0)
         self.handle = code.variable("map", ir.PointerType(tirx.TensorMapType()))
@@ -49,7 +49,7 @@ class TensorMap:
             "uint8" if view.dtype in QUANTIZED_TYPES else view.dtype,
             self._code.addresses[view.buffer],
         )
-        pitches = (view.strides[d] * view.itemsize if view.shape[d] > 1 else ALIGNMENT for d in axes[1:])
+        pitches = (view.strides[d] * view.itemsize if view.shape[d] != 1 else ALIGNMENT for d in axes[1:])
         arguments = [self.handle, dtype, len(axes), as_pointer(base + offset + view.offset * view.itemsize)]
         arguments += [*(view.shape[d] for d in axes), *(convert(pitch, "int64") for pitch in pitches)]
         arguments += [*((self._box[d] - 1) * self._strides[d] + 1 for d in axes), *(self._strides[d] for d in axes)]

@@ -43,6 +43,8 @@ def _priority(group: Group, target: Target) -> float:
 
 
 FAMILIES = (
-    Family("fused_matmul", _for_groups, expand, quick=4, priority=_priority, outclassed_by="hopper_large"),
-    Family("matmul_outputs", configs, expand, quick=2, tentative=True, outclassed_by="hopper_sequels"),
+    Family(
+        "fused_matmul", _for_groups, expand, quick=4, priority=_priority, outclassed_by="hopper_large", any_size=True
+    ),
+    Family("matmul_outputs", configs, expand, quick=2, tentative=True, outclassed_by="hopper_sequels", any_size=True),
 )

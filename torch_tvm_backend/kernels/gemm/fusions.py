@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
+from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import FLOAT_TYPES, HALF_TYPES
@@ -90,7 +91,8 @@ def fused_gemms(step: Step) -> tuple[list[Step], list[Gemm]]:
 
 def fills_device(gemm: Gemm, target: Target) -> bool:
     """Whether a matrix product has tiles of 128 by 128 for most multiprocessors."""
-    return gemm.pixels[2] >= 128 and gemm.epilogue.out.numel * len(gemm.weights) >= 0.6 * target.cores * 128 * 128
+    rows, results = hint(gemm.pixels[2]), hint(gemm.epilogue.out.numel) * len(gemm.weights)
+    return rows >= 128 and results >= 0.6 * target.cores * 128 * 128
 
 
 def for_lone_products(configs: Configs) -> Configs:

@@ -11,9 +11,11 @@ from typing import Any
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES, MMAS, Mma
+from ...ir.instances import sizes_in
+from ...ir.size import Size, SizeDependent, highest, lowest
 from ...ir.steps import Loop, Step, copy
 from ...ir.target import Target
-from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, Shape, View, allocate, put, round_up
+from ...ir.view import ALIGNMENT, HALF_TYPES, Opaque, Role, Shape, View, allocate, ceil_div, put, round_up
 from ...ops.contraction import Contraction, Conv, Matmul
 from ...ops.group.rotary import Section
 
@@ -113,10 +115,25 @@ def suits_wgmma(step: Contraction) -> bool:
     return step.fast_sums if step.x.dtype in FP8_TYPES else step.is_quantized or may_round(step)
 
 
+def check_sizes(filters: object, *tensors: View) -> None:
+    """The templates need filters whose sizes are fixed, and TMA needs tensors that are never empty."""
+    if sizes_in(filters) or any(isinstance(n, Size) and lowest(n) < 1 for view in tensors for n in view.shape):
+        raise SizeDependent("the size of a filter, or whether a tensor is empty")
+
+
+def check_conv_sizes(conv: Conv) -> None:
+    check_sizes((conv.weight.shape, conv.stride, conv.padding, conv.dilation, conv.groups), conv.x, conv.epilogue.out)
+
+
+def is_prepared_once(view: View) -> bool:
+    """Whether one rearranged form of it can serve all calls, whatever their sizes."""
+    return view.buffer.static and not sizes_in(view)
+
+
 def scratch_for(source: View, shape: Shape, order: Sequence[int] | None = None) -> View:
     """For a rearranged form of `source`. That of a weight is a weight too, which `freeze` prepares once."""
     out = allocate(source.dtype, shape, order)
-    out.buffer.role = Role.WEIGHT if source.buffer.static else Role.TEMPORARY
+    out.buffer.role = Role.WEIGHT if is_prepared_once(source) else Role.TEMPORARY
     return out
 
 
@@ -146,6 +163,7 @@ def flattened(gemm: Gemm) -> Gemm:
 
 
 def from_matmul(matmul: Matmul) -> Gemm:
+    check_sizes((), matmul.x, matmul.weight)
     batch, rows, columns = matmul.epilogue.shape
     epilogue = domain.reshape(matmul.epilogue, (batch, 1, 1, rows, columns))
     assert epilogue is not None
@@ -155,6 +173,7 @@ def from_matmul(matmul: Matmul) -> Gemm:
 
 def from_conv(conv: Conv) -> Gemm:
     """The conv on its operands as they lie. The taps of a transposed one are not yet rearranged."""
+    check_conv_sizes(conv)
     groups = conv.groups
     x = conv.x.split(1, groups, conv.x.shape[1] // groups).permute(1, 0, 3, 4, 2)
     weight = conv.weight.split(0, groups, conv.weight.shape[0] // groups)
@@ -185,7 +204,7 @@ def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
         for axis, (start, stride, pad) in enumerate(zip(phase, gemm.stride, gemm.padding, strict=True), 2):
             lead, first_tap = divmod(start + pad, stride)
             weight = weight.narrow(axis, first_tap, len(range(first_tap, whole.shape[axis], stride)), stride)
-            epilogue = domain.narrow(epilogue, axis, start, len(range(start, epilogue.shape[axis], stride)), stride)
+            epilogue = domain.narrow(epilogue, axis, start, ceil_div(epilogue.shape[axis] - start, stride), stride)
             padding.append(-lead)
         phases.append(Gemm(gemm.x, weight, epilogue, gemm.tf32, (1, 1), (padding[0], padding[1]), (-1, -1)))
     return phases
@@ -193,7 +212,7 @@ def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
 
 def is_thin(step: Contraction) -> bool:
     """Whether it is a conv of too few input channels to fill a vector."""
-    return isinstance(step, Conv) and step.x.shape[1] <= 4 and step.offsets is None
+    return isinstance(step, Conv) and highest(step.x.shape[1]) <= 4 and step.offsets is None
 
 
 def _patches(gemm: Gemm, steps: list[Step]) -> Gemm | None:

@@ -10,6 +10,7 @@ import math
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import hint
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Feature, Target
 from ...ir.view import FLOAT_TYPES, Shape, allocate, round_up
@@ -17,7 +18,7 @@ from ...ops.contraction import Conv
 from ..family import TEMPLATE, VENDOR, Config, Family
 from ..loops import gpu_loop
 from . import any_template
-from .implicit import is_thin, scratch_for
+from .implicit import check_conv_sizes, is_thin, scratch_for
 
 _MOST_CHANNELS = 80  # of the copy; one thread writes a pixel's
 _LEAST_OUTPUTS = 2**15  # for each multiprocessor, in 2-d, where the stem template needs no copy
@@ -75,7 +76,8 @@ def _packed(conv: Conv, keeps_rows: bool) -> tuple[Loop, Loop, Conv] | None:
 def configs(step: Step, target: Target) -> list[Config]:
     if not target.is_gpu or not isinstance(step, Conv) or not is_thin(step) or step.x.dtype not in FLOAT_TYPES:
         return []
-    is_small = step.epilogue.out.numel < _LEAST_OUTPUTS * target.cores
+    check_conv_sizes(step)
+    is_small = hint(step.epilogue.out.numel) < _LEAST_OUTPUTS * target.cores
     if step.transposed or step.groups > 1 or (is_small and not step.is_3d):
         return []
     ways = []
@@ -104,4 +106,4 @@ def priority(conv: Conv, target: Target) -> float:
     return TEMPLATE - 0.1 if conv.is_3d and not target.has(Feature.TCGEN05) else VENDOR + 0.1
 
 
-FAMILY = Family("packed", configs, expand, quick=3, priority=priority)
+FAMILY = Family("packed", configs, expand, quick=3, priority=priority, any_size=True)

@@ -20,7 +20,7 @@ def _totals(code: GpuCode, tiling: StreamingTiling, first: Tir, width: int) -> l
     """`width` neighbouring sums, over the warps that split the depth."""
     lanes, totals = min(width, 4), []
     for start in range(0, width, lanes):
-        places = (first + warp * tiling.op.rows * SUMS_PITCH + start for warp in range(tiling.warps))
+        places = (first + warp * tiling.most_rows * SUMS_PITCH + start for warp in range(tiling.warps))
         parts = [code.let(code.shared.load(vector_type("float32", lanes), div(at, lanes))) for at in places]
         totals += [code.let(sum((lane(part, n) for part in parts[1:]), lane(parts[0], n))) for n in range(lanes)]
     return totals
@@ -30,7 +30,7 @@ def _finish_tile(
     code: GpuCode, tiling: StreamingTiling, branch: Branch, number: Tir, sums: Pipeline, index: Tir
 ) -> None:
     emitter, rows, across = GpuEmitter(code), tiling.op.rows, TILE // len(branch.sources)
-    width = math.gcd(branch.shape[-1], UNIT, power_of_two_above(ceil_div(rows * across, 32)))
+    width = math.gcd(branch.shape[-1], UNIT, power_of_two_above(ceil_div(tiling.most_rows * across, 32)))
     vectors = across // width
     with code.loop(ceil_div(rows * vectors, 32)) as sweep:
         point = code.let(sweep * 32 + code.lane)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir.size import highest, hint
 from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES
 from ...ops.contraction import Matmul
 from ...ops.projections import Projections, from_matmul, streams_weights, unfused, without_prologue
-from ..family import FIRST, LAST, TEMPLATE, Config, Family, distinct
+from ..family import FIRST, LAST, TEMPLATE, Config, Family, configs_of, distinct
 from .template import generate
 from .tiling import StreamingTiling
 
@@ -19,7 +20,7 @@ _MIN_WEIGHT_BYTES = 2**18  # for a lone Matmul; less is over before the pipeline
 
 def _projections(step: Step) -> Projections | None:
     if isinstance(step, Matmul):
-        large = step.weight.distinct * step.weight.itemsize >= _MIN_WEIGHT_BYTES
+        large = hint(step.weight.distinct) * step.weight.itemsize >= _MIN_WEIGHT_BYTES
         return from_matmul(step) if large and not step.is_quantized else None
     return step if isinstance(step, Projections) else None
 
@@ -43,7 +44,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     copy = "bulk" if target.has(Feature.TMA) and layout != "by_depth" else "async"
     usual: Config = {"copy": copy, "shared_kb": half_kb, "in_flight": 3}
     # A warp takes about 35 ns to issue a bulk copy, and widening weights takes more warps than just reading them.
-    if op.rows > 8:
+    if highest(op.rows) > 8:
         usual |= {"warps": 8, "stage": 32, "copiers": 2, "resident": 1, "in_flight": 2}
     elif layout == "int4":
         usual |= {"warps": 8, "stage": 16, "copiers": 1, "resident": 3}
@@ -54,7 +55,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     usual |= {"copiers": 4, "resident": min(usual["resident"], 2)} if usual["copy"] == "async" else {}
     shared, registers = usual | {"x": "shared"}, usual | {"x": "registers"}
     alone = shared | {"shared_kb": whole_kb, "resident": 1}
-    small = op.rows * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X
+    small = highest(op.rows) * op.depth * ITEM_SIZES[op.dtype] <= _SMALL_X
     offered = [shared, registers] if small else [registers, shared, alone]
     tilings = (StreamingTiling(_launched(op, config)[1], config, target) for config in distinct(offered))
     return [tiling.config for tiling in tilings if tiling.is_feasible]
@@ -71,7 +72,7 @@ def priority(step: Step, target: Target) -> float:
     return FIRST if isinstance(step, Projections) else TEMPLATE
 
 
-FAMILY = Family("streaming", configs, expand, quick=4, priority=priority)
+FAMILY = Family("streaming", configs, expand, quick=4, priority=priority, any_size=True)
 
 
 def unfused_family(families: Sequence[Family]) -> Family:
@@ -80,7 +81,7 @@ def unfused_family(families: Sequence[Family]) -> Family:
 
     def configs(step: Step, target: Target) -> list[Config]:
         products = [part for part in unfused(step) if isinstance(part, Matmul)] if isinstance(step, Projections) else []
-        able = (f for f in families if products and all(f.configs(part, target) for part in products))
+        able = (f for f in families if products and all(configs_of(f, part, target) for part in products))
         return [{"products": family.name} for family in able]
 
     def expand(step: Projections, config: Config, target: Target) -> list[Step]:
@@ -90,4 +91,4 @@ def unfused_family(families: Sequence[Family]) -> Family:
             steps += family.expand(part, family.configs(part, target)[0], target) if is_product else [part]
         return steps
 
-    return Family("unfused", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)
+    return Family("unfused", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True, any_size=True)

@@ -93,7 +93,7 @@ class MainLoop:
             code.store(sums, n, sums[n] + into[n])
 
     def _send_sums(self, sums: Tir, pipeline: Pipeline, index: Tir) -> None:
-        code, rows = self._code, self._tiling.op.rows
+        code, rows = self._code, self._tiling.most_rows
         stage = pipeline.producer_acquire(index)
         start = code.let(div(code.let(stage.offset), 4) + self._warp * rows * SUMS_PITCH + div(self._lane, 4))
         for block in range(self._tiling.row_blocks):

@@ -25,12 +25,12 @@ class Prologue:
         self._row_type = allocate(op.dtype, (op.depth,))
         self._width = ALIGNMENT // self._row_type.itemsize
         self._vectors = op.depth // self._width
-        teams = power_of_two_above(op.rows)
+        teams = power_of_two_above(tiling.most_rows)
         self._size = self._threads // teams
         self._rounds = ceil_div(self._vectors, self._size)
         self._member, team = code.let(mod(code.thread, self._size)), code.let(div(code.thread, self._size))
         self._active = teams == op.rows or code.let(team < op.rows)
-        self._row = code.let(minimum(team, op.rows - 1)) if op.rows > 1 else 0
+        self._row = code.let(minimum(team, op.rows - 1)) if op.rows != 1 else 0
         self._results: dict[Expr, list[Tir]] = {}
 
     def _round(self, number: Tir, inside: bool) -> tuple[Tir, Tir]:

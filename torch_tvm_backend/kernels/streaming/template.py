@@ -9,6 +9,7 @@ while that kernel still runs. A block takes under half of a multiprocessor, whic
 from __future__ import annotations
 
 from ...ir import expr as E
+from ...ir.size import smallest
 from ...ir.target import Target
 from ...ir.view import ceil_div
 from ...ops.projections import Projections
@@ -30,7 +31,7 @@ def _prefetch_side_weights(code: GpuCode, op: Projections) -> None:
     views = [node.attr for root in roots for node in E.loads(root) if not node.args and node.attr.buffer.static]
     for view in {(view.buffer, view.offset, view.end): view for view in views}.values():
         size = (view.end - view.offset) * view.itemsize
-        with code.loop(ceil_div(min(size, _MAX_SIDE_BYTES), _LINE * 32 * code.blocks)) as number:
+        with code.loop(ceil_div(smallest(size, _MAX_SIDE_BYTES), _LINE * 32 * code.blocks)) as number:
             byte = code.let(((number * 32 + code.lane) * code.blocks + code.block) * _LINE)
             with code.when(byte < size):
                 code.call("prefetch", code.memory[view.buffer].address("uint8", view.offset * view.itemsize + byte))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from ...ir.size import highest
 from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES, ceil_div, round_up
 from ...ops.projections import Branch, Projections
@@ -49,10 +50,11 @@ class StreamingTiling:
         self.steps = ceil_div(self.chunks, self.stage_chunks)
         self.warp_chunks = ceil_div(self.stage_chunks, self.warps)
         self.layout = LAYOUTS[op.sources[0].layout](op, self.stage_chunks)
-        self.row_blocks = ceil_div(op.rows, 8)
+        self.most_rows = highest(op.rows)  # registers and shared memory have room for so many
+        self.row_blocks = ceil_div(self.most_rows, 8)
 
         self.bulk = config["copy"] == "bulk"
-        self.epilogue_warps = min(self.block_tiles, 2 if op.rows <= 8 else 1)
+        self.epilogue_warps = min(self.block_tiles, 2 if self.most_rows <= 8 else 1)
         self.copiers = 32 * config["copiers"]
         self.threads = (self.warps + self.epilogue_warps) * 32 + self.copiers
 
@@ -61,10 +63,10 @@ class StreamingTiling:
             _FILE_REGISTERS // (32 * ceil_div(self.threads // 32 * config["resident"], 4)) // 8 * 8, 248
         )
 
-        self.sums_bytes = self.warps * op.rows * SUMS_PITCH * 4
+        self.sums_bytes = self.warps * self.most_rows * SUMS_PITCH * 4
         x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], _LINE)
         self.x_pitch = x_bytes + (64 if self.layout.x_run == 4 else 16)  # no bank conflicts for either way of reading
-        self.x_bytes = op.rows * self.x_pitch if config["x"] == "shared" else 0
+        self.x_bytes = self.most_rows * self.x_pitch if config["x"] == "shared" else 0
         self.shared_bytes = min(config["shared_kb"] * 1024, target.shared_memory) - _SYSTEM_BYTES
         room = self.shared_bytes - _SMALL_REGIONS - self.x_bytes - self.epilogue_warps * self.sums_bytes
         self.block_stages = self.block_tiles * self.steps

@@ -12,9 +12,11 @@ from dataclasses import dataclass, replace
 from ...ir import domain, int4
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.instances import sizes_in
+from ...ir.size import highest, lowest
 from ...ir.steps import Loop, Node, Step, copy
 from ...ir.target import Feature, Target
-from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, allocate, dense_strides
+from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, allocate, dense_strides, dimensions
 from ..contraction import Matmul
 
 MAX_ROWS = 32
@@ -108,7 +110,7 @@ class Projections(Step):
         weights = {source.weight: source for source in self.sources}.values()
         narrow = {"int4" if source.scales else source.weight.dtype for source in weights} - {self.dtype}
         columns = "+".join(str(source.columns) for source in weights)
-        product = " ".join([self.dtype, f"{self.rows}x{self.depth} *", *narrow, f"{self.depth}x{columns}"])
+        product = " ".join([self.dtype, f"{dimensions((self.rows, self.depth))} *", *narrow, f"{self.depth}x{columns}"])
         before, after = E.operations(self.x), E.operations(*(store.value for store in self.stores))
         return f"projections [{before}] {product} [{after}]".replace(" []", "")
 
@@ -135,9 +137,14 @@ def streams_weights(target: Target) -> bool:
     return target.has(Feature.CP_ASYNC)
 
 
+def has_few_rows(matmul: Matmul) -> bool:
+    batch, rows, _ = matmul.x.shape
+    return batch == 1 and lowest(rows) >= 1 and highest(rows) <= MAX_ROWS
+
+
 def lone_product(matmul: Matmul, x: View, source: Source) -> Projections | None:
     """`matmul`'s epilogue behind a product of these operands."""
-    if matmul.x.shape[0] > 1 or x.shape[0] > MAX_ROWS or not source.is_streamable(x.dtype):
+    if not has_few_rows(matmul) or sizes_in(source) or not source.is_streamable(x.dtype):
         return None
     store = domain.permute(matmul.epilogue, 1, 2)
     store = replace(store, value=E.substitute(store.value, {E.ACCUMULATOR: SUMS[0]}))

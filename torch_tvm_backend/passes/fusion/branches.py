@@ -14,6 +14,7 @@ from dataclasses import replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
+from ...ir.size import hint, lowest, surely_le
 from ...ir.steps import Loop
 from ...ir.view import Buffer, Shape, View, dense_strides
 from ...ops.projections import SUMS, Branch, Projections, Source
@@ -36,10 +37,10 @@ def over_sums(step: Projections, products: Products) -> Loop:
 
 def _cut(read: View, pieces: Sequence[Loop]) -> tuple[int, int] | None:
     """An axis along which `read` enters another piece, and where."""
-    for distance in sorted(piece.out.offset - read.offset for piece in pieces):
+    for distance in sorted((piece.out.offset - read.offset for piece in pieces), key=hint):
         for axis, (size, stride) in enumerate(zip(read.shape, read.strides, strict=True)):
-            if stride and distance % stride == 0 and 0 < distance // stride < size:
-                return axis, distance // stride
+            if stride and distance % stride == 0 and surely_le(1, at := distance // stride) and surely_le(at + 1, size):
+                return axis, at
     return None
 
 
@@ -50,7 +51,7 @@ def inlined(reader: Loop, writers: dict[Buffer, list[Loop]], cuts: int = _MAX_CU
             return None
         pieces = [domain.simplify(piece) for piece in writers[read.attr.buffer]]
         located = ((piece, domain.locate(read.attr, piece.out)) for piece in pieces)
-        if found := next(((piece, at) for piece, at in located if at and min(at.origin) >= 0), None):
+        if found := next(((piece, at) for piece, at in located if at and min(map(lowest, at.origin)) >= 0), None):
             value = domain.remap_value(found[0].value, found[1])
             reader = replace(reader, value=E.substitute(reader.value, {read: value}))
         elif split := next(filter(None, (domain.find_split(read.attr, piece.out) for piece in pieces)), None):
@@ -76,7 +77,7 @@ def _rows_first(loop: Loop, products: Products, rows: int) -> tuple[Loop, int] |
     steers = any(node.attr.buffer in products for index in indices for node in E.loads(index))
     if not reads or steers or any(view.offset >= _PITCH for view in reads):
         return None
-    axes = [axis for axis in reads[0].order() if loop.shape[axis] > 1]
+    axes = [axis for axis in reads[0].order() if loop.shape[axis] != 1]
     leading = [axis for axis in axes if reads[0].strides[axis] >= _PITCH]
     sizes, trailing = [loop.shape[axis] for axis in leading], axes[len(leading) :]
     in_order = [stride * _PITCH for stride in dense_strides(sizes)]

@@ -11,10 +11,11 @@ from ...ir import domain, int4
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.hazards import Uses
+from ...ir.size import highest
 from ...ir.steps import Loop
 from ...ir.view import View
 from ...ops.contraction import Matmul
-from ...ops.projections import MAX_ROWS, NARROW_WEIGHTS, Projections, Source, lone_product
+from ...ops.projections import NARROW_WEIGHTS, Projections, Source, has_few_rows, lone_product
 from ..memory.weights import widens
 from .branches import inlined
 
@@ -75,7 +76,7 @@ def _without_padding(uses: Uses, x: View) -> View:
 
 def as_projections(uses: Uses, matmul: Matmul) -> Projections | None:
     widening, x = _widening(uses, matmul), matmul.x.select(0, 0)
-    if widening is None or matmul.x.shape[0] > 1 or x.shape[0] > MAX_ROWS:
+    if widening is None or not has_few_rows(matmul):
         return None
     if packed := int4.packed_operands(widening, matmul.weight.select(0, 0)):
         return lone_product(matmul, _without_padding(uses, x), Source(*packed))
@@ -86,7 +87,7 @@ def as_projections(uses: Uses, matmul: Matmul) -> Projections | None:
 def as_dot_products(uses: Uses, matmul: Matmul) -> Loop | None:
     """A loop that widens each weight where it uses it, for any device and any scheme of scales."""
     widening = _widening(uses, matmul)
-    if widening is None or matmul.x.shape[1] > _DOT_PRODUCT_ROWS:
+    if widening is None or highest(matmul.x.shape[1]) > _DOT_PRODUCT_ROWS:
         return None
     matmul = _with_scale_behind(matmul, widening) or matmul
     loop = domain.dot_products(matmul.epilogue, matmul.x.unsqueeze(2), matmul.weight.permute(0, 2, 1).unsqueeze(1))

@@ -17,6 +17,7 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
 from ...ir.hazards import Uses, conflicts, overwrites, write_alike
+from ...ir.size import hint
 from ...ir.steps import Loop, Step, value_of
 from ...ir.target import Target
 from ...ir.view import Buffer, Value, View
@@ -193,7 +194,7 @@ def fuse_projections(graph: Graph, target: Target) -> None:
     for number, step in enumerate(graph.steps):
         if not isinstance(step, Matmul) or step.x.buffer.static or step.is_quantized:
             continue
-        streams = streams_weights(target) and step.columns >= _MIN_COLUMNS
+        streams = streams_weights(target) and hint(step.columns) >= _MIN_COLUMNS
         exact = replace(step, tf32=False)  # eager may not round so few rows, and memory sets the pace anyway
         narrow = (streams and narrow_weights.as_projections(uses, exact)) or narrow_weights.as_dot_products(uses, step)
         if narrow:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ....ir import expr as E
+from ....ir.size import hint
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, Shape, allocate, ceil_div
@@ -23,6 +24,7 @@ from ...cuda.epilogue import sums_of
 from ...family import TEMPLATE, VENDOR, Config, Family, distinct
 from ..fusions import for_lone_products, fused_gemms, product_in
 from ..implicit import Gemm, has_mma_sync, may_round
+from ..ranges import mean_estimate
 from .halo import HaloMultistage, best_box, box_grid, fits_registers, patch_bytes
 from .multistage import channel_chunks
 from .taps import MAX_TAPS, TapMultistage
@@ -53,10 +55,13 @@ def _estimate(gemm: Gemm, config: Config, target: Target) -> float:
     tile, split = tuple(config["tile"]), config["split"]
     row_tiles = math.prod(box_grid(gemm, config["halo"])) if "halo" in config else ceil_div(rows, tile[0])
     blocks = gemm.groups * row_tiles * ceil_div(columns, tile[1]) * split
-    depth = math.prod(gemm.taps) * gemm.channel_bytes / 2 / split + 100  # the epilogue, as so much more depth
-    merging = 3000 + rows * columns * split / 200 if split > 1 else 0
-    cycles = ceil_div(blocks, target.cores) * tile[0] * tile[1] * depth * _TILES[tile] / 1024 + merging
-    return cycles * (1.0 if config["vectors"] == 8 else 1.12)
+
+    def cycles(blocks: int, results: int, channel_bytes: int) -> float:
+        depth = math.prod(gemm.taps) * channel_bytes / 2 / split + 100  # the epilogue, as so much more depth
+        merging = 3000 + results * split / 200 if split > 1 else 0
+        return ceil_div(blocks, target.cores) * tile[0] * tile[1] * depth * _TILES[tile] / 1024 + merging
+
+    return mean_estimate(cycles, blocks, rows * columns, gemm.channel_bytes) * (1.0 if config["vectors"] == 8 else 1.12)
 
 
 def _stages(room: int, rows: int, vectors: int) -> int:
@@ -85,7 +90,7 @@ def _ranked(gemm: Gemm, make: Callable[..., Config | None], may_split: bool, tar
     for tile in fitting_tiles(gemm, _TILES):
         for vectors in (8, 4) if channel_chunks(gemm, 8) * 2 == channel_chunks(gemm, 4) else (4,):
             steps = math.prod(gemm.taps) * channel_chunks(gemm, vectors)
-            splits = [n for n in range(2, 17) if may_split and steps % n == 0 and steps >= n * _MIN_STEPS]
+            splits = [n for n in range(2, 17) if may_split and steps % n == 0 and hint(steps) >= n * _MIN_STEPS]
             if offers := [config for split in (1, *splits) if (config := make(gemm, tile, vectors, split, target))]:
                 found.append(min(offers, key=estimate))
     return sorted(found, key=estimate)
@@ -95,7 +100,12 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not (product := product_in(step)) or not target.has(Feature.CP_ASYNC) or not has_mma_sync(product, target):
         return []
     _, gemms = fused_gemms(step) if may_round(product) or product.is_quantized else ([], [])
-    if not gemms or gemms[0].offsets or gemms[0].channel_bytes < 64 or any(math.prod(g.taps) > MAX_TAPS for g in gemms):
+    if (
+        not gemms
+        or gemms[0].offsets
+        or hint(gemms[0].channel_bytes) < 64
+        or any(math.prod(g.taps) > MAX_TAPS for g in gemms)
+    ):
         return []
     gemm = gemms[0]
     may_split = step is product and len(gemms) == 1 and gemm.groups == 1 and not gemm.epilogue.place
@@ -118,8 +128,10 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Contraction, target: Target) -> float:
-    is_light = step.flops < _HEAVY_FLOPS or step.is_quantized
+    is_light = hint(step.flops) < _HEAVY_FLOPS or step.is_quantized
     return TEMPLATE + 0.2 if is_light and not target.has(Feature.TCGEN05) else VENDOR + 0.55
 
 
-FAMILY = Family("ampere", for_lone_products(configs), expand, quick=6, priority=priority, outclassed_by="hopper")
+FAMILY = Family(
+    "ampere", for_lone_products(configs), expand, quick=6, priority=priority, outclassed_by="hopper", any_size=True
+)

@@ -15,6 +15,7 @@ from ....ir.view import ALIGNMENT, Shape, ceil_div, round_up
 from ...codegen.code import Tir, convert, div, equal, every, mod, select, within
 from ...family import Config
 from ..implicit import Gemm
+from ..ranges import mean_tiles
 from .multistage import Multistage, channel_chunks
 
 # A box's width is a multiple of 8, so that each matrix of an ldmatrix is eight neighbouring rows of the patch.
@@ -63,8 +64,8 @@ def best_box(gemm: Gemm, rows: int) -> Shape | None:
     boxes = [(rows // (h * w), h, w) for h, w in itertools.product(heights, _WIDTHS) if h * w <= rows]
     boxes = [box for box in boxes if _patch_rows(gemm, box) <= rows * min(taps / 2, _MAX_GROWTH)]
 
-    def cost(box: Shape) -> int:
-        return math.prod(box_grid(gemm, box)) * (rows * taps + _patch_rows(gemm, box))
+    def cost(box: Shape) -> float:
+        return mean_tiles(gemm.pixels, box) * (rows * taps + _patch_rows(gemm, box))
 
     return min(boxes, key=cost, default=None)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from ....ir.size import hint
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, View, ceil_div
@@ -160,14 +161,11 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not gemms or (isinstance(step, Conv) and step.offsets and not can_sample(step)):
         return []
     gemm = gemms[0]
-    depth = math.prod(gemm.taps) * ceil_div(gemm.channel_bytes, ALIGNMENT)
+    depth = math.prod(gemm.taps) * ceil_div(hint(gemm.channel_bytes), ALIGNMENT)
 
     def blocks(tile: tuple[int, ...]) -> int:
-        return (
-            gemm.groups
-            * ceil_div(math.prod(gemm.pixels), tile[0])
-            * ceil_div(gemm.columns * len(gemm.weights), tile[1])
-        )
+        results = (math.prod(gemm.pixels), gemm.columns * len(gemm.weights))
+        return hint(gemm.groups * math.prod(map(ceil_div, results, tile)))
 
     tiles = fitting_tiles(gemm, _DEFORMABLE_TILES if gemm.offsets else _TILES)
     tiles.sort(key=lambda tile: -min(blocks(tile), target.cores * 3 // 4))  # the largest that fills the device
@@ -190,8 +188,10 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
 
 def priority(step: Contraction, target: Target) -> float:
     limit = _HEAVY_FLOPS if may_round(step) or step.is_quantized else _HEAVY_FLOPS / 10
-    is_light = step.flops < limit and not target.has(Feature.TCGEN05)
+    is_light = hint(step.flops) < limit and not target.has(Feature.TCGEN05)
     return TEMPLATE if is_light or (isinstance(step, Conv) and step.offsets) else VENDOR + 0.6
 
 
-FAMILY = Family("mma", for_lone_products(configs), expand, quick=4, priority=priority, outclassed_by="hopper")
+FAMILY = Family(
+    "mma", for_lone_products(configs), expand, quick=4, priority=priority, outclassed_by="hopper", any_size=True
+)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ....ir.size import hint, lowest, smallest
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div, round_up
@@ -20,6 +21,7 @@ from ...cuda.epilogue import Located, WarpTile, epilogue_for, scratch_bytes
 from ...cuda.mma_sync import Operand, multiply
 from ...family import FIRST, TEMPLATE, VENDOR, Config, Family, even_tile
 from ..implicit import Gemm, from_conv, has_tensor_cores, is_thin
+from ..ranges import mean_tiles
 
 _SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain product
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
@@ -30,7 +32,7 @@ class _Tiling:
         self.warps, self.slices, self.columns = warps, slices, columns
         pixels, (_, height, width) = warps * slices * 16, gemm.pixels
         boxes = [(pixels // across, across) for across in (32, 16, 8)]
-        self.box = min(boxes, key=lambda box: ceil_div(height, box[0]) * ceil_div(width, box[1]))
+        self.box = min(boxes, key=lambda box: mean_tiles((height, width), box))
         reach = zip(self.box, gemm.stride, gemm.taps, gemm.dilation, strict=True)
         self.patch = (gemm.x.shape[4], *((n - 1) * stride + (taps - 1) * gap + 1 for n, stride, taps, gap in reach))
         self.grid = (gemm.pixels[0], ceil_div(height, self.box[0]), ceil_div(width, self.box[1]))
@@ -53,14 +55,16 @@ class _Kernel:
         self.gemm = gemm
         layout = self.layout = _Tiling(gemm, **config)
         resident = max(1, min(3 if layout.warps <= 4 else 2, target.shared_memory // (sum(layout.region_bytes) + 1024)))
-        self.blocks_per_column = min(math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles))
+        self.blocks_per_column = smallest(
+            math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles)
+        )
         code = self.code = GpuCode(
             gemm, self.blocks_per_column * layout.column_tiles, layout.warps * 32, min_blocks=resident
         )
         self.weights, self.table, self.patch, self.scratch = map(code.reserve_shared, layout.region_bytes)
         self.element = f"uint{gemm.x.itemsize * 8}"
         flops = 2 * gemm.epilogue.out.numel * layout.depth
-        self.exact = gemm.x.dtype == "float32" and (not gemm.tf32 or flops < _EXACT_BELOW_FLOPS)
+        self.exact = gemm.x.dtype == "float32" and (not gemm.tf32 or lowest(flops) < _EXACT_BELOW_FLOPS)
         self.first_column = code.let(mod(code.block, layout.column_tiles) * layout.columns, "first_column")
         self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
 
@@ -207,7 +211,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not is_thin(step) or step.groups > 1 or step.transposed or step.is_quantized or step.is_3d:
         return []
     gemm = from_conv(step)
-    small = math.prod(gemm.pixels) < target.cores * 256
+    small = hint(math.prod(gemm.pixels)) < target.cores * 256
     shapes = (
         [(4, 1, 64), (4, 1, 32), (8, 1, 32), (8, 1, 64)] if small else [(4, 2, 64), (8, 2, 64), (8, 1, 64), (4, 1, 32)]
     )
@@ -229,4 +233,4 @@ def priority(step: Conv, target: Target) -> float:
     return VENDOR + 0.5 if target.has(Feature.TCGEN05) else TEMPLATE + 0.5
 
 
-FAMILY = Family("stem", configs, expand, quick=3, priority=priority)
+FAMILY = Family("stem", configs, expand, quick=3, priority=priority, any_size=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from ....ir.size import highest
 from ....ir.view import Shape, ceil_div, round_up
 from ...codegen.code import GpuCode, Tir, select
 from ...cuda.epilogue import Located, WarpTile, scratch_bytes
@@ -15,7 +16,7 @@ from ..implicit import Gemm
 
 def fitting_tiles(gemm: Gemm, tiles: Iterable[Shape]) -> list[Shape]:
     """Those that are not much wider than the output, and whose warps have the columns that the epilogue needs."""
-    columns = round_up(gemm.columns * len(gemm.weights), 32)
+    columns = round_up(highest(gemm.columns) * len(gemm.weights), 32)
     return [tile for tile in tiles if tile[1] < 2 * columns and tile[3] % gemm.column_unit == 0]
 
 

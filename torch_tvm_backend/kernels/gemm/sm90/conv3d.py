@@ -19,7 +19,7 @@ from ...codegen.code import GpuCode, Tir
 from ...cuda.schedulers import Work
 from ...cuda.tma import MAX_BOX, MAX_STRIDE, TensorMap
 from ...family import TEMPLATE, Config, Family
-from ..implicit import Gemm, aligned, copied, suits_wgmma
+from ..implicit import Gemm, aligned, check_conv_sizes, copied, suits_wgmma
 from .hopper import ConvKernel, ConvLoader
 from .tiling import ConvTiling, tilings
 
@@ -61,6 +61,7 @@ def _packed(weight: View, channels: int, shape: tuple[int, ...], steps: list[Ste
 
 
 def as_gemm(conv: Conv, steps: list[Step]) -> VolumeGemm | None:
+    check_conv_sizes(conv)
     taps, epilogue = conv.weight.shape[2:], domain.permute(conv.epilogue, 0, 2, 3, 4, 1)
     x = aligned(conv.x.permute(0, 2, 3, 4, 1), steps)
     if not conv.transposed:
@@ -102,4 +103,4 @@ def expand(conv: Conv, config: Config, target: Target) -> list[Step]:
     return [*steps, Launch("hopper_volume", generate, gemm, config)]
 
 
-FAMILY = Family("hopper_volume", configs, expand, quick=4, priority=lambda step, target: TEMPLATE)
+FAMILY = Family("hopper_volume", configs, expand, quick=4, priority=lambda step, target: TEMPLATE, any_size=True)

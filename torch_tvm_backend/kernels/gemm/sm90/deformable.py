@@ -88,4 +88,4 @@ def expand(step: Conv, config: Config, target: Target) -> list[Step]:
     return [*copies, Launch("hopper_deform", generate, gemm, config)]
 
 
-FAMILY = Family("hopper_deform", configs, expand, quick=2)
+FAMILY = Family("hopper_deform", configs, expand, quick=2, any_size=True)

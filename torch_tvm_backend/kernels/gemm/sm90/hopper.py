@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from ....ir.size import Size, highest, hint
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div
@@ -38,12 +39,12 @@ class ConvKernel:
     ) -> None:
         """`op` is the whole step, where the product is only a part of it. `arrivals` fill a stage."""
         self.gemm, self.tiling, self.roles = tiling.gemm, tiling, roles or tiling.roles
-        min_blocks, warps = 1 + (tiling.blocks > tiling.target.cores), 4 * tiling.groups
+        min_blocks, warps = 1 + tiling.shares_core, 4 * tiling.groups
         code = GpuCode(op or self.gemm, tiling.blocks, self.roles.threads, cluster=tiling.split, min_blocks=min_blocks)
         stages, scratch = tiling.stages * tiling.stage_bytes, tiling.warp_scratch * tiling.consumers // 32
         code.reserve_shared(stages if tiling.persistent else max(stages, scratch))
         self.code, self._scratch = code, code.reserve_shared(scratch) if tiling.persistent else 0
-        wraps = tiling.persistent or tiling.steps > tiling.stages
+        wraps = tiling.persistent or highest(tiling.steps) > tiling.stages
         self.pipeline = Pipeline(code, 0, tiling.stages, tiling.stage_bytes, warps, arrivals, wraps=wraps)
         self._order = OrderBarrier(code, tiling.teams, warps)
 
@@ -77,13 +78,16 @@ class ConvKernel:
             weights=len(self.gemm.weights),
             scratch=self.code.let(self._scratch + self.code.warp * tiling.warp_scratch, "scratch"),
             scratch_users=0 if tiling.persistent else tiling.consumers,
-            spare_registers=tiling.blocks <= tiling.target.cores,
+            spare_registers=not tiling.shares_core,
         )
 
     def instructions(self, widest: int = 256) -> list[Instruction]:
         """With a halo, each tap along y reads the same x, shifted by one row of the box."""
         tiling, row_bytes = self.tiling, self.tiling.row_bytes
-        width, depth = tiling.columns // ceil_div(tiling.columns, widest), min(row_bytes, self.gemm.channel_bytes)
+        width, depth = (
+            tiling.columns // ceil_div(tiling.columns, widest),
+            min(row_bytes, highest(self.gemm.channel_bytes)),
+        )
         return [
             each.moved(tap * tiling.box[2] * row_bytes, tap * tiling.columns * row_bytes)
             for tap in range(tiling.span)
@@ -131,7 +135,7 @@ class ConvLoader(Loader[Work]):
     def x_map(self) -> TensorMap | None:
         gemm, (images, down, across) = self.gemm, self.tiling.box
         geometry = zip(gemm.taps, gemm.padding, gemm.pixels[1:], strict=True)
-        shifted = [taps > 1 or pad != 0 or size > 1 for taps, pad, size in geometry]
+        shifted = [taps > 1 or pad != 0 or size != 1 for taps, pad, size in geometry]
         box = (1, images, down + self.tiling.span - 1, across, self.depth)
         return self.map(gemm.x, box, (False, False, *shifted, True), (1, 1, *gemm.stride, 1))
 
@@ -139,7 +143,9 @@ class ConvLoader(Loader[Work]):
         """Of the boxes of x and of the weight, for a step of the whole sum."""
         code, gemm, chunks = self.code, self.gemm, self.tiling.chunks
         (group, image, y, x, column), ((first_y, _), (first_x, across)) = work.corner, self.kernel.taps(work.corner)
-        tap, channel = code.let(div(step, chunks)), code.let(mod(step, chunks) * self.depth)
+        # Only a matmul's depth may vary. It has one tap, and its last steps may lie beyond the end.
+        tap, chunk = (0, step) if isinstance(chunks, Size) else (code.let(div(step, chunks)), mod(step, chunks))
+        channel = code.let(chunk * self.depth)
         tap_row = code.let(div(tap, across))
         taps = code.let(first_y + tap_row), code.let(first_x + tap - tap_row * across)
         return (group, image, *gemm.input_pixel((y, x), taps), channel), (group, column, *taps, channel)
@@ -181,7 +187,7 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Contraction, target: Target) -> float:
-    return VENDOR + 0.5 if step.flops > _HEAVY_FLOPS else TEMPLATE
+    return VENDOR + 0.5 if hint(step.flops) > _HEAVY_FLOPS else TEMPLATE
 
 
-FAMILY = Family("hopper", for_lone_products(configs), expand, quick=4, priority=priority)
+FAMILY = Family("hopper", for_lone_products(configs), expand, quick=4, priority=priority, any_size=True)

@@ -102,7 +102,7 @@ def _family(name: str, launch: str, **traits: Any) -> Family:
         copies, (gemm,) = fused_gemms(step)
         return [*copies, Launch(launch, generate, gemm, config)]
 
-    return Family(name, configs, expand, quick=4, **traits)
+    return Family(name, configs, expand, quick=4, any_size=True, **traits)
 
 
 def priority(step: Step, target: Target) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ....ir import expr as E
+from ....ir.size import highest, smallest
 from ....ir.target import Target
 from ....ir.view import ALIGNMENT, ceil_div
 from ...cuda.epilogue import plain_loads, residuals
@@ -12,6 +13,7 @@ from ...cuda.pipeline import BARRIER_BYTES
 from ...cuda.warp_specialized import Roles
 from ...family import Config
 from ..implicit import Gemm
+from ..ranges import mean_estimate
 
 ROW_BYTES = 128  # of each operand's rows in one stage
 _WORKING_REGISTERS = 24  # for addresses and arithmetic
@@ -49,7 +51,7 @@ class LargeTiling:
         self.cluster_tile = (self.rows * self.cluster_shape[0], self.out_columns * self.cluster_shape[1])
         self.grid = tuple(map(ceil_div, gemm.epilogue.shape[3:], self.cluster_tile))
         self.waves = ceil_div(self.grid[0] * self.grid[1], max(1, self.target.cores // self.cluster))
-        self.clusters = min(self.grid[0] * self.grid[1], max(1, self.target.cores // self.cluster))
+        self.clusters = smallest(self.grid[0] * self.grid[1], max(1, self.target.cores // self.cluster))
         self.band = ceil_div(self.grid[0], ceil_div(self.grid[0] * self.cluster_tile[0], _BAND_ROWS))
         self.steps = ceil_div(gemm.channel_bytes, ROW_BYTES)
         self.stage_bytes = (self.rows + self.columns) * ROW_BYTES
@@ -72,25 +74,27 @@ class LargeTiling:
         heads = [section.head_width for section in self.gemm.sections]
         whole_heads = all(width % (2 * quad) == 0 and self.columns % width == 0 for width in heads)
         fits = self.spare_registers >= 0 and (self.holds_residuals or self.accumulators <= 128)
-        return (
-            whole_runs and whole_heads and fits and self.stages >= 3 and (self.teams == 1 or self.waves >= self.teams)
-        )
+        return whole_runs and whole_heads and fits and self.stages >= 3 and highest(self.waves) >= self.teams
 
     def estimate(self) -> float:
         """Cycles. It only has to rank tilings; a race decides among the best."""
         shared = {"x": self.rows, "weight": self.columns, "none": 0}[self.multicast]
         multiply = self.rows * self.columns / 32
         load = (self.rows + self.columns - shared / 2) * ROW_BYTES / 45
-        main = self.steps * (multiply**4 + load**4) ** 0.25
         nodes = E.walk(loop.value for loop in self.gemm.epilogues)
         work = sum(3 if node.op in E.COSTLY else 1 for node in nodes if node.args)
         work += 8 * bool(self.gemm.sections)
         stored_bytes = sum(loop.out.itemsize for loop in self.gemm.epilogues)
         finish = 300 + self.rows * self.out_columns * (3 * stored_bytes + work) / 100
         finish += 0 if self.holds_residuals else 4000
-        if self.teams > 1:
-            return main + (self.waves - 1) * max(main, (main + 2 * finish) / self.teams) + 2 * finish
-        return self.waves * (main + finish)
+
+        def cycles(steps: int, waves: int) -> float:
+            main = steps * (multiply**4 + load**4) ** 0.25
+            if self.teams > 1:
+                return main + (waves - 1) * max(main, (main + 2 * finish) / self.teams) + 2 * finish
+            return waves * (main + finish)
+
+        return mean_estimate(cycles, self.steps, self.waves)
 
 
 def large_tilings(gemm: Gemm, target: Target) -> list[Config]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ....ir import expr as E
+from ....ir.size import hint
 from ....ir.steps import Loop, Step
 from ....ir.target import Target
 from ....ir.view import ALIGNMENT, View, channels_last, put
@@ -37,7 +38,7 @@ def _on_copies(conv: Conv, steps: list[Step]) -> Conv:
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Conv) or step.is_3d or step.transposed or step.groups > 1 or step.weight.shape[2] == 1:
         return []
-    row_bytes, pixels = step.x.shape[1] * step.x.itemsize, step.x.numel // step.x.shape[1]
+    row_bytes, pixels = step.x.shape[1] * step.x.itemsize, hint(step.x.numel // step.x.shape[1])
     is_ragged = ALIGNMENT < row_bytes < _LONG_ROW and row_bytes % _SECTOR == ALIGNMENT
     return hopper.configs(_on_copies(step, []), target) if is_ragged and pixels >= _LEAST_PIXELS * target.cores else []
 
@@ -48,4 +49,4 @@ def expand(conv: Conv, config: Config, target: Target) -> list[Step]:
     return [*steps, *hopper.expand(padded, config, target)]
 
 
-FAMILY = Family("hopper_padded", configs, expand, quick=2, priority=lambda step, target: VENDOR + 0.1)
+FAMILY = Family("hopper_padded", configs, expand, quick=2, priority=lambda step, target: VENDOR + 0.1, any_size=True)

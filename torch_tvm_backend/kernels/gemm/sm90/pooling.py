@@ -17,6 +17,7 @@ from tvm import tirx
 
 from ....ir import domain
 from ....ir import expr as E
+from ....ir.size import highest
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
@@ -35,6 +36,7 @@ from ...cuda.warp_specialized import Consumer
 from ...family import Config, Family
 from ...loops.direct import as_windows
 from ..implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
+from ..ranges import mean_tiles
 from .hopper import ConvKernel, ConvLoader
 from .tiling import ConvTiling, Costs, PixelTiles, tilings
 
@@ -64,9 +66,9 @@ def _outputs_per_tile(outputs: Shape, size: Shape, stride: Shape, rows: int, uni
         down, across = ((n - 1) * step + reach for n, step, reach in zip(count, stride, size, strict=True))
         return down, round_up(across, unit)
 
-    counts = itertools.product(*(range(1, min(n, rows) + 1) for n in outputs))
+    counts = itertools.product(*(range(1, min(highest(n), rows) + 1) for n in outputs))
     fitting = (n for n in counts if math.prod(pixels(n)) <= rows and all(map(operator.le, pixels(n), widest)))
-    return min(fitting, key=lambda n: (math.prod(map(ceil_div, outputs, n)), math.prod(pixels(n)), n[0]))
+    return min(fitting, key=lambda n: (mean_tiles(outputs, n), math.prod(pixels(n)), n[0]))
 
 
 class _Tiling(ConvTiling):
@@ -216,4 +218,4 @@ def expand(pair: Group, config: Config, target: Target) -> list[Step]:
     return [*steps, Launch("hopper_window", generate, step, config)]
 
 
-FAMILY = Family("hopper_window", configs, expand, quick=3, tentative=True)
+FAMILY = Family("hopper_window", configs, expand, quick=3, tentative=True, any_size=True)

@@ -13,6 +13,7 @@ from functools import partial
 
 from ....ir import expr as E
 from ....ir.expr import Expr
+from ....ir.size import hint, smallest, surely_le
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Target
 from ....ir.view import HALF_TYPES, Opaque, View, allocate
@@ -51,8 +52,8 @@ class _Tiling(ConvTiling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.persistent and self.blocks > self.grid[4]:
-            self.blocks -= self.blocks % self.grid[4]
+        if self.persistent and self.slots > (across := self.grid[4]):
+            self.blocks = across * smallest(self.tiles // across, self.slots // across)
 
 
 def _warps(tiling: ConvTiling) -> int:
@@ -136,12 +137,11 @@ def _suits(tiling: ConvTiling, images: int) -> bool:
     gemm = tiling.gemm
     if tiling.split > 1 or tiling.trim or not tiling.is_staged or gemm.epilogue.out.rank > 5:
         return False
-    axis = next(d for d in range(4) if math.prod(gemm.epilogue.shape[: d + 1]) >= images)
+    axis = next(d for d in range(4) if surely_le(images, math.prod(gemm.epilogue.shape[: d + 1])))
     along_an_image = math.prod(gemm.epilogue.shape[: axis + 1]) // images
     are_separate = images == 1 or along_an_image % (1, *tiling.box)[axis] == 0
-    return (
-        are_separate and tiling.blocks % tiling.grid[4] == 0 and tiling.tiles >= images * tiling.blocks * tiling.teams
-    )
+    meets_all = images == tiling.teams == 1 or surely_le(tiling.blocks * tiling.teams, tiling.tiles // images)
+    return are_separate and tiling.blocks % tiling.grid[4] == 0 and meets_all
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     conv, statistics = found
     least = _LEAST_BYTES_IN_TRAINING if isinstance(step.pattern, BatchStatistics) else _LEAST_BYTES
-    if conv.epilogue.out.numel * conv.epilogue.out.itemsize < least * target.cores:
+    if hint(conv.epilogue.out.numel) * conv.epilogue.out.itemsize < least * target.cores:
         return []
     offered = (conv3d if conv.is_3d else hopper).configs(conv, target)
     gemms = _as_gemms(conv, []) if offered else []
@@ -212,4 +212,4 @@ def expand(pair: Group, config: Config, target: Target) -> list[Step]:
     return [*steps, *statistics.finish(sums)]
 
 
-FAMILY = Family("hopper_statistics", configs, expand, quick=3, tentative=True)
+FAMILY = Family("hopper_statistics", configs, expand, quick=3, tentative=True, any_size=True)

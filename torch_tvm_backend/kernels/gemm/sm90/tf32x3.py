@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....ir import expr as E
+from ....ir.size import hint
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import Opaque, View
@@ -102,10 +103,12 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not target.has(Feature.WGMMA) or not isinstance(step, Contraction) or step.x.dtype != "float32" or step.tf32:
         return []
     _, gemms = as_gemms(step) if not (isinstance(step, Conv) and step.offsets) else ([], [])
-    if len(gemms) != 1 or max(gemms[0].stride) > MAX_STRIDE or step.flops < _LEAST_FLOPS * target.cores:
+    if len(gemms) != 1 or max(gemms[0].stride) > MAX_STRIDE or hint(step.flops) < _LEAST_FLOPS * target.cores:
         return []
     (gemm,) = gemms
-    return tilings(gemm, target, _Tiling) if min(math.prod(gemm.pixels), gemm.columns) >= _LEAST_SIDE else []
+    return (
+        tilings(gemm, target, _Tiling) if min(hint(math.prod(gemm.pixels)), hint(gemm.columns)) >= _LEAST_SIDE else []
+    )
 
 
 def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
@@ -117,4 +120,4 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
     return [*steps, Launch("hopper_exact", generate, WithTails(gemm, *tails), config)]
 
 
-FAMILY = Family("hopper_exact", configs, expand, quick=3, priority=lambda step, target: VENDOR + 0.1)
+FAMILY = Family("hopper_exact", configs, expand, quick=3, priority=lambda step, target: VENDOR + 0.1, any_size=True)

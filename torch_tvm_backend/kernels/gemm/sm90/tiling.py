@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+from ....ir.instances import sizes_in
+from ....ir.size import Size, highest, hint, smallest
 from ....ir.target import Target
 from ....ir.view import Shape, ceil_div, round_up
 from ...codegen.code import Tir, maximum, minimum
@@ -19,6 +21,7 @@ from ...cuda.tma import MAX_BOX
 from ...cuda.warp_specialized import Roles
 from ...family import Config, even_tile
 from ..implicit import Gemm
+from ..ranges import mean_estimate, mean_tiles
 
 Box = tuple[int, int, int]  # images, height, width
 
@@ -28,7 +31,7 @@ _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256),
 
 
 def _boxes(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, widest: int = MAX_BOX) -> Iterator[Box]:
-    images, height, width = pixels
+    images, height, width = map(highest, pixels)
     widest = min(rows, widest, MAX_BOX // stride[1])
     for across in range(8, min(widest, round_up(width, 8)) + 1, 8) if halo else range(1, min(widest, width) + 1):
         for down in range(1, min(rows // across, height, MAX_BOX // stride[0] - halo) + 1):
@@ -39,9 +42,8 @@ def _boxes(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, widest:
 def best_box(pixels: tuple[int, ...], rows: int, stride: Shape, halo: int, widest: int) -> Box:
     """The box of at most `rows` pixels that covers the output in the fewest tiles."""
 
-    def cost(box: Box) -> tuple[int, ...]:
-        tiles = math.prod(map(ceil_div, pixels, box))
-        return tiles, box[0] * (box[1] + halo) * box[2], -box[2]
+    def cost(box: Box) -> tuple[float, ...]:
+        return mean_tiles(pixels, box), box[0] * (box[1] + halo) * box[2], -box[2]
 
     return min(_boxes(pixels, rows, stride, halo, widest), key=cost)
 
@@ -53,13 +55,13 @@ def live_taps(gemm: Gemm, axis: int, start: Tir, length: int) -> tuple[Tir, Tir]
     return first, minimum(maximum(gemm.x.shape[2 + axis] - 1 + pad - start * stride, first), final) - first + 1
 
 
-def _trimmed_taps(gemm: Gemm, box: Box) -> int:
+def _trimmed_taps(gemm: Gemm, box: Box) -> float:
     """The number of taps that meet the image, summed over the tiles of pixels."""
     along = (
         sum(live_taps(gemm, axis, start, length)[1] for start in range(0, size, length))
         for axis, (size, length) in enumerate(zip(gemm.pixels[1:], box[1:], strict=True))
     )
-    return ceil_div(gemm.pixels[0], box[0]) * math.prod(along)
+    return mean_tiles(gemm.pixels[:1], box) * math.prod(along)
 
 
 @functools.lru_cache(16)
@@ -111,18 +113,19 @@ class ConvTiling:
     def __post_init__(self) -> None:
         gemm = self.gemm
         self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(gemm.weights)
-        self.row_bytes = next(size for size in (32, 64, 128) if gemm.channel_bytes <= size or size == 128)
+        self.row_bytes = next(size for size in (32, 64, 128) if highest(gemm.channel_bytes) <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
         self.box, self.pitch, counts, self.origin = self.pixel_tiles()
         # The share of the steps that a tile runs, on average.
-        self.useful = _trimmed_taps(gemm, self.box) / math.prod((*counts, *gemm.taps)) if self.trim else 1.0
+        self.useful = _trimmed_taps(gemm, self.box) / self._all_taps(self.box) if self.trim else 1.0
         self.grid = (gemm.groups, *counts, ceil_div(gemm.columns, self.out_columns))
         self.tiles = math.prod(self.grid)
         self.all_steps = math.prod(gemm.taps) // self.span * self.chunks
-        self.steps = self.all_steps // self.split
-        self.blocks = self.tiles * self.split if self.split > 1 else min(self.tiles, self.target.cores * self.resident)
-        self.persistent = self.blocks < self.tiles
+        self.steps = ceil_div(self.all_steps, self.split)
+        self.slots = self.target.cores * self.resident  # for blocks that run at once
+        self.blocks = self.tiles * self.split if self.split > 1 else smallest(self.tiles, self.slots)
+        self.persistent = self.split == 1 and self.blocks != self.tiles
         self.consumers = 128 * self.groups * self.teams
         self.x_bytes = round_up((self.rows + (self.span - 1) * self.box[2]) * self.row_bytes, 1024)
         self.stage_bytes = round_up(self.x_bytes + self.span * self.columns * self.row_bytes, 1024)
@@ -138,6 +141,19 @@ class ConvTiling:
             return Roles(self.groups, self.teams, 128, (40, 232))
         return Roles(self.groups, self.teams, 32)
 
+    @property
+    def shares_core(self) -> bool:
+        """Whether two blocks may have to run on one multiprocessor."""
+        return self.resident > 1 and highest(self.blocks) > self.target.cores
+
+    @property
+    def _most_steps(self) -> int:
+        """Of one block."""
+        return highest(self.steps) * ceil_div(highest(self.tiles), highest(self.blocks))
+
+    def _all_taps(self, box: Box) -> float:
+        return mean_tiles(self.gemm.pixels, box) * math.prod(self.gemm.taps)
+
     def _untrimmed_box(self) -> Box:
         widest = 16 if self.gemm.offsets else MAX_BOX  # a compact box keeps scattered reads in L1
         return best_box(self.gemm.pixels, self.rows, self.gemm.stride, self.span - 1, widest)
@@ -147,8 +163,7 @@ class ConvTiling:
         return PixelTiles(box, box, tuple(map(ceil_div, self.gemm.pixels, box)))
 
     def _trimming_pays(self) -> bool:
-        untrimmed = math.prod((*map(ceil_div, self.gemm.pixels, self._untrimmed_box()), *self.gemm.taps))
-        return self.persistent and _trimmed_taps(self.gemm, self.box) <= 0.93 * untrimmed
+        return self.persistent and _trimmed_taps(self.gemm, self.box) <= 0.93 * self._all_taps(self._untrimmed_box())
 
     @property
     def kept_bytes(self) -> int:
@@ -161,51 +176,53 @@ class ConvTiling:
         room -= self.kept_bytes
         if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
             room -= self.warp_scratch * self.consumers // 32
-        return min(
-            room // self.stage_bytes,
-            4 if self.gemm.offsets else _MAX_STAGES,
-            self.steps * ceil_div(self.tiles, self.blocks),
-        )
+        return min(room // self.stage_bytes, 4 if self.gemm.offsets else _MAX_STAGES, self._most_steps)
 
     def _cluster_room(self) -> int:
         """A cluster must fit within one group of about 16 multiprocessors, so larger ones leave some idle."""
-        cores = self.target.cores * self.resident
-        return cores if self.split <= 2 else cores * 10 // 11
+        return self.slots if self.split <= 2 else self.slots * 10 // 11
 
     def is_valid(self) -> bool:
-        cores = self.target.cores
         if self.trim and not self._trimming_pays():
             return False
-        if self.split > 1 and (not self.is_staged or self.all_steps % self.split or self.steps < 2):
+        # A depth that varies is split unevenly: TMA fills the steps beyond its end with zeros.
+        divides = isinstance(self.chunks, Size) or self.all_steps % self.split == 0
+        if self.split > 1 and (not self.is_staged or not divides or hint(self.steps) < 2):
             return False
-        if self.split > 1 and (self.blocks > self._cluster_room() or self.teams * self.slices > 1):
+        if self.split > 1 and (hint(self.blocks) > self._cluster_room() or self.teams * self.slices > 1):
             return False
         if self.teams > 1 and not self.persistent:
             return False
-        if self.resident > 1 and self.accumulators * self.consumers > 64 * 128 and self.blocks > cores:
+        if self.accumulators * self.consumers > 64 * 128 and self.shares_core:
             return False
         beside_stages = self.warp_scratch * self.consumers // 32 + self.kept_bytes + BARRIER_BYTES
         if beside_stages > self.target.shared_memory // self.resident:
             return False
-        return self.stages >= min(3, self.steps * ceil_div(self.tiles, self.blocks))
+        return self.stages >= min(3, self._most_steps)
 
     def finishing_cycles(self, costs: Costs) -> float:
         return costs.epilogue + costs.epilogue_column * self.slices * self.groups * self.columns
 
     def estimate(self, costs: Costs = Costs()) -> float:  # noqa: B008
         """Cycles. It only has to rank tilings; a race decides among the best."""
-        gemm, cores = self.gemm, self.target.cores
-        work, shares_core = self.tiles * self.split, self.blocks > cores
+        gemm = self.gemm
+        moved_bytes = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize
+        cycles = functools.partial(self._cycles, costs, self.finishing_cycles(costs))
+        return mean_estimate(cycles, self.tiles, self.blocks, self.steps, moved_bytes)
+
+    def _cycles(self, costs: Costs, finish: float, tiles: int, blocks: int, steps: int, moved_bytes: int) -> float:
+        cores = self.target.cores
+        work, shares_core = tiles * self.split, self.resident > 1 and blocks > cores
         instructions = self.products * self.rows / 64 * self.span * self.row_bytes / 32
         multiply = instructions * max(self.columns / 2, 16 + self.columns / 4)
         load = self.loaded_bytes / min(costs.core_rate, costs.cache_rate / min(work, cores))
-        main = self.steps * self.useful * _slowest(multiply, load, costs.crowded_step if shares_core else costs.step)
-        finish = self.finishing_cycles(costs)
+        main = steps * self.useful * _slowest(multiply, load, costs.crowded_step if shares_core else costs.step)
         overlapped = max(main + costs.exposed * finish, (main + finish) / 2)
-        tile = overlapped if self.teams > 1 or shares_core else main + finish
+        tile = overlapped if (self.teams > 1 and tiles > blocks) or shares_core else main + finish
         gather = costs.gather + costs.gather_block * self.split + costs.gather_column * self.columns * self.groups
-        memory = (gemm.x.numel + gemm.weight.numel + gemm.epilogue.out.numel) * gemm.x.itemsize / costs.memory_rate
-        return _slowest(costs.launch + tile * ceil_div(work, cores) + gather * (self.split > 1), memory)
+        rounds = ceil_div(blocks, self._cluster_room())  # of clusters, which may outgrow the device within a range
+        total = costs.launch * rounds + tile * ceil_div(work, cores) + gather * rounds * (self.split > 1)
+        return _slowest(total, moved_bytes / costs.memory_rate)
 
 
 def _slowest(*times: float) -> float:
@@ -216,12 +233,13 @@ def _slowest(*times: float) -> float:
 def tilings(gemm: Gemm, target: Target, kind: Callable[..., ConvTiling] = ConvTiling) -> list[Config]:
     """Valid configs, the most promising first, with similar ones moved back so that a short list is varied."""
     total = gemm.columns * len(gemm.weights)
-    even = {n: even_tile(total, n, gemm.column_unit) for n in (32, 64, 96, 128, 192, 256)}
+    even = {n: even_tile(highest(total), n, gemm.column_unit) for n in (32, 64, 96, 128, 192, 256)}
     widths = {width for limit, width in even.items() if limit % 3 or total % width == 0}
     loadings: list[Config] = [{"halo": False}]
     if 1 < gemm.taps[0] <= MAX_BOX and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
         loadings.append({"halo": True})
-    if any(gemm.padding) and gemm.dilation == (1, 1) and gemm.pixels[0] >= 16 and not gemm.offsets:
+    many_alike = hint(gemm.pixels[0]) >= 16 and not sizes_in(gemm.x.shape[2:4] + gemm.pixels[1:])  # images
+    if any(gemm.padding) and gemm.dilation == (1, 1) and many_alike and not gemm.offsets:
         loadings.append({"halo": False, "trim": True})
     ranked = []
     for (groups, slices, teams, widest), columns, split, loading in itertools.product(

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from ....ir import domain
 from ....ir import expr as E
 from ....ir.dtypes import MMAS
+from ....ir.size import largest, smallest
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Feature, Target
 from ....ir.view import Shape, View, allocate, ceil_div, channels_last
@@ -28,6 +29,8 @@ from ...cuda.tma import MAX_BOX, MAX_STRIDE, TensorMap
 from ...cuda.warp_specialized import Consumer, Loader, Roles, warp_specialized
 from ...cuda.wgmma import Instruction, WgmmaMainLoop
 from ...family import TEMPLATE, Config, Family
+from ..implicit import check_sizes
+from ..ranges import mean_estimate, mean_tiles
 
 _PANEL, _ROW_BYTES = 64, 128  # the channels of one TMA box
 _MMA_DEPTH = 16  # pixels
@@ -68,8 +71,8 @@ def _best_box(pixels: Shape, stride: Shape, halo: int, most: int) -> Shape | Non
         reach = (length * step for length, step in zip((box[0] + halo, *box[1:]), stride, strict=True))
         return math.prod(box) % _MMA_DEPTH == 0 and max(reach) <= MAX_BOX
 
-    def cost(box: Shape) -> tuple[int, ...]:
-        return math.prod(map(ceil_div, pixels, box)) * ((2 * box[0] + halo) * math.prod(box[1:]) + 32), -box[3]
+    def cost(box: Shape) -> tuple[float, ...]:
+        return mean_tiles(pixels, box) * ((2 * box[0] + halo) * math.prod(box[1:]) + 32), -box[3]
 
     return min(filter(fits, boxes), key=cost, default=None)
 
@@ -93,7 +96,7 @@ class _Tiling:
         self.grid = (ceil_div(filters, self.filters), 1 if self.halo else taps_y, *taps)
         self.grid += (ceil_div(channels, self.channels),)
         self.tiles, self.boxes = math.prod(self.grid), math.prod(self.counts)
-        self.split = max(1, min(self.target.cores // self.tiles, self.boxes // _MIN_STAGES))
+        self.split = largest(1, smallest(self.target.cores // self.tiles, self.boxes // _MIN_STAGES))
         self.box_bytes = math.prod(self.box) * _ROW_BYTES
         self.x_start = self.groups * self.slices * self.box_bytes
         self.panel_pitch = self.box_bytes // self.box[0] if self.halo else self.box_bytes
@@ -108,11 +111,14 @@ class _Tiling:
 
     def estimate(self) -> float:
         """Cycles. It only has to rank tilings."""
-        blocks, cores = self.tiles * self.split, self.target.cores
+        return mean_estimate(self._cycles, self.boxes, self.split)
+
+    def _cycles(self, boxes: int, split: int) -> float:
+        blocks, cores = self.tiles * split, self.target.cores
         multiply = self.x_start / _ROW_BYTES / _MMA_DEPTH * max(32 * self.panels, 16 + 16 * self.panels)
         load = self.stage_bytes / min(_CORE_RATE, 2 * _CACHE_RATE / min(blocks, cores))
-        main = ceil_div(self.boxes, self.split) * math.hypot(multiply, load) * ceil_div(blocks, cores)
-        return main + 2 * 4 * self.split * self.step.out.numel / _CACHE_RATE
+        main = ceil_div(boxes, split) * math.hypot(multiply, load) * ceil_div(blocks, cores)
+        return main + 2 * 4 * split * self.step.out.numel / _CACHE_RATE
 
 
 class _PixelLoader(Loader[Work]):
@@ -196,6 +202,7 @@ def _is_dense(view: View) -> bool:
 def configs(step: Step, target: Target) -> list[Config]:
     if not target.has(Feature.WGMMA) or not isinstance(step, WeightGradient) or max(step.stride) > MAX_STRIDE:
         return []
+    check_sizes((step.out.shape, step.stride, step.padding, step.dilation), step.x, step.grad)
     if not (_is_dense(step.x) and _is_dense(step.grad)):
         return []
     step = _over_rows(step)
@@ -219,4 +226,6 @@ def expand(step: WeightGradient, config: Config, target: Target) -> list[Step]:
     return [Launch("hopper_weight_gradient", generate, replace(step, out=parts), config), domain.simplify(total)]
 
 
-FAMILY = Family("hopper_weight_gradient", configs, expand, quick=3, priority=lambda step, target: TEMPLATE)
+FAMILY = Family(
+    "hopper_weight_gradient", configs, expand, quick=3, priority=lambda step, target: TEMPLATE, any_size=True
+)
