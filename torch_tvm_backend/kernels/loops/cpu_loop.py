@@ -143,10 +143,13 @@ class Nest:
         self.results[node] = [code.let(convert(parts[0], vector_type(node.dtype, lanes_of(parts[0]))))]
 
 
-def is_worth_threads(loop: Loop, values: list[Expr]) -> bool:
+def peak(work: int) -> int:
     """Threads that are not needed cost less than missing ones, so a wide range is judged near its top."""
-    work = loop.out.numel * len(E.walk(values))
-    return max(hint(work), highest(work) // 4) >= PARALLEL_WORK
+    return max(hint(work), highest(work) // 4)
+
+
+def is_worth_threads(loop: Loop, values: list[Expr]) -> bool:
+    return peak(loop.out.numel * len(E.walk(values))) >= PARALLEL_WORK
 
 
 def generate(loop: Loop, config: Config, target: Target) -> Code:

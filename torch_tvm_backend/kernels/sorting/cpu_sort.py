@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from ...ir.size import highest
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
 from ...ir.view import FLOAT_TYPES, Opaque, View, allocate
@@ -17,6 +18,7 @@ from ..codegen.code import Code, Tir, convert, select
 from ..codegen.cpu_emitter import CpuEmitter
 from ..codegen.emitter import storage_type
 from ..family import LAST, Config, Family
+from ..loops.cpu_loop import peak
 
 _PARALLEL_ELEMENTS = 2**12
 
@@ -57,8 +59,8 @@ class _Row:
 def generate(op: MergeSort, config: Config, target: Target) -> Code:
     code, sort, positions = Code(op), op.sort, op.positions
     (rows, length), kept = sort.x.shape, sort.values.shape[1]
-    passes = (length - 1).bit_length()
-    with code.loop(rows, "parallel" if sort.x.numel >= _PARALLEL_ELEMENTS else "serial") as number:
+    passes = (highest(length) - 1).bit_length()  # one too many merely copies
+    with code.loop(rows, "parallel" if peak(sort.x.numel) >= _PARALLEL_ELEMENTS else "serial") as number:
         row = _Row(code, op, number)
         with code.loop(length) as at:
             row.store(positions, at, 0, at)
@@ -89,7 +91,7 @@ def generate(op: MergeSort, config: Config, target: Target) -> Code:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    return [{}] if isinstance(step, Sort) and not target.is_gpu and step.x.shape[1] < 2**29 else []
+    return [{}] if isinstance(step, Sort) and not target.is_gpu and highest(step.x.shape[1]) < 2**29 else []
 
 
 def expand(sort: Sort, config: Config, target: Target) -> list[Step]:
@@ -97,4 +99,6 @@ def expand(sort: Sort, config: Config, target: Target) -> list[Step]:
     return [Launch("cpu_sort", generate, MergeSort(sort, allocate("int32", (rows, 2, length))), config)]
 
 
-FAMILY = Family("cpu_sort", configs, expand, quick=1, priority=lambda step, target: LAST, outclassed_by="library")
+FAMILY = Family(
+    "cpu_sort", configs, expand, quick=1, priority=lambda step, target: LAST, outclassed_by="library", any_size=True
+)

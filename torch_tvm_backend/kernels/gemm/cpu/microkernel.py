@@ -13,15 +13,17 @@ from contextlib import ExitStack
 from tvm import tirx
 
 from ....ir import expr as E
+from ....ir.size import Size, highest, hint, largest, lowest
 from ....ir.steps import Launch, Step
 from ....ir.target import Target
 from ....ir.view import FLOAT_TYPES, ceil_div
 from ....ops.contraction import Contraction, Conv
-from ...codegen.code import Code, Tir, convert, minimum, vector_type
+from ...codegen.code import Code, Tir, convert, equal, minimum, select, vector_type
 from ...codegen.cpu_emitter import CpuEmitter
 from ...codegen.cpu_math import expand_math
 from ...codegen.emitter import Tile, storage_type, widen
 from ...family import VENDOR, Config, Family, distinct
+from ...loops.cpu_loop import peak
 from ..implicit import Gemm
 from .packing import PackedGemm, packed, products
 
@@ -33,63 +35,84 @@ _RACED_FLOPS = 2**24  # a smaller product cannot gain enough on the libraries to
 
 
 class _Kernel:
-    """The last tile along each axis is moved back to lie inside, and its epilogue skips what is done already."""
+    """The last tile along each axis is moved back to lie inside, and its epilogue skips what is done already.
+
+    A width that varies may be less than one tile. Its rows are shared out evenly, among tiles of several heights.
+    """
 
     def __init__(self, op: PackedGemm, config: Config) -> None:
         self.op, self.code, self.lanes = op, Code(op), op.weight.shape[5]
         self.emitter, self.vector = CpuEmitter(self.code), vector_type("float32", self.lanes)
         self.width, self.panels = op.epilogue.shape[3], op.weight.shape[1]
-        self.rows, self.vectors = min(config["rows"], self.width), min(config["vectors"], self.panels)
-        self.cells = list(itertools.product(range(self.rows), range(self.vectors)))
+        self.rows, self.vectors = min(config["rows"], highest(self.width)), min(config["vectors"], lowest(self.panels))
+        self.across = ceil_div(self.width, self.rows)
 
     def build(self) -> Code:
         op, code = self.op, self.code
         groups, images, height = op.epilogue.shape[:3]
-        tiling, blocks = (images, height, ceil_div(self.width, self.rows)), ceil_div(self.panels, self.vectors)
+        tiling, blocks = (images, height, self.across), ceil_div(self.panels, self.vectors)
         tiles = math.prod(tiling)
-        chunks = ceil_div(tiles, max(_CACHED_BYTES // (4 * self.rows * op.x.shape[4] * math.prod(op.stride)), 16))
+        tile_bytes = 4 * self.rows * max(hint(op.x.shape[4]), 1) * math.prod(op.stride)
+        chunks = largest(ceil_div(tiles, max(_CACHED_BYTES // tile_bytes, 16)), 1)
         counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
-        parallel = 2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5]) >= _PARALLEL_FLOPS
+        parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5])) >= _PARALLEL_FLOPS
         with code.loop(math.prod(counts), "parallel" if parallel else "serial") as task:
             group, chunk, block, within = code.unravel(task, counts)
             tile = code.let(chunk * counts[3] + within)
-            with code.when(tiles % chunks == 0 or tile < tiles):
+            with code.when(tiles == chunks * counts[3] or tile < tiles):
                 image, y, across = code.unravel(tile, tiling)
-                x = code.let(minimum(across * self.rows, self.width - self.rows))
+                x, rows = self._rows_of(across)
                 panel = code.let(minimum(block * self.vectors, self.panels - self.vectors))
-                sums = code.registers("float32", len(self.cells) * self.lanes, "sums")
-                self._multiply(sums, [group, image, y, x], panel)
-                skipped = (code.let(across * self.rows - x), code.let(block * self.vectors - panel))
-                self._finish(sums, [group, image, y, x], panel, *skipped)
+                sums = code.registers("float32", self.rows * self.vectors * self.lanes, "sums")
+                for count in self._heights():
+                    with code.when(isinstance(rows, int) or equal(rows, count)):
+                        self._multiply(sums, [group, image, y, x], panel, count)
+                first_row = 0 if isinstance(self.width, Size) else code.let(across * self.rows - x)
+                self._finish(sums, [group, image, y, x], panel, rows, first_row, code.let(block * self.vectors - panel))
         return code
+
+    def _rows_of(self, tile: Tir) -> tuple[Tir, Tir]:
+        """The first, and how many."""
+        if not isinstance(self.width, Size):
+            return self.code.let(minimum(tile * self.rows, self.width - self.rows)), self.rows
+        each, taller = divmod(self.width, largest(self.across, 1))
+        if each == self.rows:
+            return self.code.let(tile * each), each
+        first, is_taller = tile * each + minimum(tile, taller), convert(tile, "int32") < taller
+        return self.code.let(first), self.code.let(select(is_taller, each + 1, each))
+
+    def _heights(self) -> range:
+        least = lowest(self.width // largest(self.across, 1)) if isinstance(self.width, Size) else self.rows
+        return range(max(least, 1), self.rows + 1)
 
     def _cell(self, row: Tir, vector: Tir) -> Tir:
         return tirx.Ramp(convert((row * self.vectors + vector) * self.lanes, "int32"), 1, self.lanes)
 
-    def _multiply(self, sums: Tir, pixel: list[Tir], panel: Tir) -> None:
+    def _multiply(self, sums: Tir, pixel: list[Tir], panel: Tir, rows: int) -> None:
         code, (taps_y, taps_x, channels) = self.code, self.op.weight.shape[2:5]
-        runs, zero = ceil_div(channels, _RUN_TERMS), widen(tirx.const(0, "float32"), self.lanes)
+        cells = list(itertools.product(range(rows), range(self.vectors)))
+        runs, zero = largest(ceil_div(channels, _RUN_TERMS), 1), widen(tirx.const(0, "float32"), self.lanes)
         run = ceil_div(channels, runs)
         counts = [taps_y, taps_x, runs, run]
-        outer = next(n for n in range(4) if math.prod(counts[n:]) <= _RUN_TERMS)
-        for cell in self.cells if outer else ():
+        outer = next((n for n in range(3) if highest(math.prod(counts[n:])) <= _RUN_TERMS), 3)
+        for cell in cells if outer else ():
             code.store(sums, self._cell(*cell), zero)
         with ExitStack() as outer_loops:
             at = [outer_loops.enter_context(code.loop(count)) for count in counts[:outer]]
-            running = code.registers(self.vector, len(self.cells))
-            for number in range(len(self.cells)):
+            running = code.registers(self.vector, len(cells))
+            for number in range(len(cells)):
                 code.store(running, number, zero)
             with ExitStack() as inner_loops:
                 at += [inner_loops.enter_context(code.loop(count)) for count in counts[outer:3]]
-                length = code.let(minimum(channels - at[2] * run, run)) if channels % run else run
+                length = code.let(minimum(channels - at[2] * run, run)) if channels != runs * run else run
                 channel = at[2] * run + inner_loops.enter_context(code.loop(length))
-                self._add_products(running, pixel, panel, [at[0], at[1], channel])
-            for number, cell in enumerate(self.cells):
+                self._add_products(running, pixel, panel, rows, [at[0], at[1], channel])
+            for number, cell in enumerate(cells):
                 code.store(
                     sums, self._cell(*cell), running[number] + sums[self._cell(*cell)] if outer else running[number]
                 )
 
-    def _add_products(self, running: Tir, pixel: list[Tir], panel: Tir, term: list[Tir]) -> None:
+    def _add_products(self, running: Tir, pixel: list[Tir], panel: Tir, rows: int, term: list[Tir]) -> None:
         op, code, x, weight = self.op, self.code, self.op.x, self.op.weight
         window = [op.origin[d] + pixel[2 + d] * op.stride[d] + term[d] * op.dilation[d] for d in range(2)]
         x_at = code.let(code.position(x, [*pixel[:2], *window, term[2]]))
@@ -99,13 +122,13 @@ class _Kernel:
             place = tirx.Ramp(weight_at + vector * weight.strides[1], convert(1, code.index_type), self.lanes)
             stored = code.memory[weight.buffer].load(storage_type(weight.dtype), place)
             factors.append(code.let(self.emitter.from_storage(stored, weight.dtype)))
-        for row in range(self.rows):
+        for row in range(rows):
             scalar = code.memory[x.buffer].load("float32", x_at + row * op.stride[1] * x.strides[3])
             value = code.let(widen(scalar, self.lanes))
             for number, factor in enumerate(factors, row * self.vectors):
                 code.store(running, number, self.emitter.fma(value, factor, running[number]))
 
-    def _finish(self, sums: Tir, pixel: list[Tir], panel: Tir, first_row: Tir, first_vector: Tir) -> None:
+    def _finish(self, sums: Tir, pixel: list[Tir], panel: Tir, rows: Tir, first_row: Tir, first_vector: Tir) -> None:
         code, lanes, epilogue = self.code, self.lanes, self.op.epilogue
         value, (whole, rest) = expand_math(epilogue.value), divmod(epilogue.shape[4], lanes)
 
@@ -118,11 +141,11 @@ class _Kernel:
         if whole:
             with code.loop(code.let(minimum(whole - panel, self.vectors) - first_vector)) as step:
                 vector = code.let(first_vector + step)
-                with code.loop(self.rows - first_row) as row:
+                with code.loop(rows - first_row) as row:
                     store(first_row + row, vector * lanes, sums[self._cell(first_row + row, vector)], lanes)
         if rest:
             is_last = self.panels == self.vectors or tirx.EQ(panel, convert(self.panels - self.vectors, "int32"))
-            with code.when(is_last), code.loop(rest) as lane, code.loop(self.rows - first_row) as row:
+            with code.when(is_last), code.loop(rest) as lane, code.loop(rows - first_row) as row:
                 column = (self.vectors - 1) * lanes + lane
                 store(first_row + row, column, sums[(first_row + row) * self.vectors * lanes + column], 1)
 
@@ -140,20 +163,21 @@ def _tiles(gemm: Gemm, target: Target) -> list[Config]:
         rows, vectors = tile
         loads = rows + 2 * vectors  # the weights come from further away
         slots = max(rows * vectors, _FMAS_IN_FLIGHT, loads) + loads / 8
-        return ceil_div(width, rows) * ceil_div(panels, vectors) * slots
+        tiles = hint(width) / rows if isinstance(width, Size) else ceil_div(width, rows)
+        return tiles * ceil_div(hint(panels), vectors) * slots
 
     def best_with(vectors: int) -> tuple[int, int]:
-        most = min((registers - 1 - vectors) // vectors, width, 14)
+        most = min((registers - 1 - vectors) // vectors, highest(width), 14)
         return min(((rows, vectors) for rows in range(1, most + 1)), key=cost)
 
-    tiles = sorted((best_with(vectors) for vectors in (1, 2, 3, 4, 6) if vectors <= panels), key=cost)
+    tiles = sorted((best_with(vectors) for vectors in (1, 2, 3, 4, 6) if vectors <= lowest(panels)), key=cost)
     return distinct([{"rows": rows, "vectors": vectors} for rows, vectors in tiles])
 
 
 def configs(step: Step, target: Target) -> list[Config]:
     if target.is_gpu or not isinstance(step, Contraction) or step.x.dtype not in FLOAT_TYPES:
         return []
-    is_depthwise = isinstance(step, Conv) and step.columns == step.groups > 1 and step.depth <= 81
+    is_depthwise = isinstance(step, Conv) and step.columns == step.groups != 1 and highest(step.depth) <= 81
     gemms = [] if is_depthwise or step.weight.dtype != step.x.dtype else products(step)[1]
     return _tiles(gemms[0], target) if gemms else []
 
@@ -168,9 +192,12 @@ def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
 
 def _family(name: str, *, large: bool) -> Family:
     def offered(step: Step, target: Target) -> list[Config]:
-        return configs(step, target) if isinstance(step, Contraction) and (step.flops >= _RACED_FLOPS) == large else []
+        is_large = isinstance(step, Contraction) and peak(step.flops) >= _RACED_FLOPS
+        return configs(step, target) if is_large == large else []
 
-    return Family(name, offered, expand, 2, lambda step, target: VENDOR + 0.5, "" if large else "library")
+    return Family(
+        name, offered, expand, 2, lambda step, target: VENDOR + 0.5, "" if large else "library", any_size=True
+    )
 
 
 FAMILIES = (_family("cpu_gemm", large=True), _family("small_cpu_gemm", large=False))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ....ir import domain
 from ....ir import expr as E
+from ....ir.size import surely_le
 from ....ir.steps import Loop, Pair, Step, copy
 from ....ir.view import Opaque, Shape, View, allocate, ceil_div, put
 from ....ops.contraction import Contraction, Conv, Matmul
@@ -60,7 +61,7 @@ def _padded(gemm: Gemm, steps: list[Step]) -> tuple[View, Pair]:
     for axis, taps, stride, pad, gap in geometry:
         reach = (taps - 1) * gap
         low, high = min(reach, 0) - pad, (gemm.epilogue.shape[axis] - 1) * stride + max(reach, 0) - pad
-        if low < 0 or high >= x.shape[axis]:
+        if low < 0 or not surely_le(high + 1, x.shape[axis]):
             shape, indices[axis] = put(shape, axis, high - low + 1), E.position(axis, 5, 1, low)
         origin.append(-pad - (low if axis in indices else 0))
     if indices or x.dtype != "float32":
