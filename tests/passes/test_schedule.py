@@ -8,6 +8,7 @@ import pytest
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.graph import Graph
 from torch_tvm_backend.ir.hazards import dependencies
+from torch_tvm_backend.ir.size import Symbol, evaluate, symbol
 from torch_tvm_backend.ir.steps import Call, Launch, Loop, copy
 from torch_tvm_backend.ir.view import Role, allocate
 from torch_tvm_backend.passes.memory.arena import plan_memory
@@ -60,6 +61,34 @@ def test_branches_are_ordered_and_share_memory_safely(seed):
             assert users[a] <= before[writer[b]] or users[b] <= before[writer[a]]
     assert all(users[value] <= before[number] for number, values in plan.releases.items() for value in values)
     assert plan.size < sum(buffer.nbytes for buffer in plan.offsets)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_arena_closes_up_at_smaller_sizes_and_keeps_its_buffers_apart(seed):
+    rng, n, m = random.Random(seed), symbol(0, 9, 128), symbol(1, 2, 64)
+    values, steps = [allocate("float32", (64,))], []
+    for _ in range(40):
+        size = rng.choice([n * m * 24, n * n, 7 * m + 1, 100, (n + 1) // 2 * m])
+        steps.append(launch(*rng.sample(values[-6:], min(len(values), 2)), size=size))
+        values += steps[-1].outputs()
+    symbols, schedule = (*n.symbols, *m.symbols), on_streams(steps)
+    plan = plan_memory(Graph(values[:1], {}, steps, values[-1:], symbols=symbols), schedule)
+    before, writer = predecessors(schedule), {step.writes()[0]: k for k, step in enumerate(schedule.steps)}
+    users = {v: {k for k, step in enumerate(schedule.steps) if v in step.reads()} | {w} for v, w in writer.items()}
+
+    class ByNumber(list):
+        def __getitem__(self, each: Symbol):
+            return super().__getitem__(each.number)
+
+    for sizes, most in ((128, 64), plan.size), ((128, 2), plan.size), ((9, 64), plan.size), ((31, 15), plan.size // 8):
+        point = ByNumber(sizes)
+        for ends in plan.places:
+            point.append(end := max(evaluate(each, point) for each in ends))
+        spans = {b: (evaluate(at, point), evaluate(at + b.nbytes, point)) for b, at in plan.offsets.items()}
+        assert all(low % 256 == 0 and high <= end <= most for low, high in spans.values())
+        for a, b in itertools.combinations(spans, 2):
+            if spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1]:
+                assert users[a] <= before[writer[b]] or users[b] <= before[writer[a]]
 
 
 @pytest.mark.parametrize(("mib", "alive"), [(1, 12), (32, 4), (512, 1)])

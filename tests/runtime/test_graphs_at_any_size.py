@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch_tvm_backend.ir.size import Symbol, symbol
 from torch_tvm_backend.ir.view import Layout, Role, round_up
 from torch_tvm_backend.plan import sections
 from torch_tvm_backend.plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Slot, Whole, Window
-from torch_tvm_backend.runtime import sized_graphs, sized_replay
+from torch_tvm_backend.runtime import section_graphs, sized_graphs, sized_replay
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.runtime.program import Program
 from torch_tvm_backend.runtime.workspace import Workspace
@@ -182,6 +183,7 @@ def test_more_sizes_in_use_than_graphs_do_not_evict_each_other(gpu, monkeypatch)
 def test_a_training_loop_reaches_replays_and_gives_up_what_is_donated(gpu, monkeypatch):
     monkeypatch.setattr(sections, "_LEAST_SAVING", 1)
     monkeypatch.setattr(sized_graphs, "_MAX_STAGED_BYTES", 0)
+    monkeypatch.setattr(sized_replay, "_SMALL_ARENA", 0)
     model, rng = Model(gpu, count=2, donates=True, keeps_arena=False), random.Random(0)
     batches = [(torch.empty(n), torch.empty(n)) for n in range(10, 490, 10)]
     epochs = [{model(*batch) for batch in rng.sample(batches, 48)} for _ in range(4)]
@@ -189,6 +191,30 @@ def test_a_training_loop_reaches_replays_and_gives_up_what_is_donated(gpu, monke
     assert model.args[:2] == [None, None] and not gpu.allocator.in_use
     squatter = gpu.allocator.empty((model.program.main.at([10]).arena_bytes,), (1,), torch.uint8).zero_()
     assert REPLAYED not in model(*batches[0]) and not squatter.any()
+
+
+def test_a_small_training_step_is_replayed_whatever_its_addresses(gpu):
+    model, issued = Model(gpu, keeps_arena=False), []
+    for _ in range(5):
+        issued.append(model.elsewhere(70))
+        model.kept.append(gpu.allocator.empty((model.program.main.at([70]).arena_bytes,), (1,), torch.uint8))
+    assert issued == [PLAIN, CAPTURED, COPIED, COPIED, COPIED]
+
+
+def test_large_tensors_are_not_copied_but_small_ones_beside_them_are(gpu, monkeypatch):
+    """The output's slot is twice as long, and the input alone is small."""
+    monkeypatch.setattr(sized_graphs, "_MAX_STAGED_BYTES", 1000)
+    monkeypatch.setattr(section_graphs, "_SMALL_BYTES", 400)
+    model = Model(gpu)
+    main = model.program.main
+    x, weight, out, *others = main.plan.slots
+    spread = replace(out, layout=replace(out.layout, shape=(2 * out.layout.shape[0],)))
+    model.program.main = Executable(replace(main.plan, slots=(x, weight, spread, *others)), main.kernels)
+    inputs, issued = [torch.empty(100).random_(100) for _ in range(4)], []
+    for x in inputs:
+        assert torch.equal(model.program([x, model.weight], (100,))[0][:100], model.wanted(x))
+        issued.append(gpu.issued())
+    assert issued == [PLAIN, CAPTURED, "copy replay", "copy replay"]
 
 
 def test_a_library_call_is_probed_once_for_all_sizes(gpu):

@@ -23,6 +23,8 @@ from ..errors import warn_once
 from ..lowering import SIZES
 from ..options import Options
 from ..runtime import overlap, weight_guard
+from ..runtime.program import Program
+from ..runtime.workspace import Workspace
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
@@ -86,7 +88,7 @@ class CompiledGraph:
         self._runners: dict[Hashable, Runner] = {}  # by key and point: the programs, with their sizes filled in
         self._spent = 0  # of _MAX_PROGRAMS
         self._invalidated: set[Hashable] = set()  # keys that the background gave up on, because a switch changed
-        self._lock = threading.Lock()
+        self._lock, self._workspace = threading.Lock(), Workspace()
 
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
         """A caller whose arguments no guard covers tells them apart by `variant`."""
@@ -169,6 +171,8 @@ class CompiledGraph:
             self._forget(wanted.key, box)
             raise program.error
         sizes = () if program == self._in_pytorch else values_in(box, point)
+        if isinstance(program, Program):
+            program.workspace = self._workspace
         if len(self._runners) >= _MAX_KNOWN_CALLS:
             self._runners.clear()
         runner = self._runners[wanted.key, point] = partial(program, sizes=sizes) if sizes else program

@@ -49,7 +49,7 @@ def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> N
 class Staging(NamedTuple):
     """The slots that a staged call copies through tensors of our own."""
 
-    slots: list[int]
+    slots: dict[int, int]  # with their bytes
     copied_in: list[int]
     copied_out: list[int]
     copied_bytes: int  # 0 if a plain launch costs less
@@ -70,7 +70,7 @@ class SectionCapture:
         self.fresh = returned if self.makes_the_outputs else fresh
         self.places = {slot: n for n, slot in enumerate((*self.moving, *self.fresh))}
         self._copyable = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
-        self._written = [*(slot for slot in self._copyable if slot in section.rewritten), *self.fresh]
+        self._written = [*filter(set(section.rewritten).__contains__, self._copyable), *self.fresh]
 
     @property
     def has_given_up(self) -> bool:
@@ -83,7 +83,7 @@ class SectionCapture:
         into, out_of = ([slot for slot in slots if slot in sizes] for slots in (self._copyable, self._written))
         copied = sum(map(sizes.__getitem__, (*into, *out_of)))
         saves_launches = len(self._section.numbers) > _STAGING_LAUNCHES + copied // _BYTES_PER_LAUNCH
-        return Staging(list(sizes), into, out_of, copied if copied <= limit and saves_launches else 0)
+        return Staging(sizes, into, out_of, copied if copied <= limit and saves_launches else 0)
 
     def record(
         self, executable: Executable, frame: Frame, context: Callable[[torch.device], CaptureContext]

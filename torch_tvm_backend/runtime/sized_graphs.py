@@ -6,6 +6,7 @@ addresses of the staged tensors. Each is captured once the addresses that it wou
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from operator import attrgetter, itemgetter
@@ -24,6 +25,8 @@ _FEW_COPIES = 4  # for more, one launch of PyTorch's costs less than a driver ca
 _GRAPHS_AT_A_SIZE, _COUNTED_AT_A_SIZE = 4, 32
 _USES_TO_CAPTURE, _USES_TO_EVICT = 2, 16
 _USES_TO_SPARE_COPIES = 64  # which then have cost about as much as a capture
+
+_Copy = tuple[int, int, int]  # a tensor's place, its stand-in's offset in the workspace, and their bytes
 
 
 class _Graph:
@@ -51,17 +54,14 @@ class SizedGraphs:
         self.graphs: dict[Key, _Graph] = {}
         self.stand_ins: dict[int, torch.Tensor] = {}  # by place among the tensors
         self._counts: dict[int, tuple[int, int]] = {}  # by a key's hash: its uses, and the clock at the first
-        staging, places = section.staging_within(_MAX_STAGED_BYTES, sized.nbytes), section.places
-        self._offsets: dict[int, int] = {}
-        self.end = start
-        for slot in staging.slots if staging.copied_bytes else ():
-            self._offsets[slot], self.end = self.end, self.end + round_up(sized.nbytes(slot), 256)
-        self._into, self._out_of = (
-            [(places[slot], self._offsets[slot], sized.nbytes(slot)) for slot in slots if slot in self._offsets]
-            for slots in (staging.copied_in, staging.copied_out)
-        )
-        self._opaque = [places[slot] for slot in staging.copied_in if sized.plan.slots[slot].opaque]
-        self._staged_key = itemgetter(0, 1, *(2 + n for slot, n in places.items() if slot not in self._offsets))
+        staging = section.staging_within(_MAX_STAGED_BYTES, sized.nbytes)
+        staged = staging.slots if staging.copied_bytes else {}
+        *offsets, self.end = itertools.accumulate((round_up(nbytes, 256) for nbytes in staged.values()), initial=start)
+        self._staging, self._offsets = staging, dict(zip(staged, offsets, strict=True))
+        self._staged_key = itemgetter(0, 1, *(2 + n for slot, n in section.places.items() if slot not in staged))
+        self._into: list[_Copy] = []
+        self._out_of: list[_Copy] = []
+        self._opaque: list[int] = []  # the places of inputs that may have other strides than their stand-ins
 
     def replay(self, key: Key, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a staged graph could serve the call, which has no graph of its own."""
@@ -85,6 +85,14 @@ class SizedGraphs:
                 copy_memory(key[2 + n], memory + offset, nbytes, stream)
         graph.last_use = self._workspace.clock
         return True
+
+    def _plan_copies(self) -> None:
+        staging, places, slots = self._staging, self.section.places, self._sized.plan.slots
+        self._into, self._out_of = (
+            [(places[slot], self._offsets[slot], staging.slots[slot]) for slot in copied]
+            for copied in (staging.copied_in, staging.copied_out)
+        )
+        self._opaque = [places[slot] for slot in staging.copied_in if slots[slot].opaque]
 
     def _make_stand_ins(self) -> dict[int, torch.Tensor]:
         memory, own = self._workspace.memory, {}
@@ -129,6 +137,7 @@ class SizedGraphs:
     def capture(self, key: Key, frame: Frame) -> None:
         """`frame` is as it was before the section ran, and is used up."""
         if len(key) < 2 + len(self.section.places):
+            self._plan_copies()
             own = self._make_stand_ins()
             for slot in self._offsets:
                 frame.slots[slot] = own[self.section.places[slot]]

@@ -23,14 +23,18 @@ from .workspace import Workspace
 # A graph holds about 3 KB for each of its nodes, and as much as 32 nodes besides. So this is about 150 MB.
 _MAX_NODES, _NODES_OF_A_GRAPH, _LEAST_GRAPHS = 48 * 2**10, 32, 16
 _REMEMBERED_SIZES = 256  # of those without a graph; up to twice as many are kept
+_SMALL_ARENA = 2**24  # bytes; the workspace holds such a one even for training, so that its address cannot vary
 
 _address = torch.Tensor.data_ptr
 
 
 class _AtSize:
-    __slots__ = ("last_use", "nbytes", "only", "pool_bytes", "sections", "sized")
+    __slots__ = ("keeps_arena", "last_use", "nbytes", "only", "pool_bytes", "sections", "sized")
 
-    def __init__(self, sized: Executable, sections: list[SizedGraphs | None], pool_bytes: int) -> None:
+    def __init__(
+        self, sized: Executable, sections: list[SizedGraphs | None], pool_bytes: int, keeps_arena: bool
+    ) -> None:
+        self.keeps_arena = keeps_arena
         self.sized, self.sections, self.pool_bytes, self.last_use = sized, sections, pool_bytes, 0
         self.nbytes = max(each.end for each in sections if each)
         self.only: SizedGraphs | None = None
@@ -98,9 +102,11 @@ class SizedReplay:
         if len(self._sizes) >= self._most_sizes:
             self._forget_sizes()
         sized, workspace = self._executable.at(sizes), self._workspace
-        start = sized.arena_bytes if self._keeps_arena else 0
+        keeps_arena = self._keeps_arena or sized.arena_bytes <= _SMALL_ARENA
+        start = sized.arena_bytes if keeps_arena else 0
         sections = [each and SizedGraphs(each, sized, workspace, start, self._limit) for each in self._sections]
-        size = self._sizes[sizes] = _AtSize(sized, sections, sum(round_up(sized.nbytes(n), 512) for n in self._pooled))
+        pool_bytes = sum(round_up(sized.nbytes(slot), 512) for slot in self._pooled)
+        size = self._sizes[sizes] = _AtSize(sized, sections, pool_bytes, keeps_arena)
         size.only = sections[0] if len(sections) == 1 and self._keeps_arena else None
         return size
 
@@ -112,7 +118,7 @@ class SizedReplay:
 
     def _frame(self, size: _AtSize, args: Sequence[Any], fresh: Sequence[torch.Tensor] = ()) -> Frame:
         self._workspace.reserve(size.nbytes, size.pool_bytes, size.sized.device)
-        arena = self._workspace.memory if self._keeps_arena else size.sized.new_arena()
+        arena = self._workspace.memory if size.keeps_arena else size.sized.new_arena()
         frame = Frame(size.sized.slots([*args, *self._prepared]), arena)
         if size.only:
             frame.fill(size.only.section.fresh, fresh)
@@ -128,7 +134,7 @@ class SizedReplay:
 
     def _run_sections(self, size: _AtSize, args: Sequence[Any], stream: int) -> list[Any]:
         sized, frame, workspace = size.sized, self._frame(size, args), self._workspace
-        arena = 0 if self._keeps_arena or frame.arena is None else frame.arena.data_ptr()
+        arena = 0 if size.keeps_arena or frame.arena is None else frame.arena.data_ptr()
         workspace.busy = True
         try:
             for number, graphs in enumerate(size.sections):

@@ -1,0 +1,122 @@
+"""Requests of many sizes through `torch.compile`. On a GPU they reach CUDA graphs, within a bound on memory."""
+
+import copy
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.runtime.executable import Executable
+
+WIDTH = 64
+
+
+class Network(nn.Module):
+    """It has branches, and with `library` a step that PyTorch runs."""
+
+    def __init__(self, library=False):
+        super().__init__()
+        self.layers, self.library = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(6)), library
+
+    def forward(self, x):
+        for left, right in zip(self.layers[::2], self.layers[1::2], strict=True):
+            x = left(x).softmax(0) + right(x).tanh()
+            x = x.logcumsumexp(1) if self.library else x
+        return x
+
+
+def compiled(model, **options):
+    options = {"strict": True, "tune": "off", "background": False, **options}
+    return torch.compile(model, backend="tvm", dynamic=False, options=options)
+
+
+def rows(count, device):
+    x = torch.randn(count, WIDTH, device=device)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    return x
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The sections that the VM has launched outside a capture."""
+    seen, run = [], Executable.run
+
+    def watched(executable, number, frame):
+        seen.extend([] if frame.branches else [number])
+        return run(executable, number, frame)
+
+    monkeypatch.setattr(Executable, "run", watched)
+    return seen
+
+
+@pytest.mark.parametrize(("library", "freeze"), [(False, False), (True, True)])
+@torch.no_grad()
+def test_sizes_that_recur_are_replayed_whatever_their_addresses(device, launches, library, freeze):
+    model, rng, kept = Network(library).to(device), random.Random(0), []
+    run, sizes = compiled(model, freeze=freeze), [128, 77, 33, 32, 17, 9]
+    with observe() as seen:
+        for _ in range(6):
+            launches.clear()
+            kept += [(x := rows(count, device), run(x)) for count in rng.sample(sizes, len(sizes))]
+    assert bool(launches) == (device == "cpu") and len(seen) == 2
+    assert seen[0].program.workspace is seen[1].program.workspace
+    assert_close([got for _, got in kept], [model(x) for x, _ in kept], rtol=1e-4, atol=1e-4)
+    x = rows(77, device)
+    for _ in range(6):  # these addresses recur
+        model.layers[0].weight.data.neg_()
+        assert_close(run(x.normal_()), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_threads_on_their_own_streams_share_the_workspace():
+    model = Network(library=True).cuda()
+    run, inputs = compiled(model, freeze=True), [rows(count, "cuda") for count in (20, 99, 31, 64) * 10]
+
+    def serve(_):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            results = [run(x) for x in inputs]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    torch.cuda.synchronize()
+    first = serve(0)
+    with ThreadPoolExecutor(3) as pool, torch.no_grad():
+        assert_close([first, *pool.map(serve, range(3))], [list(map(model, inputs))] * 4, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_memory_is_bounded_after_a_thousand_sizes():
+    model = Network(library=True).cuda()
+    run = compiled(model)
+    with observe() as seen:
+        for _ in range(4):
+            run(rows(1600, "cuda"))
+    torch.cuda.synchronize()
+    reserved, (free, _) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
+    for count in range(600, 1600):
+        for _ in range(2):
+            run(rows(count, "cuda"))
+    torch.cuda.synchronize()
+    (compilation,) = seen
+    assert len(compilation.program.workspace.graphs) > 100
+    assert torch.cuda.memory_reserved() - reserved < 2**25 and free - torch.cuda.mem_get_info()[0] < 300e6
+
+
+@pytest.mark.gpu
+def test_a_training_loop_over_several_sizes_reaches_replays(launches):
+    model = Network().cuda()
+    twin, run, rng = copy.deepcopy(model), compiled(model), random.Random(0)
+    batches = [rows(count, "cuda") for count in (33, 50, 97, 128)]
+    for _ in range(6):
+        launches.clear()
+        for x in rng.sample(batches, len(batches)):
+            for network, forward in (model, run), (twin, twin):
+                network.zero_grad()
+                forward(x).square().mean().backward()
+            assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)), rtol=1e-3, atol=1e-5)
+    assert not launches
