@@ -104,7 +104,7 @@ class SizedReplay:
         sized, workspace = self._executable.at(sizes), self._workspace
         keeps_arena = self._keeps_arena or sized.arena_bytes <= _SMALL_ARENA
         start = sized.arena_bytes if keeps_arena else 0
-        sections = [each and SizedGraphs(each, sized, workspace, start, self._limit) for each in self._sections]
+        sections = [SizedGraphs(s, sized, workspace, start, self._limit) if s else None for s in self._sections]
         pool_bytes = sum(round_up(sized.nbytes(slot), 512) for slot in self._pooled)
         size = self._sizes[sizes] = _AtSize(sized, sections, pool_bytes, keeps_arena)
         size.only = sections[0] if len(sections) == 1 and self._keeps_arena else None
