@@ -132,3 +132,7 @@ def test_the_library_on_a_gpu(cuda_like, case, ranges):
 )
 def test_float32(device, family, case, ranges):
     check(family, case(device, torch.float32), ranges, tolerance=1e-4)
+
+
+def test_the_cpu_kernel_follows_a_band():
+    check("cpu_attention", after_a_cache("cpu", torch.float32), [(9, 140), (2, 130)], tolerance=1e-5)

@@ -1,5 +1,7 @@
 """The CPU's kernels at sizes that are known only when they run."""
 
+from functools import partial
+
 import pytest
 import torch
 from any_size import compile_for
@@ -17,7 +19,9 @@ def check(function, make, ranges, points, family, weights=(), **options):
         ours = make(*sizes)
         theirs = [each.clone() for each in ours]
         got, want = run.at(sizes, ours), tree_leaves(function(*theirs))
-        torch.testing.assert_close((got, list(ours)), (want, theirs), rtol=1e-4, atol=1e-4, msg=f"{sizes}: {{}}".format)
+        torch.testing.assert_close(
+            (got, list(ours)), (want, theirs), rtol=1e-4, atol=1e-4, equal_nan=True, msg=f"{sizes}: {{}}".format
+        )
     return run
 
 
@@ -115,3 +119,29 @@ def test_a_conv_takes_any_image(name):
         [(5, 12), (5, 40)],
         [(5, 5), (6, 12), (7, 13), (12, 40)],
     )
+
+
+def padding(queries, keys):
+    return (torch.arange(keys) < torch.tensor([[keys - 1], [0]]))[:, None, None]
+
+
+ATTENTION = {
+    "padding": (padding, {}, 2),
+    "bias": (lambda queries, keys: torch.randn(1, 6, queries, keys), {"scale": -0.3}, 3),
+    "causal": (None, {"is_causal": True}, 3),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_takes_any_queries_and_keys(name):
+    mask, settings, vectors = ATTENTION[name]
+
+    def make(queries, keys):
+        query, key, value = torch.randn(2, 6, queries, 20), torch.randn(2, 2, keys, 20), torch.randn(2, 2, keys, 20)
+        key[0, 1, 1, 3] = torch.nan
+        return [query, key, value, *([mask(queries, keys)] if mask else [])]
+
+    attend = partial(F.scaled_dot_product_attention, enable_gqa=True, **settings)
+    points = [(2, 2), (16, 5), (17, 6), (24, 7), (25, 48), (49, 13), (200, 100)]
+    with only_family("cpu_attention", lambda configs: [{"vectors": vectors}]):
+        check(attend, make, [(2, 200), (2, 100)], points, "cpu_attention")

@@ -33,14 +33,19 @@ def _reshaped(dense: View, shape: Sequence[int]) -> View:
     return reshaped
 
 
-def _softmax(step: Attention, scores: View, probs: View) -> Loop:
-    value = E.load(scores) * step.scale
-    if step.mask:
-        mask = E.load(step.mask)
+def masked_scores(step: Attention, products: E.Expr, mask: E.Expr | None) -> E.Expr:
+    """Over (batch, head, query, key)."""
+    value = products * step.scale
+    if mask:
         value = E.where(E.apply("eq", mask, -math.inf), -math.inf, value + mask) if step.masked_fill else value + mask
     if step.is_banded:
         distance, (low, high) = E.index((0, 0, -1, 1)), step.diagonals
         value = E.where((distance >= low) & (distance <= high), value, -math.inf)
+    return value
+
+
+def _softmax(step: Attention, scores: View, probs: View) -> Loop:
+    value = masked_scores(step, E.load(scores), step.mask and E.load(step.mask))
     row_max = E.reduce("amax", value)
     power = E.apply("exp", value - row_max)
     result = E.where(E.apply("eq", row_max, -math.inf), 0, power * (1.0 / E.reduce("sum", power)))

@@ -11,6 +11,7 @@ from ...ir.expr import Expr
 from .fma import add_product
 
 _LN2_HEAD = 355 / 512  # few enough bits that its product with an exponent is exact
+_LEAST_LOG = -87.0  # of a normal float32
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075)
 _ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10))
 _EXP2_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(7))
@@ -24,13 +25,23 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
+def _exp_of_rest(x: Expr, exponent: Expr) -> Expr:
+    """exp(x) / 2^exponent, which is near 1."""
+    rest = add_product(exponent * (_LN2_HEAD - math.log(2)), add_product(exponent * -_LN2_HEAD, x))
+    return _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+
+
 def _exp(x: Expr) -> Expr:
     x = E.clamp(x, -104.0, 89.0)
     exponent = E.apply("nearbyint", E.where(E.apply("eq", x, x), x, 0.0) * (1 / math.log(2)))
-    rest = add_product(exponent * (_LN2_HEAD - math.log(2)), add_product(exponent * -_LN2_HEAD, x))
     half = E.apply("floor", exponent * 0.5)  # two factors reach subnormal results and infinity
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    return series * E.apply("power_of_two", half) * E.apply("power_of_two", exponent - half)
+    return _exp_of_rest(x, exponent) * E.apply("power_of_two", half) * E.apply("power_of_two", exponent - half)
+
+
+def exp_below_one(x: Expr) -> Expr:
+    """For x <= 0 or NaN, as in a softmax. A result that would be subnormal, and slow to multiply, is 0."""
+    exponent = E.apply("nearbyint", E.where(x > _LEAST_LOG, x, _LEAST_LOG) * (1 / math.log(2)))
+    return E.where(x < _LEAST_LOG, 0, _exp_of_rest(x, exponent) * E.apply("power_of_two", exponent))
 
 
 def _tanh(x: Expr) -> Expr:
