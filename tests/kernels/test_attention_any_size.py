@@ -56,7 +56,7 @@ def after_a_cache(device, dtype=torch.float16):
         visible = torch.arange(key.shape[2], device=device) <= positions[:, None]
         return F.scaled_dot_product_attention(shared(new), shared(key), shared(key), visible)
 
-    return attend, lambda new, past: [heads(1, length, 1, device, dtype) for length in (new, past)]
+    return attend, lambda new, past: [heads(1, length, 2, device, dtype) for length in (new, past)]
 
 
 def decoding(device, dtype=torch.float16):
