@@ -193,6 +193,13 @@ def test_a_training_loop_reaches_replays_and_gives_up_what_is_donated(gpu, monke
     assert REPLAYED not in model(*batches[0]) and not squatter.any()
 
 
+def test_addresses_that_settle_late_replace_the_stale_graphs_of_their_size(gpu, monkeypatch):
+    monkeypatch.setattr(sized_graphs, "_MAX_STAGED_BYTES", 0)
+    model, inputs = Model(gpu), [torch.empty(50) for _ in range(9)]
+    waits = [[model(x) for _ in range(20)].index(REPLAYED) for x in inputs]
+    assert waits == [2, 2, 2, 2, 2, 4, 8, 16, 16] and len(gpu.graphs) == 4
+
+
 def test_a_small_training_step_is_replayed_whatever_its_addresses(gpu):
     model, issued = Model(gpu, keeps_arena=False), []
     for _ in range(5):
@@ -202,7 +209,7 @@ def test_a_small_training_step_is_replayed_whatever_its_addresses(gpu):
 
 
 def test_large_tensors_are_not_copied_but_small_ones_beside_them_are(gpu, monkeypatch):
-    """The output's slot is twice as long, and the input alone is small."""
+    """The output's slot is made twice as long, so that only the input is small."""
     monkeypatch.setattr(sized_graphs, "_MAX_STAGED_BYTES", 1000)
     monkeypatch.setattr(section_graphs, "_SMALL_BYTES", 400)
     model = Model(gpu)

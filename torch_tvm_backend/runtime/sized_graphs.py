@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter, itemgetter
 
 import torch
@@ -41,6 +41,14 @@ class _Graph:
             owner.stand_ins = {}  # they would keep the workspace's memory
 
 
+def _evict(graphs: Iterable[_Graph], idle_since: int) -> bool:
+    oldest = min(graphs, key=attrgetter("last_use"), default=None)
+    if oldest is None or oldest.last_use > idle_since:
+        return False
+    oldest.drop()
+    return True
+
+
 class SizedGraphs:
     """`tensors` are the section's moving ones and then its fresh ones. A key is the stream, the address of an arena
     that is not the workspace's or else 0, and the address of each tensor. A staged graph's key omits the staged ones.
@@ -53,7 +61,8 @@ class SizedGraphs:
         self.allocators = [sized.allocator(slot) for slot in section.fresh]
         self.graphs: dict[Key, _Graph] = {}
         self.stand_ins: dict[int, torch.Tensor] = {}  # by place among the tensors
-        self._counts: dict[int, tuple[int, int]] = {}  # by a key's hash: its uses, and the clock at the first
+        self._counts: dict[int, tuple[int, int]] = {}  # by a key's hash: the next use's number, the first's clock
+        self._uses_to_replace = _USES_TO_CAPTURE
         staging = section.staging_within(_MAX_STAGED_BYTES, sized.nbytes)
         staged = staging.slots if staging.copied_bytes else {}
         *offsets, self.end = itertools.accumulate((round_up(nbytes, 256) for nbytes in staged.values()), initial=start)
@@ -118,21 +127,22 @@ class SizedGraphs:
         return next((each for each in keys if each not in self.graphs and self._is_due(each, _USES_TO_CAPTURE)), None)
 
     def _is_due(self, key: Key, needed: int) -> bool:
-        """Where there is no room, a graph gives way only if it was idle while this key was used many times."""
+        """Where there is no room, a graph gives way only if it was idle while this key was being counted."""
         workspace, counts, name = self._workspace, self._counts, hash(key)
-        uses, since = counts.pop(name, (0, workspace.clock))
-        is_crowded, is_full = len(self.graphs) >= _GRAPHS_AT_A_SIZE, len(workspace.graphs) >= self._limit
-        if uses + 1 < (max(needed, _USES_TO_EVICT) if is_crowded or is_full else needed):
-            counts[name] = uses + 1, since
-            if len(counts) > _COUNTED_AT_A_SIZE:
-                del counts[next(iter(counts))]
-            return False
-        rivals = self.graphs.values() if is_crowded else workspace.graphs if is_full else ()
-        if oldest := min(rivals, key=attrgetter("last_use"), default=None):
-            if oldest.last_use > since:
-                return False
-            oldest.drop()
-        return True
+        uses, since = counts.pop(name, (1, workspace.clock))
+        is_crowded = len(self.graphs) >= _GRAPHS_AT_A_SIZE
+        if uses >= needed and not is_crowded and len(workspace.graphs) < self._limit:
+            return True
+        # The allocator takes a few epochs to settle, so this size's own graphs give way soon at first.
+        if uses >= max(needed, self._uses_to_replace) and _evict(self.graphs.values(), since):
+            self._uses_to_replace = min(2 * self._uses_to_replace, _USES_TO_EVICT)
+            return True
+        if uses >= max(needed, _USES_TO_EVICT):
+            return not is_crowded and _evict(workspace.graphs, since)
+        counts[name] = uses + 1, since
+        if len(counts) > _COUNTED_AT_A_SIZE:
+            del counts[next(iter(counts))]
+        return False
 
     def capture(self, key: Key, frame: Frame) -> None:
         """`frame` is as it was before the section ran, and is used up."""
