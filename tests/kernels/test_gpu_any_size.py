@@ -8,8 +8,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from any_size import assert_like_eager
+from support import slow
 
+from torch_tvm_backend.compiler import target_for
 from torch_tvm_backend.dispatch import candidates
+from torch_tvm_backend.ir import expr as E
+from torch_tvm_backend.ir.size import symbol
+from torch_tvm_backend.ir.steps import Loop
+from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.kernels.codegen.code import Code, div
+from torch_tvm_backend.kernels.codegen.compile import host_module
 from torch_tvm_backend.kernels.loops import depthwise
 from torch_tvm_backend.lowering import detection, sampling, translate
 
@@ -61,6 +69,7 @@ def test_rows_share_a_bias_though_no_tile_divides_them(check):
     check("loop", torch.add, lambda n: [(n, 64), (64,)], [(33, 128)], tiled(4, 4))
 
 
+@pytest.mark.slow
 def test_remainders_along_two_axes(check):
     def function(x, bias):
         return torch.slice_scatter(x, x[:, : bias.shape[0]] + bias, 1, 0, bias.shape[0])
@@ -136,10 +145,12 @@ def test_sums_down_the_columns_beside_a_norm(check, training, columns_vary):
     check("sweep", function, lambda n, m=72: [(n, m), (n, m)], ranges)
 
 
+@pytest.mark.slow
 def test_siblings_without_sums(check, training):
     check("sweep", lambda x: (x.sin(), x.cos()), lambda n, m: [(n, m)], [ROWS, (33, 128)])
 
 
+@pytest.mark.slow
 def test_a_norm_and_its_scale_from_one_pass(check):
     def function(x):
         scale = x.abs().amax(1, keepdim=True) / 127
@@ -153,10 +164,12 @@ def test_a_norm_and_its_scale_from_one_pass(check):
     )
 
 
+@pytest.mark.slow
 def test_a_few_rows_times_a_matrix(check):
     check("direct", torch.mm, lambda n, k: [(n, k), (k, 3)], [ROWS, (33, 128)])
 
 
+@pytest.mark.slow
 def test_a_depthwise_conv_and_its_mean(check, monkeypatch):
     def function(x, weight):
         y = F.conv2d(x.permute(0, 3, 1, 2), weight, padding=1, groups=16).relu()
@@ -166,18 +179,19 @@ def test_a_depthwise_conv_and_its_mean(check, monkeypatch):
     check("depthwise", function, lambda h, w: [(2, h, w, 16), (16, 1, 3, 3)], [ROWS, SHORT])
 
 
-@pytest.mark.parametrize(("axis", "in_parts"), [(1, False), (0, True)])
+@pytest.mark.parametrize(("axis", "in_parts"), [(1, False), slow(0, True)])
 def test_prefix_sums(check, axis, in_parts):
     ranges = [(129, 512), ROWS] if in_parts else [ROWS, (33, 1200)]
     pick = lambda config: ("part" in config) == in_parts  # noqa: E731
     check("scan", lambda x: x.cumsum(axis), lambda n, m: [torch.randint(9, (n, m))], ranges, pick)
 
 
-@pytest.mark.parametrize("lengths", [(33, 128), (513, 2049)])
+@pytest.mark.parametrize("lengths", [(33, 128), slow((513, 2049))])
 def test_a_sort(check, lengths):
     check("sort", lambda x: tuple(x.sort(stable=True)), lambda n: [torch.randint(99, (2, n)).float()], [lengths])
 
 
+@pytest.mark.slow
 def test_bags(check, monkeypatch):
     def arguments(items, bags):
         return [(10, 8), torch.randint(10, (items,)), torch.arange(bags)]
@@ -186,6 +200,7 @@ def test_bags(check, monkeypatch):
     check("bags", lambda table, ids, offsets: F.embedding_bag(ids, table, offsets), arguments, [SHORT, ROWS])
 
 
+@pytest.mark.slow
 def test_detection(check, monkeypatch):
     ops = pytest.importorskip("torchvision.ops")
 
@@ -198,3 +213,29 @@ def test_detection(check, monkeypatch):
     monkeypatch.setattr(detection, "_has_kernels", lambda b: True)
     check("roi_align", lambda x, at: torch.ops.torchvision.roi_align(x, at, 1.0, 2, 2, 2, True), regions, [ROWS, SHORT])
     check("nms", lambda at, scores: ops.nms(at, scores, 0.5), lambda n: [boxes(n), (n,)], [(9, 70)])
+
+
+def test_a_sum_of_a_short_row_or_a_long_one(check):
+    check("reduce", lambda x: x.sum(1), lambda n: [(3, n)], [(2, 600)], lambda config: config["team"] == 32)
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**29, 2**29 + 1, 2**30 - 1])
+def test_division_by_a_size_is_exact(divide, divisor):
+    top = (2**31 - 1) // divisor * divisor
+    values = torch.tensor([0, 1, divisor - 1, divisor, 12345, top - 1, top, 2**31 - 1], dtype=torch.int32)
+    want = values // divisor
+    divide(values.data_ptr(), 0, divisor)
+    assert torch.equal(values, want)
+
+
+@pytest.fixture(scope="module")
+def divide():
+    """Divides eight numbers in place. Both devices use the same multiplier, so the CPU runs it."""
+    size, view = symbol(0, 1, 2**30 - 1), allocate("int32", (8,))
+    code = Code(Loop(view, E.const(size, "int32")))
+    memory = code.memory[view.buffer]
+    with code.loop(8) as n:
+        memory.store("int32", n, div(code.let(memory.load("int32", n)), size))
+    assert size in code.reciprocals
+    module = host_module(code, "divide", target_for(torch.device("cpu")))
+    yield module["main"]

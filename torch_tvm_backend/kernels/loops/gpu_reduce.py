@@ -15,7 +15,7 @@ from ...ir.size import Size, highest, hint, largest, lowest, surely_le
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import HALF_TYPES, Shape, allocate, ceil_div, put
-from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select, within
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import with_fast_activations
@@ -23,7 +23,7 @@ from ..family import Config, Family, distinct, largest_divisor, power_of_two_abo
 from .gpu_loop import aligned_width, vector_width
 
 _UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
-_BANDS = (0, 1, 2, 3, 4, 6, _UNROLL, 2**62)  # a row that varies has code for each of these numbers of rounds
+_BANDS = (1, 2, 3, 4, 6, _UNROLL)  # a row that varies has code for each of these numbers of rounds
 _MAX_RESULTS_PER_TEAM = 8
 
 
@@ -127,17 +127,18 @@ class Team:
         self.rounds = ceil_div(self.depth, self.stride)
         self.band = lowest(self.rounds), highest(self.rounds)
 
-    def bands(self) -> Iterator[None]:
-        """Repeats the caller's code in a branch for each band of lengths, so that a row that varies stays in registers
-        and few rounds are masked."""
-        low, high = self.band
-        bands = [(max(a + 1, low), min(b, high)) for a, b in itertools.pairwise(_BANDS) if a < high and b >= low]
-        for self.band in bands:
+    def bands(self, longest: int = _UNROLL) -> Iterator[None]:
+        """Repeats the caller's code in a branch for each band of lengths, so that few rounds are masked.
+
+        Around all the sweeps of a row that varies, it keeps the row in registers for up to `longest` rounds.
+        """
+        low, high = outer = self.band
+        edges = itertools.pairwise((0, *(n for n in _BANDS if n < high and n <= longest), high))
+        for self.band in [(max(a + 1, low), b) for a, b in edges if b >= low]:
             least, most = self.band
-            rounds = convert(self.rounds, "int64") if len(bands) > 1 else self.rounds
-            with self.code.when(every(least <= low or rounds >= least, most == high or rounds <= most)):
-                self.results = {}
+            with self.code.when(self.band == outer or within(convert(self.rounds, "int64") - least, most - least + 1)):
                 yield
+        self.band = outer
 
     def _position(self, flat: Tir, axes: range) -> list[Tir]:
         coordinates = self.code.unravel(flat, [self.counts[d] for d in axes])
@@ -179,7 +180,7 @@ class Team:
     def reduce(self, emitter: GpuEmitter, nodes: list[Expr]) -> None:
         code, count = self.code, 1 if self.along_rows else self.width
         partials = {node: code.filled(count, identity(node), node.dtype) for node in nodes}
-        for tile, valid in self.sweep():
+        for tile, valid in (each for _ in self.bands(4) for each in self.sweep()):
             for node, partial in partials.items():
                 for n, value in enumerate(emitter.values(node.args[0], tile)):
                     value = code.let(select(valid, value, identity(node)))
@@ -227,7 +228,8 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     code = GpuCode(loop, ceil_div(rows // _results_per_team(loop), threads // size), threads)
     emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size, config.get("parts", 1))
     code.grid_dependency_sync()
-    for _ in team.bands():
+    rereads = len(reduction_levels(loop.value)) > 1 or any(loop.out.strides[d] for d in loop.reduced)
+    for _ in team.bands(_UNROLL if rereads else 0):
         _evaluate(loop, team, emitter)
     return code
 
