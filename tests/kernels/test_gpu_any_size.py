@@ -115,7 +115,7 @@ def test_parts_take_turns_along_a_sum(check, cuda_like):
     check("reduce", lambda x: x.sum((0, 1)), lambda a, b: [(a, b, 3)], **run)
 
 
-@pytest.mark.parametrize("multiple", [1, 16])
+@pytest.mark.parametrize("multiple", [1, slow(16)])
 def test_group_norm_in_stages(check, multiple):
     def function(x):
         return F.group_norm(x.permute(0, 3, 1, 2) + 5, 2)
@@ -135,7 +135,7 @@ def test_small_loops_in_one_launch(check, training):
     check("bundle", function, lambda a, b: [(b, 5), (a, b)], [ROWS, (33, 128)])
 
 
-@pytest.mark.parametrize("columns_vary", [False, True])
+@pytest.mark.parametrize("columns_vary", [False, slow(True)])
 def test_sums_down_the_columns_beside_a_norm(check, training, columns_vary):
     def function(x, y):
         normal = x - x.mean(1, keepdim=True)
