@@ -21,8 +21,22 @@ from torch_tvm_backend.ir.steps import Call, Loop
 from torch_tvm_backend.ir.target import Target
 from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.ops.attention import Attention
+from torch_tvm_backend.ops.bags import Bags
 from torch_tvm_backend.ops.contraction import Conv, Matmul
+from torch_tvm_backend.ops.detection import RoiAlign, Suppression
+from torch_tvm_backend.ops.group import Group, Pattern
+from torch_tvm_backend.ops.group.bundle import Bundle
+from torch_tvm_backend.ops.group.gated import Gated
+from torch_tvm_backend.ops.group.pooled import Pooled
+from torch_tvm_backend.ops.group.readers import ExtraOutputs, WindowReader
+from torch_tvm_backend.ops.group.rotary import Rotary
+from torch_tvm_backend.ops.group.rows import RowWise
+from torch_tvm_backend.ops.group.siblings import Siblings
+from torch_tvm_backend.ops.group.statistics import BatchStatistics, NormStatistics
+from torch_tvm_backend.ops.projections import Branch, Projections, Source
+from torch_tvm_backend.ops.scan import Scan
 from torch_tvm_backend.ops.sort import Sort
+from torch_tvm_backend.ops.weight_gradient import WeightGradient
 from torch_tvm_backend.stages import run_passes
 from torch_tvm_backend.tools.models import WORKLOADS, networks
 
@@ -162,3 +176,27 @@ def test_every_field_of_a_step_is_part_of_its_key(kind):
         changed = copy.copy(step)
         object.__setattr__(changed, field.name, "another value")
         assert (describe(changed, numbers) != describe(step, numbers)) == (field.name != "origins"), field.name
+
+
+# The names in the keys of the other kinds, as released. Never update one.
+RELEASED_TERMS = {
+    Bags: "Bags term items offsets out averages",
+    Branch: "Branch shape sources stores",
+    Projections: "Projections x dtype rows depth branches tf32 early_weights",
+    RoiAlign: "RoiAlign x regions out scale samples aligned",
+    Scan: "Scan loop",
+    Source: "Source weight scales first strides",
+    Suppression: "Suppression boxes kept threshold",
+    WeightGradient: "WeightGradient x grad out stride padding dilation groups",
+    Bundle: "Bundle loops",
+    Siblings: "Siblings parts results",
+    **dict.fromkeys((Gated, Pooled, Rotary, RowWise), "Fused parts results"),
+    **dict.fromkeys((BatchStatistics, ExtraOutputs, NormStatistics, WindowReader), "Tentative parts results"),
+}
+
+
+@pytest.mark.parametrize("kind", RELEASED_TERMS, ids=lambda kind: kind.__name__)
+def test_a_kind_keeps_the_names_in_its_key(kind):
+    node = kind(*(None for field in dataclasses.fields(kind) if not field.kw_only))
+    label, terms = (Group((), (), node) if isinstance(node, Pattern) else node).key_terms()
+    assert " ".join([label, *terms]) == RELEASED_TERMS[kind]

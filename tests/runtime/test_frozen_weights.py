@@ -143,7 +143,9 @@ def test_weights_without_a_version_counter(device, build):
         warnings.filterwarnings("ignore", ".*does not freeze", FallbackWarning)
         run(ordinary, x)
         for _ in range(3):
-            assert_close(run(model, x), model[:6](x), rtol=1e-4, atol=1e-4)
+            copies = {name: weight.clone() for name, weight in model[:6].named_parameters()}  # cuDNN wants counters
+            want = torch.func.functional_call(model[:6], copies, x)
+            assert_close(run(model, x), want, rtol=1e-4, atol=1e-4)
             model[3].weight.add_(change)
     assert seen[0].program.prepare and (seen[-1].program.prepare or build is not with_one_such_weight)
 
