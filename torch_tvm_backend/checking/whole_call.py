@@ -16,6 +16,7 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 
 from ..compat.torch_internals import tf32_switches
+from ..deviations import distances
 from ..errors import VerificationError
 from ..lowering import RULES, fallback
 from ..lowering.nodes import origin_of
@@ -69,19 +70,11 @@ def _is_scratch(node: Any) -> bool:
     return fallback.is_attention(source) or rule_name(source.target) not in RULES
 
 
-def _distance(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
-    """For each element. Where only one of the two is finite it is infinite."""
-    wide = torch.complex128 if want.is_complex() else torch.float64
-    got, want = got.to(wide), want.to(wide)
-    same = (got == want) | (got.isnan() & want.isnan())
-    return (got - want).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
-
-
 def _worst_excess(got: torch.Tensor, want: torch.Tensor) -> float:
     """The largest difference beyond the last bits."""
     if got.shape != want.shape:
         return torch.inf
-    excess = _distance(got, want)
+    excess = distances(got, want)
     if want.is_floating_point():
         excess -= want.double().nan_to_num(0, 0, 0).abs() * _LAST_BITS * _epsilon(want)
     return max(0.0, float(excess.max())) if excess.numel() else 0.0
@@ -113,7 +106,7 @@ def verified_call(
     for seed in range(1, _NOISY_RUNS + 1):
         for number, (shaken, want) in enumerate(zip(reference(seed), wanted, strict=True)):
             if isinstance(want, torch.Tensor) and want.layout == torch.strided and want.numel():
-                spread = float(_distance(shaken, want).max()) if shaken.shape == want.shape else torch.inf
+                spread = float(distances(shaken, want).max()) if shaken.shape == want.shape else torch.inf
                 spreads[number] = max(spreads[number], spread)
     state = [args[n] for n in written]
     results = run(args)

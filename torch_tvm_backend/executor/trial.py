@@ -1,11 +1,11 @@
-"""The new process in which `export` tries its file. It reads pickled trials, and writes their results."""
+"""The new process in which `export` tries its file. It receives trials, and sends back their results."""
 
 from __future__ import annotations
 
-import os
-import pickle
+import contextlib
 import sys
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -61,14 +61,9 @@ class _Trials:
         return results, self._read_state()
 
 
-def main(path: str, device: str, state_bytes: str) -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library or a kernel prints must stay out of the answers
-    trials = _Trials(load(path, device), int(state_bytes))
-    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
-        pickle.dump(trials.run(*pickle.load(sys.stdin.buffer)), answers)
-        answers.flush()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def main() -> None:
+    descriptor, path, device, state_bytes = sys.argv[1:]
+    client, trials = Connection(int(descriptor)), _Trials(load(path, device), int(state_bytes))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            client.send(trials.run(*client.recv()))

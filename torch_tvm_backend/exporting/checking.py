@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import pickle
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,11 +11,14 @@ from typing import Any
 
 import torch
 
+from ..deviations import relative_error
 from ..errors import ExportError
+from ..toolchain.processes import spawn
 from .functions import function_name
 from .reference import Call, Outcome, Reference, Tensors
 from .storage import Storage, bytes_of
 
+_TRIAL = "torch_tvm_backend.executor.trial"
 _VARIED_TRIALS = 3  # with the example's own, enough for a GPU to run each function in all of its ways
 # Of the relative error, by the coarsest type that the model computes in. These catch faults, and not rounding, which
 # the check of each kernel has bounded already.
@@ -42,11 +41,7 @@ def _error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
         return torch.inf
     if not ours.numel():
         return 0
-    if not ours.is_floating_point():
-        return float((ours != theirs).double().mean())
-    ours, theirs = ours.double(), theirs.double()
-    distance = (ours - theirs).masked_fill((ours == theirs) | (ours.isnan() & theirs.isnan()), 0).norm()
-    return float((distance / (theirs.nan_to_num(0, 0, 0).norm() or 1)).nan_to_num(torch.inf, torch.inf))
+    return relative_error(ours, theirs) if ours.is_floating_point() else float((ours != theirs).double().mean())
 
 
 def _tensors(outcome: Outcome) -> Tensors:
@@ -86,27 +81,20 @@ def agree(ours: Outcome, theirs: Outcome, limit: float) -> bool:
 @contextlib.contextmanager
 def _other_process(path: Path, device: torch.device, state_bytes: int) -> Iterator[Callable[[Any], Any]]:
     """Gives a function that has `executor/trial.py` run one trial."""
-    search_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
-    command = [sys.executable, "-m", "torch_tvm_backend.executor.trial", str(path), str(device), str(state_bytes)]
-    env = {**os.environ, "PYTHONPATH": search_path}
 
     def ask(request: Any) -> Any:
-        assert process.stdin and process.stdout
-        try:
-            pickle.dump(request, process.stdin)
-            process.stdin.flush()
-            return pickle.load(process.stdout)
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            process.communicate()
+        with contextlib.suppress(EOFError, ConnectionError):
+            connection.send(request)
+            return connection.recv()
+        status = process.wait()
         log.seek(0)
         reason = log.read().decode(errors="replace")[-2000:]
-        raise ExportError(f"the exported module failed in a new process, with status {process.returncode}:\n{reason}")
+        raise ExportError(f"the exported module failed in a new process, with status {status}:\n{reason}")
 
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env) as process,
-    ):
-        yield ask
+    with tempfile.TemporaryFile() as log:
+        process, connection = spawn(_TRIAL, str(path), str(device), str(state_bytes), stdout=log, stderr=log)
+        with process, connection:
+            yield ask
 
 
 def _like(tensor: torch.Tensor, content: Any) -> torch.Tensor:

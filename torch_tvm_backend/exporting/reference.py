@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from ..deviations import widened
 from ..errors import ExportError
 from ..executor.trees import Tree
 from .snapshots import Snapshot, contents, has_own_memory, memory_of
@@ -106,10 +107,7 @@ class Reference:
             self._restore()
 
     def run_in_float64(self, trial: Trial) -> Outcome | None:
-        def widen(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.double() if tensor.is_floating_point() else tensor
-
-        calls = [Example(*tree_map_only(torch.Tensor, widen, (each.args, each.kwargs))) for each in trial.calls]
+        calls = [Example(*tree_map_only(torch.Tensor, widened, (each.args, each.kwargs))) for each in trial.calls]
         try:
             return self._continue(copy.deepcopy(self._model).double(), Trial(trial.state, calls))
         except Exception:  # eager's own results then decide

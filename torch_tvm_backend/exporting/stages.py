@@ -36,9 +36,8 @@ def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
             raise FileNotFoundError(f"there is no file {model}")
         model = torch.export.load(model)
     if isinstance(model, ExportedProgram):
-        return model.module(), tracing.Example(
-            *model.example_inputs
-        ) if inputs is None and model.example_inputs else inputs
+        uses_own = inputs is None and model.example_inputs
+        return model.module(), tracing.Example(*model.example_inputs) if uses_own else inputs
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a module, an exported program or a .pt2 file, not {type(model).__name__}")
     return uncompiled(model), inputs

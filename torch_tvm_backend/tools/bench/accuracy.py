@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_tvm_backend.deviations import relative_error, widened
 from torch_tvm_backend.input_errors import summarize
 from torch_tvm_backend.tools.bench.contenders import Contender
 from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
@@ -155,7 +156,7 @@ def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 def _widen(inputs: Inputs) -> Inputs:
-    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, clone_inputs(inputs))
+    return tree_map_only(torch.Tensor, widened, clone_inputs(inputs))
 
 
 def _copy_numbers(outputs: Any) -> list[torch.Tensor]:
@@ -171,16 +172,7 @@ def _deviation(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
     errors, mismatches = [0.0], [0.0]
     for output, truth in zip(outputs, expected, strict=True):
         if output.is_floating_point() or output.is_complex():
-            errors.append(_relative_error(output, truth))
+            errors.append(relative_error(output, truth))
         elif output.numel():
             mismatches.append((output != truth).sum().item() / output.numel())
     return Deviation(max(errors), max(mismatches))
-
-
-def _relative_error(output: torch.Tensor, truth: torch.Tensor) -> float:
-    wide = torch.promote_types(truth.dtype, torch.float64)
-    output, truth = output.to(wide), truth.to(wide)
-    agree = (output == truth) | (output.isnan() & truth.isnan())
-    distance = torch.linalg.vector_norm(torch.where(agree, 0, output - truth)).item()
-    size = torch.linalg.vector_norm(torch.where(truth.isfinite(), truth, 0)).item()
-    return distance / (size or 1.0) if math.isfinite(distance) else math.inf
