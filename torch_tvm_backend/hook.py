@@ -35,19 +35,20 @@ class _EntryPoint:
         return tvm_backend
 
 
-def _takes_over() -> bool:
-    return os.environ.get("TORCH_TVM_OVERRIDE") != "0"
-
-
 def _claim(module: ModuleType) -> None:
-    registry = sys.modules[_REGISTRY]
-    name = "torch_tvm" if module is registry else "tvm"
-    # Registering a name makes lookups of it skip loading the other backends, so "tvm" waits for the stock one.
-    if module is registry or _takes_over():
-        registry._BACKENDS[name] = _EntryPoint()
-        registry._COMPILER_FNS.pop(name, None)
-    # `torch.compiler.load_cache_artifacts` imports Dynamo, and then has to know our kind of artifact.
-    from .cache import artifacts  # noqa: F401
+    try:
+        registry = sys.modules[_REGISTRY]
+        name = "torch_tvm" if module is registry else "tvm"
+        # Registering a name makes lookups of it skip loading the other backends, so "tvm" waits for the stock one.
+        if module is registry or os.environ.get("TORCH_TVM_OVERRIDE") != "0":
+            registry._BACKENDS[name] = _EntryPoint()
+            registry._COMPILER_FNS.pop(name, None)
+        # `torch.compiler.load_cache_artifacts` imports Dynamo, and then has to know our kind of artifact.
+        from .cache import artifacts  # noqa: F401
+    except Exception as error:  # an unknown PyTorch must still import
+        import logging
+
+        logging.getLogger(__name__).warning("torch-tvm-backend could not register itself: %r", error)
 
 
 class _AfterImport:
@@ -70,19 +71,10 @@ class _AfterImport:
                 execute(module)
                 if module.__name__ in self.names:
                     self.names.discard(module.__name__)
-                    _claim_quietly(module)
+                    _claim(module)
 
             spec.loader.exec_module = execute_and_claim  # type: ignore[method-assign]
         return spec
-
-
-def _claim_quietly(module: ModuleType) -> None:
-    try:
-        _claim(module)
-    except Exception as error:  # an unknown PyTorch must still import
-        import logging
-
-        logging.getLogger(__name__).warning("torch-tvm-backend could not register itself: %r", error)
 
 
 def install() -> None:
@@ -91,4 +83,4 @@ def install() -> None:
     waiting = {name for name in (_REGISTRY, _STOCK) if name not in sys.modules}
     sys.meta_path.insert(0, _AfterImport(waiting))  # type: ignore[arg-type,unused-ignore]
     for name in {_REGISTRY, _STOCK} - waiting:
-        _claim_quietly(sys.modules[name])
+        _claim(sys.modules[name])

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .input_errors import InputError
+
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "tune": ("quick", "off", "full"),
     "freeze": (False, True),
@@ -56,7 +58,7 @@ def default_cache_dir() -> Path:
 def _check(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         valid = ", ".join(map(repr, choices)) + (", or a Relax pass" if name == "pipeline" else "")
-        raise ValueError(f"the tvm backend's option {name!r} cannot be {value!r}; its values are {valid}")
+        raise InputError(f"the tvm backend's option {name!r} cannot be {value!r}; its values are {valid}")
 
 
 def _take_stock_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -68,22 +70,22 @@ def _take_stock_options(given: dict[str, Any]) -> dict[str, Any]:
             ours |= {"tune": effort} if (effort := efforts[given.pop(name)]) else {}
     trials = given.pop("trials", 1)
     if type(trials) is not int or trials < 0:
-        raise ValueError(f"the tvm backend's option 'trials' must be a whole number, not {trials!r}")
+        raise InputError(f"the tvm backend's option 'trials' must be a whole number, not {trials!r}")
     return ours if trials else ours | {"tune": "off"}
 
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
     if (mode or "default") not in _MODES:
-        raise ValueError(f"unknown mode {mode!r} for the tvm backend; the modes are {', '.join(_MODES)}")
+        raise InputError(f"unknown mode {mode!r} for the tvm backend; the modes are {', '.join(_MODES)}")
     given = {**_MODES[mode or "default"], **(options or {})}
     folder = given.pop("cache_dir", None)
     if folder is not None and not (isinstance(folder, str | os.PathLike) and os.fspath(folder)):
-        raise ValueError(f"the tvm backend's option 'cache_dir' must be a path, not {folder!r}")
+        raise InputError(f"the tvm backend's option 'cache_dir' must be a path, not {folder!r}")
     implied = _take_stock_options(given)
     for name, value in given.items():
         if name not in _CHOICES:
             names = ", ".join([*_CHOICES, "cache_dir", *_STOCK, "trials"])
-            raise ValueError(f"unknown option {name!r} for the tvm backend; the options are {names}")
+            raise InputError(f"unknown option {name!r} for the tvm backend; the options are {names}")
         _check(name, value, _CHOICES[name])
     cache_dir = Path(default_cache_dir() if folder is None else folder).expanduser().absolute()
     return Options(cache_dir, **implied | given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from . import inventory, legacy
@@ -58,5 +58,5 @@ def import_file(root: Path, path: Path) -> Imported:
     known = {workload.key: workload for workload in inventory.workloads(root)}
     for key, workload in result.workloads.items():
         if key not in known or workload.beats(known[key]):
-            write_atomically(root / "workloads" / f"{key}.json", json.dumps(workload.to_json()).encode())
+            write_atomically(root / "workloads" / f"{key}.json", json.dumps(asdict(workload)).encode())
     return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..ir.view import FLOAT_TYPES
@@ -74,9 +74,6 @@ class Workload:
         x, weight, stride, padding = ("x".join(map(str, v)) for v in (self.x, self.weight, self.stride, self.padding))
         operands = f"{self.dtype} {x} * {weight}"
         return f"conv {operands} stride={stride} pad={padding}" if self.is_conv else f"dense {operands}"
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def from_json(cls, data: Any) -> Workload:

@@ -9,16 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..input_errors import InputError
+
 MAX_FILE_BYTES = 2**28
 MAX_LINE_BYTES = 2**20
 MAX_NESTING = 16
 
 _MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
-
-
-class UnreadableFile(ValueError):
-    pass
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -28,12 +26,12 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             too_large = path.stat().st_size > MAX_FILE_BYTES
             content = b"" if too_large else file.read(MAX_FILE_BYTES + 1)  # a pipe has no size
     except OSError as error:
-        raise UnreadableFile(f"cannot read {path} ({error.strerror}); give the path of an export or a log") from None
+        raise InputError(f"cannot read {path} ({error.strerror}); give the path of an export or a log") from None
     if too_large or len(content) > MAX_FILE_BYTES:
-        raise UnreadableFile(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB; split it between lines")
+        raise InputError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB; split it between lines")
     text = content.decode(_MARKS.get(content[:2], "utf-8"), errors="replace")
     if "\0" in text.rstrip("\0"):  # a crash can leave zeros at the end of a log
-        raise UnreadableFile(f"{path} is a binary file; give an export or a log, which are lines of JSON")
+        raise InputError(f"{path} is a binary file; give an export or a log, which are lines of JSON")
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         line = line.strip().lstrip("\ufeff")  # joined files have a byte-order mark at each seam
         if line and not line.startswith("#"):

@@ -9,8 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
-from torch_tvm_backend.tools.bench.baseline import find_regressions
-from torch_tvm_backend.tools.bench.ranking import mean_speedup, rank_contenders, ratio_of_medians
+from torch_tvm_backend.tools.bench.ranking import find_regressions, mean_speedup, rank_contenders, ratio_of_medians
 from torch_tvm_backend.tools.bench.reports import charts, tables
 from torch_tvm_backend.tools.bench.reports.markdown import to_markdown
 from torch_tvm_backend.tools.bench.reports.page import to_html

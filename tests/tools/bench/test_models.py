@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from torch_tvm_backend.tools.cli.arguments import model_requests
-from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest, load
+from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest
 from torch_tvm_backend.tools.models.loader import load_request
 from torch_tvm_backend.tools.models.parsing import parse_dtype, parse_inputs, parse_options, parse_shapes
 
@@ -21,6 +21,12 @@ SMALL_SHAPES = {
     "mobilenet_v2_fp16_b1": None,
     "bert_fp16_b1": "1x8",
 }
+
+
+def load(spec, shape=None, dtype=None, device=None, batch=None):
+    """As the command line does."""
+    (request,) = model_requests([spec], shape and [shape], batch and str(batch), dtype and str(dtype), device)
+    return load_request(request)
 
 
 @pytest.mark.parametrize("text", ["1x3x8", "1X3X8", "1,3,8", "(1, 3, 8)", "[1, 3, 8]", "1 3 8", " 1 x 3 x 8 "])

@@ -1,23 +1,28 @@
-"""The measuring steps for one model, as they run inside its worker process."""
+"""The worker process, and the measuring steps for one model that run inside it."""
 
 import contextlib
 import copy
+import faulthandler
 import logging
 import logging.handlers
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
 from torch_tvm_backend.dispatch.turns import alone_on
+from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.bench import ahead_of_time, compiling, timing
 from torch_tvm_backend.tools.bench.accuracy import Reference
 from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, Contender
 from torch_tvm_backend.tools.bench.environment import describe_environment
 from torch_tvm_backend.tools.bench.memory import MemoryMeter, release_unused_memory
+from torch_tvm_backend.tools.bench.worker import StepFailed
 from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
 from torch_tvm_backend.tools.models.loader import load_request, resolve_device, run_eagerly
 from torch_tvm_backend.tools.models.specs import ModelRequest
@@ -133,6 +138,17 @@ class Race:
     def profile(self, name: str) -> dict[str, float]:
         return timing.time_kernels(self._compiled[name].call, self._device)
 
+    def answer(self, step: str, arguments: tuple[Any, ...]) -> Any:
+        """The step's result, or the exception that its client is to raise."""
+        try:
+            return getattr(self, step)(*arguments)
+        except Exception as error:
+            logging.exception("%s failed", step)
+            if isinstance(error, InputError):
+                return error
+            cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises.
+            return StepFailed(summarize(cause), worker_lost=not self.device_works())
+
     def device_works(self) -> bool:
         """After a fault, or a capture that was left open, every later CUDA call in the process fails."""
         try:
@@ -173,3 +189,13 @@ def _collect_warnings(contender: Contender) -> Iterator[list[str]]:
         logger.warning("%s", text)
     texts += [record.getMessage() for record in handler.buffer]
     messages += [" ".join(text.split())[:300] for text in texts]
+
+
+def main() -> None:
+    faulthandler.enable()
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    logging.getLogger("torch_tvm_backend").setLevel(logging.INFO)
+    client, race = Connection(int(sys.argv[1])), Race()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            client.send(race.answer(*client.recv()))

@@ -1,15 +1,17 @@
-"""From the rounds' times to speed-ups."""
+"""From the rounds' times to speed-ups: over the best peer, and over an earlier run."""
 
 import math
 from collections.abc import Sequence
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.bench.contenders import PEER_BACKENDS
-from torch_tvm_backend.tools.bench.results import ModelResult, Results
+from torch_tvm_backend.tools.bench.results import ContenderResult, ModelResult, Results
 
 MIN_ROUNDS = 4
 """Fewer rounds cannot give a 95% interval."""
+_TOLERATED_SLOWDOWN = 1.05
 
 
 class Ratio(NamedTuple):
@@ -50,3 +52,30 @@ def mean_speedup(results: Results, name: str) -> tuple[float | None, int]:
     """A contender's geometric-mean speed-up, and the number of models that it covers."""
     speedups = [entry.speedup for model in results.models if (entry := model.contender(name)) and entry.speedup]
     return geometric_mean(speedups) if speedups else None, len(speedups)
+
+
+def find_regressions(baseline: Results, results: Results) -> list[str]:
+    """Describe each contender that was correct, and is now wrong, crashed or clearly slower on the same model."""
+    earlier = {model.name: model for model in baseline.models}
+    pairs = [
+        (model.name, old, new)
+        for model in results.models
+        for new in model.contenders
+        if model.name in earlier and (old := earlier[model.name].contender(new.name))
+    ]
+    if not pairs:
+        raise InputError(
+            "the baseline shares no model and contender with this run; rerun with the baseline's arguments"
+        )
+    return [f"{name}, {new.name}: {change}" for name, old, new in pairs if (change := _regression(old, new))]
+
+
+def _regression(old: ContenderResult, new: ContenderResult) -> str | None:
+    if old.status != "ok" or not old.round_ms:
+        return None
+    if new.status != "ok":
+        return f"was ok, now {new.status}"
+    slowdown = ratio_of_medians(new.round_ms, old.round_ms)
+    if slowdown.low > _TOLERATED_SLOWDOWN:
+        return f"takes {slowdown.value:.2f}x as long (95% interval {slowdown.low:.2f} to {slowdown.high:.2f})"
+    return None

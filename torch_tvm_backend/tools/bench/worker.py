@@ -11,7 +11,7 @@ from typing import Any
 from torch_tvm_backend.toolchain.processes import exit_cause, spawn
 
 logger = logging.getLogger(__name__)
-_SERVER = f"{__package__}.serve"
+_SERVER = f"{__package__}.race"
 _EXIT_GRACE_S = 10
 
 

@@ -1,12 +1,11 @@
 """The arguments that every command with a MODEL shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from torch_tvm_backend import options
-from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.models.parsing import (
     OptionValue,
     parse_batches,
@@ -73,12 +72,5 @@ def model_requests(
 
 def backend_options(texts: Sequence[str] | None) -> dict[str, OptionValue]:
     chosen = {name: value for text in texts or () for name, value in parse_options(text).items()}
-    check_backend_options(chosen)
+    options.parse_options(chosen)  # for its errors
     return chosen
-
-
-def check_backend_options(chosen: Mapping[str, OptionValue]) -> None:
-    try:
-        options.parse_options(chosen)
-    except ValueError as error:
-        raise InputError(str(error)) from None

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from torch_tvm_backend.tools.bench.baseline import find_regressions
+from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.tools.bench.contenders import (
     DEFAULT_CONTENDERS,
     OUR_BACKENDS,
@@ -17,7 +17,7 @@ from torch_tvm_backend.tools.bench.contenders import (
     parse_contender,
 )
 from torch_tvm_backend.tools.bench.model_run import BenchSettings
-from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS
+from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS, find_regressions
 from torch_tvm_backend.tools.bench.reports import check_destination, tables, write_report
 from torch_tvm_backend.tools.bench.reports.terminal import print_lines, print_table
 from torch_tvm_backend.tools.bench.results import Method, Results, read_results
@@ -97,7 +97,7 @@ def bench(
     contenders = list({entry.name: entry for entry in entered}.values())
     for entry in contenders:
         if entry.is_ours:
-            arguments.check_backend_options(entry.options)
+            parse_options(entry.options)  # for its errors
     _require_at_least(MIN_ROUNDS, rounds=rounds)
     _require_at_least(1, calls=calls, jobs=jobs, timeout=timeout)
     for path in output or ():

@@ -11,7 +11,6 @@ import typer
 from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.cache.files import write_atomically
 from torch_tvm_backend.cache.importing import import_file
-from torch_tvm_backend.cache.lines import UnreadableFile
 from torch_tvm_backend.cache.records import Record
 from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.options import default_cache_dir
@@ -106,11 +105,8 @@ def import_(
     """Add exported records, or the workloads in old tuning logs."""
     root = _root(cache_dir)
     for file in files:
-        try:
-            with _changing(root):
-                result = import_file(root, file)
-        except UnreadableFile as error:
-            raise InputError(str(error)) from None
+        with _changing(root):
+            result = import_file(root, file)
         for number, reason in result.skipped:
             print(f"skipped line {number} because {reason}")
         for workload in result.workloads.values():

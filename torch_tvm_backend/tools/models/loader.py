@@ -17,6 +17,8 @@ from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec
 from torch_tvm_backend.tools.models.training import Training
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS, FIELD_WORKLOADS, WORKLOADS
 
+_LIBRARIES = {"torchvision": libraries.from_torchvision, "timm": libraries.from_timm, "hf": libraries.from_hugging_face}
+
 
 @dataclass(frozen=True)
 class Model:
@@ -119,7 +121,9 @@ def _retyped(inputs: Inputs, types: Sequence[InputType | None]) -> Inputs:
 
 
 def _build(source: str, name: str, device: torch.device, pretrained: bool) -> Blueprint:
-    if pretrained and source not in ("torchvision", "timm", "hf"):
+    if source in _LIBRARIES:
+        return _LIBRARIES[source](name, pretrained)
+    if pretrained:
         raise InputError(f"{name} has no published weights; --pretrained is for torchvision:, timm: and hf: models")
     match source:
         case "workload" if name in FIELD_WORKLOADS:
@@ -127,12 +131,6 @@ def _build(source: str, name: str, device: torch.device, pretrained: bool) -> Bl
         case "workload":
             workload = WORKLOADS[name]
             return replace(NETWORKS[workload.network](), default_shapes=(workload.shape,))
-        case "torchvision":
-            return libraries.from_torchvision(name, pretrained)
-        case "timm":
-            return libraries.from_timm(name, pretrained)
-        case "hf":
-            return libraries.from_hugging_face(name, pretrained)
         case "factory":
             return files.from_factory(name)
         case _:

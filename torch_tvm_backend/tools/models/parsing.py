@@ -18,22 +18,17 @@ _DTYPE_SPELLINGS = {
 _INTEGER_LIMITS = {"int64": 2**63 - 1, "int32": 2**31, "int16": 2**15, "int8": 2**7, "uint8": 2**8, "bool": 2}
 
 
-def _parse_sizes(text: str) -> Shape | None:
+def _parse_sizes(text: str, complaint: str) -> Shape:
     sizes = re.split(r"\s*[x\u00d7*,]\s*|\s+", text.lower().strip("()[], \t"))
     if all(re.fullmatch(r"[0-9]{1,12}", size) and int(size) > 0 for size in sizes):
         return tuple(map(int, sizes))
-    return None
+    raise InputError(complaint)
 
 
 def parse_shapes(text: str) -> tuple[Shape, ...]:
     """Parse one shape per input, joined by `+`: `1x3x8x8`, `1,3,8,8` or `(1, 3, 8, 8) + (1, 18, 8, 8)`."""
-    shapes = []
-    for part in text.split("+"):
-        shape = _parse_sizes(part)
-        if shape is None:
-            raise InputError(f"{text!r} is not a shape; write positive sizes, such as 1x3x224x224")
-        shapes.append(shape)
-    return tuple(shapes)
+    complaint = f"{text!r} is not a shape; write positive sizes, such as 1x3x224x224"
+    return tuple(_parse_sizes(part, complaint) for part in text.split("+"))
 
 
 class InputType(NamedTuple):
@@ -74,10 +69,7 @@ def format_shapes(shapes: tuple[Shape, ...]) -> str:
 
 
 def parse_batches(text: str) -> tuple[int, ...]:
-    batches = _parse_sizes(text)
-    if batches is None:
-        raise InputError(f"{text!r} is not a list of batch sizes; write positive numbers, such as 1,8,64")
-    return batches
+    return _parse_sizes(text, f"{text!r} is not a list of batch sizes; write positive numbers, such as 1,8,64")
 
 
 def parse_dtype(text: str) -> str:

@@ -28,15 +28,9 @@ class ModelRequest:
 
     @property
     def name(self) -> str:
-        batch = self.batch and f"batch {self.batch}"
-        parts = (
-            self.spec,
-            format_inputs(self.shapes, self.input_types),
-            self.dtype,
-            batch,
-            "training" if self.train else "",
-        )
-        return " ".join(part for part in parts if part)
+        batch = f"batch {self.batch}" if self.batch else ""
+        inputs = format_inputs(self.shapes, self.input_types)
+        return " ".join(filter(None, (self.spec, inputs, self.dtype, batch, "training" if self.train else "")))
 
 
 def split_spec(spec: str) -> tuple[str, str]:

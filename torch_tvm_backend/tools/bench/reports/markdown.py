@@ -9,14 +9,10 @@ from torch_tvm_backend.tools.bench.results import Results
 
 def to_markdown(results: Results) -> str:
     sections = [tables.summary_table(results), *tables.later_tables(results), *map(tables.model_table, results.models)]
-    blocks = ["# Benchmark results", format_lines(tables.describe_run(results))]
+    blocks = ["# Benchmark results", "\n".join(map(_escape, tables.describe_run(results)))]
     for table in sections:
         blocks += [f"## {_escape(table.title)}", format_table(table), *map(_escape, table.notes)]
     return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def format_lines(lines: list[str]) -> str:
-    return "\n".join(map(_escape, lines))
 
 
 def format_table(table: tables.Table) -> str:
