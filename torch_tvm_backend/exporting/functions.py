@@ -11,7 +11,8 @@ import torch
 from ..errors import ExportError
 from ..executor.trees import Tree
 from ..ir.view import ITEM_SIZES, Role, Shape
-from ..lowering.builder import dtype_name, static_shape
+from ..lowering.builder import dtype_name
+from ..lowering.sizes import shape_of
 from ..plan.plan import FunctionCall, Instruction, KernelLaunch, Plan, Slot, Whole, Window
 from .compiling import INDEX_CHECK, Compiled
 from .reference import Call
@@ -76,7 +77,7 @@ def _index_check(call: FunctionCall, plan: Plan) -> KernelLaunch:
 def _operand(name: str, tensor: torch.Tensor, *, is_read: bool, is_written: bool) -> Operand:
     if not tensor.numel():
         raise ExportError(f"cannot export the model, because {name} is empty")
-    return Operand(name, dtype_name(tensor.dtype), static_shape(tensor), is_read, is_written)
+    return Operand(name, dtype_name(tensor.dtype), shape_of(tensor), is_read, is_written)
 
 
 def make_function(
