@@ -13,6 +13,7 @@ from ..ir.view import View
 from . import fallback
 from .builder import Builder, Settings
 from .fallback import needs_own_storage
+from .host_scalars import HostScalars
 from .nodes import storage_of
 from .sizes import shape_of, size_of, strides_of
 
@@ -21,6 +22,7 @@ class Lowered:
     def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
         self.module, self.excluded, self.b = module, excluded, Builder(settings)
         self.values: dict[fx.Node, Any] = {}
+        self.scalars = HostScalars(self.b, self.values)
         self.constants = self.b.constants
         self.folded: dict[fx.Node, torch.Tensor] = {}  # constant folding's results, which are small
         self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it

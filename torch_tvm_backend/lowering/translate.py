@@ -94,6 +94,7 @@ class _Translator(Lowered):
             return self.values[node.all_input_nodes[0]]
         if node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list | tuple):
             return self.values[node.all_input_nodes[0]][node.args[1]]
+        self.scalars.note(node)
         if self._fold(node) and self.folded[node].device == self.b.settings.device:
             return self.constant(self.folded[node])
         try:
@@ -125,6 +126,8 @@ class _Translator(Lowered):
         value = self.values[source]
         if isinstance(value, Opaque) and source in self.folded and self.folded[source].dim() == 0:
             value = self.constant(self.folded[source].to(self.b.settings.device))
+        elif isinstance(value, Opaque):
+            value = self.scalars.as_operand(source) or value
         require(not isinstance(value, Opaque), "an operand that is empty, sized by data, or of another dtype or device")
         return value
 
