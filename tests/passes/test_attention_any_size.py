@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from any_size import assert_like_eager, traced
 from attention_support import attention_steps
 
-from torch_tvm_backend import stages
+from torch_tvm_backend import compiler, stages
+from torch_tvm_backend.ir.instances import symbols_of
 from torch_tvm_backend.ir.size import symbol
 from torch_tvm_backend.options import parse_options
 
@@ -109,3 +110,69 @@ def test_written_out_attention_is_fused():
 
     step = attention_in(attend)
     assert step.causal and step.mask is None and step.query.shape == (BATCH, 2, LENGTH, 16)
+
+
+def transformers_attention(kind, call, **changes):
+    """The steps of varying size, through Dynamo."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=99, **sizes | changes)
+    auto = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
+    model = auto.from_config(config).eval()
+    with torch.no_grad(), compiler.observe() as seen:
+        want = call(model)
+        model.forward = torch.compile(model.forward, backend="tvm", options={"strict": True, "tune": "off"})
+        torch.testing.assert_close(call(model), want, rtol=1e-4, atol=1e-4)
+    return [step for step in attention_steps(each.step for run in seen for each in run.choices) if symbols_of(step)]
+
+
+def texts(batch, length):
+    ids = torch.arange(batch * length).view(batch, length) % 7
+    torch._dynamo.maybe_mark_dynamic(ids, (0, 1))
+    return ids
+
+
+@pytest.mark.slow
+def test_llamas_mask_becomes_the_causal_flag():
+    def call(model):
+        return [model(texts(1, length), use_cache=False).logits for length in (11, 30)]
+
+    (step,) = transformers_attention("llama", call, num_key_value_heads=2)
+    assert (step.causal, step.mask, step.key.shape[1]) == (True, None, 2)
+
+
+@pytest.mark.slow
+def test_berts_padding_stays_a_row_for_each_sequence():
+    def call(model):
+        return [model(ids, attention_mask=texts(*ids.shape))[0] for ids in (texts(3, 11), texts(5, 30))]
+
+    (step,) = transformers_attention("bert", call)
+    assert step.mask.strides[1:3] == (0, 0) and not step.is_banded
+
+
+@pytest.mark.slow
+def test_generate_reads_its_growing_cache_without_repeating_heads():
+    def call(model):
+        ids = torch.arange(20).view(2, 10)
+        how = {"max_new_tokens": 6, "min_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+        return model.generate(ids, attention_mask=(ids > 2).long(), **how).logits
+
+    (step,) = transformers_attention("llama", call, num_key_value_heads=2)
+    assert (step.query.shape[2], step.key.shape[1], step.is_banded) == (1, 2, False)
+
+
+def test_a_cache_and_its_mask_share_one_symbol():
+    def decode(query, keys, values, real):
+        assert keys.shape[2] <= real.shape[1] <= keys.shape[2]  # which is all that transformers' code tells Dynamo
+        return F.scaled_dot_product_attention(query, keys, values) * real.sum()
+
+    compiled = torch.compile(decode, backend="tvm", options={"strict": True, "tune": "off"})
+    with compiler.observe() as seen:
+        for length in (11, 12, 30):
+            args = [*(torch.randn(1, 2, n, 16) for n in (1, length, length)), torch.rand(1, length)]
+            for tensor, axis in zip(args[1:], (2, 2, 1), strict=True):
+                torch._dynamo.mark_dynamic(tensor, axis)
+            torch.testing.assert_close(compiled(*args), decode(*args), rtol=1e-4, atol=1e-4)
+    (run,) = seen
+    (step,) = attention_steps(choice.step for choice in run.choices)
+    assert len(symbols_of(step)) == 1

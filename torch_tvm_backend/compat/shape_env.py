@@ -38,6 +38,14 @@ def conditions(env: ShapeEnv) -> Iterator[Any]:
         yield from (holds(env.replace(each), end, evaluate=False) for holds, end in ends if end.is_Integer)
 
 
+def merge_equal_symbols(env: ShapeEnv) -> None:
+    """From `a <= b` and `b <= a`, Dynamo does not conclude that one can replace the other. No box fits such a pair."""
+    gaps = [sympy.expand(each.gts - each.lts) for each in conditions(env) if isinstance(each, sympy.Le | sympy.Ge)]
+    for gap in dict.fromkeys(gap for gap in gaps if len(gap.free_symbols) > 1 and -gap in gaps):
+        if gap.free_symbols <= env.backed_var_to_val.keys():
+            env.evaluate_expr(sympy.Eq(gap, 0))
+
+
 def facts_about(symbols: Iterable[sympy.Symbol], env: ShapeEnv) -> Facts:
     hints = env.backed_var_to_val
     return {each: (int(hints[each]) if each in hints else None, env.var_to_range[each]) for each in symbols}

@@ -88,6 +88,7 @@ def compile_graph(
     require_tvm()
     use_cheaper_guards()
     dynamo.omit_profiler_marks()
+    _merge_equal_sizes(module)
     ahead_of_time = is_aot_compiling()
     key = _key(module, example_inputs, chosen, ahead_of_time)
     try:
@@ -103,6 +104,16 @@ def compile_graph(
 
         return compiled_ahead_of_time(graph, example_inputs, chosen)
     return run
+
+
+def _merge_equal_sizes(module: fx.GraphModule) -> None:
+    """A range is a box, in which each symbol varies on its own."""
+    if dynamo.tracing_context() and dynamo.backed_symbols(module):
+        from ..compat.shape_env import merge_equal_symbols
+        from ..lowering.attention import equate_attention_sizes
+
+        equate_attention_sizes(module)
+        merge_equal_symbols(dynamo.shape_env())
 
 
 def _key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, ahead_of_time: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""Rules for fused attention, and a rewrite of Dynamo's graph that keeps PyTorch from decomposing it."""
+"""Rules for fused attention, and what Dynamo's graph needs to keep PyTorch from decomposing it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..ir.view import FLOAT_TYPES, View, allocate_strided
 from ..ops.attention import Attention
 from .builder import Builder, Results
 from .registry import lowers, require
 from .sizes import strides_of
+
+_OPERANDS = ("query", "key", "value")
 
 
 @lowers("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
@@ -108,6 +111,17 @@ def _repeat_shared_heads(node: fx.Node) -> bool:
         node.update_arg(number, node.graph.call_function(repeat_heads, arguments))
     node.update_kwarg("enable_gqa", False)
     return True
+
+
+def equate_attention_sizes(module: fx.GraphModule) -> None:
+    """Guards that keys and values agree in size, as they must. PyTorch's tracing does not, so in a growing cache each
+    tensor's length would be a symbol of its own."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
+        query, key, value = map(_example, (*node.args, *map(node.kwargs.get, _OPERANDS[len(node.args) :]))[:3])
+        if all(each is not None and each.dim() == 4 for each in (query, key, value)):
+            for a, b in (*zip(key.shape[:3], value.shape, strict=False), (query.shape[0], key.shape[0])):
+                if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt):
+                    guard_or_false(a == b)
 
 
 def unblock_fused_attention(module: fx.GraphModule) -> None:
