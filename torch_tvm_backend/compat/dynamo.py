@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher  # fake kernels need it
+from torch._dynamo import maybe_mark_dynamic as maybe_mark_dynamic  # `mark_dynamic` refuses a size of 1
 from torch._dynamo.aot_compile_types import SerializableCallable as SerializableCallable  # what `aot_compile` saves
 from torch._dynamo.eval_frame import remove_from_cache as remove_from_cache  # `reset` would drop the user's code too
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis as TensorifyScalarRestartAnalysis

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -59,3 +60,26 @@ def env_with(facts: Facts) -> ShapeEnv:
         if hint is not None:
             env.add_backed_var_to_val(each, hint)
     return env
+
+
+def name_of(symbol: sympy.Symbol, env: ShapeEnv) -> str:
+    """In the user's terms, such as `x.size()[1]`."""
+    name: Any = next((source.name for source in env.var_to_sources.get(symbol, ())), str(symbol))
+    return re.sub(r"^[LG]\['(\w+)'\]", r"\1", name() if callable(name) else name)
+
+
+def _line(place: Any) -> str:
+    return " ".join(str(place.maybe_user_loc or place).split())
+
+
+def pinned_in_tracing(env: ShapeEnv) -> Iterator[tuple[sympy.Symbol, int, str]]:
+    """The sizes that were symbolic until a source line made them constants, each with its value and that line."""
+    for each, value in env.replacements.items():
+        if value.is_Integer and each in env.replacements_slocs:
+            yield each, int(value), _line(env.replacements_slocs[each])
+
+
+def guards_on(symbol: sympy.Symbol, env: ShapeEnv) -> list[str]:
+    """Those that tie it to other sizes or to single values, each with its source line."""
+    narrow = (g for g in env.guards if len(g.expr.free_symbols) > 1 or isinstance(g.expr, sympy.Eq))
+    return [f"{g.expr} is guarded by {_line(g.sloc)}" for g in narrow if symbol in env.replace(g.expr).free_symbols]

@@ -27,7 +27,8 @@ _SLICE = 0.0004  # seconds of compiling, after which a waiting thread gets the G
 _REST = 6  # times as long as it has worked, while there is traffic
 _QUIET = 0.05  # seconds after a graph's call, in which its request may still be running
 _POLL = 0.001
-_LONGEST_PAUSE = 0.02  # a request may be waiting for a lock that this thread holds
+_LONGEST_PAUSE = 0.02  # in wait of a lull
+_LONGEST_REST = 0.2  # a request may be waiting for a lock that this thread holds
 
 
 class _Exiting(BaseException):
@@ -138,7 +139,7 @@ class Background:
                 raise _Exiting
             switches_held()
             has_traffic = self._in_flight or time.perf_counter() < self._quiet_from
-            time.sleep(min(_REST * (time.thread_time() - self._worked), _LONGEST_PAUSE) if has_traffic else 1e-6)
+            time.sleep(min(_REST * (time.thread_time() - self._worked), _LONGEST_REST) if has_traffic else 1e-6)
             switches_held()
             self._slice_end, self._worked = time.perf_counter() + _SLICE, time.thread_time()
 

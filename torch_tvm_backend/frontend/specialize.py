@@ -23,8 +23,10 @@ from ..errors import warn_once
 from ..lowering import SIZES
 from ..options import Options
 from ..runtime import overlap, weight_guard
+from ..runtime.capture import ignore_other_captures
 from ..runtime.program import Program
 from ..runtime.workspace import Workspace
+from ..toolchain.build_pool import in_background
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
@@ -237,6 +239,8 @@ class CompiledGraph:
         with expecting(self._global_state, state):
             try:
                 with self._on_its_device(), plain_pytorch():
+                    if self._on_gpu and in_background.get():
+                        ignore_other_captures()
                     program = self._program(wanted, floats) if switches_held() else None
             except Exception as error:
                 program = _Failure(error)

@@ -40,6 +40,11 @@ def _workspace_pool(device: int) -> torch_internals.PrivatePool:
     return torch_internals.PrivatePool(device)
 
 
+def ignore_other_captures() -> None:
+    """For the current thread. By default its allocations and waits would invalidate a capture in any other."""
+    checked(driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+
+
 class CaptureContext:
     """Where work is captured: a stream, and a private memory pool for what PyTorch allocates meanwhile.
 

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import fmean, median, quantiles
 from typing import Any
 
 from torch_tvm_backend.input_errors import InputError
@@ -13,6 +13,7 @@ from torch_tvm_backend.tools.bench.results import ContenderResult, Method, Model
 from torch_tvm_backend.tools.bench.worker import StepFailed, Worker
 from torch_tvm_backend.tools.models.specs import ModelRequest
 
+_SIGHTS = 3
 _CACHE_VARIABLES = ("TORCH_TVM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -57,7 +58,7 @@ class ModelRun:
             score.notes += notes
 
     def warm_up(self, contender: Contender) -> None:
-        if reply := self._attempt(contender, "warm_up", contender.name):
+        if reply := self._attempt(contender, "warm_up", contender.name, self._settings.method.calls):
             score = self._scores[contender.name]
             score.peak_memory_bytes = reply[0]
             score.notes += reply[1]
@@ -76,18 +77,32 @@ class ModelRun:
     def time(self) -> None:
         contenders, method = self._settings.contenders, self._settings.method
         rounds: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in contenders}
+        requests: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+        for contender in contenders if self._request.ranges else ():
+            self._meet_sizes(contender)
         # The extra round comes first, and brings an idle device back up to speed.
         for index in range(method.rounds + 1):
             first = index % len(contenders)
             for contender in contenders[first:] + contenders[:first]:
-                reply = self._attempt(contender, "time_round", contender.name, method.calls)
-                if reply and index > 0:
-                    rounds[contender.name].append(reply)
+                step = "send_traffic" if self._request.ranges else "time_round"
+                if (reply := self._attempt(contender, step, contender.name, method.calls)) and index > 0:
+                    walls, hosts = zip(*reply if self._request.ranges else [reply], strict=True)
+                    rounds[contender.name].append((fmean(walls), fmean(hosts)))
+                    requests[contender.name] += walls
         for score in self.result.contenders:
             if score.status != "crashed":
                 score.round_ms = [round(wall, 6) for wall, _ in rounds[score.name]]
                 score.host_ms = median(host for _, host in rounds[score.name])
+                if self._request.ranges:
+                    score.p99_ms = quantiles(requests[score.name], n=100, method="inclusive")[-1]
         rank_contenders(self.result)
+
+    def _meet_sizes(self, contender: Contender) -> None:
+        """Times the first sight of each size, and repeats them until every contender has recorded its CUDA graphs."""
+        for number in range(_SIGHTS):
+            reply = self._attempt(contender, "send_traffic", contender.name, self._settings.method.calls)
+            if reply and not number:
+                self._scores[contender.name].first_sight_ms = fmean(wall for wall, _ in reply)
 
     def start_profiler(self) -> None:
         try:
@@ -175,6 +190,6 @@ class ModelRun:
         self.start()
         for contender in self._warmed_up:
             self._attempt(contender, "first_call", contender)
-            self._attempt(contender, "warm_up", contender.name)
+            self._attempt(contender, "warm_up", contender.name, self._settings.method.calls)
         if self.result.failure:
             self.result.contenders = []

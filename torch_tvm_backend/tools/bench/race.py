@@ -9,12 +9,14 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
+from torch_tvm_backend.dispatch.background import background
 from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.bench import ahead_of_time, compiling, timing
@@ -40,8 +42,8 @@ class _Compiled:
     inputs: Inputs
     meter: MemoryMeter
 
-    def call(self) -> None:
-        (self.module.step if isinstance(self.module, Training) else self.run)(*self.inputs)
+    def call(self, inputs: Inputs | None = None) -> None:
+        (self.module.step if isinstance(self.module, Training) else self.run)(*inputs or self.inputs)
 
 
 def _compiled(module: torch.nn.Module, inputs: Inputs, contender: Contender) -> Callable[..., Any]:
@@ -90,6 +92,8 @@ class Race:
     def compute_reference(self) -> str:
         with alone_on(self._device):  # several large models in float64 would not fit side by side
             self._reference = Reference(self._model)
+            ends = [traffic[traffic.corners[n]] for n in (0, -1)] if (traffic := self._model.traffic) else []
+            self._at_ends = [(Reference(replace(self._model, inputs=inputs)), inputs) for inputs in ends]
             release_unused_memory(self._device)
         # Dynamo's own start-up would otherwise be charged to whichever contender compiles first.
         torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1))
@@ -97,8 +101,11 @@ class Race:
 
     def first_call(self, contender: Contender) -> tuple[float, list[str], int | None]:
         """Returns the seconds taken, any warnings of ours (PyTorch may have run in our place), and the peak memory."""
-        meter = MemoryMeter(self._device)
-        module, inputs = copy.deepcopy(self._model.module), clone_inputs(self._model.inputs)
+        meter, traffic = MemoryMeter(self._device), self._model.traffic
+        if traffic and contender.backend in AHEAD_OF_TIME:
+            raise NotImplementedError("it is exported for fixed shapes, and cannot take traffic")
+        module = copy.deepcopy(self._model.module)
+        inputs = traffic[traffic.typical] if traffic else clone_inputs(self._model.inputs)
         with _collect_warnings(contender) as messages, compiling.tracing_settings(contender, self._device):
             start = time.perf_counter()
             entrant = _Compiled(contender, module, _compiled(module, inputs, contender), inputs, meter)
@@ -110,7 +117,7 @@ class Race:
             messages.append("it draws random numbers, so its loss and gradients are only checked to be finite")
         return seconds, messages, meter.peak_since_start()
 
-    def warm_up(self, name: str) -> tuple[int | None, list[str]]:
+    def warm_up(self, name: str, calls: int) -> tuple[int | None, list[str]]:
         """Returns the peak memory and any warnings of ours."""
         entrant = self._compiled[name]
         with (
@@ -119,17 +126,35 @@ class Race:
         ):
             for _ in range(_WARM_UP_CALLS):
                 entrant.call()
+            if traffic := self._model.traffic:  # other sizes than those that are timed
+                for choice in (*traffic.corners, *traffic.drawn(2 * calls)[1::2]):
+                    entrant.call(traffic[choice])
+                background.wait()
         return entrant.meter.peak_bytes(entrant.call), messages
 
     def check(self, name: str) -> tuple[float | None, bool, str | None]:
         entrant = self._compiled[name]
         if entrant.contender.backend in AHEAD_OF_TIME and self._reference.has_state:
             raise NotImplementedError("an exported model keeps its state to itself, where it cannot be checked")
-        verdict = self._reference.judge(entrant.contender, entrant.module, entrant.run, entrant.inputs)
+        checks = [(self._reference, entrant.inputs), *self._at_ends]
+        with compiling.tracing_settings(entrant.contender, self._device):
+            verdicts = [each.judge(entrant.contender, entrant.module, entrant.run, inputs) for each, inputs in checks]
+        verdict = max(verdicts, key=lambda each: (bool(each.objection), not each.within_bound, each.error or 0))
         return None if _is_random(entrant.module) else verdict.error, verdict.within_bound, verdict.objection
 
     def time_round(self, name: str, calls: int) -> tuple[float, float]:
         return timing.time_calls(self._compiled[name].call, calls, self._device)
+
+    def send_traffic(self, name: str, calls: int) -> list[tuple[float, float]]:
+        """Each request's milliseconds until the device is done, and until the host is. The sizes never change."""
+        entrant, traffic = self._compiled[name], self._model.traffic
+        assert traffic is not None
+        requests = [traffic[choice] for choice in traffic.drawn(2 * calls)[::2]]
+        with compiling.tracing_settings(entrant.contender, self._device):
+            entrant.call()  # another contender ran last
+            times = [timing.time_once(partial(entrant.call, inputs), self._device) for inputs in requests]
+        background.wait()
+        return times
 
     def start_profiler(self) -> None:
         """Its first use takes seconds, and slows every later launch, so this must come after the timing."""

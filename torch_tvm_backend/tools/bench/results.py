@@ -23,6 +23,8 @@ class ContenderResult:
     round_ms: list[float] = field(default_factory=list)
     median_ms: float | None = None
     host_ms: float | None = None
+    p99_ms: float | None = None  # this and the next are for traffic, where a round's time is the mean of its requests
+    first_sight_ms: float | None = None
     speedup: float | None = None
     speedup_interval: list[float] | None = None
     first_call_s: float | None = None

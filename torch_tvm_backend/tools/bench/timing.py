@@ -19,22 +19,25 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def time_calls(call: Callable[[], object], count: int, device: torch.device) -> tuple[float, float]:
+def time_once(call: Callable[[], object], device: torch.device, count: int = 1) -> tuple[float, float]:
     """Milliseconds per call until the device is done, and until the host is."""
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    enqueued = time.perf_counter()
+    synchronize(device)
+    return (time.perf_counter() - start) * 1e3 / count, (enqueued - start) * 1e3 / count
+
+
+def time_calls(call: Callable[[], object], count: int, device: torch.device) -> tuple[float, float]:
+    """The same in a steady state."""
     gc.disable()
     try:
-        # Another contender ran last; this call takes back the caches and the thread pool.
-        call()
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        enqueued = time.perf_counter()
-        synchronize(device)
-        done = time.perf_counter()
+        call()  # another contender ran last; this call takes back the caches and the thread pool
+        return time_once(call, device, count)
     finally:
         gc.enable()
-    return (done - start) * 1e3 / count, (enqueued - start) * 1e3 / count
 
 
 def profiled(call: Callable[[], object], count: int, device: torch.device) -> list[Any]:

@@ -13,6 +13,7 @@ from torch_tvm_backend.tools.models.parsing import (
     parse_dtype,
     parse_inputs,
     parse_options,
+    split_ranges,
 )
 from torch_tvm_backend.tools.models.specs import SPEC_FORMS, ModelRequest, split_spec
 
@@ -24,7 +25,8 @@ Shapes = Annotated[
         "--shape",
         metavar="SHAPE",
         help="The input's shape, such as 1x3x224x224. Join several inputs with +. Each may have a dtype, and "
-        "integers a limit, as in 1x128:int64:30522. Repeat for one run per shape.",
+        "integers a limit, as in 1x128:int64:30522. Sizes may be ranges, as in 1..16x8..512. "
+        "Repeat for one run per shape.",
     ),
 ]
 Batches = Annotated[
@@ -57,14 +59,16 @@ def model_requests(
     """One request for each combination of model, shape and batch size."""
     for spec in specs:
         split_spec(spec)
-    shape_sets = [parse_inputs(text) for text in shapes or ()] or [((), ())]
+    shape_sets = [(*parse_inputs(top), ranges) for top, ranges in map(split_ranges, shapes or ())] or [((), (), ())]
+    if batches is not None and any(ranges for _, _, ranges in shape_sets):
+        raise InputError("--batch does not go with a range; put the batch sizes in --shape, as in 1..16x8..512")
     batch_sizes = (None,) if batches is None else parse_batches(batches)
     dtype = None if dtype is None else parse_dtype(dtype)
     device = None if device is None else parse_device(device)
     requests = (
-        ModelRequest(spec, shape_set, dtype, device, batch, input_types=types, pretrained=pretrained)
+        ModelRequest(spec, shape_set, dtype, device, batch, input_types=types, pretrained=pretrained, ranges=ranges)
         for spec in specs
-        for shape_set, types in shape_sets
+        for shape_set, types, ranges in shape_sets
         for batch in batch_sizes
     )
     return list(dict.fromkeys(requests))

@@ -34,6 +34,7 @@ EXAMPLES = f"""\b
 Examples:
   torch-tvm bench torchvision:resnet18 --batch 1,8 -o report.html
   torch-tvm bench net.py:build --shape 1x3x64x64 -c tvm:tune=off -c tvm
+  torch-tvm bench hf:bert --shape 1..16x8..512
   torch-tvm bench --jobs 12 -o new.json --baseline old.json
 
 Workloads: {", ".join(WORKLOADS)}.
@@ -67,7 +68,9 @@ def bench(
         Path | None, typer.Option(metavar="OLD.json", help="Exit with 1 on a regression from these results.")
     ] = None,
     rounds: Annotated[int, typer.Option(metavar="N", help="Timed rounds per contender.")] = Method.rounds,
-    calls: Annotated[int, typer.Option(metavar="N", help="Calls per round.")] = Method.calls,
+    calls: Annotated[
+        int, typer.Option(metavar="N", help="Calls per round. With ranges, each has its own size.")
+    ] = Method.calls,
     jobs: Annotated[int, typer.Option(metavar="N", help="Models to compile at once. Each is timed alone.")] = 1,
     timeout: Annotated[
         int, typer.Option(metavar="SECONDS", help="Give up on a step, such as a first call, after this long.")

@@ -71,7 +71,7 @@ def _make_folder(folder: Path, runs: int) -> None:
 
 def _warmup_command(request: ModelRequest, options: dict[str, OptionValue]) -> str:
     flags = {
-        "--shape": format_inputs(request.shapes, request.input_types),
+        "--shape": format_inputs(request.ranges or request.shapes, request.input_types),
         "--batch": request.batch,
         "--dtype": request.dtype,
         "--device": request.device,

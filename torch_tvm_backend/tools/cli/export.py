@@ -35,6 +35,8 @@ def export(
     """
     configure_logging(verbose)
     requests = arguments.model_requests([model], shape, batch, dtype, device, pretrained)
+    if any(request.ranges for request in requests):
+        raise InputError("an export takes fixed shapes; repeat --shape for each one, in place of a range")
     given = arguments.backend_options(options)
     if output.suffix != ".so" or not output.parent.is_dir() or output.is_dir():
         raise InputError(f"cannot write {output}; name a file that ends in .so, in a folder that exists")

@@ -17,6 +17,7 @@ EXAMPLES = """\b
 Examples:
   torch-tvm warmup torchvision:resnet50 --dtype fp16 --batch 1,8 --budget 5m
   torch-tvm warmup net.py:build --options freeze=true --ray auto
+  torch-tvm warmup hf:bert --shape 1..16x8..512
   torch-tvm warmup --imported
 """
 
@@ -57,7 +58,7 @@ def warmup(
     if imported and not workloads:
         raise InputError(f"{chosen.cache_dir} has no imported workloads; run torch-tvm cache import LOG first")
     calls: Iterator[Call] = itertools.chain(
-        ((model.module, model.inputs) for model in map(load_request, requests)),
+        ((model.module, model.traffic or model.inputs) for model in map(load_request, requests)),
         (as_call(workload, resolve_device(device), dtype) for workload in workloads),
     )
     try:

@@ -22,9 +22,10 @@ def explain(
 ) -> Explanation:
     """Compile `model` with the backend's `options`, and time each op on `inputs`. Print the result to read it.
 
-    Inputs may also be given by name, or as one mapping such as a tokenizer's. With `train`, gradients are on, and
-    `model` is a function that takes a whole training step. It is called many times. `dump` names a folder for the
-    Relax, TIR and CUDA source. Like `torch._dynamo.explain`, this resets Dynamo, so other functions compile again.
+    Inputs may also be given by name, or as one mapping such as a tokenizer's. Axes that are marked as dynamic are
+    compiled so. With `train`, gradients are on, and `model` is a function that takes a whole training step. It is
+    called many times. `dump` names a folder for the Relax, TIR and CUDA source. Like `torch._dynamo.explain`, this
+    resets Dynamo, so other functions compile again.
     """
     import_tvm()
     from .gather import gather

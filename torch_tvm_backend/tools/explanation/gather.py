@@ -14,6 +14,7 @@ from ...cache.records import Trial
 from ...compat.torch_internals import uncompiled
 from ...dispatch.candidates import offered, shortlist
 from ...dispatch.choose import Choice
+from ...ir.instances import at, symbols_of
 from ...ir.steps import Call, Launch, Loop, Step
 from ...kernels.searched import schedules
 from ...ops.contraction import Contraction
@@ -75,11 +76,12 @@ def gather(
             refused_captures=refusals,
             failures=[text for text in trace.warnings if not any(refusal in text for refusal in refusals)],
             training=train,
+            sizes=trace.sizes,
         )
         in_ops: set[str] = set()
         for number, (run, kernels) in enumerate(built):
             if run.on_gpu:
-                step_us, launched = profile_steps(run.compilation, run.args, kernels.load)
+                step_us, launched = profile_steps(run.compilation, run.args, run.sizes, kernels.load)
                 in_ops |= launched
             else:
                 step_us = {step: times.parts.steps.get(step, 0) / run.calls for step in run.compilation.graph.steps}
@@ -144,18 +146,22 @@ def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, .
         for trial in choice.trials
         if trial != winner and trial.us is not None and not trial.error
     ]
+    point = dict(zip(run.compilation.graph.symbols, run.sizes, strict=True))
+    sized = at(step, point) if point else step
     untimed = winner is not None and winner.us is None
     return Op(
         modules=tuple(dict.fromkeys(origin.module for origin in step.origins if origin.module)),
-        summary=step.summary(),
+        summary=sized.summary(),
         kernel=_kernel(winner) if winner else getattr(step, "name", ""),
         reason="support" if isinstance(step, Call) and not step.fallback_reason else choice.reason,
         us=us,
         calls=run.calls,
         race_us=winner.us if winner else None,
+        raced_at_this_size=not point or not symbols_of(step),
         runners_up=tuple(sorted(others, key=lambda other: other.us + other.weights_us)),
-        roofline_us=roofline_us(step, device),
+        roofline_us=roofline_us(sized, device),
         fallback_reason=step.fallback_reason if isinstance(step, Call) else "",
+        source=next((origin.source for origin in step.origins if origin.source), ""),
         kernel_names=names,
         untuned=untimed and len(shortlist(offered(step, target_for(device)), "quick")) > 1,
         float32_products=isinstance(step, Contraction) and step.x.dtype == "float32",

@@ -52,6 +52,8 @@ class Op:
     runners_up: tuple[RunnerUp, ...] = ()
     roofline_us: float | None = None
     fallback_reason: str = ""
+    source: str = ""  # the line that it came from
+    raced_at_this_size: bool = True  # and not at a typical one of its range
     kernel_names: tuple[str, ...] = ()  # as in torch.profiler, and in a dump
     untuned: bool = False  # it has several candidates, and none was timed
     float32_products: bool = False
@@ -64,7 +66,7 @@ class Op:
 
     @property
     def slower_than_raced(self) -> bool:
-        if self.us is None or self.race_us is None:
+        if self.us is None or self.race_us is None or not self.raced_at_this_size:
             return False
         return self.us > max(_SLOWER_FACTOR * self.race_us, self.race_us + _SLOWER_US)
 
@@ -86,6 +88,7 @@ class Explanation:
     overheads: dict[str, float] = field(default_factory=dict)  # in each call; what overlaps is negative
     eager_us: float | None = None
     training: bool = False
+    sizes: list[str] = field(default_factory=list)  # the range that served each, or the line that pinned it
 
     @property
     def total_us(self) -> float:
@@ -107,8 +110,10 @@ class Explanation:
         if self.ops:
             print_table(console, self._table(brief=console.width < _NARROW))
         fallbacks = Counter((op.kernel, op.fallback_reason) for op in self.ops if op.fallback_reason)
-        left = [f"{name} ({count(times, 'place')}): {reason}" for (name, reason), times in fallbacks.items()]
-        for title, lines in {"Left to PyTorch": left, "Failures": self.failures, "Advice": self.advice}.items():
+        sources = {(op.kernel, op.fallback_reason): f", at {op.source}" for op in reversed(self.ops) if op.source}
+        left = [f"{op[0]} ({count(times, 'place')}): {op[1]}{sources.get(op, '')}" for op, times in fallbacks.items()]
+        sections = {"Sizes": self.sizes, "Left to PyTorch": left, "Failures": self.failures, "Advice": self.advice}
+        for title, lines in sections.items():
             if lines:
                 print_lines(console, ["", title], "bold")
                 print_lines(console, [f"- {line}" for line in lines])

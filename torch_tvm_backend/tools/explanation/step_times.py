@@ -73,12 +73,12 @@ class StepClock:
 
 
 @torch.no_grad()
-def profile_steps(compilation: Compilation, args: Sequence[Any], load: KernelLoader) -> StepTimes:
+def profile_steps(compilation: Compilation, args: Sequence[Any], sizes: Sequence[int], load: KernelLoader) -> StepTimes:
     """Times a GPU program's steps in separate runs, on a real call's arguments."""
     program, steps = compilation.program, compilation.graph.steps
     with torch.cuda.device(program.main.device):
         arguments = [*args, *program.prepare(args)] if program.prepare else args
-        executable = _marked(compilation, load, launch_marker_kernel)
+        executable = _marked(compilation, load, launch_marker_kernel).at(sizes)
         events = profile_device(lambda: executable(arguments), program.main.device)
     runs = split_at_marks([(event.name, event.us) for event in events], steps)
     medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}

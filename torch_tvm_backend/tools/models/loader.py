@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.models import field, files, libraries
@@ -14,6 +14,7 @@ from torch_tvm_backend.tools.models.decoder import mark_caches_static
 from torch_tvm_backend.tools.models.networks import NETWORKS
 from torch_tvm_backend.tools.models.parsing import InputType
 from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec
+from torch_tvm_backend.tools.models.traffic import Traffic, axes_of_ranges, tensors_in
 from torch_tvm_backend.tools.models.training import Training
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS, FIELD_WORKLOADS, WORKLOADS
 
@@ -30,10 +31,12 @@ class Model:
     device: torch.device
     unquantized: Callable[[], nn.Module] | None = None
     """For a quantized model: builds the module as it was before."""
+    traffic: Traffic | None = None
+    """If sizes vary. `inputs` then has typical ones."""
 
     @property
     def input_tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor)]
+        return tensors_in(self.inputs)
 
     @property
     def shapes(self) -> list[list[int]]:
@@ -102,7 +105,9 @@ def _load_unquantized(request: ModelRequest) -> Model:
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
     inputs = _retyped(tree_map_only(torch.Tensor, place, inputs), request.input_types)
-    return Model(request.name, blueprint.module.to(device, dtype), inputs, device)
+    traffic = Traffic(inputs, axes_of_ranges(inputs, request.ranges)) if request.ranges else None
+    inputs = traffic[traffic.typical] if traffic else inputs
+    return Model(request.name, blueprint.module.to(device, dtype), inputs, device, traffic=traffic)
 
 
 def _retyped(inputs: Inputs, types: Sequence[InputType | None]) -> Inputs:

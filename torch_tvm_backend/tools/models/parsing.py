@@ -1,12 +1,14 @@
 """Shapes, dtypes, devices and options, as people type them."""
 
 import re
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 from torch_tvm_backend.input_errors import InputError
 
 Shape = tuple[int, ...]
+Ranges = tuple[tuple[range, ...], ...]  # for each input and axis
 OptionValue = bool | int | float | str
 
 _DTYPE_SPELLINGS = {
@@ -15,6 +17,8 @@ _DTYPE_SPELLINGS = {
     "bfloat16": ("bf16",),
     "float64": ("fp64", "f64", "double"),
 }
+_RANGE = r"([0-9]{1,12})\.\.([0-9]{1,12})(?:/([0-9]{1,12}))?"
+_STAND_IN = 10**12 - 1  # a size that no tensor has
 _INTEGER_LIMITS = {"int64": 2**63 - 1, "int32": 2**31, "int16": 2**15, "int8": 2**7, "uint8": 2**8, "bool": 2}
 
 
@@ -29,6 +33,25 @@ def parse_shapes(text: str) -> tuple[Shape, ...]:
     """Parse one shape per input, joined by `+`: `1x3x8x8`, `1,3,8,8` or `(1, 3, 8, 8) + (1, 18, 8, 8)`."""
     complaint = f"{text!r} is not a shape; write positive sizes, such as 1x3x224x224"
     return tuple(_parse_sizes(part, complaint) for part in text.split("+"))
+
+
+def _parse_range(found: re.Match[str]) -> range:
+    low, high, step = int(found[1]), int(found[2]), int(found[3] or 1)
+    if not 0 < low <= high or not step:
+        raise InputError(f"{found[0]!r} is not a range of sizes; write it as 8..512, or with a step as 128..640/16")
+    return range(low, high + 1, step)
+
+
+def split_ranges(text: str) -> tuple[str, Ranges]:
+    """For `1..16x8..512`: the text at the top of its ranges, and each input's ranges if there are any."""
+
+    def spans(shape: str) -> tuple[range, ...]:
+        given = (_parse_range(found) for found in re.finditer(_RANGE, shape))
+        (sizes,) = parse_shapes(re.sub(_RANGE, str(_STAND_IN), shape))
+        return tuple(next(given) if size == _STAND_IN else range(size, size + 1) for size in sizes)
+
+    top = re.sub(_RANGE, lambda found: str(_parse_range(found)[-1]), text)
+    return top, () if top == text else tuple(spans(part.partition(":")[0]) for part in text.split("+"))
 
 
 class InputType(NamedTuple):
@@ -57,15 +80,21 @@ def _parse_input_type(text: str) -> InputType:
         raise InputError(f"unknown dtype {text!r}; use fp32, fp16, bf16, fp64, {', '.join(_INTEGER_LIMITS)}") from None
 
 
-def format_inputs(shapes: tuple[Shape, ...], types: tuple[InputType | None, ...]) -> str:
+def format_inputs(shapes: tuple[Shape, ...] | Ranges, types: tuple[InputType | None, ...]) -> str:
     def suffix(kind: InputType | None) -> str:
         return "" if kind is None else f":{kind.dtype}" if kind.limit == 2 else f":{kind.dtype}:{kind.limit}"
 
     return "+".join(format_shapes((shape,)) + suffix(kind) for shape, kind in zip_longest(shapes, types))
 
 
-def format_shapes(shapes: tuple[Shape, ...]) -> str:
-    return "+".join("x".join(map(str, shape)) for shape in shapes)
+def _format_size(size: int | range) -> str:
+    if isinstance(size, int) or len(size) == 1:
+        return str(size if isinstance(size, int) else size[0])
+    return f"{size[0]}..{size[-1]}{f'/{size.step}' if size.step > 1 else ''}"
+
+
+def format_shapes(shapes: Sequence[Sequence[int | range]]) -> str:
+    return "+".join("x".join(map(_format_size, shape)) for shape in shapes)
 
 
 def parse_batches(text: str) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch_tvm_backend.input_errors import InputError, suggest
-from torch_tvm_backend.tools.models.parsing import InputType, Shape, format_inputs
+from torch_tvm_backend.tools.models.parsing import InputType, Ranges, Shape, format_inputs
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS
 
 SPEC_FORMS = (
@@ -25,11 +25,12 @@ class ModelRequest:
     train: bool = False
     input_types: tuple[InputType | None, ...] = ()  # one for each of `shapes`, or none at all
     pretrained: bool = False
+    ranges: Ranges = ()  # if sizes vary; `shapes` then has the largest
 
     @property
     def name(self) -> str:
         batch = f"batch {self.batch}" if self.batch else ""
-        inputs = format_inputs(self.shapes, self.input_types)
+        inputs = format_inputs(self.ranges or self.shapes, self.input_types)
         return " ".join(filter(None, (self.spec, inputs, self.dtype, batch, "training" if self.train else "")))
 
 

@@ -14,6 +14,7 @@ def warmup(
     model: Callable[..., Any] | str,
     inputs: Any = None,
     *,
+    dynamic_shapes: Any = None,
     budget: str | float = "5m",
     options: Mapping[str, Any] | None = None,
     ray: str | None = None,
@@ -24,7 +25,7 @@ def warmup(
 
     `model` is a module, a function, or a MODEL as the command line takes it, such as "torchvision:resnet18".
     `inputs` is a tensor, a tuple of arguments or a mapping of them by name, or a list of these for several shapes.
-    Further keywords are inputs too.
+    Further keywords are inputs too. `dynamic_shapes` gives ranges of sizes, as in `torch.export`, each with a maximum.
     `budget` is seconds, or text such as "90s" or "5m". `options` are those that you will give to `torch.compile`.
     `ray` is the address of a Ray cluster to spread the work over.
     """
@@ -35,7 +36,8 @@ def warmup(
     seconds = parse_duration(budget)
     from ..models.blueprint import KeywordCall
     from ..models.keywords import split_inputs
-    from .run import checked_options, warm
+    from ..models.traffic import Traffic, axes_of_dynamic_shapes
+    from .run import checked_options, warm, with_varying_axes
 
     chosen = checked_options(options)
     if isinstance(model, str):
@@ -48,4 +50,7 @@ def warmup(
     for each in inputs if isinstance(inputs, list) else [inputs]:
         positional, named = split_inputs(model, each if isinstance(each, tuple) else (each,), keywords)
         calls.append((KeywordCall(model, list(named)) if named else model, (*positional, *named.values())))
-    return warm(calls, chosen, start, seconds, ray=ray, progress=progress)
+    if dynamic_shapes is None:
+        return warm(calls, chosen, start, seconds, ray=ray, progress=progress, unsearched=with_varying_axes(calls))
+    ranged = [(call, Traffic(args, axes_of_dynamic_shapes(call, args, dynamic_shapes))) for call, args in calls]
+    return warm(ranged, chosen, start, seconds, ray=ray, progress=progress)

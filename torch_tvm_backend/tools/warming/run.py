@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 
@@ -17,14 +20,18 @@ from ...input_errors import InputError
 from ...input_errors import summarize as summarize_error
 from ...options import Options, parse_options
 from ...toolchain.requirements import import_tvm
+from ..models.traffic import Traffic, marked, tensors_in
 from .bar import progress_bar
 from .report import Report
 
 if TYPE_CHECKING:  # TVM is imported only after its version has been checked
+    from ...compiler import Compilation
     from ...dispatch.search.budget import Search
     from ...dispatch.task import Findings, Task
 
-Call = tuple[Callable[..., Any], tuple[Any, ...]]
+Call = tuple[Callable[..., Any], tuple[Any, ...] | Traffic]
+_MAX_TRIED = 2**15  # sizes in a model's ranges
+_MAX_RUNS = 2**8  # of a model with several graphs, which has to run to reach them
 _RESERVE = 0.02  # of the budget, for stopping the workers and building the winners
 
 
@@ -35,26 +42,74 @@ def checked_options(options: Mapping[str, Any] | None) -> Options:
         raise InputError(str(error)) from None
 
 
-def _tasks_in(call: Call, options: Options) -> list[tuple[torch.device, Task, Findings]]:
+def with_varying_axes(calls: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]]) -> list[Call]:
+    """The calls as a dynamic graph would meet them, if they differ in their sizes."""
+    shapes = [[tensor.shape for tensor in tensors_in(arguments)] for _, arguments in calls]
+    if len({tuple(map(len, each)) for each in shapes}) > 1:
+        return []
+    axes = [
+        [d for d, sizes in enumerate(zip(*each, strict=True)) if len(set(sizes)) > 1]
+        for each in zip(*shapes, strict=True)
+    ]
+    return [(model, marked(arguments, axes)) for model, arguments in calls if any(axes)]
+
+
+class _HasProgram(Exception):
+    """Ends a call whose only purpose was to have its program compiled."""
+
+
+def _cover(run: Callable[..., Any], traffic: Traffic, seen: list[Compilation], deadline: float) -> bool:
+    """Has every size in the ranges compiled. Only Dynamo's guards know which sizes share a graph, so each is tried.
+
+    A model with a single graph need not run for that. False if the time was too short.
+    """
+    from ...runtime.program import Program
+
+    thread, original, choices = threading.get_ident(), Program.__call__, traffic.drawn(_MAX_TRIED)
+    programs: list[Program] = []  # of the last call
+
+    def call(program: Program, *args: Any, **more: Any) -> Any:
+        if threading.get_ident() == thread:
+            if may_stop and len(seen) == known:
+                raise _HasProgram
+            programs.append(program)
+        return original(program, *args, **more)
+
+    may_stop, runs = False, 0
+    with mock.patch.object(Program, "__call__", call):
+        for number, choice in enumerate([traffic.typical, *traffic.corners, *choices]):
+            if number and time.monotonic() > deadline:
+                return False
+            known, programs = len(seen), []
+            with contextlib.suppress(_HasProgram):
+                run(*traffic[choice])
+                may_stop, runs = len(programs) == 1 and (may_stop or not number), runs + 1
+            if runs > _MAX_RUNS:
+                break
+    return True
+
+
+def _compile(call: Call, options: Options, deadline: float) -> tuple[list[Compilation], bool]:
+    """What the call compiles to, and whether that is all."""
     from ...compiler import observe
 
-    (model, arguments), settings = call, {**vars(options), "tune": "off", "verify": False, "cache_only": False}
+    (model, inputs), settings = call, {**vars(options), "verify": False, "cache_only": False, "background": False}
 
     def forward(*args: Any) -> Any:  # Dynamo files what it compiles under this function, and not under the user's
         return model(*args)
 
-    def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return compile_graph(module, inputs, options=settings)
-
     try:
         with observe() as seen, torch.no_grad(), torch._dynamo.config.patch(recompile_limit=256):
-            torch.compile(forward, backend=backend, dynamic=False)(*arguments)
+            run = torch.compile(forward, backend=partial(compile_graph, options=settings), dynamic=False)
+            if isinstance(inputs, Traffic):
+                return seen, _cover(run, inputs, seen, deadline)
+            run(*inputs)
+            return seen, True
     except TorchRuntimeError as error:
         cause = summarize_error(error.__cause__ or error.__context__ or error)
         raise InputError(f"the model fails on these inputs ({cause}); check their shapes, dtype and device") from error
     finally:
         remove_from_cache(forward)
-    return [(each.program.main.device, c.task, c.findings) for each in seen for c in each.choices if c.task]
 
 
 def _report(search: Search, start: float, complete: bool) -> Report:
@@ -68,8 +123,16 @@ def _report(search: Search, start: float, complete: bool) -> Report:
 
 
 def warm(
-    calls: Iterable[Call], options: Options, start: float, seconds: float, *, ray: str | None, progress: bool
+    calls: Iterable[Call],
+    options: Options,
+    start: float,
+    seconds: float,
+    *,
+    ray: str | None,
+    progress: bool,
+    unsearched: Iterable[Call] = (),
 ) -> Report:
+    """The `unsearched` calls get what a first call would give them, while half of the time is left."""
     import_tvm()
     from ...dispatch.search import cluster
     from ...dispatch.search.budget import Search, setup_for
@@ -86,7 +149,11 @@ def warm(
                 complete = False
                 break
             show("compiling")
-            found += _tasks_in(call, options)
+            seen, complete = _compile(call, replace(options, tune="off"), deadline)
+            found += [(each.program.main.device, c.task, c.findings) for each in seen for c in each.choices if c.task]
+        for call in unsearched:
+            if time.monotonic() < start + seconds / 2:
+                _compile(call, replace(options, tune="off" if options.tune == "off" else "quick"), deadline)
         if not found:
             raise InputError("the model has no op that this backend compiles; torch-tvm explain MODEL says why")
         device = max((device for device, _, _ in found), key=lambda device: device.type == "cuda")

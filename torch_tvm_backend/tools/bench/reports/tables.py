@@ -37,7 +37,8 @@ def figure(value: float | None) -> str:
 
 
 def throughput(model: ModelResult, entry: ContenderResult) -> float | None:
-    return model.batch / entry.median_ms * 1e3 if entry.status == "ok" and entry.median_ms else None
+    has_one_size = entry.status == "ok" and not entry.p99_ms
+    return model.batch / entry.median_ms * 1e3 if has_one_size and entry.median_ms else None
 
 
 def describe_run(results: Results) -> list[str]:
@@ -65,10 +66,18 @@ def model_table(model: ModelResult) -> Table:
         "MiB": lambda entry: figure(entry.peak_memory_bytes and entry.peak_memory_bytes / 2**20),
         "Error": _error,
     }
+    if any(entry.p99_ms for entry in model.contenders):
+        del columns["ms"], columns["Items/s"]
+        columns = {
+            "Mean ms": lambda entry: figure(entry.median_ms),
+            "p99 ms": lambda entry: figure(entry.p99_ms),
+            "First sight ms": lambda entry: figure(entry.first_sight_ms),
+            **columns,
+        }
     if all(entry.peak_memory_bytes is None for entry in model.contenders):
         del columns["MiB"]
     rows = [[entry.name, *(cell(entry) for cell in columns.values())] for entry in model.contenders]
-    inputs = format_shapes(tuple(map(tuple, model.shapes)))
+    inputs = "" if "p99 ms" in columns else format_shapes(model.shapes)
     title = f"{model.name} ({', '.join(filter(None, (inputs, model.dtype)))})" if inputs else model.name
     return Table(title, ["Contender", *columns], rows, _model_notes(model))
 
