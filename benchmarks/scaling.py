@@ -99,25 +99,36 @@ def lengths(device: str) -> None:
         print(
             f"  dynamic={dynamic}: {total:.1f} s = eager + {(total - eager) / cold:.1f} such compiles. "
             f"First call {seconds[0]:.1f} s, second {seconds[1]:.2f} s, the rest {sum(seconds[2:]):.2f} s; "
-            f"{ours:.1f} s went into {len(seen)} fixed-shape programs. MB after each of 3 rounds: {', '.join(memory)}"
+            f"{ours:.1f} s went into {len(seen)} programs. MB after each of 3 rounds: {', '.join(memory)}"
         )
 
 
-def rare(device: str) -> None:
-    """Each length is seen once, by the two in turn."""
+def _in_turn(model: nn.Module, length: int, batch: int, calls: int, device: str) -> tuple[float, float]:
+    """The median seconds of a call that is compiled for the length's range, and of one for that length alone."""
+    with _compiled(model, False) as fixed:
+        ranged = torch.compile(lambda x: model(x), backend="tvm", dynamic=False, options={"strict": True})
+        torch._dynamo.mark_dynamic(first := torch.randn(batch, length, _WIDTH, device=device), 1)
+        ranged(first)
+        pairs = [[_serve(each, [length], device, batch)[0] for each in (ranged, fixed)] for _ in range(calls)]
+    dynamic_s, fixed_s = map(statistics.median, zip(*pairs, strict=True))
+    return dynamic_s, fixed_s
+
+
+def ranges(device: str) -> None:
     for layer in (Layer, Fusable):
-        model = _stack(layer, 10, device)
-        with _compiled(model, True) as compiled:
-            _serve(compiled, [8], device, batch=2)
-            for batch in (2, 512 if device == "cuda" else 16):
-                pairs = [[_serve(each, [n], device, batch)[0] for each in (compiled, model)] for n in range(100, 160)]
-                ours, eager = (statistics.median(column) * 1e3 for column in zip(*pairs, strict=True))
-                print(f"A rare shape, 10 x {layer.__name__}, batch {batch}: {ours:.3f} ms (eager {eager:.3f} ms)")
+        for length in (40, 128):
+            ranged, fixed = _in_turn(_stack(layer, 10, device), length, 512 if device == "cuda" else 4, 40, device)
+            print(f"10 x {layer.__name__}, length {length}: {ranged * 1e3:.3f} ms, and {fixed * 1e3:.3f} ms if fixed")
+
+
+def host(device: str) -> None:
+    ranged, fixed = _in_turn(nn.ReLU(), 2, 1, 2000, device)
+    print(f"One small op: {ranged * 1e6:.0f} µs, and {fixed * 1e6:.0f} µs if fixed, with Dynamo's guards")
 
 
 @torch.no_grad()
 def main() -> None:
-    parts = {part.__name__: part for part in (depth, lengths, rare)}
+    parts = {part.__name__: part for part in (depth, lengths, ranges, host)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

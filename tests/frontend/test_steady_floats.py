@@ -6,10 +6,14 @@ import pytest
 import torch
 from support import Run, compile_and_run
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.frontend import scalars
+from torch_tvm_backend.ir.steps import Loop
+from torch_tvm_backend.lowering import Settings, lower
 
 OFF = {"strict": True, "tune": "off"}
 
@@ -58,7 +62,17 @@ def test_a_float_that_changes_is_followed_and_the_others_stay_constants(device):
         for value in (0.0, 0.0, -0.0, math.inf, 2.0, 0.0):
             changing = torch.tensor(value, dtype=torch.float64)
             assert_close(compiled(x, steady, changing), program(x, steady, changing), equal_nan=True)
-    assert [fallbacks_of(each) for each in seen] == [[], ["aten.mul.Tensor"]]
+    assert len(seen) == 2 and not fallbacks_of(seen[0]) and "aten.mul.Tensor" not in fallbacks_of(seen[1])
+
+
+def test_a_gpu_gets_a_float_that_changes_before_its_first_kernel():
+    with FakeTensorMode():
+        args = torch.ones(4, device="cuda"), torch.ones((), dtype=torch.float64)
+        module = make_fx(lambda x, f: ((x.sin() * (f + 1)).cos() < f,), tracing_mode="fake")(*args)
+    scalars.read_on_device(module.graph, [1])
+    module.graph.lint()
+    steps = lower(module, Settings(args[0].device), []).steps
+    assert [isinstance(step, Loop) for step in steps] == [False] * 7 + [True] * 4
 
 
 def test_floats_that_change_one_by_one_cost_few_compilations(device):
@@ -105,7 +119,7 @@ def test_gradients_follow_a_float(device):
         for model.scale in (0.3, 0.3, 0.9):
             x = torch.randn(5, 8, device=device, requires_grad=True)
             assert_close(*(torch.autograd.grad(f(x).sin().sum(), [x, model.weight]) for f in (compiled, model)))
-    forward, backward = seen
+    forward, backward, _ = seen
     left = [
         choice.step for choice in forward.choices if not choice.winner
     ]  # the arithmetic of the floats that it saves

@@ -51,7 +51,8 @@ def from_cache(model, folder, dynamic=None):
 def test_the_cache_serves_every_size_that_was_warmed_up(device, dynamic, tmp_path):
     class Net(nn.LayerNorm):
         def forward(self, x):
-            return super().forward(x).relu() if x.shape[1] != 21 else -x  # one size in the middle has its own graph
+            x = super().forward(x)
+            return x.relu() if x.shape[1] != 21 else -x  # one size in the middle has its own graph
 
     model, ranges = Net(8).to(device), {"x": {0: Dim("batch", max=3), 1: Dim("length", min=9, max=32)}}
     example, options = torch.randn(2, 5, 8, device=device), {"cache_dir": tmp_path, "strict": True}

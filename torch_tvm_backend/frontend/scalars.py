@@ -1,7 +1,7 @@
 """Floats that reach a graph as 0-d CPU tensors, compiled as constants for as long as they do not change.
 
 Under `dynamic=True` Dynamo passes every Python float this way, even a norm's epsilon. Our tuned kernels cannot read
-such a tensor, so its op would run in PyTorch, and on a GPU all that depends on it outside the CUDA graph.
+such a tensor, so its op would run in PyTorch. One that does change is copied to the device at the start of each call.
 """
 
 from __future__ import annotations
@@ -78,6 +78,35 @@ def _unrounded(scalar: fx.Node, user: fx.Node) -> fx.Node:
     return scalar.all_input_nodes[0] if rounds and dtype_name(user.meta["val"].dtype) in FLOAT_TYPES else scalar
 
 
+def read_on_device(graph: fx.Graph, positions: Sequence[int]) -> None:
+    """Gives each float32 op its scalar as a tensor on its own device. They are all filled before the first kernel."""
+    scalars, placed = _derived(graph, positions), dict[tuple[fx.Node, torch.device], fx.Node]()
+    first = next(node for node in graph.nodes if node.op != "placeholder" and node not in scalars)
+    for node in (node for node in scalars if node.op != "placeholder"):
+        first.prepend(node)
+
+    def added(meta: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with graph.inserting_before(first):
+            node = graph.call_function(target, args, kwargs)
+        node.meta["val"] = meta
+        return node
+
+    for node in list(graph.nodes):
+        if not (pair := _operands(node, scalars)) or node.target is aten.pow.Tensor_Tensor:
+            continue
+        like, scalar = pair[0].meta["val"], pair[1]
+        if like.dtype != torch.float32:  # a 16-bit op would round a tensor, and not a number
+            continue
+        if (key := (scalar, like.device)) not in placed:
+            if scalar.meta["val"].dtype != like.dtype:
+                scalar = added(like.new_empty((), device="cpu"), _TENSORIFY_CAST, scalar, like.dtype)
+            if like.device.type != "cpu":  # unlike a copy, a fill does not wait for the device
+                number = added(0.0, aten._local_scalar_dense.default, scalar)
+                scalar = added(like.new_empty(()), aten.full.default, [], number, dtype=like.dtype, device=like.device)
+            placed[key] = scalar
+        node.replace_input_with(pair[1], placed[key])
+
+
 @dataclass(frozen=True, eq=False)
 class SpecializedFloats:
     """The arguments that have had one value in every call so far."""
@@ -113,12 +142,8 @@ class SpecializedFloats:
         kept = unchanged if self.retries else []
         return SpecializedFloats(kept, _read(args, kept), self.retries - 1)
 
-    def as_constants(self, module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
-        """A copy of the graph, with numbers as the operands that follow from the specialized ones."""
-        if not self.positions:
-            return module
-        graph = fx.Graph()
-        graph.output(graph.graph_copy(module.graph, {}))
+    def make_constants(self, graph: fx.Graph, args: Sequence[Any]) -> None:
+        """Puts numbers in place of the operands that follow from the specialized arguments."""
         inputs, scalars = graph.find_nodes(op="placeholder"), _derived(graph, self.positions)
         values = {inputs[n]: args[n] for n in self.positions}
         with plain_pytorch():
@@ -133,4 +158,3 @@ class SpecializedFloats:
         for node in reversed(scalars):
             if not node.users and node.op != "placeholder":
                 graph.erase_node(node)
-        return fx.GraphModule(module, graph)

@@ -33,7 +33,7 @@ from ..toolchain.requirements import require_tvm_cuda
 from .graph_info import GraphInfo, graph_info
 from .metadata import at_shapes_of, copy_of, metadata_matches, with_dtypes_of
 from .ranges import Box, Point, values_in
-from .scalars import SpecializedFloats
+from .scalars import SpecializedFloats, read_on_device
 from .zero_points import ZeroPoints, mark_symmetric
 
 _MAX_PROGRAMS = 64  # of a dynamic graph
@@ -263,12 +263,17 @@ class CompiledGraph:
 
     def _specialized(self, wanted: Specialization, args: list[Any]) -> fx.GraphModule | None:
         try:
-            module = wanted.floats.as_constants(self._described(args), args)
+            module = self._described(args)
+            if self._symbolic or self._info.floats:
+                module = copy_of(module)  # its other programs, perhaps in another thread, start from the original
+            if wanted.floats.positions:
+                wanted.floats.make_constants(module.graph, args)
+            if len(wanted.floats.positions) < len(self._info.floats):
+                read_on_device(module.graph, self._info.floats)
         except Exception as error:
             report_failure(error, self._options)
             return None
         if self._symbolic:
-            module = module if wanted.floats.positions else copy_of(module)  # another thread may compile another box
             module.meta |= {SHAPES_VARY: True, SIZES: self._info.ranges.sizes_in(wanted.box)}
         mark_symmetric(module, wanted.all_zeros)
         return module

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from ...cache.records import Trial, label
 from ...cache.store import RecordStore
 from ...ir.canonical import buffers_of
+from ...ir.instances import typical
 from ...kernels.searched import schedules
 from ...ops.contraction import Contraction
 from ..candidates import Option
@@ -67,7 +68,7 @@ class TaskState:
         """The time of one occurrence, or until it is timed, a guess from its flops and bytes."""
         if (best := self.best()) < math.inf:
             return best
-        step = self.task.step
+        step = typical(self.task.step)
         flops = step.flops if isinstance(step, Contraction) else 0
         work = flops + 50 * sum(buffer.nbytes for buffer in buffers_of(step))
         return 2 + work / 2e8 if self.task.target.is_gpu else work / 1e5

@@ -93,7 +93,7 @@ class Race:
         with alone_on(self._device):  # several large models in float64 would not fit side by side
             self._reference = Reference(self._model)
             ends = [traffic[traffic.corners[n]] for n in (0, -1)] if (traffic := self._model.traffic) else []
-            self._at_ends = [(Reference(replace(self._model, inputs=inputs)), inputs) for inputs in ends]
+            self._at_ends = [(Reference(replace(self._model, inputs=inputs)), clone_inputs(inputs)) for inputs in ends]
             release_unused_memory(self._device)
         # Dynamo's own start-up would otherwise be charged to whichever contender compiles first.
         torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1))

@@ -61,11 +61,11 @@ class Stopwatch:
         return self._watching(graph, self._graphs)
 
     def _watching(self, function: Callable[..., Any], spans: list[Span]) -> Callable[..., Any]:
-        def watched(*args: Any) -> Any:
+        def watched(*args: Any, **named: Any) -> Any:
             if not self._is_on:
-                return function(*args)
+                return function(*args, **named)
             start = time.perf_counter()
-            result = function(*args)
+            result = function(*args, **named)
             spans.append((start * 1e6, time.perf_counter() * 1e6))
             return result
 
