@@ -107,6 +107,27 @@ def test_large_tensors_get_narrower_ranges(boxes):
     ]
 
 
+def test_a_guard_on_a_product_matters_only_if_a_view_needs_it(boxes):
+    assert boxes(lambda x: x + 1 if x.numel() > 300 else x, [(20, 30)]) == ["s0<9..32> s1<9..32>"]
+    table = nn.Parameter(torch.zeros(512))
+    assert boxes(lambda x: x.flatten() + table[: x.numel()], [(10, 30)]) == ["s0<9..16> s1<9..32>"]
+
+
+@torch.no_grad()
+def test_the_equal_lengths_of_many_caches_are_one_size(device):
+    def grow(caches):
+        return [torch.cat([each, each[:1] + 1]) for each in caches]
+
+    compiled = torch.compile(grow, backend="tvm", options=OFF)
+    with observe() as seen:
+        for lengths in ([9] * 5, [32] * 5, [9, 9, 9, 9, 20], [12] * 5):
+            caches = [torch.randn(length, device=device) for length in lengths]
+            for each in caches:
+                torch._dynamo.mark_dynamic(each, 0)
+            assert_close(compiled(caches), grow(caches))
+    assert ranges_of(seen) == [[(9, 32)], [(9, 32)] * 2]
+
+
 def test_many_symbols_get_wider_ranges(boxes):
     calls = ([(2 + n, 9 + n, 20), (4 + 3 * n, 13 + n)] for n in (0, 5, 9))
     assert len(boxes(lambda x, y: x.sum() + y.sum(), *calls)) == 1

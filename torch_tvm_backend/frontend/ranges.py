@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -23,9 +23,10 @@ from ..lowering.nodes import is_strided
 from ..lowering.sizes import Sizes
 
 Point = tuple[int, ...]
-Box = tuple[range, ...]
+Box = tuple[range | int, ...]  # an int is the number of an earlier symbol, whose value this one shares
 
 _MANY_SYMBOLS = 4  # with more, buckets grow sixteen-fold, or their combinations would have no end
+_LEAST_TIED = 4  # so many equal sizes are no coincidence: each layer's cache has a symbol of its own for its length
 _PLAIN_INTEGERS = 2**20  # the top of the first bucket of an integer that sizes no tensor
 _MAX_SCANNED = 2**10  # values of one symbol on which a guard is tried
 _NARROW = 1.25  # a range whose ends are closer than this is pinned, and not halved
@@ -72,7 +73,7 @@ def _indices(span: range) -> tuple[int, int]:
     return span[0] // span.step, span[-1] // span.step
 
 
-def _checked_points(box: Box) -> list[Point]:
+def _checked_points(box: Sequence[range]) -> list[Point]:
     """Where kernels are checked and timed: the lowest point, a typical one and the highest."""
     typical = (Symbol(0, *_indices(span)).example * span.step + span[0] % span.step for span in box)
     return [tuple(span[0] for span in box), tuple(typical), tuple(span[-1] for span in box)]
@@ -119,6 +120,20 @@ def _lambda(symbols: Sequence[sympy.Symbol], body: str) -> str:
     return f"lambda {', '.join(map(str, symbols))}: {body}"
 
 
+def _bounds_a_product(condition: Any) -> bool:
+    """Libraries pick their algorithms by such guards, and following them would cut a box into slivers."""
+    is_order = getattr(condition, "rel_op", "==") not in ("==", "!=")
+    return is_order and any(len(product.free_symbols) > 1 for product in condition.atoms(sympy.Mul))
+
+
+def _within_storage(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """What of those guards matters to a kernel: no view reaches beyond its memory."""
+    numbers = ((x.itemsize, x.untyped_storage().nbytes(), x.storage_offset(), *x.shape, *x.stride()) for x in tensors)
+    for itemsize, nbytes, offset, *axes in dict.fromkeys(tuple(map(expression, each)) for each in numbers):
+        last = offset + sum((size - 1) * stride for size, stride in zip(axes, axes[len(axes) // 2 :], strict=False))
+        yield sympy.Le((last + 1) * itemsize, nbytes, evaluate=False)
+
+
 @dataclass(frozen=True)
 class Ranges:
     """Plain data, which is saved with a graph."""
@@ -144,8 +159,9 @@ class Ranges:
         in_layouts = _distinct(size for meta in tensors for size in (*meta.shape, *meta.stride()))
         sizing = places.keys() & set().union(*(size.free_symbols for size in in_layouts))
         symbols = tuple(sorted(places, key=lambda each: each not in sizing))
-        guards = []
-        for each in dict.fromkeys(conditions(env)):
+        guards, known = [], list(dict.fromkeys(conditions(env)))
+        kept = [each for each in known if not _bounds_a_product(each)]
+        for each in (*kept, *(_within_storage(tensors) if len(kept) < len(known) else ())):
             if each.free_symbols and each.free_symbols <= places.keys():
                 relation = {"==": "equal", "!=": "unequal"}.get(getattr(each, "rel_op", "=="), "order")
                 numbers = frozenset(map(symbols.index, each.free_symbols))
@@ -166,6 +182,28 @@ class Ranges:
 
     def box_for(self, point: Point) -> Box:
         """Its checked points are valid calls, but for guards that only tell two sizes apart."""
+        sized = point[: self.sizing]
+        leaders = [sized.index(n) if sized.count(n) >= _LEAST_TIED else number for number, n in enumerate(sized)]
+        leaders += range(self.sizing, len(point))
+        free = sorted(set(leaders))
+        spans = iter(self._tied(leaders, free)._spans_for(tuple(point[n] for n in free)))
+        return tuple(next(spans) if leader == number else leader for number, leader in enumerate(leaders))
+
+    def _tied(self, leaders: Sequence[int], free: Sequence[int]) -> Ranges:
+        """In terms of the `free` symbols alone. Each other has the value of its leader."""
+        symbols, given = tuple(self.symbols[n] for n in free), ", ".join(str(self.symbols[n]) for n in leaders)
+
+        def tied(source: str) -> str:
+            return _lambda(symbols, f"({source})({given})") if len(free) < len(leaders) else source
+
+        guards = tuple(
+            _Guard(relation, frozenset(free.index(leaders[n]) for n in numbers), tied(source))
+            for relation, numbers, source in self.guards
+        )
+        sizing = sum(n < self.sizing for n in free)
+        return replace(self, symbols=symbols, sizing=sizing, guards=guards, largest=tied(self.largest))
+
+    def _spans_for(self, point: Point) -> list[range]:
         first_top, growth = (32, 16) if self.sizing > _MANY_SYMBOLS else (8, 4)
         box = [_bucket(value, first_top, growth, 2) for value in point[: self.sizing]]
         box += [_bucket(value, _PLAIN_INTEGERS, 2**10, 1) for value in point[self.sizing :]]
@@ -176,11 +214,11 @@ class Ranges:
                 box[n] = _cut(box[n], point, n, [guard for guard in guards if guard.numbers & varying == {n}])
             if any(len(box[n]) == 1 for n in varying):
                 continue
-            if not (narrower := self._narrower(tuple(box), point, guards)):
-                return tuple(box)
+            if not (narrower := self._narrower(box, point, guards)):
+                return box
             box[narrower[0]] = narrower[1]
 
-    def _narrower(self, box: Box, point: Point, guards: Sequence[_Guard]) -> tuple[int, range] | None:
+    def _narrower(self, box: Sequence[range], point: Point, guards: Sequence[_Guard]) -> tuple[int, range] | None:
         """One symbol and a part of its range, if the box has invalid points or its top is too large."""
         points, varying = _checked_points(box), [n for n, span in enumerate(box) if len(span) > 1]
 
@@ -198,13 +236,24 @@ class Ranges:
 
     def sizes_in(self, box: Box) -> Sizes:
         """For lowering. The IR numbers only the symbols that vary."""
-        numbers = iter(range(len(box)))
-        return {
-            each: span.step * symbol(next(numbers), *_indices(span)) + span[0] % span.step if len(span) > 1 else span[0]
-            for each, span in zip(self.symbols, box, strict=True)
-        }
+        numbers, sizes = iter(range(len(box))), list[int]()
+        for span in box:
+            if isinstance(span, int) or len(span) == 1:
+                sizes.append(sizes[span] if isinstance(span, int) else span[0])
+            else:
+                sizes.append(span.step * symbol(next(numbers), *_indices(span)) + span[0] % span.step)
+        return dict(zip(self.symbols, sizes, strict=True))
+
+
+def contains(box: Box, point: Point) -> bool:
+    return all(n == point[span] if isinstance(span, int) else n in span for n, span in zip(point, box, strict=True))
+
+
+def pins_a_size(box: Box) -> bool:
+    return any(isinstance(span, range) and len(span) == 1 and abs(span[0]) > 1 for span in box)
 
 
 def values_in(box: Box, point: Point) -> tuple[int, ...]:
     """Those of the IR's symbols, which a program takes."""
-    return tuple(value // span.step for value, span in zip(point, box, strict=True) if len(span) > 1)
+    pairs = zip(point, box, strict=True)
+    return tuple(value // span.step for value, span in pairs if isinstance(span, range) and len(span) > 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -32,7 +31,7 @@ from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from .graph_info import GraphInfo, graph_info
 from .metadata import at_shapes_of, copy_of, metadata_matches, with_dtypes_of
-from .ranges import Box, Point, values_in
+from .ranges import Box, Point, contains, pins_a_size, values_in
 from .scalars import SpecializedFloats, read_on_device
 from .zero_points import ZeroPoints, mark_symmetric
 
@@ -60,7 +59,7 @@ class _Failure(NamedTuple):
 
 
 def _cost(box: Box) -> int:
-    return _PINNED if any(len(span) == 1 and abs(span[0]) > 1 for span in box) else 1
+    return _PINNED if pins_a_size(box) else 1
 
 
 class CompiledGraph:
@@ -182,7 +181,7 @@ class CompiledGraph:
 
     def _program_for(self, key: Hashable, point: Point) -> tuple[Box, Runner | _Failure | None] | None:
         programs = tuple(self._programs.get(key, {}).items())
-        return next((each for each in programs if all(map(operator.contains, each[0], point))), None)
+        return next((each for each in programs if contains(each[0], point)), None)
 
     def _add_program(
         self, wanted: Specialization, point: Point, args: list[Any]

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from torch_tvm_backend import options
+from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.models.parsing import (
     OptionValue,
     parse_batches,
