@@ -358,6 +358,14 @@ class Code:
             yield
 
     @contextmanager
+    def outlined(self) -> Iterator[None]:
+        """On the CPU, a function of its own, which has all the registers to itself."""
+        self._names += 1
+        name = ir.StringImm(f"part{self._names}")
+        with self._nested(lambda body: tirx.AttrStmt(0, "compute_scope", name, body)):
+            yield
+
+    @contextmanager
     def otherwise(self) -> Iterator[None]:
         branch = self._block.pop()
         with self._nested(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body)):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from tvm import tirx
 
@@ -56,6 +56,8 @@ class _Kernel:
         chunks = largest(ceil_div(tiles, max(_CACHED_BYTES // tile_bytes, 16)), 1)
         counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
         parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5])) >= _PARALLEL_FLOPS
+        # Beside a long epilogue such as GELU's, LLVM would spill the running sums, which halves the speed.
+        apart = code.outlined if code.symbols else nullcontext
         with code.loop(math.prod(counts), "parallel" if parallel else "serial") as task:
             group, chunk, block, within = code.unravel(task, counts)
             tile = code.let(chunk * counts[3] + within)
@@ -65,7 +67,7 @@ class _Kernel:
                 panel = code.let(minimum(block * self.vectors, self.panels - self.vectors))
                 sums = code.registers("float32", self.rows * self.vectors * self.lanes, "sums")
                 for count in self._heights():
-                    with code.when(isinstance(rows, int) or equal(rows, count)):
+                    with code.when(isinstance(rows, int) or equal(rows, count)), apart():
                         self._multiply(sums, [group, image, y, x], panel, count)
                 first_row = 0 if isinstance(self.width, Size) else code.let(across * self.rows - x)
                 self._finish(sums, [group, image, y, x], panel, rows, first_row, code.let(block * self.vectors - panel))
