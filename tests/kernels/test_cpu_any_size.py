@@ -57,6 +57,11 @@ def test_a_loop_runs_below_at_and_beyond_a_vector(name):
     check(*LOOPS[name], [(2, 40), (2, 2100)], points, "staged" if name == "both_axes" else "cpu_loop")
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_prefix_sums(axis):
+    check(lambda x: x.cumsum(axis), matrix, [(2, 40), (9, 70)], [(2, 9), (3, 16), (40, 17), (9, 70)], "scan")
+
+
 def test_siblings_update_each_element_once(monkeypatch):
     monkeypatch.setattr(translate, "_trains", lambda node: True)
 

@@ -32,7 +32,7 @@ def _indexed_axes(loop: Loop) -> set[int]:
     return E.varying_axes(loop.place.args[1:]) if loop.place else set()
 
 
-def _lanes_within(length: int, limit: int) -> int:
+def lanes_within(length: int, limit: int) -> int:
     return min(limit, 1 << max(length, 1).bit_length() - 1)
 
 
@@ -49,7 +49,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     lanes = 1 if axis in _indexed_axes(loop) else lanes
     shares_loads = windowed and not loop.reduced and axis > 0 and len(E.walk(loop.value)) < 400
     rows = largest_divisor(gcd(loop.shape[axis - 1]), 4) if shares_loads else 1
-    return [{"axis": axis, "lanes": _lanes_within(hint(loop.shape[axis]), lanes), "rows": rows}]
+    return [{"axis": axis, "lanes": lanes_within(hint(loop.shape[axis]), lanes), "rows": rows}]
 
 
 class Nest:
@@ -74,7 +74,7 @@ class Nest:
         """Sets the lanes for each copy of the nest. An axis that may be shorter than a vector needs a narrower copy."""
         length, lanes = self.loop.shape[self.axis], self.lanes
         fits = lowest(length) >= lanes or length % lanes == 0 or convert(length, "int64") >= lanes
-        for width in self.code.either(fits, lanes, _lanes_within(lowest(length), lanes)):
+        for width in self.code.either(fits, lanes, lanes_within(lowest(length), lanes)):
             self.lanes, self.results = width, {}
             yield
 

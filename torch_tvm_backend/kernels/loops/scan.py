@@ -19,7 +19,7 @@ from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import identity, widen
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, power_of_two_above
-from .cpu_loop import Nest, is_worth_threads
+from .cpu_loop import Nest, is_worth_threads, lanes_within
 from .gpu_loop import vector_width
 from .gpu_reduce import Team
 
@@ -107,7 +107,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     axis, length = domain.contiguous_axis(loop), loop.shape[-1]
     along_rows = axis in loop.reduced
     if not target.is_gpu:
-        lanes = 1 if along_rows else min(target.vector_bytes // 2, 1 << lowest(loop.shape[axis]).bit_length() - 1)
+        lanes = 1 if along_rows else lanes_within(lowest(loop.shape[axis]), target.vector_bytes // 2)
         return [{"axis": axis, "lanes": lanes}]
     rows, width = hint(loop.out.numel // length), vector_width(loop, axis)
     widest = min(power_of_two_above(hint(length) // width), 1024) if along_rows else 1
