@@ -4,7 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from any_size import assert_like_eager
+from attention_support import attention_steps
 from support import only_family
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torch_tvm_backend import compiler
+from torch_tvm_backend.ir.instances import symbols_of
 
 
 def heads(batch, length, count, device, dtype=torch.float16, width=16):
@@ -136,3 +141,22 @@ def test_float32(device, family, case, ranges):
 
 def test_the_cpu_kernel_follows_a_band():
     check("cpu_attention", after_a_cache("cpu", torch.float32), [(9, 140), (2, 130)], tolerance=1e-5)
+
+
+@pytest.mark.gpu
+def test_shared_heads_with_a_mask_stay_fused_without_cudnn():
+    def attend(query, key, value, real):
+        return F.scaled_dot_product_attention(query, key, value, real[:, None, None], enable_gqa=True)
+
+    compiled = torch.compile(attend, backend="tvm", options={"strict": True, "tune": "off"})
+    backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with torch.no_grad(), sdpa_kernel(backends), compiler.observe() as seen:
+        for length in (41, 64, 127):
+            key, value = torch.randn(2, 2, 2, length, 16, device="cuda").half()
+            args = heads(2, 1, 8, "cuda").contiguous(), key.clone(), value.clone(), real_tokens(2, length, "cuda")
+            for tensor, axis in zip(args[1:], (2, 2, 1), strict=True):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+            torch.testing.assert_close(compiled(*args), attend(*args), rtol=4e-3, atol=4e-3)
+    (run,) = seen
+    (step,) = attention_steps(choice.step for choice in run.choices)
+    assert step.key.shape[1] == 2 and symbols_of(step)

@@ -39,7 +39,7 @@ def _layout(out: View) -> View | None:
 def _has_fixed_coordinates(view: View, layout: View | None) -> bool:
     if not sizes_in((view.buffer, view.strides, view.offset)):
         return True
-    mapping = layout and domain.locate(view, layout)
+    mapping = domain.locate(view, layout) if layout else None
     return mapping is not None and not sizes_in((mapping.moves, mapping.origin))
 
 
