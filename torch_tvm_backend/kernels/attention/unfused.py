@@ -45,7 +45,7 @@ def masked_scores(step: Attention, products: E.Expr, mask: E.Expr | None) -> E.E
 
 
 def _softmax(step: Attention, scores: View, probs: View) -> Loop:
-    value = masked_scores(step, E.load(scores), step.mask and E.load(step.mask))
+    value = masked_scores(step, E.load(scores), E.load(step.mask) if step.mask else None)
     row_max = E.reduce("amax", value)
     power = E.apply("exp", value - row_max)
     result = E.where(E.apply("eq", row_max, -math.inf), 0, power * (1.0 / E.reduce("sum", power)))
