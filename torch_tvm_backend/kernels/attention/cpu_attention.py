@@ -90,7 +90,7 @@ class _Kernel:
     def _score(self, queries: Tir) -> Tir:
         """Gives each query's greatest score. That may miss a NaN, which spoils the total all the same."""
         op, code, vectors, mask = self.op, self.code, range(self.vectors), self.op.mask
-        bias = mask and E.load(mask)
+        bias = E.load(mask) if mask else None
         if mask and mask.strides[2]:
             bias = E.gather(mask, put(mask.shape, 2, round_up(mask.shape[2], self.block)), {2: E.position(2, 4)})
         value, rows = masked_scores(op, E.ACCUMULATOR, bias), _SUMS // self.vectors
