@@ -57,7 +57,7 @@ def launches(monkeypatch):
 @torch.no_grad()
 def test_sizes_that_recur_are_replayed_whatever_their_addresses(device, launches, library, freeze):
     model, rng, kept = Network(library).to(device), random.Random(0), []
-    run, sizes = compiled(model, freeze=freeze), [128, 77, 33, 32, 17, 9]
+    run, sizes = compiled(model, freeze=freeze), [64, 47, 33, 32, 21, 17]
     with observe() as seen:
         for _ in range(6):
             launches.clear()
@@ -65,7 +65,7 @@ def test_sizes_that_recur_are_replayed_whatever_their_addresses(device, launches
     assert bool(launches) == (device == "cpu") and len(seen) == 2
     assert seen[0].program.workspace is seen[1].program.workspace
     assert_close([got for _, got in kept], [model(x) for x, _ in kept], rtol=1e-4, atol=1e-4)
-    x = rows(77, device)
+    x = rows(47, device)
     for _ in range(6):  # these addresses recur
         model.layers[0].weight.data.neg_()
         assert_close(run(x.normal_()), model(x), rtol=1e-4, atol=1e-4)
@@ -95,10 +95,10 @@ def test_memory_is_bounded_after_a_thousand_sizes():
     run = compiled(model)
     with observe() as seen:
         for _ in range(4):
-            run(rows(1600, "cuda"))
+            run(rows(2048, "cuda"))
     torch.cuda.synchronize()
     reserved, (free, _) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
-    for count in range(600, 1600):
+    for count in range(1048, 2048):
         for _ in range(2):
             run(rows(count, "cuda"))
     torch.cuda.synchronize()

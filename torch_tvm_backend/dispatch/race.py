@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -61,10 +62,15 @@ class _Entrant:
         return tensors + self.prepare(tensors)
 
 
-def _points(step: Step) -> list[Point]:
-    """Where its kernels are checked: at both ends of its range, and last at a ragged size, where they race."""
-    ends = (tuple(getattr(each, end) for each in symbols_of(step)) for end in ("high", "low", "example"))
-    return [dict(zip(symbols_of(step), values, strict=True)) for values in reversed(dict.fromkeys([*ends][::-1]))]
+def _points(step: Step) -> list[tuple[Point, float]]:
+    """Where its kernels are checked and timed, each with its weight: both ends of its range and a ragged size.
+
+    One size would not do for the time, since one more row can add a wave of tiles.
+    """
+    weights: dict[tuple[int, ...], float] = defaultdict(float)
+    for end, weight in (("high", 0.25), ("low", 0.25), ("example", 0.5)):
+        weights[tuple(getattr(each, end) for each in symbols_of(step))] += weight
+    return [(dict(zip(symbols_of(step), values, strict=True)), weight) for values, weight in weights.items()]
 
 
 def _series(sample: Sample) -> list[list[torch.Tensor]]:
@@ -86,19 +92,19 @@ class Race:
         make_room(_ROOM * sum(highest(buffer.nbytes) for buffer in buffers_of(step)))
         entrant = functools.cache(lambda number: _Entrant(candidates[number], step, self._kernels, self._device))
         trials: dict[int, Trial] = {}
-        points = _points(step)
+        points, times = _points(step), [0.0] * len(candidates)
         with alone_on(self._device):
             while len(trials) < len(candidates) and all(trial.error for trial in trials.values()):
                 numbers = range(len(candidates)) if timed or len(points) == 1 else [len(trials)]
-                for point in points:  # one sample at a time is in memory
+                for point, weight in points:  # one sample at a time is in memory
                     sample = Sample(at(step, point) if point else step, self._device)
-                    is_timed = timed and point is points[-1]
-                    series = _series(sample) if is_timed else [list(sample.tensors.values())]
+                    series = _series(sample) if timed else [list(sample.tensors.values())]
                     for n in (n for n in numbers if n not in trials or not trials[n].error):
                         trials[n] = self._trial(candidates[n], partial(entrant, n), sample, point, series)
+                        times[n] += weight * (trials[n].us or 0)
                         if not timed and not trials[n].error:
                             break
-        return list(trials.values())
+        return [trial if trial.us is None else replace(trial, us=round(times[n], 2)) for n, trial in trials.items()]
 
     def _trial(
         self,

@@ -13,12 +13,15 @@ from ..ir.steps import Origin, Step
 from ..ir.target import Target
 from ..ir.view import Buffer
 from ..kernels.family import Config
+from ..ops.contraction import Conv
+from ..ops.weight_gradient import WeightGradient
 from ..toolchain.builds import source_digest
 from ..toolchain.machine import toolchain
 from .candidates import FAMILIES, Option, expand
 from .race import Candidate
 
 _SIDE_BRANCH_SHARE = 0.5  # of the time of preparing weights that a GPU fails to hide behind other work
+_CUDNN_HANDICAP = 2
 _LARGE_SCRATCH, _SCRATCH_BYTES_PER_US = 2**27, 2**21  # less usually fits where a saved tensor has been
 
 
@@ -59,7 +62,12 @@ class Task:
 
     def cost(self, trial: Trial, freeze: bool) -> float:
         share = 0 if freeze else _SIDE_BRANCH_SHARE if self.target.is_gpu else 1
-        return (trial.us or 0) + share * trial.weights_us + self._price_of_scratch(trial)
+        return (trial.us or 0) * self._handicap(trial) + share * trial.weights_us + self._price_of_scratch(trial)
+
+    def _handicap(self, trial: Trial) -> float:
+        """cuDNN plans a conv anew for each size, which holds up that request for about 10 ms."""
+        plans_each_size = self.target.is_gpu and isinstance(self.step, Conv | WeightGradient) and symbols_of(self.step)
+        return _CUDNN_HANDICAP if plans_each_size and FAMILIES[trial.family].vendor else 1
 
     def _price_of_scratch(self, trial: Trial) -> float:
         """In microseconds. A transposed copy of a large weight has to win by more than a hair."""

@@ -27,9 +27,11 @@ Box = tuple[range | int, ...]  # an int is the number of an earlier symbol, whos
 
 _MANY_SYMBOLS = 4  # with more, buckets grow sixteen-fold, or their combinations would have no end
 _LEAST_TIED = 4  # so many equal sizes are no coincidence: each layer's cache has a symbol of its own for its length
+_FEW_SYMBOLS = 2  # so many may have buckets that only double
 _PLAIN_INTEGERS = 2**20  # the top of the first bucket of an integer that sizes no tensor
 _MAX_SCANNED = 2**10  # values of one symbol on which a guard is tried
 _NARROW = 1.25  # a range whose ends are closer than this is pinned, and not halved
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._scaled_mm.default)
 _MIB = 2**20
 
 
@@ -143,6 +145,7 @@ class Ranges:
     reader: str = "lambda args: ()"
     guards: tuple[_Guard, ...] = ()
     largest: str = "lambda: 0"  # the bytes of the largest tensor that varies
+    in_matmuls: frozenset[sympy.Symbol] = frozenset()  # on a GPU; the best tiles change quickly with these
 
     @classmethod
     def of(cls, module: fx.GraphModule) -> Ranges:
@@ -171,7 +174,10 @@ class Ranges:
         )
         largest = _lambda(symbols, f"max([0, {', '.join(map(as_python, in_bytes))}])")
         reader = f"lambda args: ({''.join(f'{places[each]}, ' for each in symbols)})"
-        return cls(symbols, len(sizing), reader, tuple(guards), largest)
+        matmuls = (node.meta.get("val") for node in module.graph.nodes if node.target in _MATMULS)
+        rows = _distinct(size for meta in matmuls if is_strided(meta) and meta.is_cuda for size in meta.shape)
+        in_matmuls = frozenset().union(*(size.free_symbols for size in rows))
+        return cls(symbols, len(sizing), reader, tuple(guards), largest, in_matmuls)
 
     def function_for(self, sizes: Iterable[Any]) -> Callable[..., tuple[int, ...]] | None:
         """From a point's values to those of fake sizes. None if a call does not show them all."""
@@ -205,7 +211,9 @@ class Ranges:
 
     def _spans_for(self, point: Point) -> list[range]:
         first_top, growth = (32, 16) if self.sizing > _MANY_SYMBOLS else (8, 4)
-        box = [_bucket(value, first_top, growth, 2) for value in point[: self.sizing]]
+        narrow = self.in_matmuls if len(self.in_matmuls) <= _FEW_SYMBOLS else ()
+        sized = zip(self.symbols[: self.sizing], point, strict=False)
+        box = [_bucket(value, first_top, 2 if each in narrow else growth, 2) for each, value in sized]
         box += [_bucket(value, _PLAIN_INTEGERS, 2**10, 1) for value in point[self.sizing :]]
         guards = [guard for guard in self.guards if guard.holds(point)]  # any other is an assertion that will fail
         while True:

@@ -47,8 +47,10 @@ class Symbol:
 
     @property
     def example(self) -> int:
-        """Near the geometric mean, and odd, so that it fills no tile."""
-        return min(math.isqrt(max(self.low, 0) * max(self.high, 0)) | 1, self.high) if self.high > 0 else self.low
+        """A little above the geometric mean, which lies on a tile's edge, and odd, so that it fills no tile."""
+        if self.low < 1:
+            return self.high if self.high < 1 else min(1, self.high)
+        return min(math.isqrt(self.low * self.high) * 7 // 6 | 1, self.high)
 
 
 @dataclass(frozen=True)
