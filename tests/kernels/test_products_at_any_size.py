@@ -6,8 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from any_size import assert_like_eager
-from support import only_family, slow, slow_after
+from support import only_family, relative_errors, slow, slow_after
+from torch import nn
+from torchvision.ops import deform_conv2d
 
+from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.timing import Timer
 from torch_tvm_backend.ir.instances import symbols_of
@@ -166,6 +169,27 @@ def test_a_product_in_full_float32(cuda_like, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["hopper", "hopper_large", "mma", "library_8bit"])
+def test_a_product_of_bytes(cuda_like, family):
+    device = cuda_like(cores=1)
+    weight = integers(device, 96, 48, dtype=torch.int8)
+    function, make = lambda x: torch._int_mm(x, weight.T), lambda n: [integers(device, n, 48, dtype=torch.int8)]
+    check(family, function, make, [(65, 300)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["hopper_deform", "mma"])
+def test_a_deformable_conv(cuda_like, family):
+    device = cuda_like(cores=2)
+    weight = integers(device, 16, 40, 3, 3)
+
+    def make(h, w):
+        return [image(device, 1, 40, h, w), integers(device, 1, 18, h, w) / 2]
+
+    check(family, lambda x, offsets: deform_conv2d(x, offsets, weight, padding=1), make, [(3, 9), (4, 19)])
+
+
+@pytest.mark.slow
 def test_a_3d_conv(cuda_like):
     device = cuda_like()
     weight = integers(device, 16, 8, 3, 3, 3)
@@ -253,15 +277,65 @@ def test_a_conv_and_its_pooling(cuda_like, always_faster, window):
 
 
 @pytest.mark.slow
-def test_a_norm_takes_its_sums_from_the_conv(cuda_like, always_faster):
-    device = cuda_like(cores=2)
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_norm_takes_its_sums_from_the_conv(cuda_like, always_faster, batched):
+    """A single image may have fewer tiles than there are multiprocessors, and then has fewer partial sums."""
+    device = cuda_like(cores=2 if batched else 6)
     weight = image(device, 24, 8, 3, 3)
 
     def normed(x):
         return F.group_norm(F.conv2d(x, weight, padding=1), 4).movedim(1, -1).contiguous()
 
-    make, options = lambda n, h: [image(device, n, 8, h, 24)], always_faster("hopper_statistics")
-    check("hopper_statistics", normed, make, [(2, 4), (24, 41)], tolerance=1e-2, **options)
+    def make(height, images=1):
+        return [image(device, images, 8, height, 24)]
+
+    ranges = [(24, 41), (2, 4)] if batched else [(3, 41)]
+    check("hopper_statistics", normed, make, ranges, tolerance=1e-2, **always_faster("hopper_statistics"))
+
+
+def check_training(family, model, make, sizes, beside, **options):
+    """The first axis varies. Holds the result and the gradients to eager's."""
+    compiled = torch.compile(model, backend="tvm", options={"strict": True, **options})
+
+    def results(run, x):
+        output = run(x)
+        upstream = torch.linspace(0, 2e3, output.numel(), device=x.device).sin().view(output.shape)
+        return output.detach(), *torch.autograd.grad(output, list(model.parameters()), upstream.to(x.dtype))
+
+    with only_family(family, lambda configs: configs[:1], beside), observe() as seen:
+        for size in sizes:
+            torch._dynamo.maybe_mark_dynamic(x := make(size), 0)
+            assert max(relative_errors(results(compiled, x), results(model, x))) < 5e-3
+    forward, _ = seen
+    assert any(each.winner and each.winner.family == family and symbols_of(each.step) for each in forward.choices)
+
+
+@pytest.mark.slow
+def test_a_batch_norm_in_training_takes_its_sums_from_the_conv(cuda_like, always_faster):
+    device = cuda_like(cores=6)
+    layers = nn.Conv2d(8, 24, 3, bias=False), nn.BatchNorm2d(24), nn.Softsign(), nn.Conv2d(24, 8, 1, bias=False)
+    model, make = nn.Sequential(*layers).to(device, torch.float16), lambda n: image(device, n, 8, 9, 10)
+    check_training("hopper_statistics", model, make, [9, 32, 14], **always_faster("hopper_statistics"))
+
+
+@pytest.mark.slow
+def test_a_matmul_in_training_stores_several_results(cuda_like, always_faster):
+    device = cuda_like(cores=2)
+    model = nn.Sequential(nn.Linear(32, 160), nn.GELU(), nn.Linear(160, 32)).to(device, torch.float16)
+    options = always_faster("hopper_sequels")
+    check_training("hopper_sequels", model, lambda n: integers(device, n, 32), [129, 512, 300], **options)
+
+
+@pytest.mark.slow
+def test_a_filter_whose_size_varies_goes_to_the_library(cuda_like):
+    device = cuda_like()
+
+    def make(taps):
+        return [image(device, 1, 16, 300, 4), image(device, 16, 16, taps, 1)]
+
+    with only_family("hopper", beside=["ampere", "mma", "library"]):
+        run = assert_like_eager(F.conv2d, make, [(2, 5)])
+    assert run.kernels == {"library": 1}
 
 
 @pytest.mark.parametrize("x", slow_after(1, ["shared", "registers"]))

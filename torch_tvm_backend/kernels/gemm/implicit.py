@@ -125,15 +125,10 @@ def check_conv_sizes(conv: Conv) -> None:
     check_sizes((conv.weight.shape, conv.stride, conv.padding, conv.dilation, conv.groups), conv.x, conv.epilogue.out)
 
 
-def is_prepared_once(view: View) -> bool:
-    """Whether one rearranged form of it can serve all calls, whatever their sizes."""
-    return view.buffer.static and not sizes_in(view)
-
-
 def scratch_for(source: View, shape: Shape, order: Sequence[int] | None = None) -> View:
-    """For a rearranged form of `source`. That of a weight is a weight too, which `freeze` prepares once."""
+    """For a rearranged form of `source`. A whole weight's is a weight too, which `freeze` prepares once."""
     out = allocate(source.dtype, shape, order)
-    out.buffer.role = Role.WEIGHT if is_prepared_once(source) else Role.TEMPORARY
+    out.buffer.role = Role.WEIGHT if source.buffer.static and not sizes_in(source) else Role.TEMPORARY
     return out
 
 

@@ -229,9 +229,7 @@ def second_stage(loops: Sequence[Loop], partials: dict[Expr, View]) -> Launch:
         rest = domain.narrow(one_group, 0, 0, shape[0])
         second.append(replace(rest, value=E.substitute(rest.value, totals)))
     sweep = Sweep(tuple(replace(loop, origins=()) for loop in second), shape)
-    return Launch(
-        "sweep", generate, sweep, {"width": sweep.width, "team": 2, "rows": math.gcd(shape[0], 4), "parts": 1}
-    )
+    return Launch("sweep", generate, sweep, {"width": sweep.width, "team": 2, "rows": gcd(shape[0], 4), "parts": 1})
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
