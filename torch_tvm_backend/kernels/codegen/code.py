@@ -318,6 +318,10 @@ class Code:
     def call(self, name: str, *args: Tir) -> None:
         self._block.append(tirx.Evaluate(extern("int32", name, *args)))
 
+    def prefetch(self, address: Tir) -> None:
+        """On the CPU, for reading, into the second-level cache. The address need not be valid."""
+        self._block.append(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+
     def call_for_four(self, dtype: str, name: str, *args: Tir) -> list[Tir]:
         """Results come back through a pointer, because TVM makes one call for each lane of a vector result."""
         results = self.registers(dtype, 4)

@@ -16,12 +16,12 @@ from ....ir import expr as E
 from ....ir.size import Size, highest, hint, largest, lowest
 from ....ir.steps import Launch, Step
 from ....ir.target import Target
-from ....ir.view import FLOAT_TYPES, ceil_div
+from ....ir.view import FLOAT_TYPES, ceil_div, dense_strides
 from ....ops.contraction import Contraction, Conv
 from ...codegen.code import Code, Tir, convert, equal, minimum, select, vector_type
 from ...codegen.cpu_emitter import CpuEmitter
 from ...codegen.cpu_math import expand_math
-from ...codegen.emitter import Tile, storage_type, widen
+from ...codegen.emitter import Tile, dot, storage_type, widen
 from ...family import VENDOR, Config, Family, distinct
 from ...loops.cpu_loop import peak
 from ..implicit import Gemm
@@ -61,6 +61,7 @@ class _Kernel:
         with code.loop(math.prod(counts), "parallel" if parallel else "serial") as task:
             group, chunk, block, within = code.unravel(task, counts)
             tile = code.let(chunk * counts[3] + within)
+            self.share = within, counts[3]
             with code.when(tiles == chunks * counts[3] or tile < tiles):
                 image, y, across = code.unravel(tile, tiling)
                 x, rows = self._rows_of(across)
@@ -119,6 +120,8 @@ class _Kernel:
         window = [op.origin[d] + pixel[2 + d] * op.stride[d] + term[d] * op.dilation[d] for d in range(2)]
         x_at = code.let(code.position(x, [*pixel[:2], *window, term[2]]))
         weight_at = code.let(code.position(weight, [pixel[0], panel, *term]))
+        if code.symbols and weight.buffer.static:
+            self._prefetch(pixel[0], panel, term)
         factors = []
         for vector in range(self.vectors):
             place = tirx.Ramp(weight_at + vector * weight.strides[1], convert(1, code.index_type), self.lanes)
@@ -129,6 +132,15 @@ class _Kernel:
             value = code.let(widen(scalar, self.lanes))
             for number, factor in enumerate(factors, row * self.vectors):
                 code.store(running, number, self.emitter.fma(value, factor, running[number]))
+
+    def _prefetch(self, group: Tir, panel: Tir, term: list[Tir]) -> None:
+        """The tiles that share these panels each fetch a part of the next ones, which lie in main memory."""
+        code, weight, (tile, tiles) = self.code, self.op.weight, self.share
+        terms = weight.shape[2:5]
+        step = tile * math.prod(terms) + dot(term, dense_strides(terms))
+        ahead = step * ceil_div(self.vectors * self.lanes, largest(tiles, 1))
+        position = code.position(weight, [group, panel + self.vectors]) + ahead
+        code.prefetch(code.memory[weight.buffer].address(storage_type(weight.dtype), position))
 
     def _finish(self, sums: Tir, pixel: list[Tir], panel: Tir, rows: Tir, first_row: Tir, first_vector: Tir) -> None:
         code, lanes, epilogue = self.code, self.lanes, self.op.epilogue
