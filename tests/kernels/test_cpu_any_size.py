@@ -57,6 +57,12 @@ def test_a_loop_runs_below_at_and_beyond_a_vector(name):
     check(*LOOPS[name], [(2, 40), (2, 2100)], points, "staged" if name == "both_axes" else "cpu_loop")
 
 
+def test_neighbouring_windows_share_loads_at_any_width():
+    pool = lambda x: F.avg_pool2d(x.permute(2, 0, 1)[None], 3, 1, 1)  # noqa: E731
+    run = check(pool, lambda n: [torch.randn(3, n, 8)], [(17, 40)], [(17,), (20,), (23,), (40,)], "cpu_loop")
+    assert [choice.winner.config["rows"] for choice in run.choices] == [4]
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_prefix_sums(axis):
     check(lambda x: x.cumsum(axis), matrix, [(2, 40), (9, 70)], [(2, 9), (3, 16), (40, 17), (9, 70)], "scan")
@@ -84,9 +90,9 @@ def test_sorting(function):
         check(function, matrix, [(2, 8), (2, 300)], [(2, 2), (3, 3), (8, 64), (2, 65), (5, 300)], "cpu_sort")
 
 
-def check_product(*args):
+def check_product(*args, **options):
     with only_family("small_cpu_gemm"):
-        check(*args, "small_cpu_gemm")
+        check(*args, "small_cpu_gemm", **options)
 
 
 def test_a_linear_layer_takes_any_number_of_rows():
@@ -96,6 +102,8 @@ def test_a_linear_layer_takes_any_number_of_rows():
         lambda rows: (torch.randn(rows, 400), torch.randn(rows, 43), weight, bias),
         [(2, 500)],
         [(rows,) for rows in (*range(2, 32), 163, 331, 500)],
+        weights=(2, 3),
+        freeze=True,
     )
 
 

@@ -36,6 +36,12 @@ def lanes_within(length: int, limit: int) -> int:
     return min(limit, 1 << max(length, 1).bit_length() - 1)
 
 
+def _rows(loop: Loop, length: int) -> int:
+    """How many neighbours share their windows' loads. Along a long axis that varies, the last ones may overlap."""
+    may_overlap = isinstance(length, Size) and lowest(length) >= 16 and loop.out.buffer not in loop.reads()
+    return 4 if may_overlap else largest_divisor(gcd(length), 4)
+
+
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Loop) or target.is_gpu:
         return []
@@ -48,7 +54,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     lanes = target.vector_bytes // 4 * (2 if loop.reduced else 1)  # two vectors hide an addition's latency
     lanes = 1 if axis in _indexed_axes(loop) else lanes
     shares_loads = windowed and not loop.reduced and axis > 0 and len(E.walk(loop.value)) < 400
-    rows = largest_divisor(gcd(loop.shape[axis - 1]), 4) if shares_loads else 1
+    rows = _rows(loop, loop.shape[axis - 1]) if shares_loads else 1
     return [{"axis": axis, "lanes": lanes_within(hint(loop.shape[axis]), lanes), "rows": rows}]
 
 
@@ -78,30 +84,28 @@ class Nest:
             self.lanes, self.results = width, {}
             yield
 
-    def _start(self, vector: Tir) -> Tir:
-        last = self.loop.shape[self.axis] - self.lanes
-        if isinstance(vector, int):
-            return minimum(vector * self.lanes, last)
-        return self.code.let(tirx.min(vector * self.lanes, last) if last % self.lanes else vector * self.lanes)
+    def _start(self, tile: Tir, axis: int, length: int) -> Tir:
+        last = self.loop.shape[axis] - length
+        return self.code.let(minimum(tile * length, last) if last % length else tile * length)
 
     @contextmanager
     def rows(self, parallel: bool) -> Iterator[list[Tir]]:
         """Positions along the axes that are kept."""
         code, axis = self.code, self.axis
-        counts = [self.loop.shape[d] // self.shape[d] for d in range(self.kept)]
+        counts = [ceil_div(self.loop.shape[d], self.shape[d]) for d in range(self.kept)]
         run = 1
         if axis < self.kept:
             counts[axis] = self.vectors if self.loop.reduced else largest(ceil_div(self.vectors, _RUN), 1)
             run = 1 if self.loop.reduced else ceil_div(self.vectors, counts[axis])
         with code.loop(math.prod(counts), "parallel" if parallel else "serial", code.index_type) as task:
-            position = [code.let(at * self.shape[d]) for d, at in enumerate(code.unravel(task, counts))]
+            position = [self._start(at, d, self.shape[d]) for d, at in enumerate(code.unravel(task, counts))]
             if axis >= self.kept:
                 yield position
                 return
             first = position[axis] * run
             ragged = self.vectors != counts[axis] * run
             with code.loop(tirx.min(run, self.vectors - first) if ragged else run, dtype=code.index_type) as step:
-                position[axis] = self._start(first + step)
+                position[axis] = self._start(first + step, axis, self.lanes)
                 yield position
 
     @contextmanager
@@ -116,7 +120,7 @@ class Nest:
                 position += self.code.unravel(step, part)
             if self.axis >= self.kept:
                 vector = position[self.axis]
-                position[self.axis] = self._start(vector)
+                position[self.axis] = self._start(vector, self.axis, self.lanes)
                 if self.loop.shape[self.axis] % self.lanes:
                     repeated = vector * self.lanes - position[self.axis]
             yield Tile(position, self.shape, dict(self.results), self.axis, self.lanes), repeated
