@@ -59,7 +59,7 @@ def test_a_loop_runs_below_at_and_beyond_a_vector(name):
 
 def test_neighbouring_windows_share_loads_at_any_width():
     pool = lambda x: F.avg_pool2d(x.permute(2, 0, 1)[None], 3, 1, 1)  # noqa: E731
-    run = check(pool, lambda n: [torch.randn(3, n, 8)], [(17, 40)], [(17,), (20,), (23,), (40,)], "cpu_loop")
+    run = check(pool, lambda n: [torch.randn(n, n, 8)], [(17, 40)], [(17,), (20,), (23,), (40,)], "cpu_loop")
     assert [choice.winner.config["rows"] for choice in run.choices] == [4]
 
 

@@ -363,7 +363,7 @@ class Code:
 
     @contextmanager
     def outlined(self) -> Iterator[None]:
-        """On the CPU, a function of its own, which has all the registers to itself."""
+        """A CPU function with all the registers to itself. TVM builds a valid one only inside a parallel loop."""
         self._names += 1
         name = ir.StringImm(f"part{self._names}")
         with self._nested(lambda body: tirx.AttrStmt(0, "compute_scope", name, body)):

@@ -57,7 +57,7 @@ class _Kernel:
         counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
         parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5])) >= _PARALLEL_FLOPS
         # Beside a long epilogue such as GELU's, LLVM would spill the running sums, which halves the speed.
-        apart = code.outlined if code.symbols else nullcontext
+        apart = code.outlined if code.symbols and parallel and math.prod(counts) != 1 else nullcontext
         with code.loop(math.prod(counts), "parallel" if parallel else "serial") as task:
             group, chunk, block, within = code.unravel(task, counts)
             tile = code.let(chunk * counts[3] + within)
