@@ -101,7 +101,7 @@ STEPS = [
 
 @pytest.mark.parametrize("seed", range(60 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1))
 @torch.no_grad()
-def test_random_programs(anywhere, seed, run):
+def test_random_programs(device, seed, run):
     rng = random.Random(seed)
     steps = [(rng.choice(STEPS), rng.randrange(n + 2)) for n in range(6)]
 
@@ -114,20 +114,20 @@ def test_random_programs(anywhere, seed, run):
     runner = compiled(program)
     for number in range(5):
         shape = (rng.randint(2, 5), rng.randint(3, 6), rng.choice(LENGTHS)) if number else (3, 4, 50)
-        x, y = (random_tensor(rng, shape, anywhere, padded=padded) for padded in (seed % 2, False))
+        x, y = (random_tensor(rng, shape, device, padded=padded) for padded in (seed % 2, False))
         got = runner(x, y)
         assert_same(got, program(x, y), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @torch.no_grad()
-def test_16_bit_rows_at_any_alignment(anywhere, dtype, run):
+def test_16_bit_rows_at_any_alignment(device, dtype, run):
     def program(x, weight):
         return F.silu(F.layer_norm(x, (24,), weight) + x)
 
-    runner, weight = compiled(program), torch.randn(24, device=anywhere).to(dtype)
+    runner, weight = compiled(program), torch.randn(24, device=device).to(dtype)
     for rows, offset in ((35, 2), (99, 8), (70, 3), (128, 4)):
-        x = torch.randn(rows * 24 + offset, device=anywhere).to(dtype)[offset:].view(rows, 24).detach()
+        x = torch.randn(rows * 24 + offset, device=device).to(dtype)[offset:].view(rows, 24).detach()
         got = runner(x, weight)
         assert_as_accurate_as_eager(got, program, x, weight)
 

@@ -10,8 +10,16 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, SymExprPrinter
+from torch.utils._pytree import tree_leaves
 
 Facts = Mapping[sympy.Symbol, tuple[int | None, Any]]  # for each symbol, its value in tracing and its range
+
+
+def env_of(module: torch.fx.GraphModule) -> Any:
+    """The one in which an ATen graph was traced."""
+    metas = (leaf for node in module.graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+    owners = (meta.node if isinstance(meta, torch.SymInt) else getattr(meta, "fake_mode", None) for meta in metas)
+    return next((owner.shape_env for owner in owners if owner is not None), None)
 
 
 def expression(size: Any) -> Any:

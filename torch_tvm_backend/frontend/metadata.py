@@ -12,8 +12,8 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
 
-from ..compat.dynamo import detect_fake_mode, enable_python_dispatcher
-from ..compat.shape_env import Facts, env_with, expression, facts_about
+from ..compat.dynamo import enable_python_dispatcher
+from ..compat.shape_env import Facts, env_of, env_with, expression, facts_about
 from ..lowering.nodes import is_strided, storage_of
 
 
@@ -100,16 +100,11 @@ def at_shapes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
 
 def with_dtypes_of(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
     """For a dynamic graph. Its inputs keep their symbolic sizes, and each gets a storage of its own."""
-    metas = input_metas(module)
-    env = (
-        next((n.node.shape_env for n in metas if isinstance(n, torch.SymInt)), None)
-        or detect_fake_mode(metas).shape_env
-    )
     inputs = [
         _Tensor.of(meta)._replace(dtype=getattr(arg, "dtype", meta.dtype)) if is_strided(meta) else meta
-        for meta, arg in zip(metas, args, strict=True)
+        for meta, arg in zip(input_metas(module), args, strict=True)
     ]
-    return _propagated(module, _new_mode(env), inputs)
+    return _propagated(module, _new_mode(env_of(module)), inputs)
 
 
 class SavedInputs(NamedTuple):
@@ -122,8 +117,7 @@ class SavedInputs(NamedTuple):
     def of(cls, module: fx.GraphModule) -> SavedInputs:
         metas = input_metas(module)
         inputs = [_Tensor.of(x).with_sizes(expression) if is_strided(x) else expression(x) for x in metas]
-        env = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes]).shape_env
-        return cls(inputs, facts_about(free_symbols(metas), env))
+        return cls(inputs, facts_about(free_symbols(metas), env_of(module)))
 
     def passed_to(self, module: fx.GraphModule) -> fx.GraphModule:
         env = env_with(self.facts)

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from ..compat.shape_env import as_python, conditions, expression, python_function
+from ..compat.shape_env import as_python, conditions, env_of, expression, python_function
 from ..ir.size import Symbol, symbol
 from ..lowering.nodes import is_strided
 from ..lowering.sizes import Sizes
@@ -152,7 +152,6 @@ class Ranges:
         places: dict[sympy.Symbol, str] = {}
         for size, place in _arguments_that_tell([n.meta.get("val") for n in module.graph.find_nodes(op="placeholder")]):
             if isinstance(size, torch.SymInt) and expression(size).is_Symbol:
-                env = size.node.shape_env
                 places.setdefault(expression(size), place)
         if not places:
             return cls()
@@ -162,7 +161,7 @@ class Ranges:
         in_layouts = _distinct(size for meta in tensors for size in (*meta.shape, *meta.stride()))
         sizing = places.keys() & set().union(*(size.free_symbols for size in in_layouts))
         symbols = tuple(sorted(places, key=lambda each: each not in sizing))
-        guards, known = [], list(dict.fromkeys(conditions(env)))
+        guards, known = [], list(dict.fromkeys(conditions(env_of(module))))
         kept = [each for each in known if not _bounds_a_product(each)]
         for each in (*kept, *(_within_storage(tensors) if len(kept) < len(known) else ())):
             if each.free_symbols and each.free_symbols <= places.keys():

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import fx
 
-from ...compat.shape_env import guards_on, name_of, pinned_in_tracing
+from ...compat.shape_env import env_of, guards_on, name_of, pinned_in_tracing
 from ...frontend import specialize
 from ...ir.size import Size, evaluate, highest, lowest
 from ...ir.size import gcd as known_factor
@@ -39,10 +38,7 @@ def pinned_by_dynamo(env: Any) -> Iterator[str]:
 
 def served_by(program: Program, module: fx.GraphModule, sizes: Sequence[int]) -> Iterator[str]:
     point = dict(zip(program.main.plan.symbols, sizes, strict=True))
-    metas = (node.meta.get("val") for node in module.graph.nodes)
-    env: Any = next(
-        (meta.fake_mode.shape_env for meta in metas if isinstance(meta, torch._subclasses.FakeTensor)), None
-    )
+    env = env_of(module)
     for each, size in module.meta.get(SIZES, {}).items():
         if isinstance(size, Size):
             step = known_factor(size - lowest(size))

@@ -80,7 +80,7 @@ def _parse_input_type(text: str) -> InputType:
         raise InputError(f"unknown dtype {text!r}; use fp32, fp16, bf16, fp64, {', '.join(_INTEGER_LIMITS)}") from None
 
 
-def format_inputs(shapes: tuple[Shape, ...] | Ranges, types: tuple[InputType | None, ...]) -> str:
+def format_inputs(shapes: Sequence[Sequence[int | range]], types: tuple[InputType | None, ...]) -> str:
     def suffix(kind: InputType | None) -> str:
         return "" if kind is None else f":{kind.dtype}" if kind.limit == 2 else f":{kind.dtype}:{kind.limit}"
 
