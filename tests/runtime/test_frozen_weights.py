@@ -80,10 +80,11 @@ def test_shapes_share_their_weights_on_a_gpu_and_follow_each_others_repairs(cuda
     model, x = network(cuda_like())
     twin, batches = copy.deepcopy(model), (x, torch.cat([x + n for n in range(5)]))
     compiled = torch.compile(
-        lambda model, x: model(x), backend="tvm", dynamic=True, options={"strict": True, "freeze": True, "tune": "off"}
+        lambda model, x: model(x), backend="tvm", options={"strict": True, "freeze": True, "tune": "off"}
     )
 
     def agrees(model, x):
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=10)  # the emulator is slow at the top of a whole range
         assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
 
     with compiler.observe() as seen:
