@@ -1,5 +1,6 @@
 """The CPU's kernels at sizes that are known only when they run."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from support import only_family
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
+from torch_tvm_backend import compiler
 from torch_tvm_backend.lowering import translate
 
 
@@ -158,3 +160,12 @@ def test_attention_takes_any_queries_and_keys(name):
     points = [(2, 2), (16, 5), (17, 6), (24, 7), (25, 48), (49, 13), (200, 100)]
     with only_family("cpu_attention", lambda configs: [{"vectors": vectors}]):
         check(attend, make, [(2, 200), (2, 100)], points, "cpu_attention")
+
+
+@pytest.mark.parametrize(("vector_bytes", "length"), [(16, 5), (64, 49)])
+def test_attention_takes_any_batch_with_other_vectors(vector_bytes, length, monkeypatch):
+    real = compiler.target_for(torch.device("cpu"))
+    monkeypatch.setattr(compiler, "target_for", lambda _: replace(real, vector_bytes=vector_bytes, name="other"))
+    make = lambda batch: [torch.randn(batch, 1, length, 24) for _ in range(3)]  # noqa: E731
+    with only_family("cpu_attention", lambda configs: configs[1:]):
+        check(F.scaled_dot_product_attention, make, [(2, 8)], [(2,), (5,), (8,)], "cpu_attention")

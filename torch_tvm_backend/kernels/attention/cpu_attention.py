@@ -144,7 +144,7 @@ class _Kernel:
             sums = self._products(2 * rows, self.end - self.start, operands)
             for row in range(rows):
                 lane = code.let(tile * rows + row)
-                with code.when(lane < self.count):
+                with code.when(convert(lane, "int32") < self.count):
                     for number, column in enumerate(columns, 2 * row):
                         result = code.let(tirx.Mul(sums[number], widen(factors[lane], lanes)))
                         place = Tile([*self.head, code.let(self.first + lane), column], (1,) * 4, {}, 3, lanes)
