@@ -179,6 +179,23 @@ def test_a_time_that_a_request_overlapped_is_taken_again():
     assert background.undisturbed(measure, 8) == 2.0 and times == [1.0]
 
 
+def test_a_job_takes_little_time_from_requests_and_the_code_between_their_graphs(in_background):
+    def work():
+        while time.perf_counter() < end:
+            in_a_python_function()
+        worked.append(time.thread_time())
+
+    def in_a_python_function():
+        pass
+
+    worked, end = [], time.perf_counter() + 1
+    in_background.submit(work)
+    while in_background.jobs:
+        in_background.serve(len, [])
+        time.sleep(0.01)
+    assert 0 < worked[0] < 0.2
+
+
 def test_ranges_share_their_prepared_weights():
     model = torch.nn.Linear(64, 64)
     run = torch.compile(

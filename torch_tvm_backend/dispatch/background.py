@@ -23,8 +23,8 @@ from typing import Any, TypeVar
 from ..toolchain.build_pool import in_background
 
 T = TypeVar("T")
-_SLICE = 0.0004  # seconds of compiling, after which a waiting thread gets the GIL
-_REST = 6  # times as long as it has worked, while there is traffic
+_SLICE = 0.0003  # seconds of compiling, after which a waiting thread gets the GIL
+_REST = 9  # times as long as it has worked, while there is traffic
 _QUIET = 0.05  # seconds after a graph's call, in which its request may still be running
 _POLL = 0.001
 _LONGEST_PAUSE = 0.02  # in wait of a lull
