@@ -31,13 +31,9 @@ _FOREACH: dict[str, Callable[..., torch.Tensor]] = {
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def _is_static(tensor: torch.Tensor) -> bool:
-    return all(isinstance(n, int) for n in tensor.shape)
-
-
 def is_worth_decomposing(grad: torch.Tensor) -> bool:
-    """On the CPU, and at rare shapes, PyTorch's single kernel beats the several that it decomposes into."""
-    return grad.is_cuda and grad.dtype in _FLOATS and _is_static(grad)
+    """On the CPU, PyTorch's single kernel beats the several that it decomposes into."""
+    return grad.is_cuda and grad.dtype in _FLOATS
 
 
 def _where_worth_it(decomposition: Callable[..., Any], grad: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +44,7 @@ def _for_each(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) 
     """The ops on each tensor then fuse. An overload that takes its scalars in one tensor stays as it is."""
     lists = [arg for arg in args if isinstance(arg, list | tuple)]
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-    ours = all(t.dtype in _FLOATS and t.device == tensors[0].device and _is_static(t) for t in tensors)
+    ours = all(t.dtype in _FLOATS and t.device == tensors[0].device for t in tensors)
     if not ours or any(isinstance(arg, torch.Tensor) and (arg.dim() or len(args) > 3) for arg in args):
         return NotImplemented
     each = ([arg[n] if isinstance(arg, list | tuple) else arg for arg in args] for n in range(len(lists[0])))
