@@ -314,7 +314,7 @@ def check_training(family, model, make, sizes, beside, **options):
 def test_a_batch_norm_in_training_takes_its_sums_from_the_conv(cuda_like, always_faster):
     device = cuda_like(cores=6)
     layers = nn.Conv2d(8, 24, 3, bias=False), nn.BatchNorm2d(24), nn.Softsign(), nn.Conv2d(24, 8, 1, bias=False)
-    model, make = nn.Sequential(*layers).to(device, torch.float16), lambda n: image(device, n, 8, 9, 10)
+    model, make = nn.Sequential(*layers).to(device, torch.float16), lambda n: image(device, n, 8, 9, 13)
     check_training("hopper_statistics", model, make, [9, 32, 14], **always_faster("hopper_statistics"))
 
 
