@@ -119,7 +119,7 @@ def test_gradients_follow_a_float(device):
         for model.scale in (0.3, 0.3, 0.9):
             x = torch.randn(5, 8, device=device, requires_grad=True)
             assert_close(*(torch.autograd.grad(f(x).sin().sum(), [x, model.weight]) for f in (compiled, model)))
-    forward, backward, _ = seen
+    forward, backward, *_ = seen
     left = [
         choice.step for choice in forward.choices if not choice.winner
     ]  # the arithmetic of the floats that it saves
