@@ -8,6 +8,7 @@ import torch
 
 import torch_tvm_backend  # noqa: F401
 from torch_tvm_backend.dispatch.background import background
+from torch_tvm_backend.frontend import specialize
 
 
 def pytest_addoption(parser):
@@ -58,6 +59,7 @@ def _new_ranges_compile_at_once(request, monkeypatch):
     """Unless the test asks for the background, so that others know in which call a range is compiled."""
     if "in_background" not in request.fixturenames:
         monkeypatch.setattr(background, "submit", lambda job: job())
+    monkeypatch.setattr(specialize, "_WIDE_ON", ())  # test_wide_plans.py turns it on, for both devices
 
 
 @pytest.fixture

@@ -222,3 +222,31 @@ def test_only_builds_in_the_background_wait_for_idle_cores(in_background, tmp_pa
     in_background.wait()
     assert pool.submit(job, tmp_path / "front").result() == ""
     assert [int((tmp_path / name).read_text()) for name in ("behind", "front")] == [os.SCHED_IDLE, os.SCHED_OTHER]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_requests_may_synchronize_the_device_during_a_race(args, in_background, tmp_path):
+    run = in_another_range(args, tune="quick", cache_dir=tmp_path)
+    with compiler.observe() as seen:
+        assert_close(run(*args), function(*args))
+        while in_background.jobs:
+            torch.cuda.synchronize()
+            time.sleep(1e-4)
+    assert "race" in {choice.reason for choice in seen[0].choices}
+
+
+def test_the_thread_does_not_rest_during_a_measurement():
+    background, rests = Background(), []
+
+    def measure():
+        before, end = sleep.call_count, time.perf_counter() + 0.02
+        while time.perf_counter() < end:
+            threading.current_thread()  # each Python function is a chance to give way
+        rests.append(sleep.call_count - before)
+        return 0.0
+
+    with mock.patch("time.sleep") as sleep:
+        background.submit(lambda: (background.undisturbed(measure, 1), measure()))
+        background.wait()
+    assert rests[0] == 0 < rests[1]

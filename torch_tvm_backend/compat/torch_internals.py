@@ -129,6 +129,11 @@ def counts_writes(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and _version_if_any(tensor) is not None
 
 
+def keep_gpu_busy(seconds: float) -> None:
+    """Delays the current stream. No public call does, and this one counts the cycles of a clock of about 2 GHz."""
+    torch.cuda._sleep(int(seconds * 2e9))
+
+
 def forget_last_cuda_error() -> None:
     """After a failed capture. PyTorch would report it for the next kernel that this thread launches."""
     ctypes.CDLL("libcudart.so.13").cudaGetLastError()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
+import math
 import os
 import sys
 import threading
@@ -119,19 +120,24 @@ class Background:
         """A time that no request overlapped. If they never let up, the least of all attempts."""
         times = []
         for _ in range(attempts):
-            if threading.current_thread() is self._thread:
-                self._await_a_lull()
-            started, was_idle = self._started, not self._in_flight
-            times.append(measure())
+            with self._in_a_lull() if threading.current_thread() is self._thread else contextlib.nullcontext():
+                started, was_idle = self._started, not self._in_flight
+                times.append(measure())
             if was_idle and started == self._started:
                 break
         return min(times)
 
-    def _await_a_lull(self) -> None:
-        """By polling: this may interrupt any code, an Event's own included, so it must take no lock."""
+    @contextlib.contextmanager
+    def _in_a_lull(self) -> Iterator[None]:
+        """The thread does not give way meanwhile, since its rest would count toward a measurement."""
         deadline = time.perf_counter() + _LONGEST_PAUSE
         while self._in_flight and time.perf_counter() < deadline:
             time.sleep(_POLL)
+        self._slice_end = math.inf
+        try:
+            yield
+        finally:
+            self._slice_end = 0.0
 
     def _give_way(self, *_: Any) -> None:
         if time.perf_counter() > self._slice_end:

@@ -130,7 +130,7 @@ class Race:
                     error if isinstance(error, torch.OutOfMemoryError) else torch.OutOfMemoryError(str(error))
                 ) from None
             if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)  # a fault on the device is not this candidate's alone
+                torch.cuda.current_stream(self._device).synchronize()  # a fault on the device must be raised
             where = f"at {point}: " if point else ""
             return Trial(
                 candidate.family, candidate.config, error=where + (str(error).strip()[:300] or type(error).__name__)

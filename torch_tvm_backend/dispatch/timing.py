@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from ..compat.torch_internals import allocator_serves_captures
+from ..compat.torch_internals import allocator_serves_captures, keep_gpu_busy
 from ..runtime.capture import Branches, CaptureContext, capture
 from ..runtime.executable import Executable
 from ..runtime.frame import Frame
+from ..toolchain.build_pool import in_background
 from .background import background
 
 _REPEATS = 5
 _CPU_SECONDS = 0.01
+_LONGEST_LEAD = 0.002  # seconds
 _ATTEMPTS = 8  # at a measurement that requests in other threads leave alone
 
 
@@ -50,12 +52,13 @@ class Timer:
         captures = all(each.capturable for each in executable.sections) and (
             allocator_serves_captures() or not allocates
         )
-        graph = capture(series, CaptureContext(self._device.index), allocates=allocates) if captures else None
-        return round(
-            background.undisturbed(partial(self._on_device, graph.launch if graph else series), _ATTEMPTS)
-            / len(frames),
-            2,
-        )
+        # During a capture, `torch.cuda.synchronize()` raises in every thread, and requests may call it at any time.
+        if captures and not in_background.get():
+            graph = capture(series, CaptureContext(self._device.index), allocates=allocates)
+            measure = partial(self._on_device, graph.launch)
+        else:
+            measure = partial(self._on_device, series, queued=captures)
+        return round(background.undisturbed(measure, _ATTEMPTS) / len(frames), 2)
 
     def _on_host(self, runs: Sequence[Callable[[], object]]) -> float:
         times: list[float] = []
@@ -63,12 +66,16 @@ class Timer:
             times.append(background.undisturbed(partial(_seconds, runs[len(times) % len(runs)]), _ATTEMPTS))
         return min(times) * 1e6
 
-    def _on_device(self, work: Callable[[], None]) -> float:
+    def _on_device(self, work: Callable[[], None], *, queued: bool = False) -> float:
+        """`queued` holds the GPU up until the host has launched all the work, which then runs as a graph would."""
         if self._flush is None:
             size = 2 * torch.cuda.get_device_properties(self._device).L2_cache_size
             self._flush = torch.zeros(size // 4, device=self._device)
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(_REPEATS)]
+        lead = min(1.5 * _seconds(work), _LONGEST_LEAD) if queued else 0
         for start, end in events:
+            if lead:
+                keep_gpu_busy(lead)
             self._flush.amax()  # reading leaves no dirty lines behind, and gives the host time to get ahead
             start.record()
             work()

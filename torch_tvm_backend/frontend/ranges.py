@@ -28,6 +28,7 @@ Box = tuple[range | int, ...]  # an int is the number of an earlier symbol, whos
 _MANY_SYMBOLS = 4  # with more, buckets grow sixteen-fold, or their combinations would have no end
 _LEAST_TIED = 4  # so many equal sizes are no coincidence: each layer's cache has a symbol of its own for its length
 _FEW_SYMBOLS = 2  # so many may have buckets that only double
+_WIDENING, _WIDEST = 16, 2048  # a wide range ends at so many times its bucket's top, but not beyond this
 _PLAIN_INTEGERS = 2**20  # the top of the first bucket of an integer that sizes no tensor
 _MAX_SCANNED = 2**10  # values of one symbol on which a guard is tried
 _NARROW = 1.25  # a range whose ends are closer than this is pinned, and not halved
@@ -56,6 +57,10 @@ def _bucket(value: int, first_top: int, growth: int, bottom: int) -> range:
         low, high = high + 1, high * growth
     high = min(high, 2**63 - 1)
     return range(low, high + 1) if value > 0 else range(-high, 1 - low)
+
+
+def _widened(bucket: range) -> range:
+    return range(2, max(bucket[-1], min(_WIDENING * bucket[-1], _WIDEST)) + 1) if bucket[0] > 1 else bucket
 
 
 def _spread(span: range) -> float:
@@ -185,13 +190,16 @@ class Ranges:
             return None
         return python_function(_lambda(self.symbols, f"({''.join(f'{as_python(each)}, ' for each in exprs)})"))
 
-    def box_for(self, point: Point) -> Box:
-        """Its checked points are valid calls, but for guards that only tell two sizes apart."""
+    def box_for(self, point: Point, *, wide: bool = False) -> Box:
+        """Its checked points are valid calls, but for guards that only tell two sizes apart.
+
+        A wide box spans many buckets. Its kernels are slower, and serve until a bucket has its own.
+        """
         sized = point[: self.sizing]
         leaders = [sized.index(n) if sized.count(n) >= _LEAST_TIED else number for number, n in enumerate(sized)]
         leaders += range(self.sizing, len(point))
         free = sorted(set(leaders))
-        spans = iter(self._tied(leaders, free)._spans_for(tuple(point[n] for n in free)))
+        spans = iter(self._tied(leaders, free)._spans_for(tuple(point[n] for n in free), wide))
         return tuple(next(spans) if leader == number else leader for number, leader in enumerate(leaders))
 
     def _tied(self, leaders: Sequence[int], free: Sequence[int]) -> Ranges:
@@ -208,11 +216,12 @@ class Ranges:
         sizing = sum(n < self.sizing for n in free)
         return replace(self, symbols=symbols, sizing=sizing, guards=guards, largest=tied(self.largest))
 
-    def _spans_for(self, point: Point) -> list[range]:
+    def _spans_for(self, point: Point, wide: bool) -> list[range]:
         first_top, growth = (32, 16) if self.sizing > _MANY_SYMBOLS else (8, 4)
         narrow = self.in_matmuls if len(self.in_matmuls) <= _FEW_SYMBOLS else ()
         sized = zip(self.symbols[: self.sizing], point, strict=False)
         box = [_bucket(value, first_top, 2 if each in narrow else growth, 2) for each, value in sized]
+        box = list(map(_widened, box)) if wide else box
         box += [_bucket(value, _PLAIN_INTEGERS, 2**10, 1) for value in point[self.sizing :]]
         guards = [guard for guard in self.guards if guard.holds(point)]  # any other is an assertion that will fail
         while True:
@@ -221,11 +230,13 @@ class Ranges:
                 box[n] = _cut(box[n], point, n, [guard for guard in guards if guard.numbers & varying == {n}])
             if any(len(box[n]) == 1 for n in varying):
                 continue
-            if not (narrower := self._narrower(box, point, guards)):
+            if not (narrower := self._narrower(box, point, guards, wide)):
                 return box
             box[narrower[0]] = narrower[1]
 
-    def _narrower(self, box: Sequence[range], point: Point, guards: Sequence[_Guard]) -> tuple[int, range] | None:
+    def _narrower(
+        self, box: Sequence[range], point: Point, guards: Sequence[_Guard], wide: bool
+    ) -> tuple[int, range] | None:
         """One symbol and a part of its range, if the box has invalid points or its top is too large."""
         points, varying = _checked_points(box), [n for n, span in enumerate(box) if len(span) > 1]
 
@@ -239,7 +250,14 @@ class Ranges:
                 may_halve = guard.relation == "order" and max(guard.numbers) < self.sizing and _spread(box[n]) > _NARROW
                 return n, _half(box[n], point[n]) if may_halve else range(point[n], point[n] + 1)
         ends = sorted(python_function(self.largest)(*each) for each in (points[0], points[-1]))
-        return ((n := widest(varying)), _half(box[n], point[n])) if _wastes_memory(*ends) else None
+        if not _wastes_memory(*ends):
+            return None
+        headroom = {n: box[n][-1] / point[n] for n in varying if n < self.sizing}
+        if (
+            wide and headroom[n := max(headroom, key=headroom.__getitem__)] >= 2
+        ):  # small sizes stay, as they cost nothing
+            return n, box[n][: bisect.bisect_right(box[n], box[n][-1] // 2)]
+        return (n := widest(varying)), _half(box[n], point[n])
 
     def sizes_in(self, box: Box) -> Sizes:
         """For lowering. The IR numbers only the symbols that vary."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -38,6 +39,7 @@ from .zero_points import ZeroPoints, mark_symmetric
 _MAX_PROGRAMS = 64  # of a dynamic graph
 _PINNED = 4  # a program with a pinned size counts as so many, since each new size would ask for another
 _MAX_KNOWN_CALLS = 4096
+_WIDE_ON = ("cuda",)  # on a CPU, PyTorch stands in nearly as well, and checks at large sizes take long
 _IN_A_CAPTURE = "torch-tvm-backend cannot tune inside a CUDA graph capture; call the model once before capturing it."
 
 Runner = Callable[..., Sequence[Any]]
@@ -87,6 +89,7 @@ class CompiledGraph:
             Hashable, dict[Box, Runner | _Failure | None]
         ] = {}  # None while it compiles in the background
         self._runners: dict[Hashable, Runner] = {}  # by key and point: the programs, with their sizes filled in
+        self._wide: tuple[Hashable, Box, Runner] | None = None  # with its key; it stands in for programs not yet there
         self._spent = 0  # of _MAX_PROGRAMS
         self._invalidated: set[Hashable] = set()  # keys that the background gave up on, because a switch changed
         self._lock, self._workspace = threading.Lock(), Workspace()
@@ -167,17 +170,25 @@ class CompiledGraph:
                 found = self._program_for(wanted.key, point) or self._add_program(wanted, point, args)
         box, program = found
         if program is None:
-            return self._in_pytorch
+            return self._stand_in(wanted.key, point)
         if isinstance(program, _Failure):
             self._forget(wanted.key, box)
             raise program.error
-        sizes = () if program == self._in_pytorch else values_in(box, point)
-        if isinstance(program, Program):
-            program.workspace = self._workspace
         if len(self._runners) >= _MAX_KNOWN_CALLS:
             self._runners.clear()
-        runner = self._runners[wanted.key, point] = partial(program, sizes=sizes) if sizes else program
+        runner = self._runners[wanted.key, point] = self._with_sizes(program, box, point)
         return runner
+
+    def _with_sizes(self, program: Runner, box: Box, point: Point) -> Runner:
+        sizes = values_in(box, point) if box and program != self._in_pytorch else ()
+        if isinstance(program, Program):
+            program.workspace = self._workspace
+        return partial(program, sizes=sizes) if sizes else program
+
+    def _stand_in(self, key: Hashable, point: Point) -> Runner:
+        if self._wide and self._wide[0] == key and contains(self._wide[1], point):
+            return self._with_sizes(self._wide[2], self._wide[1], point)
+        return self._in_pytorch
 
     def _program_for(self, key: Hashable, point: Point) -> tuple[Box, Runner | _Failure | None] | None:
         programs = tuple(self._programs.get(key, {}).items())
@@ -188,14 +199,17 @@ class CompiledGraph:
     ) -> tuple[Box, Runner | _Failure | None]:
         options, is_first = self._options, not self._programs
         if self._spent >= _MAX_PROGRAMS and not options.cache_only:
-            return (), self._in_pytorch
+            return (), self._stand_in(wanted.key, point)
         box = self._info.ranges.box_for(point)
         wanted, programs = wanted._replace(box=box), self._programs.get(wanted.key, {})
         # Under deterministic algorithms, a size that got other kernels later would get other bits too.
         at_once = options.cache_only or not options.background or torch.are_deterministic_algorithms_enabled()
-        if is_first or at_once or not self._symbolic or wanted.key in self._invalidated:
-            if options.freeze and (is_first or not self._symbolic):
-                self._unfreeze_inference_tensors(args)
+        at_once = at_once or not self._symbolic or wanted.key in self._invalidated
+        if options.freeze and (is_first or not self._symbolic):
+            self._unfreeze_inference_tensors(args)
+        if is_first and not at_once:
+            self._add_wide_program(wanted, point, args)
+        if at_once or (is_first and (not self._wide or self._has_saved_plan(wanted))):
             with self._on_its_device():
                 programs[box] = self._program(wanted, args) or self._in_pytorch
             self._programs[wanted.key] = programs
@@ -206,6 +220,19 @@ class CompiledGraph:
             background.submit(partial(self._compile_in_background, wanted, floats, self._global_state()))
         self._spent += _cost(box) if self._symbolic else 0
         return box, programs.get(box)
+
+    def _add_wide_program(self, wanted: Specialization, point: Point, args: list[Any]) -> None:
+        """After a warm-up the boxes' own programs are saved, and none is compiled to stand in for them."""
+        if self._device is None or self._device.type not in _WIDE_ON:
+            return
+        wide = wanted._replace(box=self._info.ranges.box_for(point, wide=True))
+        if wide.box != wanted.box and (self._has_saved_plan(wide) or not self._has_saved_plan(wanted)):
+            with self._on_its_device(), contextlib.suppress(torch.OutOfMemoryError):  # at sizes that nobody asked for
+                if program := self._program(wide, args):
+                    self._wide = wanted.key, wide.box, program
+
+    def _has_saved_plan(self, wanted: Specialization) -> bool:
+        return False
 
     def _forget(self, key: Hashable, box: Box) -> None:
         if self._programs[key].pop(box, False) is not False:

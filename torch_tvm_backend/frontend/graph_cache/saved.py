@@ -137,9 +137,14 @@ class SavedGraph(CompiledGraph):
             self.is_saved = self.archive.save(self.key, header, {}, [])
         return program
 
+    def _entry(self, wanted: Specialization) -> str:
+        return digest(self.key, wanted.key, wanted.box, self._options.freeze, sorted(self._weights))
+
+    def _has_saved_plan(self, wanted: Specialization) -> bool:
+        return self.archive.has(self._entry(wanted))
+
     def _loaded_or_compiled(self, wanted: Specialization, args: list[Any]) -> Runner | None:
-        device, options = self._device, self._options
-        entry = digest(self.key, wanted.key, wanted.box, options.freeze, sorted(self._weights))
+        device, options, entry = self._device, self._options, self._entry(wanted)
         assert device is not None
         if parts := self.archive.load(entry):
             main, prepare = (part and Executable(*part) for part in parts)

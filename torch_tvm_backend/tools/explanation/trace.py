@@ -54,7 +54,7 @@ def traced(prepare: Callable[[Compiler], Callable[[], object]], options: Mapping
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         envs.append(shape_env())
-        return stopwatch.watching_graph(tvm_backend(module, inputs, options=dict(options)))
+        return stopwatch.watching_graph(tvm_backend(module, inputs, options={**options, "background": False}))
 
     call = prepare(lambda function: torch.compile(function, backend=backend, dynamic=False))
     try:
