@@ -1,4 +1,4 @@
-"""Compiles one ATen graph at fixed shapes into a program for this process, and decides what a failure costs."""
+"""Compiles one ATen graph into a program for this process, and decides what a failure costs."""
 
 from __future__ import annotations
 

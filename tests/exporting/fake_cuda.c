@@ -5,6 +5,7 @@ A "cubin" is the kernel's source, as TVM keeps it without a driver. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static long nodes, events, contexts;
 #define LOG(...) (printf(__VA_ARGS__), puts(""), fflush(stdout), contexts ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT)
@@ -26,7 +27,11 @@ GIVING(cuDeviceGetAttribute, what == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJO
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) { return strcpy(name, "fake"), CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult status, const char** text) { return *text = "refused", CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult status, const char** text) { return cuGetErrorString(status, text); }
-CUresult cuCtxPushCurrent(CUcontext context) { return contexts++, CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) {
+  static pid_t owner;
+  if (owner && owner != getpid()) abort();  /* a forked child may not use the driver at all */
+  return owner = getpid(), contexts++, CUDA_SUCCESS;
+}
 CUresult cuCtxPopCurrent(CUcontext* context) { return contexts--, CUDA_SUCCESS; }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) { return *status = 0, CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream stream) { return LOG("synchronize %ld", (long)stream); }

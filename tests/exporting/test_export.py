@@ -187,7 +187,7 @@ want = model(*inputs)["y"]
 def serve():
     while not stopping:
         model(*inputs)
-stopping, busy = False, threading.Thread(target=serve)
+stopping, busy = False, threading.Thread(target=serve, daemon=True)
 busy.start()
 for _ in range(3):
     if not os.fork():
@@ -197,8 +197,9 @@ for _ in range(3):
         except RuntimeError as error:
             print(error)
         sys.exit()  # with the destructors, which os._exit would skip
-    assert not os.wait()[1]
+    assert not (status := os.wait()[1]), status
 stopping = True
+busy.join()
 """
     answers = run_python(code, exported.path).splitlines()
     assert [line.partition(":")[0] for line in answers] == 3 * [

@@ -20,7 +20,7 @@ from torch_tvm_backend.toolchain.builds import KernelStore
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is here")
 
 CALLS = """
-import ctypes, os, numpy as np, torch_tvm_backend
+import ctypes, os, threading, numpy as np, torch_tvm_backend
 for name in ("libcudart.so.13", "libcuda.so.1"):
     ctypes.CDLL(f"./{name}")
 model, x = torch_tvm_backend.load("model.so", "cuda:1"), np.ones((1, 64, 8, 8), np.float16)
@@ -41,6 +41,10 @@ stage("consumers")
 for stream in (5, None, -1):
     result.__dlpack__(stream=stream)
 np.asarray(result)
+stage("thread")
+called = threading.Event()  # the child frees this thread's tensors before any hook tells it of the fork
+threading.Thread(target=lambda: (model(x), called.set(), threading.Event().wait()), daemon=True).start()
+called.wait()
 stage("child")
 if not os.fork():
     for call in (lambda: model(x), model._vm["reset"], lambda: torch_tvm_backend.load("model.so")):

@@ -46,8 +46,8 @@ def serve(device):
 def test_it_serves_each_range_until_that_has_a_plan(serve, in_background):
     request = serve()
     with held_back(in_background):
-        assert [request(rows) for rows in (3, 12, 128, 3, 12, 3, 129)] == [(2, 128)] * 6 + [None]
-    assert request(3) == (2, 8) and request(12)[0] == 9 and request(129)[0] == 129
+        assert [request(rows) for rows in (3, 12, 512, 3, 12, 3, 513)] == [(2, 512)] * 6 + [None]
+    assert request(3) == (2, 8) and request(12)[0] == 9 and request(513)[0] == 513
 
 
 @pytest.mark.parametrize("option", [{"background": False}, {"cache_only": True}], ids=str)
@@ -61,7 +61,7 @@ def test_none_is_compiled_where_requests_wait(serve, option):
 def test_it_serves_the_ranges_beyond_the_limit_on_plans(serve, monkeypatch):
     monkeypatch.setattr(specialize, "_MAX_PROGRAMS", 1)
     request = serve()
-    assert [request(rows) for rows in (3, 12, 200)] == [(2, 8), (2, 128), None]
+    assert [request(rows) for rows in (3, 12, 600)] == [(2, 8), (2, 512), None]
 
 
 def test_it_is_done_without_if_its_top_does_not_fit_in_memory(serve, in_background, monkeypatch):
@@ -74,13 +74,13 @@ def test_it_is_done_without_if_its_top_does_not_fit_in_memory(serve, in_backgrou
 def test_it_serves_no_call_under_other_switches(serve, in_background):
     request = serve()
     with held_back(in_background):
-        assert request(3) == (2, 128)
+        assert request(3) == (2, 512)
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             assert request(3) is None
 
 
 @pytest.mark.usefixtures("saving")
-@pytest.mark.parametrize(("in_the_background", "stand_in"), [(True, (2, 128)), (False, None)])
+@pytest.mark.parametrize(("in_the_background", "stand_in"), [(True, (2, 512)), (False, None)])
 def test_a_warm_start_loads_it_but_does_not_compile_it(serve, in_background, monkeypatch, in_the_background, stand_in):
     serve(background=in_the_background)(3)
     in_background.wait()
@@ -90,9 +90,18 @@ def test_a_warm_start_loads_it_but_does_not_compile_it(serve, in_background, mon
         in_background.jobs.pop()
 
 
+def wide_box(point, longest=None):
+    def widen(x):
+        assert longest is None or x.shape[1] <= longest
+        return F.pad(x, (0, 1535)).relu()
+
+    return Ranges.of(make_fx(widen, tracing_mode="symbolic")(torch.empty(*point, 1))).box_for(point, wide=True)
+
+
 def test_its_top_gives_way_to_memory_and_its_bottom_stays():
-    module = make_fx(lambda x: F.pad(x, (0, 4096)).relu(), tracing_mode="symbolic")(torch.empty(5, 77, 1))
-    ranges = Ranges.of(module)
-    batch, length = ranges.box_for((5, 77), wide=True)
-    assert (batch[0], length[0]) == (2, 2) and batch[-1] >= 16 and length[-1] >= 256
-    assert batch[-1] * length[-1] * 4096 * 4 <= 2**28
+    assert wide_box((5, 77)) == (range(2, 65), range(2, 513))
+
+
+def test_a_limit_that_the_model_sets_gives_way_last():
+    assert wide_box((8, 16), longest=512) == (range(2, 65), range(2, 513))
+    assert wide_box((8, 16)) == (range(2, 129), range(2, 257))

@@ -1,6 +1,5 @@
 """A plan is plain data."""
 
-import json
 import math
 import pickle
 from dataclasses import replace
@@ -13,7 +12,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from torch_tvm_backend.plan.sections import sections_of
-from torch_tvm_backend.plan.serialize import PlanError, from_json, to_json
 from torch_tvm_backend.runtime.executable import Executable
 
 
@@ -30,14 +28,13 @@ def arguments(device):
     return [*(torch.randn(shape, device=device) for shape in shapes), torch.tensor([4, 1], device=device)]
 
 
-def test_a_plan_survives_json(device):
+def test_a_plan_survives_pickling(device):
     first, second = arguments(device), arguments(device)
     run = compile_and_run(program, *first, tune="off")
     main = run.compilations[0].program.main
     assert main.plan.calls() and main.plan.constants
-    text = to_json(main.plan)
-    plan = from_json(text)
-    assert to_json(plan) == text and plan.instructions == main.plan.instructions
+    plan = pickle.loads(pickle.dumps(main.plan))
+    assert plan.instructions == main.plan.instructions
     assert_close(Executable(plan, main.kernels)(second), list(run.output), equal_nan=True)
     assert_close(second, first)
 
@@ -59,50 +56,16 @@ def ranged(device):
     return make, assert_like_eager(layers, make, [(9, 512)], weights=[1], freeze=True)
 
 
-def test_a_plan_for_a_range_survives_json_and_pickling(ranged):
+def test_a_plan_for_a_range_survives_pickling(ranged):
     make, run = ranged
     program, args = run.compilations[0].program, make(77)
     plan, kernels = program.main.plan, program.main.kernels
     assert plan.places and plan.varying_offsets() and "offset0" in program.main.relax_module.script()
-    for copy in (from_json(to_json(plan)), pickle.loads(pickle.dumps(plan))):
-        assert to_json(copy) == to_json(plan) and copy.slots == plan.slots and copy.places == plan.places
-        assert_close(Executable(copy, kernels).at([77])([*args, *program.prepare(args)]), list(layers(*args)))
+    copy = pickle.loads(pickle.dumps(plan))
+    assert (copy.instructions, copy.slots, copy.places) == (plan.instructions, plan.slots, plan.places)
+    assert_close(Executable(copy, kernels).at([77])([*args, *program.prepare(args)]), list(layers(*args)))
     assert program.main.at([512]).arena_bytes <= plan.arena_bytes < 10 * program.main.at([64]).arena_bytes
     assert 6 * program.main.at([64]).arena_bytes < plan.arena_bytes
-
-
-@torch.library.custom_op("torch_tvm_test::tripled", mutates_args=())
-def tripled(x: torch.Tensor) -> torch.Tensor:
-    return x * 3
-
-
-tripled.register_fake(torch.empty_like)
-
-
-@pytest.mark.parametrize(
-    ("function", "name"),
-    [
-        (lambda x: tripled(x.sin()), "torch_tvm_test.tripled"),
-        (lambda x: torch.cond(x.sin().sum() > 0, torch.cos, torch.exp, (x,)), "cond"),
-    ],
-)
-def test_a_plan_that_is_not_data_names_the_step(function, name):
-    plan = compile_and_run(function, torch.randn(4)).compilations[0].program.main.plan
-    with pytest.raises(PlanError, match=rf"step \d calls {name}"):
-        to_json(plan)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (json.dumps({"format": 2, "plan": None}), "format is 2"),
-        ('{"format": 1, "pl', "not a plan"),
-        ("[]", "not a plan"),
-    ],
-)
-def test_other_text_is_refused(text, cause):
-    with pytest.raises(PlanError, match=cause):
-        from_json(text)
 
 
 def test_a_call_that_cannot_be_captured_splits_the_plan():

@@ -162,7 +162,7 @@ def test_threads_share_a_workspace(gpu):
 
 
 def test_graphs_and_sizes_are_bounded_and_an_idle_graph_gives_way(gpu, monkeypatch):
-    monkeypatch.setattr(sized_replay, "_MAX_NODES", 20 * (LAUNCHES + 32))
+    monkeypatch.setattr(sized_replay, "_MAX_NODES", 20 * (LAUNCHES + sized_replay._NODES_OF_A_GRAPH))
     monkeypatch.setattr(sized_replay, "_REMEMBERED_SIZES", 8)
     model = Model(gpu)
     issued = [model.elsewhere(n) for n in range(200, 2, -1) for _ in range(2)]

@@ -12,28 +12,22 @@ from typing import Any
 from .tvm_runtime import ffi
 
 _DISABLE_TIMING = 2
-_is_inherited = False  # whether this process was forked from one that had started CUDA
-
-
-def _after_fork() -> None:
-    global _is_inherited
-    _is_inherited = True
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    driver = ctypes.CDLL("libcuda.so.1")
-    os.register_at_fork(after_in_child=_after_fork)
-    return driver
+def _driver() -> tuple[ctypes.CDLL, int]:
+    """With the process that started it. A fork's hooks come too late: the child first frees other threads' tensors."""
+    return ctypes.CDLL("libcuda.so.1"), os.getpid()
 
 
 def _call(name: str, *arguments: Any) -> None:
     """Integers are passed as 64-bit words."""
-    if _is_inherited:
+    driver, owner = _driver()
+    if owner != os.getpid():
         raise RuntimeError("CUDA does not survive fork: load the model after forking, or start processes with spawn")
     words = (ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments)
-    if status := getattr(_driver(), name)(*words):
-        _driver().cuGetErrorString(status, ctypes.byref(reason := ctypes.c_char_p()))
+    if status := getattr(driver, name)(*words):
+        driver.cuGetErrorString(status, ctypes.byref(reason := ctypes.c_char_p()))
         raise RuntimeError(f"CUDA error in {name}: {(reason.value or b'unknown error').decode()}")
 
 

@@ -28,7 +28,7 @@ Box = tuple[range | int, ...]  # an int is the number of an earlier symbol, whos
 _MANY_SYMBOLS = 4  # with more, buckets grow sixteen-fold, or their combinations would have no end
 _LEAST_TIED = 4  # so many equal sizes are no coincidence: each layer's cache has a symbol of its own for its length
 _FEW_SYMBOLS = 2  # so many may have buckets that only double
-_WIDENING, _WIDEST = 16, 2048  # a wide range ends at so many times its bucket's top, but not beyond this
+_WIDENING, _WIDE_TOPS = 16, (512, 2048)  # a wide range ends at so many times its bucket's top, within these
 _PLAIN_INTEGERS = 2**20  # the top of the first bucket of an integer that sizes no tensor
 _MAX_SCANNED = 2**10  # values of one symbol on which a guard is tried
 _NARROW = 1.25  # a range whose ends are closer than this is pinned, and not halved
@@ -60,7 +60,24 @@ def _bucket(value: int, first_top: int, growth: int, bottom: int) -> range:
 
 
 def _widened(bucket: range) -> range:
-    return range(2, max(bucket[-1], min(_WIDENING * bucket[-1], _WIDEST)) + 1) if bucket[0] > 1 else bucket
+    top = min(max(_WIDENING * bucket[-1], _WIDE_TOPS[0]), _WIDE_TOPS[1])
+    return range(2, max(bucket[-1], top) + 1) if bucket[0] > 1 else bucket
+
+
+def _with_a_lower_top(
+    box: Sequence[range], point: Point, sizing: int, guards: Sequence[_Guard]
+) -> tuple[int, range] | None:
+    """Narrows a wide box. A limit that the model sets, as on its positions, is likely to be reached, and goes last."""
+
+    def is_limited(n: int) -> bool:
+        beyond = (*point[:n], _WIDE_TOPS[1] + 1, *point[n + 1 :])
+        return not all(guard.holds(beyond) for guard in guards if guard.relation == "order" and guard.numbers == {n})
+
+    headroom = {n: box[n][-1] / point[n] for n in range(sizing) if box[n][-1] >= 2 * point[n] and len(box[n]) > 1}
+    if not headroom:
+        return None
+    n = max(headroom, key=lambda n: (headroom[n] >= 8 and not is_limited(n), headroom[n]))
+    return n, box[n][: bisect.bisect_right(box[n], box[n][-1] // 2)]
 
 
 def _spread(span: range) -> float:
@@ -252,11 +269,8 @@ class Ranges:
         ends = sorted(python_function(self.largest)(*each) for each in (points[0], points[-1]))
         if not _wastes_memory(*ends):
             return None
-        headroom = {n: box[n][-1] / point[n] for n in varying if n < self.sizing}
-        if (
-            wide and headroom[n := max(headroom, key=headroom.__getitem__)] >= 2
-        ):  # small sizes stay, as they cost nothing
-            return n, box[n][: bisect.bisect_right(box[n], box[n][-1] // 2)]
+        if wide and (lowered := _with_a_lower_top(box, point, self.sizing, guards)):
+            return lowered
         return (n := widest(varying)), _half(box[n], point[n])
 
     def sizes_in(self, box: Box) -> Sizes:

@@ -20,8 +20,8 @@ from .section_graphs import Key, SectionCapture
 from .sized_graphs import SizedGraphs
 from .workspace import Workspace
 
-# A graph holds about 3 KB for each of its nodes, and as much as 32 nodes besides. So this is about 150 MB.
-_MAX_NODES, _NODES_OF_A_GRAPH, _LEAST_GRAPHS = 48 * 2**10, 32, 16
+# A graph of 20 kernels took 400 KB on an H200. At 3 KB for each node, and 128 nodes' worth besides, this is 250 MB.
+_MAX_NODES, _NODES_OF_A_GRAPH, _LEAST_GRAPHS = 80 * 2**10, 128, 16
 _REMEMBERED_SIZES = 256  # of those without a graph; up to twice as many are kept
 _SMALL_ARENA = 2**24  # bytes; the workspace holds such a one even for training, so that its address cannot vary
 
