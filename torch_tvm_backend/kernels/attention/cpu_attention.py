@@ -1,4 +1,4 @@
-"""Attention on the CPU where sizes vary, in one kernel whose scores never leave the cache.
+"""Attention on the CPU, in one kernel whose scores never leave the cache.
 
 A task takes a block of queries, one to a lane. So the softmax needs no sum across lanes, any number of keys fills the
 vectors, and keys and values are read as they lie.
@@ -14,7 +14,6 @@ from tvm import tirx
 
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.instances import symbols_of
 from ...ir.size import highest, hint
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
@@ -156,7 +155,7 @@ def generate(op: Attention, config: Config, target: Target) -> Code:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.is_gpu or not isinstance(step, Attention) or not symbols_of(step) or step.query.dtype != "float32":
+    if target.is_gpu or not isinstance(step, Attention) or step.query.dtype != "float32":
         return []
     lanes, (queries, width), (keys, value_width) = target.vector_bytes // 4, step.query.shape[2:], step.value.shape[2:]
     fits = isinstance(width, int) and max(highest(keys), width) <= _MAX_LENGTH and value_width >= lanes

@@ -57,7 +57,7 @@ class _Kernel:
         counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
         parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5])) >= _PARALLEL_FLOPS
         # Beside a long epilogue such as GELU's, LLVM would spill the running sums, which halves the speed.
-        apart = code.outlined if code.symbols and parallel and math.prod(counts) != 1 else nullcontext
+        apart = code.outlined if parallel and math.prod(counts) != 1 else nullcontext
         with code.loop(math.prod(counts), "parallel" if parallel else "serial") as task:
             group, chunk, block, within = code.unravel(task, counts)
             tile = code.let(chunk * counts[3] + within)
@@ -120,7 +120,7 @@ class _Kernel:
         window = [op.origin[d] + pixel[2 + d] * op.stride[d] + term[d] * op.dilation[d] for d in range(2)]
         x_at = code.let(code.position(x, [*pixel[:2], *window, term[2]]))
         weight_at = code.let(code.position(weight, [pixel[0], panel, *term]))
-        if code.symbols and weight.buffer.static:
+        if weight.buffer.static:
             self._prefetch(pixel[0], panel, term)
         factors = []
         for vector in range(self.vectors):
