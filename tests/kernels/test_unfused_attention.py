@@ -38,5 +38,6 @@ def test_large_attention_races_with_the_library(device):
     args = operands(device, length=272)
     run = compile_and_run(causal, *args)
     (choice,) = run.choices
-    assert {trial.family for trial in choice.trials if not trial.error} == {"unfused_attention", "library"}
+    fused = {"cpu_attention"} if device == "cpu" else set()
+    assert {trial.family for trial in choice.trials if not trial.error} == {"unfused_attention", "library", *fused}
     assert_as_accurate_as_eager(run.output, causal, *args)
