@@ -2,7 +2,7 @@
 
 import os
 import random
-from functools import partial
+from functools import partial, partialmethod
 
 import emulator
 import pytest
@@ -91,7 +91,8 @@ def count_varying_steps(seeds, device, build):
             try:
                 want = module(*theirs)
             except (IndexError, RuntimeError) as error:
-                assert "out of bounds" in str(error) or "out of range" in str(error)  # indices for a larger size
+                # The program itself has indices or a view for other sizes.
+                assert any(text in str(error) for text in ("out of bounds", "out of range", "is invalid for input"))
                 continue
             how = {"rtol": 1e-4, "atol": 1e-4, "msg": lambda text, where=(seed, sizes): f"{where}: {text}"}
             torch.testing.assert_close((run(list(ours), sizes), ours), (want, theirs), **how)
@@ -114,3 +115,13 @@ def test_kernels(first):
 @pytest.mark.parametrize("first", range(90_000, 90_000 + 3 * _SCALE, 3))
 def test_cuda_kernels(cuda_like, without_tf32, first):
     assert count_varying_steps(range(first, first + 3), cuda_like(), by_kernels)
+
+
+@pytest.mark.parametrize("kernels", ["none", "cuda"])
+def test_wide_boxes(kernels, cuda_like, monkeypatch):
+    monkeypatch.setattr("torch_tvm_backend.frontend.ranges._WIDE_TOPS", (20, 20))
+    monkeypatch.setattr(Ranges, "box_for", partialmethod(Ranges.box_for, wide=True))
+    if kernels == "none":
+        assert count_varying_steps(range(200000, 200000 + 20 * _SCALE), "cpu", partial(by_interpreter, None, False))
+    else:
+        assert count_varying_steps(range(210000, 210000 + 3 * _SCALE), cuda_like(), by_kernels)
