@@ -72,7 +72,7 @@ def by_kernels(module, device):
     return program, [choice.step for choice in seen[0].choices if choice.winner]
 
 
-def count_varying_steps(seeds, device, build):
+def count_varying_steps(seeds, device, build, *, wide=False):
     count = 0
     for seed in seeds:
         program, examples = random_program(seed, device, 4, STATEFUL if seed % 2 else PURE)
@@ -91,8 +91,9 @@ def count_varying_steps(seeds, device, build):
             try:
                 want = module(*theirs)
             except (IndexError, RuntimeError) as error:
-                # The program itself has indices or a view for other sizes.
-                assert any(text in str(error) for text in ("out of bounds", "out of range", "is invalid for input"))
+                if wide and "is invalid for input" in str(error):  # the traced graph has a view for other sizes
+                    continue
+                assert "out of bounds" in str(error) or "out of range" in str(error)  # indices for a larger size
                 continue
             how = {"rtol": 1e-4, "atol": 1e-4, "msg": lambda text, where=(seed, sizes): f"{where}: {text}"}
             torch.testing.assert_close((run(list(ours), sizes), ours), (want, theirs), **how)
@@ -122,6 +123,8 @@ def test_wide_boxes(kernels, cuda_like, monkeypatch):
     monkeypatch.setattr("torch_tvm_backend.frontend.ranges._WIDE_TOPS", (20, 20))
     monkeypatch.setattr(Ranges, "box_for", partialmethod(Ranges.box_for, wide=True))
     if kernels == "none":
-        assert count_varying_steps(range(200000, 200000 + 20 * _SCALE), "cpu", partial(by_interpreter, None, False))
+        assert count_varying_steps(
+            range(200000, 200000 + 20 * _SCALE), "cpu", partial(by_interpreter, None, False), wide=True
+        )
     else:
         assert count_varying_steps(range(210000, 210000 + 3 * _SCALE), cuda_like(), by_kernels)
