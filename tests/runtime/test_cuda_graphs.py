@@ -15,7 +15,7 @@ from torch import nn
 
 from torch_tvm_backend.lowering import fallback
 from torch_tvm_backend.ops.attention import Attention
-from torch_tvm_backend.runtime import section_graphs
+from torch_tvm_backend.runtime import replay
 
 pytestmark = pytest.mark.gpu
 
@@ -59,8 +59,7 @@ def test_earlier_results_survive_later_calls(replaying):
 @pytest.mark.parametrize("library_last", [False, True])
 @torch.no_grad()
 def test_recurring_addresses_get_graphs_of_their_own(monkeypatch, library_last):
-    monkeypatch.setattr(section_graphs, "_MAX_GRAPHS", 3)
-    monkeypatch.setattr(section_graphs, "_USES_TO_EVICT", 5)
+    monkeypatch.setattr(replay, "FIXED_SIZE", replay.FIXED_SIZE._replace(graphs=3, uses_to_replace=5, uses_to_evict=5))
     model = Branchy().cuda().half().eval()
 
     def program(x, row):
@@ -160,8 +159,8 @@ def test_a_custom_op_stays_outside_the_graph():
 
 def graphs_and_gaps(run):
     """For each section of the plan, whether it has been replayed as a CUDA graph."""
-    (replay,) = run.compilations[0].program.replays
-    return [bool(section and section.graphs) for section in replay.sections]
+    (replayed,) = run.compilations[0].program.replays
+    return [bool(section and section.graphs) for section in replayed.sizes[()].sections]
 
 
 @torch.no_grad()
@@ -225,8 +224,8 @@ def test_many_outputs_at_addresses_that_never_recur():
     inputs = [torch.randn(16, 16, device="cuda") for _ in range(8)]
     run = compile_and_run(program, inputs[0], tune="off")
     torch.testing.assert_close(list(map(run.function, inputs)), list(map(program, inputs)))
-    (section,) = run.compilations[0].program.replays[0].sections
-    assert section.staging and len(section.graphs) == 3
+    (section,) = run.compilations[0].program.replays[0].sizes[()].sections
+    assert section.staging.stand_ins and len(section.graphs) == 3
 
 
 @torch.no_grad()

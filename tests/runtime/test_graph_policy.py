@@ -18,7 +18,7 @@ from torch_tvm_backend.runtime.program import Program
 
 MAX_GRAPHS, USES_TO_EVICT = 16, 1000
 FEW, MANY = 3, 8  # launches: fewer and more than copying a call through costs
-PLAIN, CAPTURED, REPLAYED, COPIED = "launch", "capture replay", "replay", "copy replay copy"
+PLAIN, CAPTURED, REPLAYED, COPIED = "launch", "launch capture", "replay", "copy replay copy"
 SPOILED, OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 X, WEIGHT, STATE, OUT, BEFORE_CALL, AFTER_CALL = range(6)  # slots
 
@@ -135,15 +135,16 @@ def test_each_recurring_address_gets_its_own_graph(gpu):
 def test_inputs_that_never_recur_are_copied_through_one_graph(gpu, updates):
     model = Model(gpu, updates=updates)
     known, (first, *others) = model.warm_up(), model.tensors(30)
-    assert [model(x) for x in (first, others[0])] == [PLAIN, f"capture {COPIED}"]
-    assert {model(x) for x in others[1:]} == {COPIED} and len(gpu.graphs) == 3
-    assert [model(x) for x in (known[0], first, first)] == [REPLAYED, CAPTURED, REPLAYED]
+    assert [model(x) for x in (first, others[0])] == [PLAIN, CAPTURED]
+    copied = COPIED if updates is None else f"{COPIED} copy"
+    assert {model(x) for x in others[1:]} == {copied} and len(gpu.graphs) == 3
+    assert [model(x) for x in (known[0], first, first)] == [REPLAYED, f"{copied} capture", REPLAYED]
 
 
 def test_results_that_the_caller_keeps_are_copied_out(gpu):
     model = Model(gpu)
     x, _ = model.warm_up()
-    assert [model(x, keep=True) for _ in range(8)] == [REPLAYED, PLAIN, f"capture {COPIED}", *[COPIED] * 5]
+    assert [model(x, keep=True) for _ in range(8)] == [REPLAYED, PLAIN, CAPTURED, *[COPIED] * 5]
 
 
 @pytest.mark.parametrize(("launches", "size"), [(FEW, 4), (MANY, 2**20)], ids=["few launches", "large tensors"])
@@ -160,7 +161,7 @@ def test_state_is_never_copied(gpu):
     issued = []
     for model.state, x in zip(itertools.cycle(states), inputs):
         issued.append(model(x))
-    assert issued == [PLAIN] * 3 + [f"capture {COPIED}"] * 3 + [COPIED] * 9
+    assert issued == [PLAIN] * 3 + [CAPTURED] * 3 + [COPIED] * 9
     assert gpu.copied.isdisjoint(each.data_ptr() for each in (*states, model.weight))
 
 
@@ -206,7 +207,7 @@ def test_a_spoiled_capture_is_tried_again(gpu, warned):
     assert model(inputs[0]) == PLAIN
     for x in inputs:  # only failures in a row count
         gpu.capture_failures = [SPOILED] * 2
-        assert [model(x) for _ in range(4)] == ["capture launch", "capture launch", CAPTURED, REPLAYED]
+        assert [model(x) for _ in range(4)] == [CAPTURED, CAPTURED, CAPTURED, REPLAYED]
     assert not warned and not model.program.capture_refusal
 
 
@@ -218,7 +219,7 @@ def test_captures_that_keep_failing_are_given_up_with_a_warning(gpu, warned, fai
     known, x = model.tensors(2)
     assert [model(known), model(known)] == [PLAIN, CAPTURED]
     gpu.capture_failures = list(failures)
-    assert [model(x) for _ in range(6)] == ["capture launch"] * len(failures) + [PLAIN] * (6 - len(failures))
+    assert [model(x) for _ in range(6)] == [CAPTURED] * len(failures) + [PLAIN] * (6 - len(failures))
     assert len(warned) == 1 and failures[0].name in warned[0] and failures[0].name in model.program.capture_refusal
     assert model(known) == REPLAYED
 
@@ -226,7 +227,7 @@ def test_captures_that_keep_failing_are_given_up_with_a_warning(gpu, warned, fai
 def test_under_strict_captures_that_keep_failing_raise(gpu):
     model, gpu.capture_failures = Model(gpu, FEW), [SPOILED] * 3
     x = model.tensor()
-    assert [model(x) for _ in range(3)] == [PLAIN, "capture launch", "capture launch"]
+    assert [model(x) for _ in range(3)] == [PLAIN, CAPTURED, CAPTURED]
     with pytest.raises(errors.CompileError, match=SPOILED.name):
         model(x)
 

@@ -16,7 +16,7 @@ from torch_tvm_backend.ir.size import Symbol, symbol
 from torch_tvm_backend.ir.view import Layout, Role, round_up
 from torch_tvm_backend.plan import sections
 from torch_tvm_backend.plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Slot, Whole, Window
-from torch_tvm_backend.runtime import section_graphs, sized_graphs, sized_replay
+from torch_tvm_backend.runtime import replay, staging
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.runtime.program import Program
 from torch_tvm_backend.runtime.workspace import Workspace
@@ -28,6 +28,13 @@ LAUNCHES, TOP, USES_TO_EVICT = 8, 2**14, 16
 @pytest.fixture
 def gpu(monkeypatch):
     return FakeGpu(monkeypatch)
+
+
+@pytest.fixture
+def budget(monkeypatch):
+    return lambda **changes: monkeypatch.setattr(
+        replay, "ONE_OF_MANY_SIZES", replay.ONE_OF_MANY_SIZES._replace(**changes)
+    )
 
 
 class Model:
@@ -161,29 +168,28 @@ def test_threads_share_a_workspace(gpu):
     )
 
 
-def test_graphs_and_sizes_are_bounded_and_an_idle_graph_gives_way(gpu, monkeypatch):
-    monkeypatch.setattr(sized_replay, "_MAX_NODES", 20 * (LAUNCHES + sized_replay._NODES_OF_A_GRAPH))
-    monkeypatch.setattr(sized_replay, "_REMEMBERED_SIZES", 8)
+def test_graphs_and_sizes_are_bounded_and_an_idle_graph_gives_way(gpu, budget, monkeypatch):
+    budget(nodes=20 * (LAUNCHES + replay._NODES_OF_A_GRAPH))
+    monkeypatch.setattr(replay, "_REMEMBERED_SIZES", 8)
     model = Model(gpu)
     issued = [model.elsewhere(n) for n in range(200, 2, -1) for _ in range(2)]
     assert issued.count(CAPTURED) == len(gpu.graphs) == 20
-    assert len(model.program.replays[0]._sizes) <= 20 + 2 * 8
+    assert len(model.program.replays[0].sizes) <= 20 + 2 * 8
     assert model.elsewhere(200) == COPIED
     assert [model.elsewhere(201) for _ in range(USES_TO_EVICT + 1)][-3:] == [PLAIN, CAPTURED, COPIED]
     assert [model.elsewhere(n) for n in (200, 199, 198)] == [COPIED, PLAIN, COPIED] and len(gpu.graphs) == 20
 
 
-def test_more_sizes_in_use_than_graphs_do_not_evict_each_other(gpu, monkeypatch):
-    monkeypatch.setattr(sized_replay, "_MAX_NODES", 0)
+def test_more_sizes_in_use_than_graphs_do_not_evict_each_other(gpu, budget):
+    budget(nodes=0)
     model = Model(gpu)
     issued = [model.elsewhere(n) for _ in range(2 * USES_TO_EVICT) for n in range(22, 2, -1)]
     assert issued.count(CAPTURED) == 16 and issued[-20:].count(COPIED) == 16
 
 
-def test_a_training_loop_reaches_replays_and_gives_up_what_is_donated(gpu, monkeypatch):
+def test_a_training_loop_reaches_replays_and_gives_up_what_is_donated(gpu, budget, monkeypatch):
     monkeypatch.setattr(sections, "_LEAST_SAVING", 1)
-    monkeypatch.setattr(sized_graphs, "_MAX_STAGED_BYTES", 0)
-    monkeypatch.setattr(sized_replay, "_SMALL_ARENA", 0)
+    budget(staged_bytes=0, small_arena=0)
     model, rng = Model(gpu, count=2, donates=True, keeps_arena=False), random.Random(0)
     batches = [(torch.empty(n), torch.empty(n)) for n in range(10, 490, 10)]
     epochs = [{model(*batch) for batch in rng.sample(batches, 48)} for _ in range(4)]
@@ -193,8 +199,8 @@ def test_a_training_loop_reaches_replays_and_gives_up_what_is_donated(gpu, monke
     assert REPLAYED not in model(*batches[0]) and not squatter.any()
 
 
-def test_addresses_that_settle_late_replace_the_stale_graphs_of_their_size(gpu, monkeypatch):
-    monkeypatch.setattr(sized_graphs, "_MAX_STAGED_BYTES", 0)
+def test_addresses_that_settle_late_replace_the_stale_graphs_of_their_size(gpu, budget):
+    budget(staged_bytes=0)
     model, inputs = Model(gpu), [torch.empty(50) for _ in range(9)]
     waits = [[model(x) for _ in range(20)].index(REPLAYED) for x in inputs]
     assert waits == [2, 2, 2, 2, 2, 4, 8, 16, 16] and len(gpu.graphs) == 4
@@ -208,10 +214,10 @@ def test_a_small_training_step_is_replayed_whatever_its_addresses(gpu):
     assert issued == [PLAIN, CAPTURED, COPIED, COPIED, COPIED]
 
 
-def test_large_tensors_are_not_copied_but_small_ones_beside_them_are(gpu, monkeypatch):
+def test_large_tensors_are_not_copied_but_small_ones_beside_them_are(gpu, budget, monkeypatch):
     """The output's slot is made twice as long, so that only the input is small."""
-    monkeypatch.setattr(sized_graphs, "_MAX_STAGED_BYTES", 1000)
-    monkeypatch.setattr(section_graphs, "_SMALL_BYTES", 400)
+    budget(staged_bytes=1000)
+    monkeypatch.setattr(staging, "_SMALL_BYTES", 400)
     model = Model(gpu)
     main = model.program.main
     x, weight, out, *others = main.plan.slots

@@ -27,7 +27,7 @@ from torch_tvm_backend.ops.contraction import Matmul
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes.memory import arena
 from torch_tvm_backend.plan import sections
-from torch_tvm_backend.runtime import section_graphs
+from torch_tvm_backend.runtime import replay
 
 
 class Network(nn.Module):
@@ -235,7 +235,7 @@ def test_the_backward_pass_overwrites_nothing_that_the_user_has_seen(device, hoo
 def test_a_loop_that_keeps_its_small_results_still_replays(monkeypatch):
     """They shift the addresses of all later small tensors. The large ones are too large to be copied."""
     limit = 3 * 2**19  # an activation takes 2 MiB, and the backward pass's small tensors just over 1
-    monkeypatch.setattr(section_graphs, "_MAX_STAGED_BYTES", limit)
+    monkeypatch.setattr(replay, "FIXED_SIZE", replay.FIXED_SIZE._replace(staged_bytes=limit))
     model, x = Network().cuda(), torch.randn(2**15, 16, device="cuda")
     run, kept = compiled(lambda x: model(x).square().mean()), []
     with observe() as seen:
@@ -245,8 +245,8 @@ def test_a_loop_that_keeps_its_small_results_still_replays(monkeypatch):
     (loss := model(x).square().mean()).backward()
     assert_close(kept, [[loss.detach(), *gradients(model)]] * 12, rtol=1e-3, atol=1e-5)
     for each in seen:
-        (section,) = each.program.replays[0].sections
-        assert 0 < section.staged_bytes <= limit and section.staging and len(section.graphs) > 2
+        (section,) = each.program.replays[0].sizes[()].sections
+        assert 0 < section.staging.nbytes <= limit and section.staging.stand_ins and len(section.graphs) > 2
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "gpu"])

@@ -70,6 +70,8 @@ class Executable:
 
     def at(self, sizes: Sequence[int]) -> Executable:
         """For one value of each of the plan's symbols. Only such a copy of a plan with symbols can run."""
+        if not self.plan.symbols:
+            return self
         if (sized := self._copies.get(sizes := tuple(sizes))) is None:
             sized, point = object.__new__(Executable), self._locate(sizes)
             numbers = (*sizes, *self._offsets(point))

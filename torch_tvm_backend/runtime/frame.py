@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class Frame:
         self.after_call: Callable[..., None] | None = None
         self.error: BaseException | None = None
 
-    def fill(self, slots: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+    def fill(self, slots: Iterable[int], tensors: Iterable[torch.Tensor]) -> None:
         for slot, tensor in zip(slots, tensors, strict=True):
             self.slots[slot] = tensor
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Collection, Sequence
@@ -21,7 +20,6 @@ from .probe import Probe
 from .replay import Replay
 from .shared_groups import forget_groups
 from .shared_weights import shared
-from .sized_replay import SizedReplay
 from .weight_guard import WeightGuard
 from .workspace import Workspace
 
@@ -43,7 +41,7 @@ class _Binding:
     ready: torch.cuda.Event | None = None  # when the prepared weights were finished, for calls on other streams
     finalizers: list[Any] = field(default_factory=list)
     calls: int = 0
-    replay: Replay | SizedReplay | None = None
+    replay: Replay | None = None
 
 
 @dataclass
@@ -84,6 +82,7 @@ class Program:
     `static` has the indices of the arguments whose addresses should not change: weights and a model's own state.
     `guard_library` is built from `weight_guard.SOURCE`. Unless it `samples_weights`, the plan does that itself.
     The programs for the ranges of one graph should be given the same `workspace` before their first calls.
+    `library_free` is `main` with our own kernels for its library calls, to launch sizes that have no CUDA graph.
     """
 
     def __init__(
@@ -97,14 +96,10 @@ class Program:
         samples_weights: bool,
         strict: bool,
         keeps_arena: bool = True,
+        library_free: Executable | None = None,
     ) -> None:
-        self._keeps_arena, self.workspace = keeps_arena, Workspace()
-        self.main, self.prepare, self._guard_library, self._refuse = (
-            main,
-            prepare,
-            guard_library,
-            _CaptureFailure(strict),
-        )
+        self.main, self.prepare, self.library_free, self.workspace = main, prepare, library_free, Workspace()
+        self._keeps_arena, self._guard_library, self._refuse = keeps_arena, guard_library, _CaptureFailure(strict)
         self._gpu = main.device.index if main.device.type == "cuda" else None
         self._captures = cuda_graphs and _replay_pays(main)
         self._is_tiny = _is_short(main) and len(main.plan.instructions) <= _CHEAPER_THAN_A_MISS
@@ -155,13 +150,11 @@ class Program:
                 return self._try_calls([*args, *binding.prepared], sizes)
             # Capturing on the second call spares those whose weights move or change all the time.
             if not self._captures or (binding.calls < 2 and not sizes) or not self._start_replay(binding):
-                return (self.main.at(sizes) if sizes else self.main)([*args, *binding.prepared])
+                return self.main.at(sizes)([*args, *binding.prepared])
         replay: Any = binding.replay
-        if sizes:
-            return replay(args, sizes, stream)
-        if replay.overflowed and self._is_tiny:
+        if self._is_tiny and replay.overflowed:
             self._stop_replaying()
-        return replay(args, stream)
+        return replay(args, sizes, stream)
 
     def _stop_replaying(self) -> None:
         with self._lock:
@@ -211,7 +204,7 @@ class Program:
     def _try_calls(self, args: list[Any], sizes: tuple[int, ...]) -> list[Any]:
         """A plain run, after which the calls that a CUDA graph cannot hold stand between the graphs."""
         with self._lock:
-            main, refused = self.main.at(sizes) if sizes else self.main, self._untried
+            main, refused = self.main.at(sizes), self._untried
             frame = main.new_frame(args, main.new_arena())
             if torch_internals.allocator_serves_captures():
                 frame.after_call = probe = Probe(main.device.index, self._untried)
@@ -224,13 +217,19 @@ class Program:
             return results
 
     def _start_replay(self, binding: _Binding) -> bool:
-        with self._lock, torch.inference_mode(False):  # its arena serves calls in either mode
+        with self._lock:
             plan, prepared = self.main.plan, binding.prepared
             static = {*self._static, *range(plan.arguments - len(prepared), plan.arguments), *dict(plan.constants)}
-            start: Any = functools.partial(SizedReplay, workspace=self.workspace) if plan.symbols else Replay
+            workspace = self.workspace if plan.symbols else Workspace(grows=False)
             try:
-                binding.replay = binding.replay or start(
-                    self.main, static, prepared, self._refuse, keeps_arena=self._keeps_arena
+                binding.replay = binding.replay or Replay(
+                    self.main,
+                    self.library_free,
+                    static,
+                    prepared,
+                    self._refuse,
+                    workspace,
+                    keeps_arena=self._keeps_arena,
                 )
             except torch.OutOfMemoryError as error:
                 self._captures = False

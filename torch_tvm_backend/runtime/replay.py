@@ -1,99 +1,188 @@
-"""A plan as CUDA graphs, for one set of weights."""
+"""A plan as CUDA graphs, for one set of weights. A plan for fixed sizes is the case of a single size, `()`.
+
+The VM launches a call that has no graph. A graph is recorded only after that, so the device works meanwhile.
+"""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from operator import call
 from typing import Any
 
 import torch
 
-from .capture import CudaGraph
+from ..ir.view import round_up
+from ..plan.sections import pooled_at_peak
 from .executable import Executable
 from .frame import Frame
-from .section_graphs import SectionGraphs
+from .recording import Recorder
+from .section_graphs import FIXED_SIZE, ONE_OF_MANY_SIZES, Key, SectionGraphs
+from .workspace import Workspace
+
+# A graph of 20 kernels took 400 KB on an H200: 3 KB for each node, and 128 nodes' worth besides.
+_NODES_OF_A_GRAPH, _LEAST_GRAPHS = 128, 16
+_REMEMBERED_SIZES = 256  # of those without a graph; up to twice as many are kept
 
 _address = torch.Tensor.data_ptr
+
+
+@dataclass(slots=True)
+class _AtSize:
+    sized: Executable
+    sections: list[SectionGraphs | None]
+    only: SectionGraphs | None  # if one graph in the workspace's arena is the whole call
+    keeps_arena: bool
+    last_use: int = 0
 
 
 class Replay:
     """`static` are the slots whose addresses the caller guards. `prepared` follow a call's own arguments.
 
-    There is one arena, so calls take turns, even on different streams. Unless it `keeps_arena`, each call allocates
-    it anew: the passes of a training step can then use the same memory in turn. A call takes the plan's donated
-    arguments out of the caller's list as it is done with them.
+    Unless it `keeps_arena` in the workspace, each call allocates one: the passes of a training step can then use the
+    same memory in turn. A call takes the plan's donated arguments out of the caller's list as it is done with them.
+    `library_free` computes the same with no calls into PyTorch, and serves the calls that have no graph.
     """
 
     def __init__(
         self,
         executable: Executable,
+        library_free: Executable | None,
         static: Collection[int],
         prepared: list[Any],
         refuse: Callable[[RuntimeError], None],
+        workspace: Workspace,
         *,
-        keeps_arena: bool = True,
+        keeps_arena: bool,
     ) -> None:
-        self._executable, self._prepared, self._lock = executable, prepared, threading.Lock()
-        self._keeps_arena = keeps_arena
-        self._arena = executable.new_arena() if keeps_arena else None
-        self.sections = [
-            SectionGraphs(executable, number, static, refuse, keeps_arena=keeps_arena) if section.capturable else None
+        self._executable, self._library_free, self._prepared = executable, library_free, prepared
+        self._workspace, self._keeps_arena, plan = workspace, keeps_arena, executable.plan
+        self._budget = ONE_OF_MANY_SIZES if plan.symbols else FIXED_SIZE
+        self._sections = [
+            Recorder(executable, number, static, refuse) if section.capturable else None
             for number, section in enumerate(executable.sections)
         ]
-        self._only = self.sections[0] if len(self.sections) == 1 and keeps_arena else None
-        self.overflowed = False  # whether the calls have had more sets of addresses than there may be graphs
-        self._stream = torch.cuda.current_stream(executable.device)
-        self._raw_stream = self._stream.cuda_stream
+        count = sum(map(bool, self._sections))
+        nodes = len(plan.instructions) + count * _NODES_OF_A_GRAPH
+        self._limit = count * max(self._budget.nodes // nodes, _LEAST_GRAPHS)
+        self._pooled = pooled_at_peak(plan, executable.sections) if plan.symbols else []
+        self.sizes: dict[tuple[int, ...], _AtSize] = {}
+        self._most_sizes = 2 * _REMEMBERED_SIZES
+        self._streams: set[int] = set()  # those on which the prepared weights have been used
+        self._first_stream = torch.cuda.current_stream(executable.device)  # which has waited for them
+        self.overflowed = False  # whether a size has had more sets of addresses than it may have graphs
+        if not plan.symbols:
+            self._add(())
 
     @property
-    def graphs(self) -> list[CudaGraph]:
-        return [graph for section in self.sections if section for graph in section.graphs.values()]
+    def graphs(self) -> list[Any]:
+        sections = (each for size in tuple(self.sizes.values()) for each in size.sections if each)
+        return [graph for section in sections for graph in section.graphs.values()]
 
-    def __call__(self, args: Sequence[Any], stream: int) -> list[Any]:
+    def __call__(self, args: Sequence[Any], sizes: tuple[int, ...], stream: int) -> list[Any]:
         """A single section on known addresses touches none of the weights, so its cost does not grow with the model."""
-        only = self._only
-        if only is None:
-            return self._run_sections(args, stream)
-        fresh = list(map(call, only.allocators))
-        key = (stream, *map(_address, (*map(args.__getitem__, only.moving), *fresh)))
-        with self._lock:
-            if stream != self._raw_stream:
-                self._change_stream()
-            graph = only.graphs.get(key)
-            if graph is None:
+        workspace = self._workspace
+        with workspace.lock:
+            if workspace.busy:  # a custom op has called the graph that is calling it
+                return self._executable.at(sizes)([*args, *self._prepared])
+            if stream != workspace.raw_stream or stream not in self._streams:
+                self._change_stream(stream)
+            size = self.sizes.get(sizes) or self._add(sizes)
+            size.last_use = workspace.clock = clock = workspace.clock + 1
+            only = size.only
+            if only is None:
+                return self._run_sections(size, args, stream)
+            section = only.section
+            fresh = list(map(call, only.allocators))
+            key = (stream, 0, *map(_address, (*map(args.__getitem__, section.moving), *fresh)))
+            if graph := only.graphs.get(key):
+                graph.launch()
+                graph.last_use = clock
+            elif only.replay_staged(key, (*map(args.__getitem__, section.moving), *fresh)):
+                if due := only.due(key, was_staged=True):
+                    only.record(due, self._frame(size, args, fresh))
+            elif (due := only.due(key, was_staged=False)) or not self._library_free:
                 self.overflowed = only.is_full
-                only.run(frame := self._frame(args), fresh, stream)
-                return self._executable.results(frame)
-            graph.launch()
-        if only.makes_the_outputs:
-            return fresh
-        frame = self._frame(args)
-        frame.fill(only.fresh, fresh)
-        return self._executable.results(frame)
+                self._launch(size, only, frame := self._frame(size, args, fresh), due)
+                return size.sized.results(frame)
+            else:
+                del fresh  # the other plan's results take their memory
+                return self._run_library_free(self._library_free.at(sizes), args)
+            return fresh if section.makes_the_outputs else size.sized.results(self._frame(size, args, fresh))
 
-    def _frame(self, args: Sequence[Any]) -> Frame:
-        arena = self._arena if self._keeps_arena else self._executable.new_arena()
-        return Frame(self._executable.slots([*args, *self._prepared]), arena)
+    def _add(self, sizes: tuple[int, ...]) -> _AtSize:
+        if len(self.sizes) >= self._most_sizes:
+            self._forget_sizes()
+        sized, workspace, budget = self._executable.at(sizes), self._workspace, self._budget
+        keeps_arena = self._keeps_arena or sized.arena_bytes <= budget.small_arena
+        pool_bytes = sum(round_up(sized.nbytes(slot), 512) for slot in self._pooled)
+        workspace.reserve(sized.arena_bytes if keeps_arena else 0, pool_bytes, sized.device)
+        sections = [each and SectionGraphs(each, sized, workspace, budget, self._limit) for each in self._sections]
+        only = sections[0] if len(sections) == 1 and self._keeps_arena else None
+        size = self.sizes[sizes] = _AtSize(sized, sections, only, keeps_arena)
+        return size
 
-    def _run_sections(self, args: Sequence[Any], stream: int) -> list[Any]:
-        executable, frame = self._executable, self._frame(args)
-        with self._lock:
-            if stream != self._raw_stream:
-                self._change_stream()
-            for number, graphs in enumerate(self.sections):
+    def _forget_sizes(self) -> None:
+        idle = [key for key, size in self.sizes.items() if not any(each and each.graphs for each in size.sections)]
+        for key in sorted(idle, key=lambda key: self.sizes[key].last_use)[:-_REMEMBERED_SIZES]:
+            del self.sizes[key]
+        self._most_sizes = len(self.sizes) + _REMEMBERED_SIZES
+
+    def _frame(self, size: _AtSize, args: Sequence[Any], fresh: Sequence[torch.Tensor] = ()) -> Frame:
+        sized = size.sized
+        arena = self._workspace.arena_of(sized) if size.keeps_arena else sized.new_arena()
+        frame = Frame(sized.slots([*args, *self._prepared]), arena)
+        if size.only:
+            frame.fill(size.only.section.fresh, fresh)
+        return frame
+
+    def _run_library_free(self, sized: Executable, args: Sequence[Any]) -> list[Any]:
+        return sized.run_all(sized.new_frame([*args, *self._prepared], self._workspace.arena_of(sized)))
+
+    def _launch(self, size: _AtSize, graphs: SectionGraphs, frame: Frame, due: Key | None) -> None:
+        """While addresses settle, library results go where a graph would put them, for later graphs' keys to recur."""
+        before, frame.in_place = Frame(frame.slots.copy(), frame.arena), bool(due or size.sized.plan.symbols)
+        size.sized.run(graphs.section.number, frame)
+        frame.in_place = False
+        if due:
+            graphs.record(due, before)
+
+    def _run_sections(self, size: _AtSize, args: Sequence[Any], stream: int) -> list[Any]:
+        sized, frame, workspace = size.sized, self._frame(size, args), self._workspace
+        arena = 0 if size.keeps_arena or frame.arena is None else frame.arena.data_ptr()
+        workspace.busy = True
+        try:
+            for number, graphs in enumerate(size.sections):
                 if graphs:
-                    graphs.run(frame, list(map(call, graphs.allocators)), stream)
+                    self._run_section(size, graphs, frame, (stream, arena))
                 else:
-                    executable.run(number, frame)
-                frame.release(executable.sections[number], args)
-        return executable.results(frame)
+                    sized.run(number, frame)
+                frame.release(sized.sections[number], args)
+        finally:
+            workspace.busy = False
+        return sized.results(frame)
 
-    def _change_stream(self) -> None:
-        stream = torch.cuda.current_stream(self._executable.device)
-        stream.wait_stream(self._stream)
-        staging = (tensor for section in self.sections if section for tensor in section.staging.values())
-        for tensor in (self._arena, *self._prepared, *staging):
-            if isinstance(tensor, torch.Tensor):
-                tensor.record_stream(stream)
-        self._stream, self._raw_stream = stream, stream.cuda_stream
+    def _run_section(self, size: _AtSize, graphs: SectionGraphs, frame: Frame, prefix: Key) -> None:
+        frame.fill(graphs.section.fresh, list(map(call, graphs.allocators)))
+        tensors = list(map(frame.slots.__getitem__, graphs.section.places))
+        key = (*prefix, *map(_address, tensors))
+        if graph := graphs.graphs.get(key):
+            graph.launch()
+            graph.last_use = self._workspace.clock
+        elif not graphs.replay_staged(key, tensors):
+            self._launch(size, graphs, frame, graphs.due(key, was_staged=False))
+        elif due := graphs.due(key, was_staged=True):
+            graphs.record(due, Frame(frame.slots.copy(), frame.arena))
+
+    def _change_stream(self, stream: int) -> None:
+        device = self._executable.device
+        if stream != self._workspace.raw_stream:
+            self._workspace.follow(device)
+        if stream not in self._streams:
+            self._streams.add(stream)
+            current = torch.cuda.current_stream(device)
+            if self._prepared and stream != self._first_stream.cuda_stream:
+                current.wait_stream(self._first_stream)
+            for tensor in self._prepared:
+                if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+                    tensor.record_stream(current)

@@ -1,0 +1,61 @@
+"""Turns one section of a plan into CUDA graphs, at any sizes and addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from ..compat import torch_internals
+from ..ir.view import Role
+from ..plan.plan import Whole
+from .capture import Branches, CudaGraph, capture
+from .executable import Executable
+from .frame import Frame, is_aligned
+from .workspace import Workspace
+
+_ATTEMPTS = 3  # a capture fails when another thread synchronizes the device, or a library first meets this thread
+
+
+class Recorder:
+    """`static` are the slots whose addresses the caller guards. `refuse` is told why recording was given up.
+
+    A graph depends on the addresses of the section's other operands, which are `moving`, and of its `fresh` results.
+    `places` numbers those in that order.
+    """
+
+    def __init__(
+        self, executable: Executable, number: int, static: Collection[int], refuse: Callable[[RuntimeError], None]
+    ) -> None:
+        self.number, self._refuse, self._failures = number, refuse, 0
+        section = self._section = executable.sections[number]
+        slots, outputs = executable.plan.slots, executable.plan.outputs
+        self.launches, self.moving = len(section.numbers), [slot for slot in section.given if slot not in static]
+        fresh, returned = [*section.allocated, *section.returned], [o.slot for o in outputs if isinstance(o, Whole)]
+        self.makes_the_outputs = len(returned) == len(outputs) and sorted(returned) == sorted(fresh)
+        self.fresh = returned if self.makes_the_outputs else fresh
+        self.places = {slot: n for n, slot in enumerate((*self.moving, *self.fresh))}
+        self.copyable = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
+        self.written = [*filter(set(section.rewritten).__contains__, self.copyable), *self.fresh]
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._failures >= _ATTEMPTS
+
+    def record(self, sized: Executable, frame: Frame, workspace: Workspace) -> CudaGraph | None:
+        """The frame is used up."""
+        allocates = self._section.calls_pytorch or not all(is_aligned(frame.slots[n]) for n in self._section.given)
+        if allocates and not torch_internals.allocator_serves_captures():
+            return None
+
+        def work(branches: Branches) -> None:
+            frame.branches, frame.in_place = branches, True
+            sized.run(self.number, frame)
+
+        try:
+            graph = capture(work, workspace.context(sized.device), allocates=allocates)
+        except RuntimeError as error:
+            self._failures = _ATTEMPTS if torch_internals.is_out_of_memory(error) else self._failures + 1
+            if self.has_given_up:
+                self._refuse(error)
+            return None
+        self._failures = 0
+        return graph
