@@ -21,6 +21,7 @@ import torch_tvm_backend
 from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.errors import ExportError
 from torch_tvm_backend.tools import models
+from torch_tvm_backend.tools.models.blueprint import tensors_in
 
 ROOT = Path(__file__).parents[1]
 TIMING = """
@@ -154,8 +155,8 @@ def compare_on_gpu(folder, name, environment):
     model = models.load(name, device="cuda")
     path = torch_tvm_backend.export(model.module, model.inputs, folder / f"{name}.so", {"strict": True})
     print(f"{name} is exported, and matches eager", flush=True)
-    files = [f"input{number}.bin" for number in range(len(model.input_tensors))]
-    for file, tensor in zip(files, model.input_tensors, strict=True):
+    files = [f"input{number}.bin" for number in range(len(tensors_in(model.inputs)))]
+    for file, tensor in zip(files, tensors_in(model.inputs), strict=True):
         tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().tofile(folder / file)
     torch._dynamo.reset()
     compiled = torch.compile(model.module, backend="tvm", options={"freeze": True, "strict": True})

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from torch_tvm_backend.tools.bench.reports.charts import speedup_chart
-from torch_tvm_backend.tools.bench.reports.markdown import to_markdown
+from torch_tvm_backend.tools.bench.reports.documents import to_markdown
 from torch_tvm_backend.tools.bench.results import read_results
 from torch_tvm_backend.tools.models import InputError
 

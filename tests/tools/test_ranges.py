@@ -17,7 +17,7 @@ from torch_tvm_backend.dispatch.search import budget
 from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.tools.models import InputError
-from torch_tvm_backend.tools.models.parsing import split_ranges
+from torch_tvm_backend.tools.models.parsing import parse_inputs
 from torch_tvm_backend.tools.models.traffic import Traffic, axes_of_dynamic_shapes, axes_of_ranges
 
 NET = "import torch\n\n\ndef build():\n    return torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.ReLU())\n"
@@ -89,9 +89,11 @@ def test_axes_of_one_name_move_together():
         traffic = Traffic(inputs, axes_of_dynamic_shapes(function, inputs, spec))
         assert shapes_at(traffic, (1,)) == [(2, 48), (2, 4, 3)] and len(traffic.drawn(9)) == 4
         assert set(traffic[3,][0][1].tolist()) == {3, 4, 5}
-    top, ranges = split_ranges("1..4x8..64/8x8..64/8:int64:9+1..4")
+    specs = parse_inputs("1..4x8..64/8x8..64/8:int64:9+1..4")
     inputs = torch.ones(4, 64, 64), torch.ones(4)
-    assert top == "4x64x64:int64:9+4"
+    assert [each.largest for each in specs] == [(4, 64, 64), (4,)]
+    assert "+".join(map(str, specs)) == "1..4x8..64/8x8..64/8:int64:9+1..4"
+    ranges = [each.axes for each in specs]
     assert shapes_at(Traffic(inputs, axes_of_ranges(inputs, ranges)), (2, 0, 1)) == [(3, 8, 16), (3,)]
 
 
@@ -112,7 +114,7 @@ def test_bad_dynamic_shapes_are_named(spec, cause):
 @pytest.mark.parametrize("text", ["9..2x4", "0..4", "1..8/0", "1..x4"])
 def test_bad_ranges_are_named(text):
     with pytest.raises(InputError, match="is not a"):
-        split_ranges(f"{text}+2..3")
+        parse_inputs(f"{text}+2..3")
 
 
 def test_the_shell_warms_up_a_range(net, tmp_path, monkeypatch, capsys):

@@ -5,6 +5,7 @@ import torch
 
 from torch_tvm_backend.tools.bench.contenders import parse_contender
 from torch_tvm_backend.tools.bench.race import Race
+from torch_tvm_backend.tools.bench.results import Method
 from torch_tvm_backend.tools.models import ModelRequest
 
 
@@ -15,8 +16,8 @@ def test_an_exported_model_is_checked_like_any_contender(name):
         pytest.importorskip("onnxruntime")
         pytest.importorskip("onnxscript")
     race, contender = Race(), parse_contender(name)
-    race.load(ModelRequest(f"{Path(__file__).parent}/bench_subjects.py:tiny", device="cpu"), jobs=1)
+    race.load(ModelRequest(f"{Path(__file__).parent}/bench_subjects.py:tiny", device="cpu"), Method())
     race.compute_reference()
     race.first_call(contender)
-    error, _, objection = race.check(name)
-    assert objection is None and 0 < error < 1e-5
+    found = race.check(contender)
+    assert "status" not in found and 0 < found["error"] < 1e-5

@@ -130,6 +130,6 @@ def test_help_has_an_example_and_does_not_import_torch(command):
 def test_a_step_that_takes_too_long_costs_its_worker():
     worker = Worker(timeout_s=0.01)
     with pytest.raises(StepFailed, match="--timeout") as failure:
-        worker.run("select_device", "cpu")
+        worker.run("start_profiler")
     worker.close()
     assert failure.value.worker_lost

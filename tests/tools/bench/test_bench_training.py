@@ -4,6 +4,7 @@ from torch import nn
 
 from torch_tvm_backend.tools.bench.contenders import parse_contender
 from torch_tvm_backend.tools.bench.race import Race
+from torch_tvm_backend.tools.bench.results import Method
 from torch_tvm_backend.tools.cli import main
 from torch_tvm_backend.tools.models import ModelRequest
 
@@ -32,25 +33,26 @@ def race():
 
 
 def entered(race, factory, *contenders):
-    race.load(ModelRequest(f"{__file__}:{factory}", device="cpu", train=True), 1)
+    race.load(ModelRequest(f"{__file__}:{factory}", device="cpu", train=True), Method(calls=2))
     race.compute_reference()
-    notes = [race.first_call(contender)[1] for contender in contenders]
+    notes = [race.first_call(contender)["notes"] for contender in contenders]
     for contender in contenders:
-        race.time_round(contender.name, 2)
-    return notes, [race.check(contender.name) for contender in contenders]
+        race.time_round(contender)
+    return notes, [race.check(contender) for contender in contenders]
 
 
 def test_gradients_are_checked_after_the_timed_steps(race, monkeypatch):
     monkeypatch.setitem(torch._dynamo.backends.registry._COMPILER_FNS, "wrong_gradients", wrong_gradients)
     monkeypatch.setitem(torch._dynamo.backends.registry._BACKENDS, "wrong_gradients", None)
     _, (ours, wrong) = entered(race, "classifier", *map(parse_contender, ["tvm:tune=off", "wrong_gradients"]))
-    assert 0 < ours[0] < 1e-5 and ours[1:] == (True, None)
-    assert wrong[0] == pytest.approx(1, abs=1e-3) and "its error is" in wrong[2]
+    assert 0 < ours.pop("error") < 1e-5 and ours == {"within_bound": True}
+    assert wrong["error"] == pytest.approx(1, abs=1e-3) and wrong["status"] == "wrong"
+    assert "its error is" in wrong["notes"][0]
 
 
 def test_a_random_model_says_that_it_is_not_compared(race):
-    ((note,),), ((error, _, objection),) = entered(race, "with_dropout", parse_contender("eager"))
-    assert "random" in note and error is None and objection is None
+    ((note,),), (found,) = entered(race, "with_dropout", parse_contender("eager"))
+    assert "random" in note and found["error"] is None and "status" not in found
 
 
 def test_training_needs_a_model(capsys):

@@ -5,6 +5,7 @@ import torch
 
 from torch_tvm_backend.tools.bench.contenders import parse_contender
 from torch_tvm_backend.tools.bench.race import Race
+from torch_tvm_backend.tools.bench.results import Method
 from torch_tvm_backend.tools.models import InputError, ModelRequest, field, load
 from torch_tvm_backend.tools.models.decoder import Decoder
 from torch_tvm_backend.tools.models.workloads import FIELD_WORKLOADS
@@ -50,12 +51,12 @@ def test_a_decoder_is_checked_against_float64(small_decoder, device, name):
     if name.endswith("int8"):
         pytest.importorskip("torchao")
     race, contender = Race(), parse_contender("aot_eager")
-    race.select_device(device)
-    race.load(ModelRequest(name, dtype="float32", device=device), jobs=1)
+    race.load(ModelRequest(name, dtype="float32", device=device), Method())
     assert race.compute_reference() == "float64"
     race.first_call(contender)
-    error, within_bound, objection = race.check(contender.name)
-    assert within_bound and objection is None
+    found = race.check(contender)
+    error = found.pop("error")
+    assert found == {"within_bound": True}
     assert 1e-4 < error < 0.05 if name.endswith("int8") else error < 1e-5
 
 

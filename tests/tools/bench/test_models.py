@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from torch_tvm_backend.tools.cli.arguments import model_requests
+from torch_tvm_backend.tools.cli.arguments import ModelFlags
 from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest
 from torch_tvm_backend.tools.models.loader import load_request
-from torch_tvm_backend.tools.models.parsing import parse_dtype, parse_inputs, parse_options, parse_shapes
+from torch_tvm_backend.tools.models.parsing import parse_dtype, parse_inputs, parse_options
 
 # Small enough for one core. The workloads left out share their network with one that is here.
 SMALL_SHAPES = {
@@ -23,9 +23,13 @@ SMALL_SHAPES = {
 }
 
 
+def parse_shapes(text):
+    return tuple(each.largest for each in parse_inputs(text))
+
+
 def load(spec, shape=None, dtype=None, device=None, batch=None):
     """As the command line does."""
-    (request,) = model_requests([spec], shape and [shape], batch and str(batch), dtype and str(dtype), device)
+    (request,) = ModelFlags(shape and [shape], batch and str(batch), dtype and str(dtype), device).requests([spec])
     return load_request(request)
 
 
@@ -155,7 +159,7 @@ def test_a_factory_in_a_package_with_relative_imports_and_keyword_inputs(tmp_pat
 def test_each_input_may_have_a_dtype(tmp_path):
     (tmp_path / "net.py").write_text("from torch.nn import Identity as build")
     text = "99:int64:7+99:bool+2:float32+2"
-    (request,) = model_requests([f"{tmp_path}/net.py:build"], [text], None, "fp16", "cpu")
+    (request,) = ModelFlags([text], None, "fp16", "cpu").requests([f"{tmp_path}/net.py:build"])
     ids, mask, wide, narrow = load_request(request).inputs
     assert [x.dtype for x in (ids, mask, wide, narrow)] == [torch.int64, torch.bool, torch.float32, torch.float16]
     assert ids.unique().tolist() == list(range(7)) and 0 < mask.sum() < 99 and text in request.name
@@ -179,7 +183,7 @@ def test_pretrained_weights_are_loaded_as_they_are(tmp_path):
     torch.manual_seed(5)
     (saved := transformers.BertForSequenceClassification(config).eval()).save_pretrained(tmp_path)
     (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcd"]))
-    model = load_request(ModelRequest(request.spec, ((2, 8),), device="cpu", pretrained=True))
+    model = load_request(ModelRequest(request.spec, parse_inputs("2x8"), device="cpu", pretrained=True))
     assert model.module.names == ("input_ids", "attention_mask", "token_type_ids") and model.shapes == [[2, 8]] * 3
     assert model.inputs[1].any() and not model.inputs[1].all()
     torch.testing.assert_close(model.module(*model.inputs).logits, saved(*model.inputs).logits)

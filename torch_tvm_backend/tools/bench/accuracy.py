@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_tvm_backend.deviations import relative_error, widened
 from torch_tvm_backend.input_errors import summarize
 from torch_tvm_backend.tools.bench.contenders import Contender
-from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs
+from torch_tvm_backend.tools.models.blueprint import Inputs, clone_inputs, tensors_in
 from torch_tvm_backend.tools.models.loader import Model
 
 logger = logging.getLogger(__name__)
@@ -27,15 +27,6 @@ _GROSS_ERROR_BY_PRECISION = {"bf16": 0.08, "fp8": 0.25}
 # How many times eager's error we may have. Quantization's error is the same for everyone, and dwarfs rounding's.
 _ALLOWANCE = 2
 _ALLOWANCE_QUANTIZED = 1.2
-
-
-@dataclass(frozen=True)
-class Deviation:
-    """The worst over all outputs."""
-
-    relative_error: float
-    mismatched_share: float
-    """Of the elements of an integer or bool output."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +55,12 @@ class Reference:
         eager += self._state_changes(module)
         self._allowance = _ALLOWANCE_QUANTIZED if model.unquantized else _ALLOWANCE
         self._signature = _signature(eager)
-        self._uses_bfloat16 = any(x.dtype == torch.bfloat16 for x in (*eager, *model.module.parameters()))
+        uses_bfloat16 = any(x.dtype == torch.bfloat16 for x in (*eager, *model.module.parameters()))
+        self._gross_error = _GROSS_ERROR_BY_PRECISION["bf16"] if uses_bfloat16 else _GROSS_ERROR
         exact = self._float64_outputs(model, eager)
         self.kind: Literal["float64", "eager"] = "eager" if exact is None else "float64"
         self._expected = eager if exact is None else exact
-        self._eager_deviation = _deviation(eager, self._expected)
+        self._eager_error, self._eager_mismatches = _deviation(eager, self._expected)
 
     @property
     def has_state(self) -> bool:
@@ -83,37 +75,31 @@ class Reference:
         outputs += self._outputs_of(module, run, clone_inputs)
         if _signature(outputs) != self._signature * 2:
             return Verdict(None, False, "its outputs differ from eager's in number, shape or dtype")
-        found, eager = _deviation(outputs, self._expected * 2), self._eager_deviation
-        if not math.isfinite(found.relative_error):
+        error, mismatches = _deviation(outputs, self._expected * 2)
+        if not math.isfinite(error):
             return Verdict(None, False, "its output has NaN or infinity where the reference does not")
-        error = max(found.relative_error, found.mismatched_share)
-        if found.mismatched_share > 2 * eager.mismatched_share:
-            return Verdict(error, False, f"{found.mismatched_share:.2%} of an integer output differs")
-        bound = self._allowance * eager.relative_error + 1e-6
-        limit = bound if self._must_meet_bound(contender) else self._gross_error(contender)
-        objection = f"its error is {error:.1e}, and the limit is {limit:.1e}" if found.relative_error > limit else None
-        return Verdict(error, found.relative_error <= bound, objection)
-
-    def _must_meet_bound(self, contender: Contender) -> bool:
-        """Only our backend must meet the error bound, so that we never gain by disqualifying a peer on rounding."""
-        return contender.is_ours and self.kind == "float64" and contender.options.get("precision", "torch") == "torch"
-
-    def _gross_error(self, contender: Contender) -> float:
-        precisions = (str(contender.options.get("precision")), "bf16" if self._uses_bfloat16 else "torch")
-        limits = (_GROSS_ERROR_BY_PRECISION.get(precision, _GROSS_ERROR) for precision in precisions)
-        return max(*limits, 4 * self._eager_deviation.relative_error)
+        worst = max(error, mismatches)
+        if mismatches > 2 * self._eager_mismatches:
+            return Verdict(worst, False, f"{mismatches:.2%} of an integer output differs")
+        limit = bound = self._allowance * self._eager_error + 1e-6
+        precision = str(contender.options.get("precision", "torch"))
+        # Only our backend must meet the bound, so that we never gain by disqualifying a peer on rounding.
+        if not (contender.is_ours and self.kind == "float64" and precision == "torch"):
+            limit = max(_GROSS_ERROR_BY_PRECISION.get(precision, 0), self._gross_error, 4 * self._eager_error)
+        objection = f"its error is {worst:.1e}, and the limit is {limit:.1e}" if error > limit else None
+        return Verdict(worst, error <= bound, objection)
 
     def _float64_outputs(self, model: Model, eager: list[torch.Tensor]) -> list[torch.Tensor] | None:
         try:
             module = (model.unquantized() if model.unquantized else copy.deepcopy(model.module)).double()
-            exact = self._outputs_of(module, module, _widen)
+            exact = self._outputs_of(module, module, lambda x: tree_map_only(torch.Tensor, widened, clone_inputs(x)))
         except Exception as error:
             logger.info("%s cannot run in float64 (%s)", model.name, summarize(error))
             return None
         if [output.shape for output in exact] != [output.shape for output in eager]:
             return None
         # Where eager itself overflows, its error would excuse anything.
-        return exact if math.isfinite(_deviation(eager, exact).relative_error) else None
+        return exact if math.isfinite(_deviation(eager, exact)[0]) else None
 
     def _outputs_of(
         self, module: nn.Module, run: Callable[..., Any], prepare: Callable[[Inputs], Inputs]
@@ -141,9 +127,8 @@ def _changed_buffers(original: nn.Module, used: nn.Module) -> dict[str, torch.Te
 
 
 def _copy_into(targets: Inputs, sources: Inputs) -> Inputs:
-    for target, source in zip(tree_leaves(targets), tree_leaves(sources), strict=True):
-        if isinstance(target, torch.Tensor):
-            target.copy_(source)
+    for target, source in zip(tensors_in(targets), tensors_in(sources), strict=True):
+        target.copy_(source)
     return targets
 
 
@@ -155,10 +140,6 @@ def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return torch.empty_like(tensor).copy_(tensor.flatten()[order].view(tensor.shape))
 
 
-def _widen(inputs: Inputs) -> Inputs:
-    return tree_map_only(torch.Tensor, widened, clone_inputs(inputs))
-
-
 def _copy_numbers(outputs: Any) -> list[torch.Tensor]:
     leaves = tree_leaves(outputs)
     return [torch.as_tensor(leaf).clone() for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
@@ -168,11 +149,12 @@ def _signature(outputs: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.
     return [(output.shape, output.dtype, output.device) for output in outputs]
 
 
-def _deviation(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> Deviation:
+def _deviation(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> tuple[float, float]:
+    """The worst relative error of a float output, and the worst share of mismatches in any other."""
     errors, mismatches = [0.0], [0.0]
     for output, truth in zip(outputs, expected, strict=True):
         if output.is_floating_point() or output.is_complex():
             errors.append(relative_error(output, truth))
         elif output.numel():
             mismatches.append((output != truth).sum().item() / output.numel())
-    return Deviation(max(errors), max(mismatches))
+    return max(errors), max(mismatches)

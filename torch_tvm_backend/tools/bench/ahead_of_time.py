@@ -64,11 +64,6 @@ _BUILDERS = {EXPORTED: _exported, AOT_INDUCTOR: _aot_inductor, ONNX_RUNTIME: _on
 
 
 def build(module: nn.Module, inputs: Inputs, contender: Contender) -> Runner:
-    folder = tempfile.TemporaryDirectory(prefix="torch-tvm-bench-", ignore_cleanup_errors=True)
-    loaded = _BUILDERS[contender.backend](module, inputs, contender, Path(folder.name))
-
-    def run(*arguments: Any) -> Any:
-        return loaded(*arguments)
-
-    run.folder = folder  # type: ignore[attr-defined]  # the files last as long as the runner
-    return run
+    """Each runtime has read the file, or made its own copy, once it has loaded it."""
+    with tempfile.TemporaryDirectory(prefix="torch-tvm-bench-", ignore_cleanup_errors=True) as folder:
+        return _BUILDERS[contender.backend](module, inputs, contender, Path(folder))

@@ -17,16 +17,7 @@ from torch_tvm_backend.input_errors import InputError, suggest
 from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, EAGER, STOCK_TVM, Contender
 
 
-def prepare_dynamo(contender_count: int) -> None:
-    # Frames after a graph break are still shared, and past this limit Dynamo would quietly run them in eager.
-    torch._dynamo.config.recompile_limit *= contender_count
-    torch._dynamo.config.accumulated_recompile_limit *= contender_count
-    torch._dynamo.config.suppress_errors = False
-
-
 def check_contender(contender: Contender) -> None:
-    if contender.backend in AHEAD_OF_TIME:
-        return
     installed = [*torch.compiler.list_backends(exclude_tags=()), STOCK_TVM, *AHEAD_OF_TIME]
     if contender.backend not in installed:
         fix = suggest(contender.backend, installed, "see --help, or torch.compiler.list_backends()")

@@ -1,6 +1,7 @@
 """What a benchmark found. These fields are the JSON format."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +34,10 @@ class ContenderResult:
     peak_memory_bytes: int | None = None
     first_call_peak_bytes: int | None = None
     kernel_us: dict[str, float] = field(default_factory=dict)
+
+    def update(self, notes: Sequence[str] = (), **fields: Any) -> None:
+        """Notes that explain a new status come first."""
+        vars(self).update(fields, notes=[*notes, *self.notes] if "status" in fields else [*self.notes, *notes])
 
 
 @dataclass

@@ -9,8 +9,10 @@ import typer
 from torch_tvm_backend import __version__
 from torch_tvm_backend.errors import CompileError, ExportError, ToolchainError
 from torch_tvm_backend.input_errors import InputError
-from torch_tvm_backend.tools.cli import bench, cache, doctor, explain, export, warmup
-from torch_tvm_backend.tools.cli.console import print_error
+from torch_tvm_backend.tools.cli import bench, cache, explain, export, warmup
+from torch_tvm_backend.tools.cli.arguments import Verbose
+from torch_tvm_backend.tools.cli.console import configure_logging, print_error
+from torch_tvm_backend.tools.doctor import examine
 
 app = typer.Typer(
     add_completion=False,
@@ -21,10 +23,20 @@ app = typer.Typer(
 )
 app.command(epilog=bench.EXAMPLES)(bench.bench)
 app.command(epilog=explain.EXAMPLES)(explain.explain)
-app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
 app.command(epilog=warmup.EXAMPLES)(warmup.warmup)
 app.command(epilog=export.EXAMPLES)(export.export)
 app.add_typer(cache.app, name="cache")
+
+
+@app.command(epilog="Example: torch-tvm doctor")
+def doctor(verbose: Verbose = False) -> None:
+    """Check the installation by building and running kernels."""
+    configure_logging(verbose)
+    failed = False
+    for finding in examine():
+        print(f"{finding.status:<8}{finding.subject:<13}{finding.detail}", flush=True)
+        failed = failed or finding.status == "failed"
+    raise typer.Exit(int(failed))
 
 
 def _print_version(wanted: bool) -> None:

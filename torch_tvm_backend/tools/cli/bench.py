@@ -1,9 +1,7 @@
 """`torch-tvm bench`."""
 
-import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,16 +14,16 @@ from torch_tvm_backend.tools.bench.contenders import (
     TRAINING_CONTENDERS,
     parse_contender,
 )
-from torch_tvm_backend.tools.bench.model_run import BenchSettings
 from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS, find_regressions
 from torch_tvm_backend.tools.bench.reports import check_destination, tables, write_report
 from torch_tvm_backend.tools.bench.reports.terminal import print_lines, print_table
-from torch_tvm_backend.tools.bench.results import Method, Results, read_results
-from torch_tvm_backend.tools.bench.runner import run_benchmark
-from torch_tvm_backend.tools.cli import arguments
-from torch_tvm_backend.tools.cli.console import configure_logging, print_error, progress_line, results_console
+from torch_tvm_backend.tools.bench.results import Method, ModelResult, Results, read_results
+from torch_tvm_backend.tools.bench.runner import BenchSettings, run_benchmark
+from torch_tvm_backend.tools.cli.arguments import ModelFlags, Models, with_model_flags
+from torch_tvm_backend.tools.cli.console import print_error, results_console
 from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest
 from torch_tvm_backend.tools.models.workloads import FIELD_WORKLOADS
+from torch_tvm_backend.tools.progress import progress_line
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +48,10 @@ _CONTENDER_HELP = (
 )
 
 
+@with_model_flags
 def bench(
-    models: arguments.Models = None,
-    shape: arguments.Shapes = None,
-    batch: arguments.Batches = None,
-    dtype: arguments.Dtype = None,
-    device: arguments.Device = None,
-    options: arguments.BackendOptions = None,
+    flags: ModelFlags,
+    models: Models = None,
     contender: Annotated[
         list[str] | None, typer.Option("--contender", "-c", metavar="NAME[:OPTION=VALUE,...]", help=_CONTENDER_HELP)
     ] = None,
@@ -79,8 +74,6 @@ def bench(
     cold_start: Annotated[
         bool, typer.Option("--cold-start", help="Also time first calls in new processes, on empty and warm caches.")
     ] = False,
-    verbose: arguments.Verbose = False,
-    pretrained: arguments.Pretrained = False,
     train: Annotated[
         bool, typer.Option("--train", help="Time a training step with fused AdamW. --dtype is then autocast's.")
     ] = False,
@@ -89,14 +82,11 @@ def bench(
 
     With no MODEL, it runs the twelve workloads.
     """
-    configure_logging(verbose)
-    requests = arguments.model_requests(models or list(WORKLOADS), shape, batch, dtype, device, pretrained)
+    requests = flags.requests(models or list(WORKLOADS), train)
     if train and not models:
         raise InputError("--train needs a model, such as torchvision:resnet50 --batch 64")
-    requests = [replace(request, train=train) for request in requests]
-    our_options = arguments.backend_options(options)
     usual = TRAINING_CONTENDERS if train else DEFAULT_CONTENDERS
-    entered = (parse_contender(text, our_options) for text in contender or usual)
+    entered = (parse_contender(text, flags.backend_options) for text in contender or usual)
     contenders = list({entry.name: entry for entry in entered}.values())
     for entry in contenders:
         if entry.is_ours:
@@ -120,25 +110,26 @@ def _require_at_least(least: int, **flags: int) -> None:
 
 def _run_and_report(requests: Sequence[ModelRequest], settings: BenchSettings, outputs: Sequence[Path]) -> Results:
     console = results_console()
-    shown, described = 0, False
-    with progress_line() as show, contextlib.closing(run_benchmark(requests, settings, show)) as updates:
-        for results in updates:
-            show(None)
-            for model in results.models[shown:]:
-                if model.failure:
-                    print_error(f"{model.name}: {model.failure}")
-                    continue
-                if not described:
-                    print_lines(console, tables.describe_run(results))
-                    described = True
+    shown: list[ModelResult] = []
+
+    def save(results: Results) -> None:
+        show(None)
+        for model in results.models[len(shown) :]:
+            if model.failure:
+                print_error(f"{model.name}: {model.failure}")
+            else:
+                print_lines(console, tables.describe_run(results) if all(each.failure for each in shown) else [])
                 print_table(console, tables.model_table(model))
-            shown = len(results.models)
-            if described:  # A typo must not replace an earlier report with an empty one.
-                for path in outputs:
-                    write_report(results, path)
+            shown.append(model)
+        if results.contender_names:  # A typo must not replace an earlier report with an empty one.
+            for path in outputs:
+                write_report(results, path)
+
+    with progress_line() as show:
+        results = run_benchmark(requests, settings, show, save)
     for table in tables.later_tables(results):
         print_table(console, table)
-    if described and shown > 1:
+    if results.contender_names and len(results.models) > 1:
         print_table(console, tables.summary_table(results))
     return results
 

@@ -1,18 +1,17 @@
 """`torch-tvm explain`."""
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from torch_tvm_backend.toolchain.requirements import import_tvm, require_tvm_cuda
-from torch_tvm_backend.tools.cli import arguments
-from torch_tvm_backend.tools.cli.console import configure_logging, progress_line, results_console
-from torch_tvm_backend.tools.explanation.report import PIPED_WIDTH
+from torch_tvm_backend.tools.cli.arguments import Model, ModelFlags, with_model_flags
+from torch_tvm_backend.tools.cli.console import results_console
 from torch_tvm_backend.tools.models import InputError, ModelRequest
-from torch_tvm_backend.tools.models.parsing import OptionValue, format_inputs
+from torch_tvm_backend.tools.models.parsing import OptionValue
+from torch_tvm_backend.tools.progress import progress_line
 
 EXAMPLES = """\b
 Examples:
@@ -21,41 +20,35 @@ Examples:
 """
 
 
+@with_model_flags
 def explain(
-    model: arguments.Model,
-    shape: arguments.Shapes = None,
-    batch: arguments.Batches = None,
-    dtype: arguments.Dtype = None,
-    device: arguments.Device = None,
-    options: arguments.BackendOptions = None,
+    flags: ModelFlags,
+    model: Model,
     dump: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write the Relax, TIR and CUDA source there.")
     ] = None,
-    verbose: arguments.Verbose = False,
-    pretrained: arguments.Pretrained = False,
     train: Annotated[bool, typer.Option("--train", help="Explain a training step, as bench --train takes it.")] = False,
 ) -> None:
     """Show each op's kernel and time, and how to gain more."""
-    configure_logging(verbose)
-    requests = arguments.model_requests([model], shape, batch, dtype, device, pretrained)
-    chosen = arguments.backend_options(options)
+    requests = flags.requests([model], train)
     if dump is not None:
         _make_folder(dump, len(requests))
     import_tvm()
     from torch_tvm_backend.tools.explanation.gather import gather
+    from torch_tvm_backend.tools.explanation.report import PIPED_WIDTH
     from torch_tvm_backend.tools.models.loader import load_request, run_eagerly
 
     console = results_console(PIPED_WIDTH)
     for request in requests:
         with progress_line() as show:
             show(f"{request.name}: loading")
-            loaded = load_request(replace(request, train=train))
+            loaded = load_request(request)
             run_eagerly(loaded)
             if loaded.device.type == "cuda":
                 require_tvm_cuda()
             show(f"{request.name}: compiling and timing")
-            how_to_tune = "--options tune=full" if train else _warmup_command(request, chosen)
-            explanation = gather(loaded.module, loaded.inputs, chosen, dump, how_to_tune, train=train)
+            how_to_tune = "--options tune=full" if train else _warmup_command(request, flags.backend_options)
+            explanation = gather(loaded.module, loaded.inputs, flags.backend_options, dump, how_to_tune, train=train)
         console.print(request.name, style="bold", markup=False, highlight=False, emoji=False, soft_wrap=True)
         explanation.show(console)
 
@@ -71,7 +64,7 @@ def _make_folder(folder: Path, runs: int) -> None:
 
 def _warmup_command(request: ModelRequest, options: dict[str, OptionValue]) -> str:
     flags = {
-        "--shape": format_inputs(request.ranges or request.shapes, request.input_types),
+        "--shape": "+".join(map(str, request.inputs)),
         "--batch": request.batch,
         "--dtype": request.dtype,
         "--device": request.device,

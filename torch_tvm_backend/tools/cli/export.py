@@ -7,8 +7,7 @@ import typer
 
 from torch_tvm_backend.executor.file_format import read_manifest, weights_beside
 from torch_tvm_backend.executor.signatures import Signature
-from torch_tvm_backend.tools.cli import arguments
-from torch_tvm_backend.tools.cli.console import configure_logging
+from torch_tvm_backend.tools.cli.arguments import Model, ModelFlags, with_model_flags
 from torch_tvm_backend.tools.models import InputError
 
 EXAMPLES = """\b
@@ -18,26 +17,19 @@ Examples:
 """
 
 
+@with_model_flags
 def export(
-    model: arguments.Model,
+    flags: ModelFlags,
+    model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.so", help="The file to write.")],
-    shape: arguments.Shapes = None,
-    batch: arguments.Batches = None,
-    dtype: arguments.Dtype = None,
-    device: arguments.Device = None,
-    options: arguments.BackendOptions = None,
-    verbose: arguments.Verbose = False,
-    pretrained: arguments.Pretrained = False,
 ) -> None:
     """Write a model as a TVM module that runs without PyTorch.
 
     Several shapes or batch sizes share one file and one set of weights.
     """
-    configure_logging(verbose)
-    requests = arguments.model_requests([model], shape, batch, dtype, device, pretrained)
-    if any(request.ranges for request in requests):
+    requests = flags.requests([model])
+    if any(request.has_ranges for request in requests):
         raise InputError("an export takes fixed shapes; repeat --shape for each one, in place of a range")
-    given = arguments.backend_options(options)
     if output.suffix != ".so" or not output.parent.is_dir() or output.is_dir():
         raise InputError(f"cannot write {output}; name a file that ends in .so, in a folder that exists")
 
@@ -51,7 +43,7 @@ def export(
     if isinstance(module, KeywordCall) and len(module.names) == len(first.inputs):  # so the inputs keep their names
         module, examples = module.module, [dict(zip(module.names, each, strict=True)) for each in examples]
     try:
-        manifest = read_manifest(run.export(module, examples, output, given))
+        manifest = read_manifest(run.export(module, examples, output, flags.backend_options))
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from None
     for path in [output] if manifest["weights"] == "embedded" else [output, weights_beside(output)]:

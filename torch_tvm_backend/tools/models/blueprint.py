@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.models.parsing import Shape
@@ -16,6 +16,10 @@ Inputs = tuple[Any, ...]
 
 def clone_inputs(inputs: Inputs) -> Inputs:
     return tree_map_only(torch.Tensor, torch.clone, inputs)
+
+
+def tensors_in(inputs: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
 
 
 def normal_inputs(shapes: Sequence[Shape]) -> Inputs:

@@ -1,9 +1,8 @@
 """The networks behind the field suite: models that people deploy today, with random weights."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.models.blueprint import Blueprint, with_examples
 from torch_tvm_backend.tools.models.decoder import Decoder
 from torch_tvm_backend.tools.models.libraries import import_extra
+from torch_tvm_backend.tools.models.networks import UNet
 
 Example = tuple[nn.Module, tuple[Tensor, ...]]
 
@@ -26,32 +26,6 @@ class OneOutput(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.call(self.model, *inputs)
-
-
-def _double_conv3d(channels_in: int, channels_out: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for channels in (channels_in, channels_out):
-        conv = nn.Conv3d(channels, channels_out, 3, padding=1)
-        layers += [conv, nn.InstanceNorm3d(channels_out, affine=True), nn.LeakyReLU()]
-    return nn.Sequential(*layers)
-
-
-class UNet3d(nn.Module):
-    def __init__(self, widths: Sequence[int] = (32, 64, 128, 256)) -> None:
-        super().__init__()
-        self.down = nn.ModuleList(_double_conv3d(narrow, wide) for narrow, wide in pairwise((1, *widths)))
-        self.up = nn.ModuleList(nn.ConvTranspose3d(wide, narrow, 2, 2) for wide, narrow in pairwise(widths[::-1]))
-        self.merge = nn.ModuleList(_double_conv3d(2 * narrow, narrow) for narrow in widths[-2::-1])
-        self.head = nn.Conv3d(widths[0], 4, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        skips = []
-        for depth, block in enumerate(self.down):
-            x = block(nn.functional.max_pool3d(x, 2) if depth else x)
-            skips.append(x)
-        for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
-            x = merge(torch.cat([skip, up(x)], 1))
-        return self.head(x)
 
 
 def _tokens(*shape: int) -> Tensor:
@@ -139,7 +113,7 @@ NETWORKS: dict[str, Callable[[], Example]] = {
     "whisper_encoder": _whisper_encoder,
     "sd_unet": _stable_diffusion_unet,
     "sd_vae_decoder": _stable_diffusion_vae_decoder,
-    "unet3d": lambda: (UNet3d(), (torch.randn(1, 1, 128, 128, 128),)),
+    "unet3d": lambda: (UNet((32, 64, 128, 256), classes=4, dims=3), (torch.randn(1, 1, 128, 128, 128),)),
     "efficientnet": _efficientnet,
     "faster_rcnn": partial(_detector, "fasterrcnn_resnet50_fpn"),
     "mask_rcnn": partial(_detector, "maskrcnn_resnet50_fpn"),

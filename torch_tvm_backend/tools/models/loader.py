@@ -9,12 +9,12 @@ from torch.utils._pytree import tree_map_only
 
 from torch_tvm_backend.input_errors import InputError, summarize
 from torch_tvm_backend.tools.models import field, files, libraries
-from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_inputs
+from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_inputs, tensors_in
 from torch_tvm_backend.tools.models.decoder import mark_caches_static
 from torch_tvm_backend.tools.models.networks import NETWORKS
-from torch_tvm_backend.tools.models.parsing import InputType
+from torch_tvm_backend.tools.models.parsing import InputSpec
 from torch_tvm_backend.tools.models.specs import ModelRequest, split_spec
-from torch_tvm_backend.tools.models.traffic import Traffic, axes_of_ranges, tensors_in
+from torch_tvm_backend.tools.models.traffic import Traffic, axes_of_ranges
 from torch_tvm_backend.tools.models.training import Training
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS, FIELD_WORKLOADS, WORKLOADS
 
@@ -35,12 +35,8 @@ class Model:
     """If sizes vary. `inputs` then has typical ones."""
 
     @property
-    def input_tensors(self) -> list[torch.Tensor]:
-        return tensors_in(self.inputs)
-
-    @property
     def shapes(self) -> list[list[int]]:
-        return [list(tensor.shape) for tensor in self.input_tensors]
+        return [list(tensor.shape) for tensor in tensors_in(self.inputs)]
 
 
 def run_eagerly(model: Model) -> None:
@@ -66,22 +62,14 @@ def resolve_device(name: str | None) -> torch.device:
     return device
 
 
-def _load_for_training(request: ModelRequest) -> Model:
-    """The dtype is autocast's. The weights stay as they are built."""
-    model = _load_unquantized(request)
-    if request.dtype not in (None, "float32", "float16", "bfloat16"):
-        raise InputError(f"autocast has no {request.dtype}; with --train, give --dtype bf16, fp16 or fp32")
-    name = request.dtype or ("bfloat16" if model.device.type == "cuda" else "float32")
-    autocast = None if name == "float32" else getattr(torch, name)
-    return replace(model, module=Training(model.module, model.device, autocast))
-
-
 def load_request(request: ModelRequest) -> Model:
-    if request.train:
-        return _load_for_training(request)
     model = _load_unquantized(request)
-    workload = FIELD_WORKLOADS.get(request.spec)
-    if workload and workload.quantization:
+    if request.train:  # the dtype is autocast's, and the weights stay as they are built
+        if request.dtype == "float64":
+            raise InputError("autocast has no float64; with --train, give --dtype bf16, fp16 or fp32")
+        dtype = getattr(torch, request.dtype or ("bfloat16" if model.device.type == "cuda" else "float32"))
+        return replace(model, module=Training(model.module, model.device, None if dtype == torch.float32 else dtype))
+    if (workload := FIELD_WORKLOADS.get(request.spec)) and workload.quantization:
         field.quantize(model.module, workload.quantization)
         model = replace(model, unquantized=lambda: _load_unquantized(request).module)
     mark_caches_static(model.module)
@@ -104,18 +92,20 @@ def _load_unquantized(request: ModelRequest) -> Model:
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    inputs = _retyped(tree_map_only(torch.Tensor, place, inputs), request.input_types)
-    traffic = Traffic(inputs, axes_of_ranges(inputs, request.ranges)) if request.ranges else None
+    inputs = _retyped(tree_map_only(torch.Tensor, place, inputs), request.inputs)
+    traffic = (
+        Traffic(inputs, axes_of_ranges(inputs, [each.axes for each in request.inputs])) if request.has_ranges else None
+    )
     inputs = traffic[traffic.typical] if traffic else inputs
     return Model(request.name, blueprint.module.to(device, dtype), inputs, device, traffic=traffic)
 
 
-def _retyped(inputs: Inputs, types: Sequence[InputType | None]) -> Inputs:
+def _retyped(inputs: Inputs, types: Sequence[InputSpec]) -> Inputs:
     """Integers are drawn anew, unless the input already has some and no limit is given."""
     remaining, generator = iter(types), torch.Generator().manual_seed(0)
 
     def retype(tensor: torch.Tensor) -> torch.Tensor:
-        if (kind := next(remaining, None)) is None:
+        if (kind := next(remaining, None)) is None or kind.dtype is None:
             return tensor
         dtype = getattr(torch, kind.dtype)
         if dtype.is_floating_point or (kind.limit == 2 and not tensor.is_floating_point()):
@@ -143,7 +133,7 @@ def _build(source: str, name: str, device: torch.device, pretrained: bool) -> Bl
 
 
 def _make_inputs(blueprint: Blueprint, request: ModelRequest) -> Inputs:
-    shapes = request.shapes or blueprint.default_shapes
+    shapes = tuple(each.largest for each in request.inputs) or blueprint.default_shapes
     if not shapes:
         raise InputError(f"{request.spec} has no example inputs; give their shapes, such as --shape 1x3x224x224")
     if request.batch is not None:

@@ -14,26 +14,29 @@ from torch_tvm_backend.tools.models.libraries import from_hugging_face, from_tor
 from torch_tvm_backend.tools.models.parsing import Shape
 
 
-def _double_conv(channels_in: int, channels_out: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(channels_in, channels_out, 3, padding=1, bias=False),
-        nn.BatchNorm2d(channels_out),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(channels_out, channels_out, 3, padding=1, bias=False),
-        nn.BatchNorm2d(channels_out),
-        nn.ReLU(inplace=True),
-    )
+def _double_conv(channels_in: int, channels_out: int, dims: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for channels in (channels_in, channels_out):
+        if dims == 2:
+            layers += [nn.Conv2d(channels, channels_out, 3, padding=1, bias=False), nn.BatchNorm2d(channels_out)]
+        else:
+            layers += [nn.Conv3d(channels, channels_out, 3, padding=1), nn.InstanceNorm3d(channels_out, affine=True)]
+        layers.append(nn.ReLU(inplace=True) if dims == 2 else nn.LeakyReLU())
+    return nn.Sequential(*layers)
 
 
 class UNet(nn.Module):
-    def __init__(self, widths: Sequence[int] = (64, 128, 256, 512, 1024), channels: int = 1, classes: int = 2) -> None:
+    """In two dimensions it has batch norms and ReLUs. In three it has instance norms and leaky ReLUs."""
+
+    def __init__(self, widths: Sequence[int] = (64, 128, 256, 512, 1024), classes: int = 2, dims: int = 2) -> None:
         super().__init__()
+        conv, transposed, pool = (getattr(nn, f"{name}{dims}d") for name in ("Conv", "ConvTranspose", "MaxPool"))
         steps = list(pairwise(widths))
-        self.stem = _double_conv(channels, widths[0])
-        self.down = nn.ModuleList(nn.Sequential(nn.MaxPool2d(2), _double_conv(narrow, wide)) for narrow, wide in steps)
-        self.up = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, stride=2) for narrow, wide in reversed(steps))
-        self.merge = nn.ModuleList(_double_conv(2 * narrow, narrow) for narrow, _ in reversed(steps))
-        self.head = nn.Conv2d(widths[0], classes, 1)
+        self.stem = _double_conv(1, widths[0], dims)
+        self.down = nn.ModuleList(nn.Sequential(pool(2), _double_conv(narrow, wide, dims)) for narrow, wide in steps)
+        self.up = nn.ModuleList(transposed(wide, narrow, 2, stride=2) for narrow, wide in reversed(steps))
+        self.merge = nn.ModuleList(_double_conv(2 * narrow, narrow, dims) for narrow, _ in reversed(steps))
+        self.head = conv(widths[0], classes, 1)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         x = self.stem(image)
@@ -51,14 +54,6 @@ class DescendingArgsort(nn.Module):
         return torch.argsort(scores, dim=-1, descending=True)
 
 
-def _unet() -> Blueprint:
-    return Blueprint(randomize_batch_norms(UNet(), (1, 64, 64)))
-
-
-def _stem() -> Blueprint:
-    return Blueprint(nn.Sequential(nn.Conv2d(3, 64, 7, stride=2, padding=3), nn.ReLU()).eval())
-
-
 def _roi_head() -> Blueprint:
     bottleneck = import_extra("torchvision").models.resnet.Bottleneck
     widen = nn.Sequential(nn.Conv2d(1024, 2048, 1, bias=False), nn.BatchNorm2d(2048))
@@ -71,10 +66,6 @@ def _roi_head() -> Blueprint:
         nn.Linear(2048, 81),
     )
     return Blueprint(randomize_batch_norms(head, (1024, 7, 7)))
-
-
-def _argsort() -> Blueprint:
-    return Blueprint(DescendingArgsort().eval(), make_inputs=_distinct_scores)
 
 
 def _distinct_scores(shapes: Sequence[Shape]) -> Inputs:
@@ -93,11 +84,11 @@ def _image_and_offsets(shapes: Sequence[Shape]) -> Inputs:
 
 
 NETWORKS: dict[str, Callable[[], Blueprint]] = {
-    "unet": _unet,
+    "unet": lambda: Blueprint(randomize_batch_norms(UNet(), (1, 64, 64))),
     "googlenet": partial(from_torchvision, "googlenet"),
-    "stem": _stem,
+    "stem": lambda: Blueprint(nn.Sequential(nn.Conv2d(3, 64, 7, stride=2, padding=3), nn.ReLU()).eval()),
     "roi_head": _roi_head,
-    "argsort": _argsort,
+    "argsort": lambda: Blueprint(DescendingArgsort().eval(), make_inputs=_distinct_scores),
     "deform_3_to_64": partial(_deformable_conv, 3, 64),
     "deform_256_to_256": partial(_deformable_conv, 256, 256),
     "resnet50": partial(from_torchvision, "resnet50"),

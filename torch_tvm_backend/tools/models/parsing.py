@@ -1,14 +1,11 @@
 """Shapes, dtypes, devices and options, as people type them."""
 
 import re
-from collections.abc import Sequence
-from itertools import zip_longest
 from typing import NamedTuple
 
 from torch_tvm_backend.input_errors import InputError
 
 Shape = tuple[int, ...]
-Ranges = tuple[tuple[range, ...], ...]  # for each input and axis
 OptionValue = bool | int | float | str
 
 _DTYPE_SPELLINGS = {
@@ -17,97 +14,73 @@ _DTYPE_SPELLINGS = {
     "bfloat16": ("bf16",),
     "float64": ("fp64", "f64", "double"),
 }
-_RANGE = r"([0-9]{1,12})\.\.([0-9]{1,12})(?:/([0-9]{1,12}))?"
-_STAND_IN = 10**12 - 1  # a size that no tensor has
+_SIZE = re.compile(r"([0-9]{1,12})(?:\.\.([0-9]{1,12})(?:/([0-9]{1,12}))?)?")
 _INTEGER_LIMITS = {"int64": 2**63 - 1, "int32": 2**31, "int16": 2**15, "int8": 2**7, "uint8": 2**8, "bool": 2}
 
 
-def _parse_sizes(text: str, complaint: str) -> Shape:
-    sizes = re.split(r"\s*[x\u00d7*,]\s*|\s+", text.lower().strip("()[], \t"))
-    if all(re.fullmatch(r"[0-9]{1,12}", size) and int(size) > 0 for size in sizes):
-        return tuple(map(int, sizes))
-    raise InputError(complaint)
+class InputSpec(NamedTuple):
+    """One input of `--shape`."""
 
-
-def parse_shapes(text: str) -> tuple[Shape, ...]:
-    """Parse one shape per input, joined by `+`: `1x3x8x8`, `1,3,8,8` or `(1, 3, 8, 8) + (1, 18, 8, 8)`."""
-    complaint = f"{text!r} is not a shape; write positive sizes, such as 1x3x224x224"
-    return tuple(_parse_sizes(part, complaint) for part in text.split("+"))
-
-
-def _parse_range(found: re.Match[str]) -> range:
-    low, high, step = int(found[1]), int(found[2]), int(found[3] or 1)
-    if not 0 < low <= high or not step:
-        raise InputError(f"{found[0]!r} is not a range of sizes; write it as 8..512, or with a step as 128..640/16")
-    return range(low, high + 1, step)
-
-
-def split_ranges(text: str) -> tuple[str, Ranges]:
-    """For `1..16x8..512`: the text at the top of its ranges, and each input's ranges if there are any."""
-
-    def spans(shape: str) -> tuple[range, ...]:
-        given = (_parse_range(found) for found in re.finditer(_RANGE, shape))
-        (sizes,) = parse_shapes(re.sub(_RANGE, str(_STAND_IN), shape))
-        return tuple(next(given) if size == _STAND_IN else range(size, size + 1) for size in sizes)
-
-    top = re.sub(_RANGE, lambda found: str(_parse_range(found)[-1]), text)
-    return top, () if top == text else tuple(spans(part.partition(":")[0]) for part in text.split("+"))
-
-
-class InputType(NamedTuple):
-    dtype: str
+    axes: tuple[range, ...]  # the sizes that each may have
+    dtype: str | None = None
     limit: int = 2  # integers are drawn from below it; 0 and 1 suit both masks and token ids
 
+    @property
+    def largest(self) -> Shape:
+        return tuple(sizes[-1] for sizes in self.axes)
 
-def parse_inputs(text: str) -> tuple[tuple[Shape, ...], tuple[InputType | None, ...]]:
-    """Shapes that may each have a dtype, and for integers a limit: `1x128:int64:30522+1x128:bool+1x8`."""
-    parts = [part.partition(":") for part in text.split("+")]
-    shapes = parse_shapes("+".join(shape for shape, _, _ in parts))
-    types = tuple(_parse_input_type(kind) if colon else None for _, colon, kind in parts)
-    return shapes, types if any(types) else ()
+    def __str__(self) -> str:
+        shape = "x".join(f"{s[0]}..{s[-1]}/{s.step}".removesuffix("/1") if s[1:] else str(s[0]) for s in self.axes)
+        return ":".join(filter(None, (shape, self.dtype, "" if self.limit == 2 else str(self.limit))))
 
 
-def _parse_input_type(text: str) -> InputType:
+def _parse_axes(text: str, complaint: str) -> tuple[range, ...]:
+    axes = []
+    for size in re.split(r"\s*[x\u00d7*,]\s*|\s+", text.lower().strip("()[], \t")):
+        found = _SIZE.fullmatch(size)
+        if not found or not (found[2] or int(found[1])):
+            raise InputError(complaint)
+        low, high, step = int(found[1]), int(found[2] or found[1]), int(found[3] or 1)
+        if not 0 < low <= high or not step:
+            raise InputError(f"{size!r} is not a range of sizes; write it as 8..512, or with a step as 128..640/16")
+        axes.append(range(low, high + 1, step))
+    return tuple(axes)
+
+
+def parse_inputs(text: str) -> tuple[InputSpec, ...]:
+    """Shapes joined by `+`, each with any dtype and limit: `(1, 3, 8) + 1..16x8..512:int64:30522 + 1,128:bool`."""
+    complaint = f"{text!r} is not a shape; write positive sizes, such as 1x3x224x224"
+    parts = (part.partition(":") for part in text.split("+"))
+    return tuple(
+        InputSpec(_parse_axes(shape, complaint), *_parse_type(kind) if colon else (None, 2))
+        for shape, colon, kind in parts
+    )
+
+
+def _parse_type(text: str) -> tuple[str, int]:
     name, has_limit, limit = (part.strip() for part in text.lower().removeprefix("torch.").partition(":"))
     name = {"long": "int64", "int": "int32"}.get(name, name)
-    if name in _INTEGER_LIMITS:
-        if has_limit and not (re.fullmatch("[0-9]{1,19}", limit) and 0 < int(limit) <= _INTEGER_LIMITS[name]):
-            raise InputError(f"{limit!r} is no limit for {name}; give a whole number from 1 to {_INTEGER_LIMITS[name]}")
-        return InputType(name, int(limit or 2))
-    try:
-        return InputType(parse_dtype(text))
-    except InputError:
-        raise InputError(f"unknown dtype {text!r}; use fp32, fp16, bf16, fp64, {', '.join(_INTEGER_LIMITS)}") from None
-
-
-def format_inputs(shapes: Sequence[Sequence[int | range]], types: tuple[InputType | None, ...]) -> str:
-    def suffix(kind: InputType | None) -> str:
-        return "" if kind is None else f":{kind.dtype}" if kind.limit == 2 else f":{kind.dtype}:{kind.limit}"
-
-    return "+".join(format_shapes((shape,)) + suffix(kind) for shape, kind in zip_longest(shapes, types))
-
-
-def _format_size(size: int | range) -> str:
-    if isinstance(size, int) or len(size) == 1:
-        return str(size if isinstance(size, int) else size[0])
-    return f"{size[0]}..{size[-1]}{f'/{size.step}' if size.step > 1 else ''}"
-
-
-def format_shapes(shapes: Sequence[Sequence[int | range]]) -> str:
-    return "+".join("x".join(map(_format_size, shape)) for shape in shapes)
+    if name not in _INTEGER_LIMITS:
+        return parse_dtype(text, f"fp32, fp16, bf16, fp64, {', '.join(_INTEGER_LIMITS)}"), 2
+    if has_limit and not (re.fullmatch("[0-9]{1,19}", limit) and 0 < int(limit) <= _INTEGER_LIMITS[name]):
+        raise InputError(f"{limit!r} is no limit for {name}; give a whole number from 1 to {_INTEGER_LIMITS[name]}")
+    return name, int(limit or 2)
 
 
 def parse_batches(text: str) -> tuple[int, ...]:
-    return _parse_sizes(text, f"{text!r} is not a list of batch sizes; write positive numbers, such as 1,8,64")
+    complaint = f"{text!r} is not a list of batch sizes; write positive numbers, such as 1,8,64"
+    if ".." in text:
+        raise InputError(complaint)
+    return tuple(sizes[0] for sizes in _parse_axes(text, complaint))
 
 
-def parse_dtype(text: str) -> str:
+def parse_dtype(text: str, known: str = "fp32, fp16, bf16 or fp64") -> str:
     """Return PyTorch's name for a floating-point dtype."""
     spelling = text.strip().lower().removeprefix("torch.")
     for name, aliases in _DTYPE_SPELLINGS.items():
         if spelling == name or spelling in aliases:
             return name
-    raise InputError(f"unknown dtype {text!r}; use fp32, fp16, bf16 or fp64")
+    raise InputError(f"unknown dtype {text!r}; use {known}")
 
 
 def parse_device(text: str) -> str:

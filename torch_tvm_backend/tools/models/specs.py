@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch_tvm_backend.input_errors import InputError, suggest
-from torch_tvm_backend.tools.models.parsing import InputType, Ranges, Shape, format_inputs
+from torch_tvm_backend.tools.models.parsing import InputSpec
 from torch_tvm_backend.tools.models.workloads import ALL_WORKLOADS
 
 SPEC_FORMS = (
@@ -18,19 +18,21 @@ class ModelRequest:
     """A model and the ways in which its inputs differ from its own defaults."""
 
     spec: str
-    shapes: tuple[Shape, ...] = ()
+    inputs: tuple[InputSpec, ...] = ()
     dtype: str | None = None
     device: str | None = None
     batch: int | None = None
     train: bool = False
-    input_types: tuple[InputType | None, ...] = ()  # one for each of `shapes`, or none at all
     pretrained: bool = False
-    ranges: Ranges = ()  # if sizes vary; `shapes` then has the largest
+
+    @property
+    def has_ranges(self) -> bool:
+        return any(len(sizes) > 1 for each in self.inputs for sizes in each.axes)
 
     @property
     def name(self) -> str:
         batch = f"batch {self.batch}" if self.batch else ""
-        inputs = format_inputs(self.ranges or self.shapes, self.input_types)
+        inputs = "+".join(map(str, self.inputs))
         return " ".join(filter(None, (self.spec, inputs, self.dtype, batch, "training" if self.train else "")))
 
 

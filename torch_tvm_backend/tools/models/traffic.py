@@ -10,12 +10,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ...compat.dynamo import maybe_mark_dynamic
 from ...compat.torch_internals import uncompiled
 from ...input_errors import InputError
-from .blueprint import Inputs, KeywordCall
+from .blueprint import Inputs, KeywordCall, tensors_in
 
 Choice = tuple[int, ...]  # for each name, a place in its ranges
 
@@ -26,10 +26,6 @@ class Varying(NamedTuple):
 
 
 Axes = Mapping[int, Varying]  # of one tensor
-
-
-def tensors_in(inputs: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
 
 
 def marked(inputs: Inputs, axes: Sequence[Sequence[int]]) -> Inputs:

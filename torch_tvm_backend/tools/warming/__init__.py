@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ...options import parse_options
+
 if TYPE_CHECKING:
     from .report import Report
 
@@ -37,9 +39,9 @@ def warmup(
     from ..models.blueprint import KeywordCall
     from ..models.keywords import split_inputs
     from ..models.traffic import Traffic, axes_of_dynamic_shapes
-    from .run import checked_options, warm, with_varying_axes
+    from .run import warm, with_varying_axes
 
-    chosen = checked_options(options)
+    chosen = parse_options(options)
     if isinstance(model, str):
         loaded = load(model)
         model, inputs = loaded.module, loaded.inputs if inputs is None else inputs

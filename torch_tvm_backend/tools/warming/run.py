@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,10 +18,11 @@ from ...compat.dynamo import TorchRuntimeError, remove_from_cache
 from ...frontend.backend import compile_graph
 from ...input_errors import InputError
 from ...input_errors import summarize as summarize_error
-from ...options import Options, parse_options
+from ...options import Options
 from ...toolchain.requirements import import_tvm
-from ..models.traffic import Traffic, marked, tensors_in
-from .bar import progress_bar
+from ..models.blueprint import tensors_in
+from ..models.traffic import Traffic, marked
+from ..progress import progress_line
 from .report import Report
 
 if TYPE_CHECKING:  # TVM is imported only after its version has been checked
@@ -33,13 +34,6 @@ Call = tuple[Callable[..., Any], tuple[Any, ...] | Traffic]
 _MAX_TRIED = 2**15  # sizes in a model's ranges
 _MAX_RUNS = 2**8  # of a model with several graphs, which has to run to reach them
 _RESERVE = 0.02  # of the budget, for stopping the workers and building the winners
-
-
-def checked_options(options: Mapping[str, Any] | None) -> Options:
-    try:
-        return parse_options(options)
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def with_varying_axes(calls: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]]) -> list[Call]:
@@ -142,7 +136,7 @@ def warm(
     with contextlib.ExitStack() as stack:
         if ray is not None:
             stack.enter_context(cluster.connected(ray))
-        show = stack.enter_context(progress_bar(start, seconds, wanted=progress))
+        show = stack.enter_context(progress_line(start + seconds, wanted=progress))
         found: list[tuple[torch.device, Task, Findings]] = []
         for number, call in enumerate(calls):
             if number and time.monotonic() > deadline:
@@ -164,7 +158,8 @@ def warm(
         search = Search(known, setup, freeze=options.freeze)
 
         def tick() -> None:
-            show(f"{_report(search, start, complete).speedup:.2f}x so far  {search.trials} trials  {search.activity}")
+            left, gain = max(0, deadline - time.monotonic()), _report(search, start, complete).speedup
+            show(f"{left:.0f} s left  {gain:.2f}x so far  {search.trials} trials  {search.activity}")
 
         search.run(deadline=deadline, workers=() if ray is None else cluster.workers(setup), tick=tick)
         winners = (c for s in search.states for c in s.task.candidates((t.family, t.config) for t in s.ranked()[:1]))

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from torch_tvm_backend.cache.files import write_atomically
 from torch_tvm_backend.input_errors import InputError
-from torch_tvm_backend.tools.bench.reports.markdown import to_markdown
-from torch_tvm_backend.tools.bench.reports.page import to_html
+from torch_tvm_backend.tools.bench.reports.documents import to_html, to_markdown
 from torch_tvm_backend.tools.bench.results import Results, to_json
 
 _FORMATS: dict[str, Callable[[Results], str]] = {".json": to_json, ".md": to_markdown, ".html": to_html}

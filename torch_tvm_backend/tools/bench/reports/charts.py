@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch_tvm_backend.tools.bench.ranking import mean_speedup
-from torch_tvm_backend.tools.bench.reports.tables import figure, printable, throughput
+from torch_tvm_backend.tools.bench.reports.tables import figure, format_shapes, printable, throughput
 from torch_tvm_backend.tools.bench.results import ContenderResult, ModelResult, Results
-from torch_tvm_backend.tools.models.parsing import format_shapes
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Eager comes first, and gets the grey.
 _PALETTE = ("#999999", "#e69f00", "#56b4e9", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#f0e442")
@@ -16,7 +15,7 @@ _LONGEST_KERNELS = 8
 _MAX_SPEEDUP_AXIS = 4.0
 
 
-def contender_colours(results: Results) -> dict[str, str]:
+def _colours(results: Results) -> dict[str, str]:
     return {name: _PALETTE[index % len(_PALETTE)] for index, name in enumerate(results.contender_names)}
 
 
@@ -53,7 +52,7 @@ def _as_svg(axes: Any, colours: dict[str, str]) -> str:
 
 def speedup_chart(results: Results) -> str:
     """One group of bars per model, with the intervals as whiskers."""
-    colours = contender_colours(results)
+    colours = _colours(results)
     groups = [(model.name, model.contenders) for model in results.models if model.contenders]
     if len(groups) > 1:
         means = [ContenderResult(name, name, speedup=mean_speedup(results, name)[0]) for name in colours]
@@ -88,36 +87,33 @@ def batch_charts(results: Results) -> list[str]:
     sweeps: dict[str, list[ModelResult]] = defaultdict(list)
     for model in results.models:
         if model.contenders and model.shapes:
-            sample = format_shapes(tuple(tuple(shape[1:]) for shape in model.shapes))
+            sample = format_shapes([shape[1:] for shape in model.shapes])
             sweeps[f"{model.spec} (Nx{sample})"].append(model)
     return [
-        _batch_chart(name, sorted(models, key=lambda model: model.batch), contender_colours(results))
+        _batch_chart(name, sorted(models, key=lambda model: model.batch), _colours(results))
         for name, models in sweeps.items()
         if len({model.batch for model in models}) > 1
     ]
 
 
 def _batch_chart(name: str, models: Sequence[ModelResult], colours: dict[str, str]) -> str:
-    curves: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for model in models:
-        for entry in model.contenders:
-            if rate := throughput(model, entry):
-                curves[entry.name].append((model.batch, rate))
     axes = _axes(f"Items per second by batch size: {name}", 3.5, "y")
-    for contender, curve in curves.items():
-        axes.plot(*zip(*curve, strict=True), marker="o", color=colours[contender])
+    for contender, colour in colours.items():
+        rates = [throughput(model, entry) if (entry := model.contender(contender)) else None for model in models]
+        axes.plot([model.batch for model in models], rates, marker="o", color=colour)
     axes.set_xscale("log", base=2)
     axes.set_xticks([model.batch for model in models], [str(model.batch) for model in models])
     axes.set_ylim(bottom=0)
     return _as_svg(axes, colours)
 
 
-def kernel_chart(model: ModelResult, colours: dict[str, str]) -> str | None:
-    """Each profiled contender's longest kernels, on one scale."""
+def kernel_chart(model: ModelResult, results: Results) -> str:
+    """Each profiled contender's longest kernels, on one scale. Empty if there is no profile."""
+    colours = _colours(results)
     profiles = {entry.name: _longest_kernels(entry) for entry in model.contenders if entry.kernel_us}
     longest = max((time for kernels in profiles.values() for _, time in kernels), default=0)
     if not longest:
-        return None
+        return ""
     bars = [(name, kernel, time) for name, kernels in profiles.items() for kernel, time in kernels]
     axes = _axes("Time per op, in microseconds per call", 1.3 + 0.2 * len(bars), "x")
     drawn = axes.barh(range(len(bars)), [time for _, _, time in bars], color=[colours[name] for name, _, _ in bars])

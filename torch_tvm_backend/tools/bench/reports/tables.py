@@ -1,13 +1,12 @@
 """The words and figures of a report, as plain text that each format escapes in its own way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import quantiles
 
 from torch_tvm_backend.tools.bench.contenders import OUR_BACKENDS
 from torch_tvm_backend.tools.bench.ranking import mean_speedup
 from torch_tvm_backend.tools.bench.results import ContenderResult, ModelResult, Results
-from torch_tvm_backend.tools.models.parsing import format_shapes
 from torch_tvm_backend.tools.models.workloads import FIELD_WORKLOADS
 
 _OUR_KERNEL_PREFIX = "tvm_"
@@ -34,6 +33,10 @@ def figure(value: float | None) -> str:
     if value is None:
         return _ABSENT
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def format_shapes(shapes: Sequence[Sequence[int]]) -> str:
+    return "+".join("x".join(map(str, shape)) for shape in shapes)
 
 
 def throughput(model: ModelResult, entry: ContenderResult) -> float | None:
