@@ -27,11 +27,12 @@ GIVING(cuDeviceGetAttribute, what == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJO
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) { return strcpy(name, "fake"), CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult status, const char** text) { return *text = "refused", CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult status, const char** text) { return cuGetErrorString(status, text); }
-CUresult cuCtxPushCurrent(CUcontext context) {
+static void refuse_forked_child(void) {
   static pid_t owner;
-  if (owner && owner != getpid()) abort();  /* a forked child may not use the driver at all */
-  return owner = getpid(), contexts++, CUDA_SUCCESS;
+  if (owner && owner != getpid()) abort();
+  owner = getpid();
 }
+CUresult cuCtxPushCurrent(CUcontext context) { return refuse_forked_child(), contexts++, CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return contexts--, CUDA_SUCCESS; }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) { return *status = 0, CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream stream) { return LOG("synchronize %ld", (long)stream); }
@@ -91,8 +92,8 @@ CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CU
 }
 
 /* TVM's allocator. Outside a context of ours, this would change the caller's device. */
-int cudaSetDevice(int index) { return contexts ? 0 : LOG("device %d", index), 0; }
+int cudaSetDevice(int index) { return refuse_forked_child(), contexts ? 0 : LOG("device %d", index), 0; }
 int cudaMemGetInfo(size_t* unused, size_t* total) { return 0; }
 int cudaMalloc(void** address, size_t bytes) { return !(*address = aligned_alloc(256, bytes)); }
-int cudaFree(void* address) { return free(address), 0; }
-int cudaGetDevice(int* index) { return *index = 1, 0; }
+int cudaFree(void* address) { return refuse_forked_child(), free(address), 0; }
+int cudaGetDevice(int* index) { return refuse_forked_child(), *index = 1, 0; }

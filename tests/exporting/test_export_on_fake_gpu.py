@@ -43,7 +43,9 @@ for stream in (5, None, -1):
 np.asarray(result)
 stage("thread")
 called = threading.Event()  # the child frees this thread's tensors before any hook tells it of the fork
-threading.Thread(target=lambda: (model(x), called.set(), threading.Event().wait()), daemon=True).start()
+def hold(model):  # it also keeps the model until the child's modules are gone, and `__del__` can do nothing
+    model(x), called.set(), threading.Event().wait()
+threading.Thread(target=hold, args=(model,), daemon=True).start()
 called.wait()
 stage("child")
 if not os.fork():

@@ -82,13 +82,13 @@ class Buffer:
         self._device = device
         with on_device(device):
             self.tensor = builtin("runtime.TVMTensorAllocWithScope")(ffi.Shape(shape), ffi.dtype(dtype), device, None)
+        # TVM aborts on freeing where CUDA is unusable, as after a fork. This reference outlives a `__del__` that fails.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.tensor))
 
     def __del__(self) -> None:
-        try:
-            with on_device(self._device):
-                self.tensor = None
-        except Exception:  # CUDA is unusable, as after a fork, and TVM would abort on failing to free
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self)))
+        with contextlib.suppress(Exception), on_device(self._device):
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self.tensor))
+            del self.tensor
 
 
 def synchronize(device: Any) -> None:
