@@ -1,4 +1,5 @@
 // attention.cuh for the CPU.
+static float tanh_approxf(float x) { return tanhf(x); }
 
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from . import expr as E
 from .dtypes import DTYPES
 from .expr import Expr
-from .size import hint, surely_le
+from .size import hint, largest, smallest, surely_le
 from .steps import Loop
 from .view import Shape, View, put, reshape_strides
 
@@ -84,6 +84,17 @@ def split(loop: Loop, axis: int, outer: int, inner: int) -> Loop:
     moves.insert(axis, (axis, inner))
     shape = (*loop.shape[:axis], outer, inner, *loop.shape[axis + 1 :])
     return remap(loop, Mapping(shape, tuple(moves), (0,) * loop.out.rank))
+
+
+def always_within(index: Expr, shape: Sequence[int], size: int) -> bool:
+    if index.op == "const":
+        return surely_le(0, index.attr) and surely_le(index.attr + 1, size)
+    if index.op != "index":
+        return False
+    strides, offset = index.attr
+    reach = [stride * (length - 1) for stride, length in zip(strides, shape, strict=False)]
+    first, last = (offset + sum(end(r, 0) for r in reach) for end in (smallest, largest))
+    return surely_le(0, first) and surely_le(last + 1, size)
 
 
 def product(x: Expr, weight: Expr) -> Expr:

@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     conv_gradients,
     detection,
     dropout,
+    flex_attention,
     gradients,
     indexing,
     movement,

@@ -113,15 +113,25 @@ def _repeat_shared_heads(node: fx.Node) -> bool:
     return True
 
 
+def _equate(*pairs: tuple[Any, Any]) -> None:
+    for a, b in pairs:
+        if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt):
+            guard_or_false(a == b)
+
+
 def equate_attention_sizes(module: fx.GraphModule) -> None:
     """Guards that keys and values agree in size, as they must. PyTorch's tracing does not, so in a growing cache each
     tensor's length would be a symbol of its own."""
     for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
         query, key, value = map(_example, (*node.args, *map(node.kwargs.get, _OPERANDS[len(node.args) :]))[:3])
         if all(each is not None and each.dim() == 4 for each in (query, key, value)):
-            for a, b in (*zip(key.shape[:3], value.shape, strict=False), (query.shape[0], key.shape[0])):
-                if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt):
-                    guard_or_false(a == b)
+            _equate(*zip(key.shape[:3], value.shape, strict=False), (query.shape[0], key.shape[0]))
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention):
+        query, key, value = map(_example, node.args[:3])
+        lists = (each for each in map(_example, node.args[4][2:10]) if each is not None)
+        _equate(
+            *zip(key.shape[:3], value.shape, strict=False), *((query.shape[0], each.shape[0]) for each in (key, *lists))
+        )
 
 
 def unblock_fused_attention(module: fx.GraphModule) -> None:

@@ -70,6 +70,8 @@ class Builder:
         self.target: Any = None  # the op being lowered
         self.meta: Any = None  # what eager returns for it, as fake tensors
         self.operands: list[Any] = []  # its tensor arguments, as fake tensors
+        self.in_subgraph = False  # one that was traced with 16-bit scalars, and runs on float32 ones
+        self.used: set[int] = set()  # the numbers of its results that the graph reads
         self.concatenations: dict[tuple[int, tuple[View, ...]], View] = {}
         self.widened: dict[View, View] = {}  # for int64 copies of narrower integers, their sources
         self.changes: dict[Buffer, View] = {}  # for each new version of a buffer, the changed part of the one before
@@ -136,7 +138,7 @@ class Builder:
         dtype = dtype or self.dtype
         value = self.read(x, dtype, shape)
         stored = x.dtype if isinstance(x, View) and dtype not in HALF_TYPES else dtype
-        if stored not in HALF_TYPES or dtype in FP8_TYPES:
+        if stored not in HALF_TYPES or dtype in FP8_TYPES or self.in_subgraph:
             return value
         if isinstance(x, View):
             return E.cast(Expr("round_to", "float32", (self.read(x, "float32", shape),), stored), E.compute_type(dtype))

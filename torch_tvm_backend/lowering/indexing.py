@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.size import hint
-from ..ir.steps import Call
-from ..ir.view import View
+from ..ir.steps import Call, Loop
+from ..ir.view import View, allocate
 from .builder import Builder, with_trailing_axes
 from .registry import lowers, require
 
@@ -40,6 +42,18 @@ def checked_index(
         arguments = indices.without_repeats(), -size if wrap else 0, size, error
         b.emit(Call("check_indices", _raise_if_outside, arguments, (), pure=False))
     return E.checked(value, size)
+
+
+def check_on_cpu(b: Builder, index: Expr, shape: Sequence[int]) -> None:
+    """For a `checked` index that is computed and never stored. Only its extremes are."""
+    if b.settings.device.type != "cpu":
+        return
+    axes, ends = E.varying_axes(index), allocate("int64", (2,))
+    for number, end in enumerate(("amin", "amax")):
+        loop = Loop(View(ends.buffer, tuple(shape), (0,) * len(shape), number), index.args[0], tuple(sorted(axes)))
+        loop = domain.permute(loop, *loop.reduced)
+        b.emit(replace(loop, value=E.reduce(end, loop.value)) if axes else loop)
+    b.emit(Call("check_indices", _raise_if_outside, (ends, 0, index.attr, IndexError), (), pure=False))
 
 
 def indexed_place(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> Expr:

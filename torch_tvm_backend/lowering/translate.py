@@ -12,11 +12,11 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ..errors import CompileError
+from ..errors import CompileError, warn_once
 from ..ir.graph import Graph
 from ..ir.instances import sizes_in
 from ..ir.size import SizeDependent, lowest
-from ..ir.steps import Call, value_of
+from ..ir.steps import Call, Step, value_of
 from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
@@ -26,6 +26,7 @@ from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, TRAINING, origin_of, storage
 from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
+from .subgraphs import Subgraph
 
 _FOLD_LIMIT = 2**16  # elements
 
@@ -124,12 +125,26 @@ class _Translator(Lowered):
 
     def _rule_argument(self, source: fx.Node) -> Any:
         value = self.values[source]
+        if isinstance(value, Opaque) and isinstance(module := self.constants.get(value), fx.GraphModule):
+            metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+            return Subgraph(partial(self._subgraph, module), [dtype_name(getattr(m, "dtype", None)) for m in metas])
         if isinstance(value, Opaque) and source in self.folded and self.folded[source].dim() == 0:
             value = self.constant(self.folded[source].to(self.b.settings.device))
         elif isinstance(value, Opaque):
             value = self.scalars.as_operand(source) or value
         require(not isinstance(value, Opaque), "an operand that is empty, sized by data, or of another dtype or device")
         return value
+
+    def _subgraph(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[list[Step], Any]:
+        inner = _Translator(module, self.b.settings, ())
+        inner.b.in_subgraph = True
+        inner.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder")
+        for node in nodes:
+            inner.values[node] = inner.translate(node)
+        result = fx.map_arg(output.args[0], inner._rule_argument)
+        self.constants.update(inner.constants)
+        return inner.b.steps, result
 
     def _apply_rule(self, node: fx.Node) -> Any:
         require(node.name not in self.excluded, "no kernel could be compiled for it")
@@ -140,7 +155,7 @@ class _Translator(Lowered):
         rule, metas = RULES[rule_name(node.target)], tree_leaves(self.b.meta)
         if rule in SIZED_BY_DATA:
             return rule(self.b, *fx.map_arg(node.args, self._rule_argument))
-        used = self._used_results(node, len(metas))
+        used = self.b.used = self._used_results(node, len(metas))
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, sized by data, or of another dtype or device")
@@ -180,6 +195,10 @@ class _Translator(Lowered):
         return any(owner.op == "placeholder" or not self.is_view(owner) for owner in owners)
 
     def _call(self, node: fx.Node, reason: str) -> Any:
+        if "flex_attention" in rule_name(node.target):
+            warn_once(
+                ("flex", reason), f"{node.target} runs in PyTorch, which stores every score, because of {reason}."
+            )
         argument = self._in_own_storage if needs_own_storage(node) else self.as_in_eager
         args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), argument))
         metas, structure = tree_flatten(self.b.meta)

@@ -4,6 +4,7 @@ HELPER uint ballot(bool condition) { return __ballot_sync(0xffffffffu, condition
 HELPER float shuffle_from(float value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
 HELPER uint low_halves(uint a, uint b) { return __byte_perm(a, b, 0x5410); }
 HELPER uint high_halves(uint a, uint b) { return __byte_perm(a, b, 0x7632); }
+HELPER float tanh_approxf(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
 // A value that an earlier kernel may still be writing, good for a hint only. It leaves no stale line in L1.
 HELPER uint load_relaxed(const ushort* p) { ushort v; asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(v) : "l"(p)); return v; }
 

@@ -25,7 +25,6 @@ from ..codegen.cpu_math import exp_below_one
 from ..codegen.emitter import Tile, constant, widen
 from ..family import VENDOR, Config, Family
 from ..loops.cpu_loop import PARALLEL_WORK, peak
-from .unfused import masked_scores
 
 _SUMS = 12  # vectors, which leave registers for the operands
 _MAX_LENGTH = 2048  # of the keys and of a head; a block's scores and queries are on the stack
@@ -86,13 +85,19 @@ class _Kernel:
                 )
         return queries
 
+    def _guarded(self, node: Expr) -> Expr:
+        """Lanes may lie beyond the last query, so a load that moves with the queries checks its bounds."""
+        if node.op != "load" or not node.attr.strides[2]:
+            return node
+        view = node.attr
+        shape = (*put(view.shape, 2, round_up(view.shape[2], self.block)), view.shape[2])
+        moved = View(view.buffer, shape, (*put(view.strides, 2, 0), view.strides[2]), view.offset)
+        return E.load(moved, [*node.args[1:], E.position(2, 4)], node.args[0].attr if node.args else 0)
+
     def _score(self, queries: Tir) -> Tir:
         """Gives each query's greatest score. That may miss a NaN, which spoils the total all the same."""
-        op, code, vectors, mask = self.op, self.code, range(self.vectors), self.op.mask
-        bias = E.load(mask) if mask else None
-        if mask and mask.strides[2]:
-            bias = E.gather(mask, put(mask.shape, 2, round_up(mask.shape[2], self.block)), {2: E.position(2, 4)})
-        value, rows = masked_scores(op, E.ACCUMULATOR, bias), _SUMS // self.vectors
+        op, code, vectors, rows = self.op, self.code, range(self.vectors), _SUMS // self.vectors
+        value = E.rewrite(op.masked_scores(E.ACCUMULATOR, op.visible), self._guarded)
         greatest = code.filled(self.vectors, self._splat(-math.inf), self.vector)
         with code.loop(div(maximum(self.end - self.start, 0) + rows - 1, rows)) as tile:
             keys = [code.let(minimum(self.start + tile * rows + row, self.end - 1)) for row in range(rows)]
@@ -155,7 +160,13 @@ def generate(op: Attention, config: Config, target: Target) -> Code:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.is_gpu or not isinstance(step, Attention) or step.query.dtype != "float32":
+    if (
+        target.is_gpu
+        or not isinstance(step, Attention)
+        or step.query.dtype != "float32"
+        or step.blocks
+        or step.log_sums
+    ):
         return []
     lanes, (queries, width), (keys, value_width) = target.vector_bytes // 4, step.query.shape[2:], step.value.shape[2:]
     fits = isinstance(width, int) and max(highest(keys), width) <= _MAX_LENGTH and value_width >= lanes

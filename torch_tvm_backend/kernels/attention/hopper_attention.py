@@ -10,12 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
 
-from ...ir.size import highest
+from ...ir.size import highest, hint
 from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
 from ...ir.view import HALF_TYPES, View
@@ -27,8 +27,9 @@ from ..cuda.tma import TensorMap
 from ..cuda.warp_specialized import Consumer, Loader, MainLoop, Roles, warp_specialized
 from ..cuda.wgmma import descriptors, fence_operand, wgmma_group, wgmma_wait
 from ..family import TEMPLATE, Config, Family
+from .block_lists import longest_first
 from .hopper_tiling import GROUP_ROWS, AttentionTiling, row_bytes, tile_bytes, tilings
-from .masking import MaskedAttention, VisibleKeys, with_key_ranges
+from .masking import KeyTiles, MaskedAttention, VisibleKeys, with_key_ranges
 from .softmax import Softmax, is_tileable
 
 _MAX_WIDTH = 512
@@ -40,7 +41,7 @@ class _Work(Work):
     of keys."""
 
     visible: VisibleKeys
-    first_tile: Tir
+    tiles: KeyTiles
 
 
 class _Scheduler(TileScheduler[_Work]):
@@ -58,15 +59,23 @@ class _Scheduler(TileScheduler[_Work]):
             return self._backwards if parity else code.block
         return select(equal(parity, 0), code.block, self._backwards)
 
+    def _first_row(self, batch: Tir, head: Tir, turn: Tir) -> Tir:
+        code, tiling, order = self.code, self._tiling, self._step.order
+        if order is None or tiling.op.blocks is None:
+            return (tiling.row_tiles - 1 - turn) * tiling.rows + tiling.first_row
+        rows = tiling.op.blocks.size[0]
+        place = code.position(order, [batch, head, div(turn, rows // tiling.rows)])
+        return code.memory[order.buffer].load("int32", place) * rows + mod(turn, rows // tiling.rows) * tiling.rows
+
     def work(self, number: Tir, first_step: Tir) -> _Work:
         code, tiling = self.code, self._tiling
         place = self._place(code, number)
         section, tile, member, part = code.unravel(number * tiling.blocks + place, tiling.grid)
         batch, head = code.unravel(section * tiling.grid[2] + member, tiling.op.query.shape[:2])
-        first_row = code.let((tiling.row_tiles - 1 - tile) * tiling.rows + tiling.first_row, "first_row")
+        first_row = code.let(self._first_row(batch, head, tile), "first_row")
         visible = VisibleKeys(code, self._step, batch, head)
-        first_tile, steps = visible.tiles(first_row, tiling.rows, tiling.keys)
-        return _Work(number, (batch, head, first_row, part * tiling.width), steps, first_step, visible, first_tile)
+        tiles = visible.tiles(first_row, tiling.rows, tiling.keys)
+        return _Work(number, (batch, head, first_row, part * tiling.width), tiles.count, first_step, visible, tiles)
 
 
 class _Operand(Pipeline):
@@ -108,7 +117,7 @@ class _Loader(Loader[_Work]):
             queries.load(work.number, batch, head, first_row)
             key_head = code.let(div(head, op.query.shape[1] // op.key.shape[1]))
             with code.loop(work.steps) as step:
-                first_key = code.let((work.first_tile + step) * self._tiling.keys)
+                first_key = work.tiles.first_key(step)
                 keys.load(work.first_step + step, batch, key_head, first_key)
                 values.load(work.first_step + step, batch, key_head, first_key, first_feature)
         code.call("sync_warp")
@@ -163,10 +172,12 @@ class _MainLoop(MainLoop[_Work]):
     def run(self, work: _Work, consumer: Consumer) -> Tir:
         code, tiling, group, first, steps = self.code, self.tiling, consumer.group, work.first_step, work.steps
         group_row = code.let(work.corner[2] + group * GROUP_ROWS)
-        if self.op.is_banded and tiling.groups > 1:  # the upper warpgroups may not see the block's last tiles
+        if (
+            self.op.is_banded and not self.op.blocks and tiling.groups > 1
+        ):  # the upper warpgroups may not see the block's last tiles
             end = group_row + (GROUP_ROWS + self.op.diagonals[1])
-            steps = code.let(tirx.min(work.visible.count(work.first_tile, end, tiling.keys), steps))
-        softmax = Softmax(code, self.op, work.visible, group_row + mod(code.warp, 4) * 16, tiling.keys)
+            steps = code.let(tirx.min(work.visible.count(work.tiles.first, end, tiling.keys), steps))
+        softmax = Softmax(code, self.op, work.visible, work.tiles, group_row + mod(code.warp, 4) * 16)
         scores, probs = code.registers("float32", tiling.keys // 2), code.registers("uint32", tiling.keys // 4)
         sums = code.filled(tiling.width // 2)
 
@@ -174,16 +185,17 @@ class _MainLoop(MainLoop[_Work]):
             with code.loop(tiling.keys // 4, "unrolled") as n:
                 code.store(probs, n, extern("uint32", f"pair_{self.op.key.dtype}", scores[n * 2], scores[n * 2 + 1]))
 
+        first_key = work.tiles.first_key(0)
         self.queries.consumer_wait(work.number)
         self.keys.consumer_wait(first)
         self._start_scores(work, group, first, scores)
         self._finish(scores, self.keys, first)
-        softmax.update(scores, code.let(work.first_tile * tiling.keys))
+        softmax.update(scores, 0, first_key)
         round_probabilities()
         self.values.consumer_wait(first)
-        for _ in range(highest(self.op.key.shape[2]) > tiling.keys):
+        for _ in range(bool(self.op.blocks) or highest(self.op.key.shape[2]) > tiling.keys):
             with code.loop(code.let(steps - 1)) as previous:
-                step = code.let(first + previous + 1)
+                step, first_key = code.let(first + previous + 1), work.tiles.first_key(previous + 1)
                 self.keys.consumer_wait(step)
                 with self._turn(group):
                     if not tiling.overlap:
@@ -193,11 +205,10 @@ class _MainLoop(MainLoop[_Work]):
                     if tiling.overlap:
                         self._start_sums(step - 1, probs, sums)
                 self._finish(scores, self.keys, step, pending=int(tiling.overlap))
-                softmax.update(scores, code.let((work.first_tile + previous + 1) * tiling.keys))
+                softmax.update(scores, previous + 1, first_key)
                 fence_operand(code, scores)
-                self.values.consumer_wait(
-                    step
-                )  # its branch also keeps ptxas from moving the next wait above the softmax
+                # This wait's branch also keeps ptxas from moving the next one above the softmax.
+                self.values.consumer_wait(step)
                 if tiling.overlap:
                     self._finish(sums, self.values, step - 1)
                     fence_operand(code, scores)
@@ -276,6 +287,9 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 def expand(op: Attention, config: Config, target: Target) -> list[Step]:
     ranging, step = with_key_ranges(op)
+    if op.blocks and hint(AttentionTiling(op, target, **config).tiles) > target.cores:
+        ordering, order = longest_first(op.blocks, op.scores)
+        ranging, step = [*ranging, *ordering], replace(step, order=order)
     return [*ranging, Launch("hopper_attention", generate, step, config)]
 
 

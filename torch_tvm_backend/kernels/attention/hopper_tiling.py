@@ -11,6 +11,7 @@ from ...ir.view import ceil_div, round_up
 from ...ops.attention import Attention
 from ..cuda.pipeline import BARRIER_BYTES
 from ..family import Config, distinct, even_tile, largest_divisor
+from .block_lists import tiles_fit
 
 GROUP_ROWS = 64  # queries of one warpgroup
 _MAX_SLICE = 256  # features
@@ -49,6 +50,9 @@ class AttentionTiling:
         # Whether later queries are likely to see more keys. The tile that is not full is then the first.
         self.uneven = op.is_banded or (op.mask is not None and op.mask.strides[2] != 0 and not op.has_bias)
         self.first_row = round_up(queries, GROUP_ROWS) - self.row_tiles * self.rows if self.uneven else 0
+        if op.blocks:  # any block of queries may come first, so the last has all its tiles too
+            self.row_tiles = ceil_div(queries, op.blocks.size[0]) * (op.blocks.size[0] // self.rows)
+            self.uneven, self.first_row = True, 0
         # Uneven work goes longest first within a section of heads, whose keys and values stay in L2.
         head_bytes = ceil_div(hint(op.key.numel + op.value.numel) * op.key.itemsize, hint(batch * heads))
         fitting = _SECTION_BYTES // head_bytes if self.uneven else 1
@@ -77,7 +81,7 @@ class AttentionTiling:
         tiles, blocks = hint(self.tiles), hint(self.blocks)
         rounds = max(1.0, tiles / blocks) if self.uneven else ceil_div(tiles, blocks)
         keys = ceil_div(hint(self.op.key.shape[2]), self.keys) * (self.keys + _TILE_COST) + _QUERY_TILE_COST
-        spills = self.op.has_bias and self.groups > 2  # a bias's values need registers too
+        spills = (self.op.has_bias or self.op.inner_loops()) and self.groups > 2  # a bias's values need registers too
         return rounds * self.rows * keys * _SLOWNESS[self.groups] * (1.5 if spills else 1)
 
     def is_valid(self) -> bool:
@@ -92,9 +96,9 @@ def tilings(op: Attention, target: Target) -> list[Config]:
     length, most_groups, found = highest(op.key.shape[2]), ceil_div(highest(op.query.shape[2]), GROUP_ROWS), []
     for groups, overlap, limit in _SHAPES:
         for most in range(limit, 48 if groups > 1 else 16, -16) if groups <= most_groups else ():
-            keys = even_tile(length, most)
+            keys = most if op.blocks else even_tile(length, most)
             config: Config = {"groups": groups, "keys": keys, "overlap": overlap and keys < length}
-            if AttentionTiling(op, target, **config).is_valid():
+            if tiles_fit(op.blocks, groups * GROUP_ROWS, keys) and AttentionTiling(op, target, **config).is_valid():
                 found.append(config)
                 break
     return sorted(distinct(found), key=lambda config: AttentionTiling(op, target, **config).cost)

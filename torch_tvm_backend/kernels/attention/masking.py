@@ -8,17 +8,15 @@ if it has holes or biases inside.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...ir import expr as E
-from ...ir.size import Size, gcd, highest, surely_le
+from ...ir.size import Size, highest, surely_le
 from ...ir.steps import Loop, Step
 from ...ir.view import Opaque, View, allocate, allocate_rows, ceil_div
 from ...ops.attention import HIDING, Attention
-from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, maximum, minimum, mod
-from ..codegen.emitter import Tile
-from ..codegen.gpu_emitter import GpuEmitter
+from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, maximum, minimum, mod, select
+from .block_lists import LiveTiles
 
 _FEW_KEYS = 128  # with no more keys than this, the reduction's launch costs more than it saves
 
@@ -29,6 +27,7 @@ class MaskedAttention(Step):
 
     attention: Attention
     ranges: View | None  # (batch, head, query); without them every row needs its mask
+    order: View | None = None  # (batch, head, turn): the blocks of queries, longest first
 
     def outputs(self) -> list[View | Opaque]:
         return self.attention.outputs()
@@ -73,39 +72,62 @@ class KeyRange:
     needs_mask: Tir
 
 
+@dataclass(frozen=True)
+class KeyTiles:
+    """The tiles of keys that a tile of queries visits: a run from `first`, or else those that are `listed`."""
+
+    code: GpuCode
+    keys: int  # in a tile
+    count: Tir  # at least 1
+    first: Tir = 0
+    listed: LiveTiles | None = None
+
+    def first_key(self, step: Tir) -> Tir:
+        return self.listed.first_column(step) if self.listed else self.code.let((self.first + step) * self.keys)
+
+    def is_partial(self, step: Tir) -> Tir:
+        """Whether the op's `visible` applies to the tile."""
+        return self.listed.is_partial(step) if self.listed else True
+
+
 class VisibleKeys:
     """For one head. Rows before the first query or after the last stand for their nearest neighbour."""
 
     def __init__(self, code: GpuCode, step: MaskedAttention, batch: Tir, head: Tir) -> None:
-        self._code, self._op, self._ranges, self._head = code, step.attention, step.ranges, [batch, head]
+        self._code, self._op, self._ranges, self.head = code, step.attention, step.ranges, [batch, head]
         self._queries, self._keys = step.attention.query.shape[2], step.attention.key.shape[2]
 
-    def _query(self, row: Tir) -> Tir:
+    def query(self, row: Tir) -> Tir:
         return self._code.let(maximum(minimum(row, self._queries - 1), 0))
 
     def _within_band(self, first_row: Tir, last_row: Tir, start: Tir, end: Tir) -> tuple[Tir, Tir]:
         low, high = self._op.diagonals
         if not surely_le(low, 1 - self._queries):
-            start = maximum(start, self._query(first_row) + low)
+            start = maximum(start, self.query(first_row) + low)
         if not surely_le(self._keys - 1, high):
-            end = minimum(end, self._query(last_row) + (high + 1))
+            end = minimum(end, self.query(last_row) + (high + 1))
         return self._code.let(start), self._code.let(end)
 
     def _stored_range(self, row: Tir) -> KeyRange:
         code, ranges = self._code, self._ranges
         if ranges is None:
             return KeyRange(0, self._keys, self._op.mask is not None)
-        position = convert(code.position(ranges, [*self._head, self._query(row)]), code.index_type)
+        position = convert(code.position(ranges, [*self.head, self.query(row)]), code.index_type)
         words = code.let(code.memory[ranges.buffer].load("int32x2", position))
         return KeyRange(div(lane(words, 0), 2), lane(words, 1), mod(lane(words, 0), 2) > 0)
 
-    def range_of(self, row: Tir) -> KeyRange:
+    def range_of(self, row: Tir, tiles: KeyTiles) -> KeyRange:
         seen = self._stored_range(row)
+        if tiles.listed:  # an empty list still takes one step
+            seen = replace(seen, end=select(tiles.listed.count > 0, seen.end, 0))
         return KeyRange(*self._within_band(row, row, seen.start, seen.end), seen.needs_mask)
 
-    def tiles(self, first_row: Tir, rows: int, keys: int) -> tuple[Tir, Tir]:
-        """The first tile of keys that any of these rows sees, and their count, at least 1. A whole warp calls this."""
+    def tiles(self, first_row: Tir, rows: int, keys: int) -> KeyTiles:
+        """Those that any of these rows sees. A whole warp calls this."""
         code, varies = self._code, self._ranges is not None and self._ranges.strides[2] != 0
+        if self._op.blocks:
+            listed = LiveTiles(code, self._op.blocks, self.head, self.query(first_row), self._keys, keys)
+            return KeyTiles(code, keys, code.let(maximum(listed.count, 1)), listed=listed)
         places = [minimum(code.lane + top, rows - 1) for top in range(0, rows, 32)] if varies else [0]
         first, *others = (self._stored_range(first_row + place) for place in places)
         start, end = first.start, first.end
@@ -117,17 +139,8 @@ class VisibleKeys:
             end = maximum(end, code.let(extern("int32", "shuffle_xor", end, distance)))
         start, end = self._within_band(first_row, first_row + (rows - 1), start, end)
         tile = code.let(minimum(div(start, keys), ceil_div(self._keys, keys) - 1))
-        return tile, self.count(tile, end, keys)
+        return KeyTiles(code, keys, self.count(tile, end, keys), tile)
 
     def count(self, first_tile: Tir, end: Tir, keys: int) -> Tir:
         count = self._code.let(maximum(div(maximum(end, 0) + (keys - 1), keys) - first_tile, 1))
         return convert(count, "int32") if isinstance(count, Size) else count
-
-    def mask_values(self, row: Tir, columns: Sequence[Tir]) -> list[Tir]:
-        """At each of these even keys and the next. Beyond the last key they are a neighbour's."""
-        assert self._op.mask is not None
-        code, emitter, width = self._code, GpuEmitter(self._code), gcd(2, self._keys)
-        corner = [*self._head, self._query(row)]
-        starts = (code.let(minimum(at + n, self._keys - width)) for at in columns for n in range(0, 2, width))
-        tiles = (Tile([*corner, start], (1, 1, 1, width)) for start in starts)
-        return [value for tile in tiles for value in emitter.values(E.load(self._op.mask), tile)]

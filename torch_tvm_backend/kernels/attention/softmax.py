@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ...ir.size import surely_le
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.size import gcd, surely_le
 from ...ops.attention import Attention
-from ..codegen.code import GpuCode, Tir, convert, div, every, extern, is_static, mod, select
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, is_static, mod, select, within
 from ..codegen.emitter import constant
-from .masking import VisibleKeys
+from .masking import KeyTiles, VisibleKeys
+from .scores import along_row, is_bounded, split_factor, with_fast_math
 
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see
 ZERO = constant(0, "float32")
@@ -77,24 +80,43 @@ class Softmax:
     A warp with a row that needs its mask adds the mask's values in every tile, and keeps its maxima scaled.
     """
 
-    def __init__(self, code: GpuCode, op: Attention, visible: VisibleKeys, first_row: Tir, keys: int) -> None:
-        self._code, self._op, self._visible, self._keys = code, op, visible, keys
+    def __init__(self, code: GpuCode, op: Attention, visible: VisibleKeys, tiles: KeyTiles, first_row: Tir) -> None:
+        self._code, self._op, self._visible, self._tiles, self._keys = code, op, visible, tiles, tiles.keys
         self.rows = [code.let(first_row + div(code.lane, 4) + top, "row") for top in (0, 8)]
-        self._ranges = [visible.range_of(row) for row in self.rows]
+        self._ranges = [visible.range_of(row, tiles) for row in self.rows]
         self._maxima, self._row_sums, self._rescales, self._shifts = (code.filled(2, x) for x in (HIDDEN, 0, 0, 0))
         upper, lower = (seen.needs_mask for seen in self._ranges)
         self._needs_mask = upper if isinstance(upper, bool) else code.let(any_lane(tirx.Or(upper, lower)))
-        self._scale = op.scale if op.scale > 0 else 1.0  # any other is applied first, since it changes the maximum
+        self._score, self._scale = None, op.scale
+        if op.score or op.scale <= 0:  # only a positive factor keeps the maximum in its place
+            score = E.substitute(op.score or E.ACCUMULATOR, {E.ACCUMULATOR: E.ACCUMULATOR * op.scale})
+            self._score, self._scale = split_factor(with_fast_math(score, op.query.dtype))
+            self._needs_mask = self._needs_mask if not op.score or is_bounded(self._score) else True
+
+    def _values(self, value: Expr, first_key: Tir, scores: Tir = None) -> list[list[Tir]]:
+        """For each of the two rows."""
+        code, op, visible = self._code, self._op, self._visible
+        column = code.let(first_key + mod(code.thread, 4) * 2)
+        columns = [code.let(column + left) for left in range(0, self._keys, 8)]
+        unit = op.blocks.size[1] if op.blocks else self._keys
+        inside = gcd(unit, op.scores[3]) == unit
+        products = [[] if scores is None else [scores[n] for n in row_registers(h, self._keys)] for h in range(2)]
+        rows = ([*visible.head, visible.query(row)] for row in self.rows)
+        return [
+            along_row(code, value, op.scores, *each, inside=inside)
+            for each in zip(rows, [columns] * 2, products, strict=True)
+        ]
 
     def mask_values(self, first_key: Tir) -> list[list[Tir]]:
-        """For each of the two rows. Calling it well before `update` hides the latency of its loads."""
+        """Calling it well before `update` hides the latency of its loads."""
+        assert self._op.mask is not None
+        mask = E.load(self._op.mask)
+        return self._code.once((self, id(first_key)), lambda: (first_key, self._values(mask, first_key)))[1]
 
-        def load() -> list[list[Tir]]:
-            column = self._code.let(first_key + mod(self._code.thread, 4) * 2)
-            columns = [column + left for left in range(0, self._keys, 8)]
-            return [self._visible.mask_values(row, columns) for row in self.rows]
-
-        return self._code.once((self, id(first_key)), lambda: (first_key, load()))[1]
+    def _replace(self, scores: Tir, value: Expr, first_key: Tir) -> None:
+        for half, values in enumerate(self._values(value, first_key, scores)):
+            for n, result in zip(row_registers(half, self._keys), values, strict=True):
+                self._code.store(scores, n, result)
 
     def _hide(self, scores: Tir, first_key: Tir) -> None:
         code, length, keys = self._code, self._op.key.shape[2], self._keys
@@ -124,21 +146,25 @@ class Softmax:
     def _add_mask(self, scores: Tir, first_key: Tir) -> None:
         """A mask may hold the lowest finite value, so the maximum is subtracted before anything is scaled further."""
         code, scale = self._code, constant(self._scale, "float32")
-        for half, values in enumerate(self.mask_values(first_key)):
-            for n, value in zip(row_registers(half, self._keys), values, strict=True):
-                code.store(scores, n, with_mask(self._op, scores[n] * scale, value))
+        masks = self._op.mask and self.mask_values(first_key)
+        for half in range(2):
+            for place, n in enumerate(row_registers(half, self._keys)):
+                score = scores[n] * scale
+                code.store(scores, n, with_mask(self._op, score, masks[half][place]) if masks else score)
         for half in range(2):
             earlier, origin = self._update_max(scores, half)
             code.store(self._rescales, half, extern("float32", "exp_ftz", earlier - origin))
             for n in row_registers(half, self._keys):
                 code.store(scores, n, scores[n] - origin)
 
-    def update(self, scores: Tir, first_key: Tir) -> None:
+    def update(self, scores: Tir, step: Tir, first_key: Tir) -> None:
         """Turn a tile's products into probabilities, in place. Before these are used, `rescale` the sums."""
         code, factor = self._code, constant(self._scale * _LOG2_E, "float32")
-        if self._op.scale <= 0:
-            for n in range(self._keys // 2):
-                code.store(scores, n, tirx.Mul(scores[n], constant(self._op.scale, "float32")))
+        if self._score:
+            self._replace(scores, self._score, first_key)
+        if self._op.visible:
+            with code.when(self._tiles.is_partial(step)):
+                self._replace(scores, E.where(self._op.visible, E.ACCUMULATOR, -math.inf), first_key)
         self._hide(scores, first_key)
         for needs_mask in code.either(self._needs_mask, True, False):
             if needs_mask:
@@ -150,7 +176,7 @@ class Softmax:
                 rescale = extern("float32", "exp2_ftz", extern("float32", "__fmul_rn", earlier, factor) - scaled)
                 code.store(self._rescales, half, rescale)
                 code.store(self._shifts, half, scaled)
-        if self._op.mask:
+        if self._needs_mask is not False:
             factor = code.let(select(self._needs_mask, constant(_LOG2_E, "float32"), factor))
         for half in range(2):
             for n in row_registers(half, self._keys):
@@ -163,10 +189,20 @@ class Softmax:
             for n in row_registers(half, width):
                 self._code.store(sums, n, sums[n] * self._rescales[half])
 
+    def _store_log_sum(self, half: int, total: Tir) -> None:
+        code, out, row = self._code, self._op.log_sums, self.rows[half]
+        assert out is not None
+        scale, one = constant(self._scale, "float32"), constant(1, "float32")
+        row_max = self._maxima[half] * (scale if self._needs_mask is False else select(self._needs_mask, one, scale))
+        with code.when(every(equal(mod(code.thread, 4), 0), within(row, out.shape[2]))):
+            position = code.position(out, [*self._visible.head, row])
+            code.memory[out.buffer].store("float32", position, row_max + extern("float32", "logf", total))
+
     def normalize(self, sums: Tir, width: int) -> None:
         code = self._code
         for half in range(2):
-            code.store(
-                self._rescales, half, reciprocal(code, reduce_row(code, code.let(self._row_sums[half]), row_max=False))
-            )
+            total = reduce_row(code, code.let(self._row_sums[half]), row_max=False)
+            code.store(self._rescales, half, reciprocal(code, total))
+            if self._op.log_sums:
+                self._store_log_sum(half, total)
         self.rescale(sums, width)

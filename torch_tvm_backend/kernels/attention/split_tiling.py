@@ -52,7 +52,7 @@ def shared_bytes(op: Attention, warps: int, cluster: int) -> int:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
+    if not isinstance(step, Attention) or not step.is_plain or not has_tensor_cores(step.query.dtype, target):
         return []
     if not is_tileable(step, _MAX_WIDTH) or highest(step.query.shape[2]) > _MAX_QUERIES:
         return []

@@ -33,23 +33,24 @@ def _reshaped(dense: View, shape: Sequence[int]) -> View:
     return reshaped
 
 
-def masked_scores(step: Attention, products: E.Expr, mask: E.Expr | None) -> E.Expr:
-    """Over (batch, head, query, key)."""
-    value = products * step.scale
-    if mask:
-        value = E.where(E.apply("eq", mask, -math.inf), -math.inf, value + mask) if step.masked_fill else value + mask
-    if step.is_banded:
-        distance, (low, high) = E.index((0, 0, -1, 1)), step.diagonals
-        value = E.where((distance >= low) & (distance <= high), value, -math.inf)
-    return value
+def visible_scores(step: Attention) -> tuple[list[Loop], E.Expr | None]:
+    """For a kernel that skips no blocks: an expression that covers them too, after the loops that it needs."""
+    if step.blocks is None:
+        return [], step.visible
+    tables = step.blocks.tables(step.scores)
+    return tables, step.blocks.seen(tables, step.visible, step.scores)
 
 
-def _softmax(step: Attention, scores: View, probs: View) -> Loop:
-    value = masked_scores(step, E.load(scores), E.load(step.mask) if step.mask else None)
+def _softmax(step: Attention, scores: View, probs: View) -> list[Loop]:
+    loops, visible = visible_scores(step)
+    value = step.masked_scores(E.load(scores), visible)
     row_max = E.reduce("amax", value)
-    power = E.apply("exp", value - row_max)
-    result = E.where(E.apply("eq", row_max, -math.inf), 0, power * (1.0 / E.reduce("sum", power)))
-    return Loop(probs, result, (3,))
+    power, is_empty = E.apply("exp", value - row_max), E.apply("eq", row_max, -math.inf)
+    loops.append(Loop(probs, E.where(is_empty, 0, power * (1.0 / E.reduce("sum", power))), (3,)))
+    if step.log_sums:
+        log_sum = E.where(is_empty, -math.inf, row_max + E.apply("log", E.reduce("sum", power)))
+        loops.append(Loop(step.log_sums.unsqueeze(3).expand(step.scores), log_sum, (3,)))
+    return loops
 
 
 def _parts(step: Attention) -> list[Step]:
@@ -61,7 +62,7 @@ def _parts(step: Attention) -> list[Step]:
     out = step.out if step.out.reshape(tall) else allocate(step.out.dtype, step.out.shape)
     steps += [
         Matmul(query, key.permute(0, 2, 1), Loop(_reshaped(scores, square), E.ACCUMULATOR), tf32=False),
-        _softmax(step, scores, probs),
+        *_softmax(step, scores, probs),
         Matmul(_reshaped(probs, square), value, Loop(_reshaped(out, tall), E.ACCUMULATOR), tf32=False),
     ]
     return steps if out is step.out else [*steps, copy(out, step.out)]

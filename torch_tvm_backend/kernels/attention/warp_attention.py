@@ -19,7 +19,8 @@ from ..cuda.epilogue import ROWS, Located, WarpTile, epilogue_for, scratch_bytes
 from ..cuda.mma_sync import Operand, multiply
 from ..family import LAST, TEMPLATE, Config, Family, distinct, even_tile
 from ..gemm.implicit import has_tensor_cores
-from .masking import MaskedAttention, VisibleKeys, with_key_ranges
+from .block_lists import tiles_fit
+from .masking import KeyTiles, MaskedAttention, VisibleKeys, with_key_ranges
 from .softmax import Softmax, is_tileable
 
 _SHORT_KEYS = 256  # beyond this the libraries' attention usually wins
@@ -30,6 +31,12 @@ _VECTOR = ALIGNMENT // 2  # elements
 def _pitch(view: View) -> int:
     """In vectors. An odd pitch keeps ldmatrix free of bank conflicts."""
     return round_up(view.shape[3], 16) // _VECTOR + 1
+
+
+def _most_tiles(op: Attention, keys: int) -> int:
+    if op.blocks:
+        return sum(highest(each.indices.shape[3]) for each in op.blocks.lists) * (op.blocks.size[1] // keys)
+    return ceil_div(highest(op.key.shape[2]), keys)
 
 
 def _epilogue(op: Attention) -> Loop:
@@ -54,7 +61,7 @@ class _Kernel:
         self.first_row = code.let((grid[2] - 1 - tile) * self.rows)  # under a causal mask the last rows take longest
         self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
         self.warp_row = code.let(self.first_row + self.warp * ROWS)
-        self.base, self.most_tiles = code.shared_address(), ceil_div(highest(op.key.shape[2]), self.keys)
+        self.base, self.most_tiles = code.shared_address(), _most_tiles(op, self.keys)
 
     def _key_start(self, tile: Tir) -> Tir:
         """In vectors. The values follow the keys."""
@@ -73,10 +80,10 @@ class _Kernel:
                 destination = code.shared.address("uint32x4", start + row * (across + 1) + vector)
                 code.call("cp_async_zfill", destination, source, wanted)
 
-    def _fetch(self, tile: Tir, first_tile: Tir, count: Tir) -> None:
+    def _fetch(self, tile: Tir, tiles: KeyTiles) -> None:
         code, op = self.code, self.op
-        with code.when((isinstance(tile, int) and tile == 0) or tile < count):
-            start, first = code.let(self._key_start(tile)), code.let((first_tile + tile) * self.keys)
+        with code.when((isinstance(tile, int) and tile == 0) or tile < tiles.count):
+            start, first = code.let(self._key_start(tile)), tiles.first_key(tile)
             self._copy(op.key, self.key_head, first, self.keys, start)
             self._copy(op.value, self.key_head, first, self.keys, start + self.keys * _pitch(op.key))
         code.call("cp_async_commit")
@@ -114,28 +121,28 @@ class _Kernel:
         self._copy(op.query, self.head, self.first_row, self.rows, 0)
         code.call("cp_async_commit")
         visible = VisibleKeys(code, self.step, self.batch, self.head)
-        first, count = visible.tiles(self.first_row, self.rows, self.keys)
+        tiles = visible.tiles(self.first_row, self.rows, self.keys)
         ahead = self.stages - (self.stages < self.most_tiles)
         for tile in range(ahead):
-            self._fetch(tile, first, count)
-        sums, softmax = code.filled(self.width // 2), Softmax(code, op, visible, self.warp_row, self.keys)
+            self._fetch(tile, tiles)
+        sums, softmax = code.filled(self.width // 2), Softmax(code, op, visible, tiles, self.warp_row)
         code.call(f"cp_async_wait<{ahead}>")
         code.call("sync_block")
         place = (self.warp * ROWS + mod(self.lane, 16)) * _pitch(op.query) + div(self.lane, 16)
         address = code.let(self.base + place * ALIGNMENT)
         queries = [self._fragment(address, vector) for vector in range(0, _pitch(op.query) - 1, 2)]
-        with code.loop(count) as tile:
-            first_key = code.let((first + tile) * self.keys)
+        with code.loop(tiles.count) as tile:
+            first_key = tiles.first_key(tile)
             if op.mask and not self.step.ranges:
                 softmax.mask_values(first_key)
             code.call(f"cp_async_wait<{ahead - 1}>")
             code.call("sync_block")
             if ahead < self.most_tiles:
-                self._fetch(tile + ahead, first, count)
+                self._fetch(tile + ahead, tiles)
             else:
                 code.call("cp_async_commit")
             scores = self._products(tile, queries)
-            softmax.update(scores, first_key)
+            softmax.update(scores, tile, first_key)
             softmax.rescale(sums, self.width)
             self._add_values(tile, scores, sums)
         softmax.normalize(sums, self.width)
@@ -160,7 +167,7 @@ def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
         return []
-    if not is_tileable(step, _MAX_WIDTH):
+    if not is_tileable(step, _MAX_WIDTH) or not tiles_fit(step.blocks, ROWS, 16):
         return []
     (batch, heads, queries, _), length = map(hint, step.query.shape), highest(step.key.shape[2])
     sparse = batch * heads * ceil_div(queries, ROWS) <= 4 * target.cores  # no two warps need share a scheduler
@@ -168,7 +175,9 @@ def configs(step: Step, target: Target) -> list[Config]:
 
     def fitting(warps: int, limit: int) -> list[Config]:
         keys = even_tile(length, limit)
-        config = {"warps": warps, "keys": keys, "stages": min(ceil_div(length, keys), 4 if sparse else 2)}
+        if step.blocks:
+            warps, keys = math.gcd(warps, step.blocks.size[0] // ROWS), math.gcd(limit, step.blocks.size[1])
+        config = {"warps": warps, "keys": keys, "stages": min(_most_tiles(step, keys), 4 if sparse else 2)}
         while config["stages"] > 2 and _shared_bytes(step, **config) > target.shared_memory // 2:
             config["stages"] -= 1
         return [config] if _shared_bytes(step, **config) <= target.shared_memory else []
@@ -183,7 +192,9 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
 
 
 def priority(step: Attention, target: Target) -> float:
-    skips_more = step.band or step.boolean or (step.masked_fill and step.mask)  # than a library, which needs the flag
+    skips_more = (
+        not step.is_plain or step.band or step.boolean or (step.masked_fill and step.mask)
+    )  # than a library, which needs the flag
     is_short = hint(step.key.shape[2]) <= _SHORT_KEYS and not target.has(Feature.TCGEN05)
     return TEMPLATE if is_short or skips_more else LAST
 

@@ -7,12 +7,13 @@ from functools import partial
 
 from tvm import tirx
 
+from ...ir.domain import always_within
 from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr, compute_type
 from ...ir.view import View
 from .code import Tir, convert, every, lane, pack, type_of, vector_type
 from .cpu_float8 import from_float8, to_float8
-from .emitter import Emitter, Tile, always_within, constant, dot, lanes_of, storage_type, widen
+from .emitter import Emitter, Tile, constant, dot, lanes_of, storage_type, widen
 
 _INSTRUCTIONS = {
     "abs": "fabs",

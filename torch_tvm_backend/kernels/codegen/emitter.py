@@ -15,7 +15,7 @@ from tvm import tirx
 from ...ir import expr as E
 from ...ir.dtypes import DTYPES, NARROW_FLOATS
 from ...ir.expr import Expr
-from ...ir.size import Size, largest, smallest, surely_le
+from ...ir.size import Size
 from ...ir.steps import SCATTERS, Loop
 from ...ir.view import FLOAT_TYPES, Shape, View
 from .code import Code, Tir, convert, every, type_of, vector_type, within
@@ -97,17 +97,6 @@ def identity(reduction: Expr) -> Tir:
 
 def dot(a: Sequence[int], b: Sequence[int]) -> int:
     return sum(x * y for x, y in zip(a, b, strict=False))
-
-
-def always_within(index: Expr, domain: Sequence[int], size: int) -> bool:
-    if index.op == "const":
-        return surely_le(0, index.attr) and surely_le(index.attr + 1, size)
-    if index.op != "index":
-        return False
-    strides, offset = index.attr
-    reach = [stride * (length - 1) for stride, length in zip(strides, domain, strict=False)]
-    first, last = (offset + sum(end(r, 0) for r in reach) for end in (smallest, largest))
-    return surely_le(0, first) and surely_le(last + 1, size)
 
 
 class Emitter:

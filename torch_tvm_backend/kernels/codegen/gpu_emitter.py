@@ -9,13 +9,14 @@ from functools import partial
 from tvm import tirx
 
 from ...ir import expr as E
+from ...ir.domain import always_within
 from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
 from ...ir.size import Size, gcd, hint
 from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
 from .code import Tir, convert, div, every, extern, lane, pack, type_of, vector_type, within
-from .emitter import Emitter, Tile, always_within, constant, dot, storage_type
+from .emitter import Emitter, Tile, constant, dot, storage_type
 
 _FUNCTIONS = {"max": "max_or_nan", "min": "min_or_nan", "abs": "fabsf", "fast_exp": "__expf", "fast_div": "__fdividef"}
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...ir import expr as E
+from ...ir.expr import Expr
 from ...ir.size import hint
-from ...ir.steps import KEYED_IF_SET, Pair, Step
-from ...ir.view import Opaque, View, dimensions
+from ...ir.steps import KEYED_IF_SET, Loop, Pair, Step
+from ...ir.view import Opaque, Shape, View, dimensions
+from .blocks import Blocks
 
 # A mask value this low hides a key as -inf does, if the query sees another. For cuDNN, PyTorch turns False into it.
 HIDING = -65504.0
@@ -19,7 +24,10 @@ def band_area(band: Pair, queries: int, keys: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Attention(Step):
-    """softmax(query key' * scale + mask) value, on (batch, head, position, feature). Heads may share their keys."""
+    """softmax(score(query key' * scale) + mask) value, on (batch, head, position, feature).
+
+    Heads may share their keys. `score` and `visible` are expressions over (batch, head, query, key).
+    """
 
     query: View
     key: View
@@ -34,9 +42,39 @@ class Attention(Step):
     boolean: bool = field(default=False, metadata=KEYED_IF_SET)
     # -inf replaces a hidden score, and is not added to it, so a hidden NaN stays hidden.
     masked_fill: bool = field(default=False, metadata=KEYED_IF_SET)
+    score: Expr | None = field(default=None, metadata=KEYED_IF_SET)  # of ACCUMULATOR, the scaled product
+    visible: Expr | None = field(default=None, metadata=KEYED_IF_SET)
+    blocks: Blocks | None = field(default=None, metadata=KEYED_IF_SET)
+    log_sums: View | None = field(default=None, metadata=KEYED_IF_SET)  # each query's log-sum-exp, in float32
 
     def outputs(self) -> list[View | Opaque]:
-        return [self.out]
+        return [self.out, self.log_sums] if self.log_sums else [self.out]
+
+    def inner_loops(self) -> Sequence[Loop]:
+        """Nothing stores their values, so they have `out` only for their domain."""
+        return [Loop(View(self.out.buffer, self.scores, (0,) * 4), each) for each in (self.score, self.visible) if each]
+
+    @property
+    def scores(self) -> Shape:
+        return (*self.query.shape[:3], self.key.shape[2])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `scaled_dot_product_attention` can express it."""
+        return not (self.score or self.visible or self.blocks or self.log_sums)
+
+    def masked_scores(self, products: Expr, visible: Expr | None) -> Expr:
+        """What the softmax is given. With `blocks`, `visible` must come from their `seen`."""
+        value = products * self.scale
+        value = E.substitute(self.score, {E.ACCUMULATOR: value}) if self.score else value
+        if self.mask:
+            mask = E.load(self.mask)
+            hidden = E.apply("eq", mask, -math.inf)
+            value = E.where(hidden, -math.inf, value + mask) if self.masked_fill else value + mask
+        if self.is_banded:
+            distance, (low, high) = E.index((0, 0, -1, 1)), self.diagonals
+            value = E.where((distance >= low) & (distance <= high), value, -math.inf)
+        return E.where(visible, value, -math.inf) if visible else value
 
     @property
     def diagonals(self) -> Pair:
@@ -61,5 +99,7 @@ class Attention(Step):
 
     def summary(self) -> str:
         masks = " masked" * bool(self.mask) + " causal" * self.causal + (f" band={self.band}" if self.band else "")
+        masks += " blocks" * bool(self.blocks) + " visible" * bool(self.visible)
+        masks += f" score=[{E.operations(self.score)}]" if self.score else ""
         shapes = f"{dimensions(self.query.shape)} keys={dimensions(self.key.shape[2:3])}"
         return f"attention {self.out.dtype} {shapes}{masks}"

@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
-from ..comparison import compare, compare_elements
-from ..reference import Noise, Tensors, distinct, expected, prepare_inputs, read
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.steps import Loop
+from ...ir.view import Shape, allocate, ceil_div
+from ..comparison import compare, compare_elements, precisions
+from ..loop.interpreter import Interpreter
+from ..reference import Noise, Tensors, device_of, distinct, expected, prepare_inputs, read, with_result
 from . import Attention
+from .blocks import Blocks
 
 _MAX_SCORES = 2**24  # for one entry of the batch, in memory at once
 _MIN_ROWS = 8
+_DOCUMENT_BLOCKS = 12
 _SCORE_SPREAD = 3.0  # a standard deviation; with a flatter softmax the results would be smaller than the tolerance
 
 
-def _checked_rows(step: Attention, device: torch.device) -> torch.Tensor:
-    """The queries whose results are checked: all of them, or over long sequences an even spread from first to last."""
+def _checked_rows(step: Attention) -> range:
+    """All queries, or over long sequences an even spread up to the last. An odd step meets every place in a tile."""
     queries = step.query.shape[2]
-    count = min(queries, max(_MIN_ROWS, _MAX_SCORES // (step.query.shape[1] * step.key.shape[2])))
-    return torch.arange(count, device=device) * (queries - 1) // max(count - 1, 1)
+    every = ceil_div(queries, max(_MIN_ROWS, _MAX_SCORES // (step.query.shape[1] * step.key.shape[2]))) | 1
+    return range((queries - 1) % every, queries, every)
+
+
+def _modified_scores(step: Attention, tensors: Tensors) -> Callable[[int, torch.Tensor], torch.Tensor]:
+    """Gives a function of an entry of the batch and its scaled products in the checked rows."""
+    value, visible, rows = step.score or E.ACCUMULATOR, step.visible, _checked_rows(step)
+    if step.blocks:
+        tables = step.blocks.tables(step.scores)
+        visible = step.blocks.seen(tables, visible, step.scores)
+        for table in tables:
+            tensors = with_result(table, tensors, *expected(table, tensors))
+    loop = Loop(allocate("float32", step.scores), E.where(visible, value, -torch.inf) if visible else value)
+    loop = domain.narrow(loop, 2, rows.start, len(rows), rows.step)
+    return lambda entry, scores: Interpreter(domain.narrow(loop, 0, entry, 1), tensors, scores[None], None).run()[0]
 
 
 @expected.register
@@ -25,18 +47,35 @@ def _(step: Attention, tensors: Tensors, noise: Noise = None) -> list[torch.Tens
     """The results in the checked rows, from one entry of the batch at a time."""
     views = (step.query, step.key, step.value, *([step.mask] if step.mask else []))
     device, (low, high), results = tensors[step.query.buffer].device, step.diagonals, []
-    rows = _checked_rows(step, device)
+    rows, modified = torch.tensor(_checked_rows(step), device=device), _modified_scores(step, tensors)
     distances = torch.arange(step.key.shape[2], device=device) - rows[:, None]
     hidden = (distances < low) | (distances > high)
-    for query, key, value, *mask in zip(*(read(tensors, view) for view in views), strict=True):
+    for entry, (query, key, value, *mask) in enumerate(zip(*(read(tensors, view) for view in views), strict=True)):
         groups = query[:, rows].float().reshape(len(key), -1, query.shape[2])  # of the heads that share their keys
-        scores = (groups @ key.float().mT * step.scale).view(len(query), len(rows), -1)
-        scores = sum((each[:, rows] for each in mask), scores).masked_fill_(hidden, -torch.inf)
+        scores = modified(entry, (groups @ key.float().mT * step.scale).view(len(query), len(rows), -1))
+        scores = sum((each[:, rows] for each in mask), scores).masked_fill(hidden, -torch.inf)
         if step.masked_fill and mask:
             scores.masked_fill_(mask[0][:, rows] == -torch.inf, -torch.inf)
-        weights = torch._safe_softmax(scores, -1).view(len(key), -1, key.shape[1])
-        results.append((weights @ value.float()).view(len(query), len(rows), -1).to(query.dtype))
-    return [torch.stack(results)]
+        weights = torch._safe_softmax(scores, -1).reshape(len(key), -1, key.shape[1])
+        out = (weights @ value.float()).view(len(query), len(rows), -1).to(query.dtype)
+        results.append([out, scores.logsumexp(-1)] if step.log_sums else [out])
+    return [torch.stack(each) for each in zip(*results, strict=True)]
+
+
+def fill_blocks(blocks: Blocks, tensors: Tensors, scores: Shape) -> None:
+    """As for packed documents: partial blocks at both ends of each row's run, and full ones between."""
+    (rows, columns), device = map(ceil_div, scores[2:], blocks.size), device_of(tensors)
+    last, column = (
+        torch.arange(1, rows + 1, device=device)[:, None] * columns // rows - 1,
+        torch.arange(columns, device=device),
+    )
+    first = last - last % _DOCUMENT_BLOCKS if rows > 1 else 0
+    live, inner = (column >= first) & (column <= last), (column > first) & (column < last)
+    for each, table in zip(blocks.lists, (live & ~inner, inner) if blocks.full else (live,), strict=True):
+        counts, indices = (distinct(tensors, view).zero_() for view in (each.counts, each.indices))
+        held, room = min(rows, counts.shape[2], indices.shape[2]), min(columns, indices.shape[3])
+        counts[:, :, :held] = table[:held].sum(1).clamp(max=room)
+        indices[:, :, :held, :room] = table[:held].int().argsort(descending=True, stable=True)[:, :room]
 
 
 def _plant_nan_key(step: Attention, tensors: Tensors) -> None:
@@ -56,6 +95,8 @@ def _(step: Attention, tensors: Tensors, generator: torch.Generator) -> None:
         query.normal_(0, min(_SCORE_SPREAD / abs(step.scale) / step.query.shape[3] ** 0.5, 100), generator=generator)
     if step.masked_fill and step.causal and step.mask is None:
         _plant_nan_key(step, tensors)
+    if step.blocks:
+        fill_blocks(step.blocks, tensors, step.scores)
     if step.mask is None or step.has_bias:
         return
     mask = distinct(tensors, step.mask)
@@ -71,5 +112,10 @@ def _(step: Attention, tensors: Tensors, generator: torch.Generator) -> None:
 
 @compare.register
 def _(step: Attention, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
-    rows = results[0][:, :, _checked_rows(step, results[0].device)]
-    compare_elements(step, tensors, [rows], wanted, with_noise=False)
+    rows = [each[:, :, _checked_rows(step)] for each in results]
+    compare_elements(step, tensors, rows, wanted, with_noise=False)
+
+
+@precisions.register
+def _(step: Attention, dtype: str) -> list[str]:
+    return [step.query.dtype]
