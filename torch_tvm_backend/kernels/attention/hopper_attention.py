@@ -18,18 +18,17 @@ from tvm import tirx
 from ...ir.size import highest, hint
 from ...ir.steps import Launch, Step
 from ...ir.target import Feature, Target
-from ...ir.view import HALF_TYPES, View
+from ...ir.view import HALF_TYPES
 from ...ops.attention import Attention
-from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, pack, select, within
-from ..cuda.pipeline import Pipeline
+from ..codegen.code import GpuCode, Tir, convert, div, equal, extern, mod, select
 from ..cuda.schedulers import TileScheduler, Work
-from ..cuda.tma import TensorMap
 from ..cuda.warp_specialized import Consumer, Loader, MainLoop, Roles, warp_specialized
-from ..cuda.wgmma import descriptors, fence_operand, wgmma_group, wgmma_wait
+from ..cuda.wgmma import fence_operand, wgmma_group, wgmma_wait
 from ..family import TEMPLATE, Config, Family
 from .block_lists import longest_first
-from .hopper_tiling import GROUP_ROWS, AttentionTiling, row_bytes, tile_bytes, tilings
+from .hopper_tiling import GROUP_ROWS, AttentionTiling, tile_bytes, tilings
 from .masking import KeyTiles, MaskedAttention, VisibleKeys, with_key_ranges
+from .operands import Operand, store_rows
 from .softmax import Softmax, is_tileable
 
 _MAX_WIDTH = 512
@@ -78,26 +77,6 @@ class _Scheduler(TileScheduler[_Work]):
         return _Work(number, (batch, head, first_row, part * tiling.width), tiles.count, first_step, visible, tiles)
 
 
-class _Operand(Pipeline):
-    """The tiles of Q, K or V. In a stage, a tile's features are cut into panels of one swizzled row's width."""
-
-    def __init__(self, code: GpuCode, view: View, start: int, shape: Sequence[int], stages: int, warps: int) -> None:
-        self._rows, self._row_bytes = shape[0], row_bytes(shape[1])
-        super().__init__(code, start, stages, tile_bytes(*shape), warps)
-        self.map = TensorMap(code, view, (1, 1, self._rows, self._row_bytes // view.itemsize), (True,) * 4)
-
-    def load(self, step: Tir, batch: Tir, head: Tir, row: Tir, feature: Tir = 0) -> None:
-        self.producer_expect(stage := self.producer_acquire(step), self.stage_bytes)
-        for offset in range(0, self.stage_bytes, self._rows * self._row_bytes):
-            self.map.load(stage.address + offset, stage.full, (batch, head, row, feature + offset // self._rows // 2))
-
-    def descriptors(self, step: Tir, places: list[tuple[int, int]], first_row: Tir = 0) -> list[Tir]:
-        """At each (row, feature) of a tile."""
-        size, panel = self._row_bytes, self._rows * self._row_bytes
-        at = descriptors(self.code, self.stage(step).address + first_row * size, size, panel, uniform=False)
-        return [at(row * size + feature * 2 // size * panel + feature * 2 % size) for row, feature in places]
-
-
 class _Loader(Loader[_Work]):
     threads = 32  # the scheduler needs a whole warp to read the ranges of keys
 
@@ -107,7 +86,7 @@ class _Loader(Loader[_Work]):
         rings = list(zip(shapes, (tiling.query_stages, tiling.stages, tiling.stages), strict=True))
         starts = [code.reserve_shared(stages * tile_bytes(*shape), 1024) for shape, stages in rings]
         each = zip((op.query, op.key, op.value), starts, rings, strict=True)
-        self.pipelines = self.operands = [_Operand(code, view, start, *ring, warps) for view, start, ring in each]
+        self.pipelines = self.operands = [Operand(code, view, start, *ring, warps) for view, start, ring in each]
         self.maps = [operand.map for operand in self.operands]
 
     def load(self, work: _Work) -> None:
@@ -126,7 +105,7 @@ class _Loader(Loader[_Work]):
 class _MainLoop(MainLoop[_Work]):
     """FlashAttention-3's. Named barriers make the warpgroups start their products in turn (ping-pong)."""
 
-    def __init__(self, code: GpuCode, tiling: AttentionTiling, operands: Sequence[_Operand]) -> None:
+    def __init__(self, code: GpuCode, tiling: AttentionTiling, operands: Sequence[Operand]) -> None:
         self.code, self.tiling, self.op, (self.queries, self.keys, self.values) = code, tiling, tiling.op, operands
 
     def enter(self, consumer: Consumer) -> None:
@@ -165,7 +144,7 @@ class _MainLoop(MainLoop[_Work]):
             for depth, operand in enumerate(values):
                 code.call(name, tirx.address_of(sums[0]), tirx.address_of(probs[depth * 4]), operand)
 
-    def _finish(self, results: Tir, operand: _Operand, step: Tir, pending: int = 0) -> None:
+    def _finish(self, results: Tir, operand: Operand, step: Tir, pending: int = 0) -> None:
         wgmma_wait(self.code, results, pending)
         operand.consumer_release(step)
 
@@ -231,8 +210,6 @@ class _MainLoop(MainLoop[_Work]):
 
 @dataclass(frozen=True)
 class _Epilogue:
-    """Neighbouring threads swap a pair of features, so that each row's four threads write one whole sector."""
-
     code: GpuCode
     tiling: AttentionTiling
     work: _Work
@@ -242,29 +219,9 @@ class _Epilogue:
         """It loads nothing."""
 
     def finish(self, accumulators: Tir) -> None:
-        code, out, width, (batch, head, top, feature) = (
-            self.code,
-            self.tiling.op.out,
-            self.tiling.width,
-            self.work.corner,
-        )
-        odd, last_slice = code.let(equal(mod(code.thread, 2), 1)), (self.tiling.slices - 1) * width
-        column = code.let(feature + mod(code.thread, 2) * 8 + (code.thread & 2) * 2)
-        for half in range(2):
-            row = code.let(
-                top + self.consumer.group * GROUP_ROWS + mod(code.warp, 4) * 16 + div(code.lane, 4) + 8 * half
-            )
-            start = code.let(div(code.position(out, [batch, head, row, column]), 4))
-            for left in range(0, width, 16):
-                first, second = (
-                    code.let(extern("uint32", f"pair_{out.dtype}", accumulators[n], accumulators[n + 1]))
-                    for n in (left // 2 + half * 2, left // 2 + half * 2 + 4)
-                )
-                other = code.let(extern("uint32", "shuffle_xor", select(odd, first, second), 1))
-                inside = last_slice + left + 16 <= out.shape[3] or column < out.shape[3] - left
-                with code.when(every(within(row, out.shape[2]), inside)):
-                    words = pack([select(odd, other, first), select(odd, second, other)])
-                    code.memory[out.buffer].store("uint32x2", start + left // 4, words)
+        (*head, top, feature), tiling = self.work.corner, self.tiling
+        top += self.consumer.group * GROUP_ROWS + mod(self.code.warp, 4) * 16
+        store_rows(self.code, tiling.op.out, (*head, top, feature), accumulators, (tiling.slices - 1) * tiling.width)
 
 
 def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:

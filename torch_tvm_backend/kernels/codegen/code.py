@@ -346,6 +346,11 @@ class Code:
             yield counter
 
     @contextmanager
+    def as_long_as(self, condition: Tir) -> Iterator[None]:
+        with self._nested(lambda body: tirx.While(condition, body)):
+            yield
+
+    @contextmanager
     def strided(self, count: int, first: Tir, stride: int) -> Iterator[Tir]:
         """first, first + stride, ... below `count`: one thread's share, where `stride` threads deal them out."""
         with self.loop(ceil_div(count, stride)) as turn:

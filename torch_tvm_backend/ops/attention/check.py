@@ -62,20 +62,24 @@ def _(step: Attention, tensors: Tensors, noise: Noise = None) -> list[torch.Tens
     return [torch.stack(each) for each in zip(*results, strict=True)]
 
 
-def fill_blocks(blocks: Blocks, tensors: Tensors, scores: Shape) -> None:
+def fill_blocks(blocks: Blocks, tensors: Tensors, scores: Shape, transposed: Blocks | None = None) -> None:
     """As for packed documents: partial blocks at both ends of each row's run, and full ones between."""
     (rows, columns), device = map(ceil_div, scores[2:], blocks.size), device_of(tensors)
-    last, column = (
-        torch.arange(1, rows + 1, device=device)[:, None] * columns // rows - 1,
-        torch.arange(columns, device=device),
-    )
+    row, column = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
+    last = (row + 1) * columns // rows - 1
     first = last - last % _DOCUMENT_BLOCKS if rows > 1 else 0
     live, inner = (column >= first) & (column <= last), (column > first) & (column < last)
-    for each, table in zip(blocks.lists, (live & ~inner, inner) if blocks.full else (live,), strict=True):
-        counts, indices = (distinct(tensors, view).zero_() for view in (each.counts, each.indices))
-        held, room = min(rows, counts.shape[2], indices.shape[2]), min(columns, indices.shape[3])
-        counts[:, :, :held] = table[:held].sum(1).clamp(max=room)
-        indices[:, :, :held, :room] = table[:held].int().argsort(descending=True, stable=True)[:, :room]
+    sides = [(blocks, row, column), *([(transposed, column, row)] if transposed else [])]
+    for side, down, across in sides:  # a list's length may be a symbol of its own
+        for each in side.lists:
+            live &= (down < min(each.counts.shape[2], each.indices.shape[2])) & (across < each.indices.shape[3])
+    for side, down, _ in sides:
+        for each, table in zip(side.lists, (live & ~inner, live & inner) if side.full else (live,), strict=True):
+            table = table if down is row else table.T
+            counts, indices = (distinct(tensors, view).zero_() for view in (each.counts, each.indices))
+            held, room = min(len(table), counts.shape[2], indices.shape[2]), min(table.shape[1], indices.shape[3])
+            counts[:, :, :held] = table[:held].sum(1)
+            indices[:, :, :held, :room] = table[:held].int().argsort(descending=True, stable=True)[:, :room]
 
 
 def _plant_nan_key(step: Attention, tensors: Tensors) -> None:
