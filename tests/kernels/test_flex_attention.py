@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 
 from torch_tvm_backend.errors import FallbackWarning
 
+FAMILIES = ["hopper_attention", "attention", "split_attention"]
 SCORES = ["plain", "soft cap", "alibi", "relative", "table", "lowest", "scaled"]
 MASKS = ["none", "causal", "documents", "sliding", "prefix", "empty rows", "heads"]
 
@@ -72,7 +73,13 @@ def check_random_variant(device, dtype, family, seed, *, large=False):
     torch.manual_seed(seed)
     batch, key_heads, sharing, width = rng.randint(1, 2), rng.randint(1, 2), rng.choice((1, 2)), rng.choice((16, 32))
     queries, keys = rng.choice((17, 70, 130)), rng.choice((64, 131, 300))
-    if large:
+    if family == "split_attention":
+        queries, keys, sharing = (
+            rng.choice((1, 1, 3)),
+            rng.choice((9, 131, 600, 9000 if large else 64)),
+            rng.choice((1, 4)),
+        )
+    elif large:
         queries, keys = (rng.choice((1024, rng.randint(2, 3000))) for _ in range(2))
         key_heads, width = rng.randint(1, 8), rng.choice((64, 128, 256 if family == "hopper_attention" else 96))
     heads, size = (
@@ -98,17 +105,17 @@ def check_random_variant(device, dtype, family, seed, *, large=False):
     assert_accurate(run.output, operands, score_mod, mask_mod)
 
 
-@pytest.mark.parametrize("family", ["hopper_attention", "attention"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("seed", slow_after(4, range(21)))
 def test_random_variants(cuda_like, family, seed):
-    seed += 3 * (family == "attention")
+    seed += 3 * FAMILIES.index(family)
     check_random_variant(
         cuda_like(cores=1 + seed % 2 * 7), (torch.float16, torch.bfloat16)[seed // 2 % 2], family, seed
     )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["hopper_attention", "attention"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("seed", range(21, 35))
 def test_larger_random_variants(cuda_like, family, seed):
     check_random_variant(cuda_like(), (torch.float16, torch.bfloat16)[seed // 2 % 2], family, seed, large=True)
@@ -134,7 +141,7 @@ def test_captured_tensors_and_masks_change_between_calls(cuda_like):
     run = run_on("hopper_attention", lambda blocks: flex_attention(*operands, score_mod, blocks), mask())
     slopes.neg_(), document.copy_(torch.arange(200) // 70)
     with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile"):
-        assert_accurate([run.compiled(mask())], operands, score_mod, mask_mod)
+        assert_accurate([run.function(mask())], operands, score_mod, mask_mod)
 
 
 def test_blocks_that_are_not_listed_are_hidden(cuda_like):
@@ -164,13 +171,13 @@ def test_lengths_that_vary(cuda_like, family):
         assert run.kernels[family] == 1 and not run.fallbacks
         for length in (129, 192, 255):
             operands, blocks, mask_mod = request(length)
-            assert_accurate([run.compiled(operands, blocks)], operands, score_mod, mask_mod)
+            assert_accurate([run.function(operands, blocks)], operands, score_mod, mask_mod)
 
 
 def test_an_index_out_of_range_is_an_error():
-    operands, table = torch.randn(3, 1, 1, 20, 16), torch.randn(30)
+    operands, table, starts = torch.randn(3, 1, 1, 20, 16), torch.randn(30), torch.arange(20)
     with pytest.raises(IndexError, match="38 is out of bounds for size 30"):
-        compile_and_run(lambda: flex_attention(*operands, lambda s, b, h, q, k: s + table[q + k]), tune="off")
+        compile_and_run(lambda: flex_attention(*operands, lambda s, b, h, q, k: s + table[starts[q] + k]), tune="off")
 
 
 def test_the_dense_path_warns():

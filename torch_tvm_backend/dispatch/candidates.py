@@ -7,7 +7,7 @@ from ..ir.steps import Loop, Step
 from ..ir.target import Target
 from ..kernels.catalogue import ALL_FAMILIES, LOOP_FAMILIES
 from ..kernels.family import Config, Family, configs_of
-from ..ops.group import Group, Tentative, pattern_of
+from ..ops.group import Tentative, pattern_of
 
 FAMILIES = {family.name: family for family in ALL_FAMILIES}
 _FULL = 14  # configs of one family in a full search
@@ -23,8 +23,8 @@ def offered(step: Step, target: Target) -> dict[str, list[Config]]:
     return dict(sorted(offers.items(), key=lambda offer: FAMILIES[offer[0]].priority(step, target)))
 
 
-def has_fused_kernel(group: Group, target: Target) -> bool:
-    return bool(offered(group, target).keys() - {UNFUSED})
+def has_fused_kernel(step: Step, target: Target) -> bool:
+    return bool(offered(step, target).keys() - {UNFUSED})
 
 
 def shortlist(configs: dict[str, list[Config]], effort: str) -> list[Option]:

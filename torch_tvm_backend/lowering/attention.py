@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false
 
 from ..ir.view import FLOAT_TYPES, View, allocate_strided
 from ..ops.attention import Attention
@@ -128,6 +128,9 @@ def equate_attention_sizes(module: fx.GraphModule) -> None:
             _equate(*zip(key.shape[:3], value.shape, strict=False), (query.shape[0], key.shape[0]))
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention):
         query, key, value = map(_example, node.args[:3])
+        for size in map(_example, node.args[4][-3:-1]):  # of a block, which decides the kernels' tiles
+            if isinstance(size, torch.SymInt):
+                guard_int(size)
         lists = (each for each in map(_example, node.args[4][2:10]) if each is not None)
         _equate(
             *zip(key.shape[:3], value.shape, strict=False), *((query.shape[0], each.shape[0]) for each in (key, *lists))

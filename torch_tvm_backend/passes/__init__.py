@@ -11,15 +11,16 @@ from functools import partial
 from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.size import SizeDependent
+from ..ir.steps import Step
 from ..ir.target import Target
 from ..ir.validator import InvalidGraph, Validator
-from ..ops.group import Group
 from .fusion.attention_patterns import fuse_attention
 from .fusion.bundles import batch_loose_loops
 from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
 from .fusion.gated import pair_gated_matmuls
 from .fusion.loops import absorb_consumers, inline_producers
 from .fusion.modulation import absorb_modulations
+from .fusion.paged_keys import read_pages
 from .fusion.projections import fuse_projections
 from .fusion.quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
 from .fusion.rotary import fuse_rotations
@@ -36,7 +37,7 @@ from .simplify.widening import gather_before_widening
 
 log = logging.getLogger(__name__)
 Pass = Callable[[Graph], None]
-HasKernel = Callable[[Group], bool]
+HasKernel = Callable[[Step], bool]
 
 
 def _passes(
@@ -48,6 +49,7 @@ def _passes(
         # Patterns are matched first, while each ATen op is still a step of its own.
         (partial(fuse_attention, find_band=find_band), gpu),
         (partial(simplify_attention, find_band=find_band), True),
+        (partial(read_pages, has_kernel=has_kernel), True),
         (remove_dead_steps, True),  # a dead reader would keep its producer from being fused
         (share_repeated_loops, True),
         # Inlining would make these producers store 32 bits for each element.

@@ -160,13 +160,9 @@ def generate(op: Attention, config: Config, target: Target) -> Code:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if (
-        target.is_gpu
-        or not isinstance(step, Attention)
-        or step.query.dtype != "float32"
-        or step.blocks
-        or step.log_sums
-    ):
+    if target.is_gpu or not isinstance(step, Attention) or step.query.dtype != "float32":
+        return []
+    if step.blocks or step.pages or step.log_sums:
         return []
     lanes, (queries, width), (keys, value_width) = target.vector_bytes // 4, step.query.shape[2:], step.value.shape[2:]
     fits = isinstance(width, int) and max(highest(keys), width) <= _MAX_LENGTH and value_width >= lanes

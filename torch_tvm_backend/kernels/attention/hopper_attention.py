@@ -237,7 +237,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not target.has(Feature.WGMMA) or not isinstance(step, Attention) or step.query.dtype not in HALF_TYPES:
         return []
     repeats = any(view.distinct != view.numel for view in (step.query, step.key, step.value))  # TMA has no stride 0
-    if repeats or not is_tileable(step, _MAX_WIDTH) or not step.out.rows_are_aligned():
+    if repeats or step.pages or not is_tileable(step, _MAX_WIDTH) or not step.out.rows_are_aligned():
         return []
     return tilings(step, target)
 

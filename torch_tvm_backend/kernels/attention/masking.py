@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from ...ir import domain
 from ...ir import expr as E
 from ...ir.size import Size, highest, surely_le
 from ...ir.steps import Loop, Step
@@ -49,18 +50,30 @@ def with_key_ranges(op: Attention) -> tuple[list[Step], MaskedAttention]:
     return [reduction], MaskedAttention(op, ranges.expand(op.mask.shape[:3]))
 
 
+def visible_scores(op: Attention) -> tuple[list[Loop], E.Expr | None]:
+    """For a kernel that does not walk the lists of blocks: an expression that covers them, after the loops it needs."""
+    if op.blocks is None:
+        return [], op.visible
+    tables = op.blocks.tables(op.scores)
+    return tables, op.blocks.seen(tables, op.visible, op.scores)
+
+
 def with_explicit_mask(op: Attention, *, causal_flag: bool) -> tuple[list[Step], Attention]:
-    """For a kernel that takes a mask, or perhaps the causal flag in its place, but no band."""
-    if not op.is_banded or (causal_flag and op.causal and not op.mask):
+    """For a kernel that takes a mask, or perhaps the causal flag in its place, but no other way to hide keys."""
+    tables, visible = visible_scores(op)
+    if not visible and (not op.is_banded or (causal_flag and op.causal and not op.mask)):
         return [], op
-    scores = (*op.query.shape[:3], op.key.shape[2])
-    shape = (*(op.mask.without_repeats().shape[:2] if op.mask else (1, 1)), *scores[2:])
+    value = E.load(op.mask) if op.mask else E.const(0, "float32")
+    if op.is_banded:
+        distance, (low, high) = E.index((0, 0, -1, 1)), op.diagonals
+        value = E.where((distance >= low) & (distance <= high), value, -math.inf)
+    value = E.where(visible, value, -math.inf) if visible else value
+    shape = tuple(n if d >= 2 or d in E.varying_axes(value) else 1 for d, n in enumerate(op.scores))
     mask = allocate_rows(op.query.dtype, shape)
-    distance, (low, high) = E.index((0, 0, -1, 1)), op.diagonals
-    given = E.load(replace(op.mask, shape=shape)) if op.mask else E.const(0, "float32")
-    value = E.where((distance >= low) & (distance <= high), given, -math.inf)
-    replaces = op.masked_fill or op.causal  # as the causal flag does in PyTorch's fused kernels
-    return [Loop(mask, value)], replace(op, mask=mask.expand(scores), causal=False, band=None, masked_fill=replaces)
+    loop = Loop(mask, domain.remap_value(value, domain.Mapping(shape, tuple((d, 1) for d in range(4)), (0,) * 4)))
+    replaces = op.masked_fill or op.causal or bool(visible)  # as the causal flag does in PyTorch's fused kernels
+    plain = replace(op, causal=False, band=None, visible=None, blocks=None)
+    return [*tables, loop], replace(plain, mask=mask.expand(op.scores), masked_fill=replaces)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.size import Size, gcd
 from ...ir.view import Shape
+from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, minimum
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
@@ -45,6 +46,13 @@ def with_fast_math(value: Expr, dtype: str) -> Expr:
         return E.apply("fast_div", *node.args) if node.op == "div" and node.args[1].op == "const" else node
 
     return E.rewrite(value, rule)
+
+
+def scaled_score(op: Attention) -> Expr:
+    """Of the product as the tensor cores give it."""
+    return with_fast_math(
+        E.substitute(op.score or E.ACCUMULATOR, {E.ACCUMULATOR: E.ACCUMULATOR * op.scale}), op.query.dtype
+    )
 
 
 def is_bounded(score: Expr) -> bool:

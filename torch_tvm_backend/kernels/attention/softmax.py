@@ -15,7 +15,7 @@ from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, is_static, mod, select, within
 from ..codegen.emitter import constant
 from .masking import KeyTiles, VisibleKeys
-from .scores import along_row, is_bounded, split_factor, with_fast_math
+from .scores import along_row, is_bounded, scaled_score, split_factor
 
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see
 ZERO = constant(0, "float32")
@@ -89,8 +89,7 @@ class Softmax:
         self._needs_mask = upper if isinstance(upper, bool) else code.let(any_lane(tirx.Or(upper, lower)))
         self._score, self._scale = None, op.scale
         if op.score or op.scale <= 0:  # only a positive factor keeps the maximum in its place
-            score = E.substitute(op.score or E.ACCUMULATOR, {E.ACCUMULATOR: E.ACCUMULATOR * op.scale})
-            self._score, self._scale = split_factor(with_fast_math(score, op.query.dtype))
+            self._score, self._scale = split_factor(scaled_score(op))
             self._needs_mask = self._needs_mask if not op.score or is_bounded(self._score) else True
 
     def _values(self, value: Expr, first_key: Tir, scores: Tir = None) -> list[list[Tir]]:

@@ -22,10 +22,11 @@ from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
 from ...ops.attention import Attention
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, lane, mod, pack, select
-from ..codegen.emitter import Tile, constant
+from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import FIRST, LAST, Config, Family
 from .masking import with_explicit_mask
+from .scores import along_row, scaled_score
 from .softmax import HIDDEN, ZERO, exponentials, max_of, reciprocal, reduce_row, with_mask
 from .split_tiling import ROWS, SplitAttention, block_rows, configs, group_rows, merging, shared_bytes
 
@@ -42,9 +43,9 @@ class _Kernel:
         op = self.op = split.attention
         self.statistics, self.target = split.statistics, target
         self.warps, self.keys, self.cluster = config["warps"], config["keys"], config["cluster"]
-        self.rows, self.length = block_rows(op), op.key.shape[2]
+        self.rows, self.length = block_rows(op), op.scores[3]
         shares = op.out.shape[0]
-        grid = (*op.key.shape[:2], ceil_div(group_rows(op), ROWS), shares, self.cluster)
+        grid = (op.query.shape[0], op.key.shape[1], ceil_div(group_rows(op), ROWS), shares, self.cluster)
         # Without `min_blocks`, ptxas saves registers by loading the values only after the keys have arrived.
         code = self.code = GpuCode(split, math.prod(grid), 32 * self.warps, cluster=self.cluster, min_blocks=1)
         code.reserve_shared(shared_bytes(op, self.warps, self.cluster))
@@ -70,13 +71,26 @@ class _Kernel:
     def _first_key(self, iteration: Tir) -> Tir:
         return self.code.let((iteration * self.all_warps + self.warp_number) * self.keys)
 
-    def _words(self, view: View, row: Sequence[Tir], left: int, within: Tir, span: int) -> list[Tir]:
+    def _key_row(self, first: Tir, top: int, below: Tir) -> tuple[list[Tir], Tir]:
+        """Where key `first + top + below` lies, and whether it exists. `below` is under 8."""
+        code, pages, size, key = self.code, self.op.pages, self.op.key.shape[2], first + below + top
+        exists = self.length % self.keys == 0 or key < self.length
+        if pages is None:
+            return [self.batch, self.key_head, key], exists
+        run = gcd(size, self.keys)  # so many keys share a page
+
+        def look_up(key: Tir) -> Tir:
+            place = code.let(tirx.min(div(key, size), pages.count - 1))
+            return self.emitter.values(pages.number, Tile([self.batch, place], (1, 1)))[0]
+
+        start = top - top % run
+        page = code.once((id(first), start), lambda: look_up(first + start)) if run >= 8 else look_up(key)
+        return [page, self.key_head, mod(key, size)], exists
+
+    def _words(self, view: View, row: Sequence[Tir], exists: Tir, left: int, within: Tir, span: int) -> list[Tir]:
         """Eight features, or zeros beyond the view. `within` is the thread's place among `span` vectors."""
         code, column = self.code, left + within * _VECTOR
-        whole_rows = view is self.op.query or self.length % self.keys == 0
-        wanted = every(
-            whole_rows or row[2] < self.length, left + span * _VECTOR <= view.shape[3] or column < view.shape[3]
-        )
+        wanted = every(exists, left + span * _VECTOR <= view.shape[3] or column < view.shape[3])
         vector = code.memory[view.buffer].load("uint32x4", div(code.position(view, [*row, column]), _VECTOR))
         if wanted is not True:
             vector = tirx.if_then_else(wanted, vector, tirx.Broadcast(convert(0, "uint32"), 4))
@@ -141,39 +155,42 @@ class _Kernel:
                 code.store(pending, 0, pending[0] & (pending[0] - convert(1, "uint32")))
                 yield self._first_key(iteration if self.iterations != 1 else 0)
 
-    def _scores(self, first: Tir, queries: list[list[Tir]], keys: list[list[Tir]], mask: list[Tir]) -> list[Tir]:
+    def _products(self, queries: list[list[Tir]], keys: list[list[Tir]]) -> list[Tir]:
         """Two for each eight keys, of the row of the thread's quad. Queries and keys permute their features alike."""
-        code, nothing, scores = self.code, convert(0, "uint32"), []
+        code, nothing, found = self.code, convert(0, "uint32"), []
         for block in range(self.keys // 8):
             products = code.filled(4)
             for query, key in zip(queries, keys[block * len(queries) :], strict=False):
                 for n in (0, 2):
                     operands = (query[n], nothing, query[n + 1], nothing, *key[n : n + 2])
                     code.call(f"mma_{self.op.key.dtype}", tirx.address_of(products[0]), *operands)
-            for n in range(2):
-                score = tirx.Mul(products[n], constant(self.op.scale, "float32"))
-                exists = self.length % self.keys == 0 or first + self.member * 2 + (block * 8 + n) < self.length
-                score = with_mask(self.op, score, mask[block * 2 + n]) if mask else score
-                scores.append(code.let(select(exists, score, HIDDEN)))
+            found += [products[0], products[1]]
+        return found
+
+    def _scores(self, row: list[Tir], first: Tir, products: list[Tir], mask: list[Tir]) -> list[Tir]:
+        code, op, columns = self.code, self.op, [first + top for top in range(0, self.keys, 8)]
+        scores = along_row(code, scaled_score(op), op.scores, row, columns, products)
+        for n, score in enumerate(scores):
+            exists = self.length % self.keys == 0 or columns[n // 2] + n % 2 < self.length
+            scores[n] = code.let(select(exists, with_mask(op, score, mask[n]) if mask else score, HIDDEN))
         return scores
 
     def _add_tile(self, first: Tir, row: list[Tir], queries: list[list[Tir]], state: Tir, sums: Tir) -> None:
         """The sums are transposed: a thread holds 8 features in each 64, of two rows."""
-        code, op, head = self.code, self.op, [self.batch, self.key_head]
+        code, op = self.code, self.op
         tops, chunks = range(0, self.keys, 8), range(0, op.value.shape[3], 64)
         keys = [
-            self._words(op.key, [*head, first + self.quad + top], left, self.member, 4)
-            for top in tops
+            self._words(op.key, *place, left, self.member, 4)
+            for place in [self._key_row(first, top, self.quad) for top in tops]
             for left in range(0, op.key.shape[3], 32)
         ]
         mine = code.let(first + self.member * 2)
-        mask = [value for top in tops for value in self._mask_values(row, mine + top, 2)] if op.mask else []
+        mask = along_row(code, E.load(op.mask), op.scores, row, [mine + top for top in tops]) if op.mask else []
         values = [
-            [self._words(op.value, [*head, mine + (top + n)], left, self.quad, 8) for left in chunks]
-            for top in tops
-            for n in range(2)
+            [self._words(op.value, *place, left, self.quad, 8) for left in chunks]
+            for place in [self._key_row(first, top, self.member * 2 + n) for top in tops for n in range(2)]
         ]
-        scores, earlier = self._scores(first, queries, keys, mask), code.let(state[0])
+        scores, earlier = self._scores(row, mine, self._products(queries, keys), mask), code.let(state[0])
         row_max = reduce_row(code, max_of(code, [earlier, *scores]), row_max=True)
         rescale, *probs = exponentials(code, [earlier, *scores], row_max)
         code.store(state, 0, row_max)
@@ -241,6 +258,10 @@ class _Kernel:
                 with code.when(equal(column, 0)):
                     self.emitter.store(self.statistics, Tile([*place, 0], (1, 1, 1, 1, 2)), [row_max, total])
             else:
+                if self.op.log_sums:
+                    with code.when(equal(column, 0)):
+                        log_sum = row_max + extern("float32", "logf", total)
+                        self.emitter.store(self.op.log_sums, Tile(place[1:], (1, 1, 1)), [log_sum])
                 share = reciprocal(code, total)
                 sums = [code.let(each * share) for each in sums]
             self.emitter.store(self.op.out, Tile([*place, code.let(column * 4)], (1, 1, 1, 1, 4)), sums)
@@ -277,11 +298,11 @@ class _Kernel:
                 code.call("mbarrier_arrive_expect_tx", self.barrier, owned * (self.cluster * self.pitch * 16))
                 code.call("fence_mbarrier_init")
             code.call("cluster_arrive")
-        if self.target.has(Feature.DEPENDENT_LAUNCH):
+        if self.target.has(Feature.DEPENDENT_LAUNCH) and not op.pages:  # their table may not be written yet
             self._prefetch()
         row = self._locate(self.quad)
         code.call("grid_dependency_wait")
-        queries = [self._words(op.query, row, left, self.member, 4) for left in range(0, op.query.shape[3], 32)]
+        queries = [self._words(op.query, row, True, left, self.member, 4) for left in range(0, op.query.shape[3], 32)]
         sums, state = code.filled(ceil_div(op.value.shape[3], 64) * 16), code.filled(2)
         code.store(state, 0, HIDDEN)
         with self._visible_tiles() as first:
@@ -302,13 +323,14 @@ def expand(op: Attention, config: Config, target: Target) -> list[Step]:
     masking, op = with_explicit_mask(op, causal_flag=False)
 
     def launch(out: View, statistics: View | None) -> Launch:
-        return Launch("split_attention", generate, SplitAttention(replace(op, out=out), statistics), config)
+        shared = replace(op, out=out, log_sums=None if statistics else op.log_sums)
+        return Launch("split_attention", generate, SplitAttention(shared, statistics), config)
 
     if config["shares"] == 1:
         return [*masking, launch(op.out.unsqueeze(0), None)]
     sums = allocate("float32", (config["shares"], *op.out.shape))
     statistics = allocate("float32", (*sums.shape[:4], 2))
-    return [*masking, launch(sums, statistics), merging(sums, statistics, op.out)]
+    return [*masking, launch(sums, statistics), *merging(sums, statistics, op.out, op.log_sums)]
 
 
 def priority(step: Attention, target: Target) -> float:

@@ -7,6 +7,7 @@ import math
 import operator
 from dataclasses import dataclass
 
+from ...ir import domain
 from ...ir import expr as E
 from ...ir.size import highest, hint
 from ...ir.steps import Loop, Step
@@ -33,7 +34,7 @@ class SplitAttention(Step):
     statistics: View | None  # (share, batch, head, query, maximum or total); without it `out` is the final result
 
     def outputs(self) -> list[View | Opaque]:
-        return [self.attention.out, *([self.statistics] if self.statistics else [])]
+        return [*self.attention.outputs(), *([self.statistics] if self.statistics else [])]
 
 
 def group_rows(op: Attention) -> int:
@@ -52,15 +53,15 @@ def shared_bytes(op: Attention, warps: int, cluster: int) -> int:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Attention) or not step.is_plain or not has_tensor_cores(step.query.dtype, target):
+    if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
         return []
     if not is_tileable(step, _MAX_WIDTH) or highest(step.query.shape[2]) > _MAX_QUERIES:
         return []
-    groups = hint(math.prod(step.key.shape[:2]) * ceil_div(group_rows(step), ROWS))
+    groups = hint(step.query.shape[0] * step.key.shape[1] * ceil_div(group_rows(step), ROWS))
     largest = 32 if step.key.shape[3] + step.value.shape[3] <= 256 else 16  # keys that fit in registers
 
     def config(warps: int, keys: int, blocks_per_core: int, most_in_cluster: int) -> Config:
-        tiles = ceil_div(highest(step.key.shape[2]), keys)  # with fewer keys, idle warps cost next to nothing
+        tiles = ceil_div(highest(step.scores[3]), keys)  # with fewer keys, idle warps cost next to nothing
         while warps > 1 and (warps >= 2 * tiles or shared_bytes(step, warps, _MAX_CLUSTER) > _MAX_SHARED):
             warps //= 2
         blocks = max(1, min(ceil_div(tiles, warps), target.cores * blocks_per_core // groups))
@@ -71,12 +72,12 @@ def configs(step: Step, target: Target) -> list[Config]:
 
     short, spread, crowded = config(4, 16, 1, _MAX_CLUSTER), config(8, 16, 1, 2), config(8, largest, 1, 2)
     in_one_launch = [config(8, keys, 1, _MAX_CLUSTER) | {"shares": 1} for keys in (16, largest)]
-    likeliest = short if groups * hint(step.key.shape[2]) <= 128 * target.cores else crowded
+    likeliest = short if groups * hint(step.scores[3]) <= 128 * target.cores else crowded
     likeliest = spread if likeliest["shares"] > 1 and likeliest is crowded else likeliest
     return distinct([likeliest, short, spread, crowded, config(4, 16, 2, 4), *in_one_launch])
 
 
-def merging(sums: View, statistics: View, out: View) -> Loop:
+def merging(sums: View, statistics: View, out: View, log_sums: View | None) -> list[Loop]:
     """Unrolled over the shares, so that all loads are in flight at once."""
     shares = range(sums.shape[0])
     maxima, totals = (
@@ -89,4 +90,10 @@ def merging(sums: View, statistics: View, out: View) -> Loop:
         functools.reduce(operator.add, map(operator.mul, probs, terms))
         for terms in (totals, [E.load(sums.select(0, share)) for share in shares])
     )
-    return Loop(out, E.where(E.apply("eq", total, 0.0), 0.0, result / total))
+    merged = Loop(out, E.where(E.apply("eq", total, 0.0), 0.0, result / total))
+    if log_sums is None:
+        return [merged]
+    return [
+        merged,
+        domain.permute(Loop(log_sums.unsqueeze(3).expand(out.shape), origin + E.apply("log", total)), 0, 1, 2),
+    ]

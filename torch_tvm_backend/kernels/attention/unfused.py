@@ -13,6 +13,7 @@ from ...ir.view import View, allocate
 from ...ops.attention import Attention
 from ...ops.contraction import Matmul
 from ..family import LAST, Config, Family, configs_of
+from .masking import visible_scores
 
 _MAX_SCORES = 2**28  # elements, all in memory at once
 _RACED_FLOPS = 2**24  # smaller attention cannot gain enough on the library to repay its builds
@@ -31,14 +32,6 @@ def _reshaped(dense: View, shape: Sequence[int]) -> View:
     reshaped = dense.reshape(shape)
     assert reshaped is not None
     return reshaped
-
-
-def visible_scores(step: Attention) -> tuple[list[Loop], E.Expr | None]:
-    """For a kernel that skips no blocks: an expression that covers them too, after the loops that it needs."""
-    if step.blocks is None:
-        return [], step.visible
-    tables = step.blocks.tables(step.scores)
-    return tables, step.blocks.seen(tables, step.visible, step.scores)
 
 
 def _softmax(step: Attention, scores: View, probs: View) -> list[Loop]:
@@ -83,7 +76,7 @@ def unfused_families(products: Sequence[Family]) -> tuple[Family, Family]:
 
     def family(name: str, *, raced: bool) -> Family:
         def configs(step: Step, target: Target) -> list[Config]:
-            if not isinstance(step, Attention):
+            if not isinstance(step, Attention) or step.pages:
                 return []
             if highest(math.prod(step.query.shape[:3]) * step.key.shape[2]) > _MAX_SCORES:
                 return []

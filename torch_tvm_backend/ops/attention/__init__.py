@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.size import hint
-from ...ir.steps import KEYED_IF_SET, Loop, Pair, Step
+from ...ir.steps import KEYED_IF_SET, Loop, Node, Pair, Step
 from ...ir.view import Opaque, Shape, View, dimensions
 from .blocks import Blocks
 
@@ -20,6 +20,14 @@ HIDING = -65504.0
 def band_area(band: Pair, queries: int, keys: int) -> int:
     """How many scores lie in the band."""
     return sum(len(range(max(row + band[0], 0), min(row + band[1] + 1, keys))) for row in range(queries))
+
+
+@dataclass(frozen=True, eq=False)
+class Pages(Node):
+    """The table of a paged cache. Keys and values are then pools, as (page, head, row in the page, feature)."""
+
+    number: Expr  # of the page in the pools, over (batch, place in the table)
+    count: int  # of places
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +53,7 @@ class Attention(Step):
     score: Expr | None = field(default=None, metadata=KEYED_IF_SET)  # of ACCUMULATOR, the scaled product
     visible: Expr | None = field(default=None, metadata=KEYED_IF_SET)
     blocks: Blocks | None = field(default=None, metadata=KEYED_IF_SET)
+    pages: Pages | None = field(default=None, metadata=KEYED_IF_SET)
     log_sums: View | None = field(default=None, metadata=KEYED_IF_SET)  # each query's log-sum-exp, in float32
 
     def outputs(self) -> list[View | Opaque]:
@@ -52,16 +61,18 @@ class Attention(Step):
 
     def inner_loops(self) -> Sequence[Loop]:
         """Nothing stores their values, so they have `out` only for their domain."""
-        return [Loop(View(self.out.buffer, self.scores, (0,) * 4), each) for each in (self.score, self.visible) if each]
+        values = [(self.score, self.scores), (self.visible, self.scores)]
+        values += [(self.pages.number, (self.scores[0], self.pages.count))] if self.pages else []
+        return [Loop(View(self.out.buffer, shape, (0,) * len(shape)), value) for value, shape in values if value]
 
     @property
     def scores(self) -> Shape:
-        return (*self.query.shape[:3], self.key.shape[2])
+        return (*self.query.shape[:3], self.key.shape[2] * (self.pages.count if self.pages else 1))
 
     @property
     def is_plain(self) -> bool:
         """Whether `scaled_dot_product_attention` can express it."""
-        return not (self.score or self.visible or self.blocks or self.log_sums)
+        return not (self.score or self.visible or self.blocks or self.pages or self.log_sums)
 
     def masked_scores(self, products: Expr, visible: Expr | None) -> Expr:
         """What the softmax is given. With `blocks`, `visible` must come from their `seen`."""
@@ -79,7 +90,7 @@ class Attention(Step):
     @property
     def diagonals(self) -> Pair:
         """The least and the greatest key - query that is seen, the mask aside."""
-        return self.band or (1 - self.query.shape[2], 0 if self.causal else self.key.shape[2] - 1)
+        return self.band or (1 - self.query.shape[2], 0 if self.causal else self.scores[3] - 1)
 
     @property
     def has_bias(self) -> bool:
@@ -94,12 +105,12 @@ class Attention(Step):
     def flops(self) -> int:
         """At a typical size."""
         (low, high), (batch, heads, queries, width) = map(hint, self.diagonals), map(hint, self.query.shape)
-        keys, value_width = map(hint, self.value.shape[2:])
+        keys, value_width = hint(self.scores[3]), hint(self.value.shape[3])
         return 2 * batch * heads * band_area((low, high), queries, keys) * (width + value_width)
 
     def summary(self) -> str:
         masks = " masked" * bool(self.mask) + " causal" * self.causal + (f" band={self.band}" if self.band else "")
-        masks += " blocks" * bool(self.blocks) + " visible" * bool(self.visible)
+        masks += " paged" * bool(self.pages) + " blocks" * bool(self.blocks) + " visible" * bool(self.visible)
         masks += f" score=[{E.operations(self.score)}]" if self.score else ""
-        shapes = f"{dimensions(self.query.shape)} keys={dimensions(self.key.shape[2:3])}"
+        shapes = f"{dimensions(self.query.shape)} keys={dimensions(self.scores[3:])}"
         return f"attention {self.out.dtype} {shapes}{masks}"

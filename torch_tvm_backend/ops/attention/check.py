@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.steps import Loop
-from ...ir.view import Shape, allocate, ceil_div
+from ...ir.view import Shape, View, allocate, ceil_div
 from ..comparison import compare, compare_elements, precisions
 from ..loop.interpreter import Interpreter
 from ..reference import Noise, Tensors, device_of, distinct, expected, prepare_inputs, read, with_result
@@ -25,7 +25,7 @@ _SCORE_SPREAD = 3.0  # a standard deviation; with a flatter softmax the results 
 def _checked_rows(step: Attention) -> range:
     """All queries, or over long sequences an even spread up to the last. An odd step meets every place in a tile."""
     queries = step.query.shape[2]
-    every = ceil_div(queries, max(_MIN_ROWS, _MAX_SCORES // (step.query.shape[1] * step.key.shape[2]))) | 1
+    every = ceil_div(queries, max(_MIN_ROWS, _MAX_SCORES // (step.query.shape[1] * step.scores[3]))) | 1
     return range((queries - 1) % every, queries, every)
 
 
@@ -42,15 +42,28 @@ def _modified_scores(step: Attention, tensors: Tensors) -> Callable[[int, torch.
     return lambda entry, scores: Interpreter(domain.narrow(loop, 0, entry, 1), tensors, scores[None], None).run()[0]
 
 
+def _sequences(step: Attention, tensors: Tensors, view: View) -> Iterable[torch.Tensor]:
+    """The keys or the values of each entry of the batch."""
+    if step.pages is None:
+        return read(tensors, view)
+    table = Loop(allocate("int64", (step.scores[0], step.pages.count)), step.pages.number)
+    return (read(tensors, view)[row].transpose(0, 1).flatten(1, 2) for row in expected(table, tensors)[0])
+
+
 @expected.register
 def _(step: Attention, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     """The results in the checked rows, from one entry of the batch at a time."""
-    views = (step.query, step.key, step.value, *([step.mask] if step.mask else []))
+    masks = [read(tensors, step.mask)] if step.mask else []
+    operands = (
+        read(tensors, step.query),
+        *(_sequences(step, tensors, view) for view in (step.key, step.value)),
+        *masks,
+    )
     device, (low, high), results = tensors[step.query.buffer].device, step.diagonals, []
     rows, modified = torch.tensor(_checked_rows(step), device=device), _modified_scores(step, tensors)
-    distances = torch.arange(step.key.shape[2], device=device) - rows[:, None]
+    distances = torch.arange(step.scores[3], device=device) - rows[:, None]
     hidden = (distances < low) | (distances > high)
-    for entry, (query, key, value, *mask) in enumerate(zip(*(read(tensors, view) for view in views), strict=True)):
+    for entry, (query, key, value, *mask) in enumerate(zip(*operands, strict=True)):
         groups = query[:, rows].float().reshape(len(key), -1, query.shape[2])  # of the heads that share their keys
         scores = modified(entry, (groups @ key.float().mT * step.scale).view(len(query), len(rows), -1))
         scores = sum((each[:, rows] for each in mask), scores).masked_fill(hidden, -torch.inf)
@@ -84,7 +97,7 @@ def fill_blocks(blocks: Blocks, tensors: Tensors, scores: Shape, transposed: Blo
 
 def _plant_nan_key(step: Attention, tensors: Tensors) -> None:
     """Only the last queries see it, so it finds a kernel that adds its causal mask."""
-    last = min(step.query.shape[2], step.key.shape[2]) - 1
+    last = min(step.query.shape[2], step.scores[3]) - 1
     key = read(tensors, step.key)[0, 0, last]
     key.fill_(torch.nan)
     if not last or any(read(tensors, view).isnan().any() for view in (step.query, step.value)):
@@ -97,14 +110,14 @@ def _(step: Attention, tensors: Tensors, generator: torch.Generator) -> None:
     query = distinct(tensors, step.query)
     if step.scale and step.query not in (step.key, step.value):
         query.normal_(0, min(_SCORE_SPREAD / abs(step.scale) / step.query.shape[3] ** 0.5, 100), generator=generator)
-    if step.masked_fill and step.causal and step.mask is None:
+    if step.masked_fill and step.causal and step.mask is None and step.pages is None:
         _plant_nan_key(step, tensors)
     if step.blocks:
         fill_blocks(step.blocks, tensors, step.scores)
     if step.mask is None or step.has_bias:
         return
     mask = distinct(tensors, step.mask)
-    (batch, _, rows, _), queries, keys = mask.shape, step.query.shape[2], step.key.shape[2]
+    (batch, _, rows, _), queries, keys = mask.shape, step.query.shape[2], step.scores[3]
     if step.boolean:
         mask.zero_()
     if rows > 1 or queries == 1:
