@@ -5,16 +5,16 @@ from . import hook
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .executor.model import load
-    from .exporting.run import export
+    from .exporting.stages import export
     from .runtime.frozen import refresh_weights
-    from .tools.explanation import explain
+    from .tools.explanation.gather import explain
     from .tools.warming import warmup
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "explain", "export", "load", "refresh_weights", "warmup"]
 _LAZY = {
-    "explain": ".tools.explanation",
-    "export": ".exporting.run",
+    "explain": ".tools.explanation.gather",
+    "export": ".exporting.stages",
     "load": ".executor.model",
     "refresh_weights": ".runtime.frozen",
     "warmup": ".tools.warming",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .ir.steps import Origin
 
@@ -80,6 +81,16 @@ _warned: set[object] = set()
 
 def forget_warnings() -> None:
     _warned.clear()
+
+
+@contextlib.contextmanager
+def fallback_warnings() -> Iterator[list[str]]:
+    """Hides all warnings. At the end, the list has the text of each `FallbackWarning`, on one line."""
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        yield texts
+    texts += [" ".join(str(each.message).split()) for each in caught if issubclass(each.category, FallbackWarning)]
 
 
 def warn_once(topic: object, message: str) -> None:

@@ -9,11 +9,11 @@ from torch import nn
 
 import torch_tvm_backend
 from torch_tvm_backend.tools.explanation import report
+from torch_tvm_backend.tools.explanation.call_times import Reading, gpu_overheads, split_call
 from torch_tvm_backend.tools.explanation.gather import users_name
 from torch_tvm_backend.tools.explanation.step_times import PROFILED_RUNS, DeviceEvent
-from torch_tvm_backend.tools.explanation.timeline import Measured, gpu_overheads, split_call
+from torch_tvm_backend.tools.models.blueprint import split_inputs
 from torch_tvm_backend.tools.models.decoder import Decoder
-from torch_tvm_backend.tools.models.keywords import split_inputs
 
 OPTIONS = {"strict": True, "tune": "off"}
 
@@ -77,9 +77,9 @@ def test_a_calls_time_is_split_at_the_graphs_and_their_programs():
 def test_on_a_gpu_the_host_counts_only_while_it_is_waited_for(host, idle):
     one_call = [("Memcpy DtoD", 10, 0), ("tvm_a", 30, 10), ("tvm_b", 30, 20), ("add", 10, 50)]
     events = [DeviceEvent(name, us, start + 100 * n) for n in range(PROFILED_RUNS) for name, us, start in one_call]
-    measured = Measured(call=100, ops=60, host={report.WRAPPERS: host, report.RUNTIME: host})
+    typical = Reading(100, {report.WRAPPERS: host, report.RUNTIME: host}, {})
     expected = {report.COPIES: 10, report.EAGER_KERNELS: 10, report.OVERLAP: -20, **idle}
-    assert gpu_overheads(measured, events, {"tvm_a", "tvm_b"}) == pytest.approx(expected)
+    assert gpu_overheads(typical, 60, events, {"tvm_a", "tvm_b"}) == pytest.approx(expected)
 
 
 def test_a_training_step_shows_its_backward_pass_and_is_not_told_to_freeze(device):

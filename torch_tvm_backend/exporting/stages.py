@@ -1,10 +1,11 @@
-"""The way from a model to a checked file."""
+"""`torch_tvm_backend.export`: the way from a model to a checked file."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 from ..compat.torch_internals import uncompiled
 from ..compiler import plain_pytorch
 from ..errors import ExportError
-from ..options import Options
+from ..executor.file_format import weights_beside
+from ..options import Options, parse_options
 from ..toolchain.build_job import BuildJob
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
@@ -43,8 +45,9 @@ def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
     return uncompiled(model), inputs
 
 
-def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
-    devices = {tensor.device for tensor in tensors}
+def _device_of(model: nn.Module, examples: Sequence[tracing.Example]) -> torch.device:
+    given = filter(torch.is_tensor, tree_leaves([(each.args, each.kwargs) for each in examples]))
+    devices = {tensor.device for tensor in (*given, *model.parameters())}
     if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         found = " and ".join(sorted(map(str, devices))) or "none"
         raise ExportError(f"the model's parameters and inputs must all be on the CPU or on one GPU, and are on {found}")
@@ -88,15 +91,37 @@ def _write(
     checking.check(path, device, storage, reference, limit, decides)
 
 
-def write_checked(model: Any, inputs: Any, path: Path, options: Options) -> None:
-    """The model ends as it began, whatever happens."""
-    model, inputs = _module_and_inputs(model, inputs)
-    with torch.inference_mode(False), torch.no_grad():
-        examples = tracing.examples_in(inputs, model)
-        given = filter(torch.is_tensor, tree_leaves([(each.args, each.kwargs) for each in examples]))
-        device = _device_of([*given, *model.parameters()])
-        original = Snapshot(model)
+def export(
+    model: nn.Module | ExportedProgram | str | os.PathLike[str],
+    inputs: Any,
+    path: str | os.PathLike[str],
+    options: Mapping[str, Any] | None = None,
+) -> Path:
+    """Writes the model, with its weights, as a TVM module that runs without PyTorch. Returns the file's path.
+
+    `model` is a module, an exported program, or the path of a `.pt2` file. `inputs` is a tensor, a tuple of arguments
+    or a dict of keyword arguments, or a list of these with one for each set of shapes. For an exported program, None
+    stands for its own example. The model runs on the device that its tensors are on. `options` are the backend's.
+    """
+    chosen, path = parse_options(options), Path(path)
+    if path.suffix != ".so":
+        raise ValueError(f"TVM loads a library only if its name ends in .so, and {path.name!r} does not")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent}")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder")
+    if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        raise ExportError("cannot export under autocast; convert the model, or use the option 'precision'")
+    module, inputs = _module_and_inputs(model, inputs)
+    folder = tempfile.TemporaryDirectory(prefix=".torch-tvm-", dir=path.parent)
+    with folder, torch.inference_mode(False), torch.no_grad():
+        examples, draft = tracing.examples_in(inputs, module), Path(folder.name, path.name).absolute()
+        device, original = _device_of(module, examples), Snapshot(module)
         try:
-            _write(path, model, original, examples, device, options)
-        finally:
+            _write(draft, module, original, examples, device, chosen)
+        finally:  # the model ends as it began, whatever happens
             original.restore()
+        if weights_beside(draft).exists():
+            os.replace(weights_beside(draft), weights_beside(path))
+        os.replace(draft, path)
+    return path

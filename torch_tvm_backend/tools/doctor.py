@@ -6,13 +6,12 @@ import functools
 import platform
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
 from .. import __version__
-from ..errors import FallbackWarning, ToolchainError
+from ..errors import ToolchainError, fallback_warnings
 from ..input_errors import summarize
 from ..options import default_cache_dir
 from ..toolchain.requirements import require_tvm, require_tvm_cuda
@@ -50,15 +49,13 @@ def examine() -> Iterator[Finding]:
 
 def _find(subject: str, check: Callable[[], str]) -> Finding:
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", FallbackWarning)
+        with fallback_warnings() as ours:
             detail = check()
     except _Degraded as problem:
         return Finding("warning", subject, str(problem))
     except Exception as error:
         cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
         return Finding("failed", subject, str(cause) if isinstance(cause, ToolchainError) else summarize(cause))
-    ours = [" ".join(str(each.message).split()) for each in caught if issubclass(each.category, FallbackWarning)]
     return Finding("warning" if ours else "ok", subject, " ".join(ours) or detail)
 
 

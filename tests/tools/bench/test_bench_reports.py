@@ -12,9 +12,9 @@ from rich.console import Console
 from torch_tvm_backend.tools.bench.ranking import find_regressions, mean_speedup, rank_contenders, ratio_of_medians
 from torch_tvm_backend.tools.bench.reports import charts, tables
 from torch_tvm_backend.tools.bench.reports.documents import to_html, to_markdown
-from torch_tvm_backend.tools.bench.reports.terminal import print_table
 from torch_tvm_backend.tools.bench.results import ContenderResult, Method, ModelResult, Results, read_results, to_json
 from torch_tvm_backend.tools.models import InputError
+from torch_tvm_backend.tools.text import print_table
 
 ROOT = Path(__file__).parents[3]
 

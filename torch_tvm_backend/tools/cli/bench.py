@@ -16,7 +16,6 @@ from torch_tvm_backend.tools.bench.contenders import (
 )
 from torch_tvm_backend.tools.bench.ranking import MIN_ROUNDS, find_regressions
 from torch_tvm_backend.tools.bench.reports import check_destination, tables, write_report
-from torch_tvm_backend.tools.bench.reports.terminal import print_lines, print_table
 from torch_tvm_backend.tools.bench.results import Method, ModelResult, Results, read_results
 from torch_tvm_backend.tools.bench.runner import BenchSettings, run_benchmark
 from torch_tvm_backend.tools.cli.arguments import ModelFlags, Models, with_model_flags
@@ -24,6 +23,7 @@ from torch_tvm_backend.tools.cli.console import print_error, results_console
 from torch_tvm_backend.tools.models import WORKLOADS, InputError, ModelRequest
 from torch_tvm_backend.tools.models.workloads import FIELD_WORKLOADS
 from torch_tvm_backend.tools.progress import progress_line
+from torch_tvm_backend.tools.text import print_lines, print_table
 
 logger = logging.getLogger(__name__)
 

@@ -15,6 +15,7 @@ from torch_tvm_backend.cache.records import Record
 from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.options import default_cache_dir
 from torch_tvm_backend.tools.durations import parse_duration
+from torch_tvm_backend.tools.text import count
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -49,12 +50,8 @@ def _matching(root: Path, match: str) -> list[Record]:
     return sorted(found, key=lambda record: (record.device, record.toolchain, record.summary, record.op))
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def _files(entries: list[inventory.Entry], noun: str) -> str:
-    return f"{_count(len(entries), noun)} ({sum(entry.size for entry in entries) / 2**20:.1f} MiB)"
+    return f"{count(len(entries), noun)} ({sum(entry.size for entry in entries) / 2**20:.1f} MiB)"
 
 
 @app.command("list", epilog="Example: torch-tvm cache list --match conv")
@@ -71,7 +68,7 @@ def list_(match: Match = "", cache_dir: CacheDir = None) -> None:
         print(f"  {time:>12}  {best.family if best else '-':<12}  {record.effort:<5}  {record.summary}{note}")
     if workloads:
         print("From old logs", *(each for each in workloads if match.lower() in each), sep="\n  ")
-    print(f"{root}: {_count(len(records), 'record')}, {_files(inventory.entries(root, 'kernels'), 'built kernel')}")
+    print(f"{root}: {count(len(records), 'record')}, {_files(inventory.entries(root, 'kernels'), 'built kernel')}")
 
 
 @app.command(epilog="Example: torch-tvm cache export records.jsonl --match H100")
@@ -94,7 +91,7 @@ def export(
             file.write_text(text)
         else:
             write_atomically(file.resolve(), text.encode())
-    print(f"wrote {_count(len(records), 'record')} to {file}")
+    print(f"wrote {count(len(records), 'record')} to {file}")
 
 
 @app.command("import", epilog="Example: torch-tvm cache import records.jsonl ansor.json autotvm.log")
@@ -114,9 +111,9 @@ def import_(
         if not (result.added or result.kept or result.workloads):
             raise InputError(f"nothing in {file} can be imported; give an export, or a log of Ansor or AutoTVM")
         if result.added or result.kept:
-            print(f"added {_count(result.added, 'record')}; the cache already had {result.kept} at least as good")
+            print(f"added {count(result.added, 'record')}; the cache already had {result.kept} at least as good")
         if result.workloads:
-            print(f"recovered {_count(len(result.workloads), 'workload')}; tune them with: torch-tvm warmup --imported")
+            print(f"recovered {count(len(result.workloads), 'workload')}; tune them with: torch-tvm warmup --imported")
 
 
 @app.command(epilog="Example: torch-tvm cache prune --max-mb 200 --unused-for 30d")

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from torch_tvm_backend.toolchain.requirements import import_tvm, require_tvm_cuda
+from torch_tvm_backend.toolchain.requirements import require_tvm_cuda
 from torch_tvm_backend.tools.cli.arguments import Model, ModelFlags, with_model_flags
 from torch_tvm_backend.tools.cli.console import results_console
 from torch_tvm_backend.tools.models import InputError, ModelRequest
 from torch_tvm_backend.tools.models.parsing import OptionValue
 from torch_tvm_backend.tools.progress import progress_line
+from torch_tvm_backend.tools.text import print_lines
 
 EXAMPLES = """\b
 Examples:
@@ -33,7 +34,6 @@ def explain(
     requests = flags.requests([model], train)
     if dump is not None:
         _make_folder(dump, len(requests))
-    import_tvm()
     from torch_tvm_backend.tools.explanation.gather import gather
     from torch_tvm_backend.tools.explanation.report import PIPED_WIDTH
     from torch_tvm_backend.tools.models.loader import load_request, run_eagerly
@@ -48,8 +48,8 @@ def explain(
                 require_tvm_cuda()
             show(f"{request.name}: compiling and timing")
             how_to_tune = "--options tune=full" if train else _warmup_command(request, flags.backend_options)
-            explanation = gather(loaded.module, loaded.inputs, flags.backend_options, dump, how_to_tune, train=train)
-        console.print(request.name, style="bold", markup=False, highlight=False, emoji=False, soft_wrap=True)
+            explanation = gather(loaded.module, loaded.inputs, {}, flags.backend_options, dump, train, how_to_tune)
+        print_lines(console, [request.name], "bold")
         explanation.show(console)
 
 

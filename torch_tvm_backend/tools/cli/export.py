@@ -33,7 +33,7 @@ def export(
     if output.suffix != ".so" or not output.parent.is_dir() or output.is_dir():
         raise InputError(f"cannot write {output}; name a file that ends in .so, in a folder that exists")
 
-    from torch_tvm_backend.exporting import run
+    from torch_tvm_backend.exporting import stages
     from torch_tvm_backend.tools.models.blueprint import KeywordCall
     from torch_tvm_backend.tools.models.loader import load_request
 
@@ -43,7 +43,7 @@ def export(
     if isinstance(module, KeywordCall) and len(module.names) == len(first.inputs):  # so the inputs keep their names
         module, examples = module.module, [dict(zip(module.names, each, strict=True)) for each in examples]
     try:
-        manifest = read_manifest(run.export(module, examples, output, flags.backend_options))
+        manifest = read_manifest(stages.export(module, examples, output, flags.backend_options))
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from None
     for path in [output] if manifest["weights"] == "embedded" else [output, weights_beside(output)]:

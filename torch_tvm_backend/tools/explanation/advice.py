@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ...options import Options
-from ..bench.reports.tables import figure
-from .report import BEFORE_GRAPHS, BETWEEN_GRAPHS, COPIES, RUNTIME, WRAPPERS, Explanation, Op, count
+from ..text import count, figure
+from .report import BEFORE_GRAPHS, BETWEEN_GRAPHS, COPIES, RUNTIME, WRAPPERS, Explanation, Op
 
 _WORTH_SAYING = 0.05  # of a call
 _DOMINANT = 0.3

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,74 +24,88 @@ from ...passes.memory.schedule import may_be_captured
 from ...passes.memory.weights import is_weight_step
 from ...toolchain.builds import KernelStore, kernel_store
 from ...toolchain.machine import target_for
-from ..models.blueprint import KeywordCall
+from ..models.blueprint import KeywordCall, split_inputs
 from ..models.training import Training
 from .advice import advise
-from .call_times import time_call
+from .call_times import gpu_overheads, time_call
 from .dump import dump_program
 from .report import Explanation, Op, RunnerUp
 from .roofline import roofline_us
-from .step_times import StepClock, profile_steps
-from .timeline import Measured, overheads
-from .trace import Compiler, GraphRun, traced
+from .step_times import StepClock, profile_device, profile_steps
+from .trace import GraphRun, Trace, graph_breaks
+
+
+def explain(
+    model: Callable[..., Any],
+    *inputs: Any,
+    options: Mapping[str, Any] | None = None,
+    dump: str | os.PathLike[str] | None = None,
+    train: bool = False,
+    **keywords: Any,
+) -> Explanation:
+    """Compile `model` with the backend's `options`, and time each op on `inputs`. Print the result to read it.
+
+    Inputs may also be given by name, or as one mapping such as a tokenizer's. Axes that are marked as dynamic are
+    compiled so. With `train`, gradients are on, and `model` is a function that takes a whole training step. It is
+    called many times. `dump` names a folder for the Relax, TIR and CUDA source. Like `torch._dynamo.explain`, this
+    resets Dynamo, so other functions compile again.
+    """
+    inputs, keywords = split_inputs(model, inputs, keywords)
+    return gather(uncompiled(model), inputs, keywords, options or {}, None if dump is None else Path(dump), train)
 
 
 def gather(
     model: Callable[..., Any],
     inputs: Sequence[Any],
+    keywords: Mapping[str, Any],
     options: Mapping[str, Any],
     dump: Path | None,
+    train: bool,
     how_to_tune: str = "torch_tvm_backend.warmup(model, inputs)",
-    *,
-    keywords: Mapping[str, Any] | None = None,
-    train: bool = False,
 ) -> Explanation:
-    chosen, original = parse_options(options), uncompiled(model)
-
-    def call_with(compiler: Compiler) -> Callable[[], object]:
-        if isinstance(original, Training):
-            original.use(compiler(original.loss))
-            return partial(original.step, *inputs)
-        return partial(compiler(original), *inputs, **keywords or {})
-
-    modules = _module_names(original)
-    with torch.set_grad_enabled(train), traced(call_with, options) as trace:
-        programs = [run.compilation.program for run in trace.runs]
-        gpus = (program.main.device for program in programs if program.main.device.type == "cuda")
-        device = next(gpus, torch.device("cpu"))
-        stores = [kernel_store(chosen.cache_dir, target_for(program.main.device)) for program in programs]
-        built = list(zip(trace.runs, stores, strict=True))
-        clocks = [StepClock(run.compilation, kernels.load) for run, kernels in built if not run.on_gpu]
-        eager = trace.call if isinstance(original, Training) else call_with(lambda function: function)
-        times = time_call(trace, eager, device, clocks)
+    chosen, trace = parse_options(options), Trace(options)
+    with torch.set_grad_enabled(train), contextlib.ExitStack() as on_exit:
+        torch.compiler.reset()  # what Dynamo has cached would not be compiled again, and so not be observed
+        on_exit.callback(torch.compiler.reset)
+        if isinstance(model, Training):
+            model.use(trace.compile(model.loss))
+            call = eager = partial(model.step, *inputs)
+        else:
+            call, eager = (partial(each, *inputs, **keywords) for each in (trace.compile(model), model))
+        runs, warnings = trace.record(call)
+        programs = [run.compilation.program for run in runs]
+        device = next((run.device for run in runs if run.device.type == "cuda"), torch.device("cpu"))
+        built = [(run, kernel_store(chosen.cache_dir, target_for(run.device))) for run in runs]
+        clocks = [StepClock(run.compilation, kernels.load) for run, kernels in built if run.device.type == "cpu"]
+        typical, host_us, eager_us = time_call(call, eager, trace.graph_spans, device, clocks)
         refusals = [program.capture_refusal for program in programs if program.capture_refusal]
         facts = Explanation(
             device=target_for(device).name,
             on_gpu=device.type == "cuda",
-            call_us=times.call_us,
-            host_us=times.host_us,
-            eager_us=times.eager_us,
+            call_us=typical.call,
+            host_us=host_us,
+            eager_us=eager_us,
+            overheads=typical.host,
             graphs=len(programs),
             cuda_graphs=sum(bool(program.replays) for program in programs),
-            graph_breaks=trace.graph_breaks,
+            graph_breaks=graph_breaks(),
             refused_captures=refusals,
-            failures=[text for text in trace.warnings if not any(refusal in text for refusal in refusals)],
+            failures=[text for text in warnings if not any(refusal in text for refusal in refusals)],
             training=train,
-            sizes=trace.sizes,
+            sizes=list(dict.fromkeys(trace.describe_sizes(runs))),
         )
         in_ops: set[str] = set()
         for number, (run, kernels) in enumerate(built):
-            if run.on_gpu:
+            if run.device.type == "cuda":
                 step_us, launched = profile_steps(run.compilation, run.args, run.sizes, kernels.load)
                 in_ops |= launched
             else:
-                step_us = {step: times.parts.steps.get(step, 0) / run.calls for step in run.compilation.graph.steps}
-            with torch.no_grad():
-                _add_ops(facts, run, step_us, kernels, modules)
+                step_us = {step: typical.steps.get(step, 0) / run.calls for step in run.compilation.graph.steps}
+            _add_ops(facts, run, step_us, kernels, _module_names(model))
             if dump is not None:
                 dump_program(run.compilation, kernels, dump, f"graph{number}")
-        measured = Measured(facts.call_us, facts.total_us, times.parts.host)
-        facts.overheads = overheads(measured, trace.call, device, in_ops)
+        if facts.on_gpu:
+            facts.overheads = gpu_overheads(typical, facts.total_us, profile_device(call, device), in_ops)
     facts.advice = advise(facts, chosen, how_to_tune)
     if dump is not None and programs:
         lines = (f"{name}\t{' '.join(op.modules)}\t{op.summary}\n" for op in facts.ops for name in op.kernel_names)
@@ -105,6 +120,7 @@ def _module_names(model: object) -> set[str] | None:
     return {name for name, _ in model.named_modules()} if isinstance(model, torch.nn.Module) else None
 
 
+@torch.no_grad()
 def _add_ops(
     facts: Explanation,
     run: GraphRun,
@@ -122,9 +138,7 @@ def _add_ops(
             parts.setdefault(choice.step, (choice, []))[1].append(step)
     for choice, steps in parts.values():
         names = tuple(kernels.job(step).name for step in steps if isinstance(step, Launch))
-        op = _op(choice, steps, sum(times[step] for step in steps) if times else None, names, run)
-        own_names = filter(None, (users_name(path, modules) for path in op.modules))
-        facts.ops.append(replace(op, modules=tuple(dict.fromkeys(own_names))))
+        facts.ops.append(_op(choice, steps, sum(times[step] for step in steps) if times else None, names, run, modules))
 
 
 def users_name(path: str, modules: Collection[str] | None) -> str:
@@ -139,25 +153,33 @@ def users_name(path: str, modules: Collection[str] | None) -> str:
     return ".".join(part for part in parts if part not in ("G", "L") and not part.startswith("__"))
 
 
-def _op(choice: Choice, steps: list[Step], us: float | None, names: tuple[str, ...], run: GraphRun) -> Op:
-    step, winner, device = choice.step, choice.winner, run.compilation.program.main.device
+def _op(
+    choice: Choice,
+    steps: list[Step],
+    us: float | None,
+    names: tuple[str, ...],
+    run: GraphRun,
+    modules: Collection[str] | None,
+) -> Op:
+    step, winner, device = choice.step, choice.winner, run.device
     others = [
         RunnerUp(_kernel(trial), trial.us, 0 if run.compilation.options.freeze else trial.weights_us)
         for trial in choice.trials
         if trial != winner and trial.us is not None and not trial.error
     ]
-    point = dict(zip(run.compilation.graph.symbols, run.sizes, strict=True))
-    sized = at(step, point) if point else step
+    sized = at(step, run.symbol_values) if run.sizes else step
     untimed = winner is not None and winner.us is None
     return Op(
-        modules=tuple(dict.fromkeys(origin.module for origin in step.origins if origin.module)),
+        modules=tuple(
+            dict.fromkeys(filter(None, (users_name(each.module, modules) for each in step.origins if each.module)))
+        ),
         summary=sized.summary(),
         kernel=_kernel(winner) if winner else getattr(step, "name", ""),
         reason="support" if isinstance(step, Call) and not step.fallback_reason else choice.reason,
         us=us,
         calls=run.calls,
         race_us=winner.us if winner else None,
-        raced_at_this_size=not point or not symbols_of(step),
+        raced_at_this_size=not run.sizes or not symbols_of(step),
         runners_up=tuple(sorted(others, key=lambda other: other.us + other.weights_us)),
         roofline_us=roofline_us(sized, device),
         fallback_reason=step.fallback_reason if isinstance(step, Call) else "",

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from rich.console import Console
 
-from ..bench.reports.tables import Table, figure
-from ..bench.reports.terminal import print_lines, print_table
+from ..text import Row, Table, count, figure, print_lines, print_table
 
 _RUNNERS_UP = 2
 PIPED_WIDTH = 120
@@ -124,26 +123,24 @@ class Explanation:
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
     def _table(self, *, brief: bool) -> Table:
-        text = ["Module", "Op", "Kernel", "Why", *([] if brief else ["Runners-up, µs"])]
-        header = [*text, *([] if brief else ["Race µs"]), "µs", "Share", "Roofline"]
         parts = {"preparing weights": self.weights_us, **self.overheads}
-        timed = [(op.total_us, self._cells(op, brief)) for op in self.ops]
-        timed += [(us, self._part_cells(name, us)) for name, us in parts.items() if us]
+        timed = [(op.total_us, self._op_row(op, brief)) for op in self.ops]
+        timed += [(us, self._part_row(name, us)) for name, us in parts.items() if us]
         rows = [row for _, row in sorted(timed, key=lambda pair: -pair[0])]
-        rows.append(self._part_cells("not attributed", self.unattributed_us))
+        rows.append(self._part_row("not attributed", self.unattributed_us))
         notes = []
         if any(op.slower_than_raced for op in self.ops):
             notes.append("! marks an op that is much slower in the model than it was in its race.")
         if brief:
             notes.append("A wider terminal, or COLUMNS=200, also gets each kernel's config and its race.")
-        cells = [[row.get(column) or "-" for column in header] for row in rows]
-        return Table("The call, slowest part first", header, cells, notes, text_columns=len(text))
+        return Table("The call, slowest part first", rows, notes, text_columns=4 if brief else 5)
 
-    def _part_cells(self, name: str, us: float) -> dict[str, str]:
+    def _part_row(self, name: str, us: float) -> Row:
         us = round(us, 2) + 0.0  # a remainder may be a rounding error of either sign
-        return {"Op": name, "µs": ("-" if us < 0 else "") + figure(abs(us)), "Share": self.share(us)}
+        cells = {"Op": name, "µs": ("-" if us < 0 else "") + figure(abs(us)), "Share": self.share(us)}
+        return dict.fromkeys(self._op_row(self.ops[0], brief=True)) | cells  # the columns keep an op's order
 
-    def _cells(self, op: Op, brief: bool) -> dict[str, str]:
+    def _op_row(self, op: Op, brief: bool) -> Row:
         first, *others = op.modules or [""]
         kernel = "PyTorch" if op.reason in ("fallback", "support") and not op.kernel_names else op.kernel
         return {
@@ -151,13 +148,9 @@ class Explanation:
             "Op": op.summary + (f", run {op.calls} times" if op.calls > 1 else ""),
             "Kernel": kernel.partition(" ")[0] if brief else kernel,
             "Why": op.reason,
-            "Runners-up, µs": "; ".join(map(str, op.runners_up[:_RUNNERS_UP])),
-            "Race µs": figure(op.race_us),
-            "µs": ("! " if op.slower_than_raced else "") + figure(op.us),
+            "Runners-up, µs": None if brief else "; ".join(map(str, op.runners_up[:_RUNNERS_UP])),
+            "Race µs": None if brief or op.race_us is None else figure(op.race_us),
+            "µs": "" if op.us is None else ("! " if op.slower_than_raced else "") + figure(op.us),
             "Share": self.share(op.total_us),
             "Roofline": f"{op.roofline_us / op.us:.0%}" if op.us and op.roofline_us else "",
         }
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

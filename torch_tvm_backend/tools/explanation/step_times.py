@@ -38,11 +38,6 @@ class DeviceEvent(NamedTuple):
     start: float
 
 
-class StepTimes(NamedTuple):
-    us: dict[Step, float]  # medians; empty if the profiler missed kernels
-    kernels: set[str]  # the names of all that the steps ran on a GPU
-
-
 def _marked(compilation: Compilation, load: KernelLoader, mark: Callable[[], None]) -> Executable:
     """The program with a mark after each step. Two more at the start delimit a run."""
     graph = compilation.graph
@@ -73,8 +68,13 @@ class StepClock:
 
 
 @torch.no_grad()
-def profile_steps(compilation: Compilation, args: Sequence[Any], sizes: Sequence[int], load: KernelLoader) -> StepTimes:
-    """Times a GPU program's steps in separate runs, on a real call's arguments."""
+def profile_steps(
+    compilation: Compilation, args: Sequence[Any], sizes: Sequence[int], load: KernelLoader
+) -> tuple[dict[Step, float], set[str]]:
+    """Times a GPU program's steps in separate runs, on a real call's arguments.
+
+    Returns their medians, or none if the profiler missed kernels, and the names of all the kernels that they ran.
+    """
     program, steps = compilation.program, compilation.graph.steps
     with torch.cuda.device(program.main.device):
         arguments = [*args, *program.prepare(args)] if program.prepare else args
@@ -82,12 +82,13 @@ def profile_steps(compilation: Compilation, args: Sequence[Any], sizes: Sequence
         events = profile_device(lambda: executable(arguments), program.main.device)
     runs = split_at_marks([(event.name, event.us) for event in events], steps)
     medians = dict(zip(steps, map(median, zip(*runs, strict=True)), strict=True)) if runs else {}
-    return StepTimes(medians, {event.name for event in events})
+    return medians, {event.name for event in events}
 
 
 def profile_device(run: Callable[[], object], device: torch.device) -> list[DeviceEvent]:
     """The GPU's events in PROFILED_RUNS runs, in order."""
-    events = sorted(profiled(run, PROFILED_RUNS, device), key=lambda event: event.time_range.start)
+    with torch.cuda.device(device):
+        events = sorted(profiled(run, PROFILED_RUNS, device), key=lambda event: event.time_range.start)
     return [DeviceEvent(event.name, event.time_range.elapsed_us(), event.time_range.start) for event in events]
 
 

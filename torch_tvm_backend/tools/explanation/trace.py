@@ -1,9 +1,7 @@
-"""Compiles a model afresh, and watches what one call of it runs."""
+"""Compiles a model afresh, and watches one call of it from outside, so that ordinary calls pay nothing for that."""
 
 from __future__ import annotations
 
-import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,87 +11,101 @@ import torch
 
 from ... import errors
 from ...compat.dynamo import graph_break_reasons, shape_env
-from ...compiler import Compilation, observe
+from ...compat.shape_env import env_of, guards_on, name_of, pinned_in_tracing
+from ...compiler import Compilation, compile_module, observe
+from ...frontend import specialize
 from ...hook import tvm_backend
+from ...ir.size import Size, evaluate, highest, lowest
+from ...ir.size import gcd as known_factor
+from ...lowering import SIZES
 from ...runtime.program import Program
-from .sizes import pinned_by_dynamo, recording_modules, served_by
-from .timeline import Stopwatch
+from .call_times import Span, timed
 
 _WARM_UP_CALLS = 3  # a CUDA graph is captured on the second
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class GraphRun:
+    """A program that the call runs, with the arguments of its first run."""
+
     compilation: Compilation
     args: list[Any]
     sizes: tuple[int, ...]
-    calls: int
+    calls: int = 0
 
     @property
-    def on_gpu(self) -> bool:
-        return self.compilation.program.main.device.type == "cuda"
+    def device(self) -> torch.device:
+        return self.compilation.program.main.device
 
-
-@dataclass(frozen=True)
-class Trace:
-    call: Callable[[], object]
-    stopwatch: Stopwatch
-    runs: list[GraphRun]
-    graph_breaks: list[str]
-    warnings: list[str]
-    sizes: list[str]
-
-
-@contextlib.contextmanager
-def traced(prepare: Callable[[Compiler], Callable[[], object]], options: Mapping[str, Any]) -> Iterator[Trace]:
-    """`prepare` compiles what it needs with the function that it is given, and returns the call to explain."""
-    torch.compiler.reset()  # what Dynamo has cached would not be compiled again, and so not be observed
-    errors.forget_warnings()
-    stopwatch, envs = Stopwatch(), []
-
-    def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        envs.append(shape_env())
-        return stopwatch.watching_graph(tvm_backend(module, inputs, options={**options, "background": False}))
-
-    call = prepare(lambda function: torch.compile(function, backend=backend, dynamic=False))
-    try:
-        with observe() as compilations, recording_modules() as modules, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", errors.FallbackWarning)
-            for _ in range(_WARM_UP_CALLS):
-                call()
-            with _recording_calls() as calls:
-                call()
-        runs = [GraphRun(c, *made[0], len(made)) for c in compilations if (made := calls.get(c.program))]
-        ours = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, errors.FallbackWarning)]
-        sizes = [line for env in envs for line in pinned_by_dynamo(env)]
-        programs = ((run.compilation.program, run.sizes) for run in runs)
-        sizes += [line for program, values in programs for line in served_by(program, modules[program], values)]
-        yield Trace(call, stopwatch, runs, _graph_breaks(), ours, list(dict.fromkeys(sizes)))
-    finally:
-        torch.compiler.reset()
+    @property
+    def symbol_values(self) -> dict[Any, int]:
+        return dict(zip(self.compilation.graph.symbols, self.sizes, strict=True))
 
 
 class _Recorded(list[Any]):
     """A copy of the arguments, out of which a run may take the donated ones."""
 
 
-@contextlib.contextmanager
-def _recording_calls() -> Iterator[dict[Program, list[tuple[list[Any], tuple[int, ...]]]]]:
-    """Done from outside, so that ordinary calls pay nothing for it."""
-    calls: dict[Program, list[tuple[list[Any], tuple[int, ...]]]] = {}
-    original = Program.__call__
+class Trace:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = {**options, "background": False}
+        self._envs: list[Any] = []
+        self._modules: dict[Program | None, torch.fx.GraphModule] = {}  # each program's ATen graph
+        self.graph_spans: list[Span] = []  # when the host was in a graph, which is what the backend gave Dynamo
 
-    def recorded(self: Program, args: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
-        if not isinstance(args, _Recorded):  # it calls itself to change device
-            calls.setdefault(self, []).append((list(args), sizes))
-        return original(self, _Recorded(args), sizes)
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+            self._envs.append(shape_env())
+            return timed(tvm_backend(module, inputs, options=self._options), self.graph_spans)
 
-    with mock.patch.object(Program, "__call__", recorded):
-        yield calls
+        return torch.compile(function, backend=backend, dynamic=False)
+
+    def record(self, call: Callable[[], object]) -> tuple[list[GraphRun], list[str]]:
+        """Returns what a warm call runs, and the backend's warnings."""
+        runs: dict[Program, GraphRun] = {}
+
+        def recorded(program: Program, args: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
+            if not isinstance(args, _Recorded):  # it calls itself to change device
+                for compilation in (each for each in compilations if each.program is program):
+                    runs.setdefault(program, GraphRun(compilation, list(args), sizes)).calls += 1
+            return original(program, _Recorded(args), sizes)
+
+        def compiled(module: torch.fx.GraphModule, *more: Any) -> Program | None:
+            self._modules[program := compile_module(module, *more)] = module
+            return program
+
+        errors.forget_warnings()
+        original = Program.__call__
+        with (
+            observe() as compilations,
+            errors.fallback_warnings() as warnings,
+            mock.patch.object(specialize, "compile_module", compiled),
+        ):
+            for _ in range(_WARM_UP_CALLS):
+                call()
+            with mock.patch.object(Program, "__call__", recorded):
+                call()
+        return list(runs.values()), warnings
+
+    def describe_sizes(self, runs: Sequence[GraphRun]) -> Iterator[str]:
+        """Which source line pinned a size, and which range serves each of the others."""
+        for env in self._envs:
+            for each, value, where in pinned_in_tracing(env):
+                yield f"{name_of(each, env)} is pinned to {value} by {where}"
+        for run in runs:
+            env = env_of(self._modules[run.compilation.program])
+            for each, size in self._modules[run.compilation.program].meta.get(SIZES, {}).items():
+                name = name_of(each, env)
+                if isinstance(size, Size):
+                    step = known_factor(size - lowest(size))
+                    span = f"{lowest(size)}..{highest(size)}{f'/{step}' if step > 1 else ''}"
+                    yield f"{name} = {evaluate(size, run.symbol_values)} is served by the range {span}"
+                else:
+                    causes = guards_on(each, env) if abs(size) > 1 else []
+                    yield "; ".join([f"{name} = {size} has a plan of its own", *causes[:2]])
 
 
-def _graph_breaks() -> list[str]:
+def graph_breaks() -> list[str]:
     places = []
     for each in graph_break_reasons():
         where = f" at {each.user_stack[-1].filename}:{each.user_stack[-1].lineno}" if each.user_stack else ""

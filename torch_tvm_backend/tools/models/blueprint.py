@@ -1,6 +1,7 @@
-"""What every source of models returns."""
+"""What every source of models returns: a module, and inputs that are all positional."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_tvm_backend.compat.torch_internals import uncompiled
 from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.tools.models.parsing import Shape
 
@@ -46,6 +48,21 @@ class KeywordCall(nn.Module):
     def forward(self, *inputs: Any) -> Any:
         split = len(inputs) - len(self.names)
         return self.module(*inputs[:split], **dict(zip(self.names, inputs[split:], strict=True)))
+
+
+def signature_of(model: Callable[..., Any]) -> inspect.Signature:
+    original = uncompiled(model)
+    return inspect.signature(getattr(original, "forward", original))
+
+
+def split_inputs(
+    model: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A lone mapping whose keys all name parameters of the model holds keyword inputs. Any other is an input."""
+    lone = inputs[0] if len(inputs) == 1 else None
+    if isinstance(lone, Mapping) and lone and lone.keys() <= signature_of(model).parameters.keys():
+        return (), {**lone, **keywords}
+    return tuple(inputs), dict(keywords)
 
 
 def with_examples(module: nn.Module, examples: Inputs) -> Blueprint:

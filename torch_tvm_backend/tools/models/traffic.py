@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
 import random
@@ -13,9 +12,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ...compat.dynamo import maybe_mark_dynamic
-from ...compat.torch_internals import uncompiled
 from ...input_errors import InputError
-from .blueprint import Inputs, KeywordCall, tensors_in
+from .blueprint import Inputs, KeywordCall, signature_of, tensors_in
 
 Choice = tuple[int, ...]  # for each name, a place in its ranges
 
@@ -138,8 +136,7 @@ def axes_of_dynamic_shapes(model: Callable[..., Any], inputs: Inputs, dynamic_sh
     """As `torch.export` takes them: for each argument, by name or in order, its axes' `Dim`s."""
     if not isinstance(dynamic_shapes, Mapping):
         return list(_axes_in(inputs, dynamic_shapes, ()))
-    keywords = model.names if isinstance(model, KeywordCall) else ()
-    function = uncompiled(model.module if isinstance(model, KeywordCall) else model)
+    function, keywords = (model.module, model.names) if isinstance(model, KeywordCall) else (model, ())
     split = len(inputs) - len(keywords)
-    positional = inspect.signature(getattr(function, "forward", function)).bind_partial(*inputs[:split]).arguments
+    positional = signature_of(function).bind_partial(*inputs[:split]).arguments
     return list(_axes_in({**positional, **dict(zip(keywords, inputs[split:], strict=True))}, dynamic_shapes, ()))

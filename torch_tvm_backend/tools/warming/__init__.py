@@ -1,15 +1,19 @@
-"""Filling the cache ahead of time. Importing this package does not import torch."""
+"""Filling the cache ahead of time."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...input_errors import InputError
 from ...options import parse_options
-
-if TYPE_CHECKING:
-    from .report import Report
+from ..durations import parse_duration
+from ..models import load
+from ..models.blueprint import KeywordCall, split_inputs
+from ..models.traffic import Traffic, axes_of_dynamic_shapes
+from .report import Report
+from .run import warm, with_varying_axes
 
 
 def warmup(
@@ -31,17 +35,7 @@ def warmup(
     `budget` is seconds, or text such as "90s" or "5m". `options` are those that you will give to `torch.compile`.
     `ray` is the address of a Ray cluster to spread the work over.
     """
-    start = time.monotonic()
-    from ..durations import parse_duration
-    from ..models import InputError, load
-
-    seconds = parse_duration(budget)
-    from ..models.blueprint import KeywordCall
-    from ..models.keywords import split_inputs
-    from ..models.traffic import Traffic, axes_of_dynamic_shapes
-    from .run import warm, with_varying_axes
-
-    chosen = parse_options(options)
+    start, seconds, chosen = time.monotonic(), parse_duration(budget), parse_options(options)
     if isinstance(model, str):
         loaded = load(model)
         model, inputs = loaded.module, loaded.inputs if inputs is None else inputs

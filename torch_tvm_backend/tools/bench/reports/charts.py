@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch_tvm_backend.tools.bench.ranking import mean_speedup
-from torch_tvm_backend.tools.bench.reports.tables import figure, format_shapes, printable, throughput
+from torch_tvm_backend.tools.bench.reports.tables import format_shapes, throughput
 from torch_tvm_backend.tools.bench.results import ContenderResult, ModelResult, Results
+from torch_tvm_backend.tools.text import figure, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Eager comes first, and gets the grey.
 _PALETTE = ("#999999", "#e69f00", "#56b4e9", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#f0e442")

@@ -7,6 +7,7 @@ from markdown_it import MarkdownIt
 
 from torch_tvm_backend.tools.bench.reports import charts, tables
 from torch_tvm_backend.tools.bench.results import Results
+from torch_tvm_backend.tools.text import Table, printable
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -45,7 +46,7 @@ def _introduction(results: Results) -> str:
     return "\n".join(["# Benchmark results\n", *map(_escape, tables.describe_run(results))])
 
 
-def _section(table: tables.Table) -> str:
+def _section(table: Table) -> str:
     header, *rows = (f"| {' | '.join(map(_escape, row))} |" for row in (table.header, *table.rows))
     grid = ["\n".join([header, "|---|" + "--:|" * (len(table.header) - 1), *rows])] if rows else []
     return "\n\n".join([f"## {_escape(table.title)}", *grid, *map(_escape, table.notes)])
@@ -54,4 +55,4 @@ def _section(table: tables.Table) -> str:
 def _escape(text: str) -> str:
     # An underscore inside a word is never markup, and most names have one.
     markup = r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])"
-    return html.escape(re.sub(markup, r"\\\g<0>", tables.printable(text)), quote=False)
+    return html.escape(re.sub(markup, r"\\\g<0>", printable(text)), quote=False)

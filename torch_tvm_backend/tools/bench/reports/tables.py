@@ -1,38 +1,15 @@
-"""The words and figures of a report, as plain text that each format escapes in its own way."""
+"""The words and figures of a report."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from statistics import quantiles
 
 from torch_tvm_backend.tools.bench.contenders import OUR_BACKENDS
 from torch_tvm_backend.tools.bench.ranking import mean_speedup
 from torch_tvm_backend.tools.bench.results import ContenderResult, ModelResult, Results
 from torch_tvm_backend.tools.models.workloads import FIELD_WORKLOADS
+from torch_tvm_backend.tools.text import Row, Table, figure
 
 _OUR_KERNEL_PREFIX = "tvm_"
-_ABSENT = "-"
-
-
-@dataclass(frozen=True)
-class Table:
-    """The first columns hold text, and the others figures."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    notes: list[str] = field(default_factory=list)
-    text_columns: int = 1
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def figure(value: float | None) -> str:
-    """Three significant digits, without an exponent."""
-    if value is None:
-        return _ABSENT
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def format_shapes(shapes: Sequence[Sequence[int]]) -> str:
@@ -59,56 +36,45 @@ def describe_run(results: Results) -> list[str]:
 
 
 def model_table(model: ModelResult) -> Table:
-    columns: dict[str, Callable[[ContenderResult], str]] = {
-        "ms": lambda entry: figure(entry.median_ms),
-        "Spread": _spread,
-        "Speed-up [95%]": lambda entry: _speedup_with_interval(model, entry),
-        "Items/s": lambda entry: figure(throughput(model, entry)),
-        "Host ms": lambda entry: figure(entry.host_ms),
-        "First s": lambda entry: _seconds(entry.first_call_s),
-        "MiB": lambda entry: figure(entry.peak_memory_bytes and entry.peak_memory_bytes / 2**20),
-        "Error": _error,
-    }
-    if any(entry.p99_ms for entry in model.contenders):
-        del columns["ms"], columns["Items/s"]
-        columns = {
-            "Mean ms": lambda entry: figure(entry.median_ms),
-            "p99 ms": lambda entry: figure(entry.p99_ms),
-            "First sight ms": lambda entry: figure(entry.first_sight_ms),
-            **columns,
+    has_traffic = any(entry.p99_ms for entry in model.contenders)
+
+    def row(entry: ContenderResult) -> Row:
+        return {
+            "Contender": entry.name,
+            "Mean ms" if has_traffic else "ms": _figure(entry.median_ms),
+            "p99 ms": _figure(entry.p99_ms),
+            "First sight ms": _figure(entry.first_sight_ms),
+            "Spread": _spread(entry),
+            "Speed-up [95%]": _speedup_with_interval(model, entry),
+            "Items/s": _figure(throughput(model, entry)),
+            "Host ms": _figure(entry.host_ms),
+            "First s": _seconds(entry.first_call_s),
+            "MiB": _figure(entry.peak_memory_bytes and entry.peak_memory_bytes / 2**20),
+            "Error": None if entry.error is None else f"{entry.error:.1e}{'' if entry.within_bound else '*'}",
         }
-    if all(entry.peak_memory_bytes is None for entry in model.contenders):
-        del columns["MiB"]
-    rows = [[entry.name, *(cell(entry) for cell in columns.values())] for entry in model.contenders]
-    inputs = "" if "p99 ms" in columns else format_shapes(model.shapes)
+
+    inputs = "" if has_traffic else format_shapes(model.shapes)
     title = f"{model.name} ({', '.join(filter(None, (inputs, model.dtype)))})" if inputs else model.name
-    return Table(title, ["Contender", *columns], rows, _model_notes(model))
+    return Table(title, list(map(row, model.contenders)), _model_notes(model))
 
 
 def summary_table(results: Results) -> Table:
-    names = results.contender_names
-    rows = [[model.name, *(_summary_cell(model.contender(name)) for name in names)] for model in results.models]
-    rows.append(["Geometric mean", *(_mean_cell(results, name) for name in names)])
-    return Table("Milliseconds per call (best peer's time / this time)", ["Model", *names], rows)
+    means = {"Model": "Geometric mean", **{name: _mean_cell(results, name) for name in results.contender_names}}
+    return Table("Milliseconds per call (best peer's time / this time)", [*_grid(results, _summary_cell), means])
 
 
 def later_tables(results: Results) -> list[Table]:
     """What is measured after the timing, where it was asked for."""
-    tables = [_grid(results, "First call in a new process, in seconds: cold / warm", _fresh_starts)]
+    tables = [Table("First call in a new process, in seconds: cold / warm", _grid(results, _fresh_starts))]
     if "cuda" in results.environment:  # on a CPU the profiler sees only PyTorch's ops
-        tables.append(_grid(results, "Share of kernel time in TVM's kernels", _our_share))
-    return [table for table in tables if table.rows]
+        tables.append(Table("Share of kernel time in TVM's kernels", _grid(results, _our_share)))
+    return [table for table in tables if len(table.header) > 1]
 
 
-def _grid(results: Results, title: str, cell: Callable[[ContenderResult], str | None]) -> Table:
-    cells = [{entry.name: text for entry in model.contenders if (text := cell(entry))} for model in results.models]
-    names = [name for name in results.contender_names if any(name in row for row in cells)]
-    rows = [
-        [model.name, *(row.get(name, _ABSENT) for name in names)]
-        for model, row in zip(results.models, cells, strict=True)
-        if row
+def _grid(results: Results, cell: Callable[[ContenderResult], str | None]) -> list[Row]:
+    return [
+        {"Model": model.name, **{entry.name: cell(entry) for entry in model.contenders}} for model in results.models
     ]
-    return Table(title, ["Model", *names], rows)
 
 
 def _model_notes(model: ModelResult) -> list[str]:
@@ -122,52 +88,50 @@ def _model_notes(model: ModelResult) -> list[str]:
     return notes
 
 
-def _spread(entry: ContenderResult) -> str:
+def _figure(value: float | None) -> str | None:
+    return None if value is None else figure(value)
+
+
+def _spread(entry: ContenderResult) -> str | None:
     if not entry.median_ms:
-        return _ABSENT
+        return None
     low, _, high = quantiles(entry.round_ms, method="inclusive")
     return f"{(high - low) / entry.median_ms:.1%}"
 
 
-def _speedup_with_interval(model: ModelResult, entry: ContenderResult) -> str:
+def _speedup_with_interval(model: ModelResult, entry: ContenderResult) -> str | None:
     if entry.status != "ok":
         return entry.status
     if entry.name == model.best_peer:
         return "best peer"
     if entry.speedup_interval is None:
-        return _ABSENT
+        return None
     low, high = entry.speedup_interval
     verdict = "no clear difference" if low <= 1 <= high else f"{entry.speedup:.2f}x"
     return f"{verdict} [{low:.2f}, {high:.2f}]"
 
 
-def _seconds(seconds: float | None) -> str:
-    return _ABSENT if seconds is None else f"{seconds:.2f}"
+def _seconds(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds:.2f}"
 
 
-def _error(entry: ContenderResult) -> str:
-    return _ABSENT if entry.error is None else f"{entry.error:.1e}{'' if entry.within_bound else '*'}"
-
-
-def _summary_cell(entry: ContenderResult | None) -> str:
-    if entry is None:
-        return _ABSENT
-    if entry.status != "ok":
+def _summary_cell(entry: ContenderResult) -> str:
+    if entry.status != "ok" or entry.median_ms is None:
         return entry.status
     return figure(entry.median_ms) + (f" ({entry.speedup:.2f}x)" if entry.speedup else "")
 
 
-def _mean_cell(results: Results, name: str) -> str:
+def _mean_cell(results: Results, name: str) -> str | None:
     mean, count = mean_speedup(results, name)
     if mean is None:
-        return _ABSENT
+        return None
     return f"{mean:.2f}x" + ("" if count == len(results.models) else f" on {count} of {len(results.models)}")
 
 
 def _fresh_starts(entry: ContenderResult) -> str | None:
     if entry.cold_first_call_s is None:
         return None
-    return f"{_seconds(entry.cold_first_call_s)} / {_seconds(entry.warm_first_call_s)}"
+    return f"{_seconds(entry.cold_first_call_s)} / {_seconds(entry.warm_first_call_s) or '-'}"
 
 
 def _our_share(entry: ContenderResult) -> str | None:
