@@ -7,7 +7,11 @@ A "cubin" is the kernel's source, as TVM keeps it without a driver. */
 #include <string.h>
 #include <unistd.h>
 
-static long nodes, events, contexts;
+#ifndef ALWAYS_IN_CONTEXT
+#define ALWAYS_IN_CONTEXT 0
+#endif
+
+static long nodes, events, contexts = ALWAYS_IN_CONTEXT;
 #define LOG(...) (printf(__VA_ARGS__), puts(""), fflush(stdout), contexts ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT)
 #define QUIET(name, ...) CUresult name(__VA_ARGS__) { return CUDA_SUCCESS; }
 #define GIVING(name, value, type, ...) CUresult name(type* result, ##__VA_ARGS__) { *result = (type)(value); return CUDA_SUCCESS; }
@@ -17,7 +21,7 @@ QUIET(cuStreamDestroy, CUstream stream) QUIET(cuEventDestroy, CUevent event) QUI
 QUIET(cuGraphExecDestroy, CUgraphExec graph) QUIET(cuMemFree, CUdeviceptr address)
 QUIET(cuMemsetD8Async, CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream)
 GIVING(cuDeviceGet, index, CUdevice, int index) GIVING(cuDevicePrimaryCtxRetain, 1, CUcontext, CUdevice device)
-GIVING(cuStreamCreate, 99, CUstream, unsigned flags) GIVING(cuEventCreate, ++events, CUevent, unsigned flags)
+GIVING(cuCtxGetDevice, 1, CUdevice) GIVING(cuStreamCreate, 99, CUstream, unsigned flags) GIVING(cuEventCreate, ++events, CUevent, unsigned flags)
 GIVING(cuModuleLoadData, image, CUmodule, const void* image) GIVING(cuGraphCreate, (nodes = 0, 1L), CUgraph, unsigned flags)
 GIVING(cuModuleGetFunction, strstr((char*)module, name), CUfunction, CUmodule module, const char* name)
 GIVING(cuGraphInstantiateWithFlags, 1, CUgraphExec, CUgraph graph, unsigned long long flags)

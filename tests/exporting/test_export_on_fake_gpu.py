@@ -1,5 +1,6 @@
 """What a GPU model asks of the driver. The emulator builds the file, and `fake_cuda.c` answers."""
 
+import pickle
 import re
 import subprocess
 from importlib import metadata
@@ -60,6 +61,34 @@ stage("end")
 del model, given, result
 """
 
+# The same plan as `torch.compile` runs it. PyTorch needs the real libcudart, and must not see the fake driver.
+IN_PROCESS = """
+import ctypes, pathlib, pickle, torch
+ctypes.CDLL("../alone/libcuda.so.1")
+import tvm_ffi
+from torch_tvm_backend import launcher
+from torch_tvm_backend.runtime.executable import Executable
+from torch_tvm_backend.toolchain.built import BuiltKernels
+plan, target = pickle.loads(pathlib.Path("../plan").read_bytes())
+for store in [BuiltKernels(pathlib.Path.cwd(), target) for _ in range(2)]:
+    main = Executable(plan, {each.name: store.named(each.name) for each in plan.instructions})
+assert main.needs_no_capture
+frame = main.new_frame([torch.empty(2**20) for _ in range(plan.arguments)], main.new_arena())
+def launch(lanes):
+    frame.branches = lanes
+    main.run(0, frame)
+def refuse(lanes):
+    raise RuntimeError("refused")
+try:
+    launcher.build_graph(refuse, 0)
+except RuntimeError as error:
+    print("stage", "refused" in str(error) and "direct", flush=True)
+with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 1), 7):
+    launch(None)
+print("stage built", flush=True)
+assert launcher.build_graph(launch, len(plan.instructions)) == 1
+"""
+
 
 def build_fake_driver(folder):
     try:
@@ -75,14 +104,17 @@ def build_fake_driver(folder):
     for name, sources in (
         ("libcudart.so.13", [*fake, "stubs.c", "-Wl,--version-script=versions"]),
         ("libcuda.so.1", ["-Wl,--no-as-needed", "libcudart.so.13"]),
+        ("alone/libcuda.so.1", [*fake, "-DALWAYS_IN_CONTEXT"]),
     ):
-        subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, *sources], cwd=folder, check=True)
+        (folder / name).parent.mkdir(exist_ok=True)
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{Path(name).name}", "-o", name, *sources]
+        subprocess.run(command, cwd=folder, check=True)
 
 
 def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch):
     def device_code(store, launch):
         job = store.job(launch)
-        codes[job.name] = job.code()
+        codes[job.name], jobs[job.name] = job.code(), job
         return device_module(codes[job.name], job.name, job.target)
 
     def clustered(job, real=BuildJob.code):
@@ -97,13 +129,18 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
 
     build_fake_driver(tmp_path)
     cuda_like("sm_90", cores=8)
-    codes, functions = {}, []
+    codes, jobs, functions = {}, {}, []
     monkeypatch.setattr(stages, "target_for", compiler.target_for)
     monkeypatch.setattr(stages, "write_library", write_library)
     monkeypatch.setattr(KernelStore, "device_code", device_code)
     x = torch.ones(1, 64, 8, 8).half()
     torch_tvm_backend.export(Branches().half().eval(), x, tmp_path / "model.so", {"strict": True, "tune": "off"})
-    sections = f"stage load\n{run_python(CALLS, cwd=tmp_path)}".split("stage ")[1:]
+    (tmp_path / "cache/kernels").mkdir(parents=True)
+    for name, job in jobs.items():
+        job.write(tmp_path / f"cache/kernels/{name}.so")
+    (tmp_path / "plan").write_bytes(pickle.dumps((functions[0].plan, job.target)))
+    printed = run_python(CALLS, cwd=tmp_path) + run_python(IN_PROCESS, cwd=tmp_path / "cache")
+    sections = f"stage load\n{printed}".split("stage ")[1:]
     log = {name: [line.split() for line in lines] for name, *lines in map(str.splitlines, sections)}
 
     def asked(stage, *kinds):
@@ -130,6 +167,10 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
     assert {*asked("plain", "allow")} == {(code.shared_bytes,) for code in used if code.shared_bytes >= 48 * 1024}
     assert asked("own", "node") == plain and asked("own", "edge") == asked("staged", "edge") == edges
     assert asked("own", "cluster") == asked("plain", "cluster") == [(c.cluster,) for c in used if c.cluster > 1]
+    assert asked("built", "node") == asked("direct", "launch") and asked("built", "edge") == edges
+    assert [each[:4] for each in asked("direct", "launch")] == [each[:4] for each in plain]
+    for kind in ("early", "cluster", "allow"):
+        assert asked("direct", kind) == asked("plain", kind)
     assert log["again"] == [[each, "7"] for each in ("copy", "synchronize", "replay", "copy", "synchronize")]
     assert {*asked("given", "copy", "synchronize", "replay")} == {(7,)}
 

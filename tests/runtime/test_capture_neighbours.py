@@ -4,12 +4,17 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from support import compile_and_run
 from torch import nn
 from torch.testing import assert_close
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.runtime import recording
 
 pytestmark = pytest.mark.gpu
 
@@ -66,6 +71,35 @@ def test_another_thread_goes_on_meanwhile(work):
         stop.set()
         thread.join()
     assert rounds and not errors
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_another_thread_may_synchronize_while_graphs_of_our_own_kernels_are_built(dynamic):
+    def function(x, gain):
+        for _ in range(4):
+            x = (x * gain).softmax(0) + x.softmax(1)
+        return x
+
+    run = torch.compile(function, backend="tvm", dynamic=dynamic, options={"strict": True, "background": False})
+    inputs = [torch.randn(40 + n * dynamic, 72, device="cuda") for n in range(12)]
+    gain, stop = torch.randn(72, device="cuda"), threading.Event()
+    with observe() as seen:
+        run(inputs[0], gain)
+
+    def synchronize():
+        while not stop.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(recording, "capture", side_effect=AssertionError):
+        waiting = pool.submit(synchronize)
+        try:
+            for x in inputs * 4:
+                assert_close(run(x, gain), function(x, gain))
+        finally:
+            stop.set()
+        waiting.result()
+    assert len(seen[0].program.replays[0].graphs) > 2
 
 
 def test_the_users_graph_keeps_its_cublas_workspace():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..compat.torch_internals import allocator_serves_captures, keep_gpu_busy
-from ..runtime.capture import Branches, CaptureContext, capture
+from ..runtime.capture import Branches, CaptureContext, build, capture
 from ..runtime.executable import Executable
 from ..runtime.frame import Frame
 from ..toolchain.build_pool import in_background
@@ -52,8 +52,10 @@ class Timer:
         captures = all(each.capturable for each in executable.sections) and (
             allocator_serves_captures() or not allocates
         )
+        if executable.needs_no_capture and not allocates:
+            measure = partial(self._on_device, build(series, self._device.index, 0).launch)
         # During a capture, `torch.cuda.synchronize()` raises in every thread, and requests may call it at any time.
-        if captures and not in_background.get():
+        elif captures and not in_background.get():
             graph = capture(series, CaptureContext(self._device.index), allocates=allocates)
             measure = partial(self._on_device, graph.launch)
         else:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-import tvm_ffi.libinfo
 from tvm import relax
 
 from .. import __version__
@@ -18,12 +17,13 @@ from ..errors import ToolchainError
 from ..executor import file_format
 from ..ir.target import Target
 from ..kernels.codegen.compile import link
+from ..launcher import cubins
 from ..options import Options
 from ..plan.relax_form import PREFIX
 from ..toolchain.build_job import BuildJob, ObjectJob
-from ..toolchain.builds import KernelStore, start_pool
+from ..toolchain.builds import KernelStore, ffi_includes, start_pool
 from ..toolchain.x86 import X86_LEVELS
-from . import cubins, relax_module
+from . import relax_module
 from .functions import Function
 from .storage import PAGE, Storage
 from .tables import model_header
@@ -57,11 +57,10 @@ def _objects(kernels: Mapping[str, BuildJob], target: Target, portable: Target, 
 def _link(module: Any, objects: list[str], header: str, path: Path) -> None:
     executable = relax.build(module, target="llvm", relax_pipeline=None).mod
     path.with_name("model.h").write_text(header)
-    includes = (path.parent, tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
 
     def link_all(output: str, files: list[str], **_: Any) -> None:
         sources = [str(_NATIVE / "module.c"), *objects, *(file for file in files if file.endswith(".o"))]
-        link(output, [*sources, "-lm", "-ldl", "-pthread"], "-O1", "-std=gnu11", *(f"-I{each}" for each in includes))
+        link(output, [*sources, "-lm", "-ldl", "-pthread"], "-O1", "-std=gnu11", f"-I{path.parent}", *ffi_includes())
 
     link_all.get_target_triple = tvm.get_global_func("target.llvm_get_system_triple")  # type: ignore[attr-defined]
     executable.export_library(str(path), fcompile=link_all)

@@ -11,8 +11,8 @@ import tvm_ffi
 
 from ..ir.target import Target
 from ..ir.view import round_up
+from ..launcher import cubins
 from ..toolchain.x86 import feature_test
-from . import cubins
 from .functions import Function, Operand
 from .storage import ALIGNMENT, Storage
 
@@ -66,7 +66,6 @@ def model_header(
         "CAPABILITY": replace(target, limit=0).capability,  # cubins are built for the real card
         "MAX_OPERANDS": max(len(function.operands) for function in functions),
         "INSTRUCTIONS": max(len(function.plan.instructions) for function in functions),
-        "STREAMS": 1 + max(each.stream for function in functions for each in function.plan.instructions),
         "ARENA_BYTES": max(*arenas, ALIGNMENT),
         "STATE_BYTES": storage.state_bytes,
         "WEIGHTS_BYTES": storage.weights_bytes,

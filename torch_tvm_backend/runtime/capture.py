@@ -1,5 +1,6 @@
-"""Stream capture that the rest of the process does not notice.
+"""CUDA graphs, made so that the rest of the process does not notice.
 
+One of our own kernels alone is built node by node. Calls into PyTorch need a stream capture.
 `torch.cuda.CUDAGraph` takes its stream from a pool that other threads are dealt too, puts the random generator in a
 mode in which their draws raise, and leaves it so after a failure. So captures go through the driver, on streams that
 are ours alone.
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from .. import launcher
 from ..compat import torch_internals
 from ..compat.tvm_internals import set_stream
 
@@ -127,11 +129,10 @@ class Branches:
 
 
 class CudaGraph:
-    """A captured graph, and the stream on which it is launched."""
+    """An instantiated graph, the stream on which it is launched, and the context whose memory it uses."""
 
-    def __init__(self, graph: Any, stream: int, context: CaptureContext) -> None:
-        self._stream, self._context = driver.CUstream(stream), context
-        self._executable = checked(driver.cuGraphInstantiate(graph, 0))
+    def __init__(self, executable: Any, stream: int, context: CaptureContext | None = None) -> None:
+        self._executable, self._stream, self._context = executable, driver.CUstream(stream), context
         weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
 
     def launch(self) -> None:
@@ -142,6 +143,11 @@ class CudaGraph:
 def copy_memory(destination: int, source: int, nbytes: int, stream: int) -> None:
     if nbytes and (result := driver.cuMemcpyDtoDAsync(destination, source, nbytes, stream))[0]:
         checked(result)
+
+
+def build(work: Callable[[Any], object], device: int, instructions: int) -> CudaGraph:
+    """A graph of `work`, for the current stream, which must only launch kernels that the launcher has adopted."""
+    return CudaGraph(driver.CUgraphExec(launcher.build_graph(work, instructions)), torch_internals.raw_stream(device))
 
 
 def capture(work: Callable[[Branches], object], context: CaptureContext, *, allocates: bool) -> CudaGraph:
@@ -160,6 +166,6 @@ def capture(work: Callable[[Branches], object], context: CaptureContext, *, allo
             raise
         graph = checked(driver.cuStreamEndCapture(context.stream))
     try:
-        return CudaGraph(graph, stream, context)
+        return CudaGraph(checked(driver.cuGraphInstantiate(graph, 0)), stream, context)
     finally:
         driver.cuGraphDestroy(graph)

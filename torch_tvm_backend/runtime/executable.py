@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from .. import launcher
 from ..compat import torch_internals
 from ..compat.tvm_internals import set_stream
 from ..ir.view import ALIGNMENT, Layout, extent
@@ -64,6 +65,11 @@ class Executable:
             packed |= {relax_form.call_name(n, call): _packed_call(plan, n, call) for n, call in plan.calls().items()}
             names = [entry.name for entry in (*self._in_order, *self._recorded)]
             self._vms = VmPool(transform(module) if transform else module, names, {**packed, **_STREAM_OPS})
+
+    @property
+    def needs_no_capture(self) -> bool:
+        """Whether a graph of its kernels can be built node by node. A user's pass may have added other work."""
+        return self.transform is None and launcher.has_adopted(self.kernels.values())
 
     def _output_allocators(self) -> list[tuple[int, Callable[[], torch.Tensor]]]:
         return [(slot, self.allocator(slot)) for section in self.sections for slot in section.allocated]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from ..compat import torch_internals
 from ..ir.view import Role
 from ..plan.plan import Whole
-from .capture import Branches, CudaGraph, capture
+from .capture import Branches, CudaGraph, build, capture
 from .executable import Executable
 from .frame import Frame, is_aligned
 from .workspace import Workspace
@@ -26,6 +26,7 @@ class Recorder:
         self, executable: Executable, number: int, static: Collection[int], refuse: Callable[[RuntimeError], None]
     ) -> None:
         self.number, self._refuse, self._failures = number, refuse, 0
+        self._needs_no_capture = executable.needs_no_capture
         section = self._section = executable.sections[number]
         slots, outputs = executable.plan.slots, executable.plan.outputs
         self.launches, self.moving = len(section.numbers), [slot for slot in section.given if slot not in static]
@@ -51,7 +52,10 @@ class Recorder:
             sized.run(self.number, frame)
 
         try:
-            graph = capture(work, workspace.context(sized.device), allocates=allocates)
+            if allocates or not self._needs_no_capture:
+                graph = capture(work, workspace.context(sized.device), allocates=allocates)
+            else:
+                graph = build(work, sized.device.index, len(sized.plan.instructions))
         except RuntimeError as error:
             self._failures = _ATTEMPTS if torch_internals.is_out_of_memory(error) else self._failures + 1
             if self.has_given_up:

@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import tvm_ffi
+import tvm_ffi.libinfo
 
+from .. import launcher
 from ..cache.files import digest, warn_about_cache
 from ..cache.inventory import trim_kernels
 from ..compat import threads
@@ -73,6 +75,11 @@ def _trusted_folder(root: Path) -> Path:
     return folder
 
 
+def ffi_includes() -> list[str]:
+    """The flags with which C finds the headers of TVM's FFI."""
+    return [f"-I{tvm_ffi.libinfo.find_include_path()}", f"-I{tvm_ffi.libinfo.find_dlpack_include_path()}"]
+
+
 def start_pool(target: Target) -> BuildPool:
     pool = _pools.get(target.arch)
     if pool is None or not pool.is_usable:
@@ -84,7 +91,7 @@ class KernelStore:
     def __init__(self, root: Path, target: Target) -> None:
         self._root, self._target, self._folder = root, target, _trusted_folder(root)
         self._loaded: dict[str, Callable[..., Any]] = {}
-        self._modules: dict[str, Any] = {}
+        self._modules: dict[str, tuple[Any, list[Any]]] = {}  # each with its device code
         self._libraries: dict[Path, Path | None] = {}
         self._building: dict[str, Future[str | None]] = {}
         self._lock = threading.RLock()
@@ -131,13 +138,15 @@ class KernelStore:
     def _function(self, job: BuildJob) -> Callable[..., Any]:
         with self._lock:
             if job.name not in self._loaded:
-                module = self._modules[job.name] = self._module(job)
-                self._loaded[job.name] = module["main"]
+                module = self._module(job)
+                self._modules[job.name] = module, (device_code := list(module.imports))
+                library = self.c_library(launcher.SOURCE) if self._target.is_gpu and device_code else None
+                self._loaded[job.name] = launcher.adopt(module, library) if library else module["main"]
             return self._loaded[job.name]
 
     def device_code(self, launch: Launch) -> Any:
         """The module that holds a GPU kernel's cubin."""
-        return self._modules[self.load(launch)[0]].imports[0]
+        return self._modules[self.load(launch)[0]][1][0]
 
     def _module(self, job: BuildJob) -> Any:
         path = self._path(job.name)
@@ -157,8 +166,8 @@ class KernelStore:
         with contextlib.suppress(OSError):
             os.utime(path)  # the least recently used kernels are the first to go
         module = tvm_ffi.load_module(str(path))
-        if not self._target.is_gpu and self._launcher is not None:
-            threads.share_pytorch_threads(path, self._launcher)
+        if not self._target.is_gpu and self._thread_hook is not None:
+            threads.share_pytorch_threads(path, self._thread_hook)
         return module
 
     def _written(self, path: Path, write: Callable[[Path], None]) -> Path:
@@ -175,7 +184,7 @@ class KernelStore:
         return _private_folder()
 
     @functools.cached_property
-    def _launcher(self) -> Path | None:
+    def _thread_hook(self) -> Path | None:
         return self.c_library(threads.SOURCE) if threads.pytorch_uses_openmp() else None
 
     def c_library(self, source: Path) -> Path | None:
@@ -183,12 +192,13 @@ class KernelStore:
 
         def write(path: Path) -> None:
             with tempfile.TemporaryDirectory() as folder:
-                link(f"{folder}/built.so", [str(source)], "-O2")
+                link(f"{folder}/built.so", [str(source)], "-O2", *ffi_includes())
                 publish(path, Path(folder, "built.so").read_bytes())
 
-        path = self._path(f"tvm_{source.stem}_{digest(source.read_text(), host_platform())[:16]}")
         with self._lock:
             if source not in self._libraries:
+                texts = [each.read_text() for each in (source, *sorted(source.parent.glob("*.h")))]
+                path = self._path(f"tvm_{source.stem}_{digest(*texts, host_platform(), tvm_ffi.__version__)[:16]}")
                 built = path if is_intact(path) else self._written(path, write) if c_compiler() else None
                 self._libraries[source] = built
             return self._libraries[source]

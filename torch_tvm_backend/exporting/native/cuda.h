@@ -2,8 +2,7 @@
 
 A function's first call launches its kernels one by one. After that, tensors whose addresses recur get a graph on those
 very addresses, and any others are copied through the arena, where one graph serves them all. */
-#include "driver.h"
-#include "launches.h"
+#include "kernels.h"
 
 enum { GRAPHS = 16, SIGHTINGS = 64, STALE_AFTER_CALLS = 1024, KERNEL_ALIGNMENT = 16 };
 
@@ -115,7 +114,7 @@ static struct graph* graph_for(struct replays* replays, const struct call* call)
 }
 
 static int replay(struct call* call, const word* addresses, handle stream, handle* executable) {
-  if (!*executable) TRY(build_graph(call, call->instance->gpu->loaded, addresses, executable));
+  if (!*executable) TRY(record_graph(call, call->instance->gpu->loaded, addresses, executable));
   CUDA(cuGraphLaunch(*executable, stream));
   return 0;
 }

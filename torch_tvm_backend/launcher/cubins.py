@@ -1,4 +1,4 @@
-"""A GPU model's device code, and what `native/launches.h` needs to know to launch each kernel."""
+"""Device code, and what `launches.h` needs to know to launch each kernel."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import tvm
+import tvm_ffi
 
 from ..errors import ToolchainError
-from .storage import ALIGNMENT
 
 T = TypeVar("T")
-FILE_NAME = "cubins.bin"
+FILE_NAME, ALIGNMENT = "cubins.bin", 256
 _FLOAT32 = bytes([2, 32, 1, 0])  # as a DLDataType
 _TENSOR_MAP = 1  # as an ArgExtraTags
 _STARTS_EARLY = "tirx.use_programtic_dependent_launch"
@@ -23,7 +22,7 @@ _SIZES += ["tirx.use_dyn_shared_memory", *(f"clusterCtaIdx.{axis}" for axis in "
 
 @dataclass(frozen=True)
 class Kernel:
-    """`struct kernel` in `native/common.h`."""
+    """`struct kernel` in `ffi.h`."""
 
     name: str
     cubin_at: int
@@ -53,7 +52,7 @@ def _kernel(reader: _Reader, cubin_at: int) -> Kernel:
     dtypes, tags = reader.array(lambda: reader.read(4)), reader.array(reader.text)
     maps = {place for place, kind in enumerate(reader.array(lambda: reader.number(4))) if kind == _TENSOR_MAP}
     if unknown := set(tags) - {*_SIZES, _STARTS_EARLY}:
-        raise ToolchainError(f"an exported model cannot launch {name}, which needs {', '.join(unknown)}")
+        raise ToolchainError(f"the launcher cannot start {name}, which needs {', '.join(unknown)}")
     parameters = "".join("t" if n in maps else "f" if dtype == _FLOAT32 else "w" for n, dtype in enumerate(dtypes))
     sizes = "".join(str(_SIZES.index(tag)) for tag in tags if tag != _STARTS_EARLY)
     return Kernel(name, cubin_at, parameters, sizes, _STARTS_EARLY in tags)
@@ -63,7 +62,7 @@ def unpack(modules: Iterable[Any]) -> tuple[list[Kernel], bytes]:
     """The kernels of these CUDA modules, and all their cubins in a row."""
     kernels, cubins = [], bytearray()
     for module in modules:
-        packed = _Reader(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes())
+        packed = _Reader(tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes())
         packed.number(), packed.array(packed.number), packed.array(packed.number), packed.text()  # size, imports, kind
         reader = _Reader(packed.blob())
         reader.text()  # the code's format

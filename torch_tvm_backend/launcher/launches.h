@@ -2,24 +2,22 @@
 
 Graphs are built node by node. A stream capture would be broken by any other thread that synchronizes the device. */
 
-enum { DEFAULT_SHARED_BYTES = 48 << 10, PORTABLE_CLUSTER_SIZE = 8 };
+enum { DEFAULT_SHARED_BYTES = 48 << 10, PORTABLE_CLUSTER_SIZE = 8, LANES = 64 };
+enum { TENSOR_MAP = 't', FLOAT32 = 'f' };  /* among a kernel's `parameters` */
 
 struct loaded_kernel { handle module, function; unsigned shared_bytes; };
 /* Where a call's kernels go. In a graph, the plan's streams are lanes: chains of nodes, with edges between them. */
 struct launcher {
-  struct loaded_kernel* loaded;
   handle stream, graph;
   int lane, awaited_count;
-  handle last[STREAMS], marked[INSTRUCTIONS], awaited[INSTRUCTIONS];  /* nodes */
+  handle last[LANES], *marked, *awaited;  /* nodes */
 };
 
 static __thread struct launcher* current_launcher;
 
-static int load_kernels(struct loaded_kernel* loaded) {
-  for (int n = 0; n < COUNT(kernels); n++) {
-    CUDA(cuModuleLoadData(&loaded[n].module, cubins + kernels[n].cubin_at));
-    CUDA(cuModuleGetFunction(&loaded[n].function, loaded[n].module, kernels[n].name));
-  }
+static int load_kernel(const struct kernel* kernel, const char* cubins, struct loaded_kernel* loaded) {
+  CUDA(cuModuleLoadData(&loaded->module, cubins + kernel->cubin_at));
+  CUDA(cuModuleGetFunction(&loaded->function, loaded->module, kernel->name));
   return 0;
 }
 
@@ -53,10 +51,7 @@ static int add_node(struct launcher* to, const struct kernel_node* parameters, c
 }
 
 /* The arguments are the kernel's own, and then its launch's sizes. */
-static int launch_kernel(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
-  const struct kernel* kernel = self;
-  struct launcher* to = current_launcher;
-  struct loaded_kernel* loaded = &to->loaded[kernel - kernels];
+static int launch_kernel(struct launcher* to, const struct kernel* kernel, struct loaded_kernel* loaded, const TVMFFIAny* args, int count) {
   int own = strlen(kernel->parameters);
   void* parameters[own + 1];
   float narrowed[own + 1];
@@ -85,35 +80,17 @@ static int launch_kernel(void* self, const TVMFFIAny* args, int32_t count, TVMFF
   return 0;
 }
 
-static TVMFFIObjectHandle kernel_functions[COUNT(kernels)];
-
-/* Host code finds each function through this, once. */
-static int find_function(TVMFFIObjectHandle library, const char* name, TVMFFIObjectHandle* found) {
-  for (int n = 0; n < COUNT(kernels); n++) {
-    if (strcmp(name, kernels[n].name)) continue;
-    if (!kernel_functions[n]) TRY(TVMFFIFunctionCreate((void*)&kernels[n], launch_kernel, NULL, &kernel_functions[n]));
-    *found = kernel_functions[n];
-    return 0;
-  }
-  return TVMFFIEnvModLookupFromImports(library, name, found);
-}
-
-REPLACING_TVMS int (*__TVMFFIEnvModLookupFromImports)(TVMFFIObjectHandle, const char*, TVMFFIObjectHandle*) = find_function;
-
-__attribute__((destructor)) static void release_kernel_functions(void) {
-  for (int n = 0; n < COUNT(kernels); n++) TVMFFIObjectDecRef(kernel_functions[n]);
-}
-
-static int launch_on_stream(const struct call* call, struct loaded_kernel* loaded, const word* addresses, handle stream) {
-  current_launcher = &(struct launcher){loaded, stream};
-  return launch(call, call->in_order, addresses);
-}
-
-static int build_graph(const struct call* call, struct loaded_kernel* loaded, const word* addresses, handle* executable) {
-  struct launcher* to = current_launcher = &(struct launcher){loaded};
-  CUDA(cuGraphCreate(&to->graph, 0));
-  int failed = launch(call, call->branched, addresses) ||
-               checked(cuGraphInstantiateWithFlags(executable, to->graph, 0), "cuGraphInstantiate");
-  cuGraphDestroy(to->graph);
+/* A graph of what `launch_all` launches, for a plan of so many instructions. */
+static int build_graph(int (*launch_all)(const void*), const void* argument, int instructions, handle* executable) {
+  struct launcher to = {0};
+  CUDA(cuGraphCreate(&to.graph, 0));
+  to.marked = calloc(2 * instructions + 1, sizeof(handle));
+  to.awaited = to.marked + instructions;
+  current_launcher = &to;
+  int failed = (to.marked ? launch_all(argument) : fail("MemoryError", "out of memory")) ||
+               checked(cuGraphInstantiateWithFlags(executable, to.graph, 0), "cuGraphInstantiate");
+  current_launcher = NULL;
+  cuGraphDestroy(to.graph);
+  free(to.marked);
   return -failed;
 }

@@ -1,4 +1,4 @@
-/* The few parts of cuda.h that a module uses, so that exporting needs no CUDA toolkit. */
+/* The few parts of cuda.h that we use, so that building needs no CUDA toolkit. */
 
 enum { NON_BLOCKING = 1, DISABLE_TIMING = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
 enum { MAX_DYNAMIC_SHARED_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE = 14 };  /* CUfunction_attribute */
@@ -16,7 +16,7 @@ struct edge_data { unsigned char from_port, to_port, type, reserved[5]; };
   F(cuInit, unsigned) F(cuGetErrorString, int, const char**) F(cuDeviceGet, int*, int) \
   F(cuDeviceGetName, char*, int, int) F(cuDeviceGetAttribute, int*, int, int) \
   F(cuDevicePrimaryCtxRetain, handle*, int) F(cuCtxPushCurrent_v2, handle) F(cuCtxPopCurrent_v2, handle*) \
-  F(cuCtxSynchronize, void) F(cuMemAlloc_v2, word*, size_t) F(cuMemFree_v2, word) \
+  F(cuCtxGetDevice, int*) F(cuCtxSynchronize, void) F(cuMemAlloc_v2, word*, size_t) F(cuMemFree_v2, word) \
   F(cuMemcpyHtoDAsync_v2, word, const void*, size_t, handle) F(cuMemcpyDtoDAsync_v2, word, word, size_t, handle) \
   F(cuMemsetD8Async, word, unsigned char, size_t, handle) F(cuStreamCreate, handle*, unsigned) \
   F(cuStreamDestroy_v2, handle) F(cuStreamSynchronize, handle) F(cuStreamWaitEvent, handle, handle, unsigned) \
