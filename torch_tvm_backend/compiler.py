@@ -16,6 +16,8 @@ from .compat.torch_internals import no_autocast, no_torch_function
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.freezing import freeze
 from .dispatch.linking import link
+from .dispatch.stand_ins import without_libraries
+from .dispatch.trimming import giving_memory_back
 from .errors import CompileError, NoKernelError, UncheckableError, warn_once
 from .ir.graph import Graph
 from .ir.target import Target
@@ -83,6 +85,15 @@ def _attempt(
     done, load = scheduled(graph, dispatcher, options, split, concurrent=replays), dispatcher.kernels.load
     prepare = link(done.prepare, load, device) if done.prepare and done.prepare.steps else None
     main = link(done.main, load, device, done.schedule, options.pipeline)
+    library_free, is_one_graph = None, all(call.capturable for call in main.plan.calls().values())
+    if (
+        options.cuda_graphs
+        and not options.verify
+        and is_one_graph
+        and (own := without_libraries(done.main, done.choices))
+    ):
+        dispatcher.kernels.request(own.steps)
+        library_free = link(own, load, device, transform=options.pipeline)
     watch_library = dispatcher.kernels.c_library(weight_guard.SOURCE)
     program = Program(
         main,
@@ -93,6 +104,7 @@ def _attempt(
         keeps_arena=not graph.training,
         samples_weights=not target.is_gpu,
         strict=options.strict,
+        library_free=library_free,
     )
     return Compilation(program, done.choices, options, time.perf_counter() - start, done.main, bool(excluded))
 
@@ -136,7 +148,7 @@ def compile_graph_at(
     excluded: set[str] = set()
     while True:
         try:
-            with plain_pytorch():
+            with plain_pytorch(), giving_memory_back(device):
                 compilation = _attempt(module, device, options, weights, excluded)
         except Exception as error:
             if oom := next((e for e in (error, error.__cause__) if isinstance(e, torch.OutOfMemoryError)), None):

@@ -69,6 +69,7 @@ import tvm_ffi
 from torch_tvm_backend import launcher
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.toolchain.built import BuiltKernels
+tvm_ffi.register_global_func("tvm_callback_cuda_compile", lambda source: bytearray(source.encode()), True)
 plan, target = pickle.loads(pathlib.Path("../plan").read_bytes())
 for store in [BuiltKernels(pathlib.Path.cwd(), target) for _ in range(2)]:
     main = Executable(plan, {each.name: store.named(each.name) for each in plan.instructions})

@@ -236,6 +236,17 @@ def test_a_library_call_is_probed_once_for_all_sizes(gpu):
     assert [[model.elsewhere(n) for n in (90, 20)] for _ in range(3)] == [[PLAIN] * 2, [CAPTURED] * 2, [COPIED] * 2]
 
 
+def test_a_plan_without_the_library_serves_sizes_that_have_no_graph(gpu):
+    calls = []
+    own = Model(gpu).program.main
+    model = Model(gpu, library=lambda x: calls.append(len(x)) or x.clone(), library_free=own)
+    model.wanted = lambda x: x + LAUNCHES * model.weight[: len(x)]
+    model.elsewhere(40)  # which probes the library
+    calls.clear()
+    assert {model.elsewhere(n) for n in (900, 20, 333)} == {PLAIN} and not calls
+    assert [model.elsewhere(20) for _ in range(2)] == [CAPTURED, COPIED] and calls == [20, 20]
+
+
 def test_a_call_between_two_graphs_may_call_the_same_program(gpu):
     def library(x):
         if len(x) == 90:

@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from any_size import compile_for
+from support import only_family
 from torch import nn
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch.timing import Timer
 from torch_tvm_backend.runtime.executable import Executable
 
 WIDTH = 64
@@ -69,6 +72,41 @@ def test_sizes_that_recur_are_replayed_whatever_their_addresses(device, launches
     for _ in range(6):  # these addresses recur
         model.layers[0].weight.data.neg_()
         assert_close(run(x.normal_()), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_our_own_kernels_stand_in_for_a_library_that_won(cuda_like, monkeypatch, freeze):
+    device = cuda_like()
+    monkeypatch.setattr(Timer, "__call__", lambda timer, executable, _: 1.0 if executable.plan.calls() else 2.0)
+    weights = [torch.randint(-1, 2, (WIDTH, WIDTH), device=device).half() for _ in range(2)]
+
+    def function(x, first, second):
+        for _ in range(3):
+            x = (x @ first.neg().t()).clamp(-2, 2) @ second.t() / 4
+        return x
+
+    def make(count):
+        return [torch.randint(-2, 3, (count, WIDTH), device=device).half(), *weights]
+
+    with only_family("hopper", lambda configs: configs[:1], beside=["library"]):
+        run = compile_for(function, make, [(33, 80)], weights=[1, 2], tune="quick", freeze=freeze)
+    program, args = run.compilations[0].program, make(47)
+    assert len(program.main.plan.calls()) == 6 and not program.library_free.plan.calls()
+    prepared = program.prepare(args) if freeze else []
+    assert_close(program.library_free.at([47])([*args, *prepared]), [function(*args)], rtol=0.01, atol=0.05)
+    for count in (50, 33, 80, 47) * 4:
+        assert_close(run.at([count], args := make(count)), [function(*args)], rtol=0.01, atol=0.05)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_memory_of_races_is_given_back():
+    model, x = nn.Linear(2048, 4096).cuda().half(), torch.randn(9000, 2048, device="cuda").half()
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    before = torch.cuda.memory_reserved()
+    compiled(model)(x)
+    assert torch.cuda.memory_reserved() - before < 2**28 + 9000 * 4096 * 2
 
 
 @pytest.mark.gpu

@@ -48,6 +48,7 @@ class Choice:
     winner: Trial | None = None
     task: Task | None = None
     findings: Findings = field(default_factory=Findings)
+    stand_in: tuple[Step, ...] = ()  # our own kernels, where the steps call a library at sizes that vary
 
     @property
     def trials(self) -> tuple[Trial, ...]:
@@ -279,6 +280,8 @@ class Dispatcher:
 
     def _choose(self, step: Step, task: Task, progress: _Progress) -> Choice:
         winner = task.ranked(progress.findings.trials, self._freeze)[0]
-        parts = expand(step, (winner.family, winner.config), self.target)
-        steps = [replace(part, origins=step.origins) for part in parts]
-        return Choice(step, steps, progress.reason, winner, task, progress.findings)
+        options = (winner.family, winner.config), *task.stand_in(progress.findings.trials, self._freeze)
+        steps, *others = (
+            [replace(part, origins=step.origins) for part in expand(step, each, self.target)] for each in options
+        )
+        return Choice(step, steps, progress.reason, winner, task, progress.findings, tuple(*others))

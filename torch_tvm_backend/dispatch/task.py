@@ -9,7 +9,7 @@ from ..cache.files import digest
 from ..cache.records import Record, Trial, label
 from ..ir.instances import symbols_of
 from ..ir.size import highest
-from ..ir.steps import Origin, Step
+from ..ir.steps import Call, Origin, Step
 from ..ir.target import Target
 from ..ir.view import Buffer
 from ..kernels.family import Config
@@ -21,7 +21,7 @@ from .candidates import FAMILIES, Option, expand
 from .race import Candidate
 
 _SIDE_BRANCH_SHARE = 0.5  # of the time of preparing weights that a GPU fails to hide behind other work
-_CUDNN_HANDICAP = 2
+_CUDNN_HANDICAP, _LIBRARY_HANDICAP = 2, 1.02
 _LARGE_SCRATCH, _SCRATCH_BYTES_PER_US = 2**27, 2**21  # less usually fits where a saved tensor has been
 
 
@@ -65,9 +65,10 @@ class Task:
         return (trial.us or 0) * self._handicap(trial) + share * trial.weights_us + self._price_of_scratch(trial)
 
     def _handicap(self, trial: Trial) -> float:
-        """cuDNN plans a conv anew for each size, which holds up that request for about 10 ms."""
-        plans_each_size = self.target.is_gpu and isinstance(self.step, Conv | WeightGradient) and symbols_of(self.step)
-        return _CUDNN_HANDICAP if plans_each_size and FAMILIES[trial.family].vendor else 1
+        """Each size of a range costs a library's call a capture, and cuDNN plans a conv anew for about 10 ms."""
+        if not (self.target.is_gpu and FAMILIES[trial.family].vendor and symbols_of(self.step)):
+            return 1
+        return _CUDNN_HANDICAP if isinstance(self.step, Conv | WeightGradient) else _LIBRARY_HANDICAP
 
     def _price_of_scratch(self, trial: Trial) -> float:
         """In microseconds. A transposed copy of a large weight has to win by more than a hair."""
@@ -94,6 +95,19 @@ class Task:
         usable = self.ranked(trials, freeze)
         return [(trial.family, trial.config) for trial in usable[:1] + self.ranked(usable, not freeze)[:1]]
 
+    def stand_in(self, trials: Iterable[Trial], freeze: bool) -> list[Option]:
+        """If a library won a range of inference on a GPU, the best timed option that calls none."""
+        if not self.target.is_gpu or self.limits_memory or not symbols_of(self.step):
+            return []
+
+        def calls_library(trial: Trial) -> bool:
+            return any(isinstance(step, Call) for step in expand(self.step, (trial.family, trial.config), self.target))
+
+        timed = [trial for trial in self.ranked(trials, freeze) if trial.us is not None]
+        own = (trial for trial in self.ranked(timed, freeze=False) if not calls_library(trial))
+        best = next(own, None) if timed and calls_library(timed[0]) else None
+        return [(best.family, best.config)] if best else []
+
     def candidates(self, options: Iterable[Option]) -> list[Candidate]:
         unique = {label(*option): option for option in options}.values()
         return [Candidate(*option, expand(self.step, option, self.target)) for option in unique]
@@ -105,7 +119,8 @@ class Task:
     def unchecked_favourites(self, trials: Iterable[Trial], freeze: bool) -> list[Option]:
         trials = list(trials)
         checked = {trial.label for trial in trials if trial == self.stamped(trial)}
-        return [option for option in self.favourites(trials, freeze) if label(*option) not in checked]
+        options = self.favourites(trials, freeze) + self.stand_in(trials, freeze)
+        return [option for option in options if label(*option) not in checked]
 
     def record(self, trials: Iterable[Trial], effort: str) -> Record:
         where = self.target.name, self.target.arch, toolchain(self.target)

@@ -19,6 +19,7 @@ SOURCE = Path(__file__).with_name("in_process.c")
 
 _lock = threading.Lock()
 _native: dict[str, Any] = {}  # the functions of one copy of the library, which all kernels must share
+_device_functions: dict[object, Any] = {}  # kept for ever, since host code holds no reference to the one that it found
 _adopted: dict[int, Any] = {}  # the kernels' host functions, by id
 
 
@@ -33,9 +34,11 @@ def adopt(module: Any, library: Path) -> Callable[..., Any]:
             loaded, names = tvm_ffi.load_module(str(library)), ("switch_stream", "mark_step", "await_step")
             _native.update({name: loaded[f"torch_tvm.{name}"] for name in (*names, "kernel", "build_graph")})
         for each in kernels:
-            if tvm_ffi.get_global_func(each.name, allow_missing=True) is None:  # host code may hold on to the first
-                function = _native["kernel"](each.name, each.parameters, each.sizes, each.starts_early, code)
-                tvm_ffi.register_global_func(each.name, function)
+            if (key := (each, hash(code))) not in _device_functions:
+                _device_functions[key] = _native["kernel"](
+                    each.name, each.parameters, each.sizes, each.starts_early, code
+                )
+            tvm_ffi.register_global_func(each.name, _device_functions[key], override=True)
         module.clear_imports()
         main = module["main"]
         _adopted[id(main)] = main

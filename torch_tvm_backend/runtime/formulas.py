@@ -36,15 +36,16 @@ def formula(item: Any) -> Formula:
 
 
 def locator(plan: Plan) -> Callable[[Sequence[int]], Point]:
-    """A function from a call's sizes to its point."""
-    places, symbols = [formula(ends) for ends in plan.places], plan.symbols
+    """A function from a call's sizes to its point. It is generated, since a plan has a place for each temporary."""
+    lines = ["def locate(sizes):", "point = list(sizes)"]
+    lines += [f"point.append({f'max{_source(ends)}' if ends[1:] else _source(ends[0])})" for ends in plan.places]
+    generated: dict[str, Any] = {}
+    exec("\n    ".join([*lines, "return point"]), generated)
+    symbols = plan.symbols
 
     def locate(sizes: Sequence[int]) -> Point:
         if len(sizes) != len(symbols) or not all(s.low <= n <= s.high for s, n in zip(symbols, sizes, strict=True)):
             raise ValueError(f"the sizes {tuple(sizes)} are outside this plan's ranges, {symbols}")
-        point = list(sizes)
-        for ends in places:
-            point.append(max(ends(point)))
-        return point
+        return generated["locate"](sizes)
 
     return locate

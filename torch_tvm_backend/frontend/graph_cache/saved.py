@@ -147,10 +147,12 @@ class SavedGraph(CompiledGraph):
         device, options, entry = self._device, self._options, self._entry(wanted)
         assert device is not None
         if parts := self.archive.load(entry):
-            main, prepare = (part and Executable(*part) for part in parts)
+            main, prepare, library_free = (part and Executable(*part) for part in parts)
             on_gpu, library = device.type == "cuda", self.archive.kernels.c_library(weight_guard.SOURCE)
             how = {"cuda_graphs": on_gpu and options.cuda_graphs, "samples_weights": not on_gpu}
-            return Program(main, prepare, self._weights, library, strict=options.strict, **how)
+            return Program(
+                main, prepare, self._weights, library, strict=options.strict, library_free=library_free, **how
+            )
         module = self._specialized(wanted, args)
         compilation = module and compile_graph_at(module, device, options, self._weights)
         if compilation and not compilation.had_failures and switches_held():
@@ -158,8 +160,9 @@ class SavedGraph(CompiledGraph):
         return compilation.program if compilation else None
 
     def _save(self, entry: str, compilation: Compilation) -> None:
+        program = compilation.program
         parts = [
-            each and (each.plan, dict(each.kernels)) for each in (compilation.program.main, compilation.program.prepare)
+            each and (each.plan, dict(each.kernels)) for each in (program.main, program.prepare, program.library_free)
         ]
         kernels = {name: function for part in parts if part for name, function in part[1].items()}
         tasks = {choice.task for choice in compilation.choices if choice.task}
