@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import statistics
 import threading
 import time
 import weakref
@@ -179,7 +180,9 @@ def test_a_time_that_a_request_overlapped_is_taken_again():
     assert background.undisturbed(measure, 8) == 2.0 and times == [1.0]
 
 
-def test_a_job_takes_little_time_from_requests_and_the_code_between_their_graphs(in_background):
+def share_of_a_job(background, meanwhile):
+    """Of one second, that it spent working."""
+
     def work():
         while time.perf_counter() < end:
             in_a_python_function()
@@ -189,11 +192,45 @@ def test_a_job_takes_little_time_from_requests_and_the_code_between_their_graphs
         pass
 
     worked, end = [], time.perf_counter() + 1
-    in_background.submit(work)
-    while in_background.jobs:
-        in_background.serve(len, [])
-        time.sleep(0.01)
-    assert 0 < worked[0] < 0.2
+    background.submit(work)
+    while background.jobs:
+        meanwhile()
+    return worked[0]
+
+
+def test_a_job_takes_little_time_from_requests(in_background):
+    assert 0 < share_of_a_job(in_background, lambda: (in_background.serve(len, []), time.sleep(0.01))) < 0.2
+
+
+def test_a_job_takes_little_time_from_the_programs_eager_code(in_background):
+    assert 0 < share_of_a_job(in_background, torch.ones(4).relu_) < 0.2
+
+
+def test_a_job_does_not_rest_while_the_program_is_idle():
+    background = Background()
+    with mock.patch("time.sleep") as sleep:
+        share_of_a_job(background, background.wait)
+    assert statistics.median(call.args[0] for call in sleep.call_args_list) < 1e-5
+
+
+@pytest.mark.parametrize("returns_a_view", [False, True], ids=["direct", "in AOTAutograd's wrapper"])
+def test_a_range_without_a_plan_runs_the_programs_own_ops(args, in_background, returns_a_view):
+    def resize(x, state):
+        state.add_(1)
+        return torch.nn.functional.interpolate(x[None], scale_factor=2, mode="linear"), x[0] if returns_a_view else None
+
+    def ops_of(run, state):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results = run(x, state)
+        return [event.name for event in profile.events() if event.name.startswith("aten::")], (results, state)
+
+    x, state = args[0].repeat(200, 1), args[1]  # beyond any wide plan
+    run = in_another_range((x, state.clone()), resize)
+    with held_back(in_background):
+        run(x, state.clone())
+        (ours, got), (eagers, want) = ops_of(run, state.clone()), ops_of(resize, state.clone())
+    assert ours == eagers
+    assert_close(got, want)
 
 
 def test_ranges_share_their_prepared_weights():

@@ -26,7 +26,7 @@ def serve(device):
     """Starts a server, which checks a request of so many rows and gives the range of the plan that served it."""
     weight = torch.randn(8, 4, device=device)
 
-    def start(**options):
+    def start(function=function, **options):
         torch._dynamo.reset()
         run = torch.compile(function, backend="tvm", options={"strict": True, "tune": "off", **options})
 
@@ -48,6 +48,20 @@ def test_it_serves_each_range_until_that_has_a_plan(serve, in_background):
     with held_back(in_background):
         assert [request(rows) for rows in (3, 12, 512, 3, 12, 3, 513)] == [(2, 512)] * 6 + [None]
     assert request(3) == (2, 8) and request(12)[0] == 9 and request(513)[0] == 513
+
+
+def scaled(x, weight):
+    return x[:, None, :, None].expand(-1, 128, -1, -1) * weight
+
+
+@pytest.mark.usefixtures("saving")
+def test_it_keeps_the_calls_that_are_bound_by_their_launches(serve, in_background):
+    request = serve(scaled)
+    assert [request(rows) for rows in (3, 100)] == [(2, 512)] * 2 and not in_background.jobs
+    request(400)
+    in_background.wait()
+    assert request(400) == (129, 512) and request(101) == (2, 512)
+    assert serve(scaled, cache_only=True)(3) == (2, 512)
 
 
 @pytest.mark.parametrize("option", [{"background": False}, {"cache_only": True}], ids=str)

@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher as enable_python_dis
 from torch._dynamo import maybe_mark_dynamic as maybe_mark_dynamic  # `mark_dynamic` refuses a size of 1
 from torch._dynamo.aot_compile_types import SerializableCallable as SerializableCallable  # what `aot_compile` saves
 from torch._dynamo.eval_frame import remove_from_cache as remove_from_cache  # `reset` would drop the user's code too
+from torch._dynamo.eval_frame import skip_code as skip_code  # `disable` would wrap the function in others
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis as TensorifyScalarRestartAnalysis
 from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError  # the model failed on fake tensors
 from torch._dynamo.guards import GuardBuilder, install_guard

@@ -1,8 +1,8 @@
 """One thread that compiles for new ranges of sizes while requests go on.
 
-A request gives up the GIL at each PyTorch op, also in the eager code between its graphs. Beside a busy Python thread it
-would wait 5 ms each time to get it back. So this thread hands the GIL over several times a millisecond, and while
-requests keep coming it works for only a small share of the time.
+A request gives up the GIL at each PyTorch op, and so does any eager code of the program's. Beside a busy Python thread
+it would wait 5 ms each time to get it back. So this thread works in short slices, and rests between them for as long
+as any other thread of the process is running.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import contextlib
 import gc
 import math
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -22,13 +21,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..toolchain.build_pool import in_background
+from .preemption import at_each_call
 
 T = TypeVar("T")
-_SLICE = 0.0003  # seconds of compiling, after which a waiting thread gets the GIL
-_REST = 9  # times as long as it has worked, while there is traffic
-_QUIET = 0.05  # seconds after a graph's call, in which its request may still be running
+_SLICE = 0.0001  # seconds of compiling, after which a waiting thread gets the GIL
+_REST = 6  # times as long as it has worked, while the program is busy
+_QUIET = 0.05  # seconds after its last sign of life. Some kernels count CPU time in ticks of 10 ms.
+_CLOCK_NOISE = 2e-5  # seconds
 _POLL = 0.001
 _LONGEST_PAUSE = 0.02  # in wait of a lull
+_NEVER = 2**31 - 2  # a threshold of the garbage collector
 _LONGEST_REST = 0.2  # a request may be waiting for a lock that this thread holds
 
 
@@ -36,25 +38,19 @@ class _Exiting(BaseException):
     pass
 
 
-class _FullCollections:
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
     """Compiling sets off full garbage collections, and one that walks the whole heap holds the GIL for 0.3 s.
 
     `gc.freeze` would avoid that too, but `gc.unfreeze` cannot tell our objects from those that the program froze.
     """
-
-    _NEVER = 2**31 - 2
-
-    def __init__(self) -> None:
-        self._threshold = gc.get_threshold()[2]
-
-    def suspend(self) -> None:
-        young, middle, self._threshold = gc.get_threshold()
-        gc.set_threshold(young, middle, self._NEVER)
-
-    def resume(self) -> None:
-        young, middle, old = gc.get_threshold()
-        if old == self._NEVER:  # else the program has set its own meanwhile
-            gc.set_threshold(young, middle, self._threshold)
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[2] == _NEVER:  # else the program has set its own meanwhile
+            gc.set_threshold(*gc.get_threshold()[:2], old)
 
 
 @dataclass
@@ -64,7 +60,6 @@ class _Expected:
     held: bool = True
 
 
-_full_collections = _FullCollections()
 _expected: ContextVar[_Expected | None] = ContextVar("expected", default=None)
 
 
@@ -91,8 +86,10 @@ class Background:
         self.jobs: deque[Callable[[], None]] = deque()  # the first is running
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._in_flight, self._started, self._slice_end, self._exiting = 0, 0, 0.0, False
-        self._quiet_from, self._worked = 0.0, 0.0
+        self._in_flight, self._started, self._exiting = 0, 0, False
+        self._slice_start, self._slice_end, self._quiet_from = 0.0, 0.0, 0.0
+        self._own_cpu, self._others_cpu = 0.0, 0.0  # seconds, at the end of the last slice
+        self._settings = contextlib.ExitStack()  # of the interpreter, during a job
 
     def submit(self, job: Callable[[], None]) -> None:
         with self._lock:
@@ -142,30 +139,41 @@ class Background:
     def _give_way(self, *_: Any) -> None:
         if time.perf_counter() > self._slice_end:
             if self._exiting:
+                self._slice_end = math.inf  # so that the job can clean up
                 raise _Exiting
             switches_held()
-            has_traffic = self._in_flight or time.perf_counter() < self._quiet_from
-            time.sleep(min(_REST * (time.thread_time() - self._worked), _LONGEST_REST) if has_traffic else 1e-6)
+            time.sleep(self._rest())
             switches_held()
-            self._slice_end, self._worked = time.perf_counter() + _SLICE, time.thread_time()
+            self._slice_start = time.perf_counter()
+            self._slice_end = self._slice_start + _SLICE
+
+    def _rest(self) -> float:
+        """Seconds. Time in which this thread was blocked, as on a build, is no work."""
+        now, everyones, own = time.perf_counter(), time.process_time(), time.thread_time()
+        others = max(everyones - own, self._others_cpu)  # the later reading has advanced a little
+        if self._in_flight or others > self._others_cpu + _CLOCK_NOISE:
+            self._quiet_from = now + _QUIET
+        worked = min(now - self._slice_start, own - self._own_cpu + _SLICE)
+        self._own_cpu, self._others_cpu = own, others
+        return min(_REST * worked, _LONGEST_REST) if now < self._quiet_from else 1e-6
 
     def _work(self) -> None:
         in_background.set(True)
-        self._worked = 0.0
+        self._own_cpu = 0.0
         while not self._exiting:
-            try:
-                _full_collections.suspend()
-                sys.settrace(self._give_way)  # called at the start of each Python function
+            with contextlib.suppress(_Exiting), self._settings:
+                self._settings.enter_context(_without_full_collections())
+                self._settings.enter_context(at_each_call(self._give_way))
                 self.jobs[0]()
-            except _Exiting:
-                return
-            finally:
-                sys.settrace(None)
-                _full_collections.resume()
             with self._lock:
                 self.jobs.popleft()
                 if not self.jobs:
                     return
+
+    def _forget_thread(self) -> None:
+        """In a forked child, which has the running job's settings and not its thread."""
+        self._settings.close()
+        self.__init__()  # type: ignore[misc]
 
     def _stop(self) -> None:
         """Python would otherwise end the thread in the middle of C++ code, which aborts the process."""
@@ -175,5 +183,4 @@ class Background:
 
 background = Background()
 atexit.register(background._stop)
-os.register_at_fork(after_in_child=background.__init__)  # type: ignore[misc]
-os.register_at_fork(after_in_child=_full_collections.resume)
+os.register_at_fork(after_in_child=background._forget_thread)

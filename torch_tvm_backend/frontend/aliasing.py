@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,6 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..compat.dynamo import tracing_context
 from ..compat.torch_internals import has_storage, storage_id
-from ..errors import warn_once
-from ..runtime.overlap import OverlapError
 
 
 def _on_own_storage(tensor: torch.Tensor, context: Any) -> torch.Tensor:
@@ -62,20 +60,3 @@ def returns_overlapping_view(module: fx.GraphModule) -> bool:
     return any(
         _has_internal_overlap(node.meta.get("example_value")) for node in module.graph.output_node().all_input_nodes
     )
-
-
-def eager_on_overlap(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
-    """Dynamo's own graph still has its reads and writes in the program's order, which overlapping inputs depend on."""
-
-    def run(*args: Any) -> Any:
-        try:
-            return compiled(*args)
-        except OverlapError:
-            warn_once(
-                "overlap",
-                "torch-tvm-backend runs a graph in PyTorch when an input that it writes overlaps another input. "
-                "Pass a clone of one of them to keep it compiled.",
-            )
-        return module.forward(*args)
-
-    return run

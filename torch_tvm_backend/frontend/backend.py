@@ -16,7 +16,8 @@ from ..compat.torch_internals import any_autocast_enabled, forward_mode_is_on
 from ..compat.torchao_guards import use_cheaper_guards
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
-from .aliasing import eager_on_overlap, returns_overlapping_view, without_shared_storage
+from .aliasing import returns_overlapping_view, without_shared_storage
+from .eager import with_eager_fallback
 from .subclasses import PlainInputs, returns_wrappers
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ def _loaded(key: str | None, module: fx.GraphModule, options: Options) -> tuple[
     graph = SavedGraph.load(key, main_device(module), options)
     if graph is None or not graph.guards_hold(module):
         return None
-    return graph, eager_on_overlap(graph.unwrapped(), module) if graph.header.info.written else graph.unwrapped()
+    return graph, with_eager_fallback(graph.unwrapped(), graph, module)
 
 
 def _traced(
@@ -150,7 +151,7 @@ def _traced(
     training = replace(chosen, freeze=False, background=False)  # weights change at every step
     direct: list[Callable[..., Any]] = []  # the inference graph, if it can do without the runtime wrapper
     saved: list[SavedGraph] = []
-    written: list[int] = []
+    graphs: list[CompiledGraph] = []  # the inference graph, or the forward one
     earlier_guards = len(dynamo.shape_env().guards) if key else 0
     plain_inputs = PlainInputs(example_inputs)
     ordinary = not torch.is_grad_enabled() and not any(True for _ in (*module.parameters(), *module.buffers()))
@@ -158,12 +159,13 @@ def _traced(
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _mark_views_of_inputs(graph, inputs)
-        written.extend(_written(graph))
+        written = _written(graph)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
         plain_outputs = all(isinstance(m, torch.Tensor | torch.SymInt) for m in metas)
         same_signature = len(metas) == len(_outputs(module)) and plain_inputs.match(len(inputs), written)
         if not (ordinary and plain_outputs and same_signature and _needs_no_wrapper(len(inputs))):
-            return _compiled(graph, chosen)
+            graphs.append(_compiled(graph, chosen))
+            return graphs[0]
         import_tvm()
         from .graph_cache.saved import Header, SavedGraph, unwrapped
         from .graph_info import graph_info
@@ -173,15 +175,15 @@ def _traced(
         axes = {n: set(info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims}
         if key and (facts := graph_info(graph, meta.static_input_indices, written)).device:
             saved.append(SavedGraph(key, Header(facts, version_bumps, axes), chosen, graph))
-        compiled = saved[0] if saved else _compiled(graph, chosen)
-        direct.append(plain_inputs.passed_to(unwrapped(compiled, version_bumps, axes)))
-        return compiled
+        graphs.append(saved[0] if saved else _compiled(graph, chosen))
+        direct.append(plain_inputs.passed_to(unwrapped(graphs[0], version_bumps, axes)))
+        return graphs[0]
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training.donation import marking_hooked
 
-        written.extend(_written(graph))
-        return marking_hooked(_compiled(graph, training))
+        graphs.append(_compiled(graph, training))
+        return marking_hooked(graphs[0])
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training.graphs import BackwardGraph
@@ -205,4 +207,4 @@ def _traced(
     run = direct[0] if direct else wrapped
     for graph in saved:
         graph.record_guards(module, earlier_guards)
-    return next(iter(saved), None), eager_on_overlap(run, module) if written else run
+    return next(iter(saved), None), with_eager_fallback(run, graphs[0], module) if graphs else run

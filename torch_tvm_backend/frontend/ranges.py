@@ -33,7 +33,9 @@ _PLAIN_INTEGERS = 2**20  # the top of the first bucket of an integer that sizes 
 _MAX_SCANNED = 2**10  # values of one symbol on which a guard is tried
 _NARROW = 1.25  # a range whose ends are closer than this is pinned, and not halved
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._scaled_mm.default)
+_COMPUTE_BOUND = ("conv", "mm", "attention", "sort", "topk", "nms")  # parts of the names of such ops
 _MIB = 2**20
+_LAUNCH_BOUND_BYTES = 4 * _MIB  # a GPU moves so many in about the time of a launch
 
 
 class _Guard(NamedTuple):
@@ -168,6 +170,7 @@ class Ranges:
     guards: tuple[_Guard, ...] = ()
     largest: str = "lambda: 0"  # the bytes of the largest tensor that varies
     in_matmuls: frozenset[sympy.Symbol] = frozenset()  # on a GPU; the best tiles change quickly with these
+    is_memory_bound: bool = False  # whether each op's work is in proportion to its tensors
 
     @classmethod
     def of(cls, module: fx.GraphModule) -> Ranges:
@@ -198,7 +201,13 @@ class Ranges:
         matmuls = (node.meta.get("val") for node in module.graph.nodes if node.target in _MATMULS)
         rows = _distinct(size for meta in matmuls if is_strided(meta) and meta.is_cuda for size in meta.shape)
         in_matmuls = frozenset().union(*(size.free_symbols for size in rows))
-        return cls(symbols, len(sizing), reader, tuple(guards), largest, in_matmuls)
+        names = {str(node.target) for node in module.graph.nodes if node.op == "call_function"}
+        is_memory_bound = not any(part in name for name in names for part in _COMPUTE_BOUND)
+        return cls(symbols, len(sizing), reader, tuple(guards), largest, in_matmuls, is_memory_bound)
+
+    def is_launch_bound(self, point: Point) -> bool:
+        """Whether a GPU runs this call's kernels faster than they are launched, however they are tuned."""
+        return self.is_memory_bound and python_function(self.largest)(*point) <= _LAUNCH_BOUND_BYTES
 
     def function_for(self, sizes: Iterable[Any]) -> Callable[..., tuple[int, ...]] | None:
         """From a point's values to those of fake sizes. None if a call does not show them all."""

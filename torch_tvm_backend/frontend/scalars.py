@@ -105,6 +105,9 @@ def read_on_device(graph: fx.Graph, positions: Sequence[int]) -> None:
                 scalar = added(like.new_empty(()), aten.full.default, [], number, dtype=like.dtype, device=like.device)
             placed[key] = scalar
         node.replace_input_with(pair[1], placed[key])
+    for node in graph.find_nodes(op="call_function", target=_TENSORIFY_CAST):
+        if is_host_scalar(node.meta.get("val")):  # that op is written in Python, and takes longer than a small graph
+            node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": node.args[1]}
 
 
 @dataclass(frozen=True, eq=False)

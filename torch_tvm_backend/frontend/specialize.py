@@ -60,6 +60,9 @@ class _Failure(NamedTuple):
     error: Exception
 
 
+_Entry = Runner | _Failure | None  # None while it compiles in the background
+
+
 def _cost(box: Box) -> int:
     return _PINNED if pins_a_size(box) else 1
 
@@ -85,14 +88,14 @@ class CompiledGraph:
         self._floats = SpecializedFloats(info.floats)
         self._zero_points: ZeroPoints | None = None
         self._point_of: Callable[[Sequence[Any]], Point] = python_function(info.ranges.reader)
-        self._programs: dict[
-            Hashable, dict[Box, Runner | _Failure | None]
-        ] = {}  # None while it compiles in the background
+        self._programs: dict[Hashable, dict[Box, _Entry]] = {}
         self._runners: dict[Hashable, Runner] = {}  # by key and point: the programs, with their sizes filled in
         self._wide: tuple[Hashable, Box, Runner] | None = None  # with its key; it stands in for programs not yet there
         self._spent = 0  # of _MAX_PROGRAMS
         self._invalidated: set[Hashable] = set()  # keys that the background gave up on, because a switch changed
         self._lock, self._workspace = threading.Lock(), Workspace()
+        self.writes_inputs, self.compiles_in_background = bool(info.written), bool(info.symbolic) and options.background
+        self.stand_in: Runner | None = None  # for a call that has no program, in place of the ATen graph
 
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
         """A caller whose arguments no guard covers tells them apart by `variant`."""
@@ -161,8 +164,10 @@ class CompiledGraph:
     def _runner(self, wanted: Specialization, point: Point, args: list[Any]) -> Runner:
         """For a call unlike those before it."""
         if self._device is None:
-            return self._in_pytorch
+            return self._remembered(wanted.key, point, self._in_pytorch)
         if not (found := self._program_for(wanted.key, point)):
+            if self._info.ranges.is_launch_bound(point) and (wide := self._wide_runner(wanted.key, point)):
+                return self._remembered(wanted.key, point, wide)
             if self._on_gpu and torch.cuda.is_current_stream_capturing():
                 warn_once("first call", _IN_A_CAPTURE)
                 return self._in_pytorch
@@ -170,13 +175,16 @@ class CompiledGraph:
                 found = self._program_for(wanted.key, point) or self._add_program(wanted, point, args)
         box, program = found
         if program is None:
-            return self._stand_in(wanted.key, point)
+            return self._wide_runner(wanted.key, point) or self.stand_in or self._in_pytorch
         if isinstance(program, _Failure):
             self._forget(wanted.key, box)
             raise program.error
+        return self._remembered(wanted.key, point, self._with_sizes(program, box, point))
+
+    def _remembered(self, key: Hashable, point: Point, runner: Runner) -> Runner:
         if len(self._runners) >= _MAX_KNOWN_CALLS:
             self._runners.clear()
-        runner = self._runners[wanted.key, point] = self._with_sizes(program, box, point)
+        self._runners[key, point] = runner
         return runner
 
     def _with_sizes(self, program: Runner, box: Box, point: Point) -> Runner:
@@ -185,30 +193,31 @@ class CompiledGraph:
             program.workspace = self._workspace
         return partial(program, sizes=sizes) if sizes else program
 
-    def _stand_in(self, key: Hashable, point: Point) -> Runner:
+    def _wide_runner(self, key: Hashable, point: Point) -> Runner | None:
         if self._wide and self._wide[0] == key and contains(self._wide[1], point):
             return self._with_sizes(self._wide[2], self._wide[1], point)
-        return self._in_pytorch
+        return None
 
-    def _program_for(self, key: Hashable, point: Point) -> tuple[Box, Runner | _Failure | None] | None:
+    def _program_for(self, key: Hashable, point: Point) -> tuple[Box, _Entry] | None:
         programs = tuple(self._programs.get(key, {}).items())
         return next((each for each in programs if contains(each[0], point)), None)
 
-    def _add_program(
-        self, wanted: Specialization, point: Point, args: list[Any]
-    ) -> tuple[Box, Runner | _Failure | None]:
+    def _add_program(self, wanted: Specialization, point: Point, args: list[Any]) -> tuple[Box, _Entry]:
         options, is_first = self._options, not self._programs
         if self._spent >= _MAX_PROGRAMS and not options.cache_only:
-            return (), self._stand_in(wanted.key, point)
-        box = self._info.ranges.box_for(point)
+            return (), self._wide_runner(wanted.key, point) or self.stand_in or self._in_pytorch
+        box, is_launch_bound = self._info.ranges.box_for(point), self._info.ranges.is_launch_bound(point)
         wanted, programs = wanted._replace(box=box), self._programs.get(wanted.key, {})
         # Under deterministic algorithms, a size that got other kernels later would get other bits too.
         at_once = options.cache_only or not options.background or torch.are_deterministic_algorithms_enabled()
         at_once = at_once or not self._symbolic or wanted.key in self._invalidated
         if options.freeze and (is_first or not self._symbolic):
             self._unfreeze_inference_tensors(args)
-        if is_first and not at_once:
+        if is_first and (not at_once or (options.cache_only and is_launch_bound)):
             self._add_wide_program(wanted, point, args)
+        if is_first and self._wide and is_launch_bound:
+            self._programs[wanted.key] = programs
+            return self._wide[1:]
         if at_once or (is_first and (not self._wide or self._has_saved_plan(wanted))):
             with self._on_its_device():
                 programs[box] = self._program(wanted, args) or self._in_pytorch
@@ -226,7 +235,8 @@ class CompiledGraph:
         if self._device is None or self._device.type not in _WIDE_ON:
             return
         wide = wanted._replace(box=self._info.ranges.box_for(point, wide=True))
-        if wide.box != wanted.box and (self._has_saved_plan(wide) or not self._has_saved_plan(wanted)):
+        may_compile = not self._options.cache_only and not self._has_saved_plan(wanted)
+        if wide.box != wanted.box and (may_compile or self._has_saved_plan(wide)):
             with self._on_its_device(), contextlib.suppress(torch.OutOfMemoryError):  # at sizes that nobody asked for
                 if program := self._program(wide, args):
                     self._wide = wanted.key, wide.box, program
@@ -261,7 +271,7 @@ class CompiledGraph:
         return self._switches(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
 
     def _compile_in_background(self, wanted: Specialization, floats: list[Any], state: Hashable) -> None:
-        program: Runner | _Failure | None
+        program: _Entry
         with expecting(self._global_state, state):
             try:
                 with self._on_its_device(), plain_pytorch():

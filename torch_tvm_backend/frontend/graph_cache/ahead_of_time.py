@@ -20,6 +20,7 @@ from ...toolchain.requirements import import_tvm
 class CompiledAheadOfTime(SerializableCallable):
     def __init__(self, graph: Any, options: Options) -> None:
         self._graph, self._options, self._run = graph, options, graph.unwrapped()
+        graph.stand_in = None  # Dynamo's graph is not saved
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self._run(*args)
