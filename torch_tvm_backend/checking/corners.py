@@ -55,7 +55,7 @@ def _has_one_formula(loop: Loop, layouts: dict[Buffer, View | None]) -> bool:
     nodes, loads = E.walk(loop.value), E.loads(loop.value)
     if sizes_in([node.attr for node in nodes if node.op in ("const", "index")]):
         return False
-    if any(node.op in E.REDUCTIONS for node in nodes) and sizes_in([loop.shape[axis] for axis in loop.reduced]):
+    if E.reductions(loop.value) and sizes_in([loop.shape[axis] for axis in loop.reduced]):
         return False
     gathered = (pair for node in loads for pair in zip(node.args[1:], node.attr.shape[loop.out.rank :], strict=True))
     if not all(_stays_inside(index, loop.shape, size) for index, size in gathered):

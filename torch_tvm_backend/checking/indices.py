@@ -19,11 +19,9 @@ class NoIndexInRange(Exception):
 
 
 def _is_in_range(loop: Loop, index: Expr, tensors: Tensors) -> bool:
-    out = allocate("int64", [n if d in E.varying_axes(index) else 1 for d, n in enumerate(loop.shape)]).expand(
-        loop.shape
-    )
-    try:  # the output's tensor only tells the device
-        expected(Loop(out, index, loop.reduced), {**tensors, out.buffer: tensors[loop.out.buffer]})
+    shape = [n if d in E.varying_axes(index) else 1 for d, n in enumerate(loop.shape)]
+    try:
+        expected(Loop(allocate("int64", shape).expand(loop.shape), index, loop.reduced), tensors)
     except IndexError:
         return False
     return True

@@ -43,8 +43,9 @@ def canonical(step: StepT) -> Canonical[StepT]:
     fresh = {old: Buffer(old.dtype, high - low, role(old)) for old, (low, high) in spans.items()}
 
     def move(view: View) -> View:
-        strides = tuple(stride if size != 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
-        return View(fresh[view.buffer], view.shape, strides, view.offset - spans[view.buffer][0])
+        return View(
+            fresh[view.buffer], view.shape, view.expand(view.shape).strides, view.offset - spans[view.buffer][0]
+        )
 
     moved = replace(step.map_views(move), origins=())
     originals = {new: old for old, new in fresh.items()}

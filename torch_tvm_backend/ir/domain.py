@@ -82,8 +82,17 @@ def reshape(loop: Loop, shape: Sequence[int]) -> Loop | None:
 def split(loop: Loop, axis: int, outer: int, inner: int) -> Loop:
     moves = [(d, 1) for d in range(loop.out.rank)]
     moves.insert(axis, (axis, inner))
-    shape = (*loop.shape[:axis], outer, inner, *loop.shape[axis + 1 :])
-    return remap(loop, Mapping(shape, tuple(moves), (0,) * loop.out.rank))
+    return remap(loop, Mapping(put(loop.shape, axis, outer, inner), tuple(moves), (0,) * loop.out.rank))
+
+
+def stacked(values: Sequence[Expr], shape: Shape) -> Expr:
+    """Values over `shape` as one value, with a new leading axis that picks among them."""
+    rank = len(shape)
+    lift = Mapping((len(values), *shape), (None, *((d, 1) for d in range(rank))), (0,) * rank)
+    *others, value = (remap_value(each, lift) for each in values)
+    for number, other in enumerate(others):
+        value = E.where(E.apply("eq", E.position(0, rank + 1), number), other, value)
+    return value
 
 
 def product(x: Expr, weight: Expr) -> Expr:
@@ -156,6 +165,12 @@ def locate(access: View, layout: View) -> Mapping | None:
     if rest or not all(surely_le(last + 1, size) for last, size in zip(reach, layout.shape, strict=True)):
         return None
     return Mapping(access.shape, tuple(moves), tuple(origin))
+
+
+def value_at(access: View, producer: Loop) -> Expr | None:
+    """The value that `producer` stores at each point of `access`."""
+    mapping = locate(access, producer.out)
+    return remap_value(producer.value, mapping) if mapping else None
 
 
 def find_split(access: View, layout: View) -> tuple[int, int] | None:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from .dtypes import NARROW_FLOATS
 from .size import Size, surely_le
-from .view import View
+from .view import Buffer, View
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin"})
@@ -25,6 +25,10 @@ ROUNDINGS = frozenset({"floor", "ceil", "trunc", "nearbyint"})
 COSTLY = LIBM | {"sqrt", "rsqrt", "div"}
 
 Scalar = bool | int | float
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: apply(op, other, self) if reflected else apply(op, self, other)
 
 
 class Expr:
@@ -53,50 +57,29 @@ class Expr:
     def __repr__(self) -> str:
         return describe(self)
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
+    @property
+    def plain_view(self) -> View | None:
+        """What it reads, if it is a load with no computed indices."""
+        return self.attr if self.op == "load" and not self.args else None
 
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__ = _operator("sub")
+    __rsub__ = _operator("sub", reflected=True)
+    __truediv__ = _operator("div")
+    __rtruediv__ = _operator("div", reflected=True)
+    __lt__ = _operator("lt")
+    __le__ = _operator("le")
+    __gt__ = _operator("lt", reflected=True)
+    __ge__ = _operator("le", reflected=True)
+    __and__ = _operator("and")
+    __or__ = _operator("or")
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
 
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply("le", other, self)
-
-    def __and__(self, other: Operand) -> Expr:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return apply("or", self, other)
-
     def __invert__(self) -> Expr:
         return apply("not", self)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
 
 
 Operand = Expr | Scalar
@@ -141,9 +124,8 @@ def position(axis: int, rank: int, step: int = 1, offset: int = 0, dtype: str = 
 
 def load(view: View, indices: Sequence[Expr] = (), fill: Scalar = 0) -> Expr:
     """The view's leading axes follow the point; its trailing ones take `indices`. Outside the view it is `fill`."""
-    strides = tuple(stride if size != 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
     args = (const(fill, view.dtype), *indices) if indices else ()
-    return Expr("load", compute_type(view.dtype), args, View(view.buffer, view.shape, strides, view.offset))
+    return Expr("load", compute_type(view.dtype), args, view.expand(view.shape))
 
 
 def gather(view: View, domain: Sequence[int], indices: dict[int, Expr], fill: Scalar = 0) -> Expr:
@@ -233,8 +215,12 @@ def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
     return rewrite(root, lambda node: replacements.get(node, node))
 
 
-def loads(root: Expr) -> list[Expr]:
-    return [node for node in walk(root) if node.op == "load"]
+def loads(root: Expr, buffer: Buffer | None = None) -> list[Expr]:
+    return [node for node in walk(root) if node.op == "load" and (buffer is None or node.attr.buffer is buffer)]
+
+
+def reductions(roots: Expr | Iterable[Expr]) -> list[Expr]:
+    return [node for node in walk(roots) if node.op in REDUCTIONS]
 
 
 def point_strides(leaf: Expr) -> tuple[int, ...]:

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from .graph import Graph
 from .size import surely_le
 from .steps import Inherit, Step, is_pure, value_of
 from .view import Buffer, Opaque, Role, Value, View, extent
 
+StepT = TypeVar("StepT", bound=Step)
 _MAX_WRITES = 64  # to one buffer that are told apart; the next waits for them all, which bounds the search
 _Accesses = dict[Value, list[View | Opaque]]
 _footprints: weakref.WeakKeyDictionary[Step, tuple[_Accesses, _Accesses]] = weakref.WeakKeyDictionary()
@@ -118,6 +120,12 @@ class Uses:
             for value in values:
                 table[value].add(number)
 
+    def fuse(self, numbers: Iterable[int], at: int, step: Step) -> None:
+        """Replaces these steps with one, in the place of step `at`."""
+        for number in numbers:
+            self.remove(number)
+        self.put(at, step)
+
     def sole_writer(self, value: Value) -> int | None:
         """The step that makes the whole value. State has none: it holds a value before any step writes it."""
         writers = self.writers[value]
@@ -125,6 +133,17 @@ class Uses:
 
     def is_private_to(self, value: Value, reader: int) -> bool:
         return self.readers[value] == {reader} and value not in self.outputs
+
+    def is_needed_beyond(self, value: Value, numbers: Iterable[int]) -> bool:
+        """Whether it must be stored though these steps become one."""
+        return value in self.outputs or value.role is Role.STATE or bool(self.readers[value].difference(numbers))
+
+    def private_producers(self, reader: int, kind: type[StepT]) -> Iterator[tuple[int, StepT]]:
+        """The steps of this kind that make a value for `reader` alone, and may move down to it."""
+        for value in self.steps[reader].reads():
+            source = self.sole_writer(value) if self.is_private_to(value, reader) else None
+            if source is not None and isinstance(step := self.steps[source], kind) and self.may_move(source, reader):
+                yield source, step
 
     def is_versioned(self, value: Value) -> bool:
         """Whether it is, or is inherited by, a version of a buffer that is meant to be written in place."""
@@ -140,9 +159,12 @@ class Uses:
         others = (self.steps[n] for n in sharers if n in between and n not in along)
         return not any(overwrites(other, step) if as_copy else conflicts(other, step) for other in others)
 
-    def rename(self, old: Buffer, new: Buffer) -> None:
+    def rename(self, old: Buffer, new: Buffer, offset: int = 0) -> None:
+        def moved(view: View) -> View:
+            return replace(view, buffer=new, offset=view.offset + offset) if view.buffer is old else view
+
         for number in self.readers[old] | self.writers[old]:
-            self.put(number, self.steps[number].map_views(lambda v: replace(v, buffer=new) if v.buffer is old else v))
+            self.put(number, self.steps[number].map_views(moved))
 
     def commit(self, before: Mapping[int, Sequence[Step]] | None = None) -> None:
         """Gives the graph the edited steps, and new ones `before` some of them."""

@@ -57,7 +57,8 @@ class Step(Node):
     origins: tuple[Origin, ...] = field(default=(), kw_only=True)
 
     def outputs(self) -> list[View | Opaque]:
-        raise NotImplementedError
+        """Most kinds of step have one, in a field named `out`."""
+        return [self.out]  # type: ignore[attr-defined]
 
     def operands(self) -> list[View | Opaque]:
         """Everything that the step mentions, outputs included."""
@@ -120,8 +121,13 @@ class Loop(Step):
 
     @property
     def is_copy(self) -> bool:
-        value = self.value
-        return value.op == "load" and not value.args and value.attr.dtype == self.out.dtype and not self.reduced
+        source = self.value.plain_view
+        return source is not None and source.dtype == self.out.dtype and not self.reduced
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is neither a reduction nor a scatter."""
+        return not self.reduced and not self.place
 
     @property
     def place(self) -> Expr | None:
@@ -145,9 +151,6 @@ class Inherit(Step):
 
     base: View
     out: View
-
-    def outputs(self) -> list[View | Opaque]:
-        return [self.out]
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,6 +207,10 @@ def value_of(operand: View | Opaque) -> Value:
 
 def is_pure(step: Step) -> bool:
     return not isinstance(step, Call) or step.pure
+
+
+def origins_of(steps: Iterable[Step]) -> tuple[Origin, ...]:
+    return tuple(origin for step in steps for origin in step.origins)
 
 
 def views_in(operands: Iterable[Any]) -> list[View]:

@@ -143,7 +143,7 @@ class View:
     def expand(self, shape: Sequence[int]) -> View:
         new = len(shape) - self.rank
         strides = (0,) * new + tuple(t if n != 1 else 0 for n, t in zip(self.shape, self.strides, strict=True))
-        return replace(self, shape=tuple(shape), strides=strides)
+        return View(self.buffer, tuple(shape), strides, self.offset)
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> View:
         stride = self.strides[axis]
@@ -151,22 +151,16 @@ class View:
         return View(self.buffer, shape, strides, self.offset + start * stride)
 
     def unsqueeze(self, axis: int) -> View:
-        shape, strides = list(self.shape), list(self.strides)
-        shape.insert(axis, 1)
-        strides.insert(axis, 0)
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+        shape, strides = (*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], 0, *self.strides[axis:])
+        return replace(self, shape=shape, strides=strides)
 
     def select(self, axis: int, position: int) -> View:
         rest = [d for d in range(self.rank) if d != axis]
         return self.narrow(axis, position, 1).permute(*rest)
 
     def split(self, axis: int, *sizes: int) -> View:
-        strides = tuple(step * self.strides[axis] for step in dense_strides(sizes))
-        return replace(
-            self,
-            shape=self.shape[:axis] + sizes + self.shape[axis + 1 :],
-            strides=self.strides[:axis] + strides + self.strides[axis + 1 :],
-        )
+        strides = (step * self.strides[axis] for step in dense_strides(sizes))
+        return View(self.buffer, put(self.shape, axis, *sizes), put(self.strides, axis, *strides), self.offset)
 
     def reshape(self, shape: Sequence[int]) -> View | None:
         """The same elements in another shape, or None if strides cannot express that."""
@@ -174,8 +168,8 @@ class View:
         return None if strides is None else replace(self, shape=tuple(shape), strides=strides)
 
 
-def put(values: Sequence[int], axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
+def put(values: Sequence[int], axis: int, *new: int) -> Shape:
+    return (*values[:axis], *new, *values[axis + 1 :])
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:

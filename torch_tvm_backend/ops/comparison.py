@@ -53,6 +53,8 @@ def _allowed_outliers(step: Step, count: int) -> int:
 
 
 def is_close(step: Step, got: torch.Tensor, want: torch.Tensor, dtype: str) -> torch.Tensor:
+    if not want.is_floating_point():
+        return got == want
     tolerance = _tolerance(step, dtype)
     magnitudes = (slab.float().nan_to_num(0, 0, 0).abs_().sum(dtype=torch.float64) for slab in slabs(want))
     scale = float(sum(magnitudes)) / want.numel()
@@ -94,7 +96,7 @@ def compare_elements(
 ) -> None:
     for number, (got, want) in enumerate(zip(results, wanted, strict=True)):
         dtype = str(want.dtype).removeprefix("torch.")
-        same = is_close(step, got, want, dtype) if want.is_floating_point() else got == want
+        same = is_close(step, got, want, dtype)
         if dtype in QUANTIZED_TYPES and (len(step.members) > 1 or precisions(step, dtype)):
             same |= _rare_neighbours(got, want, dtype, same)
         allowed = _allowed_outliers(step, same.numel())

@@ -24,7 +24,7 @@ from .fusion.projections import fuse_projections
 from .fusion.quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
 from .fusion.rotary import fuse_rotations
 from .fusion.scans import fuse_scans
-from .fusion.sibling_matmuls import merge_quantized_siblings, merge_sibling_matmuls
+from .fusion.sibling_matmuls import merge_sibling_matmuls
 from .fusion.siblings import fuse_siblings
 from .memory.in_place import copy_remaining_versions, write_in_place
 from .memory.relocate import read_through_copies, write_into_concatenations
@@ -64,7 +64,6 @@ def _passes(
         # Groups are made of finished epilogues, and need to know the weights. Rotations read the merged products.
         (mark_static, True),
         (merge_sibling_matmuls, gpu and freeze),
-        (merge_quantized_siblings, gpu and freeze),
         (partial(join_halves, target=target), gpu),
         (partial(fuse_rotations, has_kernel=has_kernel), gpu),
         (partial(pair_gated_matmuls, has_kernel=has_kernel), gpu),

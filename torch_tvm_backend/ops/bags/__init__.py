@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...ir.expr import Expr
 from ...ir.steps import Loop, Step
-from ...ir.view import Opaque, View
+from ...ir.view import View
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,9 +18,6 @@ class Bags(Step):
     offsets: View
     out: View
     averages: bool  # an empty bag gives 0 all the same
-
-    def outputs(self) -> list[View | Opaque]:
-        return [self.out]
 
     @property
     def terms(self) -> Loop:

@@ -30,6 +30,3 @@ class RoiAlign(Step):
     scale: float
     samples: int  # along each side of a bin; with 0, one for each pixel that the bin spans
     aligned: bool
-
-    def outputs(self) -> list[View | Opaque]:
-        return [self.out]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from ...ir.steps import Loop, Node, Step, value_of, views_in
+from ...ir.steps import Loop, Node, Step, origins_of, value_of, views_in
 from ...ir.view import Opaque, Value, View
 
 
@@ -47,8 +47,7 @@ class Group(Step):
 
     @classmethod
     def of(cls, pattern: Pattern, parts: Sequence[Step], results: Iterable[View | Opaque]) -> Group:
-        origins = tuple(origin for part in parts for origin in part.origins)
-        return cls(tuple(parts), tuple(views_in(results)), pattern, origins=origins)
+        return cls(tuple(parts), tuple(views_in(results)), pattern, origins=origins_of(parts))
 
     def outputs(self) -> list[View | Opaque]:
         return list(self.results)

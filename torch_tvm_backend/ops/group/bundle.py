@@ -54,6 +54,6 @@ def bundled(loops: list[Loop]) -> list[Step]:
 
 def is_small(loop: Loop) -> bool:
     """Whether a bundle takes it. The bundle's kernel has only float32 reductions along one axis."""
-    in_floats = all(node.dtype == "float32" for node in E.walk(loop.value) if node.op in E.REDUCTIONS)
+    in_floats = all(node.dtype == "float32" for node in E.reductions(loop.value))
     points = (hint(loop.out.numel) + highest(loop.out.numel)) / 2
     return points <= _MAX_POINTS and in_floats and len(domain.simplify(loop).reduced) <= 1

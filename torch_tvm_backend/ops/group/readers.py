@@ -26,7 +26,7 @@ def extra_outputs(epilogue: Loop, reader: Step) -> ExtraOutputs | None:
     loops, out = over_matrix(reader.members, reader.outputs()), epilogue.out
     if not loops or not out.covers_buffer or any(loop.reduced or loop.out.numel != out.numel for loop in loops):
         return None
-    reads = {node.attr for loop in loops for node in E.loads(loop.value) if node.attr.buffer is out.buffer}
+    reads = {node.attr for loop in loops for node in E.loads(loop.value, out.buffer)}
     if len(reads) != 1 or not (read := reads.pop()).covers_buffer or not (mapping := domain.locate(out, read)):
         return None
     stored = {E.load(out): E.cast(epilogue.value, out.dtype)}

@@ -50,10 +50,10 @@ def result_at(half: int | None) -> Expr:
 
 def as_section(step: Step, result: View) -> Section | None:
     """`result` is a matmul's dense (1, row, column) output."""
-    if not isinstance(step, Loop) or step.reduced or step.place:
+    if not isinstance(step, Loop) or not step.is_elementwise:
         return None
     loop, (_, rows, pitch) = domain.simplify(step), result.shape
-    reads = [node.attr for node in E.loads(loop.value) if node.attr.buffer is result.buffer]
+    reads = [node.attr for node in E.loads(loop.value, result.buffer)]
     lower = min(reads, key=lambda view: (hint(view.offset), hint(view.distinct)))
     repeats = [axis for axis, stride in enumerate(lower.strides) if not stride]
     if lower.rank != loop.out.rank or len(repeats) != 1 or lower.shape[repeats[0]] != 2 or lower.strides[-1] != 1:

@@ -27,8 +27,7 @@ def _value_at(read: Expr, producer: Loop, last: Loop) -> Expr | None:
     if producer.reduced:
         same_rows = (producer.shape, producer.reduced) == (last.shape, last.reduced) and read is E.load(producer.out)
         return producer.value if same_rows else None
-    mapping = domain.locate(read.attr, producer.out)
-    return domain.remap_value(producer.value, mapping) if mapping else None
+    return domain.value_at(read.attr, producer)
 
 
 def over_rows(parts: Sequence[Loop], kept: Collection[Buffer]) -> list[Loop] | None:
@@ -42,7 +41,7 @@ def over_rows(parts: Sequence[Loop], kept: Collection[Buffer]) -> list[Loop] | N
         return None
     loops = [last := replace(last, reduced=(axis,))]
     for producer in map(domain.simplify, reversed(parts[:-1])):
-        reads = {read for loop in loops for read in E.loads(loop.value) if read.attr.buffer is producer.out.buffer}
+        reads = {read for loop in loops for read in E.loads(loop.value, producer.out.buffer)}
         if len(reads) != 1 or (value := _value_at(read := reads.pop(), producer, last)) is None:
             return None
         loops = [replace(loop, value=E.substitute(loop.value, {read: value})) for loop in loops]

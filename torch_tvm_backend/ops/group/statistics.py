@@ -55,7 +55,7 @@ def batch_statistics(image: View, siblings: Siblings) -> BatchStatistics | None:
     x = E.load(View(image.buffer, (count, channels), (channels, 1), image.offset))
     loops = [replace(loop, value=E.rewrite(loop.value, lambda node: _without_pivot(node, x, count))) for loop in loops]
     terms = {node: E.substitute(node.args[0], {x: STORED}) for loop in loops for node in column_sums(loop)}
-    if any(node.attr.buffer is image.buffer for term in terms.values() for node in E.loads(term)):
+    if any(E.loads(term, image.buffer) for term in terms.values()):
         return None
     moves = tuple((1, 1) if axis == 1 else (0, stride // channels) for axis, stride in enumerate(strides))
     over_image = domain.Mapping(image.shape, moves, (0, 0))

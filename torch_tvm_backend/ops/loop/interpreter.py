@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,8 @@ from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
 from ...ir.steps import Loop
-from ...ir.view import View
-from ...runtime.frame import torch_dtype, window
-from ..reference import Noise, Tensors, rounded
+from ...runtime.frame import torch_dtype
+from ..reference import Noise, Tensors, device_of, read, rounded
 
 # Where correct kernels may differ.
 _ROUNDED = (E.COSTLY - {"fmod"}) | {"mul", "sum", "prefix_sum", "prod", "accumulator"}
@@ -40,7 +40,7 @@ class Interpreter:
 
     def __init__(self, loop: Loop, tensors: Tensors, accumulator: torch.Tensor | None, noise: Noise) -> None:
         self._loop, self._tensors, self._accumulator, self._noise = loop, tensors, accumulator, noise
-        self._device = next(iter(tensors.values())).device
+        self._device = device_of(tensors)
 
     def _along(self, axis: int) -> torch.Tensor:
         shape = self._loop.shape
@@ -52,20 +52,15 @@ class Interpreter:
 
     def _load(self, node: Expr, args: list[torch.Tensor]) -> torch.Tensor:
         view, rank = node.attr, self._loop.out.rank
-        shape = tuple(
-            size if stride or d >= rank else 1
-            for d, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
-        )
-        source = window(self._tensors[view.buffer], View(view.buffer, shape, view.strides, view.offset))
+        shape = view.without_repeats().shape[:rank] + view.shape[rank:]
+        source = read(self._tensors, replace(view, shape=shape))
         source = source.float() if view.dtype in FP8_TYPES else source  # PyTorch has few ops for them
         if not args:
             return source.to(torch_dtype(node.dtype))
         fill, *indices = args
         safe = [index.long().clamp(0, size - 1) for index, size in zip(indices, shape[rank:], strict=True)]
-        values = source[
-            (*(self._along(d) if shape[d] > 1 else self._affine((0,) * rank, 0) for d in range(rank)), *safe)
-        ]
-        values = values.to(fill.dtype)
+        points = (self._along(d) if shape[d] > 1 else self._affine((0,) * rank, 0) for d in range(rank))
+        values = source[(*points, *safe)].to(fill.dtype)
         for index, clamped in zip(indices, safe, strict=True):
             values = torch.where(index == clamped, values, fill)
         return values
@@ -73,11 +68,8 @@ class Interpreter:
     def _node(self, node: Expr, args: list[torch.Tensor]) -> Any:
         dtype, loop = torch_dtype(node.dtype), self._loop
         if node.op == "const":
-            return (
-                torch.tensor(node.attr, dtype=torch.float64 if dtype.is_floating_point else dtype)
-                .to(self._device, dtype)
-                .view((1,) * loop.out.rank)
-            )
+            exact = torch.tensor(node.attr, dtype=torch.float64 if dtype.is_floating_point else dtype)
+            return exact.to(self._device, dtype).view((1,) * loop.out.rank)
         if node.op == "index":
             return self._affine(*node.attr).to(dtype)
         if node.op == "load":

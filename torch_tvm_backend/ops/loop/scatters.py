@@ -11,7 +11,7 @@ from ...ir import expr as E
 from ...ir.steps import Loop, Step
 from ...ir.view import View, allocate
 from ...runtime.frame import torch_dtype, window
-from ..comparison import Mismatch, compare, compare_elements, is_close
+from ..comparison import Mismatch, compare, compare_elements, is_close, require_same
 from ..reference import Noise, Tensors, expected
 
 
@@ -54,9 +54,7 @@ def _compare_scatter(step: Step, loop: Loop, tensors: Tensors, got: torch.Tensor
     if loop.value.op == "add_at":
         window(after, loop.place.attr.without_repeats()).copy_(want)
         sums = after[addresses]
-        same = is_close(step, stored, sums, loop.out.dtype) if sums.is_floating_point() else stored == sums
-        if not same.all():
-            raise Mismatch(f"{int((~same).sum())} of {same.numel()} sums differ from PyTorch's")
+        require_same(is_close(step, stored, sums, loop.out.dtype))
         return
     # Where indices repeat, any one of their values may have been stored, so the nearest is held to the result.
     (values,) = expected(plain, tensors)

@@ -30,12 +30,7 @@ def fits_one_loop(shape: Sequence[int], axes: Sequence[int]) -> bool:
 def channel_axis(loop: Loop) -> int | None:
     """A short reduced axis that a kept one continues in memory, like the channels of a channels-last group norm."""
     source, last = domain.largest_load(loop), loop.out.rank - 1
-    if (
-        source is None
-        or len(loop.reduced) < 2
-        or source.strides[last] != 1
-        or highest(loop.shape[last]) > _WIDEST_GROUP
-    ):
+    if not source or len(loop.reduced) < 2 or source.strides[last] != 1 or highest(loop.shape[last]) > _WIDEST_GROUP:
         return None
     return last if loop.shape[last] in source.strides[: loop.reduced[0]] else None
 
@@ -91,18 +86,9 @@ def varied_value(node: Expr, count: int) -> Expr | None:
     return value if value is not None and distance.args[1] is E.reduce("sum", value) / count else None
 
 
-def _has_reductions(value: Expr) -> bool:
-    return any(node.op in E.REDUCTIONS for node in E.walk(value))
-
-
 def _stacked(values: Sequence[Expr], out: View, reduced: Shape) -> Loop:
     """One loop that stores value n in out[n]."""
-    rank = out.rank - 1
-    lift = domain.Mapping(out.shape, (None, *((d, 1) for d in range(rank))), (0,) * rank)
-    *others, value = (domain.remap_value(each, lift) for each in values)
-    for number, other in enumerate(others):
-        value = E.where(E.apply("eq", E.position(0, rank + 1), number), other, value)
-    return Loop(out, value, tuple(axis + 1 for axis in reduced))
+    return Loop(out, domain.stacked(values, out.shape[1:]), tuple(axis + 1 for axis in reduced))
 
 
 class _Stages:
@@ -149,7 +135,7 @@ class _Stages:
         out = None
         for first, parts, size in ((0, self.full_parts, length), (self.full_parts, 1, self.rest)):
             if size:
-                shape = (*self.loop.shape[:axis], parts, size, *self.loop.shape[axis + 1 :])
+                shape = put(self.loop.shape, axis, parts, size)
                 mapping = domain.Mapping(shape, moves, put((0,) * rank, axis, first * length))
                 values = [value for node in nodes for value in self._part_results(node, shape, mapping)]
                 out = out or self._allocate(values, self.summary)
@@ -165,8 +151,7 @@ class _Stages:
 
     def sweep(self, value: Expr) -> dict[Expr, Expr]:
         """One pass for the reductions that wait for no other. Returns each as a reduction over the summary."""
-        nodes = [node for node in E.walk(value) if node.op in E.REDUCTIONS]
-        ready = [node for node in nodes if not _has_reductions(varied_value(node, self.count) or node.args[0])]
+        ready = [node for node in E.reductions(value) if not E.reductions(varied_value(node, self.count) or node.args)]
         with_variance = {E.reduce("sum", varied) for node in ready if (varied := varied_value(node, self.count))}
         combined: dict[Expr, Expr] = {}
         for dtype in dict.fromkeys(node.dtype for node in ready):
@@ -176,8 +161,8 @@ class _Stages:
                 first = next(partials)
                 if varied := varied_value(node, self.count):
                     total = combined[E.reduce("sum", varied)] = E.reduce("sum", first * self._part_size())
-                    apart = first - total / self.count
-                    first = next(partials) + apart * apart * self._part_size()
+                    deviation = first - total / self.count
+                    first = next(partials) + deviation * deviation * self._part_size()
                 combined[node] = E.reduce(node.op, first)
         return combined
 
@@ -237,7 +222,7 @@ def from_sums(loop: Loop, image: View, sums: View) -> list[Loop] | None:
 
     `sums` is (image, part, values or squares, channel). None if the loop needs more than a mean and a variance.
     """
-    reductions = [node for node in E.walk(loop.value) if node.op in E.REDUCTIONS]
+    reductions = E.reductions(loop.value)
     count = math.prod(loop.shape[d] for d in loop.reduced)
     if len(reductions) != 2 or (load := varied_value(reductions[1], count)) is None:
         return None
@@ -258,12 +243,12 @@ def from_sums(loop: Loop, image: View, sums: View) -> list[Loop] | None:
 
 
 def in_stages(loop: Loop, cut: Cut, *, planar: bool) -> list[Loop]:
-    """`loop` is simplified. With `planar` each kind of partial result lies apart, else a part's lie together."""
+    """`loop` is simplified. With `planar` the partial results are a struct of arrays, else an array of structs."""
     stages, value = _Stages(loop, cut, planar=planar), loop.value
     is_whole = any(loop.out.strides[d] for d in loop.reduced)
-    while _has_reductions(value):
+    while reductions := E.reductions(value):
         combined = stages.sweep(value)
-        if not is_whole and all(node in combined for node in E.walk(value) if node.op in E.REDUCTIONS):
+        if not is_whole and all(node in combined for node in reductions):
             out = replace(loop.out, shape=stages.summary)
             return [*stages.steps, Loop(out, stages.summarized(value, combined), loop.reduced)]
         value = stages.with_stored_rows(value, combined)

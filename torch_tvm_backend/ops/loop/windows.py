@@ -36,8 +36,8 @@ def _reads_pixels(node: Expr, image: View) -> bool:
 
 def window_of(loop: Loop, image: View) -> Window | None:
     """Both are over (image, y, x, channel)."""
-    loads = [node for node in E.loads(loop.value) if node.attr.buffer is image.buffer]
-    if loop.reduced or loop.place or not loads or not all(_reads_pixels(node, image) for node in loads):
+    loads = E.loads(loop.value, image.buffer)
+    if not loop.is_elementwise or not loads or not all(_reads_pixels(node, image) for node in loads):
         return None
     moves = {(node.args[0].attr, *(index.attr[0] for index in node.args[1:])) for node in loads}
     fill, down, across = next(iter(moves))

@@ -14,7 +14,7 @@ from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.instances import sizes_in
 from ...ir.size import highest, lowest
-from ...ir.steps import Loop, Node, Step, copy
+from ...ir.steps import Loop, Node, Step
 from ...ir.target import Feature, Target
 from ...ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, allocate, dense_strides, dimensions
 from ..contraction import Matmul
@@ -158,8 +158,7 @@ def from_matmul(matmul: Matmul) -> Projections | None:
 
 def without_prologue(step: Projections) -> tuple[Loop, Projections]:
     out = allocate(step.dtype, (step.rows, step.depth))
-    reduces = any(node.op in E.REDUCTIONS for node in E.walk(step.x))
-    return Loop(out, step.x, (1,) if reduces else ()), replace(step, x=E.load(out))
+    return Loop(out, step.x, (1,) if E.reductions(step.x) else ()), replace(step, x=E.load(out))
 
 
 def _widened(source: Source, step: Projections, steps: list[Step]) -> View:
@@ -170,7 +169,7 @@ def _widened(source: Source, step: Projections, steps: list[Step]) -> View:
     if source.weight.dtype == step.dtype:
         return source.weight
     wide = allocate(step.dtype, source.weight.shape, source.weight.order())
-    steps.append(replace(copy(source.weight, wide), value=E.cast(E.load(source.weight), "float32")))
+    steps.append(Loop(wide, E.cast(E.load(source.weight), "float32")))
     return wide
 
 

@@ -45,10 +45,9 @@ def _stores_over_sums(step: Projections, tensors: Tensors) -> tuple[list[Step], 
     A sum is only as exact as the operands' type, which a rounding of it tells whoever sets a loop's tolerance.
     """
     parts, memory = unfused(step, exact_sums=True), tensors
-    anything, precision = next(iter(tensors.values())), "float16" if step.tf32 else step.dtype
+    precision = "float16" if step.tf32 else step.dtype
     for part in parts[: -len(step.stores)]:
-        placeholders = dict.fromkeys(part.writes(), anything)  # an output's tensor only tells the device
-        memory = with_result(part, memory, expected(part, {**memory, **placeholders})[0])  # type: ignore[dict-item]
+        memory = with_result(part, memory, expected(part, memory)[0])
 
     def imprecise(node: Expr) -> Expr:
         return E.cast(node, precision) if node.op == "load" and node.attr.buffer not in tensors else node

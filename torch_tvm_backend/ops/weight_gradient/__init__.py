@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ...ir.steps import Step
-from ...ir.view import Opaque, Shape, View, dimensions
+from ...ir.view import Shape, View, dimensions
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +20,6 @@ class WeightGradient(Step):
     padding: Shape
     dilation: Shape
     groups: int
-
-    def outputs(self) -> list[View | Opaque]:
-        return [self.out]
 
     @property
     def depth(self) -> int:

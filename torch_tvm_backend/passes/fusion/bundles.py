@@ -58,10 +58,6 @@ def bundle_small_loops(graph: Graph) -> None:
     graph.steps = bundled(behind[-1]) + [step for n in larger for step in (graph.steps[n], *bundled(behind[n]))]
 
 
-def _is_flat(loop: Loop) -> bool:
-    return not loop.reduced and not loop.place and domain.simplify(loop).out.rank == 1
-
-
 def batch_loose_loops(graph: Graph) -> None:
     """Those that wait for nothing, such as autocast's casts of weights, move up to the first of their batch. Small
     ones that nothing waits for, such as the stores of running statistics, move to the end."""
@@ -71,7 +67,7 @@ def batch_loose_loops(graph: Graph) -> None:
     early: list[Loop] = []
     late: list[Loop] = []
     for number, (step, needs) in enumerate(zip(graph.steps, all_needs, strict=True)):
-        if not isinstance(step, Loop) or not _is_flat(step):
+        if not isinstance(step, Loop) or not step.is_elementwise or domain.simplify(step).out.rank != 1:
             places.append([step])
         elif number not in awaited and is_small(step):
             late.append(step)

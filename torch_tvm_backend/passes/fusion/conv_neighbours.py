@@ -21,7 +21,7 @@ from ...ir.hazards import Uses
 from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.view import FLOAT_TYPES, View, allocate
+from ...ir.view import FLOAT_TYPES, allocate
 from ...ops.contraction import Conv, Matmul
 from ...ops.group import Group
 from ...ops.group.pooled import Pooled, is_depthwise, over_planes
@@ -45,14 +45,8 @@ def _as_transposed(conv: Conv, upsampling: Loop, target: Target) -> tuple[Loop, 
     is_large = hint(conv.flops) * share >= phases * _LEAST_PHASE_FLOPS * target.cores
     if share > 0.5 or min(padding) < 0 or not is_large or hint(x.numel) < _LEAST_PHASE_PIXELS * x.shape[1]:
         return None
-    terms = [
-        E.gather(
-            conv.weight.permute(1, 0, 2, 3),
-            shape,
-            {2 + d: E.position(2 + d, 4, -1, taps[d] - 1 + repeat) for d, repeat in enumerate(repeats)},
-        )
-        for repeats in itertools.product(*map(range, factors))
-    ]
+    flipped = ([E.position(d, 4, -1, taps[d - 2] - 1 + repeat) for repeat in range(factors[d - 2])] for d in (2, 3))
+    terms = [E.gather(conv.weight.permute(1, 0, 2, 3), shape, {2: i, 3: j}) for i, j in itertools.product(*flipped)]
     weight = allocate(conv.weight.dtype, shape, (1, 2, 3, 0))
     transposed = replace(conv, x=x, weight=weight, stride=factors, padding=padding, transposed=True)
     return Loop(weight, sum(terms[1:], terms[0])), transposed
@@ -68,9 +62,8 @@ def _with_scaled_weights(conv: Conv, scaling: Loop, target: Target) -> tuple[Loo
     if value.op != "mul":
         return None
     scale, image = sorted(value.args, key=lambda arg: len(E.varying_axes(arg)))
-    if image.op != "load" or image.args or E.varying_axes(scale) - {0, 1}:
+    if not (x := image.plain_view) or E.varying_axes(scale) - {0, 1}:
         return None
-    x = image.attr
     rows = x.reshape((images, channels, math.prod(pixels)))
     epilogue = domain.reshape(conv.epilogue, (images, conv.columns, math.prod(pixels)))
     if x.dtype != conv.x.dtype or x.strides[1] != 1 or not rows or not epilogue:
@@ -81,27 +74,18 @@ def _with_scaled_weights(conv: Conv, scaling: Loop, target: Target) -> tuple[Loo
     return Loop(weight, scaled), Matmul(rows.permute(0, 2, 1), weight, domain.permute(epilogue, 0, 2, 1), conv.tf32)
 
 
-def _private_producer(uses: Uses, view: View, reader: int) -> tuple[int, Loop] | None:
-    source = uses.sole_writer(view.buffer) if uses.is_private_to(view.buffer, reader) else None
-    if source is None or not isinstance(loop := uses.steps[source], Loop) or loop.reduced or loop.place:
-        return None
-    return (source, loop) if loop.out.covers_buffer and uses.may_move(source, reader) else None
-
-
 def fold_into_convs(graph: Graph, target: Target) -> None:
     uses, before = Uses(graph), dict[int, list[Step]]()
     for number, conv in enumerate(graph.steps):
         if not isinstance(conv, Conv) or conv.x.rank != 4 or conv.x.dtype not in FLOAT_TYPES or conv.epilogue.place:
             continue
         is_plain = {*conv.stride, *conv.dilation, conv.groups} == {1} and not conv.transposed and not conv.offsets
-        if not is_plain or not (producer := _private_producer(uses, conv.x, number)):
-            continue
-        source, loop = producer
-        if folded := _as_transposed(conv, loop, target) or _with_scaled_weights(conv, loop, target):
-            origins = loop.origins + conv.origins
-            uses.remove(source)
-            uses.put(number, replace(folded[1], origins=origins))
-            before[number] = [replace(folded[0], origins=origins)]
+        for source, loop in uses.private_producers(number, Loop) if is_plain else ():
+            makes_x = loop.out.buffer is conv.x.buffer and loop.is_elementwise and loop.out.covers_buffer
+            if makes_x and (folded := _as_transposed(conv, loop, target) or _with_scaled_weights(conv, loop, target)):
+                weighting, product = (replace(step, origins=loop.origins + conv.origins) for step in folded)
+                uses.fuse([source], number, product)
+                before[number] = [weighting]
     uses.commit(before)
 
 
@@ -118,7 +102,6 @@ def pool_in_depthwise_convs(graph: Graph, has_kernel: Callable[[Group], bool]) -
             if loop.reduced and uses.may_move(reader, number) and (pooling := over_planes(conv, loop)):
                 pair = Group.of(Pooled(pooling), (conv, loop), (out, loop.out))
                 if has_kernel(pair):
-                    uses.remove(reader)
-                    uses.put(number, pair)
+                    uses.fuse([reader], number, pair)
                     break
     uses.commit()

@@ -5,7 +5,7 @@ g = matmul(x, wg) [silu]; y = matmul(x, wu) [sum * g]  ->  y = group(both)
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...ir import domain
@@ -24,8 +24,10 @@ from .loops import absorbed
 def _halves(wide: Matmul, loop: Loop) -> tuple[Step, Step] | None:
     """Where one product makes both halves and `loop` joins them: a product for each, the second ending in the loop."""
     whole, width = wide.epilogue.out, wide.columns // 2
-    reads = [node for node in E.loads(loop.value) if node.attr.buffer is whole.buffer]
+    reads = E.loads(loop.value, whole.buffer)
     if len(reads) != 2 or wide.columns % 2 or not whole.covers_buffer or any(node.args for node in reads):
+        return None
+    if wide.epilogue.place or not loop.is_elementwise:
         return None
     products, value = [], loop.value
     for start, read in zip((0, width), sorted(reads, key=lambda node: hint(node.attr.offset)), strict=True):
@@ -39,24 +41,12 @@ def _halves(wide: Matmul, loop: Loop) -> tuple[Step, Step] | None:
     return (replace(products[0], origins=()), main) if main else None
 
 
-def _pairs(uses: Uses, number: int, step: Step) -> Iterator[tuple[int, tuple[Step, Step]]]:
-    """Ways to see the step and a product that only it reads as a gate and a main product, each with that product."""
-    for value in step.reads():
-        source = uses.sole_writer(value) if uses.is_private_to(value, number) else None
-        if source is None or not isinstance(first := uses.steps[source], Matmul) or first.epilogue.place:
-            continue
-        if isinstance(step, Matmul):
-            yield source, (first, step)
-        elif isinstance(step, Loop) and not step.reduced and not step.place and (halves := _halves(first, step)):
-            yield source, halves
-
-
 def pair_gated_matmuls(graph: Graph, has_kernel: Callable[[Group], bool]) -> None:
     uses = Uses(graph)
     for number, step in enumerate(graph.steps):
-        for source, parts in _pairs(uses, number, step):
-            if (pair := gated_pair(*parts)) and uses.may_move(source, number) and has_kernel(pair):
-                uses.remove(source)
-                uses.put(number, pair)
+        for source, first in uses.private_producers(number, Matmul):
+            parts = _halves(first, step) if isinstance(step, Loop) else (first, step)
+            if parts and (pair := gated_pair(*parts)) and has_kernel(pair):
+                uses.fuse([source], number, pair)
                 break
     uses.commit()

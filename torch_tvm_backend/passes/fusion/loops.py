@@ -11,23 +11,18 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.expr import Expr
 from ...ir.graph import Graph
 from ...ir.hazards import Uses, dependencies
 from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.view import Buffer
+from ...ir.view import View
 from ...ops.contraction import Contraction
 from ...ops.weight_gradient import WeightGradient
 
 _MAX_NODES = 200  # in one fused expression
 _MAX_EPILOGUE_NODES = 80  # an epilogue is unrolled over many accumulators
 _CHEAP_NODES = 16  # a loop this small is worth recomputing for each reader
-
-
-def _loads_of(loop: Loop, buffer: Buffer) -> list[Expr]:
-    return [node for node in E.loads(loop.value) if node.attr.buffer is buffer]
 
 
 def _is_cheap(loop: Loop, target: Target) -> bool:
@@ -43,7 +38,7 @@ def _scatters_along(loop: Loop, reduced: tuple[int, ...]) -> bool:
 
 def _with_row_results(consumer: Loop, producer: Loop) -> Loop | None:
     """A reduction whose result is broadcast back over the same domain, as in a hand-written norm."""
-    reads = _loads_of(consumer, producer.out.buffer)
+    reads = E.loads(consumer.value, producer.out.buffer)
     if consumer.reduced not in ((), producer.reduced) or any(read is not E.load(producer.out) for read in reads):
         return None
     if _scatters_along(consumer, producer.reduced):
@@ -53,10 +48,9 @@ def _with_row_results(consumer: Loop, producer: Loop) -> Loop | None:
 
 def inlined(consumer: Loop, producer: Loop) -> Loop | None:
     producer = domain.simplify(producer)
-    while reads := _loads_of(consumer, producer.out.buffer):
-        if mapping := domain.locate(reads[0].attr, producer.out):
-            value = E.substitute(consumer.value, {reads[0]: domain.remap_value(producer.value, mapping)})
-            consumer = replace(consumer, value=value)
+    while reads := E.loads(consumer.value, producer.out.buffer):
+        if value := domain.value_at(reads[0].attr, producer):
+            consumer = replace(consumer, value=E.substitute(consumer.value, {reads[0]: value}))
         elif split := domain.find_split(reads[0].attr, producer.out):
             axis, inner = split
             consumer = domain.split(consumer, axis, consumer.shape[axis] // inner, inner)
@@ -77,7 +71,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
         producer = None if source is None else uses.steps[source]
         if source is None or not isinstance(producer, Loop) or not producer.out.covers_buffer:
             continue
-        reads = _loads_of(consumer, producer.out.buffer)
+        reads = E.loads(consumer.value, producer.out.buffer)
         private = uses.is_private_to(buffer, number)
         repeated = hint(consumer.out.numel) * len(reads) > 2 * hint(producer.out.numel)
         for_each_reader = not producer.reads() or (training and _costs_no_traffic(producer, target))
@@ -107,43 +101,31 @@ def inline_producers(graph: Graph, target: Target) -> None:
     uses.commit()
 
 
-def _with_absorbed_copy(producer: WeightGradient, consumer: Loop) -> Step | None:
-    """It has no epilogue, but may store in any layout and float type."""
-    source = consumer.value.attr if consumer.value.op == "load" and not consumer.value.args else None
-    if source is None or not source.covers_buffer or source.distinct != consumer.out.numel:
+def _over_points_of(out: View, consumer: Loop) -> Loop | None:
+    """The consumer over the points of `out`, if it reads each element of that buffer once."""
+    reads = [node.plain_view for node in E.loads(consumer.value, out.buffer)]
+    if len(reads) != 1 or not (read := reads[0]) or not read.covers_buffer or read.distinct != consumer.out.numel:
         return None
-    if (mapping := domain.locate(producer.out, source)) is None:
-        return None
-    return replace(producer, out=domain.remap(consumer, mapping).out, origins=producer.origins + consumer.origins)
+    mapping = domain.locate(out, read)
+    return domain.remap(consumer, mapping) if mapping else None
 
 
 def absorbed(producer: Step, consumer: Loop) -> Step | None:
-    if isinstance(producer, WeightGradient):
-        return _with_absorbed_copy(producer, consumer)
+    """A product or a reduction with `consumer` as its epilogue."""
+    origins = producer.origins + consumer.origins
+    if isinstance(producer, WeightGradient):  # it has no epilogue, but may store in any layout and float type
+        moved = _over_points_of(producer.out, consumer) if consumer.value.plain_view else None
+        return replace(producer, out=moved.out, origins=origins) if moved else None
     host = producer.epilogue if isinstance(producer, Contraction) else producer
     if not isinstance(host, Loop) or (host is producer and not host.reduced) or not host.out.covers_buffer:
         return None
-    reads = _loads_of(consumer, host.out.buffer)
-    if (
-        len(reads) != 1
-        or reads[0].args
-        or not reads[0].attr.covers_buffer
-        or reads[0].attr.distinct != consumer.out.numel
-    ):
+    if (moved := _over_points_of(host.out, consumer)) is None:
         return None
-    mapping = domain.locate(host.out, reads[0].attr)
-    if mapping is None:
-        return None
-    moved = domain.remap(consumer, mapping)
-    value = E.substitute(moved.value, dict.fromkeys(_loads_of(moved, host.out.buffer), host.value))
+    value = E.substitute(moved.value, dict.fromkeys(E.loads(moved.value, host.out.buffer), host.value))
     if len(E.walk(value)) > _MAX_EPILOGUE_NODES or _scatters_along(moved, host.reduced):
         return None
-    fused, origins = Loop(moved.out, value, host.reduced), producer.origins + consumer.origins
-    return (
-        replace(producer, epilogue=fused, origins=origins)
-        if isinstance(producer, Contraction)
-        else replace(fused, origins=origins)
-    )
+    fused = Loop(moved.out, value, host.reduced)
+    return replace(replace(producer, epilogue=fused) if isinstance(producer, Contraction) else fused, origins=origins)
 
 
 def absorb_consumers(
@@ -158,12 +140,9 @@ def absorb_consumers(
     for number, step in enumerate(graph.steps):
         if not isinstance(step, Loop) or step.reduced:
             continue
-        sources = [uses.sole_writer(value) for value in step.reads() if uses.is_private_to(value, number)]
-        movable = (n for n in sources if n is not None and may_absorb(uses.steps[n], step) and uses.may_move(n, number))
         # The producer that finishes last takes it, which leaves the others free to run alongside.
-        for source in sorted(movable, key=lambda n: -depths[n]):
-            if fused := absorbed(uses.steps[source], reshaped(step)):
-                uses.remove(source)
-                uses.put(number, fused)
+        for source, producer in sorted(uses.private_producers(number, Step), key=lambda found: -depths[found[0]]):
+            if may_absorb(producer, step) and (fused := absorbed(producer, reshaped(step))):
+                uses.fuse([source], number, fused)
                 break
     uses.commit()

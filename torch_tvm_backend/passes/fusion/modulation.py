@@ -5,6 +5,8 @@ t = matmul(x, w); y[s, r] = t[s * rows + r] * gate[s]  ->  y = matmul(x, w) [sum
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
@@ -26,18 +28,15 @@ def _over_all_rows(loop: Loop) -> Loop:
     sequences, rows, columns = loop.shape
     shared = [n for n in E.loads(loop.value) if not n.args and n.attr.strides[0] and not n.attr.strides[1]]
     marks = {node: Expr("mark", node.dtype, (), number) for number, node in enumerate(shared)}
-    flat = domain.reshape(Loop(loop.out, E.substitute(loop.value, marks)), (sequences * rows, columns))
+    flat = domain.reshape(replace(loop, value=E.substitute(loop.value, marks)), (sequences * rows, columns))
     if flat is None:
         return loop
 
     def lookup(view: View) -> Expr:
         return E.gather(view.select(1, 0), flat.shape, {0: E.apply("div", E.position(0, 2), rows)})
 
-    return Loop(
-        flat.out,
-        E.substitute(flat.value, {mark: lookup(node.attr) for node, mark in marks.items()}),
-        origins=loop.origins,
-    )
+    lookups = {mark: lookup(node.attr) for node, mark in marks.items()}
+    return replace(flat, value=E.substitute(flat.value, lookups))
 
 
 def absorb_modulations(graph: Graph) -> None:

@@ -25,7 +25,7 @@ _DOT_PRODUCT_ROWS = 8  # each row reads the weight again, and with more that cos
 def _writer(uses: Uses, view: View) -> Loop | None:
     number = uses.sole_writer(view.buffer)
     step = None if number is None else uses.steps[number]
-    return step if isinstance(step, Loop) and not step.reduced and step.out.covers_buffer and not step.place else None
+    return step if isinstance(step, Loop) and step.is_elementwise and step.out.covers_buffer else None
 
 
 def _widening(uses: Uses, matmul: Matmul) -> Loop | None:
@@ -42,10 +42,8 @@ def _narrow_load(value: Expr) -> View | None:
 
 def _with_scale_behind(matmul: Matmul, widening: Loop) -> Matmul | None:
     """A product with the 8-bit weight, which no family takes. A scale for each column moves to the epilogue."""
-    widening = domain.simplify(widening)
-    if (mapping := domain.locate(matmul.weight, widening.out)) is None:
+    if (value := domain.value_at(matmul.weight, domain.simplify(widening))) is None:
         return None
-    value = domain.remap_value(widening.value, mapping)
     if weight := _narrow_load(value):
         return replace(matmul, weight=weight)
     value = value.args[0] if value.op == "round_to" and value.attr == matmul.weight.dtype else value

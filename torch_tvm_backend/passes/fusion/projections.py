@@ -18,7 +18,7 @@ from ...ir.expr import Expr
 from ...ir.graph import Graph
 from ...ir.hazards import Uses, conflicts, overwrites, write_alike
 from ...ir.size import hint
-from ...ir.steps import Loop, Step, value_of
+from ...ir.steps import Loop, Step, origins_of, value_of
 from ...ir.target import Target
 from ...ir.view import Buffer, Value, View
 from ...ops.attention import Attention
@@ -26,7 +26,7 @@ from ...ops.contraction import Matmul
 from ...ops.projections import Projections, from_matmul, streams_weights
 from ..simplify.dead_code import remove_dead_steps
 from . import narrow_weights
-from .branches import Products, as_branches, inlined, over_sums, sums_in
+from .branches import Products, as_branches, inlined, over_sums
 from .bundles import bundle_small_loops
 
 _MIN_COLUMNS = 16
@@ -138,7 +138,7 @@ class _Fusion:
         if mapping is None or not simple.out.covers_buffer:
             return None
         along_rows = simple.reduced == (last,) and simple.shape[last] == first.depth and mapping.moves[1] == (last, 1)
-        in_floats = all(node.dtype == "float32" for node in E.walk(simple.value) if node.op in E.REDUCTIONS)
+        in_floats = all(node.dtype == "float32" for node in E.reductions(simple.value))
         if simple.reduced and not (along_rows and in_floats):
             return None
         return loop, domain.remap_value(simple.value, mapping)
@@ -150,11 +150,11 @@ class _Fusion:
             branches, refused = as_branches(list(self._stores(region)), region.products, first.rows)
             if not refused:
                 break
-            reads = {
-                step: [node for loop in loops for node in sums_in(loop, region.products)]
+            culprits = [
+                step
                 for step, loops in region.members.items()
-            }
-            culprits = [step for step, nodes in reads.items() if any(node.attr.buffer in refused for node in nodes)]
+                if any(E.loads(loop.value, buffer) for loop in loops for buffer in refused)
+            ]
             banned.add((culprits or [*region.members])[-1])
         else:
             return False
@@ -162,8 +162,7 @@ class _Fusion:
         read_by_stores = {value for store in fused.stores for value in store.reads()}
         prologue = self._prologue(first, region, read_by_stores)
         taken = [*(prologue[:1] if prologue else ()), *region.members]
-        origins = tuple(origin for step in taken for origin in step.origins)
-        fused = replace(fused, x=prologue[1] if prologue else fused.x, origins=origins)
+        fused = replace(fused, x=prologue[1] if prologue else fused.x, origins=origins_of(taken))
         if len(taken) == 1:
             return False
         end = max(map(self.steps.index, region.members)) + 1

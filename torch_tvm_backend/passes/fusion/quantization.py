@@ -63,24 +63,20 @@ def narrow_integer_sums(graph: Graph) -> None:
         absorb_consumers(graph, narrows)
 
 
-def _kept(uses: Uses, group: dict[int, Loop]) -> list[int]:
-    """The members whose results are needed outside."""
-    buffers = {number: loop.out.buffer for number, loop in group.items()}
-    return [n for n, buffer in buffers.items() if buffer in uses.outputs or uses.readers[buffer] - group.keys()]
-
-
-def _as_rows(uses: Uses, group: dict[int, Loop]) -> list[Loop] | None:
+def _as_rows(uses: Uses, members: dict[int, Loop]) -> Group | None:
     """The group will run where its last member does."""
-    kept = {group[number].out.buffer for number in _kept(uses, group)}
-    if not all(uses.may_move(number, max(group), along=group) for number in group):
+    if not all(uses.may_move(number, max(members), along=members) for number in members):
         return None
-    loops = over_rows([group[number] for number in sorted(group)], kept)
-    fits = (
-        loops
-        and highest(loops[0].shape[-1]) <= _LONGEST_ROW
-        and len(E.walk(loop.value for loop in loops)) <= _MAX_NODES
-    )
-    return loops if fits else None
+    parts = [members[number] for number in sorted(members)]
+    results = [part.out for part in parts if uses.is_needed_beyond(part.out.buffer, members)]
+    loops = over_rows(parts, {view.buffer for view in results})
+    if (
+        not loops
+        or highest(loops[0].shape[-1]) > _LONGEST_ROW
+        or len(E.walk(loop.value for loop in loops)) > _MAX_NODES
+    ):
+        return None
+    return Group.of(RowWise(tuple(loops)), parts, results)
 
 
 def _producers(uses: Uses, group: dict[int, Loop]) -> set[int]:
@@ -106,11 +102,7 @@ def fuse_row_quantization(graph: Graph) -> None:
         cast = uses.steps.get(last)
         if not isinstance(cast, Loop) or cast.out.dtype not in QUANTIZED_TYPES or cast.place:
             continue
-        group = _with_producers(uses, last, cast)
-        if len(group) > 1 and any(loop.reduced for loop in group.values()):
-            pattern, parts = RowWise(tuple(_as_rows(uses, group) or ())), [group[number] for number in sorted(group)]
-            results = [group[number].out for number in sorted(_kept(uses, group))]
-            for number in group:
-                uses.remove(number)
-            uses.put(last, Group.of(pattern, parts, results))
+        members = _with_producers(uses, last, cast)
+        if len(members) > 1 and any(loop.reduced for loop in members.values()) and (group := _as_rows(uses, members)):
+            uses.fuse(members, last, group)
     uses.commit()

@@ -46,7 +46,5 @@ def fuse_rotations(graph: Graph, has_kernel: Callable[[Group], bool]) -> None:
             continue
         if (found := _with_rotations(uses, number, out)) and has_kernel(found[1]):
             numbers, group = found
-            for each in numbers:
-                uses.remove(each)
-            uses.put(numbers[-1], group)
+            uses.fuse(numbers, numbers[-1], group)
     uses.commit()

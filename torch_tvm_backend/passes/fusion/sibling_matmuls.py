@@ -16,128 +16,83 @@ from ...ir.expr import Expr
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
 from ...ir.size import highest
-from ...ir.steps import Loop, Step, copy
-from ...ir.view import View, allocate
+from ...ir.steps import Loop, Step, copy, origins_of
+from ...ir.view import allocate
 from ...ops.contraction import Matmul
 from ...ops.projections import MAX_ROWS
 from ..memory.relocate import read_through_copies, relocated
 
 
-def _plain_bias(matmul: Matmul) -> list[View] | None:
-    """No view or one, if the epilogue does no more than add a constant row."""
-    value = matmul.epilogue.value
-    if value is E.ACCUMULATOR:
-        return []
-    if value.op != "add" or value.args[0] is not E.ACCUMULATOR or (bias := value.args[1]).op != "load" or bias.args:
-        return None
-    return (
-        [bias.attr.select(0, 0).select(0, 0)] if bias.attr.buffer.static and bias.attr.strides[:2] == (0, 0) else None
-    )
-
-
-def _merge(uses: Uses, numbers: list[int], before: dict[int, list[Step]]) -> None:
-    siblings = [step for number in numbers if isinstance(step := uses.steps[number], Matmul)]
-    first, total = siblings[0], sum(step.weight.shape[2] for step in siblings)
-    weight = allocate(first.x.dtype, (*first.weight.shape[:2], total), (0, 2, 1))
-    out = allocate(first.epilogue.out.dtype, (*first.x.shape[:2], total))
-    dtypes = {view.dtype for step in siblings for view in _plain_bias(step) or []}
-    biases = [allocate(dtypes.pop() if len(dtypes) == 1 else "float32", (total,))] if dtypes else []
-    copies: list[Step] = []
-    moves, start = [], 0
-    for step in siblings:
-        columns = step.weight.shape[2]
-        copies.append(copy(step.weight, weight.narrow(2, start, columns)))
-        own = next(map(E.load, _plain_bias(step) or []), E.const(0, "float32"))
-        copies += [Loop(bias.narrow(0, start, columns), own) for bias in biases]
-        moves.append(copy(step.epilogue.out, out.narrow(2, start, columns)))
-        start += columns
-    if any(relocated(uses, move, number) is None for move, number in zip(moves, numbers, strict=True)):
-        return
-    for move, number in zip(moves, numbers, strict=True):
-        for other, rewritten in (relocated(uses, move, number) or {}).items():
-            uses.put(other, rewritten)
-        uses.remove(number)
-    value = sum((E.load(bias.expand(out.shape)) for bias in biases), E.ACCUMULATOR)
-    origins = tuple(origin for step in siblings for origin in step.origins)
-    uses.put(numbers[0], replace(first, weight=weight, epilogue=Loop(out, value), origins=origins))
-    before[numbers[0]] = [replace(step, origins=origins) for step in copies]
-
-
-def merge_sibling_matmuls(graph: Graph) -> None:
-    uses = Uses(graph)
-    families: dict[object, list[int]] = defaultdict(list)
-    for number, step in enumerate(graph.steps):
-        if isinstance(step, Matmul) and step.weight.buffer.static and (bias := _plain_bias(step)) is not None:
-            given = not any(uses.writers[view.buffer] for view in (step.weight, *bias))
-            if given and step.x.shape[0] == 1 and highest(step.x.shape[1]) > MAX_ROWS and not step.x.buffer.static:
-                families[step.x, step.epilogue.out.dtype, step.tf32].append(number)
-    before: dict[int, list[Step]] = {}
-    for family in families.values():
-        if len(numbers := [n for n in family if uses.may_move(n, family[0])]) > 1:
-            _merge(uses, numbers, before)
-    uses.commit(before)
-
-
 def _column_vectors(step: Matmul) -> list[Expr]:
-    return [node for node in E.loads(step.epilogue.value) if node.attr.strides[2]]
+    """The scales and biases of its epilogue, which are concatenated as the weights are."""
+    return [node for node in E.loads(step.epilogue.value) if node.attr.strides[2] or not step.is_quantized]
 
 
-def _pattern(uses: Uses, step: Step) -> object:
-    """What siblings must have in common: all but their weights and their epilogues' scales and biases."""
-    if (
-        not isinstance(step, Matmul)
-        or not step.is_quantized
-        or highest(step.x.shape[1]) <= MAX_ROWS
-        or step.epilogue.place
-    ):
-        return None
-    vectors, value = _column_vectors(step), step.epilogue.value
-    given = [step.weight, *(node.attr for node in vectors)]
-    if step.x.buffer.static or not all(view.buffer.static for view in given):
-        return None
-    if any(node.attr.strides[1] for node in vectors) or len(uses.writers[step.epilogue.out.buffer]) > 1:
+def _template(step: Matmul, columns: int) -> tuple[Expr, list[Expr]]:
+    """Its epilogue over so many columns, with a placeholder for each column vector, and those placeholders."""
+    holes = {node: Expr("vector", node.dtype, (), (n, node.attr.dtype)) for n, node in enumerate(_column_vectors(step))}
+    epilogue = replace(step.epilogue, value=E.substitute(step.epilogue.value, holes))
+    return domain.narrow(epilogue, 2, 0, columns).value, list(holes.values())
+
+
+def _sibling_key(uses: Uses, step: Matmul) -> object:
+    """What siblings have in common, or None. Float products may add a bias, and quantized ones share any epilogue."""
+    value, out, vectors = step.epilogue.value, step.epilogue.out, _column_vectors(step)
+    constants = [step.weight.buffer, *(node.attr.buffer for node in vectors)]
+    if highest(step.x.shape[1]) <= MAX_ROWS or step.x.buffer.static or not all(each.static for each in constants):
         return None
     if any(node.op == "index" or (node.op == "load" and node.args) for node in E.walk(value)):
         return None
-    holes = {node: Expr("vector", node.dtype, (), (n, node.attr.dtype)) for n, node in enumerate(vectors)}
-    value = domain.narrow(replace(step.epilogue, value=E.substitute(value, holes)), 2, 0, 1).value
-    return step.x, step.weight.dtype, step.epilogue.out.dtype, step.fast_sums, value
+    if any(any(node.attr.strides[:2]) for node in vectors):
+        return None
+    if step.is_quantized:
+        key = step.x, step.weight.dtype, out.dtype, step.fast_sums, _template(step, 1)[0]
+        return key if len(uses.writers[out.buffer]) == 1 else None
+    is_plain = value is sum(vectors[:1], E.ACCUMULATOR) and not any(uses.writers[each] for each in constants)
+    return (step.x, out.dtype, step.tf32) if is_plain and step.x.shape[0] == 1 else None
 
 
-def _merged(siblings: list[Matmul]) -> list[Step]:
-    first, total = siblings[0], sum(step.columns for step in siblings)
-    weight = allocate(first.weight.dtype, (*first.weight.shape[:2], total), (0, 2, 1))
-    out = allocate(first.epilogue.out.dtype, (*first.x.shape[:2], total))
-    vectors: list[View] = [allocate(node.attr.dtype, (1, 1, total)) for node in _column_vectors(first)]
-    before: list[Step] = []
-    after: list[Step] = []
-    start = 0
+def _merged(siblings: list[Matmul]) -> tuple[list[Step], list[Loop]]:
+    """The concatenations and the wide product, then the copies that give each sibling its result."""
+    model, total = max(siblings, key=lambda step: len(_column_vectors(step))), sum(step.columns for step in siblings)
+    weight = allocate(model.weight.dtype, (*model.weight.shape[:2], total), (0, 2, 1))
+    out = allocate(model.epilogue.out.dtype, (*model.x.shape[:2], total))
+    value, holes = _template(model, total)
+    dtypes = (
+        {node.attr.dtype for node in nodes} for nodes in zip(*filter(None, map(_column_vectors, siblings)), strict=True)
+    )
+    vectors = [allocate(each.pop() if len(each) == 1 else "float32", (1, 1, total)) for each in dtypes]
+    steps: list[Step] = []
+    results, start = [], 0
     for step in siblings:
-        sources = [step.weight, *(node.attr.narrow(1, 0, 1) for node in _column_vectors(step))]
-        before += [copy(a, b.narrow(2, start, step.columns)) for a, b in zip(sources, (weight, *vectors), strict=True)]
-        after.append(copy(out.narrow(2, start, step.columns), step.epilogue.out))
+        steps.append(copy(step.weight, weight.narrow(2, start, step.columns)))
+        own = [E.load(node.attr.narrow(1, 0, 1)) for node in _column_vectors(step)] or [E.const(0, "float32")]
+        steps += map(Loop, (vector.narrow(2, start, step.columns) for vector in vectors), own)
+        results.append(copy(out.narrow(2, start, step.columns), step.epilogue.out))
         start += step.columns
-    value = domain.narrow(first.epilogue, 2, 0, total).value
-    wider = _column_vectors(replace(first, epilogue=Loop(out, value)))
-    value = E.substitute(value, {old: E.load(new.expand(out.shape)) for old, new in zip(wider, vectors, strict=True)})
-    origins = tuple(origin for step in siblings for origin in step.origins)
-    product = replace(first, weight=weight, epilogue=Loop(out, value))
-    return [replace(step, origins=origins) for step in (*before, product, *after)]
+    loads = {hole: E.load(vector.expand(out.shape)) for hole, vector in zip(holes, vectors, strict=True)}
+    return [*steps, replace(model, weight=weight, epilogue=Loop(out, E.substitute(value, loads)))], results
 
 
-def merge_quantized_siblings(graph: Graph) -> None:
-    """Each result is copied out of the wide one, for `read_through_copies` to undo."""
-    uses = Uses(graph)
-    families: dict[object, dict[int, Matmul]] = defaultdict(dict)
+def merge_sibling_matmuls(graph: Graph) -> None:
+    """Each result is copied out of the wide one, for `read_through_copies` to undo.
+
+    Float products are merged only if it will undo all those copies.
+    """
+    uses, found = Uses(graph), defaultdict[object, dict[int, Matmul]](dict)
     for number, step in enumerate(graph.steps):
-        if isinstance(step, Matmul) and (pattern := _pattern(uses, step)):
-            families[pattern][number] = step
+        if isinstance(step, Matmul) and (key := _sibling_key(uses, step)):
+            found[key][number] = step
     replaced: dict[int, list[Step]] = {}
-    for siblings in families.values():
-        first = min(siblings)
-        ready = [n for n in siblings if uses.may_move(n, first)]
-        if len(ready) > 1:
-            replaced |= {n: [] for n in ready} | {ready[0]: _merged([siblings[n] for n in ready])}
-    graph.steps = [new for number, step in enumerate(graph.steps) for new in replaced.get(number, [step])]
+    for siblings in found.values():
+        ready = {n: step for n, step in siblings.items() if uses.may_move(n, min(siblings))}
+        if len(ready) < 2:
+            continue
+        (steps, results), first = _merged(list(ready.values())), min(ready)
+        moves = (relocated(uses, copy(each.out, each.value.attr), n) for each, n in zip(results, ready, strict=True))
+        if ready[first].is_quantized or None not in moves:
+            merged = [replace(step, origins=origins_of(ready.values())) for step in (*steps, *results)]
+            replaced |= {n: merged if n == first else [] for n in ready}
     if replaced:
+        graph.steps = [new for number, step in enumerate(graph.steps) for new in replaced.get(number, [step])]
         read_through_copies(graph)

@@ -10,9 +10,9 @@ from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
 from ...ir.size import hint
-from ...ir.steps import Loop, Step, is_pure
+from ...ir.steps import Loop, Step, is_pure, views_in
 from ...ir.target import Target
-from ...ir.view import Role, Value, View
+from ...ir.view import Value
 from ...ops.group import Group, pattern_of
 from ...ops.group.siblings import DOWN_COLUMNS, Siblings, column_sums, over_matrix
 
@@ -23,12 +23,8 @@ _MANY_ROWS = 1024
 def _group(uses: Uses, numbers: list[int], target: Target) -> Group | None:
     """The steps as one, if a kernel can run that."""
     parts = tuple(part for number in numbers for part in uses.steps[number].members)
-    written = (out for number in numbers for out in uses.steps[number].outputs() if isinstance(out, View))
-    results = tuple(
-        out
-        for out in written
-        if out.buffer in uses.outputs or out.buffer.role is Role.STATE or uses.readers[out.buffer].difference(numbers)
-    )
+    written = views_in(out for number in numbers for out in uses.steps[number].outputs())
+    results = [out for out in written if uses.is_needed_beyond(out.buffer, numbers)]
     loops = over_matrix(parts, results) if len(parts) <= _MAX_PARTS else None
     if not loops or len(E.walk(loop.value for loop in loops)) > _MAX_NODES:
         return None
@@ -40,8 +36,7 @@ def _group(uses: Uses, numbers: list[int], target: Target) -> Group | None:
 
 def _shared(step: Loop) -> list[Value]:
     """The operands that are worth fusing for."""
-    views = (view for view in step.inputs() if isinstance(view, View))
-    return [view.buffer for view in views if view.distinct == step.out.numel]
+    return [view.buffer for view in views_in(step.inputs()) if view.distinct == step.out.numel]
 
 
 def _is_candidate(uses: Uses, step: Step | None, target: Target) -> bool:
@@ -59,9 +54,8 @@ def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int, target: Tar
             places = (at for at, moved in ((earlier, number), (number, earlier)) if uses.may_move(moved, at))
             place = next(places, None) if _is_candidate(uses, uses.steps[earlier], target) else None
             if place is not None and (group := _group(uses, [earlier, number], target)):
-                uses.remove(earlier)
-                uses.remove(number)
-                uses.put(number := place, group)
+                uses.fuse([earlier, number], place, group)
+                number = place
                 break
         else:
             return

@@ -63,10 +63,9 @@ def _replaces(step: Step, host: Buffer, buffer: Buffer) -> bool:
     Only the GPU's plain loop surely does so once: the CPU's vectors may overlap, and so may a searched schedule's.
     """
     loop = step.op if isinstance(step, Launch) and step.name == "loop" else None
-    if not isinstance(loop, Loop) or loop.reduced or loop.place or loop.out.buffer is not buffer:
+    if not isinstance(loop, Loop) or not loop.is_elementwise or loop.out.buffer is not buffer:
         return False
-    reads = [node for node in E.loads(loop.value) if node.attr.buffer is host]
-    return host.size == buffer.size and reads == [E.load(replace(loop.out, buffer=host))]
+    return host.size == buffer.size and E.loads(loop.value, host) == [E.load(replace(loop.out, buffer=host))]
 
 
 def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
@@ -91,6 +90,8 @@ def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
     temporaries = [v for v in done_before_write if isinstance(v, Buffer) and v not in external and v not in from_calls]
 
     def may_host(host: Buffer, buffer: Buffer) -> bool:
+        if host.dtype != buffer.dtype or not surely_le(buffer.size, host.size):
+            return False
         busy = users[host] & ~done_before_write[buffer]
         only_its_writer = busy == writers[buffer] and busy.bit_count() == 1
         return not busy or (only_its_writer and _replaces(schedule.steps[busy.bit_length() - 1], host, buffer))
@@ -102,17 +103,10 @@ def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
     spans: dict[Buffer | None, dict[Buffer, tuple[int, int]]] = defaultdict(dict)  # by host, and None for the arena
     for buffer in sorted(temporaries, key=lambda buffer: -highest(buffer.nbytes)):
         size = round_up(highest(buffer.nbytes), _ALIGNMENT)
-        fitting = (
-            each
-            for each in donated
-            if each.dtype == buffer.dtype
-            and hint(buffer.size) >= _LEAST_IN_DONATED
-            and surely_le(buffer.size, each.size)
-        )
-        for host in (*(each for each in fitting if may_host(each, buffer)), None):
-            start = _first_gap(
-                size, (span for other, span in spans[host].items() if not never_live_together(buffer, other))
-            )
+        offered = donated if hint(buffer.size) >= _LEAST_IN_DONATED else ()
+        for host in (*(each for each in offered if may_host(each, buffer)), None):
+            taken = (span for other, span in spans[host].items() if not never_live_together(buffer, other))
+            start = _first_gap(size, taken)
             if host is None or surely_le(start + buffer.nbytes, host.nbytes):
                 offsets[buffer], spans[host][buffer] = start, (start, start + size)
                 hosts |= {buffer: host} if host else {}

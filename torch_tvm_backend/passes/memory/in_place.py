@@ -34,7 +34,7 @@ def _reuse_dead_base(uses: Uses, number: int, inherit: Inherit) -> None:
 def _reads_only_what_it_stores(step: Step, state: Buffer, new: Buffer) -> bool:
     """Then each thread reads an element of the state just before it replaces that element."""
     loop = step.epilogue if isinstance(step, Contraction) else step
-    if not isinstance(loop, Loop) or loop.reduced or loop.place or loop.out.buffer is not new:
+    if not isinstance(loop, Loop) or not loop.is_elementwise or loop.out.buffer is not new:
         return False
     if any(node.op == "checked" for node in E.walk(loop.value)):  # timed again and again, an index could run away
         return False
@@ -60,8 +60,7 @@ def _store_directly(uses: Uses, number: int, commit: Commit) -> None:
         alone = not others and uses.readers[new] == {number} and len(writer.writes()) == 1
         if not alone or max(uses.readers[state]) > number or not uses.may_move(first, number):
             return
-        uses.remove(first)
-        uses.put(number, writer)
+        uses.fuse([first], number, writer)
     else:
         uses.remove(number)
         if inherits:

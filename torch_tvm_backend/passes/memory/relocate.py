@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ...ir import domain
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
-from ...ir.steps import Call, Loop, Step, copy
+from ...ir.steps import Call, Loop, Step, copy, views_in
 from ...ir.view import Role, View
 
 
@@ -20,13 +20,12 @@ def relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
     move = domain.simplify(move)
     source, destination = move.value.attr, move.out
     buffer = source.buffer
+    # State is the caller's memory, though the graph writes it.
+    if any(each.role is Role.STATE or uses.is_versioned(each) for each in (buffer, destination.buffer)):
+        return None
     if (
         buffer in uses.outputs
-        or buffer.role is Role.STATE  # the caller's memory, though the graph writes it
         or not uses.writers[buffer]
-        or uses.is_versioned(buffer)
-        or uses.is_versioned(destination.buffer)
-        or destination.buffer.role is Role.STATE
         or not source.covers_buffer
         or source.distinct != source.numel
     ):
@@ -39,18 +38,13 @@ def relocated(uses: Uses, move: Loop, skip: int) -> dict[int, Step] | None:
         if isinstance(step, Call) and (number in uses.writers[buffer] or not step.any_strides):
             return None
         moves = {}
-        for view in step.operands():
-            if isinstance(view, View) and view.buffer is buffer:
-                mapping = domain.locate(view, source)
-                if mapping is None:
-                    return None
-                strides, offset = mapping.carry(destination.strides, destination.offset)
-                if isinstance(step, Call):  # PyTorch checks the strides even of axes of size 1
-                    strides = tuple(
-                        new if size != 1 else old
-                        for size, old, new in zip(view.shape, view.strides, strides, strict=True)
-                    )
-                moves[view] = View(destination.buffer, view.shape, strides, offset)
+        for view in (view for view in views_in(step.operands()) if view.buffer is buffer):
+            if (mapping := domain.locate(view, source)) is None:
+                return None
+            strides, offset = mapping.carry(destination.strides, destination.offset)
+            if isinstance(step, Call):  # PyTorch checks the strides even of axes of size 1
+                strides = tuple(view.strides[d] if view.shape[d] == 1 else new for d, new in enumerate(strides))
+            moves[view] = View(destination.buffer, view.shape, strides, offset)
         changed[number] = step.map_views(lambda view, moves=moves: moves.get(view, view))  # type: ignore[misc]
     return changed
 

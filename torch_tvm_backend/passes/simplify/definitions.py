@@ -50,17 +50,15 @@ class Definitions:
 
     def of(self, load: Expr) -> Expr | None:
         """What a plain load reads, over the load's own domain, before it was rounded for storage."""
-        loop = self.writer(load.attr) if load.op == "load" and not load.args else None
-        if not isinstance(loop, Loop) or loop.reduced or loop.place or not loop.out.covers_buffer:
+        loop = self.writer(load.attr) if load.plain_view else None
+        if not isinstance(loop, Loop) or not loop.is_elementwise or not loop.out.covers_buffer:
             return None
-        mapping = domain.locate(load.attr, loop.out)
-        return _without_padding(domain.remap_value(loop.value, mapping)) if mapping else None
+        value = domain.value_at(load.attr, loop)
+        return _without_padding(value) if value else None
 
     def source(self, value: Expr) -> Expr:
         """The same values, from before any copies."""
-        while (copied := self.of(value)) and copied.op == "load" and copied.attr.dtype == value.attr.dtype:
-            if copied.args:
-                break
+        while (copied := self.of(value)) and copied.plain_view and copied.attr.dtype == value.attr.dtype:
             value = copied
         return value
 

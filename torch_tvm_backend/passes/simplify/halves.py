@@ -22,22 +22,19 @@ from ..fusion.loops import inline_producers
 
 def _joined(first: Step, second: Step) -> Loop | None:
     """One loop with a leading axis that picks the half. Each half reads one or both halves of another tensor."""
-    if not isinstance(first, Loop) or not isinstance(second, Loop) or first.reduced or second.reduced:
+    if not (isinstance(first, Loop) and isinstance(second, Loop) and first.is_elementwise and second.is_elementwise):
         return None
     reads = {*E.loads(first.value), *E.loads(second.value)}
     buffers = {node.attr.buffer for node in reads}
     exchanged = len(reads) == 2 and len(buffers) == 1
     mixed = len(reads) == len(buffers) + 1 == len(E.loads(first.value)) == len(E.loads(second.value))
-    if not (exchanged or mixed) or first.place or second.place:
+    if not (exchanged or mixed):
         return None
-    distance, rank = second.out.offset - first.out.offset, first.out.rank
+    distance = second.out.offset - first.out.offset
     out = View(first.out.buffer, (2, *first.shape), (distance, *first.out.strides), first.out.offset)
     if replace(second.out, offset=first.out.offset) != first.out or distance <= 0 or not out.covers_buffer:
         return None
-    lift = domain.Mapping(out.shape, (None, *((d, 1) for d in range(rank))), (0,) * rank)
-    values = (domain.remap_value(half.value, lift) for half in (first, second))
-    value = E.where(E.apply("eq", E.position(0, rank + 1), 0), *values)
-    return Loop(out, value, origins=first.origins + second.origins)
+    return Loop(out, domain.stacked([first.value, second.value], first.shape), origins=first.origins + second.origins)
 
 
 def _follows_few_rows(uses: Uses, loop: Loop) -> bool:
@@ -52,11 +49,9 @@ def join_halves(graph: Graph, target: Target) -> None:
         if len(writers) != 2 or uses.is_versioned(buffer):
             continue
         first, second = sorted(writers)
-        if uses.may_move(first, second):
-            joined = _joined(uses.steps[first], uses.steps[second])
-            if joined and not _follows_few_rows(uses, joined):
-                uses.remove(first)
-                uses.put(second, joined)
+        joined = _joined(uses.steps[first], uses.steps[second]) if uses.may_move(first, second) else None
+        if joined and not _follows_few_rows(uses, joined):
+            uses.fuse([first], second, joined)
     if len(uses.steps) < len(graph.steps):
         uses.commit()
         inline_producers(graph, target)
