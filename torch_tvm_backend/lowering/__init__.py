@@ -1,34 +1,15 @@
 """From a functional ATen graph to the strided graph. An op without a rule becomes a call back to ATen."""
 
-# Importing these registers their rules.
-from . import (  # noqa: F401
-    attention,
-    batch_statistics,
-    contractions,
-    conv_gradients,
-    detection,
-    dropout,
-    gradients,
-    indexing,
-    movement,
-    norms,
-    packed_weights,
-    packs,
-    pointwise,
-    pool_gradients,
-    quantize_ops,
-    quantized,
-    reductions,
-    sampling,
-    scans,
-    views,
-    windows,
-    writes,
-)
+import importlib
+import pkgutil
+
 from .builder import Settings
 from .nodes import ALL_ZEROS, ANY_STRIDES, GIVEN_STRIDES, SIZES, TRAINING, VIEW_OF_INPUT
 from .registry import RULES
 from .translate import lower
+
+for _module in pkgutil.iter_modules(__path__):  # importing a module registers its rules
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = [
     "ALL_ZEROS",

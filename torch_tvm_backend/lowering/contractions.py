@@ -46,25 +46,18 @@ def spatial(values: list[int], rank: int, neutral: int) -> Shape:
     return (neutral, values[0]) if rank == 3 else tuple(values * (rank - 2) if len(values) == 1 else values)
 
 
+def conv_geometry(rank: int, stride: list[int], padding: list[int], dilation: list[int]) -> dict[str, Any]:
+    require(rank in (3, 4, 5), "a convolution over more than 3 axes")
+    given = {"stride": (stride, 1), "padding": (padding, 0), "dilation": (dilation, 1)}
+    return {name: spatial(values, rank, neutral) for name, (values, neutral) in given.items()}
+
+
 @lowers("convolution")
-def convolution(
-    b: Builder,
-    x: View,
-    weight: View,
-    bias: View | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-) -> View:
-    require(x.rank in (3, 4, 5), "a convolution over more than 3 axes")
-    is_1d, rank = x.rank == 3, x.rank
+def convolution(b: Builder, x: View, weight: View, bias: View | None, *settings: Any) -> View:
+    *window, transposed, _, groups = settings
+    geometry, is_1d = conv_geometry(x.rank, *window), x.rank == 3
     shape = (*b.shape[:2], 1, b.shape[2]) if is_1d else b.shape
     x, weight = (view.unsqueeze(2) if is_1d else view for view in (x, weight))
-    geometry = {"stride": spatial(stride, rank, 1), "padding": spatial(padding, rank, 0)}
-    geometry["dilation"] = spatial(dilation, rank, 1)
     out = _conv(b, x, weight, bias, shape, b.settings.conv_tf32, groups=groups, transposed=transposed, **geometry)
     return out.select(2, 0) if is_1d else out
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from typing import Any
 
 from ..ir import expr as E
 from ..ir.size import highest
@@ -11,8 +13,8 @@ from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate, channels_last, wh
 from ..ops.contraction import Conv, Matmul
 from ..ops.weight_gradient import WeightGradient
 from ..ops.weight_gradient.library import weight_gradient_steps
-from .builder import Builder, dtype_name
-from .contractions import spatial
+from .builder import Builder, Results, dtype_name
+from .contractions import conv_geometry, spatial
 from .partial_sums import totals
 from .registry import lowers, require
 from .sizes import strides_of
@@ -58,26 +60,12 @@ def _weight_gradient(b: Builder, step: WeightGradient) -> View:
 
 
 @lowers("convolution_backward")
-def convolution_backward(
-    b: Builder,
-    grad: View,
-    x: View,
-    weight: View,
-    _: list[int] | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-    wanted: list[bool],
-) -> tuple[View | None, ...]:
-    require(x.rank in (3, 4, 5), "a convolution over more than 3 axes")
+def convolution_backward(b: Builder, grad: View, x: View, weight: View, bias_shape: object, *settings: Any) -> Results:
+    *window, transposed, output_padding, groups, wanted = settings
+    geometry, is_1d = conv_geometry(x.rank, *window) | {"groups": groups}, x.rank == 3
     require(x.dtype in FLOAT_TYPES and grad.dtype == weight.dtype == x.dtype, "integer or mixed operands")
-    is_1d, rank = x.rank == 3, x.rank
-    geometry = spatial(stride, rank, 1), spatial(padding, rank, 0), spatial(dilation, rank, 1)
     # Such padding lets the opposite conv have more outputs than x has elements.
-    overhangs = any(extra >= step for extra, step in zip(spatial(output_padding, rank, 0), geometry[0], strict=True))
+    overhangs = any(map(operator.ge, spatial(output_padding, x.rank, 0), geometry["stride"]))
     require(not (transposed and overhangs), "an output padding of a whole stride")
     grad, x, weight = (view.unsqueeze(2) if is_1d else view for view in (grad, x, weight))
     order = channels_last(x.rank)
@@ -86,7 +74,7 @@ def convolution_backward(
     if wanted[1]:
         # A transposed conv is the gradient of a plain one, whose input and result have changed places.
         operands = (grad, b.dense(x, order)) if transposed else (b.dense(x, order), grad)
-        of_weight = _weight_gradient(b, WeightGradient(*operands, of_weight, *geometry, groups))
+        of_weight = _weight_gradient(b, WeightGradient(*operands, of_weight, **geometry))
         of_weight = of_weight.select(2, 0) if is_1d else of_weight
         of_weight = b.with_strides(of_weight, strides_of(b.meta[1]))  # now, so that only one copy stays alive
     if wanted[2]:
@@ -94,6 +82,6 @@ def convolution_backward(
         of_bias = b.dense(b.reshape(total, (total.numel,)), dtype=dtype_name(b.meta[2].dtype))
     if wanted[0]:
         tf32 = b.settings.conv_tf32 and x.dtype == "float32"
-        b.emit(Conv(grad, weight, Loop(of_x, E.ACCUMULATOR), tf32, *geometry, groups, not transposed))
+        b.emit(Conv(grad, weight, Loop(of_x, E.ACCUMULATOR), tf32, transposed=not transposed, **geometry))
     of_x = of_x.select(2, 0) if is_1d else of_x
     return of_x if wanted[0] else None, of_weight if wanted[1] else None, of_bias

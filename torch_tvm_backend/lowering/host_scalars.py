@@ -40,16 +40,10 @@ class HostScalars:
 
     def note(self, node: fx.Node) -> None:
         meta, sources = node.meta.get("val"), node.all_input_nodes
-        is_scalar = isinstance(meta, torch.SymFloat) or (
-            isinstance(meta, torch.Tensor) and meta.is_cpu and not meta.dim()
-        )
+        is_cpu_scalar = isinstance(meta, torch.Tensor) and meta.is_cpu and not meta.dim()
         known = all(each in self._formulas or isinstance(self._values[each], int | Size) for each in sources)
-        if (
-            is_scalar
-            and known
-            and fallback.is_pure(node)
-            and not any(isinstance(x, fx.Node) for x in node.kwargs.values())
-        ):
+        literal_kwargs = not any(isinstance(x, fx.Node) for x in node.kwargs.values())
+        if (is_cpu_scalar or isinstance(meta, torch.SymFloat)) and known and literal_kwargs and fallback.is_pure(node):
             args: Any = fx.map_arg(node.args, lambda source: self._formulas.get(source) or self._values[source])
             self._formulas[node] = {"op": node.target, "args": list(args), "kwargs": dict(node.kwargs)}
 

@@ -12,9 +12,10 @@ from ..ir.expr import Expr
 from ..ir.size import highest
 from ..ir.steps import Loop, Pair
 from ..ir.view import ALIGNMENT, View, allocate, ceil_div, channels_last, round_up
-from ..ops.contraction import Conv, Matmul
+from ..ops.contraction import Conv
 from .builder import Builder, Dequantized
 from .dequantized import integers_of
+from .quantized import matrix_product
 
 _LONGEST_SUM = 2**15  # of products of up to 255 * 128, well within int32
 _STEM_CHANNELS = 4
@@ -54,10 +55,8 @@ def integer_matmul(b: Builder, x: View, weight: View, bias: View | None) -> View
     by_column = bias is None or bias.rank == 1
     if x.rank != 2 or weight.rank != 2 or not by_column or not (operands := _operands(b, x, weight, 1)):
         return None
-    out = allocate(b.dtype, (1, *b.shape))
-    value = _scaled(b, *operands, 1, bias, out.shape)
-    b.emit(Matmul(operands[0].integers.unsqueeze(0), operands[1].integers.unsqueeze(0), Loop(out, value), False))
-    return out.select(0, 0)
+    left, right = operands
+    return matrix_product(b, left.integers, right.integers, _scaled(b, left, right, 1, bias, (1, *b.shape)))
 
 
 def _padded(b: Builder, x: Dequantized, padding: Sequence[int]) -> View:

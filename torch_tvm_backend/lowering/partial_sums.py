@@ -32,15 +32,11 @@ def is_column_reduction(b: Builder, x: View, axes: Sequence[int]) -> bool:
 
 def reduce_together(b: Builder, values: Sequence[Expr], source: View, axes: Sequence[int]) -> list[View]:
     """Several float32 reductions over `source` in one loop, as slices of one buffer with size 1 along `axes`."""
-    rank, whole = source.rank, (len(values), *source.shape)
-    lift = domain.Mapping(whole, (None, *((d, 1) for d in range(rank))), (0,) * rank)
-    *others, value = (domain.remap_value(each, lift) for each in values)
-    for number, other in enumerate(others):
-        value = E.where(E.apply("eq", E.position(0, rank + 1), number), other, value)
     shape = [1 if d in axes else n for d, n in enumerate(source.shape)]
     order = [0, *(d + 1 for d in b.order_like([source], shape))]
     out = allocate("float32", (len(values), *shape), order)
-    b.emit(Loop(out.expand(whole), value, tuple(sorted(axis + 1 for axis in axes))))
+    reduced = tuple(sorted(axis + 1 for axis in axes))
+    b.emit(Loop(out.expand((len(values), *source.shape)), domain.stacked(values, source.shape), reduced))
     return [out.select(0, number) for number in range(len(values))]
 
 

@@ -89,29 +89,16 @@ formula("sigmoid_backward", operands=2)(lambda grad, y: grad * (1 - y) * y)
 formula("tanh_backward", operands=2)(lambda grad, y: grad * (1 - y * y))
 
 
-def _terms(b: Builder, x: Argument, y: Argument, *, subtracts: bool) -> list[Expr]:
+def _add_or_subtract(op: str, swap: bool, b: Builder, x: Argument, y: Argument, alpha: E.Scalar = 1) -> View:
     """A 16-bit product that another tensor may cancel is rounded first, as in eager: see `kernels.codegen.fma`."""
     buffers = {term.buffer for term in (x, y) if isinstance(term, View) and term.dtype == b.dtype}
-    cancels = len(buffers) == 2 and buffers & b.products and (subtracts or buffers & b.negations)
-    return [b.read_rounded(term) if cancels else _read(b, term) for term in (x, y)]
+    cancels = len(buffers) == 2 and buffers & b.products and (op == "sub" or buffers & b.negations)
+    first, second = (b.read_rounded(term) if cancels else _read(b, term) for term in ((y, x) if swap else (x, y)))
+    return b.compute(apply(op, first, _scaled(second, alpha)), x, y)
 
 
-@lowers("add.Tensor", "add.Scalar")
-def add(b: Builder, x: Argument, y: Argument, alpha: E.Scalar = 1) -> View:
-    first, second = _terms(b, x, y, subtracts=False)
-    return b.compute(first + _scaled(second, alpha), x, y)
-
-
-@lowers("sub.Tensor", "sub.Scalar")
-def subtract(b: Builder, x: Argument, y: Argument, alpha: E.Scalar = 1) -> View:
-    first, second = _terms(b, x, y, subtracts=True)
-    return b.compute(first - _scaled(second, alpha), x, y)
-
-
-@lowers("rsub.Tensor", "rsub.Scalar")
-def subtract_from(b: Builder, x: Argument, y: Argument, alpha: E.Scalar = 1) -> View:
-    first, second = _terms(b, x, y, subtracts=True)
-    return b.compute(second - _scaled(first, alpha), x, y)
+for _name, _op in {"add": "add", "sub": "sub", "rsub": "sub"}.items():
+    lowers(f"{_name}.Tensor", f"{_name}.Scalar")(partial(_add_or_subtract, _op, _name == "rsub"))
 
 
 @formula("sigmoid")

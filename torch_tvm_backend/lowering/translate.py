@@ -49,13 +49,33 @@ def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
 
 
 class _Translator(Lowered):
-    def placeholder(self, node: fx.Node) -> View | Opaque:
+    def run(self, static: Collection[int]) -> Graph:
+        inputs: list[View | Opaque | None] = []
+        *nodes, output = self.module.graph.nodes
+        for node in nodes:
+            if node.op == "placeholder":
+                value = self.values[node] = self.placeholder(node, Role.WEIGHT if len(inputs) in static else Role.INPUT)
+                inputs.append(value if isinstance(value, View | Opaque) and node.users else None)
+            else:
+                self.values[node] = self.translate(node)
+            if node.meta.get(ALL_ZEROS):
+                self.b.zeros.add(value_of(self.values[node]))
+            if (storage := storage_of(node.meta.get("val"))) is not None:
+                self.owners.setdefault(storage, node)
+        results = outputs(self, output.args[0])
+        commit(self)
+        return Graph(inputs, self.constants, self.b.steps, results)
+
+    def placeholder(self, node: fx.Node, role: Role) -> View | Opaque | int:
+        if (number := known_number(node.meta.get("val"))) is not None:
+            return number
         place = self.describe(node.meta.get("val"))
-        if GIVEN_STRIDES not in node.meta:
-            return place
-        assert isinstance(place, View)
-        self.restrided.add(storage_of(node.meta["val"]))
-        return allocate_strided(place.dtype, place.shape, node.meta[GIVEN_STRIDES])
+        if GIVEN_STRIDES in node.meta:
+            assert isinstance(place, View)
+            self.restrided.add(storage_of(node.meta["val"]))
+            place = allocate_strided(place.dtype, place.shape, node.meta[GIVEN_STRIDES])
+        value_of(place).role = Role.STATE if any(update.args[0] is node for update in self.updates) else role
+        return place
 
     def describe(self, meta: Any) -> View | Opaque:
         """A new buffer's view, or an opaque value, for what PyTorch provides."""
@@ -133,13 +153,11 @@ class _Translator(Lowered):
 
     def _apply_rule(self, node: fx.Node) -> Any:
         require(node.name not in self.excluded, "no kernel could be compiled for it")
-        require(
-            rule_name(node.target) in RULES,
-            "PyTorch's fused attention" if fallback.is_attention(node) else "no lowering",
-        )
-        rule, metas = RULES[rule_name(node.target)], tree_leaves(self.b.meta)
+        if (rule := RULES.get(rule_name(node.target))) is None:
+            raise Declined("PyTorch's fused attention" if fallback.is_attention(node) else "no lowering")
         if rule in SIZED_BY_DATA:
             return rule(self.b, *fx.map_arg(node.args, self._rule_argument))
+        metas = tree_leaves(self.b.meta)
         used = self._used_results(node, len(metas))
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
@@ -213,38 +231,12 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
 
     Nodes named in `excluded` are left to PyTorch.
     """
-    sizes = module.meta.get(SIZES, {})
-    with with_sizes(sizes):
-        graph = _lower(module, settings, static, excluded)
-    graph.symbols = tuple(sorted({each for size in sizes_in(list(sizes.values())) for each in size.symbols}))
-    return graph
-
-
-def _lower(module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str]) -> Graph:
-    training = any(map(_trains, module.graph.nodes))
+    sizes, training = module.meta.get(SIZES, {}), any(map(_trains, module.graph.nodes))
     translator = _Translator(module, settings if training else replace(settings, column_sums=False), excluded)
-    inputs: list[View | Opaque | None] = []
-    for node in module.graph.nodes:
-        if node.op == "output":
-            results = outputs(translator, node.args[0])
-            commit(translator)
-            graph = Graph(inputs, translator.constants, translator.b.steps, results)
-            graph.training, graph.donated = training, donated(translator)
-            for value in graph.output_values():
-                value.role = Role.OUTPUT if value.role is Role.TEMPORARY else value.role
-            return graph
-        if node.op == "placeholder" and (number := known_number(node.meta.get("val"))) is not None:
-            translator.values[node] = number
-            inputs.append(None)
-        elif node.op == "placeholder":
-            place = translator.values[node] = translator.placeholder(node)
-            written = any(update.args[0] is node for update in translator.updates)
-            value_of(place).role = Role.STATE if written else Role.WEIGHT if len(inputs) in static else Role.INPUT
-            inputs.append(place if node.users else None)
-        else:
-            translator.values[node] = translator.translate(node)
-        if node.meta.get(ALL_ZEROS):
-            translator.b.zeros.add(value_of(translator.values[node]))
-        if (storage := storage_of(node.meta.get("val"))) is not None:
-            translator.owners.setdefault(storage, node)
-    raise ValueError("the graph has no output node")
+    with with_sizes(sizes):
+        graph = translator.run(static)
+    graph.training, graph.donated = training, donated(translator)
+    graph.symbols = tuple(sorted({each for size in sizes_in(list(sizes.values())) for each in size.symbols}))
+    for value in graph.output_values():
+        value.role = Role.OUTPUT if value.role is Role.TEMPORARY else value.role
+    return graph

@@ -6,13 +6,12 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.size import largest, surely_le
-from ..ir.steps import Pair
 from ..ir.view import FLOAT_TYPES, Shape, View, dense_strides
 from .builder import Builder
 from .dequantized import dequantize, integers_of
@@ -23,11 +22,7 @@ _MAX_WINDOW = 81
 Sizes = int | Sequence[int]
 
 
-def pair(value: Sizes) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
-def _geometry(
+def pool_geometry(
     axes: int, size: Sizes, stride: Sizes = (), padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False
 ) -> list[Shape]:
     """A pool's size, stride, padding and dilation for each axis. The result's shape already reflects `ceil_mode`."""
@@ -49,7 +44,7 @@ def _window(b: Builder, x: View, geometry: Sequence[Shape], fill: float) -> list
 
 
 def max_pool(axes: int, b: Builder, x: View, *args: Any, **kwargs: Any) -> View:
-    *_, dilation = geometry = _geometry(axes, *args, **kwargs)
+    *_, dilation = geometry = pool_geometry(axes, *args, **kwargs)
 
     def maxima(source: View, lowest: float) -> View:
         values = _window(b, source, geometry, lowest)
@@ -65,7 +60,7 @@ def max_pool(axes: int, b: Builder, x: View, *args: Any, **kwargs: Any) -> View:
 
 def max_pool_with_indices(axes: int, b: Builder, x: View, *args: Any, **kwargs: Any) -> tuple[View, View | None]:
     """As in eager, the first of equal maxima wins, or else the last NaN."""
-    size, stride, padding, dilation = geometry = _geometry(axes, *args, **kwargs)
+    size, stride, padding, dilation = geometry = pool_geometry(axes, *args, **kwargs)
     maxima, strides = max_pool(axes, b, x, *geometry), dense_strides(x.shape[-axes:])
     if math.prod(x.shape[-axes:]) >= 2**30:
         return maxima, None
@@ -88,18 +83,28 @@ def max_pool_with_indices(axes: int, b: Builder, x: View, *args: Any, **kwargs: 
     return maxima, b.compute(corner + found, x, dtype="int64")
 
 
-def average_pool(
+def average_settings(
     axes: int,
-    b: Builder,
-    x: View,
     size: Sizes,
     stride: Sizes = (),
     padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> View:
-    size, stride, padding, _ = geometry = _geometry(axes, size, stride, padding)
+) -> tuple[list[Shape], Shape, int | None]:
+    """The geometry, the padding that counts toward a window's size, and the divisor if it is given."""
+    geometry = pool_geometry(axes, size, stride, padding)
+    return geometry, geometry[2] if count_include_pad else (0,) * axes, divisor_override
+
+
+def counted_length(start: Expr, taps: int, size: int, margin: int) -> Expr:
+    """Of the window from `start` on, along an axis of this size."""
+    return E.apply("min", start + taps, size + margin) - E.apply("max", start, -margin)
+
+
+def average_pool(axes: int, b: Builder, x: View, *args: Any, **kwargs: Any) -> View:
+    geometry, margins, divisor_override = average_settings(axes, *args, **kwargs)
+    size, stride, padding, _ = geometry
     if size == x.shape[-axes:] and not any(padding) and set(b.shape[-axes:]) == {1} and divisor_override is None:
         return adaptive_average_pool(axes, b, x, 1)
     values = _window(b, x, geometry, 0)
@@ -107,10 +112,9 @@ def average_pool(
     if divisor_override is not None:
         return b.compute(total / divisor_override, x)
     counts: list[Expr | int] = []
-    for axis, length, step, pad in zip(range(x.rank - axes, x.rank), size, stride, padding, strict=True):
-        margin, start = pad if count_include_pad else 0, E.position(axis, x.rank, step, -pad)
+    for axis, length, step, pad, margin in zip(range(x.rank)[-axes:], size, stride, padding, margins, strict=True):
         whole = margin == pad and surely_le((b.shape[axis] - 1) * step + length, x.shape[axis] + 2 * pad)
-        clipped = E.apply("min", start + length, x.shape[axis] + margin) - E.apply("max", start, -margin)
+        clipped = counted_length(E.position(axis, x.rank, step, -pad), length, x.shape[axis], margin)
         counts.append(length if whole else E.cast(clipped, "float32"))
     return b.compute(total * (1.0 / functools.reduce(operator.mul, counts)), x)
 
@@ -140,15 +144,11 @@ def _source(b: Builder, x: View, axis: int, scale: float | None, shift: float) -
     return (at + shift if shift else at) * ratio
 
 
-def _with_scales(x: View, scales: Sequence[float | None]) -> Iterator[tuple[int, float | None]]:
-    return itertools.zip_longest(range(2, x.rank), scales)
-
-
 @lowers("upsample_nearest2d", "upsample_nearest3d")
 def nearest(b: Builder, x: View, size: Sizes, *scales: float | None) -> View:
     indices = {
         axis: E.apply("min", E.cast(_source(b, x, axis, scale, 0), "int32"), x.shape[axis] - 1)
-        for axis, scale in _with_scales(x, scales)
+        for axis, scale in itertools.zip_longest(range(2, x.rank), scales)
         if b.shape[axis] != x.shape[axis]
     }
     return b.compute(E.gather(x, b.shape, indices), x)
@@ -167,7 +167,7 @@ def interpolate(b: Builder, x: View, neighbours: Sequence[Sequence[tuple[Expr, E
 def linear(b: Builder, x: View, size: Sizes, align_corners: bool, *scales: float | None) -> View:
     require(x.dtype in FLOAT_TYPES, "integers")
     neighbours = []
-    for axis, scale in _with_scales(x, scales):
+    for axis, scale in itertools.zip_longest(range(2, x.rank), scales):
         last = x.shape[axis] - 1
         if align_corners or b.shape[axis] == x.shape[axis]:
             at = E.cast(E.position(axis, x.rank), "float32") * E.ratio(last, largest(b.shape[axis] - 1, 1))

@@ -67,7 +67,9 @@ def _merged(siblings: list[Matmul]) -> tuple[list[Step], list[Loop]]:
     for step in siblings:
         steps.append(copy(step.weight, weight.narrow(2, start, step.columns)))
         own = [E.load(node.attr.narrow(1, 0, 1)) for node in _column_vectors(step)] or [E.const(0, "float32")]
-        steps += map(Loop, (vector.narrow(2, start, step.columns) for vector in vectors), own)
+        for vector, source in zip(vectors, own, strict=False):
+            part = Loop(vector.narrow(2, start, step.columns), source)
+            steps.append(part if step.is_quantized else domain.permute(part, 2))  # the ranks in stored records' keys
         results.append(copy(out.narrow(2, start, step.columns), step.epilogue.out))
         start += step.columns
     loads = {hole: E.load(vector.expand(out.shape)) for hole, vector in zip(holes, vectors, strict=True)}
