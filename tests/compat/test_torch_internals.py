@@ -1,8 +1,10 @@
 """What compat/ assumes of PyTorch. Where the backend would quietly lose speed or a guard, these fail."""
 
+import contextlib
 import ctypes
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -139,3 +141,17 @@ def test_the_autograd_key_tells_graphs_and_shapes_apart():
 def test_the_peers_are_where_the_benchmark_looks():
     assert callable(peers.benchmarker.benchmark_gpu)
     assert torch._dynamo.lookup_backend("tvm") is not peers.stock_tvm_backend
+
+
+@pytest.mark.parametrize("in_a_mode", [False, True])
+def test_sizes_are_read_without_dynamos_helper_unless_a_mode_is_active(in_a_mode):
+    def backend(module, inputs):
+        dynamo.read_sizes_directly()
+        return module.forward
+
+    run = torch.compile(lambda x: x.new_ones(x.shape[0] + x.stride(0)) + x.sum(), backend=backend, dynamic=True)
+    with torch.device("cpu") if in_a_mode else contextlib.nullcontext():
+        run(torch.zeros(5, 9)[:, :4])
+        with mock.patch("torch._dynamo.utils.call_size", side_effect=torch._dynamo.utils.call_size) as helper:
+            assert run(torch.zeros(7, 11)[:, :3]).shape == (18,)
+    assert helper.called == in_a_mode

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch._dynamo.eval_frame import skip_code as skip_code  # `disable` would w
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis as TensorifyScalarRestartAnalysis
 from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError  # the model failed on fake tensors
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import GlobalStateSource, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.symbolic_convert import TensorifyState as TensorifyState  # the floats that a restart specializes
 from torch._guards import detect_fake_mode as detect_fake_mode
@@ -55,6 +56,28 @@ def omit_profiler_marks() -> None:
         output, undo = InstructionTranslator.current_tx().output, contextlib.ExitStack()
         output.add_cleanup_hook(undo.close)
         undo.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))
+
+
+def _call_method(source: Any, codegen: Any) -> None:
+    codegen(source.base)
+    codegen.load_method(source.prop.method_name())
+    codegen.append_output(codegen.create_load_const(source.idx))
+    codegen.call_method(1)
+
+
+def read_sizes_directly() -> None:
+    """Dynamo fetches each size or stride that a graph takes through a helper that shields `__torch_function__` from
+    tracing, at 4 us each. A plain tensor outside any mode has none to shield."""
+    with contextlib.suppress(AttributeError):  # Dynamo is not tracing
+        tracer = InstructionTranslator.current_tx()
+        if tracer.output.torch_function_mode_stack or tracer.symbolic_torch_function_state.mode_stack:
+            return
+        arguments = [each for each in tracer.output.graphargs if each.source is not None]
+        plain = {each.source for each in arguments if each.is_tensor and type(each.example) is torch.Tensor}
+        for each in arguments:
+            source = each.source
+            if isinstance(source, TensorPropertySource) and source.idx is not None and source.base in plain:
+                each.reconstruct = partial(_call_method, source)
 
 
 def graph_break_reasons() -> list[Any]:

@@ -89,6 +89,7 @@ def compile_graph(
     require_tvm()
     use_cheaper_guards()
     dynamo.omit_profiler_marks()
+    dynamo.read_sizes_directly()
     _merge_equal_sizes(module)
     ahead_of_time = is_aot_compiling()
     key = _key(module, example_inputs, chosen, ahead_of_time)
