@@ -1,4 +1,4 @@
-"""transformers' own decoders with a static cache."""
+"""transformers' own decoders."""
 
 import copy
 from collections import Counter
@@ -86,6 +86,38 @@ def test_generate_on_a_gpu(kind, through):
     assert counts.total() <= sum(expected_launches(kind).values()) + 1, (
         listing
     )  # releases build their masks differently
+
+
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
+def test_generate_with_a_growing_cache(kind, device, without_tf32):
+    model = tiny(kind, device, torch.float32)
+    settings = {"cache_implementation": None, "max_new_tokens": 14, "min_new_tokens": 14}
+    want = generate(model, **settings)
+    model.forward = torch.compile(model.forward, backend="tvm", options={"strict": True, "tune": "off"})
+    with observe() as seen:
+        runs = [generate(model, **settings) for _ in range(4)]
+    for got in runs:
+        assert torch.equal(got.sequences, want.sequences)
+        torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
+    ranges = [{(each.low, each.high) for each in compilation.graph.symbols} for compilation in seen]
+    assert ranges == [set(), set(), {(2, 8)}, {(9, 32)}], "the prefill, Dynamo's first step, and two ranges"
+    left = {choice.step.name for choice in seen[-1].choices if choice.reason == "fallback"}
+    assert left <= {"check_indices"}
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_growing_cache_costs_a_step_only_its_copies(kind):
+    model = tiny(kind, "cpu", torch.bfloat16)
+    cache, tokens = transformers.DynamicCache(config=model.config), torch.ones(1, 11, dtype=torch.long)
+    with torch.no_grad():
+        model(tokens, past_key_values=cache)
+    for layer in cache.layers:
+        torch._dynamo.mark_dynamic(layer.keys, 2)
+        torch._dynamo.mark_dynamic(layer.values, 2)
+    steps = fused_steps(model, tokens[:, :1].clone(), past_key_values=cache)
+    assert launches(steps)[Projections] == expected_launches(kind)[Projections]
+    assert launches(steps).total() <= sum(expected_launches(kind).values()) + 2 * _LAYERS
+    assert [type(step) for step in steps].count(Attention) == _LAYERS
 
 
 def test_generate_with_int8_weights_on_the_cpu():

@@ -75,6 +75,15 @@ def test_a_gpu_gets_a_float_that_changes_before_its_first_kernel():
     assert [isinstance(step, Loop) for step in steps] == [False] * 7 + [True] * 4
 
 
+def test_a_python_float_that_changes_is_cast_by_a_native_op(device):
+    compiled, x = torch.compile(lambda x, f: x >= f, backend="tvm", dynamic=True, options=OFF), torch.rand(9).to(device)
+    with compiler.observe() as seen:
+        for value in (0.25, 0.5, 0.75):
+            assert torch.equal(compiled(x, value), x >= value)
+    left = fallbacks_of(seen[-1])
+    assert left and not any("prims" in str(each) for each in left)
+
+
 def test_floats_that_change_one_by_one_cost_few_compilations(device):
     def program(x, floats):
         return [x * each for each in floats]

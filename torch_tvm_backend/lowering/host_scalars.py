@@ -2,18 +2,21 @@
 
 PyTorch works them out in Python, or in float64 tensors on the CPU, and no kernel can read either. One call does that
 arithmetic and fills a 0-d tensor on the device. A CUDA graph is for one size, so it may hold the fill.
+A quotient of two sizes needs no call, since float32 gives the same result for it.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
-from ..ir.size import Size
-from ..ir.steps import Call
+from ..ir import expr as E
+from ..ir.size import Size, highest, lowest
+from ..ir.steps import Call, Loop
 from ..ir.view import View, allocate
 from . import fallback
 from .builder import Builder
@@ -30,6 +33,12 @@ def _value(item: Any) -> Any:
 
 def filled(formula: Formula, device: str) -> torch.Tensor:
     return torch.full((), float(_value(formula)), dtype=torch.float32, device=device)
+
+
+def _quotient(formula: Formula) -> E.Operand | None:
+    """Of positive integers that float32 holds exactly."""
+    exact = all(isinstance(n, int | Size) and lowest(n) >= 1 and highest(n) <= 2**24 for n in formula["args"])
+    return E.ratio(*formula["args"]) if formula["op"] is operator.truediv and exact else None
 
 
 class HostScalars:
@@ -59,5 +68,8 @@ class HostScalars:
             return None
         if source not in self._views:
             view = self._views[source] = allocate("float32", ())
-            self._b.emit(Call("scalar", filled, (self._formulas[source], str(self._b.settings.device)), (view,)))
+            if isinstance(quotient := _quotient(formula := self._formulas[source]), E.Expr):
+                self._b.emit(Loop(view, quotient))
+            else:
+                self._b.emit(Call("scalar", filled, (formula, str(self._b.settings.device)), (view,)))
         return self._views[source]

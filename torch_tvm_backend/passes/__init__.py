@@ -15,7 +15,7 @@ from ..ir.target import Target
 from ..ir.validator import InvalidGraph, Validator
 from ..ops.group import Group
 from .fusion.attention_patterns import fuse_attention
-from .fusion.bundles import batch_loose_loops
+from .fusion.bundles import batch_loose_loops, bundle_lone_loops
 from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
 from .fusion.gated import pair_gated_matmuls
 from .fusion.loops import absorb_consumers, inline_producers
@@ -78,6 +78,7 @@ def _passes(
         (batch_loose_loops, training and gpu),
         (mark_static, True),  # again, for the buffers that are new
         (partial(fuse_projections, target=target), True),
+        (bundle_lone_loops, gpu and not training),
     ]
 
 

@@ -19,6 +19,7 @@ from ...ops.contraction import Matmul
 from ...ops.group.bundle import bundled, is_small
 from ..memory.weights import is_weight_step
 
+_FEW_LAUNCHES = 3  # a bundle would save the host little
 _BATCH_POINTS = 2**24  # what follows the first loop of a batch has to wait for all of them
 
 
@@ -56,6 +57,12 @@ def bundle_small_loops(graph: Graph) -> None:
             anchors.append(number)
     larger = (number for number, anchor in enumerate(anchors) if anchor == number)
     graph.steps = bundled(behind[-1]) + [step for n in larger for step in (graph.steps[n], *bundled(behind[n]))]
+
+
+def bundle_lone_loops(graph: Graph) -> None:
+    """A graph of nothing else, as between Dynamo's graph breaks, is bound by its launches at a size that is new."""
+    if graph.symbols and len(graph.steps) > _FEW_LAUNCHES and all(isinstance(step, Loop) for step in graph.steps):
+        bundle_small_loops(graph)
 
 
 def batch_loose_loops(graph: Graph) -> None:
