@@ -77,7 +77,7 @@ def test_a_gpu_gets_a_float_that_changes_before_its_first_kernel():
 
 def test_a_python_float_that_changes_is_cast_by_a_native_op(device):
     compiled, x = torch.compile(lambda x, f: x >= f, backend="tvm", dynamic=True, options=OFF), torch.rand(9).to(device)
-    with compiler.observe() as seen:
+    with observe() as seen:
         for value in (0.25, 0.5, 0.75):
             assert torch.equal(compiled(x, value), x >= value)
     left = fallbacks_of(seen[-1])
