@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .exporting.stages import export
     from .runtime.frozen import refresh_weights
     from .tools.explanation.gather import explain
-    from .tools.warming import warmup
+    from .tools.warming.run import warmup
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "explain", "export", "load", "refresh_weights", "warmup"]
@@ -17,7 +17,7 @@ _LAZY = {
     "export": ".exporting.stages",
     "load": ".executor.model",
     "refresh_weights": ".runtime.frozen",
-    "warmup": ".tools.warming",
+    "warmup": ".tools.warming.run",
 }
 
 hook.install()

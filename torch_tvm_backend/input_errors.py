@@ -1,7 +1,8 @@
 """Mistakes that the user can fix."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
@@ -20,3 +21,15 @@ def summarize(error: BaseException) -> str:
     # A first line that ends in a colon only introduces the cause.
     shown = lines[:2] if lines and lines[0].endswith(":") else lines[:1]
     return f"{type(error).__name__}: {' '.join(shown)}".removesuffix(": ")[:300]
+
+
+@contextlib.contextmanager
+def as_input_error(
+    problem: str, fix: str, caught: type[Exception] | tuple[type[Exception], ...] = Exception
+) -> Iterator[None]:
+    """For code that fails when the user has made a mistake. The message puts the cause between problem and fix."""
+    try:
+        yield
+    except caught as error:
+        cause = getattr(error, "strerror", None) if caught is OSError else None  # `problem` names the path
+        raise InputError(f"{problem} ({cause or summarize(error)}); {fix}") from error

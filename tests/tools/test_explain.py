@@ -132,7 +132,7 @@ def test_the_roofline_counts_each_byte_once():
     assert bytes_moved(Loop(out, E.load(x) * E.load(x) + E.load(bias.expand((8, 4))))) == 64 + 16 + 64
 
 
-QUIET = Explanation("a GPU", True, 100, 20, 1, 1, [Op(("fc",), "matmul", "hopper", "race", 100, race_us=90)])
+QUIET = Explanation("a GPU", True, 100, 1, 1, [Op(("fc",), "matmul", "hopper", "race", 100, race_us=90)])
 
 
 def with_op(**changes):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..deviations import relative_error
@@ -105,7 +106,9 @@ def _run_exported(ask: Callable[[Any], Any], storage: Storage, eager: Outcome, *
     """The trial that eager has run."""
     start, states = eager.before, storage.states.items()
     assert start is not None
-    given = {} if from_reset else {place.offset: place.encode(start.state[name]) for name, place in states}
+    given = None if from_reset else np.zeros(storage.state_bytes, np.uint8)
+    for name, place in () if from_reset else states:
+        place.view_in(given).copy_(start.state[name])
     answers, whole = ask((given, [[bytes_of(each) for each in call.inputs.values()] for call in start.calls]))
     calls = []
     for call, contents in zip(eager.calls, map(iter, answers), strict=True):
@@ -114,7 +117,7 @@ def _run_exported(ask: Callable[[Any], Any], storage: Storage, eager: Outcome, *
         )
         calls.append(Call(call.result, outputs, inputs))
     return Outcome(
-        calls, start.state | {name: place.decode(whole).to(start.state[name].device) for name, place in states}
+        calls, start.state | {name: place.view_in(whole).to(start.state[name].device) for name, place in states}
     )
 
 

@@ -107,7 +107,7 @@ class Reference:
             self._restore()
 
     def run_in_float64(self, trial: Trial) -> Outcome | None:
-        calls = [Example(*tree_map_only(torch.Tensor, widened, (each.args, each.kwargs))) for each in trial.calls]
+        calls = tree_map_only(torch.Tensor, widened, trial.calls)
         try:
             return self._continue(copy.deepcopy(self._model).double(), Trial(trial.state, calls))
         except Exception:  # eager's own results then decide

@@ -22,48 +22,24 @@ def _variable(operand: Operand) -> Any:
     return relax.Var(operand.name, relax.TensorType(operand.shape, operand.dtype))
 
 
-class _Body:
-    def __init__(self) -> None:
-        self._bindings: list[Any] = []
-
-    def bind(self, value: Any, variable: Any = None) -> Any:
-        variable = relax.Var(f"v{len(self._bindings)}", relax.AnyType()) if variable is None else variable
-        self._bindings.append(relax.VarBinding(variable, value))
-        return variable
-
-    def allocate(self, operand: Operand) -> Any:
-        size = relax.ShapeExpr([operand.nbytes])
-        storage = self.bind(vm.alloc_storage(size, 0, "uint8"))
-        tensor = vm.alloc_tensor(storage, 0, relax.ShapeExpr(operand.shape), operand.dtype)
-        return self.bind(tensor, _variable(operand))
-
-    def call_native(self, name: str, *arguments: Any) -> None:
-        self.bind(relax.op.call_builtin_with_ctx(relax_form.PREFIX + name, arguments, ty_args=[relax.AnyType()]))
-
-    def function(self, parameters: Sequence[Any], result: Any) -> Any:
-        body = relax.SeqExpr([relax.BindingBlock(self._bindings)], result)
-        return relax.Function(parameters, body, relax.BlockBuilder().normalize(result).ty, is_pure=False)
+def _allocate(builder: Any, operand: Operand) -> Any:
+    storage = builder.emit(vm.alloc_storage(relax.ShapeExpr([operand.nbytes]), 0, "uint8"))
+    return builder.emit(vm.alloc_tensor(storage, 0, relax.ShapeExpr(operand.shape), operand.dtype), operand.name)
 
 
-def _typed(function: Function, number: int, launches: Sequence[Any], *, allocates: bool) -> Any:
-    body, inputs = _Body(), list(map(_variable, function.inputs))
-    outputs = list(map(body.allocate if allocates else _variable, function.outputs))
-    body.call_native("run", tvm.tirx.const(number, "int64"), *launches, *inputs, *outputs)
-    if allocates:
-        return body.function(inputs, outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
-    return body.function([*inputs, *outputs], relax.Tuple([]))
+def _call_native(builder: Any, name: str, *arguments: Any) -> None:
+    values = [tvm.tirx.const(each, "int64") if isinstance(each, int) else each for each in arguments]
+    builder.emit(relax.op.call_builtin_with_ctx(relax_form.PREFIX + name, values, ty_args=[relax.AnyType()]))
 
 
-def _reset() -> Any:
-    body = _Body()
-    body.call_native("reset", body.allocate(Operand("on_device", "uint8", (1,), False, False)))
-    return body.function([], relax.Tuple([]))
-
-
-def _copy_state(*, into_model: bool) -> Any:
-    body, tensor = _Body(), relax.Var("state", relax.AnyType())
-    body.call_native("copy_state", tensor, tvm.tirx.const(int(into_model), "int64"))
-    return body.function([tensor], relax.Tuple([]))
+def _define_typed(builder: Any, function: Function, number: int, launches: Sequence[Any]) -> None:
+    with builder.function(function.name, inputs := list(map(_variable, function.inputs)), pure=False):
+        outputs = [_allocate(builder, each) for each in function.outputs]
+        _call_native(builder, "run", number, *launches, *inputs, *outputs)
+        builder.emit_func_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+    with builder.function(f"{function.name}_into", operands := list(map(_variable, function.operands)), pure=False):
+        _call_native(builder, "run", number, *launches, *operands)
+        builder.emit_func_output(relax.Tuple([]))
 
 
 def emit(
@@ -80,12 +56,15 @@ def emit(
         module = transform(module) if transform else module
         names = dict.fromkeys((in_order.name, recorded.name))
         defined = {name: define(f"{name.replace('main', 'launches')}_{number}", module[name]) for name in names}
-        launches = defined[in_order.name], defined[recorded.name]
-        define(function.name, _typed(function, number, launches, allocates=True))
-        define(f"{function.name}_into", _typed(function, number, launches, allocates=False))
+        _define_typed(builder, function, number, [defined[in_order.name], defined[recorded.name]])
         slots.append(in_order.slots)
-    define("reset", _reset())
-    define("_read_state", _copy_state(into_model=False))
-    define("_write_state", _copy_state(into_model=True))
-    define("manifest", _Body().function([], tvm.ir.StringImm(manifest)))
+    with builder.function("reset", [], pure=False):
+        _call_native(builder, "reset", _allocate(builder, Operand("on_device", "uint8", (1,), False, False)))
+        builder.emit_func_output(relax.Tuple([]))
+    for name, into_model in (("_read_state", 0), ("_write_state", 1)):
+        with builder.function(name, [state := relax.Var("state", relax.AnyType())], pure=False):
+            _call_native(builder, "copy_state", state, into_model)
+            builder.emit_func_output(relax.Tuple([]))
+    with builder.function("manifest", []):
+        builder.emit_func_output(tvm.ir.StringImm(manifest))
     return builder.get(), slots

@@ -46,7 +46,7 @@ def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
 
 
 def _device_of(model: nn.Module, examples: Sequence[tracing.Example]) -> torch.device:
-    given = filter(torch.is_tensor, tree_leaves([(each.args, each.kwargs) for each in examples]))
+    given = filter(torch.is_tensor, tree_leaves(examples))
     devices = {tensor.device for tensor in (*given, *model.parameters())}
     if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         found = " and ".join(sorted(map(str, devices))) or "none"

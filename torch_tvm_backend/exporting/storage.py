@@ -33,14 +33,8 @@ class State:
     source: int | None  # where its first value is among the weights; None for zeros
     layout: torch.Tensor  # on the meta device
 
-    def encode(self, values: torch.Tensor) -> Any:
-        """As the bytes that the model holds."""
-        content = np.zeros(self.offset + self.nbytes, np.uint8)
-        self.decode(content).copy_(values)
-        return content[self.offset :]
-
-    def decode(self, whole: Any) -> torch.Tensor:
-        """A view of its part of all the state's bytes."""
+    def view_in(self, whole: Any) -> torch.Tensor:
+        """Its part of all the state's bytes."""
         own = torch.from_numpy(whole[self.offset : self.offset + self.nbytes]).view(self.layout.dtype)
         return own.as_strided(self.layout.shape, self.layout.stride())
 

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -23,15 +23,13 @@ from .snapshots import memory_of
 aten = torch.ops.aten
 
 
-@dataclass(frozen=True)
-class Example:
+class Example(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def copy(self) -> Example:
         """Each tensor is contiguous, as the exported function takes it, and shares no memory with another."""
-        dense = lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format)  # noqa: E731
-        return Example(*tree_map_only(torch.Tensor, dense, (self.args, self.kwargs)))
+        return tree_map_only(torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), self)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def print_lines(console: Console, lines: list[str], style: str = "") -> None:
+def print_lines(console: Console, lines: Sequence[str], style: str = "") -> None:
     for line in lines:
         console.print(Text(printable(line), style), soft_wrap=True)
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torch_tvm_backend.input_errors import InputError, summarize
+from torch_tvm_backend.input_errors import InputError, as_input_error
 from torch_tvm_backend.tools.models.parsing import OptionValue
 
 FORMAT_VERSION = 1
@@ -83,15 +83,12 @@ def to_json(results: Results) -> str:
 
 def read_results(path: Path) -> Results:
     fix = "give a file written by: torch-tvm bench --output FILE.json"
-    try:
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
-        version = data["format_version"]
-        if version == FORMAT_VERSION:
+    with as_input_error(f"cannot read {path}", fix, OSError):
+        content = path.read_bytes()
+    with as_input_error(f"{path} holds no benchmark results", fix):
+        data = json.loads(content)
+        if (version := data["format_version"]) == FORMAT_VERSION:
             return Results(Method(**data["method"]), dict(data["environment"]), list(map(_read_model, data["models"])))
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}); {fix}") from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} holds no benchmark results ({summarize(error)}); {fix}") from error
     raise InputError(f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}; {fix}")
 
 

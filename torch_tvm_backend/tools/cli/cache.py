@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.cache.files import write_atomically
 from torch_tvm_backend.cache.importing import import_file
 from torch_tvm_backend.cache.records import Record
-from torch_tvm_backend.input_errors import InputError
+from torch_tvm_backend.input_errors import InputError, as_input_error
 from torch_tvm_backend.options import default_cache_dir
 from torch_tvm_backend.tools.durations import parse_duration
 from torch_tvm_backend.tools.text import count
@@ -37,12 +36,8 @@ def _root(cache_dir: Path | None) -> Path:
     return root
 
 
-@contextlib.contextmanager
-def _changing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write to {path} ({error.strerror}); check its permissions and free space") from None
+def _changing(path: Path) -> contextlib.AbstractContextManager[None]:
+    return as_input_error(f"cannot write to {path}", "check its permissions and free space", OSError)
 
 
 def _matching(root: Path, match: str) -> list[Record]:

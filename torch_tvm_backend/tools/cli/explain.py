@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from torch_tvm_backend.input_errors import as_input_error
 from torch_tvm_backend.toolchain.requirements import require_tvm_cuda
 from torch_tvm_backend.tools.cli.arguments import Model, ModelFlags, with_model_flags
 from torch_tvm_backend.tools.cli.console import results_console
@@ -33,7 +34,10 @@ def explain(
     """Show each op's kernel and time, and how to gain more."""
     requests = flags.requests([model], train)
     if dump is not None:
-        _make_folder(dump, len(requests))
+        if len(requests) > 1:
+            raise InputError("--dump takes one run; give one --shape and one --batch")
+        with as_input_error(f"cannot make the folder {dump}", "give --dump another", OSError):
+            dump.mkdir(parents=True, exist_ok=True)
     from torch_tvm_backend.tools.explanation.gather import gather
     from torch_tvm_backend.tools.explanation.report import PIPED_WIDTH
     from torch_tvm_backend.tools.models.loader import load_request, run_eagerly
@@ -51,15 +55,6 @@ def explain(
             explanation = gather(loaded.module, loaded.inputs, {}, flags.backend_options, dump, train, how_to_tune)
         print_lines(console, [request.name], "bold")
         explanation.show(console)
-
-
-def _make_folder(folder: Path, runs: int) -> None:
-    if runs > 1:
-        raise InputError("--dump takes one run; give one --shape and one --batch")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder} ({error.strerror}); give --dump another") from error
 
 
 def _warmup_command(request: ModelRequest, options: dict[str, OptionValue]) -> str:

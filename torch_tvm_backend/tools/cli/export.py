@@ -7,6 +7,7 @@ import typer
 
 from torch_tvm_backend.executor.file_format import read_manifest, weights_beside
 from torch_tvm_backend.executor.signatures import Signature
+from torch_tvm_backend.input_errors import as_input_error
 from torch_tvm_backend.tools.cli.arguments import Model, ModelFlags, with_model_flags
 from torch_tvm_backend.tools.models import InputError
 
@@ -42,10 +43,8 @@ def export(
     examples: list[Any] = [first.inputs, *(load_request(each).inputs for each in requests[1:])]
     if isinstance(module, KeywordCall) and len(module.names) == len(first.inputs):  # so the inputs keep their names
         module, examples = module.module, [dict(zip(module.names, each, strict=True)) for each in examples]
-    try:
+    with as_input_error(f"cannot write {output}", "check its permissions and free space", OSError):
         manifest = read_manifest(stages.export(module, examples, output, flags.backend_options))
-    except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror or error}") from None
     for path in [output] if manifest["weights"] == "embedded" else [output, weights_beside(output)]:
         print(f"Wrote {path}, {path.stat().st_size / 1e6:.1f} MB")
     print(f"It runs on {manifest['device']} ({manifest['arch']}), and matches eager.")

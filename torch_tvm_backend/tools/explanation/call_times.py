@@ -73,8 +73,8 @@ def time_call(
     graphs: list[Span],
     device: torch.device,
     clocks: Sequence[StepClock],
-) -> tuple[Reading, float, float]:
-    """A typical call, the microseconds until its host is done, and eager's. `clocks` belong to the CPU's programs.
+) -> tuple[Reading, float]:
+    """A typical call, and the microseconds of eager's. `clocks` belong to the CPU's programs.
 
     A shared CPU's speed drifts, so the times that are compared are interleaved. On a GPU eager comes last, since its
     allocations would move the addresses on which our CUDA graphs were captured.
@@ -86,12 +86,11 @@ def time_call(
 
     rounds, readings, eager_rounds = [], [], []
     for _ in range(_ROUNDS):
-        rounds.append(time_calls(call, _CALLS[device.type], device))
+        rounds.append(time_calls(call, _CALLS[device.type], device)[0])
         readings += _readings(call, graphs, device, clocks)
         if device.type == "cpu":
             eager_rounds.append(eager_ms())
     eager_us = median(eager_rounds or [eager_ms() for _ in range(_ROUNDS)]) * 1e3
-    call_us, host_us = (median(each) * 1e3 for each in zip(*rounds, strict=True))
 
     # The mean of the middle half: each part's own median would come from another call, and not add up.
     middle = sorted(readings, key=lambda each: each.call)[len(readings) // 4 : -(len(readings) // 4)]
@@ -99,9 +98,8 @@ def time_call(
     steps = {step: fmean(each.steps.get(step, 0) for each in middle) for step in middle[0].steps}
     marked_us = fmean(each.call for each in middle)
     # Long calls vary too much to be compared with other ones, and in them the marks take next to nothing.
-    if device.type == "cpu" and sum(host.values()) + sum(steps.values()) > (1 - _SLIGHT) * marked_us:
-        call_us = host_us = marked_us
-    return Reading(call_us, host, steps), host_us, eager_us
+    is_long = device.type == "cpu" and sum(host.values()) + sum(steps.values()) > (1 - _SLIGHT) * marked_us
+    return Reading(marked_us if is_long else median(rounds) * 1e3, host, steps), eager_us
 
 
 def covered(spans: Sequence[Span]) -> float:

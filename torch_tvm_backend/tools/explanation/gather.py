@@ -77,13 +77,12 @@ def gather(
         device = next((run.device for run in runs if run.device.type == "cuda"), torch.device("cpu"))
         built = [(run, kernel_store(chosen.cache_dir, target_for(run.device))) for run in runs]
         clocks = [StepClock(run.compilation, kernels.load) for run, kernels in built if run.device.type == "cpu"]
-        typical, host_us, eager_us = time_call(call, eager, trace.graph_spans, device, clocks)
+        typical, eager_us = time_call(call, eager, trace.graph_spans, device, clocks)
         refusals = [program.capture_refusal for program in programs if program.capture_refusal]
         facts = Explanation(
             device=target_for(device).name,
             on_gpu=device.type == "cuda",
             call_us=typical.call,
-            host_us=host_us,
             eager_us=eager_us,
             overheads=typical.host,
             graphs=len(programs),

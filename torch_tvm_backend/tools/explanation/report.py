@@ -75,7 +75,6 @@ class Explanation:
     device: str
     on_gpu: bool
     call_us: float
-    host_us: float
     graphs: int
     cuda_graphs: int
     ops: list[Op] = field(default_factory=list)

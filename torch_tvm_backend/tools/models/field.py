@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_tvm_backend.input_errors import InputError, summarize
+from torch_tvm_backend.input_errors import as_input_error
 from torch_tvm_backend.tools.models.blueprint import Blueprint, with_examples
 from torch_tvm_backend.tools.models.decoder import Decoder
 from torch_tvm_backend.tools.models.libraries import import_extra
@@ -146,9 +146,7 @@ def quantize(module: nn.Module, scheme: str) -> None:
     quantization = import_extra("torchao").quantization
     # By default torchao changes Inductor's global settings and the precision of float32 products.
     config = dataclasses.replace(_QUANTIZATIONS[scheme](quantization), set_inductor_config=False)
-    try:
+    with as_input_error(
+        "torchao cannot quantize this model", "check --device and --dtype", (AssertionError, RuntimeError)
+    ):
         quantization.quantize_(module, config)
-    except (AssertionError, RuntimeError) as error:
-        raise InputError(
-            f"torchao cannot quantize this model ({summarize(error)}); check --device and --dtype"
-        ) from error

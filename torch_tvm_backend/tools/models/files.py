@@ -13,18 +13,16 @@ import torch
 from torch import nn
 from torch.export.passes import move_to_device_pass
 
-from torch_tvm_backend.input_errors import InputError, suggest, summarize
+from torch_tvm_backend.input_errors import InputError, as_input_error, suggest
 from torch_tvm_backend.tools.models.blueprint import Blueprint, KeywordCall, with_examples
 
 
 def from_factory(spec: str) -> Blueprint:
     """Call `file.py:factory` or `package.module:factory`, which returns a module, or one and its example inputs."""
     path, _, name = spec.rpartition(":")
-    try:
+    with as_input_error(f"{spec} failed", "it must run with no arguments"):
         functions = {name: value for name, value in vars(_import(path)).items() if callable(value)}
         made = functions[name]() if name in functions else None
-    except Exception as error:
-        raise InputError(f"{spec} raised {summarize(error)}; it must run with no arguments") from error
     if name not in functions:
         raise InputError(f"{path} has no function {name!r}; {suggest(name, functions, 'name one that it defines')}")
     match made:
@@ -71,10 +69,8 @@ def from_export(path: str, device: torch.device) -> Blueprint:
     fix = "write it with torch.export.save, under this version of PyTorch"
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not an exported program; {fix}")
-    try:
+    with as_input_error(f"cannot load {path}", fix):
         program = torch.export.load(path)
-    except Exception as error:
-        raise InputError(f"cannot load {path} ({summarize(error)}); {fix}") from error
     args, kwargs = program.example_inputs or ((), {})
     # Module.to would miss the devices that are written into the graph.
     module = move_to_device_pass(program, device).module()

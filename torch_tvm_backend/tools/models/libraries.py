@@ -4,13 +4,13 @@ import contextlib
 import importlib
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from torch_tvm_backend.input_errors import InputError, suggest, summarize
+from torch_tvm_backend.input_errors import InputError, as_input_error, suggest, summarize
 from torch_tvm_backend.tools.models.batch_norm import randomize_batch_norms
 from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, KeywordCall
 from torch_tvm_backend.tools.models.parsing import Shape
@@ -23,15 +23,10 @@ def import_extra(package: str) -> ModuleType:
         raise InputError(f"this model needs {package}; run: pip install {package}") from error
 
 
-@contextlib.contextmanager
-def _fetching_weights(name: str, pretrained: bool) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each library's download has errors of its own
-        if not pretrained:
-            raise
-        fix = "check its name and the network, or leave out --pretrained"
-        raise InputError(f"cannot load the weights of {name} ({summarize(error)}); {fix}") from error
+def _fetching_weights(name: str, pretrained: bool) -> contextlib.AbstractContextManager[None]:
+    """Each library's download has errors of its own."""
+    fix = "check its name and the network, or leave out --pretrained"
+    return as_input_error(f"cannot load the weights of {name}", fix, Exception if pretrained else ())
 
 
 def _image_model(module: torch.nn.Module, sample: Shape, pretrained: bool) -> Blueprint:
@@ -79,11 +74,9 @@ def from_hugging_face(name: str, pretrained: bool = False) -> Blueprint:
     if name in transformers.CONFIG_MAPPING:
         config = transformers.AutoConfig.for_model(name)
     else:
-        try:
+        fix = suggest(name, transformers.CONFIG_MAPPING.keys(), "give a model type, a folder or a Hub repository")
+        with as_input_error(f"found no usable config for hf:{name}", fix, (OSError, ValueError)):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            fix = suggest(name, transformers.CONFIG_MAPPING.keys(), "give a model type, a folder or a Hub repository")
-            raise InputError(f"found no usable config for hf:{name} ({summarize(error)}); {fix}") from error
     config.use_cache = False
     if pretrained:
         architecture = _architecture(name, config, transformers)
@@ -122,33 +115,24 @@ def _tokenizers_inputs(name: str, module: torch.nn.Module, transformers: ModuleT
     return [each for each in inspect.signature(module.forward).parameters if each in names and each != "input_ids"]
 
 
-def _beside_ids(name: str, shape: Shape) -> torch.Tensor:
-    """A mask ends in padding, so that a comparison with eager covers that."""
-    if name != "attention_mask":
-        return torch.zeros(shape, dtype=torch.int64)
-    return (torch.arange(shape[-1]) < shape[-1] - shape[-1] // 4).long().expand(shape).contiguous()
-
-
 def _text_model(module: torch.nn.Module, config: Any, others: Sequence[str]) -> Blueprint:
     """`others` name further inputs, which take the shape of the ids."""
     ids = ["input_ids", "decoder_input_ids"][: 2 if getattr(config, "is_encoder_decoder", False) else 1]
-    text = config.get_text_config()
+    names, text = [ids[0], *others, *ids[1:]], config.get_text_config()
 
-    def token_ids(shapes: Sequence[Shape]) -> Inputs:
-        return tuple(torch.randint(text.vocab_size, shape) for shape in shapes)
+    def draw(name: str, shape: Shape) -> torch.Tensor:
+        if name == "attention_mask":  # it ends in padding, so that a comparison with eager covers that
+            return (torch.arange(shape[-1]) < shape[-1] - shape[-1] // 4).long().expand(shape).contiguous()
+        return torch.randint(text.vocab_size, shape) if name in ids else torch.zeros(shape, dtype=torch.int64)
 
-    def named(shapes: Sequence[Shape]) -> Inputs:
+    def make_inputs(shapes: Sequence[Shape]) -> Inputs:
+        if not others:
+            return tuple(draw(ids[0], shape) for shape in shapes)
         if len(shapes) not in (len(ids), len(names)):
             raise InputError(f"give one shape for each of {', '.join(ids)}, joined by +")
         given = dict(zip(ids if len(shapes) == len(ids) else names, shapes, strict=True))
-        shapes = [given.get(name, shapes[0]) for name in names]
-        return tuple(
-            token_ids([shape])[0] if name in ids else _beside_ids(name, shape)
-            for name, shape in zip(names, shapes, strict=True)
-        )
+        return tuple(draw(name, given.get(name, shapes[0])) for name in names)
 
     shapes = ((1, min(128, getattr(text, "max_position_embeddings", 128))),) * len(ids)
-    if others:
-        names = [ids[0], *others, *ids[1:]]
-        return Blueprint(KeywordCall(module, names).eval(), shapes, named)
-    return Blueprint(KeywordCall(module, ids[1:]).eval() if ids[1:] else module, shapes, token_ids)
+    keywords = names if others else ids[1:]
+    return Blueprint(KeywordCall(module, keywords).eval() if keywords else module, shapes, make_inputs)

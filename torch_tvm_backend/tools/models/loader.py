@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from torch_tvm_backend.input_errors import InputError, summarize
+from torch_tvm_backend.input_errors import InputError, as_input_error
 from torch_tvm_backend.tools.models import field, files, libraries
 from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_inputs, tensors_in
 from torch_tvm_backend.tools.models.decoder import mark_caches_static
@@ -41,12 +41,8 @@ class Model:
 
 def run_eagerly(model: Model) -> None:
     """Tells inputs that do not fit the model from a compiler's failure."""
-    try:
-        with torch.no_grad():
-            model.module(*clone_inputs(model.inputs))
-    except Exception as error:
-        cause = f"it fails in eager on {model.shapes} ({summarize(error)})"
-        raise InputError(f"{cause}; check --shape and --dtype") from error
+    with as_input_error(f"it fails in eager on {model.shapes}", "check --shape and --dtype"), torch.no_grad():
+        model.module(*clone_inputs(model.inputs))
 
 
 def resolve_device(name: str | None) -> torch.device:

@@ -6,29 +6,30 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import torch
 
 from ...compat.dynamo import TorchRuntimeError, remove_from_cache
+from ...compiler import Compilation, observe
+from ...dispatch.search import cluster
+from ...dispatch.search.budget import Search, setup_for
+from ...dispatch.task import Findings, Task
 from ...frontend.backend import compile_graph
-from ...input_errors import InputError
-from ...input_errors import summarize as summarize_error
-from ...options import Options
-from ...toolchain.requirements import import_tvm
-from ..models.blueprint import tensors_in
-from ..models.traffic import Traffic, marked
+from ...input_errors import InputError, summarize
+from ...options import Options, parse_options
+from ...runtime.program import Program
+from ...toolchain.builds import kernel_store
+from ..durations import parse_duration
+from ..models import load
+from ..models.blueprint import KeywordCall, split_inputs, tensors_in
+from ..models.traffic import Traffic, axes_of_dynamic_shapes, marked
 from ..progress import progress_line
 from .report import Report
-
-if TYPE_CHECKING:  # TVM is imported only after its version has been checked
-    from ...compiler import Compilation
-    from ...dispatch.search.budget import Search
-    from ...dispatch.task import Findings, Task
 
 Call = tuple[Callable[..., Any], tuple[Any, ...] | Traffic]
 _MAX_TRIED = 2**15  # sizes in a model's ranges
@@ -36,7 +37,7 @@ _MAX_RUNS = 2**8  # of a model with several graphs, which has to run to reach th
 _RESERVE = 0.02  # of the budget, for stopping the workers and building the winners
 
 
-def with_varying_axes(calls: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]]) -> list[Call]:
+def _with_varying_axes(calls: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]]) -> list[Call]:
     """The calls as a dynamic graph would meet them, if they differ in their sizes."""
     shapes = [[tensor.shape for tensor in tensors_in(arguments)] for _, arguments in calls]
     if len({tuple(map(len, each)) for each in shapes}) > 1:
@@ -57,8 +58,6 @@ def _cover(run: Callable[..., Any], traffic: Traffic, seen: list[Compilation], d
 
     A model with a single graph need not run for that. False if the time was too short.
     """
-    from ...runtime.program import Program
-
     thread, original, choices = threading.get_ident(), Program.__call__, traffic.drawn(_MAX_TRIED)
     programs: list[Program] = []  # of the last call
 
@@ -85,8 +84,6 @@ def _cover(run: Callable[..., Any], traffic: Traffic, seen: list[Compilation], d
 
 def _compile(call: Call, options: Options, deadline: float) -> tuple[list[Compilation], bool]:
     """What the call compiles to, and whether that is all."""
-    from ...compiler import observe
-
     (model, inputs), settings = call, {**vars(options), "verify": False, "cache_only": False, "background": False}
 
     def forward(*args: Any) -> Any:  # Dynamo files what it compiles under this function, and not under the user's
@@ -100,7 +97,7 @@ def _compile(call: Call, options: Options, deadline: float) -> tuple[list[Compil
             run(*inputs)
             return seen, True
     except TorchRuntimeError as error:
-        cause = summarize_error(error.__cause__ or error.__context__ or error)
+        cause = summarize(error.__cause__ or error.__context__ or error)
         raise InputError(f"the model fails on these inputs ({cause}); check their shapes, dtype and device") from error
     finally:
         remove_from_cache(forward)
@@ -127,11 +124,6 @@ def warm(
     unsearched: Iterable[Call] = (),
 ) -> Report:
     """The `unsearched` calls get what a first call would give them, while half of the time is left."""
-    import_tvm()
-    from ...dispatch.search import cluster
-    from ...dispatch.search.budget import Search, setup_for
-    from ...toolchain.builds import kernel_store
-
     deadline, complete = start + seconds * (1 - _RESERVE), True
     with contextlib.ExitStack() as stack:
         if ray is not None:
@@ -167,3 +159,39 @@ def warm(
         kernels.request(steps, more_to_come=True)  # another host may have built them
         kernels.wait(steps)
     return _report(search, start, complete)
+
+
+def warmup(
+    model: Callable[..., Any] | str,
+    inputs: Any = None,
+    *,
+    dynamic_shapes: Any = None,
+    budget: str | float = "5m",
+    options: Mapping[str, Any] | None = None,
+    ray: str | None = None,
+    progress: bool = True,
+    **keywords: Any,
+) -> Report:
+    """Search for the model's fastest kernels, and keep them in the cache for `torch.compile(backend="tvm")`.
+
+    `model` is a module, a function, or a MODEL as the command line takes it, such as "torchvision:resnet18".
+    `inputs` is a tensor, a tuple of arguments or a mapping of them by name, or a list of these for several shapes.
+    Further keywords are inputs too. `dynamic_shapes` gives ranges of sizes, as in `torch.export`, each with a maximum.
+    `budget` is seconds, or text such as "90s" or "5m". `options` are those that you will give to `torch.compile`.
+    `ray` is the address of a Ray cluster to spread the work over.
+    """
+    start, seconds, chosen = time.monotonic(), parse_duration(budget), parse_options(options)
+    if isinstance(model, str):
+        loaded = load(model)
+        model, inputs = loaded.module, loaded.inputs if inputs is None else inputs
+    inputs = () if inputs is None and keywords else inputs
+    if not callable(model) or inputs is None or (isinstance(inputs, list) and not inputs):
+        raise InputError("warmup needs a module or a function and its inputs, as in warmup(model, (x,))")
+    calls = []
+    for each in inputs if isinstance(inputs, list) else [inputs]:
+        positional, named = split_inputs(model, each if isinstance(each, tuple) else (each,), keywords)
+        calls.append((KeywordCall(model, list(named)) if named else model, (*positional, *named.values())))
+    if dynamic_shapes is None:
+        return warm(calls, chosen, start, seconds, ray=ray, progress=progress, unsearched=_with_varying_axes(calls))
+    ranged = [(call, Traffic(args, axes_of_dynamic_shapes(call, args, dynamic_shapes))) for call, args in calls]
+    return warm(ranged, chosen, start, seconds, ray=ray, progress=progress)

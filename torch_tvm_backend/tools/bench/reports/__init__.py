@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torch_tvm_backend.cache.files import write_atomically
-from torch_tvm_backend.input_errors import InputError
+from torch_tvm_backend.input_errors import InputError, as_input_error
 from torch_tvm_backend.tools.bench.reports.documents import to_html, to_markdown
 from torch_tvm_backend.tools.bench.results import Results, to_json
 
@@ -24,7 +24,5 @@ def check_destination(path: Path) -> None:
 
 def write_report(results: Results, path: Path) -> None:
     """Replace the file in one step, so that a kill never leaves half a report."""
-    try:
+    with as_input_error(f"cannot write {path}", "choose another path", OSError):
         write_atomically(path, _FORMATS[path.suffix.lower()](results).encode())
-    except OSError as error:
-        raise InputError(f"cannot write {path} ({error.strerror}); choose another path") from error
