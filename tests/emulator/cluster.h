@@ -1,4 +1,4 @@
-// cluster.cuh for the CPU.
+// The cluster operations of hopper.cuh, for the CPU.
 template <typename Work> static void in_peer(int rank, Work work) {
   Block* own = block;
   block = peer(rank);

@@ -49,16 +49,13 @@ HELPER void sync_threads(int count) { asm volatile("bar.sync 1, %0;" :: "r"(coun
 template <typename T> HELPER T shuffle_xor(T value, int lane_mask) { return __shfl_xor_sync(0xffffffffu, value, lane_mask); }
 HELPER int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 // Programmatic dependent launch
-HELPER void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+HELPER void grid_dependency_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+HELPER void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+#else
+HELPER void grid_dependency_wait() {}
+HELPER void launch_dependents() {}
 #endif
-}
-HELPER void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
 HELPER void grid_dependency_sync() { grid_dependency_wait(); launch_dependents(); }
 
 // Memory
@@ -78,23 +75,17 @@ HELPER void atomic_add_int64(int64_t* p, int64_t v) { asm volatile("red.add.u64 
 DEFINE_ATOMIC_ADD(float16)
 DEFINE_ATOMIC_ADD(bfloat16)
 // 16 bytes to shared memory, or zeros. They have arrived after cp_async_wait<n>() once n later groups are closed.
+#if __CUDA_ARCH__ >= 800
 HELPER void cp_async_zfill(void* to, const void* from, bool wanted) {
-#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0));
+}
+HELPER void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int pending> HELPER void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory"); }
 #else
-  *(uint4*)to = wanted ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
+HELPER void cp_async_zfill(void* to, const void* from, bool wanted) { *(uint4*)to = wanted ? *(const uint4*)from : make_uint4(0, 0, 0, 0); }
+HELPER void cp_async_commit() {}
+template <int pending> HELPER void cp_async_wait() {}
 #endif
-}
-HELPER void cp_async_commit() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-template <int pending> HELPER void cp_async_wait() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");
-#endif
-}
 
 // Warp-level tensor cores: 16 rows by 8 columns by 32 bytes of depth
 
@@ -106,15 +97,22 @@ HELPER void ldmatrix_trans(uint* m, int address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
-#define DEFINE_MMA(name, instruction) \
-  HELPER void name(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) { \
+#define DEFINE_MMA(name, sum, constraint, instruction) \
+  HELPER void mma_##name(sum* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) { \
     asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
+        : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
   }
+#if __CUDA_ARCH__ >= 890
+DEFINE_MMA(float8_e4m3fn, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
+DEFINE_MMA(float8_e4m3fn_by_float8_e5m2, float, "+f", "m16n8k32.row.col.f32.e4m3.e5m2.f32")
+DEFINE_MMA(float8_e5m2_by_float8_e4m3fn, float, "+f", "m16n8k32.row.col.f32.e5m2.e4m3.f32")
+#endif
 #if __CUDA_ARCH__ >= 800
-DEFINE_MMA(mma_float16, "m16n8k16.row.col.f32.f16.f16.f32")
-DEFINE_MMA(mma_bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32")
-DEFINE_MMA(mma_float32, "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(float16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(bfloat16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(float32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(int8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+DEFINE_MMA(uint8_by_int8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
 #else
 HELPER void half_mma(float* d, uint a0, uint a1, uint b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
@@ -125,48 +123,3 @@ HELPER void mma_float16(float* d, uint a0, uint a1, uint a2, uint a3, uint b0, u
   half_mma(d, a2, a3, b1);
 }
 #endif
-
-// Hopper
-
-HELPER void mbarrier_init(int barrier, int count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(count) : "memory"); }
-HELPER void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-HELPER void mbarrier_arrive(int barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"); }
-HELPER void mbarrier_arrive_expect_tx(int barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
-}
-#if __CUDA_ARCH__ >= 900
-#define BARRIER_WAIT "try_wait"
-#else
-#define BARRIER_WAIT "test_wait"  // Ampere has these barriers too, but cannot suspend a thread on them
-#endif
-HELPER void mbarrier_wait(int barrier, int parity) {
-  asm volatile("{.reg .pred done; retry: mbarrier." BARRIER_WAIT ".parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
-               :: "r"(barrier), "r"(parity) : "memory");
-}
-HELPER void prefetch_tensor_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
-#define LOAD_BOX(rank) "cp.async.bulk.tensor." #rank "d.shared::cta.global.mbarrier::complete_tx::bytes "
-#define BOX_OPERANDS "r"(to), "r"(barrier), "l"(map), "r"(a), "r"(b)
-HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b) {
-  asm volatile(LOAD_BOX(2) "[%0], [%2, {%3, %4}], [%1];" :: BOX_OPERANDS : "memory");
-}
-HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b, int c) {
-  asm volatile(LOAD_BOX(3) "[%0], [%2, {%3, %4, %5}], [%1];" :: BOX_OPERANDS, "r"(c) : "memory");
-}
-HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b, int c, int d) {
-  asm volatile(LOAD_BOX(4) "[%0], [%2, {%3, %4, %5, %6}], [%1];" :: BOX_OPERANDS, "r"(c), "r"(d) : "memory");
-}
-HELPER void tma_load(int to, int barrier, uint64_t map, int a, int b, int c, int d, int e) {
-  asm volatile(LOAD_BOX(5) "[%0], [%2, {%3, %4, %5, %6, %7}], [%1];" :: BOX_OPERANDS, "r"(c), "r"(d), "r"(e) : "memory");
-}
-// The wgmma_<type>_<columns> functions themselves are written by nvrtc.py.
-HELPER void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-HELPER void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int pending> HELPER void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory"); }
-HELPER void fence_operand(float* accumulator) { asm volatile("" : "+f"(*accumulator) :: "memory"); }  // no use may move across
-template <int count> HELPER void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count)); }
-template <int count> HELPER void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count)); }
-HELPER void sync_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
-HELPER void load_remote(float* v, int address, int rank) {
-  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];}"
-               : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address), "r"(rank) : "memory");
-}

@@ -36,21 +36,3 @@ HELPER uint pack_bytes(uint a, uint b, uint c, uint d) { return __byte_perm(__by
   }
 DEFINE_SATURATE(saturate_to_int8, "s8")
 DEFINE_SATURATE(saturate_to_uint8, "u8")
-
-// Tensor cores, as in device.cuh
-
-#define DEFINE_INTEGER_MMA(name, operands) \
-  HELPER void name(int* d, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) { \
-    asm("mma.sync.aligned.m16n8k32.row.col.s32." operands ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
-  }
-#if __CUDA_ARCH__ >= 800
-DEFINE_INTEGER_MMA(mma_int8, "s8.s8")
-DEFINE_INTEGER_MMA(mma_uint8_by_int8, "u8.s8")
-#endif
-#if __CUDA_ARCH__ >= 890
-DEFINE_MMA(mma_float8_e4m3fn, "m16n8k32.row.col.f32.e4m3.e4m3.f32")
-DEFINE_MMA(mma_float8_e4m3fn_by_float8_e5m2, "m16n8k32.row.col.f32.e4m3.e5m2.f32")
-DEFINE_MMA(mma_float8_e5m2_by_float8_e4m3fn, "m16n8k32.row.col.f32.e5m2.e4m3.f32")
-#endif
-HELPER void fence_operand(int* accumulator) { asm volatile("" : "+r"(*accumulator) :: "memory"); }
