@@ -54,7 +54,7 @@ def timed_tilings(ops, records):
     """For each op that is one launch: its tilings, with their cycles."""
     races = defaultdict(list)
     for record in (each for each in records if each.op in ops and each.device == H200.name):
-        gemms = as_gemms(ops[record.op])[1]
+        gemms = as_gemms(ops[record.op], [])
         for trial in record.trials if len(gemms) == 1 else ():
             if trial.family == "hopper" and trial.us:
                 races[record.op].append((ConvTiling(gemms[0], H200, **trial.config), trial.us * CYCLES_PER_US))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..ir.instances import symbols_of
 from ..ir.size import SizeDependent
-from ..ir.steps import Step
+from ..ir.steps import Launch, Step
 from ..ir.target import Target
 from ..ir.view import ceil_div, round_up
 
 Config = dict[str, Any]  # plain JSON data
+Expand = Callable[[Any, Config, Target], list[Step]]
 # Landmarks for priorities.
 FIRST, TEMPLATE, VENDOR, LAST = 0, 1, 2, 3
 
@@ -35,14 +36,14 @@ class Family:
 
     name: str
     configs: Callable[[Any, Target], list[Config]]
-    expand: Callable[[Any, Config, Target], list[Step]]
+    expand: Expand
     quick: int  # how many of the configs a quick race tries
     priority: Callable[[Any, Target], float] = lambda step, target: FIRST
     outclassed_by: str = ""  # a family that nearly always beats it; beside that one it enters only a full search
     vendor: bool = False  # its configs are different library calls, which no other device's record can rank
     may_fail: bool = False  # whether a wrong or refused candidate is to be expected, and is no bug of ours
     search_space: SearchSpace | None = None
-    any_size: bool = False  # it is also offered steps whose sizes vary, and may raise SizeDependent to decline one
+    any_size: bool = True  # it is also offered steps whose sizes vary, and may raise SizeDependent to decline one
     tentative: bool = False  # it is offered tentative fusions, and nothing else
 
 
@@ -54,6 +55,17 @@ def configs_of(family: Family, step: Step, target: Target) -> list[Config]:
         return family.configs(step, target)
     except SizeDependent:
         return []
+
+
+def launches(name: str, generate: Callable[..., Any], lower: Callable[[Any, list[Step]], Sequence[Step]]) -> Expand:
+    """A template's `expand`. `lower` gives the ops to launch it on, and appends the copies that they need to a list."""
+
+    def expand(step: Step, config: Config, target: Target) -> list[Step]:
+        copies: list[Step] = []
+        ops = lower(step, copies)
+        return [*copies, *(Launch(name, generate, op, config) for op in ops)]
+
+    return expand
 
 
 def distinct(configs: list[Config]) -> list[Config]:

@@ -33,4 +33,4 @@ def family_of_parts(families: Sequence[Family]) -> Family:
             steps += choice[0].expand(part, choice[1], target)
         return steps
 
-    return Family("apart", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True, any_size=True)
+    return Family("apart", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)

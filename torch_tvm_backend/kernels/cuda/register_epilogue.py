@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ...ir import expr as E
 from ...ir.expr import Expr
@@ -16,10 +17,11 @@ from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, View
 from ...ops.group.rotary import Section, result_at
 from ..codegen.code import GpuCode, Tir, div, every, lane, mod, select, within
-from ..codegen.emitter import Tile, storage_type
+from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter, access_type
 from .epilogue import Epilogue, Fragment, WarpTile, plain_loads
 from .fast_math import with_fast_activations
+from .mma_sync import cp_async
 
 
 def in_runs(weight: View, run: int) -> View:
@@ -45,9 +47,7 @@ class ColumnVectors:
             with code.when(thread < columns // each):
                 column = code.let(first_column + thread * each)
                 wanted = code.let(column < view.shape[-1])
-                position = select(wanted, column, 0) + view.offset
-                source = code.memory[view.buffer].address(storage_type(view.dtype), position)
-                code.call("cp_async_zfill", code.shared.address("uint32x4", div(start, 16) + thread), source, wanted)
+                cp_async(code, div(start, 16) + thread, view, select(wanted, column, 0) + view.offset, wanted)
         code.call("cp_async_commit")
 
     def finish_copies(self) -> None:
@@ -132,16 +132,8 @@ class RotaryEpilogue(RegisterEpilogue):
     It works row by row, since a row's heads share their sines and cosines.
     """
 
-    def __init__(
-        self,
-        sections: Sequence[Section],
-        code: GpuCode,
-        loops: Sequence[Loop],
-        tile: WarpTile,
-        run: int = 2,
-        vectors: ColumnVectors | None = None,
-    ) -> None:
-        super().__init__(code, loops, tile, run, vectors)
+    def __init__(self, sections: Sequence[Section], *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._sections, self._head_width = sections, sections[0].head_width
 
     def _in_section(self, section: Section, row: tuple[int, int], head: Tir, left: int) -> Tile:

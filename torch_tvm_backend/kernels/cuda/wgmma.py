@@ -107,10 +107,8 @@ class WgmmaMainLoop(MainLoop[Work]):
     def run(self, work: Work, consumer: Consumer) -> Tir:
         code, pipeline = self.pipeline.code, self.pipeline
         count = max(each.first_accumulator + each.columns // 2 for each in self.instructions)
-        first_row, accumulators = (
-            code.let(consumer.group * self.group_rows),
-            code.filled(count, 0, self.mma.accumulator),
-        )
+        first_row = code.let(consumer.group * self.group_rows)
+        accumulators = code.filled(count, 0, self.mma.accumulator)
         if self.order:
             self.order.wait(consumer.team, work.number)
         fence_operand(code, accumulators)

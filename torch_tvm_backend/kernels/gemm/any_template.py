@@ -20,7 +20,7 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
     config = dict(config)
-    return _TEMPLATES[config.pop("template")].expand(step, config, target)
+    return _TEMPLATES[config.pop("template")].FAMILY.expand(step, config, target)
 
 
 def _is_worth_a_group(group: Group, target: Target) -> bool:
@@ -28,7 +28,7 @@ def _is_worth_a_group(group: Group, target: Target) -> bool:
     those, for split-K and for streaming. On Hopper the large template decides, as it did for the stored records."""
     if target.has(Feature.WGMMA):
         return bool(large.configs(group, target))
-    return any(fills_device(gemm, target) for gemm in fused_gemms(group)[1])
+    return any(fills_device(gemm, target) for gemm in fused_gemms(group, []))
 
 
 def _for_groups(step: Step, target: Target) -> list[Config]:
@@ -43,8 +43,6 @@ def _priority(group: Group, target: Target) -> float:
 
 
 FAMILIES = (
-    Family(
-        "fused_matmul", _for_groups, expand, quick=4, priority=_priority, outclassed_by="hopper_large", any_size=True
-    ),
-    Family("matmul_outputs", configs, expand, quick=2, tentative=True, outclassed_by="hopper_sequels", any_size=True),
+    Family("fused_matmul", _for_groups, expand, quick=4, priority=_priority, outclassed_by="hopper_large"),
+    Family("matmul_outputs", configs, expand, quick=2, tentative=True, outclassed_by="hopper_sequels"),
 )

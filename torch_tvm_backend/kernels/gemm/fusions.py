@@ -35,8 +35,7 @@ Configs = Callable[[Step, Target], list[Config]]
 
 
 def _as_matrix_product(step: Step, copies: list[Step]) -> Gemm | None:
-    needed, gemms = as_gemms(step) if isinstance(step, Matmul) else ([], [])
-    copies += needed
+    gemms = as_gemms(step, copies) if isinstance(step, Matmul) else []
     return gemms[0] if gemms and gemms[0].is_matrix_product else None
 
 
@@ -80,13 +79,11 @@ def product_in(step: Step) -> Contraction | None:
     return first if isinstance(first := step.members[0], Contraction) else None
 
 
-def fused_gemms(step: Step) -> tuple[list[Step], list[Gemm]]:
+def fused_gemms(step: Step, copies: list[Step]) -> list[Gemm]:
     """As `as_gemms`, for a product or a group."""
     if isinstance(step, Contraction):
-        return as_gemms(step)
-    copies: list[Step] = []
-    gemm = _fused(step, copies) if isinstance(step, Group) else None
-    return copies, [gemm] if gemm else []
+        return as_gemms(step, copies)
+    return [gemm] if isinstance(step, Group) and (gemm := _fused(step, copies)) else []
 
 
 def fills_device(gemm: Gemm, target: Target) -> bool:

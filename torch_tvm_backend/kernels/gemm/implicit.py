@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -36,9 +37,14 @@ class Gemm(Step):
     mask: View | None = None  # (image, offset group, tap, output y, output x)
     sections: tuple[Section, ...] = ()  # if any, they take the epilogue's results, and store their own
     extra_outputs: tuple[Loop, ...] = ()  # further epilogues of the same sums
+    tails: tuple[View, ...] = ()  # for 3xTF32, what TF32 drops of x and of the weight
+    statistics: View | None = None  # (image, warp, term, channel): sums over the results, for a norm
+    pooling: Loop | None = None  # over (image, y, x, channel); it reads windows of the results
+    pooled_only: bool = False  # nothing else reads the results, whose buffer stays unwritten
 
     def outputs(self) -> list[View | Opaque]:
-        return [out for store in self.sections or self.epilogues for out in store.outputs()]
+        stores = filter(None, (*(self.sections or self.epilogues), self.pooling))
+        return [*(out for store in stores for out in store.outputs()), *filter(None, [self.statistics])]
 
     @property
     def weights(self) -> tuple[View, ...]:
@@ -140,6 +146,13 @@ def copied(source: View, steps: list[Step], order: Sequence[int] | None = None, 
     return out
 
 
+def copied_as(source: View, shape: Shape, steps: list[Step]) -> View:
+    """A dense copy, with other leading axes. Its last axis is padded with zeros to that of `shape`."""
+    reshaped = copied(source, steps, shape=put(source.shape, source.rank - 1, shape[-1])).reshape(shape)
+    assert reshaped is not None
+    return reshaped
+
+
 def aligned(view: View, steps: list[Step], order: Sequence[int] | None = None) -> View:
     channels = round_up(view.shape[-1], ALIGNMENT // view.itemsize)
     if channels == view.shape[-1] and view.rows_are_aligned() and view.distinct == view.numel:
@@ -180,21 +193,29 @@ def from_conv(conv: Conv) -> Gemm:
     return Gemm(x, weight, epilogue, conv.tf32, conv.stride, conv.padding, conv.dilation, offsets, mask)
 
 
-def _transposed(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
-    (taps_y, taps_x), (stride_y, stride_x) = gemm.taps, gemm.stride
-    groups, _, height, width, _ = gemm.x.shape
-    if gemm.taps == gemm.stride and gemm.padding == (0, 0) and gemm.pixels[1:] == (height * taps_y, width * taps_x):
-        # Each input pixel owns a block of the output, so the taps are simply more columns.
-        by_tap = gemm.weight.permute(0, 2, 3, 1, 4)
-        packed = copied(by_tap, steps, shape=put(by_tap.shape, 4, gemm.x.shape[4]))
-        weight = packed.reshape((groups, taps_y * taps_x * gemm.columns, 1, 1, gemm.x.shape[4]))
-        blocks = domain.split(domain.split(gemm.epilogue, 3, width, taps_x), 2, height, taps_y)
-        epilogue = gemm.epilogue if gemm.taps == (1, 1) else domain.permute(blocks, 0, 1, 2, 4, 3, 5, 6)
-        assert weight is not None
-        return [Gemm(gemm.x, weight, epilogue, gemm.tf32)]
-    # Outputs that agree modulo the stride share their taps, and form an ordinary conv that steps backwards.
+def owns_blocks(conv: Conv) -> bool:
+    """Whether each input pixel of a transposed conv owns a block of the output."""
+    blocks = tuple(map(operator.mul, conv.x.shape[2:], conv.stride))
+    is_plain = conv.weight.shape[2:] == conv.stride and not any(conv.padding) and max(conv.dilation) == 1
+    return is_plain and conv.epilogue.shape[2:] == blocks
+
+
+def taps_as_columns(x: View, weight: View, epilogue: Loop, steps: list[Step]) -> tuple[View, Loop]:
+    """Where `owns_blocks` holds, the taps are simply more columns. `weight` is (group, taps..., column, channel)."""
+    taps = weight.shape[1:-2]
+    first, columns = 4 - len(taps), math.prod(weight.shape[1:-1])
+    if math.prod(taps) > 1:
+        for axis in reversed(range(first, 4)):
+            epilogue = domain.split(epilogue, axis, x.shape[axis], taps[axis - first])
+        axes = range(epilogue.out.rank)
+        epilogue = domain.permute(epilogue, *axes[:first], *axes[first:-1:2], *axes[first + 1 :: 2], axes[-1])
+    return copied_as(weight, (weight.shape[0], columns, 1, 1, x.shape[4]), steps), epilogue
+
+
+def _phases(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
+    """Outputs of a transposed conv that agree modulo the stride share their taps, and form a conv that steps back."""
     whole, phases = aligned(gemm.weight, steps), []
-    for phase in itertools.product(range(min(stride_y, gemm.pixels[1])), range(min(stride_x, gemm.pixels[2]))):
+    for phase in itertools.product(*map(range, map(min, gemm.stride, gemm.pixels[1:]))):
         weight, epilogue, padding = whole, gemm.epilogue, []
         for axis, (start, stride, pad) in enumerate(zip(phase, gemm.stride, gemm.padding, strict=True), 2):
             lead, first_tap = divmod(start + pad, stride)
@@ -228,31 +249,35 @@ def _patches(gemm: Gemm, steps: list[Step]) -> Gemm | None:
     return Gemm(as_rows(windows), as_rows(filters), gemm.epilogue, gemm.tf32)
 
 
-def as_gemms(step: Contraction) -> tuple[list[Step], list[Gemm]]:
-    """Products whose operands have aligned, contiguous channels, and the copies that make them so.
+def _has_gemm_form(conv: Conv, gemm: Gemm) -> bool:
+    if conv.groups > 1 and gemm.channel_bytes % ALIGNMENT:
+        return False
+    is_sparse = any(taps < stride for taps, stride in zip(gemm.taps, gemm.stride, strict=True))
+    return not (conv.transposed and (is_sparse or conv.dilation != (1, 1)))
+
+
+def as_gemms(step: Contraction, steps: list[Step], *, by_phase: bool = False) -> list[Gemm]:
+    """Products whose operands have aligned, contiguous channels. The copies that make them so are added to `steps`.
 
     There are none for a step that has no such form. Only a deformable conv can have less than a vector of channels.
+    `by_phase` keeps a transposed conv to one axis of columns.
     """
-    steps: list[Step] = []
     if isinstance(step, Matmul):
         gemm = from_matmul(step)
-    else:
-        assert isinstance(step, Conv)
-        if step.is_3d:
-            return [], []
-        gemm = from_conv(step)
-        if step.offsets and step.groups == 1 and gemm.channel_bytes < ALIGNMENT:
-            return [], [gemm]  # so few channels are read one by one, which costs less than launching copies
-        if is_thin(step) and not step.transposed:
-            if (patches := _patches(gemm, steps)) is None:
-                return [], []
-            gemm = patches
-        sparse = any(taps < stride for taps, stride in zip(gemm.taps, gemm.stride, strict=True))
-        if (step.groups > 1 and gemm.channel_bytes % ALIGNMENT) or (
-            step.transposed and (sparse or step.dilation != (1, 1))
-        ):
-            return [], []
-    gemm = replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4) if isinstance(step, Conv) else None))
-    transposed = isinstance(step, Conv) and step.transposed
-    gemms = _transposed(gemm, steps) if transposed else [replace(gemm, weight=aligned(gemm.weight, steps))]
-    return steps, [flattened(each) for each in gemms]
+        return [flattened(replace(gemm, x=aligned(gemm.x, steps), weight=aligned(gemm.weight, steps)))]
+    assert isinstance(step, Conv)
+    if step.is_3d or not _has_gemm_form(step, gemm := from_conv(step)):
+        return []
+    if step.offsets and gemm.channel_bytes < ALIGNMENT:
+        return [gemm]  # so few channels are read one by one, which costs less than launching copies
+    if is_thin(step) and not step.transposed:
+        if (patches := _patches(gemm, steps)) is None:
+            return []
+        gemm = patches
+    gemm = replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4)))
+    if not step.transposed:
+        return [flattened(replace(gemm, weight=aligned(gemm.weight, steps)))]
+    if by_phase or not owns_blocks(step):
+        return [*map(flattened, _phases(gemm, steps))]
+    weight, epilogue = taps_as_columns(gemm.x, gemm.weight.permute(0, 2, 3, 1, 4), gemm.epilogue, steps)
+    return [flattened(Gemm(gemm.x, weight, epilogue, gemm.tf32))]

@@ -106,4 +106,4 @@ def priority(conv: Conv, target: Target) -> float:
     return TEMPLATE - 0.1 if conv.is_3d and not target.has(Feature.TCGEN05) else VENDOR + 0.1
 
 
-FAMILY = Family("packed", configs, expand, quick=3, priority=priority, any_size=True)
+FAMILY = Family("packed", configs, expand, quick=3, priority=priority)

@@ -72,7 +72,7 @@ def priority(step: Step, target: Target) -> float:
     return FIRST if isinstance(step, Projections) else TEMPLATE
 
 
-FAMILY = Family("streaming", configs, expand, quick=4, priority=priority, any_size=True)
+FAMILY = Family("streaming", configs, expand, quick=4, priority=priority)
 
 
 def unfused_family(families: Sequence[Family]) -> Family:
@@ -91,4 +91,4 @@ def unfused_family(families: Sequence[Family]) -> Family:
             steps += family.expand(part, family.configs(part, target)[0], target) if is_product else [part]
         return steps
 
-    return Family("unfused", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True, any_size=True)
+    return Family("unfused", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)

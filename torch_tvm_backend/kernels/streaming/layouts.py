@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from ...ir import int4
 from ...ir.view import ALIGNMENT, HALF_TYPES, ITEM_SIZES, View, ceil_div
 from ...ops.projections import CHUNK_BYTES, UNIT, Projections, Source
-from ..codegen.code import GpuCode, Tir, convert, div, extern, lane, mod
+from ..codegen.code import GpuCode, Tir, convert, div, extern, mod
+from ..cuda.mma_sync import shared_words
 
 TILE = 2 * UNIT
 _INT4_CHUNK_BYTES = UNIT * int4.TILE_DEPTH // 2  # of one unit
@@ -21,11 +22,6 @@ _SCALE_BYTES = UNIT * 4  # of one unit and one group
 def address(code: GpuCode, view: View, elements: Tir) -> Tir:
     start = extern("uint64", "global_address", code.memory[view.buffer].address("uint8", 0))
     return start + convert((convert(elements, "int64") + view.offset) * view.itemsize, "uint64")
-
-
-def words_at(code: GpuCode, byte: Tir) -> list[Tir]:
-    vector = code.let(code.shared.load("uint32x4", div(byte, ALIGNMENT)))
-    return [lane(vector, n) for n in range(4)]
 
 
 def _from_halves(halves: Tir, dtype: str) -> list[Tir]:
@@ -87,7 +83,7 @@ class ByColumn(Layout):
 
     def fragments(self, code: GpuCode, stage: Tir, chunk: Tir, lane_id: Tir) -> list[list[Tir]]:
         first = code.let(stage + div(lane_id, 4) * self.pitch + chunk * CHUNK_BYTES + mod(lane_id, 4) * ALIGNMENT)
-        units = (words_at(code, first + unit * UNIT * self.pitch) for unit in range(2))
+        units = (shared_words(code, div(first + unit * UNIT * self.pitch, ALIGNMENT)) for unit in range(2))
         return [[wide for word in words for wide in self._widened(code, code.let(word))] for words in units]
 
     def _widened(self, code: GpuCode, word: Tir) -> Iterator[Tir]:
@@ -153,7 +149,7 @@ class Int4(Layout):
         units = []
         for unit in range(2):
             start = code.let(stage + unit * self.pitch)
-            words = words_at(code, start + chunk * _INT4_CHUNK_BYTES + lane_id * ALIGNMENT)
+            words = shared_words(code, div(start + chunk * _INT4_CHUNK_BYTES + lane_id * ALIGNMENT, ALIGNMENT))
             scales = start + self.chunks_in_stage * _INT4_CHUNK_BYTES + chunk * self.groups_in_chunk * _SCALE_BYTES
             groups = [
                 code.let(code.shared.load("uint32", div(scales, 4) + n * UNIT + div(lane_id, 4)))

@@ -6,9 +6,8 @@ from tvm import tirx
 
 from ...ir.view import ALIGNMENT
 from ..codegen.code import GpuCode, Tir, convert, div, lane, minimum, mod
-from ..cuda.mma_sync import Operand
+from ..cuda.mma_sync import Operand, products, shared_words
 from ..cuda.pipeline import Pipeline
-from .layouts import words_at
 from .prologue import Prologue
 from .tiling import SUMS_PITCH, StreamingTiling
 
@@ -50,7 +49,9 @@ class MainLoop:
             if by_matrix:
                 rows = (code.shared_address() + start + n * 64 for n in range(count // 4))
                 return [word for at in rows for word in code.call_for_four("uint32", "ldmatrix", at)]
-            return [word for n in range(count // 4) for word in words_at(code, start + n * ALIGNMENT)]
+            return [
+                word for n in range(count // 4) for word in shared_words(code, div(start + n * ALIGNMENT, ALIGNMENT))
+            ]
         x = tiling.op.x.attr
         start = code.let((convert(row, code.index_type) * x.strides[0] + x.offset) * x.itemsize + start)
         if run == 1:
@@ -86,8 +87,7 @@ class MainLoop:
             for block, rows in enumerate(x):
                 b = Operand(code, rows[pair : pair + 2], round_to_tf32=floats, exact=split)
                 at = 4 * (block if split else block + pair // 2 % self._chains)
-                corrections = [(a.tail, b.finite_head), (a.finite_head, b.tail)] if split else []
-                for left, right in [*corrections, (a.head, b.head)]:
+                for left, right in products(a, b):
                     code.call(f"mma_{op.dtype}", tirx.address_of(into[at]), *left, *right)
         for n in range(4 * len(x)) if split else ():
             code.store(sums, n, sums[n] + into[n])

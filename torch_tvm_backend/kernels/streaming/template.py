@@ -11,9 +11,9 @@ from __future__ import annotations
 from ...ir import expr as E
 from ...ir.size import smallest
 from ...ir.target import Target
-from ...ir.view import ceil_div
 from ...ops.projections import Projections
 from ..codegen.code import GpuCode, div, equal, extern, minimum
+from ..cuda.mma_sync import prefetch_lines
 from ..cuda.pipeline import Pipeline
 from ..family import Config
 from . import epilogue, loader
@@ -21,7 +21,6 @@ from .loader import Loader
 from .main_loop import MainLoop
 from .tiling import StreamingTiling
 
-_LINE = 128
 _MAX_SIDE_BYTES = 2**20
 
 
@@ -30,11 +29,8 @@ def _prefetch_side_weights(code: GpuCode, op: Projections) -> None:
     roots = (op.x, *(store.value for store in op.stores))
     views = [node.attr for root in roots for node in E.loads(root) if not node.args and node.attr.buffer.static]
     for view in {(view.buffer, view.offset, view.end): view for view in views}.values():
-        size = (view.end - view.offset) * view.itemsize
-        with code.loop(ceil_div(smallest(size, _MAX_SIDE_BYTES), _LINE * 32 * code.blocks)) as number:
-            byte = code.let(((number * 32 + code.lane) * code.blocks + code.block) * _LINE)
-            with code.when(byte < size):
-                code.call("prefetch", code.memory[view.buffer].address("uint8", view.offset * view.itemsize + byte))
+        size = smallest((view.end - view.offset) * view.itemsize, _MAX_SIDE_BYTES)
+        prefetch_lines(code, view, size, code.lane * code.blocks + code.block, 32 * code.blocks)
 
 
 def _pipeline(code: GpuCode, stages: int, stage_bytes: int, consumers: int, producers: int) -> Pipeline:

@@ -8,13 +8,13 @@ from ...ir.size import highest
 from ...ir.target import Feature, Target
 from ...ir.view import ITEM_SIZES, ceil_div, round_up
 from ...ops.projections import Branch, Projections
+from ..cuda.mma_sync import CACHE_LINE
 from ..family import Config
 from .layouts import LAYOUTS, TILE, Layout
 
 SUMS_PITCH = TILE + 4  # floats between the rows of a warp's sums, which avoids bank conflicts
 _MAX_STAGES = 24
 _FILE_REGISTERS = 16384
-_LINE = 128
 _MAX_UNROLLED = 384  # products of chunks; twice as many take the compiler half a minute
 _SYSTEM_BYTES = 1024  # of shared memory, which CUDA takes for each block
 _SMALL_REGIONS = 1024  # bytes: barriers, a prologue's partial results, and alignment
@@ -64,7 +64,7 @@ class StreamingTiling:
         )
 
         self.sums_bytes = self.warps * self.most_rows * SUMS_PITCH * 4
-        x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], _LINE)
+        x_bytes = round_up(self.chunks * self.chunk_depth * ITEM_SIZES[op.dtype], CACHE_LINE)
         self.x_pitch = x_bytes + (64 if self.layout.x_run == 4 else 16)  # no bank conflicts for either way of reading
         self.x_bytes = self.most_rows * self.x_pitch if config["x"] == "shared" else 0
         self.shared_bytes = min(config["shared_kb"] * 1024, target.shared_memory) - _SYSTEM_BYTES

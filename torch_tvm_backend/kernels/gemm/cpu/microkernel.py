@@ -192,13 +192,13 @@ def configs(step: Step, target: Target) -> list[Config]:
     if target.is_gpu or not isinstance(step, Contraction) or step.x.dtype not in FLOAT_TYPES:
         return []
     is_depthwise = isinstance(step, Conv) and step.columns == step.groups != 1 and highest(step.depth) <= 81
-    gemms = [] if is_depthwise or step.weight.dtype != step.x.dtype else products(step)[1]
+    gemms = [] if is_depthwise or step.weight.dtype != step.x.dtype else products(step, [])
     return _tiles(gemms[0], target) if gemms else []
 
 
 def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
-    steps, gemms = products(step)
-    for gemm in gemms:
+    steps: list[Step] = []
+    for gemm in products(step, steps):
         op = packed(gemm, target.vector_bytes // 4, steps)
         steps.append(Launch("cpu_gemm", generate, op, config))
     return steps
@@ -209,9 +209,7 @@ def _family(name: str, *, large: bool) -> Family:
         is_large = isinstance(step, Contraction) and peak(step.flops) >= _RACED_FLOPS
         return configs(step, target) if is_large == large else []
 
-    return Family(
-        name, offered, expand, 2, lambda step, target: VENDOR + 0.5, "" if large else "library", any_size=True
-    )
+    return Family(name, offered, expand, 2, lambda step, target: VENDOR + 0.5, "" if large else "library")
 
 
 FAMILIES = (_family("cpu_gemm", large=True), _family("small_cpu_gemm", large=False))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ....ir import domain
 from ....ir import expr as E
 from ....ir.size import surely_le
 from ....ir.steps import Loop, Pair, Step, copy
@@ -29,29 +27,14 @@ class PackedGemm(Step):
         return self.epilogue.outputs()
 
 
-def _by_tap(gemm: Gemm) -> list[Gemm]:
-    """A transposed conv whose taps have become further axes of columns, as one product for each tap."""
-    *taps, columns = gemm.epilogue.shape[4:]
-    if not taps:
-        return [gemm]
-    parts = []
-    for number, (y, x) in enumerate(itertools.product(*map(range, taps))):
-        epilogue = domain.permute(domain.narrow(domain.narrow(gemm.epilogue, 4, y, 1), 5, x, 1), 0, 1, 2, 3, 6)
-        parts.append(replace(gemm, weight=gemm.weight.narrow(1, number * columns, columns), epilogue=epilogue))
-    return parts
-
-
-def products(step: Contraction) -> tuple[list[Step], list[Gemm]]:
-    """With the copies that they need. There are none for a step that has no such form."""
+def products(step: Contraction, steps: list[Step]) -> list[Gemm]:
+    """The copies that they need are added to `steps`. There are none for a step that has no such form."""
     if isinstance(step, Matmul):
-        return [], [from_matmul(step)]
+        return [from_matmul(step)]
     assert isinstance(step, Conv)
     if step.offsets or step.is_3d:
-        return [], []
-    if step.transposed:
-        steps, gemms = as_gemms(step)
-        return steps, [part for gemm in gemms for part in _by_tap(gemm)]
-    return [], [flattened(from_conv(step))]
+        return []
+    return as_gemms(step, steps, by_phase=True) if step.transposed else [flattened(from_conv(step))]
 
 
 def _padded(gemm: Gemm, steps: list[Step]) -> tuple[View, Pair]:

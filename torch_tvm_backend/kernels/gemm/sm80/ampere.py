@@ -26,8 +26,7 @@ from ..fusions import for_lone_products, fused_gemms, product_in
 from ..implicit import Gemm, has_mma_sync, may_round
 from ..ranges import mean_estimate
 from .halo import HaloMultistage, best_box, box_grid, fits_registers, patch_bytes
-from .multistage import channel_chunks
-from .taps import MAX_TAPS, TapMultistage
+from .multistage import MAX_TAPS, Multistage, channel_chunks
 from .threadblock import fitting_tiles
 
 _MAX_STAGES = 4
@@ -46,7 +45,7 @@ _TILES: dict[Shape, float] = {
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return (HaloMultistage if "halo" in config else TapMultistage)(gemm, config).write()
+    return (HaloMultistage if "halo" in config else Multistage)(gemm, config).write()
 
 
 def _estimate(gemm: Gemm, config: Config, target: Target) -> float:
@@ -99,15 +98,11 @@ def _ranked(gemm: Gemm, make: Callable[..., Config | None], may_split: bool, tar
 def configs(step: Step, target: Target) -> list[Config]:
     if not (product := product_in(step)) or not target.has(Feature.CP_ASYNC) or not has_mma_sync(product, target):
         return []
-    _, gemms = fused_gemms(step) if may_round(product) or product.is_quantized else ([], [])
-    if (
-        not gemms
-        or gemms[0].offsets
-        or hint(gemms[0].channel_bytes) < 64
-        or any(math.prod(g.taps) > MAX_TAPS for g in gemms)
-    ):
+    gemms = fused_gemms(step, []) if may_round(product) or product.is_quantized else []
+    if not gemms or any(math.prod(each.taps) > MAX_TAPS for each in gemms):
         return []
-    gemm = gemms[0]
+    if (gemm := gemms[0]).offsets or hint(gemm.channel_bytes) < 64:
+        return []
     may_split = step is product and len(gemms) == 1 and gemm.groups == 1 and not gemm.epilogue.place
     by_tap = _ranked(gemm, _tap_config, may_split, target)
     with_halo = _ranked(gemm, _halo_config, may_split, target) if by_tap and len(gemms) == 1 else []
@@ -117,7 +112,7 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
-    copies, gemms = fused_gemms(step)
+    gemms = fused_gemms(step, copies := list[Step]())
     if config["split"] == 1:
         return [*copies, *(Launch("ampere", generate, gemm, config) for gemm in gemms)]
     (gemm,), parts, accumulator = gemms, range(config["split"]), sums_of(0, gemms[0].mma.accumulator)
@@ -132,6 +127,4 @@ def priority(step: Contraction, target: Target) -> float:
     return TEMPLATE + 0.2 if is_light and not target.has(Feature.TCGEN05) else VENDOR + 0.55
 
 
-FAMILY = Family(
-    "ampere", for_lone_products(configs), expand, quick=6, priority=priority, outclassed_by="hopper", any_size=True
-)
+FAMILY = Family("ampere", for_lone_products(configs), expand, quick=6, priority=priority, outclassed_by="hopper")

@@ -13,6 +13,7 @@ from tvm import tirx
 
 from ....ir.view import ALIGNMENT, Shape, ceil_div, round_up
 from ...codegen.code import Tir, convert, div, equal, every, mod, select, within
+from ...cuda.mma_sync import cp_async
 from ...family import Config
 from ..implicit import Gemm
 from ..ranges import mean_tiles
@@ -76,7 +77,7 @@ class HaloMultistage(Multistage):
     def __init__(self, gemm: Gemm, config: Config) -> None:
         self.box, vectors, split = tuple(config["halo"]), config["vectors"], config["split"]
         grid, self.taps = box_grid(gemm, self.box), math.prod(gemm.taps)
-        super().__init__(gemm, config, math.prod(grid), 0, patch_bytes(gemm, self.box, vectors, split))
+        super().__init__(gemm, config, math.prod(grid), patch_bytes(gemm, self.box, vectors, split))
         assert self.chunks % split == 0
         assert self.stages - 1 <= self.taps, "a patch must arrive during the chunk before it"
         code = self.code
@@ -121,7 +122,7 @@ class HaloMultistage(Multistage):
             position = code.let(source + channel)
             clamped, wanted = tirx.max(position, 0), every(exists, position >= 0)
             with code.when(top + self.copy_rows <= self.patch_rows or self.row < self.patch_rows - top):
-                self._start_copy(start + top * self.vectors, x, clamped, wanted)
+                cp_async(code, start + top * self.vectors, x, clamped, wanted)
 
     def _before_stages(self) -> None:
         self._fetch_patch(0)

@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable
 
 from ....ir.size import hint
-from ....ir.steps import Launch, Step
+from ....ir.steps import Step
 from ....ir.target import Feature, Target
 from ....ir.view import ALIGNMENT, View, ceil_div
 from ....ops.contraction import Contraction, Conv
 from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
-from ...cuda.mma_sync import Operand, multiply, prefetch_weights, read_channels
-from ...family import TEMPLATE, VENDOR, Config, Family, distinct
+from ...cuda.mma_sync import Operand, cp_async, multiply_tile, prefetch_weights, read_channels
+from ...family import TEMPLATE, VENDOR, Config, Family, distinct, launches
 from ..bilinear import BilinearSampler, can_sample
 from ..fusions import for_lone_products, fused_gemms, product_in
 from ..implicit import Gemm, has_mma_sync, may_round
@@ -41,8 +41,7 @@ class _Kernel(Threadblock):
         self.stage_vectors = sum(config["tile"][:2]) * self.pitch
         self.channel_vectors = ceil_div(gemm.channel_bytes, ALIGNMENT)
         self.depth = math.prod(gemm.taps) * self.channel_vectors
-        row_tiles = ceil_div(math.prod(gemm.pixels), config["tile"][0])
-        super().__init__(gemm, config, row_tiles, config["stages"] * self.stage_vectors * ALIGNMENT)
+        super().__init__(gemm, config, config["stages"] * self.stage_vectors * ALIGNMENT, row_tiles=None, min_blocks=0)
         self.vector = self.code.let(mod(self.code.thread, self.vectors), "vector")
         self.x_rows = [(row, exists, *self.pixel(row)) for row, exists in self._my_rows(self.rows)]
 
@@ -65,25 +64,19 @@ class _Kernel(Threadblock):
             code.shared.store("uint32x4", destination, read_channels(code, view, coordinates, wanted))
             return
         wanted = code.let(wanted)
-        position = select(wanted, code.position(view, coordinates), view.offset)
-        source = code.memory[view.buffer].address(f"uint{view.itemsize * 8}", position)
-        code.call("cp_async_zfill", code.shared.address("uint32x4", destination), source, wanted)
+        cp_async(code, destination, view, select(wanted, code.position(view, coordinates), view.offset), wanted)
 
     def _fetch(self, step: Tir, sampler: BilinearSampler | None) -> Callable[[], None]:
         """Start filling a stage. The result completes the job, and is best called after other work."""
         code, gemm = self.code, self.gemm
         (tap_y, tap_x, channel), in_sum = self._tap(step)
         start = code.let(mod(step, self.stages) * self.stage_vectors + self.vector)
-        for first, weight in zip(
-            range(self.rows, self.rows + self.columns, self.out_columns), gemm.weights, strict=True
-        ):
+        for number, weight in enumerate(gemm.weights):
             for row, exists in self._my_rows(self.out_columns):
-                column = self.first_column + row
+                column, place = self.first_column + row, self.rows + number * self.out_columns + row
                 with code.when(exists):
                     wanted = every(in_sum, gemm.columns % self.out_columns == 0 or column < gemm.columns)
-                    self._copy(
-                        weight, [self.group, column, tap_y, tap_x, channel], wanted, start + (first + row) * self.pitch
-                    )
+                    self._copy(weight, [self.group, column, tap_y, tap_x, channel], wanted, start + place * self.pitch)
         pending = []
         for number, (row, exists, (image, *pixel), valid) in enumerate(self.x_rows):
             y, x = map(code.let, gemm.input_pixel(pixel, (tap_y, tap_x)))
@@ -111,24 +104,20 @@ class _Kernel(Threadblock):
 
     def _multiply(self, step: Tir, accumulators: Tir, base: Tir) -> None:
         code, gemm = self.code, self.gemm
-        start, lane_number = base + mod(step, self.stages) * (self.stage_vectors * ALIGNMENT), code.lane
-        x_row = self.warp_row + mod(lane_number, 16)
-        weight_row = self.rows + self.warp_column + mod(lane_number, 8) + div(lane_number, 16) * 8
-        x = code.let(start + (x_row * self.pitch + div(lane_number, 16)) * ALIGNMENT)
-        weight = code.let(start + (weight_row * self.pitch + mod(div(lane_number, 8), 2)) * ALIGNMENT)
+        start, places = (
+            base + mod(step, self.stages) * (self.stage_vectors * ALIGNMENT),
+            self.ldmatrix_places(self.rows),
+        )
+        x, weight = (code.let(start + (row * self.pitch + vector) * ALIGNMENT) for row, vector in places)
 
         def fragment(address: Tir, row: int, vector: int) -> Operand:
             words = code.call_for_four("uint32", "ldmatrix", address + (row * self.pitch + vector) * ALIGNMENT)
             return Operand(code, words, round_to_tf32=gemm.x.dtype == "float32", exact=not gemm.tf32)
 
         for vector in range(0, self.vectors, 2):
-            lefts = [fragment(x, row, vector) for row in range(0, self.warp_rows, 16)]
-            for number, row in enumerate(self.weight_rows):
-                right = fragment(weight, row, vector)
-                for block, left in enumerate(lefts):
-                    multiply(
-                        code, gemm.mma.name, accumulators, block * self.warp_columns // 2 + number * 8, left, right
-                    )
+            xs = [fragment(x, row, vector) for row in range(0, self.warp_rows, 16)]
+            weights = (fragment(weight, row, vector) for row in self.weight_rows)
+            multiply_tile(code, gemm.mma.name, accumulators, xs, weights)
 
     def write(self) -> GpuCode:
         code, gemm = self.code, self.gemm
@@ -157,7 +146,7 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if not (product := product_in(step)) or not has_mma_sync(product, target):
         return []
-    _, gemms = fused_gemms(step)
+    gemms = fused_gemms(step, [])
     if not gemms or (isinstance(step, Conv) and step.offsets and not can_sample(step)):
         return []
     gemm = gemms[0]
@@ -182,8 +171,8 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
-    copies, gemms = fused_gemms(step)
-    return [*copies, *(Launch("deform" if gemm.offsets else "mma", generate, gemm, config) for gemm in gemms)]
+    name = "deform" if isinstance(step, Conv) and step.offsets else "mma"
+    return launches(name, generate, fused_gemms)(step, config, target)
 
 
 def priority(step: Contraction, target: Target) -> float:
@@ -192,6 +181,4 @@ def priority(step: Contraction, target: Target) -> float:
     return TEMPLATE if is_light or (isinstance(step, Conv) and step.offsets) else VENDOR + 0.6
 
 
-FAMILY = Family(
-    "mma", for_lone_products(configs), expand, quick=4, priority=priority, outclassed_by="hopper", any_size=True
-)
+FAMILY = Family("mma", for_lone_products(configs), expand, quick=4, priority=priority, outclassed_by="hopper")

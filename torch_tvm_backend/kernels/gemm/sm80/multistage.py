@@ -1,4 +1,4 @@
-"""The multistage main loop of mma.sync with cp.async, as in CUTLASS. A subclass says how x reaches shared memory.
+"""The multistage main loop of mma.sync with cp.async, as in CUTLASS, for any conv or matmul.
 
 Each step of the sum stays within one tap, so a copy's address is its row's plus an offset that the block shares. Stages
 are swizzled and need no padding, and each warp loads its fragments one instruction's depth ahead, across the barrier
@@ -8,18 +8,19 @@ too.
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from ....ir.view import ALIGNMENT, Shape, View, ceil_div
-from ...codegen.code import GpuCode, Tir, convert, div, equal, every, mod
-from ...cuda.mma_sync import Operand, multiply, prefetch_weights
+from ...codegen.code import GpuCode, Tir, convert, div, equal, every, mod, select, within
+from ...cuda.mma_sync import Operand, cp_async, multiply_tile, prefetch_weights
 from ...family import Config
 from ..implicit import Gemm
 from .threadblock import Threadblock
+
+MAX_TAPS = 31  # one bit of a register for each
 
 
 def channel_chunks(gemm: Gemm, vectors: int) -> int:
@@ -36,28 +37,29 @@ class Copy:
     meets: Tir | None = None  # a bit for each tap that meets the image
 
 
-class Multistage(Threadblock, ABC):
-    """A stage holds `x_rows` rows of x and then the weights', and `extra_bytes` of shared memory follow the stages."""
+class Multistage(Threadblock):
+    """A stage holds one tap's rows of x and then the weights', unless a subclass keeps x in `x_bytes` behind them."""
 
-    def __init__(self, gemm: Gemm, config: Config, row_tiles: int, x_rows: int, extra_bytes: int = 0) -> None:
-        self.x_rows, self.chunks = x_rows, channel_chunks(gemm, config["vectors"])
-        self.stage_vectors = (x_rows + config["tile"][1]) * config["vectors"]
+    def __init__(self, gemm: Gemm, config: Config, row_tiles: int | None = None, x_bytes: int = 0) -> None:
+        self.x_rows, self.chunks = 0 if x_bytes else config["tile"][0], channel_chunks(gemm, config["vectors"])
+        self.stage_vectors = (self.x_rows + config["tile"][1]) * config["vectors"]
         self.steps = math.prod(gemm.taps) * self.chunks // config["split"]
-        super().__init__(gemm, config, row_tiles, config["stages"] * self.stage_vectors * ALIGNMENT + extra_bytes, 1)
+        super().__init__(gemm, config, config["stages"] * self.stage_vectors * ALIGNMENT + x_bytes, row_tiles, 1)
         code = self.code
         self.copy_rows = code.threads // self.vectors  # that the block fills with one copy from each thread
         self.row, self.vector = code.unravel(code.thread, (self.copy_rows, self.vectors))
         self.destination, self.base = code.let(self._swizzled(self.row, self.vector)), code.shared_address()
         tops = range(0, self.out_columns, self.copy_rows)
-        self.copies = [self._weight_copy(weight, self.row + top) for weight in gemm.weights for top in tops]
+        weights = [self._weight_copy(weight, self.row + top) for weight in gemm.weights for top in tops]
+        self.copies = [self._x_copy(self.row + top) for top in range(0, self.x_rows, self.copy_rows)] + weights
 
-    @abstractmethod
     def _tap_and_chunk(self, step: Tir) -> list[Tir]:
         """The (tap y, tap x, chunk) of a step of the whole sum."""
+        return self.code.unravel(step, (*self.gemm.taps, self.chunks))
 
-    @abstractmethod
     def _x_addresses(self, step: Tir, row: Tir, vector: Tir) -> list[Tir]:
         """Where a step finds a vector of the tile's row, and of every 16th row after it among the warp's."""
+        return self._stage_addresses(step, row, vector, range(0, self.warp_rows, 16))
 
     def _before_stages(self) -> None:
         """For subclasses: copies started here arrive with the first stage."""
@@ -69,6 +71,21 @@ class Multistage(Threadblock, ABC):
         """In vectors from the first row. Any eight neighbouring rows put a vector in eight different banks."""
         return row * self.vectors + (vector ^ mod(div(row, 8 // self.vectors), self.vectors))
 
+    def _x_copy(self, row: Tir) -> Copy:
+        code, gemm, (image, *pixel) = self.code, self.gemm, self.pixel(row)[0]
+        y, x = map(code.let, gemm.input_pixel(pixel, (0, 0)))
+        channel = self.vector * (ALIGNMENT // gemm.x.itemsize)
+        position = code.let(code.position(gemm.x, [self.group, image, y, x, channel]))
+        if gemm.taps == (1, 1) and not any(gemm.padding) and min(gemm.dilation) > 0:
+            return Copy(gemm.x, position)
+        down, across = (
+            sum(select(within(convert(at + tap * gap, "int32"), size), 1 << tap * shift, 0) for tap in range(taps))
+            for at, gap, size, taps, shift in zip(
+                (y, x), gemm.dilation, gemm.x.shape[2:4], gemm.taps, (gemm.taps[1], 1), strict=True
+            )
+        )
+        return Copy(gemm.x, position, gemm.dilation, code.let(down * across))
+
     def _weight_copy(self, weight: View, row: Tir) -> Copy:
         column = tirx.min(self.first_column + row, self.gemm.columns - 1)
         first = [self.group, column, 0, 0, self.vector * (ALIGNMENT // weight.itemsize)]
@@ -78,10 +95,6 @@ class Multistage(Threadblock, ABC):
         """Whether the thread's vector of a chunk exists."""
         count = self.gemm.channel_bytes // ALIGNMENT
         return count % self.vectors == 0 or chunk * self.vectors + self.vector < count
-
-    def _start_copy(self, destination: Tir, view: View, position: Tir, wanted: Tir) -> None:
-        source = self.code.memory[view.buffer].address(f"uint{view.itemsize * 8}", position)
-        self.code.call("cp_async_zfill", self.code.shared.address("uint32x4", destination), source, wanted)
 
     def _fetch(self, step: Tir, numbers: range) -> None:
         """Start some of the copies that fill a step's stage."""
@@ -95,7 +108,7 @@ class Multistage(Threadblock, ABC):
             terms = zip((tap_y * copy.gaps[0], tap_x * copy.gaps[1], channel), copy.view.strides[2:], strict=True)
             position = copy.position + sum(convert(at, code.index_type) * stride for at, stride in terms)
             wanted = every(exists, copy.meets is None or equal(mod(convert(copy.meets, "int32") >> tap, 2), 1))
-            self._start_copy(start + number * code.threads, copy.view, position, wanted)
+            cp_async(code, start + number * code.threads, copy.view, position, wanted)
 
     def _stage_addresses(self, step: Tir, row: Tir, vector: Tir, tops: Iterable[int]) -> list[Tir]:
         """Where a step's stage holds a vector of `row` + each of `tops`, which are multiples of 16."""
@@ -105,10 +118,9 @@ class Multistage(Threadblock, ABC):
 
     def _load(self, words: Tir, step: Tir, depth: int) -> None:
         """The warp's fragments of x and then of the weight, for 32 bytes of the sum."""
-        lane = self.code.lane
-        x = self._x_addresses(step, self.warp_row + mod(lane, 16), depth * 2 + div(lane, 16))
-        weight_row = self.x_rows + self.warp_column + mod(lane, 8) + div(lane, 16) * 8
-        weight = self._stage_addresses(step, weight_row, depth * 2 + mod(div(lane, 8), 2), self.weight_rows)
+        (x_row, x_vector), (weight_row, weight_vector) = self.ldmatrix_places(self.x_rows)
+        x = self._x_addresses(step, x_row, depth * 2 + x_vector)
+        weight = self._stage_addresses(step, weight_row, depth * 2 + weight_vector, self.weight_rows)
         for number, address in enumerate(x + weight):
             self.code.call("ldmatrix", tirx.address_of(words[number * 4]), address)
 
@@ -118,10 +130,7 @@ class Multistage(Threadblock, ABC):
             Operand(code, [words[first + n] for n in range(4)], round_to_tf32=rounds, exact=False)
             for first in range(0, int(words.shape[0]), 4)
         ]
-        for column, right in enumerate(fragments[slices:]):
-            for block, left in enumerate(fragments[:slices]):
-                first = (block * self.warp_columns + column * 16) // 2
-                multiply(code, self.gemm.mma.name, accumulators, first, left, right)
+        multiply_tile(code, self.gemm.mma.name, accumulators, fragments[:slices], fragments[slices:])
 
     def _await_stage(self) -> None:
         self.code.call(f"cp_async_wait<{self.stages - 2}>")

@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from ....ir.size import hint, lowest, smallest
-from ....ir.steps import Launch, Step
+from ....ir.steps import Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div, round_up
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
 from ...cuda.epilogue import Located, WarpTile, epilogue_for, scratch_bytes
-from ...cuda.mma_sync import Operand, multiply
-from ...family import FIRST, TEMPLATE, VENDOR, Config, Family, even_tile
+from ...cuda.mma_sync import Operand, multiply_tile, shared_words
+from ...cuda.schedulers import RoundRobinScheduler
+from ...family import FIRST, TEMPLATE, VENDOR, Config, Family, even_tile, launches
 from ..implicit import Gemm, from_conv, has_tensor_cores, is_thin
 from ..ranges import mean_tiles
 
@@ -55,12 +56,9 @@ class _Kernel:
         self.gemm = gemm
         layout = self.layout = _Tiling(gemm, **config)
         resident = max(1, min(3 if layout.warps <= 4 else 2, target.shared_memory // (sum(layout.region_bytes) + 1024)))
-        self.blocks_per_column = smallest(
-            math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles)
-        )
-        code = self.code = GpuCode(
-            gemm, self.blocks_per_column * layout.column_tiles, layout.warps * 32, min_blocks=resident
-        )
+        # A block keeps to its columns, so the blocks are a multiple of the tiles across.
+        down = smallest(math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles))
+        code = self.code = GpuCode(gemm, down * layout.column_tiles, layout.warps * 32, min_blocks=resident)
         self.weights, self.table, self.patch, self.scratch = map(code.reserve_shared, layout.region_bytes)
         self.element = f"uint{gemm.x.itemsize * 8}"
         flops = 2 * gemm.epilogue.out.numel * layout.depth
@@ -126,14 +124,13 @@ class _Kernel:
         code, gemm, size = self.code, self.gemm, math.prod(self.layout.patch)
         turns = ceil_div(size, code.threads)
         batch = ceil_div(turns, ceil_div(turns, 24))  # loads in flight together
+        first_y, first_x = gemm.input_pixel((top, left), (0, 0))
         with code.loop(ceil_div(turns, batch)) as outer:
             loaded = []
             for turn in range(batch):
                 slot = code.let(tirx.min((outer * batch + turn) * code.threads + code.thread, size - 1))
                 channel, row, column = code.unravel(slot, self.layout.patch)
-                y, x = (
-                    code.let(at + n) for at, n in zip(gemm.input_pixel((top, left), (0, 0)), (row, column), strict=True)
-                )
+                y, x = code.let(first_y + row), code.let(first_x + column)
                 wanted = every(within(y, gemm.x.shape[2]), within(x, gemm.x.shape[3]))
                 loaded.append((slot, self._read(gemm.x, [image, y, x, channel], wanted)))
             for slot, bits in loaded:
@@ -155,12 +152,12 @@ class _Kernel:
                     elements = [select(not last or depth < layout.depth, value, 0) for value, depth in loads]
                     words.append(self._word(elements))
             lefts.append(Operand(code, words, round_to_tf32=self.exact, exact=self.exact))
-        for pair in range(layout.columns // 16):
-            slot = self.weights // 16 + (step * (layout.columns // 16) + pair) * 32 + self.lane
-            vector = code.let(code.shared.load("uint32x4", slot))
-            right = Operand(code, [lane(vector, n) for n in range(4)], round_to_tf32=self.exact, exact=self.exact)
-            for block, left in enumerate(lefts):
-                multiply(code, self.gemm.x.dtype, accumulators, block * layout.columns // 2 + pair * 8, left, right)
+        weights = (self._weight_fragment(step, pair) for pair in range(layout.columns // 16))
+        multiply_tile(code, self.gemm.x.dtype, accumulators, lefts, weights)
+
+    def _weight_fragment(self, step: Tir, pair: int) -> Operand:
+        slot = self.weights // 16 + (step * (self.layout.columns // 16) + pair) * 32 + self.lane
+        return Operand(self.code, shared_words(self.code, slot), round_to_tf32=self.exact, exact=self.exact)
 
     def _in_box(self, block: int, row: Tir) -> list[Tir]:
         return self.code.unravel((self.warp * self.layout.slices + block) * 16 + row, self.layout.box)
@@ -177,12 +174,8 @@ class _Kernel:
                 windows.append(
                     code.let(self.patch // gemm.x.itemsize + y * gemm.stride[0] * layout.patch[2] + x * gemm.stride[1])
                 )
-        first_tile = code.let(div(code.block, layout.column_tiles))
-        with code.loop(
-            div(math.prod(layout.grid) + self.blocks_per_column - 1 - first_tile, self.blocks_per_column)
-        ) as turn:
-            image, tile_y, tile_x = code.unravel(turn * self.blocks_per_column + first_tile, layout.grid)
-            top, left = code.let(tile_y * layout.box[0]), code.let(tile_x * layout.box[1])
+        with RoundRobinScheduler(code, (*layout.grid, layout.column_tiles), (1, *layout.box, 0), 1).tiles() as work:
+            image, top, left, _ = work.corner
             self._fill_patch(image, top, left)
             code.call("sync_block")
             accumulators = code.filled(layout.slices * layout.columns // 2)
@@ -223,14 +216,12 @@ def configs(step: Step, target: Target) -> list[Config]:
     return offered
 
 
-def expand(step: Conv, config: Config, target: Target) -> list[Step]:
-    return [Launch("stem", generate, from_conv(step), config)]
-
-
 def priority(step: Conv, target: Target) -> float:
     if step.depth <= _SHORT_SUM:  # bound by memory
         return FIRST
     return VENDOR + 0.5 if target.has(Feature.TCGEN05) else TEMPLATE + 0.5
 
 
-FAMILY = Family("stem", configs, expand, quick=3, priority=priority, any_size=True)
+FAMILY = Family(
+    "stem", configs, launches("stem", generate, lambda conv, steps: [from_conv(conv)]), quick=3, priority=priority
+)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from ....ir.steps import Launch, Step
-from ....ir.target import Feature, Target
+from ....ir.steps import Step
+from ....ir.target import Target
 from ....ir.view import ALIGNMENT, HALF_TYPES
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, div, equal, mod, select
 from ...cuda.schedulers import Work
 from ...cuda.warp_specialized import Roles
-from ...family import Config, Family, distinct, even_tile
+from ...family import Config, Family, distinct, even_tile, launches
 from ..bilinear import BilinearSampler, can_sample
 from ..implicit import Gemm, as_gemms
-from .hopper import ConvKernel, ConvLoader
+from .hopper import ConvKernel, ConvLoader, wgmma_gemms
 from .tiling import ConvTiling
 
 _VECTORS = 8  # in one 128-byte row of a stage
@@ -61,9 +61,7 @@ class _SamplingLoader(ConvLoader):
 
 
 def _tiling(gemm: Gemm, config: Config, target: Target) -> ConvTiling:
-    return ConvTiling(
-        gemm, target, groups=1, slices=1, teams=1, columns=config["columns"], split=1, halo=False, resident=1
-    )
+    return ConvTiling(gemm, target, groups=1, slices=1, teams=1, split=1, halo=False, resident=1, **config)
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
@@ -74,18 +72,11 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not target.has(Feature.WGMMA) or not isinstance(step, Conv) or not step.offsets:
-        return []
-    _, gemms = as_gemms(step)
-    if not gemms or step.x.dtype not in HALF_TYPES or gemms[0].channel_bytes <= 64 or not can_sample(step):
+    gemms = wgmma_gemms(step, target) if isinstance(step, Conv) and step.offsets and can_sample(step) else []
+    if not gemms or gemms[0].x.dtype not in HALF_TYPES or gemms[0].channel_bytes <= 64:
         return []
     offered = distinct([{"columns": even_tile(gemms[0].columns, limit)} for limit in (256, 128)])
     return [config for config in offered if _tiling(gemms[0], config, target).is_valid()]
 
 
-def expand(step: Conv, config: Config, target: Target) -> list[Step]:
-    copies, (gemm,) = as_gemms(step)
-    return [*copies, Launch("hopper_deform", generate, gemm, config)]
-
-
-FAMILY = Family("hopper_deform", configs, expand, quick=2, any_size=True)
+FAMILY = Family("hopper_deform", configs, launches("hopper_deform", generate, as_gemms), quick=2)

@@ -7,11 +7,12 @@ The other convs of this folder are this kernel with another loader, main loop or
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 from ....ir.size import Size, highest, hint
-from ....ir.steps import Launch, Step
+from ....ir.steps import Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div
 from ....ops.contraction import Contraction
@@ -23,7 +24,7 @@ from ...cuda.schedulers import RoundRobinScheduler, Work
 from ...cuda.tma import MAX_STRIDE, TensorMap
 from ...cuda.warp_specialized import Consumer, Loader, Roles, TileEpilogue, warp_specialized
 from ...cuda.wgmma import Instruction, WgmmaMainLoop, k_major_instructions
-from ...family import TEMPLATE, VENDOR, Config, Family
+from ...family import TEMPLATE, VENDOR, Config, Family, launches
 from ..fusions import for_lone_products, fused_gemms, gemm_epilogue, product_in
 from ..implicit import Gemm, suits_wgmma
 from .tiling import ConvTiling, live_taps, tilings
@@ -34,13 +35,11 @@ _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
 class ConvKernel:
     """The shared memory and the scheduler of one tiling. A tile's corner is (group, image, y, x, column)."""
 
-    def __init__(
-        self, tiling: ConvTiling, op: Step | None = None, roles: Roles | None = None, arrivals: int = 1
-    ) -> None:
-        """`op` is the whole step, where the product is only a part of it. `arrivals` fill a stage."""
+    def __init__(self, tiling: ConvTiling, roles: Roles | None = None, arrivals: int = 1) -> None:
+        """`arrivals` fill a stage."""
         self.gemm, self.tiling, self.roles = tiling.gemm, tiling, roles or tiling.roles
         min_blocks, warps = 1 + tiling.shares_core, 4 * tiling.groups
-        code = GpuCode(op or self.gemm, tiling.blocks, self.roles.threads, cluster=tiling.split, min_blocks=min_blocks)
+        code = GpuCode(self.gemm, tiling.blocks, self.roles.threads, cluster=tiling.split, min_blocks=min_blocks)
         stages, scratch = tiling.stages * tiling.stage_bytes, tiling.warp_scratch * tiling.consumers // 32
         code.reserve_shared(stages if tiling.persistent else max(stages, scratch))
         self.code, self._scratch = code, code.reserve_shared(scratch) if tiling.persistent else 0
@@ -61,8 +60,8 @@ class ConvKernel:
         code, box = self.code, self.tiling.box
         row = code.let(row, "row")
         position = [code.let(a + b) for a, b in zip(work.corner[1:4], code.unravel(row, box), strict=True)]
-        ragged = (at < size for at, size, length in zip(position, self.gemm.pixels, box, strict=True) if size % length)
-        return [work.corner[0], *position], every(math.prod(box) == self.tiling.rows or row < math.prod(box), *ragged)
+        in_box = math.prod(box) == self.tiling.rows or row < math.prod(box)
+        return [work.corner[0], *position], every(in_box, *self.tiling.bounds_checks(position))
 
     def row(self, consumer: Consumer, block: int, row: Tir) -> Tir:
         """In the tile, from a slice of the warp's accumulators and a row in it."""
@@ -84,10 +83,8 @@ class ConvKernel:
     def instructions(self, widest: int = 256) -> list[Instruction]:
         """With a halo, each tap along y reads the same x, shifted by one row of the box."""
         tiling, row_bytes = self.tiling, self.tiling.row_bytes
-        width, depth = (
-            tiling.columns // ceil_div(tiling.columns, widest),
-            min(row_bytes, highest(self.gemm.channel_bytes)),
-        )
+        width = tiling.columns // ceil_div(tiling.columns, widest)
+        depth = min(row_bytes, highest(self.gemm.channel_bytes))
         return [
             each.moved(tap * tiling.box[2] * row_bytes, tap * tiling.columns * row_bytes)
             for tap in range(tiling.span)
@@ -122,15 +119,16 @@ class ConvKernel:
 class ConvLoader(Loader[Work]):
     """A step is one chunk of channels of one tap, or with a halo of one column of taps."""
 
-    def __init__(self, kernel: ConvKernel) -> None:
-        self.kernel, self.code, self.gemm, self.tiling = kernel, kernel.code, kernel.gemm, kernel.tiling
+    def __init__(self, kernel: ConvKernel, gemm: Gemm | None = None) -> None:
+        """`gemm` has the operands, if they are not the kernel's own."""
+        self.kernel, self.code, self.gemm, self.tiling = kernel, kernel.code, gemm or kernel.gemm, kernel.tiling
         self.depth, self.pipelines = self.tiling.row_bytes // self.gemm.x.itemsize, [kernel.pipeline]
         self.weights = [self.map(each, (1, self.tiling.out_columns, 1, 1, self.depth)) for each in self.gemm.weights]
         self.x = self.x_map()
         self.maps = [*filter(None, [self.x]), *self.weights]
 
     def map(self, view: View, *layout: Sequence[Tir]) -> TensorMap:
-        return TensorMap(self.code, view, *layout)
+        return TensorMap(self.code, view, *layout, rounds_to_tf32=self.gemm.tf32)
 
     def x_map(self) -> TensorMap | None:
         gemm, (images, down, across) = self.gemm, self.tiling.box
@@ -155,16 +153,19 @@ class ConvLoader(Loader[Work]):
 
     def load(self, work: Work) -> None:
         code, tiling, pipeline = self.code, self.tiling, self.kernel.pipeline
-        assert self.x is not None
         with code.loop(work.steps) as step:
             stage = pipeline.producer_acquire(work.first_step + step)
-            x, (group, column, tap_y, *rest) = self.corners(work, code.let(code.cluster_rank * tiling.steps + step))
+            corners = self.corners(work, code.let(code.cluster_rank * tiling.steps + step))
             pipeline.producer_expect(stage, tiling.loaded_bytes)
-            self.x.load(stage.address, stage.full, x)
-            for row in range(tiling.span):
-                for number, weight in enumerate(self.weights, row * len(self.weights)):
-                    start = stage.address + tiling.x_bytes + number * tiling.out_columns * tiling.row_bytes
-                    weight.load(start, stage.full, (group, column, tap_y + row, *rest))
+            self.load_boxes(stage.address, stage.full, *corners)
+
+    def load_boxes(self, address: Tir, barrier: Tir, x_corner: Sequence[Tir], weight_corner: Sequence[Tir]) -> None:
+        tiling, (group, column, tap_y, *rest) = self.tiling, weight_corner
+        assert self.x is not None
+        self.x.load(address, barrier, x_corner)
+        for number, (row, weight) in enumerate(itertools.product(range(tiling.span), self.weights)):
+            start = address + tiling.x_bytes + number * tiling.out_columns * tiling.row_bytes
+            weight.load(start, barrier, (group, column, tap_y + row, *rest))
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
@@ -172,22 +173,23 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
     return kernel.write(ConvLoader(kernel))
 
 
+def wgmma_gemms(step: Step, target: Target) -> list[Gemm]:
+    """As `fused_gemms`, but none where wgmma may not run the step's product."""
+    product = product_in(step)
+    return fused_gemms(step, []) if target.has(Feature.WGMMA) and product and suits_wgmma(product) else []
+
+
 def configs(step: Step, target: Target) -> list[Config]:
-    if not target.has(Feature.WGMMA) or not (product := product_in(step)) or not suits_wgmma(product):
-        return []
-    _, gemms = fused_gemms(step)
+    gemms = wgmma_gemms(step, target)
     if not gemms or gemms[0].offsets or max(gemms[0].stride) > MAX_STRIDE:
         return []
     return [c for c in tilings(gemms[0], target) if all(ConvTiling(gemm, target, **c).is_valid() for gemm in gemms[1:])]
-
-
-def expand(step: Step, config: Config, target: Target) -> list[Step]:
-    copies, gemms = fused_gemms(step)
-    return [*copies, *(Launch("hopper", generate, gemm, config) for gemm in gemms)]
 
 
 def priority(step: Contraction, target: Target) -> float:
     return VENDOR + 0.5 if hint(step.flops) > _HEAVY_FLOPS else TEMPLATE
 
 
-FAMILY = Family("hopper", for_lone_products(configs), expand, quick=4, priority=priority, any_size=True)
+FAMILY = Family(
+    "hopper", for_lone_products(configs), launches("hopper", generate, fused_gemms), quick=4, priority=priority
+)

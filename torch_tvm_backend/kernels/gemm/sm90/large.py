@@ -7,10 +7,9 @@ that stay in L2, and the epilogue stores straight from the registers.
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Any
 
-from ....ir.steps import Launch, Step
-from ....ir.target import Feature, Target
+from ....ir.steps import Step
+from ....ir.target import Target
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, div, equal, mod
 from ...cuda.epilogue import Epilogue, Located, WarpTile
@@ -20,9 +19,10 @@ from ...cuda.schedulers import SwizzledScheduler, Work
 from ...cuda.tma import TensorMap
 from ...cuda.warp_specialized import Consumer, Loader, warp_specialized
 from ...cuda.wgmma import WgmmaMainLoop, k_major_instructions
-from ...family import TEMPLATE, Config, Family
-from ..fusions import fills_device, fused_gemms, product_in
-from ..implicit import Gemm, suits_wgmma
+from ...family import TEMPLATE, Config, Family, launches
+from ..fusions import fills_device, fused_gemms
+from ..implicit import Gemm
+from .hopper import wgmma_gemms
 from .large_tiling import ROW_BYTES, LargeTiling, large_tilings
 
 
@@ -58,10 +58,8 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
     code = GpuCode(gemm, tiling.clusters * tiling.cluster, roles.threads, cluster=tiling.cluster, min_blocks=1)
     stages = code.reserve_shared(tiling.stages * tiling.stage_bytes)
     pipeline = Pipeline(code, stages, tiling.stages, tiling.stage_bytes, warps, multicast=tiling.cluster)
-    order, vectors_start = (
-        OrderBarrier(code, tiling.teams, warps),
-        code.reserve_shared(tiling.vector_bytes * tiling.teams),
-    )
+    order = OrderBarrier(code, tiling.teams, warps)
+    vectors_start = code.reserve_shared(tiling.vector_bytes * tiling.teams)
 
     def epilogue(work: Work, consumer: Consumer) -> Epilogue:
         first_row = code.let(work.corner[0] + consumer.group * tiling.slices * 64 + mod(code.warp, 4) * 16)
@@ -89,25 +87,17 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not target.has(Feature.WGMMA) or not (product := product_in(step)) or not suits_wgmma(product):
-        return []
-    _, gemms = fused_gemms(step)
+    gemms = wgmma_gemms(step, target)
     if len(gemms) != 1 or not (gemm := gemms[0]).is_matrix_product or gemm.epilogue.out.strides[-1] != 1:
         return []
     return large_tilings(gemm, target) if fills_device(gemm, target) else []
-
-
-def _family(name: str, launch: str, **traits: Any) -> Family:
-    def expand(step: Step, config: Config, target: Target) -> list[Step]:
-        copies, (gemm,) = fused_gemms(step)
-        return [*copies, Launch(launch, generate, gemm, config)]
-
-    return Family(name, configs, expand, quick=4, any_size=True, **traits)
 
 
 def priority(step: Step, target: Target) -> float:
     return TEMPLATE + 0.1 if isinstance(step, Conv) and not step.is_quantized else TEMPLATE - 0.1
 
 
-FAMILY = _family("hopper_large", "large", priority=priority)
-WITH_EXTRA_OUTPUTS = _family("hopper_sequels", "hopper_sequels", tentative=True)
+FAMILY = Family("hopper_large", configs, launches("large", generate, fused_gemms), quick=4, priority=priority)
+WITH_EXTRA_OUTPUTS = Family(
+    "hopper_sequels", configs, launches("hopper_sequels", generate, fused_gemms), quick=4, tentative=True
+)

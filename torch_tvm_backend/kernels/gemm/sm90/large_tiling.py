@@ -14,10 +14,10 @@ from ...cuda.warp_specialized import Roles
 from ...family import Config
 from ..implicit import Gemm
 from ..ranges import mean_estimate
+from .tiling import MAX_STAGES, WgmmaTiling
 
 ROW_BYTES = 128  # of each operand's rows in one stage
 _WORKING_REGISTERS = 24  # for addresses and arithmetic
-_MAX_STAGES = 12
 _BAND_ROWS = 2048  # the rows of x that stay in L2 while the weights stream past
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widths that fit the registers)
 _ARRANGEMENTS = (
@@ -31,21 +31,15 @@ _ARRANGEMENTS = (
 
 
 @dataclass
-class LargeTiling:
-    gemm: Gemm
-    target: Target
-    groups: int  # warpgroups that share a tile
-    slices: int  # 64-row slices for each of them
-    teams: int  # with several, one team's epilogue overlaps another's main loop
-    columns: int  # of all the weights together
+class LargeTiling(WgmmaTiling):
     multicast: str  # "x" or "weight": what a cluster of two blocks loads once for both; or "none"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         gemm = self.gemm
         self.run = max(2, ALIGNMENT // gemm.epilogue.out.itemsize)  # neighbouring columns that a thread stores at once
         by_column = (node for node in plain_loads(gemm.epilogues) if node.attr.strides[3:] == (0, 1))
         self.vectors = [node for node in by_column if node.attr.rows_are_aligned() and node.attr.itemsize in (2, 4)]
-        self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(gemm.weights)
         self.cluster_shape = (1 + (self.multicast == "weight"), 1 + (self.multicast == "x"))  # in tiles
         self.cluster = self.cluster_shape[0] * self.cluster_shape[1]
         self.cluster_tile = (self.rows * self.cluster_shape[0], self.out_columns * self.cluster_shape[1])
@@ -57,10 +51,9 @@ class LargeTiling:
         self.stage_bytes = (self.rows + self.columns) * ROW_BYTES
         self.vector_bytes = sum(node.attr.itemsize for node in self.vectors) * self.out_columns
         room = self.target.shared_memory - BARRIER_BYTES - self.vector_bytes * self.teams
-        self.stages = min(room // self.stage_bytes, _MAX_STAGES)
+        self.stages = min(room // self.stage_bytes, MAX_STAGES)
         registers = (32, 160) if self.groups * self.teams > 2 else (24, 240)
         self.roles = Roles(self.groups, self.teams, 128, registers)
-        self.accumulators = self.slices * self.columns // 2
         residual_bytes = sum(node.attr.itemsize for node in residuals(gemm.epilogues))
         residual_registers = self.slices * self.out_columns * residual_bytes // 8
         busy = self.accumulators + len(self.vectors) * self.run + _WORKING_REGISTERS

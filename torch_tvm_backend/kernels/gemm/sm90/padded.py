@@ -46,7 +46,7 @@ def configs(step: Step, target: Target) -> list[Config]:
 def expand(conv: Conv, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
     padded = _on_copies(conv, steps)
-    return [*steps, *hopper.expand(padded, config, target)]
+    return [*steps, *hopper.FAMILY.expand(padded, config, target)]
 
 
-FAMILY = Family("hopper_padded", configs, expand, quick=2, priority=lambda step, target: VENDOR + 0.1, any_size=True)
+FAMILY = Family("hopper_padded", configs, expand, quick=2, priority=lambda step, target: VENDOR + 0.1)

@@ -10,17 +10,16 @@ import functools
 import itertools
 import math
 import operator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from tvm import tirx
 
 from ....ir import domain
 from ....ir import expr as E
 from ....ir.size import highest
-from ....ir.steps import Launch, Loop, Step
+from ....ir.steps import Loop, Step
 from ....ir.target import Feature, Target
-from ....ir.view import ALIGNMENT, FLOAT_TYPES, Opaque, Shape, View, ceil_div, round_up
+from ....ir.view import ALIGNMENT, FLOAT_TYPES, Shape, ceil_div, round_up
 from ....ops.contraction import Conv
 from ....ops.group import Group, pattern_of
 from ....ops.group.readers import WindowReader
@@ -28,12 +27,12 @@ from ....ops.loop.windows import Window, window_of
 from ...codegen.code import GpuCode, Tir, div, every, mod, select, within
 from ...codegen.emitter import Tile, constant
 from ...codegen.gpu_emitter import access_type
-from ...cuda.epilogue import Fragment, Located, StagedEpilogue
+from ...cuda.epilogue import Fragment, StagedEpilogue
 from ...cuda.fast_math import with_fast_activations
 from ...cuda.schedulers import Work
 from ...cuda.tma import MAX_BOX, MAX_STRIDE
 from ...cuda.warp_specialized import Consumer
-from ...family import Config, Family
+from ...family import Config, Family, launches
 from ...loops.direct import as_windows
 from ..implicit import Gemm, aligned, from_conv, is_thin, suits_wgmma
 from ..ranges import mean_tiles
@@ -44,18 +43,9 @@ _LARGEST_WINDOW = 5
 _MOST_WORK = 6000  # expression nodes that one thread evaluates for a tile
 
 
-@dataclass(frozen=True, eq=False)
-class WithWindow(Step):
-    gemm: Gemm
-    loop: Loop  # over (image, y, x, channel)
-    stores_conv: bool  # else only the loop reads its result, whose buffer stays unwritten
-
-    def outputs(self) -> list[View | Opaque]:
-        return [*self.gemm.outputs(), self.loop.out]
-
-    @property
-    def window(self) -> Window | None:
-        return window_of(self.loop, self.gemm.epilogue.out.permute(1, 2, 3, 4))
+@functools.lru_cache(16)
+def _window(gemm: Gemm) -> Window | None:
+    return window_of(gemm.pooling, gemm.epilogue.out.permute(1, 2, 3, 4)) if gemm.pooling else None
 
 
 @functools.cache
@@ -72,9 +62,14 @@ def _outputs_per_tile(outputs: Shape, size: Shape, stride: Shape, rows: int, uni
 
 
 class _Tiling(ConvTiling):
-    def __init__(self, step: WithWindow, window: Window, gemm: Gemm, target: Target, **config: Any) -> None:
-        self.step, self.loop, self.window = step, step.loop, window
-        super().__init__(gemm, target, **config)
+    def __post_init__(self) -> None:
+        loop, window, itemsize = self.gemm.pooling, _window(self.gemm), self.gemm.epilogue.out.itemsize
+        assert loop is not None and window is not None
+        self.loop, self.window, self.width = loop, window, ALIGNMENT // itemsize
+        super().__post_init__()
+        self.kept_bytes = self.teams * self.rows * self.columns * itemsize
+        self.outputs_at_once = 128 * self.groups // (self.columns // self.width)  # in one team
+        self.work = ceil_div(math.prod(self.outputs), self.outputs_at_once) * self.width * len(E.walk(loop.value))
 
     def pixel_tiles(self) -> PixelTiles:
         window, outputs, unit = self.window, self.loop.shape[1:3], 8 if self.halo else 1
@@ -85,22 +80,9 @@ class _Tiling(ConvTiling):
         counts = (self.loop.shape[0], *map(ceil_div, outputs, self.outputs))
         return PixelTiles((1, down, round_up(across, unit)), pitch, counts, (0, *window.start))
 
-    @property
-    def kept_bytes(self) -> int:
-        return self.teams * self.rows * self.columns * self.gemm.epilogue.out.itemsize
-
-    @property
-    def width(self) -> int:
-        return ALIGNMENT // self.gemm.epilogue.out.itemsize
-
-    @property
-    def outputs_at_once(self) -> int:
-        """How many outputs a team works on at once."""
-        return 128 * self.groups // (self.columns // self.width)
-
-    @property
-    def work(self) -> int:
-        return ceil_div(math.prod(self.outputs), self.outputs_at_once) * self.width * len(E.walk(self.loop.value))
+    def bounds_checks(self, pixel: list[Tir]) -> list[Tir]:
+        """A tile may start before the image, as the first window does."""
+        return list(map(within, pixel[1:], self.gemm.pixels[1:]))
 
     def finishing_cycles(self, costs: Costs) -> float:
         return super().finishing_cycles(costs) + 200 + self.work * self.groups
@@ -115,22 +97,14 @@ class _WindowEpilogue(StagedEpilogue):
 
     def __init__(self, kernel: ConvKernel, tiling: _Tiling, start: int, work: Work, consumer: Consumer) -> None:
         self._kernel, self._tiling, self._start, self._work, self._consumer = kernel, tiling, start, work, consumer
-        tile = replace(kernel.warp_tile(work, consumer), locate_row=self._locate_row)
-        super().__init__(kernel.code, kernel.gemm.epilogues, tile)
-
-    def _locate_row(self, block: int, row: Tir) -> Located:
-        """A tile may start before the image, as the first window does."""
-        code, box, corner = self._code, self._tiling.box, self._work.corner
-        row = code.let(self._kernel.row(self._consumer, block, row), "row")
-        pixel = [code.let(a + b) for a, b in zip(corner[2:4], code.unravel(row, box[1:]), strict=True)]
-        return [0, corner[1], *pixel], every(row < math.prod(box), *map(within, pixel, self._out.shape[2:4]))
+        super().__init__(kernel.code, kernel.gemm.epilogues, kernel.warp_tile(work, consumer))
 
     def _vector(self, row: Tir, number: Tir) -> Tir:
         tiling = self._tiling
         return self._start + (self._consumer.team * tiling.rows + row) * (tiling.columns // tiling.width) + number
 
     def _store(self, loop: Loop, fragment: Fragment, results: list[Tir]) -> None:
-        if self._tiling.step.stores_conv:
+        if not self._tiling.gemm.pooled_only:
             super()._store(loop, fragment, results)
         code, fill, width = self._code, constant(self._tiling.window.fill, "float32"), len(results)
         packed = self._emitter.pack([code.let(select(fragment.valid, each, fill)) for each in results], loop.out)
@@ -172,50 +146,39 @@ class _WindowEpilogue(StagedEpilogue):
                 emitter.store(loop.out, tile, results)
 
 
-def _with_window(pair: Group, steps: list[Step]) -> WithWindow | None:
+def _with_pooling(pair: Group, steps: list[Step]) -> list[Gemm]:
     conv, reader = pair.parts
     if not isinstance(conv, Conv) or conv.is_3d or conv.transposed or conv.offsets or conv.groups > 1:
-        return None
+        return []
     if not suits_wgmma(conv) or is_thin(conv) or max(conv.stride) > MAX_STRIDE:
-        return None
-    if isinstance(reader, Conv):
-        if math.prod(reader.weight.shape[2:]) > _LARGEST_WINDOW**2:
-            return None
+        return []
+    if isinstance(reader, Conv) and math.prod(reader.weight.shape[2:]) <= _LARGEST_WINDOW**2:
         loop = domain.permute(as_windows(reader, steps), 1, 2, 3, 0)
     elif isinstance(reader, Loop) and reader.out.rank == 4:
         loop = domain.permute(reader, 0, 2, 3, 1)
     else:
-        return None
-    gemm = from_conv(conv)
-    gemm = replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4)), weight=aligned(gemm.weight, steps))
-    return WithWindow(gemm, loop, conv.epilogue.out in pair.results)
+        return []
+    gemm = replace(from_conv(conv), pooling=loop, pooled_only=conv.epilogue.out not in pair.results)
+    return [replace(gemm, x=aligned(gemm.x, steps, (1, 2, 3, 0, 4)), weight=aligned(gemm.weight, steps))]
 
 
-def generate(step: WithWindow, config: Config, target: Target) -> GpuCode:
-    assert step.window is not None
-    tiling = _Tiling(step, step.window, step.gemm, target, **config)
-    kernel = ConvKernel(tiling, step)
+def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
+    kernel = ConvKernel(tiling := _Tiling(gemm, target, **config))
     start = kernel.code.reserve_shared(tiling.kept_bytes) // ALIGNMENT
     return kernel.write(ConvLoader(kernel), epilogue=functools.partial(_WindowEpilogue, kernel, tiling, start))
 
 
+def _fits(gemm: Gemm) -> bool:
+    out, loop, window = gemm.epilogue.out, gemm.pooling, _window(gemm)
+    if loop is None or window is None or max(window.size) > _LARGEST_WINDOW:
+        return False
+    keeps_axes = out.dtype in FLOAT_TYPES and loop.shape[::3] == (out.shape[1], out.shape[4])
+    return keeps_axes and (gemm.pooled_only or window.covers(loop.shape[1:3], out.shape[2:4]))  # type: ignore[arg-type]
+
+
 def configs(pair: Group, target: Target) -> list[Config]:
-    step = _with_window(pair, []) if pattern_of(pair, WindowReader) and target.has(Feature.WGMMA) else None
-    if step is None or (window := step.window) is None or max(window.size) > _LARGEST_WINDOW:
-        return []
-    out, outputs = step.gemm.epilogue.out, step.loop.shape[1:3]
-    if out.dtype not in FLOAT_TYPES or step.loop.shape[::3] != (out.shape[1], out.shape[4]):
-        return []
-    if step.stores_conv and not window.covers(outputs, out.shape[2:4]):  # type: ignore[arg-type]
-        return []
-    return tilings(step.gemm, target, functools.partial(_Tiling, step, window))
+    gemms = _with_pooling(pair, []) if pattern_of(pair, WindowReader) and target.has(Feature.WGMMA) else []
+    return tilings(gemms[0], target, _Tiling) if gemms and _fits(gemms[0]) else []
 
 
-def expand(pair: Group, config: Config, target: Target) -> list[Step]:
-    steps: list[Step] = []
-    step = _with_window(pair, steps)
-    assert step is not None
-    return [*steps, Launch("hopper_window", generate, step, config)]
-
-
-FAMILY = Family("hopper_window", configs, expand, quick=3, tentative=True, any_size=True)
+FAMILY = Family("hopper_window", configs, launches("hopper_window", generate, _with_pooling), quick=3, tentative=True)

@@ -7,18 +7,18 @@ results and their squares. In float32 that loses less than the 16-bit results' o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from ....ir import expr as E
 from ....ir.expr import Expr
 from ....ir.size import hint, smallest, surely_le
-from ....ir.steps import Launch, Loop, Step
+from ....ir.steps import Launch, Step
 from ....ir.target import Target
-from ....ir.view import HALF_TYPES, Opaque, View, allocate
+from ....ir.view import HALF_TYPES, allocate
 from ....ops.contraction import Conv
-from ....ops.group import Group
+from ....ops.group import Group, Pattern, pattern_of
 from ....ops.group.statistics import STORED, BatchStatistics, NormStatistics
 from ....ops.loop.stages import from_sums
 from ...codegen.code import GpuCode, Tir, div, equal, extern, mod, select
@@ -38,15 +38,6 @@ _LEAST_BYTES = 2**16  # of the result, for each multiprocessor; a smaller one is
 _LEAST_BYTES_IN_TRAINING = 2**14  # there the fusion saves a launch too
 
 
-@dataclass(frozen=True, eq=False)
-class WithStatistics(Step):
-    gemm: Gemm
-    sums: View  # (image, warp, term, channel)
-
-    def outputs(self) -> list[View | Opaque]:
-        return [*self.gemm.outputs(), self.sums]
-
-
 class _Tiling(ConvTiling):
     """A persistent block keeps to its channels, so the blocks are a multiple of the tiles across."""
 
@@ -54,20 +45,16 @@ class _Tiling(ConvTiling):
         super().__post_init__()
         if self.persistent and self.slots > (across := self.grid[4]):
             self.blocks = across * smallest(self.tiles // across, self.slots // across)
-
-
-def _warps(tiling: ConvTiling) -> int:
-    """That work on any one channel."""
-    return tiling.blocks // tiling.grid[4] * tiling.consumers // 32
+        self.warps_per_channel = self.blocks // self.grid[4] * self.consumers // 32
 
 
 class _StatisticsEpilogue(StagedEpilogue):
     """A thread has two sums for each of 8 channels. The lanes with the same channels reduce-scatter them."""
 
-    def __init__(self, kernel: ConvKernel, out: View, totals: Tir, work: Work, consumer: Consumer) -> None:
-        """`totals` are the registers that carry the warp's sums from tile to tile, until they go to `out`."""
+    def __init__(self, kernel: ConvKernel, totals: Tir, work: Work, consumer: Consumer) -> None:
+        """`totals` are the registers that carry the warp's sums from tile to tile, until they are stored."""
         super().__init__(kernel.code, kernel.gemm.epilogues, kernel.warp_tile(work, consumer))
-        self._tiling, self._sums_out, self._totals, self._work = kernel.tiling, out, totals, work
+        self._tiling, self._totals, self._work = kernel.tiling, totals, work
         self._partials: list[Tir] = []
         self._across = self._chunk // 8  # lanes to a row
         self._kept = self._across // 2  # sums of a chunk that each lane ends up with
@@ -101,7 +88,8 @@ class _StatisticsEpilogue(StagedEpilogue):
 
     def finish(self, accumulators: Tir) -> None:
         super().finish(accumulators)
-        code, tiling, out = self._code, self._tiling, self._sums_out
+        code, tiling, out = self._code, self._tiling, self._tiling.gemm.statistics
+        assert out is not None
         per_image, tile = tiling.tiles // out.shape[0], code.block + self._work.number * tiling.blocks
         image = code.let(div(tile, per_image))
         with code.when(tile + tiling.blocks * tiling.teams >= (image + 1) * per_image):  # the warp's last in the image
@@ -117,19 +105,11 @@ class _StatisticsEpilogue(StagedEpilogue):
                     code.store(self._totals, n, 0.0)
 
 
-def generate(step: WithStatistics, config: Config, target: Target) -> GpuCode:
-    kernel = ConvKernel(_Tiling(step.gemm, target, **config), step)
-    loader = conv3d.VolumeLoader if isinstance(step.gemm, conv3d.VolumeGemm) else ConvLoader
+def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
+    kernel = ConvKernel(_Tiling(gemm, target, **config))
+    loader = conv3d.VolumeLoader if isinstance(gemm, conv3d.VolumeGemm) else ConvLoader
     totals = kernel.code.filled(kernel.tiling.columns // 16)
-    return kernel.write(loader(kernel), epilogue=partial(_StatisticsEpilogue, kernel, step.sums, totals))
-
-
-def _as_gemms(conv: Conv, steps: list[Step]) -> list[Gemm]:
-    if conv.is_3d:
-        return [gemm] if (gemm := conv3d.as_gemm(conv, steps)) else []
-    copies, gemms = as_gemms(conv)
-    steps += copies
-    return gemms
+    return kernel.write(loader(kernel), epilogue=partial(_StatisticsEpilogue, kernel, totals))
 
 
 def _suits(tiling: ConvTiling, images: int) -> bool:
@@ -144,72 +124,45 @@ def _suits(tiling: ConvTiling, images: int) -> bool:
     return are_separate and tiling.blocks % tiling.grid[4] == 0 and meets_all
 
 
-@dataclass(frozen=True)
-class _Statistics:
-    """What the conv's reader needs of it."""
-
-    terms: Sequence[Expr]  # two
-    images: int  # that each have sums of their own
-    finish: Callable[[View], list[Step]]  # the rest of its work, given the sums
-
-
-def _of_norm(out: View, loop: Loop) -> _Statistics:
-    return _Statistics(
-        (STORED, STORED * STORED),
-        out.shape[0],
-        lambda sums: [*map(with_fast_activations, from_sums(loop, out, sums) or ())],
-    )
-
-
-def _of_batch(found: BatchStatistics) -> _Statistics | None:
-    if len(found.terms) > 2:
-        return None
-
-    def finish(sums: View) -> list[Step]:
-        return [second_stage(found.loops, {node: sums.select(2, n).select(0, 0) for n, node in enumerate(found.sums)})]
-
-    return _Statistics([*found.terms, E.const(0, "float32")][:2], 1, finish)
-
-
-def _summing_conv(pair: Group) -> tuple[Conv, _Statistics] | None:
-    """Its epilogue's value is a tuple of the result and the terms, so that all go through its changes of axes."""
-    conv, pattern = pair.parts[0], pair.pattern
-    if not isinstance(conv, Conv) or conv.groups > 1 or conv.epilogue.out.dtype not in HALF_TYPES:
-        return None
-    epilogue, statistics = conv.epilogue, None
+def _summing_gemms(conv: Conv, pattern: Pattern, steps: list[Step]) -> tuple[Sequence[Gemm], int]:
+    """With how many images have sums of their own. An epilogue's value is a tuple of the result and the two terms, so
+    that all go through its changes of axes."""
     if isinstance(pattern, BatchStatistics):
-        statistics = _of_batch(pattern)
-    elif isinstance(pattern, NormStatistics):
-        statistics = _of_norm(epilogue.out, pattern.norm)
-    if statistics is None:
-        return None
-    together = Expr("tuple", "float32", (epilogue.value, *statistics.terms))
-    return replace(conv, epilogue=replace(epilogue, value=together)), statistics
+        terms, images = [*pattern.terms, E.const(0, "float32")][:2], 1
+    else:
+        terms, images = [STORED, STORED * STORED], conv.epilogue.shape[0]
+    conv = replace(conv, epilogue=replace(conv.epilogue, value=Expr("tuple", "float32", (conv.epilogue.value, *terms))))
+    return (conv3d.as_gemms if conv.is_3d else as_gemms)(conv, steps), images
 
 
-def configs(step: Step, target: Target) -> list[Config]:
-    if not isinstance(step, Group) or not (found := _summing_conv(step)):
+def configs(pair: Group, target: Target) -> list[Config]:
+    batch = pattern_of(pair, BatchStatistics)
+    if not (len(batch.terms) <= 2 if batch else pattern_of(pair, NormStatistics)):
         return []
-    conv, statistics = found
-    least = _LEAST_BYTES_IN_TRAINING if isinstance(step.pattern, BatchStatistics) else _LEAST_BYTES
+    if not isinstance(conv := pair.parts[0], Conv) or conv.groups > 1 or conv.epilogue.out.dtype not in HALF_TYPES:
+        return []
+    least = _LEAST_BYTES_IN_TRAINING if batch else _LEAST_BYTES
     if hint(conv.epilogue.out.numel) * conv.epilogue.out.itemsize < least * target.cores:
         return []
+    gemms, images = _summing_gemms(conv, pair.pattern, [])
     offered = (conv3d if conv.is_3d else hopper).configs(conv, target)
-    gemms = _as_gemms(conv, []) if offered else []
-    return [each for each in offered if all(_suits(_Tiling(gemm, target, **each), statistics.images) for gemm in gemms)]
+    return [each for each in offered if all(_suits(_Tiling(gemm, target, **each), images) for gemm in gemms)]
 
 
 def expand(pair: Group, config: Config, target: Target) -> list[Step]:
-    found, steps = _summing_conv(pair), list[Step]()
-    assert found is not None
-    conv, statistics = found
-    gemms = _as_gemms(conv, steps)
-    warps = [_warps(_Tiling(gemm, target, **config)) for gemm in gemms]
-    sums = allocate("float32", (statistics.images, sum(warps), 2, conv.columns))
+    conv, pattern, steps = pair.parts[0], pair.pattern, list[Step]()
+    assert isinstance(conv, Conv)
+    gemms, images = _summing_gemms(conv, pattern, steps)
+    warps = [_Tiling(gemm, target, **config).warps_per_channel for gemm in gemms]
+    sums = allocate("float32", (images, sum(warps), 2, conv.columns))
     for number, gemm in enumerate(gemms):
-        step = WithStatistics(gemm, sums.narrow(1, sum(warps[:number]), warps[number]))
-        steps.append(Launch("hopper_statistics", generate, step, config))
-    return [*steps, *statistics.finish(sums)]
+        own = sums.narrow(1, sum(warps[:number]), warps[number])
+        steps.append(Launch("hopper_statistics", generate, replace(gemm, statistics=own), config))
+    if isinstance(pattern, BatchStatistics):
+        totals = {node: sums.select(2, n).select(0, 0) for n, node in enumerate(pattern.sums)}
+        return [*steps, second_stage(pattern.loops, totals)]
+    assert isinstance(pattern, NormStatistics)
+    return [*steps, *map(with_fast_activations, from_sums(pattern.norm, conv.epilogue.out, sums) or ())]
 
 
-FAMILY = Family("hopper_statistics", configs, expand, quick=3, tentative=True, any_size=True)
+FAMILY = Family("hopper_statistics", configs, expand, quick=3, tentative=True)

@@ -8,19 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 from ....ir import expr as E
 from ....ir.size import hint
-from ....ir.steps import Launch, Loop, Step
+from ....ir.steps import Loop, Step
 from ....ir.target import Feature, Target
-from ....ir.view import Opaque, View
-from ....ops.contraction import Contraction, Conv
+from ....ops.contraction import Contraction
 from ...codegen.code import GpuCode, Tir
-from ...cuda.tma import MAX_STRIDE, TensorMap
+from ...cuda.tma import MAX_STRIDE
 from ...cuda.wgmma import Descriptors, WgmmaMainLoop, fence_operand, wgmma_wait
-from ...family import VENDOR, Config, Family
+from ...family import VENDOR, Config, Family, launches
 from ..implicit import Gemm, as_gemms, scratch_for
 from .hopper import ConvKernel, ConvLoader
 from .tiling import ConvTiling, tilings
@@ -28,16 +26,6 @@ from .tiling import ConvTiling, tilings
 _MAX_ACCUMULATORS = 64  # a thread holds its totals beside them
 _LEAST_SIDE = 64  # rows or columns; with fewer, storing the other operand's tails takes longer than the product
 _LEAST_FLOPS = 2**20  # for each multiprocessor
-
-
-@dataclass(frozen=True, eq=False)
-class WithTails(Step):
-    gemm: Gemm
-    x_tails: View
-    weight_tails: View
-
-    def outputs(self) -> list[View | Opaque]:
-        return self.gemm.outputs()
 
 
 class _Tiling(ConvTiling):
@@ -54,29 +42,15 @@ class _Tiling(ConvTiling):
         return fits and not self.halo and super().is_valid()
 
 
-@dataclass(frozen=True)
-class _PairOfMaps:
-    heads: TensorMap
-    tails: TensorMap
-    distance: int
-
-    def prefetch(self) -> None:
-        self.heads.prefetch()
-        self.tails.prefetch()
-
-    def load(self, destination: Tir, barrier: Tir, corner: Sequence[Tir]) -> None:
-        self.heads.load(destination, barrier, corner)
-        self.tails.load(destination + self.distance, barrier, corner)
-
-
 class _PairLoader(ConvLoader):
-    def __init__(self, kernel: ConvKernel, step: WithTails) -> None:
-        self._tails = {step.gemm.x: step.x_tails, step.gemm.weight: step.weight_tails}
+    def __init__(self, kernel: ConvKernel) -> None:
         super().__init__(kernel)
+        self._tails = ConvLoader(kernel, replace(self.gemm, x=self.gemm.tails[0], weight=self.gemm.tails[1]))
+        self.maps = [*self.maps, *self._tails.maps]
 
-    def map(self, view: View, *layout: Sequence[Tir]) -> Any:
-        heads, tails = (TensorMap(self.code, each, *layout, rounds_to_tf32=False) for each in (view, self._tails[view]))
-        return _PairOfMaps(heads, tails, self.tiling.stage_bytes // 2)
+    def load_boxes(self, address: Tir, barrier: Tir, x_corner: Sequence[Tir], weight_corner: Sequence[Tir]) -> None:
+        super().load_boxes(address, barrier, x_corner, weight_corner)
+        self._tails.load_boxes(address + self.tiling.stage_bytes // 2, barrier, x_corner, weight_corner)
 
 
 class _PromotingMainLoop(WgmmaMainLoop):
@@ -91,33 +65,32 @@ class _PromotingMainLoop(WgmmaMainLoop):
             code.store(accumulators, n, accumulators[n] + sums[n])
 
 
-def generate(step: WithTails, config: Config, target: Target) -> GpuCode:
-    kernel = ConvKernel(_Tiling(step.gemm, target, **config), step)
+def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
+    kernel = ConvKernel(_Tiling(gemm, target, **config))
     heads, half = kernel.instructions(), kernel.tiling.stage_bytes // 2
     # The small terms go first, where truncating the sum costs them least.
     instructions = [each.moved(*bytes_) for bytes_ in ((half, 0), (0, half), (0, 0)) for each in heads]
-    return kernel.write(_PairLoader(kernel, step), main_loop=_PromotingMainLoop, instructions=instructions)
+    return kernel.write(_PairLoader(kernel), main_loop=_PromotingMainLoop, instructions=instructions)
 
 
 def configs(step: Step, target: Target) -> list[Config]:
     if not target.has(Feature.WGMMA) or not isinstance(step, Contraction) or step.x.dtype != "float32" or step.tf32:
         return []
-    _, gemms = as_gemms(step) if not (isinstance(step, Conv) and step.offsets) else ([], [])
-    if len(gemms) != 1 or max(gemms[0].stride) > MAX_STRIDE or hint(step.flops) < _LEAST_FLOPS * target.cores:
+    gemms = as_gemms(step, [])
+    if len(gemms) != 1 or (gemm := gemms[0]).offsets or max(gemm.stride) > MAX_STRIDE:
         return []
-    (gemm,) = gemms
-    return (
-        tilings(gemm, target, _Tiling) if min(hint(math.prod(gemm.pixels)), hint(gemm.columns)) >= _LEAST_SIDE else []
-    )
+    is_large = hint(step.flops) >= _LEAST_FLOPS * target.cores
+    is_wide = min(hint(math.prod(gemm.pixels)), hint(gemm.columns)) >= _LEAST_SIDE
+    return tilings(gemm, target, _Tiling) if is_large and is_wide else []
 
 
-def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
-    steps, (gemm,) = as_gemms(step)
-    tails = []
+def _with_tails(step: Contraction, steps: list[Step]) -> list[Gemm]:
+    (gemm,), tails = as_gemms(step, steps), []
     for view in (gemm.x, gemm.weight):
         tails.append(scratch_for(view, view.shape, [*(d for d in view.order() if d != 4), 4]))
         steps.append(Loop(tails[-1], E.apply("tf32_tail", E.load(view))))
-    return [*steps, Launch("hopper_exact", generate, WithTails(gemm, *tails), config)]
+    return [replace(gemm, tails=tuple(tails))]
 
 
-FAMILY = Family("hopper_exact", configs, expand, quick=3, priority=lambda step, target: VENDOR + 0.1, any_size=True)
+expand = launches("hopper_exact", generate, _with_tails)
+FAMILY = Family("hopper_exact", configs, expand, quick=3, priority=lambda step, target: VENDOR + 0.1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -25,7 +25,7 @@ from ..ranges import mean_estimate, mean_tiles
 
 Box = tuple[int, int, int]  # images, height, width
 
-_MAX_STAGES = 12
+MAX_STAGES = 12
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
 
@@ -96,13 +96,21 @@ class PixelTiles(NamedTuple):
 
 
 @dataclass
-class ConvTiling:
+class WgmmaTiling:
     gemm: Gemm
     target: Target
     groups: int  # warpgroups that share a tile (cooperative)
     slices: int  # 64-row wgmma slices for each of them
-    teams: int  # with two (ping-pong), one team's epilogue overlaps the other's main loop
+    teams: int  # with several (ping-pong), one team's epilogue overlaps another's main loop
     columns: int  # of all the weights together
+
+    def __post_init__(self) -> None:
+        self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(self.gemm.weights)
+        self.accumulators = self.slices * self.columns // 2
+
+
+@dataclass
+class ConvTiling(WgmmaTiling):
     split: int  # blocks of a cluster that share the sum (split-K)
     halo: bool  # one load of x serves a whole column of taps
     resident: int  # blocks that fit on a multiprocessor
@@ -111,8 +119,8 @@ class ConvTiling:
     most_without_setmaxnreg: ClassVar[int] = 64  # accumulators; nine warps get only 168 registers each
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         gemm = self.gemm
-        self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(gemm.weights)
         self.row_bytes = next(size for size in (32, 64, 128) if highest(gemm.channel_bytes) <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
@@ -133,7 +141,8 @@ class ConvTiling:
         self.loaded_bytes = (box_rows + self.span * self.columns) * self.row_bytes
         staged_columns = self.slices * self.columns if self.split > 1 else 0
         self.warp_scratch = 0 if gemm.sections else scratch_bytes(gemm.epilogue, self.out_columns, staged_columns)
-        self.is_staged, self.accumulators = self.warp_scratch > 0, self.slices * self.columns // 2
+        self.is_staged = self.warp_scratch > 0
+        self.kept_bytes = 0  # of shared memory, for results that stay there
 
     @property
     def roles(self) -> Roles:
@@ -162,13 +171,12 @@ class ConvTiling:
         box = _best_trimmed_box(self.gemm, self.rows) if self.trim else self._untrimmed_box()
         return PixelTiles(box, box, tuple(map(ceil_div, self.gemm.pixels, box)))
 
+    def bounds_checks(self, pixel: list[Tir]) -> list[Tir]:
+        """Those that a tile's (image, y, x) must pass to lie in the output."""
+        return [at < size for at, size, length in zip(pixel, self.gemm.pixels, self.box, strict=True) if size % length]
+
     def _trimming_pays(self) -> bool:
         return self.persistent and _trimmed_taps(self.gemm, self.box) <= 0.93 * self._all_taps(self._untrimmed_box())
-
-    @property
-    def kept_bytes(self) -> int:
-        """Of shared memory, for results that stay there."""
-        return 0
 
     @cached_property
     def stages(self) -> int:
@@ -176,7 +184,7 @@ class ConvTiling:
         room -= self.kept_bytes
         if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
             room -= self.warp_scratch * self.consumers // 32
-        return min(room // self.stage_bytes, 4 if self.gemm.offsets else _MAX_STAGES, self._most_steps)
+        return min(room // self.stage_bytes, 4 if self.gemm.offsets else MAX_STAGES, self._most_steps)
 
     def _cluster_room(self) -> int:
         """A cluster must fit within one group of about 16 multiprocessors, so larger ones leave some idle."""
@@ -230,7 +238,7 @@ def _slowest(*times: float) -> float:
     return sum(time**3 for time in times) ** (1 / 3)
 
 
-def tilings(gemm: Gemm, target: Target, kind: Callable[..., ConvTiling] = ConvTiling) -> list[Config]:
+def tilings(gemm: Gemm, target: Target, kind: type[ConvTiling] = ConvTiling) -> list[Config]:
     """Valid configs, the most promising first, with similar ones moved back so that a short list is varied."""
     total = gemm.columns * len(gemm.weights)
     even = {n: even_tile(highest(total), n, gemm.column_unit) for n in (32, 64, 96, 128, 192, 256)}
@@ -246,7 +254,7 @@ def tilings(gemm: Gemm, target: Target, kind: Callable[..., ConvTiling] = ConvTi
         _ARRANGEMENTS, sorted(widths), (1, 2, 3, 4, 6, 8), loadings
     ):
         for resident in (2, 1) if teams == 1 else (1,):
-            config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns, "split": split}
+            config: Config = {"groups": groups, "slices": slices, "teams": teams, "columns": columns, "split": split}
             config |= {**loading, "resident": resident}
             if columns <= widest and (tiling := kind(gemm, target, **config)).is_valid():
                 ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, *loading.values()), config))

@@ -182,14 +182,9 @@ def generate(step: WeightGradient, config: Config, target: Target) -> GpuCode:
         for depth in range(0, tiling.box_bytes, _MMA_DEPTH * _ROW_BYTES)
         for n in range(tiling.slices)
     ]
-    operands = (
-        MMAS[(step.x.dtype,) * 2],
-        _ROW_BYTES,
-        instructions,
-        tiling.slices * math.prod(tiling.box),
-        tiling.x_start,
-    )
-    main_loop = WgmmaMainLoop(pipeline, *operands, persistent=False, panel_pitch=tiling.panel_pitch)
+    mma = MMAS[step.x.dtype, step.x.dtype]
+    operands = (_ROW_BYTES, instructions, tiling.slices * math.prod(tiling.box), tiling.x_start)
+    main_loop = WgmmaMainLoop(pipeline, mma, *operands, persistent=False, panel_pitch=tiling.panel_pitch)
     epilogue = functools.partial(_PartialSums, code, step.out, tiling)
     return warp_specialized(code, roles, scheduler, _PixelLoader(tiling, pipeline), main_loop, epilogue)
 
@@ -226,6 +221,4 @@ def expand(step: WeightGradient, config: Config, target: Target) -> list[Step]:
     return [Launch("hopper_weight_gradient", generate, replace(step, out=parts), config), domain.simplify(total)]
 
 
-FAMILY = Family(
-    "hopper_weight_gradient", configs, expand, quick=3, priority=lambda step, target: TEMPLATE, any_size=True
-)
+FAMILY = Family("hopper_weight_gradient", configs, expand, quick=3, priority=lambda step, target: TEMPLATE)
