@@ -22,15 +22,16 @@ from .errors import CompileError, NoKernelError, UncheckableError, warn_once
 from .ir.graph import Graph
 from .ir.target import Target
 from .ir.validator import InvalidGraph
+from .lowering import SIZES
 from .options import Options
 from .runtime import weight_guard
+from .runtime.executable import Executable
 from .runtime.program import Program
 from .stages import optimized, scheduled
-from .toolchain.built import NotCached
+from .toolchain.built import BuiltKernels, NotCached
 from .toolchain.machine import target_for
 
 log = logging.getLogger(__name__)
-SHAPES_VARY = "tvm_shapes_vary"  # in a module's meta: other shapes of its graph may get programs too
 
 
 @dataclass(frozen=True)
@@ -73,39 +74,43 @@ def _dispatcher(device: torch.device, target: Target, options: Options, shapes_v
     return Dispatcher(device, target, options.cache_dir, **how)  # type: ignore[arg-type]
 
 
+def _replays(device: torch.device, options: Options) -> bool:
+    return device.type == "cuda" and options.cuda_graphs and not options.verify
+
+
+def program_of(
+    main: Executable,
+    prepare: Executable | None,
+    library_free: Executable | None,
+    weights: Collection[int],
+    kernels: BuiltKernels,
+    options: Options,
+    *,
+    training: bool = False,
+) -> Program:
+    guard, on_cpu = kernels.c_library(weight_guard.SOURCE), not target_for(main.device).is_gpu
+    how = {"cuda_graphs": _replays(main.device, options), "samples_weights": on_cpu, "keeps_arena": not training}
+    return Program(main, prepare, weights, guard, strict=options.strict, library_free=library_free, **how)
+
+
 def _attempt(
     module: fx.GraphModule, device: torch.device, options: Options, weights: Collection[int], excluded: set[str]
 ) -> Compilation:
     start, target = time.perf_counter(), target_for(device)
     graph = optimized(module, device, target, options, weights, excluded)
-    shapes_vary = SHAPES_VARY in module.meta or bool(graph.symbols)
+    shapes_vary = SIZES in module.meta  # other ranges of its graph may get programs too
     dispatcher = _dispatcher(device, target, options, shapes_vary)
-    replays = device.type == "cuda" and options.cuda_graphs and not options.verify
+    replays = _replays(device, options)
     split = partial(freeze, target=target, shapes_vary=shapes_vary)
     done, load = scheduled(graph, dispatcher, options, split, concurrent=replays), dispatcher.kernels.load
     prepare = link(done.prepare, load, device) if done.prepare and done.prepare.steps else None
     main = link(done.main, load, device, done.schedule, options.pipeline)
-    library_free, is_one_graph = None, all(call.capturable for call in main.plan.calls().values())
-    if (
-        options.cuda_graphs
-        and not options.verify
-        and is_one_graph
-        and (own := without_libraries(done.main, done.choices))
-    ):
+    is_one_graph = options.cuda_graphs and all(call.capturable for call in main.plan.calls().values())
+    library_free = None
+    if is_one_graph and not options.verify and (own := without_libraries(done.main, done.choices)):
         dispatcher.kernels.request(own.steps)
         library_free = link(own, load, device, transform=options.pipeline)
-    watch_library = dispatcher.kernels.c_library(weight_guard.SOURCE)
-    program = Program(
-        main,
-        prepare,
-        weights,
-        watch_library,
-        cuda_graphs=replays,
-        keeps_arena=not graph.training,
-        samples_weights=not target.is_gpu,
-        strict=options.strict,
-        library_free=library_free,
-    )
+    program = program_of(main, prepare, library_free, weights, dispatcher.kernels, options, training=graph.training)
     return Compilation(program, done.choices, options, time.perf_counter() - start, done.main, bool(excluded))
 
 

@@ -47,11 +47,6 @@ def test_views_share_a_storage_id_and_count_as_its_users():
     assert torch_internals.use_counts(x)[1] > before[1]
 
 
-def test_untracked_views_add_their_offset():
-    x = torch_internals.empty_strided["cpu"]((6,), (1,), torch.float32).copy_(torch.arange(6))
-    assert torch_internals.untracked_view(x[1:], (2,), (2,), 1).tolist() == [2, 4]
-
-
 @pytest.mark.parametrize(
     ("read", "context"),
     [

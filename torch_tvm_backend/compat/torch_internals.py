@@ -23,7 +23,6 @@ cudnn_enabled, mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldn
 # What Inductor's generated code calls. They skip the dispatcher, so a GPU has to be the current device.
 _guards: Any = torch._C._dynamo.guards
 empty_strided = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
-untracked_view = _guards._reinterpret_tensor
 # These have no public form.
 has_storage, is_zero_tensor = torch._C._has_storage, torch.Tensor._is_zerotensor
 any_autocast_enabled, no_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast

@@ -26,8 +26,8 @@ from .preemption import at_each_call
 T = TypeVar("T")
 _SLICE = 0.0001  # seconds of compiling, after which a waiting thread gets the GIL
 _REST = 6  # times as long as it has worked, while the program is busy
-_QUIET = 0.05  # seconds after its last sign of life. Some kernels count CPU time in ticks of 10 ms.
-_CLOCK_NOISE = 2e-5  # seconds
+_BUSY_SHARE = 0.1  # of a core, for the other threads together. A thread that only polls takes less.
+_NOTICED, _REMEMBERED = 0.0001, 0.005  # seconds of their CPU time beyond that share
 _POLL = 0.001
 _LONGEST_PAUSE = 0.02  # in wait of a lull
 _NEVER = 2**31 - 2  # a threshold of the garbage collector
@@ -87,8 +87,9 @@ class Background:
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._in_flight, self._started, self._exiting = 0, 0, False
-        self._slice_start, self._slice_end, self._quiet_from = 0.0, 0.0, 0.0
-        self._own_cpu, self._others_cpu = 0.0, 0.0  # seconds, at the end of the last slice
+        self._slice_start, self._slice_end = 0.0, 0.0
+        self._clocks = 0.0, 0.0, 0.0  # after the last slice: the time, this thread's CPU time, and the others'
+        self._load = 0.0  # a leaky bucket of the others' CPU time
         self._settings = contextlib.ExitStack()  # of the interpreter, during a job
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -111,7 +112,7 @@ class Background:
         finally:
             with self._lock:
                 self._in_flight -= 1
-            self._quiet_from = time.perf_counter() + _QUIET
+            self._load = _REMEMBERED  # some operating systems count CPU time in ticks of 10 ms
 
     def undisturbed(self, measure: Callable[[], float], attempts: int) -> float:
         """A time that no request overlapped. If they never let up, the least of all attempts."""
@@ -150,16 +151,14 @@ class Background:
     def _rest(self) -> float:
         """Seconds. Time in which this thread was blocked, as on a build, is no work."""
         now, everyones, own = time.perf_counter(), time.process_time(), time.thread_time()
-        others = max(everyones - own, self._others_cpu)  # the later reading has advanced a little
-        if self._in_flight or others > self._others_cpu + _CLOCK_NOISE:
-            self._quiet_from = now + _QUIET
-        worked = min(now - self._slice_start, own - self._own_cpu + _SLICE)
-        self._own_cpu, self._others_cpu = own, others
-        return min(_REST * worked, _LONGEST_REST) if now < self._quiet_from else 1e-6
+        (before, own_before, others_before), others = self._clocks, everyones - own
+        self._clocks = now, own, others
+        self._load = min(max(self._load - _BUSY_SHARE * (now - before), 0) + others - others_before, _REMEMBERED)
+        worked = min(now - self._slice_start, max(own - own_before, 0) + _SLICE)
+        return min(_REST * worked, _LONGEST_REST) if self._in_flight or self._load > _NOTICED else 1e-6
 
     def _work(self) -> None:
         in_background.set(True)
-        self._own_cpu = 0.0
         while not self._exiting:
             with contextlib.suppress(_Exiting), self._settings:
                 self._settings.enter_context(_without_full_collections())

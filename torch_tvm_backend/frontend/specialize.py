@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..checking.whole_call import verified_call
 from ..compat.shape_env import python_function
 from ..compat.torch_internals import counts_writes
-from ..compiler import SHAPES_VARY, compile_module, plain_pytorch, report_failure
+from ..compiler import compile_module, plain_pytorch, report_failure
 from ..dispatch.background import background, expecting, switches_held
 from ..errors import warn_once
 from ..lowering import SIZES
@@ -54,13 +54,8 @@ class Specialization(NamedTuple):
     all_zeros: Sequence[int]
 
 
-class _Failure(NamedTuple):
-    """Of a compilation in the background. The next call in its box raises it, as if that call had compiled."""
-
-    error: Exception
-
-
-_Entry = Runner | _Failure | None  # None while it compiles in the background
+# None while it compiles in the background. If that fails, the next call in its box raises the error as its own.
+_Entry = Runner | Exception | None
 
 
 def _cost(box: Box) -> int:
@@ -176,9 +171,9 @@ class CompiledGraph:
         box, program = found
         if program is None:
             return self._wide_runner(wanted.key, point) or self.stand_in or self._in_pytorch
-        if isinstance(program, _Failure):
+        if isinstance(program, Exception):
             self._forget(wanted.key, box)
-            raise program.error
+            raise program
         return self._remembered(wanted.key, point, self._with_sizes(program, box, point))
 
     def _remembered(self, key: Hashable, point: Point, runner: Runner) -> Runner:
@@ -279,7 +274,7 @@ class CompiledGraph:
                         ignore_other_captures()
                     program = self._program(wanted, floats) if switches_held() else None
             except Exception as error:
-                program = _Failure(error)
+                program = error
             if switches_held():
                 self._programs[wanted.key][wanted.box] = program or self._in_pytorch
             else:
@@ -310,6 +305,6 @@ class CompiledGraph:
             report_failure(error, self._options)
             return None
         if self._symbolic:
-            module.meta |= {SHAPES_VARY: True, SIZES: self._info.ranges.sizes_in(wanted.box)}
+            module.meta[SIZES] = self._info.ranges.sizes_in(wanted.box)
         mark_symmetric(module, wanted.all_zeros)
         return module

@@ -14,12 +14,10 @@ from ...cache.files import digest
 from ...cache.records import record_key
 from ...compat.aot_autograd import mark_dynamic
 from ...compat.dynamo import TensorifyScalarRestartAnalysis, TensorifyState, backed_symbols, shape_env
-from ...compiler import Compilation, compile_graph_at
+from ...compiler import Compilation, compile_graph_at, program_of
 from ...dispatch.background import switches_held
 from ...options import Options
-from ...runtime import weight_guard
 from ...runtime.executable import Executable
-from ...runtime.program import Program
 from ...toolchain.built import built_kernels
 from ...toolchain.machine import target_for, toolchain
 from ..graph_info import GraphInfo
@@ -148,11 +146,7 @@ class SavedGraph(CompiledGraph):
         assert device is not None
         if parts := self.archive.load(entry):
             main, prepare, library_free = (part and Executable(*part) for part in parts)
-            on_gpu, library = device.type == "cuda", self.archive.kernels.c_library(weight_guard.SOURCE)
-            how = {"cuda_graphs": on_gpu and options.cuda_graphs, "samples_weights": not on_gpu}
-            return Program(
-                main, prepare, self._weights, library, strict=options.strict, library_free=library_free, **how
-            )
+            return program_of(main, prepare, library_free, self._weights, self.archive.kernels, options)
         module = self._specialized(wanted, args)
         compilation = module and compile_graph_at(module, device, options, self._weights)
         if compilation and not compilation.had_failures and switches_held():
