@@ -57,11 +57,11 @@ def scaled(x, weight):
 @pytest.mark.usefixtures("saving")
 def test_it_keeps_the_calls_that_are_bound_by_their_launches(serve, in_background):
     request = serve(scaled)
-    assert [request(rows) for rows in (3, 100)] == [(2, 512)] * 2 and not in_background.jobs
+    assert [request(rows) for rows in (3, 100)] == [(2, 2048)] * 2 and not in_background.jobs
     request(400)
     in_background.wait()
-    assert request(400) == (129, 512) and request(101) == (2, 512)
-    assert serve(scaled, cache_only=True)(3) == (2, 512)
+    assert request(400) == (129, 512) and request(101) == (2, 2048)
+    assert serve(scaled, cache_only=True)(3) == (2, 2048)
 
 
 @pytest.mark.parametrize("option", [{"background": False}, {"cache_only": True}], ids=str)
@@ -107,7 +107,7 @@ def test_a_warm_start_loads_it_but_does_not_compile_it(serve, in_background, mon
 def wide_box(point, longest=None):
     def widen(x):
         assert longest is None or x.shape[1] <= longest
-        return F.pad(x, (0, 1535)).relu()
+        return F.pad(x, (0, 1535)).topk(1).values
 
     return Ranges.of(make_fx(widen, tracing_mode="symbolic")(torch.empty(*point, 1))).box_for(point, wide=True)
 

@@ -61,8 +61,8 @@ def _bucket(value: int, first_top: int, growth: int, bottom: int) -> range:
     return range(low, high + 1) if value > 0 else range(-high, 1 - low)
 
 
-def _widened(bucket: range) -> range:
-    top = min(max(_WIDENING * bucket[-1], _WIDE_TOPS[0]), _WIDE_TOPS[1])
+def _widened(bucket: range, fully: bool) -> range:
+    top = _WIDE_TOPS[1] if fully else min(max(_WIDENING * bucket[-1], _WIDE_TOPS[0]), _WIDE_TOPS[1])
     return range(2, max(bucket[-1], top) + 1) if bucket[0] > 1 else bucket
 
 
@@ -247,7 +247,7 @@ class Ranges:
         narrow = self.in_matmuls if len(self.in_matmuls) <= _FEW_SYMBOLS else ()
         sized = zip(self.symbols[: self.sizing], point, strict=False)
         box = [_bucket(value, first_top, 2 if each in narrow else growth, 2) for each, value in sized]
-        box = list(map(_widened, box)) if wide else box
+        box = [_widened(span, fully=self.is_memory_bound) for span in box] if wide else box
         box += [_bucket(value, _PLAIN_INTEGERS, 2**10, 1) for value in point[self.sizing :]]
         guards = [guard for guard in self.guards if guard.holds(point)]  # any other is an assertion that will fail
         while True:
