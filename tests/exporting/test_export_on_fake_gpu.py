@@ -63,10 +63,12 @@ del model, given, result
 
 # The same plan as `torch.compile` runs it. PyTorch needs the real libcudart, and must not see the fake driver.
 IN_PROCESS = """
-import ctypes, pathlib, pickle, torch
+import ctypes, os, pathlib, pickle, torch
 ctypes.CDLL("../alone/libcuda.so.1")
 import tvm_ffi
 from torch_tvm_backend import launcher
+from torch_tvm_backend.compat import torch_internals
+from torch_tvm_backend.runtime.capture import build
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.toolchain.built import BuiltKernels
 tvm_ffi.register_global_func("tvm_callback_cuda_compile", lambda source: bytearray(source.encode()), True)
@@ -87,7 +89,11 @@ except RuntimeError as error:
 with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 1), 7):
     launch(None)
 print("stage built", flush=True)
-assert launcher.build_graph(launch, len(plan.instructions)) == 1
+torch_internals.raw_stream = lambda device: 7
+references = sys.getrefcount(launch)
+graph = build(launch, 1, len(plan.instructions))
+assert int(graph._executable) == 1 and sys.getrefcount(launch) == references
+os._exit(0)  # cuda.bindings cannot work with the fake driver
 """
 
 

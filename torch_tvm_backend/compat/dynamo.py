@@ -77,7 +77,7 @@ def read_sizes_directly() -> None:
         for each in arguments:
             source = each.source
             if isinstance(source, TensorPropertySource) and source.idx is not None and source.base in plain:
-                each.reconstruct = partial(_call_method, source)
+                each.reconstruct = partial(_call_method, source)  # type: ignore[method-assign]
 
 
 def graph_break_reasons() -> list[Any]:

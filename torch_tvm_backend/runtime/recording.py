@@ -34,6 +34,9 @@ class Recorder:
         self.makes_the_outputs = len(returned) == len(outputs) and sorted(returned) == sorted(fresh)
         self.fresh = returned if self.makes_the_outputs else fresh
         self.places = {slot: n for n, slot in enumerate((*self.moving, *self.fresh))}
+        # For a plan of one section. It is generated, because iterating would take a fifth of a small graph's call.
+        tensors = (*(f"args[{slot}]" for slot in self.moving), *(f"fresh[{n}]" for n in range(len(self.fresh))))
+        self.key_of = eval(f"lambda stream, args, fresh: (stream, 0, {''.join(f'{t}.data_ptr(), ' for t in tensors)})")
         self.copyable = [slot for slot in self.moving if slots[slot].role is not Role.STATE]
         self.written = [*filter(set(section.rewritten).__contains__, self.copyable), *self.fresh]
 

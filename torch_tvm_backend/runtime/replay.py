@@ -94,20 +94,15 @@ class Replay:
                 return self._run_sections(size, args, stream)
             section = only.section
             fresh = list(map(call, only.allocators))
-            key = (stream, 0, *map(_address, (*map(args.__getitem__, section.moving), *fresh)))
+            key = section.key_of(stream, args, fresh)
             if graph := only.graphs.get(key):
                 graph.launch()
                 graph.last_use = clock
             elif only.replay_staged(key, (*map(args.__getitem__, section.moving), *fresh)):
                 if due := only.due(key, was_staged=True):
                     only.record(due, self._frame(size, args, fresh))
-            elif (due := only.due(key, was_staged=False)) or not self._library_free:
-                self.overflowed = only.is_full
-                self._launch(size, only, frame := self._frame(size, args, fresh), due)
-                return size.sized.results(frame)
             else:
-                del fresh  # the other plan's results take their memory
-                return self._run_library_free(self._library_free.at(sizes), args)
+                return self._run_without_graph(size, only, key, args, fresh, sizes)
             return fresh if section.makes_the_outputs else size.sized.results(self._frame(size, args, fresh))
 
     def _add(self, sizes: tuple[int, ...]) -> _AtSize:
@@ -117,7 +112,7 @@ class Replay:
         keeps_arena = self._keeps_arena or sized.arena_bytes <= budget.small_arena
         pool_bytes = sum(round_up(sized.nbytes(slot), 512) for slot in self._pooled)
         workspace.reserve(sized.arena_bytes if keeps_arena else 0, pool_bytes, sized.device)
-        sections = [each and SectionGraphs(each, sized, workspace, budget, self._limit) for each in self._sections]
+        sections = [SectionGraphs(s, sized, workspace, budget, self._limit) if s else None for s in self._sections]
         only = sections[0] if len(sections) == 1 and self._keeps_arena else None
         size = self.sizes[sizes] = _AtSize(sized, sections, only, keeps_arena)
         return size
@@ -136,8 +131,27 @@ class Replay:
             frame.fill(size.only.section.fresh, fresh)
         return frame
 
-    def _run_library_free(self, sized: Executable, args: Sequence[Any]) -> list[Any]:
-        return sized.run_all(sized.new_frame([*args, *self._prepared], self._workspace.arena_of(sized)))
+    def _run_without_graph(
+        self,
+        size: _AtSize,
+        only: SectionGraphs,
+        key: Key,
+        args: Sequence[Any],
+        fresh: list[Any],
+        sizes: tuple[int, ...],
+    ) -> list[Any]:
+        is_new, self.overflowed = only.is_new, only.is_full
+        due = None if is_new else only.due(key, was_staged=False)
+        if due or not self._library_free:
+            self._launch(size, only, frame := self._frame(size, args, fresh), due)
+            results = size.sized.results(frame)
+        else:
+            fresh.clear()  # the other plan's results take their memory
+            sized = self._library_free.at(sizes)
+            results = sized.run_all(sized.new_frame([*args, *self._prepared], self._workspace.arena_of(sized)))
+        if is_new:
+            only.due(key, was_staged=False)  # it is counted while the device works
+        return results
 
     def _launch(self, size: _AtSize, graphs: SectionGraphs, frame: Frame, due: Key | None) -> None:
         """While addresses settle, library results go where a graph would put them, for later graphs' keys to recur."""

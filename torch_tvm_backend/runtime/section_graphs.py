@@ -98,6 +98,11 @@ class SectionGraphs:
     def is_full(self) -> bool:
         return len(self.graphs) >= self._budget.graphs
 
+    @property
+    def is_new(self) -> bool:
+        """If so, its next call cannot be due for a graph."""
+        return not (self._counts or self.graphs or self._budget.at_once)
+
     def replay_staged(self, key: Key, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a staged graph could serve the call, which has no graph of its own."""
         graph = self.graphs and self.graphs.get(self.staging.key(key))
@@ -117,7 +122,9 @@ class SectionGraphs:
             return key if has_room and self._is_due(key, needed) else None
         if len(self.graphs) < self._budget.at_once or self._is_due(key, _USES_TO_RECORD):
             return key
-        staged = self.staging.key(key)
+        staged, nbytes = self.staging.key(key), self.staging.nbytes
+        if nbytes and self._sized.plan.symbols:  # growing later would drop the graphs that other sizes have by then
+            self._workspace.reserve_staging(nbytes, self._sized.device)
         return staged if staged != key and staged not in self.graphs and self._is_due(staged, _USES_TO_RECORD) else None
 
     def _is_due(self, key: Key, needed: int) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from operator import itemgetter
+from typing import Any
 
 import torch
 
@@ -62,8 +63,9 @@ class Staging:
                 layout = self._sized.layout(slot)
                 own[slot] = memory[offset:].view(torch_dtype(layout.dtype)).as_strided(layout.shape, layout.strides)
         self.stand_ins = own
+        tables: list[dict[int, Any]] = [section.places, own, self._sizes]
         self._into, self._out_of = (
-            [[table[slot] for slot in slots if slot in own] for table in (section.places, own, self._sizes)]
+            [[table[slot] for slot in slots if slot in own] for table in tables]
             for slots in (section.copyable, section.written)
         )
         self._opaque = [slot for slot in section.copyable if slot in own and self._sized.plan.slots[slot].opaque]
