@@ -6,7 +6,7 @@ from .gemm import any_template, packed
 from .gemm.cpu import microkernel
 from .gemm.sm80 import ampere, mma, stem
 from .gemm.sm90 import conv3d, deformable, hopper, large, padded, pooling, statistics, tf32x3, weight_gradient
-from .loops import bags, cpu_siblings, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
+from .loops import bags, cpu_loop, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
 from .sorting import cpu_sort, gpu_sort
 from .streaming import family as streaming
@@ -53,7 +53,7 @@ ALL_FAMILIES = (
     *any_template.FAMILIES,
     gpu_rows.FAMILY,
     gpu_sweep.FAMILY,
-    cpu_siblings.FAMILY,
+    cpu_loop.SIBLINGS,
     gpu_bundle.FAMILY,
     family_of_parts(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),

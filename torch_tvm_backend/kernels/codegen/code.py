@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -101,7 +100,7 @@ def _reciprocal(divisor: Tir, low: int, high: int) -> tuple[Tir, Tir]:
     return convert(multiplier, "int32"), convert(shift, "int32")
 
 
-def _size_type(size: Size) -> str:
+def size_type(size: int | Size) -> str:
     return "int32" if highest(abs(size)) < 2**30 else "int64"
 
 
@@ -185,7 +184,7 @@ class Memory:
 
 
 class Code:
-    """One kernel under construction. Its parameters are the buffers of `op`, in order, and then any numbers."""
+    """One kernel under construction. Its parameters are the buffers of `op`, in order, and then its sizes' symbols."""
 
     def __init__(self, op: Step) -> None:
         buffers = buffers_of(op)
@@ -195,7 +194,6 @@ class Code:
             b: (tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64")) for n, b in enumerate(buffers)
         }
         self.symbols = {each: tirx.Var(f"s{each.number}", "int64") for each in symbols_of(op)}
-        self.numbers: list[Tir] = list(self.symbols.values())
         self.sizes: dict[Size, Tir] = {}  # the host works them out from the symbols
         self.reciprocals: dict[Size, tuple[Tir, Tir]] = {}  # and a multiplier and a shift for each divisor
         self._in_host_code = False
@@ -214,15 +212,15 @@ class Code:
         if self._in_host_code:
             return self.on_host(size)
         if size not in self.sizes:
-            self.sizes[size] = self.variable("size", _size_type(size))
+            self.sizes[size] = self.variable("size", size_type(size))
         return self.sizes[size]
 
     def on_host(self, size: Size) -> Tir:
-        return convert(evaluate(size, self.symbols, _HOST_OPERATIONS), _size_type(size))
+        return convert(evaluate(size, self.symbols, _HOST_OPERATIONS), size_type(size))
 
     def divide(self, value: Tir, size: Size) -> Tir:
         """By a multiplication and a shift, as a compiler does it for a constant."""
-        if self._in_host_code or {type_of(value), _size_type(size)} != {"int32"}:
+        if self._in_host_code or {type_of(value), size_type(size)} != {"int32"}:
             return tirx.truncdiv(value, size)
         if size not in self.reciprocals:
             self.reciprocals[size] = self.variable("multiplier", "int32"), self.variable("shift", "int32")
@@ -237,11 +235,6 @@ class Code:
         for size, variables in self.reciprocals.items():
             statements += map(tirx.Bind, variables, _reciprocal(self.on_host(size), lowest(size), highest(size)))
         return statements
-
-    def parameter(self, dtype: str) -> Tir:
-        """A number that the caller passes."""
-        self.numbers.append(self.variable("given", dtype))
-        return self.numbers[-1]
 
     def let(self, value: Tir, name: str = "v") -> Tir:
         if isinstance(value, int | Size | tirx.Var):
@@ -348,7 +341,7 @@ class Code:
     @contextmanager
     def strided(self, count: int, first: Tir, stride: int) -> Iterator[Tir]:
         """first, first + stride, ... below `count`: one thread's share, where `stride` threads deal them out."""
-        with self.loop(ceil_div(count, stride)) as turn:
+        with self.loop(ceil_div(count, stride), dtype=size_type(count)) as turn:
             number = self.let(turn * stride + first)
             with self.when(number < count):
                 yield number
@@ -397,7 +390,6 @@ class GpuCode(Code):
         self.warp, self.lane = div(self.thread, 32), mod(self.thread, 32)
         self.cluster_rank = self.let(mod(self.block, cluster), "rank")
         self.tensor_maps: list[Any] = []  # of cuda/tma.py; each is a further parameter
-        self.host_values: list[tuple[Tir, Tir]] = []
         self.shared_bytes = 0
         pool = tirx.decl_buffer((0,), "uint8", "shared", scope="shared.dyn", data_alignment=1024, layout=None)
         self.declarations.append(tirx.AllocBuffer(pool))
@@ -406,16 +398,13 @@ class GpuCode(Code):
     def hold(self, value: Tir) -> Tir:
         return self.let(value)  # no analyzer sees device code
 
-    def from_host(self, value: Tir) -> Tir:
-        """An expression of the addresses and the numbers, worked out once before the launch."""
-        variable = self.variable("host", value.ty)
-        self.host_values.append((variable, value))
-        return variable
+    def size_parameters(self) -> list[Tir]:
+        """The device function's last parameters, which the host works out."""
+        return [*self.sizes.values(), *(variable for pair in self.reciprocals.values() for variable in pair)]
 
-    def number_arguments(self) -> list[tuple[Tir, Tir]]:
-        """The device function's last parameters, each with what the host passes for it."""
-        own = [*self.numbers[len(self.symbols) :], *self.sizes.values(), *itertools.chain(*self.reciprocals.values())]
-        return [(each, each) for each in own] + self.host_values
+    def shuffle_xor(self, value: Tir, distance: int) -> Tir:
+        """The value in the lane whose number differs from this one's by these bits."""
+        return self.let(extern(type_of(value), "shuffle_xor", value, distance))
 
     def reserve_shared(self, size: int, alignment: int = 16) -> int:
         """The byte offset of a new region of shared memory."""

@@ -66,20 +66,18 @@ def device_function(code: GpuCode, name: str, target: Target) -> Any:
     if code.min_blocks:
         attributes["tirx.launch_bounds_min_blocks_per_sm"] = code.min_blocks
     parameters = [memory.data for memory in code.memory.values()] + [each.handle for each in code.tensor_maps]
-    parameters += [variable for variable, _ in code.number_arguments()]
-    return tirx.PrimFunc(parameters, body).with_attr(attributes)
+    return tirx.PrimFunc(parameters + code.size_parameters(), body).with_attr(attributes)
 
 
 def host_function(code: Code, name: str, target: Target) -> Any:
-    parameters = [variable for pair in code.addresses.values() for variable in pair] + code.numbers
+    parameters = [variable for pair in code.addresses.values() for variable in pair] + list(code.symbols.values())
     addresses = {buffer: base + offset for buffer, (base, offset) in code.addresses.items()}
     body = code.start_host_code()
     if isinstance(code, GpuCode):
         body += [statement for each in code.tensor_maps for statement in each.encode()]
         arguments = [*map(as_pointer, addresses.values()), *(each.handle for each in code.tensor_maps)]
-        arguments += [value for _, value in code.number_arguments()]
         sizes = [size for size in _launch_parameters(code, target).values() if size is not None]
-        body.append(tirx.Evaluate(tirx.call_packed(name, *arguments, *sizes)))
+        body.append(tirx.Evaluate(tirx.call_packed(name, *arguments, *code.size_parameters(), *sizes)))
     else:
         body += [tirx.Bind(memory.data, as_pointer(addresses[buffer])) for buffer, memory in code.memory.items()]
         body.append(code.body())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from tvm import tirx
@@ -12,29 +11,11 @@ from ...ir import expr as E
 from ...ir.dtypes import FP8_TYPES
 from ...ir.expr import Expr
 from ...ir.size import Size, gcd, hint
-from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, HALF_TYPES, View
-from .code import Tir, convert, div, every, extern, lane, pack, type_of, vector_type, within
+from .code import GpuCode, Tir, convert, div, every, extern, lane, pack, type_of, vector_type, within
 from .emitter import Emitter, Tile, always_within, constant, dot, storage_type
 
 _FUNCTIONS = {"max": "max_or_nan", "min": "min_or_nan", "abs": "fabsf", "fast_exp": "__expf", "fast_div": "__fdividef"}
-
-
-def with_fast_logistics(loop: Loop) -> Loop:
-    """Sigmoid and SiLU on the special-function unit, where 16-bit storage hides the last bits that this costs."""
-
-    def rule(node: Expr) -> Expr:
-        below = node.args[-1] if node.op == "div" else node
-        if (
-            below is node
-            or below.op != "add"
-            or below.args[0].op != "exp"
-            or below.args[1] is not E.const(1, "float32")
-        ):
-            return node
-        return E.apply("fast_div", node.args[0], E.apply("fast_exp", *below.args[0].args) + 1)
-
-    return replace(loop, value=E.rewrite(loop.value, rule)) if loop.out.dtype == "float16" else loop
 
 
 def access_type(view: View, width: int) -> str:
@@ -65,6 +46,8 @@ class GpuEmitter(Emitter):
 
     A float that is stored as an 8-bit integer is rounded to the nearest and saturates, which is one instruction.
     """
+
+    code: GpuCode
 
     def overflow_free_type(self, dtype: str) -> str:
         return "uint64" if dtype == "int64" else "uint32"
@@ -101,9 +84,7 @@ class GpuEmitter(Emitter):
     def warp_reduce(self, reduction: Expr, value: Tir, lanes: int) -> Tir:
         """Over each run of so many lanes, or the whole warp, by a butterfly. All of them get the result."""
         for distance in (n for n in (1, 2, 4, 8, 16) if n < lanes):
-            value = self.combine(
-                reduction, value, self.code.let(extern(reduction.dtype, "shuffle_xor", value, distance))
-            )
+            value = self.combine(reduction, value, self.code.shuffle_xor(value, distance))
         return value
 
     def unpack(self, raw: Tir, view: View, width: int, number: int) -> Tir:
@@ -221,9 +202,8 @@ class GpuEmitter(Emitter):
         points = [(offset, value) for offset, value in zip(offsets, values, strict=True) if value is not None]
         if add:
             for offset, value in points:
-                self.code.call(
-                    f"atomic_add_{view.dtype}", memory.address(storage_type(view.dtype), base + offset), value
-                )
+                address = memory.address(storage_type(view.dtype), base + offset)
+                self.code.call(f"atomic_add_{view.dtype}", address, value)
             return
         pending = dict(points)
         footprint = set(pending)

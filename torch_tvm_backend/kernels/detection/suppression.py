@@ -94,7 +94,7 @@ def generate_selection(step: Selection, config: Config, target: Target) -> GpuCo
             word = code.let(stride * 32 + lane)
             code.store(hit, 0, hit[0] | bits(box, word) & code.shared.load("int32", kept + word))
         for distance in (16, 8, 4, 2, 1):
-            code.store(hit, 0, hit[0] | extern("int32", "shuffle_xor", hit[0], distance))
+            code.store(hit, 0, hit[0] | code.shuffle_xor(hit[0], distance))
         with code.when(equal(lane, 0)):  # a box that is already dropped overlaps all, itself too, and so cannot stay
             code.shared.store("int32", overlapping + warp, select(equal(hit[0], 0), among_these, -1))
         code.call("sync_block")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tvm import tirx
@@ -16,11 +16,14 @@ from ...ir.size import Size, gcd, highest, hint, largest, lowest
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div, put
+from ...ops.group import pattern_of
+from ...ops.group.siblings import Siblings, reductions
 from ..codegen.code import Code, Tir, convert, lane, minimum, vector_type
 from ..codegen.cpu_emitter import CpuEmitter
 from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import Tile, identity, lanes_of, widen
 from ..family import Config, Family, largest_divisor
+from . import Loops, stores_rows
 
 PARALLEL_WORK = 100_000  # expression nodes; less is done before other threads would wake
 _RUN = 256  # vectors that one task handles along the vector axis
@@ -61,9 +64,9 @@ def configs(step: Step, target: Target) -> list[Config]:
 class Nest:
     """Where an axis is no multiple of the lanes, its last vector overlaps the one before."""
 
-    def __init__(self, loop: Loop, config: Config, op: Step | None = None) -> None:
-        """`op` is the whole step, where the loop is only a part of it."""
-        self.code, self.loop = Code(op or loop), loop
+    def __init__(self, op: Loop | Loops, config: Config) -> None:
+        loop = op.inner_loops()[0]
+        self.code, self.loop = Code(op), loop
         self.axis, self.lanes = config["axis"], config["lanes"]
         self.emitter = CpuEmitter(self.code)
         self.shape = (1,) * loop.out.rank
@@ -131,8 +134,8 @@ class Nest:
         long_sum = node.op == "sum" and node.dtype == "float32" and highest(terms) > _FLOAT32_TERMS
         held = vector_type("float64" if long_sum else "uint8" if node.dtype == "bool" else node.dtype, lanes)
         combiner = Expr(node.op, "uint8") if node.dtype == "bool" else node
-        nothing, running = widen(identity(node), lanes), code.registers(held, 1)
-        code.store(running, 0, convert(nothing, held))
+        nothing = widen(identity(node), lanes)
+        running = code.filled(1, convert(nothing, held), held)
         with self.sweep(row) as (tile, repeated):
             value = widen(self.emitter.values(node.args[0], tile)[0], lanes)
             if not isinstance(repeated, int):
@@ -156,36 +159,55 @@ def is_worth_threads(loop: Loop, values: list[Expr]) -> bool:
     return peak(loop.out.numel * len(E.walk(values))) >= PARALLEL_WORK
 
 
-def generate(loop: Loop, config: Config, target: Target) -> Code:
-    value, nest = expand_math(loop.value), Nest(loop, config)
-    parallel = is_worth_threads(loop, [value]) and not _indexed_axes(loop)
+def generate(op: Loop | Loops, config: Config, target: Target) -> Code:
+    nest, values = Nest(op, config), [expand_math(loop.value) for loop in op.inner_loops()]
+    parallel = is_worth_threads(nest.loop, values) and not _indexed_axes(nest.loop)
+
+    def evaluate(tile: Tile) -> None:
+        """At each point all the loops load before any stores."""
+        for loop, results in zip(op.inner_loops(), [nest.emitter.values(v, tile) for v in values], strict=True):
+            nest.emitter.store(loop.out, tile, results)
+
     for _ in nest.widths():
         with nest.rows(parallel=parallel) as row:
-            for node in E.walk(value):
-                if node.op in E.REDUCTIONS:
-                    nest.reduce(node, row)
-            if any(loop.out.strides[d] for d in loop.reduced):
+            for node in reductions(values):
+                nest.reduce(node, row)
+            if stores_rows(nest.loop):
                 with nest.sweep(row) as (tile, _):
-                    nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))
+                    evaluate(tile)
             else:
                 lanes = nest.lanes if nest.axis < nest.kept else 1
-                tile = Tile(row + [0] * len(loop.reduced), nest.shape, nest.results, nest.axis, lanes)
-                nest.emitter.store(loop.out, tile, nest.emitter.values(value, tile))
+                evaluate(Tile(row + [0] * len(nest.loop.reduced), nest.shape, nest.results, nest.axis, lanes))
     return nest.code
 
 
-def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
-    loop, axis = domain.simplify(loop), config["axis"]
-    rest = loop.shape[axis] % config["lanes"]
-    if not rest or axis in loop.reduced or loop.out.buffer not in loop.reads():
-        return [Launch("cpu_loop", generate, loop, config)]
-    # In place, a last vector that overlaps the one before would change those elements twice.
-    vectors = domain.narrow(loop, axis, 0, loop.shape[axis] - rest)
-    remainder = domain.narrow(loop, axis, vectors.shape[axis], rest)
+def _without_overlap(name: str, loops: Sequence[Loop], config: Config) -> list[Step]:
+    """Whole vectors, then the rest one by one. In place, overlapping vectors would change some elements twice."""
+    axis = config["axis"]
+    whole = loops[0].shape[axis] - (rest := loops[0].shape[axis] % config["lanes"])
     return [
-        Launch("cpu_loop", generate, vectors, config),
-        Launch("cpu_loop", generate, remainder, config | {"lanes": 1}),
+        Launch(name, generate, Loops(tuple(domain.narrow(loop, axis, start, length) for loop in loops)), how)
+        for start, length, how in ((0, whole, config), (whole, rest, config | {"lanes": 1}))
+        if length
     ]
 
 
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
+    if siblings := pattern_of(step, Siblings):
+        return _without_overlap("cpu_siblings", siblings.loops, config)
+    loop, axis = domain.simplify(step.inner_loops()[0]), config["axis"]
+    if loop.shape[axis] % config["lanes"] and axis not in loop.reduced and loop.out.buffer in loop.reads():
+        return _without_overlap("cpu_loop", [loop], config)
+    return [Launch("cpu_loop", generate, loop, config)]
+
+
+def _sibling_configs(step: Step, target: Target) -> list[Config]:
+    """For element-wise loops that share one pass, such as an optimizer's update of a weight and its moments."""
+    siblings = pattern_of(step, Siblings)
+    if target.is_gpu or not siblings or any(loop.reduced for loop in siblings.loops):
+        return []
+    return [{"axis": 1, "lanes": target.vector_bytes // 4, "rows": 1}]
+
+
 FAMILY = Family("cpu_loop", configs, expand, quick=1, any_size=True)
+SIBLINGS = Family("cpu_siblings", _sibling_configs, expand, quick=1, any_size=True)

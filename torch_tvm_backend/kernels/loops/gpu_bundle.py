@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.size import highest, hint
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
-from ...ir.view import ceil_div, put
+from ...ir.view import Shape, ceil_div
 from ...ops.group import Group, pattern_of
 from ...ops.group.bundle import Bundle, chains_of
 from ...ops.group.siblings import reductions
-from ..codegen.code import GpuCode, Tir, div, equal, every, mod, select
+from ..codegen.code import GpuCode, Tir, div, equal, every, mod, select, size_type
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, power_of_two_above
+from . import row_length, stores_rows
 from .gpu_loop import vector_width
 
 _THREADS = 512
@@ -28,47 +30,44 @@ def _ample(count: int) -> int:
     return min(highest(count), 2 * hint(count))
 
 
-def _width(loop: Loop, threads: int) -> int:
+def _tile_shape(loop: Loop, points: int, threads: int, vectorized: bool) -> Shape:
     """Vectors only where there are too few threads without them, since latency is all that counts here."""
-    points = _ample(loop.shape[-1] if loop.reduced else loop.out.numel)
-    return min(vector_width(loop, loop.out.rank - 1), power_of_two_above(ceil_div(points, threads)))
+    widest = vector_width(loop, loop.out.rank - 1) if vectorized else 1
+    return (*(1,) * (loop.out.rank - 1), min(widest, power_of_two_above(ceil_div(_ample(points), threads))))
 
 
-def _points(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
-    emitter, width = GpuEmitter(code), _width(loop, threads)
-    shape, count = put((1,) * loop.out.rank, loop.out.rank - 1, width), loop.out.numel // width
-    with code.strided(count, thread, threads) as number:
-        emitter.evaluate(loop, Tile(code.unravel(number * width, loop.shape), shape))
-
-
-def _rows(code: GpuCode, loop: Loop, thread: Tir, threads: int) -> None:
-    """A team of up to a warp for each row."""
-    emitter, length, rows = GpuEmitter(code), loop.shape[-1], math.prod(loop.shape[:-1])
-    team = min(32, max(4, threads // power_of_two_above(_ample(rows))))
-    width = _width(loop, team)
-    shape, member = put((1,) * loop.out.rank, loop.out.rank - 1, width), code.let(mod(thread, team))
-    with code.loop(ceil_div(rows * team, threads)) as iteration:
+def run_loop(code: GpuCode, loop: Loop, thread: Tir, threads: int, *, vectorized: bool = True) -> None:
+    """A simplified loop, on any whole number of warps. A reduction has a team of up to a warp for each row."""
+    emitter, kept, length = GpuEmitter(code), loop.out.rank - len(loop.reduced), row_length(loop)
+    rows = math.prod(loop.shape[:kept])
+    if not loop.reduced:
+        shape = _tile_shape(loop, rows, threads, vectorized)
+        with code.strided(rows // shape[-1], thread, threads) as number:
+            emitter.evaluate(loop, Tile(code.unravel(number * shape[-1], loop.shape), shape))
+        return
+    team, counter = min(32, max(4, threads // power_of_two_above(_ample(rows)))), size_type(loop.out.numel)
+    shape, member = _tile_shape(loop, length, team, vectorized), code.let(mod(thread, team))
+    width, results = shape[-1], dict[E.Expr, list[Tir]]()
+    with code.loop(ceil_div(rows * team, threads), dtype=counter) as iteration:
         row = code.let(iteration * (threads // team) + div(thread, team))
-        position = code.unravel(select(row < rows, row, 0), loop.shape[:-1])
-        results: dict[E.Expr, list[Tir]] = {}
+        position = code.unravel(select(row < rows, row, 0), loop.shape[:kept])
 
-        def tile_at(number: Tir) -> tuple[Tile, Tir]:
-            at = code.let((number * team + member) * width)
-            return Tile([*position, code.let(select(at < length, at, 0))], shape, results), at < length
+        def sweep(rounds: int) -> Iterator[tuple[Tile, Tir]]:
+            with code.loop(rounds, dtype=counter) as number:
+                at = code.let((number * team + member) * width)
+                inner = code.unravel(select(at < length, at, 0), loop.shape[kept:])
+                yield Tile([*position, *inner], shape, results), at < length
 
         rounds = ceil_div(length, team * width)
         for node in reductions([loop.value]):
             partial = code.filled(1, identity(node), node.dtype)
-            with code.loop(rounds) as number:
-                tile, valid = tile_at(number)
+            for tile, valid in sweep(rounds):
                 for value in emitter.values(node.args[0], tile):
                     term = code.let(select(valid, value, identity(node)))
                     code.store(partial, 0, emitter.combine(node, partial[0], term))
             results[node] = [emitter.warp_reduce(node, code.let(partial[0]), team)] * width
-        whole = bool(loop.out.strides[-1])
-        with code.loop(rounds if whole else 1) as number:
-            tile, valid = tile_at(number)
-            with code.when(every(row < rows, valid if whole else equal(member, 0))):
+        for tile, valid in sweep(rounds if stores_rows(loop) else 1):
+            with code.when(every(row < rows, valid if stores_rows(loop) else equal(member, 0))):
                 emitter.evaluate(loop, tile)
 
 
@@ -92,7 +91,7 @@ def generate(bundle: Group, config: Config, target: Target) -> GpuCode:
                 if number:
                     code.call("sync_block")
                 for loop in stage:
-                    (_rows if loop.reduced else _points)(code, loop, thread, (stop - start) * _THREADS)
+                    run_loop(code, loop, thread, (stop - start) * _THREADS)
     return code
 
 

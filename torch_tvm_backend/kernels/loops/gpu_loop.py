@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
@@ -13,7 +14,7 @@ from ...ir.target import Target
 from ...ir.view import ALIGNMENT, Shape, View, ceil_div, put
 from ..codegen.code import GpuCode, Tir, convert
 from ..codegen.emitter import Tile
-from ..codegen.gpu_emitter import GpuEmitter, with_fast_logistics
+from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import with_fast_bytes
 from ..family import Config, Family, distinct, largest_divisor
 
@@ -66,9 +67,8 @@ def _transposing(loop: Loop, source_axis: int) -> list[Config]:
         return [config(vector, length, last), config(sector, 1, source_axis)]
     along, store = min(vector_width(loop, source_axis), 4), gcd(sector, ALIGNMENT // loop.out.itemsize)
     filters = [config(9, along, source_axis), config(9, 1, source_axis)]  # a thread writes whole 3x3 filters
-    whole_sectors = config(
-        1, _tile_length(length, 8) if isinstance(length, Size) else gcd(length, 8), last
-    )  # for rows that allow no vector stores
+    scalars = _tile_length(length, 8) if isinstance(length, Size) else gcd(length, 8)
+    whole_sectors = config(1, scalars, last)  # for rows that allow no vector stores
     return [
         *([whole_sectors] if store == 1 and hint(loop.shape[last]) > 9 else ()),
         *(filters if loop.shape[last] == 9 else ()),
@@ -116,6 +116,18 @@ def configs(step: Step, target: Target) -> list[Config]:
     return distinct(offered) or [{"tile": [1] * rank, "lane_axis": rank - 1}]
 
 
+def _with_fast_sigmoids(loop: Loop) -> Loop:
+    """Sigmoid and SiLU on the special-function unit, where 16-bit storage hides the last bits that this costs."""
+
+    def rule(node: E.Expr) -> E.Expr:
+        power = node.args[1].args[0] if node.op == "div" and node.args[1].op == "add" else None
+        if power is None or power.op != "exp" or node.args[1].args[1] is not E.const(1, "float32"):
+            return node
+        return E.apply("fast_div", node.args[0], E.apply("fast_exp", *power.args) + 1)
+
+    return replace(loop, value=E.rewrite(loop.value, rule)) if loop.out.dtype == "float16" else loop
+
+
 def _tiles(code: GpuCode, sizes: Shape, coordinates: Sequence[Tir], shape: Shape) -> Iterator[Tile]:
     """Along each axis the whole tiles come first, and then each point that they leave over. Each kind has a branch."""
     if not shape:
@@ -146,7 +158,7 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
         coordinates[last] = coordinates[last] * abreast + beside
         with code.when(tiles[last] % abreast == 0 or coordinates[last] < tiles[last]):
             for tile in _tiles(code, loop.shape, coordinates, shape):
-                emitter.evaluate(with_fast_bytes(with_fast_logistics(loop)), tile)
+                emitter.evaluate(with_fast_bytes(_with_fast_sigmoids(loop)), tile)
     return code
 
 

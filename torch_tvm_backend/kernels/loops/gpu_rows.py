@@ -8,24 +8,16 @@ from ...ir.target import Target
 from ...ir.view import ceil_div
 from ...ops.group import pattern_of
 from ...ops.group.rows import RowWise
-from ..codegen.code import GpuCode, equal, every
-from ..codegen.gpu_emitter import GpuEmitter
+from ..codegen.code import GpuCode
 from ..cuda.fast_math import quantizing
 from ..family import Config, Family, distinct, power_of_two_above
 from . import Loops
 from .gpu_loop import vector_width
-from .gpu_reduce import Team, reduction_levels
-
-_SMALLEST_BLOCK = 128
-
-
-def _as_rows(step: Step) -> Loops | None:
-    return Loops(pattern.loops) if (pattern := pattern_of(step, RowWise)) else None
+from .teams import RowTeam
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    rows = _as_rows(step) if target.is_gpu else None
-    if rows is None:
+    if not target.is_gpu or not (rows := pattern_of(step, RowWise)):
         return []
     first = rows.loops[0]
     width = vector_width(first, first.out.rank - 1)
@@ -35,34 +27,20 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def generate(rows: Loops, config: Config, target: Target) -> GpuCode:
-    first, size = rows.loops[0], config["team"]
-    threads = max(_SMALLEST_BLOCK, size)
-    code = GpuCode(rows, ceil_div(first.out.numel // first.shape[-1], threads // size), threads)
-    emitter, team = GpuEmitter(code), Team(code, first, first.out.rank - 1, config["width"], size)
-    code.grid_dependency_sync()
+    team = RowTeam(rows, rows.loops[0].out.rank - 1, config)
+    team.code.grid_dependency_sync()
     for _ in team.bands():
-        _evaluate(rows, team, emitter)
-    return code
-
-
-def _evaluate(rows: Loops, team: Team, emitter: GpuEmitter) -> None:
-    code, values = team.code, [loop.value for loop in rows.loops]
-    for nodes in reduction_levels(values):
-        team.reduce(emitter, nodes)
-    for loop, value in zip(rows.loops, values, strict=True):
-        if loop.out.strides[-1]:
-            for tile, valid in team.sweep():
-                results = emitter.values(value, tile)
-                with code.when(every(team.active, valid)):
-                    emitter.store(loop.out, tile, results)
-        else:
-            with code.when(every(team.active, team.size == 1 or equal(team.member, 0))):
-                tile = team.tile([0])
-                emitter.store(loop.out, tile, emitter.values(value, tile))
+        team.reduce([loop.value for loop in rows.loops])
+        for loop in rows.loops:
+            for tile, wanted in team.outputs(loop):
+                results = team.emitter.values(loop.value, tile)  # outside the branch, where the next loop can use them
+                with team.code.when(wanted):
+                    team.emitter.store(loop.out, tile, results)
+    return team.code
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:
-    rows = _as_rows(step)
+    rows = pattern_of(step, RowWise)
     assert rows is not None
     # Every result takes the cheaper arithmetic, or the row would be worked out twice.
     return [Launch("rows", generate, Loops(tuple(map(quantizing, rows.loops))), config)]

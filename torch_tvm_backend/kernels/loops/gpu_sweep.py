@@ -19,12 +19,11 @@ from ...ir.target import Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
 from ...ops.group import pattern_of
 from ...ops.group.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums, reductions
-from ..codegen.code import GpuCode, Tir, convert, div, equal, every, extern, mod, select
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, mod, select
 from ..codegen.emitter import Tile, identity
-from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, power_of_two_above
-from . import Loops, gpu_rows
-from .gpu_reduce import reduction_levels
+from . import Loops, gpu_rows, stores_rows
+from .teams import Team, reduction_levels
 
 _THREADS, _WARP = 256, 32
 _MAX_HELD = 32  # elements of a row in one thread
@@ -95,22 +94,18 @@ def configs(step: Step, target: Target) -> list[Config]:
     return distinct((_whole_rows if reductions(sweep.point_values) else _pieces_of_rows)(sweep, target))
 
 
-class _Block:
+class _Kernel(Team):
     def __init__(self, sweep: Sweep, config: Config) -> None:
-        self.sweep, self.width, self.team = sweep, config["width"], config["team"]
-        self.at_once = config["rows"]
-        self.parts = config["parts"] if sweep.sums else ceil_div(sweep.rows * self.team, _THREADS)
-        vectors, threads = sweep.shape[1] // self.width, max(_THREADS, self.team)
-        self.rounds = ceil_div(highest(vectors), self.team) if reductions(sweep.point_values) else 1
-        self.teams, self.span = threads // self.team, self.rounds * self.team * self.width
-        self.iterations = ceil_div(sweep.rows, self.parts * self.teams * self.at_once) if sweep.sums else 1
+        self.sweep, self.width, self.at_once, size = sweep, config["width"], config["rows"], config["team"]
+        self.parts = config["parts"] if sweep.sums else ceil_div(sweep.rows * size, _THREADS)
+        self.rounds = ceil_div(highest(sweep.shape[1] // self.width), size) if reductions(sweep.point_values) else 1
+        self.span = self.rounds * size * self.width
         pieces = ceil_div(sweep.shape[1], self.span)
-        code = self.code = GpuCode(sweep, self.parts * pieces, threads)
-        self.emitter = GpuEmitter(code)
+        super().__init__(code := GpuCode(sweep, self.parts * pieces, max(_THREADS, size)), size)
+        self.iterations = ceil_div(sweep.rows, self.parts * self.teams * self.at_once) if sweep.sums else 1
         self.part, piece = code.unravel(convert(code.block, code.index_type), (self.parts, pieces))
         self.first_column = code.let(piece * self.span)
-        self.member, self.slot = code.let(mod(code.thread, self.team)), code.let(div(code.thread, self.team))
-        self.columns = [self._column((n * self.team + self.member) * self.width) for n in range(self.rounds)]
+        self.columns = [self._column((n * self.size + self.member) * self.width) for n in range(self.rounds)]
         self.totals = {node: code.filled(self.rounds * self.width) for node in sweep.sums}
 
     def _column(self, within_span: Tir) -> tuple[Tir, Tir]:
@@ -119,21 +114,6 @@ class _Block:
         column = code.let(convert(self.first_column, code.index_type) + convert(within_span, code.index_type))
         valid = columns % self.span == 0 or code.let(column < columns)
         return code.let(select(valid, column, 0)), valid
-
-    def _across_team(self, node: Expr, value: Tir) -> Tir:
-        code, combine, value = self.code, self.emitter.combine, self.emitter.warp_reduce(node, value, self.team)
-        if self.team <= _WARP:
-            return value
-        stored, warps = "float32" if node.dtype == "float32" else "int64", self.team // _WARP
-        start = code.reserve_shared(code.threads // _WARP * 8) // (4 if stored == "float32" else 8)
-        with code.when(equal(mod(code.thread, _WARP), 0)):
-            code.shared.store(stored, start + div(code.thread, _WARP), convert(value, stored))
-        code.call("sync_block")
-        value = identity(node)
-        for warp in range(warps):
-            share = code.shared.load(stored, start + self.slot * warps + warp)
-            value = combine(node, value, code.let(convert(share, node.dtype)))
-        return value
 
     def take_rows(self, iteration: Tir) -> None:
         code, emitter, rows = self.code, self.emitter, self.sweep.rows
@@ -153,8 +133,8 @@ class _Block:
                 for tile, valid in tiles:
                     for term in emitter.values(node.args[0], tile):
                         total = emitter.combine(node, total, code.let(select(valid, term, identity(node))))
-                given[node] = [self._across_team(node, total)] * self.width
-        if given and self.team > _WARP:
+                given[node] = self.all_reduce(node, [total]) * self.width
+        if given and self.size > _WARP:
             code.call("sync_block")  # the next row's results go to the same shared memory
         for number, (tile, valid) in enumerate(tiles):
             self._finish_tile(number, tile, every(active, valid))
@@ -166,7 +146,7 @@ class _Block:
         terms = {node: emitter.values(node.args[0], tile) for node in self.totals}
         with code.when(valid):
             for loop, values in zip(loops, results, strict=True):
-                if loop.out.strides[1] or not loop.reduced:
+                if stores_rows(loop) or not loop.reduced:
                     emitter.store(loop.out, tile, values)
                 elif number == 0:
                     with code.when(equal(self.member, 0)):
@@ -179,21 +159,19 @@ class _Block:
 
     def store_sums(self) -> None:
         """The teams' sums meet in shared memory, one kind of sum at a time."""
-        code, span, sharing = self.code, self.span, max(1, _WARP // self.team)
+        code, span, sharing = self.code, self.span, max(1, _WARP // self.size)
         layers = self.teams // sharing
         start, passes = code.reserve_shared(layers * span * 4) // 4, range(ceil_div(span, code.threads))
         places = [code.let(n * code.threads + code.thread) for n in passes]
         combined: list[dict[Expr, list[Tir]]] = [{} for _ in passes]
         for node, registers in self.totals.items():
             values = [code.let(registers[n]) for n in range(self.rounds * self.width)]
-            for distance in (n for n in (1, 2, 4, 8, 16) if n >= self.team):
-                values = [
-                    code.let(value + code.let(extern("float32", "shuffle_xor", value, distance))) for value in values
-                ]
+            for distance in (n for n in (1, 2, 4, 8, 16) if n >= self.size):
+                values = [code.let(value + code.shuffle_xor(value, distance)) for value in values]
             code.call("sync_block")
             with code.when(sharing == 1 or equal(mod(self.slot, sharing), 0)):
                 for n, value in enumerate(values):
-                    column = (n // self.width * self.team + self.member) * self.width + n % self.width
+                    column = (n // self.width * self.size + self.member) * self.width + n % self.width
                     code.shared.store("float32", start + div(self.slot, sharing) * span + column, value)
             code.call("sync_block")
             for place, given in zip(places, combined, strict=True):
@@ -209,13 +187,13 @@ class _Block:
 
 
 def generate(sweep: Sweep, config: Config, target: Target) -> GpuCode:
-    block = _Block(sweep, config)
-    block.code.grid_dependency_sync()
-    with block.code.loop(block.iterations) as iteration:
-        block.take_rows(iteration)
+    kernel = _Kernel(sweep, config)
+    kernel.code.grid_dependency_sync()
+    with kernel.code.loop(kernel.iterations) as iteration:
+        kernel.take_rows(iteration)
     if sweep.sums:
-        block.store_sums()
-    return block.code
+        kernel.store_sums()
+    return kernel.code
 
 
 def second_stage(loops: Sequence[Loop], partials: dict[Expr, View]) -> Launch:

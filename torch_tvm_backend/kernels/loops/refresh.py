@@ -6,23 +6,19 @@ Hopper. So one block looks after each group of weights. Its repair is rare, and 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...ir import expr as E
 from ...ir.canonical import buffers_of
-from ...ir.steps import Loop
 from ...ir.target import Target
-from ...ir.view import Buffer, ceil_div
-from ...ops.group.siblings import reductions
+from ...ir.view import Buffer
 from ...ops.refresh import ROW, Refresh
 from ..codegen.code import GpuCode, Memory, Tir, convert, equal, pointer, select
-from ..codegen.emitter import Tile, identity, storage_type
-from ..codegen.gpu_emitter import GpuEmitter
+from ..codegen.emitter import storage_type
 from ..family import Config
+from .gpu_bundle import run_loop
 
 
 class _Code(GpuCode):
@@ -43,31 +39,6 @@ class _Code(GpuCode):
         self.memory = parameters
 
 
-def _run_loop(code: _Code, loop: Loop) -> None:
-    """The loop is simplified. Each thread takes whole rows of a reduction."""
-    emitter, kept = GpuEmitter(code), loop.out.rank - len(loop.reduced)
-    rows, single = math.prod(loop.shape[:kept]), (1,) * loop.out.rank
-    results: dict[E.Expr, list[Tir]] = {}
-
-    @contextmanager
-    def sweep(row: list[Tir], shape: tuple[int, ...]) -> Iterator[Tile]:
-        with code.loop(math.prod(shape), dtype="int64") as point:
-            yield Tile(row + code.unravel(point, shape), single, dict(results))
-
-    with code.loop(ceil_div(rows, ROW), dtype="int64") as iteration:
-        number = code.let(convert(iteration, "int64") * ROW + convert(code.thread, "int64"))
-        with code.when(number < rows):
-            row = code.unravel(number, loop.shape[:kept])
-            for node in reductions([loop.value]):
-                total = code.filled(1, identity(node), node.dtype)
-                with sweep(row, loop.shape[kept:]) as tile:
-                    code.store(total, 0, emitter.combine(node, total[0], emitter.values(node.args[0], tile)[0]))
-                results[node] = [code.let(total[0])]
-            stored = tuple(n if loop.out.strides[d] else 1 for d, n in enumerate(loop.shape))[kept:]
-            with sweep(row, stored) as tile:
-                emitter.evaluate(loop, tile)
-
-
 def _redo_jobs(code: _Code, op: Refresh, table: Memory) -> None:
     form = op.form
     first, end = (code.let(convert(table.load("int64", form.starts + code.block + n), "int32")) for n in range(2))
@@ -77,7 +48,7 @@ def _redo_jobs(code: _Code, op: Refresh, table: Memory) -> None:
         for number, loop in enumerate(op.recipes.loops):
             addresses = {buffer: table.load("int64", start + n) for n, buffer in enumerate(buffers_of(loop), 1)}
             with code.when(equal(recipe, number)), code.placing(addresses):
-                _run_loop(code, loop)
+                run_loop(code, loop, code.thread, ROW, vectorized=False)
         code.call("sync_block")
 
 

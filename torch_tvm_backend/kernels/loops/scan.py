@@ -2,72 +2,41 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.expr import Expr
 from ...ir.size import highest, hint, lowest
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import allocate, ceil_div
 from ...ops.loop.stages import parts_and_rest
 from ...ops.scan import Scan, prefix_sum_in
-from ..codegen.code import Code, GpuCode, Tir, convert, div, equal, every, extern, mod, select, vector_type
+from ..codegen.code import Code, GpuCode, convert, every, select, vector_type
 from ..codegen.cpu_math import expand_math
 from ..codegen.emitter import identity, widen
-from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, power_of_two_above
 from .cpu_loop import Nest, is_worth_threads, lanes_within
 from .gpu_loop import vector_width
-from .gpu_reduce import Team
+from .teams import RowTeam
 
-_BLOCK = 128  # threads, at least
 _PART_ROUNDS = {True: 2, False: 32}  # loads of a thread in one part, by whether rows are contiguous
 _MAX_PARTS = 1024  # each adds up all those before it
 _PART_TEAM = 256
 
 
-def _across_team(team: Team, emitter: GpuEmitter, adding: Expr, total: Tir) -> tuple[Tir, Tir]:
-    """From each thread's total: the sum of those before it, and of all. In a warp this is a butterfly."""
-    code, dtype, before = team.code, adding.dtype, identity(adding)
-
-    def add(a: Tir, b: Tir) -> Tir:
-        return emitter.combine(adding, a, b)
-
-    for distance in (1 << bit for bit in range(min(team.size, 32).bit_length() - 1)):
-        other = code.let(extern(dtype, "shuffle_xor", total, distance))
-        before = code.let(select(equal(team.member & distance, 0), before, add(other, before)))
-        total = add(total, other)
-    if team.size <= 32:
-        return before, total
-    stored, size, warps = *(("float32", 4) if dtype == "float32" else ("int64", 8)), team.size // 32
-    start = code.reserve_shared(code.threads // 32 * size) // size + team.slot * warps
-    with code.when(equal(mod(team.member, 32), 0)):
-        code.shared.store(stored, start + div(team.member, 32), convert(total, stored))
-    code.call("sync_block")
-    earlier = total = identity(adding)
-    for warp in range(warps):
-        earlier = code.let(select(equal(div(team.member, 32), warp), total, earlier))
-        total = add(total, code.let(convert(code.shared.load(stored, start + warp), dtype)))
-    return add(earlier, before), total
-
-
 def _on_gpu(loop: Loop, config: Config) -> GpuCode:
-    axis, node, size = domain.contiguous_axis(loop), prefix_sum_in(loop), config["team"]
-    width, adding, threads = vector_width(loop, axis), E.reduce("sum", node.args[0]), max(_BLOCK, size)
-    abreast = 1 if axis in loop.reduced else width
-    code = GpuCode(loop, ceil_div(math.prod(loop.shape[:-1]) // abreast, threads // size), threads)
-    emitter, team = GpuEmitter(code), Team(code, loop, axis, width, size)
-    carried = code.filled(abreast, identity(adding), node.dtype)
+    axis, node = domain.contiguous_axis(loop), prefix_sum_in(loop)
+    team = RowTeam(loop, axis, config | {"width": (width := vector_width(loop, axis))})
+    code, emitter, adding = team.code, team.emitter, E.reduce("sum", node.args[0])
+    carried = code.filled(1 if team.along_rows else width, identity(adding), node.dtype)
     code.grid_dependency_sync()
     for tile, valid in team.sweep():
         sums = [code.let(select(valid, term, identity(adding))) for term in emitter.values(node.args[0], tile)]
         if team.along_rows:
             for n in range(1, width):
                 sums[n] = emitter.combine(adding, sums[n - 1], sums[n])
-            before, total = _across_team(team, emitter, adding, sums[-1])
+            before, total = team.exclusive_scan(adding, sums[-1])
             before = emitter.combine(adding, carried[0], before)
             sums = [emitter.combine(adding, before, each) for each in sums]
             totals = [emitter.combine(adding, carried[0], total)]

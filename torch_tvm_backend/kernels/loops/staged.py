@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from ...ir import domain
@@ -14,14 +13,12 @@ from ...ir.view import HALF_TYPES, ceil_div
 from ...ops.loop.stages import Cut, channel_axis, fits_one_loop, in_stages
 from ..cuda.fast_math import with_fast_activations
 from ..family import FIRST, Config, Family, distinct, power_of_two_above
-from . import gpu_reduce
+from . import gpu_reduce, row_length
 from .gpu_loop import vector_width
 
 _BLOCK = 256
 _BLOCKS_PER_CORE = (4, 2, 8)
-_ROWS_SIDE_BY_SIDE = (
-    64  # that a block must take to read whole lines, where neighbours in memory belong to different rows
-)
+_ROWS_SIDE_BY_SIDE = 64  # for a block to read whole cache lines, where neighbours in memory are in different rows
 _LEAST_ROUNDS = 2  # loads of a thread
 _SHORT_ROW = 2**13  # up to this length one launch is quicker
 _CPU_PART = 2**15  # elements, which stay in the cache from one sweep over them to the next
@@ -29,7 +26,7 @@ _CPU_LEAST_TERMS = 64
 
 
 def _length(loop: Loop) -> int:
-    return hint(math.prod(loop.shape[d] for d in loop.reduced))
+    return hint(row_length(loop))
 
 
 def _side_by_side(vectors: int) -> int:
