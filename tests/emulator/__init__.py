@@ -95,7 +95,7 @@ class Kernel:
 
     def __init__(self, job, code, source):
         self.job, self.code, self.source = job, code, source
-        self._numbers = [_NUMBER_TYPES[type_of(variable)] for variable, _ in code.number_arguments()]
+        self._numbers = [_NUMBER_TYPES[type_of(variable)] for variable in code.size_parameters()]
         kinds = ["(uchar*)"] * len(code.memory) + ["*(CUtensorMap*)"] * len(code.tensor_maps)
         kinds += [f"*({name}*)" for name, _ in self._numbers]
         call = ", ".join(f"{kind}arguments[{n}]" for n, kind in enumerate(kinds))

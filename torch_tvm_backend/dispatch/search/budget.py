@@ -115,20 +115,12 @@ class Search:
             while True:
                 if worker.is_one_of_several:  # one that waits for its device must not hold an op meanwhile
                     worker.start()
-                job, start, done = scheduler.take(), time.monotonic(), True
-                self.activity = job.state.task.step.summary()
-                try:
-                    if job.effort:
-                        self._try_shortlist(worker, job.state, job.effort, scheduler)
+                with contextlib.suppress(WorkerLost), scheduler.take() as state:
+                    self.activity = state.task.step.summary()
+                    if state.efforts:
+                        self._try_shortlist(worker, state, scheduler)
                     else:
-                        self._explore(worker, job.state)
-                except WorkerLost:
-                    done = False
-                except ToolchainError:
-                    done = False
-                    raise
-                finally:
-                    scheduler.give_back(job, time.monotonic() - start, done=done)
+                        self._explore(worker, state)
 
     def _due(self, state: TaskState, effort: str) -> list[Candidate]:
         task, findings, freeze = state.task, state.findings, self._freeze
@@ -136,18 +128,20 @@ class Search:
         options += self._hints.nearby(task, freeze) + shortlist(task.configs, effort)
         return task.candidates(state.untried(options))
 
-    def _try_shortlist(self, worker: RetryingWorker, state: TaskState, effort: str, scheduler: TaskScheduler) -> None:
+    def _try_shortlist(self, worker: RetryingWorker, state: TaskState, scheduler: TaskScheduler) -> None:
         builds_ahead = self._setup.target.is_gpu and not worker.is_one_of_several
-        upcoming = scheduler.upcoming()[:_LOOK_AHEAD] if builds_ahead else []
-        ahead = [candidate for job in upcoming if job.effort for candidate in self._due(job.state, job.effort)]
-        self._round(worker, state, self._due(state, effort), ahead)
+        upcoming = scheduler.shortlists()[1 : 1 + _LOOK_AHEAD] if builds_ahead else []
+        ahead = [candidate for each in upcoming for candidate in self._due(*each)]
+        self._round(worker, state, self._due(state, state.efforts[0]), ahead)
+        effort = state.efforts.pop(0)
         if EFFORTS.index(effort) > EFFORTS.index(state.findings.effort):
             state.findings = replace(state.findings, effort=effort)
             state.save(self._records)
 
     def _explore(self, worker: RetryingWorker, state: TaskState) -> None:
         """Templates and MetaSchedule take turns. MetaSchedule starts if an old log gave it tile sizes."""
-        before, count = state.best(), min(max(8, worker_count()), 16)
+        before, count, start = state.best(), min(max(8, worker_count()), 16), time.monotonic()
+        state.rounds += 1
         options, tiles = state.remaining_configs()[:count], self._hints.old_tiles(state.task.step)
         is_its_turn = state.rounds % 2 == (1 if tiles else 0)
         is_far_behind = 2 * before < state.best(schedules.NAME) < math.inf
@@ -155,6 +149,7 @@ class Search:
             options = self._propose(worker, state, count, tiles)
             state.evolves = bool(options)
         self._round(worker, state, state.task.candidates(options))
+        state.seconds += time.monotonic() - start
         is_catching_up = before < state.best(schedules.NAME) < NEARLY_BEST * before
         if state.best() < 0.99 * before:
             state.rounds_without_gain = 0

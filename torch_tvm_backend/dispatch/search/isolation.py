@@ -81,9 +81,8 @@ class LocalWorker:
         process, connection = self._running
         try:
             connection.send_bytes(request)
-            status, result = (
-                connection.recv() if connection.poll(seconds) else ("broken", f"it hung for {seconds:.0f} s")
-            )
+            hung = "broken", f"it hung for {seconds:.0f} s"
+            status, result = connection.recv() if connection.poll(seconds) else hung
         except (EOFError, OSError):
             code = process.wait()
             self._stop()
@@ -101,10 +100,7 @@ class LocalWorker:
         if running:
             running[0].kill()
             running[0].wait()
-            running[1].close()
 
     def close(self) -> None:
         self._closed = True
-        if running := self._running:
-            running[0].kill()
-            running[0].wait()
+        self._stop()

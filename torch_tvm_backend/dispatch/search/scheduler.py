@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from ...cache.records import EFFORTS
 from .task_state import TaskState
@@ -14,11 +14,6 @@ from .task_state import TaskState
 
 class SearchOver(Exception):
     pass
-
-
-class Job(NamedTuple):
-    state: TaskState
-    effort: str | None  # whose shortlist to try; None for a round of open-ended search
 
 
 def _share_of_model(state: TaskState) -> float:
@@ -34,7 +29,6 @@ class TaskScheduler:
 
     def __init__(self, states: Sequence[TaskState], deadline: float, extra_seconds: float) -> None:
         self._states, self._deadline, self._extra_seconds = states, deadline, extra_seconds
-        self._shortlists = {effort: list(states) for effort in EFFORTS[1:]}
         self._changed = threading.Condition()
 
     @property
@@ -50,52 +44,34 @@ class TaskScheduler:
             raise SearchOver
         return min(at_most, remaining)
 
-    def upcoming(self) -> list[Job]:
-        with self._changed:
-            return [
-                Job(state, effort)
-                for effort, waiting in self._shortlists.items()
-                for state in sorted(waiting, key=_share_of_model, reverse=True)
-            ]
+    def shortlists(self) -> list[tuple[TaskState, str]]:
+        """The ops and efforts whose shortlists are not yet done, in the order in which they are taken."""
+        waiting = sorted((state for state in self._states if state.efforts), key=_share_of_model, reverse=True)
+        return [(state, effort) for effort in EFFORTS for state in waiting if effort in state.efforts]
 
-    def take(self) -> Job:
+    def _next(self) -> TaskState | None:
+        if not (shortlists := self.shortlists()):
+            self._deadline = min(self._deadline, time.monotonic() + self._extra_seconds)
+        state = next((state for state, _ in shortlists if not state.busy), None)
+        if state or not self._extra_seconds:
+            return state
+        eligible = (s for s in self._states if not s.busy and (s.evolves or s.remaining_configs()))
+        return max(eligible, key=_priority, default=None)
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[TaskState]:
         """Waits for an op that no other worker has."""
         with self._changed:
-            while not self.is_over:
-                job = self._take_shortlist() if any(self._shortlists.values()) else self._take_round()
-                if job:
-                    job.state.busy = True
-                    return job
-                if any(state.busy for state in self._states):
+            while self.seconds_left() and not (state := self._next()):
+                if any(each.busy for each in self._states):
                     self._changed.wait(0.5)
                 else:
                     self.end()  # also for the workers that are still starting
-        raise SearchOver
-
-    def give_back(self, job: Job, seconds: float, *, done: bool) -> None:
-        with self._changed:
-            job.state.busy = False
-            if job.effort is None:
-                job.state.seconds += seconds
-            elif not done:
-                self._shortlists[job.effort].append(job.state)
-            self._changed.notify_all()
-
-    def _take_shortlist(self) -> Job | None:
-        job = next((job for job in self.upcoming() if not job.state.busy), None)
-        if job and job.effort:
-            self._shortlists[job.effort].remove(job.state)
-        return job
-
-    def _take_round(self) -> Job | None:
-        shortlists_are_done = not any(state.busy and not state.rounds for state in self._states)
-        if shortlists_are_done:
-            self._deadline = min(self._deadline, time.monotonic() + self._extra_seconds)
-        if not self._extra_seconds:
-            return None
-        eligible = [s for s in self._states if not s.busy and (s.evolves or s.remaining_configs())]
-        if not eligible:
-            return None
-        chosen = max(eligible, key=_priority)
-        chosen.rounds += 1
-        return Job(chosen, None)
+            assert state
+            state.busy = True
+        try:
+            yield state
+        finally:
+            with self._changed:
+                state.busy = False
+                self._changed.notify_all()

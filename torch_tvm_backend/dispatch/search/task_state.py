@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ...cache.records import Trial, label
+from ...cache.records import EFFORTS, Trial, label
 from ...cache.store import RecordStore
 from ...ir.canonical import buffers_of
 from ...ir.instances import typical
@@ -32,6 +32,7 @@ class TaskState:
     busy: bool = False
 
     def __post_init__(self) -> None:
+        self.efforts = list(EFFORTS[1:])  # whose shortlists are still to be tried
         self.evolves = self.task.is_searchable  # until MetaSchedule has nothing new to propose
         self._first_winner = self.ranked()[0].label
 

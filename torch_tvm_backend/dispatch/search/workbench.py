@@ -12,7 +12,6 @@ import pickle
 import resource
 import signal
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,7 +19,6 @@ from typing import Any
 
 import torch
 
-from ...cache.legacy import Tiles
 from ...cache.records import Trial
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
@@ -62,12 +60,10 @@ class Workbench:
         with torch.no_grad():
             return self._race.run(step, [candidate], timed=True)[0]
 
-    def propose(
-        self, step: Contraction | Loop, history: Sequence[tuple[Config, float]], count: int, tiles: Tiles | None
-    ) -> list[Config]:
+    def propose(self, step: Contraction | Loop, *arguments: Any) -> list[Config]:
         from .evolution import propose
 
-        return propose(step, self._setup.target, history, count, tiles)
+        return propose(step, self._setup.target, *arguments)
 
 
 def _is_healthy(device: torch.device) -> bool:

@@ -14,7 +14,7 @@ from ...ir.canonical import buffers_of
 from ...ir.instances import symbols_of
 from ...ir.size import Size, evaluate, highest, largest, lowest, smallest, surely_le
 from ...ir.steps import Step
-from ...ir.view import View, ceil_div, round_up
+from ...ir.view import Buffer, View, ceil_div, round_up
 
 Tir = Any  # a TIRx expression, or a Python int where one is known at compile time
 T = TypeVar("T")
@@ -159,6 +159,11 @@ def extern(dtype: str, name: str, *args: Tir) -> Tir:
     return tirx.call_extern(dtype, name, *args)
 
 
+def address_parameters(op: Step) -> dict[Buffer, tuple[Tir, Tir]]:
+    """A base address and a byte offset for each buffer."""
+    return {b: (tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64")) for n, b in enumerate(buffers_of(op))}
+
+
 class Memory:
     """Untyped memory, indexed in units of whichever type is asked for."""
 
@@ -190,9 +195,7 @@ class Code:
         buffers = buffers_of(op)
         self.declarations: list[Tir] = []
         self.memory = {b: Memory(self, tirx.Var(f"p{n}", pointer()), "global") for n, b in enumerate(buffers)}
-        self.addresses = {
-            b: (tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64")) for n, b in enumerate(buffers)
-        }
+        self.addresses = address_parameters(op)
         self.symbols = {each: tirx.Var(f"s{each.number}", "int64") for each in symbols_of(op)}
         self.sizes: dict[Size, Tir] = {}  # the host works them out from the symbols
         self.reciprocals: dict[Size, tuple[Tir, Tir]] = {}  # and a multiplier and a shift for each divisor

@@ -12,51 +12,34 @@ from ...ir.expr import Expr, compute_type
 from ...ir.view import View
 from .code import Tir, convert, every, lane, pack, type_of, vector_type
 from .cpu_float8 import from_float8, to_float8
-from .emitter import Emitter, Tile, always_within, constant, dot, lanes_of, storage_type, widen
+from .emitter import Emitter, Tile, always_within, constant, dot, lanes_of, splat, storage_type, widen
 
-_INSTRUCTIONS = {
-    "abs": "fabs",
-    "sqrt": "sqrt",
-    "floor": "floor",
-    "ceil": "ceil",
-    "trunc": "trunc",
-    "nearbyint": "nearbyint",
-}
+_INSTRUCTIONS = {op: op for op in ("sqrt", "floor", "ceil", "trunc", "nearbyint")} | {"abs": "fabs", "fma": "fmuladd"}
 
 
 def _like(value: Tir, dtype: str) -> str:
     return vector_type(dtype, lanes_of(value))
 
 
-def _splat(number: int, value: Tir) -> Tir:
-    return widen(constant(number, type_of(value).partition("x")[0]), lanes_of(value))
-
-
 class CpuEmitter(Emitter):
-    def overflow_free_type(self, dtype: str) -> str:
-        """TVM tells LLVM that unsigned arithmetic does not wrap either. LLVM narrows the wide operation again."""
-        return "int128" if dtype == "int64" else "int64"
-
-    def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
-        return tirx.call_llvm_pure_intrin(type_of(a), "llvm.fmuladd", a, b, addend)
-
-    def rounded_addition(self, op: str, a: Tir, b: Tir) -> Tir:
-        """TVM has no switch for LLVM's contraction, but a fence stops it and is no instruction."""
-        fenced = (tirx.call_llvm_pure_intrin(type_of(x), "llvm.arithmetic.fence", x) for x in (a, b))
-        return self.operation(op, "float32", *fenced)
+    # TVM tells LLVM that unsigned arithmetic does not wrap either. LLVM narrows the wide operation again.
+    wrapping_types = ("int64", "int128")
 
     def float_function(self, op: str, *args: Tir) -> Tir:
         a = args[0]
+        if op.startswith("rounded_"):  # TVM has no switch for contraction, but a fence stops it and is no instruction
+            fenced = (tirx.call_llvm_pure_intrin(type_of(x), "llvm.arithmetic.fence", x) for x in args)
+            return self.operation(op.removeprefix("rounded_"), "float32", *fenced)
         if op in ("max", "min"):
             beats = tirx.LT(args[1], a) if op == "max" else tirx.LT(a, args[1])
             return tirx.Select(tirx.Or(beats, tirx.Not(tirx.EQ(a, a))), a, args[1])
         if op == "rsqrt":
-            return tirx.Div(_splat(1, a), self.float_function("sqrt", a))
+            return tirx.Div(splat(1, a), self.float_function("sqrt", a))
         if op == "power_of_two":
             whole = tirx.Cast(_like(a, "int32"), a)
-            return tirx.reinterpret(type_of(a), (whole + _splat(127, whole)) << _splat(23, whole))
+            return tirx.reinterpret(type_of(a), (whole + splat(127, whole)) << splat(23, whole))
         if op in _INSTRUCTIONS:
-            return tirx.call_llvm_pure_intrin(type_of(a), f"llvm.{_INSTRUCTIONS[op]}", a)
+            return tirx.call_llvm_pure_intrin(type_of(a), f"llvm.{_INSTRUCTIONS[op]}", *args)
         calls = (tirx.call_pure_extern("float32", f"{op}f", *(lane(x, n) for x in args)) for n in range(lanes_of(a)))
         return pack(list(calls))
 
@@ -70,9 +53,9 @@ class CpuEmitter(Emitter):
             return tirx.reinterpret(_like(value, "uint16"), tirx.Cast(_like(value, dtype), value))
         if dtype == "bfloat16":
             bits = self.code.let(tirx.reinterpret(_like(value, "uint32"), value))
-            sixteen = _splat(16, bits)
-            nearest_even = (bits + _splat(0x7FFF, bits) + (bits >> sixteen & _splat(1, bits))) >> sixteen
-            value = tirx.Select(tirx.EQ(value, value), nearest_even, _splat(0x7FC0, bits))
+            sixteen = splat(16, bits)
+            nearest_even = (bits + splat(0x7FFF, bits) + (bits >> sixteen & splat(1, bits))) >> sixteen
+            value = tirx.Select(tirx.EQ(value, value), nearest_even, splat(0x7FC0, bits))
         return convert(value, _like(value, storage_type(dtype)))
 
     def from_storage(self, value: Tir, dtype: str) -> Tir:
@@ -82,8 +65,8 @@ class CpuEmitter(Emitter):
             return tirx.Cast(_like(value, "float32"), tirx.reinterpret(_like(value, dtype), value))
         if dtype == "bfloat16":
             bits = tirx.Cast(_like(value, "uint32"), value)
-            return tirx.reinterpret(_like(value, "float32"), bits << _splat(16, bits))
-        return tirx.Not(tirx.EQ(value, _splat(0, value))) if dtype == "bool" else value
+            return tirx.reinterpret(_like(value, "float32"), bits << splat(16, bits))
+        return tirx.Not(tirx.EQ(value, splat(0, value))) if dtype == "bool" else value
 
     def _spread(self, position: Tir, view: View, tile: Tile) -> Tir:
         """The position of each lane's element."""
@@ -93,7 +76,7 @@ class CpuEmitter(Emitter):
         step = constant(step, self.code.index_type)
         if lanes_of(position) == 1:
             return tirx.Ramp(position, step, tile.lanes)
-        return position + tirx.Ramp(_splat(0, step), step, tile.lanes)
+        return position + tirx.Ramp(splat(0, step), step, tile.lanes)
 
     def load(self, node: Expr, tile: Tile, indices: list[list[Tir]]) -> list[Tir]:
         view, rank = node.attr, len(tile.shape)
@@ -114,10 +97,10 @@ class CpuEmitter(Emitter):
         ):
             index = widen(index, lanes)
             if not always_within(expr, view.shape[:rank], size):
-                inside = self.code.let(tirx.And(tirx.LE(_splat(0, index), index), tirx.LT(index, _splat(size, index))))
-                index = tirx.Select(inside, index, _splat(0, index))  # reading a safe element beats a branch
+                inside = self.code.let(tirx.And(tirx.LE(splat(0, index), index), tirx.LT(index, splat(size, index))))
+                index = tirx.Select(inside, index, splat(0, index))  # reading a safe element beats a branch
                 conditions.append(inside)
-            position = position + convert(index, type_of(position)) * _splat(stride, position)
+            position = position + convert(index, type_of(position)) * splat(stride, position)
         stored = self.code.memory[view.buffer].load(storage_type(view.dtype), self._spread(position, view, tile))
         value = self.from_storage(stored, view.dtype)
         if not conditions:

@@ -74,6 +74,11 @@ def widen(value: Tir, lanes: int) -> Tir:
     return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
 
 
+def splat(number: E.Scalar, like: Tir) -> Tir:
+    """A constant with the type and the lanes of a value."""
+    return widen(constant(number, type_of(like).partition("x")[0]), lanes_of(like))
+
+
 def storage_type(dtype: str) -> str:
     return f"uint{DTYPES[dtype].bits}" if dtype in (*NARROW_FLOATS, "bool") else dtype
 
@@ -111,6 +116,9 @@ def always_within(index: Expr, domain: Sequence[int], size: int) -> bool:
 
 
 class Emitter:
+    # Integers wrap around in PyTorch, but compilers assume that they never overflow. In these types they may.
+    wrapping_types: tuple[str, str]  # for up to 32 bits, and for 64
+
     def __init__(self, code: Code) -> None:
         self.code = code
 
@@ -139,6 +147,14 @@ class Emitter:
     def evaluate(self, loop: Loop, tile: Tile) -> None:
         """Stores the loop's results at the tile's points."""
         self.store(loop.out, tile, self.values(loop.value, tile))
+
+    def read(self, view: View, *at: Tir) -> Tir:
+        """One element, as it is stored."""
+        return self.code.let(self.code.memory[view.buffer].load(storage_type(view.dtype), self.code.position(view, at)))
+
+    def write(self, view: View, stored: Tir, *at: Tir) -> None:
+        dtype = storage_type(view.dtype)
+        self.code.memory[view.buffer].store(dtype, self.code.position(view, at), convert(stored, dtype))
 
     def bind(self, key: tuple[object, ...], make: Callable[[], Tir]) -> Tir:
         """A variable that holds what `make` builds, built only once for each key."""
@@ -174,7 +190,7 @@ class Emitter:
             if node is _FMA:
                 return self.fma(*wide)
             if node.op in ("add", "sub") and node.dtype == "float32":
-                return self.rounded_addition(node.op, *wide)
+                return self.float_function(f"rounded_{node.op}", *wide)
             if node.op == "cast" and node.dtype == "int16" and type_of(wide[0]).startswith("int"):
                 return self.low_bits(wide[0], node.dtype)
             if node.op == "cast":
@@ -206,29 +222,21 @@ class Emitter:
         if op == "neg":
             op, args = "mul", (args[0], widen(constant(E.const(-1, dtype).attr, dtype), lanes_of(args[0])))
         if op in ("add", "sub", "mul") and dtype.startswith(("int", "uint")):
-            carrier, lanes = self.overflow_free_type(dtype), lanes_of(args[0])
+            carrier, lanes = self.wrapping_types[dtype == "int64"], lanes_of(args[0])
             result = _BINARY[op](*(tirx.Cast(vector_type(carrier, lanes), arg) for arg in args))
             return self.low_bits(result, dtype)
         if op in _BINARY and not (dtype == "float32" and op in ("max", "min")):
             return _BINARY[op](*args)
         return self.float_function(op, *args)
 
-    def overflow_free_type(self, dtype: str) -> str:
-        """Integers wrap around in PyTorch, but compilers assume that they never overflow. In this type they may."""
-        raise NotImplementedError
-
     def low_bits(self, value: Tir, dtype: str) -> Tir:
         return tirx.Cast(vector_type(dtype, lanes_of(value)), value)
 
     def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
-        raise NotImplementedError
-
-    def rounded_addition(self, op: str, a: Tir, b: Tir) -> Tir:
-        """An "add" or a "sub" that the compiler cannot contract with a product."""
-        raise NotImplementedError
+        return self.float_function("fma", a, b, addend)
 
     def float_function(self, op: str, *args: Tir) -> Tir:
-        """A math function. max and min must pass NaN on."""
+        """max and min must pass NaN on. The compiler must not contract rounded_add or rounded_sub with a product."""
         raise NotImplementedError
 
     def checked(self, index: Tir, size: int) -> Tir:

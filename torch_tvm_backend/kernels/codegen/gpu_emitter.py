@@ -16,6 +16,7 @@ from .code import GpuCode, Tir, convert, div, every, extern, lane, pack, type_of
 from .emitter import Emitter, Tile, always_within, constant, dot, storage_type
 
 _FUNCTIONS = {"max": "max_or_nan", "min": "min_or_nan", "abs": "fabsf", "fast_exp": "__expf", "fast_div": "__fdividef"}
+_FUNCTIONS |= {"rounded_add": "__fadd_rn", "rounded_sub": "__fsub_rn"}
 
 
 def access_type(view: View, width: int) -> str:
@@ -48,19 +49,11 @@ class GpuEmitter(Emitter):
     """
 
     code: GpuCode
-
-    def overflow_free_type(self, dtype: str) -> str:
-        return "uint64" if dtype == "int64" else "uint32"
+    wrapping_types = ("uint32", "uint64")
 
     def low_bits(self, value: Tir, dtype: str) -> Tir:
         """ptxas takes a 16-bit negation or absolute value of -32768 for 32768, so NVRTC must not narrow to those."""
         return tirx.Cast(dtype, extern("uint32", "opaque", value) if dtype in ("int8", "int16") else value)
-
-    def fma(self, a: Tir, b: Tir, addend: Tir) -> Tir:
-        return extern("float32", "fmaf", a, b, addend)
-
-    def rounded_addition(self, op: str, a: Tir, b: Tir) -> Tir:
-        return extern("float32", f"__f{op}_rn", a, b)
 
     def float_function(self, op: str, *args: Tir) -> Tir:
         return extern("float32", _FUNCTIONS.get(op, f"{op}f"), *args)
@@ -163,9 +156,8 @@ class GpuEmitter(Emitter):
         view = node.attr
         rank = view.rank - len(indices)
         position, conditions = div(base, width) + start // width, []
-        for expr, index, size, stride in zip(
-            node.args[1:], indices, view.shape[rank:], view.strides[rank:], strict=True
-        ):
+        gathered = zip(node.args[1:], indices, view.shape[rank:], view.strides[rank:], strict=True)
+        for expr, index, size, stride in gathered:
             position = position + convert(index, self.code.index_type) * (stride // width)
             conditions.append(always_within(expr, view.shape[:rank], size) or within(index, size))
         value = self.code.memory[view.buffer].load(access_type(view, width), position)

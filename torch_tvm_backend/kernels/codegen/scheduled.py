@@ -14,12 +14,11 @@ from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 from ...compat.tvm_internals import compiling_cuda_with
 from ...errors import ToolchainError
-from ...ir.canonical import buffers_of
 from ...ir.steps import Step
 from ...ir.target import Target
 from ...ir.view import View
 from . import nvrtc
-from .code import pointer
+from .code import address_parameters, pointer
 from .compile import llvm_options
 
 _REINTERPRET = re.compile(r"\*\((int|uint|float) \*\)\(&\(")  # TVM takes the operand's address, even of a constant
@@ -76,11 +75,7 @@ def _without_blocks(function: Any) -> Any:
 
 
 def _taking_addresses(code: Scheduled) -> Any:
-    function, body = _without_blocks(code.function), []
-    pairs = {
-        buffer: (tirx.Var(f"base{n}", "int64"), tirx.Var(f"offset{n}", "int64"))
-        for n, buffer in enumerate(buffers_of(code.op))
-    }
+    function, pairs, body = _without_blocks(code.function), address_parameters(code.op), []
     for array, view in zip(function.params, code.views, strict=True):
         base, offset = pairs[view.buffer]
         data = tirx.Var(f"{array.name}_data", pointer(view.dtype))

@@ -74,7 +74,7 @@ def generate_overlaps(step: Overlaps, config: Config, target: Target) -> GpuCode
         with code.loop(code.let(tirx.min(box - word * _WORD, _WORD))) as bit:
             overlaps = _overlap(code, corners(word * _WORD + bit), mine, step.threshold)
             code.store(bits, 0, bits[0] | convert(overlaps, "int32") << bit)
-        emitter.store(step.bits, Tile([box, word], (1, 1)), [bits[0]])
+        emitter.write(step.bits, bits[0], box, word)
     return code
 
 
@@ -82,17 +82,13 @@ def generate_selection(step: Selection, config: Config, target: Target) -> GpuCo
     (count, words), code = step.bits.shape, GpuCode(step, 1, _WORD * 32)
     kept, overlapping = (code.reserve_shared(4 * size) // 4 for size in (highest(words), _WORD))
     warp, lane, emitter = code.let(code.warp, "warp"), code.let(code.lane), GpuEmitter(code)
-
-    def bits(box: Tir, word: Tir) -> Tir:
-        return emitter.values(E.load(step.bits), Tile([box, word], (1, 1)))[0]
-
     code.grid_dependency_sync()
     with code.loop(words) as turn:
         box, hit = code.let(tirx.min(turn * _WORD + warp, count - 1)), code.filled(1, 0, "int32")
-        among_these = bits(box, turn)
+        among_these = emitter.read(step.bits, box, turn)
         with code.loop(code.let(div(turn + 31 - lane, 32))) as stride:
             word = code.let(stride * 32 + lane)
-            code.store(hit, 0, hit[0] | bits(box, word) & code.shared.load("int32", kept + word))
+            code.store(hit, 0, hit[0] | emitter.read(step.bits, box, word) & code.shared.load("int32", kept + word))
         for distance in (16, 8, 4, 2, 1):
             code.store(hit, 0, hit[0] | code.shuffle_xor(hit[0], distance))
         with code.when(equal(lane, 0)):  # a box that is already dropped overlaps all, itself too, and so cannot stay
@@ -107,7 +103,7 @@ def generate_selection(step: Selection, config: Config, target: Target) -> GpuCo
         code.call("sync_block")
     with code.strided(count, code.thread, code.threads) as box:
         flag = code.shared.load("int32", kept + div(box, _WORD)) >> mod(box, _WORD) & 1
-        emitter.store(step.kept, Tile([box], (1,)), [flag])
+        emitter.write(step.kept, flag, box)
     return code
 
 

@@ -133,7 +133,7 @@ class _Kernel(Team):
                 for tile, valid in tiles:
                     for term in emitter.values(node.args[0], tile):
                         total = emitter.combine(node, total, code.let(select(valid, term, identity(node))))
-                given[node] = self.all_reduce(node, [total]) * self.width
+                given[node] = self.all_reduce(node, [total], packed=True) * self.width
         if given and self.size > _WARP:
             code.call("sync_block")  # the next row's results go to the same shared memory
         for number, (tile, valid) in enumerate(tiles):

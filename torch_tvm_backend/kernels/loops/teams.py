@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...ir import expr as E
@@ -41,38 +41,42 @@ class Team:
         self.code, self.emitter, self.size, self.teams = code, GpuEmitter(code), size, code.threads // size
         self.member = code.let(div(code.thread, self.teams) if interleaved else mod(code.thread, size))
         self.slot = code.let(mod(code.thread, self.teams) if interleaved else div(code.thread, size))
-        self._interleaved, pitch = interleaved, self.teams if interleaved else 1
+        pitch = self.teams if interleaved else 1
         self._distances = [n for n in (1, 2, 4, 8, 16) if pitch <= n < pitch * size]  # of a butterfly within a warp
         self._lanes = 2 ** len(self._distances)  # the team's threads in one warp
+        self._warps = size // self._lanes
 
-    def _each_warps(self, dtype: str, totals: list[Tir]) -> Iterator[tuple[Tir, int, Tir]]:
-        """Exchanges the warps' totals through shared memory. Gives each with its warp's number and its own."""
-        code, warps, count = self.code, self.size // self._lanes, len(totals)
+    def _exchange(self, dtype: str, totals: list[Tir], packed: bool) -> Callable[[Tir, int], Tir]:
+        """Passes the warps' totals through shared memory. Gives a function that loads total n of a warp.
+
+        If `packed`, a team's totals are adjacent and load as vectors, which takes fewer loads but more registers.
+        """
+        code, warps, count = self.code, self._warps, len(totals)
         stored, size = ("float32", 4) if dtype == "float32" else ("int64", 8)
         start = code.reserve_shared(warps * self.teams * count * size) // size
 
         def place(warp: Tir, n: int) -> Tir:
             at = warp * count + n
-            return start + (at * self.teams + self.slot if self._interleaved else self.slot * warps * count + at)
+            return start + self.slot * (warps * count) + at if packed else start + at * self.teams + self.slot
 
         with code.when(self._lanes == 1 or equal(mod(self.member, self._lanes), 0)):
             for n, total in enumerate(totals):
                 code.shared.store(stored, place(div(self.member, self._lanes), n), convert(total, stored))
         code.call("sync_block")
-        with code.loop(warps, "unrolled") as warp:
-            for n in range(count):
-                yield warp, n, code.let(convert(code.shared.load(stored, place(warp, n)), dtype))
+        return lambda warp, n: code.let(convert(code.shared.load(stored, place(warp, n)), dtype))
 
-    def all_reduce(self, node: Expr, totals: list[Tir]) -> list[Tir]:
+    def all_reduce(self, node: Expr, totals: list[Tir], *, packed: bool = False) -> list[Tir]:
         """Each of the values combined over the team. All its threads get the results."""
         code, combine = self.code, functools.partial(self.emitter.combine, node)
         for distance in self._distances:
             totals = [combine(total, code.shuffle_xor(total, distance)) for total in totals]
-        if self._lanes == self.size:
+        if self._warps == 1:
             return totals
+        load = self._exchange(node.dtype, totals, packed)
         combined = code.filled(len(totals), identity(node), node.dtype)
-        for _, n, value in self._each_warps(node.dtype, totals):
-            code.store(combined, n, combine(combined[n], value))
+        with code.loop(self._warps, "unrolled") as warp:
+            for n in range(len(totals)):
+                code.store(combined, n, combine(combined[n], load(warp, n)))
         return [code.let(combined[n]) for n in range(len(totals))]
 
     def exclusive_scan(self, node: Expr, total: Tir) -> tuple[Tir, Tir]:
@@ -82,13 +86,14 @@ class Team:
             other = code.shuffle_xor(total, distance)
             before = code.let(select(equal(self.member & distance, 0), before, add(other, before)))
             total = add(total, other)
-        if self._lanes == self.size:
+        if self._warps == 1:
             return before, total
-        earlier, running = (code.filled(1, identity(node), node.dtype) for _ in range(2))
-        for warp, _, value in self._each_warps(node.dtype, [total]):
-            code.store(earlier, 0, select(equal(div(self.member, self._lanes), warp), running[0], earlier[0]))
-            code.store(running, 0, add(running[0], value))
-        return add(earlier[0], before), code.let(running[0])
+        load = self._exchange(node.dtype, [total], packed=True)
+        earlier = total = identity(node)
+        for warp in range(self._warps):
+            earlier = code.let(select(equal(div(self.member, self._lanes), warp), total, earlier))
+            total = add(total, load(warp, 0))
+        return add(earlier, before), total
 
 
 class RowTeam(Team):

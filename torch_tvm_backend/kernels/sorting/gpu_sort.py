@@ -16,7 +16,7 @@ from ...ir.target import Target
 from ...ir.view import FLOAT_TYPES, Opaque, View, allocate, ceil_div
 from ...ops.sort import Sort
 from ..codegen.code import GpuCode, Tir, convert, div, extern, mod, select
-from ..codegen.emitter import constant, storage_type
+from ..codegen.emitter import constant
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config, Family, distinct, power_of_two_above
 
@@ -44,9 +44,8 @@ class MergeChunks(Step):
 
 
 def _key(code: GpuCode, x: View, row: Tir, column: Tir, descending: bool) -> Tir:
-    exists = code.let(column < x.shape[1])
-    stored = code.memory[x.buffer].load(storage_type(x.dtype), code.position(x, (row, select(exists, column, 0))))
-    value = code.let(GpuEmitter(code).from_storage(stored, x.dtype))
+    emitter, exists = GpuEmitter(code), code.let(column < x.shape[1])
+    value = code.let(emitter.from_storage(emitter.read(x, row, select(exists, column, 0)), x.dtype))
     if x.dtype in FLOAT_TYPES:
         bits = code.let(select(tirx.EQ(value, constant(0, "float32")), 0, extern("int32", "__float_as_int", value)))
         value = select(tirx.EQ(value, value), select(bits < 0, bits ^ 0x7FFFFFFF, bits), 0x7FFFFFFF)
@@ -57,10 +56,9 @@ def _key(code: GpuCode, x: View, row: Tir, column: Tir, descending: bool) -> Tir
 
 def _write(code: GpuCode, sort: Sort, row: Tir, rank: Tir, key: Tir) -> None:
     with code.when(rank < sort.values.shape[1]):
-        source, stored = code.let(key & constant(2**32 - 1, "int64")), storage_type(sort.x.dtype)
-        value = code.memory[sort.x.buffer].load(stored, code.position(sort.x, (row, source)))
-        code.memory[sort.values.buffer].store(stored, code.position(sort.values, (row, rank)), value)
-        code.memory[sort.indices.buffer].store("int64", code.position(sort.indices, (row, rank)), source)
+        emitter, source = GpuEmitter(code), code.let(key & constant(2**32 - 1, "int64"))
+        emitter.write(sort.values, emitter.read(sort.x, row, source), row, rank)
+        emitter.write(sort.indices, source, row, rank)
 
 
 def generate_chunks(step: Sort | SortChunks, config: Config, target: Target) -> GpuCode:
