@@ -39,14 +39,14 @@ def eager_rounds(step: Contraction, device: torch.device) -> bool:
     return float(run().amax()) < plain * (1 + _LOST_IN_TF32 / 2)
 
 
-def _is_open(step: Contraction) -> bool:
+def _may_use_tf32(step: Contraction) -> bool:
     """A depthwise conv has no use for tensor cores, and torchvision's deformable one is a large cuBLAS product."""
     return step.tf32 and not (isinstance(step, Conv) and (step.offsets or step.groups > 1 == step.weight.shape[1]))
 
 
 def follow_eager(graph: Graph, device: torch.device) -> None:
     """Takes TF32 from the lightest layers that eager runs without it, until the rest are within the allowance."""
-    layers = [step for step in graph.steps if isinstance(step, Contraction) and _is_open(step)]
+    layers = [step for step in graph.steps if isinstance(step, Contraction) and _may_use_tf32(step)]
     verdicts: dict[object, bool] = {}
     allowed, exact = 0, []
     for step in sorted(layers, key=lambda step: -hint(step.flops)):

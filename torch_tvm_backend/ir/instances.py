@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from . import expr as E
 from .size import Point, Size, Symbol, evaluate, hint
-from .steps import Origin, Step
+from .steps import Origin, Step, map_nested
 from .view import Buffer, Opaque
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ def map_sizes(item: T, change: Callable[[Size], Any], buffers: dict[Buffer, Buff
     stand_ins = {} if buffers is None else buffers
 
     def in_node(node: E.Expr) -> E.Expr:
-        attr = visit(node.attr)
+        attr = map_nested(node.attr, visit)
         if node.op == "load":
             return E.load(attr, node.args[1:], node.args[0].attr if node.args else 0)
         return E.const(attr, node.dtype) if node.op == "const" else E.Expr(node.op, node.dtype, node.args, attr)
@@ -29,19 +29,16 @@ def map_sizes(item: T, change: Callable[[Size], Any], buffers: dict[Buffer, Buff
     def visit(part: Any) -> Any:
         if isinstance(part, Size):
             return change(part)
-        if isinstance(part, list | tuple):
-            return (list if isinstance(part, list) else tuple)(map(visit, part))
         if isinstance(part, Buffer):
             return stand_ins.get(part) or stand_ins.setdefault(part, replace(part, size=visit(part.size)))
         if isinstance(part, E.Expr):
             return E.rewrite(part, in_node)
-        if isinstance(part, dict):
-            return {key: visit(value) for key, value in part.items()}
         if not is_dataclass(part) or isinstance(part, type | Opaque | Origin | Symbol):
             return part
-        return replace(part, **{each.name: visit(getattr(part, each.name)) for each in fields(part) if each.init})
+        given = {each.name: getattr(part, each.name) for each in fields(part) if each.init}
+        return replace(part, **map_nested(given, visit))
 
-    return visit(item)
+    return map_nested(item, visit)
 
 
 def at(item: T, point: Point, buffers: dict[Buffer, Buffer] | None = None) -> T:

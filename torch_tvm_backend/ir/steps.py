@@ -49,7 +49,14 @@ class Node:
         return tuple(found)
 
     def map_views(self, change: Callable[[View], View]) -> Self:
-        return replace(self, **_map_views(self._fields(), change))
+        def visit(item: Any) -> Any:
+            if isinstance(item, Expr):
+                return E.rewrite(item, lambda n: Expr("load", n.dtype, n.args, change(n.attr)) if n.op == "load" else n)
+            if isinstance(item, Node):
+                return item.map_views(change)
+            return change(item) if isinstance(item, View) else item
+
+        return replace(self, **map_nested(self._fields(), visit))
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,15 +245,10 @@ def _collect(item: Any, found: list[View | Opaque]) -> None:
             _collect(part, found)
 
 
-def _map_views(item: Any, change: Callable[[View], View]) -> Any:
-    if isinstance(item, View):
-        return change(item)
-    if isinstance(item, Expr):
-        return E.rewrite(item, lambda n: Expr("load", n.dtype, n.args, change(n.attr)) if n.op == "load" else n)
-    if isinstance(item, Node):
-        return item.map_views(change)
+def map_nested(item: Any, change: Callable[[Any], Any]) -> Any:
+    """Changes all that is not a list, a tuple or a dict. Subclasses of those, such as FX's, become the plain ones."""
     if isinstance(item, dict):
-        return {key: _map_views(part, change) for key, part in item.items()}
+        return {key: map_nested(part, change) for key, part in item.items()}
     if isinstance(item, list | tuple):
-        return (list if isinstance(item, list) else tuple)(_map_views(part, change) for part in item)
-    return item
+        return (list if isinstance(item, list) else tuple)(map_nested(part, change) for part in item)
+    return change(item)

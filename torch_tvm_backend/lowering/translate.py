@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.instances import sizes_in
 from ..ir.size import SizeDependent, lowest
-from ..ir.steps import Call, value_of
+from ..ir.steps import Call, map_nested, value_of
 from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
@@ -30,13 +30,9 @@ from .sizes import known_number, shape_of, strides_of, with_sizes
 _FOLD_LIMIT = 2**16  # elements
 
 
-def _plain(structure: Any) -> Any:
-    """FX's immutable containers as ordinary ones."""
-    if isinstance(structure, dict):
-        return {key: _plain(value) for key, value in structure.items()}
-    if isinstance(structure, list | tuple):
-        return (list if isinstance(structure, list) else tuple)(map(_plain, structure))
-    return structure
+def _map_nodes(arguments: Any, change: Callable[[fx.Node], Any]) -> Any:
+    """As `fx.map_arg`, but the containers are ordinary ones and not FX's immutable ones."""
+    return map_nested(fx.map_arg(arguments, change), lambda leaf: leaf)
 
 
 def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
@@ -162,7 +158,7 @@ class _Translator(Lowered):
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, sized by data, or of another dtype or device")
-        args, kwargs = _plain(fx.map_arg((_without_empty_pieces(node), node.kwargs), self._rule_argument))
+        args, kwargs = _map_nodes((_without_empty_pieces(node), node.kwargs), self._rule_argument)
         result = rule(self.b, *args, **kwargs)
         views = result if isinstance(result, list | tuple) else [result]
         require(all(views[n] is not None for n in used), "a secondary result is used")
@@ -199,7 +195,7 @@ class _Translator(Lowered):
 
     def _call(self, node: fx.Node, reason: str) -> Any:
         argument = self._in_own_storage if needs_own_storage(node) else self.as_in_eager
-        args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), argument))
+        args, kwargs = _map_nodes((node.args, node.kwargs), argument)
         metas, structure = tree_flatten(self.b.meta)
         used = self._used_results(node, len(metas))
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]

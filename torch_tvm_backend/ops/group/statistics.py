@@ -34,7 +34,7 @@ class NormStatistics(Tentative):
 
 
 def _without_pivot(node: Expr, x: Expr, count: int) -> Expr:
-    """A variance is measured from some of the results, which the conv cannot know while it is still making them."""
+    """Expands sum(x - pivot) and sum((x - pivot)^2): the pivot is a result of the conv, known only at its end."""
     term = node.args[0] if node.op == "sum" else node
     distance = term.args[0] if term.op == "mul" and term.args[0] is term.args[1] else term
     if term is node or distance.op != "sub" or distance.args[0] is not x or 0 in E.varying_axes(distance.args[1]):

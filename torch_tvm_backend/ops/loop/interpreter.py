@@ -16,7 +16,7 @@ from ...ir.steps import Loop
 from ...runtime.frame import torch_dtype
 from ..reference import Noise, Tensors, device_of, read, rounded
 
-# Where correct kernels may differ.
+# The ops whose last bits may differ between correct kernels.
 _ROUNDED = (E.COSTLY - {"fmod"}) | {"mul", "sum", "prefix_sum", "prod", "accumulator"}
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,

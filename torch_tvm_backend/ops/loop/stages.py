@@ -92,7 +92,7 @@ def _stacked(values: Sequence[Expr], out: View, reduced: Shape) -> Loop:
 
 
 class _Stages:
-    """The summary is the loop's domain with one point for each part."""
+    """Emits the stages of a split reduction. `summary` is the loop's shape with one point for each part."""
 
     def __init__(self, loop: Loop, cut: Cut, *, planar: bool) -> None:
         self.loop, self.cut, self.planar = loop, cut, planar
@@ -150,7 +150,7 @@ class _Stages:
         return E.where(is_full, size, self.rest * self.across) if self.rest else size
 
     def sweep(self, value: Expr) -> dict[Expr, Expr]:
-        """One pass for the reductions that wait for no other. Returns each as a reduction over the summary."""
+        """One pass for the reductions that depend on no other. Returns each as a reduction over the summary."""
         ready = [node for node in E.reductions(value) if not E.reductions(varied_value(node, self.count) or node.args)]
         with_variance = {E.reduce("sum", varied) for node in ready if (varied := varied_value(node, self.count))}
         combined: dict[Expr, Expr] = {}

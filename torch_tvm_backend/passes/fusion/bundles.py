@@ -66,8 +66,8 @@ def bundle_lone_loops(graph: Graph) -> None:
 
 
 def batch_loose_loops(graph: Graph) -> None:
-    """Those that wait for nothing, such as autocast's casts of weights, move up to the first of their batch. Small
-    ones that nothing waits for, such as the stores of running statistics, move to the end."""
+    """Loops with no dependencies, such as autocast's casts of weights, move up to the first of their batch. Small
+    ones with no dependents, such as the stores of running statistics, move to the end."""
     all_needs = dependencies(graph.steps)
     awaited = {need for needs in all_needs for need in needs}
     places: list[list[Any]] = []

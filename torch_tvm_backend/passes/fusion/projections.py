@@ -144,7 +144,7 @@ class _Fusion:
         return loop, domain.remap_value(simple.value, mapping)
 
     def fuse(self, first: Projections) -> bool:
-        """Takes in all that it can, then gives back the last steps until the rest has the form of branches."""
+        """Grows a region greedily, then drops its last offending steps until the rest has the form of branches."""
         banned: set[Step] = set()
         while first in (region := self._grow(first, banned)).members:
             branches, refused = as_branches(list(self._stores(region)), region.products, first.rows)
