@@ -17,7 +17,7 @@ from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ceil_div, put
 from ...ops.group import pattern_of
-from ...ops.group.siblings import Siblings, reductions
+from ...ops.group.siblings import Siblings
 from ..codegen.code import Code, Tir, convert, lane, minimum, vector_type
 from ..codegen.cpu_emitter import CpuEmitter
 from ..codegen.cpu_math import expand_math
@@ -170,7 +170,7 @@ def generate(op: Loop | Loops, config: Config, target: Target) -> Code:
 
     for _ in nest.widths():
         with nest.rows(parallel=parallel) as row:
-            for node in reductions(values):
+            for node in E.reductions(values):
                 nest.reduce(node, row)
             if stores_rows(nest.loop):
                 with nest.sweep(row) as (tile, _):

@@ -14,7 +14,6 @@ from ...ir.target import Target
 from ...ir.view import Shape, ceil_div
 from ...ops.group import Group, pattern_of
 from ...ops.group.bundle import Bundle, chains_of
-from ...ops.group.siblings import reductions
 from ..codegen.code import GpuCode, Tir, div, equal, every, mod, select, size_type
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
@@ -59,7 +58,7 @@ def run_loop(code: GpuCode, loop: Loop, thread: Tir, threads: int, *, vectorized
                 yield Tile([*position, *inner], shape, results), at < length
 
         rounds = ceil_div(length, team * width)
-        for node in reductions([loop.value]):
+        for node in E.reductions(loop.value):
             partial = code.filled(1, identity(node), node.dtype)
             for tile, valid in sweep(rounds):
                 for value in emitter.values(node.args[0], tile):

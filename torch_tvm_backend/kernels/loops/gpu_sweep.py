@@ -18,7 +18,7 @@ from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, View, allocate, ceil_div
 from ...ops.group import pattern_of
-from ...ops.group.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums, reductions
+from ...ops.group.siblings import ALONG_ROWS, DOWN_COLUMNS, Siblings, column_sums
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, mod, select
 from ..codegen.emitter import Tile, identity
 from ..family import Config, Family, distinct, power_of_two_above
@@ -91,14 +91,14 @@ def configs(step: Step, target: Target) -> list[Config]:
     sweep = _sweep_of(step) if target.is_gpu else None
     if sweep is None:
         return []
-    return distinct((_whole_rows if reductions(sweep.point_values) else _pieces_of_rows)(sweep, target))
+    return distinct((_whole_rows if E.reductions(sweep.point_values) else _pieces_of_rows)(sweep, target))
 
 
 class _Kernel(Team):
     def __init__(self, sweep: Sweep, config: Config) -> None:
         self.sweep, self.width, self.at_once, size = sweep, config["width"], config["rows"], config["team"]
         self.parts = config["parts"] if sweep.sums else ceil_div(sweep.rows * size, _THREADS)
-        self.rounds = ceil_div(highest(sweep.shape[1] // self.width), size) if reductions(sweep.point_values) else 1
+        self.rounds = ceil_div(highest(sweep.shape[1] // self.width), size) if E.reductions(sweep.point_values) else 1
         self.span = self.rounds * size * self.width
         pieces = ceil_div(sweep.shape[1], self.span)
         super().__init__(code := GpuCode(sweep, self.parts * pieces, max(_THREADS, size)), size)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.view import ALIGNMENT, allocate, ceil_div
-from ...ops.group.siblings import reductions
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, minimum, mod, select
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
@@ -79,7 +79,7 @@ class Prologue:
     def run(self, start: int) -> None:
         """Leaves row r at byte `start + r * tiling.x_pitch`, padded with zeros to whole chunks."""
         code, tiling, x = self._code, self._tiling, self._tiling.op.x
-        for node in reductions([x]):
+        for node in E.reductions(x):
             self._reduce(node)
         row = code.let(div(start + self._row * tiling.x_pitch, ALIGNMENT))
         for tile, valid in self._sweep(x):

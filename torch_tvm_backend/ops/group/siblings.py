@@ -44,10 +44,6 @@ def over_matrix(steps: Sequence[Step], results: Iterable[View | Opaque]) -> list
     return None
 
 
-def reductions(values: Sequence[Expr]) -> list[Expr]:
-    return [node for node in E.walk(values) if node.op in E.REDUCTIONS]
-
-
 def _is_along_rows(loop: Loop) -> bool:
     return domain.contiguous_axis(loop) in loop.reduced
 
@@ -58,8 +54,8 @@ def _columns(loop: Loop) -> int:
 
 
 def _is_plain_sum(loop: Loop) -> bool:
-    sums = reductions([loop.value])
-    in_floats = all(node.op == "sum" and node.dtype == "float32" and not reductions(node.args) for node in sums)
+    sums = E.reductions(loop.value)
+    in_floats = all(node.op == "sum" and node.dtype == "float32" and not E.reductions(node.args) for node in sums)
     return bool(sums) and in_floats and not any(loop.out.strides[axis] for axis in loop.reduced)
 
 
