@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from any_size import compile_for
 from support import compile_and_run
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -41,6 +42,33 @@ def test_two_dropouts_read_the_generator_once(cuda_like, monkeypatch):
     assert (kept.float().corrcoef() - torch.eye(4, device=device)).abs().max() < 0.1
 
 
+def test_dropouts_of_any_size_share_a_kernel_and_match_those_of_a_fixed_size(cuda_like, monkeypatch):
+    device, advances = cuda_like(), []
+
+    def pattern(_device, _dtype, count):
+        threads = min(-(-count // 64), 3) * 64
+        return dropout.Pattern(threads, run=8, advance=-(-count // (4 * threads)) * 4)
+
+    def draw(_, advance):
+        advances.append(advance)
+        return torch.tensor([-5, 12], device=device)
+
+    def masks(x):
+        return [torch.native_dropout(x * n, 0.25, True)[1] for n in (1, 2, 3)]
+
+    monkeypatch.setattr(dropout, "draw", draw)
+    monkeypatch.setattr(dropout, "eager_pattern", pattern)
+    run = compile_for(masks, lambda rows: [torch.ones(rows, 32, device=device)], [(2, 128)])
+    assert [choice.step.name for choice in run.choices if not choice.winner] == ["generator_state"]
+    plan = run.compilations[0].program.main.plan
+    assert len({each.name for each in plan.instructions[1:]}) <= 2  # the first one adds nothing to the offset
+    for rows in (3, 101):
+        x = torch.ones(rows, 32, device=device)
+        torch._dynamo.reset()
+        assert_close(run.at([rows], [x]), compile_and_run(masks, x, tune="off").output)
+        assert advances[-2] == advances[-1] == 3 * pattern(None, None, x.numel()).advance
+
+
 def block(x, weight):
     x = F.dropout(x * weight, 0.3)
     return F.dropout((x + 1).transpose(0, 1), 0.1) * (torch.rand(1, device=x.device) > -1) + F.dropout(x.t(), 0.5)
@@ -68,6 +96,24 @@ def test_masks_are_eagers_at_each_replay(shape, dtype):
     calls = [[call.name for call in each.program.main.plan.calls().values()] for each in seen]
     assert calls == [["generator_state", "aten.rand.default", "generator_state"], []]
     assert all(each.program.replays for each in seen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_masks_are_eagers_at_any_size(dtype):
+    batches = [torch.rand(rows, 768, device="cuda", dtype=dtype) + 1 for rows in (5, 7, 600, 1999, 1411, 7, 1999)]
+    weight = torch.ones(768, device="cuda", dtype=dtype, requires_grad=True)
+    for x in batches:
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+
+    def steps(function):
+        torch.manual_seed(7)
+        return [function(x, weight) for x in batches], torch.rand(3, device="cuda")
+
+    with observe() as seen:
+        assert_close(steps(compiled(block)), steps(block), rtol=0.03, atol=0)
+    calls = {call.name for each in seen for call in each.program.main.plan.calls().values()}
+    assert calls == {"generator_state", "aten.rand.default"}
 
 
 @pytest.mark.gpu

@@ -41,6 +41,15 @@ def assert_within_bound(function, *tensors):
         assert ours <= 2 * theirs + 1e-6
 
 
+def assert_like_eager_at_any_size(function, *calls):
+    """`calls` has the shapes of the arguments of each. One graph has to serve them all."""
+    run = compiled(function)
+    for number, shapes in enumerate(calls):
+        tensors = [torch.randn(shape) for shape in shapes]
+        with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
+            assert_close(with_gradients(run, tensors), with_gradients(function, tensors), rtol=1e-4, atol=1e-4)
+
+
 def ops(graphs):
     return {str(node.target).split(".")[1] for graph in graphs for node in graph.nodes if "aten." in str(node.target)}
 
@@ -102,6 +111,18 @@ def test_returned_logits_are_cut_from_the_padded_ones_and_may_have_a_gradient(gr
         node for graph in graphs for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)
     ]
     assert len(products) == 3 and all(1027 not in node.args[-1].meta["val"].shape for node in products)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("classes", [lambda n: 7, lambda n: 1027, lambda n: n + 4], ids=["7", "padded", "varying"])
+def test_cross_entropy_at_any_size(graphs, classes, reduction):
+    def loss(x, weight):
+        logits = F.linear(x, weight).flatten(0, 1)
+        return F.cross_entropy(logits, torch.arange(len(logits)) % 7, ignore_index=1, reduction=reduction)
+
+    assert_like_eager_at_any_size(loss, *([(3, n, 8), (classes(n), 8)] for n in (5, 6, 11, 2)))
+    assert not any("softmax" in op or "nll" in op for op in ops(graphs))
+    assert ("constant_pad_nd" in ops(graphs[2:])) == (classes(0) == 1027)
 
 
 def test_a_label_out_of_range_is_refused():
@@ -210,6 +231,19 @@ def test_repeated_heads_need_not_all_have_gradients(graphs):
 def test_gradients_of_slices_that_make_up_a_tensor_are_concatenated(graphs, first, second, is_partition):
     assert_within_bound(lambda x: x[:, first].sin() * x[:, second], torch.randn(3, 8, 5))
     assert ("cat" in ops(graphs), "slice_backward" in ops(graphs)) == (is_partition, not is_partition)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_partition"),
+    [
+        (lambda x: x[..., :4].sin() * x[..., 4:], True),
+        (lambda x: x[:1].sin() * x[1:], True),
+        (lambda x: x[:-1].sin() * x[1:], False),
+    ],
+)
+def test_gradients_of_slices_at_any_size(graphs, function, is_partition):
+    assert_like_eager_at_any_size(function, *([(n, 8)] for n in (5, 6, 11, 3)))
+    assert ("cat" in ops(graphs[2:]), "slice_backward" in ops(graphs[2:])) == (is_partition, not is_partition)
 
 
 @pytest.mark.gpu

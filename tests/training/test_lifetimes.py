@@ -128,6 +128,18 @@ def test_earlier_results_stay(device, situation):
         assert all(len(each.program.main.sections) == 1 and each.program.replays for each in seen)
 
 
+@pytest.mark.parametrize("situation", [accumulation, retained_graph])
+def test_saved_tensors_are_donated_at_any_size(device, situation):
+    model = Network().to(device)
+    run, batches = compiled(model), [torch.randn(rows, 16, device=device) for rows in (24, 17, 31) * 3]
+    for x in batches:
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    with observe() as seen:
+        got = [situation(run, model, x) for x in batches]
+    assert_close(got, [situation(model, model, x) for x in batches], rtol=1e-3, atol=1e-3)
+    assert any(overwrites_inputs(each) and each.program.main.plan.symbols for each in seen)
+
+
 def test_a_backward_pass_is_cut_where_that_saves_most(monkeypatch):
     model = Network()
     with observe() as seen:

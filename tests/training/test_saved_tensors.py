@@ -1,12 +1,14 @@
 """What passes from the forward graph to the backward graph."""
 
 import copy
+import weakref
 from itertools import pairwise
 
 import pytest
 import torch
 from support import only_family, relative_errors
 from torch import nn
+from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ops.group import pattern_of
@@ -28,10 +30,11 @@ def step(run, model, x):
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))]), shapes
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
-def test_batch_norms_statistics_are_saved_as_one_tensor(cuda_like, without_tf32, kernels):
+@pytest.mark.parametrize(("kernels", "any_batch"), [("cpu", True), ("gpu", False)])
+def test_batch_norms_statistics_are_saved_as_one_tensor(cuda_like, without_tf32, kernels, any_batch):
     device = cuda_like() if kernels == "gpu" else "cpu"
     model, x = network(device), torch.randn(4, _CHANNELS[0], 3, 3, device=device)
+    torch._dynamo.maybe_mark_dynamic(x, [0] * any_batch)
     exact = copy.deepcopy(model).double()
     (want, _), (eager, _) = step(exact, exact, x.double()), step(model, model, x)
     with observe() as seen, only_family("library", beside=("sweep", "cpu_siblings")):
@@ -45,6 +48,52 @@ def test_batch_norms_statistics_are_saved_as_one_tensor(cuda_like, without_tf32,
         for each in seen:
             bundles = (choice.step for choice in each.choices if pattern_of(choice.step, Bundle))
             assert any(len(bundle.parts) == 2 * len(_CHANNELS[1:]) for bundle in bundles)
+
+
+def small_step():
+    """The weights, and a loss that saves them and several activations."""
+    weights = torch.randn(2, 8, 8, requires_grad=True)
+    return weights, lambda x: ((x @ weights[0]).tanh() @ weights[1]).tanh().square().sum()
+
+
+def compiled(function):
+    return torch.compile(function, backend="tvm", options={"strict": True, "tune": "off"})
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_activations_pass_as_one_handle_and_live_as_long_as_the_graph_needs_them(retain):
+    weights, loss_of = small_step()
+    loss = compiled(loss_of)(x := torch.randn(5, 8))
+    handle, *others = loss.grad_fn.saved_tensors
+    assert {each.untyped_storage().data_ptr() for each in others} == {x.data_ptr(), weights.data_ptr()}
+    activations = list(map(weakref.ref, handle.activations))
+    del handle
+    assert_close(torch.autograd.grad(loss, weights, retain_graph=retain), torch.autograd.grad(loss_of(x), weights))
+    assert [each() is not None for each in activations] == [retain] * 2
+    del loss
+    assert not any(each() is not None for each in activations)
+
+
+def test_hooks_that_start_later_see_each_activation():
+    weights, loss_of = small_step()
+    run, x, shapes = compiled(loss_of), torch.randn(5, 8), []
+    run(x).backward()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t.clone(), lambda t: t):
+        loss = run(x)
+    assert shapes.count((5, 8)) >= 2 and (0,) not in shapes
+    assert_close(torch.autograd.grad(loss, weights)[0], weights.grad)
+    loss = run(x)
+    loss.grad_fn._raw_saved_tensors[0].register_hooks(torch.clone, torch.clone)
+    with pytest.raises(RuntimeError, match="which a hook has replaced"):
+        loss.backward()
+
+
+def test_compiled_autograd_opens_the_handle():
+    weights, loss_of = small_step()
+    loss = compiled(loss_of)(x := torch.randn(5, 8))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_close(weights.grad, torch.autograd.grad(loss_of(x), weights)[0])
 
 
 @pytest.mark.gpu

@@ -21,6 +21,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.symbolic_convert import TensorifyState as TensorifyState  # the floats that a restart specializes
 from torch._guards import detect_fake_mode as detect_fake_mode
 
+from .torch_internals import saved_tensor_hooks_active
+
 
 def tracing_context() -> Any:
     """None if the backend was called without Dynamo."""
@@ -47,6 +49,20 @@ def guard_on_forward_mode() -> None:
     """Dynamo has a guard on the dual level, but adds it only to code that opens a dual level itself."""
     if tracing_context():
         install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+
+
+def guard_on_saved_tensor_hooks() -> bool | None:
+    """Whether any are active, or None without Dynamo. Its own guard covers only those that it can inline."""
+    if not tracing_context():
+        return None
+    active = saved_tensor_hooks_active()
+
+    def saved_tensor_hooks(builder: Any, guard: Any) -> None:
+        code = [f"saved-tensor hooks are {'active' if active else 'inactive'}"]
+        builder.guard_manager.root.add_lambda_guard(lambda _: saved_tensor_hooks_active() == active, code, None)
+
+    install_guard(GlobalStateSource().make_guard(saved_tensor_hooks))
+    return active
 
 
 def omit_profiler_marks() -> None:

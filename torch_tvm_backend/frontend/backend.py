@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ..compat import dynamo
-from ..compat.aot_autograd import boxed, forward_metadata, is_aot_compiling, trace
+from ..compat.aot_autograd import forward_metadata, is_aot_compiling, trace
 from ..compat.torch_internals import any_autocast_enabled, forward_mode_is_on
 from ..compat.torchao_guards import use_cheaper_guards
 from ..options import Options, parse_options
@@ -181,18 +181,19 @@ def _traced(
         return graphs[0]
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        from .training.donation import marking_hooked
+        from .training.handle import packing_forward, without_handle
 
-        graphs.append(_compiled(graph, training))
-        return marking_hooked(graphs[0])
+        graphs.append(_compiled(without_handle(graph), training))
+        return packing_forward(graph, graphs[0])
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training.graphs import BackwardGraph
+        from .training.handle import unpacking_backward, without_handle
 
         if meta := forward_metadata():  # we decide on donation in each call, so `retain_graph` need not be refused
             meta.bw_donated_idxs = []
-        compiled = BackwardGraph(graph, replace(training, precision="torch"))  # gradients underflow in float16
-        return boxed(lambda args: compiled(args))  # Dynamo wraps it, and needs a function for that
+        exact = replace(training, precision="torch")  # gradients underflow in float16
+        return unpacking_backward(graph, BackwardGraph(without_handle(graph), exact).run)
 
     wrapped = trace(
         module,

@@ -19,9 +19,9 @@ from numpy.typing import ArrayLike
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.size import Size
+from ..ir.size import Size, highest, lowest
 from ..ir.steps import Call, Loop, Step, is_pure
-from ..ir.view import FLOAT_TYPES, Role, View, allocate, allocate_strided, ceil_div, extent
+from ..ir.view import FLOAT_TYPES, Role, Shape, View, allocate, allocate_strided, ceil_div, extent, round_up
 from .builder import Builder
 from .philox import halves, philox, unsigned
 from .registry import lowers, require
@@ -124,15 +124,35 @@ def _generator_state(b: Builder, advance: int) -> tuple[View, int]:
     return state, 0
 
 
-def _generate_mask(b: Builder, x: View, p: float, mask: View) -> None:
-    pattern = eager_pattern(b.settings.device, x.dtype, x.numel) if _SAMPLES <= x.numel < 2**31 else None
-    require(pattern, "only PyTorch's own kernel draws the same mask")
-    assert pattern is not None
+def _pattern_for(device: torch.device, x: View) -> Pattern | None:
+    """Where the size varies, the grid of the largest serves all: a smaller grid has a thread for each element."""
+    if highest(x.numel) >= 2**31:
+        return None
+    if not isinstance(x.numel, Size):
+        return eager_pattern(device, x.dtype, x.numel) if x.numel >= _SAMPLES else None
+    counts = [round_up(max(end(x.numel), _SAMPLES), 2 * _WORDS) for end in (lowest, highest)]
+    least, most = (eager_pattern(device, x.dtype, count) for count in counts)
+    if not most or x.numel % most.run != 0:  # eager's vectors would differ from size to size
+        return None
+    *tried, advance = (ceil_div(count, most.threads * _WORDS) * _WORDS for count in (*counts, x.numel))
+    is_as_tried = least and least.run == most.run and tried == [least.advance, most.advance]
+    return replace(most, advance=advance) if is_as_tried else None
+
+
+def _loaded(b: Builder, size: int, shape: Shape) -> Expr:
+    """With its coefficients in memory, so that dropouts of one size share their kernel."""
+    terms = []
+    for monomial, factor in (size.terms if isinstance(size, Size) else {(): size}).items():
+        term = E.load(b.constant(factor, "int64").expand(shape))
+        terms.append(term * E.const(Size({monomial: 1}), "int64") if monomial else term)
+    return sum(terms[1:], terms[0])
+
+
+def _generate_mask(b: Builder, pattern: Pattern, p: float, mask: View) -> None:
     state, ahead = _generator_state(b, pattern.advance)
-    shape = (x.numel // pattern.run, pattern.run // _WORDS, _WORDS)
-    start = b.constant(ahead, "int64")  # loaded, so that dropouts of one size share their kernel
-    seed, offset, further = (E.load(view.expand(shape)) for view in (state.select(0, 0), state.select(0, 1), start))
-    kept = _is_kept(pattern, seed, offset + further, [E.position(axis, 3) for axis in range(3)], 1 - p)
+    shape = (mask.numel // pattern.run, pattern.run // _WORDS, _WORDS)
+    seed, offset = (E.load(state.select(0, n).expand(shape)) for n in range(2))
+    kept = _is_kept(pattern, seed, offset + _loaded(b, ahead, shape), [E.position(axis, 3) for axis in range(3)], 1 - p)
     b.emit(Loop(View(mask.buffer, shape, (pattern.run, _WORDS, 1)), kept))
 
 
@@ -151,8 +171,11 @@ def dropout(b: Builder, x: View, p: float, train: bool | None) -> tuple[View, Vi
     require(x.buffer.role is Role.TEMPORARY, "the mask depends on the alignment of the caller's tensor")
     given, mask = b.operands[0], allocate_strided("bool", b.shape, strides_of(b.meta[1]))
     offset = size_of(given.storage_offset()) % (_WIDEST_VECTOR // x.itemsize)
-    if mask.has_strides(strides_of(given)) and not offset and not isinstance(x.numel, Size):  # dense and aligned
-        _generate_mask(b, x, p, mask)
+    if mask.has_strides(strides_of(given)) and not offset:  # dense and aligned
+        pattern = _pattern_for(b.settings.device, x)
+        require(pattern, "only PyTorch's own kernel draws the same mask")
+        assert pattern is not None
+        _generate_mask(b, pattern, p, mask)
     else:
         arguments = str(b.settings.device), x.dtype, x.shape, strides_of(given), offset, p
         b.emit(Call("dropout_mask", eager_mask, arguments, (mask,), capturable=False, pure=False))

@@ -1,6 +1,6 @@
 """Which saved tensors a backward pass may overwrite.
 
-That is decided at each call, by who else holds them: a graph that is retained, a saved-tensor hook, the caller or
+That is decided at each call, by who else holds them: a graph that is retained, a custom op or
 another view. A tensor that the user's code has had in hand is never overwritten, even once it has let go: another
 stream may still be reading it under `record_stream`, which only PyTorch's allocator knows of.
 """
@@ -9,43 +9,27 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ...compat.aot_autograd import boxed
-from ...compat.torch_internals import saved_tensor_hooks_active, use_counts
-from ..graph_info import is_symbolic
+from ...compat.shape_env import expression
+from ...compat.torch_internals import use_counts
 
 _LEAST_BYTES = 2**20
-_HOOKED = "_tvm_hooked"  # an attribute of a storage that a saved-tensor hook has been given
+_LARGE_SIZE = 1024  # stands for any size that varies
 
 
 def is_worth_donating(meta: torch.Tensor) -> bool:
-    return not is_symbolic(meta) and meta.numel() * meta.element_size() >= _LEAST_BYTES
-
-
-def marking_hooked(forward: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:
-    """Wraps a forward graph to mark the storages that saved-tensor hooks will see, which backward cannot tell."""
-
-    def run(args: list[Any]) -> Sequence[Any]:
-        results = forward(args)
-        if saved_tensor_hooks_active():
-            for result in results:
-                if type(result) is torch.Tensor and result.layout == torch.strided:
-                    setattr(result.untyped_storage(), _HOOKED, True)
-        return results
-
-    return boxed(run)
+    nbytes = expression(meta.numel() * meta.element_size())
+    return bool(nbytes.subs(dict.fromkeys(nbytes.free_symbols, _LARGE_SIZE)) >= _LEAST_BYTES)
 
 
 def _reference_counts(args: Sequence[Any], number: int) -> tuple[int, ...] | None:
-    """The counts of references to an argument and its storage. None if its memory is borrowed, or a hook saw it."""
+    """The counts of references to an argument and its storage. None if its memory is borrowed."""
     tensor = args[number]
     if type(tensor) is not torch.Tensor or not (storage := tensor.untyped_storage()).resizable():
-        return None
-    if hasattr(storage, _HOOKED):
         return None
     return sys.getrefcount(tensor), sys.getrefcount(storage), *use_counts(tensor)
 

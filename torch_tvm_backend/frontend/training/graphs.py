@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from ...compat.aot_autograd import min_cut_rematerialization_partition
+from ...compat.dynamo import guard_on_saved_tensor_hooks
 from ...compat.torch_internals import forward_mode_is_on, has_storage, is_zero_tensor, no_autocast
 from ...dispatch.parking import may_park
 from ...ir.view import ITEM_SIZES, Shape, dense_strides
@@ -27,8 +28,9 @@ from ...runtime.frame import copy_with_strides
 from ..graph_info import is_strided, is_symbolic
 from ..specialize import CompiledGraph, Runner, Specialization
 from .donation import is_worth_donating, solely_owned
+from .handle import saving_handle, taking_handle
 from .joint import rewrite
-from .joint.editing import InsertBefore
+from .joint.editing import InsertBefore, fake
 from .joint.recomputing import read_in_backward, storages
 from .saved_tensors import narrow_pooling_indices, pack_statistics
 
@@ -36,7 +38,7 @@ aten = torch.ops.aten
 StrideRule = Callable[[Sequence[int]], Shape]
 StridePattern = tuple[tuple[int, int, int], ...]  # innermost first: an axis, and its stride over the last one's reach
 _KNOWN_LAYOUTS = 256
-_REACHABLE = "tvm_reachable"  # in a backward placeholder's meta: it lies in an input or a result of the forward graph
+_PRIVATE = "tvm_private"  # in a backward placeholder's meta: neither the caller nor a saved-tensor hook has seen it
 
 
 def _eager_strides(meta: Any) -> StrideRule | None:
@@ -92,12 +94,9 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     # Cross-entropy, for one, needs the logits, which eager does not save and so lets the caller change.
     reachable = storages([*forward.graph.find_nodes(op="placeholder"), *visible])
     changeable = reachable - storages([*saved_by_eager, *(node for node in saved if node.name in changed_later)])
-    shared = {node.name for node in saved if storages([node]) & (reachable - changeable)}
     saved = [
         InsertBefore(output)(aten.clone.default, node) if storages([node]) & changeable else node for node in saved
     ]
-    for node in backward.graph.find_nodes(op="placeholder"):
-        node.meta[_REACHABLE] = node.name in shared
     output.args = ((*visible, *saved),)
     for node in set(saved).difference(visible):
         if _eager_strides(node.meta.get("val")):
@@ -106,6 +105,15 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
         node.meta[TRAINING] = True
     forward.recompile()
     backward.recompile()
+    private = [n for n, node in enumerate(saved) if is_strided(fake(node)) and storages([node]).isdisjoint(reachable)]
+    if private and guard_on_saved_tensor_hooks() is False:
+        first = sum(isinstance(fake(node), torch.SymInt | torch.SymFloat | torch.SymBool) for node in saved)
+        inputs = backward.graph.find_nodes(op="placeholder")  # the saved numbers come first here, and last there
+        for n in private:
+            inputs[first + n].meta[_PRIVATE] = True
+        forward = saving_handle(forward, num_fwd_outputs, [num_fwd_outputs + n for n in private])
+        handle = fake(forward.graph.output_node().args[0][num_fwd_outputs])  # type: ignore[index]
+        backward = taking_handle(backward, first, [first + n for n in private], handle)
     return forward, backward
 
 
@@ -159,7 +167,7 @@ class BackwardGraph(CompiledGraph):
         free = {n for n in dense if storage_of(metas[n]) not in shown and self._is_ours(metas[n])}
         self._fixed_layout = [n for n in self._eager if n not in free]
         saved = (n for n in self._eager if n not in self._tangents and n not in self._fixed_layout)
-        private = (n for n in saved if not self._placeholders[n].meta.get(_REACHABLE))
+        private = (n for n in saved if _PRIVATE in self._placeholders[n].meta)
         self._donatable = [n for n in private if is_worth_donating(metas[n])]
 
     def _is_ours(self, meta: torch.Tensor) -> bool:

@@ -51,7 +51,7 @@ def narrow_pooling_indices(saved: list[Any], backward: fx.Graph) -> None:
 
 def _is_batch_statistic(node: fx.Node) -> bool:
     """A 16-bit fake may stand for float32 statistics, which a pack of its type would round."""
-    return _is_later_result(node, *_BATCH_NORMS) and fake(node).dtype == torch.float32
+    return _is_later_result(node, *_BATCH_NORMS) and fake(node).dtype == torch.float32 and not is_symbolic(fake(node))
 
 
 def _unpack(meta: torch.Tensor, inputs: list[fx.Node]) -> None:
@@ -71,8 +71,7 @@ def pack_statistics(saved: list[Any], backward: fx.Graph) -> None:
     """Saves all batch norms' statistics as one tensor, since each saved tensor costs the host more than a launch."""
     inputs = _placeholders(backward)
     members = [node for node in saved if _is_batch_statistic(node) and node.name in inputs]
-    is_static = not any(is_symbolic(node.meta.get("val")) for node in inputs.values())
-    if is_static and len(members) > _FEW_STATISTICS and len({fake(node).device for node in members}) == 1:
+    if len(members) > _FEW_STATISTICS and len({fake(node).device for node in members}) == 1:
         pack = InsertBefore(members[0].graph.output_node())(aten.flatten_dense_tensors.default, members)
         saved[:] = [pack if node is members[0] else node for node in saved if node not in members[1:]]
         _unpack(fake(pack), [inputs[member.name] for member in members])

@@ -15,8 +15,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ...graph_info import is_symbolic
-from .editing import VIEWS, InsertBefore, calls, fake, replace, sole_user
+from .editing import VIEWS, InsertBefore, calls, fake, has_shape, is_contiguous, replace, sole_user
 from .padding import pad, pad_columns, read_padded
 
 aten = torch.ops.aten
@@ -50,13 +49,13 @@ def _match(gradient: fx.Node) -> _Loss | None:
     if not calls(nll_gradient, aten.nll_loss_backward.default) or not calls(log_softmax, aten._log_softmax.default):
         return None
     meta, total_weight = fake(log_softmax), nll_gradient.args[6]
-    if meta.dim() != 2 or is_symbolic(meta) or not meta.numel() or meta.dtype not in _FLOATS:
+    if meta.dim() != 2 or not is_contiguous(gradient) or not meta.numel() or meta.dtype not in _FLOATS:
         return None
     if log_softmax.args[1] not in (1, -1) or not calls(total_weight, operator.getitem):
         return None
     nll = total_weight.args[0]
     matches = calls(nll, aten.nll_loss_forward.default) and _uncast(nll.args[0]) is log_softmax
-    plain = matches and fake(nll.args[1]).dtype == torch.int64 and fake(gradient).is_contiguous()
+    plain = matches and fake(nll.args[1]).dtype == torch.int64
     return _Loss(log_softmax, nll, nll_gradient, gradient) if plain else None
 
 
@@ -64,7 +63,7 @@ def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
     """The operand of `log_softmax`, then each node of which that is a view or an upcast."""
     chain = [log_softmax.all_input_nodes[0]]
     while calls(node := chain[-1], *VIEWS) or (_is_cast(node) and fake(node).dtype == torch.float32):
-        if not fake(node.args[0]).is_contiguous():
+        if not is_contiguous(node.args[0]):
             break
         chain.append(node.all_input_nodes[0])
     return chain
@@ -73,8 +72,8 @@ def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
 def _added_tangent(user: fx.Node, gradient: fx.Node) -> fx.Node | None:
     """Logits that the graph returns get a gradient from the caller too."""
     terms = user.all_input_nodes if calls(user, aten.add.Tensor) and not user.kwargs else []
-    given = (term for term in terms if term.op == "placeholder" and fake(term).is_contiguous())
-    return next((term for term in given if fake(term).shape == fake(gradient).shape), None)
+    given = (term for term in terms if term.op == "placeholder" and is_contiguous(term))
+    return next((term for term in given if has_shape(term, fake(gradient).shape)), None)
 
 
 def _logits_gradient(gradient: fx.Node, like: torch.Tensor) -> tuple[fx.Node | None, list[fx.Node]]:
@@ -87,7 +86,7 @@ def _logits_gradient(gradient: fx.Node, like: torch.Tensor) -> tuple[fx.Node | N
         elif not calls(user, *VIEWS) and not _is_cast(user):
             break
         node = user
-    return node if (fake(node).shape, fake(node).dtype) == (like.shape, like.dtype) else None, tangents
+    return node if has_shape(node, like.shape) and fake(node).dtype == like.dtype else None, tangents
 
 
 def _cast(op: InsertBefore, node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
@@ -96,13 +95,14 @@ def _cast(op: InsertBefore, node: fx.Node, dtype: torch.dtype = torch.float32) -
 
 def _rewrite(loss: _Loss) -> None:
     _, target, weight, reduction, ignored = loss.nll.args
-    (rows, classes), device = fake(loss.log_softmax).shape, fake(loss.log_softmax).device
+    shape, device = fake(loss.log_softmax).shape, fake(loss.log_softmax).device
     op, chain = InsertBefore(loss.nll), _chain_to_logits(loss.log_softmax)
     source, (dlogits, tangents) = chain[-1], _logits_gradient(loss.gradient, fake(chain[-1]))
     has_other_readers = any(sum(user.op != "output" for user in node.users) > 1 for node in chain)
-    dlogits = None if has_other_readers or fake(source).shape != (rows, classes) else dlogits
+    dlogits = None if has_other_readers or not has_shape(source, shape) else dlogits
     padded = pad_columns(source, -math.inf) if dlogits else None  # a -inf logit changes no sum and gets no gradient
-    logits = padded or (source if len(chain) == 1 else op(aten.view.default, source, [rows, classes]))
+    logits = padded or (source if len(chain) == 1 else op(aten.view.default, source, [op.size(target, 0), -1]))
+    classes = shape[1] if padded else op.size(logits, 1)
 
     zero = op(aten.scalar_tensor.default, 0, dtype=torch.float32, device=device)
     is_valid = op(aten.ne.Scalar, target, ignored)
@@ -120,7 +120,7 @@ def _rewrite(loss: _Loss) -> None:
     margin = op(aten.sub.Tensor, row_max, op(aten.gather.default, logits, 1, label))
     losses = op(aten.mul.Tensor, op(aten.add.Tensor, margin, op(aten.log.default, total)), row_weight)
     losses, total_weight = op(aten.where.self, is_valid, losses, zero), op(aten.sum.default, row_weight)
-    result = op(aten.view.default, losses, [rows]) if reduction == _NONE else op(aten.sum.default, losses)
+    result = op(aten.view.default, losses, [-1]) if reduction == _NONE else op(aten.sum.default, losses)
     result = op(aten.div.Tensor, result, total_weight) if reduction == _MEAN else result
     for user in list(loss.nll.users):
         if user.args[1] == 0:
@@ -132,12 +132,12 @@ def _rewrite(loss: _Loss) -> None:
     factor = op(aten.div.Tensor, factor, total_weight) if reduction == _MEAN else factor
     factor = op(aten.where.self, is_valid, op(aten.mul.Tensor, factor, row_weight), zero)
     power = op(aten.exp.default, op(aten.sub.Tensor, logits, row_max))
-    columns = op(aten.arange.default, fake(logits).shape[1], dtype=torch.int32, device=device)
+    columns = op(aten.arange.default, op.size(logits, 1), dtype=torch.int32, device=device)
     at_label = op(aten.where.self, op(aten.eq.Tensor, columns, _cast(op, label, torch.int32)), factor, zero)
     gradient = op(aten.sub.Tensor, op(aten.mul.Tensor, power, op(aten.div.Tensor, factor, total)), at_label)
     if padded and dlogits:
         for tangent in tangents:
-            matrix = op(aten.view.default, tangent, [rows, classes])
+            matrix = op(aten.view.default, tangent, [-1, classes])
             gradient = op(aten.add.Tensor, gradient, pad(op, matrix, 1, fake(padded).shape[1]))
         read_padded(dlogits, _cast(op, gradient, fake(dlogits).dtype))
     else:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true, sym_eq
 
 from ....compat.dynamo import detect_fake_mode
+from ....lowering.nodes import is_strided
 
 VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _NOT_INHERITED = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
@@ -15,6 +18,16 @@ _NOT_INHERITED = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
 
 def fake(node: Any) -> Any:
     return node.meta["val"]
+
+
+def has_shape(node: Any, shape: Sequence[Any]) -> bool:
+    """At every size. `==` would compare the sizes of the first call, and add guards."""
+    return is_strided(fake(node)) and statically_known_true(sym_eq(tuple(fake(node).shape), tuple(shape)))
+
+
+def is_contiguous(node: Any) -> bool:
+    """False too where the sizes depend on data."""
+    return is_strided(fake(node)) and not has_free_unbacked_symbols(fake(node)) and fake(node).is_contiguous()
 
 
 def calls(node: object, *ops: object) -> bool:
@@ -55,6 +68,11 @@ class InsertBefore:
         with self._mode:
             node.meta["val"] = op(*fx.map_arg(args, fake), **fx.map_arg(kwargs, fake))
         return node
+
+    def size(self, node: Any, axis: int) -> int | fx.Node:
+        """As an argument for further ops."""
+        size = fake(node).shape[axis]
+        return size if isinstance(size, int) else self(torch.ops.aten.sym_size.int, node, axis)
 
     def once(self, op: Any, source: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
         """Adds the op, or reuses an identical call from earlier in the graph."""

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ....ir.view import round_up
-from .editing import InsertBefore, calls, fake, replace
+from .editing import InsertBefore, calls, fake, has_shape, replace
 
 aten = torch.ops.aten
 _ALIGNED, _PADDED_TO = 8, 64  # elements
@@ -39,7 +39,8 @@ def pad_columns(product: fx.Node, fill: float) -> fx.Node | None:
         return None
     *bias, x, weight = product.args
     columns = meta.shape[1]
-    if columns % _ALIGNED == 0 or columns < _MANY_COLUMNS or any(fake(each).shape != (columns,) for each in bias):
+    is_odd = isinstance(columns, int) and columns % _ALIGNED != 0 and columns >= _MANY_COLUMNS
+    if not is_odd or not all(has_shape(each, (columns,)) for each in bias):
         return None
     op, size = InsertBefore(product), round_up(columns, _PADDED_TO)
     shift = bias[0] if bias else op(aten.zeros.default, [columns], dtype=meta.dtype, device=meta.device)

@@ -6,35 +6,39 @@ After:  cat([a, b])
 
 from __future__ import annotations
 
+import sys
+
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...graph_info import is_strided, is_symbolic
-from .editing import InsertBefore, argument, calls, fake, replace
+from .editing import InsertBefore, argument, calls, fake, has_shape, is_contiguous, replace
 
 aten = torch.ops.aten
 
 
-def _span(gradient: fx.Node) -> tuple[int, range] | None:
-    """The axis, and the part of it that the slice covers."""
-    meta, bounds = fake(gradient), [argument(gradient, name) for name in ("start", "end", "step")]
-    if not is_strided(meta) or is_symbolic(meta) or not all(isinstance(bound, int) for bound in bounds):
+def _axis_of_partition(head: fx.Node, tail: fx.Node) -> int | None:
+    """If the first slice starts an axis, the second ends it, and their lengths add up to its size."""
+    shape, end = fake(head).shape, fx.map_arg(argument(tail, "end"), fake)
+    axis, other_axis = (argument(each, "dim") % len(shape) for each in (head, tail))
+    if axis != other_axis or argument(head, "start") != 0 or any(argument(each, "step") != 1 for each in (head, tail)):
         return None
-    axis = argument(gradient, "dim") % meta.dim()
-    span = range(meta.shape[axis])[slice(*bounds)]
-    return (axis, span) if span and span.step == 1 else None
+    length = sum(fake(argument(each, "grad_output")).shape[axis] for each in (head, tail))
+    reaches_end = statically_known_true(end == sys.maxsize) or statically_known_true(end >= shape[axis])
+    return axis if reaches_end and statically_known_true(length == shape[axis]) else None
 
 
 def concatenate_slice_gradients(graph: fx.Graph) -> None:
     """`slice_backward(a) + slice_backward(b)` becomes `cat([a, b])`, since nothing fuses through the zero padding."""
     for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms = [term for term in total.all_input_nodes if calls(term, aten.slice_backward.default)]
-        spans = {term: span for term in terms if (span := _span(term)) and fake(term).shape == fake(total).shape}
-        if len(spans) != 2 or total.kwargs or not fake(total).is_contiguous():
+        if len(terms) != 2 or total.kwargs or not is_contiguous(total):
             continue
-        terms.sort(key=lambda term: spans[term][1].start)
-        (axis, first), (other_axis, second) = (spans[term] for term in terms)
-        if (other_axis, first.start, first.stop, second.stop) == (axis, 0, second.start, fake(total).shape[axis]):
+        terms.sort(key=lambda term: argument(term, "start") != 0)
+        if (
+            all(has_shape(term, fake(total).shape) for term in terms)
+            and (axis := _axis_of_partition(*terms)) is not None
+        ):
             add = InsertBefore(total)
             joined = add(aten.cat.default, [argument(term, "grad_output") for term in terms], axis)
             replace(total, add(aten.clone.default, joined, memory_format=torch.contiguous_format))

@@ -9,8 +9,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ...graph_info import is_strided, is_symbolic
-from .editing import InsertBefore, argument, calls, fake, replace
+from .editing import InsertBefore, argument, calls, fake, has_shape, is_contiguous, replace
 
 aten = torch.ops.aten
 
@@ -25,10 +24,8 @@ def scatter_into_other_gradient(graph: fx.Graph) -> None:
         terms = total.all_input_nodes
         if len(terms) != 2 or total.kwargs or not any(map(_adds_into_zeros, terms)):
             continue
-        if any(not is_strided(meta) or is_symbolic(meta) or meta.dtype != torch.float32 for meta in map(fake, terms)):
-            continue
         for put, other in (terms, terms[::-1]):
-            if _adds_into_zeros(put) and len(put.users) == 1 and fake(put).shape == fake(other).shape:
-                if all(fake(each).is_contiguous() for each in (other, total)):
+            if _adds_into_zeros(put) and len(put.users) == 1 and has_shape(other, fake(put).shape):
+                if all(is_contiguous(each) and fake(each).dtype == torch.float32 for each in (put, other, total)):
                     replace(total, InsertBefore(total)(put.target, other, *put.args[1:], **put.kwargs))
                 break
