@@ -24,6 +24,7 @@ from .ir.target import Target
 from .ir.validator import InvalidGraph
 from .lowering import SIZES
 from .options import Options
+from .passes.memory.slabs import fit_for_slabs
 from .runtime import weight_guard
 from .runtime.executable import Executable
 from .runtime.program import Program
@@ -103,6 +104,7 @@ def _attempt(
     replays = _replays(device, options)
     split = partial(freeze, target=target, shapes_vary=shapes_vary)
     done, load = scheduled(graph, dispatcher, options, split, concurrent=replays), dispatcher.kernels.load
+    done.main.activations = {} if options.verify else fit_for_slabs(done.main)  # `verify` compares each with PyTorch's
     prepare = link(done.prepare, load, device) if done.prepare and done.prepare.steps else None
     main = link(done.main, load, device, done.schedule, options.pipeline)
     is_one_graph = options.cuda_graphs and all(call.capturable for call in main.plan.calls().values())

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_tvm_backend.cache.records import Trial
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch.choose import Dispatcher
-from torch_tvm_backend.frontend.training import donation
+from torch_tvm_backend.frontend.training import donation, graphs
 from torch_tvm_backend.ir.expr import ACCUMULATOR
 from torch_tvm_backend.ir.graph import Graph
 from torch_tvm_backend.ir.steps import Loop
@@ -45,6 +45,7 @@ class Network(nn.Module):
 def _small_tensors_are_donated_too(monkeypatch):
     monkeypatch.setattr(donation, "_LEAST_BYTES", 1)
     monkeypatch.setattr(arena, "_LEAST_IN_DONATED", 1)
+    monkeypatch.setattr(graphs, "_PERIODS", 4)  # so that a small network has slabs
 
 
 def gradients(model):
@@ -123,6 +124,7 @@ def test_earlier_results_stay(device, situation):
     assert_close(got, [situation(model, model, x) for x in batches], rtol=1e-3, atol=1e-3)
     forward, *backward = seen
     if situation not in (checkpointing, hooks_that_keep_tensors):
+        assert None in forward.program.main.plan.outputs  # the members of slabs
         assert any(map(overwrites_inputs, backward)) and not overwrites_inputs(forward)
     if device == "cuda":
         assert all(len(each.program.main.sections) == 1 and each.program.replays for each in seen)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.frontend.training import graphs
 from torch_tvm_backend.ops.group import pattern_of
 from torch_tvm_backend.ops.group.bundle import Bundle
 
@@ -66,12 +67,28 @@ def test_activations_pass_as_one_handle_and_live_as_long_as_the_graph_needs_them
     loss = compiled(loss_of)(x := torch.randn(5, 8))
     handle, *others = loss.grad_fn.saved_tensors
     assert {each.untyped_storage().data_ptr() for each in others} == {x.data_ptr(), weights.data_ptr()}
-    activations = list(map(weakref.ref, handle.activations))
+    activations = list(map(weakref.ref, handle.activations.values()))
     del handle
     assert_close(torch.autograd.grad(loss, weights, retain_graph=retain), torch.autograd.grad(loss_of(x), weights))
     assert [each() is not None for each in activations] == [retain] * 2
     del loss
     assert not any(each() is not None for each in activations)
+
+
+@pytest.mark.parametrize("backward_in", ["kernels", "pytorch"])
+def test_activations_of_any_size_and_layout_share_slabs(device, without_tf32, monkeypatch, backward_in):
+    monkeypatch.setattr(graphs, "_PERIODS", 1)
+    if backward_in == "pytorch":
+        monkeypatch.setattr(graphs.BackwardGraph, "_program", lambda *_: None)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Tanh(), nn.Conv2d(8, 5, 1), nn.Tanh(), nn.Conv2d(5, 2, 1)).to(device)
+    run, weights = compiled(model), list(model.parameters())
+    for batch in (7, 4, 5, 7, 7):
+        torch._dynamo.maybe_mark_dynamic(x := torch.randn(batch, 3, 6, 6, device=device), 0)
+        result = run(x)
+        slab, member = result.grad_fn.saved_tensors[0].activations.values()
+        assert member is None and slab.numel() >= batch * (8 + 5) * 36
+        del slab
+        assert_close(*(torch.autograd.grad(y.sin().mean(), weights) for y in (result, model(x))))
 
 
 def test_hooks_that_start_later_see_each_activation():
@@ -88,7 +105,8 @@ def test_hooks_that_start_later_see_each_activation():
         loss.backward()
 
 
-def test_compiled_autograd_opens_the_handle():
+def test_compiled_autograd_opens_the_handle(monkeypatch):
+    monkeypatch.setattr(graphs, "_PERIODS", 1)
     weights, loss_of = small_step()
     loss = compiled(loss_of)(x := torch.randn(5, 8))
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):

@@ -52,7 +52,7 @@ def input_metas(module: fx.GraphModule) -> list[Any]:
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph.output(graph.graph_copy(module.graph, {})).meta.update(module.graph.output_node().meta)
     return fx.GraphModule(module, graph)
 
 

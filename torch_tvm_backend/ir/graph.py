@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .size import Symbol
@@ -19,6 +19,10 @@ class Graph:
     outputs: list[Any]  # views, opaque values and plain Python values
     training: bool = False  # whether it is a part of a training step
     donated: frozenset[Value] = frozenset()  # inputs whose memory is free for other uses once they have been read
+    # For `passes/memory/slabs.py`. Of a forward graph: the outputs that may share a slab, each with a number that those
+    # of one slab share, and its index among the backward graph's inputs. Of a backward graph: each slab's inputs.
+    activations: dict[int, tuple[int, int]] = field(default_factory=dict)
+    input_slabs: tuple[tuple[int, ...], ...] = ()
     symbols: tuple[Symbol, ...] = ()  # by number
     validate: Callable[[Graph], None] = lambda graph: None  # holds a later form of it to the lowered one
 

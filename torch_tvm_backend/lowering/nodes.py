@@ -16,6 +16,7 @@ VIEW_OF_INPUT = "tvm_view_of_input"  # in an output node's meta: the number of t
 ALL_ZEROS = "tvm_all_zeros"  # in the meta of a weight's zero points: whether the weight is symmetric
 TRAINING = "tvm_training"  # in the meta of the nodes of a forward or a backward graph
 SIZES = "tvm_sizes"  # in a module's meta: for each of Dynamo's symbols, an int or a Size
+SLABS = "tvm_slabs"  # in an output node's meta: the `Graph`'s `activations` and `input_slabs`
 DONATED = "tvm_donated"  # in a placeholder's meta: nothing but this call holds the argument
 
 

@@ -22,7 +22,7 @@ from . import fallback
 from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, TRAINING, origin_of, storage_of
+from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, origin_of, storage_of
 from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
@@ -232,6 +232,7 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
     with with_sizes(sizes):
         graph = translator.run(static)
     graph.training, graph.donated = training, donated(translator)
+    graph.activations, graph.input_slabs = module.graph.output_node().meta.get(SLABS, ({}, ()))
     graph.symbols = tuple(sorted({each for size in sizes_in(list(sizes.values())) for each in size.symbols}))
     for value in graph.output_values():
         value.role = Role.OUTPUT if value.role is Role.TEMPORARY else value.role

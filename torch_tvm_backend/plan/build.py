@@ -14,6 +14,7 @@ from ..ir.steps import Call, Launch, Step, value_of
 from ..ir.view import Buffer, Layout, Opaque, Role, Value, View, whole
 from ..passes.memory.arena import plan_memory
 from ..passes.memory.schedule import Schedule, may_be_captured
+from ..passes.memory.slabs import with_slabs
 from .names import name_of
 from .plan import Foreign, FunctionCall, Instruction, KernelLaunch, Plan, Slot, Whole, Window
 
@@ -40,8 +41,9 @@ def _slot(stored: View | Opaque | None) -> Slot:
 
 class _Planner:
     def __init__(self, graph: Graph, schedule: Schedule, kernel_name: Callable[[Launch], str]) -> None:
-        self.graph, self.schedule, self.kernel_name = graph, schedule, kernel_name
-        self.memory, self.stored = plan_memory(graph, schedule), _stored_forms(graph, schedule.steps)
+        self.schedule, self.kernel_name, self.memory = schedule, kernel_name, plan_memory(graph, schedule)
+        self.graph = graph = with_slabs(graph, self.memory)
+        self.stored = _stored_forms(graph, schedule.steps)
         arguments = set(graph.input_values())
         self.slots = [*graph.inputs, *(form for value, form in self.stored.items() if value not in arguments)]
         self.slot_of = {value_of(form): slot for slot, form in enumerate(self.slots) if form}
@@ -90,6 +92,7 @@ class _Planner:
 
 def make_plan(graph: Graph, schedule: Schedule, device: str, kernel_name: Callable[[Launch], str]) -> Plan:
     planner = _Planner(graph, schedule, kernel_name)
+    graph = planner.graph
     return Plan(
         device,
         len(graph.inputs),

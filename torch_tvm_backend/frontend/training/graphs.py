@@ -11,26 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols, statically_known_true
 
 from ...compat.aot_autograd import min_cut_rematerialization_partition
 from ...compat.dynamo import guard_on_saved_tensor_hooks
+from ...compat.shape_env import expression
 from ...compat.torch_internals import forward_mode_is_on, has_storage, is_zero_tensor, no_autocast
 from ...dispatch.parking import may_park
-from ...ir.view import ITEM_SIZES, Shape, dense_strides
+from ...ir.view import ITEM_SIZES, Shape, allocate, dense_strides
 from ...lowering import ANY_STRIDES, GIVEN_STRIDES, TRAINING
 from ...lowering.builder import dtype_name
 from ...lowering.fallback import needs_own_storage, updates_in
-from ...lowering.nodes import DONATED, storage_of
-from ...lowering.sizes import shape_of, with_sizes
+from ...lowering.nodes import DONATED, SLABS, storage_of
+from ...lowering.sizes import shape_of, strides_of, with_sizes
 from ...options import Options
+from ...passes.memory.slabs import Slabs
 from ...runtime.frame import copy_with_strides
 from ..graph_info import is_strided, is_symbolic
+from ..metadata import input_metas
 from ..specialize import CompiledGraph, Runner, Specialization
+from ..zero_points import zero_point_arguments
 from .donation import is_worth_donating, solely_owned
-from .handle import saving_handle, taking_handle
+from .handle import Packing, members_of, saving_handle, taking_handle
 from .joint import rewrite
-from .joint.editing import InsertBefore, fake
+from .joint.editing import InsertBefore, fake, insert_after
 from .joint.recomputing import read_in_backward, storages
 from .saved_tensors import narrow_pooling_indices, pack_statistics
 
@@ -38,6 +42,8 @@ aten = torch.ops.aten
 StrideRule = Callable[[Sequence[int]], Shape]
 StridePattern = tuple[tuple[int, int, int], ...]  # innermost first: an axis, and its stride over the last one's reach
 _KNOWN_LAYOUTS = 256
+_PERIODS = 8  # of the backward pass, each with slabs of its own, so that their memory is released in time
+_NO_SLABS = Slabs({}, {}, (), "")
 _PRIVATE = "tvm_private"  # in a backward placeholder's meta: neither the caller nor a saved-tensor hook has seen it
 
 
@@ -65,16 +71,8 @@ def _eager_strides(meta: Any) -> StrideRule | None:
 def _before_updates(nodes: Sequence[fx.Node], updates: Sequence[fx.Node]) -> list[fx.Node]:
     """The nodes, with a copy in place of each whose memory the updates overwrite."""
     overwritten = {storage_of(update.all_input_nodes[0].meta.get("val")) for update in updates} - {None}
-
-    def snapshot(node: fx.Node) -> fx.Node:
-        anchor = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
-        with node.graph.inserting_after(anchor):
-            clone = node.graph.call_function(aten.clone.default, (node,))
-        clone.meta["val"] = node.meta["val"].clone()
-        return clone
-
-    stale = (storage_of(node.meta.get("val")) in overwritten and node not in updates for node in nodes)
-    return [snapshot(node) if is_stale else node for node, is_stale in zip(nodes, stale, strict=True)]
+    stale = {node for node in nodes if storage_of(node.meta.get("val")) in overwritten and node not in updates}
+    return [insert_after(node, aten.clone.default, fake(node).clone()) if node in stale else node for node in nodes]
 
 
 def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, ...]:
@@ -106,15 +104,33 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     forward.recompile()
     backward.recompile()
     private = [n for n, node in enumerate(saved) if is_strided(fake(node)) and storages([node]).isdisjoint(reachable)]
-    if private and guard_on_saved_tensor_hooks() is False:
-        first = sum(isinstance(fake(node), torch.SymInt | torch.SymFloat | torch.SymBool) for node in saved)
-        inputs = backward.graph.find_nodes(op="placeholder")  # the saved numbers come first here, and last there
-        for n in private:
-            inputs[first + n].meta[_PRIVATE] = True
-        forward = saving_handle(forward, num_fwd_outputs, [num_fwd_outputs + n for n in private])
-        handle = fake(forward.graph.output_node().args[0][num_fwd_outputs])  # type: ignore[index]
-        backward = taking_handle(backward, first, [first + n for n in private], handle)
-    return forward, backward
+    if not private or guard_on_saved_tensor_hooks() is not False:
+        return forward, backward
+    # The saved numbers are the forward graph's last results, and the backward graph's first arguments.
+    first = sum(isinstance(fake(node), torch.SymInt | torch.SymFloat | torch.SymBool) for node in saved)
+    members, inputs = {num_fwd_outputs + n: first + n for n in private}, backward.graph.find_nodes(op="placeholder")
+    for n in members.values():
+        inputs[n].meta[_PRIVATE] = True
+    periods = _slab_periods(backward, members.values())
+    output.meta[SLABS] = {n: (periods[index], index) for n, index in members.items() if index in periods}, ()
+    forward = saving_handle(forward, num_fwd_outputs, members)
+    handle = fake(forward.graph.output_node().args[0][num_fwd_outputs])  # type: ignore[index]
+    return forward, taking_handle(backward, first, list(members.values()), handle)
+
+
+def _slab_periods(backward: fx.GraphModule, indices: Iterable[int]) -> dict[int, int]:
+    """For the arguments that only the plan looks at: in which part of the pass each is last read."""
+    inputs, shown = backward.graph.find_nodes(op="placeholder"), _observable_storages(backward)
+    numbers = (meta for meta in input_metas(backward) if isinstance(meta, torch.SymInt))
+    known, guarded = set(map(expression, numbers)), zero_point_arguments(backward)
+
+    def is_plain(meta: torch.Tensor) -> bool:
+        is_dense = meta.dim() and not meta.is_neg() and _eager_strides(meta)
+        return bool(is_dense) and storage_of(meta) not in shown and free_symbols(meta) <= known
+
+    plain = (n for n in indices if inputs[n].users and is_plain(fake(inputs[n])) and n not in guarded)
+    in_order = sorted(plain, key=lambda n: max(inputs[n].users))
+    return {n: rank * _PERIODS // len(in_order) for rank, n in enumerate(in_order)}
 
 
 def _observable_storages(module: fx.GraphModule) -> set[int | None]:
@@ -189,18 +205,19 @@ class BackwardGraph(CompiledGraph):
         for n, strides in self._stride_mismatches(args, numbers).items():
             args[n] = copy_with_strides(args[n], strides)
 
-    def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
-        given = args.copy()
+    def run(self, args: list[Any], packing: Packing | None) -> Sequence[Any]:
+        given, self._call.packing, slabs = args.copy(), packing, packing[0] if packing else _NO_SLABS
         args.clear()
         if not all(_is_unbatched(given[n]) for n in self._tangents) or forward_mode_is_on():
             with no_autocast():
                 return self._in_pytorch(given)
         self._restride(given, self._fixed_layout)
-        self._call.donated = solely_owned(given, self._donatable)
-        layouts = self._at_any_size(given, self._layouts(given)) if self._symbolic else self._layouts(given)
-        variant = torch.are_deterministic_algorithms_enabled(), self._call.donated, *layouts
+        loose = (n for n in self._donatable if n not in slabs.members)
+        self._call.donated = solely_owned(given, (*slabs.indices, *loose))
+        layouts = self._at_any_size(given, self._layouts(given), slabs) if self._symbolic else self._layouts(given)
+        variant = torch.are_deterministic_algorithms_enabled(), self._call.donated, slabs.key, *layouts
         with no_autocast():  # the casts are in the graph already
-            return super().__call__(given, variant)
+            return self(given, variant)
 
     def _layouts(self, args: list[Any]) -> tuple[Hashable, ...]:
         """Strides and dtypes, once lazy negations and zeros are in memory. There are hundreds, hence `map`."""
@@ -212,25 +229,31 @@ class BackwardGraph(CompiledGraph):
             return self._layouts(args)
         return *map(Tensor.stride, tensors), *map(getattr, args, repeat("dtype"), repeat(None))
 
-    def _at_any_size(self, args: list[Any], layouts: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    def _at_any_size(self, args: list[Any], layouts: tuple[Hashable, ...], slabs: Slabs) -> tuple[Hashable, ...]:
         """The layouts in a form that the sizes of one range share."""
-        key = self._point_of(args), layouts
+        key = self._point_of(args), slabs.key, layouts
         if (patterns := self._patterns.get(key)) is None:
             if len(self._patterns) >= _KNOWN_LAYOUTS:
                 self._patterns.clear()
             others = (
                 (n, _stride_pattern(args[n].shape, args[n].stride()))
-                for n in self._stride_mismatches(args, self._eager)
+                for n in self._stride_mismatches(args, (n for n in self._eager if n not in slabs.members))
             )
             patterns = self._patterns[key] = *others, *layouts[-len(args) :]
         return patterns
 
+    def _without_slabs(self, args: list[Any]) -> list[Any]:
+        members = members_of(args, self._call.packing)
+        return [members.get(n, arg) for n, arg in enumerate(args)] if members else args
+
     def _in_pytorch(self, args: list[Any]) -> Sequence[Any]:
+        args = self._without_slabs(args)
         self._restride(args, [n for n in self._eager if _is_unbatched(args[n])])
         return super()._in_pytorch(args)
 
     def _program(self, wanted: Specialization, args: list[Any]) -> Runner | None:
         """The graph's views are valid for eager's strides only, so its metadata keeps those."""
+        args, slabs = self._without_slabs(args), self._call.packing[0] if self._call.packing else _NO_SLABS
         mismatches, stand_ins = self._stride_mismatches(args, self._eager), args.copy()
         with FakeTensorMode(), with_sizes(self._info.ranges.sizes_in(wanted.box)):
             for n, strides in mismatches.items():
@@ -239,7 +262,16 @@ class BackwardGraph(CompiledGraph):
                     given = _strides_by(_stride_pattern(args[n].shape, given), shape_of(meta["val"]))
                 meta[GIVEN_STRIDES] = given
                 stand_ins[n] = torch.empty_strided(args[n].shape, strides, dtype=args[n].dtype, device=self._device)
-        for n in self._call.donated:
+            for n, order in slabs.orders.items():  # this call's strides may be ambiguous, where a size is 1
+                meta = self._placeholders[n].meta
+                dense = allocate("bool", shape_of(meta["val"]), order)
+                if not dense.has_strides(strides_of(meta["val"])):
+                    meta[GIVEN_STRIDES] = dense.strides
+        groups = {
+            first: tuple(n for n, (slab, *_) in slabs.members.items() if slab == first) for first in slabs.indices
+        }
+        self._module.graph.output_node().meta[SLABS] = {}, tuple(groups.values())
+        for n in (member for each in self._call.donated for member in groups.get(each, [each])):
             self._placeholders[n].meta[DONATED] = True
         try:
             with may_park(args[n] for n in self._call.donated):

@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..graph_info import is_symbolic
-from .joint.editing import InsertBefore, calls, fake
+from .joint.editing import InsertBefore, calls, fake, insert_after
 
 aten = torch.ops.aten
 _BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
@@ -27,9 +27,8 @@ def _is_later_result(node: Any, *ops: object) -> bool:
 
 
 def _converted(node: fx.Node, meta: torch.Tensor) -> fx.Node:
-    with node.graph.inserting_after(node):
-        converted = node.graph.call_function(aten._to_copy.default, (node,), {"dtype": meta.dtype})
-    converted.meta = {**node.meta, "val": meta}
+    converted = insert_after(node, aten._to_copy.default, meta, dtype=meta.dtype)
+    converted.meta = node.meta | converted.meta
     return converted
 
 

@@ -18,7 +18,7 @@ from ...ir.steps import Call, Launch, Loop, Step
 from ...ir.view import Buffer, Value, round_up
 from .schedule import Schedule
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 _LEAST_IN_DONATED = 2**16  # elements; smaller temporaries stay in the arena
 
 
@@ -53,7 +53,7 @@ def _close_up(
     ends = [{moved[bound]: None} for bound in bounds[:-1]]
     for buffer, (start, end) in spans.items():
         if end > start:
-            ends[bisect_left(bounds, end) - 1][moved[start] + round_up(buffer.nbytes, _ALIGNMENT)] = None
+            ends[bisect_left(bounds, end) - 1][moved[start] + round_up(buffer.nbytes, ALIGNMENT)] = None
     return {buffer: moved[start] for buffer, (start, _) in spans.items()}, tuple(map(tuple, ends))
 
 
@@ -102,7 +102,7 @@ def plan_memory(graph: Graph, schedule: Schedule) -> MemoryPlan:
     hosts: dict[Buffer, Buffer] = {}
     spans: dict[Buffer | None, dict[Buffer, tuple[int, int]]] = defaultdict(dict)  # by host, and None for the arena
     for buffer in sorted(temporaries, key=lambda buffer: -highest(buffer.nbytes)):
-        size = round_up(highest(buffer.nbytes), _ALIGNMENT)
+        size = round_up(highest(buffer.nbytes), ALIGNMENT)
         offered = donated if hint(buffer.size) >= _LEAST_IN_DONATED else ()
         for host in (*(each for each in offered if may_host(each, buffer)), None):
             taken = (span for other, span in spans[host].items() if not never_live_together(buffer, other))

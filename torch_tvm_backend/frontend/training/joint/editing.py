@@ -81,6 +81,14 @@ class InsertBefore:
         return next((user for user in earlier if user < self._anchor), None) or self(op, source, *args, **kwargs)
 
 
+def insert_after(node: fx.Node, op: Any, meta: torch.Tensor, **kwargs: Any) -> fx.Node:
+    """A unary op on the node, as early as can be. Compiled autograd needs the placeholders to come first."""
+    with node.graph.inserting_after(node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node):
+        result = node.graph.call_function(op, (node,), kwargs)
+    result.meta["val"] = meta
+    return result
+
+
 def update_fake(node: Any) -> None:
     """Recomputes the fakes of a multi-output op and of its `getitem`s, after its arguments have changed."""
     with detect_fake_mode([fake(source) for source in node.all_input_nodes]):  # type: ignore[union-attr]
