@@ -144,6 +144,8 @@ def test_the_programs_own_settings_of_the_collector_outlast_a_job(in_background)
     thresholds, meanwhile = gc.get_threshold(), []
     gc.unfreeze()
     try:
+        during_a_job(lambda: [[] for _ in range(200_000)])
+        assert gc.get_count()[2] < thresholds[2] and gc.get_freeze_count() < 1000, "a full collection is overdue"
         during_a_job(lambda: meanwhile.append(gc.get_threshold()) or gc.freeze())
         assert gc.get_freeze_count() > 10_000 and gc.get_threshold() == thresholds != meanwhile[0]
         during_a_job(lambda: gc.set_threshold(900, 11, 12))

@@ -31,6 +31,7 @@ _NOTICED, _REMEMBERED = 0.0001, 0.005  # seconds of their CPU time beyond that s
 _POLL = 0.001
 _LONGEST_PAUSE = 0.02  # in wait of a lull
 _NEVER = 2**31 - 2  # a threshold of the garbage collector
+_FROZEN_BY_PYTHON = 1000  # objects, at most: 3.12 keeps its immortal ones among the frozen
 _LONGEST_REST = 0.2  # a request may be waiting for a lock that this thread holds
 
 
@@ -42,7 +43,8 @@ class _Exiting(BaseException):
 def _without_full_collections() -> Iterator[None]:
     """Compiling sets off full garbage collections, and one that walks the whole heap holds the GIL for 0.3 s.
 
-    `gc.freeze` would avoid that too, but `gc.unfreeze` cannot tell our objects from those that the program froze.
+    Afterwards one would be overdue, and fall on the next request. `gc.freeze` restarts the count toward it, but
+    `gc.unfreeze` cannot tell our objects from those that the program froze. With those, a collection is quick anyway.
     """
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
@@ -50,6 +52,9 @@ def _without_full_collections() -> Iterator[None]:
         yield
     finally:
         if gc.get_threshold()[2] == _NEVER:  # else the program has set its own meanwhile
+            if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+                gc.freeze()
+                gc.unfreeze()
             gc.set_threshold(*gc.get_threshold()[:2], old)
 
 
