@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.frontend.training import decompositions
+from torch_tvm_backend.frontend.training.joint.editing import argument
 from torch_tvm_backend.ir.steps import Call
 
 aten = torch.ops.aten
@@ -157,6 +158,28 @@ def test_known_masks_become_the_causal_flag(device, graphs, name):
     for node in calls:
         given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
         assert (given.get("is_causal", False), bool(given.get("attn_mask") or given.get("attn_bias"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [*_MASKS.values(), (lambda row, column: (column <= row) & (column > row - 40), (False, True))],
+    ids=[*_MASKS, "causal at the first sizes"],
+)
+def test_known_masks_become_the_causal_flag_at_any_size(graphs, mask, expected):
+    attend = attention_with(mask)
+    assert_like_eager_at_any_size(attend, *([(1, 2, length, 8)] * 3 for length in (9, 12, 70, 3)))
+    calls = [node for graph in graphs[2:] for node in graph.nodes if "scaled_dot_product" in str(node.target)]
+    assert {(argument(node, "is_causal"), bool(argument(node, "attn_mask"))) for node in calls} == {expected}
+
+
+def test_a_mask_is_checked_again_beyond_the_range_in_which_it_was_causal(graphs):
+    attend = attention_with(lambda row, column: (column <= row) & (column > row - 520))
+    run = compiled(attend)
+    for length in (9, 12, 600):
+        tensors = [torch.randn(1, 1, length, 8) for _ in range(3)]
+        assert_close(with_gradients(run, tensors), with_gradients(attend, tensors), rtol=1e-4, atol=1e-4)
+    calls = [node for graph in graphs for node in graph.nodes if "scaled_dot_product" in str(node.target)]
+    assert [argument(node, "is_causal") for node in calls] == [True] * 4 + [False] * 2
 
 
 @pytest.mark.parametrize("scale", [-1.0, 0.0])

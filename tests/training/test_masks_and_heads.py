@@ -44,17 +44,20 @@ def in_inference(function, *args):
         ("Bert", {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}, False, (False, False, 4)),
     ],
 )
-def test_transformers_models(monkeypatch, kind, changes, padded, expected):
+@pytest.mark.parametrize("any_size", [False, True])
+def test_transformers_models(monkeypatch, kind, changes, padded, expected, any_size):
     transformers = pytest.importorskip("transformers")
     model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**SIZES | changes))
     ids = torch.randint(9, (2, LENGTH))
+    torch._dynamo.maybe_mark_dynamic(ids, [1] * any_size)
 
     def run(ids):
         return model(ids, attention_mask=ids > 0 if padded else None, use_cache=False)[0]
 
     assert in_training(monkeypatch, run, ids, weights=[model.get_input_embeddings().weight]) == expected
     model.eval()
-    assert in_inference(run, ids) == (kind != "Bert", *expected[1:])  # only our kernels take a flag beside a mask
+    # Only our kernels take a flag beside a mask.
+    assert any_size or in_inference(run, ids) == (kind != "Bert", *expected[1:])
 
 
 def distance():

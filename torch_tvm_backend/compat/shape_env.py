@@ -55,6 +55,11 @@ def merge_equal_symbols(env: ShapeEnv) -> None:
             env.evaluate_expr(sympy.Eq(gap, 0))
 
 
+def guard_on_limit(symbol: sympy.Symbol, limit: int, env: ShapeEnv) -> None:
+    """A call in which the symbol is larger gets another graph."""
+    env.evaluate_expr(sympy.Le(symbol, limit))
+
+
 def facts_about(symbols: Iterable[sympy.Symbol], env: ShapeEnv) -> Facts:
     hints = env.backed_var_to_val
     return {each: (int(hints[each]) if each in hints else None, env.var_to_range[each]) for each in symbols}

@@ -10,13 +10,9 @@ import operator
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from ....checking.known_masks import band_of
-from ....compiler import plain_pytorch
-from ....lowering.fallback import is_attention, is_pure
-from ....ops.attention import HIDING
-from ...graph_info import is_symbolic
+from ....lowering.fallback import is_attention
+from .constant_masks import causal_flag
 from .editing import InsertBefore, argument, calls, fake, set_argument
 from .shared_heads import share_heads
 
@@ -24,34 +20,6 @@ aten = torch.ops.aten
 _MASKS, _SEEDS = ("attn_bias", "attn_mask"), ("philox_seed", "philox_offset")
 # The memory-efficient kernel's seeds are on the CPU, whatever their fakes say.
 _SEEDS_ON_GPU = (aten._scaled_dot_product_cudnn_attention.default, aten._scaled_dot_product_flash_attention.default)
-
-
-def _constant_value(joint: fx.GraphModule, wanted: fx.Node) -> torch.Tensor | None:
-    """Constant-folds a node. None if it depends on an input."""
-    needed, pending = set(), [wanted]
-    while pending:
-        node = pending.pop()
-        if node.op != "get_attr" and (node.op != "call_function" or not is_pure(node) or is_symbolic(fake(node))):
-            return None
-        needed.add(node)
-        pending += set(node.all_input_nodes) - needed
-    interpreter = fx.Interpreter(joint)
-    for node in (each for each in joint.graph.nodes if each in needed):
-        interpreter.env[node] = interpreter.run_node(node)
-    return interpreter.env[wanted]
-
-
-def _causal_flag(joint: fx.GraphModule, mask: fx.Node, queries: int, keys: int) -> bool | None:
-    """The value of `is_causal` that stands for the mask, or None if neither does."""
-    with unset_fake_temporarily(), plain_pytorch():
-        values = _constant_value(joint, mask)
-        if type(values) is not torch.Tensor or not values.is_floating_point() or not values.numel():
-            return None
-        once = values[tuple(slice(None if stride else 1) for stride in values.stride())]
-        full = once.expand(*once.shape[:-2], queries, keys)
-        hiding = HIDING if full.itemsize == 2 else torch.finfo(full.dtype).min
-        band = band_of(lambda first, count: full.narrow(-2, first, count), full.shape, hiding)
-    return False if band == (1 - queries, keys - 1) else True if band == (1 - keys, 0) and queries == keys else None
 
 
 def _gradients_of(forward: fx.Node) -> list[fx.Node]:
@@ -62,13 +30,13 @@ def _gradients_of(forward: fx.Node) -> list[fx.Node]:
 
 def _drop_constant_mask(joint: fx.GraphModule, forward: fx.Node, gradients: list[fx.Node]) -> None:
     name = next((name for name in _MASKS if argument(forward, name) is not None), None)
-    query, key = (fake(argument(forward, each)) for each in ("query", "key"))
-    if name is None or argument(forward, "is_causal") or is_symbolic(query) or is_symbolic(key):
+    if name is None or argument(forward, "is_causal"):
         return
+    query, key = (fake(argument(forward, each)) for each in ("query", "key"))
     scale = argument(forward, "scale")
     if isinstance(scale, fx.Node) or (scale is not None and scale <= 0):  # the kernels scale the flag's -inf too
         return
-    if (flag := _causal_flag(joint, argument(forward, name), query.shape[-2], key.shape[-2])) is not None:
+    if (flag := causal_flag(joint, argument(forward, name), query.shape[-2], key.shape[-2])) is not None:
         for node in (forward, *gradients):
             set_argument(node, name, None)
             set_argument(node, "is_causal", flag)
