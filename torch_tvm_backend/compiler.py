@@ -41,6 +41,7 @@ class Compilation:
     choices: list[Choice]
     options: Options
     seconds: float
+    module: fx.GraphModule  # the ATen graph
     graph: Graph  # of launches and calls; the program's plan has an instruction for each
     had_failures: bool = False  # whether PyTorch runs some ops because compiling them failed
 
@@ -113,7 +114,7 @@ def _attempt(
         dispatcher.kernels.request(own.steps)
         library_free = link(own, load, device, transform=options.pipeline)
     program = program_of(main, prepare, library_free, weights, dispatcher.kernels, options, training=graph.training)
-    return Compilation(program, done.choices, options, time.perf_counter() - start, done.main, bool(excluded))
+    return Compilation(program, done.choices, options, time.perf_counter() - start, module, done.main, bool(excluded))
 
 
 @contextlib.contextmanager

@@ -12,8 +12,7 @@ import torch
 from ... import errors
 from ...compat.dynamo import graph_break_reasons, shape_env
 from ...compat.shape_env import env_of, guards_on, name_of, pinned_in_tracing
-from ...compiler import Compilation, compile_module, observe
-from ...frontend import specialize
+from ...compiler import Compilation, observe
 from ...hook import tvm_backend
 from ...ir.size import Size, evaluate, highest, lowest
 from ...ir.size import gcd as known_factor
@@ -50,7 +49,6 @@ class Trace:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {**options, "background": False}
         self._envs: list[Any] = []
-        self._modules: dict[Program | None, torch.fx.GraphModule] = {}  # each program's ATen graph
         self.graph_spans: list[Span] = []  # when the host was in a graph, which is what the backend gave Dynamo
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,17 +68,9 @@ class Trace:
                     runs.setdefault(program, GraphRun(compilation, list(args), sizes)).calls += 1
             return original(program, _Recorded(args), sizes)
 
-        def compiled(module: torch.fx.GraphModule, *more: Any) -> Program | None:
-            self._modules[program := compile_module(module, *more)] = module
-            return program
-
         errors.forget_warnings()
         original = Program.__call__
-        with (
-            observe() as compilations,
-            errors.fallback_warnings() as warnings,
-            mock.patch.object(specialize, "compile_module", compiled),
-        ):
+        with observe() as compilations, errors.fallback_warnings() as warnings:
             for _ in range(_WARM_UP_CALLS):
                 call()
             with mock.patch.object(Program, "__call__", recorded):
@@ -93,8 +83,8 @@ class Trace:
             for each, value, where in pinned_in_tracing(env):
                 yield f"{name_of(each, env)} is pinned to {value} by {where}"
         for run in runs:
-            env = env_of(self._modules[run.compilation.program])
-            for each, size in self._modules[run.compilation.program].meta.get(SIZES, {}).items():
+            env = env_of(run.compilation.module)
+            for each, size in run.compilation.module.meta.get(SIZES, {}).items():
                 name = name_of(each, env)
                 if isinstance(size, Size):
                     step = known_factor(size - lowest(size))
