@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.frontend.training import decompositions
+from torch_tvm_backend.frontend.training.joint.editing import argument
 from torch_tvm_backend.ir.steps import Call
 
 aten = torch.ops.aten
@@ -39,6 +40,15 @@ def assert_within_bound(function, *tensors):
     assert [(each.dtype, each.stride()) for each in got] == [(each.dtype, each.stride()) for each in eager]
     for ours, theirs in zip(relative_errors(got, want), relative_errors(eager, want), strict=True):
         assert ours <= 2 * theirs + 1e-6
+
+
+def assert_like_eager_at_any_size(function, *calls):
+    """`calls` has the shapes of the arguments of each. One graph has to serve them all."""
+    run = compiled(function)
+    for number, shapes in enumerate(calls):
+        tensors = [torch.randn(shape) for shape in shapes]
+        with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
+            assert_close(with_gradients(run, tensors), with_gradients(function, tensors), rtol=1e-4, atol=1e-4)
 
 
 def ops(graphs):
@@ -104,6 +114,18 @@ def test_returned_logits_are_cut_from_the_padded_ones_and_may_have_a_gradient(gr
     assert len(products) == 3 and all(1027 not in node.args[-1].meta["val"].shape for node in products)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("classes", [lambda n: 7, lambda n: 1027, lambda n: n + 4], ids=["7", "padded", "varying"])
+def test_cross_entropy_at_any_size(graphs, classes, reduction):
+    def loss(x, weight):
+        logits = F.linear(x, weight).flatten(0, 1)
+        return F.cross_entropy(logits, torch.arange(len(logits)) % 7, ignore_index=1, reduction=reduction)
+
+    assert_like_eager_at_any_size(loss, *([(3, n, 8), (classes(n), 8)] for n in (5, 6, 11, 2)))
+    assert not any("softmax" in op or "nll" in op for op in ops(graphs))
+    assert ("constant_pad_nd" in ops(graphs[2:])) == (classes(0) == 1027)
+
+
 def test_a_label_out_of_range_is_refused():
     with pytest.raises(IndexError, match="out of bounds"):
         compiled(lambda x, y: F.cross_entropy(x, y))(torch.randn(3, 4, requires_grad=True), torch.arange(2, 5))
@@ -136,6 +158,28 @@ def test_known_masks_become_the_causal_flag(device, graphs, name):
     for node in calls:
         given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
         assert (given.get("is_causal", False), bool(given.get("attn_mask") or given.get("attn_bias"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [*_MASKS.values(), (lambda row, column: (column <= row) & (column > row - 40), (False, True))],
+    ids=[*_MASKS, "causal at the first sizes"],
+)
+def test_known_masks_become_the_causal_flag_at_any_size(graphs, mask, expected):
+    attend = attention_with(mask)
+    assert_like_eager_at_any_size(attend, *([(1, 2, length, 8)] * 3 for length in (9, 12, 70, 3)))
+    calls = [node for graph in graphs[2:] for node in graph.nodes if "scaled_dot_product" in str(node.target)]
+    assert {(argument(node, "is_causal"), bool(argument(node, "attn_mask"))) for node in calls} == {expected}
+
+
+def test_a_mask_is_checked_again_beyond_the_range_in_which_it_was_causal(graphs):
+    attend = attention_with(lambda row, column: (column <= row) & (column > row - 520))
+    run = compiled(attend)
+    for length in (9, 12, 600):
+        tensors = [torch.randn(1, 1, length, 8) for _ in range(3)]
+        assert_close(with_gradients(run, tensors), with_gradients(attend, tensors), rtol=1e-4, atol=1e-4)
+    calls = [node for graph in graphs for node in graph.nodes if "scaled_dot_product" in str(node.target)]
+    assert [argument(node, "is_causal") for node in calls] == [True] * 4 + [False] * 2
 
 
 @pytest.mark.parametrize("scale", [-1.0, 0.0])
@@ -210,6 +254,19 @@ def test_repeated_heads_need_not_all_have_gradients(graphs):
 def test_gradients_of_slices_that_make_up_a_tensor_are_concatenated(graphs, first, second, is_partition):
     assert_within_bound(lambda x: x[:, first].sin() * x[:, second], torch.randn(3, 8, 5))
     assert ("cat" in ops(graphs), "slice_backward" in ops(graphs)) == (is_partition, not is_partition)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_partition"),
+    [
+        (lambda x: x[..., :4].sin() * x[..., 4:], True),
+        (lambda x: x[:1].sin() * x[1:], True),
+        (lambda x: x[:-1].sin() * x[1:], False),
+    ],
+)
+def test_gradients_of_slices_at_any_size(graphs, function, is_partition):
+    assert_like_eager_at_any_size(function, *([(n, 8)] for n in (5, 6, 11, 3)))
+    assert ("cat" in ops(graphs[2:]), "slice_backward" in ops(graphs[2:])) == (is_partition, not is_partition)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_tvm_backend.cache.records import Trial
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch.choose import Dispatcher
-from torch_tvm_backend.frontend.training import donation
+from torch_tvm_backend.frontend.training import donation, graphs
 from torch_tvm_backend.ir.expr import ACCUMULATOR
 from torch_tvm_backend.ir.graph import Graph
 from torch_tvm_backend.ir.steps import Loop
@@ -45,6 +45,7 @@ class Network(nn.Module):
 def _small_tensors_are_donated_too(monkeypatch):
     monkeypatch.setattr(donation, "_LEAST_BYTES", 1)
     monkeypatch.setattr(arena, "_LEAST_IN_DONATED", 1)
+    monkeypatch.setattr(graphs, "_PERIODS", 4)  # so that a small network has slabs
 
 
 def gradients(model):
@@ -123,9 +124,22 @@ def test_earlier_results_stay(device, situation):
     assert_close(got, [situation(model, model, x) for x in batches], rtol=1e-3, atol=1e-3)
     forward, *backward = seen
     if situation not in (checkpointing, hooks_that_keep_tensors):
+        assert None in forward.program.main.plan.outputs  # the members of slabs
         assert any(map(overwrites_inputs, backward)) and not overwrites_inputs(forward)
     if device == "cuda":
         assert all(len(each.program.main.sections) == 1 and each.program.replays for each in seen)
+
+
+@pytest.mark.parametrize("situation", [accumulation, retained_graph])
+def test_saved_tensors_are_donated_at_any_size(device, situation):
+    model = Network().to(device)
+    run, batches = compiled(model), [torch.randn(rows, 16, device=device) for rows in (24, 17, 31) * 3]
+    for x in batches:
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    with observe() as seen:
+        got = [situation(run, model, x) for x in batches]
+    assert_close(got, [situation(model, model, x) for x in batches], rtol=1e-3, atol=1e-3)
+    assert any(overwrites_inputs(each) and each.program.main.plan.symbols for each in seen)
 
 
 def test_a_backward_pass_is_cut_where_that_saves_most(monkeypatch):

@@ -33,7 +33,9 @@ _PLAIN_INTEGERS = 2**20  # the top of the first bucket of an integer that sizes 
 _MAX_SCANNED = 2**10  # values of one symbol on which a guard is tried
 _NARROW = 1.25  # a range whose ends are closer than this is pinned, and not halved
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._scaled_mm.default)
+_COMPUTE_BOUND = ("conv", "mm", "attention", "sort", "topk", "nms")  # parts of the names of such ops
 _MIB = 2**20
+_LAUNCH_BOUND_BYTES = 4 * _MIB  # a GPU moves so many in about the time of a launch
 
 
 class _Guard(NamedTuple):
@@ -59,8 +61,8 @@ def _bucket(value: int, first_top: int, growth: int, bottom: int) -> range:
     return range(low, high + 1) if value > 0 else range(-high, 1 - low)
 
 
-def _widened(bucket: range) -> range:
-    top = min(max(_WIDENING * bucket[-1], _WIDE_TOPS[0]), _WIDE_TOPS[1])
+def _widened(bucket: range, fully: bool) -> range:
+    top = _WIDE_TOPS[1] if fully else min(max(_WIDENING * bucket[-1], _WIDE_TOPS[0]), _WIDE_TOPS[1])
     return range(2, max(bucket[-1], top) + 1) if bucket[0] > 1 else bucket
 
 
@@ -168,6 +170,7 @@ class Ranges:
     guards: tuple[_Guard, ...] = ()
     largest: str = "lambda: 0"  # the bytes of the largest tensor that varies
     in_matmuls: frozenset[sympy.Symbol] = frozenset()  # on a GPU; the best tiles change quickly with these
+    is_memory_bound: bool = False  # whether each op's work is in proportion to its tensors
 
     @classmethod
     def of(cls, module: fx.GraphModule) -> Ranges:
@@ -198,7 +201,13 @@ class Ranges:
         matmuls = (node.meta.get("val") for node in module.graph.nodes if node.target in _MATMULS)
         rows = _distinct(size for meta in matmuls if is_strided(meta) and meta.is_cuda for size in meta.shape)
         in_matmuls = frozenset().union(*(size.free_symbols for size in rows))
-        return cls(symbols, len(sizing), reader, tuple(guards), largest, in_matmuls)
+        names = {str(node.target) for node in module.graph.nodes if node.op == "call_function"}
+        is_memory_bound = not any(part in name for name in names for part in _COMPUTE_BOUND)
+        return cls(symbols, len(sizing), reader, tuple(guards), largest, in_matmuls, is_memory_bound)
+
+    def is_launch_bound(self, point: Point) -> bool:
+        """Whether a GPU runs this call's kernels faster than they are launched, however they are tuned."""
+        return self.is_memory_bound and python_function(self.largest)(*point) <= _LAUNCH_BOUND_BYTES
 
     def function_for(self, sizes: Iterable[Any]) -> Callable[..., tuple[int, ...]] | None:
         """From a point's values to those of fake sizes. None if a call does not show them all."""
@@ -238,7 +247,7 @@ class Ranges:
         narrow = self.in_matmuls if len(self.in_matmuls) <= _FEW_SYMBOLS else ()
         sized = zip(self.symbols[: self.sizing], point, strict=False)
         box = [_bucket(value, first_top, 2 if each in narrow else growth, 2) for each, value in sized]
-        box = list(map(_widened, box)) if wide else box
+        box = [_widened(span, fully=self.is_memory_bound) for span in box] if wide else box
         box += [_bucket(value, _PLAIN_INTEGERS, 2**10, 1) for value in point[self.sizing :]]
         guards = [guard for guard in self.guards if guard.holds(point)]  # any other is an assertion that will fail
         while True:

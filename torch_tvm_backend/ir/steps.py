@@ -49,7 +49,14 @@ class Node:
         return tuple(found)
 
     def map_views(self, change: Callable[[View], View]) -> Self:
-        return replace(self, **_map_views(self._fields(), change))
+        def visit(item: Any) -> Any:
+            if isinstance(item, Expr):
+                return E.rewrite(item, lambda n: Expr("load", n.dtype, n.args, change(n.attr)) if n.op == "load" else n)
+            if isinstance(item, Node):
+                return item.map_views(change)
+            return change(item) if isinstance(item, View) else item
+
+        return replace(self, **map_nested(self._fields(), visit))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +64,8 @@ class Step(Node):
     origins: tuple[Origin, ...] = field(default=(), kw_only=True)
 
     def outputs(self) -> list[View | Opaque]:
-        raise NotImplementedError
+        """Most kinds of step have one, in a field named `out`."""
+        return [self.out]  # type: ignore[attr-defined]
 
     def operands(self) -> list[View | Opaque]:
         """Everything that the step mentions, outputs included."""
@@ -120,8 +128,13 @@ class Loop(Step):
 
     @property
     def is_copy(self) -> bool:
-        value = self.value
-        return value.op == "load" and not value.args and value.attr.dtype == self.out.dtype and not self.reduced
+        source = self.value.plain_view
+        return source is not None and source.dtype == self.out.dtype and not self.reduced
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is neither a reduction nor a scatter."""
+        return not self.reduced and not self.place
 
     @property
     def place(self) -> Expr | None:
@@ -145,9 +158,6 @@ class Inherit(Step):
 
     base: View
     out: View
-
-    def outputs(self) -> list[View | Opaque]:
-        return [self.out]
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,6 +216,10 @@ def is_pure(step: Step) -> bool:
     return not isinstance(step, Call) or step.pure
 
 
+def origins_of(steps: Iterable[Step]) -> tuple[Origin, ...]:
+    return tuple(origin for step in steps for origin in step.origins)
+
+
 def views_in(operands: Iterable[Any]) -> list[View]:
     return [operand for operand in operands if isinstance(operand, View)]
 
@@ -231,15 +245,10 @@ def _collect(item: Any, found: list[View | Opaque]) -> None:
             _collect(part, found)
 
 
-def _map_views(item: Any, change: Callable[[View], View]) -> Any:
-    if isinstance(item, View):
-        return change(item)
-    if isinstance(item, Expr):
-        return E.rewrite(item, lambda n: Expr("load", n.dtype, n.args, change(n.attr)) if n.op == "load" else n)
-    if isinstance(item, Node):
-        return item.map_views(change)
+def map_nested(item: Any, change: Callable[[Any], Any]) -> Any:
+    """Changes all that is not a list, a tuple or a dict. Subclasses of those, such as FX's, become the plain ones."""
     if isinstance(item, dict):
-        return {key: _map_views(part, change) for key, part in item.items()}
+        return {key: map_nested(part, change) for key, part in item.items()}
     if isinstance(item, list | tuple):
-        return (list if isinstance(item, list) else tuple)(_map_views(part, change) for part in item)
-    return item
+        return (list if isinstance(item, list) else tuple)(map_nested(part, change) for part in item)
+    return change(item)

@@ -15,7 +15,7 @@ from ..ir.steps import Step
 from ..ir.target import Target
 from ..ir.validator import InvalidGraph, Validator
 from .fusion.attention_patterns import fuse_attention
-from .fusion.bundles import batch_loose_loops
+from .fusion.bundles import batch_loose_loops, bundle_lone_loops
 from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
 from .fusion.gated import pair_gated_matmuls
 from .fusion.loops import absorb_consumers, inline_producers
@@ -25,7 +25,7 @@ from .fusion.projections import fuse_projections
 from .fusion.quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
 from .fusion.rotary import fuse_rotations
 from .fusion.scans import fuse_scans
-from .fusion.sibling_matmuls import merge_quantized_siblings, merge_sibling_matmuls
+from .fusion.sibling_matmuls import merge_sibling_matmuls
 from .fusion.siblings import fuse_siblings
 from .memory.in_place import copy_remaining_versions, write_in_place
 from .memory.relocate import read_through_copies, write_into_concatenations
@@ -66,7 +66,6 @@ def _passes(
         # Groups are made of finished epilogues, and need to know the weights. Rotations read the merged products.
         (mark_static, True),
         (merge_sibling_matmuls, gpu and freeze),
-        (merge_quantized_siblings, gpu and freeze),
         (partial(join_halves, target=target), gpu),
         (partial(fuse_rotations, has_kernel=has_kernel), gpu),
         (partial(pair_gated_matmuls, has_kernel=has_kernel), gpu),
@@ -81,6 +80,7 @@ def _passes(
         (batch_loose_loops, training and gpu),
         (mark_static, True),  # again, for the buffers that are new
         (partial(fuse_projections, target=target), True),
+        (bundle_lone_loops, gpu and not training),
     ]
 
 

@@ -19,6 +19,7 @@ from ...ops.contraction import Matmul
 from ...ops.group.bundle import bundled, is_small
 from ..memory.weights import is_weight_step
 
+_FEW_LAUNCHES = 3  # a bundle would save the host little
 _BATCH_POINTS = 2**24  # what follows the first loop of a batch has to wait for all of them
 
 
@@ -58,20 +59,22 @@ def bundle_small_loops(graph: Graph) -> None:
     graph.steps = bundled(behind[-1]) + [step for n in larger for step in (graph.steps[n], *bundled(behind[n]))]
 
 
-def _is_flat(loop: Loop) -> bool:
-    return not loop.reduced and not loop.place and domain.simplify(loop).out.rank == 1
+def bundle_lone_loops(graph: Graph) -> None:
+    """A graph of nothing else, as between Dynamo's graph breaks, is bound by its launches at a size that is new."""
+    if graph.symbols and len(graph.steps) > _FEW_LAUNCHES and all(isinstance(step, Loop) for step in graph.steps):
+        bundle_small_loops(graph)
 
 
 def batch_loose_loops(graph: Graph) -> None:
-    """Those that wait for nothing, such as autocast's casts of weights, move up to the first of their batch. Small
-    ones that nothing waits for, such as the stores of running statistics, move to the end."""
+    """Loops with no dependencies, such as autocast's casts of weights, move up to the first of their batch. Small
+    ones with no dependents, such as the stores of running statistics, move to the end."""
     all_needs = dependencies(graph.steps)
     awaited = {need for needs in all_needs for need in needs}
     places: list[list[Any]] = []
     early: list[Loop] = []
     late: list[Loop] = []
     for number, (step, needs) in enumerate(zip(graph.steps, all_needs, strict=True)):
-        if not isinstance(step, Loop) or not _is_flat(step):
+        if not isinstance(step, Loop) or not step.is_elementwise or domain.simplify(step).out.rank != 1:
             places.append([step])
         elif number not in awaited and is_small(step):
             late.append(step)
