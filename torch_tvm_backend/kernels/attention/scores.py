@@ -39,6 +39,9 @@ def with_fast_math(value: Expr, dtype: str) -> Expr:
             inner, outer = split_factor(node)
             rest, factor = split_factor(inner)
             return rest * (factor * outer) if inner is not node else node
+        if node.op in ("add", "sub") and (product := node.args[1]).op == "mul":
+            first, second = product.args
+            return E.apply("fma", first if node.op == "add" else -first, second, node.args[0])
         if node.op == "tanh" and dtype == "bfloat16":
             return E.apply("tanh_approx", *node.args)
         if node.op == "tanh":

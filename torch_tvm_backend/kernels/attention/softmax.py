@@ -20,6 +20,7 @@ from .scores import along_row, is_bounded, scaled_score, split_factor
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see
 ZERO = constant(0, "float32")
 _LOG2_E = math.log2(math.e)
+_MAX_CAP = 50.0  # e^50 leaves 16 decimal orders of float32's range to the values, on either side
 
 
 def is_tileable(op: Attention, max_width: int) -> bool:
@@ -84,27 +85,31 @@ class Softmax:
         self._code, self._op, self._visible, self._tiles, self._keys = code, op, visible, tiles, tiles.keys
         self.rows = [code.let(first_row + div(code.lane, 4) + top, "row") for top in (0, 8)]
         self._ranges = [visible.range_of(row, tiles) for row in self.rows]
-        self._maxima, self._row_sums, self._rescales, self._shifts = (code.filled(2, x) for x in (HIDDEN, 0, 0, 0))
         upper, lower = (seen.needs_mask for seen in self._ranges)
         self._needs_mask = upper if isinstance(upper, bool) else code.let(any_lane(tirx.Or(upper, lower)))
         self._score, self._scale = None, op.scale
         if op.score or op.scale <= 0:  # only a positive factor keeps the maximum in its place
             self._score, self._scale = split_factor(scaled_score(op))
             self._needs_mask = self._needs_mask if not op.score or is_bounded(self._score) else True
+        # Under a low soft cap no probability can leave bfloat16's range, so no maximum is needed.
+        is_capped = op.score and self._needs_mask is False and self._scale <= _MAX_CAP
+        self._is_unshifted = bool(is_capped) and op.value.dtype == "bfloat16"
+        starts = (0 if self._is_unshifted else HIDDEN, 0, 1, 0)
+        self._maxima, self._row_sums, self._rescales, self._shifts = (code.filled(2, start) for start in starts)
 
     def _values(self, value: Expr, first_key: Tir, scores: Tir = None) -> list[list[Tir]]:
         """For each of the two rows."""
         code, op, visible = self._code, self._op, self._visible
         column = code.let(first_key + mod(code.thread, 4) * 2)
-        columns = [code.let(column + left) for left in range(0, self._keys, 8)]
         unit = op.blocks.size[1] if op.blocks else self._keys
-        inside = gcd(unit, op.scores[3]) == unit
-        products = [[] if scores is None else [scores[n] for n in row_registers(h, self._keys)] for h in range(2)]
-        rows = ([*visible.head, visible.query(row)] for row in self.rows)
-        return [
-            along_row(code, value, op.scores, *each, inside=inside)
-            for each in zip(rows, [columns] * 2, products, strict=True)
-        ]
+        inside, rows = gcd(unit, op.scores[3]) == unit, [[*visible.head, visible.query(row)] for row in self.rows]
+        results: list[list[Tir]] = [[], []]
+        for left in range(0, self._keys, 8):  # both rows at once, so that what is loaded for a key dies soon
+            columns = [code.let(column + left)]
+            for half, row in enumerate(rows):
+                products = [] if scores is None else [scores[left // 2 + half * 2 + n] for n in range(2)]
+                results[half] += along_row(code, value, op.scores, row, columns, products, inside=inside)
+        return results
 
     def mask_values(self, first_key: Tir) -> list[list[Tir]]:
         """Calling it well before `update` hides the latency of its loads."""
@@ -169,7 +174,7 @@ class Softmax:
             if needs_mask:
                 self._add_mask(scores, first_key)
                 continue
-            for half in range(2):
+            for half in () if self._is_unshifted else range(2):
                 earlier, origin = self._update_max(scores, half)
                 scaled = code.let(extern("float32", "__fmul_rn", origin, factor))  # never fused, so tiles agree on it
                 rescale = extern("float32", "exp2_ftz", extern("float32", "__fmul_rn", earlier, factor) - scaled)
