@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 from torch_tvm_backend.errors import FallbackWarning
 
 FAMILIES = ["hopper_attention", "attention", "split_attention"]
+DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float32, torch.float16]
 SCORES = ["plain", "soft cap", "alibi", "relative", "table", "lowest", "scaled"]
 MASKS = ["none", "causal", "documents", "sliding", "prefix", "empty rows", "heads"]
 
@@ -73,7 +74,8 @@ def check_random_variant(device, dtype, family, seed, *, large=False):
     torch.manual_seed(seed)
     batch, key_heads, sharing, width = rng.randint(1, 2), rng.randint(1, 2), rng.choice((1, 2)), rng.choice((16, 32))
     queries, keys = rng.choice((17, 70, 130)), rng.choice((64, 131, 300))
-    if family == "split_attention":
+    is_general = family in ("cpu_attention", "simt_attention")
+    if family == "split_attention" or (is_general and seed % 3 == 1):
         queries, keys, sharing = (
             rng.choice((1, 1, 3)),
             rng.choice((9, 131, 600, 9000 if large else 64)),
@@ -86,15 +88,19 @@ def check_random_variant(device, dtype, family, seed, *, large=False):
         key_heads * sharing,
         rng.choice((64, 128, (128, 64), (256, 128)) + (32,) * (family != "hopper_attention")),
     )
+    value_width = width
+    if is_general:
+        size, (width, value_width) = rng.choice((size, 20, (7, 600))), rng.choices((width, 3, 72, 38), k=2)
+        keys = 2100 if family == "cpu_attention" and seed % 4 == 0 else keys
     operands = [
-        torch.randn(batch, length, count, width).to(device, dtype).transpose(1, 2)
-        for length, count in ((queries, heads), (keys, key_heads), (keys, key_heads))
+        torch.randn(batch, *shape).to(device, dtype).transpose(1, 2)
+        for shape in ((queries, heads, width), (keys, key_heads, width), (keys, key_heads, value_width))
     ]
     score_mod = random_score(SCORES[seed % len(SCORES)], batch, heads, queries, keys, device)
-    mask_mod = random_mask(
-        MASKS[(seed + seed // len(SCORES) + len(family)) % len(MASKS)], rng, batch, queries, keys, device
-    )
-    blocks = mask_mod and create_block_mask(mask_mod, batch, heads, queries, keys, device, BLOCK_SIZE=size)
+    mask_kind = MASKS[(seed + seed // len(SCORES) + len(family)) % len(MASKS)]
+    mask_mod = random_mask(mask_kind, rng, batch, queries, keys, device)
+    listed_heads = heads if mask_kind == "heads" or seed % 2 else None
+    blocks = mask_mod and create_block_mask(mask_mod, batch, listed_heads, queries, keys, device, BLOCK_SIZE=size)
     with_sums, choice = rng.random() < 0.5, rng.randrange(60)
 
     def attend(*operands):
@@ -121,8 +127,24 @@ def test_larger_random_variants(cuda_like, family, seed):
     check_random_variant(cuda_like(), (torch.float16, torch.bfloat16)[seed // 2 % 2], family, seed, large=True)
 
 
-@pytest.mark.parametrize("seed", slow_after(4, range(14)))
+@pytest.mark.parametrize("seed", slow_after(6, range(28)))
 def test_random_variants_on_the_cpu(seed):
+    check_random_variant("cpu", DTYPES[seed % len(DTYPES)], "cpu_attention", seed)
+
+
+@pytest.mark.parametrize("seed", slow_after(2, range(1, 15)))
+def test_random_variants_without_tensor_cores(cuda_like, seed):
+    check_random_variant(cuda_like(), DTYPES[seed % len(DTYPES)], "simt_attention", seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(15, 21))
+def test_larger_random_variants_without_tensor_cores(cuda_like, without_tf32, seed):
+    check_random_variant(cuda_like(), DTYPES[seed % len(DTYPES)], "simt_attention", seed, large=True)
+
+
+@pytest.mark.parametrize("seed", slow_after(1, range(2, 9)))
+def test_random_variants_unfused(seed):
     check_random_variant("cpu", torch.float32, "spare_attention", seed)
 
 

@@ -1,6 +1,6 @@
 """Every family of kernels. Among those of equal priority, the one listed first goes first."""
 
-from .attention import cpu_attention, hopper_attention, split_attention, unfused, warp_attention
+from .attention import cpu_attention, hopper_attention, simt_attention, split_attention, unfused, warp_attention
 from .detection import roi_align, suppression
 from .gemm import any_template, packed
 from .gemm.cpu import microkernel
@@ -25,6 +25,7 @@ _FOR_ONE_STEP = (
     split_attention.FAMILY,
     hopper_attention.FAMILY,
     warp_attention.FAMILY,
+    simt_attention.FAMILY,
     stem.FAMILY,
     direct.FAMILY,
     streaming.FAMILY,
@@ -41,7 +42,7 @@ _FOR_ONE_STEP = (
     library.FAMILY,
     quantized.FAMILY,
     *microkernel.FAMILIES,
-    cpu_attention.FAMILY,
+    *cpu_attention.FAMILIES,
     cpu_sort.FAMILY,
 )
 ALL_FAMILIES = (

@@ -16,6 +16,7 @@ from ..family import LAST, Config, Family, configs_of
 from .masking import visible_scores
 
 _MAX_SCORES = 2**28  # elements, all in memory at once
+_MAX_FLEX_SCORES = 2**22  # the memory of flex attention is to grow in line with the length
 _RACED_FLOPS = 2**24  # smaller attention cannot gain enough on the library to repay its builds
 
 
@@ -78,7 +79,7 @@ def unfused_families(products: Sequence[Family]) -> tuple[Family, Family]:
         def configs(step: Step, target: Target) -> list[Config]:
             if not isinstance(step, Attention) or step.pages:
                 return []
-            if highest(math.prod(step.query.shape[:3]) * step.key.shape[2]) > _MAX_SCORES:
+            if highest(math.prod(step.scores)) > (_MAX_SCORES if step.is_plain else _MAX_FLEX_SCORES):
                 return []
             if (step.query.dtype == "float32" and step.flops >= _RACED_FLOPS) != raced:
                 return []
