@@ -25,6 +25,13 @@ def test_contenders_take_options_from_presets_flags_and_their_own_text():
     assert parse_contender("aot_eager", shared).options == {}
 
 
+@pytest.mark.parametrize("name", ["tvm-exported", "aot-inductor", "onnxruntime", "stock-tvm"])
+def test_a_contender_need_not_be_a_backend_of_dynamos(name):
+    check_contender(parse_contender(name))
+    with pytest.raises(InputError, match=f"did you mean {name}"):
+        check_contender(parse_contender(name[:-1]))
+
+
 def test_a_mistyped_inductor_option_is_refused():
     check_contender(parse_contender("inductor-max-autotune"))
     with pytest.raises(InputError, match="did you mean freezing"):

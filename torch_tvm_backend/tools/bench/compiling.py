@@ -18,6 +18,8 @@ from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, EAGER, STOCK
 
 
 def check_contender(contender: Contender) -> None:
+    if contender.backend in AHEAD_OF_TIME:
+        return
     installed = [*torch.compiler.list_backends(exclude_tags=()), STOCK_TVM, *AHEAD_OF_TIME]
     if contender.backend not in installed:
         fix = suggest(contender.backend, installed, "see --help, or torch.compiler.list_backends()")
