@@ -29,7 +29,8 @@ from .runtime import weight_guard
 from .runtime.executable import Executable
 from .runtime.program import Program
 from .stages import optimized, scheduled
-from .toolchain.built import BuiltKernels, NotCached
+from .toolchain.builds import KernelStore
+from .toolchain.built import NotCached
 from .toolchain.machine import target_for
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def program_of(
     prepare: Executable | None,
     library_free: Executable | None,
     weights: Collection[int],
-    kernels: BuiltKernels,
+    kernels: KernelStore,
     options: Options,
     *,
     training: bool = False,

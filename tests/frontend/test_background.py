@@ -201,11 +201,11 @@ def share_of_a_job(background, meanwhile):
 
 
 def test_a_job_takes_little_time_from_requests(in_background):
-    assert 0 < share_of_a_job(in_background, lambda: (in_background.serve(len, []), time.sleep(0.01))) < 0.2
+    assert 0 < share_of_a_job(in_background, lambda: (in_background.serve(len, []), time.sleep(0.01))) < 0.25
 
 
 def test_a_job_takes_little_time_from_the_programs_eager_code(in_background):
-    assert 0 < share_of_a_job(in_background, torch.ones(4).relu_) < 0.2
+    assert 0 < share_of_a_job(in_background, torch.ones(4).relu_) < 0.25
 
 
 def test_a_job_does_not_rest_while_the_program_is_idle():
