@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.frontend.training import graphs
+from torch_tvm_backend.frontend.training import backward, graphs
 from torch_tvm_backend.ops.group import pattern_of
 from torch_tvm_backend.ops.group.bundle import Bundle
 
@@ -79,7 +79,7 @@ def test_activations_pass_as_one_handle_and_live_as_long_as_the_graph_needs_them
 def test_activations_of_any_size_and_layout_share_slabs(device, without_tf32, monkeypatch, backward_in):
     monkeypatch.setattr(graphs, "_PERIODS", 1)
     if backward_in == "pytorch":
-        monkeypatch.setattr(graphs.BackwardGraph, "_program", lambda *_: None)
+        monkeypatch.setattr(backward.BackwardGraph, "_program", lambda *_: None)
     model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Tanh(), nn.Conv2d(8, 5, 1), nn.Tanh(), nn.Conv2d(5, 2, 1)).to(device)
     run, weights = compiled(model), list(model.parameters())
     for batch in (7, 4, 5, 7, 7):

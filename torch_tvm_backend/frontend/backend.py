@@ -187,7 +187,7 @@ def _traced(
         return packing_forward(graph, graphs[0])
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        from .training.graphs import BackwardGraph
+        from .training.backward import BackwardGraph
         from .training.handle import unpacking_backward, without_handle
 
         if meta := forward_metadata():  # we decide on donation in each call, so `retain_graph` need not be refused

@@ -55,7 +55,8 @@ class Executable:
         self._stored: dict[Formula | Layout, _Stored] = {}
         self._allocators = None if plan.symbols else self._output_allocators()
         self._whole_outputs = [output.slot if isinstance(output, Whole) else -1 for output in plan.outputs]
-        self._other_outputs = [(n, fetcher(each)) for n, each in enumerate(plan.outputs) if not isinstance(each, Whole)]
+        others = ((n, each) for n, each in enumerate(plan.outputs) if not isinstance(each, Whole | None))
+        self._other_outputs = [(n, fetcher(each)) for n, each in others]
         is_simple = len(self.sections) == 1 and all(isinstance(output, Whole) for output in plan.outputs)
         self._returned = [output.slot for output in plan.outputs] if is_simple else None
         self._vms: VmPool | None = None

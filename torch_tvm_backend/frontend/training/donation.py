@@ -17,6 +17,7 @@ import torch
 from ...compat.shape_env import expression
 from ...compat.torch_internals import use_counts
 
+PRIVATE = "tvm_private"  # in a backward placeholder's meta: neither the caller nor a saved-tensor hook has seen it
 _LEAST_BYTES = 2**20
 _LARGE_SIZE = 1024  # stands for any size that varies
 

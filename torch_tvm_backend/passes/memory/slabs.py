@@ -15,7 +15,7 @@ from typing import Any
 from ...ir.graph import Graph
 from ...ir.size import Size
 from ...ir.steps import Call
-from ...ir.view import Buffer, Shape, View, round_up, whole
+from ...ir.view import Buffer, Shape, View, dense_strides, round_up, whole
 from .arena import ALIGNMENT, MemoryPlan
 
 
@@ -61,7 +61,7 @@ def fit_for_slabs(graph: Graph) -> dict[int, tuple[int, int]]:
 
     def fits(out: Any) -> bool:
         is_alone = isinstance(out, View) and out.buffer in ours and uses[out.buffer] == 1
-        return is_alone and out.covers_buffer and out.numel == out.buffer.size
+        return is_alone and out.numel == out.buffer.size and out.has_strides(dense_strides(out.shape, out.order()))
 
     return {n: place for n, place in graph.activations.items() if fits(graph.outputs[n])}
 
