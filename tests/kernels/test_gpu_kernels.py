@@ -247,3 +247,15 @@ def test_reduced_precision_keeps_float32_at_the_edges(cuda_like, precision, dtyp
     model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 1)).to(device)
     run = check(model, (torch.randn(2, 16, 9, 9, device=device),), "hopper", slack=bound, precision=precision)
     assert [choice.step.x.dtype for choice in run.choices if choice.winner.family == "hopper"] == [dtype] * 2
+
+
+@pytest.mark.gpu
+def test_cublas_stores_a_16_bit_product_as_float32():
+    def widened(x, y):
+        return (x.T @ y).float()
+
+    operands = torch.randn(2, 300, 256, device="cuda", dtype=torch.bfloat16).unbind()
+    with only_family("library", lambda configs: [each for each in configs if each["kind"] == "widened"]):
+        run = compile_and_run(widened, *operands, tune="off")
+    assert run.kernels == {"library": 1} and len(run.choices[0].steps) == 1
+    assert_as_accurate_as_eager(run.output, widened, *operands)
