@@ -67,7 +67,7 @@ struct Block {
 struct Thread { bool done, follows_predecessors, fenced_wgmma, owes_arrival; int cluster_generation; Queue copies, wgmmas; };
 struct Fiber : Thread { jmp_buf context; bool started; };
 static struct { int x; } threadIdx, blockIdx;
-static const int SHARED_BASE = 1024, STACK = 1 << 16;
+static const int SHARED_BASE = 1024, STACK = 1 << 18;
 static Block *blocks, *block;
 static Fiber* fiber;
 static Gate cluster_gate;

@@ -62,6 +62,19 @@ def test_hopper_attention(check):
     check("hopper_attention", config, F.scaled_dot_product_attention, args, WGMMA, spare=spare)
 
 
+@pytest.mark.slow
+def test_hopper_attention_gradient(cuda_like, monkeypatch):
+    cuda_like(cores=1)
+    symptoms = delete_waits(monkeypatch, lambda launch: launch.name == "hopper_attention_gradient")
+    operands = [each.requires_grad_() for each in halves((1, 1, 320, 16), (1, 1, 192, 16), (1, 1, 192, 16))]
+    config = {"columns": [64], "groups": 1}
+    with only_family("hopper_attention_gradient", lambda configs: [configs[0] | config], beside=["hopper_attention"]):
+        compile_and_run(F.scaled_dot_product_attention, *operands, grad=True, tune="off").output.sum().backward()
+    # Products in flight share fences and waits, and a stage's first acquisition cannot block.
+    assert WGMMA | {"bulk_wait"} <= {helper for helper, each in symptoms.items() if any(each)}
+    assert all(symptoms["bulk_wait"]) and sum(map(bool, symptoms["mbarrier_wait"])) >= 10
+
+
 @pytest.mark.parametrize("cluster", [1, 2])
 def test_split_attention(check, cluster):
     attend = partial(F.scaled_dot_product_attention, enable_gqa=True)

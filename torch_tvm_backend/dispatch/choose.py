@@ -18,7 +18,6 @@ from ..checking.indices import NoIndexInRange
 from ..errors import CompileError, NoKernelError, ToolchainError, UncheckableError, warn_once
 from ..ir.canonical import canonical
 from ..ir.graph import Graph
-from ..ir.instances import symbols_of
 from ..ir.steps import Call, Step
 from ..ir.target import Target
 from ..ir.view import Opaque
@@ -253,9 +252,9 @@ class Dispatcher:
 
     def run(self, graph: Graph) -> list[Choice]:
         by_step = self.tasks(graph)
-        if orphans := [step for step, task in by_step.items() if not task.configs and symbols_of(step)]:
+        if orphans := [step for step, task in by_step.items() if not task.configs]:
             origins = [origin for step in orphans for origin in step.origins]
-            raise NoKernelError.about(origins, orphans[0].summary(), "no kernel takes it at sizes that vary")
+            raise NoKernelError.about(origins, orphans[0].summary(), "no kernel takes it at these sizes")
         tasks, progress = dict.fromkeys(by_step.values()), {}
         for task in tasks:
             with _blaming(step for step, each in by_step.items() if each is task):

@@ -9,6 +9,7 @@ from ..ir.hazards import Uses
 from ..ir.steps import Launch, Loop, Step
 from ..ir.view import Buffer, Value
 from ..ops.attention import Attention
+from ..ops.attention_gradient import AttentionGradient
 from .choose import Choice
 
 _MAX_BYTES = 2**26  # of a shared result, which stays in memory from the first layer to the last
@@ -18,16 +19,17 @@ def _prepares_mask(part: Step, masks: set[Value]) -> Loop | None:
     loop = part.op if isinstance(part, Launch) else None
     if not isinstance(loop, Loop) or loop.out.buffer.nbytes > _MAX_BYTES:
         return None
-    return loop if masks.issuperset(loop.reads()) else None
+    return loop if loop.reads() and masks.issuperset(loop.reads()) else None
 
 
 def share_mask_work(choices: list[Choice]) -> list[Choice]:
     uses = Uses(Graph([], {}, [part for choice in choices for part in choice.steps], []))
     numbers, first = {part: number for number, part in uses.steps.items()}, dict[object, tuple[int, Buffer]]()
     for choice in choices:
-        if not isinstance(step := choice.step, Attention):
+        if not isinstance(step := choice.step, Attention | AttentionGradient):
             continue
-        masks = {*step.reads()} - {step.query.buffer, step.key.buffer, step.value.buffer}
+        forward = step if isinstance(step, Attention) else step.forward
+        masks = {*step.reads()} - {forward.query.buffer, forward.key.buffer, forward.value.buffer}
         for number in map(numbers.__getitem__, choice.steps):
             if loop := _prepares_mask(uses.steps[number], masks):
                 out = loop.out

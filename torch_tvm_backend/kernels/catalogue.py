@@ -1,6 +1,7 @@
 """Every family of kernels. Among those of equal priority, the one listed first goes first."""
 
 from .attention import cpu_attention, hopper_attention, simt_attention, split_attention, unfused, warp_attention
+from .attention.gradient import family as hopper_attention_gradient
 from .detection import roi_align, suppression
 from .gemm import any_template, packed
 from .gemm.cpu import microkernel
@@ -11,7 +12,7 @@ from .searched import schedules
 from .sorting import cpu_sort, gpu_sort
 from .streaming import family as streaming
 from .unfused import family_of_parts
-from .vendor import library, quantized
+from .vendor import attention_training, library, quantized
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
@@ -26,6 +27,7 @@ _FOR_ONE_STEP = (
     hopper_attention.FAMILY,
     warp_attention.FAMILY,
     simt_attention.FAMILY,
+    hopper_attention_gradient.FAMILY,
     stem.FAMILY,
     direct.FAMILY,
     streaming.FAMILY,
@@ -40,6 +42,7 @@ _FOR_ONE_STEP = (
     tf32x3.FAMILY,
     packed.FAMILY,
     library.FAMILY,
+    attention_training.FAMILY,
     quantized.FAMILY,
     *microkernel.FAMILIES,
     *cpu_attention.FAMILIES,

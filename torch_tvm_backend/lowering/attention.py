@@ -2,19 +2,52 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false
 
-from ..ir.view import FLOAT_TYPES, View, allocate_strided
+from ..ir import expr as E
+from ..ir.view import FLOAT_TYPES, View, allocate, allocate_strided
 from ..ops.attention import Attention
 from .builder import Builder, Results
 from .registry import lowers, require
-from .sizes import strides_of
+from .sizes import shape_of, strides_of
 
 _OPERANDS = ("query", "key", "value")
+
+
+def attention_step(
+    b: Builder, query: View, key: View, value: View, mask: View | None, out: View, is_causal: bool, scale: float | None
+) -> Attention:
+    scores = (*query.shape[:3], key.shape[2])
+    require(out.dtype in FLOAT_TYPES, "attention in another type")
+    usual = key.shape[:3] == value.shape[:3] and key.shape[0] == query.shape[0] and not scores[1] % key.shape[1]
+    require(usual and not (mask and (is_causal or mask.dtype != out.dtype)), "an unusual form of attention")
+    query, key, value = (view if view.strides[3] == 1 else b.dense(view) for view in (query, key, value))
+    if mask and mask.strides[-1] != 1:
+        mask = b.dense(mask)
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    return Attention(query, key, value, mask and mask.expand(scores), out, float(scale), is_causal)
+
+
+def require_trainable(b: Builder, query: View, value: View, dropout_p: float) -> None:
+    """Where no kernel of ours could win, the op that PyTorch chose stays."""
+    fits = all(isinstance(width, int) and width % 8 == 0 and width <= 256 for width in (query.shape[3], value.shape[3]))
+    require(b.settings.trains_attention and query.itemsize == 2 and fits and not dropout_p, "attention in training")
+
+
+def _log_sums_as_in_pytorch(b: Builder, log_sums: View, *, masked: bool) -> View:
+    """cuDNN's have a further axis, and the memory-efficient kernel's are padded with infinity. A query that sees no key
+    gets 0, since those kernels' backward passes would subtract -inf from -inf."""
+    shape = shape_of(b.meta[1])
+    if masked or shape[2] != log_sums.shape[2]:
+        value = E.gather(log_sums, shape[:3], {2: E.position(2, 3)}, math.inf)
+        log_sums = b.compute(E.where(E.apply("eq", value, -math.inf), 0, value), dtype="float32", shape=shape[:3])
+    return b.reshape(log_sums, shape)
 
 
 @lowers("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
@@ -30,18 +63,15 @@ def attention(
     return_debug_mask: bool = False,
     scale: float | None = None,
 ) -> Results:
-    scores = (*query.shape[:3], key.shape[2])
-    require(b.dtype in FLOAT_TYPES, "attention in another type")
-    require(not dropout_p and not compute_log_sumexp, "attention in training")
-    usual = key.shape[:3] == value.shape[:3] and key.shape[0] == query.shape[0] and not scores[1] % key.shape[1]
-    require(usual and not (attn_bias and (is_causal or attn_bias.dtype != b.dtype)), "an unusual form of attention")
-    query, key, value = (view if view.strides[3] == 1 else b.dense(view) for view in (query, key, value))
-    if attn_bias and attn_bias.strides[-1] != 1:
-        attn_bias = b.dense(attn_bias)
     out = allocate_strided(b.dtype, b.shape, strides_of(b.result))
-    scale = query.shape[3] ** -0.5 if scale is None else scale
-    b.emit(Attention(query, key, value, attn_bias and attn_bias.expand(scores), out, float(scale), is_causal))
-    return out, *[None] * (len(b.meta) - 1)
+    require(not dropout_p, "dropout in attention")
+    step = attention_step(b, query, key, value, attn_bias, out, is_causal, scale)
+    if 1 in b.used:
+        require_trainable(b, query, value, dropout_p)
+        step = replace(step, log_sums=allocate("float32", query.shape[:3]))
+    b.emit(step)
+    log_sums = step.log_sums and _log_sums_as_in_pytorch(b, step.log_sums, masked=attn_bias is not None)
+    return out, log_sums, *[None] * (len(b.meta) - 2)
 
 
 @lowers("_scaled_dot_product_flash_attention")

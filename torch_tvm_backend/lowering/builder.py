@@ -36,6 +36,7 @@ class Settings:
     column_sums: bool = False  # whether column reductions are left unsplit, for horizontal fusion
     raced_weight_gradients: bool = False  # whether 16-bit convs' weight gradients are autotuned, not library calls
     bundles: bool = False  # whether small loops can share a launch
+    trains_attention: bool = False  # whether 16-bit attention and its gradient are autotuned in training
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..ir import expr as E
@@ -46,6 +47,31 @@ def operands_of(b: Builder, query: View, key: View, value: View) -> list[View]:
     return [view.expand((query.shape[0], *view.shape[1:])) for view in views]
 
 
+def flex_step(
+    b: Builder,
+    operands: Sequence[View],
+    out: View,
+    score_mod: Subgraph,
+    block_mask: Sequence[Any],
+    scale: float,
+    score_captures: Sequence[Any],
+    mask_captures: Sequence[Any],
+) -> Attention:
+    """The mask's tuple has more entries in some releases of PyTorch, all between the first ten and the last three."""
+    require(isinstance(scale, int | float), "a scale that varies")
+    query, key, value = operands_of(b, *operands)
+    shape = (*query.shape[:3], key.shape[2])
+    require(surely_le(shape[2], 2**30) and surely_le(shape[3], 2**30), "an axis too long for 32-bit positions")
+    blocks = blocks_of(b, block_mask[2:6], block_mask[-3:-1], shape)
+    score = E.cast(inline(b, score_mod, [E.ACCUMULATOR, *POSITIONS], score_captures, shape), "float32")
+    visible = E.cast(inline(b, block_mask[-1], POSITIONS, mask_captures, shape), "bool")
+    variant = {
+        "score": None if score is E.ACCUMULATOR else score,
+        "visible": None if visible is E.const(True, "bool") else visible,
+    }
+    return Attention(query, key, value, None, out, float(scale), False, blocks=blocks, **variant)  # type: ignore[arg-type]
+
+
 @lowers("higher_order::flex_attention")
 def flex_attention(
     b: Builder,
@@ -59,21 +85,10 @@ def flex_attention(
     score_captures: Sequence[Any] = (),
     mask_captures: Sequence[Any] = (),
 ) -> Results:
-    """The mask's tuple has more entries in some releases of PyTorch, all between the first ten and the last three."""
     require(2 not in b.used, "its maximal scores being used")
-    require(isinstance(scale, int | float), "a scale that varies")
-    query, key, value = operands_of(b, query, key, value)
-    shape = (*query.shape[:3], key.shape[2])
-    require(surely_le(shape[2], 2**30) and surely_le(shape[3], 2**30), "an axis too long for 32-bit positions")
-    blocks = blocks_of(b, block_mask[2:6], block_mask[-3:-1], shape)
-    score = E.cast(inline(b, score_mod, [E.ACCUMULATOR, *POSITIONS], score_captures, shape), "float32")
-    visible = E.cast(inline(b, block_mask[-1], POSITIONS, mask_captures, shape), "bool")
     out = allocate_strided(b.dtype, b.shape, strides_of(b.result))
-    log_sums = allocate("float32", shape[:3]) if 1 in b.used else None
-    variant = {
-        "score": None if score is E.ACCUMULATOR else score,
-        "visible": None if visible is E.const(True, "bool") else visible,
-    }
-    b.emit(Attention(query, key, value, None, out, float(scale), False, blocks=blocks, log_sums=log_sums, **variant))  # type: ignore[arg-type]
-    in_bits = log_sums and b.compute(E.load(log_sums) / math.log(2), dtype="float32", shape=shape[:3])
+    step = flex_step(b, (query, key, value), out, score_mod, block_mask, scale, score_captures, mask_captures)
+    log_sums = allocate("float32", out.shape[:3]) if 1 in b.used else None
+    b.emit(replace(step, log_sums=log_sums))
+    in_bits = log_sums and b.compute(E.load(log_sums) / math.log(2), dtype="float32", shape=log_sums.shape)
     return out, in_bits, *[None] * (len(b.meta) - 2)

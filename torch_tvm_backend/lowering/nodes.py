@@ -17,6 +17,7 @@ ALL_ZEROS = "tvm_all_zeros"  # in the meta of a weight's zero points: whether th
 TRAINING = "tvm_training"  # in the meta of the nodes of a forward or a backward graph
 SIZES = "tvm_sizes"  # in a module's meta: for each of Dynamo's symbols, an int or a Size
 SLABS = "tvm_slabs"  # in an output node's meta: the `Graph`'s `activations` and `input_slabs`
+UNREAD = "tvm_unread"  # in a node's meta: its users need some tensor, and ignore its value
 DONATED = "tvm_donated"  # in a placeholder's meta: nothing but this call holds the argument
 
 

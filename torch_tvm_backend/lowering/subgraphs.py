@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import fx
+
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
@@ -25,9 +27,10 @@ _INDEX_TYPES = ("int32", "int64")
 
 @dataclass(frozen=True)
 class Subgraph:
-    """`lower` takes the graph's arguments, and gives its steps and its result."""
+    """`lower` takes the module and its arguments, and gives its steps and its result."""
 
-    lower: Callable[[Sequence[Any]], tuple[list[Step], Any]]
+    module: fx.GraphModule
+    lower: Callable[[fx.GraphModule, Sequence[Any]], tuple[list[Step], Any]]
     dtypes: Sequence[str]  # of the arguments
 
 
@@ -118,7 +121,7 @@ def inline(b: Builder, graph: Subgraph, scalars: Sequence[Expr], captured: Seque
     """The graph's result, or each of its results, over `shape`. What does not depend on `scalars` runs before."""
     arguments = [allocate(dtype, ()) for dtype in graph.dtypes[: len(scalars)]]
     given = {v.buffer: E.cast(x, E.compute_type(v.dtype)) for v, x in zip(arguments, scalars, strict=True)}
-    steps, result = graph.lower([*arguments, *captured])
+    steps, result = graph.lower(graph.module, [*arguments, *captured])
     inliner, varying = _Inliner(shape, given), set[Any](given)
     for step in steps:
         is_pointwise = isinstance(step, Loop) and not step.reduced and not step.place

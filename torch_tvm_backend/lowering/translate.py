@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_leaves, tree_unflatten
 
 from ..errors import CompileError, warn_once
 from ..ir.graph import Graph
@@ -22,7 +22,7 @@ from . import fallback
 from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, origin_of, storage_of
+from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, origin_of, storage_of
 from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
@@ -140,10 +140,10 @@ class _Translator(Lowered):
         return True
 
     def _rule_argument(self, source: fx.Node) -> Any:
-        value = self.values[source]
+        value = None if UNREAD in source.meta else self.values[source]
         if isinstance(value, Opaque) and isinstance(module := self.constants.get(value), fx.GraphModule):
             metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-            return Subgraph(partial(self._subgraph, module), [dtype_name(getattr(m, "dtype", None)) for m in metas])
+            return Subgraph(module, self._subgraph, [dtype_name(getattr(m, "dtype", None)) for m in metas])
         if isinstance(value, Opaque) and source in self.folded and self.folded[source].dim() == 0:
             value = self.constant(self.folded[source].to(self.b.settings.device))
         elif isinstance(value, Opaque):
@@ -169,13 +169,14 @@ class _Translator(Lowered):
         if rule in SIZED_BY_DATA:
             return rule(self.b, *fx.map_arg(node.args, self._rule_argument))
         metas = tree_leaves(self.b.meta)
-        used = self.b.used = self._used_results(node, len(metas))
+        is_computed = [meta is not None and known_number(meta) is None for meta in metas]
+        used = self.b.used = {n for n in self._used_results(node, len(metas)) if is_computed[n]}
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, sized by data, or of another dtype or device")
         args, kwargs = _map_nodes((_without_empty_pieces(node), node.kwargs), self._rule_argument)
         result = rule(self.b, *args, **kwargs)
-        views = result if isinstance(result, list | tuple) else [result]
+        views = tree_leaves(result)
         require(all(views[n] is not None for n in used), "a secondary result is used")
         for n in used:
             got, wanted = views[n].shape, shape_of(metas[n])
@@ -184,7 +185,7 @@ class _Translator(Lowered):
         return result
 
     def _used_results(self, node: fx.Node, count: int) -> set[int]:
-        flat = isinstance(self.b.meta, list | tuple) and len(self.b.meta) == count
+        flat = isinstance(self.b.meta, list | tuple) and all(map(tree_is_leaf, self.b.meta))
         if flat and all(user.target is operator.getitem for user in node.users):
             return {user.args[1] for user in node.users if user.users}  # type: ignore[misc]
         return set(range(count))

@@ -13,6 +13,7 @@ from ...ir.steps import Call, Loop, Step
 from ...ir.target import Feature
 from ...ir.view import Buffer, View
 from ...ops.attention import Attention
+from ...ops.attention_gradient import AttentionGradient
 from ...ops.contraction import Contraction
 from ...ops.weight_gradient import WeightGradient
 from ...toolchain.machine import target_for
@@ -39,6 +40,8 @@ def roofline_us(step: Step, device: torch.device) -> float | None:
     seconds = max(seconds, sum(part.flops / _rate(part, device) for part in products))
     if isinstance(step, Attention):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.out.dtype))
+    if isinstance(step, AttentionGradient):
+        seconds = max(seconds, step.flops / _flops_per_second(device, step.grad_out.dtype))
     if isinstance(step, WeightGradient):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.x.dtype))
     return seconds * 1e6

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from ....lowering.fallback import is_attention
+from ....lowering.nodes import UNREAD
 from .constant_masks import causal_flag
 from .editing import InsertBefore, argument, calls, fake, set_argument
 from .shared_heads import share_heads
@@ -51,6 +52,7 @@ def _place_seeds(forward: fx.Node, gradient: fx.Node) -> None:
         add = InsertBefore(gradient)
         zeros = add(aten.zeros.default, list(fake(seed).shape), dtype=fake(seed).dtype, device=device)
         if not argument(forward, "dropout_p"):
+            zeros.meta[UNREAD] = True
             set_argument(gradient, name, zeros)
         elif forward.target in _SEEDS_ON_GPU:
             results = list(fake(forward))
