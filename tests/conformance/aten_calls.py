@@ -189,6 +189,10 @@ def calls_beyond_opinfo(dtype, device):
     else:
         calls += [(getattr(aten, f"bitwise_{name}").Scalar, x, 5) for name in ("and", "or", "xor")]
     result = [AtenCall(op, tuple(args), {}) for op, *args in calls]
+    if dtype in (torch.int32, torch.int64):
+        shifts = [aten.__lshift__.Scalar, aten.__rshift__.Scalar]
+        shifts += [aten.bitwise_left_shift.Tensor_Scalar, aten.bitwise_right_shift.Tensor_Scalar]
+        result += [AtenCall(op, (x, n), {}) for op in shifts for n in (2, 30)]
     if not dtype.is_floating_point and dtype != torch.bool:
         divisions = [(op, mode) for op in (aten.div.Scalar_mode, aten.div.Tensor_mode) for mode in ("floor", "trunc")]
         result += [AtenCall(op, (x, n), {"rounding_mode": mode}) for op, mode in divisions for n in (3, -4)]

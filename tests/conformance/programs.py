@@ -9,6 +9,7 @@ import random
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 _SIZES = (1, 2, 3, 4, 4, 5, 6, 8, 8, 9, 12, 16, 17)
 _LARGEST = 6000  # elements
@@ -189,7 +190,30 @@ def _carry(rng, x, new):
     return step, [state, *operands, *others]
 
 
+def _attention(rng, x, new):
+    """x gives the queries. Flex attention's score looks up a table; the other form gathers a paged cache."""
+    width, pages, size = math.gcd(x.numel(), rng.choice((4, 6, 16))), rng.randint(1, 4), rng.choice((1, 3, 8))
+    heads = math.gcd(x.numel() // width, 2)
+    queries, reach = x.numel() // width // heads, rng.randint(1, 20)
+
+    def flex(v, keys, values, bias):
+        query = v.reshape(1, heads, queries, width)
+        return flex_attention(query, keys, values, lambda s, b, h, q, k: s / 8 + bias[k], blocks, enable_gqa=True)
+
+    def paged(v, keys, values, table):
+        keys, values = (pool[table].flatten(1, 2)[:, None].expand(-1, heads, -1, -1) for pool in (keys, values))
+        return F.scaled_dot_product_attention(v.reshape(1, heads, queries, width), keys, values, scale=0.1)
+
+    if rng.random() < 0.5:
+        table = torch.tensor([[rng.randrange(-5, 5) for _ in range(pages)]], device=x.device)
+        return paged, [new((5, size, width)), new((5, size, width)), new(table)]
+    lengths = queries, pages * size
+    blocks = create_block_mask(lambda b, h, q, k: q - k < reach, 1, 1, *lengths, x.device, BLOCK_SIZE=8)
+    return flex, [new((1, 1, lengths[1], width)), new((1, 1, lengths[1], 5)), new(lengths[1:], reuse=True)]
+
+
 PURE = [_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction]
+ATTENDING = [*PURE, *[_attention] * 5]
 WRITING = [*PURE, *[_write] * 5]
 STATEFUL = [*PURE, *[_write] * 2, *[_carry] * 5]
 

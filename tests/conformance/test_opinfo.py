@@ -28,6 +28,7 @@ _REACHED_ONLY_BY_MODELS = {
     "aten.native_dropout.default",
     "aten._scaled_mm.default",
     "higher_order.out_dtype.default",
+    "higher_order.flex_attention.default",  # by test_random_programs.py
     *(f"quantized_decomposed.{de}quantize_per_{each}.default" for de in ("", "de") for each in ("tensor", "channel")),
     "aten._weight_int4pack_mm.default",
     "aten._weight_int8pack_mm.default",

@@ -8,8 +8,8 @@ import pytest
 import torch
 from exact_programs import cancelling_program, integer_program
 from judging import interpreted, on_kernels
-from programs import STATEFUL, random_program, traced
-from support import slow_after
+from programs import ATTENDING, STATEFUL, random_program, traced
+from support import compile_and_run, slow_after
 
 _SCALE = 20 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
 
@@ -35,6 +35,15 @@ def test_kernels(device, without_tf32, first):
 @pytest.mark.parametrize("seed", range(20_000, 20_000 + 3 * _SCALE))
 def test_cuda_kernels(cuda_like, without_tf32, seed):
     assert_like_eager([seed], cuda_like(), on_kernels)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called")
+@pytest.mark.parametrize("seed", slow_after(2 * _SCALE, range(30_000, 30_000 + 16 * _SCALE)))
+def test_flex_and_paged_attention(device, without_tf32, seed):
+    program, inputs = random_program(seed, device, 5, ATTENDING)
+    run = compile_and_run(program, *inputs, tune="off")
+    assert "flex_attention" not in run.fallbacks
+    torch.testing.assert_close(run.output, program(*inputs))
 
 
 def assert_state_like_eager(seeds, device, run):

@@ -1,14 +1,21 @@
 """`flex_attention` on each family, with seeded random scores and masks, against float64."""
 
+import math
 import random
 
+import emulator
 import pytest
 import torch
 from attention_support import run_on
 from support import compile_and_run, only_family, relative_errors, slow_after
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, create_mask, flex_attention
 
+from torch_tvm_backend import compiler
+from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.errors import FallbackWarning
+from torch_tvm_backend.ir.expr import ACCUMULATOR
+from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.ops.attention import Attention
 
 FAMILIES = ["hopper_attention", "attention", "split_attention"]
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float32, torch.float16]
@@ -146,6 +153,29 @@ def test_larger_random_variants_without_tensor_cores(cuda_like, without_tf32, se
 @pytest.mark.parametrize("seed", slow_after(1, range(2, 9)))
 def test_random_variants_unfused(seed):
     check_random_variant("cpu", torch.float32, "spare_attention", seed)
+
+
+def test_maximal_scores(cuda_like):
+    """PyTorch refuses them for CPU tensors, which the emulator's are."""
+    device = cuda_like()
+    query, key, value = torch.randn(3, 1, 2, 70, 16).to(device, torch.float16)
+    blocks = create_block_mask(lambda b, h, q, k: q > k, None, None, 70, 70, device, BLOCK_SIZE=32).as_tuple()
+
+    def attend(*operands):
+        return torch.ops.higher_order.flex_attention(*operands, lambda s, *_: s * 2, blocks, 0.25, {"OUTPUT_MAX": True})
+
+    run = compile_and_run(attend, query, key, value, tune="off")
+    assert run.kernels["simt_attention"] == run.kernels["attention"] == 1 and not run.fallbacks
+    scores = (query.float() @ key.float().mT / 2).masked_fill(torch.ones(70, 70, device=device).triu() > 0, -torch.inf)
+    torch.testing.assert_close(run.output[2] * math.log(2), scores.amax(3))
+
+
+@pytest.mark.parametrize("family", ["cpu_attention", "simt_attention"])
+def test_a_long_sequence_stores_no_scores(family):
+    query, target = allocate("float32", (1, 8, 2**16, 64)), emulator.small_gpu()
+    step = Attention(query, query, query, None, allocate("float32", query.shape), 1.0, False, score=ACCUMULATOR * 2)
+    target = target if family == "simt_attention" else compiler.target_for(torch.device("cpu"))
+    assert [name for name, each in candidates.FAMILIES.items() if each.configs(step, target)] == [family]
 
 
 def test_captured_tensors_and_masks_change_between_calls(cuda_like):

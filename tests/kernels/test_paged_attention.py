@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from attention_support import attention_steps, optimized_steps, run_on
 from support import assert_as_accurate_as_eager, compile_and_run, slow_after
 
+import torch_tvm_backend
+
 SPELLINGS = {
     "rows first": lambda pool, table: pool[table].flatten(1, 2).transpose(1, 2),
     "heads first": lambda pool, table: pool.transpose(1, 2)[table].transpose(1, 2).flatten(2, 3),
@@ -38,8 +40,8 @@ def operands(device, dtype, batch, heads, sharing, page, places, width=16, queri
     return [each.to(device) for each in (query, keys, values, table, lengths)]
 
 
-def check_random_table(cuda_like, seed, *, large):
-    rng = random.Random(seed)
+def check_random_table(device, family, seed, *, large):
+    rng, on_cpu = random.Random(seed), family == "cpu_attention"
     torch.manual_seed(seed)
     page, sharing, choice = (16, 1, 24, 64, 4, 256)[seed % 6], rng.choice((1, 4)), rng.randrange(60)
     places = rng.randint(2, (5000 if large else 300) // page + 2)
@@ -52,9 +54,9 @@ def check_random_table(cuda_like, seed, *, large):
         rng.choice((16, 64)),
         rng.choice((1, 2)),
     )
-    args = operands(cuda_like(), rng.choice((torch.float16, torch.bfloat16)), *shape)
+    args = operands(device, rng.choice((torch.float16, torch.bfloat16, *[torch.float32] * 2 * on_cpu)), *shape)
     attend = paged_attention(list(SPELLINGS.values())[seed % len(SPELLINGS)], sharing)
-    run = run_on("split_attention", attend, *args, pick=lambda configs: [configs[choice % len(configs)]])
+    run = run_on(family, attend, *args, pick=lambda configs: [configs[choice % len(configs)]])
     (step,) = attention_steps(choice.step for choice in run.compilations[0].choices)
     assert step.pages and step.key.buffer.size == args[1].numel()
     assert_as_accurate_as_eager(run.output, attend, *args)
@@ -62,13 +64,39 @@ def check_random_table(cuda_like, seed, *, large):
 
 @pytest.mark.parametrize("seed", slow_after(3, range(12)))
 def test_random_tables(cuda_like, seed):
-    check_random_table(cuda_like, seed, large=False)
+    check_random_table(cuda_like(), "split_attention", seed, large=False)
+
+
+@pytest.mark.parametrize("seed", slow_after(2, range(12)))
+def test_random_tables_on_the_cpu(seed):
+    check_random_table("cpu", "cpu_attention", seed, large=seed % 2)
+
+
+def test_the_cpu_reads_only_a_sequences_own_pages():
+    attend, args = paged_attention(SPELLINGS["rows first"], 2), operands("cpu", torch.float32, 2, 1, 2, 8, 4)
+    args[3][:], args[4][:] = torch.tensor([[3, 0, 0, 0], [1, 2, 0, 0]]), torch.tensor([5, 16])
+    want, args[2][0] = attend(*args), torch.nan
+    torch.testing.assert_close(run_on("cpu_attention", attend, *args).output, want)
+    args[3][0, 0] = len(args[1])
+    with pytest.raises(IndexError, match="out of bounds"):
+        run_on("cpu_attention", lambda *args: attend(*args), *args)
+
+
+@pytest.mark.slow
+def test_export(device, tmp_path):
+    class Model(torch.nn.Module):
+        forward = staticmethod(paged_attention(SPELLINGS["rows first"], 2))
+
+    args = operands(device, torch.float16, 3, 2, 2, 16, 5)
+    torch_tvm_backend.export(Model(), tuple(args), tmp_path / "model.so")
+    got = torch.from_dlpack(torch_tvm_backend.load(tmp_path / "model.so", device)(*args))
+    torch.testing.assert_close(got, Model()(*args), rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(12, 24))
 def test_larger_random_tables(cuda_like, seed):
-    check_random_table(cuda_like, seed, large=True)
+    check_random_table(cuda_like(), "split_attention", seed, large=True)
 
 
 @pytest.mark.parametrize("written", ["before", "after"])

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.steps import Loop
+from ..ir.instances import sizes_in
+from ..ir.size import Point
+from ..ir.steps import Loop, Step
 from ..ir.view import allocate
+from ..ops.comparison import nodes_of
 from ..ops.reference import Tensors, expected
 
 
@@ -19,7 +23,11 @@ class NoIndexInRange(Exception):
 
 
 def _is_in_range(loop: Loop, index: Expr, tensors: Tensors) -> bool:
-    shape = [n if d in E.varying_axes(index) else 1 for d, n in enumerate(loop.shape)]
+    """Only a maximum along one axis is kept, since an index of attention may have a value for each score."""
+    axes = sorted(E.varying_axes(index))
+    if len(axes) > 1 and not loop.reduced:
+        loop, index = replace(loop, reduced=(axes.pop(),)), E.reduce("amax", index)
+    shape = [n if d in axes else 1 for d, n in enumerate(loop.shape)]
     try:
         expected(Loop(allocate("int64", shape).expand(loop.shape), index, loop.reduced), tensors)
     except IndexError:
@@ -42,7 +50,7 @@ def _ranges(index: Expr) -> Iterator[tuple[int, int]]:
 def _redraw(loop: Loop, index: Expr, tensors: Tensors, generator: torch.Generator) -> None:
     """All of the index's sources move together, or one alone while the others are 0."""
     sources = [tensors[buffer] for buffer in dict.fromkeys(node.attr.buffer for node in E.loads(index))]
-    groups = [sources, *([source] for source in sources if len(sources) > 1)]
+    groups = [sources, *([source] for source in sources if len(sources) > 1)] if sources else []
     for (start, length), moving in itertools.product(_ranges(index), groups):
         for source in sources:
             source.zero_()
@@ -50,6 +58,13 @@ def _redraw(loop: Loop, index: Expr, tensors: Tensors, generator: torch.Generato
             source.copy_(torch.randint(length, source.shape, generator=generator, device=source.device) + start)
         if _is_in_range(loop, index, tensors):
             return
+
+
+def with_longer_tables(step: Step, point: Point) -> list[Point]:
+    """The point, and those to try next: a table with a symbol of its own may be too short for the positions."""
+    limits = sizes_in([node.attr for node in nodes_of(step) if node.op == "checked"])
+    longest = {each: each.high for size in limits for each in size.symbols}
+    return [point, {**point, **longest}, {each: each.low for each in point} | longest] if longest else [point]
 
 
 def bring_indices_into_range(loop: Loop, tensors: Tensors, generator: torch.Generator) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from ..cache.records import Trial
+from ..checking.indices import NoIndexInRange, with_longer_tables
 from ..checking.sample import Sample
 from ..compat.torch_internals import is_out_of_memory
 from ..ir.canonical import buffers_of
@@ -73,6 +75,13 @@ def _points(step: Step) -> list[tuple[Point, float]]:
     return [(dict(zip(symbols_of(step), values, strict=True)), weight) for values, weight in weights.items()]
 
 
+def _sample_near(step: Step, wanted: Point, device: torch.device) -> tuple[Sample, Point]:
+    for point in with_longer_tables(step, wanted):
+        with contextlib.suppress(NoIndexInRange):
+            return Sample(at(step, point) if point else step, device), point
+    raise NoIndexInRange
+
+
 def _series(sample: Sample) -> list[list[torch.Tensor]]:
     count = max(2, min(_SERIES, _SERIES_BYTES // sum(buffer.nbytes for buffer in sample.tensors)))
     return [
@@ -96,8 +105,8 @@ class Race:
         with alone_on(self._device):
             while len(trials) < len(candidates) and all(trial.error for trial in trials.values()):
                 numbers = range(len(candidates)) if timed or len(points) == 1 else [len(trials)]
-                for point, weight in points:  # one sample at a time is in memory
-                    sample = Sample(at(step, point) if point else step, self._device)
+                for wanted, weight in points:  # one sample at a time is in memory
+                    sample, point = _sample_near(step, wanted, self._device)
                     series = _series(sample) if timed else [list(sample.tensors.values())]
                     for n in (n for n in numbers if n not in trials or not trials[n].error):
                         trials[n] = self._trial(candidates[n], partial(entrant, n), sample, point, series)

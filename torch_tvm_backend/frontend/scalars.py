@@ -72,6 +72,12 @@ def _operands(node: fx.Node, scalars: dict[fx.Node, set[int]]) -> tuple[fx.Node,
     return (tensor, scalar) if same else None
 
 
+def _captured(node: fx.Node, scalars: dict[fx.Node, set[int]]) -> list[fx.Node]:
+    """The scalars that flex attention's functions of the score read."""
+    is_flex = node.op == "call_function" and str(node.target).startswith("flex_attention")
+    return [source for source in node.all_input_nodes if source in scalars] if is_flex else []
+
+
 def _unrounded(scalar: fx.Node, user: fx.Node) -> fx.Node:
     """Skip a rounding that the op does anyway. It then equals the op of a static graph, and shares its records."""
     rounds = scalar.target is _TENSORIFY_CAST and scalar.meta["val"].dtype == torch.float32
@@ -132,7 +138,8 @@ class SpecializedFloats:
             return cls([])
         scalars = _derived(graph, unreadable)
         pairs = filter(None, (_operands(node, scalars) for node in graph.nodes))
-        return cls(sorted({n for _, scalar in pairs for n in scalars[scalar]}))
+        taken = [scalar for _, scalar in pairs] + [each for node in graph.nodes for each in _captured(node, scalars)]
+        return cls(sorted({n for scalar in taken for n in scalars[scalar]}))
 
     def after(self, args: Sequence[Any]) -> SpecializedFloats:
         """The floats that stay specialized after a call with these arguments: `self`, if none changed."""
@@ -158,6 +165,12 @@ class SpecializedFloats:
                 tensor, scalar = pair
                 number = float(values[_unrounded(scalar, node)].item())
                 node.target, node.args = _TAKING_A_NUMBER[node.target], (tensor, number, *node.args[2:])
+            for scalar in _captured(node, scalars):
+                how = {"dtype": values[scalar].dtype, "device": values[scalar].device}
+                with graph.inserting_before(node):
+                    literal = graph.call_function(aten.scalar_tensor.default, (values[scalar].item(),), how)
+                literal.meta["val"] = scalar.meta["val"].new_empty(())
+                node.replace_input_with(scalar, literal)
         for node in reversed(scalars):
             if not node.users and node.op != "placeholder":
                 graph.erase_node(node)

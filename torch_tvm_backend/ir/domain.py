@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -182,6 +184,33 @@ def value_at(access: View, producer: Loop) -> Expr | None:
     """The value that `producer` stores at each point of `access`."""
     mapping = locate(access, producer.out)
     return remap_value(producer.value, mapping) if mapping else None
+
+
+def padded_value(gather: Expr, producer: Loop) -> Expr | None:
+    """What a load with affine indices, such as a padding, reads from the results of `producer`."""
+    view, (fill, *indices) = gather.attr, gather.args
+    value, rank = value_at(view, producer), view.rank - len(indices)
+    if value is None or any(index.op != "index" for index in indices):
+        return None
+    nearest = [E.clamp(index, 0, size - 1) for index, size in zip(indices, view.shape[rank:], strict=True)]
+
+    def rule(node: Expr) -> Expr:
+        if node.op not in ("index", "load"):
+            return node
+        strides = E.point_strides(node)
+        moving = {axis: at for axis, at in enumerate(nearest, rank) if strides[axis]}
+        if node.op == "index":
+            start = E.index(strides[:rank], node.attr[1], node.dtype)
+            return sum((E.cast(at, node.dtype) * strides[axis] for axis, at in moving.items()), start)
+        source = node.attr
+        axes = [d for d in range(source.rank) if d in moving or not rank <= d < view.rank]
+        source = replace(
+            source, shape=tuple(source.shape[d] for d in axes), strides=tuple(source.strides[d] for d in axes)
+        )
+        return E.load(source, [*moving.values(), *node.args[1:]], node.args[0].attr if node.args else 0)
+
+    inside = [E.apply("eq", index, at) for index, at in zip(indices, nearest, strict=True)]
+    return E.where(functools.reduce(operator.and_, inside), E.cast(E.rewrite(value, rule), view.dtype), fill)
 
 
 def find_split(access: View, layout: View) -> tuple[int, int] | None:

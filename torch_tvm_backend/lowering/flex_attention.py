@@ -85,10 +85,12 @@ def flex_attention(
     score_captures: Sequence[Any] = (),
     mask_captures: Sequence[Any] = (),
 ) -> Results:
-    require(2 not in b.used, "its maximal scores being used")
     out = allocate_strided(b.dtype, b.shape, strides_of(b.result))
     step = flex_step(b, (query, key, value), out, score_mod, block_mask, scale, score_captures, mask_captures)
-    log_sums = allocate("float32", out.shape[:3]) if 1 in b.used else None
+    log_sums, maxima = (allocate("float32", out.shape[:3]) if n in b.used else None for n in (1, 2))
     b.emit(replace(step, log_sums=log_sums))
-    in_bits = log_sums and b.compute(E.load(log_sums) / math.log(2), dtype="float32", shape=log_sums.shape)
-    return out, in_bits, *[None] * (len(b.meta) - 2)
+    if maxima:  # a pass of their own, over one feature of the values, which leaves the result to a faster kernel
+        unused = allocate(out.dtype, (*maxima.shape, 1))
+        b.emit(replace(step, value=step.value.narrow(3, 0, 1), out=unused, log_sums=maxima, only_max=True))
+    in_bits = (x and b.compute(E.load(x) / math.log(2), dtype="float32", shape=x.shape) for x in (log_sums, maxima))
+    return out, *in_bits

@@ -199,6 +199,15 @@ def divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
     return floor_divide(x, y) if rounding_mode == "floor" else _truncating("div", x, y)
 
 
+def _shift(left: bool, x: Expr, count: int) -> Expr:
+    require(x.dtype in ("int32", "int64") and isinstance(count, int) and 0 <= count < 31, "an unusual shift")
+    return x * 2**count if left else apply("shift_right", x, count)
+
+
+for _name in ("left", "right"):
+    formula(f"__{_name[0]}shift__.Scalar", f"bitwise_{_name}_shift.Tensor_Scalar")(partial(_shift, _name == "left"))
+
+
 def _promoted(x: Argument, y: Argument) -> str:
     stand_ins = [
         torch.empty((1,) * min(v.rank, 1), dtype=getattr(torch, v.dtype), device="meta") if isinstance(v, View) else v

@@ -147,14 +147,17 @@ class _Translator(Lowered):
         if isinstance(value, Opaque) and source in self.folded and self.folded[source].dim() == 0:
             value = self.constant(self.folded[source].to(self.b.settings.device))
         elif isinstance(value, Opaque):
-            value = self.scalars.as_operand(source) or value
+            is_captured = "flex_attention" in rule_name(self.b.target)
+            operand = self.scalars.capture(source) if is_captured else self.scalars.as_operand(source)
+            value = value if operand is None else operand
         require(not isinstance(value, Opaque), "an operand that is empty, sized by data, or of another dtype or device")
         return value
 
     def _subgraph(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[list[Step], Any]:
         inner = _Translator(module, self.b.settings, ())
         inner.b.in_subgraph = True
-        inner.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
+            inner.values[node] = inner.scalars.receive(node, argument)
         *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder")
         for node in nodes:
             inner.values[node] = inner.translate(node)

@@ -38,14 +38,17 @@ def _package_digest() -> str:
 def _is_builtin(target: Any) -> bool:
     """PyTorch's allow-list also passes custom ops and extensions, which could change and keep their names."""
     if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
-        return str(target).startswith(("aten.", "prims."))
+        return str(target).startswith(("aten.", "prims.")) or str(target) == "flex_attention"
     if code := getattr(target, "__code__", None):
         return Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
     return (getattr(target, "__module__", None) or "").partition(".")[0] in _PACKAGES
 
 
 def _is_cacheable(node: fx.Node) -> bool:
-    if node.op in ("get_attr", "call_module") or (node.op == "call_function" and not _is_builtin(node.target)):
+    if node.op == "get_attr":
+        inner = getattr(node.graph.owning_module, str(node.target), None)
+        return isinstance(inner, fx.GraphModule) and all(map(_is_cacheable, inner.graph.nodes))
+    if node.op == "call_module" or (node.op == "call_function" and not _is_builtin(node.target)):
         return False
     known = (*_PLAIN, fx.Node, torch.memory_format)
     return all(isinstance(leaf, known) for leaf in tree_leaves((node.args, node.kwargs), lambda x: type(x) is slice))
@@ -105,4 +108,5 @@ def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Op
         return None
     inputs = map(_input, module.graph.find_nodes(op="placeholder"), example_inputs)
     settings = replace(options, cache_dir=Path(), strict=False, cache_only=False, background=True)
-    return digest(graph_part, *inputs, settings, *_global_state(), machine_key(devices))
+    subgraphs = (each.code for each in module.children() if isinstance(each, fx.GraphModule))
+    return digest(graph_part, *subgraphs, *inputs, settings, *_global_state(), machine_key(devices))

@@ -93,7 +93,9 @@ class _Kernel:
                 self.emitter.store(op.out, tile, [code.let(self.sums[n] * factor) for n in places])
         if op.log_sums:
             with code.when(every(is_real, equal(self.member, 0))):
-                log_sum = code.let(self.greatest[0] + self._at(E.apply("log", x), self.total[0]))
+                log_sum = code.let(
+                    self.greatest[0] + (0.0 if op.only_max else self._at(E.apply("log", x), self.total[0]))
+                )
                 self.emitter.store(op.log_sums, Tile(self.row, (1,) * 3), [log_sum])
 
     def write(self) -> GpuCode:

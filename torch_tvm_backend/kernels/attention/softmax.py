@@ -26,7 +26,7 @@ _MAX_CAP = 50.0  # e^50 leaves 16 decimal orders of float32's range to the value
 def is_tileable(op: Attention, max_width: int) -> bool:
     """Whether each operand's rows are a fixed number of aligned vectors of eight 16-bit numbers."""
     operands = (op.query, op.key, op.value)
-    if op.query.itemsize != 2 or not all(isinstance(view.shape[3], int) for view in operands):
+    if op.only_max or op.query.itemsize != 2 or not all(isinstance(view.shape[3], int) for view in operands):
         return False
     return all(view.rows_are_aligned() and view.shape[3] % 8 == 0 and view.shape[3] <= max_width for view in operands)
 

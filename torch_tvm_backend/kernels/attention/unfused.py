@@ -146,7 +146,7 @@ def unfused_families(products: Sequence[Family]) -> list[Family]:
 
     def family(name: str, *, raced: bool) -> Family:
         def configs(step: Step, target: Target) -> list[Config]:
-            if not isinstance(step, Attention) or step.pages:
+            if not isinstance(step, Attention) or step.pages or step.only_max:
                 return []
             if (step.query.dtype == "float32" and step.flops >= _RACED_FLOPS) != raced:
                 return []

@@ -337,6 +337,7 @@ class Code:
         if isinstance(count, int) and count == 1:
             yield 0
             return
+        kind = "serial" if kind == "unrolled" and not isinstance(self, GpuCode) else kind  # TVM would only warn
         counter, how = self.variable("k", dtype), tirx.ForKind[kind.upper()]
         with self._nested(lambda body: tirx.For(counter, convert(0, dtype), convert(count, dtype), how, body)):
             yield counter

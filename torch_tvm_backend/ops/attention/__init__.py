@@ -55,6 +55,7 @@ class Attention(Step):
     blocks: Blocks | None = field(default=None, metadata=KEYED_IF_SET)
     pages: Pages | None = field(default=None, metadata=KEYED_IF_SET)
     log_sums: View | None = field(default=None, metadata=KEYED_IF_SET)  # each query's log-sum-exp, in float32
+    only_max: bool = field(default=False, metadata=KEYED_IF_SET)  # `log_sums` gets the greatest score instead
 
     def outputs(self) -> list[View | Opaque]:
         return [self.out, self.log_sums] if self.log_sums else [self.out]

@@ -71,7 +71,7 @@ def _(step: Attention, tensors: Tensors, noise: Noise = None) -> list[torch.Tens
             scores.masked_fill_(mask[0][:, rows] == -torch.inf, -torch.inf)
         weights = torch._safe_softmax(scores, -1).reshape(len(key), -1, key.shape[1])
         out = (weights @ value.float()).view(len(query), len(rows), -1).to(query.dtype)
-        results.append([out, scores.logsumexp(-1)] if step.log_sums else [out])
+        results.append([out, scores.amax(-1) if step.only_max else scores.logsumexp(-1)] if step.log_sums else [out])
     return [torch.stack(each) for each in zip(*results, strict=True)]
 
 

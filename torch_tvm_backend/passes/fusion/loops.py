@@ -59,6 +59,17 @@ def inlined(consumer: Loop, producer: Loop) -> Loop | None:
     return consumer
 
 
+def _through_padding(consumer: Loop, producer: Loop) -> Loop | None:
+    """A reduction over a padded mask that follows from far smaller operands, as in `create_block_mask`."""
+    reads, largest = E.loads(consumer.value, producer.out.buffer), domain.largest_load(producer)
+    if not consumer.reduced or not producer.is_elementwise or producer.out.dtype != "bool" or len(reads) != 1:
+        return None
+    if largest and hint(largest.distinct) * 8 > hint(producer.out.numel):
+        return None
+    value = domain.padded_value(reads[0], producer)
+    return value and replace(consumer, value=E.substitute(consumer.value, {reads[0]: value}))
+
+
 def _costs_no_traffic(loop: Loop, target: Target) -> bool:
     """Whether reading its operand takes less than reading its result, as with a cast to a wider type."""
     large = [node.attr for node in E.loads(loop.value) if hint(node.attr.distinct) * 8 >= hint(loop.out.numel)]
@@ -75,11 +86,14 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
         private = uses.is_private_to(buffer, number)
         repeated = hint(consumer.out.numel) * len(reads) > 2 * hint(producer.out.numel)
         for_each_reader = not producer.reads() or (training and _costs_no_traffic(producer, target))
-        if any(read.args for read in reads) or not (private or for_each_reader):
+        is_gathered = any(read.args for read in reads)
+        if not (private or (for_each_reader and not is_gathered)):
             continue
         if not uses.may_move(source, number, as_copy=True):
             continue
-        if producer.reduced:
+        if is_gathered:
+            fused = None if repeated else _through_padding(consumer, producer)
+        elif producer.reduced:
             fused = _with_row_results(consumer, producer) if private else None
         else:
             fused = inlined(consumer, producer) if _is_cheap(producer, target) or (private and not repeated) else None
