@@ -51,10 +51,18 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
 
 
 def run_passes(
-    graph: Graph, device: torch.device, target: Target, *, freeze: bool, excluded: Collection[str] = ()
+    graph: Graph,
+    device: torch.device,
+    target: Target,
+    *,
+    freeze: bool,
+    excluded: Collection[str] = (),
+    float8: bool = False,
 ) -> None:
     has_kernel, band_finder = partial(has_fused_kernel, target=target), partial(find_band, device=device)
-    optimize(graph, target, freeze=freeze, has_kernel=has_kernel, find_band=band_finder, excluded=excluded)
+    optimize(
+        graph, target, freeze=freeze, has_kernel=has_kernel, find_band=band_finder, excluded=excluded, float8=float8
+    )
 
 
 def optimized(
@@ -67,7 +75,7 @@ def optimized(
 ) -> Graph:
     """The fused ops. `excluded` names ATen nodes that PyTorch runs, and passes that are skipped."""
     graph = lower(module, _settings(device, target, options), weights, excluded)
-    run_passes(graph, device, target, freeze=options.freeze, excluded=excluded)
+    run_passes(graph, device, target, freeze=options.freeze, excluded=excluded, float8=options.precision == "fp8")
     if device.type == "cuda":
         follow_eager(graph, device)
     return graph

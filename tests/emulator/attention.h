@@ -40,6 +40,10 @@ static float __fmul_rn(float a, float b) { return a * b; }
 template <Type type, int columns> static void starting_wgmma(float* d, uint64_t a, uint64_t b) {
   start_wgmma(a, b, [=] { memset(d, 0, columns / 2 * sizeof(float)), add_product<type, columns>(d, a, b); });
 }
+// With A in registers, a 16-bit B is MN-major and an 8-bit one K-major.
+static uint word_of_b(Type type, uint64_t b, int k, int column) {
+  return type >= int8 ? matrix_half_row(b, column, k / 4)[k % 4] : transposed_pair(b, k, column);
+}
 template <Type type, int columns> static void register_wgmma(float* d, const uint* a, uint64_t b) {
   start_wgmma(b, b, [=] {
     int lane = threadIdx.x % 32;
@@ -47,7 +51,12 @@ template <Type type, int columns> static void register_wgmma(float* d, const uin
     sync_warp();
     for (int i = 0; i < columns / 2; i++)
       for (int k = 0; k < 8; k++)
-        d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 % 2 + k / 4 * 2], transposed_pair(b, k, i / 4 * 8 + lane % 4 * 2 + i % 2));
+        d[i] += word_product(type, of_lane(lane / 4 * 4 + k % 4)[i / 2 % 2 + k / 4 * 2], word_of_b(type, b, k, i / 4 * 8 + lane % 4 * 2 + i % 2));
     sync_warp();
   });
 }
+template <Type type, int columns> static void starting_register_wgmma(float* d, const uint* a, uint64_t b) {
+  start_wgmma(b, b, [=] { memset(d, 0, columns / 2 * sizeof(float)); });
+  register_wgmma<type, columns>(d, a, b);
+}
+static uint four_e4m3(float a, float b, float c, float d) { return pair_float8_e4m3fn(a, b) | pair_float8_e4m3fn(c, d) << 16; }

@@ -221,3 +221,10 @@ def find_split(access: View, layout: View) -> tuple[int, int] | None:
             if crosses and boundary % stride == 0 and size % (boundary // stride) == 0:
                 return axis, boundary // stride
     return None
+
+
+def split_to_fit(loop: Loop, layout: View) -> Loop:
+    """The same loop, with no axis of its result that runs across several of `layout`."""
+    while found := find_split(loop.out, layout):
+        loop = split(loop, found[0], loop.shape[found[0]] // found[1], found[1])
+    return loop

@@ -1,6 +1,14 @@
 """Every family of kernels. Among those of equal priority, the one listed first goes first."""
 
-from .attention import cpu_attention, hopper_attention, simt_attention, split_attention, unfused, warp_attention
+from .attention import (
+    cpu_attention,
+    hopper_attention,
+    hopper_float8,
+    simt_attention,
+    split_attention,
+    unfused,
+    warp_attention,
+)
 from .attention.gradient import family as hopper_attention_gradient
 from .detection import roi_align, suppression
 from .gemm import any_template, packed
@@ -25,6 +33,7 @@ _FOR_ONE_STEP = (
     roi_align.FAMILY,
     split_attention.FAMILY,
     hopper_attention.FAMILY,
+    hopper_float8.FAMILY,
     warp_attention.FAMILY,
     simt_attention.FAMILY,
     hopper_attention_gradient.FAMILY,

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from ..ir import expr as E
-from ..ir.dtypes import DTYPES
 from ..ir.expr import Expr
+from ..ir.float8 import FLOAT8, scale_of
 from ..ir.size import hint
 from ..ir.steps import Loop
 from ..ir.view import ALIGNMENT, View, allocate
 from .builder import Builder
 
-_DTYPE = "float8_e4m3fn"
 _SMALLEST_SIDE = 128  # a smaller product takes about as long as quantizing its input
 _LONGEST_SUM = 2**15
-_SMALLEST_SCALE = 2.0**-100  # a row of zeros must not be divided by zero
 
 
 def gains_from_float8(x: View, weight: View) -> bool:
@@ -24,10 +22,9 @@ def gains_from_float8(x: View, weight: View) -> bool:
 
 
 def _quantized_rows(b: Builder, x: View) -> tuple[View, View]:
-    amax = E.reduce("amax", E.apply("abs", E.load(x)))
-    scale = b.reduce(E.apply("max", amax / DTYPES[_DTYPE].largest, _SMALLEST_SCALE), x, [1], "float32")
-    out = allocate(_DTYPE, x.shape)
-    b.emit(Loop(out, E.cast(E.load(x) / E.load(scale.expand(x.shape)), _DTYPE)))
+    scale = b.reduce(scale_of(E.load(x)), x, [1], "float32")
+    out = allocate(FLOAT8, x.shape)
+    b.emit(Loop(out, E.cast(E.load(x) / E.load(scale.expand(x.shape)), FLOAT8)))
     return out, scale
 
 

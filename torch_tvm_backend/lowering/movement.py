@@ -36,10 +36,21 @@ def overwrite(b: Builder, _: View, source: View, non_blocking: bool = False) -> 
     return convert(b, source)
 
 
+def _rejoined(pieces: list[View], axis: int) -> list[View]:
+    """Consecutive slices of one tensor as one piece, whose copy fusion can remove."""
+    first, length = pieces[0], 0
+    for piece in pieces:
+        if not first.strides[axis] or piece != first.narrow(axis, length, piece.shape[axis]):
+            return []
+        length += piece.shape[axis]
+    return [first.narrow(axis, 0, length)]
+
+
 @lowers("cat")
 def cat(b: Builder, pieces: list[View], dim: int = 0) -> View:
     axis = dim % len(b.shape)
     out = allocate(b.dtype, b.shape, b.order_like(pieces, b.shape))
+    pieces = _rejoined(pieces, axis) or pieces
     # A list that grew by one piece (as in DenseNet) extends the earlier result, which can then live inside this one.
     earlier = b.concatenations.get((axis, tuple(pieces[:-1])))
     b.concatenations[axis, tuple(pieces)] = out

@@ -17,7 +17,9 @@ from ..ir.validator import InvalidGraph, Validator
 from .fusion.attention_patterns import fuse_attention
 from .fusion.bundles import batch_loose_loops, bundle_lone_loops
 from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
+from .fusion.float8_attention import attend_in_float8
 from .fusion.gated import pair_gated_matmuls
+from .fusion.head_norms import fuse_head_norms
 from .fusion.loops import absorb_consumers, inline_producers
 from .fusion.modulation import absorb_modulations
 from .fusion.paged_keys import read_pages
@@ -41,7 +43,7 @@ HasKernel = Callable[[Step], bool]
 
 
 def _passes(
-    target: Target, freeze: bool, training: bool, has_kernel: HasKernel, find_band: BandFinder
+    target: Target, freeze: bool, training: bool, float8: bool, has_kernel: HasKernel, find_band: BandFinder
 ) -> list[tuple[Pass, bool]]:
     """Each with whether it applies."""
     gpu, inline = target.is_gpu, partial(inline_producers, target=target)
@@ -68,6 +70,8 @@ def _passes(
         (merge_sibling_matmuls, gpu and freeze),
         (partial(join_halves, target=target), gpu),
         (partial(fuse_rotations, has_kernel=has_kernel), gpu),
+        (fuse_head_norms, gpu and not training),
+        (partial(attend_in_float8, has_kernel=has_kernel), float8 and not training),  # it extends those norms
         (partial(pair_gated_matmuls, has_kernel=has_kernel), gpu),
         (fuse_row_quantization, gpu),
         (partial(fold_into_convs, target=target), gpu),
@@ -92,11 +96,12 @@ def optimize(
     has_kernel: HasKernel,
     find_band: BandFinder,
     excluded: Collection[str] = (),
+    float8: bool = False,
 ) -> None:
     """The graph is validated after each pass that changed it. An error names the pass, which may then be `excluded`."""
     graph.validate = Validator(graph).check
     graph.validate(graph)
-    for run, applies in _passes(target, freeze, graph.training, has_kernel, find_band):
+    for run, applies in _passes(target, freeze, graph.training, float8, has_kernel, find_band):
         name, before = f"pass {getattr(run, 'func', run).__name__}", list(graph.steps)
         if not applies or (name in excluded and run not in (mark_static, copy_remaining_versions)):
             continue

@@ -25,3 +25,13 @@ HELPER void store_remote_async(int address, int barrier, int rank, float a, floa
 HELPER void pingpong_wait(int group) { asm volatile("bar.sync %0, 256;" :: "r"(group + 2) : "memory"); }
 HELPER void pingpong_arrive(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(group + 2) : "memory"); }
 HELPER void fence_operand(uint* operand) { asm volatile("" : "+r"(*operand) :: "memory"); }
+
+// Four floats as one word of a float8 operand. Joined in this way, two conversions need no instruction between them.
+#if __CUDA_ARCH__ >= 890
+HELPER uint four_e4m3(float a, float b, float c, float d) {
+  uint w;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high};}" : "=r"(w) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return w;
+}
+#endif

@@ -35,7 +35,7 @@ _MAX_WIDTH = 512
 
 
 @dataclass(frozen=True)
-class _Work(Work):
+class QueryTile(Work):
     """One tile of one head's queries. Its corner is (batch, head, query, feature of the values), and a step is a tile
     of keys."""
 
@@ -43,7 +43,7 @@ class _Work(Work):
     tiles: KeyTiles
 
 
-class _Scheduler(TileScheduler[_Work]):
+class _Scheduler(TileScheduler[QueryTile]):
     """Tiles are dealt out back and forth across the blocks, which evens out work that shrinks steadily."""
 
     def __init__(self, code: GpuCode, step: MaskedAttention, tiling: AttentionTiling) -> None:
@@ -66,7 +66,7 @@ class _Scheduler(TileScheduler[_Work]):
         place = code.position(order, [batch, head, div(turn, rows // tiling.rows)])
         return code.memory[order.buffer].load("int32", place) * rows + mod(turn, rows // tiling.rows) * tiling.rows
 
-    def work(self, number: Tir, first_step: Tir) -> _Work:
+    def work(self, number: Tir, first_step: Tir) -> QueryTile:
         code, tiling = self.code, self._tiling
         place = self._place(code, number)
         section, tile, member, part = code.unravel(number * tiling.blocks + place, tiling.grid)
@@ -74,38 +74,42 @@ class _Scheduler(TileScheduler[_Work]):
         first_row = code.let(self._first_row(batch, head, tile), "first_row")
         visible = VisibleKeys(code, self._step, batch, head)
         tiles = visible.tiles(first_row, tiling.rows, tiling.keys)
-        return _Work(number, (batch, head, first_row, part * tiling.width), tiles.count, first_step, visible, tiles)
+        return QueryTile(number, (batch, head, first_row, part * tiling.width), tiles.count, first_step, visible, tiles)
 
 
-class _Loader(Loader[_Work]):
+class _Loader(Loader[QueryTile]):
     threads = 32  # the scheduler needs a whole warp to read the ranges of keys
 
     def __init__(self, code: GpuCode, tiling: AttentionTiling) -> None:
         self._code, self._tiling, op, warps = code, tiling, tiling.op, 4 * tiling.groups
-        shapes = (tiling.rows, op.query.shape[3]), (tiling.keys, op.key.shape[3]), (tiling.keys, tiling.width)
-        rings = list(zip(shapes, (tiling.query_stages, tiling.stages, tiling.stages), strict=True))
-        starts = [code.reserve_shared(stages * tile_bytes(*shape), 1024) for shape, stages in rings]
-        each = zip((op.query, op.key, op.value), starts, rings, strict=True)
+        rings = list(zip(tiling.shapes, (tiling.query_stages, tiling.stages, tiling.stages), strict=True))
+        starts = [code.reserve_shared(stages * tile_bytes(*shape, op.query.itemsize), 1024) for shape, stages in rings]
+        value = op.value.permute(0, 1, 3, 2) if tiling.is_float8 else op.value
+        each = zip((op.query, op.key, value), starts, rings, strict=True)
         self.pipelines = self.operands = [Operand(code, view, start, *ring, warps) for view, start, ring in each]
         self.maps = [operand.map for operand in self.operands]
 
-    def load(self, work: _Work) -> None:
+    def load(self, work: QueryTile) -> None:
         code, op, (queries, keys, values) = self._code, self._tiling.op, self.operands
         batch, head, first_row, first_feature = work.corner
         with code.when(equal(code.lane, 0)):
             queries.load(work.number, batch, head, first_row)
             key_head = code.let(div(head, op.query.shape[1] // op.key.shape[1]))
-            with code.loop(work.steps) as step:
+            # Unrolled, the loop would spill from the few registers that float8's consumers leave.
+            steps = code.let(extern("int32", "opaque", work.steps)) if self._tiling.is_float8 else work.steps
+            with code.loop(steps) as step:
                 first_key = work.tiles.first_key(step)
                 keys.load(work.first_step + step, batch, key_head, first_key)
-                values.load(work.first_step + step, batch, key_head, first_key, first_feature)
+                corner = (first_feature, first_key) if self._tiling.is_float8 else (first_key, first_feature)
+                values.load(work.first_step + step, batch, key_head, *corner)
         code.call("sync_warp")
 
 
-class _MainLoop(MainLoop[_Work]):
+class AttentionMainLoop(MainLoop[QueryTile]):
     """FlashAttention-3's. Named barriers make the warpgroups start their products in turn (ping-pong)."""
 
-    def __init__(self, code: GpuCode, tiling: AttentionTiling, operands: Sequence[Operand]) -> None:
+    def __init__(self, code: GpuCode, step: Step, tiling: AttentionTiling, operands: Sequence[Operand]) -> None:
+        self.step = step
         self.code, self.tiling, self.op, (self.queries, self.keys, self.values) = code, tiling, tiling.op, operands
 
     def enter(self, consumer: Consumer) -> None:
@@ -126,16 +130,24 @@ class _MainLoop(MainLoop[_Work]):
         if self.tiling.groups > 1:
             self.code.call("pingpong_arrive", mod(group + 1, self.tiling.groups))
 
-    def _start_scores(self, work: _Work, group: Tir, step: Tir, scores: Tir) -> None:
-        code, places = self.code, [(0, feature) for feature in range(0, self.op.query.shape[3], 16)]
+    def _start_scores(self, work: QueryTile, group: Tir, step: Tir, scores: Tir) -> None:
+        code, query = self.code, self.op.query
+        places = [(0, feature) for feature in range(0, query.shape[3], 32 // query.itemsize)]
         queries = self.queries.descriptors(work.number, places, group * GROUP_ROWS)
         keys = self.keys.descriptors(step, places)
         with wgmma_group(code):
             for depth, operands in enumerate(zip(queries, keys, strict=True)):
                 form = "wgmma" if depth else "starting_wgmma"
-                code.call(f"{form}_{self.op.query.dtype}_{self.tiling.keys}", tirx.address_of(scores[0]), *operands)
+                code.call(f"{form}_{query.dtype}_{self.tiling.keys}", tirx.address_of(scores[0]), *operands)
 
-    def _start_sums(self, step: Tir, probs: Tir, sums: Tir) -> None:
+    def start_softmax(self, work: QueryTile, first_row: Tir) -> Softmax:
+        return Softmax(self.code, self.op, work.visible, work.tiles, first_row)
+
+    def round_probabilities(self, scores: Tir, probs: Tir) -> None:
+        with self.code.loop(self.tiling.keys // 4, "unrolled") as n:
+            self.code.store(probs, n, extern("uint32", f"pair_{self.op.key.dtype}", scores[n * 2], scores[n * 2 + 1]))
+
+    def start_sums(self, step: Tir, probs: Tir, sums: Tir) -> None:
         code, name = self.code, f"register_wgmma_{self.op.value.dtype}_{self.tiling.width}"
         values = self.values.descriptors(step, [(key, 0) for key in range(0, self.tiling.keys, 16)])
         fence_operand(code, probs)
@@ -144,11 +156,17 @@ class _MainLoop(MainLoop[_Work]):
             for depth, operand in enumerate(values):
                 code.call(name, tirx.address_of(sums[0]), tirx.address_of(probs[depth * 4]), operand)
 
+    def finish_sums(self, step: Tir, sums: Tir) -> None:
+        self._finish(sums, self.values, step)
+
+    def rescale(self, softmax: Softmax, sums: Tir) -> None:
+        softmax.rescale(sums, self.tiling.width)
+
     def _finish(self, results: Tir, operand: Operand, step: Tir, pending: int = 0) -> None:
         wgmma_wait(self.code, results, pending)
         operand.consumer_release(step)
 
-    def run(self, work: _Work, consumer: Consumer) -> Tir:
+    def run(self, work: QueryTile, consumer: Consumer) -> Tir:
         code, tiling, group, first, steps = self.code, self.tiling, consumer.group, work.first_step, work.steps
         group_row = code.let(work.corner[2] + group * GROUP_ROWS)
         if (
@@ -156,21 +174,16 @@ class _MainLoop(MainLoop[_Work]):
         ):  # the upper warpgroups may not see the block's last tiles
             end = group_row + (GROUP_ROWS + self.op.diagonals[1])
             steps = code.let(tirx.min(work.visible.count(work.tiles.first, end, tiling.keys), steps))
-        softmax = Softmax(code, self.op, work.visible, work.tiles, group_row + mod(code.warp, 4) * 16)
-        scores, probs = code.registers("float32", tiling.keys // 2), code.registers("uint32", tiling.keys // 4)
-        sums = code.filled(tiling.width // 2)
-
-        def round_probabilities() -> None:
-            with code.loop(tiling.keys // 4, "unrolled") as n:
-                code.store(probs, n, extern("uint32", f"pair_{self.op.key.dtype}", scores[n * 2], scores[n * 2 + 1]))
-
+        softmax = self.start_softmax(work, group_row + mod(code.warp, 4) * 16)
+        scores = code.registers("float32", tiling.keys // 2)
+        probs, sums = code.registers("uint32", tiling.keys * self.op.key.itemsize // 8), code.filled(tiling.width // 2)
         first_key = work.tiles.first_key(0)
         self.queries.consumer_wait(work.number)
         self.keys.consumer_wait(first)
         self._start_scores(work, group, first, scores)
         self._finish(scores, self.keys, first)
         softmax.update(scores, 0, first_key)
-        round_probabilities()
+        self.round_probabilities(scores, probs)
         self.values.consumer_wait(first)
         for _ in range(bool(self.op.blocks) or highest(self.op.key.shape[2]) > tiling.keys):
             with code.loop(code.let(steps - 1)) as previous:
@@ -178,25 +191,25 @@ class _MainLoop(MainLoop[_Work]):
                 self.keys.consumer_wait(step)
                 with self._turn(group):
                     if not tiling.overlap:
-                        self._start_sums(step - 1, probs, sums)
-                        self._finish(sums, self.values, step - 1)
+                        self.start_sums(step - 1, probs, sums)
+                        self.finish_sums(step - 1, sums)
                     self._start_scores(work, group, step, scores)
                     if tiling.overlap:
-                        self._start_sums(step - 1, probs, sums)
+                        self.start_sums(step - 1, probs, sums)
                 self._finish(scores, self.keys, step, pending=int(tiling.overlap))
                 softmax.update(scores, previous + 1, first_key)
                 fence_operand(code, scores)
                 # This wait's branch also keeps ptxas from moving the next one above the softmax.
                 self.values.consumer_wait(step)
                 if tiling.overlap:
-                    self._finish(sums, self.values, step - 1)
+                    self.finish_sums(step - 1, sums)
                     fence_operand(code, scores)
-                softmax.rescale(sums, tiling.width)
-                round_probabilities()
+                self.rescale(softmax, sums)
+                self.round_probabilities(scores, probs)
         self.queries.consumer_release(work.number)
         last = code.let(first + steps - 1)
-        self._start_sums(last, probs, sums)
-        self._finish(sums, self.values, last)
+        self.start_sums(last, probs, sums)
+        self.finish_sums(last, sums)
         if steps is not work.steps:
             with code.loop(code.let(work.steps - steps)) as unseen:
                 with self._turn(group):
@@ -212,7 +225,7 @@ class _MainLoop(MainLoop[_Work]):
 class _Epilogue:
     code: GpuCode
     tiling: AttentionTiling
-    work: _Work
+    work: QueryTile
     consumer: Consumer
 
     def begin(self) -> None:
@@ -224,13 +237,19 @@ class _Epilogue:
         store_rows(self.code, tiling.op.out, (*head, top, feature), accumulators, (tiling.slices - 1) * tiling.width)
 
 
-def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:
+def attention_kernel(
+    launched: Step, step: MaskedAttention, config: Config, target: Target, kind: type[AttentionMainLoop]
+) -> GpuCode:
     tiling = AttentionTiling(step.attention, target, **config)
     roles = Roles(tiling.groups, registers=tiling.registers)
-    code = GpuCode(step, tiling.blocks, roles.threads, min_blocks=1)
+    code = GpuCode(launched, tiling.blocks, roles.threads, min_blocks=1)
     scheduler, loader = _Scheduler(code, step, tiling), _Loader(code, tiling)
-    main_loop = _MainLoop(code, tiling, loader.operands)
+    main_loop = kind(code, launched, tiling, loader.operands)
     return warp_specialized(code, roles, scheduler, loader, main_loop, partial(_Epilogue, code, tiling))
+
+
+def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:
+    return attention_kernel(step, step, config, target, AttentionMainLoop)
 
 
 def configs(step: Step, target: Target) -> list[Config]:

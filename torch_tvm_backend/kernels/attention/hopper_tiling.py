@@ -25,13 +25,13 @@ _SLOWNESS = {1: 1.6, 2: 1.1, 3: 1.0, 4: 0.97}  # of narrow heads: few warpgroups
 _TILE_COST, _QUERY_TILE_COST = 16, 64  # in keys
 
 
-def row_bytes(features: int) -> int:
+def row_bytes(features: int, itemsize: int = 2) -> int:
     """In shared memory a head's features are cut into blocks of one swizzled row's width."""
-    return 64 if features <= 32 else 128
+    return 64 if features * itemsize <= 64 else 128
 
 
-def tile_bytes(rows: int, features: int) -> int:
-    return rows * round_up(features * 2, row_bytes(features))
+def tile_bytes(rows: int, features: int, itemsize: int = 2) -> int:
+    return rows * round_up(features * itemsize, row_bytes(features, itemsize))
 
 
 @dataclass
@@ -61,8 +61,11 @@ class AttentionTiling:
         self.tiles = math.prod(self.grid)
         self.blocks = smallest(self.tiles, self.target.cores)
         self._launch_registers = _REGISTER_FILE // (128 * (self.groups + 1)) // 8 * 8
-        room, query_bytes = self.target.shared_memory - BARRIER_BYTES, tile_bytes(self.rows, features)
-        stage_bytes = tile_bytes(self.keys, features) + tile_bytes(self.keys, self.width)
+        self.is_float8 = op.query.itemsize == 1
+        values = (self.width, self.keys) if self.is_float8 else (self.keys, self.width)
+        self.shapes = (self.rows, features), (self.keys, features), values  # of the operands' tiles
+        query_bytes, key_bytes, value_bytes = (tile_bytes(*shape, op.query.itemsize) for shape in self.shapes)
+        room, stage_bytes = self.target.shared_memory - BARRIER_BYTES, key_bytes + value_bytes
         self.query_stages = 2 if 2 * (query_bytes + stage_bytes) <= room and self.blocks != self.tiles else 1
         self.stages = min(4, (room - self.query_stages * query_bytes) // stage_bytes)
 
@@ -72,7 +75,7 @@ class AttentionTiling:
         if self._launch_registers > 240:
             return None
         total = self._launch_registers * (self.groups + 1)
-        consumer = min(232, (total - _PRODUCER_REGISTERS) // self.groups // 8 * 8)
+        consumer = min(240 if self.is_float8 else 232, (total - _PRODUCER_REGISTERS) // self.groups // 8 * 8)
         return min(40, total - consumer * self.groups), consumer
 
     @property

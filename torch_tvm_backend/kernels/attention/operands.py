@@ -16,20 +16,22 @@ class Operand(Pipeline):
     """The tiles of one operand. In a stage, a tile's features are cut into panels of one swizzled row's width."""
 
     def __init__(self, code: GpuCode, view: View, start: int, shape: Sequence[int], stages: int, warps: int) -> None:
-        self._rows, self._row_bytes = shape[0], row_bytes(shape[1])
-        super().__init__(code, start, stages, tile_bytes(*shape), warps)
+        self._rows, self._row_bytes, self._itemsize = shape[0], row_bytes(shape[1], view.itemsize), view.itemsize
+        super().__init__(code, start, stages, tile_bytes(shape[0], shape[1], view.itemsize), warps)
         self.map = TensorMap(code, view, (1, 1, self._rows, self._row_bytes // view.itemsize), (True,) * 4)
 
     def load(self, step: Tir, batch: Tir, head: Tir, row: Tir, feature: Tir = 0) -> None:
         self.producer_expect(stage := self.producer_acquire(step), self.stage_bytes)
         for offset in range(0, self.stage_bytes, self._rows * self._row_bytes):
-            self.map.load(stage.address + offset, stage.full, (batch, head, row, feature + offset // self._rows // 2))
+            left = feature + offset // self._rows // self._itemsize
+            self.map.load(stage.address + offset, stage.full, (batch, head, row, left))
 
     def descriptors(self, step: Tir, places: list[tuple[int, int]], first_row: Tir = 0) -> list[Tir]:
         """At each (row, feature) of a tile."""
         size, panel = self._row_bytes, self._rows * self._row_bytes
         at = descriptors(self.code, self.stage(step).address + first_row * size, size, panel, uniform=False)
-        return [at(row * size + feature * 2 // size * panel + feature * 2 % size) for row, feature in places]
+        in_bytes = ((row, feature * self._itemsize) for row, feature in places)
+        return [at(row * size + left // size * panel + left % size) for row, left in in_bytes]
 
 
 def store_rows(code: GpuCode, out: View, corner: Sequence[Tir], sums: Tir, last_corner: int = 0) -> None:

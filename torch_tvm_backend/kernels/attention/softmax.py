@@ -19,7 +19,7 @@ from .scores import along_row, is_bounded, scaled_score, split_factor
 
 HIDDEN = constant(-math.inf, "float32")  # the score of a key that a query does not see
 ZERO = constant(0, "float32")
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 _MAX_CAP = 50.0  # e^50 leaves 16 decimal orders of float32's range to the values, on either side
 
 
@@ -96,6 +96,8 @@ class Softmax:
         self._is_unshifted = bool(is_capped) and op.value.dtype == "bfloat16"
         starts = (0 if self._is_unshifted else HIDDEN, 0, 1, 0)
         self._maxima, self._row_sums, self._rescales, self._shifts = (code.filled(2, start) for start in starts)
+        # Without a mask, each row's probabilities are 2^((score - maximum) * factor + headroom).
+        self.factors, self.headroom = [constant(self._scale * LOG2_E, "float32")] * 2, 0
 
     def _values(self, value: Expr, first_key: Tir, scores: Tir = None) -> list[list[Tir]]:
         """For each of the two rows."""
@@ -163,7 +165,7 @@ class Softmax:
 
     def update(self, scores: Tir, step: Tir, first_key: Tir) -> None:
         """Turn a tile's products into probabilities, in place. Before these are used, `rescale` the sums."""
-        code, factor = self._code, constant(self._scale * _LOG2_E, "float32")
+        code, factors = self._code, self.factors
         if self._score:
             self._replace(scores, self._score, first_key)
         if self._op.visible:
@@ -174,19 +176,23 @@ class Softmax:
             if needs_mask:
                 self._add_mask(scores, first_key)
                 continue
-            for half in () if self._is_unshifted else range(2):
+            for half, factor in enumerate(() if self._is_unshifted else factors):
                 earlier, origin = self._update_max(scores, half)
                 scaled = code.let(extern("float32", "__fmul_rn", origin, factor))  # never fused, so tiles agree on it
                 rescale = extern("float32", "exp2_ftz", extern("float32", "__fmul_rn", earlier, factor) - scaled)
                 code.store(self._rescales, half, rescale)
-                code.store(self._shifts, half, scaled)
+                code.store(self._shifts, half, scaled - self.headroom if self.headroom else scaled)
         if self._needs_mask is not False:
-            factor = code.let(select(self._needs_mask, constant(_LOG2_E, "float32"), factor))
-        for half in range(2):
+            factors = [code.let(select(self._needs_mask, constant(LOG2_E, "float32"), factors[0]))] * 2
+        for half, factor in enumerate(factors):
             for n in row_registers(half, self._keys):
                 code.store(scores, n, extern("float32", "exp2_ftz", scores[n] * factor - self._shifts[half]))
             probs = (scores[n] for n in row_registers(half, self._keys))
             code.store(self._row_sums, half, sum(probs, self._row_sums[half] * self._rescales[half]))
+
+    def rescales(self) -> list[Tir]:
+        """What the last `update` asks each row's sums to be multiplied by."""
+        return [self._code.let(self._rescales[half]) for half in range(2)]
 
     def rescale(self, sums: Tir, width: int) -> None:
         for half in range(2):

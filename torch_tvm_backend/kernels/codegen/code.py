@@ -268,6 +268,10 @@ class Code:
         result = self._known[key] = make()
         return result
 
+    def knows(self, key: Hashable) -> bool:
+        """Whether `once` already has a result for it."""
+        return key in self._known
+
     def unravel(self, flat: Tir, shape: Sequence[int]) -> list[Tir]:
         """Row-major coordinates. The first is not reduced modulo its size."""
         coordinates: list[Tir] = []

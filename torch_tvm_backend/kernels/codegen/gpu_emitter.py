@@ -147,6 +147,10 @@ class GpuEmitter(Emitter):
         for offset, at in zip(offsets, chosen, strict=True):
             identities = tuple(map(id, at))
             width = access_width(view, granule, offset, footprints[identities])
+            if width == 1 < len(footprints[identities]) and not at and isinstance(offset, int):
+                # Every other element, say: a vector that another load has fetched may hold it.
+                keys = {n: ("load", view.buffer, id(base), offset - offset % n, n, (), ()) for n in (8, 4, 2)}
+                width = next((n for n, key in keys.items() if self.code.knows(key)), 1)
             start = offset - offset % width
             gathers = (node.args[0], view.shape[len(tile.shape) :], view.strides[len(tile.shape) :]) if at else ()
             key = ("load", view.buffer, id(base), start, width, identities, gathers)

@@ -13,7 +13,9 @@ from ...ir.dtypes import MMAS
 
 _MMAS = {mma.name: mma for mma in MMAS.values()}
 WGMMA_CALL = re.compile(rf"\bwgmma_({'|'.join(_MMAS)})_(\d+)\(")
-WGMMA_FORM_CALL = re.compile(r"\b(starting|register|transposed)_wgmma_(b?float16)_(\d+)\(")
+WGMMA_FORM_CALL = re.compile(
+    r"\b(starting|register|starting_register|transposed)_wgmma_(b?float16|float8_e4m3fn)_(\d+)\("
+)
 
 
 @functools.cache
@@ -34,21 +36,22 @@ def version() -> str:
 
 
 def _wgmma(form: str, name: str, columns: int) -> str:
-    """The plain form adds to its sums, and "starting" overwrites them. The "register" form takes A from registers and
-    B MN-major, and "transposed" takes both MN-major."""
+    """The plain form adds to its sums, and "starting" overwrites them. The "register" forms take A from registers and
+    a 16-bit B MN-major, and "transposed" takes both MN-major."""
     mma, count = _MMAS[name], columns // 2
     kind, sums, constraint = ("int", "s32", "r") if mma.accumulator == "int32" else ("float", "f32", "f")
     parameter, a, inputs = "uint64_t a", f"%{count}, %{count + 1}", '"l"(a)'
-    if form == "register":
+    if form.endswith("register"):
         parameter, inputs = "const uint* a", ", ".join(f'"r"(a[{n}])' for n in range(4))
         a = f"{{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}"
-    transposes = {"register": ", 1", "transposed": ", 1, 1"}.get(form, ", 0, 0" if mma.depth == 16 else "")
-    flags = f"{int(form != 'starting') if form else 'add'}{'' if kind == 'int' else ', 1, 1'}{transposes}"
+    transposes = {"register": ", 1", "transposed": ", 1, 1"}.get(form, ", 0, 0") if mma.depth == 16 else ""
+    starts = form.startswith("starting")
+    flags = f"{int(not starts) if form else 'add'}{'' if kind == 'int' else ', 1, 1'}{transposes}"
     slots = ", ".join(f"%{n}" for n in range(count))
     text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{mma.depth}.{sums}.{mma.operands} {{{slots}}}, {a}, {flags};"
     # NVRTC counts an asm's statements when it decides how far to unroll, and the records were timed with this one.
     text = text if form else f"{{.reg .pred add; setp.eq.b32 add, 0, 0; {text}}}"
-    accumulators = ", ".join(f'"{"=" if form == "starting" else "+"}{constraint}"(d[{n}])' for n in range(count))
+    accumulators = ", ".join(f'"{"=" if starts else "+"}{constraint}"(d[{n}])' for n in range(count))
     signature = f"HELPER void {form}{'_' * bool(form)}wgmma_{name}_{columns}({kind}* d, {parameter}, uint64_t b)"
     return f'{signature} {{\n  asm volatile("{text}" : {accumulators} : {inputs}, "l"(b));\n}}\n'
 

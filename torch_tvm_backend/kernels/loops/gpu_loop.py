@@ -80,6 +80,21 @@ def _transposing(loop: Loop, source_axis: int) -> list[Config]:
     ]
 
 
+def _interleaving(loop: Loop, source_axis: int) -> list[Config]:
+    """A transpose into bytes whose order is shuffled within each vector. A thread stores whole vectors, or sectors."""
+    first = loop.out.rank - 3
+    if loop.out.itemsize != 1 or source_axis >= first - 1 or not all(_is_at_most(n, 4) for n in loop.shape[first:]):
+        return []
+    if math.prod(loop.shape[first:]) != ALIGNMENT:
+        return []
+
+    def config(along: int, vectors: int) -> Config:
+        tile = (*[1] * (first - 1), gcd(loop.shape[first - 1], vectors), *loop.shape[first:])
+        return {"tile": list(put(tile, source_axis, gcd(loop.shape[source_axis], along))), "lane_axis": source_axis}
+
+    return [config(2, 2), config(4, 2), config(4, 1)]
+
+
 def _streaming(loop: Loop, target: Target) -> list[Config]:
     rank = loop.out.rank
     width = aligned_width(loop, rank - 1)
@@ -110,7 +125,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     rank, source = loop.out.rank, domain.largest_load(loop)
     is_large = source and hint(source.distinct) * 4 >= hint(loop.out.numel)
     across = [d for d in range(rank - 1) if source and source.strides[d] == 1 and is_large]
-    offered = _transposing(loop, across[-1]) if across else _streaming(loop, target)
+    offered = _interleaving(loop, across[-1]) or _transposing(loop, across[-1]) if across else _streaming(loop, target)
     work = len(E.walk(loop.value))
     offered = [config for config in offered if math.prod(config["tile"]) * work <= _MAX_WORK]
     return distinct(offered) or [{"tile": [1] * rank, "lane_axis": rank - 1}]

@@ -15,7 +15,7 @@ from ..cuda.fast_math import with_fast_activations
 from ..family import Config, Family, distinct, largest_divisor, power_of_two_above
 from . import row_length, stores_rows
 from .gpu_loop import aligned_width, vector_width
-from .teams import UNROLL, RowTeam, reduction_levels
+from .teams import UNROLL, RowTeam, paired_tile, reduction_levels
 
 _MAX_RESULTS_PER_TEAM = 8
 
@@ -34,18 +34,19 @@ def _teams(loop: Loop, target: Target, parts: int = 1) -> tuple[list[Config], in
     # The points that whole vectors leave over take one round, so a team must be no smaller than a vector.
     may_leave_rest = loop.reduced == (axis,) and lowest(row_length(loop)) >= 64 * parts
     width = (aligned_width if may_leave_rest else vector_width)(loop, axis)
-    depth = max(1, hint(row_length(loop)) // (width if axis in loop.reduced else 1) // parts)
+    paired = paired_tile(loop)
+    depth = max(1, hint(row_length(loop)) // (width if axis in loop.reduced else 1) // paired.get("outer", 1) // parts)
     rows = hint(loop.out.numel // row_length(loop)) // (1 if axis in loop.reduced else width) // _results_per_team(loop)
     busy = power_of_two_above(ceil_div(target.cores * 1024, rows))  # threads to a row that would fill the device
     limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
     if axis in loop.reduced:
-        wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 128]
+        wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 4 if paired else 128]
     elif _results_per_team(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
         ample = min(busy, power_of_two_above(ceil_div(depth, 8)))
         wanted = [min(ample, 32), busy, max(1, ample // 4)]
     else:
         wanted = [busy, max(1, busy // 4)]
-    offered = distinct([{"width": width, "team": min(team, limit)} for team in wanted])
+    offered = distinct([{"width": width, "team": min(team, limit)} | paired for team in wanted])
     parts = min(busy // limit, depth // (4 * limit), 64)
     if isinstance(row_length(loop), int):
         parts = largest_divisor(loop.shape[loop.reduced[0]] // (width if axis == loop.reduced[0] else 1), parts)

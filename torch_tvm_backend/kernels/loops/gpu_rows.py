@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ...ir.size import hint
 from ...ir.steps import Launch, Step
 from ...ir.target import Target
@@ -11,19 +13,19 @@ from ...ops.group.rows import RowWise
 from ..codegen.code import GpuCode
 from ..cuda.fast_math import quantizing
 from ..family import Config, Family, distinct, power_of_two_above
-from . import Loops
+from . import Loops, row_length
 from .gpu_loop import vector_width
-from .teams import RowTeam
+from .teams import RowTeam, paired_tile
 
 
 def configs(step: Step, target: Target) -> list[Config]:
     if not target.is_gpu or not (rows := pattern_of(step, RowWise)):
         return []
     first = rows.loops[0]
-    width = vector_width(first, first.out.rank - 1)
-    vectors, count = hint(first.shape[-1]) // width, hint(first.out.numel // first.shape[-1])
+    tile = {"width": vector_width(first, first.out.rank - 1)} | paired_tile(first)
+    vectors, count = hint(row_length(first)) // math.prod(tile.values()), hint(first.out.numel // row_length(first))
     each = (4, 2, 8) if count >= 4 * target.cores else (1, 2, 4)  # vectors that a thread keeps in registers
-    return distinct([{"width": width, "team": min(power_of_two_above(ceil_div(vectors, n)), 1024)} for n in each])
+    return distinct([tile | {"team": min(power_of_two_above(ceil_div(vectors, n)), 1024)} for n in each])
 
 
 def generate(rows: Loops, config: Config, target: Target) -> GpuCode:

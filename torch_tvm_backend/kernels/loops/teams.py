@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.size import Size, highest, largest, lowest, surely_le
@@ -32,6 +33,23 @@ def reduction_levels(value: Expr | list[Expr]) -> list[list[Expr]]:
         if node.op in E.REDUCTIONS:
             groups.setdefault(levels[node], []).append(node)
     return [groups[level] for level in sorted(groups)]
+
+
+def paired_tile(loop: Loop) -> Config:
+    """Where a row's elements are mixed in pairs, as by a rotary embedding: a tile that holds both of each pair.
+
+    The last two axes are then (pair, element) or (half, pair). For any other loop it is empty.
+    """
+    last = loop.out.rank - 1
+    if loop.reduced != (last - 1, last) or not stores_rows(loop) or domain.contiguous_axis(loop) != last:
+        return {}
+    outer, inner = loop.shape[-2:]
+    if not isinstance(outer * inner, int) or not (axes := [d for d in loop.reduced if loop.shape[d] == 2]):
+        return {}
+    halves = [node.attr.buffer for node in E.loads(loop.value) if not node.attr.strides[axes[-1]]]
+    if len(set(halves)) == len(halves):
+        return {}
+    return {"outer": math.gcd(outer, 4) if inner == 2 else 2}
 
 
 class Team:
@@ -100,7 +118,7 @@ class RowTeam(Team):
     """A kernel in which a team takes one row, or one vector of neighbouring rows. Vectors run along `axis`.
 
     With several "parts", the loop's first axis counts the teams that take turns along one row. With several `copies`,
-    a team stores all the results along the first axis.
+    a team stores all the results along the first axis. With "outer", a tile also spans the reduced axis before `axis`.
     """
 
     def __init__(self, op: Step, axis: int, config: Config, copies: int = 1) -> None:
@@ -108,6 +126,7 @@ class RowTeam(Team):
         self.loop, self.axis, self.width, self._copies = loop, axis, config["width"], copies
         self.along_rows, self.kept = axis in loop.reduced, loop.out.rank - len(loop.reduced)
         self.shape = put((1,) * loop.out.rank, axis, self.width)
+        self.shape = put(self.shape, axis - 1, config["outer"]) if "outer" in config else self.shape
         self.counts = [n // t for n, t in zip(loop.shape, self.shape, strict=True)]
         self.counts[0] //= copies
         rows = math.prod(self.counts[: self.kept])
@@ -142,7 +161,7 @@ class RowTeam(Team):
 
     def tile(self, inner: list[Tir], shape: Shape | None = None) -> Tile:
         shape = shape or self.shape
-        repeats = shape[self.axis] if self.along_rows else 1
+        repeats = math.prod(shape) if self.along_rows else 1
         return Tile(self.row + inner, shape, {node: values * repeats for node, values in self.results.items()})
 
     def _round(self, number: Tir, is_full: bool) -> tuple[list[Tir], Tir]:

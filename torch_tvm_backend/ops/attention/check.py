@@ -22,7 +22,7 @@ _DOCUMENT_BLOCKS = 12
 _SCORE_SPREAD = 3.0  # a standard deviation; with a flatter softmax the results would be smaller than the tolerance
 
 
-def _checked_rows(step: Attention) -> range:
+def checked_rows(step: Attention) -> range:
     """All queries, or over long sequences an even spread up to the last. An odd step meets every place in a tile."""
     queries = step.query.shape[2]
     every = ceil_div(queries, max(_MIN_ROWS, _MAX_SCORES // (step.query.shape[1] * step.scores[3]))) | 1
@@ -31,7 +31,7 @@ def _checked_rows(step: Attention) -> range:
 
 def _modified_scores(step: Attention, tensors: Tensors) -> Callable[[int, torch.Tensor], torch.Tensor]:
     """Gives a function of an entry of the batch and its scaled products in the checked rows."""
-    value, visible, rows = step.score or E.ACCUMULATOR, step.visible, _checked_rows(step)
+    value, visible, rows = step.score or E.ACCUMULATOR, step.visible, checked_rows(step)
     if step.blocks:
         tables = step.blocks.tables(step.scores)
         visible = step.blocks.seen(tables, visible, step.scores)
@@ -60,7 +60,7 @@ def _(step: Attention, tensors: Tensors, noise: Noise = None) -> list[torch.Tens
         *masks,
     )
     device, (low, high), results = tensors[step.query.buffer].device, step.diagonals, []
-    rows, modified = torch.tensor(_checked_rows(step), device=device), _modified_scores(step, tensors)
+    rows, modified = torch.tensor(checked_rows(step), device=device), _modified_scores(step, tensors)
     distances = torch.arange(step.scores[3], device=device) - rows[:, None]
     hidden = (distances < low) | (distances > high)
     for entry, (query, key, value, *mask) in enumerate(zip(*operands, strict=True)):
@@ -129,7 +129,7 @@ def _(step: Attention, tensors: Tensors, generator: torch.Generator) -> None:
 
 @compare.register
 def _(step: Attention, tensors: Tensors, results: list[torch.Tensor], wanted: list[torch.Tensor]) -> None:
-    rows = [each[:, :, _checked_rows(step)] for each in results]
+    rows = [each[:, :, checked_rows(step)] for each in results]
     compare_elements(step, tensors, rows, wanted, with_noise=False)
 
 

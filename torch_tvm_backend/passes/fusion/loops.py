@@ -20,7 +20,7 @@ from ...ir.view import View
 from ...ops.contraction import Contraction
 from ...ops.weight_gradient import WeightGradient
 
-_MAX_NODES = 200  # in one fused expression
+MAX_NODES = 200  # in one fused expression
 _MAX_EPILOGUE_NODES = 80  # an epilogue is unrolled over many accumulators
 _CHEAP_NODES = 16  # a loop this small is worth recomputing for each reader
 
@@ -97,7 +97,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
             fused = _with_row_results(consumer, producer) if private else None
         else:
             fused = inlined(consumer, producer) if _is_cheap(producer, target) or (private and not repeated) else None
-        if fused and len(E.walk(fused.value)) <= _MAX_NODES:
+        if fused and len(E.walk(fused.value)) <= MAX_NODES:
             uses.put(number, replace(fused, origins=producer.origins + consumer.origins))
             if private:
                 uses.remove(source)

@@ -21,6 +21,7 @@ from ...ir.view import allocate
 from ...ops.contraction import Matmul
 from ...ops.projections import MAX_ROWS
 from ..memory.relocate import read_through_copies, relocated
+from ..memory.weights import is_weight_step
 
 
 def _column_vectors(step: Matmul) -> list[Expr]:
@@ -81,6 +82,8 @@ def merge_sibling_matmuls(graph: Graph) -> None:
 
     Float products are merged only if it will undo all those copies.
     """
+    if any(isinstance(step, Matmul) and step.is_quantized for step in graph.steps):
+        graph.steps.sort(key=lambda step: not is_weight_step(step))  # so that no sibling waits for its quantized weight
     uses, found = Uses(graph), defaultdict[object, dict[int, Matmul]](dict)
     for number, step in enumerate(graph.steps):
         if isinstance(step, Matmul) and (key := _sibling_key(uses, step)):

@@ -15,6 +15,7 @@ from ...ir.view import Buffer, View
 from ...ops.attention import Attention
 from ...ops.attention_gradient import AttentionGradient
 from ...ops.contraction import Contraction
+from ...ops.float8_attention import Float8Attention
 from ...ops.weight_gradient import WeightGradient
 from ...toolchain.machine import target_for
 from ..bench.timing import time_calls
@@ -42,6 +43,8 @@ def roofline_us(step: Step, device: torch.device) -> float | None:
         seconds = max(seconds, step.flops / _flops_per_second(device, step.out.dtype))
     if isinstance(step, AttentionGradient):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.grad_out.dtype))
+    if isinstance(step, Float8Attention):
+        seconds = max(seconds, step.attention.flops / (2 * _flops_per_second(device, "float16")))
     if isinstance(step, WeightGradient):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.x.dtype))
     return seconds * 1e6
