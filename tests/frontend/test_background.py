@@ -216,7 +216,10 @@ def test_a_job_does_not_rest_while_the_program_is_idle():
 
 
 @pytest.mark.parametrize("returns_a_view", [False, True], ids=["direct", "in AOTAutograd's wrapper"])
-def test_a_range_without_a_plan_runs_the_programs_own_ops(args, in_background, returns_a_view):
+@torch.no_grad()
+def test_a_range_without_a_plan_runs_the_programs_own_ops(in_background, returns_a_view):
+    """On a GPU, the first plan of such a graph would serve any size."""
+
     def resize(x, state):
         state.add_(1)
         return torch.nn.functional.interpolate(x[None], scale_factor=2, mode="linear"), x[0] if returns_a_view else None
@@ -226,7 +229,7 @@ def test_a_range_without_a_plan_runs_the_programs_own_ops(args, in_background, r
             results = run(x, state)
         return [event.name for event in profile.events() if event.name.startswith("aten::")], (results, state)
 
-    x, state = args[0].repeat(200, 1), args[1]  # beyond any wide plan
+    x, state = torch.randn(2400, 8), torch.randn(8, 4)
     run = in_another_range((x, state.clone()), resize)
     with held_back(in_background):
         run(x, state.clone())

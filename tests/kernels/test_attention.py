@@ -179,3 +179,17 @@ def test_a_layer_is_three_kernels(cuda_like):
     launched = [step.name for step in run.compilations[0].graph.steps if step.name != "refresh"]  # of frozen weights
     assert launched == ["hopper", "hopper_attention", "hopper"]
     assert_as_accurate_as_eager(run.output, model, x)
+
+
+@pytest.mark.parametrize("deep", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_wide_heads_with_two_stages_or_three(cuda_like, deep, causal):
+    device = cuda_like(cores=1)
+    operands = [torch.randn(1, 1, length, 128).to(device, torch.float16) for length in (330, 330, 330)]
+    config = {"groups": 2, "keys": 128, "overlap": True, "deep": deep}
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, is_causal=causal)
+
+    run = run_on("hopper_attention", attend, *operands, pick=lambda configs: [config])
+    assert_as_accurate_as_eager(run.output, attend, *operands)

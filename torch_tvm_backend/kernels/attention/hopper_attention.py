@@ -97,9 +97,14 @@ class _Loader(Loader[QueryTile]):
             key_head = code.let(div(head, op.query.shape[1] // op.key.shape[1]))
             # Unrolled, the loop would spill from the few registers that float8's consumers leave.
             steps = code.let(extern("int32", "opaque", work.steps)) if self._tiling.is_float8 else work.steps
+            lead = int(self._tiling.is_shallow)  # the keys' stage is free sooner, so they go a step ahead
+            if lead:
+                keys.load(work.first_step, batch, key_head, work.tiles.first_key(0))
             with code.loop(steps) as step:
                 first_key = work.tiles.first_key(step)
-                keys.load(work.first_step + step, batch, key_head, first_key)
+                with code.when(not lead or convert(step + 1, "int32") < steps):
+                    row = work.tiles.first_key(step + 1) if lead else first_key
+                    keys.load(work.first_step + step + lead, batch, key_head, row)
                 corner = (first_feature, first_key) if self._tiling.is_float8 else (first_key, first_feature)
                 values.load(work.first_step + step, batch, key_head, *corner)
         code.call("sync_warp")
@@ -177,18 +182,21 @@ class AttentionMainLoop(MainLoop[QueryTile]):
         softmax = self.start_softmax(work, group_row + mod(code.warp, 4) * 16)
         scores = code.registers("float32", tiling.keys // 2)
         probs, sums = code.registers("uint32", tiling.keys * self.op.key.itemsize // 8), code.filled(tiling.width // 2)
-        first_key = work.tiles.first_key(0)
         self.queries.consumer_wait(work.number)
         self.keys.consumer_wait(first)
         self._start_scores(work, group, first, scores)
+        first_key = work.tiles.first_key(0)  # a list's load is hidden behind the product
         self._finish(scores, self.keys, first)
         softmax.update(scores, 0, first_key)
         self.round_probabilities(scores, probs)
-        self.values.consumer_wait(first)
+        if not tiling.is_shallow:
+            self.values.consumer_wait(first)
         for _ in range(bool(self.op.blocks) or highest(self.op.key.shape[2]) > tiling.keys):
             with code.loop(code.let(steps - 1)) as previous:
-                step, first_key = code.let(first + previous + 1), work.tiles.first_key(previous + 1)
+                step = code.let(first + previous + 1)
                 self.keys.consumer_wait(step)
+                if tiling.is_shallow:
+                    self.values.consumer_wait(step - 1)
                 with self._turn(group):
                     if not tiling.overlap:
                         self.start_sums(step - 1, probs, sums)
@@ -196,11 +204,13 @@ class AttentionMainLoop(MainLoop[QueryTile]):
                     self._start_scores(work, group, step, scores)
                     if tiling.overlap:
                         self.start_sums(step - 1, probs, sums)
+                first_key = work.tiles.first_key(previous + 1)
                 self._finish(scores, self.keys, step, pending=int(tiling.overlap))
                 softmax.update(scores, previous + 1, first_key)
                 fence_operand(code, scores)
-                # This wait's branch also keeps ptxas from moving the next one above the softmax.
-                self.values.consumer_wait(step)
+                # A wait's branch keeps ptxas from moving the next one above the softmax. That for Q passes at once.
+                operand, number = (self.queries, work.number) if tiling.is_shallow else (self.values, step)
+                operand.consumer_wait(number)
                 if tiling.overlap:
                     self.finish_sums(step - 1, sums)
                     fence_operand(code, scores)
@@ -208,6 +218,8 @@ class AttentionMainLoop(MainLoop[QueryTile]):
                 self.round_probabilities(scores, probs)
         self.queries.consumer_release(work.number)
         last = code.let(first + steps - 1)
+        if tiling.is_shallow:
+            self.values.consumer_wait(last)
         self.start_sums(last, probs, sums)
         self.finish_sums(last, sums)
         if steps is not work.steps:

@@ -22,6 +22,7 @@ _SECTION_BYTES = 16 * 2**20  # of keys and values that stay in L2 together
 # (warpgroups, overlap, the most keys in a tile)
 _SHAPES = [(3, True, 128), (4, False, 96), (2, True, 128), (2, True, 256), (1, True, 128), (1, True, 64)]
 _SLOWNESS = {1: 1.6, 2: 1.1, 3: 1.0, 4: 0.97}  # of narrow heads: few warpgroups leave the exponential units idle
+_MANY_STEPS = 8  # of a tile of queries, beside which the wait for the next one is short
 _TILE_COST, _QUERY_TILE_COST = 16, 64  # in keys
 
 
@@ -41,6 +42,7 @@ class AttentionTiling:
     groups: int  # consumer warpgroups
     keys: int  # in one tile
     overlap: bool  # a warpgroup's softmax runs beside its own product with the previous tile's values
+    deep: bool = False  # the queries' second stage gives way to a third for the keys and values
 
     def __post_init__(self) -> None:
         op, (batch, heads, queries, features) = self.op, self.op.query.shape
@@ -66,8 +68,14 @@ class AttentionTiling:
         self.shapes = (self.rows, features), (self.keys, features), values  # of the operands' tiles
         query_bytes, key_bytes, value_bytes = (tile_bytes(*shape, op.query.itemsize) for shape in self.shapes)
         room, stage_bytes = self.target.shared_memory - BARRIER_BYTES, key_bytes + value_bytes
-        self.query_stages = 2 if 2 * (query_bytes + stage_bytes) <= room and self.blocks != self.tiles else 1
+        has_room = 2 * (query_bytes + stage_bytes) <= room and not self.deep
+        self.query_stages = 2 if has_room and self.blocks != self.tiles else 1
         self.stages = min(4, (room - self.query_stages * query_bytes) // stage_bytes)
+
+    @property
+    def is_shallow(self) -> bool:
+        """With two stages, values that were awaited a step early would not have arrived."""
+        return self.stages == 2
 
     @property
     def registers(self) -> tuple[int, int] | None:
@@ -103,5 +111,8 @@ def tilings(op: Attention, target: Target) -> list[Config]:
             config: Config = {"groups": groups, "keys": keys, "overlap": overlap and keys < length}
             if tiles_fit(op.blocks, groups * GROUP_ROWS, keys) and AttentionTiling(op, target, **config).is_valid():
                 found.append(config)
+                plain, deep = (AttentionTiling(op, target, **config, deep=each) for each in (False, True))
+                if groups > 1 and plain.is_shallow and not deep.is_shallow and length > _MANY_STEPS * keys:
+                    found.append(config | {"deep": True})
                 break
     return sorted(distinct(found), key=lambda config: AttentionTiling(op, target, **config).cost)
