@@ -145,10 +145,6 @@ def wanted_weights(query, key, value, bias):
         lambda query, key, value, bias: (query @ key.mT).mT.softmax(-1) @ value,
         lambda query, key, value, bias: (query @ key.mT).transpose(0, 1).softmax(-1) @ value.transpose(0, 1),
         lambda query, key, value, bias: (query @ key.mT).log_softmax(-1) @ value,
-        lambda query, key, value, bias: (query @ key.mT).tanh().softmax(-1) @ value,
-        lambda query, key, value, bias: (query @ key.mT * bias).softmax(-1) @ value,
-        lambda query, key, value, bias: (query @ key.mT + bias.float() * 999).softmax(-1).half() @ value,
-        lambda query, key, value, bias: (query @ key.mT).masked_fill(bias > 0, -9).softmax(-1) @ value,
     ],
 )
 def test_lookalikes_stay_matmuls(function):

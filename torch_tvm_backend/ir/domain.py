@@ -100,6 +100,10 @@ def stacked(values: Sequence[Expr], shape: Shape) -> Expr:
 def always_within(index: Expr, shape: Sequence[int], size: int) -> bool:
     if index.op == "const":
         return surely_le(0, index.attr) and surely_le(index.attr + 1, size)
+    if index.op in ("div", "rem") and index.args[1].op == "const" and surely_le(1, divisor := index.args[1].attr):
+        if index.op == "div":
+            return always_within(index.args[0], shape, size * divisor)
+        return surely_le(divisor, size) and always_within(index.args[0], shape, 2**31)
     if index.op != "index":
         return False
     strides, offset = index.attr

@@ -21,14 +21,13 @@ from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
+from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
 from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, origin_of, storage_of
 from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
 from .subgraphs import Subgraph
-
-_FOLD_LIMIT = 2**16  # elements
 
 
 def _map_nodes(arguments: Any, change: Callable[[fx.Node], Any]) -> Any:
@@ -46,15 +45,21 @@ def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
 
 
 class _Translator(Lowered):
+    _moved: Collection[fx.Node] = ()  # those that eager runs on the CPU, and we on the device
+    _is_moving = False  # whether the current node is one of them
+
     def run(self, static: Collection[int]) -> Graph:
         inputs: list[View | Opaque | None] = []
+        self._moved = movable_tables(self.module.graph, self.b.settings.device)
         *nodes, output = self.module.graph.nodes
         for node in nodes:
             if node.op == "placeholder":
                 value = self.values[node] = self.placeholder(node, Role.WEIGHT if len(inputs) in static else Role.INPUT)
                 inputs.append(value if isinstance(value, View | Opaque) and node.users else None)
             else:
+                self._is_moving = node in self._moved
                 self.values[node] = self.translate(node)
+                self._is_moving = False
             if node.meta.get(ALL_ZEROS):
                 self.b.zeros.add(value_of(self.values[node]))
             if (storage := storage_of(node.meta.get("val"))) is not None:
@@ -82,7 +87,7 @@ class _Translator(Lowered):
             dtype, shape, strides = dtype_name(meta.dtype), shape_of(meta), strides_of(meta)
         except SizeDependent:
             return Opaque()
-        if meta.device != self.b.settings.device:
+        if meta.device != self.b.settings.device and not self._is_moving:
             return Opaque()
         if any(lowest(size) < 1 for size in shape) or dtype not in ITEM_SIZES:
             return Opaque(layout=None if meta.is_conj() else Layout(dtype, shape, strides))
@@ -100,7 +105,8 @@ class _Translator(Lowered):
         self.b.operands = [source.meta.get("val") for source in node.all_input_nodes]
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self.module)
-            if isinstance(value, torch.Tensor) and value.numel() <= _FOLD_LIMIT:
+            value = value.to(self.b.settings.device) if self._is_moving else value
+            if is_foldable(value):
                 self.folded[node] = value
             return self.constant(value)
         if (number := known_number(self.b.meta)) is not None:
@@ -112,7 +118,7 @@ class _Translator(Lowered):
         if node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list | tuple):
             return self.values[node.all_input_nodes[0]][node.args[1]]
         self.scalars.note(node)
-        if self._fold(node) and self.folded[node].device == self.b.settings.device:
+        if not self._is_moving and self._fold(node) and self.folded[node].device == self.b.settings.device:
             return self.constant(self.folded[node])
         try:
             return self._apply_rule(node)
@@ -128,11 +134,11 @@ class _Translator(Lowered):
             raise failure from error
 
     def _fold(self, node: fx.Node) -> bool:
-        """Literal tensors start life on the CPU, and would keep whatever uses them out of a CUDA graph."""
+        """Literals and index tables start life on the CPU, and would keep their readers out of a CUDA graph."""
         sources, meta = node.all_input_nodes, self.b.meta
-        if not sources or any(source not in self.folded for source in sources) or not fallback.is_pure(node):
+        if any(source not in self.folded for source in sources) or not is_foldable(meta) or not fallback.is_pure(node):
             return False
-        if not isinstance(meta, torch.Tensor) or not isinstance(meta.numel(), int) or meta.numel() > _FOLD_LIMIT:
+        if not sources and not (is_on_host(node) and meta.dim() and self.b.settings.device.type != "cpu"):
             return False
         self.folded[node] = self.b.target(
             *fx.map_arg(node.args, self.folded.__getitem__), **fx.map_arg(node.kwargs, self.folded.__getitem__)
@@ -144,7 +150,7 @@ class _Translator(Lowered):
         if isinstance(value, Opaque) and isinstance(module := self.constants.get(value), fx.GraphModule):
             metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
             return Subgraph(module, self._subgraph, [dtype_name(getattr(m, "dtype", None)) for m in metas])
-        if isinstance(value, Opaque) and source in self.folded and self.folded[source].dim() == 0:
+        if isinstance(value, Opaque) and source in self.folded:
             value = self.constant(self.folded[source].to(self.b.settings.device))
         elif isinstance(value, Opaque):
             is_captured = "flex_attention" in rule_name(self.b.target)
@@ -219,6 +225,8 @@ class _Translator(Lowered):
             )
         argument = self._in_own_storage if needs_own_storage(node) else self.as_in_eager
         args, kwargs = _map_nodes((node.args, node.kwargs), argument)
+        if self._is_moving and "device" in kwargs:
+            kwargs["device"] = self.b.settings.device
         metas, structure = tree_flatten(self.b.meta)
         used = self._used_results(node, len(metas))
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]

@@ -12,7 +12,7 @@ from ..errors import CompileError
 from ..ir.graph import Graph
 from ..ir.size import SizeDependent
 from ..ir.steps import Step
-from ..ir.target import Target
+from ..ir.target import Feature, Target
 from ..ir.validator import InvalidGraph, Validator
 from .fusion.attention_patterns import fuse_attention
 from .fusion.bundles import batch_loose_loops, bundle_lone_loops
@@ -32,6 +32,7 @@ from .fusion.siblings import fuse_siblings
 from .memory.in_place import copy_remaining_versions, write_in_place
 from .memory.relocate import read_through_copies, write_into_concatenations
 from .memory.weights import mark_static
+from .simplify.attention_biases import inline_biases
 from .simplify.attention_operands import BandFinder, simplify_attention
 from .simplify.dead_code import remove_dead_steps
 from .simplify.halves import join_halves
@@ -49,7 +50,8 @@ def _passes(
     gpu, inline = target.is_gpu, partial(inline_producers, target=target)
     return [
         # Patterns are matched first, while each ATen op is still a step of its own.
-        (partial(fuse_attention, find_band=find_band), gpu),
+        (partial(fuse_attention, find_band=find_band, has_kernel=has_kernel), gpu),
+        (partial(inline_biases, find_band=find_band), target.has(Feature.MMA_BFLOAT16)),  # it leaves simpler masks
         (partial(simplify_attention, find_band=find_band), True),
         (partial(read_pages, has_kernel=has_kernel), True),
         (remove_dead_steps, True),  # a dead reader would keep its producer from being fused

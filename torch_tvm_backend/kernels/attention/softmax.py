@@ -87,6 +87,7 @@ class Softmax:
         self._ranges = [visible.range_of(row, tiles) for row in self.rows]
         upper, lower = (seen.needs_mask for seen in self._ranges)
         self._needs_mask = upper if isinstance(upper, bool) else code.let(any_lane(tirx.Or(upper, lower)))
+        self._reads_mask = self._needs_mask  # an unbounded score takes the same path, but need not read the mask
         self._score, self._scale = None, op.scale
         if op.score or op.scale <= 0:  # only a positive factor keeps the maximum in its place
             self._score, self._scale = split_factor(scaled_score(op))
@@ -152,11 +153,12 @@ class Softmax:
     def _add_mask(self, scores: Tir, first_key: Tir) -> None:
         """A mask may hold the lowest finite value, so the maximum is subtracted before anything is scaled further."""
         code, scale = self._code, constant(self._scale, "float32")
-        masks = self._op.mask and self.mask_values(first_key)
-        for half in range(2):
-            for place, n in enumerate(row_registers(half, self._keys)):
-                score = scores[n] * scale
-                code.store(scores, n, with_mask(self._op, score, masks[half][place]) if masks else score)
+        for reads_mask in code.either(self._reads_mask is self._needs_mask or self._reads_mask, True, False):
+            masks = self.mask_values(first_key) if reads_mask and self._op.mask else None
+            for half in range(2):
+                for place, n in enumerate(row_registers(half, self._keys)):
+                    score = scores[n] * scale
+                    code.store(scores, n, with_mask(self._op, score, masks[half][place]) if masks else score)
         for half in range(2):
             earlier, origin = self._update_max(scores, half)
             code.store(self._rescales, half, extern("float32", "exp_ftz", earlier - origin))

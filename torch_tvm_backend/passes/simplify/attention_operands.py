@@ -94,6 +94,20 @@ class Masks:
                     return self._conjuncts(visible), other.attr
         return None
 
+    def is_finite(self, mask: Expr) -> bool:
+        """Whether it is known to hold only 0 and a finite fill value."""
+        found = self._finite_conditions(mask)
+        return found is not None and found[1] > -math.inf
+
+    def is_boolean(self, mask: Expr) -> bool:
+        """Whether it is known to hold only 0 and -inf."""
+        return self._conditions(mask) is not None
+
+    def without_true_conjuncts(self, condition: Expr, shape: Shape) -> Expr:
+        """transformers starts its masks from `query >= 0`, which makes a row of padding look two-dimensional."""
+        rest = [each for each in self._conjuncts(condition) if self._band(each, shape) != (1 - shape[2], shape[3] - 1)]
+        return functools.reduce(operator.and_, rest) if rest else condition
+
     def _band(self, mask: Expr, shape: Shape) -> Pair | None:
         if not self._definitions.is_constant(mask):
             return None
