@@ -42,3 +42,14 @@ def test_fp8_precision_quantizes_large_linear_layers_only(cuda_like):
     run = compile_and_run(model, x, tune="off", freeze=True, precision="fp8")
     assert [c.step.x.dtype for c in run.choices if isinstance(c.step, Matmul)] == ["float8_e4m3fn", "bfloat16"]
     assert 0.005 < relative_error(run.output, in_float64(model, x)) < 0.06
+
+
+@pytest.mark.slow
+def test_fp8_precision_merges_the_layers_that_share_an_input(cuda_like):
+    device = cuda_like(cores=2)
+    layers = torch.nn.ModuleList(torch.nn.Linear(128, 128) for _ in range(3)).to(device, torch.bfloat16)
+    x = torch.randn(128, 128).to(device, torch.bfloat16)
+    run = compile_and_run(lambda x: [layer(x) for layer in layers], x, precision="fp8", freeze=True, tune="off")
+    assert run.kernels["hopper"] + run.kernels["hopper_large"] == 1
+    for got, layer in zip(run.output, layers, strict=True):
+        assert (got - layer(x)).norm() < 0.06 * layer(x).norm()
