@@ -14,8 +14,8 @@ from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.timing import Timer
 from torch_tvm_backend.ir.instances import symbols_of
-from torch_tvm_backend.kernels.gemm import any_template, packed
-from torch_tvm_backend.kernels.gemm.sm90 import padded, statistics, tf32x3
+from torch_tvm_backend.kernels.gemm import any_template, conv_readers, packed
+from torch_tvm_backend.kernels.gemm.sm90 import padded, tf32x3
 
 
 def integers(device, *shape, dtype=torch.float16):
@@ -252,8 +252,8 @@ def always_faster(monkeypatch):
             return 0.1 if any(family in each.name for each in executable.plan.instructions) else 1.0
 
         monkeypatch.setattr(Timer, "__call__", time)
-        monkeypatch.setattr(statistics, "_LEAST_BYTES", 0)
-        monkeypatch.setattr(statistics, "_LEAST_BYTES_IN_TRAINING", 0)
+        monkeypatch.setattr(conv_readers, "_LEAST_BYTES", 0)
+        monkeypatch.setattr(conv_readers, "_LEAST_BYTES_IN_TRAINING", 0)
         for name in ("loop", "reduce", "library"):
             each = candidates.FAMILIES[name]
             first = replace(each, configs=lambda step, target, offer=each.configs: offer(step, target)[-1:])

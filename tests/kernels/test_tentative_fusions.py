@@ -1,6 +1,7 @@
 """A conv or a matmul together with a reader of its result, and the race against the parts."""
 
 import copy
+import math
 import random
 from dataclasses import replace
 
@@ -9,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, relative_errors, slow_after
 from torch import nn
+from torchvision.ops import deform_conv2d
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.timing import Timer
-from torch_tvm_backend.kernels.gemm import any_template
-from torch_tvm_backend.kernels.gemm.sm90 import statistics
+from torch_tvm_backend.kernels.gemm import any_template, conv_readers
+from torch_tvm_backend.kernels.gemm.sm90 import tf32x3
 from torch_tvm_backend.kernels.vendor import library
 from torch_tvm_backend.ops.contraction import Contraction
 from torch_tvm_backend.ops.weight_gradient import WeightGradient
@@ -42,8 +44,8 @@ def racing(monkeypatch, tmp_path):
         plain = replace(library.FAMILY, configs=lambda step, target: [{"kind": "plain"}] * isinstance(step, _PRODUCTS))
         monkeypatch.setitem(candidates.FAMILIES, "library", plain)
         monkeypatch.setattr(Timer, "__call__", time)
-        monkeypatch.setattr(statistics, "_LEAST_BYTES", 0)
-        monkeypatch.setattr(statistics, "_LEAST_BYTES_IN_TRAINING", 0)
+        monkeypatch.setattr(conv_readers, "_LEAST_BYTES", 0)
+        monkeypatch.setattr(conv_readers, "_LEAST_BYTES_IN_TRAINING", 0)
         return compile_and_run(model, x, grad=grad, cache_dir=tmp_path)
 
     return run
@@ -84,6 +86,45 @@ def test_a_conv_and_its_windows_on_random_shapes(cuda_like, racing, seed):
         torch.testing.assert_close(run.output, model(x), rtol=5e-3, atol=5e-3)
     else:
         assert_as_accurate_as_eager(run.output, model, x, slack=1e-3 if dtype == torch.float32 else 1e-6)
+
+
+class Deformable(nn.Conv2d):
+    def forward(self, x):
+        shape = (x.shape[0], 18, *x.shape[2:])
+        offsets = (torch.arange(math.prod(shape), device=x.device) % 7 / 4 - 0.75).view(shape).to(x.dtype)
+        return deform_conv2d(x, offsets, self.weight, self.bias, padding=1)
+
+
+def random_conv(rng, template):
+    """One that the template takes, and that keeps the image's size unless it has a stride."""
+    channels, taps, stride = rng.choice((16, 24, 72)), rng.choice((1, 3)), rng.choice((1, 1, 2))
+    if template == "stem":
+        return nn.Conv2d(rng.randint(1, 4), channels, taps + 2, stride, taps // 2 + 1)
+    if template == "hopper_large":
+        return nn.Conv2d(rng.choice((32, 72)), rng.choice((96, 128, 256, 512)), 1)
+    if template == "hopper_deform":
+        return Deformable(rng.choice((40, 64)), channels, 3)
+    return nn.Conv2d(rng.choice((32, 40)), 72 if template == "hopper_exact" else channels, taps, stride, taps // 2)
+
+
+TEMPLATES = ["mma sm_75", "ampere sm_80", "stem sm_90", "hopper_deform sm_90", "stem sm_75", "mma sm_80"]
+
+
+@pytest.mark.parametrize("seed", slow_after(1, range(6)))
+@pytest.mark.parametrize("case", slow_after(4, ["hopper_exact sm_90", *TEMPLATES]))
+def test_every_template_does_the_pooling(cuda_like, racing, monkeypatch, without_tf32, case, seed):
+    rng, (template, arch) = random.Random(f"{case} {seed}"), case.split()
+    monkeypatch.setattr(tf32x3, "_LEAST_FLOPS", 0)
+    is_single = template == "hopper_exact" or (template in ("mma", "stem") and arch != "sm_75" and seed % 3 == 2)
+    device, dtype = cuda_like(arch, rng.choice((2, 3))), torch.float32 if is_single else torch.float16
+    conv, keeps_result = random_conv(rng, template), seed % 4 == 3
+    window = random_window(rng, ("max", "depthwise", "mean")[seed % 3], conv.out_channels)
+    layers = conv, nn.LeakyReLU(), nn.MaxPool2d(3, 2, 1) if keeps_result else window
+    model = (WithSkip if keeps_result else nn.Sequential)(*layers).to(device, dtype)
+    x = image(device, dtype, rng.randint(1, 2), conv.in_channels, rng.randint(15, 24), rng.randint(15, 24))
+    run = racing(f"{template}_window", rng.randrange(12), model, x)
+    assert run.kernels[f"{template}_window"] == 1 and "library" not in run.kernels
+    assert_as_accurate_as_eager(run.output, model, x)
 
 
 @pytest.mark.parametrize(("fused_us", "fuses"), [(1.9, True), (2.1, False)])
@@ -139,6 +180,29 @@ def test_a_norm_takes_its_statistics_from_the_conv(cuda_like, racing, name, numb
     assert_as_accurate_as_eager(run.output, model, x)
 
 
+@pytest.mark.parametrize("seed", slow_after(1, range(6)))
+@pytest.mark.parametrize("case", slow_after(4, ["hopper_large sm_90", *TEMPLATES]))
+def test_every_template_takes_the_statistics(cuda_like, racing, case, seed):
+    """Several images need tiles that keep to one of them. A single one may have any size."""
+    rng, (template, arch) = random.Random(f"{case} {seed}"), case.split()
+    device, conv, images = cuda_like(arch, 4 if "large" in case else 2), random_conv(rng, template), (2, 1, 3)[seed % 3]
+    sides = (32, 32) if images > 1 else (rng.randint(23, 31), rng.randint(23, 31))
+    model = Normed(conv, nn.GroupNorm(4, conv.out_channels)).to(device, torch.float16)
+    x = image(device, torch.float16, images, conv.in_channels, *(side * conv.stride[0] for side in sides))
+    run = racing(f"{template}_statistics", rng.randrange(12), model, x)
+    assert run.kernels[f"{template}_statistics"] == 1 and "library" not in run.kernels
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
+def test_no_sums_are_taken_from_a_tile_of_two_images(cuda_like, racing):
+    device = cuda_like("sm_80", cores=2)
+    model = Normed(nn.Conv2d(8, 16, 1), nn.GroupNorm(4, 16)).to(device, torch.float16)
+    x = image(device, torch.float16, 2, 8, 21, 23)
+    run = racing("mma_statistics", 0, model, x)
+    assert "mma_statistics" not in run.kernels
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
 BATCHES = {
     "strided": lambda: (nn.Conv2d(8, 24, 3, padding=1), nn.Conv2d(24, 8, 3, 2, 1), (3, 8, 20, 22)),
     "pointwise": lambda: (nn.Conv2d(8, 128, 1), nn.Conv2d(128, 16, 1), (5, 8, 15, 17)),
@@ -147,9 +211,12 @@ BATCHES = {
 
 
 @pytest.mark.parametrize("number", slow_after(1, (0, 1, 3, 6)))
-@pytest.mark.parametrize("name", slow_after(1, BATCHES))
-def test_a_batch_norm_and_its_gradient_take_their_sums_from_the_convs(cuda_like, racing, name, number):
-    device, (first, last, shape) = cuda_like(cores=2), BATCHES[name]()
+@pytest.mark.parametrize(
+    "case", slow_after(1, [*(f"hopper {name}" for name in BATCHES), "mma strided", "hopper_large pointwise"])
+)
+def test_a_batch_norm_and_its_gradient_take_their_sums_from_the_convs(cuda_like, racing, case, number):
+    template, name = case.split()
+    device, (first, last, shape), family = cuda_like(cores=2), BATCHES[name](), f"{template}_statistics"
     nn.init.normal_(first.bias.requires_grad_(False), 4)  # its gradient would be nothing but rounding errors
     norm = (nn.BatchNorm3d if len(shape) == 5 else nn.BatchNorm2d)(first.out_channels, momentum=0.9)
     model = nn.Sequential(first, norm, nn.Softsign(), last).to(device, torch.float16)
@@ -162,10 +229,10 @@ def test_a_batch_norm_and_its_gradient_take_their_sums_from_the_convs(cuda_like,
         return output.detach(), module[1].running_mean, module[1].running_var, *gradients
 
     with observe() as seen:
-        got = results(model, racing("hopper_statistics", number, model, x, grad=True).output)
+        got = results(model, racing(family, number, model, x, grad=True).output)
     families = [[choice.winner.family for choice in each.choices] for each in seen]
-    assert families[0].count("hopper_statistics") == 1
-    assert families[1].count("hopper_statistics") == (name != "volume"), "no template runs its transposed conv"
+    assert families[0].count(family) == 1
+    assert families[1].count(family) == (name != "volume"), "no template runs its transposed conv"
     want = results(exact, exact(x.double()))
     for ours, theirs in zip(relative_errors(got, want), relative_errors(results(eager, eager(x)), want), strict=True):
         assert ours <= 2 * theirs + 1e-6

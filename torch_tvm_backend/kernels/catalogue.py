@@ -2,10 +2,10 @@
 
 from .attention import cpu_attention, hopper_attention, split_attention, unfused, warp_attention
 from .detection import roi_align, suppression
-from .gemm import any_template, packed
+from .gemm import any_template, conv_readers, packed
 from .gemm.cpu import microkernel
 from .gemm.sm80 import ampere, mma, stem
-from .gemm.sm90 import conv3d, deformable, hopper, large, padded, pooling, statistics, tf32x3, weight_gradient
+from .gemm.sm90 import conv3d, deformable, hopper, large, padded, tf32x3, weight_gradient
 from .loops import bags, cpu_loop, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
 from .searched import schedules
 from .sorting import cpu_sort, gpu_sort
@@ -47,8 +47,7 @@ _FOR_ONE_STEP = (
 ALL_FAMILIES = (
     *_FOR_ONE_STEP,
     depthwise.FAMILY,
-    pooling.FAMILY,
-    statistics.FAMILY,
+    *conv_readers.FAMILIES,
     large.WITH_EXTRA_OUTPUTS,
     *any_template.FAMILIES,
     gpu_rows.FAMILY,

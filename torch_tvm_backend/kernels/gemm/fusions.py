@@ -5,19 +5,22 @@
 | a gated pair of matmuls                 | silu(x @ gate) * (x @ up)       | `gate`          |
 | a matmul and its rotary embeddings      | q, k, v = split(x @ qkv)        | `sections`      |
 | a matmul and loops that read its result | h = x @ w; gelu(h), h is saved  | `extra_outputs` |
+
+`conv_readers.py` adds a conv's `statistics` and `pooling`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.view import FLOAT_TYPES, HALF_TYPES
+from ...ir.view import ALIGNMENT, FLOAT_TYPES, HALF_TYPES
 from ...ops.contraction import Contraction, Matmul
 from ...ops.group import Group
 from ...ops.group.gated import Gated
@@ -28,6 +31,9 @@ from ..cuda.epilogue import Epilogue, WarpTile, epilogue_for, sums_of
 from ..cuda.register_epilogue import RotaryEpilogue
 from ..family import Config
 from .implicit import Gemm, as_gemms
+from .pooling import WindowEpilogue
+from .statistics import StagedStatistics, zeroed_totals
+from .tiles import Place, Tiling
 
 _MAX_OUTPUTS, _MAX_NODES = 3, 80  # an epilogue is unrolled over many accumulators
 
@@ -96,8 +102,13 @@ def for_lone_products(configs: Configs) -> Configs:
     return lambda step, target: configs(step, target) if isinstance(step, Contraction) else []
 
 
-def gemm_epilogue(code: GpuCode, gemm: Gemm, tile: WarpTile) -> Epilogue:
-    """For accumulators in the plain MMA layout."""
-    if gemm.sections:
-        return RotaryEpilogue(gemm.sections, code, gemm.epilogues, tile)
-    return epilogue_for(code, gemm.epilogues, tile)
+def tile_epilogues(code: GpuCode, tiling: Tiling) -> Callable[[WarpTile, Place], Epilogue]:
+    """For accumulators in the plain MMA layout. Call it before the loop over tiles: it reserves what they all use."""
+    gemm = tiling.gemm
+    if gemm.statistics:
+        totals = zeroed_totals(code, tiling)
+        return lambda tile, place: StagedStatistics(tiling, totals, place.work, code, gemm.epilogues, tile)
+    if gemm.pooling:
+        return partial(WindowEpilogue, code, tiling, code.reserve_shared(tiling.kept_bytes) // ALIGNMENT)
+    kind = partial(RotaryEpilogue, gemm.sections) if gemm.sections else epilogue_for
+    return lambda tile, place: kind(code, gemm.epilogues, tile)

@@ -38,7 +38,7 @@ class Gemm(Step):
     sections: tuple[Section, ...] = ()  # if any, they take the epilogue's results, and store their own
     extra_outputs: tuple[Loop, ...] = ()  # further epilogues of the same sums
     tails: tuple[View, ...] = ()  # for 3xTF32, what TF32 drops of x and of the weight
-    statistics: View | None = None  # (image, warp, term, channel): sums over the results, for a norm
+    statistics: View | None = None  # (image, part, term, channel): sums over the results, for a norm
     pooling: Loop | None = None  # over (image, y, x, channel); it reads windows of the results
     pooled_only: bool = False  # nothing else reads the results, whose buffer stays unwritten
 

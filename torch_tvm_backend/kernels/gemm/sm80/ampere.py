@@ -25,9 +25,9 @@ from ...family import TEMPLATE, VENDOR, Config, Family, distinct
 from ..fusions import for_lone_products, fused_gemms, product_in
 from ..implicit import Gemm, has_mma_sync, may_round
 from ..ranges import mean_estimate
-from .halo import HaloMultistage, best_box, box_grid, fits_registers, patch_bytes
+from .halo import HaloMultistage, best_box, fits_registers, patch_bytes
 from .multistage import MAX_TAPS, Multistage, channel_chunks
-from .threadblock import fitting_tiles
+from .threadblock import ThreadblockTiling, fitting_tiles
 
 _MAX_STAGES = 4
 _MIN_STEPS = 6  # of one block, in a split sum
@@ -45,15 +45,14 @@ _TILES: dict[Shape, float] = {
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return (HaloMultistage if "halo" in config else Multistage)(gemm, config).write()
+    return (HaloMultistage if "halo" in config else Multistage)(gemm, config, target).write()
 
 
 def _estimate(gemm: Gemm, config: Config, target: Target) -> float:
     """Cycles at 1,024 products a cycle on each multiprocessor. It only has to rank the configs for a race."""
     rows, columns = math.prod(gemm.pixels), gemm.columns * len(gemm.weights)
     tile, split = tuple(config["tile"]), config["split"]
-    row_tiles = math.prod(box_grid(gemm, config["halo"])) if "halo" in config else ceil_div(rows, tile[0])
-    blocks = gemm.groups * row_tiles * ceil_div(columns, tile[1]) * split
+    blocks = ThreadblockTiling(gemm, target, **config).blocks
 
     def cycles(blocks: int, results: int, channel_bytes: int) -> float:
         depth = math.prod(gemm.taps) * channel_bytes / 2 / split + 100  # the epilogue, as so much more depth

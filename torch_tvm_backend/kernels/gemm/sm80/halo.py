@@ -11,7 +11,8 @@ import math
 
 from tvm import tirx
 
-from ....ir.view import ALIGNMENT, Shape, ceil_div, round_up
+from ....ir.target import Target
+from ....ir.view import ALIGNMENT, Shape, round_up
 from ...codegen.code import Tir, convert, div, equal, every, mod, select, within
 from ...cuda.mma_sync import cp_async
 from ...family import Config
@@ -53,10 +54,6 @@ def fits_registers(gemm: Gemm, box: Shape, tile: Shape, vectors: int, split: int
     return _patch_rows(gemm, box) * vectors <= _MAX_COPIES * threads
 
 
-def box_grid(gemm: Gemm, box: Shape) -> Shape:
-    return tuple(map(ceil_div, gemm.pixels, box))
-
-
 def best_box(gemm: Gemm, rows: int) -> Shape | None:
     """The (images, height, width) of `rows` pixels that wastes least. None unless its patch halves the loads of x."""
     if gemm.stride != (1, 1):
@@ -74,26 +71,17 @@ def best_box(gemm: Gemm, rows: int) -> Shape | None:
 class HaloMultistage(Multistage):
     """The sum runs over chunks and then over taps, and a split divides the chunks."""
 
-    def __init__(self, gemm: Gemm, config: Config) -> None:
+    def __init__(self, gemm: Gemm, config: Config, target: Target) -> None:
         self.box, vectors, split = tuple(config["halo"]), config["vectors"], config["split"]
-        grid, self.taps = box_grid(gemm, self.box), math.prod(gemm.taps)
-        super().__init__(gemm, config, math.prod(grid), patch_bytes(gemm, self.box, vectors, split))
+        self.taps = math.prod(gemm.taps)
+        super().__init__(gemm, config, target, patch_bytes(gemm, self.box, vectors, split))
         assert self.chunks % split == 0
         assert self.stages - 1 <= self.taps, "a patch must arrive during the chunk before it"
-        code = self.code
         self.patch, self.patch_rows = _patch(gemm, self.box), _patch_rows(gemm, self.box)
         self.buffers = _buffers(gemm, vectors, split)
-        self.corner = [
-            code.let(at * size) for at, size in zip(code.unravel(self.row_tile, grid), self.box, strict=True)
-        ]
         # The first tap's place in the patch. A transposed conv's taps step backwards, from the far end.
         self.first_tap = [max((1 - taps) * gap, 0) for taps, gap in zip(gemm.taps, gemm.dilation, strict=True)]
         self.sources = {top: self._source(self.row + top) for top in range(0, self.patch_rows, self.copy_rows)}
-
-    def pixel(self, row: Tir) -> tuple[list[Tir], Tir]:
-        pixel = [self.code.let(a + b) for a, b in zip(self.corner, self.code.unravel(row, self.box), strict=True)]
-        axes = zip(pixel, self.gemm.pixels, self.box, strict=True)
-        return pixel, every(*(size % side == 0 or within(at, size) for at, size, side in axes))
 
     def _tap_and_chunk(self, step: Tir) -> list[Tir]:
         return [*self.code.unravel(mod(step, self.taps), self.gemm.taps), self.code.let(div(step, self.taps))]

@@ -36,12 +36,12 @@ _DEFORMABLE_TILES = (
 
 
 class _Kernel(Threadblock):
-    def __init__(self, gemm: Gemm, config: Config) -> None:
+    def __init__(self, gemm: Gemm, config: Config, target: Target) -> None:
         self.pitch = config["vectors"] + 1  # in vectors; the odd pitch keeps ldmatrix free of bank conflicts
         self.stage_vectors = sum(config["tile"][:2]) * self.pitch
         self.channel_vectors = ceil_div(gemm.channel_bytes, ALIGNMENT)
         self.depth = math.prod(gemm.taps) * self.channel_vectors
-        super().__init__(gemm, config, config["stages"] * self.stage_vectors * ALIGNMENT, row_tiles=None, min_blocks=0)
+        super().__init__(gemm, config, target, config["stages"] * self.stage_vectors * ALIGNMENT, min_blocks=0)
         self.vector = self.code.let(mod(self.code.thread, self.vectors), "vector")
         self.x_rows = [(row, exists, *self.pixel(row)) for row, exists in self._my_rows(self.rows)]
 
@@ -140,7 +140,7 @@ class _Kernel(Threadblock):
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    return _Kernel(gemm, config).write()
+    return _Kernel(gemm, config, target).write()
 
 
 def configs(step: Step, target: Target) -> list[Config]:

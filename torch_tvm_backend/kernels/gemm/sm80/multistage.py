@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from ....ir.target import Target
 from ....ir.view import ALIGNMENT, Shape, View, ceil_div
 from ...codegen.code import GpuCode, Tir, convert, div, equal, every, mod, select, within
 from ...cuda.mma_sync import Operand, cp_async, multiply_tile, prefetch_weights
@@ -40,11 +41,11 @@ class Copy:
 class Multistage(Threadblock):
     """A stage holds one tap's rows of x and then the weights', unless a subclass keeps x in `x_bytes` behind them."""
 
-    def __init__(self, gemm: Gemm, config: Config, row_tiles: int | None = None, x_bytes: int = 0) -> None:
+    def __init__(self, gemm: Gemm, config: Config, target: Target, x_bytes: int = 0) -> None:
         self.x_rows, self.chunks = 0 if x_bytes else config["tile"][0], channel_chunks(gemm, config["vectors"])
         self.stage_vectors = (self.x_rows + config["tile"][1]) * config["vectors"]
         self.steps = math.prod(gemm.taps) * self.chunks // config["split"]
-        super().__init__(gemm, config, config["stages"] * self.stage_vectors * ALIGNMENT + x_bytes, row_tiles, 1)
+        super().__init__(gemm, config, target, config["stages"] * self.stage_vectors * ALIGNMENT + x_bytes, 1)
         code = self.code
         self.copy_rows = code.threads // self.vectors  # that the block fills with one copy from each thread
         self.row, self.vector = code.unravel(code.thread, (self.copy_rows, self.vectors))

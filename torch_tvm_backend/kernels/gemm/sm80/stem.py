@@ -11,33 +11,35 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ....ir.size import hint, lowest, smallest
+from ....ir.size import hint, lowest, smallest, surely_le
 from ....ir.steps import Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div, round_up
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, convert, div, every, extern, lane, mod, pack, select, vector_type, within
-from ...cuda.epilogue import Located, WarpTile, epilogue_for, scratch_bytes
+from ...cuda.epilogue import Located, WarpTile, scratch_bytes
 from ...cuda.mma_sync import Operand, multiply_tile, shared_words
 from ...cuda.schedulers import RoundRobinScheduler
 from ...family import FIRST, TEMPLATE, VENDOR, Config, Family, even_tile, launches
+from ..fusions import tile_epilogues
 from ..implicit import Gemm, from_conv, has_tensor_cores, is_thin
 from ..ranges import mean_tiles
+from ..tiles import Place, Tiling
 
 _SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain product
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
 
 
-class _Tiling:
-    def __init__(self, gemm: Gemm, warps: int, slices: int, columns: int) -> None:
-        self.warps, self.slices, self.columns = warps, slices, columns
-        pixels, (_, height, width) = warps * slices * 16, gemm.pixels
-        boxes = [(pixels // across, across) for across in (32, 16, 8)]
-        self.box = min(boxes, key=lambda box: mean_tiles((height, width), box))
-        reach = zip(self.box, gemm.stride, gemm.taps, gemm.dilation, strict=True)
+class StemTiling(Tiling):
+    teams, skips_checks = 1, False
+
+    def __init__(self, gemm: Gemm, target: Target, warps: int, slices: int, columns: int) -> None:
+        self.gemm, self._target, self.warps, self.slices = gemm, target, (warps, 1), slices
+        self.rows, self.out_columns = warps * slices * 16, columns
+        boxes = [(1, self.rows // across, across) for across in (32, 16, 8)]
+        self.cut(min(boxes, key=lambda box: mean_tiles(gemm.pixels[1:], box[1:])))
+        reach = zip(self.box[1:], gemm.stride, gemm.taps, gemm.dilation, strict=True)
         self.patch = (gemm.x.shape[4], *((n - 1) * stride + (taps - 1) * gap + 1 for n, stride, taps, gap in reach))
-        self.grid = (gemm.pixels[0], ceil_div(height, self.box[0]), ceil_div(width, self.box[1]))
-        self.column_tiles = ceil_div(gemm.columns, columns)
         self.depth_shape = (gemm.x.shape[4], *gemm.taps)
         self.depth = math.prod(self.depth_shape)
         self.per_word = 4 // gemm.x.itemsize
@@ -49,21 +51,26 @@ class _Tiling:
             round_up(math.prod(self.patch) * gemm.x.itemsize, 16),
             self.warp_scratch * warps,
         ]
+        self.is_staged, self._shared_bytes = self.warp_scratch > 0, sum(self.region_bytes) + self.kept_bytes
+        self.resident = max(1, min(3 if warps <= 4 else 2, target.shared_memory // (self._shared_bytes + 1024)))
+        across = self.grid[4]  # a block keeps to its columns, so the blocks are a multiple of the tiles across
+        self.blocks = across * smallest(math.prod(self.grid[:4]), max(1, target.cores * self.resident // across))
+        self.persistent = not surely_le(self.tiles, self.blocks)
+
+    def is_valid(self) -> bool:
+        return self._shared_bytes <= self._target.shared_memory and super().is_valid()
 
 
 class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, target: Target) -> None:
         self.gemm = gemm
-        layout = self.layout = _Tiling(gemm, **config)
-        resident = max(1, min(3 if layout.warps <= 4 else 2, target.shared_memory // (sum(layout.region_bytes) + 1024)))
-        # A block keeps to its columns, so the blocks are a multiple of the tiles across.
-        down = smallest(math.prod(layout.grid), max(1, target.cores * resident // layout.column_tiles))
-        code = self.code = GpuCode(gemm, down * layout.column_tiles, layout.warps * 32, min_blocks=resident)
+        layout = self.layout = StemTiling(gemm, target, **config)
+        code = self.code = GpuCode(gemm, layout.blocks, layout.warps[0] * 32, min_blocks=layout.resident)
         self.weights, self.table, self.patch, self.scratch = map(code.reserve_shared, layout.region_bytes)
         self.element = f"uint{gemm.x.itemsize * 8}"
         flops = 2 * gemm.epilogue.out.numel * layout.depth
         self.exact = gemm.x.dtype == "float32" and (not gemm.tf32 or lowest(flops) < _EXACT_BELOW_FLOPS)
-        self.first_column = code.let(mod(code.block, layout.column_tiles) * layout.columns, "first_column")
+        self.first_column = code.let(mod(code.block, layout.grid[4]) * layout.out_columns, "first_column")
         self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
 
     def _read(self, view: View, coordinates: Sequence[Tir], wanted: Tir) -> Tir:
@@ -88,7 +95,7 @@ class _Kernel:
 
     def _fill_weights(self) -> None:
         code, gemm, layout = self.code, self.gemm, self.layout
-        shape = (layout.steps, layout.columns // 16, 8, 4)
+        shape = (layout.steps, layout.out_columns // 16, 8, 4)
         kind = "unrolled" if layout.steps <= 24 else "serial"
         with code.loop(ceil_div(math.prod(shape), code.threads), kind) as turn:
             slot = code.let(tirx.min(turn * code.threads + code.thread, math.prod(shape) - 1))
@@ -152,15 +159,15 @@ class _Kernel:
                     elements = [select(not last or depth < layout.depth, value, 0) for value, depth in loads]
                     words.append(self._word(elements))
             lefts.append(Operand(code, words, round_to_tf32=self.exact, exact=self.exact))
-        weights = (self._weight_fragment(step, pair) for pair in range(layout.columns // 16))
+        weights = (self._weight_fragment(step, pair) for pair in range(layout.out_columns // 16))
         multiply_tile(code, self.gemm.x.dtype, accumulators, lefts, weights)
 
     def _weight_fragment(self, step: Tir, pair: int) -> Operand:
-        slot = self.weights // 16 + (step * (self.layout.columns // 16) + pair) * 32 + self.lane
+        slot = self.weights // 16 + (step * (self.layout.out_columns // 16) + pair) * 32 + self.lane
         return Operand(self.code, shared_words(self.code, slot), round_to_tf32=self.exact, exact=self.exact)
 
-    def _in_box(self, block: int, row: Tir) -> list[Tir]:
-        return self.code.unravel((self.warp * self.layout.slices + block) * 16 + row, self.layout.box)
+    def _tile_row(self, block: int, row: Tir) -> Tir:
+        return (self.warp * self.layout.slices + block) * 16 + row
 
     def write(self) -> GpuCode:
         code, gemm, layout = self.code, self.gemm, self.layout
@@ -170,27 +177,29 @@ class _Kernel:
         windows = []  # where the windows of this thread's pixels start
         for block in range(layout.slices):
             for half in (0, 8):
-                y, x = self._in_box(block, div(self.lane, 4) + half)
+                row, used = self._tile_row(block, div(self.lane, 4) + half), math.prod(layout.box)
+                _, y, x = code.unravel(row if used == layout.rows else tirx.min(row, used - 1), layout.box)
                 windows.append(
                     code.let(self.patch // gemm.x.itemsize + y * gemm.stride[0] * layout.patch[2] + x * gemm.stride[1])
                 )
-        with RoundRobinScheduler(code, (*layout.grid, layout.column_tiles), (1, *layout.box, 0), 1).tiles() as work:
-            image, top, left, _ = work.corner
-            self._fill_patch(image, top, left)
+        epilogues = tile_epilogues(code, layout)
+        pitch, origin = (1, *layout.pitch, layout.out_columns), (0, *layout.origin, 0)
+        with RoundRobinScheduler(code, layout.grid, pitch, 1, origin).tiles() as work:
+            self._fill_patch(*work.corner[1:4])
             code.call("sync_block")
-            accumulators = code.filled(layout.slices * layout.columns // 2)
+            accumulators = code.filled(layout.slices * layout.out_columns // 2)
             with code.loop(layout.steps - 1, "unrolled" if layout.steps <= 10 else "serial") as step:
                 self._multiply(accumulators, step, windows, last=False)
             self._multiply(accumulators, layout.steps - 1, windows, last=True)
             code.call("sync_block")
 
             def locate_row(block: int, row: Tir) -> Located:
-                y, x = (code.let(start + at) for start, at in zip((top, left), self._in_box(block, row), strict=True))
-                return [0, image, y, x], every(within(y, gemm.pixels[1]), within(x, gemm.pixels[2]))
+                pixel, valid = layout.locate(code, work.corner[1:4], self._tile_row(block, row))
+                return [0, *pixel], valid
 
             scratch = code.let(self.scratch + self.warp * layout.warp_scratch)
-            tile = WarpTile(layout.slices, layout.columns, self.first_column, locate_row, scratch=scratch)
-            epilogue_for(code, gemm.epilogues, tile).finish(accumulators)
+            tile = WarpTile(layout.slices, layout.out_columns, self.first_column, locate_row, scratch=scratch)
+            epilogues(tile, Place(work, self._tile_row)).finish(accumulators)
         return code
 
 
@@ -211,7 +220,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     offered = []
     for warps, slices, limit in [*shapes, (2, 1, 16)]:
         config = {"warps": warps, "slices": slices, "columns": even_tile(gemm.columns, limit)}
-        if sum(_Tiling(gemm, **config).region_bytes) <= target.shared_memory and config not in offered:
+        if StemTiling(gemm, target, **config).is_valid() and config not in offered:
             offered.append(config)
     return offered
 

@@ -6,12 +6,15 @@ import math
 from collections.abc import Iterable
 
 from ....ir.size import highest
-from ....ir.view import Shape, ceil_div, round_up
+from ....ir.target import Target
+from ....ir.view import Shape, round_up
 from ...codegen.code import GpuCode, Tir, div, mod, select
 from ...cuda.epilogue import Located, WarpTile, scratch_bytes
+from ...cuda.schedulers import Work
 from ...family import Config
-from ..fusions import gemm_epilogue
+from ..fusions import tile_epilogues
 from ..implicit import Gemm
+from ..tiles import Place, Tiling
 
 
 def fitting_tiles(gemm: Gemm, tiles: Iterable[Shape]) -> list[Shape]:
@@ -20,31 +23,57 @@ def fitting_tiles(gemm: Gemm, tiles: Iterable[Shape]) -> list[Shape]:
     return [tile for tile in tiles if tile[1] < 2 * columns and tile[3] % gemm.column_unit == 0]
 
 
+class ThreadblockTiling(Tiling):
+    """`tile` is (rows, columns, a warp's rows, a warp's columns), with the columns of all weights together."""
+
+    teams, persistent = 1, False
+
+    def __init__(self, gemm: Gemm, target: Target, tile: Shape, halo: Shape = (), split: int = 1, **_: int) -> None:
+        self.gemm, self._target, self._halo = gemm, target, halo
+        self.rows, self.out_columns = tile[0], tile[1] // len(gemm.weights)
+        self.warps = (tile[0] // tile[2], tile[1] // tile[3])
+        self.cut(tuple(halo))
+        self.blocks = self.tiles * split
+        self.warp_scratch = scratch_bytes(gemm.epilogue, self.out_columns // self.warps[1])
+        self.scratch, self.is_staged = self.warp_scratch * math.prod(self.warps), self.warp_scratch > 0
+
+    def is_valid(self) -> bool:
+        """A halo needs a box whose sides are powers of two, which pooling's are not."""
+        fits = self.scratch + self.kept_bytes <= self._target.shared_memory
+        return fits and not (self._halo and self.gemm.pooling) and super().is_valid()
+
+
 class Threadblock:
-    """A config's "tile" is (rows, columns, a warp's rows, a warp's columns), with the columns of all weights together.
+    """A stage holds one weight's `out_columns` rows after the other's. With split-K, the output's first axis is the
+    part."""
 
-    A stage holds one weight's `out_columns` rows after the other's. With split-K, the output's first axis is the part.
-    """
-
-    def __init__(self, gemm: Gemm, config: Config, stage_bytes: int, row_tiles: int | None, min_blocks: int) -> None:
+    def __init__(self, gemm: Gemm, config: Config, target: Target, stage_bytes: int, min_blocks: int) -> None:
         self.gemm, self.vectors, self.stages = gemm, config["vectors"], config["stages"]
         self.rows, self.columns, self.warp_rows, self.warp_columns = config["tile"]
         self.out_columns, self.warp_out_columns = (n // len(gemm.weights) for n in (self.columns, self.warp_columns))
-        row_tiles = ceil_div(math.prod(gemm.pixels), self.rows) if row_tiles is None else row_tiles
-        grid = (gemm.groups, row_tiles, ceil_div(gemm.columns, self.out_columns), config.get("split", 1))
-        warps = (self.rows // self.warp_rows, self.columns // self.warp_columns)
-        code = self.code = GpuCode(gemm, math.prod(grid), 32 * math.prod(warps), min_blocks=min_blocks)
-        self._warp_scratch = scratch_bytes(gemm.epilogue, self.warp_out_columns)
-        code.reserve_shared(max(stage_bytes, self._warp_scratch * math.prod(warps)))
+        tiling = self.tiling = ThreadblockTiling(gemm, target, **config)
+        code = self.code = GpuCode(gemm, tiling.blocks, 32 * math.prod(tiling.warps), min_blocks=min_blocks)
+        code.reserve_shared(tiling.scratch)
+        self._epilogues = tile_epilogues(code, tiling)
+        code.reserve_shared(max(stage_bytes - code.shared_bytes, 0))  # the stages overlay the epilogue's memory
+        grid = (gemm.groups, math.prod(tiling.grid[1:4]), tiling.grid[4], config.get("split", 1))
         self.group, self.row_tile, column_tile, self.part = code.unravel(code.block, grid)
-        self.first_column, (down, across) = code.let(column_tile * self.out_columns), code.unravel(code.warp, warps)
+        axes = zip(code.unravel(self.row_tile, tiling.grid[1:4]), tiling.pitch, tiling.origin, strict=False)
+        self.corner = [code.let(at * pitch + first) for at, pitch, first in axes]  # of its box, if it has one
+        self.first_column, (down, across) = (
+            code.let(column_tile * self.out_columns),
+            code.unravel(code.warp, tiling.warps),
+        )
         self.warp_row, self.warp_column = code.let(down * self.warp_rows), code.let(across * self.warp_out_columns)
         # Where each 16 columns of the warp's accumulators lie among a stage's weights, from `warp_column` on.
         lefts = range(0, self.warp_out_columns, 16)
         self.weight_rows = [first + left for first in range(0, self.columns, self.out_columns) for left in lefts]
 
     def pixel(self, row: Tir) -> Located:
-        """The (image, y, x) of one of the tile's rows, which are a run of output pixels."""
+        """The (image, y, x) of one of the tile's rows, clamped to the output."""
+        if self.tiling.box:
+            pixel, valid = self.tiling.locate(self.code, self.corner, row)
+            return [select(valid, at, 0) for at in pixel], valid
         flat, pixels = self.code.let(self.row_tile * self.rows + row), math.prod(self.gemm.pixels)
         valid = pixels % self.rows == 0 or self.code.let(flat < pixels)
         return self.code.unravel(select(valid, flat, 0), self.gemm.pixels), valid
@@ -63,12 +92,18 @@ class Threadblock:
         code.call("cp_async_wait<0>")
         code.call("sync_block")  # the stages become the epilogue's scratch
 
+        def tile_row(block: int, row: Tir) -> Tir:
+            return self.warp_row + block * 16 + row
+
         def locate_row(block: int, row: Tir) -> Located:
-            pixel, valid = self.pixel(self.warp_row + block * 16 + row)
+            pixel, valid = self.pixel(tile_row(block, row))
             return [self.group + self.part, *pixel], valid
 
         first_column = code.let(self.first_column + self.warp_column)
         place = (self.warp_rows // 16, self.warp_out_columns, first_column, locate_row)
-        tile = WarpTile(*place, self.out_columns, len(self.gemm.weights), code.let(code.warp * self._warp_scratch))
-        gemm_epilogue(code, self.gemm, tile).finish(accumulators)
+        tile = WarpTile(
+            *place, self.out_columns, len(self.gemm.weights), code.let(code.warp * self.tiling.warp_scratch)
+        )
+        work = Work(0, [self.group, *self.corner, self.first_column], 1, 0)
+        self._epilogues(tile, Place(work, tile_row)).finish(accumulators)
         return code

@@ -60,13 +60,13 @@ class _SamplingLoader(ConvLoader):
             pipeline.producer_commit(stage)
 
 
-def _tiling(gemm: Gemm, config: Config, target: Target) -> ConvTiling:
-    return ConvTiling(gemm, target, groups=1, slices=1, teams=1, split=1, halo=False, resident=1, **config)
+def sampling_tiling(gemm: Gemm, target: Target, columns: int) -> ConvTiling:
+    return ConvTiling(gemm, target, groups=1, slices=1, teams=1, columns=columns, split=1, halo=False, resident=1)
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
     roles = Roles(1, producers=_SAMPLERS, registers=(64, 224))
-    kernel = ConvKernel(_tiling(gemm, config, target), roles=roles, arrivals=1 + _SAMPLERS // 32)
+    kernel = ConvKernel(sampling_tiling(gemm, target, **config), roles=roles, arrivals=1 + _SAMPLERS // 32)
     # ptxas wants each instruction to fit the registers that a thread has before setmaxnreg.
     return kernel.write(_SamplingLoader(kernel), instructions=kernel.instructions(widest=128))
 
@@ -76,7 +76,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not gemms or gemms[0].x.dtype not in HALF_TYPES or gemms[0].channel_bytes <= 64:
         return []
     offered = distinct([{"columns": even_tile(gemms[0].columns, limit)} for limit in (256, 128)])
-    return [config for config in offered if _tiling(gemms[0], config, target).is_valid()]
+    return [config for config in offered if sampling_tiling(gemms[0], target, **config).is_valid()]
 
 
 FAMILY = Family("hopper_deform", configs, launches("hopper_deform", generate, as_gemms), quick=2)

@@ -2,21 +2,21 @@
 
 One thread loads boxes of pixels and of weights with TMA, which fills whatever lies outside a tensor with zeros: padding
 and ragged edges cost nothing. A large product runs on a persistent grid; a small, deep one splits K over a cluster.
-The other convs of this folder are this kernel with another loader, main loop or epilogue.
+The other convs of this folder are this kernel with another loader or main loop.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ....ir.size import Size, highest, hint
 from ....ir.steps import Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div
 from ....ops.contraction import Contraction
-from ...codegen.code import GpuCode, Tir, div, every, mod
+from ...codegen.code import GpuCode, Tir, div, mod
 from ...cuda.epilogue import Located, SplitKEpilogue, WarpTile
 from ...cuda.mma_sync import prefetch_weights
 from ...cuda.pipeline import OrderBarrier, Pipeline
@@ -25,8 +25,9 @@ from ...cuda.tma import MAX_STRIDE, TensorMap
 from ...cuda.warp_specialized import Consumer, Loader, Roles, TileEpilogue, warp_specialized
 from ...cuda.wgmma import Instruction, WgmmaMainLoop, k_major_instructions
 from ...family import TEMPLATE, VENDOR, Config, Family, launches
-from ..fusions import for_lone_products, fused_gemms, gemm_epilogue, product_in
+from ..fusions import for_lone_products, fused_gemms, product_in, tile_epilogues
 from ..implicit import Gemm, suits_wgmma
+from ..tiles import Place
 from .tiling import ConvTiling, live_taps, tilings
 
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
@@ -46,6 +47,7 @@ class ConvKernel:
         wraps = tiling.persistent or highest(tiling.steps) > tiling.stages
         self.pipeline = Pipeline(code, 0, tiling.stages, tiling.stage_bytes, warps, arrivals, wraps=wraps)
         self._order = OrderBarrier(code, tiling.teams, warps)
+        self._epilogues = tile_epilogues(code, tiling)
 
     def taps(self, corner: Sequence[Tir]) -> list[tuple[Tir, Tir]]:
         """The first and the count of those that a tile runs, along y and along x."""
@@ -57,28 +59,8 @@ class ConvKernel:
 
     def pixel(self, work: Work, row: Tir) -> Located:
         """The (group, image, y, x) of a tile's row."""
-        code, box = self.code, self.tiling.box
-        row = code.let(row, "row")
-        position = [code.let(a + b) for a, b in zip(work.corner[1:4], code.unravel(row, box), strict=True)]
-        in_box = math.prod(box) == self.tiling.rows or row < math.prod(box)
-        return [work.corner[0], *position], every(in_box, *self.tiling.bounds_checks(position))
-
-    def row(self, consumer: Consumer, block: int, row: Tir) -> Tir:
-        """In the tile, from a slice of the warp's accumulators and a row in it."""
-        return consumer.group * self.tiling.slices * 64 + mod(self.code.warp, 4) * 16 + block * 64 + row
-
-    def warp_tile(self, work: Work, consumer: Consumer) -> WarpTile:
-        tiling = self.tiling
-        return WarpTile(
-            tiling.slices,
-            tiling.out_columns,
-            work.corner[4],
-            lambda block, row: self.pixel(work, self.row(consumer, block, row)),
-            weights=len(self.gemm.weights),
-            scratch=self.code.let(self._scratch + self.code.warp * tiling.warp_scratch, "scratch"),
-            scratch_users=0 if tiling.persistent else tiling.consumers,
-            spare_registers=not tiling.shares_core,
-        )
+        pixel, valid = self.tiling.locate(self.code, work.corner[1:4], row)
+        return [work.corner[0], *pixel], valid
 
     def instructions(self, widest: int = 256) -> list[Instruction]:
         """With a halo, each tap along y reads the same x, shifted by one row of the box."""
@@ -92,9 +74,24 @@ class ConvKernel:
         ]
 
     def _epilogue(self, work: Work, consumer: Consumer) -> TileEpilogue:
-        if self.tiling.split > 1:
-            return SplitKEpilogue(self.code, self.gemm.epilogues, self.warp_tile(work, consumer))
-        return gemm_epilogue(self.code, self.gemm, self.warp_tile(work, consumer))
+        code, tiling = self.code, self.tiling
+
+        def tile_row(block: int, row: Tir) -> Tir:
+            return consumer.group * tiling.slices * 64 + mod(code.warp, 4) * 16 + block * 64 + row
+
+        tile = WarpTile(
+            tiling.slices,
+            tiling.out_columns,
+            work.corner[4],
+            lambda block, row: self.pixel(work, tile_row(block, row)),
+            weights=len(self.gemm.weights),
+            scratch=code.let(self._scratch + code.warp * tiling.warp_scratch, "scratch"),
+            scratch_users=0 if tiling.persistent else tiling.consumers,
+            spare_registers=not tiling.shares_core,
+        )
+        if tiling.split > 1:
+            return SplitKEpilogue(code, self.gemm.epilogues, tile)
+        return self._epilogues(tile, Place(work, tile_row, consumer.team))
 
     def write(
         self,
@@ -102,7 +99,6 @@ class ConvKernel:
         *,
         main_loop: type[WgmmaMainLoop] = WgmmaMainLoop,
         instructions: Sequence[Instruction] = (),
-        epilogue: Callable[[Work, Consumer], TileEpilogue] | None = None,
     ) -> GpuCode:
         tiling, row_bytes = self.tiling, self.tiling.row_bytes
 
@@ -113,7 +109,7 @@ class ConvKernel:
         scheduler = RoundRobinScheduler(self.code, tiling.grid, pitch, steps, (0, *tiling.origin, 0), tiling.split)
         operands = (row_bytes, instructions or self.instructions(), tiling.slices * 64, tiling.x_bytes)
         loop = main_loop(self.pipeline, self.gemm.mma, *operands, tiling.persistent, self._order)
-        return warp_specialized(self.code, self.roles, scheduler, loader, loop, epilogue or self._epilogue)
+        return warp_specialized(self.code, self.roles, scheduler, loader, loop, self._epilogue)
 
 
 class ConvLoader(Loader[Work]):

@@ -22,6 +22,7 @@ from ...cuda.wgmma import WgmmaMainLoop, k_major_instructions
 from ...family import TEMPLATE, Config, Family, launches
 from ..fusions import fills_device, fused_gemms
 from ..implicit import Gemm
+from ..statistics import RegisterStatistics, zeroed_totals
 from .hopper import wgmma_gemms
 from .large_tiling import ROW_BYTES, LargeTiling, large_tilings
 
@@ -55,11 +56,12 @@ class _MulticastLoader(Loader[Work]):
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
     tiling = LargeTiling(gemm, target, **config)
     roles, warps, rows = tiling.roles, 4 * tiling.groups, gemm.pixels[2]
-    code = GpuCode(gemm, tiling.clusters * tiling.cluster, roles.threads, cluster=tiling.cluster, min_blocks=1)
+    code = GpuCode(gemm, tiling.blocks, roles.threads, cluster=tiling.cluster, min_blocks=1)
     stages = code.reserve_shared(tiling.stages * tiling.stage_bytes)
     pipeline = Pipeline(code, stages, tiling.stages, tiling.stage_bytes, warps, multicast=tiling.cluster)
     order = OrderBarrier(code, tiling.teams, warps)
     vectors_start = code.reserve_shared(tiling.vector_bytes * tiling.teams)
+    totals = zeroed_totals(code, tiling) if gemm.statistics else None
 
     def epilogue(work: Work, consumer: Consumer) -> Epilogue:
         first_row = code.let(work.corner[0] + consumer.group * tiling.slices * 64 + mod(code.warp, 4) * 16)
@@ -74,10 +76,12 @@ def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
         starts = accumulate(sizes, initial=vectors_start + consumer.team * tiling.vector_bytes)
         vectors = ColumnVectors(code, dict(zip(tiling.vectors, starts, strict=False)), consumer.team, 32 * warps)
         how = (code, gemm.epilogues, tile, tiling.run, vectors if tiling.vectors else None)
+        if gemm.statistics:
+            return RegisterStatistics(tiling, totals, work, *how)
         return RotaryEpilogue(gemm.sections, *how) if gemm.sections else RegisterEpilogue(*how)
 
     tile = (tiling.rows, tiling.out_columns)
-    scheduler = SwizzledScheduler(code, tiling.grid, tile, tiling.steps, tiling.cluster_shape, tiling.band)
+    scheduler = SwizzledScheduler(code, tiling.cluster_grid, tile, tiling.steps, tiling.cluster_shape, tiling.band)
     # ptxas wants each instruction to fit the 128 registers that a thread of so large a block starts with.
     width = tiling.columns // 2 if roles.consumers > 256 and tiling.columns > 192 else tiling.columns
     instructions = k_major_instructions(ROW_BYTES, ROW_BYTES, tiling.slices, tiling.columns, width)

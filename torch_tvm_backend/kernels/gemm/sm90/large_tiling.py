@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ....ir import expr as E
-from ....ir.size import highest, smallest
+from ....ir.size import highest, smallest, surely_le
 from ....ir.target import Target
 from ....ir.view import ALIGNMENT, ceil_div
 from ...cuda.epilogue import plain_loads, residuals
@@ -43,10 +43,15 @@ class LargeTiling(WgmmaTiling):
         self.cluster_shape = (1 + (self.multicast == "weight"), 1 + (self.multicast == "x"))  # in tiles
         self.cluster = self.cluster_shape[0] * self.cluster_shape[1]
         self.cluster_tile = (self.rows * self.cluster_shape[0], self.out_columns * self.cluster_shape[1])
-        self.grid = tuple(map(ceil_div, gemm.epilogue.shape[3:], self.cluster_tile))
-        self.waves = ceil_div(self.grid[0] * self.grid[1], max(1, self.target.cores // self.cluster))
-        self.clusters = smallest(self.grid[0] * self.grid[1], max(1, self.target.cores // self.cluster))
-        self.band = ceil_div(self.grid[0], ceil_div(self.grid[0] * self.cluster_tile[0], _BAND_ROWS))
+        self.cluster_grid = tuple(map(ceil_div, gemm.epilogue.shape[3:], self.cluster_tile))
+        down, across = self.cluster_grid
+        slots = max(1, self.target.cores // self.cluster)
+        if gemm.statistics and slots > across:  # a block keeps to its channels, in bands of one row
+            slots -= slots % across
+        self.waves, self.clusters = ceil_div(down * across, slots), smallest(down * across, slots)
+        self.band = 1 if gemm.statistics else ceil_div(down, ceil_div(down * self.cluster_tile[0], _BAND_ROWS))
+        self.cut((1, 1, self.rows))
+        self.blocks, self.persistent = self.clusters * self.cluster, not surely_le(down * across, slots)
         self.steps = ceil_div(gemm.channel_bytes, ROW_BYTES)
         self.stage_bytes = (self.rows + self.columns) * ROW_BYTES
         self.vector_bytes = sum(node.attr.itemsize for node in self.vectors) * self.out_columns
@@ -57,6 +62,7 @@ class LargeTiling(WgmmaTiling):
         residual_bytes = sum(node.attr.itemsize for node in residuals(gemm.epilogues))
         residual_registers = self.slices * self.out_columns * residual_bytes // 8
         busy = self.accumulators + len(self.vectors) * self.run + _WORKING_REGISTERS
+        busy += 16 + self.out_columns // 16 if gemm.statistics else 0
         self.spare_registers = registers[1] - busy
         self.holds_residuals = residual_registers <= max(self.spare_registers, 0)
         self.weight_boxes = max(len(gemm.weights), self.cluster_shape[0])
@@ -68,6 +74,10 @@ class LargeTiling(WgmmaTiling):
         whole_heads = all(width % (2 * quad) == 0 and self.columns % width == 0 for width in heads)
         fits = self.spare_registers >= 0 and (self.holds_residuals or self.accumulators <= 128)
         return whole_runs and whole_heads and fits and self.stages >= 3 and highest(self.waves) >= self.teams
+
+    def suits_reader(self) -> bool:
+        """Only clusters that lie side by side, within the output, visit the tiles in `Tiling`'s order."""
+        return self.cluster_shape[0] == 1 and self.grid[4] % self.cluster == 0 and self.is_valid()
 
     def estimate(self) -> float:
         """Cycles. It only has to rank tilings; a race decides among the best."""

@@ -28,7 +28,7 @@ _LEAST_SIDE = 64  # rows or columns; with fewer, storing the other operand's tai
 _LEAST_FLOPS = 2**20  # for each multiprocessor
 
 
-class _Tiling(ConvTiling):
+class PairTiling(ConvTiling):
     """The second half of a stage has the tails."""
 
     products, most_without_setmaxnreg = 3, 0
@@ -66,7 +66,7 @@ class _PromotingMainLoop(WgmmaMainLoop):
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    kernel = ConvKernel(_Tiling(gemm, target, **config))
+    kernel = ConvKernel(PairTiling(gemm, target, **config))
     heads, half = kernel.instructions(), kernel.tiling.stage_bytes // 2
     # The small terms go first, where truncating the sum costs them least.
     instructions = [each.moved(*bytes_) for bytes_ in ((half, 0), (0, half), (0, 0)) for each in heads]
@@ -81,7 +81,7 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     is_large = hint(step.flops) >= _LEAST_FLOPS * target.cores
     is_wide = min(hint(math.prod(gemm.pixels)), hint(gemm.columns)) >= _LEAST_SIDE
-    return tilings(gemm, target, _Tiling) if is_large and is_wide else []
+    return tilings(gemm, target, PairTiling) if is_large and is_wide else []
 
 
 def _with_tails(step: Contraction, steps: list[Step]) -> list[Gemm]:

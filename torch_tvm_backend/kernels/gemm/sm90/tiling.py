@@ -22,8 +22,9 @@ from ...cuda.warp_specialized import Roles
 from ...family import Config, even_tile
 from ..implicit import Gemm
 from ..ranges import mean_estimate, mean_tiles
+from ..tiles import Tiling
 
-Box = tuple[int, int, int]  # images, height, width
+Box = Shape  # images, height, width
 
 MAX_STAGES = 12
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
@@ -86,17 +87,8 @@ class Costs(NamedTuple):
     memory_rate: float = 2100
 
 
-class PixelTiles(NamedTuple):
-    """Where the tiles of pixels lie, along images, y and x."""
-
-    box: Box
-    pitch: Shape
-    counts: Shape
-    origin: Shape = (0, 0, 0)
-
-
 @dataclass
-class WgmmaTiling:
+class WgmmaTiling(Tiling):
     gemm: Gemm
     target: Target
     groups: int  # warpgroups that share a tile (cooperative)
@@ -106,7 +98,7 @@ class WgmmaTiling:
 
     def __post_init__(self) -> None:
         self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(self.gemm.weights)
-        self.accumulators = self.slices * self.columns // 2
+        self.accumulators, self.warps = self.slices * self.columns // 2, (4 * self.groups, 1)
 
 
 @dataclass
@@ -124,16 +116,17 @@ class ConvTiling(WgmmaTiling):
         self.row_bytes = next(size for size in (32, 64, 128) if highest(gemm.channel_bytes) <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
-        self.box, self.pitch, counts, self.origin = self.pixel_tiles()
+        box = _best_trimmed_box(gemm, self.rows) if self.trim else self._untrimmed_box()
+        self.cut(box, 8 if self.halo else 1, tuple(MAX_BOX // stride - (self.span - 1) for stride in gemm.stride))
         # The share of the steps that a tile runs, on average.
         self.useful = _trimmed_taps(gemm, self.box) / self._all_taps(self.box) if self.trim else 1.0
-        self.grid = (gemm.groups, *counts, ceil_div(gemm.columns, self.out_columns))
-        self.tiles = math.prod(self.grid)
         self.all_steps = math.prod(gemm.taps) // self.span * self.chunks
         self.steps = ceil_div(self.all_steps, self.split)
         self.slots = self.target.cores * self.resident  # for blocks that run at once
         self.blocks = self.tiles * self.split if self.split > 1 else smallest(self.tiles, self.slots)
         self.persistent = self.split == 1 and self.blocks != self.tiles
+        if gemm.statistics and self.persistent and self.slots > (across := self.grid[4]):
+            self.blocks = across * smallest(self.tiles // across, self.slots // across)  # each keeps to its channels
         self.consumers = 128 * self.groups * self.teams
         self.x_bytes = round_up((self.rows + (self.span - 1) * self.box[2]) * self.row_bytes, 1024)
         self.stage_bytes = round_up(self.x_bytes + self.span * self.columns * self.row_bytes, 1024)
@@ -142,7 +135,6 @@ class ConvTiling(WgmmaTiling):
         staged_columns = self.slices * self.columns if self.split > 1 else 0
         self.warp_scratch = 0 if gemm.sections else scratch_bytes(gemm.epilogue, self.out_columns, staged_columns)
         self.is_staged = self.warp_scratch > 0
-        self.kept_bytes = 0  # of shared memory, for results that stay there
 
     @property
     def roles(self) -> Roles:
@@ -167,14 +159,6 @@ class ConvTiling(WgmmaTiling):
         widest = 16 if self.gemm.offsets else MAX_BOX  # a compact box keeps scattered reads in L1
         return best_box(self.gemm.pixels, self.rows, self.gemm.stride, self.span - 1, widest)
 
-    def pixel_tiles(self) -> PixelTiles:
-        box = _best_trimmed_box(self.gemm, self.rows) if self.trim else self._untrimmed_box()
-        return PixelTiles(box, box, tuple(map(ceil_div, self.gemm.pixels, box)))
-
-    def bounds_checks(self, pixel: list[Tir]) -> list[Tir]:
-        """Those that a tile's (image, y, x) must pass to lie in the output."""
-        return [at < size for at, size, length in zip(pixel, self.gemm.pixels, self.box, strict=True) if size % length]
-
     def _trimming_pays(self) -> bool:
         return self.persistent and _trimmed_taps(self.gemm, self.box) <= 0.93 * self._all_taps(self._untrimmed_box())
 
@@ -190,8 +174,11 @@ class ConvTiling(WgmmaTiling):
         """A cluster must fit within one group of about 16 multiprocessors, so larger ones leave some idle."""
         return self.slots if self.split <= 2 else self.slots * 10 // 11
 
+    def suits_reader(self) -> bool:
+        return self.split == 1 and not self.trim and super().suits_reader()
+
     def is_valid(self) -> bool:
-        if self.trim and not self._trimming_pays():
+        if not super().is_valid() or (self.trim and not self._trimming_pays()):
             return False
         # A depth that varies is split unevenly: TMA fills the steps beyond its end with zeros.
         divides = isinstance(self.chunks, Size) or self.all_steps % self.split == 0
@@ -209,7 +196,8 @@ class ConvTiling(WgmmaTiling):
         return self.stages >= min(3, self._most_steps)
 
     def finishing_cycles(self, costs: Costs) -> float:
-        return costs.epilogue + costs.epilogue_column * self.slices * self.groups * self.columns
+        windows = 200 + self.window_work * self.groups if self.gemm.pooling else 0
+        return costs.epilogue + costs.epilogue_column * self.slices * self.groups * self.columns + windows
 
     def estimate(self, costs: Costs = Costs()) -> float:  # noqa: B008
         """Cycles. It only has to rank tilings; a race decides among the best."""
@@ -247,7 +235,7 @@ def tilings(gemm: Gemm, target: Target, kind: type[ConvTiling] = ConvTiling) -> 
     if 1 < gemm.taps[0] <= MAX_BOX and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
         loadings.append({"halo": True})
     many_alike = hint(gemm.pixels[0]) >= 16 and not sizes_in(gemm.x.shape[2:4] + gemm.pixels[1:])  # images
-    if any(gemm.padding) and gemm.dilation == (1, 1) and many_alike and not gemm.offsets:
+    if any(gemm.padding) and gemm.dilation == (1, 1) and many_alike and not gemm.offsets and not gemm.pooling:
         loadings.append({"halo": False, "trim": True})
     ranked = []
     for (groups, slices, teams, widest), columns, split, loading in itertools.product(
