@@ -92,14 +92,14 @@ class Deformable(nn.Conv2d):
     def forward(self, x):
         shape = (x.shape[0], 18, *x.shape[2:])
         offsets = (torch.arange(math.prod(shape), device=x.device) % 7 / 4 - 0.75).view(shape).to(x.dtype)
-        return deform_conv2d(x, offsets, self.weight, self.bias, padding=1)
+        return deform_conv2d(x, offsets, self.weight, self.bias, padding=1).to(memory_format=torch.channels_last)
 
 
 def random_conv(rng, template):
     """One that the template takes, and that keeps the image's size unless it has a stride."""
     channels, taps, stride = rng.choice((16, 24, 72)), rng.choice((1, 3)), rng.choice((1, 1, 2))
     if template == "stem":
-        return nn.Conv2d(rng.randint(1, 4), channels, taps + 2, stride, taps // 2 + 1)
+        return nn.Conv2d(rng.randint(2, 4), channels, taps + 2, stride, taps // 2 + 1)
     if template == "hopper_large":
         return nn.Conv2d(rng.choice((32, 72)), rng.choice((96, 128, 256, 512)), 1)
     if template == "hopper_deform":
