@@ -36,7 +36,7 @@ def racing(monkeypatch, tmp_path):
             name = next(iter(any_template._TEMPLATES)) if family == "matmul_outputs" else family
             return fused_us if any(name in each.name for each in executable.plan.instructions) else 1.0
 
-        kept = [candidates.FAMILIES[name] for name in (family, "loop", "reduce", "staged", "sweep")]
+        kept = [candidates.FAMILIES[name] for name in (family, "loop", "reduce", "staged", "sweep", "hopper_deform")]
         for name in candidates.FAMILIES.keys() - {each.name for each in kept} - {"bundle"}:
             monkeypatch.delitem(candidates.FAMILIES, name)
         for each in kept:
