@@ -264,33 +264,37 @@ def always_faster(monkeypatch):
 
 
 @pytest.mark.parametrize("window", slow_after(1, [(2, 2, 0), (3, 2, 1)]))
-def test_a_conv_and_its_pooling(cuda_like, always_faster, window):
-    device = cuda_like(cores=2)
-    weight = image(device, 24, 8, 3, 3)
+@pytest.mark.parametrize("family", slow_after(1, ["hopper_window", "mma_window", "stem_window"]))
+def test_a_conv_and_its_pooling(cuda_like, always_faster, family, window):
+    device, channels = cuda_like(cores=2), 3 if family == "stem_window" else 8
+    weight = image(device, 24, channels, 3, 3)
 
     def pooled(x):
         y = F.conv2d(x, weight, padding=1).relu()
         return y, F.max_pool2d(y, *window)
 
-    make, options = lambda h, w: [image(device, 1, 8, 2 * h, 2 * w)], always_faster("hopper_window")
-    check("hopper_window", pooled, make, [(2, 9), (3, 13)], **options)
+    make, options = lambda h, w: [image(device, 1, channels, 2 * h, 2 * w)], always_faster(family)
+    check(family, pooled, make, [(2, 9), (3, 13)], **options)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batched", [True, False])
-def test_a_norm_takes_its_sums_from_the_conv(cuda_like, always_faster, batched):
+@pytest.mark.parametrize(
+    ("template", "batched"), [("hopper", True), ("hopper", False), ("mma", False), ("stem", False)]
+)
+def test_a_norm_takes_its_sums_from_the_conv(cuda_like, always_faster, template, batched):
     """A single image may have fewer tiles than there are multiprocessors, and then has fewer partial sums."""
     device = cuda_like(cores=2 if batched else 6)
-    weight = image(device, 24, 8, 3, 3)
+    family, channels = f"{template}_statistics", 3 if template == "stem" else 8
+    weight = image(device, 24, channels, 3, 3)
 
     def normed(x):
         return F.group_norm(F.conv2d(x, weight, padding=1), 4).movedim(1, -1).contiguous()
 
     def make(height, images=1):
-        return [image(device, images, 8, height, 24)]
+        return [image(device, images, channels, height, 24)]
 
     ranges = [(24, 41), (2, 4)] if batched else [(3, 41)]
-    check("hopper_statistics", normed, make, ranges, tolerance=1e-2, **always_faster("hopper_statistics"))
+    check(family, normed, make, ranges, tolerance=1e-2, **always_faster(family))
 
 
 def check_training(family, model, make, sizes, beside, **options):
