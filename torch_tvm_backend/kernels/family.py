@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..ir.instances import symbols_of
 from ..ir.size import SizeDependent
 from ..ir.steps import Launch, Step
 from ..ir.target import Target
@@ -43,14 +42,11 @@ class Family:
     vendor: bool = False  # its configs are different library calls, which no other device's record can rank
     may_fail: bool = False  # whether a wrong or refused candidate is to be expected, and is no bug of ours
     search_space: SearchSpace | None = None
-    any_size: bool = True  # it is also offered steps whose sizes vary, and may raise SizeDependent to decline one
     tentative: bool = False  # it is offered tentative fusions, and nothing else
 
 
 def configs_of(family: Family, step: Step, target: Target) -> list[Config]:
-    """Each holds for the whole range of the step's sizes."""
-    if not family.any_size and symbols_of(step):
-        return []
+    """Each holds for the whole range of the step's sizes. A family raises SizeDependent to decline a range."""
     try:
         return family.configs(step, target)
     except SizeDependent:

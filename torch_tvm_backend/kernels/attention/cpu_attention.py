@@ -167,4 +167,4 @@ def expand(step: Attention, config: Config, target: Target) -> list[Step]:
     return [Launch("cpu_attention", generate, step, config)]
 
 
-FAMILY = Family("cpu_attention", configs, expand, quick=2, priority=lambda step, target: VENDOR + 0.5, any_size=True)
+FAMILY = Family("cpu_attention", configs, expand, quick=2, priority=lambda step, target: VENDOR + 0.5)

@@ -283,4 +283,4 @@ def priority(step: Attention, target: Target) -> float:
     return TEMPLATE - 0.5
 
 
-FAMILY = Family("hopper_attention", configs, expand, quick=4, priority=priority, any_size=True)
+FAMILY = Family("hopper_attention", configs, expand, quick=4, priority=priority)

@@ -315,4 +315,4 @@ def priority(step: Attention, target: Target) -> float:
     return LAST if step.is_banded else FIRST
 
 
-FAMILY = Family("split_attention", configs, expand, quick=6, priority=priority, any_size=True)
+FAMILY = Family("split_attention", configs, expand, quick=6, priority=priority)

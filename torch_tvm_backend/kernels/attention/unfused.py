@@ -90,6 +90,6 @@ def unfused_families(products: Sequence[Family]) -> tuple[Family, Family]:
                 return []
             return [{}] if all(kernels(part, target) for part in _parts(step) if isinstance(part, Matmul)) else []
 
-        return Family(name, configs, expand, 1, lambda step, target: LAST, "" if raced else "library", any_size=True)
+        return Family(name, configs, expand, 1, lambda step, target: LAST, "" if raced else "library")
 
     return family("unfused_attention", raced=True), family("spare_attention", raced=False)

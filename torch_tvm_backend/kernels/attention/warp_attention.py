@@ -188,4 +188,4 @@ def priority(step: Attention, target: Target) -> float:
     return TEMPLATE if is_short or skips_more else LAST
 
 
-FAMILY = Family("attention", configs, expand, quick=4, priority=priority, any_size=True)
+FAMILY = Family("attention", configs, expand, quick=4, priority=priority)

@@ -99,4 +99,4 @@ def expand(step: RoiAlign, config: Config, target: Target) -> list[Step]:
     return [copy(step.x, x), Launch("roi_align", generate, replace(step, x=x), config)]
 
 
-FAMILY = Family("roi_align", configs, expand, quick=2, any_size=True)
+FAMILY = Family("roi_align", configs, expand, quick=2)

@@ -120,4 +120,4 @@ def expand(step: Suppression, config: Config, target: Target) -> list[Step]:
     ]
 
 
-FAMILY = Family("nms", configs, expand, quick=1, any_size=True)
+FAMILY = Family("nms", configs, expand, quick=1)

@@ -55,4 +55,4 @@ def expand(step: Bags, config: Config, target: Target) -> list[Step]:
     return [Launch("bags", generate, step, config)]
 
 
-FAMILY = Family("bags", configs, expand, quick=1, any_size=True)
+FAMILY = Family("bags", configs, expand, quick=1)

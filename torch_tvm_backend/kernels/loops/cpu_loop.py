@@ -209,5 +209,5 @@ def _sibling_configs(step: Step, target: Target) -> list[Config]:
     return [{"axis": 1, "lanes": target.vector_bytes // 4, "rows": 1}]
 
 
-FAMILY = Family("cpu_loop", configs, expand, quick=1, any_size=True)
-SIBLINGS = Family("cpu_siblings", _sibling_configs, expand, quick=1, any_size=True)
+FAMILY = Family("cpu_loop", configs, expand, quick=1)
+SIBLINGS = Family("cpu_siblings", _sibling_configs, expand, quick=1)

@@ -214,4 +214,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return [*steps, Launch("depthwise", generate, _Op(replace(conv, weight=weight), pooling), config), *finish]
 
 
-FAMILY = Family("depthwise", configs, expand, quick=3, priority=lambda step, target: FIRST - 0.5, any_size=True)
+FAMILY = Family("depthwise", configs, expand, quick=3, priority=lambda step, target: FIRST - 0.5)

@@ -77,4 +77,4 @@ def priority(step: Contraction, target: Target) -> float:
     return FIRST if depthwise or (narrow and target.is_gpu) else LAST
 
 
-FAMILY = Family("direct", configs, expand, quick=3, priority=priority, any_size=True)
+FAMILY = Family("direct", configs, expand, quick=3, priority=priority)

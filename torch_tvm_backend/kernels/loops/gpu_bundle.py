@@ -102,4 +102,4 @@ def expand(bundle: Group, config: Config, target: Target) -> list[Step]:
     return [Launch("bundle", generate, bundle, config)]
 
 
-FAMILY = Family("bundle", configs, expand, quick=1, any_size=True)
+FAMILY = Family("bundle", configs, expand, quick=1)

@@ -166,4 +166,4 @@ def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
     return [Launch("loop", generate, domain.simplify(loop), config)]
 
 
-FAMILY = Family("loop", configs, expand, quick=3, any_size=True)
+FAMILY = Family("loop", configs, expand, quick=3)

@@ -112,4 +112,4 @@ def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
     return [_launch(first, target, parts=config["parts"]), _launch(domain.simplify(second), target)]
 
 
-FAMILY = Family("reduce", configs, expand, quick=3, any_size=True)
+FAMILY = Family("reduce", configs, expand, quick=3)

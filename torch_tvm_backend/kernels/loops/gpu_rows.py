@@ -46,4 +46,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return [Launch("rows", generate, Loops(tuple(map(quantizing, rows.loops))), config)]
 
 
-FAMILY = Family("rows", configs, expand, quick=3, any_size=True)
+FAMILY = Family("rows", configs, expand, quick=3)

@@ -124,4 +124,4 @@ def expand(step: Scan, config: Config, target: Target) -> list[Step]:
     return steps
 
 
-FAMILY = Family("scan", configs, expand, quick=3, any_size=True)
+FAMILY = Family("scan", configs, expand, quick=3)

@@ -93,4 +93,4 @@ def unless_too_long(family: Family) -> Family:
     return replace(family, configs=offer)
 
 
-FAMILY = Family("staged", configs, expand, quick=2, priority=priority, any_size=True)
+FAMILY = Family("staged", configs, expand, quick=2, priority=priority)

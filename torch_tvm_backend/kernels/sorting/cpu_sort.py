@@ -82,6 +82,4 @@ def expand(sort: Sort, config: Config, target: Target) -> list[Step]:
     return [Launch("cpu_sort", generate, MergeSort(sort, allocate("int32", (rows, 2, length))), config)]
 
 
-FAMILY = Family(
-    "cpu_sort", configs, expand, quick=1, priority=lambda step, target: LAST, outclassed_by="library", any_size=True
-)
+FAMILY = Family("cpu_sort", configs, expand, quick=1, priority=lambda step, target: LAST, outclassed_by="library")

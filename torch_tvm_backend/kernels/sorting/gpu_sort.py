@@ -128,4 +128,4 @@ def expand(sort: Sort, config: Config, target: Target) -> list[Step]:
     ]
 
 
-FAMILY = Family("sort", configs, expand, quick=2, any_size=True)
+FAMILY = Family("sort", configs, expand, quick=2)
