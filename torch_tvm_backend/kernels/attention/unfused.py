@@ -152,7 +152,7 @@ def unfused_families(products: Sequence[Family]) -> list[Family]:
                 return []
             return if_feasible(step, step, target)
 
-        return Family(name, configs, expand, 1, lambda step, target: LAST, "" if raced else "library", any_size=True)
+        return Family(name, configs, expand, 1, lambda step, target: LAST, "" if raced else "library")
 
     def gradient_configs(step: Step, target: Target) -> list[Config]:
         return if_feasible(step, step.forward, target) if isinstance(step, AttentionGradient) else []
