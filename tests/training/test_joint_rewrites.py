@@ -256,6 +256,12 @@ def test_gradients_of_slices_that_make_up_a_tensor_are_concatenated(graphs, firs
     assert ("cat" in ops(graphs), "slice_backward" in ops(graphs)) == (is_partition, not is_partition)
 
 
+@pytest.mark.parametrize(("places", "is_whole"), [((2, 0, 1), True), ((0, 1, 1), False), ((0, 2), False)])
+def test_gradients_of_an_unpacked_tensor_are_stacked(graphs, places, is_whole):
+    assert_within_bound(lambda x: sum(x[:, at].sin() * (n + 1) for n, at in enumerate(places)), torch.randn(4, 3, 5))
+    assert ("stack" in ops(graphs), "select_backward" in ops(graphs)) == (is_whole, not is_whole)
+
+
 @pytest.mark.parametrize(
     ("function", "is_partition"),
     [

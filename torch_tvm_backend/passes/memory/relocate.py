@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ...ir import domain
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
-from ...ir.steps import Call, Loop, Step, copy, views_in
+from ...ir.steps import Call, Loop, Step, copy, value_of, views_in
 from ...ir.view import Role, View
 
 
@@ -63,7 +63,18 @@ def _drop_copies(graph: Graph, as_move: Callable[[Uses, Loop], Loop | None]) -> 
 
 
 def write_into_concatenations(graph: Graph) -> None:
-    _drop_copies(graph, lambda uses, step: step if len(uses.writers[step.out.buffer]) > 1 else None)
+    """Also where a step's own results make up a concatenation that is only copied, as attention's gradients may."""
+
+    def as_move(uses: Uses, step: Loop) -> Loop | None:
+        source = step.value.attr.buffer
+        is_packed = any(
+            sum(value_of(out) is source for out in uses.steps[n].outputs()) > 1 for n in uses.writers[source]
+        )
+        return (
+            step if len(uses.writers[step.out.buffer]) > 1 or (is_packed and len(uses.readers[source]) == 1) else None
+        )
+
+    _drop_copies(graph, as_move)
 
 
 def read_through_copies(graph: Graph) -> None:

@@ -6,7 +6,7 @@ from .attention import simplify_attention
 from .batch_norm import drop_running_statistics
 from .cross_entropy import fuse_cross_entropy
 from .recomputing import drop_detaches, forbid_recomputing_from_visible_tensors
-from .slices import concatenate_slice_gradients
+from .slices import concatenate_slice_gradients, stack_select_gradients
 from .tied_weights import scatter_into_other_gradient
 
 
@@ -17,6 +17,7 @@ def rewrite(joint: fx.GraphModule) -> None:
     fuse_cross_entropy(joint.graph)
     scatter_into_other_gradient(joint.graph)
     concatenate_slice_gradients(joint.graph)
+    stack_select_gradients(joint.graph)
     joint.graph.eliminate_dead_code()
     forbid_recomputing_from_visible_tensors(joint.graph)
     joint.recompile()

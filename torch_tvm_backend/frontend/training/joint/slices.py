@@ -1,7 +1,10 @@
-"""The gradient of a tensor that is sliced in two, as in a rotary embedding.
+"""The gradient of a tensor that is sliced in two, as in a rotary embedding, or unpacked, as in `q, k, v = x`.
 
 Before: slice_backward(a, 0:32) + slice_backward(b, 32:64)
 After:  cat([a, b])
+
+Before: select_backward(a, 0) + select_backward(b, 1) + select_backward(c, 2)
+After:  stack([a, b, c])
 """
 
 from __future__ import annotations
@@ -41,4 +44,28 @@ def concatenate_slice_gradients(graph: fx.Graph) -> None:
         ):
             add = InsertBefore(total)
             joined = add(aten.cat.default, [argument(term, "grad_output") for term in terms], axis)
+            replace(total, add(aten.clone.default, joined, memory_format=torch.contiguous_format))
+
+
+def _addends(node: fx.Node) -> list[fx.Node]:
+    """Of a chain of additions, each of which has a `select_backward` among its operands."""
+    operands = node.all_input_nodes if calls(node, aten.add.Tensor) and not node.kwargs else []
+    if len(operands) != 2 or not any(calls(each, aten.select_backward.default) for each in operands):
+        return [node]
+    return [term for each in operands for term in _addends(each)]
+
+
+def stack_select_gradients(graph: fx.Graph) -> None:
+    """Their producers can then write straight into the result."""
+    for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        terms = _addends(total)
+        if not all(calls(term, aten.select_backward.default) and has_shape(term, fake(total).shape) for term in terms):
+            continue
+        shape = fake(total).shape
+        axis, *others = {argument(term, "dim") % len(shape) for term in terms}
+        pieces = {argument(term, "index"): argument(term, "grad_output") for term in terms}
+        is_whole = statically_known_true(shape[axis] == len(terms)) and pieces.keys() == set(range(len(terms)))
+        if is_whole and not others and is_contiguous(total) and len({fake(term).dtype for term in terms}) == 1:
+            add = InsertBefore(total)
+            joined = add(aten.stack.default, [pieces[n] for n in range(len(terms))], axis)
             replace(total, add(aten.clone.default, joined, memory_format=torch.contiguous_format))
