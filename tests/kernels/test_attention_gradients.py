@@ -146,6 +146,9 @@ def check_sdpa(device, seed, *, large=False):
     mask = bias if kind == "bias" else mask_mod and flex.create_mask(mask_mod, batch, 1, queries, keys, device)
     mask = {"causal": None, "padding": mask[:, :, :1] if kind == "padding" else None}.get(kind, mask)
 
+    if kind == "empty rows":  # for cuDNN, PyTorch turns False into a finite number
+        mask = torch.where(mask, 0, -torch.inf).to(dtype)
+
     def attend(*operands):
         return [F.scaled_dot_product_attention(*operands, mask, is_causal=kind == "causal", enable_gqa=True)]
 
@@ -211,17 +214,16 @@ def test_each_config_on_long_sequences(cuda_like, width, number):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["cudnn", "flash", "efficient"])
-def test_library_kernels_share_their_log_sums_with_ours(cuda_like, kind):
-    problem = causal_problem(cuda_like(), 200, 64, 2, 2)
-    mask = torch.ones(200, 200, dtype=torch.bool, device="cuda").tril() if kind == "efficient" else None
+@pytest.mark.parametrize(("ours", "length"), [(HOPPER, 200), ("hopper_attention", 216)])
+def test_library_kernels_share_their_log_sums_with_ours(cuda_like, tmp_path, kind, ours, length):
+    problem = causal_problem(cuda_like(), length, 64, 2, 2)
+    mask = torch.ones(length, length, dtype=torch.bool, device="cuda").tril() if kind == "efficient" else None
     attend = causal if mask is None else lambda *operands: [F.scaled_dot_product_attention(*operands, mask)]
-    for ours in (HOPPER, "hopper_attention"):
-        torch._dynamo.reset()
-        compiled = torch.compile(attend, backend="tvm", options={"strict": True, "tune": "off"})
-        with only_family(LIBRARY, lambda _: [{"kind": kind}], beside=[ours]), observe() as compilations:
-            run = Run(compiled, gradients(compiled, *problem), compilations)
-        assert run.kernels[ours] == run.kernels[LIBRARY] == 1
-        assert_accurate(run.output, dense_causal, *problem)
+    compiled = torch.compile(attend, backend="tvm", options={"strict": True, "tune": "off", "cache_dir": str(tmp_path)})
+    with only_family(LIBRARY, lambda _: [{"kind": kind}], beside=[ours]), observe() as compilations:
+        run = Run(compiled, gradients(compiled, *problem), compilations)
+    assert run.kernels[ours] == run.kernels[LIBRARY] == 1
+    assert_accurate(run.output, dense_causal, *problem)
 
 
 @pytest.mark.parametrize("dynamic", [False, slow(True)])

@@ -34,8 +34,8 @@ class MaskedAttention(Step):
         return self.attention.outputs()
 
 
-def with_key_ranges(op: Attention) -> tuple[list[Step], MaskedAttention]:
-    if op.mask is None or op.has_bias or highest(op.key.shape[2]) <= _FEW_KEYS:
+def with_key_ranges(op: Attention, few_keys: int = _FEW_KEYS) -> tuple[list[Step], MaskedAttention]:
+    if op.mask is None or op.has_bias or highest(op.key.shape[2]) <= few_keys:
         return [], MaskedAttention(op, None)
     mask = replace(op.mask, shape=(*op.mask.without_repeats().shape[:3], op.mask.shape[3]))
     value, key = E.load(mask), E.position(3, 4)

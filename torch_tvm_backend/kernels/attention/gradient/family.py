@@ -25,7 +25,7 @@ from ..block_lists import longest_first
 from ..masking import with_key_ranges
 from ..softmax import is_tileable
 from .main_loop import generate
-from .schedule import mask_tables
+from .masks import mask_tables
 from .softmax import log_sum_unit
 from .statistics import Preparation, Rounding, prepare, round_sums
 from .tiling import MAX_TILE, Pass, Tiling
@@ -77,7 +77,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     ways += [(1, 128, {"overlap": False}), (1, 128, {"grouped": _can_group(step) and not grouped})] * may_fuse
     ways += [(2, 64, {}), (3, 128, {})]
     found: list[Config] = []
-    for groups, (count, most, changes) in itertools.product((2, 1), ways):
+    for groups, (count, most, changes) in itertools.product((1, 2) if hint(forward.scores[3]) <= 64 else (2, 1), ways):
         if count < 3 or not found:
             found += filter(None, [_largest_tiles(step, target, count, most, usual | changes | {"groups": groups})])
     return distinct(found)
@@ -102,9 +102,9 @@ def _launch(step: Pass, tiling: Tiling, settings: Config, ranges: View | None) -
     if tiling.blocks and hint(tiling.tiles) > tiling.target.cores:
         before, order = longest_first(tiling.blocks, tiling.shape)
         step = replace(step, order=order)
-    if ranges:
-        before, kinds, spans = mask_tables(ranges, tiling)
-        step = replace(step, kinds=kinds, spans=spans)
+    if ranges and not tiling.blocks:
+        before, tables = mask_tables(ranges, tiling)
+        step = replace(step, tables=tables)
     for name, out in op.gradients.items():
         if (heads := tiling.shape[1] // tiling.sharing) != out.shape[1]:
             parts = allocate(out.dtype, (out.shape[0], heads, *out.shape[2:]))
@@ -114,7 +114,7 @@ def _launch(step: Pass, tiling: Tiling, settings: Config, ranges: View | None) -
 
 
 def expand(op: AttentionGradient, config: Config, target: Target) -> list[Step]:
-    steps, masked = with_key_ranges(op.forward)
+    steps, masked = with_key_ranges(op.forward, few_keys=0)
     operands = {name: _loadable(getattr(op.forward, name), steps) for name in ("query", "key", "value", "out")}
     op = replace(op, forward=replace(op.forward, **operands), grad_out=_loadable(op.grad_out, steps))  # type: ignore[arg-type]
     forward, passes = op.forward, [(Tiling(op, target, names, **each), each) for names, each in _passes(op, config)]

@@ -223,6 +223,12 @@ class _MainLoop(MainLoop[RowTile]):
             fence_operand(code, self.grads)
             self._start_sums(1, number, self.probs)
 
+    def _release_note(self, number: Tir, *, fenced: bool) -> None:
+        """An arrival can overtake loads that wait behind wgmma's, and a bulk copy would then overwrite their data."""
+        if not fenced and self.tiling.over_keys:
+            self.code.call("fence_proxy_async")
+        self.loader.notes.consumer_release(number, sync_warp=True)
+
     def _step(self, work: RowTile, rows: Rows, number: Tir, *, first: bool) -> None:
         code, tiling, loader, products = self.code, self.tiling, self.loader, [None, None]
         for which, operand in enumerate(loader.streamed):
@@ -233,12 +239,14 @@ class _MainLoop(MainLoop[RowTile]):
         self.probs, self.grads = (code.registers("uint32", tiling.columns // 4) for _ in range(2))
         overlaps = tiling.overlaps and tiling.needs_products
         (self._in_two_phases if overlaps else self._in_one_phase)(softmax, number, *products)
-        loader.notes.consumer_release(number, sync_warp=True)
         if tiling.fused:
             self.queries.share(number, self.grads)
+            self._release_note(number, fenced=True)
         query_sums = self.queries.start(work, number - 1) if tiling.fused and not first else None
         if 0 in self.sums:
             self._start_sums(0, number, self.grads)
+        if not tiling.fused:
+            self._release_note(number, fenced=False)
         if query_sums is not None:
             self.queries.finish(work, number - 1, query_sums, pending=1)
         if tiling.fused:

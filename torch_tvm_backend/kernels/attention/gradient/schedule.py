@@ -6,55 +6,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ....ir import expr as E
 from ....ir.size import surely_le
-from ....ir.steps import Loop
-from ....ir.view import View, allocate, ceil_div
-from ....ops.attention.blocks import read_list
+from ....ir.view import ceil_div
 from ...codegen.code import GpuCode, Tir, convert, div, every, extern, lane, maximum, minimum, mod, pack, select
 from ...cuda.pipeline import Pipeline, Stage
 from ...cuda.schedulers import TileScheduler, Work
 from ..block_lists import LiveTiles
+from .masks import CUT, PARTIAL, WEIGHED
 from .tiling import HEADER_BYTES, Pass, Tiling
-
-# A tile's flags: some score in it is seen; an edge or the band cuts it; the mask or `visible` applies to it.
-_LIVE, CUT, PARTIAL = 1, 2, 4
-
-
-def mask_tables(ranges: View, tiling: Tiling) -> tuple[list[Loop], View, View]:
-    """From the `KeyRange` of each query: for each tile whether it is live, and whether it needs the mask's values; and
-    for each tile of rows the span of its live tiles, as end << 32 | first."""
-    sizes, heads = (tiling.rows, tiling.columns), ranges.without_repeats().shape[:2]
-    table = (*heads, *map(ceil_div, tiling.shape[2:], sizes))
-    query_axis, key_axis = (3, 2) if tiling.over_keys else (2, 3)
-    queries, keys = sizes[query_axis - 2], sizes[key_axis - 2]
-    shape, (query_count, key_count) = (*table, queries), tiling.op.forward.scores[2:]
-    query = E.apply("min", E.position(query_axis, 5, queries) + E.position(4, 5), query_count - 1)
-    packed, left = read_list(ranges, shape, query), E.position(key_axis, 5, keys)
-    low, end = E.cast(packed, "int32"), E.cast(E.apply("shift_right", packed, 32), "int32")
-    start, right = E.apply("shift_right", low, 1), E.apply("min", left + keys, key_count)
-    live, partial = (start < right) & (end > left), ((low & 1) > 0) | (start > left) | (end < right)
-    kind = E.reduce("amax", E.cast(live, "int32")) * _LIVE + E.reduce("amax", E.cast(partial, "int32")) * PARTIAL
-    kinds, spans = allocate("int32", table), allocate("int64", table[:3])
-    live, column = (E.load(kinds) & _LIVE) > 0, E.position(3, 4)
-    first, end = E.reduce("amin", E.where(live, column, table[3])), E.reduce("amax", E.where(live, column + 1, 0))
-    loops = [
-        Loop(kinds.unsqueeze(4).expand(shape), kind, (4,)),
-        Loop(spans.unsqueeze(3).expand(table), E.cast(end, "int64") * 2**32 + E.cast(first, "int64"), (3,)),
-    ]
-    return loops, kinds.expand((*tiling.shape[:2], *table[2:])), spans.expand((*tiling.shape[:2], table[2]))
 
 
 class _Run:
-    """The tiles that a band and a mask leave to a tile of rows, with the interface of `LiveTiles`."""
+    """The tiles that a band and a mask leave to a tile of rows."""
 
     def __init__(self, code: GpuCode, step: Pass, tiling: Tiling, head: Sequence[Tir], first_row: Tir) -> None:
         self._code, self._step, self._columns = code, step, tiling.columns
         self._row = [*head, div(first_row, tiling.rows)]
         self._most = convert(ceil_div(tiling.shape[3], tiling.columns), "int32")
         first, end = convert(0, "int32"), self._most
-        if step.spans:
-            words = code.let(code.memory[step.spans.buffer].load("int32x2", code.position(step.spans, self._row)))
+        if step.tables:
+            spans = step.tables.spans
+            words = code.let(code.memory[spans.buffer].load("int32x2", code.position(spans, self._row)))
             first, end = lane(words, 0), lane(words, 1)
         if step.op.forward.is_banded:
             low, high = tiling.diagonals
@@ -69,11 +41,14 @@ class _Run:
     def first_column(self, step: Tir) -> Tir:
         return self._code.let(self._tile(step) * self._columns)
 
-    def is_partial(self, step: Tir) -> Tir:
-        if (kinds := self._step.kinds) is None:
-            return True
-        place = self._code.position(kinds, [*self._row, self._tile(step)])
-        return self._code.memory[kinds.buffer].load("int32", place) >= PARTIAL
+    def flags(self, step: Tir) -> Tir:
+        op, tables = self._step.op.forward, self._step.tables
+        if tables is None:
+            return PARTIAL * bool(op.visible) + WEIGHED * bool(op.mask)
+        place = self._code.position(tables.kinds, [*self._row, self._tile(step)])
+        return self._code.memory[tables.kinds.buffer].load("int32", place) & (PARTIAL | WEIGHED) | PARTIAL * bool(
+            op.visible
+        )
 
 
 def elected() -> Tir:
@@ -195,5 +170,8 @@ def step_header(code: GpuCode, tiling: Tiling, work: RowTile, step: Tir) -> list
     is_whole = every(top + tiling.rows <= tiling.shape[2], left + tiling.columns <= end)
     if op.is_banded:
         is_whole = every(is_whole, left - top >= low + tiling.rows - 1, left - top <= high - tiling.columns + 1)
-    flags = select(is_whole, 0, CUT) + (select(live.is_partial(tile), PARTIAL, 0) if op.mask or op.visible else 0)
-    return [left, code.let(work.corner[1] + mod(step, tiling.sharing)), flags, end]
+    if isinstance(live, LiveTiles):
+        flags = WEIGHED * bool(op.mask) + (select(live.is_partial(tile), PARTIAL, 0) if op.visible else 0)
+    else:
+        flags = live.flags(tile)
+    return [left, code.let(work.corner[1] + mod(step, tiling.sharing)), flags + select(is_whole, 0, CUT), end]

@@ -12,6 +12,7 @@ from tvm import tirx
 from ....ir import expr as E
 from ....ir.expr import Expr
 from ....ir.size import gcd
+from ....ir.view import View
 from ....ops.attention import Attention
 from ...codegen.code import (
     GpuCode,
@@ -33,7 +34,8 @@ from ...codegen.gpu_emitter import GpuEmitter
 from ...cuda.pipeline import Stage
 from ..scores import along_row, is_bounded, scaled_score, split_factor, with_fast_math
 from ..softmax import ZERO, any_lane, with_mask
-from .schedule import PARTIAL, RowTile, read_header
+from .masks import PARTIAL, WEIGHED
+from .schedule import RowTile, read_header
 from .tiling import HEADER_BYTES, Pass, Tiling
 
 _LOG2_E = math.log2(math.e)
@@ -77,16 +79,17 @@ class SoftmaxGradient:
         self.first_column, self.head, flags, end = read_header(code, note)
         self._column = code.let(self.first_column + mod(code.thread, 4) * 2)
         self._bits = code.registers("uint32", 2)  # for each row, whether each of the thread's scores is seen
-        self._is_masked, is_partial = code.filled(1, 0, "int32"), flags >= PARTIAL
+        self._hides, self._is_weighed = code.filled(1, 0, "int32"), code.let(flags >= WEIGHED)
         with code.when(flags > 0):
             for half, row in enumerate(rows.rows):
                 code.store(self._bits, half, self._bits_in_range(row, end))
-            if self._op.forward.visible:
-                with code.when(is_partial):
+            with code.when((flags & PARTIAL) > 0):
+                if rows.step.tables:
+                    self._keep_listed(rows.step.tables.words)
+                if self._op.forward.visible:
                     self._keep_visible(self._op.forward.visible)
             whole = tirx.const(2 ** (self._tiling.columns // 4) - 1, "uint32")
-            hides = any_lane(tirx.NE(self._bits[0] & self._bits[1], whole))
-            code.store(self._is_masked, 0, select(tirx.Or(hides, is_partial) if self._op.forward.mask else hides, 1, 0))
+            code.store(self._hides, 0, select(any_lane(tirx.NE(self._bits[0] & self._bits[1], whole)), 1, 0))
 
     def _bits_before(self, column: Tir) -> Tir:
         code, one = self._code, tirx.const(1, "uint64")
@@ -99,10 +102,19 @@ class SoftmaxGradient:
             return self._bits_before(end)
         return self._bits_before(minimum(end, row + (high + 1))) & tirx.bitwise_not(self._bits_before(row + low))
 
+    def _row(self, half: int) -> list[Tir]:
+        """Its batch, head and position. One after the last stands for that."""
+        return [self._rows.batch, self.head, self._code.let(minimum(self._rows.rows[half], self._tiling.shape[2] - 1))]
+
+    def _keep_listed(self, words: View) -> None:
+        code, tile = self._code, div(self.first_column, self._tiling.columns)
+        for half in range(2):
+            place = code.position(words, [*self._row(half), tile, mod(code.thread, 4)])
+            code.store(self._bits, half, self._bits[half] & code.memory[words.buffer].load("uint32", place))
+
     def _values(self, value: Expr, register: int, products: Sequence[Tir] = ()) -> list[Tir]:
         """At a pair of scores."""
-        code, tiling, half = self._code, self._tiling, register // 2 % 2
-        row = [self._rows.batch, self.head, code.let(minimum(self._rows.rows[half], tiling.shape[2] - 1))]
+        code, tiling, row = self._code, self._tiling, self._row(register // 2 % 2)
         unit = tiling.blocks.size[1] if tiling.blocks else tiling.columns
         columns, inside = [code.let(self._column + register // 4 * 8)], gcd(unit, tiling.shape[3]) == unit
         return along_row(code, tiling.oriented(value), tiling.shape, row, columns, products, inside=inside)
@@ -132,21 +144,30 @@ class SoftmaxGradient:
         fast = with_fast_math(self._op.of_products(value, E.ACCUMULATOR), self._op.forward.query.dtype)
         return self._values(fast, register, products)
 
-    def _exponents(self, register: int, products: Sequence[Tir], is_masked: bool) -> list[Tir]:
+    def _exponents(self, register: int, products: Sequence[Tir], is_weighed: bool) -> list[Tir]:
         op, log_sums = self._op.forward, self._statistic(0, register)
         (score, scale), unit = split_factor(scaled_score(op)), log_sum_unit(op)
         scores = [each * constant(scale * unit, "float32") for each in self._values(score, register, products)]
-        if is_masked and op.mask:
+        if is_weighed and op.mask:
             scores = list(map(functools.partial(with_mask, op), scores, self._values(E.load(op.mask), register)))
         exponents = [score - log_sum for score, log_sum in zip(scores, log_sums, strict=True)]
         if op.score and unit == 1:  # a huge score and its log-sum may have been rounded differently
             exponents = [extern("float32", "min_or_nan", each, ZERO) for each in exponents]
         return [each * constant(_LOG2_E, "float32") for each in exponents] if unit == 1 else exponents
 
+    def _branches(self) -> Iterator[tuple[bool, bool]]:
+        """Whether the mask's values are added, and whether some scores may be hidden."""
+        has_tables = self._rows.step.tables is not None
+        for is_weighed in self._code.either(
+            self._is_weighed if has_tables else bool(self._op.forward.mask), True, False
+        ):
+            for is_masked in self._code.either((is_weighed and has_tables) or self._hides[0] > 0, True, False):
+                yield is_weighed, is_masked
+
     def pairs(self, scores: Tir) -> Iterator[Pair]:
-        """Each pair twice: in the branch for tiles that hide some scores or add a mask, and in that for the others."""
+        """Each pair, once in each branch."""
         code, slope = self._code, self._op.slope
-        for is_masked in code.either(self._is_masked[0] > 0, True, False):
+        for is_weighed, is_masked in self._branches():
             for register in range(0, self._tiling.columns // 2, 2):
                 products = [code.let(scores[register + n]) for n in range(2)]
                 bits = (
@@ -154,7 +175,7 @@ class SoftmaxGradient:
                 )
                 seen = [code.let(tirx.NE(bit, convert(0, "uint32"))) if is_masked else True for bit in bits]
                 powers = (
-                    extern("float32", "exp2_ftz", each) for each in self._exponents(register, products, is_masked)
+                    extern("float32", "exp2_ftz", each) for each in self._exponents(register, products, is_weighed)
                 )
                 weights = probs = [
                     code.let(select(*each, ZERO)) for each in zip(seen, map(code.let, powers), strict=True)

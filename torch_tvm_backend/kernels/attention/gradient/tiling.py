@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ....ir import domain
 from ....ir.expr import Expr
 from ....ir.size import gcd, highest, smallest
-from ....ir.steps import Step
+from ....ir.steps import Node, Step
 from ....ir.target import Target
 from ....ir.view import Opaque, View, ceil_div, round_up
 from ....ops.attention_gradient import AttentionGradient
@@ -26,6 +26,15 @@ _SECTION_HEADS = 16  # that are in progress together: several blocks then stream
 
 
 @dataclass(frozen=True, eq=False)
+class MaskTables(Node):
+    """Each has the batch and the heads as its first axes."""
+
+    kinds: View  # (tile of rows, tile of columns): its flags
+    spans: View  # (tile of rows): its live tiles of columns, as end << 32 | first
+    words: View  # (row, tile of columns, thread of the row): a bit for each of that thread's scores in the key range
+
+
+@dataclass(frozen=True, eq=False)
 class Pass(Step):
     """`op` has only the gradients that this launch stores."""
 
@@ -34,8 +43,7 @@ class Pass(Step):
     counter: View  # of the tiles that were handed out, beyond each block's first
     query_sums: View | None = None  # dQ in float32, each 16 rows in the order of a warp's accumulators
     order: View | None = None  # (batch, head, turn): the blocks of rows, longest first
-    kinds: View | None = None  # for a mask, as `mask_tables` gives them
-    spans: View | None = None
+    tables: MaskTables | None = None
 
     def outputs(self) -> list[View | Opaque]:
         return [*self.op.outputs(), self.counter, *([self.query_sums] if self.query_sums else [])]
