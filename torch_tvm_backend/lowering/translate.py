@@ -149,7 +149,7 @@ class _Translator(Lowered):
         value = None if UNREAD in source.meta else self.values[source]
         if isinstance(value, Opaque) and isinstance(module := self.constants.get(value), fx.GraphModule):
             metas = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-            return Subgraph(module, self._subgraph, [dtype_name(getattr(m, "dtype", None)) for m in metas])
+            return Subgraph(module, self._subgraph, [dtype_name(getattr(m, "dtype", torch.int64)) for m in metas])
         if isinstance(value, Opaque) and source in self.folded:
             value = self.constant(self.folded[source].to(self.b.settings.device))
         elif isinstance(value, Opaque):

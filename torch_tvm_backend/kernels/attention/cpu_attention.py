@@ -162,7 +162,7 @@ class _Kernel:
         if node.op != "load":
             return node
         view, axis, tiles, indices = node.attr, self.tiles.axis, self.tiles, list(node.args[1:])
-        is_even = tiles.group is tiles.length or tiles.group % self.block == 0
+        is_even = not tiles.is_grouped or tiles.group % self.block == 0
         reach = round_up(tiles.length, self.block) if is_even else tiles.length + self.block
         shape, strides = put(view.shape, axis, reach), put(view.strides, axis, 0)
         if view.strides[axis]:

@@ -31,6 +31,7 @@ class QueryTiles:
             self.group, groups = op.blocks.size[0], ceil_div(self.length, op.blocks.size[0])
         else:
             self.group, groups = self.length, 1
+        self.is_grouped = highest(groups) > 1
         self._grid: Shape = put(op.query.shape[:3], axis, groups, ceil_div(self.group, rows))
         self.total = math.prod(self._grid)
 
@@ -42,14 +43,14 @@ class QueryTiles:
         inner = self.corner.pop(self.axis + 1) * self.rows
         first = self.corner[self.axis] = code.let(self.corner[self.axis] * self.group + inner)
         self.count = code.let(minimum(self.length - first, self.rows))
-        if self.group is not self.length:
+        if self.is_grouped:
             self.count = code.let(minimum(self.count, self.group - inner))
         self.key_head = code.let(div(self.corner[1], shared_heads(op)))
         (low, high), query, keys = op.diagonals, self.corner[2], op.scores[3]
         self.start = code.let(maximum(query + low, 0)) if op.band else 0
         queries = self.count if self.axis == QUERIES else 1
         self.end = code.let(minimum(query + queries + high, keys)) if op.is_banded else keys
-        with code.when(self.group is self.length or self.count > 0):
+        with code.when(not self.is_grouped or self.count > 0):
             yield
 
     def row(self, number: Tir) -> list[Tir]:

@@ -67,7 +67,7 @@ def _through_padding(consumer: Loop, producer: Loop) -> Loop | None:
     if largest and hint(largest.distinct) * 8 > hint(producer.out.numel):
         return None
     value = domain.padded_value(reads[0], producer)
-    return value and replace(consumer, value=E.substitute(consumer.value, {reads[0]: value}))
+    return replace(consumer, value=E.substitute(consumer.value, {reads[0]: value})) if value else None
 
 
 def _costs_no_traffic(loop: Loop, target: Target) -> bool:
