@@ -117,7 +117,7 @@ def test_a_librarys_result_reaches_its_place_in_a_concatenation(device, without_
 
 
 def test_a_call_that_would_replace_a_whole_concatenation_is_refused(monkeypatch):
-    monkeypatch.setattr(library, "_into_own_buffers", lambda call, *outs: [replace(call, results=outs)])
+    monkeypatch.setattr(library, "into_own_buffers", lambda call, *outs: [replace(call, results=outs)])
     with pytest.raises(CompileError, match="part of a buffer"):
         compile_and_run(lambda x: torch.cat([x.sort().values, x]), torch.randn(4, 8))
 
