@@ -3,14 +3,18 @@
 import math
 import random
 
+import emulator
 import pytest
 import torch
 import torch.nn.functional as F
+from any_size import traced
 from attention_support import attention_steps, optimized_steps, run_on
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow_after
 
+from torch_tvm_backend import stages
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.steps import Loop, views_in
+from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes.simplify import attention_biases
 
 FAMILIES = ["hopper_attention", "attention", "split_attention"]
@@ -160,6 +164,14 @@ def test_a_bias_that_gains_nothing_stays_a_mask(bias, hide, length):
     assert step.is_plain and step.mask
 
 
+def test_a_wide_range_of_sizes_is_judged_by_its_top(monkeypatch):
+    monkeypatch.setattr(attention_biases, "_FEW_ELEMENTS", 2**19)
+    function = attention("fused", buckets, added, causal=True)
+    module, device = traced(function, lambda length: operands(2, 3, length, length), [(2, 1024)])
+    (step,) = attention_steps(stages.optimized(module, device, emulator.small_gpu(), parse_options(None), ()).steps)
+    assert step.score and step.causal and step.mask.strides[1:3] == (0, 0)
+
+
 def test_a_bias_of_zeros_is_dropped():
     function = attention("written out", lambda query, key, table: table.new_zeros(3, 72, 72), lowest_added)
     (step,) = attention_steps(optimized_steps(function, *operands(2, 3, 72, 72)))
@@ -173,7 +185,7 @@ def test_a_query_that_sees_no_key_and_a_hidden_nan(cuda_like, spelling, hide):
         q, k = positions(query, key)
         return -table[0, :, None, None].abs() * (q - k + 0.5).log().to(table.dtype)
 
-    function, args = attention(spelling, logarithmic, hide, causal=True), operands(2, 2, 40, 40, cuda_like())
+    function, args = attention(spelling, logarithmic, hide, causal=True), operands(2, 2, 43, 43, cuda_like())
     args[4][1, ..., :9], args[4][1, ..., 9:] = False, True
     run = run_on("attention", function, *args)
     assert all(step.score for step in attention_steps(choice.step for choice in run.choices))

@@ -51,7 +51,7 @@ def _passes(
     return [
         # Patterns are matched first, while each ATen op is still a step of its own.
         (partial(fuse_attention, find_band=find_band, has_kernel=has_kernel), gpu),
-        (partial(inline_biases, find_band=find_band), target.has(Feature.MMA_BFLOAT16)),  # it leaves simpler masks
+        (partial(inline_biases, find_band=find_band), target.has(Feature.MMA_BFLOAT16)),
         (partial(simplify_attention, find_band=find_band), True),
         (partial(read_pages, has_kernel=has_kernel), True),
         (remove_dead_steps, True),  # a dead reader would keep its producer from being fused

@@ -239,8 +239,10 @@ class _Matcher:
             step = biases.with_score(step, scores.score, axes)
         if bias is None:
             return step
-        inlined = biases.with_inlined(step, bias, axes, nan_rows=nan_rows)
-        return inlined or biases.with_stored_mask(step, bias, axes, nan_rows=nan_rows)
+        with_mask = biases.with_mask if step.score or (step.masked_fill and not nan_rows) else biases.with_stored_mask
+        return biases.with_inlined(step, bias, axes, nan_rows=nan_rows) or with_mask(
+            step, bias, axes, nan_rows=nan_rows
+        )
 
     def _normalized(self, step: Attention, sink: Expr) -> list[Step]:
         """With exp(sink) as a further term of each row's sum. A sink of -inf only makes a row of -inf NaN."""

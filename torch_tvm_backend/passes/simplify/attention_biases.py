@@ -19,7 +19,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
-from ...ir.size import SizeDependent, hint
+from ...ir.size import SizeDependent, highest
 from ...ir.steps import Loop, Step
 from ...ir.view import HALF_TYPES, Role, Shape, View, allocate, allocate_rows
 from ...ops.attention import HIDING, Attention
@@ -137,7 +137,7 @@ class Biases:
             if node.args and is_suspect(node.args[0]):  # what it pads with
                 return True
             source, for_each_head = node.attr.buffer, HEAD in axes.varying(node)
-            is_small = hint(source.size) * 4 <= hint(math.prod(axes.shape))
+            is_small = highest(source.size) * 4 <= highest(math.prod(axes.shape))
             if node.args and not any(E.point_strides(node)[axis] for axis in axes.parts_of(KEY)):  # a lookup
                 return not (source.static or (for_each_head and is_small))
             return not (source.role is Role.TEMPORARY and for_each_head and is_small)
@@ -191,6 +191,15 @@ class Biases:
         value, reduced = (_with_nan_rows(bias), (KEY,)) if nan_rows else (bias, ())
         return replace(step, mask=self._store(value, step.out.dtype, shape, reduced=reduced).expand(step.scores))
 
+    def with_mask(self, step: Attention, mask: Expr, axes: ScoreAxes, *, nan_rows: bool) -> Attention:
+        """As a band and the least that has to be stored. A finite fill becomes -inf in each row that sees a key."""
+        nan_rows = nan_rows and not self.masks.is_finite(mask)
+        stored = self.with_stored_mask(step, mask, axes, nan_rows=nan_rows)
+        *loops, simpler = [stored] if nan_rows else self.masks.simplify(stored, axes.merged(mask))
+        assert isinstance(simpler, Attention)
+        self._pending += loops
+        return simpler
+
     def with_score(self, step: Attention, score: Expr, axes: ScoreAxes) -> Attention:
         """Its operands are inlined where that is cheap."""
         finer, expanded = axes.expanded(self._definitions, score)
@@ -208,7 +217,7 @@ class Biases:
 
     def _inlined(self, step: Attention, bias: Expr, axes: ScoreAxes, nan_rows: bool) -> Attention | None:
         varying, dtype = axes.varying(bias), step.out.dtype
-        stored = hint(math.prod(size for axis, size in enumerate(step.scores) if axis in varying))
+        stored = highest(math.prod(size for axis, size in enumerate(step.scores) if axis in varying))
         if QUERY not in varying or stored <= (_FEW_ELEMENTS if BATCH in varying else _CACHED_ELEMENTS):
             return None
         axes, bias = axes.expanded(self._definitions, bias)
@@ -231,8 +240,7 @@ class Biases:
             step = replace(_with_term(step, axes.merged(weights)), masked_fill=step.masked_fill or bool(selections))
         if not hiding:
             return step
-        mask = _sum(hiding)
-        return self.with_stored_mask(step, mask, axes, nan_rows=nan_rows and not self.masks.is_finite(mask))
+        return self.with_mask(step, _sum(hiding), axes, nan_rows=nan_rows)
 
     def with_inlined(self, step: Attention, bias: Expr, axes: ScoreAxes, *, nan_rows: bool) -> Attention | None:
         """The step, which has no mask yet, with this bias. None unless that should beat storing it."""

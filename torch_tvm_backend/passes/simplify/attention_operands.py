@@ -138,10 +138,11 @@ class Masks:
             steps.append(loop)
         return self._built[key]
 
-    def simplify(self, step: Attention) -> list[Step]:
+    def simplify(self, step: Attention, value: Expr | None = None) -> list[Step]:
+        """`value` is what the mask holds, where its loop is not in the graph yet."""
         if step.mask is None:
             return [step]
-        value, shape = E.load(step.mask), step.mask.shape
+        value, shape = value or E.load(step.mask), step.mask.shape
         conditions, fill = self._conditions(value), -math.inf
         if conditions is None:
             if band := self.constant_band(value, shape):

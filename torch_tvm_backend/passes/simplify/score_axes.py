@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
-from ...ir.size import highest, hint
+from ...ir.size import highest
 from ...ir.steps import Loop
 from ...ir.view import Shape, View, allocate, put, reshape_strides
 from .definitions import Definitions
@@ -36,8 +36,8 @@ class ScoreAxes:
         return tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
 
     def elements(self, value: Expr) -> int:
-        """At a typical size."""
-        return hint(math.prod(self.stored_shape(value)))
+        """At the top of the range."""
+        return highest(math.prod(self.stored_shape(value)))
 
     def expanded(self, definitions: Definitions, value: Expr) -> tuple[ScoreAxes, Expr]:
         """The value in terms of what it is computed from, over axes that are cut as far as that needs."""
