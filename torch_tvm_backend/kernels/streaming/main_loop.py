@@ -130,5 +130,7 @@ class MainLoop:
             with code.loop(tiling.steps, "unrolled" if self._lookahead else "serial") as step:
                 index = code.let(tile * tiling.steps + step)
                 self._multiply_stage(code.let(weights.consumer_wait(index).offset), step, sums)
+                if tiling.bulk:  # an arrival can overtake loads, whose data the next bulk copy would overwrite
+                    code.call("fence_proxy_async")
                 weights.consumer_release(index, sync_warp=True)
             self._send_sums(sums, results, tile)
