@@ -175,7 +175,7 @@ def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
     if not any(isinstance(step, Attention) for step in graph.steps):
         return
     definitions = Definitions(graph)
-    masks, steps = Masks(definitions, find_band), []
+    masks, steps = Masks(definitions, find_band), list[Step]()
     for step in graph.steps:
         if isinstance(step, Attention) and step.log_sums:  # the backward pass must find the very same scores
             steps.append(_without_repeated_keys(definitions, step))
