@@ -115,7 +115,7 @@ def record(info, dtype, device, limit=None):
     if dtype not in info.supported_dtypes(device):
         return []
     backward = dtype.is_floating_point and info.supports_autograd and dtype in info.supported_backward_dtypes(device)
-    backward = backward and "attention" not in info.name  # training would leave it to PyTorch
+    backward = backward and "attention" not in info.name  # test_attention_gradients.py has those
     with _without_stack_walks():
         samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
     random.Random(f"{info.name}{dtype}").shuffle(samples)

@@ -24,6 +24,10 @@ _REACHED_ONLY_BY_MODELS = {
     *(f"aten._embedding_bag{kind}.default" for kind in ("", "_forward_only")),
     "aten._fused_rms_norm.default",
     *(f"aten._scaled_dot_product_{kind}_attention.default" for kind in ("cudnn", "efficient", "flash")),
+    # The backward passes of attention, by test_attention_gradients.py
+    *(f"aten._scaled_dot_product_{kind}_attention_backward.default" for kind in ("cudnn", "efficient", "flash")),
+    "aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
+    "higher_order.flex_attention_backward.default",
     "aten._int_mm.default",
     "aten.native_dropout.default",
     "aten._scaled_mm.default",

@@ -190,7 +190,7 @@ def dense_causal(*operands):
     ("width", "config"),
     [
         (128, {"columns": [64], "bulk": False, "grouped": True}),
-        slow(64, {"columns": [128], "overlap": False}),
+        slow(64, {"columns": [128], "bulk": True}),
         slow(64, {"columns": [128, 128], "grouped": True}),
         slow(64, {"columns": [64], "groups": 1}),
         slow(256, {}),
@@ -205,7 +205,7 @@ def test_each_design(cuda_like, width, config):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("number", range(5))
 def test_each_config_on_long_sequences(cuda_like, width, number):
     problem = causal_problem(cuda_like(cores=20), 2100, width, 8, 4, torch.bfloat16)
     run = train_on(HOPPER, causal, *problem, lambda configs: [configs[number]])
@@ -224,6 +224,29 @@ def test_library_kernels_share_their_log_sums_with_ours(cuda_like, tmp_path, kin
         run = Run(compiled, gradients(compiled, *problem), compilations)
     assert run.kernels[ours] == run.kernels[LIBRARY] == 1
     assert_accurate(run.output, dense_causal, *problem)
+
+
+@pytest.mark.gpu
+def test_pytorchs_backward_pass_takes_our_log_sums(cuda_like):
+    """It is left the gradient of a bias. The first rows see no key."""
+    operands, weights = causal_problem(cuda_like(), 200, 64, 2, 2)
+    leaves = [*operands, torch.randn(1, 2, 200, 200, dtype=torch.float16, device="cuda")]
+    hidden = torch.ones(200, 200, dtype=torch.bool, device="cuda").triu(-2)
+
+    def attend(query, key, value, bias):
+        return [F.scaled_dot_product_attention(query, key, value, bias.masked_fill(hidden, -torch.inf))]
+
+    def dense(query, key, value, bias):
+        return dense_attention(query, key, value, lambda s, b, h, q, k: s + bias[0, h], lambda b, h, q, k: q > k + 2)[
+            :1
+        ]
+
+    compiled = torch.compile(attend, backend="tvm", options={"strict": True, "tune": "off"})
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION), observe() as compilations:
+        run = Run(compiled, gradients(compiled, leaves, weights), compilations)
+    assert run.kernels["hopper_attention"] == 1
+    assert "aten._scaled_dot_product_efficient_attention_backward.default" in run.fallbacks
+    assert_accurate(run.output, dense, leaves, weights)
 
 
 @pytest.mark.parametrize("dynamic", [False, slow(True)])

@@ -67,7 +67,7 @@ def test_hopper_attention_gradient(cuda_like, monkeypatch):
     cuda_like(cores=1)
     symptoms = delete_waits(monkeypatch, lambda launch: launch.name == "hopper_attention_gradient")
     operands = [each.requires_grad_() for each in halves((1, 1, 320, 16), (1, 1, 192, 16), (1, 1, 192, 16))]
-    config = {"columns": [64], "groups": 1}
+    config = {"columns": [64], "groups": 1, "bulk": True}
     with only_family("hopper_attention_gradient", lambda configs: [configs[0] | config], beside=["hopper_attention"]):
         compile_and_run(F.scaled_dot_product_attention, *operands, grad=True, tune="off").output.sum().backward()
     # Products in flight share fences and waits, and a stage's first acquisition cannot block.

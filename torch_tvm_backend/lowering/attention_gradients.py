@@ -37,7 +37,7 @@ def _emit(b: Builder, forward: Attention, grad_out: View, wanted: set[int], **fi
         for number, view in enumerate(operands)
     ]
     deterministic = torch.are_deterministic_algorithms_enabled()
-    b.emit(AttentionGradient(forward, grad_out, *grads, deterministic=deterministic, **fields))
+    b.emit(AttentionGradient(forward, grad_out, grads[0], grads[1], grads[2], deterministic=deterministic, **fields))
     return grads
 
 

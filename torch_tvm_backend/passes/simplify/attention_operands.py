@@ -177,8 +177,8 @@ def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
     definitions = Definitions(graph)
     masks, steps = Masks(definitions, find_band), list[Step]()
     for step in graph.steps:
-        if isinstance(step, Attention) and step.log_sums:  # the backward pass must find the very same scores
-            steps.append(_without_repeated_keys(definitions, step))
+        if isinstance(step, Attention) and step.log_sums and graph.training:
+            steps.append(_without_repeated_keys(definitions, step))  # the backward pass must find the very same scores
         elif isinstance(step, Attention):
             steps += masks.simplify(_without_repeated_keys(definitions, _with_unscaled_query(definitions, step)))
         else:

@@ -31,7 +31,7 @@ from .statistics import Preparation, Rounding, prepare, round_sums
 from .tiling import MAX_TILE, Pass, Tiling
 
 _MAX_WIDTH = 256
-_PASSES = {  # by their number
+_PASSES: dict[int, list[tuple[str, ...]]] = {  # by their number
     1: [("query", "key", "value")],
     2: [("key", "value"), ("query",)],
     3: [("key",), ("value",), ("query",)],
@@ -44,7 +44,7 @@ def _passes(op: AttentionGradient, config: Config) -> Iterator[tuple[list[str], 
     sharing = op.forward.query.shape[1] // op.forward.key.shape[1] if config["grouped"] else 1
     for names, columns in zip(_PASSES[len(config["columns"])], config["columns"], strict=True):
         if wanted := [name for name in names if name in op.gradients]:
-            settings = {key: config[key] for key in ("groups", "bulk", "overlap")}
+            settings = {key: config[key] for key in ("groups", "bulk")}
             yield wanted, settings | {"columns": columns, "sharing": 1 if wanted == ["query"] else sharing}
 
 
@@ -57,7 +57,7 @@ def _can_group(op: AttentionGradient) -> bool:
 
 def _largest_tiles(op: AttentionGradient, target: Target, count: int, most: int, base: Config) -> Config | None:
     def fits(names: Sequence[str], columns: int) -> bool:
-        return Tiling(op, target, names, base["groups"], columns, 1, base["bulk"], base["overlap"]).is_valid()
+        return Tiling(op, target, names, base["groups"], columns, 1, base["bulk"]).is_valid()
 
     sizes = [next((n for n in (128, 64, 32) if n <= most and fits(names, n)), 0) for names in _PASSES[count]]
     return {"columns": sizes, **base} if all(sizes) else None
@@ -71,11 +71,11 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     may_fuse = not step.deterministic and len(outs) == 3
     grouped = _can_group(step) and hint(math.prod(forward.key.shape[:3])) >= _ROUNDS * MAX_TILE * target.cores
-    usual = {"groups": 2, "bulk": True, "overlap": True, "grouped": grouped}
+    bulk = forward.key.shape[3] > 64  # for narrow heads, its shared memory is better spent on the next tile's K and V
+    usual = {"bulk": bulk, "grouped": grouped}
     # (passes, the most columns, changes), the likeliest first
-    ways: list[tuple[int, int, Config]] = [(1, 128, {}), (1, 128, {"bulk": False})] * may_fuse + [(2, 128, {})]
-    ways += [(1, 128, {"overlap": False}), (1, 128, {"grouped": _can_group(step) and not grouped})] * may_fuse
-    ways += [(2, 64, {}), (3, 128, {})]
+    ways: list[tuple[int, int, Config]] = [(1, 128, {}), (1, 128, {"bulk": not bulk})] * may_fuse + [(2, 128, {})]
+    ways += [(1, 128, {"grouped": _can_group(step) and not grouped})] * may_fuse + [(2, 64, {}), (3, 128, {})]
     found: list[Config] = []
     for groups, (count, most, changes) in itertools.product((1, 2) if hint(forward.scores[3]) <= 64 else (2, 1), ways):
         if count < 3 or not found:
@@ -135,4 +135,4 @@ def expand(op: AttentionGradient, config: Config, target: Target) -> list[Step]:
     return steps
 
 
-FAMILY = Family("hopper_attention_gradient", configs, expand, 6, lambda step, target: TEMPLATE)
+FAMILY = Family("hopper_attention_gradient", configs, expand, 5, lambda step, target: TEMPLATE)

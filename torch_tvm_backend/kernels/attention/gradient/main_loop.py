@@ -45,7 +45,7 @@ class _Loader(Loader[RowTile]):
         exchange, self.staging = (
             code.reserve_shared(n, 1024) for n in (2 * tiling.exchange_bytes, tiling.staging_bytes)
         )
-        operands = [Operand(code, view, at, *ring, warps) for (view, *ring), at in zip(rings, starts, strict=True)]
+        operands = [Operand(code, ring[0], at, *ring[1:], warps) for ring, at in zip(rings, starts, strict=True)]
         self.kept, self.streamed, self.maps = operands[:-2], operands[-2:], [each.map for each in operands]
         self.notes, self.work = (
             Pipeline(code, code.reserve_shared(2 * size), 2, size, warps) for size in (tiling.note_bytes, HEADER_BYTES)
@@ -237,8 +237,7 @@ class _MainLoop(MainLoop[RowTile]):
                 products[which] = self._start_products(which, work, number)
         softmax = SoftmaxGradient(rows, loader.notes.consumer_wait(number))
         self.probs, self.grads = (code.registers("uint32", tiling.columns // 4) for _ in range(2))
-        overlaps = tiling.overlaps and tiling.needs_products
-        (self._in_two_phases if overlaps else self._in_one_phase)(softmax, number, *products)
+        (self._in_two_phases if tiling.overlaps else self._in_one_phase)(softmax, number, *products)
         if tiling.fused:
             self.queries.share(number, self.grads)
             self._release_note(number, fenced=True)

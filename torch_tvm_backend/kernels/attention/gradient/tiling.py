@@ -70,19 +70,18 @@ class Tiling:
     columns: int  # in a tile
     sharing: int  # heads of queries whose dK and dV a block sums
     bulk: bool  # dQ is added by bulk copies from shared memory, and not from the registers
-    overlap: bool  # a warpgroup takes its exponentials while its own product dP runs
 
     def __post_init__(self) -> None:
         forward, self.over_keys = self.op.forward, set(self.names) != {"query"}
         self.fused, self.rows = self.over_keys and "query" in self.names, self.groups * GROUP_ROWS
         (batch, heads, queries, keys), (low, high) = forward.scores, forward.diagonals
         pairs = (forward.query, self.op.grad_out), (forward.key, forward.value)
-        self.kept, self.streamed = pairs[::-1] if self.over_keys else pairs
+        kept, self.streamed = pairs[::-1] if self.over_keys else pairs
         self.shape = (batch, heads, keys, queries) if self.over_keys else forward.scores
         self.diagonals = (-high, -low) if self.over_keys else (low, high)
         self.blocks = self.op.transposed_blocks if self.over_keys else forward.blocks
         self.needs_products = set(self.names) != {"value"}  # dP
-        self.kept = self.kept[: 1 + self.needs_products]
+        self.kept = kept[: 1 + self.needs_products]
         # The widths of the sums of dS times the first streamed operand, and of P times the second.
         wanted = self.needs_products, "value" in self.names
         self.widths = [round_up(view.shape[3], 16) * n for view, n in zip(self.streamed, wanted, strict=True)]
@@ -115,12 +114,12 @@ class Tiling:
     @property
     def rounds_early(self) -> bool:
         """Whether there are registers to round P, and start dV, before dP has arrived."""
-        return self.overlap and self.accumulators + self.columns // 4 <= _MAX_HELD and not self.op.biases
+        return self.accumulators + self.columns // 4 <= _MAX_HELD and not self.op.biases
 
     @property
     def overlaps(self) -> bool:
-        """Otherwise P and its product with the slope would both have to wait in float32."""
-        return self.rounds_early or (self.overlap and not self.op.slope and not self.op.biases)
+        """Whether the exponentials can run beside dP. P and its product with a slope cannot both wait in float32."""
+        return self.needs_products and (self.rounds_early or not (self.op.slope or self.op.biases))
 
     def oriented(self, value: Expr) -> Expr:
         """An expression of the forward pass, over (batch, head, row, column)."""
