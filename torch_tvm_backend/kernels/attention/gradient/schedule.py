@@ -147,12 +147,12 @@ class DynamicScheduler(TileScheduler[RowTile]):
         def receive() -> None:
             for n, value in enumerate(read_header(code, self._pipeline.consumer_wait(counts[0]))):
                 code.store(header, n, extern("int32", "warp_uniform", value))
-            self._pipeline.consumer_release(counts[0], sync_warp=True)
 
         receive()
         with code.as_long_as(header[3] > 0):
             number, first_step, *corner, steps = map(code.let, (counts[0], counts[1], *(header[n] for n in range(4))))
             yield (work := RowTile(number, corner, steps, first_step))
+            self._pipeline.consumer_release(number, sync_warp=True)
             self._advance(counts, work)
             receive()
 
