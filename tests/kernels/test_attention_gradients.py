@@ -87,11 +87,9 @@ def check_flex(device, dtype, family, seed, *, large=False):
     (batch, heads, queries, _), keys = operands[0].shape, operands[1].shape[2]
     kind = SCORES[seed % len(SCORES)].replace("lowest", "soft cap")  # a huge log-sum hides how many keys it has
     score_mod = random_score(kind, batch, heads, queries, keys, device)
-    mask_mod = random_mask(MASKS[(seed * 2 + seed // len(SCORES) + 1) % len(MASKS)], rng, batch, queries, keys, device)
-    shared, size = (
-        MASKS[(seed * 2 + seed // len(SCORES) + 1) % len(MASKS)] != "heads",
-        rng.choice((128, 128, 64, (64, 128), (256, 128))),
-    )
+    pattern = MASKS[(seed * 2 + seed // len(SCORES) + 1) % len(MASKS)]
+    mask_mod = random_mask(pattern, rng, batch, queries, keys, device)
+    shared, size = (pattern != "heads", rng.choice((128, 128, 64, (64, 128), (256, 128))))
     blocks = mask_mod and flex.create_block_mask(
         mask_mod, batch, None if shared else heads, queries, keys, device, BLOCK_SIZE=size
     )
@@ -108,7 +106,7 @@ def check_flex(device, dtype, family, seed, *, large=False):
     assert_accurate(train_on(family, attend, operands, weights, any_config(rng)).output, dense, operands, weights)
 
 
-@pytest.mark.parametrize("seed", slow_after(3, range(21)))
+@pytest.mark.parametrize("seed", slow_after(2, range(21)))
 def test_random_variants(cuda_like, seed):
     check_flex(cuda_like(cores=1 + seed % 2 * 2), (torch.float16, torch.bfloat16)[seed // 2 % 2], HOPPER, seed)
 
@@ -160,7 +158,7 @@ def check_sdpa(device, seed, *, large=False):
     assert_accurate(train_on(HOPPER, attend, operands, weights, any_config(rng)).output, dense, operands, weights)
 
 
-@pytest.mark.parametrize("seed", slow_after(3, range(18)))
+@pytest.mark.parametrize("seed", slow_after(2, range(18)))
 def test_scaled_dot_product_attention(cuda_like, seed):
     check_sdpa(cuda_like(cores=1 + seed % 2 * 2), seed)
 
@@ -275,6 +273,7 @@ def test_deterministic_algorithms_use_no_atomics(cuda_like):
     assert_accurate(run.output, dense_causal, *problem)
 
 
+@pytest.mark.slow
 def test_keys_and_values_that_need_no_gradient(cuda_like):
     (query, *others), weights = causal_problem(cuda_like(), 70, 16)
     run = train_on(HOPPER, lambda query: causal(query, *others), [query], weights)
@@ -283,7 +282,7 @@ def test_keys_and_values_that_need_no_gradient(cuda_like):
     )
 
 
-@pytest.mark.parametrize(("family", "dtype"), [(HOPPER, torch.float16), (UNFUSED, torch.float32)])
+@pytest.mark.parametrize(("family", "dtype"), [slow(HOPPER, torch.float16), (UNFUSED, torch.float32)])
 def test_gradients_of_captured_tensors(cuda_like, family, dtype):
     """A table that is read twice, once at negative indices, and a slope for each head. The batch shares its keys."""
     device = cuda_like() if family == HOPPER else "cpu"
