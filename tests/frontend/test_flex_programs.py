@@ -107,8 +107,10 @@ def test_tables_whose_lengths_are_symbols_of_their_own(device):
         assert_like_eager(attend, *operands(device, length), lambda s, b, h, q, k: s + bias[q - k + length])  # noqa: B023
 
 
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "cuda_like"])
 @pytest.mark.parametrize("length", [1000, slow(1024)])
-def test_a_block_mask_is_made_without_the_whole_mask(device, length):
+def test_a_block_mask_is_made_without_the_whole_mask(request, on_gpu, length):
+    device = request.getfixturevalue("cuda_like")(cores=132) if on_gpu else "cpu"
     document = torch.arange(length, device=device) // 170
     arguments = and_masks(causal, lambda b, h, q, k: document[q] == document[k]), None, None, length, length, device
     run = compile_and_run(create_block_mask, *arguments, tune="off")

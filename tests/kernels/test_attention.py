@@ -6,9 +6,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_support import run_on
-from support import assert_as_accurate_as_eager, compile_and_run
+from attention_support import attention_steps, run_on
+from support import assert_as_accurate_as_eager, compile_and_run, slow
 from torch import nn
+
+from torch_tvm_backend import compiler
+from torch_tvm_backend.kernels.attention import hopper_tiling
 
 WIDEST = {"attention": 128, "split_attention": 256, "hopper_attention": 512, "library": 512}
 FAMILIES = list(WIDEST)
@@ -181,15 +184,32 @@ def test_a_layer_is_three_kernels(cuda_like):
     assert_as_accurate_as_eager(run.output, model, x)
 
 
-@pytest.mark.parametrize("deep", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
-def test_wide_heads_with_two_stages_or_three(cuda_like, deep, causal):
+def test_wide_heads_with_two_stages(cuda_like, causal):
     device = cuda_like(cores=1)
-    operands = [torch.randn(1, 1, length, 128).to(device, torch.float16) for length in (330, 330, 330)]
-    config = {"groups": 2, "keys": 128, "overlap": True, "deep": deep}
+    operands = [torch.randn(1, 1, 330, 128).to(device, torch.float16) for _ in range(3)]
+    config = {"groups": 2, "keys": 128, "overlap": True}
 
     def attend(*operands):
         return F.scaled_dot_product_attention(*operands, is_causal=causal)
 
     run = run_on("hopper_attention", attend, *operands, pick=lambda configs: [config])
+    assert_as_accurate_as_eager(run.output, attend, *operands)
+
+
+@pytest.mark.parametrize(("length", "dynamic"), [(170, False), slow(250, False), slow(170, True)])
+def test_causal_tiles_of_several_sections_are_dealt_in_pairs(cuda_like, monkeypatch, length, dynamic):
+    device, heads = cuda_like(cores=4), 10
+    monkeypatch.setattr(hopper_tiling, "_SECTION_BYTES", 3 * 2 * 256 * 16 * 2)
+    operands = [torch.randn(1, heads, length, 16).to(device, torch.float16) for _ in range(3)]
+    for each in operands if dynamic else ():
+        torch._dynamo.maybe_mark_dynamic(each, 2)
+    config = {"groups": 1, "keys": 64, "overlap": True}
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, is_causal=True)
+
+    run = run_on("hopper_attention", attend, *operands, pick=lambda configs: [config], dynamic=None)
+    (step,) = attention_steps(choice.step for choice in run.choices)
+    assert hopper_tiling.AttentionTiling(step, compiler.target_for(device), **config).dealt_together == 2
     assert_as_accurate_as_eager(run.output, attend, *operands)

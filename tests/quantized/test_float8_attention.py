@@ -91,6 +91,8 @@ def test_the_race_accepts_the_kernels(cuda_like):
     ("arch", "precision", "forced"), [("sm_90", "fp8", False), ("sm_89", "fp8", True), ("sm_90", "torch", True)]
 )
 def test_short_sequences_other_cards_and_the_default_keep_16_bits(cuda_like, request, arch, precision, forced):
+    if arch != "sm_90" and torch.cuda.is_available():
+        pytest.skip("the real card is not that one")
     if forced:
         request.getfixturevalue("at_any_size")
     run = compile_and_run(attend, *operands(cuda_like(arch), 17, 17), tune="off", precision=precision)

@@ -8,6 +8,7 @@ next one. The grid is persistent, and tiles that no query of a block sees are ne
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -44,19 +45,32 @@ class QueryTile(Work):
 
 
 class _Scheduler(TileScheduler[QueryTile]):
-    """Tiles are dealt out back and forth across the blocks, which evens out work that shrinks steadily."""
+    """Tiles are dealt out back and forth across the blocks, which evens out work that shrinks steadily.
+
+    Where it starts anew with each section, a block takes a section's n-th longest tile and its n-th shortest together.
+    """
 
     def __init__(self, code: GpuCode, step: MaskedAttention, tiling: AttentionTiling) -> None:
         self._step, self._tiling, self._backwards = step, tiling, tiling.blocks - 1 - code.block
-        rounds, rest = divmod(tiling.tiles, tiling.blocks)
+        rounds, rest = divmod(tiling.tiles // tiling.dealt_together, tiling.blocks)
         extra = convert(self._place(code, rounds) < rest, "int32") if rest else 0
-        super().__init__(code, rounds + extra)
+        super().__init__(code, (rounds + extra) * tiling.dealt_together)
 
     def _place(self, code: GpuCode, number: Tir) -> Tir:
         """The block's place in that round."""
         if isinstance(parity := mod(number, 2), int):
             return self._backwards if parity else code.block
         return select(equal(parity, 0), code.block, self._backwards)
+
+    def _flat_tile(self, number: Tir) -> Tir:
+        code, tiling = self.code, self._tiling
+        turn = div(number, tiling.dealt_together)
+        dealt = turn * tiling.blocks + self._place(code, turn)
+        if tiling.dealt_together == 1:
+            return dealt
+        length = math.prod(tiling.grid[1:])
+        section, rank = code.unravel(dealt, (tiling.grid[0], length // 2))
+        return section * length + select(equal(mod(number, 2), 0), rank, length - 1 - rank)
 
     def _first_row(self, batch: Tir, head: Tir, turn: Tir) -> Tir:
         code, tiling, order = self.code, self._tiling, self._step.order
@@ -68,8 +82,7 @@ class _Scheduler(TileScheduler[QueryTile]):
 
     def work(self, number: Tir, first_step: Tir) -> QueryTile:
         code, tiling = self.code, self._tiling
-        place = self._place(code, number)
-        section, tile, member, part = code.unravel(number * tiling.blocks + place, tiling.grid)
+        section, tile, member, part = code.unravel(self._flat_tile(number), tiling.grid)
         batch, head = code.unravel(section * tiling.grid[2] + member, tiling.op.query.shape[:2])
         first_row = code.let(self._first_row(batch, head, tile), "first_row")
         visible = VisibleKeys(code, self._step, batch, head)

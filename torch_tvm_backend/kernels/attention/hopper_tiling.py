@@ -22,7 +22,7 @@ _SECTION_BYTES = 16 * 2**20  # of keys and values that stay in L2 together
 # (warpgroups, overlap, the most keys in a tile)
 _SHAPES = [(3, True, 128), (4, False, 96), (2, True, 128), (2, True, 256), (1, True, 128), (1, True, 64)]
 _SLOWNESS = {1: 1.6, 2: 1.1, 3: 1.0, 4: 0.97}  # of narrow heads: few warpgroups leave the exponential units idle
-_MANY_STEPS = 8  # of a tile of queries, beside which the wait for the next one is short
+_SHARERS = 4  # blocks that stream one head's keys at the same time, so that most of their loads hit L2
 _TILE_COST, _QUERY_TILE_COST = 16, 64  # in keys
 
 
@@ -42,7 +42,6 @@ class AttentionTiling:
     groups: int  # consumer warpgroups
     keys: int  # in one tile
     overlap: bool  # a warpgroup's softmax runs beside its own product with the previous tile's values
-    deep: bool = False  # the queries' second stage gives way to a third for the keys and values
 
     def __post_init__(self) -> None:
         op, (batch, heads, queries, features) = self.op, self.op.query.shape
@@ -59,16 +58,23 @@ class AttentionTiling:
         head_bytes = ceil_div(hint(op.key.numel + op.value.numel) * op.key.itemsize, hint(batch * heads))
         fitting = _SECTION_BYTES // head_bytes if self.uneven else 1
         section = batch * heads if highest(batch * heads) <= fitting else largest_divisor(gcd(batch * heads), fitting)
+        self.dealt_together = 1
+        if (op.is_banded or op.blocks) and highest(batch * heads) > fitting:
+            is_shared = hint(batch * op.key.shape[1]) * _SHARERS <= self.target.cores
+            if is_shared or gcd(self.row_tiles * section * self.slices, 2) == 1:
+                section = batch * heads
+            else:
+                self.dealt_together = 2
         self.grid = (batch * heads // section, self.row_tiles, section, self.slices)
         self.tiles = math.prod(self.grid)
-        self.blocks = smallest(self.tiles, self.target.cores)
+        self.blocks = smallest(self.tiles // self.dealt_together, self.target.cores)
         self._launch_registers = _REGISTER_FILE // (128 * (self.groups + 1)) // 8 * 8
         self.is_float8 = op.query.itemsize == 1
         values = (self.width, self.keys) if self.is_float8 else (self.keys, self.width)
         self.shapes = (self.rows, features), (self.keys, features), values  # of the operands' tiles
         query_bytes, key_bytes, value_bytes = (tile_bytes(*shape, op.query.itemsize) for shape in self.shapes)
         room, stage_bytes = self.target.shared_memory - BARRIER_BYTES, key_bytes + value_bytes
-        has_room = 2 * (query_bytes + stage_bytes) <= room and not self.deep
+        has_room = 2 * (query_bytes + stage_bytes) <= room
         self.query_stages = 2 if has_room and self.blocks != self.tiles else 1
         self.stages = min(4, (room - self.query_stages * query_bytes) // stage_bytes)
 
@@ -111,8 +117,5 @@ def tilings(op: Attention, target: Target) -> list[Config]:
             config: Config = {"groups": groups, "keys": keys, "overlap": overlap and keys < length}
             if tiles_fit(op.blocks, groups * GROUP_ROWS, keys) and AttentionTiling(op, target, **config).is_valid():
                 found.append(config)
-                plain, deep = (AttentionTiling(op, target, **config, deep=each) for each in (False, True))
-                if groups > 1 and plain.is_shallow and not deep.is_shallow and length > _MANY_STEPS * keys:
-                    found.append(config | {"deep": True})
                 break
     return sorted(distinct(found), key=lambda config: AttentionTiling(op, target, **config).cost)

@@ -102,7 +102,8 @@ class _Stages:
         self.across = math.prod(loop.shape[d] for d in cut.inner)
         shape = [1 if d in cut.inner else n for d, n in enumerate(loop.shape)]
         self.summary = put(shape, cut.axis, self.full_parts + bool(self.rest))
-        self.order = (domain.largest_load(loop) or loop.out).order()
+        source = domain.largest_load(loop) or loop.out
+        self.order = [d for d in source.order() if d < loop.out.rank]  # a gather has further axes
         self.spanned = set(loop.reduced) - {channel_axis(loop)}
 
     def _allocate(self, values: Sequence[Expr], shape: Shape) -> View:
