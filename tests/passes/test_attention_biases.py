@@ -282,3 +282,14 @@ def joined(scores, column):
 def test_near_misses_stay_matmuls(chain):
     steps = optimized_steps(with_chain(chain), *operands(2, 2, 24, 24))
     assert not attention_steps(steps) and any(isinstance(step, Loop) and step.reduced for step in steps)
+
+
+@pytest.mark.gpu
+def test_a_permuted_bias_does_not_send_pytorch_to_its_math_kernel():
+    def attend(query, key, value, bias):
+        return F.scaled_dot_product_attention(query, key, value, bias.permute(2, 0, 1)[None] * 2)
+
+    operands = [torch.randn(shape).cuda().half() for shape in (*[(2, 4, 128, 64)] * 3, (128, 128, 4))]
+    run = compile_and_run(attend, *operands, tune="off")
+    assert len(attention_steps(choice.step for choice in run.choices)) == 1 and not run.fallbacks
+    torch.testing.assert_close(run.output, attend(*operands), rtol=4e-3, atol=4e-3)

@@ -116,10 +116,10 @@ def repeat_heads(x: torch.Tensor, repeats: int) -> torch.Tensor:
 
 
 def _materialize_mask(node: fx.Node) -> bool:
-    """The fused kernels refuse a mask that is broadcast along the keys, which transformers builds under tracing."""
+    """The fused kernels refuse a mask whose keys are not adjacent: one that is broadcast, or T5's permuted bias."""
     mask = _mask_of(node)
     example = _example(mask)
-    if example is None or not example.dim() or not isinstance(example.stride(-1), int) or example.stride(-1):
+    if example is None or not example.dim() or not isinstance(example.stride(-1), int) or example.stride(-1) == 1:
         return False
     node.replace_input_with(mask, node.graph.call_method("contiguous", (mask,)))
     return True

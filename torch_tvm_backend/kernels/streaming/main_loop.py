@@ -131,6 +131,7 @@ class MainLoop:
                 index = code.let(tile * tiling.steps + step)
                 self._multiply_stage(code.let(weights.consumer_wait(index).offset), step, sums)
                 if tiling.bulk:  # an arrival can overtake loads, whose data the next bulk copy would overwrite
-                    code.call("fence_proxy_async")
+                    with code.when(convert(index + weights.stages, "int32") < tiles * tiling.steps):
+                        code.call("fence_proxy_async")
                 weights.consumer_release(index, sync_warp=True)
             self._send_sums(sums, results, tile)
