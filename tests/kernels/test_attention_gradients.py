@@ -225,6 +225,23 @@ def test_library_kernels_share_their_log_sums_with_ours(cuda_like, tmp_path, kin
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("columns", [[64], [64, 128]], ids=["fused", "two passes"])
+def test_each_replay_hands_out_all_tiles_again(cuda_like, columns):
+    """Each step has other values, so that a result left over from the step before would show."""
+    device = cuda_like(cores=3)
+    blocks = flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, 512, 512, device)
+    operands, weights = causal_problem(device, 512, 128, 2, 2)
+
+    def attend(*operands):
+        return [flex.flex_attention(*operands, block_mask=blocks)]
+
+    run = train_on(HOPPER, attend, operands, weights, lambda configs: [configs[0] | {"columns": columns}])
+    for _ in range(10):
+        weights[0].normal_()
+        assert_accurate(gradients(run.function, operands, weights), dense_causal, operands, weights)
+
+
+@pytest.mark.gpu
 def test_pytorchs_backward_pass_takes_our_log_sums(cuda_like):
     """It is left the gradient of a bias. The first rows see no key."""
     operands, weights = causal_problem(cuda_like(), 200, 64, 2, 2)
