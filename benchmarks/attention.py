@@ -1,4 +1,4 @@
-"""Races the attention kernels on a GPU, for docs/language-models.md. Arguments pick cases by number."""
+"""Races the attention kernels on a GPU, for docs/attention.md. Arguments pick cases by number."""
 
 import sys
 import tempfile
