@@ -120,10 +120,15 @@ def product(x: Expr, weight: Expr) -> Expr:
 
 def dot_products(epilogue: Loop, x: View, weight: View) -> Loop:
     """A product as a reduction. Both operands have the epilogue's axes, then the axis of the sum."""
-    rank = epilogue.out.rank
     shape = (*epilogue.shape, x.shape[-1])
-    deep = remap(epilogue, Mapping(shape, (*((d, 1) for d in range(rank)), None), (0,) * rank))
-    total = E.reduce("sum", product(E.load(x.expand(shape)), E.load(weight.expand(shape))))
+    return sums_of_products(epilogue, E.load(x.expand(shape)), E.load(weight.expand(shape)), shape[-1])
+
+
+def sums_of_products(epilogue: Loop, x: Expr, weight: Expr, depth: int) -> Loop:
+    """The same, for any values over those axes."""
+    rank = epilogue.out.rank
+    deep = remap(epilogue, Mapping((*epilogue.shape, depth), (*((d, 1) for d in range(rank)), None), (0,) * rank))
+    total = E.reduce("sum", product(x, weight))
     accumulator = E.INTEGER_ACCUMULATOR if total.dtype == "int32" else E.ACCUMULATOR
     return Loop(deep.out, E.substitute(deep.value, {accumulator: total}), (rank,))
 

@@ -12,15 +12,17 @@ from .attention import (
 from .attention.gradient import family as hopper_attention_gradient
 from .detection import roi_align, suppression
 from .gemm import any_template, conv_readers, packed
+from .gemm.cpu import grouped as cpu_grouped
 from .gemm.cpu import microkernel
 from .gemm.sm80 import ampere, mma, stem
-from .gemm.sm90 import conv3d, deformable, hopper, large, padded, tf32x3, weight_gradient
-from .loops import bags, cpu_loop, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged
+from .gemm.sm90 import conv3d, deformable, grouped, hopper, large, padded, tf32x3, weight_gradient
+from .loops import bags, cpu_loop, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged, triangular_solve
 from .searched import schedules
 from .sorting import cpu_sort, gpu_sort
 from .streaming import family as streaming
 from .unfused import family_of_parts
 from .vendor import attention_training, library, quantized
+from .vendor import grouped as grouped_library
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
@@ -28,6 +30,7 @@ _FOR_ONE_STEP = (
     staged.FAMILY,
     scan.FAMILY,
     bags.FAMILY,
+    triangular_solve.FAMILY,
     gpu_sort.FAMILY,
     suppression.FAMILY,
     roi_align.FAMILY,
@@ -39,8 +42,10 @@ _FOR_ONE_STEP = (
     hopper_attention_gradient.FAMILY,
     stem.FAMILY,
     direct.FAMILY,
+    direct.SPARE_GROUPED,
     streaming.FAMILY,
     large.FAMILY,
+    grouped.FAMILY,
     hopper.FAMILY,
     deformable.FAMILY,
     conv3d.FAMILY,
@@ -53,7 +58,9 @@ _FOR_ONE_STEP = (
     library.FAMILY,
     attention_training.FAMILY,
     quantized.FAMILY,
+    grouped_library.FAMILY,
     *microkernel.FAMILIES,
+    cpu_grouped.FAMILY,
     *cpu_attention.FAMILIES,
     cpu_sort.FAMILY,
 )

@@ -19,6 +19,7 @@ from .fusion.bundles import batch_loose_loops, bundle_lone_loops
 from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
 from .fusion.float8_attention import attend_in_float8
 from .fusion.gated import pair_gated_matmuls
+from .fusion.gathered_weights import read_weights_in_place
 from .fusion.head_norms import fuse_head_norms
 from .fusion.loops import absorb_consumers, inline_producers
 from .fusion.modulation import absorb_modulations
@@ -36,6 +37,7 @@ from .simplify.attention_biases import inline_biases
 from .simplify.attention_operands import BandFinder, simplify_attention
 from .simplify.dead_code import remove_dead_steps
 from .simplify.halves import join_halves
+from .simplify.summed_products import multiply_summed_products
 from .simplify.widening import gather_before_widening
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,8 @@ def _passes(
         (partial(inline_biases, find_band=find_band), target.has(Feature.MMA_BFLOAT16)),
         (partial(simplify_attention, find_band=find_band), True),
         (partial(read_pages, has_kernel=has_kernel), True),
+        (partial(multiply_summed_products, has_kernel=has_kernel), True),
+        (read_weights_in_place, not training),  # a backward pass would need the gathered weights anyway
         (remove_dead_steps, True),  # a dead reader would keep its producer from being fused
         (share_repeated_loops, True),
         # Inlining would make these producers store 32 bits for each element.

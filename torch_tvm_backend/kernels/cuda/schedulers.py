@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ...ir.size import surely_le
+from ...ir.view import ceil_div
 from ..codegen.code import GpuCode, Tir, div, equal, minimum, mod
 
 
@@ -118,3 +119,69 @@ class SwizzledScheduler(TileScheduler[Work]):
         with self.code.loop(self.code.let(div(self.count + (teams - 1) - team, teams))) as turn:
             number = self.code.let(team + turn * teams, "number")
             yield self.work(number, self.code.let(number * self.steps))
+
+
+@dataclass(frozen=True)
+class GroupWork(Work):
+    group: Tir
+    end: Tir  # of the group's rows
+
+
+class GroupedScheduler(TileScheduler[GroupWork]):
+    """For a matrix whose rows form groups. `end_of(group, start)` reads where one ends. No tile spans two groups.
+
+    Tiles are numbered group by group, and down the columns within one, so blocks that share a weight run together.
+    A cluster's tiles lie side by side. A block's tiles ascend, so it walks through the groups once.
+    """
+
+    def __init__(
+        self,
+        code: GpuCode,
+        groups: int,
+        end_of: Callable[[Tir, Tir], Tir],
+        columns: int,
+        tile: Sequence[int],
+        steps: Tir,
+    ) -> None:
+        self._groups, self._end_of, self._tile = groups, end_of, tile
+        self._across, self._clusters = ceil_div(columns, tile[1] * code.cluster), code.blocks // code.cluster
+        super().__init__(code, 0, steps)
+
+    def _down(self, place: Tir) -> Tir:
+        return self.code.let(div(place[2] - place[1] + (self._tile[0] - 1), self._tile[0]))
+
+    def _before_first_group(self) -> Tir:
+        """Registers for a group's number, its start, its end, and the tiles up to that end."""
+        place = self.code.filled(4, 0, "int32")
+        self.code.store(place, 0, -1)
+        return place
+
+    def _advance(self, place: Tir) -> None:
+        code = self.code
+        group, start = code.let(place[0] + 1), code.let(place[2])
+        for number, value in enumerate((group, start, self._end_of(group, start))):
+            code.store(place, number, value)
+        code.store(place, 3, place[3] + self._down(place) * self._across)
+
+    @contextmanager
+    def tiles(self) -> Iterator[GroupWork]:
+        """The count is found here, after the wait for the kernel that writes the groups' ends."""
+        code, last = self.code, self._before_first_group()
+        with code.loop(self._groups):
+            self._advance(last)
+        self._cluster, self._place = code.let(div(code.block, code.cluster)), self._before_first_group()
+        self.count = code.let(div(last[3] + (self._clusters - 1) - self._cluster, self._clusters))
+        with super().tiles() as work:
+            yield work
+
+    def work(self, number: Tir, first_step: Tir) -> GroupWork:
+        code, place, (rows, columns) = self.code, self._place, self._tile
+        flat = code.let(self._cluster + number * self._clusters)
+        with code.as_long_as(place[3] <= flat):
+            self._advance(place)
+        down = self._down(place)
+        in_group = code.let(flat - place[3] + down * self._across)
+        left = code.let(div(in_group, down))
+        corner = place[1] + (in_group - left * down) * rows, (left * code.cluster + code.cluster_rank) * columns
+        group, end = code.let(place[0]), code.let(place[2])
+        return GroupWork(number, [*map(code.let, corner)], self.steps, first_step, group, end)

@@ -5,7 +5,7 @@
         loader.load(work)       -- pipelines -->         tile = epilogue(work); tile.begin()
                                                          tile.finish(main_loop.run(work))
 
-A conv is a matmul with another loader, a grouped product would be one with another scheduler, and attention has a main
+A conv is a matmul with another loader, a grouped product is one with another scheduler, and attention has a main
 loop of its own.
 """
 

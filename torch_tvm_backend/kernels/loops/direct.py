@@ -12,8 +12,10 @@ from ...ir.size import highest, hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ops.contraction import Contraction, Conv, Matmul
+from ...ops.grouped_matmul import GroupedMatmul
 from ..codegen.fma import add_product
-from ..family import FIRST, LAST, Config, Family
+from ..family import FIRST, LAST, TEMPLATE, Config, Family
+from ..gemm.groups import row_by_row
 from ..gemm.implicit import copied, from_conv
 from . import cpu_loop, gpu_loop, gpu_reduce
 
@@ -21,6 +23,7 @@ LOOP_FAMILIES = (gpu_loop.FAMILY, gpu_reduce.FAMILY, cpu_loop.FAMILY)
 _MAX_TERMS = 81  # products in one unrolled sum
 _NARROW = 8  # rows or columns up to which a product is limited by memory, not arithmetic
 _TINY_FLOPS = 2**22
+_SHORT_GROUP = 2  # rows, on average, up to which reading a weight for each of them may pay
 
 
 def as_windows(conv: Conv, steps: list[Step]) -> Loop:
@@ -41,7 +44,9 @@ def as_windows(conv: Conv, steps: list[Step]) -> Loop:
     return replace(epilogue, value=E.substitute(epilogue.value, {conv.accumulator: total}))
 
 
-def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
+def _as_loop(step: Contraction | GroupedMatmul, steps: list[Step]) -> Loop | None:
+    if isinstance(step, GroupedMatmul):
+        return row_by_row(step, steps)
     columns = step.columns
     rows = step.epilogue.out.numel // columns // (step.x.shape[0] if isinstance(step, Matmul) else 1)
     narrow = min(hint(rows), hint(columns)) <= _NARROW or hint(step.flops) <= _TINY_FLOPS
@@ -59,22 +64,40 @@ def _as_loop(step: Contraction, steps: list[Step]) -> Loop | None:
     return None
 
 
-def configs(step: Step, target: Target) -> list[Config]:
-    loop = _as_loop(step, []) if isinstance(step, Contraction) else None
+def _has_short_groups(step: Step) -> bool:
+    return isinstance(step, GroupedMatmul) and hint(step.x.shape[0]) <= _SHORT_GROUP * step.groups
+
+
+def _loop_configs(step: Contraction | GroupedMatmul, target: Target) -> list[Config]:
+    loop = _as_loop(step, [])
     return [config for family in LOOP_FAMILIES for config in family.configs(loop, target)]
 
 
-def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
+def configs(step: Step, target: Target) -> list[Config]:
+    is_offered = isinstance(step, Contraction) or _has_short_groups(step)
+    return _loop_configs(step, target) if is_offered else []  # type: ignore[arg-type]
+
+
+def _spare_configs(step: Step, target: Target) -> list[Config]:
+    """For an export to a GPU that has no template for grouped products."""
+    is_spare = isinstance(step, GroupedMatmul) and target.is_gpu and not _has_short_groups(step)
+    return _loop_configs(step, target) if is_spare else []  # type: ignore[arg-type]
+
+
+def expand(step: Contraction | GroupedMatmul, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
     loop = _as_loop(step, steps)
     family = next(family for family in LOOP_FAMILIES if family.configs(loop, target))
     return steps + family.expand(loop, config, target)
 
 
-def priority(step: Contraction, target: Target) -> float:
+def priority(step: Contraction | GroupedMatmul, target: Target) -> float:
+    if isinstance(step, GroupedMatmul):  # it needs neither packed weights nor a wait for the host
+        return TEMPLATE + 0.5
     depthwise = isinstance(step, Conv) and step.groups > 1 and step.weight.shape[1] == 1
     narrow = min(hint(step.columns), hint(step.epilogue.out.numel // step.columns)) <= _NARROW // 2
     return FIRST if depthwise or (narrow and target.is_gpu) else LAST
 
 
 FAMILY = Family("direct", configs, expand, quick=3, priority=priority)
+SPARE_GROUPED = Family("spare_grouped", _spare_configs, expand, 1, lambda step, target: LAST, "grouped_library")

@@ -68,6 +68,9 @@ class Contraction(Step):
 class Matmul(Contraction):
     """x (batch, m, k) times weight (batch, k, n)."""
 
+    # In eager it is no matmul, so it keeps float32's accuracy even where PyTorch's switches let libraries round.
+    exact: bool = field(default=False, kw_only=True, metadata=KEYED_IF_SET)
+
     @property
     def depth(self) -> int:
         return self.x.shape[2]

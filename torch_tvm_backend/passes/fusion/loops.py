@@ -18,8 +18,10 @@ from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import View
 from ...ops.contraction import Contraction
+from ...ops.grouped_matmul import GroupedMatmul
 from ...ops.weight_gradient import WeightGradient
 
+Product = Contraction | GroupedMatmul
 MAX_NODES = 200  # in one fused expression
 _MAX_EPILOGUE_NODES = 80  # an epilogue is unrolled over many accumulators
 _CHEAP_NODES = 16  # a loop this small is worth recomputing for each reader
@@ -130,7 +132,9 @@ def absorbed(producer: Step, consumer: Loop) -> Step | None:
     if isinstance(producer, WeightGradient):  # it has no epilogue, but may store in any layout and float type
         moved = _over_points_of(producer.out, consumer) if consumer.value.plain_view else None
         return replace(producer, out=moved.out, origins=origins) if moved else None
-    host = producer.epilogue if isinstance(producer, Contraction) else producer
+    if isinstance(producer, GroupedMatmul) and consumer.place:  # its kernels store whole tiles
+        return None
+    host = producer.epilogue if isinstance(producer, Product) else producer
     if not isinstance(host, Loop) or (host is producer and not host.reduced) or not host.out.covers_buffer:
         return None
     if (moved := _over_points_of(host.out, consumer)) is None:
@@ -139,7 +143,7 @@ def absorbed(producer: Step, consumer: Loop) -> Step | None:
     if len(E.walk(value)) > _MAX_EPILOGUE_NODES or _scatters_along(moved, host.reduced):
         return None
     fused = Loop(moved.out, value, host.reduced)
-    return replace(replace(producer, epilogue=fused) if isinstance(producer, Contraction) else fused, origins=origins)
+    return replace(replace(producer, epilogue=fused) if isinstance(producer, Product) else fused, origins=origins)
 
 
 def absorb_consumers(

@@ -28,13 +28,13 @@ from ..implicit import Gemm
 from .packing import PackedGemm, packed, products
 
 _RUN_TERMS = 384  # in one running sum; longer ones are added up from such runs, which keeps the rounding error down
-_CACHED_BYTES = 2**18  # of x, which stay in the second-level cache while all the weights pass
+CACHED_BYTES = 2**18  # of x, which stay in the second-level cache while all the weights pass
 _PARALLEL_FLOPS = 2**19
 _FMAS_IN_FLIGHT = 10  # independent sums that keep two pipelines busy
 _RACED_FLOPS = 2**24  # a smaller product cannot gain enough on the libraries to repay its builds
 
 
-class _Kernel:
+class MicroKernel:
     """The last tile along each axis is moved back to lie inside, and its epilogue skips what is done already.
 
     A width that varies may be less than one tile. Its rows are shared out evenly, among tiles of several heights.
@@ -53,7 +53,7 @@ class _Kernel:
         tiling, blocks = (images, height, self.across), ceil_div(self.panels, self.vectors)
         tiles = math.prod(tiling)
         tile_bytes = 4 * self.rows * max(hint(op.x.shape[4]), 1) * math.prod(op.stride)
-        chunks = largest(ceil_div(tiles, max(_CACHED_BYTES // tile_bytes, 16)), 1)
+        chunks = largest(ceil_div(tiles, max(CACHED_BYTES // tile_bytes, 16)), 1)
         counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
         parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5])) >= _PARALLEL_FLOPS
         # Beside a long epilogue such as GELU's, LLVM would spill the running sums, which halves the speed.
@@ -165,10 +165,10 @@ class _Kernel:
 
 
 def generate(op: PackedGemm, config: Config, target: Target) -> Code:
-    return _Kernel(op, config).build()
+    return MicroKernel(op, config).build()
 
 
-def _tiles(gemm: Gemm, target: Target) -> list[Config]:
+def register_tiles(gemm: Gemm, target: Target) -> list[Config]:
     registers = 32 if target.vector_bytes == 64 or "+neon" in target.features else 16
     width, panels = gemm.pixels[2], ceil_div(gemm.columns, target.vector_bytes // 4)
 
@@ -193,7 +193,7 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     is_depthwise = isinstance(step, Conv) and step.columns == step.groups != 1 and highest(step.depth) <= 81
     gemms = [] if is_depthwise or step.weight.dtype != step.x.dtype else products(step, [])
-    return _tiles(gemms[0], target) if gemms else []
+    return register_tiles(gemms[0], target) if gemms else []
 
 
 def expand(step: Contraction, config: Config, target: Target) -> list[Step]:

@@ -7,15 +7,17 @@ that stay in L2, and the epilogue stores straight from the registers.
 from __future__ import annotations
 
 from itertools import accumulate
+from typing import Any, Generic
 
 from ....ir.steps import Step
 from ....ir.target import Target
+from ....ir.view import View
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, div, equal, mod
 from ...cuda.epilogue import Epilogue, Located, WarpTile
 from ...cuda.pipeline import OrderBarrier, Pipeline
 from ...cuda.register_epilogue import ColumnVectors, RegisterEpilogue, RotaryEpilogue, in_runs
-from ...cuda.schedulers import SwizzledScheduler, Work
+from ...cuda.schedulers import SwizzledScheduler, TileScheduler, W, Work
 from ...cuda.tma import TensorMap
 from ...cuda.warp_specialized import Consumer, Loader, warp_specialized
 from ...cuda.wgmma import WgmmaMainLoop, k_major_instructions
@@ -27,18 +29,20 @@ from .hopper import wgmma_gemms
 from .large_tiling import ROW_BYTES, LargeTiling, large_tilings
 
 
-class _MulticastLoader(Loader[Work]):
+class _MulticastLoader(Loader[W]):
     """Each block of a cluster loads one half of the shared operand, for both."""
 
-    def __init__(self, tiling: LargeTiling, pipeline: Pipeline) -> None:
-        self._tiling, self._pipeline, self.pipelines = tiling, pipeline, [pipeline]
-        code, gemm, run, self._depth = pipeline.code, tiling.gemm, tiling.run, ROW_BYTES // tiling.gemm.x.itemsize
+    def __init__(self, kernel: LargeKernel[W], pipeline: Pipeline) -> None:
+        self._kernel, self._pipeline, self.pipelines = kernel, pipeline, [pipeline]
+        code, tiling = kernel.code, kernel.tiling
+        gemm, run, self._depth = tiling.gemm, tiling.run, ROW_BYTES // tiling.gemm.x.itemsize
         x = TensorMap(code, gemm.x.permute(3, 4), (tiling.rows // tiling.cluster_shape[1], self._depth), (True,) * 2)
         box = (tiling.columns // tiling.weight_boxes // (4 * run), run // 2, 4, 2, self._depth)
-        self.maps = [x, *(TensorMap(code, in_runs(w.permute(1, 4), run), box, (True,) * 5) for w in gemm.weights)]
+        self.maps = [x, *(TensorMap(code, in_runs(w, run), box, (True,) * 5) for w in kernel.weights())]
 
-    def load(self, work: Work) -> None:
-        code, tiling, (row, column), (x, *weights) = self._pipeline.code, self._tiling, work.corner, self.maps
+    def load(self, work: W) -> None:
+        code, tiling, (x, *weights) = self._kernel.code, self._kernel.tiling, self.maps
+        row, column = work.corner[0], self._kernel.weight_row(work)
         box_columns, shares_x = tiling.columns // tiling.weight_boxes, tiling.multicast == "x"
         with code.loop(work.steps) as step:
             stage, at = self._pipeline.producer_acquire(work.first_step + step), code.let(step * self._depth)
@@ -53,41 +57,65 @@ class _MulticastLoader(Loader[Work]):
                     weight.load(start, stage.full, corner, multicast=tiling.multicast == "weight")
 
 
+class LargeKernel(Generic[W]):
+    """A grouped product replaces the four methods before `build`."""
+
+    def __init__(self, tiling: LargeTiling) -> None:
+        self.tiling = tiling
+        self.code = GpuCode(tiling.gemm, tiling.blocks, tiling.roles.threads, cluster=tiling.cluster, min_blocks=1)
+
+    def weights(self) -> list[View]:
+        return [weight.permute(1, 4) for weight in self.tiling.gemm.weights]
+
+    def scheduler(self) -> TileScheduler[Any]:
+        tiling = self.tiling
+        tile = (tiling.rows, tiling.out_columns)
+        return SwizzledScheduler(self.code, tiling.cluster_grid, tile, tiling.steps, tiling.cluster_shape, tiling.band)
+
+    def weight_row(self, work: W) -> Tir:
+        return work.corner[1]
+
+    def has_row(self, work: W, row: Tir) -> Tir:
+        rows = self.tiling.gemm.pixels[2]
+        return rows % self.tiling.cluster_tile[0] == 0 or row < rows
+
+    def build(self) -> GpuCode:
+        code, tiling, gemm = self.code, self.tiling, self.tiling.gemm
+        roles, warps = tiling.roles, 4 * tiling.groups
+        stages = code.reserve_shared(tiling.stages * tiling.stage_bytes)
+        pipeline = Pipeline(code, stages, tiling.stages, tiling.stage_bytes, warps, multicast=tiling.cluster)
+        order = OrderBarrier(code, tiling.teams, warps)
+        vectors_start = code.reserve_shared(tiling.vector_bytes * tiling.teams)
+        totals = zeroed_totals(code, tiling) if gemm.statistics else None
+
+        def epilogue(work: W, consumer: Consumer) -> Epilogue:
+            first_row = code.let(work.corner[0] + consumer.group * tiling.slices * 64 + mod(code.warp, 4) * 16)
+
+            def locate_row(block: int, row: Tir) -> Located:
+                row = code.let(first_row + row + block * 64)
+                return [0, 0, 0, row], self.has_row(work, row)
+
+            place = (tiling.slices, tiling.out_columns, work.corner[1], locate_row, tiling.cluster_tile[1])
+            tile = WarpTile(*place, len(gemm.weights), spare_registers=tiling.holds_residuals)
+            sizes = (node.attr.itemsize * tiling.out_columns for node in tiling.vectors)
+            starts = accumulate(sizes, initial=vectors_start + consumer.team * tiling.vector_bytes)
+            vectors = ColumnVectors(code, dict(zip(tiling.vectors, starts, strict=False)), consumer.team, 32 * warps)
+            how = (code, gemm.epilogues, tile, tiling.run, vectors if tiling.vectors else None)
+            if gemm.statistics:
+                return RegisterStatistics(tiling, totals, work, *how)
+            return RotaryEpilogue(gemm.sections, *how) if gemm.sections else RegisterEpilogue(*how)
+
+        scheduler = self.scheduler()
+        # ptxas wants each instruction to fit the 128 registers that a thread of so large a block starts with.
+        width = tiling.columns // 2 if roles.consumers > 256 and tiling.columns > 192 else tiling.columns
+        instructions = k_major_instructions(ROW_BYTES, ROW_BYTES, tiling.slices, tiling.columns, width)
+        operands = (ROW_BYTES, instructions, tiling.slices * 64, tiling.rows * ROW_BYTES)
+        main_loop = WgmmaMainLoop(pipeline, gemm.mma, *operands, persistent=True, order=order)
+        return warp_specialized(code, roles, scheduler, _MulticastLoader(self, pipeline), main_loop, epilogue)
+
+
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:
-    tiling = LargeTiling(gemm, target, **config)
-    roles, warps, rows = tiling.roles, 4 * tiling.groups, gemm.pixels[2]
-    code = GpuCode(gemm, tiling.blocks, roles.threads, cluster=tiling.cluster, min_blocks=1)
-    stages = code.reserve_shared(tiling.stages * tiling.stage_bytes)
-    pipeline = Pipeline(code, stages, tiling.stages, tiling.stage_bytes, warps, multicast=tiling.cluster)
-    order = OrderBarrier(code, tiling.teams, warps)
-    vectors_start = code.reserve_shared(tiling.vector_bytes * tiling.teams)
-    totals = zeroed_totals(code, tiling) if gemm.statistics else None
-
-    def epilogue(work: Work, consumer: Consumer) -> Epilogue:
-        first_row = code.let(work.corner[0] + consumer.group * tiling.slices * 64 + mod(code.warp, 4) * 16)
-
-        def locate_row(block: int, row: Tir) -> Located:
-            row = code.let(first_row + row + block * 64)
-            return [0, 0, 0, row], rows % tiling.cluster_tile[0] == 0 or row < rows
-
-        place = (tiling.slices, tiling.out_columns, work.corner[1], locate_row, tiling.cluster_tile[1])
-        tile = WarpTile(*place, len(gemm.weights), spare_registers=tiling.holds_residuals)
-        sizes = (node.attr.itemsize * tiling.out_columns for node in tiling.vectors)
-        starts = accumulate(sizes, initial=vectors_start + consumer.team * tiling.vector_bytes)
-        vectors = ColumnVectors(code, dict(zip(tiling.vectors, starts, strict=False)), consumer.team, 32 * warps)
-        how = (code, gemm.epilogues, tile, tiling.run, vectors if tiling.vectors else None)
-        if gemm.statistics:
-            return RegisterStatistics(tiling, totals, work, *how)
-        return RotaryEpilogue(gemm.sections, *how) if gemm.sections else RegisterEpilogue(*how)
-
-    tile = (tiling.rows, tiling.out_columns)
-    scheduler = SwizzledScheduler(code, tiling.cluster_grid, tile, tiling.steps, tiling.cluster_shape, tiling.band)
-    # ptxas wants each instruction to fit the 128 registers that a thread of so large a block starts with.
-    width = tiling.columns // 2 if roles.consumers > 256 and tiling.columns > 192 else tiling.columns
-    instructions = k_major_instructions(ROW_BYTES, ROW_BYTES, tiling.slices, tiling.columns, width)
-    operands = (ROW_BYTES, instructions, tiling.slices * 64, tiling.rows * ROW_BYTES)
-    main_loop = WgmmaMainLoop(pipeline, gemm.mma, *operands, persistent=True, order=order)
-    return warp_specialized(code, roles, scheduler, _MulticastLoader(tiling, pipeline), main_loop, epilogue)
+    return LargeKernel[Work](LargeTiling(gemm, target, **config)).build()
 
 
 def configs(step: Step, target: Target) -> list[Config]:

@@ -1,0 +1,90 @@
+"""The ops of linear attention and state-space layers: summed broadcast products, and small triangular systems."""
+
+import random
+
+import pytest
+import torch
+from any_size import assert_like_eager
+from fused_steps import fused_steps
+from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow_after
+
+from torch_tvm_backend.ops.contraction import Matmul
+
+
+def matmuls(steps):
+    return [part for step in steps for part in step.members if isinstance(part, Matmul)]
+
+
+@pytest.mark.parametrize("seed", slow_after(4, range(24)))
+def test_random_summed_products(device, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    roles = [*"rcd", *rng.choices("brcd", k=rng.randrange(3))]  # batch, row, column and depth
+    sizes = [rng.randint(16, 21) if number < 3 else rng.randint(1, 3) for number in range(len(roles))]
+    rng.shuffle(axes := list(zip(roles, sizes, strict=True)))
+    dtypes = [rng.choice((torch.float32, torch.float32, torch.bfloat16)) for _ in range(2)]
+    a, b = (
+        torch.randn([1 if role == missing else size for role, size in axes]).to(device, dtype)
+        for missing, dtype in zip("cr", dtypes, strict=True)
+    )
+    depth, keepdim = [n for n, (role, _) in enumerate(axes) if role == "d"], rng.random() < 0.5
+    reduce = rng.choice((torch.sum, torch.mean))
+
+    def function(a, b):
+        return reduce(a * b, depth, keepdim).relu()
+
+    run = compile_and_run(function, a, b, tune="off")
+    assert len(matmuls(choice.step for choice in run.choices)) == 1
+    assert_as_accurate_as_eager(run.output, function, a, b)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (a + b).sum(-1),
+        lambda a, b: (a * b).amax(-1),
+        lambda a, b: (a * b).sum(0),
+        lambda a, b: (a * b[:, :3]).sum(-1),
+        lambda a, b: (a * b).relu().sum(-1),
+        lambda a, b: (a * b).softmax(-1),
+        lambda a, b: (a * b).var(-1),
+        lambda a, b: (a.int() * b.int()).sum(-1),
+    ],
+)
+def test_near_misses_stay_reductions(function):
+    assert not matmuls(fused_steps(function, torch.randn(20, 1, 24), torch.randn(1, 20, 24)))
+
+
+def test_a_summed_product_never_goes_to_a_library_that_may_round(device):
+    a, b = torch.randn(64, 1, 64, device=device), torch.randn(1, 64, 64, device=device)
+    (choice,) = compile_and_run(lambda a, b: (a * b).sum(-1), a, b).choices
+    assert isinstance(choice.step, Matmul) and all(trial.family != "library" for trial in choice.trials)
+
+
+def test_a_summed_product_of_sizes_that_vary():
+    def make(rows, depth):
+        return torch.randn(rows, 1, depth), torch.randn(1, 20, depth)
+
+    run = assert_like_eager(lambda a, b: (a * b).sum(-1), make, [(17, 40), (16, 50)])
+    assert matmuls(choice.step for choice in run.choices)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("seed", slow_after(2, range(12)))
+def test_random_triangular_systems(request, on_gpu, seed):
+    device, rng = request.getfixturevalue("cuda_like")() if on_gpu else "cpu", random.Random(seed)
+    torch.manual_seed(seed)
+    rows, columns = (7, 1, 64, 70, 16)[seed % 5], rng.choice((1, 19, 64))
+    how = {name: rng.random() < 0.5 for name in ("upper", "left", "unitriangular")}
+    matrix = torch.randn(*rng.choice([(), (3, 1)]), rows, rows) / rows + 2 * torch.eye(rows)
+    unread = torch.ones(rows, rows, dtype=torch.bool).tril(how["unitriangular"] - 1)
+    matrix = matrix.masked_fill(unread if how["upper"] else unread.mT, torch.nan).to(device)
+    right = torch.randn(2, *(rows, columns)[:: 1 if how["left"] else -1], device=device)
+
+    def function(matrix, right):
+        return torch.linalg.solve_triangular(matrix, right, **how)
+
+    with only_family("triangular_solve"):
+        run = compile_and_run(function, matrix, right, tune="off")
+    assert run.kernels["triangular_solve"] == 1
+    assert_as_accurate_as_eager(run.output, function, matrix, right)

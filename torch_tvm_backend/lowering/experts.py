@@ -1,0 +1,53 @@
+"""The ops of a mixture of experts: grouped products, and the histogram that sizes their groups."""
+
+from __future__ import annotations
+
+from ..ir import expr as E
+from ..ir.size import highest
+from ..ir.steps import Loop
+from ..ir.view import FLOAT_TYPES, View, allocate
+from ..ops.grouped_matmul import GroupedMatmul
+from .builder import Builder
+from .registry import lowers, require
+
+_MAX_COMPARISONS = 2**27  # of elements with bins
+
+
+def _grouped(b: Builder, x: View, weight: View, ends: View, value: E.Expr) -> View:
+    require(x.dtype == weight.dtype == b.dtype and b.dtype in FLOAT_TYPES, "integer or mixed operands")
+    require(isinstance(weight.shape[0], int), "a number of groups that varies")
+    out = allocate(b.dtype, b.shape)
+    b.emit(GroupedMatmul(x, weight, ends, Loop(out, value)))
+    return out
+
+
+@lowers("_grouped_mm")
+def grouped_mm(
+    b: Builder, x: View, weight: View, offs: View | None = None, bias: View | None = None, out_dtype: object = None
+) -> View:
+    """PyTorch leaves the rows beyond the last offset undefined."""
+    require(offs and not bias and (x.rank, weight.rank) == (2, 3), "groups that are no runs of rows")
+    assert offs is not None
+    return _grouped(b, x, weight, offs, E.ACCUMULATOR)
+
+
+@lowers("transformers::grouped_mm_fallback")
+def grouped_mm_with_zeros(b: Builder, x: View, weight: View, offs: View) -> View:
+    """What transformers calls in other types than bfloat16. The rows beyond the last offset are 0."""
+    end = b.read(offs.select(0, offs.shape[0] - 1), "int64")
+    return _grouped(b, x, weight, offs, E.where(E.position(0, 2, dtype="int64") < end, E.ACCUMULATOR, 0))
+
+
+@lowers("histc")
+def histogram(b: Builder, x: View, bins: int = 100, min: float = 0, max: float = 0) -> View:
+    """Each bin counts its own elements, which takes no atomics and gives the same sums every time."""
+    require(x.dtype in ("float32", "int32", "int64"), "a narrow type")
+    require(all(isinstance(n, int) for n in (bins, min, max)) and min < max, "a range that is not given in integers")
+    require(highest(x.numel) * bins <= _MAX_COMPARISONS and highest(x.numel) <= 2**24, "too many elements or bins")
+    shape = (bins, *x.shape)
+    value = b.read(x, "float32" if x.dtype == "float32" else "int64", shape)
+    inside = (value >= min) & (value <= max)
+    place = E.cast(E.where(inside, value - min, 0) * bins / (max - min), "int32")
+    found = inside & E.apply("eq", E.apply("min", place, bins - 1), E.position(0, len(shape)))
+    counts = E.reduce("sum", E.cast(found, "int32"))
+    return b.reshape(b.reduce(counts, x.expand(shape), range(1, len(shape)), b.dtype), b.shape)

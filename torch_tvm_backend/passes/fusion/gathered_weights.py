@@ -1,0 +1,106 @@
+"""Lets products of single rows read their weights in the pool from which they were gathered, as experts' are.
+
+Before: bmm(pool[ids], x[..., None])
+After:  sum(pool[ids] * x[:, None], -1)                            with the gather fused into the reduction
+or:     grouped_matmul(x[order], pool, ends)[rank]                 where many rows are likely to share a weight
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ...ir import domain
+from ...ir import expr as E
+from ...ir.expr import Expr
+from ...ir.graph import Graph
+from ...ir.size import highest, hint
+from ...ir.steps import Loop, Step
+from ...ir.view import FLOAT_TYPES, View, allocate
+from ...ops.contraction import Matmul
+from ...ops.grouped_matmul import GroupedMatmul
+from ..simplify.definitions import Definitions
+
+_MIN_WEIGHT = 2**10  # elements; a smaller one costs little to copy
+_MAX_SORTED = 2**15  # rows, each of which is compared with all others
+
+
+@dataclass(frozen=True)
+class _Sorting:
+    order: View  # the rows, by their groups
+    rank: View  # each row's place in that order
+    ends: View
+
+
+def _sorted(group: Expr, rows: int, groups: int, steps: list[Step]) -> _Sorting:
+    """A stable sort by counting, which gives the permutation, its inverse and the groups' ends with plain loops."""
+    steps.append(Loop(ids := allocate("int32", (rows,)), E.cast(group, "int32")))
+
+    def summed(count: int, term: Expr) -> View:
+        out = allocate("int32", (count,))
+        steps.append(Loop(out.unsqueeze(1).expand((count, rows)), E.reduce("sum", E.cast(term, "int32")), (1,)))
+        return out
+
+    here, there = E.position(0, 2), E.position(1, 2)
+    own, other = (E.load(view.expand((rows, rows))) for view in (ids.unsqueeze(1), ids))
+    rank = summed(rows, (other < own) | (E.apply("eq", other, own) & (there < here)))
+    ends = summed(groups, E.load(ids.expand((groups, rows))) <= here)
+    order = summed(rows, E.where(E.apply("eq", E.load(rank.expand((rows, rows))), here), there, 0))
+    return _Sorting(order, rank, ends)
+
+
+def _rows_at(view: View, places: View) -> Expr:
+    place = E.load(places.unsqueeze(1).expand(view.shape))
+    return E.gather(view, view.shape, {0: E.checked(place, view.shape[0])})
+
+
+def _is_gather_of_matrices(node: Expr) -> bool:
+    is_lookup = node.op == "load" and len(node.args) == 2 and node.args[1].op == "checked"
+    return is_lookup and E.varying_axes(node.args[1]) <= {0} and [*map(bool, E.point_strides(node))] == [0, 1, 1]
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self._definitions, self._sortings = Definitions(graph), dict[tuple[Expr, int], _Sorting]()
+
+    def _grouped(self, x: View, gather: Expr, epilogue: Loop) -> list[Step]:
+        (rows, _), source, steps = x.shape, gather.attr, list[Step]()
+        pool = source.permute(3, 1, 2)
+        group = domain.remap_value(gather.args[1], domain.Mapping((rows,), ((0, 1),), (0, 0, 0)))
+        if (key := (self._definitions.inlined(group), rows)) not in self._sortings:
+            self._sortings[key] = _sorted(group, rows, pool.shape[0], steps)
+        sorting = self._sortings[key]
+        ordered, sums = allocate(x.dtype, x.shape), allocate("float32", epilogue.shape)
+        return [
+            *steps,
+            Loop(ordered, _rows_at(x, sorting.order)),
+            GroupedMatmul(ordered, pool, sorting.ends, Loop(sums, E.ACCUMULATOR)),
+            replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: _rows_at(sums, sorting.rank)})),
+        ]
+
+    def rewritten(self, step: Matmul) -> list[Step] | None:
+        if step.x.shape[1] == 1:
+            x, weights, columns = step.x.select(1, 0), step.weight, 2
+        else:
+            x, weights, columns = step.weight.select(2, 0), step.x.permute(0, 2, 1), 1
+        if hint(weights.shape[1] * weights.shape[2]) < _MIN_WEIGHT:
+            return None
+        value, epilogue = self._definitions.inlined(E.load(weights)), domain.permute(step.epilogue, 0, columns)
+        if not any(map(_is_gather_of_matrices, E.walk(value))):
+            return None
+        if _is_gather_of_matrices(value) and value.attr.dtype == x.dtype and highest(x.shape[0]) <= _MAX_SORTED:
+            groups = value.attr.shape[3]
+            if isinstance(groups, int) and 2 * hint(x.shape[0]) > max(groups, 4):
+                return self._grouped(x, value, epilogue)
+        return [domain.dot_products(epilogue, x.unsqueeze(1), weights.permute(0, 2, 1))]
+
+
+def read_weights_in_place(graph: Graph) -> None:
+    products = [step for step in graph.steps if isinstance(step, Matmul) and step.x.dtype in FLOAT_TYPES]
+    if products := [step for step in products if 1 in step.epilogue.shape[1:] and step.x.dtype == step.weight.dtype]:
+        rewriter = _Rewriter(graph)
+        changed: dict[Step, list[Step]] = {step: new for step in products if (new := rewriter.rewritten(step))}
+        graph.steps = [
+            replace(each, origins=step.origins) if step in changed else each
+            for step in graph.steps
+            for each in changed.get(step, [step])
+        ]
