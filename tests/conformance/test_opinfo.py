@@ -28,6 +28,7 @@ _REACHED_ONLY_BY_MODELS = {
     *(f"aten._scaled_dot_product_{kind}_attention_backward.default" for kind in ("cudnn", "efficient", "flash")),
     "aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
     "higher_order.flex_attention_backward.default",
+    *("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"),  # by test_grouped_products.py
     "aten._int_mm.default",
     "aten.native_dropout.default",
     "aten._scaled_mm.default",
