@@ -4,6 +4,7 @@ from . import hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .decompositions import register_decomposition
     from .executor.model import load
     from .exporting.stages import export
     from .runtime.frozen import refresh_weights
@@ -11,12 +12,13 @@ if TYPE_CHECKING:
     from .tools.warming.run import warmup
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "explain", "export", "load", "refresh_weights", "warmup"]
+__all__ = ["__version__", "explain", "export", "load", "refresh_weights", "register_decomposition", "warmup"]
 _LAZY = {
     "explain": ".tools.explanation.gather",
     "export": ".exporting.stages",
     "load": ".executor.model",
     "refresh_weights": ".runtime.frozen",
+    "register_decomposition": ".decompositions",
     "warmup": ".tools.warming.run",
 }
 

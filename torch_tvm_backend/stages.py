@@ -72,9 +72,10 @@ def optimized(
     options: Options,
     weights: Collection[int],
     excluded: Collection[str] = (),
+    standalone: bool = False,
 ) -> Graph:
     """The fused ops. `excluded` names ATen nodes that PyTorch runs, and passes that are skipped."""
-    graph = lower(module, _settings(device, target, options), weights, excluded)
+    graph = lower(module, replace(_settings(device, target, options), standalone=standalone), weights, excluded)
     run_passes(graph, device, target, freeze=options.freeze, excluded=excluded, float8=options.precision == "fp8")
     if device.type == "cuda":
         follow_eager(graph, device)

@@ -31,7 +31,7 @@ def library_last():
     library = candidates.FAMILIES["library"]
 
     def configs(step, target):
-        ours = any(family.configs(step, target) for name, family in candidates.FAMILIES.items() if name != "library")
+        ours = any(f.configs(step, target) for f in candidates.FAMILIES.values() if f.name not in ("library", "plain"))
         return [] if ours else library.configs(step, target)
 
     with mock.patch.dict(candidates.FAMILIES, library=replace(library, configs=configs)):

@@ -64,7 +64,7 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], *, dense_tangents: bool
         return aot_autograd(**how)(module, inputs)
 
 
-def functional_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+def functional_graph(module: fx.GraphModule, inputs: Sequence[Any], decompositions: Any) -> fx.GraphModule:
     """The graph that a backend's inference compiler would be given, outside `torch.compile`."""
     graphs: list[fx.GraphModule] = []
 
@@ -73,5 +73,5 @@ def functional_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphM
         return make_boxed_func(graph)
 
     with config.patch(enable_autograd_cache=False):
-        aot_module_simplified(module, inputs, fw_compiler=keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
+        aot_module_simplified(module, inputs, keep, decompositions=decompositions, keep_inference_input_mutations=True)  # type: ignore[arg-type]
     return graphs[0]

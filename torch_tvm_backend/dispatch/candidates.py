@@ -16,9 +16,9 @@ _FULL_IF_OUTCLASSED = 2
 Option = tuple[str, Config]
 
 
-def offered(step: Step, target: Target) -> dict[str, list[Config]]:
+def offered(step: Step, target: Target, *, last_resort: bool = False) -> dict[str, list[Config]]:
     is_tentative = pattern_of(step, Tentative) is not None
-    families = (f for f in FAMILIES.values() if f.tentative == is_tentative)
+    families = (f for f in FAMILIES.values() if (f.tentative, f.last_resort) == (is_tentative, last_resort))
     offers = {family.name: configs for family in families if (configs := configs_of(family, step, target))}
     return dict(sorted(offers.items(), key=lambda offer: FAMILIES[offer[0]].priority(step, target)))
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ..cache.files import digest
 from ..ir.graph import Graph
 from ..ir.steps import Call, Step
-from .candidates import FAMILIES
+from ..passes.memory.weights import is_weight_step
+from .candidates import FAMILIES, offered
 from .choose import Dispatcher, _Progress
 from .task import Findings, Task
 
@@ -35,6 +36,8 @@ class StandaloneDispatcher(Dispatcher):
         self._ordinary_ops, self.needing_pytorch = {}, []
         for task in dict.fromkeys(by_step.values()):
             own = _without_calls(task)
+            if not own.configs and not all(is_weight_step(step) for step in by_step if by_step[step] is task):
+                own = _without_calls(replace(task, configs=offered(task.step, task.target, last_resort=True)))
             if own.configs and own.configs != task.configs:
                 narrowed[task] = replace(own, op=digest(task.op, "standalone"))
                 self._ordinary_ops[narrowed[task].op] = task.op

@@ -10,10 +10,9 @@ import torch
 
 from ..dispatch.linking import link
 from ..dispatch.standalone import StandaloneDispatcher
-from ..errors import ExportError
 from ..frontend.zero_points import mark_zero_points
 from ..ir.graph import Graph
-from ..ir.steps import Call, Launch, Step, copy, value_of
+from ..ir.steps import Call, Launch, copy, value_of
 from ..ir.target import Target
 from ..ir.view import Role, View, allocate
 from ..options import Options
@@ -22,6 +21,7 @@ from ..plan.build import make_plan
 from ..plan.plan import Plan
 from ..stages import optimized, scheduled
 from ..toolchain.build_job import BuildJob
+from .refusals import refusal
 from .tracing import Traced
 
 INDEX_CHECK = "check_indices"  # the one call that an exported module can make itself
@@ -45,15 +45,6 @@ def _give_outputs_own_buffers(graph: Graph) -> None:
         taken.add(value_of(graph.outputs[number]))
 
 
-def _obstacle(step: Step) -> str:
-    reason = step.fallback_reason if isinstance(step, Call) else f"only a library runs {step.summary()}"
-    if not step.origins:
-        return f"{step.summary()}: {reason}"
-    origin = step.origins[0]
-    where = "".join([f" in {origin.module}" if origin.module else "", f", at {origin.source}" if origin.source else ""])
-    return f"{origin.op} ({reason or 'it is a call into PyTorch'}){where}"
-
-
 class Compiler:
     """For the graphs of one model. `state` names the buffers that any of them writes."""
 
@@ -68,7 +59,7 @@ class Compiler:
         mark_zero_points(
             traced.module, [each.value if n in weights else None for n, each in enumerate(traced.arguments)]
         )
-        graph = optimized(traced.module, self._device, self._target, self._options, weights)
+        graph = optimized(traced.module, self._device, self._target, self._options, weights, standalone=True)
         _give_outputs_own_buffers(graph)
         mark_static(graph)
         return graph
@@ -80,10 +71,9 @@ class Compiler:
             for step in graph.steps:
                 is_call = isinstance(step, Call) and step.name != INDEX_CHECK
                 if (is_call or step in self.dispatcher.needing_pytorch) and not is_weight_step(step):
-                    obstacles.append(_obstacle(step))
+                    obstacles.append(step)
         if obstacles:
-            listed = "".join(f"\n  {line}" for line in dict.fromkeys(obstacles))
-            raise ExportError(f"cannot export the model, because these ops need PyTorch:{listed}{hint}")
+            raise refusal(obstacles, hint)
 
     def compile(self, graph: Graph, traced: Traced) -> Compiled:
         kernels, options = self.dispatcher.kernels, replace(self._options, verify=False)

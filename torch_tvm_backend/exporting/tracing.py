@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_map_only
 
 from ..compat.aot_autograd import functional_graph
+from ..decompositions import REGISTERED
 from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
@@ -126,7 +127,7 @@ def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
     recurrent = module.graph.find_nodes(op="call_function", target=aten.lstm.input)
     without_onednn = torch.backends.mkldnn.flags(False, None, None, None) if recurrent else contextlib.nullcontext()
     with without_onednn:
-        return functional_graph(module, values)
+        return functional_graph(module, values, REGISTERED)
 
 
 def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:

@@ -14,6 +14,7 @@ from ..compat import dynamo
 from ..compat.aot_autograd import forward_metadata, is_aot_compiling, trace
 from ..compat.torch_internals import any_autocast_enabled, forward_mode_is_on
 from ..compat.torchao_guards import use_cheaper_guards
+from ..decompositions import REGISTERED
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
 from .aliasing import returns_overlapping_view, without_shared_storage
@@ -203,7 +204,7 @@ def _traced(
         bw_compiler=backward,
         inference_compiler=inference,
         partition_fn=_partition,
-        decompositions=training_decompositions(),
+        decompositions=training_decompositions() | REGISTERED,
         keep_inference_input_mutations=True,
     )
     run = direct[0] if direct else wrapped

@@ -11,7 +11,7 @@ from .attention import (
 )
 from .attention.gradient import family as hopper_attention_gradient
 from .detection import roi_align, suppression
-from .gemm import any_template, conv_readers, packed
+from .gemm import any_template, conv_readers, packed, plain
 from .gemm.cpu import microkernel
 from .gemm.sm80 import ampere, mma, stem
 from .gemm.sm90 import conv3d, deformable, hopper, large, padded, tf32x3, weight_gradient
@@ -71,4 +71,5 @@ ALL_FAMILIES = (
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),
     *unfused.unfused_families([*microkernel.FAMILIES, mma.FAMILY, direct.FAMILY]),
     schedules.FAMILY,
+    plain.family_over([family for family in _FOR_ONE_STEP if not family.vendor]),
 )

@@ -43,6 +43,7 @@ class Family:
     may_fail: bool = False  # whether a wrong or refused candidate is to be expected, and is no bug of ours
     search_space: SearchSpace | None = None
     tentative: bool = False  # it is offered tentative fusions, and nothing else
+    last_resort: bool = False  # only export tries it, for a step that no other kernel of ours takes
 
 
 def configs_of(family: Family, step: Step, target: Target) -> list[Config]:

@@ -37,6 +37,7 @@ class Settings:
     raced_weight_gradients: bool = False  # whether 16-bit convs' weight gradients are autotuned, not library calls
     bundles: bool = False  # whether small loops can share a launch
     trains_attention: bool = False  # whether 16-bit attention and its gradient are autotuned in training
+    standalone: bool = False  # whether the graph cannot call PyTorch, so that a slow kernel is better than none
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..compat.torch_internals import storage_id
-from ..ir.steps import Origin
+from ..ir.steps import Origin, map_nested
 
 ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
 GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the argument, where they are not eager's
@@ -21,8 +22,18 @@ UNREAD = "tvm_unread"  # in a node's meta: its users need some tensor, and ignor
 DONATED = "tvm_donated"  # in a placeholder's meta: nothing but this call holds the argument
 
 
+def map_nodes(arguments: Any, change: Callable[[fx.Node], Any]) -> Any:
+    """As `fx.map_arg`, but the containers are ordinary ones and not FX's immutable ones."""
+    return map_nested(fx.map_arg(arguments, change), lambda leaf: leaf)
+
+
 def is_strided(meta: Any) -> bool:
     return isinstance(meta, torch.Tensor) and meta.layout == torch.strided
+
+
+def is_empty(meta: Any) -> bool:
+    """Whatever the sizes that vary."""
+    return is_strided(meta) and any(isinstance(size, int) and not size for size in meta.shape)
 
 
 def storage_of(meta: Any) -> int | None:

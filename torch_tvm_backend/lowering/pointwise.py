@@ -172,7 +172,7 @@ def _truncating(op: str, x: Expr, y: Expr) -> Expr:
     return apply(op, x, y)
 
 
-def _rounds_down(rest: Expr, divisor: Expr) -> Expr:
+def rounds_down(rest: Expr, divisor: Expr) -> Expr:
     return apply("ne", rest, 0) & apply("xor", rest < 0, divisor < 0)
 
 
@@ -182,13 +182,13 @@ formula("fmod.Tensor", "fmod.Scalar", operands=2, discontinuous=True)(partial(_t
 @formula("remainder.Tensor", "remainder.Scalar", operands=2, discontinuous=True)
 def remainder(x: Expr, y: Expr) -> Expr:
     rest = _truncating("rem", x, y)
-    return where(_rounds_down(rest, y), rest + y, rest)
+    return where(rounds_down(rest, y), rest + y, rest)
 
 
 @formula("floor_divide", operands=2)
 def floor_divide(x: Expr, y: Expr) -> Expr:
     require(not _is_float(x), "floor division of floats")
-    return _truncating("div", x, y) - E.cast(_rounds_down(_truncating("rem", x, y), y), x.dtype)
+    return _truncating("div", x, y) - E.cast(rounds_down(_truncating("rem", x, y), y), x.dtype)
 
 
 @formula("div.Tensor_mode", "div.Scalar_mode", operands=2)

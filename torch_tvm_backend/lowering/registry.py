@@ -1,6 +1,7 @@
 """The table of lowering rules, by overload name."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 Rule = Callable[..., Any]
@@ -8,6 +9,9 @@ RuleT = TypeVar("RuleT", bound=Rule)
 
 RULES: dict[str, Rule] = {}
 SIZED_BY_DATA: set[Rule] = set()
+# Export tries these, in this order, for a call that `RULES` leaves to PyTorch.
+PLAIN_RULES: dict[str, Rule] = {}
+DECOMPOSITIONS: dict[str, Rule] = {}
 
 
 class Declined(Exception):
@@ -39,6 +43,18 @@ def lowers(*overloads: str, sized_by_data: bool = False) -> Callable[[RuleT], Ru
         return rule
 
     return register
+
+
+def _entered_in(table: dict[str, Rule], *overloads: str) -> Callable[[RuleT], RuleT]:
+    def register(rule: RuleT) -> RuleT:
+        table.update(dict.fromkeys(map(full_name, overloads), rule))
+        return rule
+
+    return register
+
+
+lowers_plainly = partial(_entered_in, PLAIN_RULES)
+decomposes = partial(_entered_in, DECOMPOSITIONS)
 
 
 def require(condition: object, reason: str) -> None:

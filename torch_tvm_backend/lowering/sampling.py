@@ -40,7 +40,8 @@ def grid_sample(b: Builder, x: View, grid: View, mode: int, padding: int, align_
     require(max(x.shape[2:]) < _LONGEST_SIDE, "a very long side")
     # At a point that is not finite, PyTorch's vectorized 2-d kernel for the CPU gives NaN, and its others give 0.
     passes_nan = b.settings.device.type == "cpu" and x.rank == 4
-    require(not passes_nan or x.shape[1] <= _CPU_CHANNELS, "PyTorch's CPU kernel finds a point once for all channels")
+    is_worth_it = b.settings.standalone or not passes_nan or x.shape[1] <= _CPU_CHANNELS
+    require(is_worth_it, "PyTorch's CPU kernel finds a point once for all channels")
     nearest, neighbours = {}, []
     for axis in range(2, x.rank):
         given = b.read(grid.select(x.rank - 1, x.rank - 1 - axis).unsqueeze(1), "float32")

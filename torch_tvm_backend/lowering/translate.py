@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_leaves, tree_unflatten
 
 from ..errors import CompileError, warn_once
@@ -17,22 +19,20 @@ from ..ir.graph import Graph
 from ..ir.instances import sizes_in
 from ..ir.size import SizeDependent, lowest
 from ..ir.steps import Call, Step, map_nested, value_of
-from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
+from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
+from .decomposing import decompositions_of, obstacle
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, origin_of, storage_of
-from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
+from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, is_empty, map_nodes, origin_of, storage_of
+from .registry import PLAIN_RULES, RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
 from .subgraphs import Subgraph
 
-
-def _map_nodes(arguments: Any, change: Callable[[fx.Node], Any]) -> Any:
-    """As `fx.map_arg`, but the containers are ordinary ones and not FX's immutable ones."""
-    return map_nested(fx.map_arg(arguments, change), lambda leaf: leaf)
+_DEEPEST_DECOMPOSITION = 8
 
 
 def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
@@ -121,7 +121,7 @@ class _Translator(Lowered):
         if not self._is_moving and self._fold(node) and self.folded[node].device == self.b.settings.device:
             return self.constant(self.folded[node])
         try:
-            return self._apply_rule(node)
+            return self._lowered(node)
         except Declined as declined:
             return self._call(node, str(declined))
         except SizeDependent as unknown:
@@ -164,17 +164,24 @@ class _Translator(Lowered):
         inner.b.in_subgraph = True
         for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
             inner.values[node] = inner.scalars.receive(node, argument)
-        *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder")
-        for node in nodes:
-            inner.values[node] = inner.translate(node)
-        result = fx.map_arg(output.args[0], inner._rule_argument)
+        result = inner.body()
         self.constants.update(inner.constants)
         return inner.b.steps, result
 
-    def _apply_rule(self, node: fx.Node) -> Any:
+    def body(self) -> Any:
+        """The results of a subgraph whose placeholders have their values."""
+        *nodes, output = (node for node in self.module.graph.nodes if node.op != "placeholder")
+        for node in nodes:
+            self.values[node] = self.translate(node)
+        return fx.map_arg(output.args[0], self._rule_argument)
+
+    def _lowered(self, node: fx.Node) -> Any:
         require(node.name not in self.excluded, "no kernel could be compiled for it")
         if (rule := RULES.get(rule_name(node.target))) is None:
             raise Declined("PyTorch's fused attention" if fallback.is_attention(node) else "no lowering")
+        return self._apply_rule(node, rule)
+
+    def _apply_rule(self, node: fx.Node, rule: Rule) -> Any:
         if rule in SIZED_BY_DATA:
             return rule(self.b, *fx.map_arg(node.args, self._rule_argument))
         metas = tree_leaves(self.b.meta)
@@ -183,7 +190,7 @@ class _Translator(Lowered):
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, sized by data, or of another dtype or device")
-        args, kwargs = _map_nodes((_without_empty_pieces(node), node.kwargs), self._rule_argument)
+        args, kwargs = map_nodes((_without_empty_pieces(node), node.kwargs), self._rule_argument)
         result = rule(self.b, *args, **kwargs)
         views = tree_leaves(result)
         require(all(views[n] is not None for n in used), "a secondary result is used")
@@ -224,7 +231,7 @@ class _Translator(Lowered):
                 ("flex", reason), f"{node.target} runs in PyTorch, which stores every score, because of {reason}."
             )
         argument = self._in_own_storage if needs_own_storage(node) else self.as_in_eager
-        args, kwargs = _map_nodes((node.args, node.kwargs), argument)
+        args, kwargs = map_nodes((node.args, node.kwargs), argument)
         if self._is_moving and "device" in kwargs:
             kwargs["device"] = self.b.settings.device
         metas, structure = tree_flatten(self.b.meta)
@@ -243,6 +250,83 @@ class _Translator(Lowered):
         return tree_unflatten(results, structure)
 
 
+class _StandaloneTranslator(_Translator):
+    """For export, where PyTorch can run only what is the same in every call. Any other op gets every other chance."""
+
+    def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
+        super().__init__(module, settings, excluded)
+        self._fixed: set[fx.Node] = set()  # those that follow from weights alone
+        self._within: tuple[str, ...] = ()  # the calls whose decompositions this graph is part of
+
+    def placeholder(self, node: fx.Node, role: Role) -> View | Opaque | int:
+        value = super().placeholder(node, Role.WEIGHT if is_empty(node.meta.get("val")) else role)
+        if isinstance(value, View | Opaque) and value_of(value).static:
+            self._fixed.add(node)
+        return value
+
+    def translate(self, node: fx.Node) -> Any:
+        meta = node.meta.get("val")
+        if is_empty(meta) and not free_symbols(meta):
+            self._fixed.add(node)
+            return self.constant(torch.empty(meta.shape, dtype=meta.dtype, device=meta.device))
+        if self._fixed.issuperset(node.all_input_nodes) and (node.op == "get_attr" or fallback.is_pure(node)):
+            self._fixed.add(node)
+        return super().translate(node)
+
+    def _rule_argument(self, source: fx.Node) -> Any:
+        """A constant on the CPU moves to the device, and a float64 scalar beside other floats becomes a float32 one."""
+        meta, device = source.meta.get("val"), self.b.settings.device
+        if source in self._fixed and isinstance(meta, torch.Tensor) and isinstance(self.values[source], Opaque):
+            narrows = meta.dtype == torch.float64 and not meta.dim() and self.b.result.is_floating_point()
+            dtype = torch.float32 if narrows else meta.dtype
+            if meta.numel() and dtype_name(dtype) in ITEM_SIZES and meta.layout == torch.strided:
+                moved = allocate(dtype_name(dtype), shape_of(meta))
+                self.b.emit(Call("to", torch.Tensor.to, (self.values[source], device, dtype), (moved,)))
+                return moved
+        return super()._rule_argument(source)
+
+    def _lowered(self, node: fx.Node) -> Any:
+        try:
+            return super()._lowered(node)
+        except (Declined, SizeDependent):
+            is_primitive = str(node.target).startswith("prims.")  # some announce the wrong dtype
+            if (node in self._fixed and not is_primitive) or not fallback.is_pure(node):
+                raise
+            if rule := PLAIN_RULES.get(rule_name(node.target)):
+                with contextlib.suppress(Declined, SizeDependent):
+                    return self._apply_rule(node, rule)
+            call = f"{node.target}({_shapes(node)})"  # an op and its primitive are each other's decomposition
+            if call not in self._within and len(self._within) < _DEEPEST_DECOMPOSITION:
+                for module in decompositions_of(node, self._used_results(node, len(tree_leaves(self.b.meta)))):
+                    with contextlib.suppress(Declined, SizeDependent):
+                        return self._inlined(node, module, call)
+            raise
+
+    def _inlined(self, node: fx.Node, module: fx.GraphModule, call: str) -> Any:
+        """It emits nothing unless the whole decomposition can be lowered, so that an error names the user's op."""
+        inner = _StandaloneTranslator(module, self.b.settings, ())
+        inner._within = (*self._within, call)
+        for given, source in zip(module.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True):
+            inner.values[given] = self.values[source]
+            inner._fixed |= {given} if source in self._fixed else set()
+        metas, structure = tree_flatten(self.b.meta)
+        results = inner.body()
+        for result, meta in zip(results, metas, strict=True):
+            require(result is None or (result.shape, result.dtype) == (shape_of(meta), dtype_name(meta.dtype)), "")
+        self.constants.update(inner.constants)
+        for step in inner.b.steps:
+            self.b.emit(step)
+        return tree_unflatten(results, structure)
+
+    def _call(self, node: fx.Node, reason: str) -> Any:
+        require(not self._within or node in self._fixed, reason)
+        return super()._call(node, obstacle(node) or reason)
+
+    def _used_results(self, node: fx.Node, count: int) -> set[int]:
+        metas = tree_leaves(self.b.meta)
+        return {n for n in super()._used_results(node, count) if not is_empty(metas[n])}
+
+
 def _shapes(node: fx.Node) -> str:
     metas = (source.meta.get("val") for source in node.all_input_nodes)
     return ", ".join(f"{dtype_name(m.dtype)}{list(m.shape)}" for m in metas if isinstance(m, torch.Tensor))
@@ -259,7 +343,8 @@ def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], e
     Nodes named in `excluded` are left to PyTorch.
     """
     sizes, training = module.meta.get(SIZES, {}), any(map(_trains, module.graph.nodes))
-    translator = _Translator(module, settings if training else replace(settings, column_sums=False), excluded)
+    kind = _StandaloneTranslator if settings.standalone else _Translator
+    translator = kind(module, settings if training else replace(settings, column_sums=False), excluded)
     with with_sizes(sizes):
         graph = translator.run(static)
     graph.training, graph.donated = training, donated(translator)

@@ -52,7 +52,8 @@ def _scatter(b: Builder, x: View, place: Expr, value: Expr, *, accumulate: bool)
     window, rank = place.attr, len(E.point_strides(place))
     points = replace(window, shape=window.shape[:rank], strides=window.strides[:rank])
     if b.settings.device.type == "cpu":
-        require(hint(points.numel) <= _SERIAL_POINTS or b.is_state(x), "a large scatter, which PyTorch's threads share")
+        is_worth_it = b.settings.standalone or hint(points.numel) <= _SERIAL_POINTS or b.is_state(x)
+        require(is_worth_it, "a large scatter, which PyTorch's threads share")
     elif points.distinct != points.numel:
         require(not torch.are_deterministic_algorithms_enabled(), "repeated indices must be taken in order")
     if accumulate:

@@ -20,6 +20,7 @@ from ...cache.files import digest
 from ...compat.autograd_cache import autograd_key
 from ...compat.dynamo import static_input_type
 from ...compat.torch_internals import any_autocast_enabled, attention_priorities, tf32_switches
+from ...decompositions import REGISTERED
 from ...options import Options
 from ...toolchain.machine import host_platform, target_for, versions
 
@@ -98,6 +99,8 @@ def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Op
     """The key of an inference graph, or None if it is never saved."""
     unusual = options.verify or options.pipeline or torch.are_deterministic_algorithms_enabled()
     if unusual or any_autocast_enabled():
+        return None
+    if any(map(_is_builtin, REGISTERED)):  # any graph may come to use it, and no key covers a user's function
         return None
     if not takes_plain_inputs(example_inputs) or not all(map(_is_cacheable, module.graph.nodes)):
         return None

@@ -1,0 +1,35 @@
+"""The one error that lists what an exported module would need PyTorch for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..errors import ExportError
+from ..ir.steps import Call, Origin, Step
+from ..ir.view import Opaque
+
+
+def _causes(steps: Sequence[Step]) -> list[Step]:
+    """Without those that only go on with a value which no kernel can hold, such as one whose size depends on data."""
+    made = {value for step in steps for value in step.writes() if isinstance(value, Opaque)}
+    return [step for step in steps if made.isdisjoint(step.reads())]
+
+
+def _reason(step: Step) -> str:
+    if isinstance(step, Call):
+        return step.fallback_reason or "it ends in a call into PyTorch"
+    return f"only a library runs {step.summary()}"
+
+
+def _line(op: str, steps: Sequence[Step]) -> str:
+    origin = next(iter(steps[0].origins), Origin("", op))
+    where = f" in {origin.module}" * bool(origin.module) + f", at {origin.source}" * bool(origin.source)
+    return f"{op} ({_reason(steps[0])}){where}" + f", and {len(steps) - 1} more" * (len(steps) > 1)
+
+
+def refusal(steps: Sequence[Step], hint: str) -> ExportError:
+    by_op: dict[str, list[Step]] = {}
+    for step in _causes(steps):
+        by_op.setdefault(step.origins[0].op if step.origins else step.summary(), []).append(step)
+    listed = "".join(f"\n  {_line(*pair)}" for pair in by_op.items())
+    return ExportError(f"cannot export the model, because these ops need PyTorch:{listed}{hint}")

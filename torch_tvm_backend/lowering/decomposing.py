@@ -1,0 +1,63 @@
+"""An op that no rule takes, as a graph of other ops. Only export needs that, since it cannot call PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from ..compat.decompositions import aten_graph, pytorch_decomposition
+from ..compat.shape_env import conditions, env_of
+from ..ir.view import ITEM_SIZES
+from .builder import dtype_name
+from .nodes import map_nodes
+from .registry import DECOMPOSITIONS, RULES, require, rule_name
+
+
+def _traced(node: fx.Node, function: Callable[..., Any], used: Collection[int], symbolic: bool) -> fx.GraphModule:
+    sources = node.all_input_nodes
+
+    def call(*values: Any) -> list[Any]:
+        args, kwargs = map_nodes((node.args, node.kwargs), dict(zip(sources, values, strict=True)).__getitem__)
+        results = function(*args, **kwargs)
+        flat = tree_leaves(results)
+        require(results is not NotImplemented and all(flat[n] is not None for n in used), "not for this call")
+        return [result if n in used else None for n, result in enumerate(flat)]
+
+    return aten_graph(call, [source.meta["val"] for source in sources], symbolic=symbolic)
+
+
+def decompositions_of(node: fx.Node, used: Collection[int]) -> Iterator[fx.GraphModule]:
+    """Ours, then PyTorch's. Each takes the node's inputs, and returns its flat results, of which only `used` count."""
+    varies = any(free_symbols(each.meta["val"]) for each in node.all_input_nodes)
+    env = env_of(node.graph.owning_module) if varies else None  # type: ignore[arg-type]
+    for function in filter(None, (DECOMPOSITIONS.get(rule_name(node.target)), pytorch_decomposition(node.target))):
+        known, module = set(conditions(env) if env else ()), None
+        with contextlib.suppress(Exception):  # a decomposition refuses a call with an error of any class
+            module = _traced(node, function, used, symbolic=varies)
+        require(not env or known >= set(conditions(env)), "its decomposition holds only for some sizes")
+        if module:
+            yield module
+
+
+def obstacle(node: fx.Node) -> str | None:
+    """Why no kernel can run the op, where that says more than its rule's own reason."""
+    op, results = node.target, tree_leaves(node.meta.get("val"))
+    values = [*results, *(each.meta.get("val") for each in node.all_input_nodes)]
+    namespace = getattr(op, "namespace", "aten")
+    if namespace == "higher_order":
+        return None if rule_name(op) in RULES else "control flow is not exported"
+    if any(isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and has_free_unbacked_symbols(x) for x in results):
+        return "the size of its result depends on the data" if torch.is_tensor(results[0]) else "it reads a tensor's value into Python"
+    if dtypes := {dtype_name(x.dtype) for x in values if torch.is_tensor(x)} - ITEM_SIZES.keys():
+        return f"no kernel computes in {min(dtypes)}"
+    if rule_name(op) in RULES:
+        return None
+    if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+        return "it draws random numbers"
+    return "it has no kernel, and torch_tvm_backend.register_decomposition can express it in other ops"
