@@ -14,6 +14,9 @@ from torch._functorch import config
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
 
 from .dynamo import tracing_context
@@ -72,6 +75,11 @@ def functional_graph(module: fx.GraphModule, inputs: Sequence[Any], decompositio
         graphs.append(graph)
         return make_boxed_func(graph)
 
+    if detect_fake_mode(inputs) is None:  # AOTAutograd's own mode cannot describe a size that depends on data
+        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+        inputs = [mode.from_tensor(each) for each in inputs]
+        for node in (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes):
+            node.meta.pop("unbacked_bindings", None)  # they name the symbols of another mode
     with config.patch(enable_autograd_cache=False):
         aot_module_simplified(module, inputs, keep, decompositions=decompositions, keep_inference_input_mutations=True)  # type: ignore[arg-type]
     return graphs[0]

@@ -22,9 +22,11 @@ def _reason(step: Step) -> str:
 
 
 def _line(op: str, steps: Sequence[Step]) -> str:
-    origin = next(iter(steps[0].origins), Origin("", op))
+    step = max(steps, key=lambda step: bool(getattr(step, "fallback_reason", "")))  # a call may bring a copy along
+    origin = next(iter(step.origins), Origin("", op))
+    others = len({each.origins[0].node for each in steps if each.origins} - {origin.node})
     where = f" in {origin.module}" * bool(origin.module) + f", at {origin.source}" * bool(origin.source)
-    return f"{op} ({_reason(steps[0])}){where}" + f", and {len(steps) - 1} more" * (len(steps) > 1)
+    return f"{op} ({_reason(step)}){where}" + f", and {others} more" * bool(others)
 
 
 def refusal(steps: Sequence[Step], hint: str) -> ExportError:

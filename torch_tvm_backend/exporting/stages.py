@@ -18,6 +18,7 @@ from ..compat.torch_internals import uncompiled
 from ..compiler import plain_pytorch
 from ..errors import ExportError
 from ..executor.file_format import weights_beside
+from ..model_files import from_torchscript, load_model
 from ..options import Options, parse_options
 from ..toolchain.build_job import BuildJob
 from ..toolchain.machine import target_for
@@ -32,11 +33,19 @@ from .storage import Storage
 from .variations import makes_decisions
 
 
+def _converted(model: torch.jit.ScriptModule, inputs: Any) -> nn.Module:
+    examples = tracing.examples_in(inputs, model)
+    largest = max(examples, key=lambda each: sum(x.numel() for x in tree_leaves(each) if torch.is_tensor(x)))
+    return from_torchscript(model, largest.args)
+
+
 def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
     if isinstance(model, str | os.PathLike):
         if not os.path.isfile(model):
             raise FileNotFoundError(f"there is no file {model}")
-        model = torch.export.load(model)
+        model = load_model(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        return _converted(model, inputs), inputs
     if isinstance(model, ExportedProgram):
         uses_own = inputs is None and model.example_inputs
         return model.module(), tracing.Example(*model.example_inputs) if uses_own else inputs
@@ -48,8 +57,9 @@ def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
 def _device_of(model: nn.Module, examples: Sequence[tracing.Example]) -> torch.device:
     given = filter(torch.is_tensor, tree_leaves(examples))
     devices = {tensor.device for tensor in (*given, *model.parameters())}
+    devices = devices or {tensor.device for tensor in model.buffers()} or {torch.get_default_device()}
     if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
-        found = " and ".join(sorted(map(str, devices))) or "none"
+        found = " and ".join(sorted(map(str, devices)))
         raise ExportError(f"the model's parameters and inputs must all be on the CPU or on one GPU, and are on {found}")
     return devices.pop()
 

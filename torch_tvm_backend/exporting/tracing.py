@@ -6,6 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
+from ..lowering.nodes import is_empty
+from .capture import captured
 from .snapshots import memory_of
 
 aten = torch.ops.aten
@@ -105,7 +108,7 @@ def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, An
 
 
 def _as_dynamo_has_it(module: fx.GraphModule) -> None:
-    """The graph returns tensors alone, each contiguous and with memory of its own."""
+    """The graph returns tensors alone, each contiguous, not empty, and with memory of its own."""
     graph, output = module.graph, module.graph.output_node()
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
@@ -116,6 +119,7 @@ def _as_dynamo_has_it(module: fx.GraphModule) -> None:
     results: Any = output.args[0]
     with graph.inserting_before(output):
         tensors = (node for node in results if isinstance(node, fx.Node) and torch.is_tensor(node.meta.get("val")))
+        tensors = (node for node in tensors if not is_empty(node.meta["val"]))
         settings: dict[str, Any] = {"memory_format": torch.contiguous_format}
         output.args = (tuple(graph.call_function(aten.clone.default, (node,), settings) for node in tensors),)
     unblock_fused_attention(module)
@@ -126,8 +130,11 @@ def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
     # With oneDNN on, an LSTM would be one op of that library's.
     recurrent = module.graph.find_nodes(op="call_function", target=aten.lstm.input)
     without_onednn = torch.backends.mkldnn.flags(False, None, None, None) if recurrent else contextlib.nullcontext()
-    with without_onednn:
-        return functional_graph(module, values, REGISTERED)
+    try:
+        with without_onednn:
+            return functional_graph(module, values, REGISTERED)
+    except Exception as error:
+        raise ExportError(f"PyTorch cannot make a functional graph of the model: {error}") from error
 
 
 def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -140,10 +147,7 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
 
 def trace(model: nn.Module, example: Example) -> Traced:
     inputs = iter(flat_inputs(model, example)[1].items())
-    try:
-        program = torch.export.export(model, example.args, example.kwargs, strict=False)
-    except Exception as error:
-        raise ExportError(f"torch.export cannot trace the model: {error}") from error
+    program = captured(partial(torch.export.export, model, *example, strict=False))
     module, own = program.graph_module, {**program.state_dict, **program.constants}
     given: list[tuple[str, Any, bool]] = []
     by_memory: dict[object, fx.Node] = {}

@@ -45,6 +45,14 @@ def decompositions_of(node: fx.Node, used: Collection[int]) -> Iterator[fx.Graph
             yield module
 
 
+def is_assertion(node: fx.Node) -> bool:
+    """About data or a tensor's type. One about sizes that vary does not count, since the graph may rely on it."""
+    name = str(node.target)
+    if name.startswith(("aten._assert_scalar.", "aten.sym_constrain_range")):
+        return all(has_free_unbacked_symbols(each.meta["val"]) for each in node.all_input_nodes)
+    return name.startswith(("aten._assert_async.", "aten._assert_tensor_metadata."))
+
+
 def obstacle(node: fx.Node) -> str | None:
     """Why no kernel can run the op, where that says more than its rule's own reason."""
     op, results = node.target, tree_leaves(node.meta.get("val"))
@@ -52,8 +60,11 @@ def obstacle(node: fx.Node) -> str | None:
     namespace = getattr(op, "namespace", "aten")
     if namespace == "higher_order":
         return None if rule_name(op) in RULES else "control flow is not exported"
-    if any(isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and has_free_unbacked_symbols(x) for x in results):
-        return "the size of its result depends on the data" if torch.is_tensor(results[0]) else "it reads a tensor's value into Python"
+    is_item = op is torch.ops.prims.convert_element_type.default and not results[0].dim()  # as AOTAutograd spells one
+    if is_item or op is torch.ops.aten._local_scalar_dense.default:
+        return "it reads a tensor's value into Python, as item() does"
+    if any(torch.is_tensor(x) and has_free_unbacked_symbols(x) for x in results):
+        return "the size of its result depends on the data"
     if dtypes := {dtype_name(x.dtype) for x in values if torch.is_tensor(x)} - ITEM_SIZES.keys():
         return f"no kernel computes in {min(dtypes)}"
     if rule_name(op) in RULES:

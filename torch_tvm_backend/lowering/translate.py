@@ -22,7 +22,7 @@ from ..ir.steps import Call, Step, map_nested, value_of
 from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
-from .decomposing import decompositions_of, obstacle
+from .decomposing import decompositions_of, is_assertion, obstacle
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
@@ -266,6 +266,8 @@ class _StandaloneTranslator(_Translator):
 
     def translate(self, node: fx.Node) -> Any:
         meta = node.meta.get("val")
+        if is_assertion(node):
+            return None
         if is_empty(meta) and not free_symbols(meta):
             self._fixed.add(node)
             return self.constant(torch.empty(meta.shape, dtype=meta.dtype, device=meta.device))

@@ -92,9 +92,9 @@ static int check_tensor(const DLTensor* tensor, const struct operand* wanted) {
                 spell(theirs, tensor->dtype, tensor->ndim, tensor->shape));
   }
   word step = 1;
-  for (int axis = wanted->rank - 1; axis >= 0 && tensor->strides; step *= wanted->shape[axis--])
+  for (int axis = wanted->rank - 1; axis >= 0 && tensor->strides && wanted->bytes; step *= wanted->shape[axis--])
     if (wanted->shape[axis] > 1 && tensor->strides[axis] != step) return fail("ValueError", "%s must be contiguous", wanted->name);
-  return tensor->data ? 0 : fail("ValueError", "%s has no data", wanted->name);
+  return tensor->data || !wanted->bytes ? 0 : fail("ValueError", "%s has no data", wanted->name);
 }
 
 static int check_apart(const struct function* function, const word* addresses) {

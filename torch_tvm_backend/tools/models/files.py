@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import sys
-import zipfile
 from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -13,7 +12,9 @@ import torch
 from torch import nn
 from torch.export.passes import move_to_device_pass
 
+from torch_tvm_backend.errors import ExportError
 from torch_tvm_backend.input_errors import InputError, as_input_error, suggest
+from torch_tvm_backend.model_files import load_model
 from torch_tvm_backend.tools.models.blueprint import Blueprint, KeywordCall, with_examples
 
 
@@ -66,11 +67,12 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def from_export(path: str, device: torch.device) -> Blueprint:
-    fix = "write it with torch.export.save, under this version of PyTorch"
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is not an exported program; {fix}")
-    with as_input_error(f"cannot load {path}", fix):
-        program = torch.export.load(path)
+    try:
+        program = load_model(path, device)
+    except ExportError as error:
+        raise InputError(str(error)) from error
+    if isinstance(program, nn.Module):
+        return Blueprint(program.eval())
     args, kwargs = program.example_inputs or ((), {})
     # Module.to would miss the devices that are written into the graph.
     module = move_to_device_pass(program, device).module()

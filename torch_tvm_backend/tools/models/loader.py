@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from torch_tvm_backend.input_errors import InputError, as_input_error
+from torch_tvm_backend.model_files import from_torchscript
 from torch_tvm_backend.tools.models import field, files, libraries
 from torch_tvm_backend.tools.models.blueprint import Blueprint, Inputs, clone_inputs, tensors_in
 from torch_tvm_backend.tools.models.decoder import mark_caches_static
@@ -93,7 +94,11 @@ def _load_unquantized(request: ModelRequest) -> Model:
         Traffic(inputs, axes_of_ranges(inputs, [each.axes for each in request.inputs])) if request.has_ranges else None
     )
     inputs = traffic[traffic.typical] if traffic else inputs
-    return Model(request.name, blueprint.module.to(device, dtype), inputs, device, traffic=traffic)
+    module = blueprint.module.to(device, dtype)
+    if isinstance(module, torch.jit.ScriptModule):
+        with as_input_error(f"cannot use {request.spec}", "check --shape and --dtype"):
+            module = from_torchscript(module, inputs)
+    return Model(request.name, module, inputs, device, traffic=traffic)
 
 
 def _retyped(inputs: Inputs, types: Sequence[InputSpec]) -> Inputs:

@@ -43,7 +43,7 @@ def split_spec(spec: str) -> tuple[str, str]:
     library, _, name = spec.partition(":")
     if library in ("torchvision", "timm", "hf") and name:
         return library, name
-    if spec.endswith(".pt2"):
+    if spec.endswith((".pt2", ".pt", ".pth", ".ts", ".torchscript", ".onnx")):
         _require_file(spec)
         return "export", spec
     if spec.endswith(".py"):
