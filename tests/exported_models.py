@@ -42,6 +42,14 @@ class Branches(nn.Module):
         return torch.cat([conv(x).relu() for conv in self.convs], 1)
 
 
+def asserting(x):
+    """It is here because pytest rewrites the assertions in a file of tests."""
+    assert (x < 100).all() and not x.isnan().any(), "out of range"
+    torch._assert(x.min() > -100, "too small")
+    torch._check(x.max().item() < 100)
+    return x
+
+
 def run_python(code, *arguments, cwd=None):
     """Its output."""
     prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"

@@ -59,9 +59,9 @@ def _is_plain(tensor):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, calls):
+    def __init__(self, calls, ops):
         super().__init__()
-        self.calls = calls
+        self.calls, self.ops = calls, ops
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
@@ -70,7 +70,7 @@ class _Recorder(TorchDispatchMode):
         if call.is_attention:  # its other results are for the backward pass, and dropout is random
             results = results[:1]
         wanted = (
-            str(op) in RULES and not call.named.get("dropout_p") and op is not torch.ops.aten.native_dropout.default
+            str(op) in self.ops and not call.named.get("dropout_p") and op is not torch.ops.aten.native_dropout.default
         )
         if wanted and all(map(_is_plain, call.tensors + results)) and repr(call) not in self.calls:
             self.calls[repr(call)] = AtenCall(op, *tree_map_only(torch.Tensor, _snapshot, (args, call.kwargs)))
@@ -84,16 +84,19 @@ def _run_sample(info, sample, backward):
         torch.autograd.backward(results, [torch.randn_like(result) for result in results])
 
 
-def relevant_infos():
-    """The OpInfos named after an op that has a rule, and those of torch.nn.functional, which reach many of them."""
+def all_infos():
     with mock.patch("torch.backends.disable_global_flags"):  # the import would freeze them for all later tests
         from torch.testing._internal.common_methods_invocations import op_db
+    return op_db
 
+
+def relevant_infos():
+    """The OpInfos named after an op that has a rule, and those of torch.nn.functional, which reach many of them."""
     names = {name.split(".")[1].strip("_") for name in RULES}
     names |= {"to", "__getitem__", "__rsub__", "__rpow__", "linalg.vector_norm", "matmul", "reshape", "contiguous"}
     return [
         info
-        for info in op_db
+        for info in all_infos()
         if info.name.strip("_") in names
         or info.name in names
         or (info.name.startswith("nn.functional.") and not info.name.endswith("_loss"))
@@ -110,8 +113,8 @@ def _without_stack_walks():
         yield
 
 
-def record(info, dtype, device, limit=None):
-    """The distinct calls of at most `limit` samples, chosen by a fixed seed."""
+def record(info, dtype, device, limit=None, ops=RULES):
+    """The distinct calls to `ops` of at most `limit` samples, chosen by a fixed seed."""
     if dtype not in info.supported_dtypes(device):
         return []
     backward = dtype.is_floating_point and info.supports_autograd and dtype in info.supported_backward_dtypes(device)
@@ -120,7 +123,7 @@ def record(info, dtype, device, limit=None):
         samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
     random.Random(f"{info.name}{dtype}").shuffle(samples)
     for sample in samples[:limit]:
-        with _Recorder(calls), contextlib.suppress(RuntimeError):  # on a GPU, eager refuses a few of its own samples
+        with _Recorder(calls, ops), contextlib.suppress(RuntimeError):  # on a GPU, eager refuses a few of its own samples
             _run_sample(info, sample, backward)
     return list(calls.values())
 

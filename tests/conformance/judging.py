@@ -18,6 +18,7 @@ from torch_tvm_backend.ir.view import Buffer, Opaque, View
 from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.ops.reference import expected
 from torch_tvm_backend.options import parse_options
+from torch_tvm_backend.passes.memory.weights import is_weight_step, mark_static
 from torch_tvm_backend.runtime.frame import conforming, flat, torch_dtype, window
 from torch_tvm_backend.stages import run_passes
 
@@ -55,6 +56,15 @@ def interpreted(module, inputs, device, target=None, training=False):
     graph.training = training
     run_passes(graph, device, target or compiler.target_for(device), freeze=False)
     return interpret(graph, inputs, device)
+
+
+def as_exported(module, inputs, device):
+    """`interpreted`, as export lowers. What PyTorch would compute once, from constants, does not count as its work."""
+    graph = lower(module, Settings(device, standalone=True), [])
+    run_passes(graph, device, compiler.target_for(device), freeze=False)
+    mark_static(graph)
+    calls = (step for step in graph.steps if getattr(step, "fallback_reason", "") and not is_weight_step(step))
+    return interpret(graph, inputs, device)[0], {origin.node for step in calls for origin in step.origins}
 
 
 def interpret(graph, inputs, device):

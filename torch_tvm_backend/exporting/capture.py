@@ -36,6 +36,8 @@ def _passing_truth(frame: Any) -> bool | None:
 
 class _PassingAssertions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "_assert" and torch.is_tensor(args[0]):  # no mode would see inside it
+            return None
         if func is torch.Tensor.__bool__:
             frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
             truth = _passing_truth(next(each for each in frames if each.f_code.co_name != "__torch_function__"))
