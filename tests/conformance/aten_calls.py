@@ -123,7 +123,10 @@ def record(info, dtype, device, limit=None, ops=RULES):
         samples, calls = list(info.sample_inputs(device, dtype, requires_grad=backward)), {}
     random.Random(f"{info.name}{dtype}").shuffle(samples)
     for sample in samples[:limit]:
-        with _Recorder(calls, ops), contextlib.suppress(RuntimeError):  # on a GPU, eager refuses a few of its own samples
+        with (
+            _Recorder(calls, ops),
+            contextlib.suppress(RuntimeError),
+        ):  # on a GPU, eager refuses a few of its own samples
             _run_sample(info, sample, backward)
     return list(calls.values())
 

@@ -5,11 +5,14 @@ import random
 
 import pytest
 import torch
-from aten_calls import AtenCall, all_infos, record
+import torchvision  # noqa: F401
+from aten_calls import AtenCall, all_infos, as_graph, record
 from judging import as_exported, check_calls
 from support import slow_after
 
+from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.lowering.registry import DECOMPOSITIONS, PLAIN_RULES
+from torch_tvm_backend.passes.memory.weights import is_weight_step, mark_static
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -60,7 +63,7 @@ def test_opinfo_samples(name):
 def _pools():
     """Over ties, NaN and a window of nothing but -inf."""
     x, volume = torch.randn(2, 3, 23, 25).round(), torch.randn(1, 2, 7, 8, 9).bfloat16()
-    odd = x.clone()
+    odd, regions = x.clone(), torch.tensor([[1, 3.3, 2.1, 30.5, 17], [0, -9.2, 8, 60, 70.1], [1, 5, 5, 5.2, 5.1]])
     odd[0, 0, :14, :14], odd[1, 1, 2:4, 2:4] = -math.inf, math.nan
     return [
         (aten.max_pool2d_with_indices.default, odd, [13, 9], [3, 2], [6, 1], [1, 2], True),
@@ -74,6 +77,7 @@ def _pools():
         (aten.avg_pool3d.default, volume.float(), [5, 5, 5], [], [2], False, True, 7),
         (aten._upsample_bilinear2d_aa.default, x, [5, 40], False),
         (aten._upsample_bicubic2d_aa.default, x, [31, 4], True),
+        *((torch.ops.torchvision.roi_align.default, x, regions, 0.5, 3, 4, n, n == 2) for n in (2, 3)),
     ]
 
 
@@ -139,3 +143,13 @@ def test_what_has_no_form_stays_one_call():
     ):
         faults, ours = check_calls([call], "cpu", run=as_exported)
         assert not faults and not ours
+
+
+def test_constants_on_the_host_move_to_the_device_once():
+    x = torch.empty(4, 5, device="meta")
+    calls = [AtenCall(aten.index.Tensor, (x, [torch.tensor([2, 0])]), {})]
+    calls += [AtenCall(aten.mul.Tensor, (x.clone(), torch.tensor(2.5, dtype=torch.float64)), {})]
+    graph = lower(as_graph(calls)[0], Settings(x.device, standalone=True), [1, 3])
+    mark_static(graph)
+    assert [step.name for step in graph.steps if is_weight_step(step)] == ["to", "to"]
+    assert [type(step).__name__ for step in graph.steps if not is_weight_step(step)] == ["Loop", "Loop"]

@@ -78,7 +78,9 @@ def functional_graph(module: fx.GraphModule, inputs: Sequence[Any], decompositio
     if detect_fake_mode(inputs) is None:  # AOTAutograd's own mode cannot describe a size that depends on data
         mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
         inputs = [mode.from_tensor(each) for each in inputs]
-        for node in (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes):
+        for node in (
+            node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes
+        ):
             node.meta.pop("unbacked_bindings", None)  # they name the symbols of another mode
     with config.patch(enable_autograd_cache=False):
         aot_module_simplified(module, inputs, keep, decompositions=decompositions, keep_inference_input_mutations=True)  # type: ignore[arg-type]

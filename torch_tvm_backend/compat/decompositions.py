@@ -28,9 +28,13 @@ def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
     return dispatch_functionalize(function, FunctionalTensorMode())
 
 
-def aten_graph(function: Callable[..., Any], fakes: Sequence[Any], *, symbolic: bool) -> fx.GraphModule:
+def aten_graph(
+    function: Callable[..., Any], fakes: Sequence[Any], decompositions: Any, *, symbolic: bool
+) -> fx.GraphModule:
     """Functional, and with the symbols of these fake tensors."""
     with enable_python_dispatcher():
-        module = make_fx(functionalized(function), tracing_mode="symbolic" if symbolic else "fake")(*fakes)
+        module = make_fx(functionalized(function), decompositions, tracing_mode="symbolic" if symbolic else "fake")(
+            *fakes
+        )
     module.graph.eliminate_dead_code()
     return module

@@ -15,6 +15,9 @@ from ..ir.graph import Graph
 from ..ir.steps import Call, Launch, copy, value_of
 from ..ir.target import Target
 from ..ir.view import Role, View, allocate
+from ..lowering.builder import dtype_name
+from ..lowering.nodes import SIZES, is_empty
+from ..lowering.sizes import shape_of, with_sizes
 from ..options import Options
 from ..passes.memory.weights import is_weight_step, mark_static, split_off_weights
 from ..plan.build import make_plan
@@ -45,6 +48,17 @@ def _give_outputs_own_buffers(graph: Graph) -> None:
         taken.add(value_of(graph.outputs[number]))
 
 
+def _leave_empty_outputs(graph: Graph, traced: Traced) -> None:
+    """Lowering has PyTorch make them. Here the caller does, and nothing writes them."""
+    results: Any = traced.module.graph.output_node().args[0]
+    for number, meta in enumerate(node.meta["val"] for node in results):
+        if is_empty(meta):
+            graph.steps = [step for step in graph.steps if graph.outputs[number] not in step.writes()]
+            with with_sizes(traced.module.meta.get(SIZES, {})):
+                graph.outputs[number] = own = allocate(dtype_name(meta.dtype), shape_of(meta))
+            own.buffer.role = Role.OUTPUT
+
+
 class Compiler:
     """For the graphs of one model. `state` names the buffers that any of them writes."""
 
@@ -61,6 +75,7 @@ class Compiler:
         )
         graph = optimized(traced.module, self._device, self._target, self._options, weights, standalone=True)
         _give_outputs_own_buffers(graph)
+        _leave_empty_outputs(graph, traced)
         mark_static(graph)
         return graph
 

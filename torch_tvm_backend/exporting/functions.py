@@ -85,12 +85,10 @@ def make_function(
     given = {slot: each for slot, each in enumerate(traced.arguments) if each.is_input}
     inputs = [_operand(each.name, each.value, is_read=True, is_written=each.is_written) for each in given.values()]
     outputs = [_operand(name, tensor, is_read=False, is_written=True) for name, tensor in eager.outputs.items()]
-    filled = [number for number, each in enumerate(outputs, len(inputs)) if each.nbytes]  # the graph has only these
-    if len(filled) != len(plan.outputs) or not (plan.instructions and (inputs or outputs)):
-        raise ExportError("cannot export the model, because it computes no tensors that tracing can follow, or only empty ones")
-    places = {slot: (number, 0) for number, slot in enumerate(given)}
-    places |= {out.slot: (number, 0) for number, out in zip(filled, plan.outputs, strict=True)}
-    state = (weights := len(inputs) + len(outputs)) + 1
+    if len(outputs) != len(plan.outputs) or not (plan.instructions and (inputs or outputs)):
+        raise ExportError("cannot export the model, because it computes no tensors that tracing can follow")
+    places = {slot: (number, 0) for number, slot in enumerate([*given, *(out.slot for out in plan.outputs)])}
+    weights, state = len(places), len(places) + 1
     values = dict(enumerate([*(each.value for each in traced.arguments), *compiled.prepared])) | dict(plan.constants)
 
     def place(slot: int) -> tuple[int, int]:

@@ -20,7 +20,6 @@ from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
-from ..lowering.nodes import is_empty
 from .capture import captured
 from .snapshots import memory_of
 
@@ -108,7 +107,7 @@ def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, An
 
 
 def _as_dynamo_has_it(module: fx.GraphModule) -> None:
-    """The graph returns tensors alone, each contiguous, not empty, and with memory of its own."""
+    """The graph returns tensors alone, each contiguous and with memory of its own."""
     graph, output = module.graph, module.graph.output_node()
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
@@ -119,7 +118,6 @@ def _as_dynamo_has_it(module: fx.GraphModule) -> None:
     results: Any = output.args[0]
     with graph.inserting_before(output):
         tensors = (node for node in results if isinstance(node, fx.Node) and torch.is_tensor(node.meta.get("val")))
-        tensors = (node for node in tensors if not is_empty(node.meta["val"]))
         settings: dict[str, Any] = {"memory_format": torch.contiguous_format}
         output.args = (tuple(graph.call_function(aten.clone.default, (node,), settings) for node in tensors),)
     unblock_fused_attention(module)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..compat.decompositions import aten_graph, pytorch_decomposition
 from ..compat.shape_env import conditions, env_of
+from ..decompositions import REGISTERED
 from ..ir.view import ITEM_SIZES
 from .builder import dtype_name
 from .nodes import map_nodes
@@ -29,7 +30,7 @@ def _traced(node: fx.Node, function: Callable[..., Any], used: Collection[int], 
         require(results is not NotImplemented and all(flat[n] is not None for n in used), "not for this call")
         return [result if n in used else None for n, result in enumerate(flat)]
 
-    return aten_graph(call, [source.meta["val"] for source in sources], symbolic=symbolic)
+    return aten_graph(call, [source.meta["val"] for source in sources], REGISTERED, symbolic=symbolic)
 
 
 def decompositions_of(node: fx.Node, used: Collection[int]) -> Iterator[fx.GraphModule]:

@@ -96,7 +96,13 @@ def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tenso
 
 @decomposes("searchsorted.Tensor")
 def searchsorted(
-    rows: Tensor, x: Tensor, *, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Any = None
+    rows: Tensor,
+    x: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Any = None,
 ) -> Tensor:
     """It counts the smaller elements, for which their order does not matter. NaN is the largest."""
     rows, x = rows.unsqueeze(-2) if rows.dim() > 1 else rows, x.unsqueeze(-1)

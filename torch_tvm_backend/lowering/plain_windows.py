@@ -1,4 +1,4 @@
-"""For export: pooling over any window and antialiased resizing, as a lookup and a reduction along each axis in turn.
+"""For export: pooling over any window, antialiased resizing and RoIAlign, as lookups and reductions.
 
 These run while tracing. An op that is called only for its result's shape is dropped from the trace.
 """
@@ -103,3 +103,24 @@ def _antialiased(op: Any, x: Tensor, out: Sequence[int], align_corners: bool, *s
 
 for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
     decomposes(_name)(partial(_antialiased, getattr(aten, _name)))
+
+
+@decomposes("torchvision::roi_align")
+def roi_align(x: Tensor, regions: Tensor, scale: float, height: int, width: int, samples: int, aligned: bool) -> Tensor:
+    require(samples > 0, "the number of samples depends on the regions")
+
+    def neighbours(low: Tensor, high: Tensor, bins: int, size: int) -> tuple[Tensor, Tensor]:
+        """The pixels that each bin of each region blends, and their shares."""
+        length = high - low if aligned else (high - low).clamp(min=1)
+        steps = (torch.arange(bins * samples, device=x.device).view(bins, samples) + 0.5) / (bins * samples)
+        at = low[:, None, None] + steps * length[:, None, None]
+        inside, at = (at >= -1) & (at <= size), at.clamp(0, size - 1)
+        pixels = torch.cat([at.floor(), at.floor() + 1], 2)
+        shares = (1 - (pixels - at.repeat(1, 1, 2)).abs()) * inside.repeat(1, 1, 2) / samples
+        return pixels.long().clamp(0, size - 1), shares
+
+    left, top, right, bottom = (regions[:, 1:].float() * scale - 0.5 * aligned).unbind(1)
+    rows, row_shares = (each[:, :, None, :, None] for each in neighbours(top, bottom, height, x.shape[2]))
+    columns, column_shares = (each[:, None, :, None, :] for each in neighbours(left, right, width, x.shape[3]))
+    values = x.permute(0, 2, 3, 1)[regions[:, 0].long().view(-1, 1, 1, 1, 1), rows, columns]
+    return (values * (row_shares * column_shares)[..., None]).sum((3, 4)).permute(0, 3, 1, 2).to(x.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,15 +18,27 @@ from ..errors import CompileError, warn_once
 from ..ir.graph import Graph
 from ..ir.instances import sizes_in
 from ..ir.size import SizeDependent, lowest
-from ..ir.steps import Call, Step, map_nested, value_of
-from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate, allocate_strided
+from ..ir.steps import Call, Step, value_of
+from ..ir.view import FLOAT_TYPES, ITEM_SIZES, Layout, Opaque, Role, View, allocate, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
 from .decomposing import decompositions_of, is_assertion, obstacle
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, is_empty, map_nodes, origin_of, storage_of
+from .nodes import (
+    ALL_ZEROS,
+    GIVEN_STRIDES,
+    SIZES,
+    SLABS,
+    TRAINING,
+    UNREAD,
+    is_empty,
+    is_strided,
+    map_nodes,
+    origin_of,
+    storage_of,
+)
 from .registry import PLAIN_RULES, RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
@@ -277,15 +289,20 @@ class _StandaloneTranslator(_Translator):
 
     def _rule_argument(self, source: fx.Node) -> Any:
         """A constant on the CPU moves to the device, and a float64 scalar beside other floats becomes a float32 one."""
-        meta, device = source.meta.get("val"), self.b.settings.device
-        if source in self._fixed and isinstance(meta, torch.Tensor) and isinstance(self.values[source], Opaque):
-            narrows = meta.dtype == torch.float64 and not meta.dim() and self.b.result.is_floating_point()
-            dtype = torch.float32 if narrows else meta.dtype
-            if meta.numel() and dtype_name(dtype) in ITEM_SIZES and meta.layout == torch.strided:
-                moved = allocate(dtype_name(dtype), shape_of(meta))
-                self.b.emit(Call("to", torch.Tensor.to, (self.values[source], device, dtype), (moved,)))
-                return moved
-        return super()._rule_argument(source)
+        try:
+            return super()._rule_argument(source)
+        except Declined:
+            if source not in self._fixed or not is_strided(meta := source.meta.get("val")) or is_empty(meta):
+                raise
+            has_floats = any(
+                dtype_name(getattr(x, "dtype", torch.int64)) in FLOAT_TYPES for x in (self.b.meta, *self.b.operands)
+            )
+            dtype = torch.float32 if meta.dtype == torch.float64 and not meta.dim() and has_floats else meta.dtype
+            if dtype_name(dtype) not in ITEM_SIZES:
+                raise
+        moved = allocate(dtype_name(dtype), shape_of(meta))
+        self.b.emit(Call("to", torch.Tensor.to, (self.values[source], self.b.settings.device, dtype), (moved,)))
+        return moved
 
     def _lowered(self, node: fx.Node) -> Any:
         try:

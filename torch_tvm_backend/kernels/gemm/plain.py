@@ -55,7 +55,9 @@ def _as_reduction(step: Contraction, steps: list[Step]) -> Loop:
     values = E.load(_placed(x, (0, 1, summed[-1]), shape), pixels), E.load(_placed(weight, (1, 2, *summed), shape))
     moves = (*((axis, 1) for axis in range(kept)), *[None] * len(summed))
     deep = domain.remap(epilogue, domain.Mapping(shape, moves, (0,) * kept))
-    return Loop(deep.out, E.substitute(deep.value, {step.accumulator: E.reduce("sum", domain.product(*values))}), summed)
+    return Loop(
+        deep.out, E.substitute(deep.value, {step.accumulator: E.reduce("sum", domain.product(*values))}), summed
+    )
 
 
 def _sampled(conv: Conv, steps: list[Step]) -> Conv:
