@@ -19,6 +19,7 @@ from .dispatch.sharing import share_mask_work
 from .ir.graph import Graph
 from .ir.target import Feature, Target
 from .lowering import Settings, lower
+from .lowering.standalone import lower_standalone
 from .options import Options
 from .passes import optimize
 from .passes.memory.schedule import Schedule, on_streams
@@ -75,7 +76,7 @@ def optimized(
     standalone: bool = False,
 ) -> Graph:
     """The fused ops. `excluded` names ATen nodes that PyTorch runs, and passes that are skipped."""
-    graph = lower(module, replace(_settings(device, target, options), standalone=standalone), weights, excluded)
+    graph = (lower_standalone if standalone else lower)(module, _settings(device, target, options), weights, excluded)
     run_passes(graph, device, target, freeze=options.freeze, excluded=excluded, float8=options.precision == "fp8")
     if device.type == "cuda":
         follow_eager(graph, device)

@@ -16,6 +16,7 @@ from torch_tvm_backend.ir.canonical import buffers_of
 from torch_tvm_backend.ir.steps import Call, value_of
 from torch_tvm_backend.ir.view import Buffer, Opaque, View
 from torch_tvm_backend.lowering import Settings, lower
+from torch_tvm_backend.lowering.standalone import lower_standalone
 from torch_tvm_backend.ops.reference import expected
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes.memory.weights import is_weight_step, mark_static
@@ -60,7 +61,7 @@ def interpreted(module, inputs, device, target=None, training=False):
 
 def as_exported(module, inputs, device):
     """`interpreted`, as export lowers. What PyTorch would compute once, from constants, does not count as its work."""
-    graph = lower(module, Settings(device, standalone=True), [])
+    graph = lower_standalone(module, Settings(device), [])
     run_passes(graph, device, compiler.target_for(device), freeze=False)
     mark_static(graph)
     calls = (step for step in graph.steps if getattr(step, "fallback_reason", "") and not is_weight_step(step))

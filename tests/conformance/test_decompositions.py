@@ -10,8 +10,9 @@ from aten_calls import AtenCall, all_infos, as_graph, record
 from judging import as_exported, check_calls
 from support import slow_after
 
-from torch_tvm_backend.lowering import Settings, lower
+from torch_tvm_backend.lowering import Settings
 from torch_tvm_backend.lowering.registry import DECOMPOSITIONS, PLAIN_RULES
+from torch_tvm_backend.lowering.standalone import lower_standalone
 from torch_tvm_backend.passes.memory.weights import is_weight_step, mark_static
 
 aten = torch.ops.aten
@@ -149,7 +150,7 @@ def test_constants_on_the_host_move_to_the_device_once():
     x = torch.empty(4, 5, device="meta")
     calls = [AtenCall(aten.index.Tensor, (x, [torch.tensor([2, 0])]), {})]
     calls += [AtenCall(aten.mul.Tensor, (x.clone(), torch.tensor(2.5, dtype=torch.float64)), {})]
-    graph = lower(as_graph(calls)[0], Settings(x.device, standalone=True), [1, 3])
+    graph = lower_standalone(as_graph(calls)[0], Settings(x.device), [1, 3])
     mark_static(graph)
     assert [step.name for step in graph.steps if is_weight_step(step)] == ["to", "to"]
     assert [type(step).__name__ for step in graph.steps if not is_weight_step(step)] == ["Loop", "Loop"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_leaves, tree_unflatten
 
 from ..errors import CompileError, warn_once
@@ -19,32 +17,17 @@ from ..ir.graph import Graph
 from ..ir.instances import sizes_in
 from ..ir.size import SizeDependent, lowest
 from ..ir.steps import Call, Step, value_of
-from ..ir.view import FLOAT_TYPES, ITEM_SIZES, Layout, Opaque, Role, View, allocate, allocate_strided
+from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
-from .decomposing import decompositions_of, is_assertion, obstacle
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
-from .nodes import (
-    ALL_ZEROS,
-    GIVEN_STRIDES,
-    SIZES,
-    SLABS,
-    TRAINING,
-    UNREAD,
-    is_empty,
-    is_strided,
-    map_nodes,
-    origin_of,
-    storage_of,
-)
-from .registry import PLAIN_RULES, RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
+from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, map_nodes, origin_of, storage_of
+from .registry import RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
 from .subgraphs import Subgraph
-
-_DEEPEST_DECOMPOSITION = 8
 
 
 def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
@@ -56,7 +39,7 @@ def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
     return [piece for piece, n in zip(pieces, sizes, strict=True) if not isinstance(n, int) or n], *node.args[1:]
 
 
-class _Translator(Lowered):
+class Translator(Lowered):
     _moved: Collection[fx.Node] = ()  # those that eager runs on the CPU, and we on the device
     _is_moving = False  # whether the current node is one of them
 
@@ -139,9 +122,11 @@ class _Translator(Lowered):
         except SizeDependent as unknown:
             return self._call(node, f"its rule needs to know {unknown}")
         except Exception as error:
-            failure = CompileError.about([self.b.origin], _shapes(node), f"lowering failed with {error!r}")
+            failure = CompileError.about([self.b.origin], operand_shapes(node), f"lowering failed with {error!r}")
             # Every layer would fail alike, and each would take an attempt.
-            alike = (n for n in node.graph.nodes if n.target is node.target and _shapes(n) == _shapes(node))
+            alike = (
+                n for n in node.graph.nodes if n.target is node.target and operand_shapes(n) == operand_shapes(node)
+            )
             failure.nodes = tuple(each.name for each in alike)
             raise failure from error
 
@@ -172,7 +157,7 @@ class _Translator(Lowered):
         return value
 
     def _subgraph(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[list[Step], Any]:
-        inner = _Translator(module, self.b.settings, ())
+        inner = Translator(module, self.b.settings, ())
         inner.b.in_subgraph = True
         for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
             inner.values[node] = inner.scalars.receive(node, argument)
@@ -262,91 +247,7 @@ class _Translator(Lowered):
         return tree_unflatten(results, structure)
 
 
-class _StandaloneTranslator(_Translator):
-    """For export, where PyTorch can run only what is the same in every call. Any other op gets every other chance."""
-
-    def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
-        super().__init__(module, settings, excluded)
-        self._fixed: set[fx.Node] = set()  # those that follow from weights alone
-        self._within: tuple[str, ...] = ()  # the calls whose decompositions this graph is part of
-
-    def placeholder(self, node: fx.Node, role: Role) -> View | Opaque | int:
-        value = super().placeholder(node, Role.WEIGHT if is_empty(node.meta.get("val")) else role)
-        if isinstance(value, View | Opaque) and value_of(value).static:
-            self._fixed.add(node)
-        return value
-
-    def translate(self, node: fx.Node) -> Any:
-        meta = node.meta.get("val")
-        if is_assertion(node):
-            return None
-        if is_empty(meta) and not free_symbols(meta):
-            self._fixed.add(node)
-            return self.constant(torch.empty(meta.shape, dtype=meta.dtype, device=meta.device))
-        if self._fixed.issuperset(node.all_input_nodes) and (node.op == "get_attr" or fallback.is_pure(node)):
-            self._fixed.add(node)
-        return super().translate(node)
-
-    def _rule_argument(self, source: fx.Node) -> Any:
-        """A constant on the CPU moves to the device, and a float64 scalar beside other floats becomes a float32 one."""
-        try:
-            return super()._rule_argument(source)
-        except Declined:
-            if source not in self._fixed or not is_strided(meta := source.meta.get("val")) or is_empty(meta):
-                raise
-            has_floats = any(
-                dtype_name(getattr(x, "dtype", torch.int64)) in FLOAT_TYPES for x in (self.b.meta, *self.b.operands)
-            )
-            dtype = torch.float32 if meta.dtype == torch.float64 and not meta.dim() and has_floats else meta.dtype
-            if dtype_name(dtype) not in ITEM_SIZES:
-                raise
-        moved = allocate(dtype_name(dtype), shape_of(meta))
-        self.b.emit(Call("to", torch.Tensor.to, (self.values[source], self.b.settings.device, dtype), (moved,)))
-        return moved
-
-    def _lowered(self, node: fx.Node) -> Any:
-        try:
-            return super()._lowered(node)
-        except (Declined, SizeDependent):
-            is_primitive = str(node.target).startswith("prims.")  # some announce the wrong dtype
-            if (node in self._fixed and not is_primitive) or not fallback.is_pure(node):
-                raise
-            if rule := PLAIN_RULES.get(rule_name(node.target)):
-                with contextlib.suppress(Declined, SizeDependent):
-                    return self._apply_rule(node, rule)
-            call = f"{node.target}({_shapes(node)})"  # an op and its primitive are each other's decomposition
-            if call not in self._within and len(self._within) < _DEEPEST_DECOMPOSITION:
-                for module in decompositions_of(node, self._used_results(node, len(tree_leaves(self.b.meta)))):
-                    with contextlib.suppress(Declined, SizeDependent):
-                        return self._inlined(node, module, call)
-            raise
-
-    def _inlined(self, node: fx.Node, module: fx.GraphModule, call: str) -> Any:
-        """It emits nothing unless the whole decomposition can be lowered, so that an error names the user's op."""
-        inner = _StandaloneTranslator(module, self.b.settings, ())
-        inner._within = (*self._within, call)
-        for given, source in zip(module.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True):
-            inner.values[given] = self.values[source]
-            inner._fixed |= {given} if source in self._fixed else set()
-        metas, structure = tree_flatten(self.b.meta)
-        results = inner.body()
-        for result, meta in zip(results, metas, strict=True):
-            require(result is None or (result.shape, result.dtype) == (shape_of(meta), dtype_name(meta.dtype)), "")
-        self.constants.update(inner.constants)
-        for step in inner.b.steps:
-            self.b.emit(step)
-        return tree_unflatten(results, structure)
-
-    def _call(self, node: fx.Node, reason: str) -> Any:
-        require(not self._within or node in self._fixed, reason)
-        return super()._call(node, obstacle(node) or reason)
-
-    def _used_results(self, node: fx.Node, count: int) -> set[int]:
-        metas = tree_leaves(self.b.meta)
-        return {n for n in super()._used_results(node, count) if not is_empty(metas[n])}
-
-
-def _shapes(node: fx.Node) -> str:
+def operand_shapes(node: fx.Node) -> str:
     metas = (source.meta.get("val") for source in node.all_input_nodes)
     return ", ".join(f"{dtype_name(m.dtype)}{list(m.shape)}" for m in metas if isinstance(m, torch.Tensor))
 
@@ -356,13 +257,18 @@ def _trains(node: fx.Node) -> bool:
     return TRAINING in node.meta or str(node.meta.get("original_aten")).startswith("aten._foreach_")
 
 
-def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str] = ()) -> Graph:
+def lower(
+    module: fx.GraphModule,
+    settings: Settings,
+    static: Collection[int],
+    excluded: Collection[str] = (),
+    kind: type[Translator] = Translator,
+) -> Graph:
     """`static` numbers the inputs that are weights, unless the graph writes them.
 
     Nodes named in `excluded` are left to PyTorch.
     """
     sizes, training = module.meta.get(SIZES, {}), any(map(_trains, module.graph.nodes))
-    kind = _StandaloneTranslator if settings.standalone else _Translator
     translator = kind(module, settings if training else replace(settings, column_sums=False), excluded)
     with with_sizes(sizes):
         graph = translator.run(static)
