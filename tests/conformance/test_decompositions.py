@@ -9,8 +9,10 @@ import torchvision  # noqa: F401
 from aten_calls import AtenCall, all_infos, as_graph, record
 from judging import as_exported, check_calls
 from support import slow_after
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_tvm_backend.lowering import Settings
+from torch_tvm_backend.ir.size import symbol
+from torch_tvm_backend.lowering import SIZES, Settings
 from torch_tvm_backend.lowering.registry import DECOMPOSITIONS, PLAIN_RULES
 from torch_tvm_backend.lowering.standalone import lower_standalone
 from torch_tvm_backend.passes.memory.weights import is_weight_step, mark_static
@@ -154,3 +156,18 @@ def test_constants_on_the_host_move_to_the_device_once():
     mark_static(graph)
     assert [step.name for step in graph.steps if is_weight_step(step)] == ["to", "to"]
     assert [type(step).__name__ for step in graph.steps if not is_weight_step(step)] == ["Loop", "Loop"]
+
+
+def test_a_decompositions_guards_must_hold_all_over_each_range():
+    module = make_fx(lambda x: aten.im2col(x, [2, 2], [1, 1], [0, 0], [1, 1]), tracing_mode="symbolic")(
+        torch.randn(1, 1, 12, 12)
+    )
+    side = module.graph.find_nodes(op="placeholder")[0].meta["val"].shape[2].node.expr
+
+    def reasons(low):
+        module.meta[SIZES] = {side: symbol(0, low, 16)}
+        steps = lower_standalone(module, Settings(torch.device("cpu")), []).steps
+        return [step.fallback_reason for step in steps if getattr(step, "fallback_reason", "")]
+
+    assert reasons(9) == []
+    assert reasons(2) == ["its decomposition holds only for some of the sizes"]  # it takes there to be two windows

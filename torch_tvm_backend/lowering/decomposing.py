@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
@@ -17,7 +18,11 @@ from ..decompositions import REGISTERED
 from ..ir.view import ITEM_SIZES
 from .builder import dtype_name
 from .nodes import map_nodes
-from .registry import DECOMPOSITIONS, RULES, require, rule_name
+from .registry import DECOMPOSITIONS, NO_RULE, RULES, require, rule_name
+from .sizes import known_truth
+
+# What each trace assumed before any decomposition added its guards. The plans of several ranges share one trace.
+_given_conditions: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
 
 
 def _traced(node: fx.Node, function: Callable[..., Any], used: Collection[int], symbolic: bool) -> fx.GraphModule:
@@ -37,11 +42,13 @@ def decompositions_of(node: fx.Node, used: Collection[int]) -> Iterator[fx.Graph
     """Ours, then PyTorch's. Each takes the node's inputs, and returns its flat results, of which only `used` count."""
     varies = any(free_symbols(each.meta["val"]) for each in node.all_input_nodes)
     env = env_of(node.graph.owning_module) if varies else None  # type: ignore[arg-type]
+    given = _given_conditions.setdefault(env, set(conditions(env))) if env else set()
     for function in filter(None, (DECOMPOSITIONS.get(rule_name(node.target)), pytorch_decomposition(node.target))):
-        known, module = set(conditions(env) if env else ()), None
+        module = None
         with contextlib.suppress(Exception):  # a decomposition refuses a call with an error of any class
             module = _traced(node, function, used, symbolic=varies)
-        require(not env or known >= set(conditions(env)), "its decomposition holds only for some sizes")
+        guards = set(conditions(env)) - given if env else ()
+        require(all(map(known_truth, guards)), "its decomposition holds only for some of the sizes")
         if module:
             yield module
 
@@ -54,13 +61,13 @@ def is_assertion(node: fx.Node) -> bool:
     return name.startswith(("aten._assert_async.", "aten._assert_tensor_metadata."))
 
 
-def obstacle(node: fx.Node) -> str | None:
-    """Why no kernel can run the op, where that says more than its rule's own reason."""
+def obstacle(node: fx.Node, reason: str) -> str:
+    """Why no kernel can run the op. `reason` is that of its rule or its decomposition."""
     op, results = node.target, tree_leaves(node.meta.get("val"))
     values = [*results, *(each.meta.get("val") for each in node.all_input_nodes)]
     namespace = getattr(op, "namespace", "aten")
     if namespace == "higher_order":
-        return None if rule_name(op) in RULES else "control flow is not exported"
+        return reason if rule_name(op) in RULES else "control flow is not exported"
     is_item = op is torch.ops.prims.convert_element_type.default and not results[0].dim()  # as AOTAutograd spells one
     if is_item or op is torch.ops.aten._local_scalar_dense.default:
         return "it reads a tensor's value into Python, as item() does"
@@ -68,8 +75,8 @@ def obstacle(node: fx.Node) -> str | None:
         return "the size of its result depends on the data"
     if dtypes := {dtype_name(x.dtype) for x in values if torch.is_tensor(x)} - ITEM_SIZES.keys():
         return f"no kernel computes in {min(dtypes)}"
-    if rule_name(op) in RULES:
-        return None
+    if reason != NO_RULE:
+        return reason
     if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
         return "it draws random numbers"
     return "it has no kernel, and torch_tvm_backend.register_decomposition can express it in other ops"

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 Rule = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=Rule)
 
+NO_RULE = "no lowering"
 RULES: dict[str, Rule] = {}
 SIZED_BY_DATA: set[Rule] = set()
 # Export tries these, in this order, for a call that `RULES` leaves to PyTorch.

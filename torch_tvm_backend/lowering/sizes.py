@@ -90,7 +90,11 @@ def known_number(meta: Any) -> int | None:
     with contextlib.suppress(SizeDependent):
         if isinstance(meta, torch.SymInt):
             return size_of(meta)
-        relation = meta.node.expr if isinstance(meta, torch.SymBool) else None
+    return known_truth(meta.node.expr) if isinstance(meta, torch.SymBool) else None
+
+
+def known_truth(relation: Any) -> bool | None:
+    with contextlib.suppress(SizeDependent):
         if relation in (sympy.true, sympy.false):
             return bool(relation)
         if isinstance(relation, sympy.Rel):

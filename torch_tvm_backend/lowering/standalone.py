@@ -107,7 +107,7 @@ class _StandaloneTranslator(Translator):
 
     def _call(self, node: fx.Node, reason: str) -> Any:
         require(not self._within or node in self._fixed, reason)
-        return super()._call(node, obstacle(node) or reason)
+        return super()._call(node, obstacle(node, reason))
 
     def _used_results(self, node: fx.Node, count: int) -> set[int]:
         metas = tree_leaves(self.b.meta)

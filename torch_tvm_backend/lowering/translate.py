@@ -24,7 +24,7 @@ from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
 from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, map_nodes, origin_of, storage_of
-from .registry import RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
+from .registry import NO_RULE, RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
 from .subgraphs import Subgraph
@@ -175,7 +175,7 @@ class Translator(Lowered):
     def _lowered(self, node: fx.Node) -> Any:
         require(node.name not in self.excluded, "no kernel could be compiled for it")
         if (rule := RULES.get(rule_name(node.target))) is None:
-            raise Declined("PyTorch's fused attention" if fallback.is_attention(node) else "no lowering")
+            raise Declined("PyTorch's fused attention" if fallback.is_attention(node) else NO_RULE)
         return self._apply_rule(node, rule)
 
     def _apply_rule(self, node: fx.Node, rule: Rule) -> Any:
