@@ -131,6 +131,16 @@ def test_our_own_forms(make):
     assert_exported(_calls(make))
 
 
+@pytest.mark.parametrize("seed", slow_after(1, range(30)))
+def test_random_windows(seed):
+    rng, x = random.Random(seed), torch.randn(1, 2, 26, 29).round()
+    size = [rng.randint(9, 12), rng.randint(10, 13)]
+    window = size, [rng.randint(1, 14) for _ in size], [rng.randint(0, n // 2) for n in size]
+    ceil_mode, counts_padding, dilation = seed % 3 != 2, rng.random() < 0.5, [rng.randint(1, 2)]
+    assert_exported([AtenCall(aten.max_pool2d_with_indices.default, (x, *window, dilation, ceil_mode), {})])
+    assert_exported([AtenCall(aten.avg_pool2d.default, (x, *window, ceil_mode, counts_padding), {})])
+
+
 def test_each_of_our_forms_is_tested():
     tested = {str(call.op) for make in (_pools, _integers, _others) for call in _calls(make)}
     tested |= {f"aten.{op}" for op in _OPS.values()}
@@ -158,11 +168,10 @@ def test_constants_on_the_host_move_to_the_device_once():
     assert [type(step).__name__ for step in graph.steps if not is_weight_step(step)] == ["Loop", "Loop"]
 
 
-def test_a_decompositions_guards_must_hold_all_over_each_range():
-    module = make_fx(lambda x: aten.im2col(x, [2, 2], [1, 1], [0, 0], [1, 1]), tracing_mode="symbolic")(
-        torch.randn(1, 1, 12, 12)
-    )
-    side = module.graph.find_nodes(op="placeholder")[0].meta["val"].shape[2].node.expr
+def test_a_decompositions_guards_must_hold_all_over_each_range(monkeypatch):
+    monkeypatch.setitem(DECOMPOSITIONS, "aten.lgamma.default", lambda x: x + 1 if x.shape[0] > 8 else x - 1)
+    module = make_fx(lambda x: [x.lgamma()], tracing_mode="symbolic")(torch.randn(12))
+    side = module.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0].node.expr
 
     def reasons(low):
         module.meta[SIZES] = {side: symbol(0, low, 16)}
@@ -170,4 +179,4 @@ def test_a_decompositions_guards_must_hold_all_over_each_range():
         return [step.fallback_reason for step in steps if getattr(step, "fallback_reason", "")]
 
     assert reasons(9) == []
-    assert reasons(2) == ["its decomposition holds only for some of the sizes"]  # it takes there to be two windows
+    assert reasons(2) == ["its decomposition holds only for some of the sizes"]

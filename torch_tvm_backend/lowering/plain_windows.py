@@ -1,7 +1,4 @@
-"""For export: pooling over any window, antialiased resizing and RoIAlign, as lookups and reductions.
-
-These run while tracing. An op that is called only for its result's shape is dropped from the trace.
-"""
+"""For export: pooling over any window, antialiased resizing and RoIAlign, as lookups and reductions."""
 
 from __future__ import annotations
 
@@ -22,9 +19,12 @@ aten = torch.ops.aten
 Windows = tuple[int, Tensor, Tensor]
 
 
-def _sliding(x: Tensor, out: Sequence[int], geometry: Sequence[Shape], margins: Shape = (0, 0, 0)) -> Iterator[Windows]:
+def _sliding(x: Tensor, geometry: Sequence[Shape], ceil_mode: bool, margins: Shape = (0, 0, 0)) -> Iterator[Windows]:
     for axis, taps, stride, padding, dilation in zip(range(-len(geometry[0]), 0), *geometry, strict=True):
-        starts = torch.arange(out[axis], device=x.device) * stride - padding
+        last = x.shape[axis] + 2 * padding - (taps - 1) * dilation - 1  # where a whole window can start
+        if ceil_mode:  # the last one may overhang, if it starts within the input
+            last += min(stride - 1, (taps - 1) * dilation - padding)
+        starts = torch.arange(last // stride + 1, device=x.device) * stride - padding
         at = starts[:, None] + torch.arange(taps, device=x.device) * dilation
         yield axis, at, (at >= -margins[axis]) & (at < x.shape[axis] + margins[axis])
 
@@ -66,15 +66,13 @@ def _maxima(x: Tensor, every: Sequence[Windows]) -> tuple[Tensor, Tensor]:
     return x, places
 
 
-def _average_pool(axes: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    geometry, margins, divisor = average_settings(axes, *args, **kwargs)
-    out = getattr(aten, f"avg_pool{axes}d")(x, *args, **kwargs).shape
-    return _averages(x, _sliding(x, out, geometry), _sliding(x, out, geometry, margins), divisor)
+def _average_pool(axes: int, x: Tensor, *args: Any) -> Tensor:
+    (geometry, margins, divisor), ceil_mode = average_settings(axes, *args), any(args[3:4])
+    return _averages(x, _sliding(x, geometry, ceil_mode), _sliding(x, geometry, ceil_mode, margins), divisor)
 
 
-def _max_pool(axes: int, results: int, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    out = getattr(aten, f"max_pool{axes}d_with_indices")(x, *args, **kwargs)[0].shape
-    return _maxima(x, list(_sliding(x, out, pool_geometry(axes, *args, **kwargs))))[:results]
+def _max_pool(axes: int, results: int, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    return _maxima(x, list(_sliding(x, pool_geometry(axes, *args), any(args[4:5]))))[:results]
 
 
 for _axes in (2, 3):
