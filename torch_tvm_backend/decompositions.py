@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from .compat.decompositions import disable_proxy_modes_tracing, functionalized, is_composite
+from .compat.decompositions import disable_proxy_modes_tracing, functionalized, is_composite, operator_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,7 +18,7 @@ REGISTERED: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
 
 
 def _overloads(op: Any) -> list[torch._ops.OpOverload]:
-    op = getattr(op, "_opoverload", op)  # what `torch.library.custom_op` returns
+    op = operator_of(op)
     if isinstance(op, torch._ops.OpOverloadPacket):
         overloads = [getattr(op, name) for name in op.overloads()]
     elif isinstance(op, torch._ops.OpOverload):

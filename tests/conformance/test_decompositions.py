@@ -54,7 +54,7 @@ def assert_exported(calls):
         assert not faults and ours, faults or f"{call} needs PyTorch"
 
 
-@pytest.mark.parametrize("name", slow_after(5, _OPS))
+@pytest.mark.parametrize("name", slow_after(4, _OPS))
 def test_opinfo_samples(name):
     infos, ops = [info for info in all_infos() if info.name == name], {f"aten.{_OPS[name]}"}
     calls = [call for info in infos for call in record(info, torch.float32, "cpu", 30, ops)]

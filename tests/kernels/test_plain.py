@@ -43,7 +43,7 @@ def test_random_convs(run_plainly, seed):
     run_plainly(conv, x.to(dtype), weight.to(dtype), torch.randn(groups * filters, dtype=dtype))
 
 
-@pytest.mark.parametrize(("groups", "sets", "masked"), [(2, 3, True), slow(1, 1, False), slow(4, 2, True)])
+@pytest.mark.parametrize(("groups", "sets", "masked"), [slow(2, 3, True), slow(1, 1, False), slow(4, 2, True)])
 def test_deformable_convs(run_plainly, groups, sets, masked):
     def conv(x, offsets, weight, mask):
         return deform_conv2d(x, offsets, weight, None, (2, 1), (1, 0), (1, 2), mask if masked else None).relu()

@@ -23,6 +23,11 @@ def is_composite(op: Any) -> bool:
     return bool(op._can_decompose())
 
 
+def operator_of(op: Any) -> Any:
+    """The op behind what `torch.library.custom_op` returns. Anything else is returned as it is."""
+    return getattr(op, "_opoverload", op)
+
+
 def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, with no op that writes in place."""
     return dispatch_functionalize(function, FunctionalTensorMode())
