@@ -10,18 +10,21 @@ import torch
 
 from ..dispatch.linking import link
 from ..dispatch.standalone import StandaloneDispatcher
-from ..errors import ExportError
 from ..frontend.zero_points import mark_zero_points
 from ..ir.graph import Graph
-from ..ir.steps import Call, Launch, Step, copy, value_of
+from ..ir.steps import Call, Launch, copy, value_of
 from ..ir.target import Target
 from ..ir.view import Role, View, allocate
+from ..lowering.builder import dtype_name
+from ..lowering.nodes import SIZES, is_empty
+from ..lowering.sizes import shape_of, with_sizes
 from ..options import Options
 from ..passes.memory.weights import is_weight_step, mark_static, split_off_weights
 from ..plan.build import make_plan
 from ..plan.plan import Plan
 from ..stages import optimized, scheduled
 from ..toolchain.build_job import BuildJob
+from .refusals import refusal
 from .tracing import Traced
 
 INDEX_CHECK = "check_indices"  # the one call that an exported module can make itself
@@ -45,13 +48,15 @@ def _give_outputs_own_buffers(graph: Graph) -> None:
         taken.add(value_of(graph.outputs[number]))
 
 
-def _obstacle(step: Step) -> str:
-    reason = step.fallback_reason if isinstance(step, Call) else f"only a library runs {step.summary()}"
-    if not step.origins:
-        return f"{step.summary()}: {reason}"
-    origin = step.origins[0]
-    where = "".join([f" in {origin.module}" if origin.module else "", f", at {origin.source}" if origin.source else ""])
-    return f"{origin.op} ({reason or 'it is a call into PyTorch'}){where}"
+def _leave_empty_outputs(graph: Graph, traced: Traced) -> None:
+    """Lowering has PyTorch make them. Here the caller does, and nothing writes them."""
+    results: Any = traced.module.graph.output_node().args[0]
+    for number, meta in enumerate(node.meta["val"] for node in results):
+        if is_empty(meta):
+            graph.steps = [step for step in graph.steps if graph.outputs[number] not in step.writes()]
+            with with_sizes(traced.module.meta.get(SIZES, {})):
+                graph.outputs[number] = own = allocate(dtype_name(meta.dtype), shape_of(meta))
+            own.buffer.role = Role.OUTPUT
 
 
 class Compiler:
@@ -68,8 +73,9 @@ class Compiler:
         mark_zero_points(
             traced.module, [each.value if n in weights else None for n, each in enumerate(traced.arguments)]
         )
-        graph = optimized(traced.module, self._device, self._target, self._options, weights)
+        graph = optimized(traced.module, self._device, self._target, self._options, weights, standalone=True)
         _give_outputs_own_buffers(graph)
+        _leave_empty_outputs(graph, traced)
         mark_static(graph)
         return graph
 
@@ -80,10 +86,9 @@ class Compiler:
             for step in graph.steps:
                 is_call = isinstance(step, Call) and step.name != INDEX_CHECK
                 if (is_call or step in self.dispatcher.needing_pytorch) and not is_weight_step(step):
-                    obstacles.append(_obstacle(step))
+                    obstacles.append(step)
         if obstacles:
-            listed = "".join(f"\n  {line}" for line in dict.fromkeys(obstacles))
-            raise ExportError(f"cannot export the model, because these ops need PyTorch:{listed}{hint}")
+            raise refusal(obstacles, hint)
 
     def compile(self, graph: Graph, traced: Traced) -> Compiled:
         kernels, options = self.dispatcher.kernels, replace(self._options, verify=False)

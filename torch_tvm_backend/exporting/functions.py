@@ -75,8 +75,6 @@ def _index_check(call: FunctionCall, plan: Plan) -> KernelLaunch:
 
 
 def _operand(name: str, tensor: torch.Tensor, *, is_read: bool, is_written: bool) -> Operand:
-    if not tensor.numel():
-        raise ExportError(f"cannot export the model, because {name} is empty")
     return Operand(name, dtype_name(tensor.dtype), shape_of(tensor), is_read, is_written)
 
 

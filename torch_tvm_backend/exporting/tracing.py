@@ -6,6 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,12 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_map_only
 
 from ..compat.aot_autograd import functional_graph
+from ..decompositions import REGISTERED
 from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
+from .capture import captured
 from .snapshots import memory_of
 
 aten = torch.ops.aten
@@ -125,8 +128,11 @@ def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
     # With oneDNN on, an LSTM would be one op of that library's.
     recurrent = module.graph.find_nodes(op="call_function", target=aten.lstm.input)
     without_onednn = torch.backends.mkldnn.flags(False, None, None, None) if recurrent else contextlib.nullcontext()
-    with without_onednn:
-        return functional_graph(module, values)
+    try:
+        with without_onednn:
+            return functional_graph(module, values, REGISTERED)
+    except Exception as error:
+        raise ExportError(f"PyTorch cannot make a functional graph of the model: {error}") from error
 
 
 def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -139,10 +145,7 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
 
 def trace(model: nn.Module, example: Example) -> Traced:
     inputs = iter(flat_inputs(model, example)[1].items())
-    try:
-        program = torch.export.export(model, example.args, example.kwargs, strict=False)
-    except Exception as error:
-        raise ExportError(f"torch.export cannot trace the model: {error}") from error
+    program = captured(partial(torch.export.export, model, *example, strict=False))
     module, own = program.graph_module, {**program.state_dict, **program.constants}
     given: list[tuple[str, Any, bool]] = []
     by_memory: dict[object, fx.Node] = {}
