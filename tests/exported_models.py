@@ -46,7 +46,7 @@ def asserting(x):
     """It is here because pytest rewrites the assertions in a file of tests."""
     assert (x < 100).all() and not x.isnan().any(), "out of range"
     torch._assert(x.min() > -100, "too small")
-    torch._check(x.argmax().item() < 100)
+    torch._check(x.argmax().item() != 31)
     return x
 
 

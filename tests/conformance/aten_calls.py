@@ -195,6 +195,9 @@ def calls_beyond_opinfo(dtype, device):
     else:
         calls += [(getattr(aten, f"bitwise_{name}").Scalar, x, 5) for name in ("and", "or", "xor")]
     result = [AtenCall(op, tuple(args), {}) for op, *args in calls]
+    if dtype == torch.float32:
+        system = x[..., :5] / 9 + 2 * torch.eye(5, device=device), x
+        result += [AtenCall(aten.linalg_solve_triangular.default, system, {"upper": upper}) for upper in (False, True)]
     if dtype in (torch.int32, torch.int64):
         shifts = [aten.__lshift__.Scalar, aten.__rshift__.Scalar]
         shifts += [aten.bitwise_left_shift.Tensor_Scalar, aten.bitwise_right_shift.Tensor_Scalar]

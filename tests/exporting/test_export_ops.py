@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from exported_models import asserting
+from exported_models import asserting, run_python
 from support import slow
 from torch import nn
 from torch.testing import assert_close
@@ -84,6 +84,45 @@ def test_regions_assertions_empty_tensors_and_constants(device, tmp_path):
         return y, torch.cat([empty * 2, x]) * self.scale, self.linear(empty), empty.sum(0) + x[self.order]
 
     assert_exports(function, (torch.randn(4, 8), torch.randn(0, 8)), device, tmp_path, 0.02)
+
+
+def export_assertions(device, folder):
+    def function(_, x, classes):
+        torch._check_tensor_all(classes != 2)
+        return asserting(x) + F.one_hot(classes, 8)
+
+    args = -torch.arange(32.0, device=device).view(4, 8), torch.tensor([1, 7, 3, 0], device=device)
+    return torch_tvm_backend.export(Calling(function).to(device), args, folder / "model.so", OPTIONS)
+
+
+def test_each_kind_of_assertion_still_fails(tmp_path):
+    exported = torch_tvm_backend.load(export_assertions("cpu", tmp_path))
+    x, classes = torch.randn(4, 8), torch.tensor([1, 0, 3, 7])
+    last = x.index_put((torch.tensor(3), torch.tensor(7)), torch.tensor(99.0))  # for the argmax
+    for bad in (
+        (x + 200, classes),
+        (x - 200, classes),
+        (last, classes),
+        (x, classes + 1),
+        (x, classes * 0 + 2),
+        (x, classes * 3),
+    ):
+        with pytest.raises(AssertionError, match="one of the model's assertions fails"):
+            exported(*bad)
+    x[3, 7] = -9
+    assert_close(torch.as_tensor(exported(x, classes)), x + F.one_hot(classes, 8))
+
+
+@pytest.mark.gpu
+def test_an_assertion_fails_on_the_device(tmp_path):
+    program = """
+import numpy as np, sys, torch_tvm_backend
+try:
+    np.asarray(torch_tvm_backend.load(sys.argv[1])(np.zeros((4, 8), np.float32), np.array([1, 7, 8, 0])))
+except Exception as error:
+    print("failed:", error)
+"""
+    assert "failed:" in run_python(program, export_assertions("cuda", tmp_path))
 
 
 def test_no_inputs(device, tmp_path, unchecked):

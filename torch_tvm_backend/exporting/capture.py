@@ -1,15 +1,17 @@
-"""`torch.export`, with a way past assertions on tensors, and errors that name their cause."""
+"""`torch.export`, with assertions on tensors kept as ops, and errors that name their cause."""
 
 from __future__ import annotations
 
 import dis
 import inspect
+import operator
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
@@ -18,6 +20,10 @@ from ..errors import ExportError
 
 _PYTORCH = Path(torch.__file__).parent
 _BEFORE_JUMPS = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
+_ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+_OPERATORS = operator.attrgetter("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "add", "sub", "mul")(operator)
+_ON_TENSORS: dict[Any, Any] = {each: each for each in _OPERATORS}
+_ON_TENSORS |= {torch.sym_ite: torch.where, torch.sym_not: torch.logical_not}
 
 
 def _passing_truth(frame: Any) -> bool | None:
@@ -34,16 +40,44 @@ def _passing_truth(frame: Any) -> bool | None:
     return jump.opname.endswith("TRUE") == fails_from(jump.offset + 1)
 
 
+def _assert_later(condition: torch.Tensor) -> None:
+    torch.ops.aten._assert_async.msg(condition, "")  # AOTAutograd removes the overload without a message
+
+
 class _PassingAssertions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") == "_assert" and torch.is_tensor(args[0]):  # no mode would see inside it
-            return None
+            return _assert_later(args[0])
         if func is torch.Tensor.__bool__:
             frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
             truth = _passing_truth(next(each for each in frames if each.f_code.co_name != "__torch_function__"))
             if truth is not None:
+                _assert_later(args[0] if truth else args[0].logical_not())
                 return truth
         return func(*args, **(kwargs or {}))
+
+
+def assert_on_tensors(module: fx.GraphModule) -> None:
+    """`torch._check(x.item() > 0)` becomes an assertion on `x > 0`, which needs no value in Python."""
+    for region in module.children():
+        if isinstance(region, fx.GraphModule):  # such as autocast's
+            assert_on_tensors(region)
+    graph, tensors = module.graph, dict[fx.Node, Any]()
+    for node in list(graph.nodes):
+        if node.target in _ITEMS:
+            tensors[node] = node.args[0]
+        elif node.all_input_nodes and set(node.all_input_nodes) <= tensors.keys():
+            with graph.inserting_before(node):
+                operands = fx.map_arg(node.args, tensors.__getitem__)
+                if node.target in _ON_TENSORS:
+                    tensors[node] = graph.call_function(_ON_TENSORS[node.target], operands)
+                elif node.target is torch.ops.aten._assert_scalar.default:
+                    graph.call_function(torch.ops.aten._assert_async.msg, operands)
+                    graph.erase_node(node)
+    for node in reversed(tensors):
+        if not node.users:
+            graph.erase_node(node)
+    module.recompile()
 
 
 def captured(export: Callable[[], ExportedProgram]) -> ExportedProgram:

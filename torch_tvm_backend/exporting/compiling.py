@@ -74,6 +74,8 @@ class Compiler:
             traced.module, [each.value if n in weights else None for n, each in enumerate(traced.arguments)]
         )
         graph = optimized(traced.module, self._device, self._target, self._options, weights, standalone=True)
+        if self._target.is_gpu:  # there the kernels check indices and assertions
+            graph.steps = [step for step in graph.steps if not (isinstance(step, Call) and step.name == INDEX_CHECK)]
         _give_outputs_own_buffers(graph)
         _leave_empty_outputs(graph, traced)
         mark_static(graph)

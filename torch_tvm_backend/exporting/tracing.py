@@ -20,7 +20,7 @@ from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
-from .capture import captured
+from .capture import assert_on_tensors, captured
 from .snapshots import memory_of
 
 aten = torch.ops.aten
@@ -109,6 +109,7 @@ def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, An
 def _as_dynamo_has_it(module: fx.GraphModule) -> None:
     """The graph returns tensors alone, each contiguous and with memory of its own."""
     graph, output = module.graph, module.graph.output_node()
+    assert_on_tensors(module)
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):

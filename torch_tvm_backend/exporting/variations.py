@@ -36,6 +36,8 @@ def _is_view(node: fx.Node) -> bool:
 
 def _indices_of(node: fx.Node) -> list[fx.Node]:
     """Any integer operand counts, unless the op is known to take every value."""
+    if _packet(node) is aten._assert_async:  # which must go on holding
+        return node.all_input_nodes
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     if _packet(node) is None or is_pointwise or _is_view(node) or _packet(node) in _ANY_INTEGERS:
         return []

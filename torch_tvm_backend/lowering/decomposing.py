@@ -53,14 +53,6 @@ def decompositions_of(node: fx.Node, used: Collection[int]) -> Iterator[fx.Graph
             yield module
 
 
-def is_assertion(node: fx.Node) -> bool:
-    """About data or a tensor's type. One about sizes that vary does not count, since the graph may rely on it."""
-    name = str(node.target)
-    if name.startswith(("aten._assert_scalar.", "aten.sym_constrain_range")):
-        return all(has_free_unbacked_symbols(each.meta["val"]) for each in node.all_input_nodes)
-    return name.startswith(("aten._assert_async.", "aten._assert_tensor_metadata."))
-
-
 def obstacle(node: fx.Node, reason: str) -> str:
     """Why no kernel can run the op. `reason` is that of its rule or its decomposition."""
     op, results = node.target, tree_leaves(node.meta.get("val"))

@@ -56,6 +56,19 @@ def check_on_cpu(b: Builder, index: Expr, shape: Sequence[int]) -> None:
     b.emit(Call("check_indices", _raise_if_outside, (ends, 0, index.attr, IndexError), (), pure=False))
 
 
+def check_truth(b: Builder, condition: View) -> None:
+    """An assertion fails as an index does: on the CPU with an error, and on a GPU on the device.
+
+    On a GPU the call only keeps both loops alive and apart, and export drops it.
+    """
+    holds = b.compute(b.read(condition, "bool", condition.shape), dtype="int32", shape=condition.shape)
+    checks = [holds]
+    if b.settings.device.type != "cpu":
+        checks.append(b.compute(E.checked(1 - E.load(holds), 1), dtype="int32", shape=holds.shape))
+    for each in checks:
+        b.emit(Call("check_indices", _raise_if_outside, (each, 1, 2, AssertionError), (), pure=False))
+
+
 def indexed_place(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> Expr:
     """x[indices] as a load, over the shape that advanced indexing gives."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}

@@ -177,3 +177,7 @@ def embedding_bag(
     if mode:
         sums = sums / rows.new_zeros(count, 1).index_add(0, bags, (~skipped).float()).clamp(min=1)
     return sums[: count - include_last_offset].to(table.dtype), None, None, None
+
+
+decomposes("_is_all_true")(torch.all)
+decomposes("_is_any_true")(torch.any)

@@ -21,7 +21,8 @@ from ..ir.steps import Call, value_of
 from ..ir.view import FLOAT_TYPES, ITEM_SIZES, Opaque, Role, View, allocate
 from . import fallback
 from .builder import Settings, dtype_name
-from .decomposing import decompositions_of, is_assertion, obstacle
+from .decomposing import decompositions_of, obstacle
+from .indexing import check_truth
 from .nodes import is_empty, is_strided
 from .registry import PLAIN_RULES, Declined, require, rule_name
 from .sizes import shape_of
@@ -44,8 +45,11 @@ class _StandaloneTranslator(Translator):
 
     def translate(self, node: fx.Node) -> Any:
         meta: Any = node.meta.get("val")
-        if is_assertion(node):
+        if str(node.target).startswith("aten._assert_tensor_metadata."):  # it held when the graph was traced
             return None
+        if str(node.target).startswith("aten._assert_async."):
+            with contextlib.suppress(Declined):
+                return check_truth(self.b, self._rule_argument(node.all_input_nodes[0]))
         if is_empty(meta) and not free_symbols(meta):
             self._fixed.add(node)
             return self.constant(torch.empty(meta.shape, dtype=meta.dtype, device=meta.device))

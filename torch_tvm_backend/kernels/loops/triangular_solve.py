@@ -60,7 +60,8 @@ def generate(op: TriangularSolve, config: Config, target: Target) -> Code:
         gpu = GpuCode(op, ceil_div(batch * columns, _BLOCK), _BLOCK)
         gpu.grid_dependency_sync()
         with gpu.when((number := gpu.let(gpu.block * _BLOCK + gpu.thread)) < batch * columns):
-            _solve(op, gpu, GpuEmitter(gpu), *gpu.unravel(number, (batch, columns)), 1)
+            system, column = gpu.unravel(number, (batch, columns))
+            _solve(op, gpu, GpuEmitter(gpu), system, column, 1)
         return gpu
     code, how = Code(op), "parallel" if peak(op.out.numel * rows) >= _PARALLEL_FLOPS else "serial"
     with code.loop(batch, how) as number, code.loop(across) as vector:

@@ -19,7 +19,7 @@ from ...cuda.pipeline import OrderBarrier, Pipeline
 from ...cuda.register_epilogue import ColumnVectors, RegisterEpilogue, RotaryEpilogue, in_runs
 from ...cuda.schedulers import SwizzledScheduler, TileScheduler, W, Work
 from ...cuda.tma import TensorMap
-from ...cuda.warp_specialized import Consumer, Loader, warp_specialized
+from ...cuda.warp_specialized import Consumer, Loader, MainLoop, warp_specialized
 from ...cuda.wgmma import WgmmaMainLoop, k_major_instructions
 from ...family import TEMPLATE, Config, Family, launches
 from ..fusions import fills_device, fused_gemms
@@ -110,7 +110,7 @@ class LargeKernel(Generic[W]):
         width = tiling.columns // 2 if roles.consumers > 256 and tiling.columns > 192 else tiling.columns
         instructions = k_major_instructions(ROW_BYTES, ROW_BYTES, tiling.slices, tiling.columns, width)
         operands = (ROW_BYTES, instructions, tiling.slices * 64, tiling.rows * ROW_BYTES)
-        main_loop = WgmmaMainLoop(pipeline, gemm.mma, *operands, persistent=True, order=order)
+        main_loop: MainLoop[Any] = WgmmaMainLoop(pipeline, gemm.mma, *operands, persistent=True, order=order)
         return warp_specialized(code, roles, scheduler, _MulticastLoader(self, pipeline), main_loop, epilogue)
 
 
