@@ -55,6 +55,11 @@ def merge_equal_symbols(env: ShapeEnv) -> None:
             env.evaluate_expr(sympy.Eq(gap, 0))
 
 
+def thaw(env: ShapeEnv) -> None:
+    """`torch.export` leaves it frozen, and it would then answer further questions without recording their guards."""
+    env.frozen = False
+
+
 def guard_on_limit(symbol: sympy.Symbol, limit: int, env: ShapeEnv) -> None:
     """A call in which the symbol is larger gets another graph."""
     env.evaluate_expr(sympy.Le(symbol, limit))

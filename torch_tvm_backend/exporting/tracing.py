@@ -19,6 +19,7 @@ from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
 from .snapshots import memory_of
+from .symbolic import SymbolicAxes
 
 aten = torch.ops.aten
 
@@ -137,10 +138,10 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
     return [pair for part in parts for pair in _plain_tensors(f"{name}.{part}", getattr(value, part))]
 
 
-def trace(model: nn.Module, example: Example) -> Traced:
+def trace(model: nn.Module, example: Example, symbolic: SymbolicAxes | None = None) -> Traced:
     inputs = iter(flat_inputs(model, example)[1].items())
     try:
-        program = torch.export.export(model, example.args, example.kwargs, strict=False)
+        program = (symbolic.export if symbolic else torch.export.export)(model, *example, strict=False)
     except Exception as error:
         raise ExportError(f"torch.export cannot trace the model: {error}") from error
     module, own = program.graph_module, {**program.state_dict, **program.constants}
@@ -159,7 +160,7 @@ def trace(model: nn.Module, example: Example) -> Traced:
         else:  # its value is compiled in
             module.graph.erase_node(node)
     _as_dynamo_has_it(module)
-    module = _functional(module, [value for _, value, _ in given])
+    module = _functional(module, symbolic.arguments(module) if symbolic else [value for _, value, _ in given])
     plain = [(*pair, is_input) for name, value, is_input in given for pair in _plain_tensors(name, value)]
     nodes, written = module.graph.find_nodes(op="placeholder"), {each.args[0] for each in updates_in(module.graph)}
     if len(nodes) != len(plain):
