@@ -145,7 +145,7 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
     (tmp_path / "cache/kernels").mkdir(parents=True)
     for name, job in jobs.items():
         job.write(tmp_path / f"cache/kernels/{name}.so")
-    (tmp_path / "plan").write_bytes(pickle.dumps((functions[0].plan, job.target)))
+    (tmp_path / "plan").write_bytes(pickle.dumps((functions[0].variants[0].plan, job.target)))
     printed = run_python(CALLS, cwd=tmp_path) + run_python(IN_PROCESS, cwd=tmp_path / "cache")
     sections = f"stage load\n{printed}".split("stage ")[1:]
     log = {name: [line.split() for line in lines] for name, *lines in map(str.splitlines, sections)}
@@ -154,7 +154,7 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
         lines = (line for line in log[stage] if line[0] in kinds)
         return [tuple(int(word) if word.lstrip("-").isdigit() else word for word in line[1:]) for line in lines]
 
-    launches, lanes, edges = functions[0].plan.instructions, {}, []
+    launches, lanes, edges = functions[0].variants[0].plan.instructions, {}, []
     for number, launch in enumerate(launches):
         edges += [(before, number, 1) for before in (*lanes.get(launch.stream, ()), *launch.waits)]
         lanes[launch.stream] = [number]

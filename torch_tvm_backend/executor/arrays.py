@@ -81,14 +81,24 @@ class Buffer:
     def __init__(self, shape: Sequence[int], dtype: str, device: Any) -> None:
         self._device = device
         with on_device(device):
-            self.tensor = builtin("runtime.TVMTensorAllocWithScope")(ffi.Shape(shape), ffi.dtype(dtype), device, None)
+            self.whole = builtin("runtime.TVMTensorAllocWithScope")(ffi.Shape(shape), ffi.dtype(dtype), device, None)
         # TVM aborts on freeing where CUDA is unusable, as after a fork. This reference outlives a `__del__` that fails.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.tensor))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.whole))
+        self.tensor = self.whole  # or a view of its start
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception), on_device(self._device):
-            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self.tensor))
-            del self.tensor
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self.whole))
+            del self.tensor, self.whole
+
+
+def buffer_for(shape: Sequence[int], dtype: str, device: Any, old: Buffer | None) -> Buffer:
+    """The old one, if it has room: allocating on a GPU is slow, and a CUDA graph is tied to addresses."""
+    if old is None or old.whole.dtype != dtype or math.prod(old.whole.shape) < math.prod(shape):
+        return Buffer(shape, dtype, device)
+    if old.tensor.shape != tuple(shape):
+        old.tensor = builtin("runtime.TVMTensorCreateView")(old.whole, ffi.Shape(shape), old.whole.dtype, 0)
+    return old
 
 
 def synchronize(device: Any) -> None:

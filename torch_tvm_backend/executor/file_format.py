@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
-FORMAT = 1
+FIXED, WITH_RANGES = FORMATS = 1, 2  # a file of fixed shapes keeps the first, which earlier releases read too
 WEIGHTS_SUFFIX = ".safetensors"
 _MAGIC = b"TORCHTVM"
 _FOOTER = struct.Struct("<QQQ8s")  # the library's size and CRC-32, the manifest's size, and the magic
@@ -41,8 +41,8 @@ def read(file: BinaryIO) -> tuple[bytes, dict[str, Any]]:
         manifest = json.loads(file.read(manifest_size))
     except ValueError:
         raise ValueError(f"{path} is damaged: its manifest is not JSON") from None
-    if manifest.get("format") != FORMAT:
-        raise ValueError(f"{path} has format {manifest.get('format')}, and this release reads {FORMAT}")
+    if manifest.get("format") not in FORMATS:
+        raise ValueError(f"{path} has format {manifest.get('format')}, and this release reads up to {FORMATS[-1]}")
     return library, manifest
 
 

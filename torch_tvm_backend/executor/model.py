@@ -19,8 +19,10 @@ import numpy as np
 
 from . import arrays, trees
 from .libraries import open_library
-from .signatures import Signature, mismatch
+from .signatures import Kind, Signature, mismatch
 from .tvm_runtime import ffi, load_runtime
+
+_KNOWN_SIZES = 4096
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class Model:
         self._vm, self._lock, self._held = self._library.start_vm(self._device), _locks.new(), _Held()
         self._signatures = list(map(Signature, self.manifest["functions"]))
         self._functions = {n: self._vm[n] for each in self._signatures for n in (each.name, f"{each.name}_into")}
+        self._known: dict[tuple[Any, ...], list[Kind]] = {}  # the outputs, by function and inputs
         self.reset()  # which loads the weights, and checks the CPU or the card
 
     def reset(self) -> None:
@@ -100,19 +103,37 @@ class Model:
         with self._lock, arrays.on_device(self._device):
             self._vm["reset"]()
 
+    def _outputs_for(self, signature: Signature, tensors: dict[str, Any]) -> list[Kind] | str:
+        """Or why the function does not take these inputs, which may go without saying. The module checks ranges."""
+        kinds = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+        if not signature.varies or len(kinds) < len(signature.inputs):
+            return list(signature.outputs.values()) if kinds == signature.inputs else ""
+        if (outputs := self._known.get(key := (signature.name, *kinds.values()))) is None:
+            try:
+                with self._lock:
+                    shapes = self._vm[f"{signature.name}_shapes"](*tensors.values())
+            except ValueError as error:
+                return str(error)
+            if len(self._known) >= _KNOWN_SIZES:
+                self._known.clear()
+            pairs = zip(signature.outputs.values(), shapes, strict=True)
+            outputs = self._known[key] = [(dtype, tuple(shape)) for (dtype, _), shape in pairs]
+        return outputs
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Returns what the original model does, as arrays of the same library as the first input."""
-        tensors = None
+        tensors, reasons = None, []
         for signature in self._signatures:
             if (given := signature.bind(args, kwargs)) is not None:
                 dense = {name: arrays.dense(array, name) for name, array in given.items()}
                 tensors = {name: arrays.as_tensor(array) for name, array in dense.items()}
-                if signature.takes(tensors):
+                if not isinstance(kinds := self._outputs_for(signature, tensors), str):
                     break
+                reasons.append(kinds)
         else:
             if tensors is None:
                 raise TypeError(f"the model takes {' or '.join(each.refusal() for each in self._signatures)}")
-            raise mismatch(self._signatures, tensors)
+            raise mismatch(self._signatures, tensors, reasons)
         for name in signature.writes:
             if tensors[name].device != self._device or dense[name] is not given[name]:
                 raise ValueError(f"the model writes {name}, which must be contiguous, writable and on {self._device}")
@@ -121,12 +142,11 @@ class Model:
             if self._on_gpu and not all(map(arrays.is_torch, dense.values())):  # PyTorch's are on this stream already
                 for array in dense.values():
                     arrays.await_producer(array)
-            outputs = self._results(signature, first, list(tensors.values()))
+            outputs = self._results(signature, first, list(tensors.values()), kinds)
         return trees.fill(signature.result, dict(zip(signature.outputs, outputs, strict=True)))
 
-    def _results(self, signature: Signature, first: Any, tensors: list[Any]) -> list[Any]:
+    def _results(self, signature: Signature, first: Any, tensors: list[Any], kinds: list[Kind]) -> list[Any]:
         """NumPy and PyTorch allocate their own, so that PyTorch's allocator knows which stream they are used on."""
-        kinds = signature.outputs.values()
         if isinstance(first, np.ndarray) and self._on_gpu:
             places = self._held.uploads
             for number, tensor in enumerate(tensors):
@@ -154,9 +174,8 @@ class Model:
         return [result] if len(signature.outputs) == 1 else list(result)
 
     def _on_device(self, tensor: Any, place: arrays.Buffer | None) -> arrays.Buffer:
-        """A copy. It goes into `place` if that has the right type, since a CUDA graph is tied to addresses."""
-        if place is None or (place.tensor.dtype, place.tensor.shape) != (tensor.dtype, tensor.shape):
-            place = arrays.Buffer(tensor.shape, str(tensor.dtype), self._device)
+        """A copy, in `place` if that has room."""
+        place = arrays.buffer_for(tensor.shape, str(tensor.dtype), self._device, place)
         arrays.copy_into(place.tensor, tensor)
         return place
 
@@ -173,17 +192,19 @@ class Model:
                     arrays.await_producer(array)
                 self._held.inputs[name] = self._on_device(arrays.as_tensor(array), self._held.inputs.get(name))
 
-    def _held_call(self) -> tuple[Signature, list[Any]]:
-        held = {name: buffer.tensor for name, buffer in self._held.inputs.items()}
+    def _held_call(self) -> tuple[Signature, list[Any], list[Kind]]:
+        held, reasons = {name: buffer.tensor for name, buffer in self._held.inputs.items()}, []
         for signature in self._signatures:
-            if signature.takes({name: held[name] for name in signature.inputs if name in held}):
-                return signature, [held[name] for name in signature.inputs]
-        raise mismatch(self._signatures, held)
+            tensors = {name: held[name] for name in signature.inputs if name in held}
+            if not isinstance(kinds := self._outputs_for(signature, tensors), str):
+                return signature, list(tensors.values()), kinds
+            reasons.append(kinds)
+        raise mismatch(self._signatures, held, reasons)
 
     def run(self, **inputs: Any) -> None:
         """Runs on the inputs that this thread has set, and waits for the end."""
         self.set_input(**inputs)
-        self._held.outputs = self._run(*self._held_call())
+        self._held.outputs = self._run(*self._held_call()[:2])
         arrays.synchronize(self._device)
 
     def get_output(self, index: int) -> arrays.Array:
@@ -202,8 +223,8 @@ class Model:
         if repeat < 1 or number < 1:
             raise ValueError("repeat and number must be at least 1")
         self.run(**inputs)
-        signature, tensors = self._held_call()
-        outputs = [arrays.Buffer(shape, dtype, self._device) for dtype, shape in signature.outputs.values()]
+        signature, tensors, kinds = self._held_call()
+        outputs = [arrays.Buffer(shape, dtype, self._device) for dtype, shape in kinds]
         tensors += [each.tensor for each in outputs]
         function = self._functions[f"{signature.name}_into"]
 

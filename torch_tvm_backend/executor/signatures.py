@@ -7,9 +7,15 @@ from typing import Any
 
 from . import trees
 
+Kind = tuple[str, tuple[Any, ...]]  # a dtype and a shape
 
-def _spelled(name: str, dtype: Any, shape: Sequence[int]) -> str:
-    return f"{name}: {dtype}{list(shape)}"
+
+def _axis(axis: Any) -> str:
+    return "{min}..{max}/{step}".format(**axis).removesuffix("/1") if isinstance(axis, dict) else str(axis)
+
+
+def _spelled(name: str, dtype: Any, shape: Sequence[Any]) -> str:
+    return f"{name}: {dtype}[{', '.join(map(_axis, shape))}]"
 
 
 class Signature:
@@ -21,6 +27,7 @@ class Signature:
             {each["name"]: (each["dtype"], tuple(each["shape"])) for each in entry[side]}
             for side in ("inputs", "outputs")
         )
+        self.varies = any(isinstance(axis, dict) for _, shape in self.inputs.values() for axis in shape)
         self.writes: list[str] = entry["writes"]
         self.constants = {name: tree["constant"] for name, tree in self.parameters.items() if "constant" in tree}
         # Files of release 0.1.0 know only the parameters that their example gave.
@@ -55,10 +62,8 @@ class Signature:
             notes.append(f"{skipped[0]} was not exported, so pass {', '.join(sorted(later))} by keyword")
         return f"{self} [{'; '.join(notes)}]" if notes else str(self)
 
-    def takes(self, tensors: Mapping[str, Any]) -> bool:
-        return self.inputs == {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
-
-def mismatch(signatures: Sequence[Signature], tensors: Mapping[str, Any]) -> ValueError:
+def mismatch(signatures: Sequence[Signature], tensors: Mapping[str, Any], reasons: Sequence[str]) -> ValueError:
     given = ", ".join(_spelled(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-    return ValueError(f"the model takes {' or '.join(map(str, signatures))}, and was given ({given})")
+    why = "".join(f"; {reason}" for reason in dict.fromkeys(reasons) if reason)
+    return ValueError(f"the model takes {' or '.join(map(str, signatures))}, and was given ({given}){why}")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,12 @@ import torch
 
 from ..deviations import relative_error
 from ..errors import ExportError
+from ..lowering.builder import dtype_name
 from ..toolchain.processes import spawn
 from .functions import function_name
-from .reference import Call, Outcome, Reference, Tensors
+from .grid import Grid
+from .reference import Call, Outcome, Reference, Tensors, Trial
+from .regions import Region
 from .storage import Storage, bytes_of
 
 _TRIAL = "torch_tvm_backend.executor.trial"
@@ -47,7 +51,7 @@ def _error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 
 def _tensors(outcome: Outcome) -> Tensors:
     named = []
-    for number, call in enumerate(outcome.calls):
+    for number, call in enumerate(outcome.calls, outcome.first):
         named += [(f"{name} of {function_name(number)}", tensor) for name, tensor in call.outputs.items()]
         named += [(f"the input {name} of {function_name(number)}", tensor) for name, tensor in call.inputs.items()]
     named += [(f"the state {name}", tensor) for name, tensor in outcome.state.items()]
@@ -109,32 +113,53 @@ def _run_exported(ask: Callable[[Any], Any], storage: Storage, eager: Outcome, *
     given = None if from_reset else np.zeros(storage.state_bytes, np.uint8)
     for name, place in () if from_reset else states:
         place.view_in(given).copy_(start.state[name])
-    answers, whole = ask((given, [[bytes_of(each) for each in call.inputs.values()] for call in start.calls]))
+    requests = []
+    for number, (before, call) in enumerate(zip(start.calls, eager.calls, strict=True), eager.first):
+        kinds = [(dtype_name(x.dtype), tuple(x.shape)) for x in (*call.inputs.values(), *call.outputs.values())]
+        requests.append((number, kinds, list(map(bytes_of, before.inputs.values()))))
+    answers, whole = ask((given, requests))
     calls = []
     for call, contents in zip(eager.calls, map(iter, answers), strict=True):
         inputs, outputs = (
             {name: _like(each, next(contents)) for name, each in side.items()} for side in (call.inputs, call.outputs)
         )
         calls.append(Call(call.result, outputs, inputs))
-    return Outcome(
-        calls, start.state | {name: place.view_in(whole).to(start.state[name].device) for name, place in states}
-    )
+    state = {name: place.view_in(whole).to(start.state[name].device) for name, place in states}
+    return Outcome(calls, start.state | state, first=eager.first)
 
 
 def check(
-    path: Path, device: torch.device, storage: Storage, reference: Reference, limit: float, makes_decisions: bool
+    path: Path,
+    device: torch.device,
+    storage: Storage,
+    reference: Reference,
+    divided: Sequence[tuple[Grid, Sequence[Region]]],
+    limit: float,
+    makes_decisions: bool,
 ) -> None:
-    """On the examples, and then on other inputs and other state.
+    """On the examples, then on other inputs and other state, and then at three points of each region of sizes.
 
-    Where a model `makes_decisions`, rounding may tip one, so one of the later trials may differ.
+    Where a model `makes_decisions`, rounding may tip one, so one of each three later trials may differ.
     """
-    excuses = int(makes_decisions)
+
+    def difference(trial: Trial, eager: Outcome, *, from_reset: bool = False) -> str | None:
+        if [call.result for call in eager.calls] != results[eager.first : eager.first + len(eager.calls)]:
+            return "what it returns beside tensors is not what it does for the example"
+        exact = functools.cache(functools.partial(reference.run_in_float64, trial))
+        ours = _run_exported(ask, storage, eager, from_reset=from_reset)
+        return next(iter(_differences(ours, eager, limit, exact)), None)
+
+    def refuse(found: Iterable[tuple[str | None, str]], excuses: int) -> None:
+        for what, when in itertools.islice((pair for pair in found if pair[0]), excuses, None):
+            raise ExportError(f"the exported module differs from eager: {what}{when}")
+
     with _other_process(path, device, storage.state_bytes) as ask:
-        for number in range(1 + _VARIED_TRIALS):
-            trial, eager = reference.varied_run() if number else (reference.example, reference.run(reference.example))
-            exact = functools.cache(functools.partial(reference.run_in_float64, trial))
-            if found := _differences(_run_exported(ask, storage, eager, from_reset=not number), eager, limit, exact):
-                if not number or not excuses:
-                    when = ", on other inputs and state than the example's" * bool(number)
-                    raise ExportError(f"the exported module differs from eager: {found[0]}{when}")
-                excuses -= 1
+        first, when = reference.run(reference.example), ", on other inputs and state than the example's"
+        results = [call.result for call in first.calls]
+        refuse([(difference(reference.example, first, from_reset=True), "")], 0)
+        refuse(((difference(*reference.varied_run()), when) for _ in range(_VARIED_TRIALS)), makes_decisions)
+        for number, (grid, regions) in enumerate(divided):
+            for region in regions if grid.shape else ():
+                points = region.points if makes_decisions else dict.fromkeys(region.points)
+                runs = ((reference.resized_run(number, grid, each), grid.describe(each)) for each in points)
+                refuse(((difference(*run), f", at {where}") for run, where in runs), makes_decisions)

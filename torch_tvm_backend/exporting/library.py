@@ -79,7 +79,7 @@ def write_library(
     (portable, features), embedded = _portable(target), storage.weights_bytes <= EMBEDDED_BYTES
     manifest = json.dumps(
         {
-            "format": file_format.FORMAT,
+            "format": file_format.WITH_RANGES if any(each.varies for each in functions) else file_format.FIXED,
             "exporter": f"torch-tvm-backend {__version__}",
             "tvm": tvm.__version__,
             "machine": platform.machine(),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -13,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 from ..deviations import widened
 from ..errors import ExportError
 from ..executor.trees import Tree
+from ..input_errors import summarize
+from .grid import Grid, Point
 from .snapshots import Snapshot, contents, has_own_memory, memory_of
 from .tracing import Example, Traced, flat_inputs, flatten
 from .variations import Variations
@@ -27,6 +30,7 @@ class Trial:
 
     state: Tensors
     calls: Sequence[Example]
+    first: int = 0  # the number of the first of those functions
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Outcome:
     calls: list[Call]
     state: Tensors
     before: Outcome | None = None  # the inputs and the state as they were given
+    first: int = 0  # as in `Trial`
 
 
 def _listed(paths: Sequence[str]) -> str:
@@ -68,12 +73,13 @@ class Reference:
         self._paths = {paths[memory_of(tensor)]: name for name, tensor in state.items() if memory_of(tensor) in paths}
         self._globals = {name: tensor for name, tensor in state.items() if memory_of(tensor) not in paths}
 
-    def _varied(self) -> Trial:
-        calls = [example.copy() for example in self.example.calls]
+    def _varied(self, trial: Trial) -> Trial:
+        calls = [example.copy() for example in trial.calls]
         for example in calls:
             for name, tensor in flat_inputs(self._model, example)[1].items():
                 tensor.copy_(self._variations.input(name, tensor))
-        return Trial({name: self._variations.state(name, each) for name, each in self.example.state.items()}, calls)
+        state = {name: self._variations.state(name, each) for name, each in trial.state.items()}
+        return Trial(state, calls, trial.first)
 
     def _state_in(self, model: nn.Module) -> Tensors:
         held = dict(contents(model)) if self._paths else {}
@@ -92,8 +98,9 @@ class Reference:
         for name, tensor in self._state_in(model).items():
             tensor.copy_(trial.state[name])
         calls = [self._call(model, example) for example in trial.calls]
-        before = Outcome([Call({}, {}, flat_inputs(model, example)[1]) for example in trial.calls], trial.state)
-        return Outcome(calls, {name: tensor.clone() for name, tensor in self._state_in(model).items()}, before)
+        given = [Call({}, {}, flat_inputs(model, example)[1]) for example in trial.calls]
+        state = {name: tensor.clone() for name, tensor in self._state_in(model).items()}
+        return Outcome(calls, state, Outcome(given, trial.state, first=trial.first), trial.first)
 
     def _restore(self) -> None:
         self._original.restore(parameters=False)
@@ -109,21 +116,43 @@ class Reference:
     def run_in_float64(self, trial: Trial) -> Outcome | None:
         calls = tree_map_only(torch.Tensor, widened, trial.calls)
         try:
-            return self._continue(copy.deepcopy(self._model).double(), Trial(trial.state, calls))
+            return self._continue(copy.deepcopy(self._model).double(), replace(trial, calls=calls))
         except Exception:  # eager's own results then decide
             return None
         finally:
             self._restore()
 
-    def varied_run(self) -> tuple[Trial, Outcome]:
+    def _run_either(self, varied: Trial, plain: Trial) -> tuple[Trial, Outcome]:
         """If the model refuses the new values, it gets the example's own."""
-        trial = self._varied()
         try:
-            return trial, self.run(trial)
+            return varied, self.run(varied)
         except ExportError:
             raise
         except Exception:
-            return self.example, self.run(self.example)
+            return plain, self.run(plain)
+
+    def varied_run(self) -> tuple[Trial, Outcome]:
+        return self._run_either(self._varied(self.example), self.example)
+
+    def resized_run(self, number: int, grid: Grid, point: Point) -> tuple[Trial, Outcome]:
+        """One function, at other sizes.
+
+        Where indices have to be repeated, so is everything else: a scatter may store any one of the values for a place.
+        """
+        plain = Trial(self.example.state, [grid.example_at(point)], number)
+        grown = (name for name, x in grid.inputs.items() if any(map(operator.gt, grid.shape_at(name, point), x.shape)))
+        if any(map(self._variations.keeps, grown)):
+            varied = self._varied(replace(plain, calls=[grid.example]))
+            varied = replace(varied, calls=[grid.example_at(point, varied.calls[0])])
+        else:
+            varied = self._varied(plain)
+        try:
+            return self._run_either(varied, plain)
+        except ExportError:
+            raise
+        except Exception as error:
+            cause = f"it fails in eager at {grid.describe(point)}, on the example's values cut or repeated to that"
+            raise ExportError(f"cannot export the model, because {cause} ({summarize(error)})") from error
 
     def refuse_untraced_state(self, agree: Callable[[Outcome, Outcome], bool]) -> None:
         """A call may fill a table once, or keep a result to be looked at, as long as no later call depends on that."""

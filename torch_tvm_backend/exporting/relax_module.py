@@ -6,6 +6,7 @@ kernels on plain addresses, at each call or once for a CUDA graph.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,46 +19,72 @@ from ..plan.sections import sections_of
 from .functions import Function, Operand
 
 
+def _is_fixed(operand: Operand) -> bool:
+    return all(isinstance(axis, int) for axis in operand.shape)
+
+
 def _variable(operand: Operand) -> Any:
-    return relax.Var(operand.name, relax.TensorType(operand.shape, operand.dtype))
+    shape = {"shape": operand.shape} if _is_fixed(operand) else {"ndim": len(operand.shape)}
+    return relax.Var(operand.name, relax.TensorType(dtype=operand.dtype, **shape))
 
 
-def _allocate(builder: Any, operand: Operand) -> Any:
-    storage = builder.emit(vm.alloc_storage(relax.ShapeExpr([operand.nbytes]), 0, "uint8"))
-    return builder.emit(vm.alloc_tensor(storage, 0, relax.ShapeExpr(operand.shape), operand.dtype), operand.name)
-
-
-def _call_native(builder: Any, name: str, *arguments: Any) -> None:
+def _call_native(builder: Any, name: str, *arguments: Any, gives: Any = None) -> Any:
     values = [tvm.tirx.const(each, "int64") if isinstance(each, int) else each for each in arguments]
-    builder.emit(relax.op.call_builtin_with_ctx(relax_form.PREFIX + name, values, ty_args=[relax.AnyType()]))
+    kinds = [gives or relax.AnyType()]
+    return builder.emit(relax.op.call_builtin_with_ctx(relax_form.PREFIX + name, values, ty_args=kinds))
+
+
+def _allocate(builder: Any, operand: Operand, shape: Any = None) -> Any:
+    """`shape` is a variable, which only an operand that varies needs."""
+    if _is_fixed(operand):
+        fixed: Any = operand.shape
+        shape, nbytes = relax.ShapeExpr(fixed), relax.ShapeExpr([math.prod(fixed) * operand.itemsize])
+    else:
+        nbytes = _call_native(builder, "storage_shape", shape, operand.itemsize, gives=relax.ShapeType(ndim=1))
+    storage = builder.emit(vm.alloc_storage(nbytes, 0, "uint8"))
+    return builder.emit(vm.alloc_tensor(storage, 0, shape, operand.dtype), operand.name)
 
 
 def _define_typed(builder: Any, function: Function, number: int, launches: Sequence[Any]) -> None:
+    def output_shapes(inputs: Sequence[Any]) -> Any:
+        kinds = relax.TupleType([relax.ShapeType(ndim=len(each.shape)) for each in function.outputs])
+        return _call_native(builder, "shapes", number, *inputs, gives=kinds)
+
     with builder.function(function.name, inputs := list(map(_variable, function.inputs)), pure=False):
-        outputs = [_allocate(builder, each) for each in function.outputs]
-        _call_native(builder, "run", number, *launches, *inputs, *outputs)
+        shapes = output_shapes(inputs) if function.varies else None
+        outputs = [
+            _allocate(builder, each, None if shapes is None else builder.emit(relax.TupleGetItem(shapes, n)))
+            for n, each in enumerate(function.outputs)
+        ]
+        _call_native(builder, "run", number, *inputs, *outputs, *launches)
         builder.emit_func_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
     with builder.function(f"{function.name}_into", operands := list(map(_variable, function.operands)), pure=False):
-        _call_native(builder, "run", number, *launches, *operands)
+        _call_native(builder, "run", number, *operands, *launches)
         builder.emit_func_output(relax.Tuple([]))
+    if function.varies:
+        with builder.function(f"{function.name}_shapes", inputs := list(map(_variable, function.inputs)), pure=False):
+            builder.emit_func_output(output_shapes(inputs))
 
 
 def emit(
     functions: Sequence[Function], manifest: str, transform: Callable[[Any], Any] | None
 ) -> tuple[Any, list[list[int]]]:
-    """The module, and for each function the slots whose addresses its launches take. `transform` is the user's."""
+    """The module, and for each variant the slots whose addresses its launches take. `transform` is the user's."""
     builder, slots = relax.BlockBuilder(), []
 
     def define(name: str, function: Any) -> Any:
         return builder.add_func(builder.normalize(function.with_attr("global_symbol", name)), name)
 
     for number, function in enumerate(functions):
-        module, (in_order,), (recorded,) = relax_form.emit(function.plan, sections_of(function.plan))
-        module = transform(module) if transform else module
-        names = dict.fromkeys((in_order.name, recorded.name))
-        defined = {name: define(f"{name.replace('main', 'launches')}_{number}", module[name]) for name in names}
-        _define_typed(builder, function, number, [defined[in_order.name], defined[recorded.name]])
-        slots.append(in_order.slots)
+        launches = []
+        for variant in function.variants:
+            module, (in_order,), (recorded,) = relax_form.emit(variant.plan, sections_of(variant.plan))
+            module = transform(module) if transform else module
+            names = dict.fromkeys((in_order.name, recorded.name))
+            defined = {name: define(f"{name.replace('main', 'launches')}_{len(slots)}", module[name]) for name in names}
+            launches += defined[in_order.name], defined[recorded.name]
+            slots.append(in_order.slots)
+        _define_typed(builder, function, number, launches)
     with builder.function("reset", [], pure=False):
         _call_native(builder, "reset", _allocate(builder, Operand("on_device", "uint8", (1,), False, False)))
         builder.emit_func_output(relax.Tuple([]))

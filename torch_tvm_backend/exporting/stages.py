@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,25 +25,30 @@ from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from . import checking, tracing
 from .compiling import Compiler
-from .functions import function_name, make_function
+from .functions import function_name, make_function, make_variant
+from .grid import Grid, axes_of_program, grid_of, grid_with, spelled_out
 from .library import write_library
 from .reference import Reference
+from .regions import divide
 from .snapshots import Snapshot
 from .storage import Storage
 from .variations import makes_decisions
 
+log = logging.getLogger(__name__)
 
-def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any]:
+
+def _module_and_inputs(model: Any, inputs: Any) -> tuple[nn.Module, Any, bool]:
+    """And whether the model is an exported program."""
     if isinstance(model, str | os.PathLike):
         if not os.path.isfile(model):
             raise FileNotFoundError(f"there is no file {model}")
         model = torch.export.load(model)
     if isinstance(model, ExportedProgram):
         uses_own = inputs is None and model.example_inputs
-        return model.module(), tracing.Example(*model.example_inputs) if uses_own else inputs
+        return model.module(), tracing.Example(*model.example_inputs) if uses_own else inputs, True
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a module, an exported program or a .pt2 file, not {type(model).__name__}")
-    return uncompiled(model), inputs
+    return uncompiled(model), inputs, False
 
 
 def _device_of(model: nn.Module, examples: Sequence[tracing.Example]) -> torch.device:
@@ -55,17 +61,12 @@ def _device_of(model: nn.Module, examples: Sequence[tracing.Example]) -> torch.d
 
 
 def _write(
-    path: Path,
-    model: nn.Module,
-    original: Snapshot,
-    examples: Sequence[tracing.Example],
-    device: torch.device,
-    options: Options,
+    path: Path, model: nn.Module, original: Snapshot, grids: Sequence[Grid], device: torch.device, options: Options
 ) -> None:
-    traces = []
-    for example in examples:
-        traces.append(tracing.trace(model, example.copy()))
-        original.restore(parameters=False)  # tracing runs the model's own Python
+    restore = functools.partial(original.restore, parameters=False)  # tracing runs the model's own Python
+    restore()
+    divided, tables = zip(*(divide(model, grid, restore) for grid in grids), strict=True)
+    examples, traces = [grid.example for grid in grids], [region.traced for regions in divided for region in regions]
     state = {each.name: each.value for t in traces for each in t.arguments if each.is_written and not each.is_input}
     values = tree_leaves([node.meta.get("val") for traced in traces for node in traced.module.graph.nodes])
     limit = checking.tolerance(list(filter(torch.is_tensor, values)), options.precision)
@@ -82,13 +83,16 @@ def _write(
         in_training = any(module.training for module in model.modules() if not isinstance(module, torch.fx.GraphModule))
         compiler.refuse_calls(graphs, "\nThe model is in training mode; call model.eval() first." * in_training)
         for number, binding in enumerate(tracing.bindings(model, examples)):
-            compiled = compiler.compile(graphs[number], traces[number])
-            functions.append(
-                make_function(function_name(number), traces[number], compiled, binding, calls[number], storage)
-            )
-            kernels |= compiled.kernels
+            grid, regions, variants = grids[number], divided[number], []
+            for region in regions:
+                log.info("compiling plan %d of %d", len(traces) - len(graphs) + 1, len(traces))
+                compiled = compiler.compile(graphs.pop(0), region.traced)
+                variants.append(make_variant(region, grid, compiled, storage))
+                kernels |= compiled.kernels
+            name = function_name(number)
+            functions.append(make_function(name, grid, regions, variants, tables[number], binding, calls[number]))
         write_library(path, functions, kernels, compiler.dispatcher.kernels, storage, target, options)
-    checking.check(path, device, storage, reference, limit, decides)
+    checking.check(path, device, storage, reference, list(zip(grids, divided, strict=True)), limit, decides)
 
 
 def export(
@@ -96,13 +100,37 @@ def export(
     inputs: Any,
     path: str | os.PathLike[str],
     options: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
 ) -> Path:
     """Writes the model, with its weights, as a TVM module that runs without PyTorch. Returns the file's path.
 
     `model` is a module, an exported program, or the path of a `.pt2` file. `inputs` is a tensor, a tuple of arguments
     or a dict of keyword arguments, or a list of these with one for each set of shapes. For an exported program, None
     stands for its own example. The model runs on the device that its tensors are on. `options` are the backend's.
+
+    `dynamic_shapes` gives ranges of sizes, as in `torch.export`, each with a maximum. Without it an exported program
+    keeps its own ranges, unless `inputs` is a list.
     """
+    module, inputs, is_program = _module_and_inputs(model, inputs)
+    given = inputs if isinstance(inputs, list) else [inputs]
+
+    def grid_for(number: int, example: tracing.Example) -> Grid:
+        if is_program and dynamic_shapes is None and given is not inputs:
+            return grid_with(module, example, axes_of_program(module))
+        return grid_of(module, example, spelled_out(dynamic_shapes, given[number]))
+
+    return export_module(module, inputs, path, options, grid_for)
+
+
+def export_module(
+    module: nn.Module,
+    inputs: Any,
+    path: str | os.PathLike[str],
+    options: Mapping[str, Any] | None,
+    grid_for: Callable[[int, tracing.Example], Grid],
+) -> Path:
+    """`grid_for` takes each example, with its number."""
     chosen, path = parse_options(options), Path(path)
     if path.suffix != ".so":
         raise ValueError(f"TVM loads a library only if its name ends in .so, and {path.name!r} does not")
@@ -112,13 +140,12 @@ def export(
         raise IsADirectoryError(f"{path} is a folder")
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         raise ExportError("cannot export under autocast; convert the model, or use the option 'precision'")
-    module, inputs = _module_and_inputs(model, inputs)
     folder = tempfile.TemporaryDirectory(prefix=".torch-tvm-", dir=path.parent)
     with folder, torch.inference_mode(False), torch.no_grad():
         examples, draft = tracing.examples_in(inputs, module), Path(folder.name, path.name).absolute()
         device, original = _device_of(module, examples), Snapshot(module)
         try:
-            _write(draft, module, original, examples, device, chosen)
+            _write(draft, module, original, [grid_for(*each) for each in enumerate(examples)], device, chosen)
         finally:  # the model ends as it began, whatever happens
             original.restore()
         if weights_beside(draft).exists():

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 
+from ..axes import Varying
 from ..ir.target import Target
 from ..ir.view import round_up
 from ..launcher import cubins
+from ..runtime import formulas
 from ..toolchain.x86 import feature_test
-from .functions import Function, Operand
+from .functions import Function, Operand, Variant
 from .storage import ALIGNMENT, Storage
+
+_source = functools.partial(
+    formulas.source, spellings={kind: f"{kind}_of({{}}, {{}})" for kind in ("div", "min", "max")}
+)
 
 
 def _braces(items: Iterable[Any]) -> str:
@@ -25,21 +35,70 @@ def _array(kind: str, items: Sequence[Any]) -> str:
     return f"(const {kind}[]){_braces(items)}" if items else "NULL"
 
 
-def _operand(operand: Operand, staged_at: int) -> str:
-    dtype, shape = tvm_ffi.dtype(operand.dtype), operand.shape
-    described = json.dumps(operand.name, ensure_ascii=False), _braces((dtype.type_code, dtype.bits, 1)), len(shape)
-    return _braces((*described, _array("word", shape), operand.nbytes, staged_at, operand.is_read, operand.is_written))
+def _axis(axis: int | Varying | None) -> str:
+    if isinstance(axis, Varying):
+        return _braces((axis.sizes[0], axis.sizes[-1], axis.sizes.step, axis.name))
+    return _braces((axis or 0, axis or 0, 1, "FIXED"))
 
 
-def _function(function: Function, slots: list[int], target: Target) -> tuple[str, int]:
-    """Its entry, and the bytes of arena that it needs."""
-    operands, end = [], round_up(function.plan.arena_bytes, ALIGNMENT)
-    for operand in function.operands:
-        operands.append(_operand(operand, end))
-        end += round_up(operand.nbytes, ALIGNMENT) if target.is_gpu else 0
-    named = [*range(len(operands)), "WEIGHTS", "STATE"]
-    taken = _array("int", [named[slot] for slot in slots])
-    return _braces((_array("struct operand", operands), len(operands), taken, len(slots))), end
+def _operand(operand: Operand) -> str:
+    dtype, axes = tvm_ffi.dtype(operand.dtype), list(map(_axis, operand.shape))
+    described = json.dumps(operand.name, ensure_ascii=False), _braces((dtype.type_code, dtype.bits, 1)), len(axes)
+    return _braces((*described, _array("struct axis", axes), operand.is_read, operand.is_written))
+
+
+def _locator(name: str, variant: Variant) -> str:
+    """The C of `runtime/formulas.py`'s `locator`, and of the sizes that a call needs."""
+    plan, count = variant.plan, len(variant.symbols)
+    values = [f"({each.start} + {each.step} * at[{size}]) / {divisor}" for (size, each), divisor in variant.symbols]
+    values += (functools.reduce("max_of({}, {})".format, map(_source, ends)) for ends in plan.places)
+    point = [f"point[{n}] = {value};" for n, value in enumerate(values)]
+    lines = [
+        f"static void {name}(const word* at, word* extents, word* numbers) {{",
+        f"word point[{len(point) + 1}];",
+        *point[:count],
+        *(f"if (extents) *extents++ = {_source(extent)};" for shape in variant.output_shapes for extent in shape),
+        "if (!numbers) return;",
+        *point[count:],
+        *(f"*numbers++ = {_source(each)};" for each in (*plan.symbols, *plan.varying_offsets())),
+    ]
+    return "\n  ".join(lines) + "\n}"
+
+
+def _staging(function: Function, variant: Variant, target: Target) -> list[int]:
+    """Each operand's place in the arena, and then the arena's end."""
+    pairs = zip(function.operands, variant.operand_elements, strict=True)
+    nbytes = (round_up(each.itemsize * elements, ALIGNMENT) if target.is_gpu else 0 for each, elements in pairs)
+    return list(itertools.accumulate(nbytes, initial=round_up(variant.arena_bytes, ALIGNMENT)))
+
+
+def _number_count(variant: Variant) -> int:
+    return len(variant.plan.symbols) + len(variant.plan.varying_offsets())
+
+
+def _compressed(table: Any) -> tuple[list[Any], Any]:
+    """Values of a size that go to the same variants share a row. For each size, its values' offsets into the rest."""
+    rows = []
+    for axis in range(table.ndim):
+        firsts: dict[bytes, tuple[int, int]] = {}
+        slices = enumerate(np.moveaxis(table, axis, 0))
+        rows.append(np.array([firsts.setdefault(each.tobytes(), (len(firsts), n))[0] for n, each in slices]))
+        table = table.take([n for _, n in firsts.values()], axis)
+    return [each * math.prod(table.shape[axis + 1 :]) for axis, each in enumerate(rows)], table
+
+
+def _function(function: Function, slots: Iterator[list[int]], target: Target) -> str:
+    named, variants = [*range(len(function.operands)), "WEIGHTS", "STATE"], []
+    for number, variant in enumerate(function.variants):
+        taken = [named[slot] for slot in next(slots)]
+        staged = _array("word", _staging(function, variant, target))
+        counts = len(taken), _number_count(variant), len(variant.plan.instructions)
+        variants.append(_braces((f"locate_{function.name}_at{number}", staged, _array("int", taken), *counts)))
+    rows, table = _compressed(function.table)
+    sizes = [_braces((len(each), _array("int", each.tolist()))) for each in rows]
+    operands = _array("struct operand", list(map(_operand, function.operands))), len(function.operands)
+    choice = _array("struct size", sizes), len(sizes), _array("unsigned char", table.ravel().tolist())
+    return _braces((*operands, len(function.inputs), *choice, _array("struct variant", variants)))
 
 
 def _device_code(kernels: Sequence[cubins.Kernel]) -> list[str]:
@@ -60,13 +119,16 @@ def model_header(
     target: Target,
     settings: dict[str, Any],
 ) -> str:
-    """`settings` are further macros, and under "features" what the CPU must have."""
-    entries, arenas = zip(*(_function(*pair, target) for pair in zip(functions, slots, strict=True)), strict=True)
+    """`slots` has an entry for each variant. `settings` are further macros, and under "features" what the CPU needs."""
+    remaining, variants = iter(slots), [(function, each) for function in functions for each in function.variants]
+    entries = [_function(function, remaining, target) for function in functions]
     macros = {
         "CAPABILITY": replace(target, limit=0).capability,  # cubins are built for the real card
         "MAX_OPERANDS": max(len(function.operands) for function in functions),
-        "INSTRUCTIONS": max(len(function.plan.instructions) for function in functions),
-        "ARENA_BYTES": max(*arenas, ALIGNMENT),
+        "MAX_SIZES": max(function.table.ndim for function in functions),
+        "MAX_EXTENTS": max(sum(map(len, each.output_shapes)) for _, each in variants),
+        "MAX_NUMBERS": max(_number_count(each) for _, each in variants),
+        "ARENA_BYTES": max(*(_staging(*pair, target)[-1] for pair in variants), ALIGNMENT),
         "STATE_BYTES": storage.state_bytes,
         "WEIGHTS_BYTES": storage.weights_bytes,
         "WEIGHTS_HEADER_BYTES": len(storage.header()),
@@ -82,6 +144,7 @@ def model_header(
         *(f"#define {name} {json.dumps(value)}{'LL' * name.endswith('BYTES')}" for name, value in macros.items()),
         f"#define FOR_EACH_CPU_FEATURE(F) {features}",
         f"static const struct state states[] = {_braces(map(_braces, [*states, (0, 0, 0)]))};",
+        *(_locator(f"locate_{f.name}_at{n}", each) for f in functions for n, each in enumerate(f.variants)),
         f"static const struct function functions[] = {_braces(entries)};",
         *(_device_code(kernels) if target.is_gpu else ()),
     ]

@@ -89,6 +89,9 @@ class Variations:
             state_ids = [node for node in updates if names[node] in self._vocabularies]  # they may advance from there
             self._kept |= {names[node] for node in _sources([*indices, *state_ids], updates) if node in names}
 
+    def keeps(self, name: str) -> bool:
+        return name in self._kept
+
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
         return torch.rand(like.shape, generator=self._generator).to(like.device)
 

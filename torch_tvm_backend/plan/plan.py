@@ -117,9 +117,10 @@ class Plan:
     places: tuple[tuple[int, ...], ...] = ()
 
     def varying_offsets(self) -> tuple[int, ...]:
-        """Of the kernels' operands."""
+        """Of the kernels' operands, and any of their further arguments that vary."""
         launches = (each for each in self.instructions if isinstance(each, KernelLaunch))
-        return tuple(dict.fromkeys(at for each in launches for _, at in each.operands if isinstance(at, Size)))
+        numbers = (n for each in launches for n in (*(at for _, at in each.operands), *each.numbers))
+        return tuple(dict.fromkeys(n for n in numbers if isinstance(n, Size)))
 
     def calls(self) -> dict[int, FunctionCall]:
         return {n: each for n, each in enumerate(self.instructions) if isinstance(each, FunctionCall)}

@@ -67,7 +67,7 @@ class _Function:
     def run(self, number: int, instruction: Instruction) -> None:
         if isinstance(instruction, KernelLaunch):
             pairs = ((self._address(slot), self._offset(at)) for slot, at in instruction.operands)
-            numbers = [*(self._sizes[n] for n in instruction.symbols), *map(_number, instruction.numbers)]
+            numbers = [*(self._sizes[n] for n in instruction.symbols), *map(self._offset, instruction.numbers)]
             self._bind(PREFIX + instruction.name, *itertools.chain(*pairs), *numbers)
             return
         assert isinstance(instruction, FunctionCall)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..ir.size import Atom, Size, Symbol
@@ -15,30 +15,32 @@ Formula = Callable[[Point], Any]
 _SPELLINGS = {"div": "(({}) // ({}))", "min": "min({}, {})", "max": "max({}, {})"}
 
 
-def _source(item: Any) -> str:
+def source(item: Any, spellings: Mapping[str, str] = _SPELLINGS) -> str:
+    """With other `spellings` of the atoms, a size's source is C too."""
     if isinstance(item, Symbol):
         return f"point[{item.number}]"
     if isinstance(item, Atom):
-        return _SPELLINGS[item.kind].format(_source(item.a), _source(item.b))
+        return spellings[item.kind].format(source(item.a, spellings), source(item.b, spellings))
     if isinstance(item, Size):
-        return " + ".join("*".join(map(_source, (factor, *monomial))) for monomial, factor in item.terms.items())
+        products = ((factor, *monomial) for monomial, factor in item.terms.items())
+        return " + ".join("*".join(source(each, spellings) for each in product) for product in products)
     if isinstance(item, Layout):
-        return f"Layout{_source((item.dtype, item.shape, item.strides))}"
+        return f"Layout{source((item.dtype, item.shape, item.strides))}"
     if isinstance(item, tuple):
-        return f"({''.join(f'{_source(part)}, ' for part in item)})"
+        return f"({''.join(f'{source(part)}, ' for part in item)})"
     return repr(item if isinstance(item, str) else int(item))
 
 
 @functools.lru_cache(2**12)
 def formula(item: Any) -> Formula:
     """For a size, a layout, or tuples of those. Equal items get the same function."""
-    return eval(f"lambda point: {_source(item)}", {"Layout": Layout})
+    return eval(f"lambda point: {source(item)}", {"Layout": Layout})
 
 
 def locator(plan: Plan) -> Callable[[Sequence[int]], Point]:
     """A function from a call's sizes to its point. It is generated, since a plan has a place for each temporary."""
     lines = ["def locate(sizes):", "point = list(sizes)"]
-    lines += [f"point.append({f'max{_source(ends)}' if ends[1:] else _source(ends[0])})" for ends in plan.places]
+    lines += [f"point.append({f'max{source(ends)}' if ends[1:] else source(ends[0])})" for ends in plan.places]
     generated: dict[str, Any] = {}
     exec("\n    ".join([*lines, "return point"]), generated)
     symbols = plan.symbols

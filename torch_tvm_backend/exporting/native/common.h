@@ -9,13 +9,36 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* An input or an output. On a GPU, `staged_at` is the place in the arena that can stand in for it. */
-struct operand { const char* name; DLDataType dtype; int rank; const word* shape; word bytes, staged_at; int is_read, is_written; };
-/* One set of shapes. `slots` lists the addresses that its launches take: an operand's number, WEIGHTS or STATE. */
-struct function { const struct operand* operands; int operand_count; const int* slots; int slot_count; };
+/* Its extents are first, first + step and so on up to last. Axes of one `size` are at the same place among theirs. */
+struct axis { word first, last, step; int size; };
+/* An input or an output. An output's extents come from `locate`. */
+struct operand { const char* name; DLDataType dtype; int rank; const struct axis* axes; int is_read, is_written; };
+/* One plan. From each size's place, `locate` gives all the outputs' extents, and the numbers that the launches take.
+`slots` lists the addresses that follow those: an operand's number, WEIGHTS or STATE. On a GPU, `staged_at` has a place
+in the arena that can stand in for each operand. */
+struct variant {
+  void (*locate)(const word* at, word* extents, word* numbers);
+  const word* staged_at;
+  const int* slots;
+  int slot_count, number_count, instructions;
+};
+/* A call's entry in its function's `table`, which names a variant, is the sum of each size's `offsets` at its place. */
+struct size { word count; const int* offsets; };
+struct function {
+  const struct operand* operands;
+  int operand_count, input_count;
+  const struct size* sizes;
+  int size_count;
+  const unsigned char* table;
+  const struct variant* variants;
+};
 /* `source` is the offset of its first value among the weights, or ZEROS. */
 struct state { word offset, bytes, source; };
-enum { WEIGHTS = -1, STATE = -2, ZEROS = -1 };
+enum { WEIGHTS = -1, STATE = -2, ZEROS = -1, FIXED = -1 };
+
+static inline word div_of(word a, word b) { return a / b - (a % b < 0); }  /* rounds down, for a positive b */
+static inline word min_of(word a, word b) { return a < b ? a : b; }
+static inline word max_of(word a, word b) { return a > b ? a : b; }
 
 #include "model.h"
 
@@ -38,7 +61,13 @@ static struct instance* instances;
 static pthread_mutex_t instances_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* One call. `in_order` and `branched` are Relax functions that launch the kernels, the second on several streams. */
-struct call { struct instance* instance; int number; TVMFFIAny in_order, branched; word addresses[MAX_OPERANDS]; };
+struct call {
+  struct instance* instance;
+  const struct function* function;
+  const struct variant* variant;
+  TVMFFIAny in_order, branched;
+  word at[MAX_SIZES + 1], addresses[MAX_OPERANDS], bytes[MAX_OPERANDS];
+};
 
 static int call_global(const char* name, TVMFFIAny* args, int count, TVMFFIAny* result) {
   TVMFFIObjectHandle function;
@@ -51,12 +80,16 @@ static int call_global(const char* name, TVMFFIAny* args, int count, TVMFFIAny* 
 
 static int launch(const struct call* call, TVMFFIAny launches, const word* addresses) {
   const struct instance* instance = call->instance;
-  const struct function* function = &functions[call->number];
-  TVMFFIAny result = {0}, args[MAX_OPERANDS + 6] = {
+  const struct variant* variant = call->variant;
+  word numbers[MAX_NUMBERS + 1];
+  TVMFFIAny result = {0}, args[MAX_NUMBERS + MAX_OPERANDS + 6] = {
       {.type_index = kTVMFFIOpaquePtr, .v_ptr = instance->vm}, launches, INTEGER(instance), INTEGER(instance->arena)};
-  for (int n = 0; n < function->slot_count; n++) {
-    int slot = function->slots[n];
-    args[4 + n] = INTEGER(slot == WEIGHTS ? instance->weights : slot == STATE ? instance->state : addresses[slot]);
+  int count = 4;
+  variant->locate(call->at, NULL, numbers);
+  for (int n = 0; n < variant->number_count; n++) args[count++] = INTEGER(numbers[n]);
+  for (int n = 0; n < variant->slot_count; n++) {
+    int slot = variant->slots[n];
+    args[count++] = INTEGER(slot == WEIGHTS ? instance->weights : slot == STATE ? instance->state : addresses[slot]);
   }
-  return call_global("vm.builtin.invoke_closure", args, 4 + function->slot_count, &result);
+  return call_global("vm.builtin.invoke_closure", args, count, &result);
 }

@@ -1,19 +1,33 @@
 /* On a GPU, a call replays a CUDA graph on the caller's stream.
 
-A function's first call launches its kernels one by one. After that, tensors whose addresses recur get a graph on those
-very addresses, and any others are copied through the arena, where one graph serves them all. */
+A function's first call at some sizes launches its kernels one by one. After that, tensors whose addresses recur get a
+graph on those very addresses, and any others are copied through the arena, where one graph serves them all. */
 #include "kernels.h"
 
 enum { GRAPHS = 16, SIGHTINGS = 64, STALE_AFTER_CALLS = 1024, KERNEL_ALIGNMENT = 16 };
+/* Where sizes vary, so many are remembered. Each has fewer graphs, and earns those on its own addresses by so many
+calls. All their graphs together have at most so many nodes, at some 7 KB each. */
+enum { KNOWN_SIZES = MAX_SIZES ? 1024 : 0, SIZED_GRAPHS = 4, EARNING_CALLS = 16, MAX_NODES = 36000, MAX_STAGED = 64 << 20 };
 
 struct graph { handle executable; word last_call, addresses[MAX_OPERANDS]; };
 struct replays { word calls; handle staged; struct graph graphs[GRAPHS]; uint64_t sightings[SIGHTINGS]; };
+/* One function at one set of sizes. It has been refused a graph `refusals` times since the call `waiting_since`. */
+struct known { word key, last_call, nodes, refusals, waiting_since; };
 struct gpu {
   handle context, upload_stream, last_stream, finished;
   int has_run, has_changed_streams, is_inherited;
+  word sized_calls, nodes;
   struct loaded_kernel loaded[COUNT(kernels)];
-  struct replays replays[COUNT(functions)];
+  struct known known[KNOWN_SIZES];
+  struct replays replays[KNOWN_SIZES + COUNT(functions)];  /* for each of those, and each function of fixed shapes */
 };
+
+static void drop_graphs(struct replays* replays) {
+  if (!replays->calls) return;  /* and its pages stay untouched */
+  if (replays->staged) cuGraphExecDestroy(replays->staged);
+  for (int n = 0; n < GRAPHS; n++) if (replays->graphs[n].executable) cuGraphExecDestroy(replays->graphs[n].executable);
+  memset(replays, 0, sizeof *replays);
+}
 
 static int check_card(int card) {
   int major, minor;
@@ -73,10 +87,7 @@ static void close_device(struct instance* instance) {
   struct gpu* gpu = instance->gpu;
   if (gpu && gpu->context && !gpu->is_inherited && !cuCtxPushCurrent_v2(gpu->context)) {
     cuCtxSynchronize();
-    for (struct replays* each = gpu->replays; each < gpu->replays + COUNT(functions); each++) {
-      if (each->staged) cuGraphExecDestroy(each->staged);
-      for (int n = 0; n < GRAPHS; n++) if (each->graphs[n].executable) cuGraphExecDestroy(each->graphs[n].executable);
-    }
+    for (int n = 0; n < COUNT(gpu->replays); n++) drop_graphs(&gpu->replays[n]);
     for (int n = 0; n < COUNT(kernels); n++) if (gpu->loaded[n].module) cuModuleUnload(gpu->loaded[n].module);
     if (gpu->finished) cuEventDestroy_v2(gpu->finished);
     if (gpu->upload_stream) cuStreamDestroy_v2(gpu->upload_stream);
@@ -94,10 +105,52 @@ static int record(handle* event, handle stream) {
   return 0;
 }
 
+static void forget(struct gpu* gpu, struct known* known) {
+  drop_graphs(&gpu->replays[known - gpu->known]);
+  gpu->nodes -= known->nodes;
+  *known = (struct known){0};
+}
+
+/* New sizes take the place of the least recently used ones, and if possible of some that have no graph. */
+static struct known* known_for(struct gpu* gpu, const struct call* call) {
+  word key = 0;
+  for (int n = 0; n < call->function->size_count; n++) key = key * call->function->sizes[n].count + call->at[n];
+  key = key * COUNT(functions) + (call->function - functions) + 1;
+  struct known *found = gpu->known, *end = found + KNOWN_SIZES;
+  while (found < end && found->key != key) found++;
+  if (found == end) {
+    for (struct known* each = found = gpu->known; each < end; each++)
+      if (!each->nodes != !found->nodes ? !each->nodes : each->last_call < found->last_call) found = each;
+    forget(gpu, found);
+    found->key = key;
+  }
+  found->last_call = ++gpu->sized_calls;
+  return found;
+}
+
+/* Once the budget is spent, sizes give way only to others that were called EARNING_CALLS times while they lay idle.
+Otherwise traffic of many sizes would build a graph in every call. */
+static int reserve_nodes(struct gpu* gpu, struct known* known, word nodes) {
+  if (gpu->nodes + nodes > MAX_NODES) {
+    if (!known->refusals++) known->waiting_since = known->last_call;
+    if (known->refusals < EARNING_CALLS) return 0;
+    known->refusals = 0;
+  }
+  while (gpu->nodes + nodes > MAX_NODES) {
+    struct known* idlest = known;
+    for (struct known* each = gpu->known; each < gpu->known + KNOWN_SIZES; each++)
+      if (each->nodes && each->last_call < idlest->last_call) idlest = each;
+    if (idlest->last_call >= known->waiting_since) return 0;
+    forget(gpu, idlest);
+  }
+  gpu->nodes += nodes, known->nodes += nodes;
+  return 1;
+}
+
 /* The graph for this call's own addresses, which may be yet to build. NULL if they do not deserve one. */
-static struct graph* graph_for(struct replays* replays, const struct call* call) {
+static struct graph* graph_for(struct replays* replays, struct known* known, const struct call* call) {
   struct graph* oldest = replays->graphs;
-  for (struct graph* each = oldest; each < replays->graphs + GRAPHS; each++) {
+  for (struct graph* each = oldest; each < replays->graphs + (known ? SIZED_GRAPHS : GRAPHS); each++) {
     if (each->executable && !memcmp(each->addresses, call->addresses, sizeof call->addresses)) return each;
     if (each->last_call < oldest->last_call) oldest = each;
   }
@@ -108,6 +161,7 @@ static struct graph* graph_for(struct replays* replays, const struct call* call)
   replays->sightings[replays->calls % SIGHTINGS] = hash;
   if (!recurs || (oldest->executable && replays->calls - oldest->last_call < STALE_AFTER_CALLS)) return NULL;
   if (oldest->executable) cuGraphExecDestroy(oldest->executable);
+  else if (known && !reserve_nodes(call->instance->gpu, known, call->variant->instructions)) return NULL;
   oldest->executable = NULL;
   memcpy(oldest->addresses, call->addresses, sizeof call->addresses);
   return oldest;
@@ -121,30 +175,35 @@ static int replay(struct call* call, const word* addresses, handle stream, handl
 
 /* Without a `graph`, the kernels are launched one by one. */
 static int run_on_copies(struct call* call, handle stream, handle* graph) {
-  const struct function* function = &functions[call->number];
+  const struct function* function = call->function;
   const struct operand* operands = function->operands;
   word staged[MAX_OPERANDS];
   for (int n = 0; n < function->operand_count; n++) {
-    staged[n] = call->instance->arena + operands[n].staged_at;
-    if (operands[n].is_read) CUDA(cuMemcpyDtoDAsync_v2(staged[n], call->addresses[n], operands[n].bytes, stream));
+    staged[n] = call->instance->arena + call->variant->staged_at[n];
+    if (operands[n].is_read) CUDA(cuMemcpyDtoDAsync_v2(staged[n], call->addresses[n], call->bytes[n], stream));
   }
   TRY(graph ? replay(call, staged, stream, graph) : launch_on_stream(call, call->instance->gpu->loaded, staged, stream));
   for (int n = 0; n < function->operand_count; n++)
-    if (operands[n].is_written) CUDA(cuMemcpyDtoDAsync_v2(call->addresses[n], staged[n], operands[n].bytes, stream));
+    if (operands[n].is_written) CUDA(cuMemcpyDtoDAsync_v2(call->addresses[n], staged[n], call->bytes[n], stream));
   return 0;
 }
 
 static int run_on_stream(struct instance* instance, void* given, handle stream, int is_captured) {
   struct call* call = given;
-  struct replays* replays = &instance->gpu->replays[call->number];
+  struct gpu* gpu = instance->gpu;
+  struct known* known = call->function->size_count ? known_for(gpu, call) : NULL;
+  struct replays* replays = &gpu->replays[known ? known - gpu->known : KNOWN_SIZES + (call->function - functions)];
   int replaying = USES_GRAPHS && replays->calls++ && !is_captured, aligned = 1;
-  for (int n = 0; n < MAX_OPERANDS; n++) aligned &= call->addresses[n] % KERNEL_ALIGNMENT == 0;
-  if (!replaying && aligned) return launch_on_stream(call, instance->gpu->loaded, call->addresses, stream);
-  if (!replaying) return run_on_copies(call, stream, NULL);
-  struct graph* graph = aligned ? graph_for(replays, call) : NULL;
-  if (!graph) return run_on_copies(call, stream, &replays->staged);
-  graph->last_call = replays->calls;
-  return replay(call, call->addresses, stream, &graph->executable);
+  word bytes = 0;
+  for (int n = 0; n < MAX_OPERANDS; n++) aligned &= call->addresses[n] % KERNEL_ALIGNMENT == 0, bytes += call->bytes[n];
+  int may_stage = !known || !aligned || bytes <= MAX_STAGED;
+  if (replaying && aligned && (!known || !may_stage || replays->calls > EARNING_CALLS)) {
+    struct graph* graph = graph_for(replays, known, call);
+    if (graph) return graph->last_call = replays->calls, replay(call, call->addresses, stream, &graph->executable);
+  }
+  if (replaying && may_stage && (!known || replays->staged || reserve_nodes(gpu, known, call->variant->instructions)))
+    return run_on_copies(call, stream, &replays->staged);
+  return aligned ? launch_on_stream(call, gpu->loaded, call->addresses, stream) : run_on_copies(call, stream, NULL);
 }
 
 typedef int work(struct instance*, void* argument, handle stream, int is_captured);

@@ -47,5 +47,5 @@ static int launch_branched(const void* given) {
 
 static int record_graph(const struct call* call, struct loaded_kernel* loaded, const word* addresses, handle* executable) {
   current_kernels = loaded;
-  return build_graph(launch_branched, &(struct branched_call){call, addresses}, INSTRUCTIONS, executable);
+  return build_graph(launch_branched, &(struct branched_call){call, addresses}, call->variant->instructions, executable);
 }

@@ -1,5 +1,6 @@
 /* Linked into each exported module. It checks a call's tensors, and owns the memory that the kernels work in. */
 #include "common.h"
+#include "operands.h"
 #include "weights.h"
 #if CAPABILITY
 #include "cuda.h"
@@ -69,50 +70,17 @@ static struct instance* find_instance(void* vm) {
   return instance;
 }
 
-static DLTensor* tensor_of(const TVMFFIAny* arg) {
-  if (arg->type_index == kTVMFFITensor) return (DLTensor*)(arg->v_obj + 1);
-  return arg->type_index == kTVMFFIDLTensorPtr ? arg->v_ptr : NULL;
-}
-
-/* As in float32[1, 3]. */
-static const char* spell(char text[256], DLDataType dtype, int rank, const word* shape) {
-  static const char* kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
-  int at = dtype.code == kDLBool ? sprintf(text, "bool[")
-                                 : sprintf(text, "%s%d[", dtype.code < COUNT(kinds) ? kinds[dtype.code] : "float", dtype.bits);
-  for (int axis = 0; axis < rank && at < 224; axis++) at += sprintf(text + at, "%s%lld", axis ? ", " : "", (long long)shape[axis]);
-  return strcat(text, "]");
-}
-
-static int check_tensor(const DLTensor* tensor, const struct operand* wanted) {
-  if (!tensor) return fail("TypeError", "%s must be a tensor", wanted->name);
-  if (memcmp(&tensor->dtype, &wanted->dtype, sizeof(DLDataType)) || tensor->ndim != wanted->rank ||
-      (wanted->rank && memcmp(tensor->shape, wanted->shape, wanted->rank * sizeof(word)))) {
-    char ours[256], theirs[256];
-    return fail("ValueError", "%s must be %s, and is %s", wanted->name, spell(ours, wanted->dtype, wanted->rank, wanted->shape),
-                spell(theirs, tensor->dtype, tensor->ndim, tensor->shape));
-  }
-  word step = 1;
-  for (int axis = wanted->rank - 1; axis >= 0 && tensor->strides; step *= wanted->shape[axis--])
-    if (wanted->shape[axis] > 1 && tensor->strides[axis] != step) return fail("ValueError", "%s must be contiguous", wanted->name);
-  return tensor->data ? 0 : fail("ValueError", "%s has no data", wanted->name);
-}
-
-static int check_apart(const struct function* function, const word* addresses) {
-  const struct operand* operands = function->operands;
-  for (int a = 0; a < function->operand_count; a++)
-    for (int b = 0; b < function->operand_count && operands[a].is_written; b++)
-      if (a != b && addresses[a] < addresses[b] + operands[b].bytes && addresses[b] < addresses[a] + operands[a].bytes)
-        return fail("ValueError", "the model writes %s, which must not overlap %s", operands[a].name, operands[b].name);
-  return 0;
-}
-
-/* The VM, a function's number, its two Relax functions of launches, and then its inputs and outputs. */
+/* The VM, a function's number, its inputs and outputs, and then each variant's two Relax functions of launches. */
 PACKED(run) {
-  struct call call = {find_instance(args[0].v_ptr), args[1].v_int64, args[2], args[3]};
-  const struct function* function = &functions[call.number];
+  const struct function* function = &functions[args[1].v_int64];
+  const TVMFFIAny* operands = args + 2;
+  struct call call = {find_instance(args[0].v_ptr), function};
+  TRY(choose_variant(&call, operands) || check_outputs(&call, operands));
+  const TVMFFIAny* launches = operands + function->operand_count + 2 * (call.variant - function->variants);
+  call.in_order = launches[0], call.branched = launches[1];
   for (int n = 0; n < function->operand_count; n++) {
-    const DLTensor* tensor = tensor_of(&args[4 + n]);
-    TRY(check_tensor(tensor, &function->operands[n]));
+    const DLTensor* tensor = tensor_of(&operands[n]);
+    TRY(check_memory(tensor, function->operands[n].name, &call.bytes[n]));
     if (!call.instance) TRY(open_instance(args[0].v_ptr, tensor->device, &call.instance));
     DLDevice device = call.instance->device;
     int pinned = device.device_type == kDLCPU && tensor->device.device_type == kDLCUDAHost;
@@ -121,7 +89,7 @@ PACKED(run) {
                   CAPABILITY ? "cuda" : "cpu", device.device_id);
     call.addresses[n] = (word)tensor->data + tensor->byte_offset;
   }
-  TRY(check_apart(function, call.addresses));
+  TRY(check_apart(&call));
   return run_call(&call);
 }
 
