@@ -1,8 +1,9 @@
 // Runs an exported model with TVM's runtime alone.
 //
-//   run_model MODEL.so [--time RUNS] INPUT.bin...
+//   run_model MODEL.so [--time RUNS] INPUT.bin[:SHAPE]...
 //
-// Each input file holds one tensor's bytes in row-major order. The outputs go to output0.bin, output1.bin and so on.
+// Each input file holds one tensor's bytes in row-major order. An input whose sizes vary needs its shape, as in
+// ids.bin:2x17. The outputs go to output0.bin, output1.bin and so on, and where sizes vary their shapes are printed.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/container/tensor.h>
@@ -15,6 +16,8 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <regex>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -41,23 +44,26 @@ static ffi::Module start_vm(const ffi::Module& library, DLDeviceType device) {
   return vm;
 }
 
-// A tensor for each of the manifest's "inputs" or "outputs".
-static std::vector<ffi::Tensor> allocate(const ffi::Any& entries, DLDevice device) {
-  std::vector<ffi::Tensor> tensors;
-  for (const Object& entry : entries.cast<ffi::Array<Object>>()) {
-    ffi::Shape shape(entry.at("shape").cast<ffi::Array<int64_t>>());
-    DLDataType dtype = ffi::StringToDLDataType(entry.at("dtype").cast<ffi::String>());
-    tensors.push_back(builtin("runtime.TVMTensorAllocWithScope")(shape, dtype, device, nullptr).cast<ffi::Tensor>());
+// `entry` is one of the manifest's "inputs". The model itself checks a shape against its ranges.
+static ffi::Tensor read_tensor(const Object& entry, std::string path, DLDevice device) {
+  std::vector<int64_t> shape;
+  if (std::smatch given; std::regex_match(path, given, std::regex("(.*):([0-9]{1,9}(x[0-9]{1,9})*)"))) {
+    std::istringstream extents(given[2]);
+    for (std::string extent; std::getline(extents, extent, 'x');) shape.push_back(std::stoll(extent));
+    path = given[1];
+  } else if (auto fixed = entry.at("shape").try_cast<ffi::Array<int64_t>>()) {
+    shape.assign(fixed->begin(), fixed->end());
+  } else {
+    throw std::runtime_error("the sizes of " + entry.at("name").cast<std::string>() + " vary; give " + path + ":SHAPE, as in 2x17");
   }
-  return tensors;
-}
-
-static void read_tensor(const ffi::Tensor& tensor, const std::string& path) {
-  std::vector<char> bytes(ffi::GetDataSize(tensor));
-  if (std::filesystem::file_size(path) != bytes.size())
-    throw std::runtime_error(path + " must hold " + std::to_string(bytes.size()) + " bytes");
-  std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size());
-  builtin("runtime.TVMTensorCopyFromBytes")(tensor, static_cast<void*>(bytes.data()), bytes.size());
+  DLDataType dtype = ffi::StringToDLDataType(entry.at("dtype").cast<ffi::String>());
+  auto tensor = builtin("runtime.TVMTensorAllocWithScope")(ffi::Shape(shape), dtype, device, nullptr).cast<ffi::Tensor>();
+  size_t size = ffi::GetDataSize(tensor);
+  if (std::filesystem::file_size(path) != size) throw std::runtime_error(path + " must hold " + std::to_string(size) + " bytes");
+  std::vector<char> bytes(size);
+  std::ifstream(path, std::ios::binary).read(bytes.data(), size);
+  builtin("runtime.TVMTensorCopyFromBytes")(tensor, static_cast<void*>(bytes.data()), size);
+  return tensor;
 }
 
 static void write_tensor(const ffi::Tensor& tensor, const std::string& path) {
@@ -81,7 +87,7 @@ static double milliseconds(Run run, int runs, DLDevice device) {
 }
 
 static void run_model(std::vector<std::string> words) {
-  if (words.empty()) throw std::runtime_error("usage: run_model MODEL.so [--time RUNS] INPUT.bin...");
+  if (words.empty()) throw std::runtime_error("usage: run_model MODEL.so [--time RUNS] INPUT.bin[:SHAPE]...");
   int runs = words.size() > 2 && words[1] == "--time" ? std::stoi(words[2]) : 0;
   ffi::Module library = load_library(words[0]);
   words.erase(words.begin(), words.begin() + (runs ? 3 : 1));
@@ -93,19 +99,35 @@ static void run_model(std::vector<std::string> words) {
   DLDevice device{manifest.at("device").cast<ffi::String>() == "cuda" ? kDLCUDA : kDLCPU, 0};
 
   ffi::Module vm = start_vm(library, device.device_type);
-  ffi::Function main_into = *vm->GetFunction("main_into");
-  auto inputs = allocate(signature.at("inputs"), device), outputs = allocate(signature.at("outputs"), device);
-  if (words.size() != inputs.size()) throw std::runtime_error("give " + std::to_string(inputs.size()) + " input files");
-  for (size_t n = 0; n < inputs.size(); n++) read_tensor(inputs[n], words[n]);
+  auto entries = signature.at("inputs").cast<ffi::Array<Object>>();
+  if (words.size() != entries.size()) throw std::runtime_error("give " + std::to_string(entries.size()) + " input files");
+  std::vector<ffi::Tensor> inputs;
+  for (size_t n = 0; n < words.size(); n++) inputs.push_back(read_tensor(entries[n], words[n], device));
 
+  // `main` allocates the outputs, and returns one tensor or an array of them.
   std::vector<ffi::AnyView> arguments(inputs.begin(), inputs.end());
+  ffi::Any result;
+  (*vm->GetFunction("main")).CallPacked(arguments.data(), arguments.size(), &result);
+  ffi::Array<ffi::Tensor> returned;
+  if (auto only = result.as<ffi::Tensor>()) returned.push_back(*only);
+  else if (result != nullptr) returned = result.cast<ffi::Array<ffi::Tensor>>();
+  std::vector<ffi::Tensor> outputs(returned.begin(), returned.end());
+  for (size_t n = 0; n < outputs.size(); n++) {
+    std::string path = "output" + std::to_string(n) + ".bin";
+    write_tensor(outputs[n], path);
+    if (!vm->GetFunction("main_shapes")) continue;
+    std::cout << path;
+    for (int axis = 0; axis < outputs[n].ndim(); axis++) std::cout << (axis ? 'x' : ':') << outputs[n].size(axis);
+    std::cout << std::endl;
+  }
+
+  // `main_into` takes them as further arguments, and allocates nothing.
+  ffi::Function main_into = *vm->GetFunction("main_into");
   arguments.insert(arguments.end(), outputs.begin(), outputs.end());
   auto run = [&] {
     ffi::Any nothing;
     main_into.CallPacked(arguments.data(), arguments.size(), &nothing);
   };
-  run();
-  for (size_t n = 0; n < outputs.size(); n++) write_tensor(outputs[n], "output" + std::to_string(n) + ".bin");
   if (runs > 0) std::cout << milliseconds(run, runs, device) << " ms" << std::endl;
 }
 

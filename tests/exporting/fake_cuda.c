@@ -11,20 +11,19 @@ A "cubin" is the kernel's source, as TVM keeps it without a driver. */
 #define ALWAYS_IN_CONTEXT 0
 #endif
 
-static long nodes, events, contexts = ALWAYS_IN_CONTEXT;
+static long nodes, events, graphs, contexts = ALWAYS_IN_CONTEXT;
 #define LOG(...) (printf(__VA_ARGS__), puts(""), fflush(stdout), contexts ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT)
 #define QUIET(name, ...) CUresult name(__VA_ARGS__) { return CUDA_SUCCESS; }
 #define GIVING(name, value, type, ...) CUresult name(type* result, ##__VA_ARGS__) { *result = (type)(value); return CUDA_SUCCESS; }
 
 QUIET(cuInit, unsigned flags) QUIET(cuCtxSynchronize, void) QUIET(cuModuleUnload, CUmodule module)
 QUIET(cuStreamDestroy, CUstream stream) QUIET(cuEventDestroy, CUevent event) QUIET(cuGraphDestroy, CUgraph graph)
-QUIET(cuGraphExecDestroy, CUgraphExec graph) QUIET(cuMemFree, CUdeviceptr address)
+QUIET(cuMemFree, CUdeviceptr address)
 QUIET(cuMemsetD8Async, CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream)
 GIVING(cuDeviceGet, index, CUdevice, int index) GIVING(cuDevicePrimaryCtxRetain, 1, CUcontext, CUdevice device)
 GIVING(cuCtxGetDevice, 1, CUdevice) GIVING(cuStreamCreate, 99, CUstream, unsigned flags) GIVING(cuEventCreate, ++events, CUevent, unsigned flags)
 GIVING(cuModuleLoadData, image, CUmodule, const void* image) GIVING(cuGraphCreate, (nodes = 0, 1L), CUgraph, unsigned flags)
 GIVING(cuModuleGetFunction, strstr((char*)module, name), CUfunction, CUmodule module, const char* name)
-GIVING(cuGraphInstantiateWithFlags, 1, CUgraphExec, CUgraph graph, unsigned long long flags)
 GIVING(cuMemAlloc, aligned_alloc(256, bytes), CUdeviceptr, size_t bytes)
 GIVING(cuDeviceGetAttribute, what == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, int, CUdevice_attribute what, CUdevice device)
 
@@ -43,6 +42,10 @@ CUresult cuStreamSynchronize(CUstream stream) { return LOG("synchronize %ld", (l
 CUresult cuEventRecord(CUevent event, CUstream stream) { return LOG("record %ld %ld", (long)stream, (long)event); }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) { return LOG("wait %ld %ld", (long)stream, (long)event); }
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) { return LOG("replay %ld", (long)stream); }
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* built, CUgraph graph, unsigned long long flags) {
+  return *built = (CUgraphExec)++graphs, LOG("build %ld %ld", graphs, nodes);
+}
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return LOG("destroy %ld", (long)graph); }
 
 #define COPY(name, to_type, from_type) \
   CUresult name(to_type to, from_type from, size_t bytes, CUstream stream) { \

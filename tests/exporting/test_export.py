@@ -248,3 +248,14 @@ def test_the_cpp_example(exported, tmp_path):
     (tmp_path / "cut.so").write_bytes(exported.path.read_bytes()[:5000])
     failed = subprocess.run([program, "cut.so", "ids", "weights"], cwd=tmp_path, capture_output=True, text=True)
     assert failed.returncode == 1 and "truncated" in failed.stderr
+
+    sizes = [{0: torch.export.Dim("batch", min=2, max=8)}]
+    x = torch.randn(7, 2, device=exported.device)
+    torch_tvm_backend.export(torch.nn.ReLU(), x[:3], tmp_path / "sized.so", {"tune": "off"}, dynamic_shapes=sizes)
+    x.cpu().numpy().tofile(tmp_path / "x")
+    printed = subprocess.check_output([program, "sized.so", "--time", "2", "x:7x2"], cwd=tmp_path, text=True)
+    assert printed.startswith("output0.bin:7x2\n")
+    assert np.fromfile(tmp_path / "output0.bin", np.float32).tolist() == x.relu().flatten().tolist()
+    for given, cause in (("x", "give x:SHAPE"), ("x:6x2", "hold 48 bytes"), ("x:14x1", "must be float32[2..8, 2]")):
+        failed = subprocess.run([program, "sized.so", given], cwd=tmp_path, capture_output=True, text=True)
+        assert failed.returncode == 1 and cause in failed.stderr

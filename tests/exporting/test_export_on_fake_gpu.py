@@ -10,11 +10,15 @@ import pytest
 import torch
 import tvm
 from exported_models import Branches, run_python
+from torch import nn
+from torch.export import Dim
 
 import torch_tvm_backend
 from torch_tvm_backend import compiler
-from torch_tvm_backend.exporting import stages
+from torch_tvm_backend.exporting import stages, tables
+from torch_tvm_backend.ir.size import Size
 from torch_tvm_backend.kernels.codegen.compile import device_module
+from torch_tvm_backend.runtime.formulas import formula, locator
 from torch_tvm_backend.toolchain.build_job import BuildJob
 from torch_tvm_backend.toolchain.builds import KernelStore
 
@@ -59,6 +63,35 @@ if not os.fork():
 assert not os.wait()[1]
 stage("end")
 del model, given, result
+"""
+
+SIZED_CALLS = """
+import ctypes, numpy as np, torch_tvm_backend
+for name in ("libcudart.so.13", "libcuda.so.1"):
+    ctypes.CDLL(f"./{name}")
+model = torch_tvm_backend.load("model.so", "cuda:1")
+from torch_tvm_backend.executor.arrays import Buffer, buffer_for
+x, y = (Buffer([2**12, 64], "float32", model._device) for _ in range(2))
+def stage(name, *sizes):
+    print("stage", name, flush=True)
+    for rows in sizes:
+        model._functions["main_into"](*(buffer_for([rows, 64], "float32", model._device, each).tensor for each in (x, y)))
+stage("new", 600)
+stage("staged", 600)
+stage("replayed", *[600] * 15)
+stage("own", 600)
+stage("again", 600)
+stage("other", 2000)
+stage("filling", 513, 513, 514, 514)
+stage("turns", *[515, 600, 513, 514] * 40)
+stage("waiting", *[516] * 16)
+stage("earned", 516)
+stage("sweep", *range(700, 2049))
+stage("kept", 516)
+stage("numpy")
+assert [model(np.ones((rows, 64), np.float32)).shape for rows in (900, 513)] == [(900, 64), (513, 64)]
+stage("end")
+del model
 """
 
 # The same plan as `torch.compile` runs it. PyTorch needs the real libcudart, and must not see the fake driver.
@@ -118,7 +151,10 @@ def build_fake_driver(folder):
         subprocess.run(command, cwd=folder, check=True)
 
 
-def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch):
+@pytest.fixture
+def built(cuda_like, unchecked, tmp_path, monkeypatch):
+    """What an export goes on to build: its kernels' code and jobs by name, and its functions."""
+
     def device_code(store, launch):
         job = store.job(launch)
         codes[job.name], jobs[job.name] = job.code(), job
@@ -140,13 +176,10 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
     monkeypatch.setattr(stages, "target_for", compiler.target_for)
     monkeypatch.setattr(stages, "write_library", write_library)
     monkeypatch.setattr(KernelStore, "device_code", device_code)
-    x = torch.ones(1, 64, 8, 8).half()
-    torch_tvm_backend.export(Branches().half().eval(), x, tmp_path / "model.so", {"strict": True, "tune": "off"})
-    (tmp_path / "cache/kernels").mkdir(parents=True)
-    for name, job in jobs.items():
-        job.write(tmp_path / f"cache/kernels/{name}.so")
-    (tmp_path / "plan").write_bytes(pickle.dumps((functions[0].variants[0].plan, job.target)))
-    printed = run_python(CALLS, cwd=tmp_path) + run_python(IN_PROCESS, cwd=tmp_path / "cache")
+    return codes, jobs, functions
+
+
+def by_stage(printed):
     sections = f"stage load\n{printed}".split("stage ")[1:]
     log = {name: [line.split() for line in lines] for name, *lines in map(str.splitlines, sections)}
 
@@ -154,6 +187,18 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
         lines = (line for line in log[stage] if line[0] in kinds)
         return [tuple(int(word) if word.lstrip("-").isdigit() else word for word in line[1:]) for line in lines]
 
+    return log, asked
+
+
+def test_launches_graphs_and_streams(built, tmp_path):
+    codes, jobs, functions = built
+    x = torch.ones(1, 64, 8, 8).half()
+    torch_tvm_backend.export(Branches().half().eval(), x, tmp_path / "model.so", {"strict": True, "tune": "off"})
+    (tmp_path / "cache/kernels").mkdir(parents=True)
+    for name, job in jobs.items():
+        job.write(tmp_path / f"cache/kernels/{name}.so")
+    (tmp_path / "plan").write_bytes(pickle.dumps((functions[0].variants[0].plan, job.target)))
+    log, asked = by_stage(run_python(CALLS, cwd=tmp_path) + run_python(IN_PROCESS, cwd=tmp_path / "cache"))
     launches, lanes, edges = functions[0].variants[0].plan.instructions, {}, []
     for number, launch in enumerate(launches):
         edges += [(before, number, 1) for before in (*lanes.get(launch.stream, ()), *launch.waits)]
@@ -185,3 +230,51 @@ def test_launches_graphs_and_streams(cuda_like, unchecked, tmp_path, monkeypatch
     assert stream == 7 and asked("consumers", "wait") == [(5, event), (1, event), (1, event)]
     assert log["child"] == [["refused", "True"]] * 3
     assert not any(asked(stage, "device") for stage in log)
+
+
+class Standardized(nn.Module):
+    """Its temporaries grow with the rows, so their places in the arena move."""
+
+    def forward(self, x):
+        y = x - x.mean(1, keepdim=True).flip(0)
+        return y * y.amax(1, keepdim=True).roll(1, 0)
+
+
+def test_sizes_that_recur_get_graphs_within_a_budget(built, tmp_path, monkeypatch):
+    (codes, _, functions), budget = built, 4  # in graphs
+    monkeypatch.setattr(tables, "MAX_NODES", budget * (nodes := 3))
+    options, rows = {"strict": True, "tune": "off"}, Dim("rows", min=513, max=2048)
+    torch_tvm_backend.export(
+        Standardized(), torch.ones(513, 64), tmp_path / "model.so", options, dynamic_shapes=[{0: rows}]
+    )
+    (variant,) = functions[0].variants
+    plan, (log, asked) = variant.plan, by_stage(run_python(SIZED_CALLS, cwd=tmp_path))
+    assert len(plan.instructions) == nodes and plan.varying_offsets()
+
+    bases = {}
+    for stage, rows in (("new", 600), ("other", 2000)):
+        point = locator(plan)([rows])
+        assert point[-1] <= variant.arena_bytes and not asked(stage, "build", "replay", "copy")
+        for launch, (name, blocks, _, _, *arguments) in zip(plan.instructions, asked(stage, "launch"), strict=True):
+            assert (name, blocks) == (launch.name, formula(codes[name].blocks)(point))
+            addresses = [each for each in arguments if each > 2**20]
+            for (slot, offset), address in zip(launch.operands, addresses, strict=True):
+                base = address - (formula(offset)(point) if isinstance(offset, Size) else offset)
+                assert bases.setdefault(slot, base) == base
+    assert asked("own", "node") == asked("new", "launch")
+
+    def counts(stage):
+        return [len(asked(stage, kind)) for kind in ("launch", "build", "replay", "copy", "destroy")]
+
+    assert counts("staged") == [0, 1, 1, 2, 0] and counts("replayed") == [0, 0, 15, 30, 0]
+    assert counts("own") == [0, 1, 1, 0, 0] and counts("again") == [0, 0, 1, 0, 0]
+    assert counts("filling") == [2 * nodes, 2, 2, 4, 0]
+    # The budget is spent. A size that takes turns with the others displaces none, and one that outlasts them does.
+    assert counts("turns") == [40 * nodes, 0, 120, 160, 0]
+    assert counts("waiting") == [16 * nodes, 0, 0, 0, 0] and counts("earned") == [0, 1, 1, 2, 2]
+    assert counts("sweep") == [1349 * nodes, 0, 0, 0, 0] and counts("kept")[0] == 0
+    alive = set()
+    for kind, number, *_ in (line for stage in log.values() for line in stage if line[0] in ("build", "destroy")):
+        (alive.add if kind == "build" else alive.remove)(number)
+        assert len(alive) <= budget
+    assert not alive

@@ -28,8 +28,8 @@ from .grid import Grid, Point
 from .symbolic import SymbolicAxes
 from .tracing import Traced
 
-_MAX_TRACES, _MAX_PLANS = 32, 128
-_UNSERVED = 255
+_MAX_TRACES, _MAX_PLANS = 32, 250
+_UNSERVED = 255  # in a table of bytes
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from ..toolchain.x86 import feature_test
 from .functions import Function, Operand, Variant
 from .storage import ALIGNMENT, Storage
 
+MAX_NODES = 36_000  # in the CUDA graphs of all sizes that vary: about 250 MB, as under `torch.compile`
 _source = functools.partial(
     formulas.source, spellings={kind: f"{kind}_of({{}}, {{}})" for kind in ("div", "min", "max")}
 )
@@ -128,6 +129,7 @@ def model_header(
         "MAX_SIZES": max(function.table.ndim for function in functions),
         "MAX_EXTENTS": max(sum(map(len, each.output_shapes)) for _, each in variants),
         "MAX_NUMBERS": max(_number_count(each) for _, each in variants),
+        "MAX_NODES": MAX_NODES,
         "ARENA_BYTES": max(*(_staging(*pair, target)[-1] for pair in variants), ALIGNMENT),
         "STATE_BYTES": storage.state_bytes,
         "WEIGHTS_BYTES": storage.weights_bytes,

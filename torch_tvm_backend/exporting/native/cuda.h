@@ -6,8 +6,8 @@ graph on those very addresses, and any others are copied through the arena, wher
 
 enum { GRAPHS = 16, SIGHTINGS = 64, STALE_AFTER_CALLS = 1024, KERNEL_ALIGNMENT = 16 };
 /* Where sizes vary, so many are remembered. Each has fewer graphs, and earns those on its own addresses by so many
-calls. All their graphs together have at most so many nodes, at some 7 KB each. */
-enum { KNOWN_SIZES = MAX_SIZES ? 1024 : 0, SIZED_GRAPHS = 4, EARNING_CALLS = 16, MAX_NODES = 36000, MAX_STAGED = 64 << 20 };
+calls. All their graphs together have at most MAX_NODES. */
+enum { KNOWN_SIZES = MAX_SIZES ? 1024 : 0, SIZED_GRAPHS = 4, EARNING_CALLS = 16, MAX_STAGED = 64 << 20 };
 
 struct graph { handle executable; word last_call, addresses[MAX_OPERANDS]; };
 struct replays { word calls; handle staged; struct graph graphs[GRAPHS]; uint64_t sightings[SIGHTINGS]; };
