@@ -75,7 +75,8 @@ x, y = (Buffer([2**12, 64], "float32", model._device) for _ in range(2))
 def stage(name, *sizes):
     print("stage", name, flush=True)
     for rows in sizes:
-        model._functions["main_into"](*(buffer_for([rows, 64], "float32", model._device, each).tensor for each in (x, y)))
+        tensors = (buffer_for([rows, 64], "float32", model._device, each).tensor for each in (x, y))
+        model._functions["main_into"](*tensors)
 stage("new", 600)
 stage("staged", 600)
 stage("replayed", *[600] * 15)
@@ -236,8 +237,7 @@ class Standardized(nn.Module):
     """Its temporaries grow with the rows, so their places in the arena move."""
 
     def forward(self, x):
-        y = x - x.mean(1, keepdim=True).flip(0)
-        return y * y.amax(1, keepdim=True).roll(1, 0)
+        return x - x.mean(1, keepdim=True).flip(0) * x.amax(0)
 
 
 def test_sizes_that_recur_get_graphs_within_a_budget(built, tmp_path, monkeypatch):

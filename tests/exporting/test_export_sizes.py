@@ -153,7 +153,7 @@ def test_a_dynamic_program_stays_dynamic(tmp_path, monkeypatch, capsys, unchecke
 def test_a_program_without_a_maximum(tmp_path, monkeypatch, capsys, unchecked):
     monkeypatch.chdir(tmp_path)
     program = torch.export.export(nn.ReLU(), (x := torch.randn(5, 3),), dynamic_shapes=[{0: Dim("batch")}])
-    with pytest.raises(ExportError, match="axis 0 of input is dynamic and has no maximum"):
+    with pytest.raises(ExportError, match=r"axis 0 of input.* is dynamic and has no maximum"):
         exported(program, None, tmp_path)
     assert exported(program, [x], tmp_path).manifest["format"] == 1
     torch.export.save(program, "model.pt2")
@@ -246,7 +246,7 @@ def test_the_check_tries_both_ends_and_a_ragged_size(rows, tmp_path):
         return x + (2 if not torch.compiler.is_compiling() and len(x) == rows else 1)
 
     with pytest.raises(ExportError, match=rf"differs from eager: output of main is off by .*, at input_0\[{rows}\]"):
-        exported(Applying(differs_in_eager), torch.ones(10), tmp_path, [[Dim("rows", min=9, max=30)]])
+        exported(Applying(differs_in_eager), torch.ones(10), tmp_path, [{0: Dim("rows", min=9, max=30)}])
 
 
 class Cached(nn.Module):
@@ -287,6 +287,25 @@ def test_a_conv_net_at_any_height_and_width(tmp_path):
     model = exported(eager, torch.randn(1, 3, 16, 16), tmp_path, [sides])
     for height, width in itertools.product(range(9, 41), range(12, 33, 4)):
         assert_close(model(x := torch.randn(1, 3, height, width)), eager(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"scale_factor": 1.5},
+        {"size": (40, 9)},
+        {"scale_factor": 2.0, "mode": "bilinear"},
+        {"scale_factor": 2.0, "mode": "bilinear", "align_corners": True},
+        {"size": (13, 9), "mode": "bilinear", "align_corners": True},
+    ],
+    ids=str,
+)
+def test_resizing(how, tmp_path):
+    eager = nn.Upsample(**how)
+    model = exported(eager, torch.randn(1, 2, 16, 6), tmp_path, [{2: Dim("height", min=9, max=32)}])
+    for height in range(9, 33):
+        assert_close(model(x := torch.randn(1, 2, height, 6)), eager(x))
 
 
 @pytest.mark.slow

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._decomp import get_decompositions as get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch._aot_autograd import runtime_wrappers
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut_rematerialization_partition
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
@@ -34,6 +35,11 @@ def boxed(function: Any) -> Any:
     """Marks a function that takes its arguments as one list, which it may clear to free them early."""
     function._boxed_call = True
     return function
+
+
+def without_tensorified_floats() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd would turn arithmetic on floats into ops on CPU tensors, for which it needs sizes as graph inputs."""
+    return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
 
 
 def is_aot_compiling() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -81,7 +82,7 @@ class Grid:
 def axes_of_program(module: nn.Module) -> list[Axes]:
     """For each input tensor of what `ExportedProgram.module()` gives."""
     nodes = module.graph.find_nodes(op="placeholder")  # type: ignore[operator, union-attr]
-    shapes = {node.name: node.meta["val"].shape for node in nodes if torch.is_tensor(node.meta.get("val"))}
+    shapes = {node.target: node.meta["val"].shape for node in nodes if torch.is_tensor(node.meta.get("val"))}
     constraints: Any = module.range_constraints
     lines, roots = {}, dict[sympy.Symbol, range]()
     for name, shape in shapes.items():
@@ -141,9 +142,11 @@ def grid_of(model: nn.Module, example: Example, dynamic_shapes: Any) -> Grid:
         return grid_with(model, example, axes_of_program(program.module()))
     bound = inspect.signature(model.forward).bind_partial(*example.args, **example.kwargs).arguments
     # What `*args` and `**kwargs` take may be given as a whole, or one by one.
-    value: Any = (*example.args, *example.kwargs.values())
     if isinstance(dynamic_shapes, Mapping):
-        value = bound | example.kwargs
-    elif isinstance(dynamic_shapes, Sequence) and len(dynamic_shapes) == len(bound):
-        value = tuple(bound.values())
+        value: Any = bound | example.kwargs
+    else:
+        value = (*example.args, *example.kwargs.values())
+        with contextlib.suppress(InputError):
+            if list(axes_in(whole := tuple(bound.values()), dynamic_shapes)):
+                value = whole
     return Grid(model, example, zip(_tensors(value), axes_in(value, dynamic_shapes), strict=True))

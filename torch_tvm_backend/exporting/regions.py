@@ -7,6 +7,7 @@ part of the tuning records' keys.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ from ..ir.size import Symbol
 from ..lowering import SIZES
 from . import tracing
 from .grid import Grid, Point
-from .symbolic import SymbolicAxes
+from .symbolic import SymbolicAxes, simplify_quotients, symbolic_tracing
 from .tracing import Traced
 
 _MAX_TRACES, _MAX_PLANS = 32, 250
@@ -60,13 +61,17 @@ class _Trace:
         example, self._grid = grid.example_at(point), grid
         inputs = tracing.flat_inputs(model, example)[1]
         axes = [(x, {d: each for d, each in grid.axes[name].items() if x.shape[d] > 1}) for name, x in inputs.items()]
+        symbolic = SymbolicAxes(axes) if any(each for _, each in axes) else None
         try:
-            self.traced = tracing.trace(model, example, SymbolicAxes(axes) if any(each for _, each in axes) else None)
+            with symbolic_tracing() if symbolic else contextlib.nullcontext():
+                self.traced = tracing.trace(model, example, symbolic)
         except ExportError as error:
             if not grid.shape:
                 raise
             raise ExportError(f"at {grid.describe(point)}, {error}") from error.__cause__
         module = self.traced.module
+        if symbolic:
+            simplify_quotients(module)
         self.ranges, self._env = Ranges.of(module), env_of(module)
         metas = dict(zip((each.name for each in self.traced.arguments if each.is_input), self._inputs(), strict=True))
         # A symbol of our own for each varying axis: the trace says which axes are equal only by replacing its symbols.
