@@ -12,7 +12,7 @@ from .input_errors import InputError
 
 
 class Varying(NamedTuple):
-    name: Hashable  # axes of one name move through their ranges together
+    name: Any  # axes of one name move through their ranges together
     sizes: range
 
 

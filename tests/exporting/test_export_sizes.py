@@ -10,6 +10,7 @@ import pytest
 import torch
 import tvm
 from exported_models import Tally, tally_inputs
+from support import relative_error
 from torch import nn
 from torch.export import Dim, ShapesCollection
 from torch.testing import assert_close
@@ -23,6 +24,7 @@ from torch_tvm_backend.tools.cli import main
 
 OPTIONS = {"strict": True, "tune": "off"}
 BATCH = Dim("batch", max=8)
+SLOW_OR_ON_A_GPU = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Applying(nn.Module):
@@ -199,7 +201,18 @@ def test_the_forms_of_dynamic_shapes():
         (torch.add, [{0: BATCH}, {0: Dim("batch", max=9)}], InputError, "two Dims named 'batch'"),
         (torch.add, [[Dim("a", max=10**4), Dim("b", max=10**4)], None], InputError, "combinations of sizes"),
         (torch.add, [{0: BATCH}, None], ExportError, r"at input_0\[\d, 3\], torch.export cannot trace"),
-        (lambda x, y: sum(x), [{0: Dim("n", max=99)}, None], ExportError, r"(?s)over 32 traces.*needs its value"),
+        (
+            lambda x, y: sum(x),
+            [{0: Dim("n", max=99)}, None],
+            ExportError,
+            r"(?s)over 32 traces.*size\(\)\[0\] is made a constant",
+        ),
+        (
+            lambda x, y: x.sin() if x.shape[0] < 7 else torch.rand_like(x),
+            [{0: BATCH}, None],
+            ExportError,
+            r"(?s)need PyTorch.*That is at some sizes only, such as input_0\[7, 3\]",
+        ),
         (lambda x, y: x.squeeze() + 1, [{0: BATCH}, None], ExportError, r"at input_0\[1, 3\] it returns other"),
         (lambda x, y: (x + 1, len(y), x.shape[0]), [{0: Dim("n", min=2, max=8)}, None], ExportError, "beside tensors"),
     ],
@@ -208,6 +221,19 @@ def test_ranges_that_cannot_be_exported(function, ranges, error, message, tmp_pa
     with pytest.raises(error, match=message):
         exported(Applying(function), (torch.ones(4, 3), torch.ones(4, 3)), tmp_path, ranges)
     assert not list(tmp_path.iterdir())
+
+
+def test_untraced_state_on_a_path_that_the_example_does_not_take(tmp_path):
+    class Summing(nn.Module):
+        total = 0
+
+        def forward(self, x):
+            if x.shape[0] > 6:
+                self.total = self.total + 1
+            return x * self.total
+
+    with pytest.raises(ExportError, match="each call changes total"):
+        exported(Summing(), torch.ones(3), tmp_path, [{0: Dim("rows", min=2, max=8)}])
 
 
 def branching(x):
@@ -264,9 +290,7 @@ class Cached(nn.Module):
         return nn.functional.scaled_dot_product_attention(qkv[0], self.cache[0], self.cache[1], mask)
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("device", SLOW_OR_ON_A_GPU)
 def test_one_function_fills_a_kv_cache_and_decodes(device, tmp_path):
     dtype, length = torch.float16 if device == "cuda" else torch.float32, Dim("length", max=12)
     eager = Cached().to(device, dtype).requires_grad_(False)
@@ -275,6 +299,46 @@ def test_one_function_fills_a_kv_cache_and_decodes(device, tmp_path):
     for start, end in itertools.pairwise([0, 12, 17, *range(18, 40), 48]):
         inputs = ids[:, start:end], positions[start:end]
         assert_close(model(*inputs), eager(*inputs), **({"atol": 5e-3, "rtol": 5e-3} if device == "cuda" else {}))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.norm, self.out = nn.Linear(128, 384), nn.LayerNorm(128), nn.Linear(128, 128)
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, 64)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, mask[:, None, None])
+        return self.norm(x + self.out(attended.transpose(1, 2).flatten(2)))
+
+
+@pytest.mark.parametrize("device", SLOW_OR_ON_A_GPU)
+def test_an_encoder_with_padding_at_new_and_recurring_sizes(device, tmp_path):
+    def inputs(batch, length):
+        lengths = torch.randint(1, length + 1, (batch, 1), device=device)
+        return torch.randn(batch, length, 128, device=device, dtype=dtype), torch.arange(
+            length, device=device
+        ) < lengths
+
+    dtype, axes = (
+        torch.float16 if device == "cuda" else torch.float32,
+        [Dim("batch", min=2, max=4), Dim("length", min=17, max=32)],
+    )
+    eager = Encoder().to(device, dtype).requires_grad_(False)
+    model = exported(eager, inputs(2, 20), tmp_path, [dict(enumerate(axes))] * 2)
+    for sizes in [*itertools.product(range(2, 5), range(17, 33))] * 3:
+        given = inputs(*sizes)
+        assert relative_error(model(*given), eager(*given)) < (3e-3 if device == "cuda" else 1e-5)
+    if device == "cuda":
+        for _ in range(24):
+            model(*given)
+        with torch.profiler.profile() as profile:
+            model(*given)
+            torch.cuda.synchronize()
+        names = [event.name for event in profile.events()]
+        assert any("tvm_" in name for name in names)
+        assert not any("LaunchKernel" in name or "Memcpy" in name for name in names), names
+        assert relative_error(model(given[0].normal_(), given[1]), eager(*given)) < 3e-3
 
 
 @pytest.mark.slow

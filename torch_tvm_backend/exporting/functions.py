@@ -111,7 +111,7 @@ def _at_most(region: Region, plan: Plan, sizes: Sequence[int]) -> list[int]:
         return highest(evaluate(size, known, _ON_SIZES))
 
     for (size, extents), divisor in region.symbols:
-        places = region.bounds[size]  # type: ignore[call-overload]
+        places = region.bounds[size]
         point.append(symbol(len(point), extents[places[0]] // divisor, extents[places[-1]] // divisor))
     point += (max(map(most, ends)) for ends in plan.places)  # each may name those before it
     return [min(point[-1], plan.arena_bytes) if plan.places else plan.arena_bytes, *map(most, sizes)]
@@ -169,7 +169,7 @@ def make_function(
     written = {each.name for region in regions for each in region.traced.arguments if each.is_input and each.is_written}
     inputs, outputs = [], []
     for own, tensor in grid.inputs.items():
-        shape = [grid.axes[own].get(axis, extent) for axis, extent in enumerate(tensor.shape)]
+        shape: list[Any] = [grid.axes[own].get(axis, extent) for axis, extent in enumerate(tensor.shape)]
         inputs.append(_operand(own, tensor, shape, is_read=True, is_written=own in written))
     if all(len(each.output_shapes) != len(eager.outputs) for each in variants):
         raise ExportError("cannot export the model, because it computes no tensors that tracing can follow")

@@ -65,7 +65,7 @@ class Grid:
 
     def extents(self, name: str, point: Sequence[Any]) -> dict[int, Any]:
         """Of an input's varying axes. The point may be of arrays."""
-        return {axis: each.start + each.step * point[size] for axis, (size, each) in self.axes[name].items()}  # type: ignore[call-overload]
+        return {axis: each.start + each.step * point[size] for axis, (size, each) in self.axes[name].items()}
 
     def shape_at(self, name: str, point: Point) -> tuple[int, ...]:
         return tuple((dict(enumerate(self.inputs[name].shape)) | self.extents(name, point)).values())
@@ -79,11 +79,11 @@ class Grid:
         return ", ".join(f"{name}{list(self.shape_at(name, point))}" for name, axes in self.axes.items() if axes)
 
 
-def axes_of_program(module: nn.Module) -> list[Axes]:
+def axes_of_program(module: Any) -> list[Axes]:
     """For each input tensor of what `ExportedProgram.module()` gives."""
-    nodes = module.graph.find_nodes(op="placeholder")  # type: ignore[operator, union-attr]
+    nodes = module.graph.find_nodes(op="placeholder")
     shapes = {node.target: node.meta["val"].shape for node in nodes if torch.is_tensor(node.meta.get("val"))}
-    constraints: Any = module.range_constraints
+    constraints = module.range_constraints
     lines, roots = {}, dict[sympy.Symbol, range]()
     for name, shape in shapes.items():
         for axis, size in enumerate(map(expression, shape)):

@@ -154,9 +154,11 @@ class Reference:
             cause = f"it fails in eager at {grid.describe(point)}, on the example's values cut or repeated to that"
             raise ExportError(f"cannot export the model, because {cause} ({summarize(error)})") from error
 
-    def refuse_untraced_state(self, agree: Callable[[Outcome, Outcome], bool]) -> None:
+    def refuse_untraced_state(
+        self, agree: Callable[[Outcome, Outcome], bool], run: Callable[[], tuple[Trial, Outcome]]
+    ) -> None:
         """A call may fill a table once, or keep a result to be looked at, as long as no later call depends on that."""
-        (first, _), (second, fresh) = self.varied_run(), self.varied_run()
+        (first, _), (second, fresh) = run(), run()
         try:
             self._continue(self._model, first)
             if not (changed := [path for path in self._original.changes() if path not in self._paths]):

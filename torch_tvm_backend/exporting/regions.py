@@ -18,7 +18,7 @@ import sympy
 from torch import nn
 
 from ..axes import Varying
-from ..compat.shape_env import as_python, conditions, env_of, expression, pinned_in_tracing, python_function
+from ..compat.shape_env import as_python, conditions, env_of, expression, name_of, pinned_in_tracing, python_function
 from ..errors import ExportError
 from ..frontend.metadata import copy_of, input_metas
 from ..frontend.ranges import Box, Ranges
@@ -114,7 +114,7 @@ class _Trace:
         places, served = [np.arange(count) for count in shape], np.zeros(shape, bool)
         for symbol, span in zip(self.ranges.symbols, box, strict=True):
             if isinstance(span, range):
-                size: Any = self._axes[symbol].name
+                size = self._axes[symbol].name
                 places[size] = places[size][np.isin(self._values([symbol], places)[0], span)]
         points = np.ix_(*places)
         values, holds = self._values(self.ranges.symbols, points), self.holds(points)
@@ -138,7 +138,8 @@ class _Trace:
 
     def pins(self) -> list[str]:
         """The source lines that need a size's value."""
-        return [f"{line} needs its value" for *_, line in pinned_in_tracing(self._env)] if self._env else []
+        pinned = pinned_in_tracing(self._env) if self._env else ()
+        return [f"{name_of(each, self._env)} is made a constant by {line}" for each, _, line in pinned]
 
     def pinned_points(self, point: Point) -> int:
         """How many traces the sizes that it has as constants would take."""

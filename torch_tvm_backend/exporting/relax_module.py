@@ -70,13 +70,13 @@ def emit(
     functions: Sequence[Function], manifest: str, transform: Callable[[Any], Any] | None
 ) -> tuple[Any, list[list[int]]]:
     """The module, and for each variant the slots whose addresses its launches take. `transform` is the user's."""
-    builder, slots = relax.BlockBuilder(), []
+    builder, slots = relax.BlockBuilder(), list[list[int]]()
 
     def define(name: str, function: Any) -> Any:
         return builder.add_func(builder.normalize(function.with_attr("global_symbol", name)), name)
 
     for number, function in enumerate(functions):
-        launches = []
+        launches: list[Any] = []
         for variant in function.variants:
             module, (in_order,), (recorded,) = relax_form.emit(variant.plan, sections_of(variant.plan))
             module = transform(module) if transform else module

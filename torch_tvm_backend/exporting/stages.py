@@ -19,6 +19,7 @@ from ..compat.torch_internals import uncompiled
 from ..compiler import plain_pytorch
 from ..errors import ExportError
 from ..executor.file_format import weights_beside
+from ..ir.graph import Graph
 from ..options import Options, parse_options
 from ..toolchain.build_job import BuildJob
 from ..toolchain.machine import target_for
@@ -60,6 +61,22 @@ def _device_of(model: nn.Module, examples: Sequence[tracing.Example]) -> torch.d
     return devices.pop()
 
 
+def _refuse_calls(compiler: Compiler, graphs: Sequence[Graph], where: Sequence[str], hint: str) -> None:
+    """`where` has sizes of each graph's, if they vary."""
+    try:
+        compiler.refuse_calls(graphs, hint)
+    except ExportError as error:
+        refused = []
+        for graph, sizes in zip(graphs, where, strict=True):
+            try:
+                compiler.refuse_calls([graph])
+            except ExportError:
+                refused.append(sizes)
+        if len(refused) == len(graphs) or not refused[0]:
+            raise
+        raise ExportError(f"{error}\nThat is at some sizes only, such as {refused[0]}.") from None
+
+
 def _write(
     path: Path, model: nn.Module, original: Snapshot, grids: Sequence[Grid], device: torch.device, options: Options
 ) -> None:
@@ -72,7 +89,12 @@ def _write(
     limit = checking.tolerance(list(filter(torch.is_tensor, values)), options.precision)
     reference, decides = Reference(model, original, examples, traces, state), makes_decisions(traces)
     calls = reference.run(reference.example).calls
-    reference.refuse_untraced_state(functools.partial(checking.agree, limit=limit))
+    runs: dict[int, Any] = {0: reference.varied_run}  # and one on the path of each trace, whose regions share arguments
+    for number, (grid, regions) in enumerate(zip(grids, divided, strict=True)):
+        for region in regions if grid.shape else ():
+            runs[id(region.traced.arguments)] = functools.partial(reference.resized_run, number, grid, region.points[0])
+    for run in runs.values():
+        reference.refuse_untraced_state(functools.partial(checking.agree, limit=limit), run)
     if device.type == "cuda":
         require_tvm_cuda()
     target, storage, functions = target_for(device), Storage(), []
@@ -81,7 +103,9 @@ def _write(
         compiler = Compiler(device, target, options, state)
         graphs = list(map(compiler.lower, traces))
         in_training = any(module.training for module in model.modules() if not isinstance(module, torch.fx.GraphModule))
-        compiler.refuse_calls(graphs, "\nThe model is in training mode; call model.eval() first." * in_training)
+        hint = "\nThe model is in training mode; call model.eval() first." * in_training
+        where = [grid.describe(region.points[0]) for grid, each in zip(grids, divided, strict=True) for region in each]
+        _refuse_calls(compiler, graphs, where, hint)
         for number, binding in enumerate(tracing.bindings(model, examples)):
             grid, regions, variants = grids[number], divided[number], []
             for region in regions:

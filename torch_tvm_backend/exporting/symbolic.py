@@ -73,7 +73,7 @@ class SymbolicAxes:
         shapes = ShapesCollection()
         for tensor, axes in self.inputs:
             shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, **how)  # type: ignore[arg-type]
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, **how)
         thaw(env_of(program.graph_module))
         metas = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         fakes, first = list(filter(torch.is_tensor, metas))[-len(self.inputs) :], dict[Varying, Any]()

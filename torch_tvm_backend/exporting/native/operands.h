@@ -78,10 +78,11 @@ static int check_outputs(const struct call* call, const TVMFFIAny* operands) {
 
 /* Also gives its size. */
 static int check_memory(const DLTensor* tensor, const char* name, word* bytes) {
-  word step = 1;
-  for (int axis = tensor->ndim - 1; axis >= 0; step *= tensor->shape[axis--])
-    if (tensor->strides && tensor->shape[axis] > 1 && tensor->strides[axis] != step) return fail("ValueError", "%s must be contiguous", name);
-  *bytes = step * ((tensor->dtype.bits + 7) / 8);
+  *bytes = (tensor->dtype.bits + 7) / 8;
+  for (int axis = 0; axis < tensor->ndim; axis++) *bytes *= tensor->shape[axis];
+  if (!*bytes) return 0;
+  for (word axis = tensor->ndim - 1, step = 1; axis >= 0 && tensor->strides; step *= tensor->shape[axis--])
+    if (tensor->shape[axis] > 1 && tensor->strides[axis] != step) return fail("ValueError", "%s must be contiguous", name);
   return tensor->data ? 0 : fail("ValueError", "%s has no data", name);
 }
 

@@ -1,7 +1,7 @@
 """Contenders that export the model to a file, and run that."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,20 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import torch_tvm_backend
+from torch_tvm_backend.axes import Axes
 from torch_tvm_backend.tools.bench.contenders import AOT_INDUCTOR, EXPORTED, ONNX_RUNTIME, Contender
 from torch_tvm_backend.tools.models.blueprint import Inputs
 
 Runner = Callable[..., Any]
 
 
-def _exported(module: nn.Module, inputs: Inputs, contender: Contender, folder: Path) -> Runner:
-    return torch_tvm_backend.load(torch_tvm_backend.export(module, inputs, folder / "model.so", contender.options))
+def _exported(module: nn.Module, inputs: Inputs, axes: Sequence[Axes], contender: Contender, folder: Path) -> Runner:
+    from torch_tvm_backend.exporting import grid, stages
+
+    path = stages.export_module(
+        module, inputs, folder / "model.so", contender.options, lambda _, example: grid.grid_with(module, example, axes)
+    )
+    return torch_tvm_backend.load(path)
 
 
 def _aot_inductor(module: nn.Module, inputs: Inputs, contender: Contender, folder: Path) -> Runner:
@@ -60,10 +66,14 @@ def _onnx_runtime(module: nn.Module, inputs: Inputs, contender: Contender, folde
     return run
 
 
-_BUILDERS = {EXPORTED: _exported, AOT_INDUCTOR: _aot_inductor, ONNX_RUNTIME: _onnx_runtime}
+_BUILDERS = {AOT_INDUCTOR: _aot_inductor, ONNX_RUNTIME: _onnx_runtime}
 
 
-def build(module: nn.Module, inputs: Inputs, contender: Contender) -> Runner:
+def build(module: nn.Module, inputs: Inputs, axes: Sequence[Axes], contender: Contender) -> Runner:
     """Each runtime has read the file, or made its own copy, once it has loaded it."""
+    if axes and contender.backend != EXPORTED:
+        raise NotImplementedError("it is exported for fixed shapes, and cannot take traffic")
     with tempfile.TemporaryDirectory(prefix="torch-tvm-bench-", ignore_cleanup_errors=True) as folder:
+        if contender.backend == EXPORTED:
+            return _exported(module, inputs, axes, contender, Path(folder))
         return _BUILDERS[contender.backend](module, inputs, contender, Path(folder))

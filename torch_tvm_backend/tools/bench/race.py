@@ -9,7 +9,7 @@ import platform
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from torch_tvm_backend import __version__
+from torch_tvm_backend.axes import Axes
 from torch_tvm_backend.dispatch.background import background
 from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.input_errors import InputError, summarize
@@ -44,7 +45,9 @@ Fields = dict[str, Any]  # of a `ContenderResult`
 class _Entrant:
     """A contender with its own copy of the model and the inputs."""
 
-    def __init__(self, contender: Contender, module: torch.nn.Module, inputs: Inputs, meter: MemoryMeter) -> None:
+    def __init__(
+        self, contender: Contender, module: torch.nn.Module, inputs: Inputs, axes: Sequence[Axes], meter: MemoryMeter
+    ) -> None:
         self.module, self.inputs, self.meter = module, inputs, meter
         self.is_random = isinstance(module, Training) and module.is_random
         self.run: Callable[..., Any] = module  # returns what is checked
@@ -53,7 +56,7 @@ class _Entrant:
                 raise NotImplementedError("an exported model cannot be trained")
             module.use(compiling.compile_module(module.loss, contender))
         elif contender.backend in AHEAD_OF_TIME:
-            self.run = ahead_of_time.build(module, inputs, contender)
+            self.run = ahead_of_time.build(module, inputs, axes, contender)
         else:
             self.run = compiling.compile_module(module, contender)
         self._timed = module.step if isinstance(module, Training) else self.run
@@ -106,13 +109,13 @@ class Race:
 
     def first_call(self, contender: Contender) -> Fields:
         meter, traffic = MemoryMeter(self._device), self._model.traffic
-        if traffic and contender.backend in AHEAD_OF_TIME:
-            raise NotImplementedError("it is exported for fixed shapes, and cannot take traffic")
         module = copy.deepcopy(self._model.module)
         inputs = traffic[traffic.typical] if traffic else clone_inputs(self._model.inputs)
         with _collect_warnings(contender) as notes, compiling.tracing_settings(contender, self._device):
             start = time.perf_counter()
-            self._entrants[contender.name] = entrant = _Entrant(contender, module, inputs, meter)
+            self._entrants[contender.name] = entrant = _Entrant(
+                contender, module, inputs, traffic.axes if traffic else (), meter
+            )
             entrant.call()
             timing.synchronize(self._device)
             seconds = time.perf_counter() - start
