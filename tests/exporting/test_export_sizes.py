@@ -265,7 +265,7 @@ def test_a_model_that_branches_on_its_sizes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "rows", [pytest.param(9, marks=pytest.mark.slow), 15, pytest.param(30, marks=pytest.mark.slow)]
+    "rows", [pytest.param(9, marks=pytest.mark.slow), 19, pytest.param(30, marks=pytest.mark.slow)]
 )
 def test_the_check_tries_both_ends_and_a_ragged_size(rows, tmp_path):
     def differs_in_eager(x):

@@ -18,6 +18,7 @@ from ..axes import Axes, Varying, axes_in, resized
 from ..compat.shape_env import expression
 from ..errors import ExportError
 from ..input_errors import InputError
+from ..ir.size import Symbol
 from .tracing import Example, flat_inputs
 
 Point = tuple[int, ...]  # for each size, a place in its range
@@ -36,32 +37,36 @@ class Grid:
 
     def __init__(self, model: nn.Module, example: Example, declared: Iterable[tuple[torch.Tensor, Axes]] = ()) -> None:
         self._model, self.example, self.inputs = model, example, flat_inputs(model, example)[1]
-        by_tensor, numbers, counts = (
-            {id(tensor): axes for tensor, axes in declared if axes},
-            dict[Any, int](),
-            list[int](),
-        )
         self.axes: dict[str, dict[int, Varying]] = {name: {} for name in self.inputs}
+        by_tensor = {id(tensor): axes for tensor, axes in declared if axes}
+        firsts: dict[Any, tuple[int, range, int, str]] = {}  # for each size: its number, and its first axis
         for name, tensor in self.inputs.items():
             for axis, (size, extents) in sorted(by_tensor.get(id(tensor), {}).items()):
-                if tensor.shape[axis] not in extents:
-                    found = f"axis {axis} of {name} is {tensor.shape[axis]} in the example"
-                    raise InputError(f"{found}, which is outside its range, {extents.start}..{extents.stop - 1}")
-                if len(extents) > 1:
-                    self.axes[name][axis] = Varying(number := numbers.setdefault(size, len(numbers)), extents)
-                    counts += [len(extents)][: number == len(counts)]
-                    if counts[number] != len(extents):
-                        raise InputError(f"dynamic_shapes has two Dims named {size!r}, with different ranges")
-        self.shape = tuple(counts)
+                own, extent = f"axis {axis} of {name}", tensor.shape[axis]
+                if extent not in extents:
+                    allowed = f"{extents.start}..{extents.stop - 1}/{extents.step}".removesuffix("/1")
+                    raise InputError(f"{own} is {extent} in the example, which is outside its range, {allowed}")
+                if len(extents) == 1:
+                    continue
+                number, others, place, first = firsts.setdefault(
+                    size, (len(firsts), extents, extents.index(extent), own)
+                )
+                if len(others) != len(extents):
+                    raise InputError(f"dynamic_shapes has two Dims named {size!r}, with different ranges")
+                if place != extents.index(extent):
+                    raise InputError(f"{first} and {own} vary together, and do not agree in the example")
+                self.axes[name][axis] = Varying(number, extents)
+        self.ranges = [extents for _, extents, _, _ in firsts.values()]  # of each size's first axis
+        self.shape = tuple(map(len, self.ranges))
         if math.prod(self.shape) > _MAX_POINTS:
             fix = "narrow them, or give them steps as in 16 * Dim('blocks', max=128)"
             raise InputError(f"the ranges hold over {_MAX_POINTS:,} combinations of sizes; {fix}")
-        places: dict[Any, tuple[int, str]] = {}
-        for name, axes in self.axes.items():
-            for axis, (size, extents) in axes.items():
-                own = extents.index(self.inputs[name].shape[axis]), f"axis {axis} of {name}"
-                if (first := places.setdefault(size, own))[0] != own[0]:
-                    raise InputError(f"{first[1]} and {own[1]} vary together, and do not agree in the example")
+
+    def ragged(self, size: int, places: range) -> int:
+        """A typical one of these places, at which the size fills no tile."""
+        extents = self.ranges[size]
+        low, high = (extents[place] // extents.step for place in (places[0], places[-1]))
+        return places[Symbol(0, low, high).example - low]
 
     def extents(self, name: str, point: Sequence[Any]) -> dict[int, Any]:
         """Of an input's varying axes. The point may be of arrays."""
@@ -72,8 +77,10 @@ class Grid:
 
     def example_at(self, point: Point, example: Example | None = None) -> Example:
         example = example or self.example
-        names = {id(tensor): name for name, tensor in flat_inputs(self._model, example)[1].items()}
-        return tree_map_only(torch.Tensor, lambda x: resized(x, self.extents(names[id(x)], point)), example).copy()
+        extents = {id(x): self.extents(name, point) for name, x in flat_inputs(self._model, example)[1].items()}
+        return tree_map_only(
+            torch.Tensor, lambda x: resized(x, extents[id(x)]) if extents[id(x)] else x, example
+        ).copy()
 
     def describe(self, point: Point) -> str:
         return ", ".join(f"{name}{list(self.shape_at(name, point))}" for name, axes in self.axes.items() if axes)
@@ -98,6 +105,7 @@ def axes_of_program(module: Any) -> list[Axes]:
             low, high = constraints[known].lower, constraints[known].upper
             if not high.is_Integer:
                 fix = "as in dynamic_shapes=[{0: Dim('batch', max=64)}] or --shape 1..64x3x224x224"
+                fix += "; for a program's fixed shapes, give a list of inputs, or a --shape without ranges"
                 raise ExportError(f"axis {axis} of {name} is dynamic and has no maximum; give it one, {fix}")
             low, high = (int(end if known == root else (end - offset) // step) for end in (low, high))
             before = roots.get(root, range(1, high + 1))

@@ -22,7 +22,6 @@ from ..compat.shape_env import as_python, conditions, env_of, expression, name_o
 from ..errors import ExportError
 from ..frontend.metadata import copy_of, input_metas
 from ..frontend.ranges import Box, Ranges
-from ..ir.size import Symbol
 from ..lowering import SIZES
 from . import tracing
 from .grid import Grid, Point
@@ -43,17 +42,19 @@ class Region:
     points: list[Point]  # its first, a ragged one and its last
 
 
-def _typical(places: range) -> int:
-    return Symbol(0, places[0] + 1, places[-1] + 1).example - 1
-
-
 def _at_all(function: Callable[..., Any], values: Sequence[Any]) -> Any:
     """Most guards are plain arithmetic, which NumPy does for many points at once."""
+
+    def at_one(*point: int) -> bool:
+        with contextlib.suppress(ArithmeticError, ValueError):
+            return function(*map(int, point))
+        return False
+
     try:
         with np.errstate(all="ignore"):
             return function(*values)
-    except (TypeError, ValueError):
-        return np.vectorize(function, otypes=[bool])(*values)
+    except (ArithmeticError, TypeError, ValueError):
+        return np.vectorize(at_one, otypes=[bool])(*values)
 
 
 class _Trace:
@@ -83,9 +84,8 @@ class _Trace:
                 if not size.is_Symbol or self._axes.setdefault(size, varying) != varying:
                     self._axes[own := sympy.Symbol(f"axis{len(self._axes)}", integer=True)] = varying
                     facts.append(sympy.Eq(own, size, evaluate=False))
-        self._facts = [
-            each for each in dict.fromkeys(facts) if each.free_symbols and each.free_symbols <= self._axes.keys()
-        ]
+        shown = self._axes.keys()  # other symbols depend on data
+        self._facts = [each for each in dict.fromkeys(facts) if each.free_symbols and each.free_symbols <= shown]
 
     def _inputs(self) -> list[Any]:
         pairs = zip(input_metas(self.traced.module), self.traced.arguments, strict=True)
@@ -132,16 +132,16 @@ class _Trace:
         symbols = [(self._axes[each], span.step) for each, span in spans if isinstance(span, range) and len(span) > 1]
         used = (np.flatnonzero(served.any(tuple(other for other in every if other != size))) for size in every)
         bounds = [range(each[0], each[-1] + 1) for each in used]
-        ragged = np.ravel_multi_index(tuple(map(_typical, bounds)), served.shape) if bounds else 0
-        points = [_first(served), _first(served, int(ragged)) or _last(served), _last(served)]
-        return Region(traced, symbols, bounds, points)  # type: ignore[arg-type]
+        ragged = np.ravel_multi_index(list(map(self._grid.ragged, every, bounds)), served.shape) if bounds else 0
+        points = [_first(served), _first(served, int(ragged)), _last(served)]
+        return Region(traced, symbols, bounds, points)
 
     def pins(self) -> list[str]:
         """The source lines that need a size's value."""
         pinned = pinned_in_tracing(self._env) if self._env else ()
         return [f"{name_of(each, self._env)} is made a constant by {line}" for each, _, line in pinned]
 
-    def pinned_points(self, point: Point) -> int:
+    def pinned_points(self) -> int:
         """How many traces the sizes that it has as constants would take."""
         symbolic = {self._axes[each].name for each in self.ranges.symbols}
         return int(np.prod([count for size, count in enumerate(self._grid.shape) if size not in symbolic]))
@@ -151,9 +151,10 @@ def _point(mask: Any, flat: int) -> Point:
     return tuple(map(int, np.unravel_index(flat, mask.shape)))
 
 
-def _first(mask: Any, start: int = 0) -> Point | None:
+def _first(mask: Any, start: int = 0) -> Point:
+    """Or the last of all, if none is left from there on."""
     flat = start + int(mask.ravel()[start:].argmax())
-    return _point(mask, flat) if mask.flat[flat] else None
+    return _point(mask, flat) if mask.flat[flat] else _last(mask)
 
 
 def _last(mask: Any) -> Point:
@@ -162,13 +163,12 @@ def _last(mask: Any) -> Point:
 
 def _generic(grid: Grid) -> Point:
     """Where no size is 1 and no two are equal, if it can be, so that the first trace holds nearly everywhere."""
-    ranges = {size: extents for axes in grid.axes.values() for size, extents in axes.values()}
     point, taken = [], {1}
-    for size, count in enumerate(grid.shape):
-        typical = _typical(range(count))
-        places = itertools.chain(range(typical, count), range(typical))
-        point.append(next((place for place in places if ranges[size][place] not in taken), count - 1))
-        taken.add(ranges[size][point[-1]])
+    for size, extents in enumerate(grid.ranges):
+        ragged = grid.ragged(size, range(len(extents)))
+        places = itertools.chain(range(ragged, len(extents)), range(ragged))
+        point.append(next((place for place in places if extents[place] not in taken), len(extents) - 1))
+        taken.add(extents[point[-1]])
     return tuple(point)
 
 
@@ -188,7 +188,7 @@ def divide(model: nn.Module, grid: Grid, restore: Callable[[], None]) -> tuple[l
         if not (trace := next((each for each in traces if each.holds(point)), None)):
             traces.append(trace := _Trace(model, grid, point))
             restore()
-            if max(len(traces), traces[0].pinned_points(point)) > _MAX_TRACES:
+            if max(len(traces), traces[0].pinned_points()) > _MAX_TRACES:
                 raise _too_many(f"{_MAX_TRACES} traces", traces)
             if not trace.holds(point):
                 raise ExportError(f"cannot export the model, because it asserts against {grid.describe(point)}")

@@ -80,8 +80,8 @@ class Variations:
             names = dict(zip(graph.find_nodes(op="placeholder"), (each.name for each in traced.arguments), strict=True))
             indices = []
             for node in graph.nodes:
-                if _packet(node) is aten.embedding and (name := names.get(_origin(node.args[1]))):
-                    rows = len(node.args[0].meta["val"])
+                rows = node.args[0].meta["val"].shape[0] if _packet(node) is aten.embedding else None
+                if isinstance(rows, int) and (name := names.get(_origin(node.args[1]))):  # not a table that varies
                     self._vocabularies[name] = min(rows, self._vocabularies.get(name, rows))
                 else:
                     indices += _indices_of(node)
