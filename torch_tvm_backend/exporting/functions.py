@@ -152,8 +152,6 @@ def make_variant(region: Region, grid: Grid, compiled: Compiled, storage: Storag
 
 
 def _operand(name: str, tensor: torch.Tensor, shape: Sequence[Any], *, is_read: bool, is_written: bool) -> Operand:
-    if not tensor.numel():
-        raise ExportError(f"cannot export the model, because {name} is empty")
     return Operand(name, dtype_name(tensor.dtype), tuple(shape), is_read, is_written)
 
 

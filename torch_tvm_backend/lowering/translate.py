@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,23 +16,18 @@ from ..errors import CompileError, warn_once
 from ..ir.graph import Graph
 from ..ir.instances import sizes_in
 from ..ir.size import SizeDependent, lowest
-from ..ir.steps import Call, Step, map_nested, value_of
+from ..ir.steps import Call, Step, value_of
 from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
 from . import fallback
 from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, origin_of, storage_of
-from .registry import RULES, SIZED_BY_DATA, Declined, require, rule_name
+from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, map_nodes, origin_of, storage_of
+from .registry import NO_RULE, RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
 from .subgraphs import Subgraph
-
-
-def _map_nodes(arguments: Any, change: Callable[[fx.Node], Any]) -> Any:
-    """As `fx.map_arg`, but the containers are ordinary ones and not FX's immutable ones."""
-    return map_nested(fx.map_arg(arguments, change), lambda leaf: leaf)
 
 
 def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
@@ -44,7 +39,7 @@ def _without_empty_pieces(node: fx.Node) -> tuple[Any, ...]:
     return [piece for piece, n in zip(pieces, sizes, strict=True) if not isinstance(n, int) or n], *node.args[1:]
 
 
-class _Translator(Lowered):
+class Translator(Lowered):
     _moved: Collection[fx.Node] = ()  # those that eager runs on the CPU, and we on the device
     _is_moving = False  # whether the current node is one of them
 
@@ -121,15 +116,17 @@ class _Translator(Lowered):
         if not self._is_moving and self._fold(node) and self.folded[node].device == self.b.settings.device:
             return self.constant(self.folded[node])
         try:
-            return self._apply_rule(node)
+            return self._lowered(node)
         except Declined as declined:
             return self._call(node, str(declined))
         except SizeDependent as unknown:
             return self._call(node, f"its rule needs to know {unknown}")
         except Exception as error:
-            failure = CompileError.about([self.b.origin], _shapes(node), f"lowering failed with {error!r}")
+            failure = CompileError.about([self.b.origin], operand_shapes(node), f"lowering failed with {error!r}")
             # Every layer would fail alike, and each would take an attempt.
-            alike = (n for n in node.graph.nodes if n.target is node.target and _shapes(n) == _shapes(node))
+            alike = (
+                n for n in node.graph.nodes if n.target is node.target and operand_shapes(n) == operand_shapes(node)
+            )
             failure.nodes = tuple(each.name for each in alike)
             raise failure from error
 
@@ -160,21 +157,28 @@ class _Translator(Lowered):
         return value
 
     def _subgraph(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[list[Step], Any]:
-        inner = _Translator(module, self.b.settings, ())
+        inner = Translator(module, self.b.settings, ())
         inner.b.in_subgraph = True
         for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
             inner.values[node] = inner.scalars.receive(node, argument)
-        *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder")
-        for node in nodes:
-            inner.values[node] = inner.translate(node)
-        result = fx.map_arg(output.args[0], inner._rule_argument)
+        result = inner.body()
         self.constants.update(inner.constants)
         return inner.b.steps, result
 
-    def _apply_rule(self, node: fx.Node) -> Any:
+    def body(self) -> Any:
+        """The results of a subgraph whose placeholders have their values."""
+        *nodes, output = (node for node in self.module.graph.nodes if node.op != "placeholder")
+        for node in nodes:
+            self.values[node] = self.translate(node)
+        return fx.map_arg(output.args[0], self._rule_argument)
+
+    def _lowered(self, node: fx.Node) -> Any:
         require(node.name not in self.excluded, "no kernel could be compiled for it")
         if (rule := RULES.get(rule_name(node.target))) is None:
-            raise Declined("PyTorch's fused attention" if fallback.is_attention(node) else "no lowering")
+            raise Declined("PyTorch's fused attention" if fallback.is_attention(node) else NO_RULE)
+        return self._apply_rule(node, rule)
+
+    def _apply_rule(self, node: fx.Node, rule: Rule) -> Any:
         if rule in SIZED_BY_DATA:
             return rule(self.b, *fx.map_arg(node.args, self._rule_argument))
         metas = tree_leaves(self.b.meta)
@@ -183,7 +187,7 @@ class _Translator(Lowered):
         first = next((n for n, meta in enumerate(metas) if meta is not None), 0)
         supported = all(isinstance(self.describe(metas[n]), View) for n in {first, *used})
         require(supported, "a result that is empty, sized by data, or of another dtype or device")
-        args, kwargs = _map_nodes((_without_empty_pieces(node), node.kwargs), self._rule_argument)
+        args, kwargs = map_nodes((_without_empty_pieces(node), node.kwargs), self._rule_argument)
         result = rule(self.b, *args, **kwargs)
         views = tree_leaves(result)
         require(all(views[n] is not None for n in used), "a secondary result is used")
@@ -224,7 +228,7 @@ class _Translator(Lowered):
                 ("flex", reason), f"{node.target} runs in PyTorch, which stores every score, because of {reason}."
             )
         argument = self._in_own_storage if needs_own_storage(node) else self.as_in_eager
-        args, kwargs = _map_nodes((node.args, node.kwargs), argument)
+        args, kwargs = map_nodes((node.args, node.kwargs), argument)
         if self._is_moving and "device" in kwargs:
             kwargs["device"] = self.b.settings.device
         metas, structure = tree_flatten(self.b.meta)
@@ -243,7 +247,7 @@ class _Translator(Lowered):
         return tree_unflatten(results, structure)
 
 
-def _shapes(node: fx.Node) -> str:
+def operand_shapes(node: fx.Node) -> str:
     metas = (source.meta.get("val") for source in node.all_input_nodes)
     return ", ".join(f"{dtype_name(m.dtype)}{list(m.shape)}" for m in metas if isinstance(m, torch.Tensor))
 
@@ -253,13 +257,19 @@ def _trains(node: fx.Node) -> bool:
     return TRAINING in node.meta or str(node.meta.get("original_aten")).startswith("aten._foreach_")
 
 
-def lower(module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str] = ()) -> Graph:
+def lower(
+    module: fx.GraphModule,
+    settings: Settings,
+    static: Collection[int],
+    excluded: Collection[str] = (),
+    kind: type[Translator] = Translator,
+) -> Graph:
     """`static` numbers the inputs that are weights, unless the graph writes them.
 
     Nodes named in `excluded` are left to PyTorch.
     """
     sizes, training = module.meta.get(SIZES, {}), any(map(_trains, module.graph.nodes))
-    translator = _Translator(module, settings if training else replace(settings, column_sums=False), excluded)
+    translator = kind(module, settings if training else replace(settings, column_sums=False), excluded)
     with with_sizes(sizes):
         graph = translator.run(static)
     graph.training, graph.donated = training, donated(translator)
