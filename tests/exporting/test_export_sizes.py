@@ -213,6 +213,7 @@ def test_the_forms_of_dynamic_shapes():
             ExportError,
             r"(?s)need PyTorch.*That is at some sizes only, such as input_0\[7, 3\]",
         ),
+        (lambda x, y: x * x.shape[0] ** 0.5, [{0: BATCH}, None], ExportError, "float that follows from a size"),
         (lambda x, y: x.squeeze() + 1, [{0: BATCH}, None], ExportError, r"at input_0\[1, 3\] it returns other"),
         (lambda x, y: (x + 1, len(y), x.shape[0]), [{0: Dim("n", min=2, max=8)}, None], ExportError, "beside tensors"),
     ],

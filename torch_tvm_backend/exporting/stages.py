@@ -20,6 +20,7 @@ from ..compiler import plain_pytorch
 from ..errors import ExportError
 from ..executor.file_format import weights_beside
 from ..ir.graph import Graph
+from ..lowering.host_scalars import filled
 from ..options import Options, parse_options
 from ..toolchain.build_job import BuildJob
 from ..toolchain.machine import target_for
@@ -63,6 +64,8 @@ def _device_of(model: nn.Module, examples: Sequence[tracing.Example]) -> torch.d
 
 def _refuse_calls(compiler: Compiler, graphs: Sequence[Graph], where: Sequence[str], hint: str) -> None:
     """`where` has sizes of each graph's, if they vary."""
+    if any(getattr(step, "function", None) is filled for graph in graphs for step in graph.steps) and any(where):
+        hint += "\nA float that follows from a size that varies, such as its square root, needs Python."
     try:
         compiler.refuse_calls(graphs, hint)
     except ExportError as error:
