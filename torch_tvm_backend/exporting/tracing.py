@@ -22,6 +22,7 @@ from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
 from .capture import assert_on_tensors, captured
 from .snapshots import memory_of
+from .symbolic import SymbolicAxes
 
 aten = torch.ops.aten
 
@@ -144,9 +145,9 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
     return [pair for part in parts for pair in _plain_tensors(f"{name}.{part}", getattr(value, part))]
 
 
-def trace(model: nn.Module, example: Example) -> Traced:
+def trace(model: nn.Module, example: Example, symbolic: SymbolicAxes | None = None) -> Traced:
     inputs = iter(flat_inputs(model, example)[1].items())
-    program = captured(partial(torch.export.export, model, *example, strict=False))
+    program = captured(partial(symbolic.export if symbolic else torch.export.export, model, *example, strict=False))
     module, own = program.graph_module, {**program.state_dict, **program.constants}
     given: list[tuple[str, Any, bool]] = []
     by_memory: dict[object, fx.Node] = {}
@@ -163,7 +164,7 @@ def trace(model: nn.Module, example: Example) -> Traced:
         else:  # its value is compiled in
             module.graph.erase_node(node)
     _as_dynamo_has_it(module)
-    module = _functional(module, [value for _, value, _ in given])
+    module = _functional(module, symbolic.arguments(module) if symbolic else [value for _, value, _ in given])
     plain = [(*pair, is_input) for name, value, is_input in given for pair in _plain_tensors(name, value)]
     nodes, written = module.graph.find_nodes(op="placeholder"), {each.args[0] for each in updates_in(module.graph)}
     if len(nodes) != len(plain):

@@ -82,14 +82,17 @@ class Variations:
             names = dict(zip(graph.find_nodes(op="placeholder"), (each.name for each in traced.arguments), strict=True))
             indices = []
             for node in graph.nodes:
-                if _packet(node) is aten.embedding and (name := names.get(_origin(node.args[1]))):
-                    rows = len(node.args[0].meta["val"])
+                rows = node.args[0].meta["val"].shape[0] if _packet(node) is aten.embedding else None
+                if isinstance(rows, int) and (name := names.get(_origin(node.args[1]))):  # not a table that varies
                     self._vocabularies[name] = min(rows, self._vocabularies.get(name, rows))
                 else:
                     indices += _indices_of(node)
             updates = {each.all_input_nodes[0]: each for each in updates_in(graph)}
             state_ids = [node for node in updates if names[node] in self._vocabularies]  # they may advance from there
             self._kept |= {names[node] for node in _sources([*indices, *state_ids], updates) if node in names}
+
+    def keeps(self, name: str) -> bool:
+        return name in self._kept
 
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
         return torch.rand(like.shape, generator=self._generator).to(like.device)
