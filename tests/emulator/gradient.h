@@ -1,6 +1,7 @@
 // gradient.cuh for the CPU.
 static bool elect_one() { return threadIdx.x % 32 == 0; }
 static int atomic_increment(int* p) { return accessed(p), (*p)++; }
+static void atomic_add_global(float* p, float v) { atomic_add_float32(p, v); }
 static void atomic_add_four(float* p, const float* v) {
   require((uintptr_t)p % 16 == 0, "unaligned atomic");
   for (int n = 0; n < 4; n++) atomic_add_float32(p + n, v[n]);

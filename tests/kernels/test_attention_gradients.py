@@ -1,5 +1,6 @@
 """Attention's backward pass, with seeded random scores and masks, against float64."""
 
+import math
 import random
 from functools import partial
 from unittest import mock
@@ -14,6 +15,7 @@ from torch.nn.attention import flex_attention as flex
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch.candidates import FAMILIES
 from torch_tvm_backend.errors import FallbackWarning
+from torch_tvm_backend.lowering import RULES
 
 HOPPER, UNFUSED, LIBRARY = "hopper_attention_gradient", "unfused_attention_gradient", "library_training"
 
@@ -242,8 +244,9 @@ def test_each_replay_hands_out_all_tiles_again(cuda_like, columns):
 
 
 @pytest.mark.gpu
-def test_pytorchs_backward_pass_takes_our_log_sums(cuda_like):
-    """It is left the gradient of a bias. The first rows see no key."""
+def test_pytorchs_backward_pass_takes_our_log_sums(cuda_like, monkeypatch):
+    """The first rows see no key."""
+    monkeypatch.delitem(RULES, "aten._scaled_dot_product_efficient_attention_backward.default")
     operands, weights = causal_problem(cuda_like(), 200, 64, 2, 2)
     leaves = [*operands, torch.randn(1, 2, 200, 200, dtype=torch.float16, device="cuda")]
     hidden = torch.ones(200, 200, dtype=torch.bool, device="cuda").triu(-2)
@@ -262,6 +265,99 @@ def test_pytorchs_backward_pass_takes_our_log_sums(cuda_like):
     assert run.kernels["hopper_attention"] == 1
     assert "aten._scaled_dot_product_efficient_attention_backward.default" in run.fallbacks
     assert_accurate(run.output, dense, leaves, weights)
+
+
+def with_bias(query, key, value, bias):
+    """The memory-efficient op, as PyTorch calls it on a GPU for a mask that needs a gradient."""
+    mask = bias.expand(*query.shape[:3], key.shape[2])
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True)[:1]
+
+
+def dense_with_bias(query, key, value, bias):
+    return [torch._safe_softmax(query @ key.mT * query.shape[3] ** -0.5 + bias, -1) @ value]
+
+
+def bias_problem(device, axes, queries=70, keys=136, width=16, dtype=torch.float16):
+    """The bias varies along these of the axes "bhqk". It hides some keys, and may hide all from the first query."""
+    query, weight, key, value = (torch.randn(2, 3, n, width).to(device, dtype) for n in (queries, queries, keys, keys))
+    bias = torch.randn([n if axis in axes else 1 for axis, n in zip("bhqk", (2, 3, queries, keys), strict=True)])
+    bias[..., -9:] = bias[:, :, : "q" in axes] = -torch.inf
+    return [query, key, value, bias.to(device, dtype)], [weight]
+
+
+def stores_all_scores(run, leaves):
+    count = math.prod(leaves[0].shape[:3]) * leaves[1].shape[2]
+    return any(value.size == count for choice in run.choices for value in choice.step.writes())
+
+
+@pytest.mark.parametrize(
+    ("axes", "width"), [("hqk", 16), slow("bhqk", 64), slow("bqk", 128), slow("qk", 256), slow("bk", 32)]
+)
+def test_gradient_of_a_mask(cuda_like, axes, width):
+    problem = bias_problem(cuda_like(), axes, width=width)
+    run = train_on(HOPPER, with_bias, *problem)
+    assert_accurate(run.output, dense_with_bias, *problem)
+    assert stores_all_scores(run, problem[0]) == (axes == "bhqk")
+
+
+@pytest.mark.slow
+def test_gradient_of_a_mask_alone_under_deterministic_algorithms(cuda_like):
+    (*operands, bias), weights = bias_problem(cuda_like(), "hqk", dtype=torch.bfloat16)
+    torch.use_deterministic_algorithms(True)
+    try:
+        run = train_on(HOPPER, partial(with_bias, *operands), [bias], weights)
+        assert torch.equal(*run.output, *gradients(run.function, [bias], weights))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert stores_all_scores(run, operands)
+    assert_accurate(run.output, lambda bias: dense_with_bias(*(x.to(bias) for x in operands), bias), [bias], weights)
+
+
+@pytest.mark.slow
+def test_gradient_of_a_mask_that_is_also_read_whole(cuda_like):
+    """Only one of its readers sums it."""
+    (*operands, bias), weights = bias_problem(cuda_like(), "hqk")
+    leaves = [*operands, bias, torch.zeros_like(bias).repeat(2, 1, 1, 1)]
+
+    def added_to(function):
+        return lambda query, key, value, shared, own: function(query, key, value, shared + own)
+
+    run = train_on(HOPPER, added_to(with_bias), leaves, weights)
+    assert_accurate(run.output, added_to(dense_with_bias), leaves, weights)
+
+
+@pytest.mark.slow
+def test_gradient_of_a_table_of_relative_positions_at_lengths_that_vary(cuda_like):
+    device = cuda_like(cores=2)
+
+    def from_table(function):
+        def attend(query, key, value, table):
+            at = torch.arange(query.shape[2], device=device)
+            return function(query, key, value, table[:, (at[:, None] - at).clamp(-8, 7) + 8].to(query.dtype))
+
+        return attend
+
+    options = {"strict": True, "tune": "off"}
+    compiled = torch.compile(from_table(with_bias), backend="tvm", options=options)
+    with only_family(HOPPER, beside=FAMILIES.keys() - {UNFUSED, LIBRARY}), observe() as compilations:
+        for length in (70, 99):
+            (*operands, _), weights = bias_problem(device, "k", length, length)
+            for each in operands:
+                torch._dynamo.mark_dynamic(each, 2)
+            leaves = [*operands, torch.randn(3, 16, device=device)]
+            assert_accurate(gradients(compiled, leaves, weights), from_table(dense_with_bias), leaves, weights)
+    assert_ran_on(HOPPER, Run(compiled, None, compilations))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axes", ["hqk", "bhqk"])
+def test_the_library_races_for_the_gradient_of_a_mask(cuda_like, axes):
+    problem = bias_problem(cuda_like(cores=20), axes, 300, 520, 64, torch.bfloat16)
+    compiled = torch.compile(lambda *x: [F.scaled_dot_product_attention(*x)], backend="tvm", options={"strict": True})
+    with observe() as compilations:
+        assert_accurate(gradients(compiled, *problem), dense_with_bias, *problem)
+    trials = [trial for choice in compilations[1].choices for trial in choice.trials if not trial.error]
+    assert {HOPPER, LIBRARY} <= {trial.family for trial in trials}
 
 
 @pytest.mark.parametrize("dynamic", [False, slow(True)])

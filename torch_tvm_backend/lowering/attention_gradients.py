@@ -12,6 +12,7 @@ from torch import fx
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.size import highest
 from ..ir.view import Shape, View, allocate, dense_strides
 from ..ops.attention import Attention
 from ..ops.attention_gradient import AttentionGradient, BiasGradient
@@ -24,6 +25,7 @@ from .subgraphs import Subgraph, inline
 
 _GRAD_SCORE = Expr("grad_score", "float32")  # stands for the joint graph's last scalar, until it is factored out
 _ONE = E.const(1, "float32")
+_MASK = 3  # the place of the mask's gradient among the memory-efficient op's results
 _SCALARS = 5  # of a `score_mod`: the score and its position
 
 
@@ -41,6 +43,29 @@ def _emit(b: Builder, forward: Attention, grad_out: View, wanted: set[int], **fi
     return grads
 
 
+def _summed_axes(b: Builder) -> list[int]:
+    """Those of a broadcast mask, if autograd's sum over them is all that reads its gradient. The kernel sums with
+    atomics, so under deterministic algorithms each score keeps a place of its own."""
+    reader, *others = (each for result in b.users if result.args[1] == _MASK for each in result.users)
+    if others or reader.target is not torch.ops.aten.sum.dim_IntList or torch.are_deterministic_algorithms_enabled():
+        return []
+    return [axis % 4 for axis in reader.args[1] or ()]
+
+
+def _with_mask_gradient(b: Builder, forward: Attention, grad_out: View) -> Results:
+    """The op's result has the scores' shape. Along a summed axis its first element gets the whole sum and the others 0,
+    in a loop that fuses into its reader."""
+    summed = _summed_axes(b)
+    sums = allocate("float32", [1 if axis in summed else size for axis, size in enumerate(forward.scores)])
+    each_score = sums.expand(forward.scores)
+    place = E.index(each_score.strides, dtype="int32" if highest(sums.numel) < 2**31 else "int64")
+    grads = _emit(b, forward, grad_out, {0, 1, 2}, biases=(BiasGradient(b.reshape(sums, (sums.numel,)), place, _ONE),))
+    value = E.load(each_score)
+    for axis in summed:
+        value = E.where(E.apply("eq", E.position(axis, 4), 0), value, 0)
+    return *grads, b.compute(value, dtype=dtype_name(b.meta[_MASK].dtype), shape=forward.scores)
+
+
 def _fused_backward(
     b: Builder,
     grad_out: View,
@@ -53,9 +78,10 @@ def _fused_backward(
 ) -> Results:
     query, key, value, out = operands
     require_trainable(b, query, value, dropout_p)
-    require(b.used <= {0, 1, 2}, "the gradient of attention's mask")
     log_sums = (log_sums.select(3, 0) if log_sums.rank == 4 else log_sums).narrow(2, 0, query.shape[2])
     forward = replace(attention_step(b, query, key, value, mask, out, is_causal, scale), log_sums=log_sums)
+    if _MASK in b.used:
+        return _with_mask_gradient(b, forward, grad_out)
     return *_emit(b, forward, grad_out, b.used), *[None] * (len(b.meta) - 3)
 
 

@@ -70,6 +70,7 @@ class Builder:
         self.steps: list[Step] = []
         self.origin = Origin("", "")
         self.target: Any = None  # the op being lowered
+        self.users: Sequence[Any] = ()  # the nodes that read it
         self.meta: Any = None  # what eager returns for it, as fake tensors
         self.operands: list[Any] = []  # its tensor arguments, as fake tensors
         self.in_subgraph = False  # one that was traced with 16-bit scalars, and runs on float32 ones

@@ -98,6 +98,7 @@ class Translator(Lowered):
         fallback.correct_statistics_types(node)
         self.b.origin, self.b.target, self.b.meta = origin_of(node), node.target, node.meta.get("val")
         self.b.operands = [source.meta.get("val") for source in node.all_input_nodes]
+        self.b.users = list(node.users)
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self.module)
             value = value.to(self.b.settings.device) if self._is_moving else value

@@ -20,7 +20,7 @@ from ..attention.blocks import Blocks
 
 @dataclass(frozen=True, eq=False)
 class BiasGradient(Node):
-    """For a tensor that the score reads: out[place] is the sum of dS times `factor` over the scores with that place."""
+    """For the mask, or a tensor that the score reads: out[place] sums dS times `factor` over the scores of a place."""
 
     out: View  # flat, in float32
     place: Expr

@@ -89,7 +89,11 @@ def _(step: AttentionGradient, tensors: Tensors, noise: Noise = None) -> list[to
 
         for bias, total in zip(step.biases, biases, strict=True):
             places = slab.evaluate(bias.place).flatten().long().clamp(0, len(total) - 1)
-            total += places.bincount(times(bias.factor).flatten().double(), len(total))
+            terms = times(bias.factor).flatten().double()
+            if forward.mask:  # with as many places as scores, or under deterministic algorithms, bincount will not do
+                total.index_add_(0, places, terms)
+            else:
+                total += places.bincount(terms, len(total))
         grad_products = slab.grouped(times(step.slope) if step.slope else grad_scores) * forward.scale
         slab.of(sums["query"]).copy_(slab.by_head(grad_products @ slab.key))
         sums["key"][slab.entry] += grad_products.mT @ slab.query

@@ -188,18 +188,27 @@ class _MainLoop(MainLoop[RowTile]):
     def _in_one_phase(self, softmax: SoftmaxGradient, number: Tir, scores: Tir, grad_probs: Tir) -> None:
         code, biases = self.code, self.step.op.biases
         wgmma_wait(code, scores)
-        totals = code.filled(len(biases)) if biases else None
+        for_mask = bool(biases and self.step.op.forward.mask)
+        totals = code.filled(len(biases)) if biases and not for_mask else None
         if grad_probs is not None:
             fence_operand(code, grad_probs)
         for pair in softmax.pairs(scores):
             if 1 in self.sums:
                 self._round(self.probs, pair.register, pair.probs)
             if grad_probs is not None:
-                self._round(self.grads, pair.register, softmax.gradients(pair.register, pair.weights, grad_probs))
-                softmax.add_to_biases(pair, grad_probs, totals)
-        softmax.add_totals(totals)
+                grads = softmax.gradients(pair.register, pair.weights, grad_probs)
+                self._round(self.grads, pair.register, grads)
+                if for_mask:
+                    for register, grad in enumerate(grads, pair.register):
+                        code.store(grad_probs, register, grad)
+                else:
+                    softmax.add_to_biases(pair, grad_probs, totals)
+        if not for_mask:
+            softmax.add_totals(totals)
         if 1 in self.sums:
             self._start_sums(1, number, self.probs)
+        if for_mask:
+            softmax.add_to_mask(grad_probs)
 
     def _in_two_phases(self, softmax: SoftmaxGradient, number: Tir, scores: Tir, grad_probs: Tir) -> None:
         code = self.code

@@ -33,7 +33,7 @@ from ...codegen.emitter import constant
 from ...codegen.gpu_emitter import GpuEmitter
 from ...cuda.pipeline import Stage
 from ..scores import along_row, is_bounded, scaled_score, split_factor, with_fast_math
-from ..softmax import ZERO, any_lane, with_mask
+from ..softmax import ZERO, any_lane, row_registers, with_mask
 from .masks import PARTIAL, WEIGHED
 from .schedule import RowTile, read_header
 from .tiling import HEADER_BYTES, Pass, Tiling
@@ -203,6 +203,19 @@ class SoftmaxGradient:
             else:
                 for term, place in zip(terms, self._values(bias.place, pair.register), strict=True):
                     self._add(number, place, term, tirx.Not(tirx.EQ(term, ZERO)))
+
+    def add_to_mask(self, grads: Tir) -> None:
+        """A whole tile of dS at once: between the pairs, each atomic would hold up the next load of the mask."""
+        code, tiling, (bias,) = self._code, self._tiling, self._op.biases
+        out = View(bias.out.buffer, tiling.shape, E.point_strides(tiling.oriented(bias.place)), bias.out.offset)
+        for half, row in enumerate(self._rows.rows):
+            start = code.let(code.position(out, [self._rows.batch, self.head, row, self._column]))
+            with code.when(row < out.shape[2]):
+                for n in row_registers(half, tiling.columns):
+                    column, is_whole = n // 4 * 8 + n % 2, gcd(tiling.columns, out.shape[3]) == tiling.columns
+                    with code.when(is_whole or self._column < out.shape[3] - column):
+                        address = code.memory[out.buffer].address("float32", start + column * out.strides[3])
+                        code.call("atomic_add_global", address, grads[n])
 
     def add_totals(self, totals: Tir) -> None:
         code, addition = self._code, E.reduce("sum", E.ACCUMULATOR)
