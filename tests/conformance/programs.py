@@ -212,10 +212,80 @@ def _attention(rng, x, new):
     return flex, [new((1, 1, lengths[1], width)), new((1, 1, lengths[1], 5)), new(lengths[1:], reuse=True)]
 
 
+def _filled(x, shape):
+    """x itself if it has the shape, else its elements over and over."""
+    count = math.prod(shape)
+    return x if x.shape == tuple(shape) else x.flatten().repeat(-(-count // x.numel()))[:count].view(shape)
+
+
+def _meanwhile(rng):
+    """What happens between a product's two halves: nothing, or a write to the operand that the first half read."""
+    return rng.choice([lambda t: t] * 3 + [torch.Tensor.neg_, lambda t: t[-1].zero_(), lambda t: t.copy_(t.flip(0))])
+
+
+def _summed_product(rng, x, new):
+    """A matmul as a broadcast product and a mean, or nearly one."""
+    sides = [rng.choice((16, 16, 17, 17, 20, 3)) for _ in range(3)]
+    batch, (rows, depth) = rng.choice([(), (), (1,), (2,)]), x.shape if x.dim() == 2 and min(x.shape) > 15 else sides[:2]
+    order = rng.sample(range(len(batch) + 3), len(batch) + 3)
+    axis, write = order.index(len(order) - rng.choice((1, 1, 1, 1, 1, 2))), _meanwhile(rng)
+    finish = rng.choice(
+        [lambda p: p.mean(axis)] * 4
+        + [
+            lambda p: p.sum(axis, True) / depth,
+            lambda p: p.mean(axis) + p.amax(axis),
+            lambda p: (p - p.mean(axis, True)).amax(axis),
+            lambda p: p.narrow(axis, 1, p.shape[axis] - 1).mean(axis),
+            lambda p: p.relu().mean(axis),
+        ]
+    )
+
+    def step(v, w):
+        product = _filled(v, (rows, depth))[:, None] * w.unsqueeze(-3)
+        write(w)
+        return finish(product.permute(order))
+
+    return step, [new((*batch, sides[2], depth), reuse=True, written=True)]
+
+
+def _gathered_product(rng, x, new):
+    """Rows that pick their weights from a pool, or nearly that."""
+    rows, groups, depth, columns = rng.choice((1, 2, 5, 17)), rng.choice((1, 3, 8)), rng.choice((32, 33)), 32
+    ids = torch.tensor([rng.randrange(-groups, groups) for _ in range(rows)], device=x.device)
+    write, writes_ids = _meanwhile(rng), rng.random() < 0.3
+    gather = rng.choice(
+        [lambda pool, at: pool[at]] * 3
+        + [
+            lambda pool, at: pool[at[:1]].expand(rows, -1, -1),
+            lambda pool, at: pool.index_select(0, (at + 1) % groups)[:, 1:],
+            lambda pool, at: F.embedding(at % groups, pool.flatten(1)).view(rows, columns + 1, depth),
+            lambda pool, at: pool[at] * pool[at, :1] / 2,
+            lambda pool, at: pool[at].flip(1),
+        ]
+    )
+    multiply = rng.choice(
+        [
+            lambda v, w: torch.bmm(w, v[..., None]),
+            lambda v, w: (v[:, None] @ w.mT).relu(),
+            lambda v, w: torch.baddbmm(w[:, None, :, 0], v[:, None], w.mT),
+            lambda v, w: torch.bmm(torch.bmm(w, v[..., None]).mT / depth, w),
+            lambda v, w: torch.bmm(w, torch.stack([v, -v], 2)),
+        ]
+    )
+
+    def step(v, pool, at):
+        weights = gather(pool, at)
+        write(at if writes_ids and write is not torch.Tensor.neg_ else pool)
+        return multiply(_filled(v, (rows, depth)), weights) / depth
+
+    return step, [new((groups, columns + 1, depth), reuse=True, written=True), new(ids)]
+
+
 PURE = [_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction]
 ATTENDING = [*PURE, *[_attention] * 5]
 WRITING = [*PURE, *[_write] * 5]
 STATEFUL = [*PURE, *[_write] * 2, *[_carry] * 5]
+MULTIPLYING = [*PURE, _write, _carry, *[_summed_product, _gathered_product] * 4]
 
 
 def random_program(seed, device, length=8, kinds=PURE):

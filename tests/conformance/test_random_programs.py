@@ -8,7 +8,7 @@ import pytest
 import torch
 from exact_programs import cancelling_program, integer_program
 from judging import interpreted, on_kernels
-from programs import ATTENDING, STATEFUL, random_program, traced
+from programs import ATTENDING, MULTIPLYING, STATEFUL, random_program, traced
 from support import compile_and_run, slow_after
 
 _SCALE = 20 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
@@ -46,10 +46,10 @@ def test_flex_and_paged_attention(device, without_tf32, seed):
     torch.testing.assert_close(run.output, program(*inputs))
 
 
-def assert_state_like_eager(seeds, device, run):
+def assert_state_like_eager(seeds, device, run, kinds=STATEFUL):
     """Against the ATen graph: PyTorch's functionalization is itself wrong for some writes through `unfold`."""
     for seed in seeds:
-        (program, ours), (_, theirs) = (random_program(seed, device, 6, STATEFUL) for _ in range(2))
+        (program, ours), (_, theirs) = (random_program(seed, device, 6, kinds) for _ in range(2))
         try:
             module = traced(program, ours)
         except RuntimeError as error:
@@ -73,6 +73,17 @@ def test_state_through_the_passes(first, target, training):
 @pytest.mark.parametrize("first", range(70_000, 70_000 + 8 * _SCALE, 8))
 def test_state_on_kernels(device, without_tf32, first):
     assert_state_like_eager(range(first, first + 8), device, on_kernels)
+
+
+@pytest.mark.parametrize("target", [None, emulator.small_gpu()], ids=["cpu", "gpu"])
+def test_rewritten_products_through_the_passes(target):
+    first = 2 * 10**6 + 10**5 * bool(target)
+    assert_state_like_eager(range(first, first + 8 * _SCALE), "cpu", partial(interpreted, target=target), MULTIPLYING)
+
+
+@pytest.mark.parametrize("seed", slow_after(_SCALE, range(80_000, 80_000 + 12 * _SCALE)))
+def test_rewritten_products_on_kernels(device, without_tf32, seed):
+    assert_state_like_eager([seed], device, on_kernels, MULTIPLYING)
 
 
 def assert_identical_to_eager(make, seeds, device):

@@ -52,7 +52,8 @@ def _as_loop(step: Contraction | GroupedMatmul, steps: list[Step]) -> Loop | Non
     narrow = min(hint(rows), hint(columns)) <= _NARROW or hint(step.flops) <= _TINY_FLOPS
     if isinstance(step, Matmul):
         x, weight = step.x.unsqueeze(2), step.weight.permute(0, 2, 1).unsqueeze(1)
-        return domain.dot_products(step.epilogue, x, weight) if narrow else None
+        # An exact one was a reduction in eager. As such it splits a long sum over more blocks than a template can.
+        return domain.dot_products(step.epilogue, x, weight) if narrow or step.exact else None
     assert isinstance(step, Conv)
     if step.transposed or step.offsets or step.is_3d:
         return None
@@ -79,7 +80,7 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def _spare_configs(step: Step, target: Target) -> list[Config]:
-    """For an export to a GPU that has no template for grouped products."""
+    """For a GPU that has no template for grouped products, where the library may not run either."""
     is_spare = isinstance(step, GroupedMatmul) and target.is_gpu and not _has_short_groups(step)
     return _loop_configs(step, target) if is_spare else []  # type: ignore[arg-type]
 

@@ -68,7 +68,7 @@ class Contraction(Step):
 class Matmul(Contraction):
     """x (batch, m, k) times weight (batch, k, n)."""
 
-    # In eager it is no matmul, so it keeps float32's accuracy even where PyTorch's switches let libraries round.
+    # In eager it is no matmul, so no library may run it: that could round the operands to TF32, or the sums to 16 bits.
     exact: bool = field(default=False, kw_only=True, metadata=KEYED_IF_SET)
 
     @property

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...ir import expr as E
-from ...ir.steps import Loop, Step
+from ...ir.steps import KEYED_IF_SET, Loop, Step
 from ...ir.view import Opaque, View, dimensions
 
 
@@ -18,6 +18,8 @@ class GroupedMatmul(Step):
     weight: View  # (group, depth, column)
     ends: View  # (group,), ascending
     epilogue: Loop  # (row, column)
+    # Eager's op does not wait for the GPU, so the user may capture it, and the ends must not be read on the host.
+    capturable: bool = field(default=False, kw_only=True, metadata=KEYED_IF_SET)
 
     def outputs(self) -> list[View | Opaque]:
         return self.epilogue.outputs()

@@ -22,6 +22,7 @@ from ..simplify.definitions import Definitions
 
 _MIN_WEIGHT = 2**10  # elements; a smaller one costs little to copy
 _MAX_SORTED = 2**15  # rows, each of which is compared with all others
+_MAX_OPS = 16  # in a chain between the gather and the product
 
 
 @dataclass(frozen=True)
@@ -62,18 +63,28 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._definitions, self._sortings = Definitions(graph), dict[tuple[Expr, int], _Sorting]()
 
+    def _inlined(self, value: Expr) -> Expr:
+        """Only so far, since the state of an unrolled recurrence has a chain of any length behind it."""
+
+        def rule(node: Expr) -> Expr:
+            return E.cast(found, node.attr.dtype) if (found := self._definitions.of(node)) else node
+
+        for _ in range(_MAX_OPS):
+            value = E.rewrite(value, rule)
+        return value
+
     def _grouped(self, x: View, gather: Expr, epilogue: Loop) -> list[Step]:
         (rows, _), source, steps = x.shape, gather.attr, list[Step]()
         pool = source.permute(3, 1, 2)
         group = domain.remap_value(gather.args[1], domain.Mapping((rows,), ((0, 1),), (0, 0, 0)))
-        if (key := (self._definitions.inlined(group), rows)) not in self._sortings:
+        if (key := (self._inlined(group), rows)) not in self._sortings:
             self._sortings[key] = _sorted(group, rows, pool.shape[0], steps)
         sorting = self._sortings[key]
         ordered, sums = allocate(x.dtype, x.shape), allocate("float32", epilogue.shape)
         return [
             *steps,
             Loop(ordered, _rows_at(x, sorting.order)),
-            GroupedMatmul(ordered, pool, sorting.ends, Loop(sums, E.ACCUMULATOR)),
+            GroupedMatmul(ordered, pool, sorting.ends, Loop(sums, E.ACCUMULATOR), capturable=True),
             replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: _rows_at(sums, sorting.rank)})),
         ]
 
@@ -82,12 +93,13 @@ class _Rewriter:
             x, weights, columns = step.x.select(1, 0), step.weight, 2
         else:
             x, weights, columns = step.weight.select(2, 0), step.x.permute(0, 2, 1), 1
-        if hint(weights.shape[1] * weights.shape[2]) < _MIN_WEIGHT:
+        if (elements := hint(weights.shape[1] * weights.shape[2])) < _MIN_WEIGHT:
             return None
-        value, epilogue = self._definitions.inlined(E.load(weights)), domain.permute(step.epilogue, 0, columns)
+        value, epilogue = self._inlined(E.load(weights)), domain.permute(step.epilogue, 0, columns)
         if not any(map(_is_gather_of_matrices, E.walk(value))):
             return None
-        if _is_gather_of_matrices(value) and value.attr.dtype == x.dtype and highest(x.shape[0]) <= _MAX_SORTED:
+        most_rows = min(_MAX_SORTED, elements // 4)  # sorting a row must cost less than reading its weight
+        if _is_gather_of_matrices(value) and value.attr.dtype == x.dtype and highest(x.shape[0]) <= most_rows:
             groups = value.attr.shape[3]
             if isinstance(groups, int) and 2 * hint(x.shape[0]) > max(groups, 4):
                 return self._grouped(x, value, epilogue)

@@ -191,7 +191,7 @@ def _allow_early_weights(graph: Graph) -> None:
 def fuse_projections(graph: Graph, target: Target) -> None:
     uses, originals = Uses(graph), dict[Step, Step]()
     for number, step in enumerate(graph.steps):
-        if not isinstance(step, Matmul) or step.x.buffer.static or step.is_quantized:
+        if not isinstance(step, Matmul) or step.x.buffer.static or step.is_quantized or step.exact:
             continue
         streams = streams_weights(target) and hint(step.columns) >= _MIN_COLUMNS
         exact = replace(step, tf32=False)  # eager may not round so few rows, and memory sets the pace anyway

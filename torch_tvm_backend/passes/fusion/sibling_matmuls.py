@@ -50,7 +50,7 @@ def _sibling_key(uses: Uses, step: Matmul) -> object:
         key = step.x, step.weight.dtype, out.dtype, step.fast_sums, _template(step, 1)[0]
         return key if len(uses.writers[out.buffer]) == 1 else None
     is_plain = value is sum(vectors[:1], E.ACCUMULATOR) and not any(uses.writers[each] for each in constants)
-    return (step.x, out.dtype, step.tf32) if is_plain and step.x.shape[0] == 1 else None
+    return (step.x, out.dtype, step.tf32, step.exact) if is_plain and step.x.shape[0] == 1 else None
 
 
 def _merged(siblings: list[Matmul]) -> tuple[list[Step], list[Loop]]:

@@ -68,7 +68,7 @@ def _as_matmul(loop: Loop, total: E.Expr, left: View, right: View) -> list[Step]
     x = _as_matrices(left, (batch, rows, depth), dtype, steps)
     weight = _as_matrices(right, (batch, columns, depth), dtype, steps)
     sums, kept = allocate("float32", (*x.shape[:2], weight.shape[1])), [*batch, *rows, *columns]
-    steps.append(Matmul(x, weight.permute(0, 2, 1), Loop(sums, E.ACCUMULATOR), False, exact=dtype == "float32"))
+    steps.append(Matmul(x, weight.permute(0, 2, 1), Loop(sums, E.ACCUMULATOR), False, exact=True))
     finish = domain.permute(replace(loop, value=E.substitute(loop.value, {total: E.ACCUMULATOR})), *kept)
     result = sums.reshape(finish.shape)
     assert result is not None
