@@ -226,7 +226,10 @@ def _meanwhile(rng):
 def _summed_product(rng, x, new):
     """A matmul as a broadcast product and a mean, or nearly one."""
     sides = [rng.choice((16, 16, 17, 17, 20, 3)) for _ in range(3)]
-    batch, (rows, depth) = rng.choice([(), (), (1,), (2,)]), x.shape if x.dim() == 2 and min(x.shape) > 15 else sides[:2]
+    batch, (rows, depth) = (
+        rng.choice([(), (), (1,), (2,)]),
+        x.shape if x.dim() == 2 and min(x.shape) > 15 else sides[:2],
+    )
     order = rng.sample(range(len(batch) + 3), len(batch) + 3)
     axis, write = order.index(len(order) - rng.choice((1, 1, 1, 1, 1, 2))), _meanwhile(rng)
     finish = rng.choice(

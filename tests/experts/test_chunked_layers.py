@@ -55,10 +55,21 @@ def test_near_misses_stay_reductions(function):
     assert not matmuls(fused_steps(function, torch.randn(20, 1, 24), torch.randn(1, 20, 24)))
 
 
-def test_a_summed_product_never_goes_to_a_library_that_may_round(device):
-    a, b = torch.randn(64, 1, 64, device=device), torch.randn(1, 64, 64, device=device)
-    (choice,) = compile_and_run(lambda a, b: (a * b).sum(-1), a, b).choices
-    assert isinstance(choice.step, Matmul) and all(trial.family != "library" for trial in choice.trials)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_summed_product_never_goes_to_a_library_that_may_round(device, dtype):
+    a = torch.full((64, 512), 20, dtype=dtype, device=device)  # the sums are beyond float16, and their means are not
+    run = compile_and_run(lambda a: (a[:, None] * a).mean(-1), a)
+    (choice,) = run.choices
+    families = {trial.family for trial in choice.trials}
+    assert isinstance(choice.step, Matmul) and "library" not in families and "direct" in families
+    assert (run.output == 400).all()
+
+
+@pytest.mark.parametrize("rows", [20, 40])
+def test_summed_products_stay_apart_from_matmuls_that_a_library_may_run(rows):
+    first, second = (torch.nn.Linear(256, 256, bias=False) for _ in range(2))
+    steps = fused_steps(lambda x: (first(x), (x[:, None] * second.weight).sum(-1)), torch.randn(rows, 256))
+    assert [step.columns for step in matmuls(steps) if step.exact] == [256]
 
 
 def test_a_summed_product_of_sizes_that_vary():

@@ -6,11 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from any_size import assert_like_eager
+from emulator import small_gpu
 from fused_steps import fused_steps
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_error, slow_after
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_tvm_backend.dispatch.candidates import offered
+from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.ops.contraction import Matmul
 from torch_tvm_backend.ops.grouped_matmul import GroupedMatmul
+from torch_tvm_backend.passes.fusion.gathered_weights import read_weights_in_place
 
 EPILOGUES = [lambda y, bias: y, lambda y, bias: F.silu(y + bias), lambda y, bias: y.float() * 2]
 
@@ -137,6 +142,31 @@ def test_near_misses_stay_matmuls(function):
     assert any(isinstance(step, Matmul) for step in steps)
 
 
+def test_many_rows_with_small_weights_are_not_sorted():
+    (step,) = fused_steps(SPELLINGS["weight first"], *gathered_operands(4000))[-1:]
+    assert step.reduced and step.shape == (4000, 32, 40)
+
+
+def test_gathered_weights_never_make_the_host_wait_for_the_gpu():
+    (step,) = (
+        s for s in fused_steps(SPELLINGS["weight first"], *gathered_operands(19)) if isinstance(s, GroupedMatmul)
+    )
+    assert list(offered(step, small_gpu())) == ["spare_grouped"]
+
+
+def test_a_long_recurrence_before_a_product():
+    def function(state, x):
+        for _ in range(400):
+            state = -state
+        return [torch.bmm(state, x)]
+
+    args = torch.randn(2, 32, 32), torch.randn(2, 32, 1)
+    graph = lower(make_fx(function, tracing_mode="fake")(*args), Settings(args[0].device), [])
+    before = list(graph.steps)
+    read_weights_in_place(graph)
+    assert graph.steps == before
+
+
 def test_an_index_out_of_range_is_an_error():
     x, pool, ids = gathered_operands(19)
     with pytest.raises(IndexError, match="6 is out of bounds"):
@@ -165,3 +195,9 @@ def test_histograms_of_values_on_the_edges(device, bins, low, high):
     for each in [x.to(device)] + [x[:-2].int().to(device)] * (device == "cuda"):
         run = compile_and_run(lambda x: x.histc(bins, low, high), each, tune="off")
         assert not run.fallbacks and torch.equal(run.output, each.histc(bins, low, high))
+
+
+def test_a_histogram_whose_ends_float32_would_round(device):
+    x = torch.arange(2**24, 2**24 + 10, 2.0, device=device)
+    run = compile_and_run(lambda x: x.histc(3, 2**24 + 1, 2**24 + 7), x, tune="off")
+    assert run.fallbacks and torch.equal(run.output, x.histc(3, 2**24 + 1, 2**24 + 7))

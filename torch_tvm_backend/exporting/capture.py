@@ -66,6 +66,9 @@ def assert_on_tensors(module: fx.GraphModule) -> None:
     for node in list(graph.nodes):
         if node.target in _ITEMS:
             tensors[node] = node.args[0]
+            if isinstance(node.meta.get("val"), torch.SymInt):  # Python's integers do not wrap around as narrow ones do
+                with graph.inserting_before(node):
+                    tensors[node] = graph.call_function(torch.ops.aten.to.dtype, (node.args[0], torch.int64))
         elif node.all_input_nodes and set(node.all_input_nodes) <= tensors.keys():
             with graph.inserting_before(node):
                 operands = fx.map_arg(node.args, tensors.__getitem__)

@@ -44,7 +44,7 @@ def histogram(b: Builder, x: View, bins: int = 100, min: float = 0, max: float =
     """Each bin counts its own elements, which takes no atomics and gives the same sums every time."""
     require(x.dtype in ("float32", "int32", "int64"), "a narrow type")
     require(all(isinstance(n, int) for n in (bins, min, max)) and min < max, "a range that is not given in integers")
-    require(-_MAX_EXACT <= min and max <= _MAX_EXACT, "a range whose ends float32 would round")
+    require(min >= -_MAX_EXACT and max <= _MAX_EXACT, "a range whose ends float32 would round")
     require(highest(x.numel) * bins <= _MAX_COMPARISONS and highest(x.numel) <= _MAX_EXACT, "too many elements or bins")
     shape = (bins, *x.shape)
     value = b.read(x, "float32" if x.dtype == "float32" else "int64", shape)
