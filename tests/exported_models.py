@@ -47,7 +47,7 @@ def asserting(x):
     assert (x < 100).all() and not x.isnan().any(), "out of range"
     torch._assert(x.min() > -100, "too small")
     torch._check(x.argmax().item() != 31)
-    torch._check(x.argmax().byte().item() * 100 < 4000)  # beyond a byte
+    torch._check(x.argmax().byte().item() < 300)  # beyond a byte
     return x
 
 

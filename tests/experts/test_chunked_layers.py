@@ -68,7 +68,7 @@ def test_a_summed_product_never_goes_to_a_library_that_may_round(device, dtype):
 @pytest.mark.parametrize("rows", [20, 40])
 def test_summed_products_stay_apart_from_matmuls_that_a_library_may_run(rows):
     first, second = (torch.nn.Linear(256, 256, bias=False) for _ in range(2))
-    steps = fused_steps(lambda x: (first(x), (x[:, None] * second.weight).sum(-1)), torch.randn(rows, 256))
+    steps = fused_steps(lambda x: first(x) @ (x[:, None] * second.weight).sum(-1).T, torch.randn(rows, 256))
     assert [step.columns for step in matmuls(steps) if step.exact] == [256]
 
 
