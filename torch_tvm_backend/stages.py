@@ -76,7 +76,8 @@ def optimized(
     standalone: bool = False,
 ) -> Graph:
     """The fused ops. `excluded` names ATen nodes that PyTorch runs, and passes that are skipped."""
-    graph = (lower_standalone if standalone else lower)(module, _settings(device, target, options), weights, excluded)
+    settings = replace(_settings(device, target, options), exports_for_gpu=standalone and target.is_gpu)
+    graph = (lower_standalone if standalone else lower)(module, settings, weights, excluded)
     run_passes(graph, device, target, freeze=options.freeze, excluded=excluded, float8=options.precision == "fp8")
     if device.type == "cuda":
         follow_eager(graph, device)

@@ -1,9 +1,11 @@
 // Runs an exported model with TVM's runtime alone.
 //
 //   run_model MODEL.so [--time RUNS] INPUT.bin[:SHAPE]...
+//   run_model MODEL.so --check
 //
 // Each input file holds one tensor's bytes in row-major order. An input whose sizes vary needs its shape, as in
 // ids.bin:2x17. The outputs go to output0.bin, output1.bin and so on, and where sizes vary their shapes are printed.
+// --check runs the sample calls in a file that was exported with a target, and compares them with eager's answers.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/container/tensor.h>
@@ -87,7 +89,7 @@ static double milliseconds(Run run, int runs, DLDevice device) {
 }
 
 static void run_model(std::vector<std::string> words) {
-  if (words.empty()) throw std::runtime_error("usage: run_model MODEL.so [--time RUNS] INPUT.bin[:SHAPE]...");
+  if (words.empty()) throw std::runtime_error("usage: run_model MODEL.so (--check | [--time RUNS] INPUT.bin[:SHAPE]...)");
   int runs = words.size() > 2 && words[1] == "--time" ? std::stoi(words[2]) : 0;
   ffi::Module library = load_library(words[0]);
   words.erase(words.begin(), words.begin() + (runs ? 3 : 1));
@@ -99,6 +101,11 @@ static void run_model(std::vector<std::string> words) {
   DLDevice device{manifest.at("device").cast<ffi::String>() == "cuda" ? kDLCUDA : kDLCPU, 0};
 
   ffi::Module vm = start_vm(library, device.device_type);
+  if (words.size() == 1 && words[0] == "--check") {
+    if (!manifest.count("samples")) throw std::runtime_error("the file holds no sample inputs; export it with a target");
+    std::cout << (*vm->GetFunction("check"))().cast<std::string>() << "." << std::endl;
+    return;
+  }
   auto entries = signature.at("inputs").cast<ffi::Array<Object>>();
   if (words.size() != entries.size()) throw std::runtime_error("give " + std::to_string(entries.size()) + " input files");
   std::vector<ffi::Tensor> inputs;

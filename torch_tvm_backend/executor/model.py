@@ -103,6 +103,13 @@ class Model:
         with self._lock, arrays.on_device(self._device):
             self._vm["reset"]()
 
+    def check(self) -> str:
+        """Runs the file's sample calls, and raises RuntimeError if they differ from eager's. It resets the state."""
+        if not self.manifest.get("samples"):
+            raise ValueError("this file holds no sample inputs; only one that was exported with a target does")
+        with self._lock, arrays.on_device(self._device):
+            return str(self._vm["check"]())
+
     def _outputs_for(self, signature: Signature, tensors: dict[str, Any]) -> list[Kind] | str:
         """Or why the function does not take these inputs, which may go without saying. The module checks ranges."""
         kinds = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}

@@ -32,6 +32,8 @@ def main() -> None:
     """
     descriptor, path, device, state_bytes = sys.argv[1:]
     client, model = Connection(int(descriptor)), load(path, device)
+    if model.manifest.get("samples"):
+        model.check()
     state = Buffer([int(state_bytes)], "uint8", model._device) if int(state_bytes) else None
     operands: dict[tuple[int, int], Buffer] = {}
     with contextlib.suppress(EOFError, ConnectionError):

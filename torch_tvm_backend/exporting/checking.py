@@ -32,11 +32,11 @@ _MISMATCHED_SHARE = 0.02  # of an integer output: rounding may reorder near ties
 _ALLOWANCE = 4  # times eager's own error against float64
 
 
-def tolerance(tensors: Sequence[torch.Tensor], precision: str) -> float:
+def tolerance(tensors: Sequence[torch.Tensor], precision: str, on_gpu: bool = False) -> float:
     """`tensors` are all that the graphs take and compute."""
     kinds = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors}
     kinds |= {"fp16": {"float16"}, "bf16": {"bfloat16"}, "fp8": {"8 bits"}}.get(precision, set())
-    kinds |= {"tf32" for tensor in tensors if tensor.is_cuda}
+    kinds |= {"tf32" for tensor in tensors if on_gpu or tensor.is_cuda}
     kinds |= {"8 bits" for kind in kinds if kind == "int8" or kind.startswith("float8")}
     return max(limit for kind, limit in _TOLERANCES.items() if kind in kinds or kind == "float32")
 
@@ -47,6 +47,14 @@ def _error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     if not ours.numel():
         return 0
     return relative_error(ours, theirs) if ours.is_floating_point() else float((ours != theirs).double().mean())
+
+
+def limit_beside(eager: torch.Tensor, exact: torch.Tensor, limit: float) -> float:
+    """For an error against `eager`, where `exact` will no longer be at hand."""
+    if not eager.is_floating_point():
+        return _MISMATCHED_SHARE
+    own = _error(eager.double(), exact.double())
+    return max(limit, min((_ALLOWANCE + 1) * own, max(_TOLERANCES.values()))) if own < torch.inf else limit
 
 
 def _tensors(outcome: Outcome) -> Tensors:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from ..dispatch.foreign import ForeignDispatcher
 from ..dispatch.linking import link
 from ..dispatch.standalone import StandaloneDispatcher
 from ..frontend.zero_points import mark_zero_points
 from ..ir.graph import Graph
 from ..ir.steps import Call, Launch, copy, value_of
-from ..ir.target import Target
 from ..ir.view import Role, View, allocate
 from ..lowering.builder import dtype_name
 from ..lowering.nodes import SIZES, is_empty
@@ -24,6 +24,7 @@ from ..plan.build import make_plan
 from ..plan.plan import Plan
 from ..stages import optimized, scheduled
 from ..toolchain.build_job import BuildJob
+from ..toolchain.destinations import Destination
 from .refusals import refusal
 from .tracing import Traced
 
@@ -62,10 +63,16 @@ def _leave_empty_outputs(graph: Graph, traced: Traced) -> None:
 class Compiler:
     """For the graphs of one model. `state` names the buffers that any of them writes."""
 
-    def __init__(self, device: torch.device, target: Target, options: Options, state: Collection[str]) -> None:
-        self._device, self._target, self._options, self._state = device, target, replace(options, freeze=True), state
-        self.dispatcher = StandaloneDispatcher(
-            device, target, options.cache_dir, effort=options.tune, freeze=True, strict=options.strict
+    def __init__(self, device: torch.device, to: Destination, options: Options, state: Collection[str]) -> None:
+        self._device, self._target, self._options, self._state = device, to.target, replace(options, freeze=True), state
+        # A search's workers know only the device as it is, and not held to a lower level.
+        effort = "quick" if to.is_named and options.tune == "full" else options.tune
+        self.dispatcher = (
+            StandaloneDispatcher(
+                device, to.target, options.cache_dir, effort=effort, freeze=True, strict=options.strict
+            )
+            if to.runs_here
+            else ForeignDispatcher(to.target, options.cache_dir, strict=options.strict)
         )
 
     def lower(self, traced: Traced) -> Graph:
@@ -97,7 +104,11 @@ class Compiler:
         concurrent = self._target.is_gpu and options.cuda_graphs
         done = scheduled(graph, self.dispatcher, options, split_off_weights, concurrent=concurrent)
         assert done.prepare is not None
-        prepared = link(done.prepare, kernels.load, self._device)([each.value for each in traced.arguments])
+        arguments, device = [each.value for each in traced.arguments], str(self._device)
+        if isinstance(self.dispatcher, ForeignDispatcher):
+            prepared, device = self.dispatcher.prepare(done.prepare, arguments), self._target.kind
+        else:
+            prepared = link(done.prepare, kernels.load, self._device)(arguments)
         jobs = {step: kernels.job(step) for step in done.main.steps if isinstance(step, Launch)}
-        plan = make_plan(done.main, done.schedule, str(self._device), lambda launch: jobs[launch].name)
+        plan = make_plan(done.main, done.schedule, device, lambda launch: jobs[launch].name)
         return Compiled(plan, prepared, {job.name: job for job in jobs.values()})

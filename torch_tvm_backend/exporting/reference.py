@@ -65,7 +65,7 @@ class Reference:
         traces: Sequence[Traced],
         state: Tensors,
     ) -> None:
-        self._model, self._original, self._variations = model, original, Variations(traces)
+        self._model, self._original, self.variations = model, original, Variations(traces)
         self.example = Trial({name: tensor.clone() for name, tensor in state.items()}, examples)
         # A call may give a buffer's name to a new tensor, so state is found by its path, unless it is a global.
         held = {path: memory_of(item) for path, item in contents(model) if has_own_memory(item)}
@@ -73,12 +73,15 @@ class Reference:
         self._paths = {paths[memory_of(tensor)]: name for name, tensor in state.items() if memory_of(tensor) in paths}
         self._globals = {name: tensor for name, tensor in state.items() if memory_of(tensor) not in paths}
 
+    def inputs_of(self, example: Example) -> Tensors:
+        return flat_inputs(self._model, example)[1]
+
     def _varied(self, trial: Trial) -> Trial:
         calls = [example.copy() for example in trial.calls]
         for example in calls:
-            for name, tensor in flat_inputs(self._model, example)[1].items():
-                tensor.copy_(self._variations.input(name, tensor))
-        state = {name: self._variations.state(name, each) for name, each in trial.state.items()}
+            for name, tensor in self.inputs_of(example).items():
+                tensor.copy_(self.variations.input(name, tensor))
+        state = {name: self.variations.state(name, each) for name, each in trial.state.items()}
         return Trial(state, calls, trial.first)
 
     def _state_in(self, model: nn.Module) -> Tensors:
@@ -141,7 +144,7 @@ class Reference:
         """
         plain = Trial(self.example.state, [grid.example_at(point)], number)
         grown = (name for name, x in grid.inputs.items() if any(map(operator.gt, grid.shape_at(name, point), x.shape)))
-        if any(map(self._variations.keeps, grown)):
+        if any(map(self.variations.keeps, grown)):
             varied = self._varied(replace(plain, calls=[grid.example]))
             varied = replace(varied, calls=[grid.example_at(point, varied.calls[0])])
         else:

@@ -45,7 +45,9 @@ def _allocate(builder: Any, operand: Operand, shape: Any = None) -> Any:
     return builder.emit(vm.alloc_tensor(storage, 0, shape, operand.dtype), operand.name)
 
 
-def _define_typed(builder: Any, function: Function, number: int, launches: Sequence[Any]) -> None:
+def _define_typed(builder: Any, function: Function, number: int, launches: Sequence[Any]) -> Any:
+    """Gives the function that takes its outputs as arguments."""
+
     def output_shapes(inputs: Sequence[Any]) -> Any:
         kinds = relax.TupleType([relax.ShapeType(ndim=len(each.shape)) for each in function.outputs])
         return _call_native(builder, "shapes", number, *inputs, gives=kinds)
@@ -60,17 +62,21 @@ def _define_typed(builder: Any, function: Function, number: int, launches: Seque
         builder.emit_func_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
     with builder.function(f"{function.name}_into", operands := list(map(_variable, function.operands)), pure=False):
         _call_native(builder, "run", number, *operands, *launches)
-        builder.emit_func_output(relax.Tuple([]))
+        into = builder.emit_func_output(relax.Tuple([]))
     if function.varies:
         with builder.function(f"{function.name}_shapes", inputs := list(map(_variable, function.inputs)), pure=False):
             builder.emit_func_output(output_shapes(inputs))
+    return into
 
 
 def emit(
-    functions: Sequence[Function], manifest: str, transform: Callable[[Any], Any] | None
+    functions: Sequence[Function], manifest: str, transform: Callable[[Any], Any] | None, sample_bytes: int
 ) -> tuple[Any, list[list[int]]]:
-    """The module, and for each variant the slots whose addresses its launches take. `transform` is the user's."""
-    builder, slots = relax.BlockBuilder(), list[list[int]]()
+    """The module, and for each variant the slots whose addresses its launches take. `transform` is the user's.
+
+    `sample_bytes` is the memory that the samples' tensors take, or 0 if there are none.
+    """
+    builder, slots, intos = relax.BlockBuilder(), list[list[int]](), []
 
     def define(name: str, function: Any) -> Any:
         return builder.add_func(builder.normalize(function.with_attr("global_symbol", name)), name)
@@ -84,7 +90,11 @@ def emit(
             defined = {name: define(f"{name.replace('main', 'launches')}_{len(slots)}", module[name]) for name in names}
             launches += defined[in_order.name], defined[recorded.name]
             slots.append(in_order.slots)
-        _define_typed(builder, function, number, launches)
+        intos.append(_define_typed(builder, function, number, launches))
+    if sample_bytes:
+        with builder.function("check", [], pure=False):
+            scratch = _allocate(builder, Operand("scratch", "uint8", (sample_bytes,), False, False))
+            builder.emit_func_output(_call_native(builder, "check", scratch, *intos))
     with builder.function("reset", [], pure=False):
         _call_native(builder, "reset", _allocate(builder, Operand("on_device", "uint8", (1,), False, False)))
         builder.emit_func_output(relax.Tuple([]))

@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from torch.utils._pytree import tree_leaves
 from ..compat.torch_internals import uncompiled
 from ..compiler import plain_pytorch
 from ..errors import ExportError
-from ..executor.file_format import weights_beside
+from ..executor.file_format import read_manifest, weights_beside
+from ..input_errors import InputError
 from ..ir.graph import Graph
 from ..lowering.host_scalars import filled
 from ..model_files import from_torchscript, load_model
 from ..options import Options, parse_options
 from ..toolchain.build_job import BuildJob
+from ..toolchain.destinations import Destination, parse_destination
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
 from . import checking, tracing
@@ -33,6 +36,7 @@ from .grid import Grid, axes_of_program, grid_of, grid_with, spelled_out
 from .library import write_library
 from .reference import Reference
 from .regions import divide
+from .samples import Sampler
 from .snapshots import Snapshot
 from .storage import Storage
 from .variations import makes_decisions
@@ -91,7 +95,14 @@ def _refuse_calls(compiler: Compiler, graphs: Sequence[Graph], where: Sequence[s
 
 
 def _write(
-    path: Path, model: nn.Module, original: Snapshot, grids: Sequence[Grid], device: torch.device, options: Options
+    path: Path,
+    model: nn.Module,
+    original: Snapshot,
+    grids: Sequence[Grid],
+    device: torch.device,
+    options: Options,
+    to: Destination,
+    keep_inputs: bool,
 ) -> None:
     restore = functools.partial(original.restore, parameters=False)  # tracing runs the model's own Python
     restore()
@@ -99,7 +110,9 @@ def _write(
     examples, traces = [grid.example for grid in grids], [region.traced for regions in divided for region in regions]
     state = {each.name: each.value for t in traces for each in t.arguments if each.is_written and not each.is_input}
     values = tree_leaves([node.meta.get("val") for traced in traces for node in traced.module.graph.nodes])
-    limit = checking.tolerance(list(filter(torch.is_tensor, values)), options.precision)
+    limit = checking.tolerance(
+        list(filter(torch.is_tensor, values)), options.precision, to.is_named and to.target.is_gpu
+    )
     reference, decides = Reference(model, original, examples, traces, state), makes_decisions(traces)
     calls = reference.run(reference.example).calls
     runs: dict[int, Any] = {0: reference.varied_run}  # and one on the path of each trace, whose regions share arguments
@@ -110,14 +123,14 @@ def _write(
         reference.refuse_untraced_state(functools.partial(checking.agree, limit=limit), run)
     if device.type == "cuda":
         require_tvm_cuda()
-    target, storage, functions = target_for(device), Storage(), []
+    storage, functions, regions_by_grid = Storage(), [], list(zip(grids, divided, strict=True))
     kernels: dict[str, BuildJob] = {}
     with plain_pytorch(), torch.cuda.device(device if device.type == "cuda" else -1):
-        compiler = Compiler(device, target, options, state)
+        compiler = Compiler(device, to, options, state)
         graphs = list(map(compiler.lower, traces))
         in_training = any(module.training for module in model.modules() if not isinstance(module, torch.fx.GraphModule))
         hint = "\nThe model is in training mode; call model.eval() first." * in_training
-        where = [grid.describe(region.points[0]) for grid, each in zip(grids, divided, strict=True) for region in each]
+        where = [grid.describe(region.points[0]) for grid, each in regions_by_grid for region in each]
         _refuse_calls(compiler, graphs, where, hint)
         for number, binding in enumerate(tracing.bindings(model, examples)):
             grid, regions, variants = grids[number], divided[number], []
@@ -128,8 +141,27 @@ def _write(
                 kernels |= compiled.kernels
             name = function_name(number)
             functions.append(make_function(name, grid, regions, variants, tables[number], binding, calls[number]))
-        write_library(path, functions, kernels, compiler.dispatcher.kernels, storage, target, options)
-    checking.check(path, device, storage, reference, list(zip(grids, divided, strict=True)), limit, decides)
+    sampler = Sampler(reference, storage, limit, keep_inputs=keep_inputs)
+    samples = sampler.samples(regions_by_grid, decides) if to.is_named else []
+    contents = functions, kernels, compiler.dispatcher.kernels, storage, samples, options
+    with plain_pytorch(), torch.cuda.device(device if device.type == "cuda" else -1):
+        write_library(path, *contents, to)
+    if not to.runs_here:
+        if (stand_in := to.stand_in()) is None:
+            return
+        path = Path(tempfile.mkdtemp(dir=path.parent), path.name)
+        write_library(path, *contents, stand_in)
+    checking.check(path, device, storage, reference, regions_by_grid, limit, decides)
+
+
+def not_run(path: Path, manifest: Mapping[str, Any]) -> str:
+    """What to tell the user of a file that could not be run here."""
+    if manifest.get("ran_at_export", True):
+        return ""
+    tried = (
+        "None of its kernels has run." if manifest["device"] == "cuda" else "A build of it for this CPU matches eager."
+    )
+    return f"{path} was not run, since it is for another machine. {tried} There, run: torch-tvm check {path.name}"
 
 
 def export(
@@ -139,6 +171,8 @@ def export(
     options: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    target: str | None = None,
+    keep_inputs: bool = False,
 ) -> Path:
     """Writes the model, with its weights, as a TVM module that runs without PyTorch. Returns the file's path.
 
@@ -148,6 +182,9 @@ def export(
 
     `dynamic_shapes` gives ranges of sizes, as in `torch.export`, each with a maximum. Without it an exported program
     keeps its own ranges, unless `inputs` is a list.
+
+    `target` names another machine, as in "x86-64-v3", "aarch64", "sm_75" or "sm_87+aarch64". The model must then be on
+    the CPU. The file holds sample calls for `torch-tvm check`, on made-up inputs unless `keep_inputs` is true.
     """
     module, inputs, is_program = _module_and_inputs(model, inputs)
     given = inputs if isinstance(inputs, list) else [inputs]
@@ -157,7 +194,10 @@ def export(
             return grid_with(module, example, axes_of_program(module))
         return grid_of(module, example, spelled_out(dynamic_shapes, given[number]))
 
-    return export_module(module, inputs, path, options, grid_for)
+    path = export_module(module, inputs, path, options, grid_for, target, keep_inputs)
+    if target is not None and (notice := not_run(path, read_manifest(path))):
+        warnings.warn(notice, stacklevel=2)
+    return path
 
 
 def export_module(
@@ -166,6 +206,8 @@ def export_module(
     path: str | os.PathLike[str],
     options: Mapping[str, Any] | None,
     grid_for: Callable[[int, tracing.Example], Grid],
+    target: str | None = None,
+    keep_inputs: bool = False,
 ) -> Path:
     """`grid_for` takes each example, with its number."""
     chosen, path = parse_options(options), Path(path)
@@ -177,12 +219,19 @@ def export_module(
         raise IsADirectoryError(f"{path} is a folder")
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         raise ExportError("cannot export under autocast; convert the model, or use the option 'precision'")
+    if keep_inputs and target is None:
+        raise InputError("only a file with a target holds sample inputs; give a target, or do not ask to keep inputs")
+    if to := None if target is None else parse_destination(target):
+        to.cross_compiler()  # for its error
     folder = tempfile.TemporaryDirectory(prefix=".torch-tvm-", dir=path.parent)
     with folder, torch.inference_mode(False), torch.no_grad():
         examples, draft = tracing.examples_in(inputs, module), Path(folder.name, path.name).absolute()
         device, original = _device_of(module, examples), Snapshot(module)
+        if to and device.type != "cpu":
+            raise ExportError(f"with a target, the model and its inputs must be on the CPU, and they are on {device}")
         try:
-            _write(draft, module, original, [grid_for(*each) for each in enumerate(examples)], device, chosen)
+            grids = [grid_for(*each) for each in enumerate(examples)]
+            _write(draft, module, original, grids, device, chosen, to or Destination(target_for(device)), keep_inputs)
         finally:  # the model ends as it began, whatever happens
             original.restore()
         if weights_beside(draft).exists():

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,30 @@ from ..axes import Varying
 from ..ir.target import Target
 from ..ir.view import round_up
 from ..launcher import cubins
+from ..lowering.builder import dtype_name
 from ..runtime import formulas
 from ..toolchain.x86 import feature_test
 from .functions import Function, Operand, Variant
+from .samples import Sample
 from .storage import ALIGNMENT, Storage
 
 MAX_NODES = 36_000  # in the CUDA graphs of all sizes that vary: about 250 MB, as under `torch.compile`
 _source = functools.partial(
     formulas.source, spellings={kind: f"{kind}_of({{}}, {{}})" for kind in ("div", "min", "max")}
 )
+
+
+SAMPLES_FILE = "samples.bin"
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """`images` has the cubins and any PTX in a row."""
+
+    kernels: Sequence[cubins.Kernel] = ()
+    images: bytes = b""
+    ptx_at: Sequence[int] = ()  # for each kernel
+    shared_bytes: int = 0  # what a card needs to run the PTX
 
 
 def _braces(items: Iterable[Any]) -> str:
@@ -42,9 +57,13 @@ def _axis(axis: int | Varying | None) -> str:
     return _braces((axis or 0, axis or 0, 1, "FIXED"))
 
 
+def _name_and_dtype(name: str, dtype: str) -> tuple[str, str]:
+    return json.dumps(name, ensure_ascii=False), _braces((tvm_ffi.dtype(dtype).type_code, tvm_ffi.dtype(dtype).bits, 1))
+
+
 def _operand(operand: Operand) -> str:
-    dtype, axes = tvm_ffi.dtype(operand.dtype), list(map(_axis, operand.shape))
-    described = json.dumps(operand.name, ensure_ascii=False), _braces((dtype.type_code, dtype.bits, 1)), len(axes)
+    axes = list(map(_axis, operand.shape))
+    described = *_name_and_dtype(operand.name, operand.dtype), len(axes)
     return _braces((*described, _array("struct axis", axes), operand.is_read, operand.is_written))
 
 
@@ -102,21 +121,61 @@ def _function(function: Function, slots: Iterator[list[int]], target: Target) ->
     return _braces((*operands, len(function.inputs), *choice, _array("struct variant", variants)))
 
 
-def _device_code(kernels: Sequence[cubins.Kernel]) -> list[str]:
-    entries = (_braces(json.dumps(part) for part in astuple(kernel)) for kernel in kernels)
-    included = f'.pushsection .rodata\n.balign {ALIGNMENT}\ncubins: .incbin "{cubins.FILE_NAME}"\n.popsection'
+def _included(symbol: str, file: str) -> str:
+    text = f'.pushsection .rodata\n.balign {ALIGNMENT}\n{symbol}: .incbin "{file}"\n.popsection'
+    return f'__asm__({json.dumps(text)});\nextern const char {symbol}[] __attribute__((visibility("hidden")));'
+
+
+def _device_code(code: DeviceCode) -> list[str]:
+    entries = (_braces(json.dumps(part) for part in astuple(kernel)) for kernel in code.kernels)
     return [
         f"static const struct kernel kernels[] = {_braces(entries)};",
-        f"__asm__({json.dumps(included)});",
-        'extern const char cubins[] __attribute__((visibility("hidden")));',
+        f"static const word* const ptx_at = {_array('word', code.ptx_at)};",
+        f"#define SHARED_BYTES {code.shared_bytes}LL",
+        _included("cubins", cubins.FILE_NAME),
     ]
+
+
+def scratch_bytes(samples: Sequence[Sample]) -> int:
+    return max(ALIGNMENT, *(each.offsets[-1] for each in samples))
+
+
+def sample_table(samples: Sequence[Sample]) -> tuple[str, bytes]:
+    """More of model.h, and the content of SAMPLES_FILE."""
+    data, places, entries = bytearray(), dict[bytes, int](), []
+
+    def place(content: bytes) -> int:
+        if content not in places:
+            places[content] = len(data)
+            data.extend(content + bytes(-len(content) % 8))
+        return places[content]
+
+    for sample in samples:
+        answers = []
+        for each in sample.answers:
+            where = "STATE" if each.operand is None else each.operand, each.offset, place(each.probes), each.count
+            answers.append(_braces((*_name_and_dtype(each.name, dtype_name(each.dtype)), *where, each.limit)))
+        arrays = (
+            _array("word", [extent for shape in sample.shapes for extent in shape]),
+            _array("word", sample.offsets),
+            _array("struct block", [_braces((place(block), len(block))) for block in sample.blocks]),
+            _array("struct answer", answers),
+        )
+        description = json.dumps(sample.description, ensure_ascii=False)
+        entries.append(_braces((sample.function, description, *arrays, len(answers), sample.is_one_of_three)))
+    lines = [
+        f"#define SAMPLE_BYTES {scratch_bytes(samples)}LL",
+        f"static const struct sample samples[] = {_braces(entries)};",
+        _included("sample_data", SAMPLES_FILE),
+    ]
+    return "\n".join(lines) + "\n", bytes(data)
 
 
 def model_header(
     functions: Sequence[Function],
     slots: list[list[int]],
     storage: Storage,
-    kernels: Sequence[cubins.Kernel],
+    device_code: DeviceCode,
     target: Target,
     settings: dict[str, Any],
 ) -> str:
@@ -148,6 +207,6 @@ def model_header(
         f"static const struct state states[] = {_braces(map(_braces, [*states, (0, 0, 0)]))};",
         *(_locator(f"locate_{f.name}_at{n}", each) for f in functions for n, each in enumerate(f.variants)),
         f"static const struct function functions[] = {_braces(entries)};",
-        *(_device_code(kernels) if target.is_gpu else ()),
+        *(_device_code(device_code) if target.is_gpu else ()),
     ]
     return "\n".join(lines) + "\n"

@@ -112,6 +112,21 @@ class Variations:
         order = [0, *(1 + torch.randperm(tensor.shape[-1] - 1, generator=self._generator)).tolist()]
         return tensor[..., order].contiguous()
 
+    def made_up(self, name: str, like: torch.Tensor, count: int, style: int, random: torch.Generator) -> torch.Tensor:
+        """Up to `count` values that owe nothing to those of `like`. More models accept each later style of the four."""
+        if like.is_floating_point():
+            values = 0.1 + 0.8 * torch.rand(count, generator=random) if style else torch.randn(count, generator=random)
+        elif style < 2 and name in self._vocabularies:
+            values = torch.randint(self._vocabularies[name], (count,), generator=random)
+        elif style < 2 and name in self._kept and like.dtype != torch.bool:
+            values = torch.arange(like.shape[-1] if like.ndim else 1)  # such as positions, which must not repeat
+        elif not style:  # pixels, or a mask that hides little
+            values = torch.randint(128, (count,), generator=random)
+            values = values if like.dtype in (torch.int8, torch.uint8) else values > 8
+        else:
+            values = torch.full((1,), int(style != 2))
+        return values[: like.numel()].to(like.dtype)
+
     def state(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Nothing stays zero, unless it is an index."""
         if name in self._kept or name in self._vocabularies:

@@ -49,6 +49,7 @@ class Target:
     vector_bytes: int = 16
     features: tuple[str, ...] = ()  # a CPU's, in LLVM's notation: "+avx2", "-avx512f"
     limit: int = 0  # an older compute capability, to whose kernels a GPU is held
+    triple: str = ""  # of the CPU that runs the host code, if it is of another kind than this one
 
     @property
     def is_gpu(self) -> bool:

@@ -58,6 +58,11 @@ def _kernel(reader: _Reader, cubin_at: int) -> Kernel:
     return Kernel(name, cubin_at, parameters, sizes, _STARTS_EARLY in tags)
 
 
+def padded(image: bytes) -> bytes:
+    """With at least one zero, with which PTX must end."""
+    return image + bytes(ALIGNMENT - len(image) % ALIGNMENT)
+
+
 def unpack(modules: Iterable[Any]) -> tuple[list[Kernel], bytes]:
     """The kernels of these CUDA modules, and all their cubins in a row."""
     kernels, cubins = [], bytearray()
@@ -67,8 +72,7 @@ def unpack(modules: Iterable[Any]) -> tuple[list[Kernel], bytes]:
         reader = _Reader(packed.blob())
         reader.text()  # the code's format
         kernels += [_kernel(reader, len(cubins)) for _ in range(reader.number())]
-        cubins += reader.blob()
-        cubins += bytes(ALIGNMENT - len(cubins) % ALIGNMENT)  # at least one zero, with which PTX must end
+        cubins += padded(reader.blob())
     if len({kernel.name for kernel in kernels}) < len(kernels):
         raise ToolchainError("two of the model's kernels have the same name")
     return kernels, bytes(cubins)

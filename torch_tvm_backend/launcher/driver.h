@@ -1,6 +1,6 @@
 /* The few parts of cuda.h that we use, so that building needs no CUDA toolkit. */
 
-enum { NON_BLOCKING = 1, DISABLE_TIMING = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+enum { NON_BLOCKING = 1, DISABLE_TIMING = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, SHARED_BYTES_FOR_A_BLOCK = 97 };
 enum { MAX_DYNAMIC_SHARED_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE = 14 };  /* CUfunction_attribute */
 enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_SERIALIZATION = 6 };  /* CUlaunchAttributeID */
 enum { PROGRAMMATIC_PORT = 1, PROGRAMMATIC_DEPENDENCY = 1 };
@@ -18,6 +18,7 @@ struct edge_data { unsigned char from_port, to_port, type, reserved[5]; };
   F(cuDevicePrimaryCtxRetain, handle*, int) F(cuCtxPushCurrent_v2, handle) F(cuCtxPopCurrent_v2, handle*) \
   F(cuCtxGetDevice, int*) F(cuCtxSynchronize, void) F(cuMemAlloc_v2, word*, size_t) F(cuMemFree_v2, word) \
   F(cuMemcpyHtoDAsync_v2, word, const void*, size_t, handle) F(cuMemcpyDtoDAsync_v2, word, word, size_t, handle) \
+  F(cuMemcpyDtoHAsync_v2, void*, word, size_t, handle) \
   F(cuMemsetD8Async, word, unsigned char, size_t, handle) F(cuStreamCreate, handle*, unsigned) \
   F(cuStreamDestroy_v2, handle) F(cuStreamSynchronize, handle) F(cuStreamWaitEvent, handle, handle, unsigned) \
   F(cuStreamIsCapturing, handle, int*) F(cuEventCreate, handle*, unsigned) F(cuEventRecord, handle, handle) \

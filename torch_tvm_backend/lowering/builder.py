@@ -38,6 +38,11 @@ class Settings:
     bundles: bool = False  # whether small loops can share a launch
     trains_attention: bool = False  # whether 16-bit attention and its gradient are autotuned in training
     standalone: bool = False  # whether the graph cannot call PyTorch, so that a slow kernel is better than none
+    exports_for_gpu: bool = False  # its tensors may be on the CPU even so
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.exports_for_gpu or self.device.type == "cuda"
 
 
 @dataclass(frozen=True)

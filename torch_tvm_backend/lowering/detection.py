@@ -18,7 +18,7 @@ _LONGEST_SIDE = 2**24  # float32 holds every position up to it
 
 
 def _has_kernels(b: Builder) -> bool:
-    return b.settings.device.type == "cuda"
+    return b.settings.on_gpu
 
 
 @lowers("torchvision::nms", sized_by_data=True)

@@ -38,7 +38,7 @@ def checked_index(
         value = E.where(value < 0, value + size, value)
     if error is None:
         return value
-    if b.settings.device.type == "cpu":
+    if not b.settings.on_gpu:
         arguments = indices.without_repeats(), -size if wrap else 0, size, error
         b.emit(Call("check_indices", _raise_if_outside, arguments, (), pure=False))
     return E.checked(value, size)
@@ -46,7 +46,7 @@ def checked_index(
 
 def check_on_cpu(b: Builder, index: Expr, shape: Sequence[int]) -> None:
     """For a `checked` index that is computed and never stored. Only its extremes are."""
-    if b.settings.device.type != "cpu":
+    if b.settings.on_gpu:
         return
     axes, ends = E.varying_axes(index), allocate("int64", (2,))
     for number, end in enumerate(("amin", "amax")):
@@ -63,7 +63,7 @@ def check_truth(b: Builder, condition: View) -> None:
     """
     holds = b.compute(b.read(condition, "bool", condition.shape), dtype="int32", shape=condition.shape)
     checks = [holds]
-    if b.settings.device.type != "cpu":
+    if b.settings.on_gpu:
         checks.append(b.compute(E.checked(1 - E.load(holds), 1), dtype="int32", shape=holds.shape))
     for each in checks:
         b.emit(Call("check_indices", _raise_if_outside, (each, 1, 2, AssertionError), (), pure=False))

@@ -39,7 +39,7 @@ def grid_sample(b: Builder, x: View, grid: View, mode: int, padding: int, align_
     require(x.dtype == grid.dtype and x.dtype in FLOAT_TYPES, "integer or mixed operands")
     require(max(x.shape[2:]) < _LONGEST_SIDE, "a very long side")
     # At a point that is not finite, PyTorch's vectorized 2-d kernel for the CPU gives NaN, and its others give 0.
-    passes_nan = b.settings.device.type == "cpu" and x.rank == 4
+    passes_nan = not b.settings.on_gpu and x.rank == 4
     is_worth_it = b.settings.standalone or not passes_nan or x.shape[1] <= _CPU_CHANNELS
     require(is_worth_it, "PyTorch's CPU kernel finds a point once for all channels")
     nearest, neighbours = {}, []
@@ -72,7 +72,7 @@ def _bag_size(b: Builder, offsets: View) -> int | None:
 
 def _takes_bags(b: Builder) -> bool:
     """On the CPU, PyTorch's kernel is several times faster."""
-    return b.settings.device.type == "cuda"
+    return b.settings.on_gpu
 
 
 @lowers("_embedding_bag", "_embedding_bag_forward_only")

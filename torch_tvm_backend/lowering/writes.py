@@ -51,7 +51,7 @@ def _stored(b: Builder, source: Argument, shape: Sequence[int]) -> Expr:
 def _scatter(b: Builder, x: View, place: Expr, value: Expr, *, accumulate: bool) -> View:
     window, rank = place.attr, len(E.point_strides(place))
     points = replace(window, shape=window.shape[:rank], strides=window.strides[:rank])
-    if b.settings.device.type == "cpu":
+    if not b.settings.on_gpu:
         is_worth_it = b.settings.standalone or hint(points.numel) <= _SERIAL_POINTS or b.is_state(x)
         require(is_worth_it, "a large scatter, which PyTorch's threads share")
     elif points.distinct != points.numel:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any
 from ..cache.files import write_atomically, write_if_absent
 from ..ir.steps import Launch
 from ..ir.target import Target
-from ..kernels.codegen.compile import build_module, export, host_module
-from ..kernels.codegen.scheduled import Scheduled, build_scheduled
+from ..kernels.codegen import nvrtc
+from ..kernels.codegen.compile import build_module, device_module, export, host_module
+from ..kernels.codegen.scheduled import Scheduled, build_scheduled, cuda_source
+from ..launcher import cubins
 
 _CHECKSUM_BYTES = 32
 
@@ -69,3 +72,18 @@ class ObjectJob(BuildJob):
         code = self.code()
         build = build_scheduled if isinstance(code, Scheduled) else host_module
         build(code, self.name, self.target, self.symbol).write_to_file(str(path))
+
+
+@dataclass(frozen=True)
+class DeviceJob(BuildJob):
+    """For a GPU that is not here: a pickle of the kernels, their shared memory, the cubin and the PTX."""
+
+    def write(self, path: Path) -> None:
+        if isinstance(code := self.code(), Scheduled):  # its shared memory is within what every card has
+            (module,) = build_scheduled(code, self.name, self.target).imports
+            source, shared_bytes = cuda_source(module.inspect_source("cuda")), 0
+        else:
+            module = device_module(code, self.name, self.target)
+            source, shared_bytes = module.inspect_source("cuda"), code.shared_bytes
+        kernels = cubins.unpack([module])[0]
+        path.write_bytes(pickle.dumps((kernels, shared_bytes, *nvrtc.compile_cuda(source, self.target.arch))))

@@ -15,7 +15,9 @@ from ..ir.target import Target
 from ..kernels.codegen import nvrtc
 from .x86 import processor_name
 
-_SHARED_MEMORY = {75: 65536, 80: 166912, 86: 101376, 87: 166912, 89: 101376}  # bytes for one block
+# By compute capability: a typical card's multiprocessors, and the bytes of shared memory for one block.
+GPUS = {75: (36, 65536), 80: (108, 166912), 86: (46, 101376), 87: (16, 166912), 89: (58, 101376), 90: (132, 232448)}
+GPUS |= {100: (148, 232448), 103: (148, 232448), 110: (20, 232448), 120: (70, 101376), 121: (48, 101376)}
 
 
 def _host_features() -> tuple[str, ...]:
@@ -34,12 +36,12 @@ def _cpu_target(threads: int) -> Target:
 
 def _held_to(target: Target, arch: str) -> Target:
     """Kernels are chosen as for the older architecture, and still built for the card that is there."""
-    older = {f"sm_{capability}": capability for capability in _SHARED_MEMORY if capability <= target.capability}
+    older = {f"sm_{capability}": capability for capability in GPUS if capability <= min(target.capability, 89)}
     if arch not in older:
         raise ValueError(f"TORCH_TVM_CUDA_ARCH is {arch!r}, but for {target.name} it must be one of {', '.join(older)}")
     if arch == target.arch:
         return target
-    shared_memory = min(target.shared_memory, _SHARED_MEMORY[older[arch]])
+    shared_memory = min(target.shared_memory, GPUS[older[arch]][1])
     return replace(target, name=f"{target.name} as {arch}", shared_memory=shared_memory, limit=older[arch])
 
 

@@ -34,6 +34,17 @@ struct function {
 };
 /* `source` is the offset of its first value among the weights, or ZEROS. */
 struct state { word offset, bytes, source; };
+/* As in samples.py. Blocks and probes lie in `sample_data`, and `extents` has those of all operands in a row. */
+struct block { word at, bytes; };
+struct answer { const char* name; DLDataType dtype; int operand; word offset, probes_at, count; double limit; };
+struct sample {
+  int function;
+  const char* description;
+  const word *extents, *offsets;
+  const struct block* blocks;
+  const struct answer* answers;
+  int answer_count, is_one_of_three;
+};
 enum { WEIGHTS = -1, STATE = -2, ZEROS = -1, FIXED = -1 };
 
 static inline word div_of(word a, word b) { return a / b - (a % b < 0); }  /* rounds down, for a positive b */

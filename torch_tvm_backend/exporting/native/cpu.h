@@ -52,6 +52,10 @@ static int copy_on_device(struct instance* instance, word to, word from, word by
   return 0;
 }
 
+static int transfer(struct instance* instance, word device, char* host, word bytes, int to_device) {
+  return to_device ? copy_on_device(instance, device, (word)host, bytes) : copy_on_device(instance, (word)host, device, bytes);
+}
+
 static int open_device(struct instance* instance) {
   FOR_EACH_CPU_FEATURE(REQUIRE)
   return share_weights(instance) || allocate(&instance->arena, ARENA_BYTES, PAGE) ||

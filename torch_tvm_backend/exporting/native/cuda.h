@@ -29,14 +29,19 @@ static void drop_graphs(struct replays* replays) {
   memset(replays, 0, sizeof *replays);
 }
 
-static int check_card(int card) {
-  int major, minor;
+static int check_card(int card, int* uses_ptx) {
+  int major, minor, shared_bytes;
   char name[256];
   CUDA(cuDeviceGetAttribute(&major, CAPABILITY_MAJOR, card));
   CUDA(cuDeviceGetAttribute(&minor, CAPABILITY_MINOR, card));
   CUDA(cuDeviceGetName(name, sizeof name, card));
-  if (10 * major + minor == CAPABILITY) return 0;
-  return fail("RuntimeError", "this model was exported for %s, and this card is an %s (sm_%d%d)", ARCH, name, major, minor);
+  if (!(*uses_ptx = 10 * major + minor != CAPABILITY)) return 0;
+  if (!ptx_at || 10 * major + minor < CAPABILITY)
+    return fail("RuntimeError", "this model was exported for %s, and this card is an %s (sm_%d%d)", ARCH, name, major, minor);
+  CUDA(cuDeviceGetAttribute(&shared_bytes, SHARED_BYTES_FOR_A_BLOCK, card));
+  if (shared_bytes >= SHARED_BYTES) return 0;
+  return fail("RuntimeError", "this model was exported for %s and needs %lld bytes of shared memory, and an %s has %d; export for sm_%d%d",
+              ARCH, SHARED_BYTES, name, shared_bytes, major, minor);
 }
 
 static int leave_context(int status) {
@@ -60,26 +65,26 @@ static int place_weights(struct instance* instance, word at, const char* piece, 
   return 0;
 }
 
-static int upload(struct instance* instance) {
+static int upload(struct instance* instance, int uses_ptx) {
   struct gpu* gpu = instance->gpu;
   CUDA(cuStreamCreate(&gpu->upload_stream, NON_BLOCKING));
   CUDA(cuMemAlloc_v2(&instance->weights, WEIGHTS_BYTES + STATE_BYTES + ARENA_BYTES));
   instance->state = instance->weights + WEIGHTS_BYTES;
   instance->arena = instance->state + STATE_BYTES;
-  TRY(load_kernels(gpu->loaded) || read_weights(place_weights, instance) || reset_on_stream(instance, NULL, gpu->upload_stream, 0));
+  TRY(load_kernels(gpu->loaded, uses_ptx) || read_weights(place_weights, instance) || reset_on_stream(instance, NULL, gpu->upload_stream, 0));
   CUDA(cuStreamSynchronize(gpu->upload_stream));
   return 0;
 }
 
 static int open_device(struct instance* instance) {
-  int card;
+  int card, uses_ptx;
   TRY(open_driver());
   CUDA(cuDeviceGet(&card, instance->device.device_id));
-  TRY(check_card(card));
+  TRY(check_card(card, &uses_ptx));
   if (!(instance->gpu = calloc(1, sizeof(struct gpu)))) return fail("MemoryError", "out of memory");
   CUDA(cuDevicePrimaryCtxRetain(&instance->gpu->context, card));
   CUDA(cuCtxPushCurrent_v2(instance->gpu->context));
-  return leave_context(upload(instance));
+  return leave_context(upload(instance, uses_ptx));
 }
 
 /* Errors are ignored: when the process ends, the driver may have shut down already. */
@@ -247,4 +252,22 @@ static int copy_on_stream(struct instance* instance, void* given, handle stream,
 
 static int copy_on_device(struct instance* instance, word to, word from, word bytes) {
   return in_context(instance, copy_on_stream, &(struct copy){to, from, bytes});
+}
+
+static int upload_on_stream(struct instance* instance, void* given, handle stream, int is_captured) {
+  const struct copy* copy = given;
+  CUDA(cuMemcpyHtoDAsync_v2(copy->to, (void*)copy->from, copy->bytes, stream));
+  return 0;
+}
+
+static int download_on_stream(struct instance* instance, void* given, handle stream, int is_captured) {
+  const struct copy* copy = given;
+  CUDA(cuMemcpyDtoHAsync_v2((void*)copy->to, copy->from, copy->bytes, stream));
+  CUDA(cuStreamSynchronize(stream));
+  return 0;
+}
+
+static int transfer(struct instance* instance, word device, char* host, word bytes, int to_device) {
+  if (to_device) return in_context(instance, upload_on_stream, &(struct copy){device, (word)host, bytes});
+  return bytes ? in_context(instance, download_on_stream, &(struct copy){(word)host, device, bytes}) : 0;
 }

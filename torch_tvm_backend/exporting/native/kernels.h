@@ -4,8 +4,12 @@
 
 static __thread struct loaded_kernel* current_kernels;  /* those of the instance that is being called */
 
-static int load_kernels(struct loaded_kernel* loaded) {
-  for (int n = 0; n < COUNT(kernels); n++) TRY(load_kernel(&kernels[n], cubins, &loaded[n]));
+static int load_kernels(struct loaded_kernel* loaded, int uses_ptx) {
+  for (int n = 0; n < COUNT(kernels); n++) {
+    struct kernel kernel = kernels[n];
+    if (uses_ptx) kernel.cubin_at = ptx_at[n];
+    TRY(load_kernel(&kernel, cubins, &loaded[n]));
+  }
   return 0;
 }
 

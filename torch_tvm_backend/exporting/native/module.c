@@ -109,3 +109,7 @@ PACKED(copy_state) {
   word given = (word)tensor->data + tensor->byte_offset, own = instance->state;
   return copy_on_device(instance, args[2].v_int64 ? own : given, args[2].v_int64 ? given : own, STATE_BYTES);
 }
+
+#ifdef SAMPLE_BYTES
+#include "samples.h"
+#endif

@@ -28,8 +28,8 @@ def c_compiler() -> str | None:
     return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
 
 
-def link(path: str, sources: Sequence[str], *flags: str) -> None:
-    compiler = c_compiler()
+def link(path: str, sources: Sequence[str], *flags: str, compiler: str | None = None) -> None:
+    compiler = compiler or c_compiler()
     if compiler is None:
         raise ToolchainError("no C compiler (cc, gcc or clang) is on the PATH")
     done = subprocess.run([compiler, "-shared", "-fPIC", *flags, "-o", path, *sources], capture_output=True, text=True)
@@ -92,12 +92,13 @@ def device_module(code: GpuCode, name: str, target: Target) -> Any:
 
 
 def llvm_options(target: Target) -> dict[str, Any]:
-    """For a CPU. Its name alone would not do: a virtual machine may mask features that the name implies."""
-    return {"kind": "llvm", "mcpu": target.arch, "mattr": list(target.features)}
+    """For the host code. A CPU's name alone would not do: a virtual machine may mask features that the name implies."""
+    host = {"kind": "llvm", "mtriple": target.triple} if target.triple else {"kind": "llvm"}
+    return host if target.is_gpu else {**host, "mcpu": target.arch, "mattr": list(target.features)}
 
 
 def host_module(code: Code, name: str, target: Target, symbol: str = "main") -> Any:
-    llvm = tvm.target.Target({"kind": "llvm"} if target.is_gpu else llvm_options(target))
+    llvm = tvm.target.Target(llvm_options(target))
     passes = tirx.transform
     function = host_function(code, name, target).with_attr("global_symbol", symbol)
     module = passes.BindTarget(llvm.with_host(llvm))(tvm.IRModule({"main": function}))

@@ -77,6 +77,11 @@ def full_source(generated: str) -> str:
 
 
 def compile_cubin(generated: str, arch: str) -> bytes:
+    return compile_cuda(generated, arch)[0]
+
+
+def compile_cuda(generated: str, arch: str) -> tuple[bytes, bytes]:
+    """The cubin, and the PTX that it was assembled from."""
     nvrtc = _bindings()
     real_arch = "sm_90a" if arch == "sm_90" else arch  # wgmma exists only in the "a" variant
     options = [f"--gpu-architecture={real_arch}".encode(), b"--std=c++17", b"--disable-warnings"]
@@ -89,6 +94,8 @@ def compile_cubin(generated: str, arch: str) -> bytes:
             raise ToolchainError(f"NVRTC could not compile a kernel for {arch}: {log[:-1].decode()[:2000]}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin)
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, ptx)
+        return bytes(cubin), bytes(ptx)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -35,7 +35,7 @@ def tvm_target(target: Target) -> Any:
     if not target.is_gpu:
         return tvm.target.Target({**llvm_options(target), "num-cores": max(target.cores, 1)})
     limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024, "thread_warp_size": 32}
-    return tvm.target.Target({"kind": "cuda", "arch": target.arch, **limits}, host="llvm")
+    return tvm.target.Target({"kind": "cuda", "arch": target.arch, **limits}, host=llvm_options(target))
 
 
 def cuda_source(generated: str) -> str:

@@ -9,7 +9,7 @@ import typer
 from torch_tvm_backend import __version__
 from torch_tvm_backend.errors import CompileError, ExportError, ToolchainError
 from torch_tvm_backend.input_errors import InputError
-from torch_tvm_backend.tools.cli import bench, cache, explain, export, warmup
+from torch_tvm_backend.tools.cli import bench, cache, check, explain, export, warmup
 from torch_tvm_backend.tools.cli.arguments import Verbose
 from torch_tvm_backend.tools.cli.console import configure_logging, print_error
 from torch_tvm_backend.tools.doctor import examine
@@ -25,6 +25,7 @@ app.command(epilog=bench.EXAMPLES)(bench.bench)
 app.command(epilog=explain.EXAMPLES)(explain.explain)
 app.command(epilog=warmup.EXAMPLES)(warmup.warmup)
 app.command(epilog=export.EXAMPLES)(export.export)
+app.command(epilog=check.EXAMPLES)(check.check)
 app.add_typer(cache.app, name="cache")
 
 

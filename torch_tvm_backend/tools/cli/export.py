@@ -17,7 +17,10 @@ Examples:
   torch-tvm export torchvision:resnet50 --dtype fp16 --batch 1,8 -o resnet50.so
   torch-tvm export hf:bert --shape 1..32x1..512 -o bert.so
   torch-tvm export model.pt2 --device cpu -o model.so
+  torch-tvm export torchvision:resnet18 --dtype fp16 --target sm_87+aarch64 -o orin.so
 """
+_TARGET_HELP = "Another machine: x86-64-v2, -v3 or -v4, aarch64, a GPU such as sm_75, or a pair such as sm_87+aarch64."
+_KEEP_HELP = "With --target, store the example's own inputs for `check`, and not made-up ones."
 
 
 @with_model_flags
@@ -25,19 +28,28 @@ def export(
     flags: ModelFlags,
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.so", help="The file to write.")],
+    target: Annotated[str | None, typer.Option("--target", metavar="TARGET", help=_TARGET_HELP)] = None,
+    keep_inputs: Annotated[bool, typer.Option("--keep-inputs", help=_KEEP_HELP)] = False,
 ) -> None:
     """Write a model as a TVM module that runs without PyTorch.
 
     A size in --shape may be a range. Several shapes or batch sizes share one file and one set of weights.
     """
+    if target is not None:
+        if flags.device not in (None, "cpu"):
+            raise InputError("with --target the model stays on the CPU; leave --device out")
+        flags.device = "cpu"
     requests = flags.requests([model])
     if output.suffix != ".so" or not output.parent.is_dir() or output.is_dir():
         raise InputError(f"cannot write {output}; name a file that ends in .so, in a folder that exists")
 
     from torch_tvm_backend.exporting import grid, stages
+    from torch_tvm_backend.toolchain.destinations import parse_destination
     from torch_tvm_backend.tools.models.blueprint import KeywordCall, tensors_in
     from torch_tvm_backend.tools.models.loader import load_request
 
+    if target is not None:
+        parse_destination(target).cross_compiler()  # for their errors, before the model is loaded
     first = load_request(requests[0])
     module: Any = first.module
     inputs, traffic = zip(
@@ -58,9 +70,12 @@ def export(
         return grid.Grid(module, example, zip(tensors_in(in_order), traffic[number].axes, strict=True))
 
     with as_input_error(f"cannot write {output}", "check its permissions and free space", OSError):
-        manifest = read_manifest(stages.export_module(module, examples, output, flags.backend_options, grid_for))
+        stages.export_module(module, examples, output, flags.backend_options, grid_for, target, keep_inputs)
+    manifest = read_manifest(output)
     for path in [output] if manifest["weights"] == "embedded" else [output, weights_beside(output)]:
         print(f"Wrote {path}, {path.stat().st_size / 1e6:.1f} MB")
-    print(f"It runs on {manifest['device']} ({manifest['arch']}), and matches eager.")
+    print(
+        stages.not_run(output, manifest) or f"It runs on {manifest['device']} ({manifest['arch']}), and matches eager."
+    )
     for signature in map(Signature, manifest["functions"]):
         print(f"  {signature.name}{signature}")
