@@ -1,9 +1,12 @@
 """Small models for the tests of export."""
 
+import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
+import pytest
 import torch
 import tvm
 from torch import nn
@@ -65,3 +68,24 @@ def build_cpp_example(folder, *flags):
     subprocess.run(["cmake", "-S", ROOT / "examples/cpp", "-B", folder, packages, *flags], check=True)
     subprocess.run(["cmake", "--build", folder], check=True)
     return folder / "run_model"
+
+
+def build_fake_driver(folder):
+    try:
+        (header,) = (each.locate() for each in metadata.files("nvidia-cuda-runtime") if each.name == "cuda.h")
+    except metadata.PackageNotFoundError:
+        pytest.skip("needs cuda.h, from nvidia-cuda-runtime")
+    tvms = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"
+    wanted = set(re.findall(r"\bcuda[A-Z]\w+", subprocess.check_output(["nm", "-Du", tvms], text=True)))
+    stubs = (f"__attribute__((weak)) int {name}() {{ __builtin_trap(); }}" for name in wanted)
+    (folder / "stubs.c").write_text("\n".join(stubs))
+    (folder / "versions").write_text("libcudart.so.13 { cuda*; };")
+    fake = [ROOT / "tests/exporting/fake_cuda.c", f"-I{Path(header).parent}"]
+    for name, sources in (
+        ("libcudart.so.13", [*fake, "stubs.c", "-Wl,--version-script=versions"]),
+        ("libcuda.so.1", ["-Wl,--no-as-needed", "libcudart.so.13"]),
+        ("alone/libcuda.so.1", [*fake, "-DALWAYS_IN_CONTEXT"]),
+    ):
+        (folder / name).parent.mkdir(exist_ok=True)
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{Path(name).name}", "-o", name, *sources]
+        subprocess.run(command, cwd=folder, check=True)

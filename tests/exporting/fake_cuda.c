@@ -1,6 +1,6 @@
 /* Stands in for libcuda and libcudart, against NVIDIA's own header. It runs no kernel, and prints what it is asked.
 
-A "cubin" is the kernel's source, as TVM keeps it without a driver. */
+A "cubin" is the kernel's source, as TVM keeps it without a driver, unless the model was exported with a target. */
 #include <cuda.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,10 +22,22 @@ QUIET(cuMemFree, CUdeviceptr address)
 QUIET(cuMemsetD8Async, CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream)
 GIVING(cuDeviceGet, index, CUdevice, int index) GIVING(cuDevicePrimaryCtxRetain, 1, CUcontext, CUdevice device)
 GIVING(cuCtxGetDevice, 1, CUdevice) GIVING(cuStreamCreate, 99, CUstream, unsigned flags) GIVING(cuEventCreate, ++events, CUevent, unsigned flags)
-GIVING(cuModuleLoadData, image, CUmodule, const void* image) GIVING(cuGraphCreate, (nodes = 0, 1L), CUgraph, unsigned flags)
-GIVING(cuModuleGetFunction, strstr((char*)module, name), CUfunction, CUmodule module, const char* name)
+GIVING(cuGraphCreate, (nodes = 0, 1L), CUgraph, unsigned flags)
 GIVING(cuMemAlloc, aligned_alloc(256, bytes), CUdeviceptr, size_t bytes)
-GIVING(cuDeviceGetAttribute, what == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, int, CUdevice_attribute what, CUdevice device)
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute what, CUdevice device) {
+  int capability = atoi(getenv("FAKE_CAPABILITY") ?: "90");
+  *value = what == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10
+         : what == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? capability % 10
+         : what == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? atoi(getenv("FAKE_SHARED_BYTES") ?: "0") : 0;
+  return CUDA_SUCCESS;
+}
+
+static const char* compiled_kind(const char* image) { return !memcmp(image, "\177ELF", 4) ? "cubin" : strstr(image, ".target sm_") ? "ptx" : NULL; }
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  return *module = (CUmodule)image, compiled_kind(image) ? LOG("image %s", compiled_kind(image)) : CUDA_SUCCESS;
+}
+GIVING(cuModuleGetFunction, compiled_kind((char*)module) ? "compiled()" : strstr((char*)module, name), CUfunction, CUmodule module, const char* name)
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) { return strcpy(name, "fake"), CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult status, const char** text) { return *text = "refused", CUDA_SUCCESS; }

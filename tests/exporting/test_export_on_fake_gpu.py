@@ -1,15 +1,10 @@
 """What a GPU model asks of the driver. The emulator builds the file, and `fake_cuda.c` answers."""
 
 import pickle
-import re
-import subprocess
-from importlib import metadata
-from pathlib import Path
 
 import pytest
 import torch
-import tvm
-from exported_models import Branches, run_python
+from exported_models import Branches, build_fake_driver, run_python
 from torch import nn
 from torch.export import Dim
 
@@ -129,27 +124,6 @@ graph = build(launch, 1, len(plan.instructions))
 assert int(graph._executable) == 1 and sys.getrefcount(launch) == references
 os._exit(0)  # cuda.bindings cannot work with the fake driver
 """
-
-
-def build_fake_driver(folder):
-    try:
-        (header,) = (each.locate() for each in metadata.files("nvidia-cuda-runtime") if each.name == "cuda.h")
-    except metadata.PackageNotFoundError:
-        pytest.skip("needs cuda.h, from nvidia-cuda-runtime")
-    tvms = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"
-    wanted = set(re.findall(r"\bcuda[A-Z]\w+", subprocess.check_output(["nm", "-Du", tvms], text=True)))
-    stubs = (f"__attribute__((weak)) int {name}() {{ __builtin_trap(); }}" for name in wanted)
-    (folder / "stubs.c").write_text("\n".join(stubs))
-    (folder / "versions").write_text("libcudart.so.13 { cuda*; };")
-    fake = [Path(__file__).with_name("fake_cuda.c"), f"-I{Path(header).parent}"]
-    for name, sources in (
-        ("libcudart.so.13", [*fake, "stubs.c", "-Wl,--version-script=versions"]),
-        ("libcuda.so.1", ["-Wl,--no-as-needed", "libcudart.so.13"]),
-        ("alone/libcuda.so.1", [*fake, "-DALWAYS_IN_CONTEXT"]),
-    ):
-        (folder / name).parent.mkdir(exist_ok=True)
-        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{Path(name).name}", "-o", name, *sources]
-        subprocess.run(command, cwd=folder, check=True)
 
 
 @pytest.fixture

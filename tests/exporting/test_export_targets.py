@@ -1,0 +1,324 @@
+"""Files for another machine. Arm's run under QEMU, and a GPU's in the emulator and on the fake driver.
+
+The tests for Arm need Debian's g++-aarch64-linux-gnu and qemu-user, and TVM's aarch64 wheels unpacked in the folder
+that TORCH_TVM_AARCH64_PACKAGES names.
+"""
+
+import io
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import emulator
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from exported_models import ROOT, Tally, asserting, build_fake_driver, run_python, tally_inputs
+from support import relative_error
+from torch import nn
+from torch.export import Dim
+
+import torch_tvm_backend
+from torch_tvm_backend.cache.records import Record, Trial
+from torch_tvm_backend.cache.store import RecordStore
+from torch_tvm_backend.dispatch import foreign
+from torch_tvm_backend.errors import ExportError, ToolchainError
+from torch_tvm_backend.executor.file_format import read_manifest
+from torch_tvm_backend.exporting import samples, stages
+from torch_tvm_backend.input_errors import InputError
+from torch_tvm_backend.ir.target import Target
+from torch_tvm_backend.runtime.executable import Executable
+from torch_tvm_backend.toolchain import destinations
+from torch_tvm_backend.tools.cli import main
+
+pytestmark = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the targets are foreign to x86-64"),
+    pytest.mark.filterwarnings("ignore:.*was not run"),
+]
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is here")
+OPTIONS = {"strict": True, "tune": "off"}
+
+CHECK_WITHOUT_PYTORCH = """
+sys.modules["torch"] = None
+from torch_tvm_backend.tools.cli import main
+main(["check", sys.argv[1]])
+"""
+
+ON_CARDS = """
+import ctypes, os, torch_tvm_backend
+for name in ("libcudart.so.13", "libcuda.so.1"):
+    ctypes.CDLL(f"./{name}")
+for card in sys.argv[1:]:
+    os.environ["FAKE_CAPABILITY"], os.environ["FAKE_SHARED_BYTES"] = card.split(":")
+    try:
+        torch_tvm_backend.load("model.so", "cuda:1").check()
+    except RuntimeError as error:
+        print("error", error, flush=True)
+"""
+
+
+def export(model, inputs, folder, target, options=(), **how):
+    return torch_tvm_backend.export(model, inputs, folder / "model.so", OPTIONS | dict(options), target=target, **how)
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Deformable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offsets = nn.Conv2d(16, 18, 3, padding=1)
+        self.conv = pytest.importorskip("torchvision.ops").DeformConv2d(16, 32, 3, padding=1)
+
+    def forward(self, x):
+        return self.conv(x, self.offsets(x)).relu()
+
+
+class Mixed(nn.Module):
+    """It has a product of weights alone, attention, and an op that needs a decomposition."""
+
+    def __init__(self):
+        super().__init__()
+        self.low_rank, self.linear = nn.Parameter(torch.randn(2, 64, 8) / 8), nn.Linear(64, 64)
+
+    def forward(self, x):
+        y = (self.linear(x) + x @ (self.low_rank[0] @ self.low_rank[1].T))[None, None]
+        return F.scaled_dot_product_attention(y, y, y)[0, 0].logsumexp(1)
+
+
+def conv_block():
+    model = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()).eval()
+    model[1].running_var.uniform_(0.5, 2)
+    return model
+
+
+def test_targets_are_parsed_and_bad_ones_refused(tmp_path, monkeypatch):
+    orin = destinations.parse_destination("sm_87:8+aarch64")
+    assert orin.target == Target("cuda", "sm_87", "sm_87", 8, 166912) and orin.triple == "aarch64-linux-gnu"
+    assert orin.has_ptx and not destinations.parse_destination("sm_90").has_ptx
+    model, x = nn.ReLU(), torch.ones(4)
+    for name in ("sm_70", "sm_87:0", "arm", "aarch64+sm_87", ""):
+        with pytest.raises(InputError, match=r"there is no target .* x86-64-v3.* sm_75"):
+            export(model, x, tmp_path, name)
+    with pytest.raises(InputError, match="give a target"):
+        export(model, x, tmp_path, None, keep_inputs=True)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("aarch64", "sm_87+aarch64"):
+        with pytest.raises(ToolchainError, match="apt-get install gcc-aarch64-linux-gnu"):
+            export(model, x, tmp_path, name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_level_is_checked_without_pytorch_and_leaks_no_input(tmp_path):
+    inputs, rows = tally_inputs(64), {0: Dim("rows", min=40, max=64)}
+    path = export(Tally(), inputs, tmp_path, "x86-64-v2", dynamic_shapes={"ids": rows, "weights": rows})
+    manifest = read_manifest(path)
+    assert manifest["arch"] == "x86-64-v2" and manifest["ran_at_export"] and "avx" not in manifest["cpu_features"]
+    assert "ymm" not in subprocess.check_output(["objdump", "-d", path], text=True)
+    assert "matches eager on" in run_python(CHECK_WITHOUT_PYTORCH, path)
+    assert not any(each[:2].numpy().tobytes() in path.read_bytes() for each in inputs.values())
+
+
+@pytest.fixture
+def stored(monkeypatch, unchecked):
+    """The arguments of each `write_library`, which is not run."""
+    calls = []
+    monkeypatch.setattr(stages, "write_library", lambda path, *rest: (calls.append(rest), path.touch()))
+    monkeypatch.setattr(stages, "read_manifest", lambda path: {})
+    return calls
+
+
+def test_samples_are_small_and_owe_nothing_to_the_example(stored, tmp_path):
+    def samples_for(x, **how):
+        export(Calling(torch.log), x, tmp_path, "sm_75", **how)
+        return stored.pop()[4]
+
+    private = torch.rand(512, 512)
+    (sample,) = samples_for(private)
+    assert [sample] == samples_for(private * 2) and len(sample.blocks[0]) + len(sample.answers[0].probes) < 2**16
+    assert np.isfinite(np.frombuffer(sample.answers[0].probes)[1::2]).all()  # so it has tried positive inputs
+    assert samples_for(private, keep_inputs=True)[0].blocks == [private.numpy().tobytes()]
+    with pytest.raises(ExportError, match=r"refuses made-up ones.*keep_inputs"):
+        export(Calling(lambda x: (torch._assert(x.min() > 5, ""), x + 1)[1]), private + 6, tmp_path, "sm_75")
+
+
+@pytest.mark.parametrize("name", ["output_y", *(pytest.param(n, marks=pytest.mark.slow) for n in ("total", "calls"))])
+def test_a_wrong_answer_fails_the_check(name, tmp_path, unchecked, monkeypatch, capsys):
+    def spoiled(*args, real=samples.Sampler._answers):
+        answers = real(*args)
+        (wrong,) = (n for n, each in enumerate(answers) if each.name.replace(".", "_").endswith(name))
+        probes = np.frombuffer(answers[wrong].probes, samples._PROBE).copy()
+        probes["value"][-1] += 1
+        answers[wrong] = replace(answers[wrong], probes=probes.tobytes())
+        return answers
+
+    monkeypatch.setattr(samples.Sampler, "_answers", spoiled)
+    with pytest.raises(SystemExit, match="1"):
+        main(["check", str(export(Tally(), tally_inputs(64), tmp_path, "x86-64-v2"))])
+    assert "differs from eager" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_check_reads_every_dtype_and_needs_samples(tmp_path):
+    dtypes = torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.int64, torch.bool
+
+    def function(x):
+        return [(x * 4).to(each) for each in dtypes], (x * 1e-6).half(), x / 0, (x - x) / 0
+
+    path = export(Calling(function), torch.ones(256), tmp_path, "x86-64-v2")
+    assert "3 sample calls: the error is 0," in torch_tvm_backend.load(path).check()
+    with pytest.raises(ValueError, match="holds no sample inputs"):
+        torch_tvm_backend.load(export(nn.ReLU(), torch.ones(4), tmp_path, None)).check()
+
+
+@pytest.mark.slow
+def test_a_level_that_this_cpu_lacks_is_checked_in_a_build_for_this_one(tmp_path, monkeypatch):
+    here, checked = replace(destinations.target_for(torch.device("cpu")), vector_bytes=16), []
+    monkeypatch.setattr(destinations, "target_for", lambda device: here)
+    monkeypatch.setattr(
+        stages.checking,
+        "check",
+        lambda path, *rest, real=stages.checking.check: (checked.append(read_manifest(path)), real(path, *rest)),
+    )
+    with pytest.warns(UserWarning, match="was not run.*A build of it for this CPU matches eager.*torch-tvm check"):
+        path = export(conv_block(), torch.randn(1, 16, 8, 8), tmp_path, "x86-64-v4")
+    assert [each["arch"] for each in (*checked, read_manifest(path))] == ["x86-64-v2", "x86-64-v4"]
+    assert "zmm" in subprocess.check_output(["objdump", "-d", path], text=True)
+
+
+def run_emulated(written, x, monkeypatch):
+    """What the file's plan and weights give, with its kernels in the emulator."""
+    (function,), jobs, store, storage, *_, to = written
+    emulator.emulate(monkeypatch, to.target)
+    place = tuple((x.shape[0] - axis.sizes[0]) for axis in function.inputs[0].shape[:1] if function.varies)
+    variant = function.variants[function.table[place]]
+    kernels = {
+        each.name: emulator._emulated_module(store, jobs[each.name])["main"] for each in variant.plan.instructions
+    }
+    storage.write(file := io.BytesIO())
+    weights = torch.frombuffer(bytearray(file.getvalue()[len(storage.header()) :] + b"0"), dtype=torch.uint8).clone()
+    out = x.new_full([each or len(x) for each in function.outputs[0].shape], torch.nan)
+    Executable(replace(variant.plan, device="cpu"), kernels).at([len(x)])([x, out, weights, torch.empty(1)])
+    return out, {jobs[name].launch.name for name in kernels}
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    ("target", "make", "dtype", "kernel"),
+    [
+        ("sm_75", conv_block, torch.float16, "mma"),
+        pytest.param("sm_75", conv_block, torch.float32, "", marks=pytest.mark.slow),
+        pytest.param("sm_87", Deformable, torch.float16, "", marks=pytest.mark.slow),
+        pytest.param("sm_87", Deformable, torch.float32, "", marks=pytest.mark.slow),
+        pytest.param("sm_90:4", conv_block, torch.float16, "hopper", marks=pytest.mark.slow),
+        pytest.param("sm_86", Mixed, torch.float16, "attention", marks=pytest.mark.slow),
+    ],
+)
+def test_a_gpus_plan_and_weights_are_right(target, make, dtype, kernel, stored, tmp_path, monkeypatch):
+    model, varies = make().to(dtype).eval(), make is Mixed
+    x = torch.randn((50, 64) if varies else (1, 16, 8, 8), dtype=dtype)
+    export(model, x, tmp_path, target, dynamic_shapes=[{0: Dim("rows", min=40, max=64)}] if varies else None)
+    got, kernels = run_emulated(stored[0], x[:45], monkeypatch)
+    assert relative_error(got, model(x[:45]).detach()) < 3e-3 and any(kernel in name for name in kernels)
+
+
+@without_gpu
+@pytest.mark.slow
+def test_a_gpu_file_keeps_the_models_assertions(stored, tmp_path, monkeypatch):
+    export(Calling(lambda x: asserting(x) + 1), torch.arange(16.0), tmp_path, "sm_75")
+    assert any("checked" in job.launch.op.summary() for job in stored[0][1].values())
+
+
+def test_kernels_come_from_that_devices_records(stored, tmp_path, monkeypatch):
+    def look_up(self, task, real=foreign.ForeignDispatcher._look_up):
+        tasks.append(task)
+        return real(self, task)
+
+    def chosen():
+        export(model, torch.ones(64, 64).half(), tmp_path, "sm_75", {"cache_dir": tmp_path / "cache"})
+        return [job.launch.config for job in stored.pop()[1].values()]
+
+    tasks, model, store = [], nn.Linear(64, 64).half(), RecordStore(tmp_path / "cache")
+    monkeypatch.setattr(foreign.ForeignDispatcher, "_look_up", look_up)
+    likeliest, (task,) = chosen(), tasks
+    first, *_, last = task.configs["mma"]
+    assert likeliest == [first] and not (tmp_path / "cache/records").exists()
+    trials = Trial("mma", first, 2.0), Trial("mma", last, 1.0)
+    store.write(Record(task.op, "", "another card", "sm_86", "another toolchain", "quick", trials))
+    assert chosen() == [first]
+    store.write(Record(task.op, "", "RTX 2070", "sm_75", "another toolchain", "quick", trials))
+    assert chosen() == [last]
+
+
+@pytest.mark.parametrize(
+    ("arch", "toolchain", "target"),
+    [("znver3", "", "x86-64-v3"), ("skylake-avx512", "", "x86-64-v4"), ("cortex-a78", "tvm, aarch64", "aarch64")],
+)
+def test_a_cpus_record_serves_its_own_level(arch, toolchain, target):
+    record = Record("", "", "", arch, toolchain, "quick", ())
+    names = "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"
+    assert [name for name in names if foreign._is_from(record, Target("cpu", name, name, 8))] == [target]
+
+
+@without_gpu
+def test_its_own_card_loads_cubins_and_a_newer_one_ptx(tmp_path):
+    build_fake_driver(tmp_path)
+    with pytest.warns(UserWarning, match="was not run.*None of its kernels has run"):
+        export(nn.Linear(64, 64).half(), torch.ones(64, 64).half(), tmp_path, "sm_80")
+    printed = run_python(ON_CARDS, "80:0", "90:232448", "75:65536", "86:1", cwd=tmp_path)
+    own, newer, older, smaller = printed.split("error ")[1:]
+    assert printed.startswith("image cubin") and "image ptx" in own and "image" not in newer + older + smaller
+    assert all("differs from eager" in each for each in (own, newer))  # this driver runs no kernel
+    assert "exported for sm_80, and this card is an fake (sm_75)" in older and "bytes of shared memory" in smaller
+
+
+@pytest.fixture(scope="module")
+def check_on_arm(tmp_path_factory):
+    packages = Path(os.environ.get("TORCH_TVM_AARCH64_PACKAGES", ""))
+    libraries = packages / "tvm_ffi/lib/libtvm_ffi.so", packages / "tvm/lib/libtvm_runtime.so"
+    if not all((*map(shutil.which, ("aarch64-linux-gnu-g++", "qemu-aarch64")), *map(Path.exists, libraries))):
+        pytest.skip("needs a cross-compiler, QEMU and TVM for aarch64")
+    folder = tmp_path_factory.mktemp("arm")
+    flags = f"-DTVM_PACKAGES={packages}", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"
+    subprocess.run(["cmake", "-S", ROOT / "examples/cpp", "-B", folder, *flags], check=True)
+    subprocess.run(["cmake", "--build", folder], check=True)
+    command = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu", folder / "run_model"]
+    return lambda path: subprocess.check_output([*command, path, "--check"], text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet18", "deformable", "sizes"])
+def test_arm_runs_products_on_neon(name, check_on_arm, tmp_path):
+    model, shape, ranges = {
+        "resnet18": lambda: (pytest.importorskip("torchvision.models").resnet18(), (1, 3, 224, 224), None),
+        "deformable": lambda: (Deformable(), (1, 16, 12, 12), None),
+        "sizes": lambda: (Mixed(), (20, 64), [{0: Dim("rows", min=2, max=64)}]),
+    }[name]()
+    path = export(model.eval(), torch.randn(shape), tmp_path, "aarch64", dynamic_shapes=ranges)
+    assert "matches eager" in check_on_arm(path)
+    code = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", path], text=True).splitlines()
+    vector, scalar = (sum(all(x in line for x in words) for line in code) for words in (("fmla", ".4s"), ("fmadd",)))
+    assert vector > max(scalar, 20) and b"tvm_cpu_gemm" in path.read_bytes().replace(b"small_", b"")
+
+
+@pytest.mark.slow
+def test_the_command_exports_for_a_jetson(tmp_path, capsys):
+    if not shutil.which("aarch64-linux-gnu-gcc"):
+        pytest.skip("needs a cross-compiler")
+    torch.export.save(torch.export.export(conv_block(), (torch.ones(1, 16, 8, 8),)), tmp_path / "model.pt2")
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(tmp_path / "model.pt2"), "--target", "sm_87+aarch64", "-o", str(tmp_path / "orin.so")])
+    assert "orin.so was not run" in capsys.readouterr().out
+    content, manifest = (tmp_path / "orin.so").read_bytes(), read_manifest(tmp_path / "orin.so")
+    assert (manifest["machine"], manifest["arch"], content[18]) == ("aarch64", "sm_87", 183)  # ELF's EM_AARCH64
+    assert b".target sm_87" in content
