@@ -26,11 +26,14 @@ import torch_tvm_backend
 from torch_tvm_backend.cache.records import Record, Trial
 from torch_tvm_backend.cache.store import RecordStore
 from torch_tvm_backend.dispatch import foreign
+from torch_tvm_backend.dispatch.search import evolution
 from torch_tvm_backend.errors import ExportError, ToolchainError
 from torch_tvm_backend.executor.file_format import read_manifest
 from torch_tvm_backend.exporting import samples, stages
+from torch_tvm_backend.exporting.wide_products import WideProducts
 from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.ir.target import Target
+from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.toolchain import destinations
 from torch_tvm_backend.tools.cli import main
@@ -196,6 +199,16 @@ def test_a_level_that_this_cpu_lacks_is_checked_in_a_build_for_this_one(tmp_path
     assert "zmm" in subprocess.check_output(["objdump", "-d", path], text=True)
 
 
+def test_16_bit_products_are_summed_in_float32():
+    x, conv = torch.randn(1, 16, 8, 8).half(), nn.Conv2d(16, 16, 3).half()
+    wanted = F.conv2d(x.float(), conv.weight.float(), conv.bias.float()).half()
+    with WideProducts(), torch.profiler.profile(record_shapes=True) as profile:
+        assert torch.equal(conv(x), wanted)
+    assert next(each for each in profile.events() if each.name == "aten::conv2d").input_dtypes[:3] == ["float"] * 3
+    with WideProducts(), pytest.raises(RuntimeError, match="type"):
+        conv(x.bfloat16())
+
+
 def run_emulated(written, x, monkeypatch):
     """What the file's plan and weights give, with its kernels in the emulator."""
     (function,), jobs, store, storage, *_, to = written
@@ -236,7 +249,7 @@ def test_a_gpus_plan_and_weights_are_right(target, make, dtype, kernel, stored, 
 @pytest.mark.slow
 def test_a_gpu_file_keeps_the_models_assertions(stored, tmp_path, monkeypatch):
     export(Calling(lambda x: asserting(x) + 1), torch.arange(16.0), tmp_path, "sm_75")
-    assert any("checked" in job.launch.op.summary() for job in stored[0][1].values())
+    assert any("assert_index(" in emulator.cuda_source(job)[1] for job in stored[0][1].values())
 
 
 def test_kernels_come_from_that_devices_records(stored, tmp_path, monkeypatch):
@@ -258,6 +271,21 @@ def test_kernels_come_from_that_devices_records(stored, tmp_path, monkeypatch):
     assert chosen() == [first]
     store.write(Record(task.op, "", "RTX 2070", "sm_75", "another toolchain", "quick", trials))
     assert chosen() == [last]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_75", "sm_87+aarch64", "aarch64"])
+def test_a_searched_schedule_is_built_for_the_target(target, tmp_path, monkeypatch):
+    def look_up(self, task, real=foreign.ForeignDispatcher._look_up):
+        trial = Trial(schedules.NAME, evolution.propose(task.step, task.target, [], 1)[0], 1.0)
+        self._imported[task.op] = [task.record([trial], "full")]
+        return real(self, task)
+
+    if "aarch64" in target and not shutil.which("aarch64-linux-gnu-gcc"):
+        pytest.skip("needs a cross-compiler")
+    monkeypatch.setattr(foreign.ForeignDispatcher, "_look_up", look_up)
+    content = export(nn.SiLU(), torch.ones(64, 64), tmp_path, target).read_bytes()
+    assert f"tvm_{schedules.NAME}_".encode() in content and (b".target sm_" in content) == target.startswith("sm_")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -64,7 +66,9 @@ class Reference:
         examples: Sequence[Example],
         traces: Sequence[Traced],
         state: Tensors,
+        mode: Callable[[], AbstractContextManager[Any]],
     ) -> None:
+        self._mode = mode  # in which the model is called
         self._model, self._original, self.variations = model, original, Variations(traces)
         self.example = Trial({name: tensor.clone() for name, tensor in state.items()}, examples)
         # A call may give a buffer's name to a new tensor, so state is found by its path, unless it is a global.
@@ -90,7 +94,8 @@ class Reference:
 
     def _call(self, model: nn.Module, example: Example) -> Call:
         trees, inputs = flat_inputs(model, example := example.copy())
-        result, outputs = flatten(model(*example.args, **example.kwargs), "output")
+        with self._mode():
+            result, outputs = flatten(model(*example.args, **example.kwargs), "output")
         later_trees, later = flat_inputs(model, example)
         if later_trees != trees or any(later[name] is not tensor for name, tensor in inputs.items()):
             cause = "it changes a list or a dict among its arguments"

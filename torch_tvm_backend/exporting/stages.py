@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -40,6 +41,7 @@ from .samples import Sampler
 from .snapshots import Snapshot
 from .storage import Storage
 from .variations import makes_decisions
+from .wide_products import WideProducts
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +115,8 @@ def _write(
     limit = checking.tolerance(
         list(filter(torch.is_tensor, values)), options.precision, to.is_named and to.target.is_gpu
     )
-    reference, decides = Reference(model, original, examples, traces, state), makes_decisions(traces)
+    mode = WideProducts if to.is_named else contextlib.nullcontext
+    reference, decides = Reference(model, original, examples, traces, state, mode), makes_decisions(traces)
     calls = reference.run(reference.example).calls
     runs: dict[int, Any] = {0: reference.varied_run}  # and one on the path of each trace, whose regions share arguments
     for number, (grid, regions) in enumerate(zip(grids, divided, strict=True)):
