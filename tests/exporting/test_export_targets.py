@@ -200,11 +200,15 @@ def test_a_level_that_this_cpu_lacks_is_checked_in_a_build_for_this_one(tmp_path
 
 
 def test_16_bit_products_are_summed_in_float32():
-    x, conv = torch.randn(1, 16, 8, 8).half(), nn.Conv2d(16, 16, 3).half()
+    class Convs(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.extend([args[0].dtype] if func is torch.conv2d else [])
+            return func(*args, **(kwargs or {}))
+
+    x, conv, seen = torch.randn(1, 16, 8, 8).half(), nn.Conv2d(16, 16, 3).half(), []
     wanted = F.conv2d(x.float(), conv.weight.float(), conv.bias.float()).half()
-    with WideProducts(), torch.profiler.profile(record_shapes=True) as profile:
-        assert torch.equal(conv(x), wanted)
-    assert next(each for each in profile.events() if each.name == "aten::conv2d").input_dtypes[:3] == ["float"] * 3
+    with Convs(), WideProducts():
+        assert torch.equal(conv(x), wanted) and seen == [torch.float32]
     with WideProducts(), pytest.raises(RuntimeError, match="type"):
         conv(x.bfloat16())
 
