@@ -1,12 +1,15 @@
 """What cannot be exported, and files that cannot run."""
 
+import platform
+
 import pytest
 import torch
 from torch import nn
 
 import torch_tvm_backend
 from torch_tvm_backend.errors import ExportError
-from torch_tvm_backend.exporting import library, storage
+from torch_tvm_backend.exporting import storage
+from torch_tvm_backend.toolchain.x86 import X86_LEVELS
 
 OPTIONS = {"strict": True, "tune": "off"}
 
@@ -66,9 +69,9 @@ def test_a_wrong_module_is_caught_and_the_old_file_stays(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "the last export"
 
 
-@pytest.mark.skipif(library.platform.machine() != "x86_64", reason="needs x86-64")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 def test_a_cpu_that_lacks_a_feature(tmp_path, monkeypatch):
-    for size, (level, features) in dict(library.X86_LEVELS).items():
-        monkeypatch.setitem(library.X86_LEVELS, size, (level, (*features, "xop", "avx512f")))  # no CPU has both
+    for size, (level, features) in dict(X86_LEVELS).items():
+        monkeypatch.setitem(X86_LEVELS, size, (level, (*features, "xop", "avx512f")))  # no CPU has both
     with pytest.raises(ExportError, match=r"exported for x86-64-v\d, and this CPU lacks (xop|avx512f)"):
         torch_tvm_backend.export(nn.Linear(3, 3), torch.ones(3), tmp_path / "model.so", OPTIONS)

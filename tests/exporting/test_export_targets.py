@@ -314,6 +314,13 @@ def test_its_own_card_loads_cubins_and_a_newer_one_ptx(tmp_path):
     assert "exported for sm_80, and this card is an fake (sm_75)" in older and "bytes of shared memory" in smaller
 
 
+@pytest.mark.gpu
+def test_a_real_card_runs_a_file_for_turing(tmp_path):
+    rows = {0: Dim("rows", min=40, max=64)}
+    path = export(Mixed().half(), torch.randn(50, 64).half(), tmp_path, "sm_75", dynamic_shapes=[rows])
+    assert "matches eager on" in run_python(CHECK_WITHOUT_PYTORCH, path)
+
+
 @pytest.fixture(scope="module")
 def check_on_arm(tmp_path_factory):
     packages = Path(os.environ.get("TORCH_TVM_AARCH64_PACKAGES", ""))
