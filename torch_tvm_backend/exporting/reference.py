@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -64,8 +66,10 @@ class Reference:
         examples: Sequence[Example],
         traces: Sequence[Traced],
         state: Tensors,
+        mode: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        self._model, self._original, self._variations = model, original, Variations(traces)
+        self._mode = mode  # in which the model is called
+        self._model, self._original, self.variations = model, original, Variations(traces)
         self.example = Trial({name: tensor.clone() for name, tensor in state.items()}, examples)
         # A call may give a buffer's name to a new tensor, so state is found by its path, unless it is a global.
         held = {path: memory_of(item) for path, item in contents(model) if has_own_memory(item)}
@@ -73,12 +77,15 @@ class Reference:
         self._paths = {paths[memory_of(tensor)]: name for name, tensor in state.items() if memory_of(tensor) in paths}
         self._globals = {name: tensor for name, tensor in state.items() if memory_of(tensor) not in paths}
 
+    def inputs_of(self, example: Example) -> Tensors:
+        return flat_inputs(self._model, example)[1]
+
     def _varied(self, trial: Trial) -> Trial:
         calls = [example.copy() for example in trial.calls]
         for example in calls:
-            for name, tensor in flat_inputs(self._model, example)[1].items():
-                tensor.copy_(self._variations.input(name, tensor))
-        state = {name: self._variations.state(name, each) for name, each in trial.state.items()}
+            for name, tensor in self.inputs_of(example).items():
+                tensor.copy_(self.variations.input(name, tensor))
+        state = {name: self.variations.state(name, each) for name, each in trial.state.items()}
         return Trial(state, calls, trial.first)
 
     def _state_in(self, model: nn.Module) -> Tensors:
@@ -87,7 +94,8 @@ class Reference:
 
     def _call(self, model: nn.Module, example: Example) -> Call:
         trees, inputs = flat_inputs(model, example := example.copy())
-        result, outputs = flatten(model(*example.args, **example.kwargs), "output")
+        with self._mode():
+            result, outputs = flatten(model(*example.args, **example.kwargs), "output")
         later_trees, later = flat_inputs(model, example)
         if later_trees != trees or any(later[name] is not tensor for name, tensor in inputs.items()):
             cause = "it changes a list or a dict among its arguments"
@@ -141,7 +149,7 @@ class Reference:
         """
         plain = Trial(self.example.state, [grid.example_at(point)], number)
         grown = (name for name, x in grid.inputs.items() if any(map(operator.gt, grid.shape_at(name, point), x.shape)))
-        if any(map(self._variations.keeps, grown)):
+        if any(map(self.variations.keeps, grown)):
             varied = self._varied(replace(plain, calls=[grid.example]))
             varied = replace(varied, calls=[grid.example_at(point, varied.calls[0])])
         else:
