@@ -89,6 +89,11 @@ def _integers():
     x[0], y[0], y = torch.iinfo(torch.int64).min + 1, -1, y.masked_fill_(y == 0, 3)
     ops = aten.floor_divide.default, aten.remainder.Tensor, aten.fmod.Tensor
     return [
+        *(
+            (op.default, torch.tensor([True, flag]))
+            for op in (aten._is_all_true, aten._is_any_true)
+            for flag in (False, True)
+        ),
         *((op, x.to(dtype), y.to(dtype)) for op in ops for dtype in (torch.int64, torch.uint8)),
         *((op, x, -1) for op in (aten.remainder.Scalar, aten.fmod.Scalar)),
         (aten.div.Tensor_mode, x, y, {"rounding_mode": "trunc"}),

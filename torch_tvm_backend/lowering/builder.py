@@ -42,7 +42,7 @@ class Settings:
 
     @property
     def on_gpu(self) -> bool:
-        return self.exports_for_gpu or self.device.type == "cuda"
+        return self.exports_for_gpu or self.device.type != "cpu"
 
 
 @dataclass(frozen=True)
