@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, cast_symbool_to_symint_guardless
 from torch.overrides import TorchFunctionMode
 
 from ..errors import ExportError
@@ -24,6 +24,7 @@ _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.defaul
 _OPERATORS = operator.attrgetter("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "add", "sub", "mul")(operator)
 _ON_TENSORS: dict[Any, Any] = {each: each for each in _OPERATORS}
 _ON_TENSORS |= {torch.sym_ite: torch.where, torch.sym_not: torch.logical_not}
+_ON_TENSORS[cast_symbool_to_symint_guardless] = torch.clone  # a truth compares with 0 and 1 as it is
 
 
 def _passing_truth(frame: Any) -> bool | None:
