@@ -125,6 +125,15 @@ except Exception as error:
     assert "failed:" in run_python(program, export_assertions("cuda", tmp_path))
 
 
+def test_factorized_weights_and_side_effects(tmp_path):
+    def solving(self, x):
+        return x @ torch.linalg.inv(self.linear.weight) + torch.linalg.solve(self.linear.weight, self.linear.bias)
+
+    assert_exports(solving, (torch.randn(2, 8),), "cpu", tmp_path, 1e-3)
+    with pytest.raises(ExportError, match=r"side effects: aten\._print"):
+        assert_exports(lambda _, x: (torch.ops.aten._print("called"), x + 1)[1], (torch.randn(2),), "cpu", tmp_path)
+
+
 def test_no_inputs(device, tmp_path, unchecked):
     assert_exports(lambda self: self.linear(self.linear.bias).relu(), (), device, tmp_path)
 

@@ -126,15 +126,33 @@ def _as_dynamo_has_it(module: fx.GraphModule) -> None:
     module.recompile()
 
 
+def _drop_effects(module: fx.GraphModule) -> None:
+    """Only weights can be factorized, so a factorization's check for errors has passed in the example's own call."""
+    graph, output = module.graph, module.graph.output_node()
+    effects = [node for node in graph.nodes if str(node.target) == "with_effects"]
+    if others := {str(node.args[1]) for node in effects} - {"aten._linalg_check_errors.default"}:
+        raise ExportError(f"cannot export the model, because these ops have side effects: {', '.join(sorted(others))}")
+    if effects:  # their token is the graph's first argument and its first result
+        results: Any = output.args[0]
+        output.args = (tuple(results[1:]),)
+        for node in reversed(effects):
+            for each in (*node.users, node):
+                graph.erase_node(each)
+        graph.erase_node(graph.find_nodes(op="placeholder")[0])
+        module.recompile()
+
+
 def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
     # With oneDNN on, an LSTM would be one op of that library's.
     recurrent = module.graph.find_nodes(op="call_function", target=aten.lstm.input)
     without_onednn = torch.backends.mkldnn.flags(False, None, None, None) if recurrent else contextlib.nullcontext()
     try:
         with without_onednn:
-            return functional_graph(module, values, REGISTERED)
+            module = functional_graph(module, values, REGISTERED)
     except Exception as error:
         raise ExportError(f"PyTorch cannot make a functional graph of the model: {error}") from error
+    _drop_effects(module)
+    return module
 
 
 def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
