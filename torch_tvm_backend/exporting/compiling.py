@@ -16,6 +16,7 @@ from ..ir.graph import Graph
 from ..ir.steps import Call, Launch, copy, value_of
 from ..ir.view import Role, View, allocate
 from ..lowering.builder import dtype_name
+from ..lowering.indexing import INDEX_CHECK
 from ..lowering.nodes import SIZES, is_empty
 from ..lowering.sizes import shape_of, with_sizes
 from ..options import Options
@@ -27,8 +28,6 @@ from ..toolchain.build_job import BuildJob
 from ..toolchain.destinations import Destination
 from .refusals import refusal
 from .tracing import Traced
-
-INDEX_CHECK = "check_indices"  # the one call that an exported module can make itself
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from ..executor.trees import Tree
 from ..ir.size import Size, evaluate, highest, largest, smallest, symbol
 from ..ir.view import ITEM_SIZES, Role, Shape
 from ..lowering.builder import dtype_name
+from ..lowering.indexing import INDEX_CHECK
 from ..plan.plan import FunctionCall, Instruction, KernelLaunch, Plan, Slot, Whole, Window
-from .compiling import INDEX_CHECK, Compiled
+from .compiling import Compiled
 from .grid import Grid
 from .reference import Call
 from .regions import Region

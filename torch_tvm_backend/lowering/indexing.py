@@ -19,6 +19,7 @@ from ..ir.view import View, allocate
 from .builder import Builder, with_trailing_axes
 from .registry import lowers, require
 
+INDEX_CHECK = "check_indices"  # the one call that an exported module can make itself
 _INDEX_TYPES = ("int32", "int64")
 
 
@@ -40,7 +41,7 @@ def checked_index(
         return value
     if not b.settings.on_gpu:
         arguments = indices.without_repeats(), -size if wrap else 0, size, error
-        b.emit(Call("check_indices", _raise_if_outside, arguments, (), pure=False))
+        b.emit(Call(INDEX_CHECK, _raise_if_outside, arguments, (), pure=False))
     return E.checked(value, size)
 
 
@@ -53,7 +54,7 @@ def check_on_cpu(b: Builder, index: Expr, shape: Sequence[int]) -> None:
         loop = Loop(View(ends.buffer, tuple(shape), (0,) * len(shape), number), index.args[0], tuple(sorted(axes)))
         loop = domain.permute(loop, *loop.reduced)
         b.emit(replace(loop, value=E.reduce(end, loop.value)) if axes else loop)
-    b.emit(Call("check_indices", _raise_if_outside, (ends, 0, index.attr, IndexError), (), pure=False))
+    b.emit(Call(INDEX_CHECK, _raise_if_outside, (ends, 0, index.attr, IndexError), (), pure=False))
 
 
 def check_truth(b: Builder, condition: View) -> None:
@@ -66,7 +67,7 @@ def check_truth(b: Builder, condition: View) -> None:
     if b.settings.on_gpu:
         checks.append(b.compute(E.checked(1 - E.load(holds), 1), dtype="int32", shape=holds.shape))
     for each in checks:
-        b.emit(Call("check_indices", _raise_if_outside, (each, 1, 2, AssertionError), (), pure=False))
+        b.emit(Call(INDEX_CHECK, _raise_if_outside, (each, 1, 2, AssertionError), (), pure=False))
 
 
 def indexed_place(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> Expr:

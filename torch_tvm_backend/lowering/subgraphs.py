@@ -19,7 +19,7 @@ from ..ir.size import Size, surely_le
 from ..ir.steps import Call, Loop, Step
 from ..ir.view import HALF_TYPES, Buffer, Shape, View, allocate
 from .builder import Builder
-from .indexing import check_on_cpu
+from .indexing import INDEX_CHECK, check_on_cpu
 from .registry import require
 
 _INDEX_TYPES = ("int32", "int64")
@@ -128,7 +128,7 @@ def inline(b: Builder, graph: Subgraph, scalars: Sequence[Expr], captured: Seque
         is_whole = isinstance(step, Loop) and step.out.covers_buffer
         if varying.isdisjoint(step.reads()):
             b.emit(step)
-        elif not (isinstance(step, Call) and step.name == "check_indices"):  # `check_on_cpu` replaces those
+        elif not (isinstance(step, Call) and step.name == INDEX_CHECK):  # `check_on_cpu` replaces those
             require(is_pointwise and is_whole, f"{step.origins[0].op} in a function of the score")
             varying.update(step.writes())
         if isinstance(step, Loop) and is_pointwise and is_whole and (step.out.buffer in varying or not step.out.rank):

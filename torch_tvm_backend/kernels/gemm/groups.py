@@ -1,4 +1,4 @@
-"""What the kernels of grouped products share: where a group ends, and the product as a plain reduction."""
+"""What the kernels of grouped products share: where a group ends, and the product as a Gemm or a plain reduction."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.steps import Loop, Step
 from ...ir.view import View, allocate
+from ...ops.contraction import Matmul
 from ...ops.grouped_matmul import GroupedMatmul
 from ..codegen.code import Tir, convert, equal, maximum, minimum, select
 from ..codegen.emitter import Emitter, Tile
+from .implicit import Gemm, check_sizes, from_matmul
 
 
 def group_end(emitter: Emitter, ends: View, group: Tir, start: Tir, rows: int) -> Tir:
@@ -16,6 +18,14 @@ def group_end(emitter: Emitter, ends: View, group: Tir, start: Tir, rows: int) -
     (end,) = emitter.values(E.cast(E.load(ends), "int32"), Tile([group], (1,)))
     last = convert(rows, "int32")
     return emitter.code.let(select(equal(group, ends.shape[0] - 1), last, minimum(maximum(end, start), last)))
+
+
+def as_gemm(step: GroupedMatmul) -> Gemm:
+    """Its weight has each group's along the first axis, where x and the epilogue have all rows at once."""
+    check_sizes(step.weight.shape)
+    epilogue = domain.reshape(step.epilogue, (1, *step.epilogue.shape))
+    assert epilogue is not None
+    return from_matmul(Matmul(step.x.unsqueeze(0), step.weight, epilogue, False))
 
 
 def row_by_row(step: GroupedMatmul, steps: list[Step]) -> Loop:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from ....ir import domain
 from ....ir.size import hint, smallest
 from ....ir.steps import Launch, Step
 from ....ir.target import Target
@@ -16,8 +15,7 @@ from ....ir.view import View, ceil_div
 from ....ops.grouped_matmul import GroupedMatmul
 from ...codegen.code import Code, Tir, convert, div, equal, minimum
 from ...family import VENDOR, Config, Family
-from ..groups import group_end
-from ..implicit import Gemm, check_sizes
+from ..groups import as_gemm, group_end
 from .microkernel import CACHED_BYTES, MicroKernel, register_tiles
 from .packing import PackedGemm, packed
 
@@ -62,25 +60,17 @@ class _Kernel(MicroKernel):
             self._finish(sums, [0, 0, 0, row], panel, rows, 0, code.let(block * self.vectors - panel))
 
 
-def _as_gemm(step: GroupedMatmul) -> Gemm:
-    check_sizes(step.weight.shape, step.x)
-    epilogue = domain.reshape(step.epilogue, (1, 1, 1, *step.epilogue.shape))
-    assert epilogue is not None
-    weight = step.weight.permute(0, 2, 1).unsqueeze(2).unsqueeze(2)
-    return Gemm(step.x.expand((1, 1, 1, *step.x.shape)), weight, epilogue, False)
-
-
 def generate(op: PackedGroups, config: Config, target: Target) -> Code:
     return _Kernel(op, config).build_groups(target.cores)
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    return register_tiles(_as_gemm(step), target) if isinstance(step, GroupedMatmul) and not target.is_gpu else []
+    return register_tiles(as_gemm(step), target) if isinstance(step, GroupedMatmul) and not target.is_gpu else []
 
 
 def expand(step: GroupedMatmul, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
-    op = packed(_as_gemm(step), target.vector_bytes // 4, steps)
+    op = packed(as_gemm(step), target.vector_bytes // 4, steps)
     x = op.x.expand((step.groups, *op.x.shape[1:]))
     grouped = PackedGroups(x, op.weight, op.epilogue, op.stride, op.dilation, op.origin, ends=step.ends)
     return [*steps, Launch("cpu_grouped", generate, grouped, config)]

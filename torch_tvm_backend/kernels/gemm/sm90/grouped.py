@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import partial
 
-from ....ir import domain
 from ....ir.size import hint, smallest
 from ....ir.steps import Launch, Step
 from ....ir.target import Feature, Target
@@ -15,8 +14,8 @@ from ...codegen.code import GpuCode, Tir
 from ...codegen.gpu_emitter import GpuEmitter
 from ...cuda.schedulers import GroupedScheduler, GroupWork
 from ...family import TEMPLATE, Config, Family
-from ..groups import group_end
-from ..implicit import Gemm, aligned, check_sizes, copied
+from ..groups import as_gemm, group_end
+from ..implicit import Gemm, aligned, copied_as
 from .large import LargeKernel
 from .large_tiling import LargeTiling
 
@@ -65,15 +64,12 @@ class _Kernel(LargeKernel[GroupWork]):
 
 
 def _as_gemm(step: GroupedMatmul, copies: list[Step]) -> GroupedGemm:
-    check_sizes(step.weight.shape, step.x)
-    (groups, _, columns), weights = step.weight.shape, aligned(step.weight.permute(0, 2, 1), copies)
-    shape = (groups * columns, weights.shape[2])
-    stacked = weights.reshape(shape) or copied(weights, copies).reshape(shape)
-    epilogue = domain.reshape(step.epilogue, (1, 1, 1, *step.epilogue.shape))
-    assert stacked is not None and epilogue is not None
-    x, first = aligned(step.x, copies), stacked.narrow(0, 0, columns).unsqueeze(1).unsqueeze(1)
-    x, first = x.expand((1, 1, 1, *x.shape)), first.unsqueeze(0)
-    return GroupedGemm(x, first, epilogue, False, stacked=stacked, ends=step.ends)
+    gemm = as_gemm(step)
+    weights = aligned(gemm.weight, copies)
+    shape = (step.groups * gemm.columns, weights.shape[4])
+    stacked = weights.reshape(shape) or copied_as(weights, shape, copies)
+    first = stacked.narrow(0, 0, gemm.columns).unsqueeze(1).unsqueeze(1).unsqueeze(0)
+    return GroupedGemm(aligned(gemm.x, copies), first, gemm.epilogue, False, stacked=stacked, ends=step.ends)
 
 
 def generate(gemm: GroupedGemm, config: Config, target: Target) -> GpuCode:
