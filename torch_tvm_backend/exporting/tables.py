@@ -24,7 +24,7 @@ from .functions import Function, Operand, Variant
 from .samples import Sample
 from .storage import ALIGNMENT, Storage
 
-MAX_NODES = 36_000  # in the CUDA graphs of all sizes that vary: about 250 MB, as under `torch.compile`
+MAX_NODES = 18_000  # in the CUDA graphs of all sizes that vary: about 125 MB, as under `torch.compile`
 _source = functools.partial(
     formulas.source, spellings={kind: f"{kind}_of({{}}, {{}})" for kind in ("div", "min", "max")}
 )

@@ -50,7 +50,7 @@ FIXED_SIZE = Budget(
 )
 ONE_OF_MANY_SIZES = Budget(
     graphs=4, at_once=0, uses_to_spare_copies=64, uses_to_replace=2, uses_to_evict=16, counted_keys=32,
-    staged_bytes=2**26, small_arena=2**24, nodes=80 * 2**10,  # about 250 MB
+    staged_bytes=2**26, small_arena=2**24, nodes=40 * 2**10,  # about 125 MB
 )
 # fmt: on
 
