@@ -9,6 +9,7 @@ import torch
 import torch_tvm_backend  # noqa: F401
 from torch_tvm_backend.dispatch.background import background
 from torch_tvm_backend.frontend import specialize
+from torch_tvm_backend.frontend.recomputation import pytorch_drops_attention
 
 
 def pytest_addoption(parser):
@@ -48,6 +49,7 @@ def _private_temporary_folder():
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
     torch._dynamo.reset()
+    pytorch_drops_attention.clear()
     torch.manual_seed(0)
     # In torch 2.11, threads that share a function compiled with `dynamic` can leave its settings on for everyone.
     with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):

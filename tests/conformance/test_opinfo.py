@@ -29,6 +29,7 @@ _REACHED_ONLY_BY_MODELS = {
     "aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
     "higher_order.flex_attention_backward.default",
     *("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"),  # by test_grouped_products.py
+    *(f"torch_tvm.{name}.default" for name in ("attention", "attention_backward", "draw_seeds")),
     "aten._int_mm.default",
     "aten.native_dropout.default",
     "aten._scaled_mm.default",

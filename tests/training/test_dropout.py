@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.ir import expr as E
+from torch_tvm_backend.ir.philox import philox, unsigned
 from torch_tvm_backend.lowering import dropout
-from torch_tvm_backend.lowering.philox import philox, unsigned
 
 
 def test_philox_gives_the_published_words():

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.frontend.training import decompositions
+from torch_tvm_backend.frontend.training.joint import attention_dropout
 from torch_tvm_backend.frontend.training.joint.editing import argument
 from torch_tvm_backend.ir.steps import Call
 
@@ -278,8 +279,9 @@ def test_gradients_of_slices_at_any_size(graphs, function, is_partition):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 @pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
-def test_attention_stays_in_the_cuda_graph(backend, dropout):
-    """But for a forward pass that draws, and for the kernel that keeps its seed on the CPU."""
+def test_attention_stays_in_the_cuda_graph(monkeypatch, backend, dropout):
+    """But for a forward pass in which PyTorch's op draws, and for the kernel that keeps its seed on the CPU."""
+    monkeypatch.setattr(attention_dropout, "_has_kernels", lambda forward: False)
 
     def attend(x):
         return F.scaled_dot_product_attention(x * 2, x + 1, x - 1, dropout_p=dropout, is_causal=True) * 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,8 +21,6 @@ from torch._dynamo.source import GlobalStateSource, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.symbolic_convert import TensorifyState as TensorifyState  # the floats that a restart specializes
 from torch._guards import detect_fake_mode as detect_fake_mode
-
-from .torch_internals import saved_tensor_hooks_active
 
 
 def tracing_context() -> Any:
@@ -51,18 +50,18 @@ def guard_on_forward_mode() -> None:
         install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
 
 
-def guard_on_saved_tensor_hooks() -> bool | None:
-    """Whether any are active, or None without Dynamo. Its own guard covers only those that it can inline."""
+def guarded(condition: Callable[[], bool]) -> bool | None:
+    """Its value, which Dynamo then checks in each call of this graph. None without Dynamo."""
     if not tracing_context():
         return None
-    active = saved_tensor_hooks_active()
+    value = condition()
 
-    def saved_tensor_hooks(builder: Any, guard: Any) -> None:
-        code = [f"saved-tensor hooks are {'active' if active else 'inactive'}"]
-        builder.guard_manager.root.add_lambda_guard(lambda _: saved_tensor_hooks_active() == active, code, None)
+    def create(builder: Any, guard: Any) -> None:
+        code = [f"{condition.__name__}() is {value}"]
+        builder.guard_manager.root.add_lambda_guard(lambda _: condition() == value, code, None)
 
-    install_guard(GlobalStateSource().make_guard(saved_tensor_hooks))
-    return active
+    install_guard(GlobalStateSource().make_guard(create))
+    return value
 
 
 def omit_profiler_marks() -> None:

@@ -27,6 +27,11 @@ def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
+def hint_of(size: Any) -> int:
+    """Its value in tracing, with no guard. One that depends on data counts as large."""
+    return int(size.node.hint or 2**62) if isinstance(size, torch.SymInt) else size
+
+
 def as_python(expr: Any) -> str:
     return SymExprPrinter().doprint(expr)
 

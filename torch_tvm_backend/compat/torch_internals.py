@@ -45,6 +45,10 @@ def saved_tensor_hooks_active() -> bool:
     return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def forward_mode_is_on() -> bool:
     """A dual tensor looks like any other, but exists only inside `forward_ad.dual_level()`."""
     return torch.autograd.forward_ad._current_level >= 0

@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from ..errors import warn_once
-from ..lowering.fallback import updates_in
+from ..lowering.fallback import is_attention, is_pure, updates_in
 from ..lowering.nodes import is_strided as is_strided
 from .ranges import Ranges
 from .scalars import SpecializedFloats
@@ -70,6 +70,7 @@ class GraphInfo:
     ranges: Ranges
     floats: Sequence[int]
     zero_points: Sequence[int]
+    drops_attention: bool  # with PyTorch's op
 
 
 def graph_info(module: fx.GraphModule, weights: Sequence[int], written: Sequence[int]) -> GraphInfo:
@@ -86,4 +87,5 @@ def graph_info(module: fx.GraphModule, weights: Sequence[int], written: Sequence
         Ranges.of(module),
         SpecializedFloats.of(module.graph, device).positions if device else [],
         [n for n in zero_point_arguments(module) if is_strided(metas[n]) and metas[n].device == device],
+        any(is_attention(node) and not is_pure(node) for node in module.graph.nodes),
     )

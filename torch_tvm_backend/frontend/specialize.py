@@ -33,6 +33,7 @@ from ..toolchain.requirements import require_tvm_cuda
 from .graph_info import GraphInfo, graph_info
 from .metadata import at_shapes_of, copy_of, metadata_matches, with_dtypes_of
 from .ranges import Box, Point, contains, pins_a_size, values_in
+from .recomputation import pytorch_drops_attention
 from .scalars import SpecializedFloats, read_on_device
 from .zero_points import ZeroPoints, mark_symmetric
 
@@ -74,6 +75,8 @@ class CompiledGraph:
         self._start(graph_info(module, weights, written), options)
 
     def _start(self, info: GraphInfo, options: Options) -> None:
+        if info.drops_attention:
+            pytorch_drops_attention.set()
         self._info, self._options, self._weights = info, options, frozenset(info.weights)
         self._device, self._switches, self._symbolic = info.device, info.switches, info.symbolic
         self._on_gpu = self._device is not None and self._device.type == "cuda"

@@ -34,9 +34,13 @@ def attention_step(
     return Attention(query, key, value, mask and mask.expand(scores), out, float(scale), is_causal)
 
 
+def is_trainable_width(width: int) -> bool:
+    return isinstance(width, int) and width % 8 == 0 and width <= 256
+
+
 def require_trainable(b: Builder, query: View, value: View, dropout_p: float) -> None:
     """Where no kernel of ours could win, the op that PyTorch chose stays."""
-    fits = all(isinstance(width, int) and width % 8 == 0 and width <= 256 for width in (query.shape[3], value.shape[3]))
+    fits = is_trainable_width(query.shape[3]) and is_trainable_width(value.shape[3])
     require(b.settings.trains_attention and query.itemsize == 2 and fits and not dropout_p, "attention in training")
 
 
@@ -135,6 +139,8 @@ def _repeat_shared_heads(node: fx.Node) -> bool:
     if query.dtype == torch.float32 or not query.shape[1] != key.shape[1] == value.shape[1]:
         return False
     if _example(node).requires_grad or _mask_of(node) is None:
+        return False
+    if node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"):  # a checkpoint's two runs need one kernel
         return False
     for number in (1, 2):
         arguments = (node.args[number], query.shape[1] // key.shape[1])

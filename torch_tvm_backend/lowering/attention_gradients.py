@@ -13,7 +13,7 @@ from torch import fx
 from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.size import highest
-from ..ir.view import Shape, View, allocate, dense_strides
+from ..ir.view import Shape, View, allocate, dense_strides, whole
 from ..ops.attention import Attention
 from ..ops.attention_gradient import AttentionGradient, BiasGradient
 from .attention import attention_step, require_trainable
@@ -25,7 +25,7 @@ from .subgraphs import Subgraph, inline
 
 _GRAD_SCORE = Expr("grad_score", "float32")  # stands for the joint graph's last scalar, until it is factored out
 _ONE = E.const(1, "float32")
-_MASK = 3  # the place of the mask's gradient among the memory-efficient op's results
+MASK = 3  # the place of the mask's gradient among the memory-efficient op's results
 _SCALARS = 5  # of a `score_mod`: the score and its position
 
 
@@ -46,24 +46,29 @@ def _emit(b: Builder, forward: Attention, grad_out: View, wanted: set[int], **fi
 def _summed_axes(b: Builder) -> list[int]:
     """Those of a broadcast mask, if autograd's sum over them is all that reads its gradient. The kernel sums with
     atomics, so under deterministic algorithms each score keeps a place of its own."""
-    reader, *others = (each for result in b.users if result.args[1] == _MASK for each in result.users)
+    reader, *others = (each for result in b.users if result.args[1] == MASK for each in result.users)
     if others or reader.target is not torch.ops.aten.sum.dim_IntList or torch.are_deterministic_algorithms_enabled():
         return []
     return [axis % 4 for axis in reader.args[1] or ()]
 
 
-def _with_mask_gradient(b: Builder, forward: Attention, grad_out: View) -> Results:
-    """The op's result has the scores' shape. Along a summed axis its first element gets the whole sum and the others 0,
-    in a loop that fuses into its reader."""
-    summed = _summed_axes(b)
-    sums = allocate("float32", [1 if axis in summed else size for axis, size in enumerate(forward.scores)])
-    each_score = sums.expand(forward.scores)
-    place = E.index(each_score.strides, dtype="int32" if highest(sums.numel) < 2**31 else "int64")
-    grads = _emit(b, forward, grad_out, {0, 1, 2}, biases=(BiasGradient(b.reshape(sums, (sums.numel,)), place, _ONE),))
-    value = E.load(each_score)
+def mask_gradient(scores: Shape, summed: Sequence[int]) -> tuple[View, BiasGradient]:
+    """With a view of its sums in the scores' shape."""
+    sums = allocate("float32", [1 if axis in summed else size for axis, size in enumerate(scores)])
+    place = E.index(sums.expand(scores).strides, dtype="int32" if highest(sums.numel) < 2**31 else "int64")
+    return sums.expand(scores), BiasGradient(whole(sums.buffer), place, _ONE)
+
+
+def sdpa_gradients(b: Builder, forward: Attention, grad_out: View) -> Results:
+    """The mask's has the scores' shape. Along a summed axis its first element gets the whole sum and the others 0, in a
+    loop that fuses into its reader."""
+    if MASK not in b.used:
+        return *_emit(b, forward, grad_out, b.used), *[None] * (len(b.meta) - 3)
+    sums, bias = mask_gradient(forward.scores, summed := _summed_axes(b))
+    grads, value = _emit(b, forward, grad_out, {0, 1, 2}, biases=(bias,)), E.load(sums)
     for axis in summed:
         value = E.where(E.apply("eq", E.position(axis, 4), 0), value, 0)
-    return *grads, b.compute(value, dtype=dtype_name(b.meta[_MASK].dtype), shape=forward.scores)
+    return *grads, b.compute(value, dtype=dtype_name(b.meta[MASK].dtype), shape=forward.scores)
 
 
 def _fused_backward(
@@ -80,9 +85,7 @@ def _fused_backward(
     require_trainable(b, query, value, dropout_p)
     log_sums = (log_sums.select(3, 0) if log_sums.rank == 4 else log_sums).narrow(2, 0, query.shape[2])
     forward = replace(attention_step(b, query, key, value, mask, out, is_causal, scale), log_sums=log_sums)
-    if _MASK in b.used:
-        return _with_mask_gradient(b, forward, grad_out)
-    return *_emit(b, forward, grad_out, b.used), *[None] * (len(b.meta) - 3)
+    return sdpa_gradients(b, forward, grad_out)
 
 
 @lowers("_scaled_dot_product_cudnn_attention_backward")

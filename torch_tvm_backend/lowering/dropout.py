@@ -19,11 +19,11 @@ from numpy.typing import ArrayLike
 
 from ..ir import expr as E
 from ..ir.expr import Expr
+from ..ir.philox import halves, philox, unsigned
 from ..ir.size import Size, highest, lowest
 from ..ir.steps import Call, Loop, Step, is_pure
 from ..ir.view import FLOAT_TYPES, Role, Shape, View, allocate, allocate_strided, ceil_div, extent, round_up
 from .builder import Builder
-from .philox import halves, philox, unsigned
 from .registry import lowers, require
 from .sizes import size_of, strides_of
 
@@ -148,11 +148,17 @@ def _loaded(b: Builder, size: int, shape: Shape) -> Expr:
     return sum(terms[1:], terms[0])
 
 
-def _generate_mask(b: Builder, pattern: Pattern, p: float, mask: View) -> None:
-    state, ahead = _generator_state(b, pattern.advance)
-    shape = (mask.numel // pattern.run, pattern.run // _WORDS, _WORDS)
+def seed_and_offset(b: Builder, advance: int, shape: Shape) -> tuple[Expr, Expr]:
+    """The generator's, for a loop of this shape, in an op that adds `advance` to the offset."""
+    state, ahead = _generator_state(b, advance)
     seed, offset = (E.load(state.select(0, n).expand(shape)) for n in range(2))
-    kept = _is_kept(pattern, seed, offset + _loaded(b, ahead, shape), [E.position(axis, 3) for axis in range(3)], 1 - p)
+    return seed, offset + _loaded(b, ahead, shape)
+
+
+def _generate_mask(b: Builder, pattern: Pattern, p: float, mask: View) -> None:
+    shape = (mask.numel // pattern.run, pattern.run // _WORDS, _WORDS)
+    place = [E.position(axis, 3) for axis in range(3)]
+    kept = _is_kept(pattern, *seed_and_offset(b, pattern.advance, shape), place, 1 - p)
     b.emit(Loop(View(mask.buffer, shape, (pattern.run, _WORDS, 1)), kept))
 
 

@@ -12,6 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 
 _NORMS = ("aten._native_batch_norm", "aten.native_batch_norm", "aten.native_layer_norm", "aten.native_group_norm")
+_KNOWN = ("aten", "prims", "torchvision", "torch_tvm")  # the namespaces whose ops have no hidden effects
 
 
 def is_attention(node: fx.Node) -> bool:
@@ -30,7 +31,7 @@ def is_pure(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, torch._ops.OpOverload):
         return getattr(op, "__module__", None) in ("_operator", "math", "torch")
-    return op.namespace in ("aten", "prims", "torchvision") and bool(op._schema.returns) and not _is_random(node, op)
+    return op.namespace in _KNOWN and bool(op._schema.returns) and not _is_random(node, op)
 
 
 def updates_in(graph: fx.Graph) -> list[fx.Node]:
@@ -73,7 +74,7 @@ def _casting_results(op: Callable[..., Any], dtypes: Sequence[torch.dtype | None
 def needs_own_storage(node: fx.Node) -> bool:
     """Whether the call may address its arguments' whole storage, or keep them after it returns."""
     op = node.target
-    if isinstance(op, torch._ops.OpOverload) and op.namespace in ("aten", "prims", "torchvision"):
+    if isinstance(op, torch._ops.OpOverload) and op.namespace in _KNOWN:
         return any(part in str(op) for part in ("as_strided", "_scatter.", "aten.copy.", "resize", "storage_offset"))
     return not is_pure(node)
 

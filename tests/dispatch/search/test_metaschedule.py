@@ -31,7 +31,7 @@ def task_of(model, x, folder):
 
 def buildable_proposal(step, target, folder):
     """TVM cannot build every schedule that it proposes. A search drops those, and so do these tests."""
-    for _ in range(8):
+    for _ in range(32):
         config = evolution.propose(step, target, [], 1)[0]
         launches = [part for part in schedules.expand(step, config, target) if isinstance(part, Launch)]
         with contextlib.suppress(ToolchainError):
@@ -40,7 +40,7 @@ def buildable_proposal(step, target, folder):
                 cubin = nvrtc.compile_cubin(scheduled.cuda_source(module.imports[0].inspect_source()), target.arch)
                 assert cubin.startswith(b"\x7fELF")
             return config, module
-    pytest.fail("none of 8 proposed schedules could be built")
+    pytest.fail("none of 32 proposed schedules could be built")
 
 
 def rerun_with(config, task, model, x, folder):

@@ -10,8 +10,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ...compat.aot_autograd import min_cut_rematerialization_partition
-from ...compat.dynamo import guard_on_saved_tensor_hooks
+from ...compat.dynamo import guarded
 from ...compat.shape_env import expression
+from ...compat.torch_internals import saved_tensor_hooks_active
 from ...lowering import ANY_STRIDES, TRAINING
 from ...lowering.fallback import updates_in
 from ...lowering.nodes import SLABS, storage_of
@@ -21,6 +22,7 @@ from ..zero_points import zero_point_arguments
 from .donation import PRIVATE
 from .handle import saving_handle, taking_handle
 from .joint import rewrite
+from .joint.attention_dropout import save_seeds, use_own_dropout
 from .joint.editing import InsertBefore, fake, insert_after
 from .joint.recomputing import read_in_backward, storages
 from .layouts import eager_strides, observable_storages
@@ -41,10 +43,13 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     """Saves as few bytes as recomputing the cheap ops allows. Only our backward graph reads the saved tensors."""
     saved_by_eager = read_in_backward(joint.graph)  # the nodes keep their fake storages, and so their ids, alive
     rewrite(joint)
+    if inputs:  # a nested region is given none. PyTorch runs it, so it keeps PyTorch's kernels
+        use_own_dropout(joint)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     output = forward.graph.output_node()
     results: Any = output.args[0]
     visible, saved = results[:num_fwd_outputs], list(results[num_fwd_outputs:])
+    save_seeds(forward.graph, saved, backward.graph)
     narrow_pooling_indices(saved, backward.graph)
     pack_statistics(saved, backward.graph)
     # An input that the backward graph changes too has to be the caller's own tensor.
@@ -66,7 +71,8 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     forward.recompile()
     backward.recompile()
     private = [n for n, node in enumerate(saved) if is_strided(fake(node)) and storages([node]).isdisjoint(reachable)]
-    if not private or guard_on_saved_tensor_hooks() is not False:
+    # Dynamo's own guard covers only the hooks that it can inline.
+    if not private or guarded(saved_tensor_hooks_active) is not False:
         return forward, backward
     # The saved numbers are the forward graph's last results, and the backward graph's first arguments.
     first = sum(isinstance(fake(node), torch.SymInt | torch.SymFloat | torch.SymBool) for node in saved)

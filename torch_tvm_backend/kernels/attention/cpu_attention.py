@@ -279,7 +279,7 @@ def _family(name: str, *, raced: bool) -> Family:
     """Plain attention in 16 bits, or of a few queries, is left to the library wherever that may be called."""
 
     def configs(step: Step, target: Target) -> list[Config]:
-        if target.is_gpu or not isinstance(step, Attention) or step.only_max:
+        if target.is_gpu or not isinstance(step, Attention) or step.only_max or step.dropout:
             return []
         if not isinstance(step.query.shape[3], int) or not isinstance(shared_heads(step), int):
             return []

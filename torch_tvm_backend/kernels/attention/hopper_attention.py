@@ -27,6 +27,7 @@ from ..cuda.warp_specialized import Consumer, Loader, MainLoop, Roles, warp_spec
 from ..cuda.wgmma import fence_operand, wgmma_group, wgmma_wait
 from ..family import TEMPLATE, Config, Family
 from .block_lists import longest_first
+from .dropout import KeptScores
 from .hopper_tiling import GROUP_ROWS, AttentionTiling, tile_bytes, tilings
 from .masking import KeyTiles, MaskedAttention, VisibleKeys, with_key_ranges
 from .operands import Operand, store_rows
@@ -161,6 +162,16 @@ class AttentionMainLoop(MainLoop[QueryTile]):
     def start_softmax(self, work: QueryTile, first_row: Tir) -> Softmax:
         return Softmax(self.code, self.op, work.visible, work.tiles, first_row)
 
+    def _draw(self, work: QueryTile, softmax: Softmax, first_key: Tir) -> KeptScores | None:
+        dropout, place = self.op.dropout, (*work.corner[:2], softmax.rows[0], first_key)
+        return KeptScores(self.code, dropout, place, self.tiling.keys, over_keys=False) if dropout else None
+
+    def _drop(self, scores: Tir, kept: KeptScores | None) -> None:
+        """After the rows' sums have been taken."""
+        if kept:
+            for n in range(self.tiling.keys // 2):
+                self.code.store(scores, n, kept(n, scores[n]))
+
     def round_probabilities(self, scores: Tir, probs: Tir) -> None:
         with self.code.loop(self.tiling.keys // 4, "unrolled") as n:
             self.code.store(probs, n, extern("uint32", f"pair_{self.op.key.dtype}", scores[n * 2], scores[n * 2 + 1]))
@@ -199,8 +210,10 @@ class AttentionMainLoop(MainLoop[QueryTile]):
         self.keys.consumer_wait(first)
         self._start_scores(work, group, first, scores)
         first_key = work.tiles.first_key(0)  # a list's load is hidden behind the product
+        kept = self._draw(work, softmax, first_key)
         self._finish(scores, self.keys, first)
         softmax.update(scores, 0, first_key)
+        self._drop(scores, kept)
         self.round_probabilities(scores, probs)
         if not tiling.is_shallow:
             self.values.consumer_wait(first)
@@ -218,8 +231,10 @@ class AttentionMainLoop(MainLoop[QueryTile]):
                     if tiling.overlap:
                         self.start_sums(step - 1, probs, sums)
                 first_key = work.tiles.first_key(previous + 1)
+                kept = self._draw(work, softmax, first_key)
                 self._finish(scores, self.keys, step, pending=int(tiling.overlap))
                 softmax.update(scores, previous + 1, first_key)
+                self._drop(scores, kept)
                 fence_operand(code, scores)
                 # A wait's branch keeps ptxas from moving the next one above the softmax. That for Q passes at once.
                 operand, number = (self.queries, work.number) if tiling.is_shallow else (self.values, step)

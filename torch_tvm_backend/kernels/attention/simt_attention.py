@@ -121,7 +121,7 @@ def generate(op: Attention, config: Config, target: Target) -> GpuCode:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not target.is_gpu or not isinstance(step, Attention) or step.is_plain or step.pages:
+    if not target.is_gpu or not isinstance(step, Attention) or step.is_plain or step.pages or step.dropout:
         return []
     sizes = step.query.shape[3], step.value.shape[3], shared_heads(step)
     if not all(isinstance(size, int) for size in sizes) or (width := max(sizes[:2])) > _WIDEST:

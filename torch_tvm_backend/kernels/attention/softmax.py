@@ -214,7 +214,8 @@ class Softmax:
         code = self._code
         for half in range(2):
             total = reduce_row(code, code.let(self._row_sums[half]), row_max=False)
-            code.store(self._rescales, half, reciprocal(code, total))
+            factor, dropout = reciprocal(code, total), self._op.dropout
+            code.store(self._rescales, half, factor * constant(dropout.scale, "float32") if dropout else factor)
             if self._op.log_sums:
                 self._store_log_sum(half, total)
         self.rescale(sums, width)

@@ -55,7 +55,7 @@ def shared_bytes(op: Attention, warps: int, cluster: int) -> int:
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
         return []
-    if not is_tileable(step, _MAX_WIDTH) or highest(step.query.shape[2]) > _MAX_QUERIES:
+    if step.dropout or not is_tileable(step, _MAX_WIDTH) or highest(step.query.shape[2]) > _MAX_QUERIES:
         return []
     groups = hint(step.query.shape[0] * step.key.shape[1] * ceil_div(group_rows(step), ROWS))
     largest = 32 if step.key.shape[3] + step.value.shape[3] <= 256 else 16  # keys that fit in registers

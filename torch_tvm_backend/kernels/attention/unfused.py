@@ -138,7 +138,7 @@ def unfused_families(products: Sequence[Family]) -> list[Family]:
         ]
 
     def if_feasible(step: Attention | AttentionGradient, forward: Attention, target: Target) -> list[Config]:
-        if highest(math.prod(forward.scores)) > (
+        if forward.dropout or highest(math.prod(forward.scores)) > (
             _MAX_FLEX_SCORES if step is forward and not forward.is_plain else _MAX_SCORES
         ):
             return []

@@ -167,7 +167,7 @@ def generate(step: MaskedAttention, config: Config, target: Target) -> GpuCode:
 def configs(step: Step, target: Target) -> list[Config]:
     if not isinstance(step, Attention) or not has_tensor_cores(step.query.dtype, target):
         return []
-    if step.pages or not is_tileable(step, _MAX_WIDTH) or not tiles_fit(step.blocks, ROWS, 16):
+    if step.pages or step.dropout or not is_tileable(step, _MAX_WIDTH) or not tiles_fit(step.blocks, ROWS, 16):
         return []
     (batch, heads, queries, _), length = map(hint, step.query.shape), highest(step.key.shape[2])
     sparse = batch * heads * ceil_div(queries, ROWS) <= 4 * target.cores  # no two warps need share a scheduler

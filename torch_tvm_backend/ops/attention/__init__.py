@@ -12,6 +12,7 @@ from ...ir.size import hint
 from ...ir.steps import KEYED_IF_SET, Loop, Node, Pair, Step
 from ...ir.view import Opaque, Shape, View, dimensions
 from .blocks import Blocks
+from .dropout import Dropout
 
 # A mask value this low hides a key as -inf does, if the query sees another. For cuDNN, PyTorch turns False into it.
 HIDING = -65504.0
@@ -56,6 +57,7 @@ class Attention(Step):
     pages: Pages | None = field(default=None, metadata=KEYED_IF_SET)
     log_sums: View | None = field(default=None, metadata=KEYED_IF_SET)  # each query's log-sum-exp, in float32
     only_max: bool = field(default=False, metadata=KEYED_IF_SET)  # `log_sums` gets the greatest score instead
+    dropout: Dropout | None = field(default=None, metadata=KEYED_IF_SET)  # of the probabilities; it has `log_sums` too
 
     def outputs(self) -> list[View | Opaque]:
         return [self.out, self.log_sums] if self.log_sums else [self.out]
@@ -113,5 +115,6 @@ class Attention(Step):
         masks = " masked" * bool(self.mask) + " causal" * self.causal + (f" band={self.band}" if self.band else "")
         masks += " paged" * bool(self.pages) + " blocks" * bool(self.blocks) + " visible" * bool(self.visible)
         masks += f" score=[{E.operations(self.score)}]" if self.score else ""
+        masks += " dropout" * bool(self.dropout)
         shapes = f"{dimensions(self.query.shape)} keys={dimensions(self.scores[3:])}"
         return f"attention {self.out.dtype} {shapes}{masks}"

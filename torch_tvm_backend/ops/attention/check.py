@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 
@@ -15,6 +16,7 @@ from ..loop.interpreter import Interpreter
 from ..reference import Noise, Tensors, device_of, distinct, expected, prepare_inputs, read, with_result
 from . import Attention
 from .blocks import Blocks
+from .dropout import bit_of, group_of
 
 _MAX_SCORES = 2**24  # for one entry of the batch, in memory at once
 _MIN_ROWS = 8
@@ -40,6 +42,18 @@ def _modified_scores(step: Attention, tensors: Tensors) -> Callable[[int, torch.
     loop = Loop(allocate("float32", step.scores), E.where(visible, value, -torch.inf) if visible else value)
     loop = domain.narrow(loop, 2, rows.start, len(rows), rows.step)
     return lambda entry, scores: Interpreter(domain.narrow(loop, 0, entry, 1), tensors, scores[None], None).run()[0]
+
+
+def dropout_factors(step: Attention, tensors: Tensors, entry: int, rows: torch.Tensor) -> torch.Tensor | float:
+    """What the probabilities of these queries are multiplied by, in one entry of the batch."""
+    if step.dropout is None:
+        return 1.0
+    keys, rows = torch.arange(step.scores[3], device=rows.device, dtype=torch.int32), rows.int()[:, None]
+    dropout = replace(step.dropout, seeds=step.dropout.seeds.narrow(0, entry, 1))
+    groups = allocate("int32", (1, step.scores[1], len(rows), ceil_div(len(keys), 16) * 4))
+    loop = Loop(groups, dropout.kept(E.INTEGER_ACCUMULATOR, E.position(3, 4)))
+    words = Interpreter(loop, tensors, group_of(rows)[None, None], None).run()[0]
+    return (words[..., group_of(keys)] >> bit_of(rows, keys) & 1).float() * dropout.scale
 
 
 def _sequences(step: Attention, tensors: Tensors, view: View) -> Iterable[torch.Tensor]:
@@ -69,8 +83,12 @@ def _(step: Attention, tensors: Tensors, noise: Noise = None) -> list[torch.Tens
         scores = sum((each[:, rows] for each in mask), scores).masked_fill(hidden, -torch.inf)
         if step.masked_fill and mask:
             scores.masked_fill_(mask[0][:, rows] == -torch.inf, -torch.inf)
-        weights = torch._safe_softmax(scores, -1).reshape(len(key), -1, key.shape[1])
-        out = (weights @ value.float()).view(len(query), len(rows), -1).to(query.dtype)
+        weights = torch._safe_softmax(scores, -1).mul_(dropout_factors(step, tensors, entry, rows))
+        out = (
+            (weights.reshape(len(key), -1, key.shape[1]) @ value.float())
+            .view(len(query), len(rows), -1)
+            .to(query.dtype)
+        )
         results.append([out, scores.amax(-1) if step.only_max else scores.logsumexp(-1)] if step.log_sums else [out])
     return [torch.stack(each) for each in zip(*results, strict=True)]
 
@@ -114,6 +132,8 @@ def _(step: Attention, tensors: Tensors, generator: torch.Generator) -> None:
         _plant_nan_key(step, tensors)
     if step.blocks:
         fill_blocks(step.blocks, tensors, step.scores)
+    if step.dropout:
+        distinct(tensors, step.dropout.seeds).random_(generator=generator)
     if step.mask is None or step.has_bias:
         return
     mask = distinct(tensors, step.mask)

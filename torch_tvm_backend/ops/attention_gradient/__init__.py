@@ -2,6 +2,8 @@
 
 P = exp(scores - log_sums)      dP = dO V'      delta = sum(O dO) - d log_sums      dS = P (dP - delta)
 dV = P' dO                      dK = (dS slope)' Q scale                            dQ = (dS slope) K scale
+
+Dropout's factors multiply dP, and the P in dV.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from ...ir.expr import Expr
 from ...ir.steps import Loop
 from ...ir.view import allocate
 from ..attention import Attention
-from ..attention.check import fill_blocks
+from ..attention.check import dropout_factors, fill_blocks
 from ..comparison import compare, compare_elements, precisions
 from ..loop.interpreter import Interpreter
 from ..reference import Noise, Tensors, distinct, expected, prepare_inputs, read, rounded, with_result
@@ -39,6 +39,8 @@ class _Slab:
         )
         self.query = self.grouped(self.of(read(self.tensors, self.step.query)))
         self.products = self.by_head(self.query @ self.key.mT)
+        rows = torch.arange(self.products.shape[1], device=self.key.device) + self.rows.start
+        self.dropout = dropout_factors(self.step, self.tensors, self.entry, rows)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[self.entry, :, self.rows]
@@ -70,6 +72,15 @@ def _slabs(step: Attention, tensors: Tensors) -> Iterator[tuple[_Slab, torch.Ten
         yield slab, slab.evaluate(step.masked_scores(E.ACCUMULATOR, visible))
 
 
+def run_forward(step: Attention, tensors: Tensors) -> None:
+    """Writes the result and the log-sums of all queries."""
+    assert step.log_sums is not None
+    for slab, scores in _slabs(step, tensors):
+        probs = slab.grouped(torch._safe_softmax(scores, -1).mul_(slab.dropout))
+        slab.of(read(tensors, step.out)).copy_(slab.by_head(probs @ slab.value))
+        slab.of(read(tensors, step.log_sums)).copy_(scores.logsumexp(-1))
+
+
 @expected.register
 def _(step: AttentionGradient, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     forward, grad_out = step.forward, read(tensors, step.grad_out)
@@ -82,7 +93,8 @@ def _(step: AttentionGradient, tensors: Tensors, noise: Noise = None) -> list[to
         delta = (grad * slab.of(read(tensors, forward.out))).sum(-1)
         if step.grad_log_sums:
             delta -= slab.of(read(tensors, step.grad_log_sums))
-        grad_scores = slab.by_head(slab.grouped(grad) @ slab.value.mT).sub_(delta[..., None]).mul_(probs)
+        grad_scores = slab.by_head(slab.grouped(grad) @ slab.value.mT).mul_(slab.dropout)
+        grad_scores.sub_(delta[..., None]).mul_(probs)
 
         def times(factor: Expr) -> torch.Tensor:
             return slab.evaluate(step.of_products(factor, E.ACCUMULATOR)).masked_fill(hidden, 0) * grad_scores  # noqa: B023
@@ -97,7 +109,7 @@ def _(step: AttentionGradient, tensors: Tensors, noise: Noise = None) -> list[to
         grad_products = slab.grouped(times(step.slope) if step.slope else grad_scores) * forward.scale
         slab.of(sums["query"]).copy_(slab.by_head(grad_products @ slab.key))
         sums["key"][slab.entry] += grad_products.mT @ slab.query
-        sums["value"][slab.entry] += slab.grouped(probs).mT @ slab.grouped(grad)
+        sums["value"][slab.entry] += slab.grouped(probs.mul_(slab.dropout)).mT @ slab.grouped(grad)
     return [*(rounded(sums[name], view.dtype) for name, view in step.gradients.items()), *(x.float() for x in biases)]
 
 
@@ -109,10 +121,7 @@ def _(step: AttentionGradient, tensors: Tensors, generator: torch.Generator) -> 
     prepare_inputs(forward, tensors, generator)
     if forward.blocks:
         fill_blocks(forward.blocks, tensors, forward.scores, step.transposed_blocks)
-    for slab, scores in _slabs(forward, tensors):
-        probs = slab.grouped(torch._safe_softmax(scores, -1))
-        slab.of(read(tensors, forward.out)).copy_(slab.by_head(probs @ slab.value))
-        slab.of(read(tensors, step.log_sums)).copy_(scores.logsumexp(-1))
+    run_forward(forward, tensors)
 
 
 @compare.register

@@ -68,8 +68,8 @@ class Interpreter:
     def _node(self, node: Expr, args: list[torch.Tensor]) -> Any:
         dtype, loop = torch_dtype(node.dtype), self._loop
         if node.op == "const":
-            exact = torch.tensor(node.attr, dtype=torch.float64 if dtype.is_floating_point else dtype)
-            return exact.to(self._device, dtype).view((1,) * loop.out.rank)
+            exact = torch.float64 if dtype.is_floating_point else dtype
+            return torch.full((1,) * loop.out.rank, node.attr, dtype=exact, device=self._device).to(dtype)
         if node.op == "index":
             return self._affine(*node.attr).to(dtype)
         if node.op == "load":

@@ -29,7 +29,8 @@ BandFinder = Callable[[list[Step], Expr, Shape], Pair | None]
 
 def _without_repeated_keys(definitions: Definitions, step: Attention) -> Attention:
     for key, value in shared_heads(definitions, step.key, step.value):
-        if key.rows_are_aligned() and value.rows_are_aligned():
+        repeats = key.distinct != key.numel or value.distinct != value.numel  # which no kernel with dropout takes
+        if key.rows_are_aligned() and value.rows_are_aligned() and not (step.dropout and repeats):
             return replace(step, key=key, value=value)
     return step
 
@@ -177,7 +178,7 @@ def simplify_attention(graph: Graph, find_band: BandFinder) -> None:
     definitions = Definitions(graph)
     masks, steps = Masks(definitions, find_band), list[Step]()
     for step in graph.steps:
-        if isinstance(step, Attention) and step.log_sums and graph.training:
+        if isinstance(step, Attention) and step.log_sums and (graph.training or step.dropout):
             steps.append(_without_repeated_keys(definitions, step))  # the backward pass must find the very same scores
         elif isinstance(step, Attention):
             steps += masks.simplify(_without_repeated_keys(definitions, _with_unscaled_query(definitions, step)))

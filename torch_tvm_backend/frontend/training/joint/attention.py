@@ -23,7 +23,7 @@ _MASKS, _SEEDS = ("attn_bias", "attn_mask"), ("philox_seed", "philox_offset")
 _SEEDS_ON_GPU = (aten._scaled_dot_product_cudnn_attention.default, aten._scaled_dot_product_flash_attention.default)
 
 
-def _gradients_of(forward: fx.Node) -> list[fx.Node]:
+def gradients_of(forward: fx.Node) -> list[fx.Node]:
     users = dict.fromkeys(user for result in forward.users for user in result.users)
     gradients = (user for user in users if str(user.target).replace("_backward", "") == str(forward.target))
     return [user for user in gradients if getattr(argument(user, "out"), "args", [None])[0] is forward]
@@ -62,7 +62,7 @@ def _place_seeds(forward: fx.Node, gradient: fx.Node) -> None:
 
 def simplify_attention(joint: fx.GraphModule) -> None:
     for forward in [node for node in joint.graph.nodes if is_attention(node)]:
-        gradients = _gradients_of(forward)
+        gradients = gradients_of(forward)
         if gradients:
             _drop_constant_mask(joint, forward, gradients)
         if len(gradients) == 1:

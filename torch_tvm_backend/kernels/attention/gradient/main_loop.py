@@ -194,7 +194,7 @@ class _MainLoop(MainLoop[RowTile]):
             fence_operand(code, grad_probs)
         for pair in softmax.pairs(scores):
             if 1 in self.sums:
-                self._round(self.probs, pair.register, pair.probs)
+                self._round(self.probs, pair.register, softmax.kept(pair.register, pair.probs))
             if grad_probs is not None:
                 grads = softmax.gradients(pair.register, pair.weights, grad_probs)
                 self._round(self.grads, pair.register, grads)
@@ -216,17 +216,18 @@ class _MainLoop(MainLoop[RowTile]):
         wgmma_wait(code, scores, pending=1)
         for pair in softmax.pairs(scores):
             if early:
-                self._round(self.probs, pair.register, pair.probs)
+                self._round(self.probs, pair.register, softmax.kept(pair.register, pair.probs))
             for n, weight in enumerate(pair.weights):
                 code.store(scores, pair.register + n, weight)
         fence_operand(code, scores)
         if early:
             self._start_sums(1, number, self.probs)
+            softmax.end_phase()
         wgmma_wait(code, grad_probs, pending=int(early))
         for register in range(0, self.tiling.columns // 2, 2):
             weights = [code.let(scores[register + n]) for n in range(2)]
             if late:
-                self._round(self.probs, register, weights)
+                self._round(self.probs, register, softmax.kept(register, weights))
             self._round(self.grads, register, softmax.gradients(register, weights, grad_probs))
         if late:
             fence_operand(code, self.grads)
@@ -303,9 +304,10 @@ class _Epilogue:
         code, op, (batch, head, _) = self.code, self.tiling.op, self.work.corner
         corner = batch, div(head, self.tiling.sharing), _first_row(code, self.work, self.consumer), 0
         for name, out in op.gradients.items():
-            sums = accumulators[int(name == "value")]
-            for n in range(int(sums.shape[0]) if name != "value" else 0):
-                code.store(sums, n, sums[n] * constant(op.forward.scale, "float32"))
+            sums, scaled = accumulators[int(name == "value")], op.forward.dropout if name == "value" else op.forward
+            if scaled:
+                for n in range(int(sums.shape[0])):
+                    code.store(sums, n, sums[n] * constant(scaled.scale, "float32"))
             store_rows(code, out, corner, sums)
 
 

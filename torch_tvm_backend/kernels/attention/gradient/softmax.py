@@ -32,6 +32,7 @@ from ...codegen.code import (
 from ...codegen.emitter import constant
 from ...codegen.gpu_emitter import GpuEmitter
 from ...cuda.pipeline import Stage
+from ..dropout import KeptScores
 from ..scores import along_row, is_bounded, scaled_score, split_factor, with_fast_math
 from ..softmax import ZERO, any_lane, row_registers, with_mask
 from .masks import PARTIAL, WEIGHED
@@ -80,6 +81,9 @@ class SoftmaxGradient:
         self._column = code.let(self.first_column + mod(code.thread, 4) * 2)
         self._bits = code.registers("uint32", 2)  # for each row, whether each of the thread's scores is seen
         self._hides, self._is_weighed = code.filled(1, 0, "int32"), code.let(flags >= WEIGHED)
+        # The branch below keeps ptxas from moving the wait for the products above the random numbers.
+        dropout, place = self._op.forward.dropout, (rows.batch, self.head, rows.rows[0], self.first_column)
+        self._kept = dropout and KeptScores(code, dropout, place, rows.tiling.columns, over_keys=rows.tiling.over_keys)
         with code.when(flags > 0):
             for half, row in enumerate(rows.rows):
                 code.store(self._bits, half, self._bits_in_range(row, end))
@@ -185,9 +189,21 @@ class SoftmaxGradient:
                     weights = [code.let(select(is_seen, prob * factor, ZERO)) for is_seen, prob, factor in terms]
                 yield Pair(register, probs, weights, products, seen)
 
+    def end_phase(self) -> None:
+        """Between the rounding of all P and that of all dS."""
+        if self._kept:
+            self._kept.refresh()
+
+    def kept(self, register: int, values: Sequence[Tir]) -> Sequence[Tir]:
+        """A pair after dropout, not yet scaled."""
+        return [self._kept(n, value) for n, value in enumerate(values, register)] if self._kept else values
+
     def gradients(self, register: int, weights: Sequence[Tir], grad_probs: Tir) -> list[Tir]:
-        terms = enumerate(zip(weights, self._statistic(1, register), strict=True))
-        return [self._code.let(weight * (grad_probs[register + n] - delta)) for n, (weight, delta) in terms]
+        grads = self.kept(register, [grad_probs[register + n] for n in range(2)])
+        if dropout := self._op.forward.dropout:
+            grads = [grad * constant(dropout.scale, "float32") for grad in grads]
+        terms = zip(weights, grads, self._statistic(1, register), strict=True)
+        return [self._code.let(weight * (grad - delta)) for weight, grad, delta in terms]
 
     def add_to_biases(self, pair: Pair, grad_probs: Tir, totals: Tir) -> None:
         """A bias with one place for the whole tile, such as a head's slope, is summed in `totals` first."""
