@@ -230,7 +230,7 @@ class StagedEpilogue(Epilogue):
 
 
 class SplitKEpilogue(StagedEpilogue):
-    """Every block stages all of its partial sums. Each warp's tile is then added up and finished by one block."""
+    """Every block stages all of its partial sums. The blocks then deal out each warp's fragments, to add and finish."""
 
     def _start(self, weight: int, piece: Piece) -> Tir:
         return self._tile.scratch + (self._pieces.index(piece) * self._tile.weights + weight) * ROWS * self._pitch * 4
@@ -252,10 +252,16 @@ class SplitKEpilogue(StagedEpilogue):
             for weight in range(self._tile.weights):
                 self._stage(accumulators, weight, piece, self._start(weight, piece))
         code.call("sync_cluster")
-        with code.when(equal(mod(code.warp, code.cluster), code.cluster_rank)):
-            for number in range(len(self._pieces)):
-                self._start_loads(number + 1)
-                self._finish_piece(accumulators, number)
+        fragments = [each for piece in self._pieces for each in self._fragments(piece)]
+        hand = code.let(mod(code.cluster_rank + code.warp, code.cluster))
+        for first in range(min(code.cluster, len(fragments))):
+            with code.when(equal(hand, first)):
+                for fragment in (dealt := fragments[first :: code.cluster]):
+                    for loop in self._loops:
+                        self._emitter.start_loads(loop.value, fragment.tile)
+                    self._give_sums(accumulators, [fragment])
+                for fragment in dealt:
+                    self._write(fragment)
         code.call("sync_cluster")  # a block's shared memory must outlive its peers' reads
 
 

@@ -26,6 +26,7 @@ from ...ops.group import Group
 from ...ops.group.gated import Gated
 from ...ops.group.readers import ExtraOutputs
 from ...ops.group.rotary import Rotary
+from ...ops.projections import MAX_ROWS
 from ..codegen.code import GpuCode
 from ..cuda.epilogue import Epilogue, WarpTile, epilogue_for, sums_of
 from ..cuda.register_epilogue import RotaryEpilogue
@@ -95,7 +96,7 @@ def fused_gemms(step: Step, copies: list[Step]) -> list[Gemm]:
 def fills_device(gemm: Gemm, target: Target) -> bool:
     """Whether a matrix product has tiles of 128 by 128 for most multiprocessors."""
     rows, results = hint(gemm.pixels[2]), hint(gemm.epilogue.out.numel) * len(gemm.weights)
-    return rows >= 128 and results >= 0.6 * target.cores * 128 * 128
+    return rows > MAX_ROWS and results * max(128 / rows, 1) >= 0.6 * target.cores * 128 * 128
 
 
 def for_lone_products(configs: Configs) -> Configs:

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ....ir.size import Size, highest, hint
+from ....ir.size import highest, hint
 from ....ir.steps import Step
 from ....ir.target import Feature, Target
 from ....ir.view import View, ceil_div
@@ -137,8 +137,8 @@ class ConvLoader(Loader[Work]):
         """Of the boxes of x and of the weight, for a step of the whole sum."""
         code, gemm, chunks = self.code, self.gemm, self.tiling.chunks
         (group, image, y, x, column), ((first_y, _), (first_x, across)) = work.corner, self.kernel.taps(work.corner)
-        # Only a matmul's depth may vary. It has one tap, and its last steps may lie beyond the end.
-        tap, chunk = (0, step) if isinstance(chunks, Size) else (code.let(div(step, chunks)), mod(step, chunks))
+        is_uneven = self.tiling.splits_unevenly
+        tap, chunk = (0, step) if is_uneven else (code.let(div(step, chunks)), mod(step, chunks))
         channel = code.let(chunk * self.depth)
         tap_row = code.let(div(tap, across))
         taps = code.let(first_y + tap_row), code.let(first_x + tap - tap_row * across)

@@ -27,6 +27,7 @@ from ..tiles import Tiling
 Box = Shape  # images, height, width
 
 MAX_STAGES = 12
+_LONG_STEPS = 6
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
 
@@ -148,6 +149,13 @@ class ConvTiling(WgmmaTiling):
         return self.resident > 1 and highest(self.blocks) > self.target.cores
 
     @property
+    def splits_unevenly(self) -> bool:
+        """With one tap, TMA fills the steps beyond the depth's end with zeros."""
+        if isinstance(self.chunks, Size):
+            return True
+        return self.gemm.is_matrix_product and self.all_steps % self.split != 0 and self.steps >= _LONG_STEPS
+
+    @property
     def _most_steps(self) -> int:
         """Of one block."""
         return highest(self.steps) * ceil_div(highest(self.tiles), highest(self.blocks))
@@ -180,8 +188,7 @@ class ConvTiling(WgmmaTiling):
     def is_valid(self) -> bool:
         if not super().is_valid() or (self.trim and not self._trimming_pays()):
             return False
-        # A depth that varies is split unevenly: TMA fills the steps beyond its end with zeros.
-        divides = isinstance(self.chunks, Size) or self.all_steps % self.split == 0
+        divides = self.all_steps % self.split == 0 or self.splits_unevenly
         if self.split > 1 and (not self.is_staged or not divides or hint(self.steps) < 2):
             return False
         if self.split > 1 and (hint(self.blocks) > self._cluster_room() or self.teams * self.slices > 1):
@@ -246,7 +253,8 @@ def tilings(gemm: Gemm, target: Target, kind: type[ConvTiling] = ConvTiling) -> 
             config |= {**loading, "resident": resident}
             if columns <= widest and (tiling := kind(gemm, target, **config)).is_valid():
                 ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, *loading.values()), config))
-                break
+                if tiling.shares_core or not gemm.is_matrix_product or hint(tiling.steps) < _LONG_STEPS:
+                    break
     seen: dict[object, int] = {}
     varied = []
     for estimate, twins, config in sorted(ranked, key=lambda entry: entry[0]):
