@@ -12,3 +12,4 @@ template <typename... Int> static void tma_multicast(int mask, int to, int barri
     if (mask >> rank & 1) in_peer(rank, [&] { tma_load(to, barrier, map, coordinates...); });
 }
 static void load_remote(int* v, int address, int rank) { load_remote((float*)v, address, rank); }
+template <typename... Operand> static void tma_load_evict_first(Operand... operands) { tma_load(operands...); }

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow_after
+from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow, slow_after
 
-from torch_tvm_backend.kernels.gemm import any_template
+from torch_tvm_backend.kernels.gemm import any_template, fusions
 from torch_tvm_backend.ops.group import Group
 
 
@@ -48,6 +48,29 @@ def test_a_gated_pair(cuda_like, template, seed):
 def test_a_gated_pair_with_split_k(cuda_like, template):
     inputs = swiglu_inputs(cuda_like(cores=64), 50, 512, 72)
     check(swiglu, inputs, template, lambda configs: next(config for config in configs if config["split"] > 1))
+
+
+@pytest.mark.parametrize("seed", slow_after(1, range(8)))
+def test_a_depth_that_its_split_does_not_divide(cuda_like, seed):
+    rng = random.Random(seed)
+    split, rows, columns = rng.choice((2, 3, 4)), rng.randint(33, 130), 8 * rng.randint(2, 9)
+    depth = 64 * (6 * split + rng.randint(1, split - 1)) - 8 * rng.randint(0, 7)
+    x, weight, _, bias = swiglu_inputs(cuda_like(cores=64), rows, depth, columns)
+    with only_family("hopper", lambda configs: [rng.choice([each for each in configs if each["split"] == split])]):
+        run = compile_and_run(F.linear, x, weight, bias, tune="off")
+    assert run.kernels == {"hopper": 1}
+    assert_as_accurate_as_eager(run.output, F.linear, x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "groups"), [(48, 256, 1), slow(48, 128, 0), slow(300, 256, 0), slow(32, 256, 0)]
+)
+def test_a_few_rows_form_a_group_if_their_weights_are_large(cuda_like, monkeypatch, rows, depth, groups):
+    monkeypatch.setattr(fusions, "_LARGE_WEIGHT_BYTES", 2 * 256 * 64 * 2)
+    inputs = swiglu_inputs(cuda_like(cores=64), rows, depth, 64)
+    run = compile_and_run(swiglu, *inputs, tune="off")
+    assert run.kernels["fused_matmul"] == groups
+    assert_as_accurate_as_eager(run.output, swiglu, *inputs)
 
 
 @pytest.mark.parametrize("seed", slow_after(1, range(6)))

@@ -22,12 +22,17 @@ HELPER void mbarrier_arrive_remote(int barrier, int rank) {
 }
 HELPER void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 HELPER void prefetch_tensor_map(uint64_t map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
+HELPER uint64_t evict_first_policy() { uint64_t p; asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(p)); return p; }
 // A multicast lands at the same address in each block of the mask, and counts on that block's barrier.
-// Operand 3 is that mask, and a placeholder in a plain load.
+// Operand 3 is that mask, or L2's policy, or a placeholder.
 #define DEFINE_TMA(rank, corner, operands, ...) \
   HELPER void tma_load(int to, int barrier, uint64_t map, __VA_ARGS__) { \
     asm volatile("cp.async.bulk.tensor." #rank "d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2, {" corner "}], [%1];" \
                  :: "r"(to), "r"(barrier), "l"(map), "n"(0), operands : "memory"); \
+  } \
+  HELPER void tma_load_evict_first(int to, int barrier, uint64_t map, __VA_ARGS__) { \
+    asm volatile("cp.async.bulk.tensor." #rank "d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint " \
+                 "[%0], [%2, {" corner "}], [%1], %3;" :: "r"(to), "r"(barrier), "l"(map), "l"(evict_first_policy()), operands : "memory"); \
   } \
   HELPER void tma_multicast(int blocks, int to, int barrier, uint64_t map, __VA_ARGS__) { \
     asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster " \

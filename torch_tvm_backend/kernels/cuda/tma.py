@@ -63,10 +63,18 @@ class TensorMap:
     def prefetch(self) -> None:
         self._code.call("prefetch_tensor_map", tirx.address_of(self.handle))
 
-    def load(self, destination: Tir, barrier: Tir, corner: Sequence[Tir], *, multicast: bool = False) -> None:
-        """A multicast goes to every block of the cluster."""
+    def load(
+        self,
+        destination: Tir,
+        barrier: Tir,
+        corner: Sequence[Tir],
+        *,
+        multicast: bool = False,
+        evict_first: bool = False,
+    ) -> None:
+        """A multicast goes to every block of the cluster, and takes no hint for L2."""
         operands = (destination, barrier, tirx.address_of(self.handle), *(corner[d] for d in self._axes))
         if multicast:
             self._code.call("tma_multicast", 2**self._code.cluster - 1, *operands)
         else:
-            self._code.call("tma_load", *operands)
+            self._code.call("tma_load_evict_first" if evict_first else "tma_load", *operands)

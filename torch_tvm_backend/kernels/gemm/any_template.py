@@ -6,7 +6,7 @@ from ...ir.steps import Step
 from ...ir.target import Feature, Target
 from ...ops.group import Group
 from ..family import LAST, TEMPLATE, VENDOR, Config, Family
-from .fusions import fills_device, fused_gemms, product_in
+from .fusions import fills_device, fused_gemms, is_bound_by_weights, product_in
 from .sm80 import ampere, mma
 from .sm90 import hopper, large
 
@@ -25,9 +25,9 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
 
 def _is_worth_a_group(group: Group, target: Target) -> bool:
     """An offer makes the passes form the group, whose parts then have no races of their own. A smaller product needs
-    those, for split-K and for streaming. On Hopper the large template decides, as it did for the stored records."""
+    those. On Hopper the large template decides for many rows, as it did for the stored records."""
     if target.has(Feature.WGMMA):
-        return bool(large.configs(group, target))
+        return bool(large.configs(group, target)) or any(map(is_bound_by_weights, hopper.wgmma_gemms(group, target)))
     return any(fills_device(gemm, target) for gemm in fused_gemms(group, []))
 
 

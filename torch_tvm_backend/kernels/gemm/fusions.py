@@ -37,6 +37,7 @@ from .statistics import StagedStatistics, zeroed_totals
 from .tiles import Place, Tiling
 
 _MAX_OUTPUTS, _MAX_NODES = 3, 80  # an epilogue is unrolled over many accumulators
+_FEW_ROWS, _LARGE_WEIGHT_BYTES = 256, 2**22
 
 Configs = Callable[[Step, Target], list[Config]]
 
@@ -94,9 +95,15 @@ def fused_gemms(step: Step, copies: list[Step]) -> list[Gemm]:
 
 
 def fills_device(gemm: Gemm, target: Target) -> bool:
-    """Whether a matrix product has tiles of 128 by 128 for most multiprocessors."""
+    """Whether a matrix product has tiles of 128 by 128, over half full, for most multiprocessors."""
     rows, results = hint(gemm.pixels[2]), hint(gemm.epilogue.out.numel) * len(gemm.weights)
-    return rows > MAX_ROWS and results * max(128 / rows, 1) >= 0.6 * target.cores * 128 * 128
+    return rows > 64 and results * max(128 / rows, 1) >= 0.6 * target.cores * 128 * 128
+
+
+def is_bound_by_weights(gemm: Gemm) -> bool:
+    """Whether a matrix product has too many rows to stream, but so few that reading its weights takes longest."""
+    weight_bytes = hint(gemm.weight.numel) * gemm.weight.itemsize * len(gemm.weights)
+    return MAX_ROWS < hint(gemm.pixels[2]) <= _FEW_ROWS and weight_bytes >= _LARGE_WEIGHT_BYTES
 
 
 def for_lone_products(configs: Configs) -> Configs:

@@ -3,7 +3,6 @@
 
 HELPER uint64_t global_address(const void* p) { return (uint64_t)p; }
 // A weight is read once, and should not push activations and code out of L2.
-HELPER uint64_t evict_first_policy() { uint64_t p; asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(p)); return p; }
 // With shared::cluster as its destination, a bulk copy compiles to a call into the driver on sm_120.
 HELPER void cp_async_bulk(int to, uint64_t from, int bytes, int barrier, uint64_t policy) {
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"

@@ -161,7 +161,7 @@ class ConvLoader(Loader[Work]):
         self.x.load(address, barrier, x_corner)
         for number, (row, weight) in enumerate(itertools.product(range(tiling.span), self.weights)):
             start = address + tiling.x_bytes + number * tiling.out_columns * tiling.row_bytes
-            weight.load(start, barrier, (group, column, tap_y + row, *rest))
+            weight.load(start, barrier, (group, column, tap_y + row, *rest), evict_first=tiling.streams_weights)
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:

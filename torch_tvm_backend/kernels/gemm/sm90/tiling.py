@@ -28,6 +28,7 @@ Box = Shape  # images, height, width
 
 MAX_STAGES = 12
 _LONG_STEPS = 6
+_PILE_UP = 1.5  # the slowdown that `may_pile_up` stands for, as measured inside models on an H200
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
 
@@ -100,6 +101,8 @@ class WgmmaTiling(Tiling):
     def __post_init__(self) -> None:
         self.rows, self.out_columns = 64 * self.groups * self.slices, self.columns // len(self.gemm.weights)
         self.accumulators, self.warps = self.slices * self.columns // 2, (4 * self.groups, 1)
+        # Weights that are read once or twice should leave L2 before the activations do.
+        self.streams_weights = self.gemm.is_matrix_product and highest(self.gemm.pixels[2]) <= 2 * self.rows
 
 
 @dataclass
@@ -153,7 +156,17 @@ class ConvTiling(WgmmaTiling):
         """With one tap, TMA fills the steps beyond the depth's end with zeros."""
         if isinstance(self.chunks, Size):
             return True
-        return self.gemm.is_matrix_product and self.all_steps % self.split != 0 and self.steps >= _LONG_STEPS
+        return self.all_steps % self.split != 0 and self._is_long_matmul
+
+    @property
+    def _is_long_matmul(self) -> bool:
+        return self.gemm.is_matrix_product and hint(self.steps) >= _LONG_STEPS
+
+    @property
+    def may_pile_up(self) -> bool:
+        """Under dependent launch a block starts wherever there is room, so two may share a multiprocessor while others
+        idle. A race hides most of that, since there each run follows one that is spread evenly."""
+        return self.resident > 1 and self._is_long_matmul
 
     @property
     def _most_steps(self) -> int:
@@ -222,6 +235,7 @@ class ConvTiling(WgmmaTiling):
         main = steps * self.useful * _slowest(multiply, load, costs.crowded_step if shares_core else costs.step)
         overlapped = max(main + costs.exposed * finish, (main + finish) / 2)
         tile = overlapped if (self.teams > 1 and tiles > blocks) or shares_core else main + finish
+        tile *= _PILE_UP if self.may_pile_up and not shares_core else 1
         gather = costs.gather + costs.gather_block * self.split + costs.gather_column * self.columns * self.groups
         rounds = ceil_div(blocks, self._cluster_room())  # of clusters, which may outgrow the device within a range
         total = costs.launch * rounds + tile * ceil_div(work, cores) + gather * rounds * (self.split > 1)
@@ -253,7 +267,7 @@ def tilings(gemm: Gemm, target: Target, kind: type[ConvTiling] = ConvTiling) -> 
             config |= {**loading, "resident": resident}
             if columns <= widest and (tiling := kind(gemm, target, **config)).is_valid():
                 ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, *loading.values()), config))
-                if tiling.shares_core or not gemm.is_matrix_product or hint(tiling.steps) < _LONG_STEPS:
+                if not tiling.may_pile_up:
                     break
     seen: dict[object, int] = {}
     varied = []
