@@ -160,6 +160,7 @@ def _write(rng, x, new, target=None):
             (lambda v, t, at: t.__setitem__((*lead, at), t.narrow(axis, 0, count) + 1), [rows]),
             (lambda v, t, at: t.__setitem__((*lead, (at + 1) % size), v.mean(axis, True)), [rows]),
             (lambda v, t, at: t.index_add_(axis, at, v.softmax(-1).narrow(axis, 0, count)), [rows]),
+            (lambda v, t: t.scatter_reduce_(axis, (v > 0) * start, v, "amax", include_self=count % 2 == 0), []),
         ]
     )
     result = rng.choice([lambda old, t: old, lambda old, t: t, lambda old, t: old + t, lambda old, t: t[..., -1:]])

@@ -157,7 +157,7 @@ def test_what_has_no_form_stays_one_call():
     x, index = torch.rand(4, 5), torch.randint(4, (4, 5))
     for call in (
         AtenCall(aten.mvlgamma.default, (x + 3, 2), {}),  # its decomposition ends in lgamma
-        AtenCall(aten.scatter_reduce.two, (x, 0, index, x, "amax"), {}),
+        AtenCall(aten.scatter_reduce.two, (x, 0, index, x, "prod"), {}),
     ):
         faults, ours = check_calls([call], "cpu", run=as_exported)
         assert not faults and not ours

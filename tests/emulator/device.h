@@ -171,11 +171,23 @@ static void start_copy(Queue& queue, int to, const void* from, int size) {
   });
 }
 static void prefetch(const void*) {}
-static void atomic_add_float32(float* p, float v) { accessed(p), *p += v; }
-static void atomic_add_int32(int* p, int v) { accessed(p), *p += v; }
-static void atomic_add_int64(int64_t* p, int64_t v) { accessed(p), *p += v; }
-static void atomic_add_float16(ushort* p, float v) { accessed(p), *p = to_float16(low_float16(*p) + v); }
-static void atomic_add_bfloat16(ushort* p, float v) { accessed(p), *p = to_bfloat16(low_bfloat16(*p) + v); }
+#define DEFINE_ATOMICS(op, of_floats, of_integers) \
+  static void atomic_##op##_float32(float* p, float v) { accessed(p), *p = of_floats(*p, v); } \
+  static void atomic_##op##_int32(int* p, int v) { accessed(p), *p = of_integers(*p, v); } \
+  static void atomic_##op##_int64(int64_t* p, int64_t v) { accessed(p), *p = of_integers(*p, v); } \
+  static void atomic_##op##_float16(ushort* p, float v) { accessed(p), *p = to_float16(of_floats(low_float16(*p), v)); } \
+  static void atomic_##op##_bfloat16(ushort* p, float v) { accessed(p), *p = to_bfloat16(of_floats(low_bfloat16(*p), v)); }
+#define SUM(a, b) (a + b)
+#define LARGER(a, b) (a < b ? b : a)
+#define SMALLER(a, b) (b < a ? b : a)
+DEFINE_ATOMICS(add, SUM, SUM)
+DEFINE_ATOMICS(max, max_or_nan, LARGER)
+DEFINE_ATOMICS(min, min_or_nan, SMALLER)
+static void atomic_add_four(float* p, float a, float b, float c, float d) {
+  require((uintptr_t)p % 16 == 0, "unaligned atomic");
+  float values[] = {a, b, c, d};
+  for (float v : values) atomic_add_float32(p++, v);
+}
 static void cp_async_zfill(void* to, const void* from, bool wanted) {
   require((uintptr_t)from % 16 == 0, "unaligned copy");
   start_copy(fiber->copies, shared_address(to), wanted ? accessed(from) : nullptr, 16);

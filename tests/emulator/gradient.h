@@ -1,11 +1,6 @@
 // gradient.cuh for the CPU.
 static bool elect_one() { return threadIdx.x % 32 == 0; }
 static int atomic_increment(int* p) { return accessed(p), (*p)++; }
-static void atomic_add_global(float* p, float v) { atomic_add_float32(p, v); }
-static void atomic_add_four(float* p, const float* v) {
-  require((uintptr_t)p % 16 == 0, "unaligned atomic");
-  for (int n = 0; n < 4; n++) atomic_add_float32(p + n, v[n]);
-}
 static void stmatrix(int address, const uint* words) {
   int lane = threadIdx.x % 32;
   of_lane(lane)[0] = (uint64_t)shared_at(address, 16);

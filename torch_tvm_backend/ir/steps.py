@@ -16,7 +16,7 @@ from .view import Opaque, Shape, Value, View, dimensions
 
 Pair = tuple[int, int]
 KEYED_IF_SET = {"key": "if set"}  # the metadata of a new field, so that ops without it keep their tuning records
-SCATTERS = frozenset({"store_at", "add_at"})
+SCATTERS = {f"{op or 'store'}_at": op for op in (None, "add", "max", "min")}  # how each combines with what is there
 
 
 @dataclass(frozen=True)
@@ -228,9 +228,9 @@ def copy(source: View, destination: View) -> Loop:
     return Loop(destination, E.load(source))
 
 
-def scatter(value: Expr, place: Expr, *, accumulate: bool = False) -> Expr:
+def scatter(value: Expr, place: Expr, combine: str | None = None) -> Expr:
     """The root of a loop that stores its value at computed indices: in the element that the load `place` would read."""
-    return Expr("add_at" if accumulate else "store_at", value.dtype, (value, place))
+    return Expr(f"{combine or 'store'}_at", value.dtype, (value, place))
 
 
 def _collect(item: Any, found: list[View | Opaque]) -> None:

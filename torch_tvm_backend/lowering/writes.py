@@ -6,6 +6,7 @@ the versions share their memory, so that a write to a cache costs the same whate
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from ..ir import expr as E
 from ..ir.expr import Expr
 from ..ir.size import hint, lowest, surely_le
 from ..ir.steps import Inherit, Loop, scatter
-from ..ir.view import HALF_TYPES, Buffer, View, whole
+from ..ir.view import FLOAT_TYPES, HALF_TYPES, Buffer, View, whole
 from .builder import Argument, Builder, with_trailing_axes
 from .indexing import checked_index, indexed_place, position
 from .registry import lowers, require
@@ -25,6 +26,7 @@ from .views import slice_start, wrapped
 
 _SERIAL_POINTS = 2**18  # on the CPU a scatter runs on one thread, so PyTorch's threads win a larger one
 _HALF_TERMS = 8  # 16-bit atomics round after each term, so on average an element may get only this many
+_COMBINED_BY = {"sum": "add", "amax": "max", "amin": "min"}
 
 
 def _target(b: Builder, x: View) -> View:
@@ -48,21 +50,21 @@ def _stored(b: Builder, source: Argument, shape: Sequence[int]) -> Expr:
     return b.read(source, shape=shape) if isinstance(source, View) else b.read_rounded(source, shape=shape)
 
 
-def _scatter(b: Builder, x: View, place: Expr, value: Expr, *, accumulate: bool) -> View:
+def _scatter(b: Builder, x: View, place: Expr, value: Expr, combine: str | None) -> View:
     window, rank = place.attr, len(E.point_strides(place))
     points = replace(window, shape=window.shape[:rank], strides=window.strides[:rank])
     if not b.settings.on_gpu:
         is_worth_it = b.settings.standalone or hint(points.numel) <= _SERIAL_POINTS or b.is_state(x)
         require(is_worth_it, "a large scatter, which PyTorch's threads share")
-    elif points.distinct != points.numel:
+    elif points.distinct != points.numel and combine in (None, "add"):
         require(not torch.are_deterministic_algorithms_enabled(), "repeated indices must be taken in order")
-    if accumulate:
+    if combine:
         few_terms = b.is_state(x) and surely_le(points.numel, _HALF_TERMS * window.distinct)
-        require(x.itemsize >= 4 or (x.dtype in HALF_TYPES and few_terms), "a sum in a narrow type")
+        require(x.itemsize >= 4 or (x.dtype in HALF_TYPES and (few_terms or combine != "add")), "a narrow type")
     new = _new_version(b, window)
     place = E.load(replace(window, buffer=new), place.args[1:])
     value = E.cast(value, E.compute_type(x.dtype))
-    b.emit(Loop(replace(points, buffer=new), scatter(value, place, accumulate=accumulate)))
+    b.emit(Loop(replace(points, buffer=new), scatter(value, place, combine)))
     return replace(x, buffer=new)
 
 
@@ -75,7 +77,7 @@ def index_put(b: Builder, x: View, indices: list[View | None], values: View, acc
         return b.compute(E.where(b.read(mask, "bool"), b.read(x) + value if accumulate else value, b.read(x)), x)
     x = _target(b, x)
     place = indexed_place(b, x, indices, wrap=True)
-    return _scatter(b, x, place, _stored(b, values, place.attr.shape[: -len(given)]), accumulate=accumulate)
+    return _scatter(b, x, place, _stored(b, values, place.attr.shape[: -len(given)]), "add" if accumulate else None)
 
 
 def _write_slices(
@@ -86,7 +88,7 @@ def _write_slices(
     x = _target(b, x)
     place = indexed_place(b, x, [*[None] * (dim % x.rank), b.reshape(index, (index.numel,))], wrap=wrap)
     value = _stored(b, source, place.attr.shape[:-1])
-    return _scatter(b, x, place, value if alpha in (None, 1) else value * alpha, accumulate=alpha is not None)
+    return _scatter(b, x, place, value if alpha in (None, 1) else value * alpha, None if alpha is None else "add")
 
 
 lowers("index_copy")(partial(_write_slices, alpha=None, wrap=False))
@@ -94,16 +96,27 @@ lowers("index_fill.int_Scalar", "index_fill.int_Tensor")(partial(_write_slices, 
 lowers("index_add")(partial(_write_slices, alpha=1, wrap=False))
 
 
-def _write_elements(b: Builder, x: View, dim: int, index: View, source: Argument, *, accumulate: bool) -> View:
+def _write_elements(b: Builder, x: View, dim: int, index: View, source: Argument, *, combine: str | None) -> View:
     require(x.rank and index.rank == x.rank == getattr(source, "rank", x.rank), "a 0-d tensor")
     x, axis = _target(b, x), dim % x.rank
     place = E.gather(x, index.shape, {axis: checked_index(b, index, x.shape[axis], error=RuntimeError)})
     source = replace(source, shape=index.shape) if isinstance(source, View) else source
-    return _scatter(b, x, place, _stored(b, source, index.shape), accumulate=accumulate)
+    return _scatter(b, x, place, _stored(b, source, index.shape), combine)
 
 
-lowers("scatter.src", "scatter.value")(partial(_write_elements, accumulate=False))
-lowers("scatter_add")(partial(_write_elements, accumulate=True))
+lowers("scatter.src", "scatter.value")(partial(_write_elements, combine=None))
+lowers("scatter_add")(partial(_write_elements, combine="add"))
+
+
+@lowers("scatter_reduce.two")
+def scatter_reduce(
+    b: Builder, x: View, dim: int, index: View, source: View, reduce: str, include_self: bool = True
+) -> View:
+    require(reduce in _COMBINED_BY and x.dtype != "bool", "no atomics for it")
+    if not include_self:
+        low, high = (-math.inf, math.inf) if x.dtype in FLOAT_TYPES else E.integer_range(x.dtype)
+        x = _write_elements(b, x, dim, index, {"sum": 0, "amax": low, "amin": high}[reduce], combine=None)
+    return _write_elements(b, x, dim, index, source, combine=_COMBINED_BY[reduce])
 
 
 def _differs_only_within(b: Builder, version: Buffer, region: View) -> bool:

@@ -7,11 +7,6 @@ HELPER bool elect_one() {
   return one;
 }
 HELPER int atomic_increment(int* p) { return atomicAdd(p, 1); }
-// On a generic address, ptxas would branch to a loop for shared memory at each one.
-HELPER void atomic_add_global(float* p, float v) { asm volatile("red.global.add.f32 [%0], %1;" :: "l"(p), "f"(v)); }
-HELPER void atomic_add_four(float* p, const float* v) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(p), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
-}
 HELPER void stmatrix(int address, const uint* m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");

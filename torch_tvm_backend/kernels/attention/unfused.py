@@ -76,7 +76,7 @@ def _bias_gradient(bias: BiasGradient, terms: E.Expr, scores: Shape) -> list[Loo
     return [
         Loop(bias.out, E.const(0, "float32")),
         Loop(sums.expand(scores), E.reduce("sum", terms) if summed else terms, summed),
-        Loop(window.select(4, 0), scatter(E.load(sums), E.load(window, [place]), accumulate=True)),
+        Loop(window.select(4, 0), scatter(E.load(sums), E.load(window, [place]), "add")),
     ]
 
 

@@ -109,7 +109,7 @@ class CpuEmitter(Emitter):
         fill = widen(constant(node.args[0].attr, node.dtype), lanes_of(value))
         return tirx.Select(widen(every(*conditions), lanes_of(value)), value, fill)
 
-    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, *, add: bool) -> None:
+    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, combine: str | None) -> None:
         base, fixed = self.affine(view.strides, tile, self.code.index_type)
         memory, stored_as = self.code.memory[view.buffer], storage_type(view.dtype)
         for delta, value in zip(tile.deltas, values, strict=True):
@@ -117,7 +117,7 @@ class CpuEmitter(Emitter):
                 continue
             position = self._spread(base + shift + (view.offset + fixed + dot(view.strides, delta)), view, tile)
             value = widen(value, lanes_of(position))
-            if add:
+            if combine:
                 old = self.code.let(self.from_storage(memory.load(stored_as, position), view.dtype))
-                value = self.code.let(self.operation("add", compute_type(view.dtype), old, value))
+                value = self.code.let(self.operation(combine, compute_type(view.dtype), old, value))
             memory.store(stored_as, position, self.to_storage(value, view.dtype))

@@ -242,16 +242,16 @@ class Emitter:
 
     def store(self, view: View, tile: Tile, values: list[Tir]) -> None:
         if not isinstance(values[0], Placed):
-            return self.store_shifted(view, tile, values, 0, add=False)
+            return self.store_shifted(view, tile, values, 0, None)
         root, rank = values[0].root, view.rank
         sizes, strides = root.args[1].attr.shape[rank:], root.args[1].attr.strides[rank:]
         for indices in {tuple(map(id, each.indices)): each.indices for each in values}.values():
             chosen = [each.value if all(map(operator.is_, each.indices, indices)) else None for each in values]
             with self.code.when(every(*map(within, indices, sizes))):
                 shift = sum(convert(at, self.code.index_type) * t for at, t in zip(indices, strides, strict=True))
-                self.store_shifted(root.args[1].attr, tile, chosen, self.code.let(shift), add=root.op == "add_at")
+                self.store_shifted(root.args[1].attr, tile, chosen, self.code.let(shift), SCATTERS[root.op])
 
-    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, *, add: bool) -> None:
+    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, combine: str | None) -> None:
         """`shift` elements further on, which is a multiple of the view's strides beyond the tile's axes.
 
         A point whose value is None is left out.

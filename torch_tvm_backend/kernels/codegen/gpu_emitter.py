@@ -193,19 +193,25 @@ class GpuEmitter(Emitter):
         base, _, offsets = self._layout(view, tile)
         return self.code.memory[view.buffer].address(storage_type(view.dtype), base + offsets[0])
 
-    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, *, add: bool) -> None:
+    def store_shifted(self, view: View, tile: Tile, values: list[Tir], shift: Tir, combine: str | None) -> None:
         base, granule, offsets = self._layout(view, tile)
         base, memory = base + shift, self.code.memory[view.buffer]
         points = [(offset, value) for offset, value in zip(offsets, values, strict=True) if value is not None]
-        if add:
-            for offset, value in points:
-                address = memory.address(storage_type(view.dtype), base + offset)
-                self.code.call(f"atomic_add_{view.dtype}", address, value)
-            return
         pending = dict(points)
         footprint = set(pending)
+        widths = {offset: access_width(view, granule, offset, footprint) for offset in footprint}
+        # Only sums of float32 have atomics for vectors, and points that share an element each need their own.
+        in_fours = (combine, view.dtype, len(pending)) == ("add", "float32", len(points)) and {*widths.values()} == {4}
+        if combine and not in_fours:
+            for offset, value in points:
+                address = memory.address(storage_type(view.dtype), base + offset)
+                self.code.call(f"atomic_{combine}_{view.dtype}", address, value)
+            return
         for offset in sorted(footprint, key=hint):
             if offset in pending:
-                width = access_width(view, granule, offset, footprint)
-                packed = self.pack([pending.pop(offset + n) for n in range(width)], view)
-                memory.store(access_type(view, width), div(base, width) + offset // width, packed)
+                width = widths[offset]
+                run = [pending.pop(offset + n) for n in range(width)]
+                if combine:
+                    self.code.call("atomic_add_four", memory.address("float32", base + offset), *run)
+                else:
+                    memory.store(access_type(view, width), div(base, width) + offset // width, self.pack(run, view))

@@ -62,18 +62,39 @@ HELPER void grid_dependency_sync() { grid_dependency_wait(); launch_dependents()
 
 HELPER int shared_address(void* p) { return (int)__cvta_generic_to_shared(p); }
 HELPER void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
-HELPER void atomic_add_float32(float* p, float v) { asm volatile("red.add.f32 [%0], %1;" :: "l"(p), "f"(v) : "memory"); }
-HELPER void atomic_add_int32(int* p, int v) { asm volatile("red.add.s32 [%0], %1;" :: "l"(p), "r"(v) : "memory"); }
-HELPER void atomic_add_int64(int64_t* p, int64_t v) { asm volatile("red.add.u64 [%0], %1;" :: "l"(p), "l"(v) : "memory"); }
-#define DEFINE_ATOMIC_ADD(type) \
-  HELPER void atomic_add_##type(ushort* p, float v) { \
-    for (ushort seen = *p, assumed = ~seen; seen != assumed;) { \
-      assumed = seen; \
-      asm volatile("atom.cas.b16 %0, [%1], %2, %3;" : "=h"(seen) : "l"(p), "h"(assumed), "h"(to_##type(low_##type(assumed) + v)) : "memory"); \
+// On a generic address, ptxas would branch to a loop for shared memory at each atomic.
+HELPER void atomic_add_float32(float* p, float v) { asm volatile("red.global.add.f32 [%0], %1;" :: "l"(p), "f"(v)); }
+HELPER void atomic_add_four(float* p, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(p), "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+  atomic_add_float32(p, a), atomic_add_float32(p + 1, b), atomic_add_float32(p + 2, c), atomic_add_float32(p + 3, d);
+#endif
+}
+#define DEFINE_INTEGER_ATOMICS(op, wide) \
+  HELPER void atomic_##op##_int32(int* p, int v) { asm volatile("red.global." #op ".s32 [%0], %1;" :: "l"(p), "r"(v) : "memory"); } \
+  HELPER void atomic_##op##_int64(int64_t* p, int64_t v) { asm volatile("red.global." #op "." #wide " [%0], %1;" :: "l"(p), "l"(v) : "memory"); }
+DEFINE_INTEGER_ATOMICS(add, u64)
+DEFINE_INTEGER_ATOMICS(max, s64)
+DEFINE_INTEGER_ATOMICS(min, s64)
+// By compare-and-swap. A maximum only grows, so one that would not change a stale value needs no atomic at all.
+#define DEFINE_ATOMIC(name, Element, Bits, bits, constraint, combined, may_skip) \
+  HELPER void atomic_##name(Element* p, float v) { \
+    for (Bits seen = *(Bits*)p, assumed = ~seen; seen != assumed;) { \
+      Bits wanted = (assumed = seen, combined); \
+      if (may_skip && wanted == assumed) return; \
+      asm volatile("atom.global.cas.b" #bits " %0, [%1], %2, %3;" \
+                   : "=" constraint(seen) : "l"(p), constraint(assumed), constraint(wanted) : "memory"); \
     } \
   }
-DEFINE_ATOMIC_ADD(float16)
-DEFINE_ATOMIC_ADD(bfloat16)
+#define DEFINE_EXTREME(op) \
+  DEFINE_ATOMIC(op##_float32, float, uint, 32, "r", __float_as_uint(op##_or_nan(__uint_as_float(assumed), v)), true) \
+  DEFINE_ATOMIC(op##_float16, ushort, ushort, 16, "h", to_float16(op##_or_nan(low_float16(assumed), v)), true) \
+  DEFINE_ATOMIC(op##_bfloat16, ushort, ushort, 16, "h", to_bfloat16(op##_or_nan(low_bfloat16(assumed), v)), true)
+DEFINE_EXTREME(max)
+DEFINE_EXTREME(min)
+DEFINE_ATOMIC(add_float16, ushort, ushort, 16, "h", to_float16(low_float16(assumed) + v), false)
+DEFINE_ATOMIC(add_bfloat16, ushort, ushort, 16, "h", to_bfloat16(low_bfloat16(assumed) + v), false)
 // 16 bytes to shared memory, or zeros. They have arrived after cp_async_wait<n>() once n later groups are closed.
 #if __CUDA_ARCH__ >= 800
 HELPER void cp_async_zfill(void* to, const void* from, bool wanted) {

@@ -128,7 +128,7 @@ class _QueryGradient:
         address, fours = partial(code.memory[out.buffer].address, "float32"), range(0, floats // 32, 4)
         if not self._tiling.bulk:
             for n in fours:
-                code.call("atomic_add_four", address(start + code.lane * 4 + n * 32), tirx.address_of(sums[n]))
+                code.call("atomic_add_four", address(start + code.lane * 4 + n * 32), *(sums[n + k] for k in range(4)))
             return
         staging = code.let(self._loader.staging + code.warp * (floats * 4))
         self.drain()

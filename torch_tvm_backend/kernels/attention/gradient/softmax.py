@@ -231,7 +231,7 @@ class SoftmaxGradient:
                     column, is_whole = n // 4 * 8 + n % 2, gcd(tiling.columns, out.shape[3]) == tiling.columns
                     with code.when(is_whole or self._column < out.shape[3] - column):
                         address = code.memory[out.buffer].address("float32", start + column * out.strides[3])
-                        code.call("atomic_add_global", address, grads[n])
+                        code.call("atomic_add_float32", address, grads[n])
 
     def add_totals(self, totals: Tir) -> None:
         code, addition = self._code, E.reduce("sum", E.ACCUMULATOR)
