@@ -2,12 +2,20 @@
 
 import random
 
+import emulator
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow, slow_after
 from torch import nn
+
+from torch_tvm_backend.ir.expr import ACCUMULATOR
+from torch_tvm_backend.ir.steps import Loop
+from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.kernels.gemm.implicit import as_gemms
+from torch_tvm_backend.kernels.gemm.sm90.tiling import ConvTiling
+from torch_tvm_backend.ops.contraction import Matmul
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 EPILOGUES = (F.relu, F.silu, F.gelu, F.hardswish, F.relu6, lambda x: x)
@@ -94,6 +102,18 @@ def test_hopper_arrangements(cuda_like, wanted):
     )
     run = check(model, args, "hopper", lambda configs: [c for c in configs if wanted.items() <= c.items()][:1])
     assert any(wanted.items() <= choice.winner.config.items() for choice in run.choices)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "split", "whole"),
+    [(128, 2048, 1, True), (128, 256, 1, False), (1024, 2048, 1, False), (64, 4096, 4, False), (64, 4096, 3, True)],
+)
+def test_a_long_kernel_that_needs_no_second_block_on_a_core_leaves_no_room_for_one(rows, depth, split, whole):
+    target, shapes = emulator.small_gpu("sm_90", 132), ((1, rows, depth), (1, 2048, depth), (1, rows, 2048))
+    x, weight, out = (allocate("float16", shape) for shape in shapes)
+    (gemm,) = as_gemms(Matmul(x=x, weight=weight.permute(0, 2, 1), epilogue=Loop(out, ACCUMULATOR), tf32=False), [])
+    tiling = ConvTiling(gemm, target, groups=1, slices=1, teams=1, columns=64, split=split, halo=False, resident=2)
+    assert tiling.is_valid() and (2 * tiling.stages * tiling.stage_bytes > target.shared_memory) == whole
 
 
 @pytest.mark.parametrize("family", ["hopper", "mma"])

@@ -27,7 +27,8 @@ def _is_worth_a_group(group: Group, target: Target) -> bool:
     """An offer makes the passes form the group, whose parts then have no races of their own. A smaller product needs
     those. On Hopper the large template decides for many rows, as it did for the stored records."""
     if target.has(Feature.WGMMA):
-        return bool(large.configs(group, target)) or any(map(is_bound_by_weights, hopper.wgmma_gemms(group, target)))
+        gated = (gemm for gemm in hopper.wgmma_gemms(group, target) if gemm.gate)  # a rotation gains nothing there
+        return bool(large.configs(group, target)) or any(map(is_bound_by_weights, gated))
     return any(fills_device(gemm, target) for gemm in fused_gemms(group, []))
 
 

@@ -27,7 +27,7 @@ from ..tiles import Tiling
 Box = Shape  # images, height, width
 
 MAX_STAGES = 12
-_LONG_STEPS = 6
+_LONG_STEPS = 6  # of a main loop
 _PILE_UP = 1.5  # the slowdown that `may_pile_up` stands for, as measured inside models on an H200
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widest tile that fits the registers)
 _ARRANGEMENTS = ((1, 1, 1, 128), (2, 1, 1, 256), (2, 2, 1, 128), (1, 1, 2, 256), (1, 2, 2, 128))
@@ -58,13 +58,14 @@ def live_taps(gemm: Gemm, axis: int, start: Tir, length: int) -> tuple[Tir, Tir]
     return first, minimum(maximum(gemm.x.shape[2 + axis] - 1 + pad - start * stride, first), final) - first + 1
 
 
+@functools.lru_cache(2**10)
+def _taps_along(gemm: Gemm, axis: int, length: int) -> int:
+    return sum(live_taps(gemm, axis, start, length)[1] for start in range(0, gemm.pixels[1 + axis], length))
+
+
 def _trimmed_taps(gemm: Gemm, box: Box) -> float:
     """The number of taps that meet the image, summed over the tiles of pixels."""
-    along = (
-        sum(live_taps(gemm, axis, start, length)[1] for start in range(0, size, length))
-        for axis, (size, length) in enumerate(zip(gemm.pixels[1:], box[1:], strict=True))
-    )
-    return mean_tiles(gemm.pixels[:1], box) * math.prod(along)
+    return mean_tiles(gemm.pixels[:1], box) * _taps_along(gemm, 0, box[1]) * _taps_along(gemm, 1, box[2])
 
 
 @functools.lru_cache(16)
@@ -109,7 +110,7 @@ class WgmmaTiling(Tiling):
 class ConvTiling(WgmmaTiling):
     split: int  # blocks of a cluster that share the sum (split-K)
     halo: bool  # one load of x serves a whole column of taps
-    resident: int  # blocks that fit on a multiprocessor
+    resident: int  # the most blocks on a multiprocessor
     trim: bool = False  # tiles are a few pixels of many images, and skip the taps that see only padding
     products: ClassVar[int] = 1  # on the tensor cores, for each pair of operands
     most_without_setmaxnreg: ClassVar[int] = 64  # accumulators; nine warps get only 168 registers each
@@ -156,17 +157,22 @@ class ConvTiling(WgmmaTiling):
         """With one tap, TMA fills the steps beyond the depth's end with zeros."""
         if isinstance(self.chunks, Size):
             return True
-        return self.all_steps % self.split != 0 and self._is_long_matmul
+        return self.gemm.is_matrix_product and self.all_steps % self.split != 0 and self._is_long
 
     @property
-    def _is_long_matmul(self) -> bool:
-        return self.gemm.is_matrix_product and hint(self.steps) >= _LONG_STEPS
+    def _is_long(self) -> bool:
+        return hint(self.steps) * self.span >= _LONG_STEPS
+
+    @property
+    def _takes_whole_core(self) -> bool:
+        """Under dependent launch a block starts wherever there is room, so two may share a multiprocessor while others
+        idle. A long kernel loses more by that than it gains by leaving room for the next one's prologue."""
+        return self._is_long and highest(self.blocks) <= self._cluster_room(1)
 
     @property
     def may_pile_up(self) -> bool:
-        """Under dependent launch a block starts wherever there is room, so two may share a multiprocessor while others
-        idle. A race hides most of that, since there each run follows one that is spread evenly."""
-        return self.resident > 1 and self._is_long_matmul
+        """A race hides most of that, since there each run follows one that is spread alike."""
+        return self.resident > 1 and self._is_long and not self._takes_whole_core
 
     @property
     def _most_steps(self) -> int:
@@ -183,17 +189,20 @@ class ConvTiling(WgmmaTiling):
     def _trimming_pays(self) -> bool:
         return self.persistent and _trimmed_taps(self.gemm, self.box) <= 0.93 * self._all_taps(self._untrimmed_box())
 
-    @cached_property
-    def stages(self) -> int:
-        room = self.target.shared_memory // self.resident - 1024 * (self.resident - 1) - BARRIER_BYTES
-        room -= self.kept_bytes
+    def _stages(self, resident: int) -> int:
+        room = self.target.shared_memory // resident - 1024 * (resident - 1) - BARRIER_BYTES - self.kept_bytes
         if self.persistent:  # the stages are being refilled during the epilogue, which needs room of its own
             room -= self.warp_scratch * self.consumers // 32
         return min(room // self.stage_bytes, 4 if self.gemm.offsets else MAX_STAGES, self._most_steps)
 
-    def _cluster_room(self) -> int:
+    @cached_property
+    def stages(self) -> int:
+        return self._stages(1 if self._takes_whole_core else self.resident)
+
+    def _cluster_room(self, resident: int) -> int:
         """A cluster must fit within one group of about 16 multiprocessors, so larger ones leave some idle."""
-        return self.slots if self.split <= 2 else self.slots * 10 // 11
+        slots = self.target.cores * resident
+        return slots if self.split <= 2 else slots * 10 // 11
 
     def suits_reader(self) -> bool:
         return self.split == 1 and not self.trim and super().suits_reader()
@@ -204,7 +213,7 @@ class ConvTiling(WgmmaTiling):
         divides = self.all_steps % self.split == 0 or self.splits_unevenly
         if self.split > 1 and (not self.is_staged or not divides or hint(self.steps) < 2):
             return False
-        if self.split > 1 and (hint(self.blocks) > self._cluster_room() or self.teams * self.slices > 1):
+        if self.split > 1 and (hint(self.blocks) > self._cluster_room(self.resident) or self.teams * self.slices > 1):
             return False
         if self.teams > 1 and not self.persistent:
             return False
@@ -213,7 +222,7 @@ class ConvTiling(WgmmaTiling):
         beside_stages = self.warp_scratch * self.consumers // 32 + self.kept_bytes + BARRIER_BYTES
         if beside_stages > self.target.shared_memory // self.resident:
             return False
-        return self.stages >= min(3, self._most_steps)
+        return self._stages(self.resident) >= min(3, self._most_steps)
 
     def finishing_cycles(self, costs: Costs) -> float:
         windows = 200 + self.window_work * self.groups if self.gemm.pooling else 0
@@ -237,7 +246,9 @@ class ConvTiling(WgmmaTiling):
         tile = overlapped if (self.teams > 1 and tiles > blocks) or shares_core else main + finish
         tile *= _PILE_UP if self.may_pile_up and not shares_core else 1
         gather = costs.gather + costs.gather_block * self.split + costs.gather_column * self.columns * self.groups
-        rounds = ceil_div(blocks, self._cluster_room())  # of clusters, which may outgrow the device within a range
+        rounds = ceil_div(
+            blocks, self._cluster_room(self.resident)
+        )  # of clusters, which may outgrow the device within a range
         total = costs.launch * rounds + tile * ceil_div(work, cores) + gather * rounds * (self.split > 1)
         return _slowest(total, moved_bytes / costs.memory_rate)
 
@@ -267,7 +278,7 @@ def tilings(gemm: Gemm, target: Target, kind: type[ConvTiling] = ConvTiling) -> 
             config |= {**loading, "resident": resident}
             if columns <= widest and (tiling := kind(gemm, target, **config)).is_valid():
                 ranked.append((tiling.estimate(), (groups, slices, teams, split > 1, *loading.values()), config))
-                if not tiling.may_pile_up:
+                if not tiling.may_pile_up or not (gemm.is_matrix_product or isinstance(tiling.tiles, Size)):
                     break
     seen: dict[object, int] = {}
     varied = []
