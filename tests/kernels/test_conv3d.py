@@ -5,7 +5,7 @@ import random
 import emulator
 import pytest
 import torch
-from support import assert_as_accurate_as_eager, compile_and_run, only_family
+from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow_after
 from torch import nn
 
 from torch_tvm_backend.dispatch.candidates import offered
@@ -35,6 +35,19 @@ def test_the_template_on_random_shapes(cuda_like, seed):
     x, choice = torch.randn(rng.randint(1, 2), layer.in_channels, *sizes).to(device, dtype), rng.randrange(12)
     with only_family("hopper_volume", lambda configs: [configs[choice % len(configs)]]):
         run = compile_and_run(model, x, tune="off")
+    assert run.kernels["hopper_volume"] == 1 and not run.fallbacks
+    assert_as_accurate_as_eager(run.output, model, x)
+
+
+@pytest.mark.parametrize("seed", slow_after(1, range(10)))
+def test_a_transposed_conv_is_a_launch_for_each_phase(cuda_like, seed):
+    rng, device = random.Random(seed), cuda_like("sm_90", cores=4)
+    stride = [rng.choice((1, 1, 2)) for _ in range(3)]
+    taps, padding = [rng.randint(each + 1, 4) for each in stride], [rng.randint(0, 2) for _ in stride]
+    layer = nn.ConvTranspose3d(rng.choice((3, 8, 40)), 12, taps, stride, padding, [rng.randrange(n) for n in stride])
+    model, x = nn.Sequential(layer, nn.ReLU()).to(device).half(), torch.randn(2, layer.in_channels, 4, 5, 7)
+    with only_family("hopper_volume", lambda configs: [next(c for c in configs if c["halo"] == (seed % 2 == 0))]):
+        run = compile_and_run(model, x := x.to(device).half(), tune="off")
     assert run.kernels["hopper_volume"] == 1 and not run.fallbacks
     assert_as_accurate_as_eager(run.output, model, x)
 

@@ -104,6 +104,13 @@ def test_hopper_arrangements(cuda_like, wanted):
     assert any(wanted.items() <= choice.winner.config.items() for choice in run.choices)
 
 
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), slow((5, 2), 1, 0), slow(4, 2, 1), slow(3, 2, 0)])
+def test_a_transposed_conv_with_a_halo(cuda_like, kernel, stride, padding):
+    conv = nn.ConvTranspose2d(72, 24, kernel, stride, padding)
+    model, args = conv_case(random.Random(0), cuda_like(), conv, (2, 72, 11, 9), torch.float16, True)
+    check(model, args, "hopper", lambda configs: [next(each for each in configs if each["halo"])])
+
+
 @pytest.mark.parametrize(
     ("rows", "depth", "split", "whole"),
     [(128, 2048, 1, True), (128, 256, 1, False), (1024, 2048, 1, False), (64, 4096, 4, False), (64, 4096, 3, True)],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -212,18 +212,25 @@ def taps_as_columns(x: View, weight: View, epilogue: Loop, steps: list[Step]) ->
     return copied_as(weight, (weight.shape[0], columns, 1, 1, x.shape[4]), steps), epilogue
 
 
-def _phases(gemm: Gemm, steps: list[Step]) -> list[Gemm]:
-    """Outputs of a transposed conv that agree modulo the stride share their taps, and form a conv that steps back."""
-    whole, phases = aligned(gemm.weight, steps), []
-    for phase in itertools.product(*map(range, map(min, gemm.stride, gemm.pixels[1:]))):
-        weight, epilogue, padding = whole, gemm.epilogue, []
-        for axis, (start, stride, pad) in enumerate(zip(phase, gemm.stride, gemm.padding, strict=True), 2):
+def has_phases(conv: Conv) -> bool:
+    """Whether a transposed conv's taps reach every output, with no gaps between them."""
+    return max(conv.dilation) == 1 and all(map(operator.ge, conv.weight.shape[2:], conv.stride))
+
+
+def phases_of(conv: Conv, weight: View, epilogue: Loop) -> Iterator[tuple[View, Loop, Shape]]:
+    """Outputs of a transposed conv that agree modulo the stride share their taps, and form a conv that steps back.
+
+    Gives each one's weight, epilogue and padding. In both, the spatial axes end with the fourth.
+    """
+    first = 4 - len(conv.stride)
+    for phase in itertools.product(*map(range, map(min, conv.stride, epilogue.shape[first:4]))):
+        taps, part, padding = weight, epilogue, []
+        for axis, (start, stride, pad) in enumerate(zip(phase, conv.stride, conv.padding, strict=True), first):
             lead, first_tap = divmod(start + pad, stride)
-            weight = weight.narrow(axis, first_tap, len(range(first_tap, whole.shape[axis], stride)), stride)
-            epilogue = domain.narrow(epilogue, axis, start, ceil_div(epilogue.shape[axis] - start, stride), stride)
+            taps = taps.narrow(axis, first_tap, len(range(first_tap, weight.shape[axis], stride)), stride)
+            part = domain.narrow(part, axis, start, ceil_div(part.shape[axis] - start, stride), stride)
             padding.append(-lead)
-        phases.append(Gemm(gemm.x, weight, epilogue, gemm.tf32, (1, 1), (padding[0], padding[1]), (-1, -1)))
-    return phases
+        yield taps, part, tuple(padding)
 
 
 def is_thin(step: Contraction) -> bool:
@@ -252,8 +259,7 @@ def _patches(gemm: Gemm, steps: list[Step]) -> Gemm | None:
 def _has_gemm_form(conv: Conv, gemm: Gemm) -> bool:
     if conv.groups > 1 and gemm.channel_bytes % ALIGNMENT:
         return False
-    is_sparse = any(taps < stride for taps, stride in zip(gemm.taps, gemm.stride, strict=True))
-    return not (conv.transposed and (is_sparse or conv.dilation != (1, 1)))
+    return not conv.transposed or has_phases(conv)
 
 
 def as_gemms(step: Contraction, steps: list[Step], *, by_phase: bool = False) -> list[Gemm]:
@@ -278,6 +284,7 @@ def as_gemms(step: Contraction, steps: list[Step], *, by_phase: bool = False) ->
     if not step.transposed:
         return [flattened(replace(gemm, weight=aligned(gemm.weight, steps)))]
     if by_phase or not owns_blocks(step):
-        return [*map(flattened, _phases(gemm, steps))]
+        phases = phases_of(step, aligned(gemm.weight, steps), gemm.epilogue)
+        return [flattened(Gemm(gemm.x, weight, part, gemm.tf32, (1, 1), pad, (-1, -1))) for weight, part, pad in phases]
     weight, epilogue = taps_as_columns(gemm.x, gemm.weight.permute(0, 2, 3, 1, 4), gemm.epilogue, steps)
     return [flattened(Gemm(gemm.x, weight, epilogue, gemm.tf32))]

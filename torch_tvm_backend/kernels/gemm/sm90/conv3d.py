@@ -6,20 +6,34 @@ depth join those along x, so that one load of the input still serves a whole col
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ....ir import domain
-from ....ir.steps import Step
+from ....ir.steps import Loop, Step
 from ....ir.target import Feature, Target
+from ....ir.view import Shape, View
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir
 from ...cuda.schedulers import Work
 from ...cuda.tma import MAX_BOX, MAX_STRIDE, TensorMap
 from ...family import TEMPLATE, Config, Family, launches
-from ..implicit import Gemm, aligned, check_conv_sizes, copied_as, owns_blocks, suits_wgmma, taps_as_columns
+from ..implicit import (
+    Gemm,
+    aligned,
+    check_conv_sizes,
+    copied_as,
+    has_phases,
+    owns_blocks,
+    phases_of,
+    suits_wgmma,
+    taps_as_columns,
+)
 from .hopper import ConvKernel, ConvLoader
 from .tiling import ConvTiling, tilings
+
+_MOST_PHASES = 8  # each is a kernel to build, for each candidate
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,21 +55,30 @@ class VolumeLoader(ConvLoader):
         (image, z, y, x, column), (taps_z, stride, padding, dilation) = work.corner, self.gemm.along_z
         taps_y, taps_x = self.gemm.taps[0] // self.tiling.span, self.gemm.taps[1] // taps_z
         tap_z, tap_y, tap_x, chunk = self.code.unravel(step, (taps_z, taps_y, taps_x, self.tiling.chunks))
-        voxel = (z * stride - padding + tap_z * dilation, *self.gemm.input_pixel((y, x), (tap_y, tap_x)))
+        voxel = (z * stride - padding + tap_z * dilation, *self.box_corner((y, x), tap_y, tap_x))
         return (image, *voxel, chunk * self.depth), (0, column, tap_y, tap_z * taps_x + tap_x, chunk * self.depth)
 
 
 def as_gemms(conv: Conv, steps: list[Step]) -> list[VolumeGemm]:
     check_conv_sizes(conv)
-    taps, epilogue = conv.weight.shape[2:], domain.permute(conv.epilogue, 0, 2, 3, 4, 1)
-    x = aligned(conv.x.permute(0, 2, 3, 4, 1), steps)
-    if conv.transposed:
+    x, epilogue = aligned(conv.x.permute(0, 2, 3, 4, 1), steps), domain.permute(conv.epilogue, 0, 2, 3, 4, 1)
+
+    def product(weight: View, epilogue: Loop, *geometry: Shape) -> VolumeGemm:
+        """`weight` is (column, taps..., channel), and `geometry` the stride, the padding and the dilation."""
+        columns, deep, down, across, _ = weight.shape
+        weight = copied_as(weight.permute(0, 2, 1, 3, 4), (1, columns, down, deep * across, x.shape[4]), steps)
+        (stride, padding, dilation), plane = zip(*((each[0], each[1:]) for each in geometry), strict=True)
+        return VolumeGemm(x, weight, epilogue, conv.tf32, *plane, along_z=(deep, stride, padding, dilation))
+
+    if not conv.transposed:
+        return [product(conv.weight.permute(0, 2, 3, 4, 1), epilogue, conv.stride, conv.padding, conv.dilation)]
+    if owns_blocks(conv):
         by_tap = conv.weight.permute(2, 3, 4, 1, 0).unsqueeze(0)
-        return [VolumeGemm(x, *taps_as_columns(x, by_tap, epilogue, steps), conv.tf32)] if owns_blocks(conv) else []
-    shape = (1, conv.columns, taps[1], taps[0] * taps[2], x.shape[4])
-    weight = copied_as(conv.weight.permute(0, 3, 2, 4, 1), shape, steps)
-    plane = VolumeGemm(x, weight, epilogue, conv.tf32, conv.stride[1:], conv.padding[1:], conv.dilation[1:])
-    return [replace(plane, along_z=(taps[0], conv.stride[0], conv.padding[0], conv.dilation[0]))]
+        return [VolumeGemm(x, *taps_as_columns(x, by_tap, epilogue, steps), conv.tf32)]
+    if not has_phases(conv) or math.prod(conv.stride) > _MOST_PHASES:
+        return []
+    phases = phases_of(conv, conv.weight.permute(1, 2, 3, 4, 0), epilogue)
+    return [product(weight, part, (1, 1, 1), padding, (-1, -1, -1)) for weight, part, padding in phases]
 
 
 def generate(gemm: VolumeGemm, config: Config, target: Target) -> GpuCode:
@@ -67,8 +90,13 @@ def configs(step: Step, target: Target) -> list[Config]:
     if not target.has(Feature.WGMMA) or not isinstance(step, Conv) or not step.is_3d or not suits_wgmma(step):
         return []
     gemms = as_gemms(step, []) if step.groups == 1 and max(step.stride) <= MAX_STRIDE else []
-    untrimmed = ((gemm, config) for gemm in gemms for config in tilings(gemm, target) if not config.get("trim"))
-    return [c for gemm, c in untrimmed if ConvTiling(gemm, target, **c).box[0] * gemm.along_z[1] <= MAX_BOX]
+
+    def suits(gemm: VolumeGemm, config: Config) -> bool:
+        tiling = ConvTiling(gemm, target, **config)
+        return tiling.is_valid() and tiling.box[0] * gemm.along_z[1] <= MAX_BOX
+
+    offers = tilings(max(gemms, key=lambda gemm: gemm.weight.numel), target) if gemms else []
+    return [config for config in offers if not config.get("trim") and all(suits(gemm, config) for gemm in gemms)]
 
 
 expand = launches("hopper_volume", generate, as_gemms)

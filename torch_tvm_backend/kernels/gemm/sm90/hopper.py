@@ -133,16 +133,20 @@ class ConvLoader(Loader[Work]):
         box = (1, images, down + self.tiling.span - 1, across, self.depth)
         return self.map(gemm.x, box, (False, False, *shifted, True), (1, 1, *gemm.stride, 1))
 
+    def box_corner(self, output: Sequence[Tir], tap_y: Tir, tap_x: Tir) -> list[Tir]:
+        top = self.tiling.halo_taps[0]
+        return self.gemm.input_pixel(output, (tap_y + top if top else tap_y, tap_x))
+
     def corners(self, work: Work, step: Tir) -> tuple[Sequence[Tir], Sequence[Tir]]:
         """Of the boxes of x and of the weight, for a step of the whole sum."""
-        code, gemm, chunks = self.code, self.gemm, self.tiling.chunks
+        code, chunks = self.code, self.tiling.chunks
         (group, image, y, x, column), ((first_y, _), (first_x, across)) = work.corner, self.kernel.taps(work.corner)
         is_uneven = self.tiling.splits_unevenly
         tap, chunk = (0, step) if is_uneven else (code.let(div(step, chunks)), mod(step, chunks))
         channel = code.let(chunk * self.depth)
         tap_row = code.let(div(tap, across))
         taps = code.let(first_y + tap_row), code.let(first_x + tap - tap_row * across)
-        return (group, image, *gemm.input_pixel((y, x), taps), channel), (group, column, *taps, channel)
+        return (group, image, *self.box_corner((y, x), *taps), channel), (group, column, *taps, channel)
 
     def prefetch(self) -> None:
         prefetch_weights(self.code, *self.gemm.weights)
@@ -159,7 +163,7 @@ class ConvLoader(Loader[Work]):
         tiling, (group, column, tap_y, *rest) = self.tiling, weight_corner
         assert self.x is not None
         self.x.load(address, barrier, x_corner)
-        for number, (row, weight) in enumerate(itertools.product(range(tiling.span), self.weights)):
+        for number, (row, weight) in enumerate(itertools.product(tiling.halo_taps, self.weights)):
             start = address + tiling.x_bytes + number * tiling.out_columns * tiling.row_bytes
             weight.load(start, barrier, (group, column, tap_y + row, *rest), evict_first=tiling.streams_weights)
 

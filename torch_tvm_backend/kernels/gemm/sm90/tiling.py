@@ -121,6 +121,7 @@ class ConvTiling(WgmmaTiling):
         self.row_bytes = next(size for size in (32, 64, 128) if highest(gemm.channel_bytes) <= size or size == 128)
         self.chunks = ceil_div(gemm.channel_bytes, self.row_bytes)
         self.span = gemm.taps[0] if self.halo else 1
+        self.halo_taps = range(self.span)[:: -1 if gemm.dilation[0] < 0 else 1]  # from the box's first row down
         box = _best_trimmed_box(gemm, self.rows) if self.trim else self._untrimmed_box()
         self.cut(box, 8 if self.halo else 1, tuple(MAX_BOX // stride - (self.span - 1) for stride in gemm.stride))
         # The share of the steps that a tile runs, on average.
@@ -264,7 +265,7 @@ def tilings(gemm: Gemm, target: Target, kind: type[ConvTiling] = ConvTiling) -> 
     even = {n: even_tile(highest(total), n, gemm.column_unit) for n in (32, 64, 96, 128, 192, 256)}
     widths = {width for limit, width in even.items() if limit % 3 or total % width == 0}
     loadings: list[Config] = [{"halo": False}]
-    if 1 < gemm.taps[0] <= MAX_BOX and gemm.stride == (1, 1) and gemm.dilation[0] == 1 and not gemm.offsets:
+    if 1 < gemm.taps[0] <= MAX_BOX and gemm.stride == (1, 1) and abs(gemm.dilation[0]) == 1 and not gemm.offsets:
         loadings.append({"halo": True})
     many_alike = hint(gemm.pixels[0]) >= 16 and not sizes_in(gemm.x.shape[2:4] + gemm.pixels[1:])  # images
     if any(gemm.padding) and gemm.dilation == (1, 1) and many_alike and not gemm.offsets and not gemm.pooling:
