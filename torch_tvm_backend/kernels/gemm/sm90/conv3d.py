@@ -63,12 +63,12 @@ def as_gemms(conv: Conv, steps: list[Step]) -> list[VolumeGemm]:
     check_conv_sizes(conv)
     x, epilogue = aligned(conv.x.permute(0, 2, 3, 4, 1), steps), domain.permute(conv.epilogue, 0, 2, 3, 4, 1)
 
-    def product(weight: View, epilogue: Loop, *geometry: Shape) -> VolumeGemm:
-        """`weight` is (column, taps..., channel), and `geometry` the stride, the padding and the dilation."""
+    def product(weight: View, epilogue: Loop, stride: Shape, padding: Shape, dilation: Shape) -> VolumeGemm:
+        """`weight` is (column, taps..., channel)."""
         columns, deep, down, across, _ = weight.shape
         weight = copied_as(weight.permute(0, 2, 1, 3, 4), (1, columns, down, deep * across, x.shape[4]), steps)
-        (stride, padding, dilation), plane = zip(*((each[0], each[1:]) for each in geometry), strict=True)
-        return VolumeGemm(x, weight, epilogue, conv.tf32, *plane, along_z=(deep, stride, padding, dilation))
+        along_z = deep, stride[0], padding[0], dilation[0]
+        return VolumeGemm(x, weight, epilogue, conv.tf32, stride[1:], padding[1:], dilation[1:], along_z=along_z)
 
     if not conv.transposed:
         return [product(conv.weight.permute(0, 2, 3, 4, 1), epilogue, conv.stride, conv.padding, conv.dilation)]
