@@ -361,3 +361,29 @@ def test_the_command_exports_for_a_jetson(tmp_path, capsys):
     content, manifest = (tmp_path / "orin.so").read_bytes(), read_manifest(tmp_path / "orin.so")
     assert (manifest["machine"], manifest["arch"], content[18]) == ("aarch64", "sm_87", 183)  # ELF's EM_AARCH64
     assert b".target sm_87" in content
+
+
+def nucleus(scores):
+    scores = scores.masked_fill(scores < scores.topk(50).values[:, -1:], -torch.inf)
+    ordered, order = scores.sort()
+    dropped = ordered.softmax(-1).cumsum(-1) <= 0.1
+    return scores.masked_fill(dropped.scatter(1, order, dropped), -torch.inf).softmax(-1)
+
+
+def routed(scores):
+    order = scores[:, :40].softmax(-1).topk(4).indices.flatten().argsort(stable=True)
+    return order.argsort().view(-1, 4) + (scores[:, :4] * 99).long().sort().values.float()
+
+
+@without_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "length", "wanted"),
+    [(nucleus, 70001, {"select", "radix_count", "radix_sort"}), (routed, 50, {"top_rows", "radix_sort"})],
+)
+def test_sampling_and_routing_export_for_any_batch(function, length, wanted, stored, tmp_path, monkeypatch):
+    x = torch.randn(3, length)
+    export(Calling(function), x, tmp_path, "sm_90:16", dynamic_shapes=[{0: Dim("rows", min=2, max=3)}])
+    got, kernels = run_emulated(stored[0], x[:2], monkeypatch)
+    assert wanted <= kernels
+    torch.testing.assert_close(got, function(x[:2]))

@@ -5,6 +5,8 @@ import torch
 from support import assert_as_accurate_as_eager, compile_and_run, relative_error
 from torch import nn
 
+from torch_tvm_backend.dispatch import candidates
+
 
 @pytest.fixture(params=["cpu", "cuda_like"])
 def device(request, cuda_like):
@@ -15,7 +17,8 @@ def statistics(x):
     return x.var(), x.argmax(), (x > 1003).sum(), x.softmax(0)
 
 
-def test_a_prime_length_far_from_zero(device):
+def test_a_prime_length_far_from_zero(device, monkeypatch):
+    monkeypatch.delitem(candidates.FAMILIES, "cluster_reduce")
     x = torch.randn(40009, device=device) + 1000
     x[-1] = 1010  # in the short last part
     run = compile_and_run(statistics, x, tune="off")

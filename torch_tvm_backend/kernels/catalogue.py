@@ -16,9 +16,23 @@ from .gemm.cpu import grouped as cpu_grouped
 from .gemm.cpu import microkernel
 from .gemm.sm80 import ampere, mma, stem
 from .gemm.sm90 import conv3d, deformable, grouped, hopper, large, padded, tf32x3, weight_gradient
-from .loops import bags, cpu_loop, depthwise, direct, gpu_bundle, gpu_rows, gpu_sweep, scan, staged, triangular_solve
+from .loops import (
+    bags,
+    chain,
+    cpu_loop,
+    depthwise,
+    direct,
+    gpu_bundle,
+    gpu_reduce,
+    gpu_rows,
+    gpu_sweep,
+    scan,
+    staged,
+    state_update,
+    triangular_solve,
+)
 from .searched import schedules
-from .sorting import cpu_sort, gpu_sort
+from .sorting import cpu_sort, gpu_sort, radix, selection, top_rows
 from .streaming import family as streaming
 from .unfused import family_of_parts
 from .vendor import attention_training, library, quantized
@@ -28,10 +42,14 @@ LOOP_FAMILIES = direct.LOOP_FAMILIES
 _FOR_ONE_STEP = (
     *map(staged.unless_too_long, LOOP_FAMILIES),
     staged.FAMILY,
+    gpu_reduce.CLUSTERED,
     scan.FAMILY,
     bags.FAMILY,
     triangular_solve.FAMILY,
     gpu_sort.FAMILY,
+    top_rows.FAMILY,
+    selection.FAMILY,
+    radix.FAMILY,
     suppression.FAMILY,
     roi_align.FAMILY,
     split_attention.FAMILY,
@@ -74,6 +92,8 @@ ALL_FAMILIES = (
     gpu_sweep.FAMILY,
     cpu_loop.SIBLINGS,
     gpu_bundle.FAMILY,
+    chain.FAMILY,
+    state_update.FAMILY,
     family_of_parts(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),
     *unfused.unfused_families([*microkernel.FAMILIES, mma.FAMILY, direct.FAMILY]),

@@ -16,7 +16,9 @@ from ..ir.target import Feature, Target
 from ..ir.validator import InvalidGraph, Validator
 from .fusion.attention_patterns import fuse_attention
 from .fusion.bundles import batch_loose_loops, bundle_lone_loops
+from .fusion.chains import chain_products
 from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
+from .fusion.counting import sort_by_counting
 from .fusion.float8_attention import attend_in_float8
 from .fusion.gated import pair_gated_matmuls
 from .fusion.gathered_weights import read_weights_in_place
@@ -30,12 +32,15 @@ from .fusion.rotary import fuse_rotations
 from .fusion.scans import fuse_scans
 from .fusion.sibling_matmuls import merge_sibling_matmuls
 from .fusion.siblings import fuse_siblings
+from .fusion.state_updates import fuse_state_updates
+from .fusion.top_rows import fuse_top_rows
 from .memory.in_place import copy_remaining_versions, write_in_place
 from .memory.relocate import read_through_copies, write_into_concatenations
 from .memory.weights import mark_static
 from .simplify.attention_biases import inline_biases
 from .simplify.attention_operands import BandFinder, simplify_attention
 from .simplify.dead_code import remove_dead_steps
+from .simplify.filled_slices import stack_filled_slices
 from .simplify.halves import join_halves
 from .simplify.summed_products import multiply_summed_products
 from .simplify.widening import gather_before_widening
@@ -58,6 +63,7 @@ def _passes(
         (partial(read_pages, has_kernel=has_kernel), True),
         (partial(multiply_summed_products, has_kernel=has_kernel), True),
         (read_weights_in_place, not training),  # a backward pass would need the gathered weights anyway
+        (stack_filled_slices, not training),
         (remove_dead_steps, True),  # a dead reader would keep its producer from being fused
         (share_repeated_loops, True),
         # Inlining would make these producers store 32 bits for each element.
@@ -73,6 +79,7 @@ def _passes(
         (write_into_concatenations, True),
         # Groups are made of finished epilogues, and need to know the weights. Rotations read the merged products.
         (mark_static, True),
+        (partial(sort_by_counting, has_kernel=has_kernel), gpu),
         (merge_sibling_matmuls, gpu and freeze),
         (partial(join_halves, target=target), gpu),
         (partial(fuse_rotations, has_kernel=has_kernel), gpu),
@@ -83,9 +90,13 @@ def _passes(
         (partial(fold_into_convs, target=target), gpu),
         (partial(pool_in_depthwise_convs, has_kernel=has_kernel), gpu),
         (absorb_modulations, gpu),  # late, since its lookups would hide the patterns above
+        (partial(fuse_top_rows, has_kernel=has_kernel), gpu),
         # Up to here each element is written once. The fusions that follow write state in place themselves.
         (write_in_place, True),
         (copy_remaining_versions, True),
+        # These two come after that, since they keep state on chip and have to see where it is overwritten.
+        (partial(chain_products, target=target, has_kernel=has_kernel), gpu and not training),
+        (partial(fuse_state_updates, has_kernel=has_kernel), gpu and not training),
         (partial(fuse_siblings, target=target), training),
         (batch_loose_loops, training and gpu),
         (mark_static, True),  # again, for the buffers that are new

@@ -6,18 +6,21 @@ from dataclasses import replace
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.size import hint, lowest
+from ...ir.size import highest, hint, lowest
 from ...ir.steps import Launch, Loop, Step
-from ...ir.target import Target
+from ...ir.target import Feature, Target
 from ...ir.view import HALF_TYPES, allocate, ceil_div
 from ..codegen.code import GpuCode
 from ..cuda.fast_math import with_fast_activations
-from ..family import Config, Family, distinct, largest_divisor, power_of_two_above
+from ..family import FIRST, Config, Family, distinct, largest_divisor, power_of_two_above
 from . import row_length, stores_rows
 from .gpu_loop import aligned_width, vector_width
 from .teams import UNROLL, RowTeam, paired_tile, reduction_levels
 
 _MAX_RESULTS_PER_TEAM = 8
+_MAX_CLUSTER = 8  # the most that every card with clusters allows
+_MIN_CLUSTERED = 2**14  # points in a row; a shorter one gains less than the barriers cost
+_MAX_TERMS = 64  # for each thread of a cluster
 
 
 def _results_per_team(loop: Loop) -> int:
@@ -77,6 +80,8 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
         for tile, wanted in team.outputs(loop):
             with team.code.when(wanted):
                 team.emitter.evaluate(loop, tile)
+    if team.code.cluster > 1:
+        team.code.call("sync_cluster")
     return team.code
 
 
@@ -114,3 +119,21 @@ def expand(loop: Loop, config: Config, target: Target) -> list[Step]:
 
 
 FAMILY = Family("reduce", configs, expand, quick=3)
+
+
+def _cluster_configs(step: Step, target: Target) -> list[Config]:
+    """For a few long rows that are stored whole, as a softmax over a vocabulary is."""
+    if not isinstance(step, Loop) or not target.has(Feature.CLUSTERS) or not stores_rows(step) or step.place:
+        return []
+    loop = domain.simplify(step)
+    length, axis = row_length(loop), domain.contiguous_axis(loop)
+    blocks = min(_MAX_CLUSTER, power_of_two_above(target.cores // hint(loop.out.numel // length) + 1) // 2)
+    in_words = all(node.dtype in ("float32", "int32") for node in E.reductions(loop.value))
+    if loop.reduced != (axis,) or not in_words or blocks < 2 or hint(length) < _MIN_CLUSTERED:
+        return []
+    width = (aligned_width if lowest(length) >= 64 else vector_width)(loop, axis)
+    teams = (team for team in (512, 1024) if highest(length) <= _MAX_TERMS * team * blocks)
+    return [{"width": width, "team": team, "cluster": blocks} for team in teams]
+
+
+CLUSTERED = Family("cluster_reduce", _cluster_configs, expand, quick=2, priority=lambda step, target: FIRST - 1)

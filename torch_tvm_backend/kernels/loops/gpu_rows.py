@@ -29,7 +29,12 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def generate(rows: Loops, config: Config, target: Target) -> GpuCode:
-    team = RowTeam(rows, rows.loops[0].out.rank - 1, config)
+    return along(rows, rows.loops[0].out.rank - 1, config)
+
+
+def along(rows: Loops, axis: int, config: Config) -> GpuCode:
+    """With vectors along this axis."""
+    team = RowTeam(rows, axis, config)
     team.code.grid_dependency_sync()
     for _ in team.bands():
         team.reduce([loop.value for loop in rows.loops])

@@ -20,6 +20,7 @@ from ..codegen.gpu_emitter import GpuEmitter
 from ..family import Config
 from . import stores_rows
 
+COUNTING = E.reduce("sum", E.const(0, "int32"))  # for a team's sums of counts
 UNROLL = 8  # up to this many rounds stay in registers from one pass over a row to the next
 _BANDS = (1, 2, 3, 4, 6, UNROLL)  # a row that varies has code for each of these numbers of rounds
 
@@ -117,8 +118,9 @@ class Team:
 class RowTeam(Team):
     """A kernel in which a team takes one row, or one vector of neighbouring rows. Vectors run along `axis`.
 
-    With several "parts", the loop's first axis counts the teams that take turns along one row. With several `copies`,
-    a team stores all the results along the first axis. With "outer", a tile also spans the reduced axis before `axis`.
+    With several "parts", the loop's first axis counts the teams that take turns along one row. In a "cluster", so many
+    blocks of one team each take turns, and share their results. With several `copies`, a team stores all the results
+    along the first axis. With "outer", a tile also spans the reduced axis before `axis`.
     """
 
     def __init__(self, op: Step, axis: int, config: Config, copies: int = 1) -> None:
@@ -131,14 +133,17 @@ class RowTeam(Team):
         self.counts[0] //= copies
         rows = math.prod(self.counts[: self.kept])
         threads = config.get("threads") or max(128, size if self.along_rows else min(size * 4, 512))
-        code = GpuCode(op, ceil_div(rows, threads // size), threads)
+        cluster = config.get("cluster", 1)
+        code = GpuCode(op, ceil_div(rows, threads // size) * cluster, threads, cluster=cluster)
         super().__init__(code, size, interleaved=not self.along_rows)  # neighbouring threads read neighbouring memory
-        row = code.let(convert(code.block, code.index_type) * self.teams + convert(self.slot, code.index_type))
+        block = div(code.block, cluster) if cluster > 1 else code.block
+        row = code.let(convert(block, code.index_type) * self.teams + convert(self.slot, code.index_type))
         self.active = rows % self.teams == 0 or code.let(row < rows)
         self.row = self._position(select(self.active, row, 0), range(self.kept))
         self.results: dict[Expr, list[Tir]] = {}
-        self.depth, self.stride = math.prod(self.counts[self.kept :]), size * parts
+        self.depth, self.stride = math.prod(self.counts[self.kept :]), size * parts * cluster
         self.first = code.let(convert(self.row[0], "int32") * size + self.member) if parts > 1 else self.member
+        self.first = code.let(code.cluster_rank * size + self.member) if cluster > 1 else self.first
         self.rounds = ceil_div(self.depth, self.stride)
         self.band = lowest(self.rounds), highest(self.rounds)
 
@@ -204,6 +209,20 @@ class RowTeam(Team):
                         code.store(partial, n % count, emitter.combine(node, partial[n % count], value))
             for node, partial in partials.items():
                 self.results[node] = self.all_reduce(node, [code.let(partial[n]) for n in range(count)])
+            if code.cluster > 1:
+                self._share_results(nodes)
+
+    def _share_results(self, nodes: list[Expr]) -> None:
+        """Each lane fetches one block's totals. The caller must end with a barrier, so that no block leaves early."""
+        code, places = self.code, {node: self.code.reserve_shared(16) for node in nodes}
+        with code.when(equal(code.thread, 0)):
+            for node, place in places.items():
+                code.shared.store(node.dtype, place // 4, self.results[node][0])
+        code.call("sync_cluster")
+        peer = code.let(mod(code.lane, code.cluster))
+        for node, place in places.items():
+            total = code.call_for_four(node.dtype, "load_remote", code.shared_address() + place, peer)[0]
+            self.results[node] = [self.emitter.warp_reduce(node, total, code.cluster)]
 
     def outputs(self, loop: Loop) -> Iterator[tuple[Tile, Tir]]:
         """This thread's tiles of a loop's result, each with the condition under which it stores it."""

@@ -27,7 +27,7 @@ _MAX_EPILOGUE_NODES = 80  # an epilogue is unrolled over many accumulators
 _CHEAP_NODES = 16  # a loop this small is worth recomputing for each reader
 
 
-def _is_cheap(loop: Loop, target: Target) -> bool:
+def is_cheap(loop: Loop, target: Target) -> bool:
     nodes = E.walk(loop.value)
     costly = E.LIBM if target.is_gpu else E.COSTLY
     return len(nodes) <= _CHEAP_NODES and not any(n.op in costly or (n.op == "load" and n.args) for n in nodes)
@@ -75,7 +75,7 @@ def _through_padding(consumer: Loop, producer: Loop) -> Loop | None:
 def _costs_no_traffic(loop: Loop, target: Target) -> bool:
     """Whether reading its operand takes less than reading its result, as with a cast to a wider type."""
     large = [node.attr for node in E.loads(loop.value) if hint(node.attr.distinct) * 8 >= hint(loop.out.numel)]
-    return not loop.reduced and _is_cheap(loop, target) and sum(view.itemsize for view in large) < loop.out.itemsize
+    return not loop.reduced and is_cheap(loop, target) and sum(view.itemsize for view in large) < loop.out.itemsize
 
 
 def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, training: bool) -> bool:
@@ -98,7 +98,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
         elif producer.reduced:
             fused = _with_row_results(consumer, producer) if private else None
         else:
-            fused = inlined(consumer, producer) if _is_cheap(producer, target) or (private and not repeated) else None
+            fused = inlined(consumer, producer) if is_cheap(producer, target) or (private and not repeated) else None
         if fused and len(E.walk(fused.value)) <= MAX_NODES:
             uses.put(number, replace(fused, origins=producer.origins + consumer.origins))
             if private:
