@@ -24,6 +24,17 @@ def test_position_ids_are_one_scan(device):
     assert run.kernels == {"scan": 1} and torch.equal(run.output, positions(mask))
 
 
+def test_a_scan_takes_the_loop_whose_result_is_then_changed_in_place():
+    def function(state, places):
+        state.copy_((state.cumsum(1) * 2).scatter(1, places, 0))
+
+    state, places = torch.randint(9, (3, 20)), torch.randint(20, (3, 4))
+    run = compile_and_run(function, ours := state.clone(), places, tune="off")
+    function(state, places)
+    assert "scan int64 3x20 [prefix_sum,mul]" in [choice.step.summary() for choice in run.choices]
+    assert torch.equal(ours, state)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((17001,), 0), ((2, 133, 4), 1)], ids=["a long row", "columns"])
 def test_a_scan_in_parts(device, shape, axis):
     def function(x):

@@ -21,14 +21,14 @@ _MAX_NODES = 100
 
 def _is_plain(uses: Uses, loop: Loop) -> bool:
     """Whether it is an element-wise loop that makes a whole buffer of its own."""
-    is_own = len(uses.writers[loop.out.buffer]) == 1 and not uses.is_versioned(loop.out.buffer)
-    return loop.is_elementwise and loop.out.covers_buffer and is_own
+    return loop.is_elementwise and loop.out.covers_buffer and len(uses.writers[loop.out.buffer]) == 1
 
 
 def _merged(uses: Uses, producer: Step, consumer: Step) -> Step | None:
     if isinstance(consumer, Scan) and isinstance(producer, Loop) and _is_plain(uses, producer):
         reads = E.loads(consumer.loop.value, producer.out.buffer)
-        if not any(read.args or hint(read.attr.numel) > hint(producer.out.numel) for read in reads):
+        repeats = any(read.args or hint(read.attr.numel) > hint(producer.out.numel) for read in reads)
+        if not repeats and not uses.is_versioned(producer.out.buffer):
             return inlined(consumer.loop, producer)
     if isinstance(producer, Scan) and isinstance(consumer, Loop) and _is_plain(uses, consumer):
         return absorbed(producer.loop, domain.simplify(consumer))
