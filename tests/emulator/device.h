@@ -273,14 +273,18 @@ static uint transposed_pair(uint64_t descriptor, int k, int column) {
   int address = start + byte / row_bytes * panel_bytes + k / 4 * group_bytes + k % 4 * 2 * row_bytes + byte % row_bytes;
   return *(ushort*)shared_at(swizzled(address, row_bytes), 2) | *(ushort*)shared_at(swizzled(address + row_bytes, row_bytes), 2) << 16;
 }
-template <Type type, int columns> static void transposed_wgmma(float* d, uint64_t a, uint64_t b) {
+static uint plain_pair(uint64_t descriptor, int k, int row) { return matrix_half_row(descriptor, row, k / 4)[k % 4]; }
+template <Type type, int columns, auto a_pair = transposed_pair> static void transposed_wgmma(float* d, uint64_t a, uint64_t b) {
   start_wgmma(a, b, [=] {
     int t = threadIdx.x % 128;
     for (int k = 0; k < 8; k++) {
-      uint x[] = {transposed_pair(a, k, t / 32 * 16 + t % 32 / 4), transposed_pair(a, k, t / 32 * 16 + t % 32 / 4 + 8)};
+      uint x[] = {a_pair(a, k, t / 32 * 16 + t % 32 / 4), a_pair(a, k, t / 32 * 16 + t % 32 / 4 + 8)};
       for (int i = 0; i < columns / 2; i++) d[i] += word_product(type, x[i / 2 % 2], transposed_pair(b, k, i / 4 * 8 + t % 4 * 2 + i % 2));
     }
   });
+}
+template <Type type, int columns> static void transposed_b_wgmma(float* d, uint64_t a, uint64_t b) {
+  transposed_wgmma<type, columns, plain_pair>(d, a, b);
 }
 static void wgmma_fence() { fiber->fenced_wgmma = true; }
 static void wgmma_commit() { fiber->wgmmas.groups++; }

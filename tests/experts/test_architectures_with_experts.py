@@ -70,3 +70,22 @@ def test_export(device, without_tf32, tmp_path, kind):
     path = torch_tvm_backend.export(model, example, tmp_path / "model.so", {"tune": "off"})
     got = torch.from_dlpack(torch_tvm_backend.load(path, device)(ids))
     torch.testing.assert_close(got, model(ids), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_a_layer_of_experts_is_two_fused_products_on_hopper(cuda_like, kind, spelling):
+    pytest.importorskip("transformers.integrations.moe")
+    model = tiny(kind, device := cuda_like()).bfloat16()
+    model.set_experts_implementation(spelling)
+    experts, x = model.model.layers[0].mlp.experts, torch.randn(70, 64, device=device).bfloat16()
+    for weight in experts.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    weights, ids = torch.rand(70, 4, device=device).bfloat16().topk(2)
+    run = compile_and_run(experts, x, ids, weights, tune="off")
+    first, second = (
+        choice.step for choice in run.choices if choice.winner and choice.winner.family == "hopper_grouped"
+    )
+    assert first.rows and first.gate and second.x.buffer is first.epilogue.out.buffer
+    torch.testing.assert_close(run.output, experts(x, ids, weights), rtol=0.03, atol=0.03)

@@ -82,7 +82,7 @@ def test_without_a_template(device, family, seed):
 
 
 def test_a_card_without_a_template_still_has_a_kernel(cuda_like):
-    check_random_groups(cuda_like("sm_80"), "spare_grouped", 1)
+    check_random_groups(cuda_like("sm_75"), "spare_grouped", 1)
 
 
 def test_transformers_rows_beyond_the_last_group_are_zeros(device):

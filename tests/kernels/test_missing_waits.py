@@ -108,3 +108,41 @@ def test_cp_async_attention(check):
     args = halves((1, 2, 64, 16), (1, 2, 320, 16), (1, 2, 320, 16))
     # In rows so short, each warp copies its own queries.
     check("attention", {}, F.scaled_dot_product_attention, args, CP_ASYNC, spare={"sync_block"})
+
+
+def _gathered_rows_in_groups(x, ids, weight, ends):
+    return torch._grouped_mm(x[ids], weight, ends)
+
+
+def _grouped_operands(columns):
+    x, weight = (each.bfloat16() for each in halves((9, 704), (2, columns, 704)))
+    return x, torch.randint(9, (100,)), weight.mT, torch.tensor([30, 100], dtype=torch.int32)
+
+
+@pytest.mark.slow
+def test_hopper_grouped_with_a_gather(check):
+    config = {"groups": 2, "slices": 1, "teams": 1, "columns": 64, "gather": True}
+    check("hopper_grouped", config, _gathered_rows_in_groups, _grouped_operands(64), WGMMA | {"cp_async_wait_all"})
+
+
+@pytest.mark.slow
+def test_hopper_grouped_gradient(check):
+    config = {"groups": 2, "slices": 1, "teams": 1, "columns": 128, "multicast": "weight"}
+    args = *(each.bfloat16() for each in halves((640, 256), (640, 128))), torch.tensor([300, 640], dtype=torch.int32)
+    helpers = WGMMA | {"sync_cluster"}
+    check("hopper_grouped_gradient", config, lambda x, y, ends: torch._grouped_mm(x.T, y, ends), args, helpers, cores=2)
+
+
+@pytest.mark.slow
+def test_cp_async_grouped(check):
+    config = {"tile": [64, 64, 32, 32], "vectors": 8, "stages": 3}
+    check("ampere_grouped", config, _gathered_rows_in_groups, _grouped_operands(320), CP_ASYNC)
+
+
+@pytest.mark.slow
+def test_hopper_grouped_widening(check):
+    model, (x, ids, weight, ends) = nn.Module(), _grouped_operands(128)
+    model.register_buffer("weight", (weight.mT * 20).to(torch.int8))
+    model.forward = lambda x, ids, ends: _gathered_rows_in_groups(x, ids, (model.weight.bfloat16() / 64).mT, ends)
+    config = {"groups": 2, "teams": 1, "columns": 128}
+    check("hopper_grouped_widening", config, model, (x, ids, ends), WGMMA | {"cp_async_wait_all"})

@@ -195,6 +195,27 @@ def value_at(access: View, producer: Loop) -> Expr | None:
     return remap_value(producer.value, mapping) if mapping else None
 
 
+def at_indices(value: Expr, rank: int, indices: Sequence[Expr]) -> Expr:
+    """A value over its domain's first `rank` axes, with the others at these indices, which must be in range."""
+
+    def rule(node: Expr) -> Expr:
+        if node.op not in ("index", "load"):
+            return node
+        strides = E.point_strides(node)
+        moving = {axis: at for axis, at in enumerate(indices, rank) if strides[axis]}
+        if node.op == "index":
+            start = E.index(strides[:rank], node.attr[1], node.dtype)
+            return sum((E.cast(at, node.dtype) * strides[axis] for axis, at in moving.items()), start)
+        source = node.attr
+        axes = [d for d in range(source.rank) if d in moving or not rank <= d < rank + len(indices)]
+        source = replace(
+            source, shape=tuple(source.shape[d] for d in axes), strides=tuple(source.strides[d] for d in axes)
+        )
+        return E.load(source, [*moving.values(), *node.args[1:]], node.args[0].attr if node.args else 0)
+
+    return E.rewrite(value, rule)
+
+
 def padded_value(gather: Expr, producer: Loop) -> Expr | None:
     """What a load with affine indices, such as a padding, reads from the results of `producer`."""
     view, (fill, *indices) = gather.attr, gather.args
@@ -202,24 +223,8 @@ def padded_value(gather: Expr, producer: Loop) -> Expr | None:
     if value is None or any(index.op != "index" for index in indices):
         return None
     nearest = [E.clamp(index, 0, size - 1) for index, size in zip(indices, view.shape[rank:], strict=True)]
-
-    def rule(node: Expr) -> Expr:
-        if node.op not in ("index", "load"):
-            return node
-        strides = E.point_strides(node)
-        moving = {axis: at for axis, at in enumerate(nearest, rank) if strides[axis]}
-        if node.op == "index":
-            start = E.index(strides[:rank], node.attr[1], node.dtype)
-            return sum((E.cast(at, node.dtype) * strides[axis] for axis, at in moving.items()), start)
-        source = node.attr
-        axes = [d for d in range(source.rank) if d in moving or not rank <= d < view.rank]
-        source = replace(
-            source, shape=tuple(source.shape[d] for d in axes), strides=tuple(source.strides[d] for d in axes)
-        )
-        return E.load(source, [*moving.values(), *node.args[1:]], node.args[0].attr if node.args else 0)
-
     inside = [E.apply("eq", index, at) for index, at in zip(indices, nearest, strict=True)]
-    return E.where(functools.reduce(operator.and_, inside), E.cast(E.rewrite(value, rule), view.dtype), fill)
+    return E.where(functools.reduce(operator.and_, inside), E.cast(at_indices(value, rank, nearest), view.dtype), fill)
 
 
 def find_split(access: View, layout: View) -> tuple[int, int] | None:

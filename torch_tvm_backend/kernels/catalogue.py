@@ -15,7 +15,19 @@ from .gemm import any_template, conv_readers, packed, plain
 from .gemm.cpu import grouped as cpu_grouped
 from .gemm.cpu import microkernel
 from .gemm.sm80 import ampere, mma, stem
-from .gemm.sm90 import conv3d, deformable, grouped, hopper, large, padded, tf32x3, weight_gradient
+from .gemm.sm80 import grouped as ampere_grouped
+from .gemm.sm90 import (
+    conv3d,
+    deformable,
+    grouped,
+    grouped_gradient,
+    grouped_widening,
+    hopper,
+    large,
+    padded,
+    tf32x3,
+    weight_gradient,
+)
 from .loops import (
     bags,
     chain,
@@ -64,6 +76,9 @@ _FOR_ONE_STEP = (
     streaming.FAMILY,
     large.FAMILY,
     grouped.FAMILY,
+    grouped_gradient.FAMILY,
+    grouped_widening.FAMILY,
+    ampere_grouped.FAMILY,
     hopper.FAMILY,
     deformable.FAMILY,
     conv3d.FAMILY,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ..ir import expr as E
 from ..ir.size import highest
 from ..ir.steps import Loop
-from ..ir.view import FLOAT_TYPES, View, allocate
-from ..ops.grouped_matmul import GroupedMatmul
+from ..ir.view import FLOAT_TYPES, HALF_TYPES, View, allocate
+from ..ops.grouped_matmul import GroupedGradient, GroupedMatmul
 from .builder import Builder
 from .registry import lowers, require
 
@@ -22,13 +22,25 @@ def _grouped(b: Builder, x: View, weight: View, ends: View, value: E.Expr) -> Vi
     return out
 
 
+def _gradient(b: Builder, x: View, y: View, ends: View) -> View:
+    require(x.dtype == y.dtype == b.dtype and b.dtype in HALF_TYPES, "operands that are mixed, or not of 16 bits")
+    require(all(isinstance(n, int) for n in b.shape), "a result whose size varies")
+    is_aligned = all(view.rows_are_aligned() and view.shape[1] % 8 == 0 for view in (x, y))
+    require(is_aligned, "groups along the sum, in another layout than a gradient's")
+    out = allocate(b.dtype, b.shape)
+    b.emit(GroupedGradient(x, y, ends, Loop(out, E.ACCUMULATOR)))
+    return out
+
+
 @lowers("_grouped_mm")
 def grouped_mm(
     b: Builder, x: View, weight: View, offs: View | None = None, bias: View | None = None, out_dtype: object = None
 ) -> View:
     """PyTorch leaves the rows beyond the last offset undefined."""
-    require(offs and not bias and (x.rank, weight.rank) == (2, 3), "groups that are no runs of rows")
+    require(offs and not bias and x.rank == 2, "groups that are no runs of rows")
     assert offs is not None
+    if weight.rank == 2:
+        return _gradient(b, x.permute(1, 0), weight, offs)
     return _grouped(b, x, weight, offs, E.ACCUMULATOR)
 
 

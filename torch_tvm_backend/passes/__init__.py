@@ -20,11 +20,13 @@ from .fusion.chains import chain_products
 from .fusion.conv_neighbours import fold_into_convs, pool_in_depthwise_convs
 from .fusion.counting import sort_by_counting
 from .fusion.float8_attention import attend_in_float8
-from .fusion.gated import pair_gated_matmuls
+from .fusion.gated import pair_gated_experts, pair_gated_matmuls
+from .fusion.gathered_rows import gather_in_grouped_products, weigh_rows_in_their_sum
 from .fusion.gathered_weights import read_weights_in_place
 from .fusion.head_norms import fuse_head_norms
 from .fusion.loops import absorb_consumers, inline_producers
 from .fusion.modulation import absorb_modulations
+from .fusion.narrow_weights import widen_experts_where_used
 from .fusion.paged_keys import read_pages
 from .fusion.projections import fuse_projections
 from .fusion.quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
@@ -72,6 +74,9 @@ def _passes(
         # Chains of loops collapse before they become epilogues, which may leave a value with one reader again.
         (inline, True),
         (absorb_consumers, True),
+        (pair_gated_experts, gpu),
+        (gather_in_grouped_products, gpu),  # once the gate is no second reader of the rows
+        (weigh_rows_in_their_sum, training),
         (inline, True),
         (fuse_scans, True),
         # Only the copies that fusion has left are worth removing: a moved buffer has several writers, and cannot fuse.
@@ -80,6 +85,7 @@ def _passes(
         # Groups are made of finished epilogues, and need to know the weights. Rotations read the merged products.
         (mark_static, True),
         (partial(sort_by_counting, has_kernel=has_kernel), gpu),
+        (partial(widen_experts_where_used, has_kernel=has_kernel), True),
         (merge_sibling_matmuls, gpu and freeze),
         (partial(join_halves, target=target), gpu),
         (partial(fuse_rotations, has_kernel=has_kernel), gpu),

@@ -14,7 +14,7 @@ from ...ir.dtypes import MMAS
 _MMAS = {mma.name: mma for mma in MMAS.values()}
 WGMMA_CALL = re.compile(rf"\bwgmma_({'|'.join(_MMAS)})_(\d+)\(")
 WGMMA_FORM_CALL = re.compile(
-    r"\b(starting|register|starting_register|transposed)_wgmma_(b?float16|float8_e4m3fn)_(\d+)\("
+    r"\b(starting|register|starting_register|transposed|transposed_b)_wgmma_(b?float16|float8_e4m3fn)_(\d+)\("
 )
 
 
@@ -37,14 +37,15 @@ def version() -> str:
 
 def _wgmma(form: str, name: str, columns: int) -> str:
     """The plain form adds to its sums, and "starting" overwrites them. The "register" forms take A from registers and
-    a 16-bit B MN-major, and "transposed" takes both MN-major."""
+    a 16-bit B MN-major, "transposed" takes both MN-major, and "transposed_b" only B."""
     mma, count = _MMAS[name], columns // 2
     kind, sums, constraint = ("int", "s32", "r") if mma.accumulator == "int32" else ("float", "f32", "f")
     parameter, a, inputs = "uint64_t a", f"%{count}, %{count + 1}", '"l"(a)'
     if form.endswith("register"):
         parameter, inputs = "const uint* a", ", ".join(f'"r"(a[{n}])' for n in range(4))
         a = f"{{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}"
-    transposes = {"register": ", 1", "transposed": ", 1, 1"}.get(form, ", 0, 0") if mma.depth == 16 else ""
+    majors = {"register": ", 1", "transposed": ", 1, 1", "transposed_b": ", 0, 1"}
+    transposes = majors.get(form, ", 0, 0") if mma.depth == 16 else ""
     starts = form.startswith("starting")
     flags = f"{int(not starts) if form else 'add'}{'' if kind == 'int' else ', 1, 1'}{transposes}"
     slots = ", ".join(f"%{n}" for n in range(count))

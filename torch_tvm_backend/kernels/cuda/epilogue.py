@@ -9,6 +9,7 @@ the main loop. Subclasses change only how a thread comes by its fragments, or wh
 | StagedEpilogue     | 16 bytes of a row, transposed through shared memory      |
 | SplitKEpilogue     | the same, summed over the blocks of a cluster            |
 | RegisterEpilogue   | 16 bytes of a row, since the loader permuted the weights |
+| ShuffledEpilogue   | eight columns, gathered from the four lanes of a row     |
 | RotaryEpilogue     | the same, with its partner in the other half of the head |
 """
 

@@ -16,7 +16,7 @@ from ...ir.expr import Expr
 from ...ir.steps import Loop
 from ...ir.view import ALIGNMENT, View
 from ...ops.group.rotary import Section, result_at
-from ..codegen.code import GpuCode, Tir, div, every, lane, mod, select, within
+from ..codegen.code import GpuCode, Tir, div, equal, every, lane, mod, select, within
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter, access_type
 from .epilogue import Epilogue, Fragment, WarpTile, plain_loads
@@ -124,6 +124,43 @@ class RegisterEpilogue(Epilogue):
                 freed = 4 * self._tile.weights * number // sum(node.attr.itemsize for node in self._residuals)
                 self._load_residuals(max(2, freed))
             self._write(self._with_operands(accumulators, *place))
+
+
+class ShuffledEpilogue(RegisterEpilogue):
+    """For MN-major weights, whose columns TMA cannot permute. A row's four lanes trade their pairs for runs of 8.
+
+    If two weights are the alternate columns of one, `parities` says which columns each has.
+    """
+
+    def __init__(self, parities: Sequence[int], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._parities = parities
+
+    def _transposed(self, values: list[Tir]) -> list[Tir]:
+        """Of four lanes' four values, by a butterfly."""
+        code = self._code
+        for distance in (1, 2):
+            is_low = code.let(equal(self._lane & distance, 0))
+            for low in (0, 3 - distance):
+                a, b = values[low], values[low + distance]
+                other = code.shuffle_xor(select(is_low, b, a), distance)
+                values[low] = code.let(select(is_low, a, other))
+                values[low + distance] = code.let(select(is_low, other, b))
+        return values
+
+    def _sums(self, accumulators: Tir, weight: int, fragments: list[Fragment]) -> list[list[Tir]]:
+        (fragment,) = fragments
+
+        def register(run: int, n: int) -> int:
+            """Of this lane's nth sum in the run that the lane of that number stores."""
+            row, left = (fragment.slice, fragment.top), fragment.left + 8 * run
+            if self._parities:
+                return self._register(0, *row, 2 * left + 8 * n + self._parities[weight])
+            return self._register(weight, *row, left + n)
+
+        first, second = (self._transposed([accumulators[register(run, n)] for run in range(4)]) for n in range(2))
+        pairs = zip(first, second, strict=True)
+        return [first + second if self._parities else [each for pair in pairs for each in pair]]
 
 
 class RotaryEpilogue(RegisterEpilogue):

@@ -61,6 +61,9 @@ class Loader(ABC, Generic[W]):
     def load(self, work: W) -> None:
         """Acquires and fills a stage for each of the tile's steps."""
 
+    def leave(self) -> None:
+        """After the last tile."""
+
 
 class MainLoop(ABC, Generic[W]):
     def initialize(self) -> None:
@@ -113,6 +116,7 @@ def warp_specialized(
         ):
             with scheduler.tiles() as work:
                 loader.load(work)
+            loader.leave()
             for pipeline in loader.pipelines:
                 pipeline.producer_tail(scheduler.total_steps)
         if scheduler.split_k > 1:  # the two cluster barriers of SplitKEpilogue count every thread

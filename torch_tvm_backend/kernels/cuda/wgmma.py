@@ -68,6 +68,11 @@ class Instruction:
     def moved(self, x_bytes: int, weight_bytes: int) -> Instruction:
         return replace(self, x_offset=self.x_offset + x_bytes, weight_offset=self.weight_offset + weight_bytes)
 
+    def in_panels(self, x_too: bool) -> Instruction:
+        """For an MN-major weight, in panels of 64 by 64 elements, where each term of the sum has a row of 128 bytes."""
+        further = self.weight_offset % 128 * 63
+        return self.moved(further * x_too, further)
+
 
 def k_major_instructions(row_bytes: int, depth_bytes: int, slices: int, columns: int, width: int) -> list[Instruction]:
     """For `slices` times 64 rows by `columns`, `width` columns at a time, over the first `depth_bytes` of each row."""
@@ -91,6 +96,7 @@ class WgmmaMainLoop(MainLoop[Work]):
     persistent: bool  # whether another tile may need the last stage
     order: OrderBarrier | None = None
     panel_pitch: int = 0  # if set, both operands are MN-major, and the weight's panels lie so many bytes apart
+    x_is_k_major: bool = False  # even so
 
     def initialize(self) -> None:
         if self.order:
@@ -98,7 +104,8 @@ class WgmmaMainLoop(MainLoop[Work]):
 
     def multiply(self, accumulators: Tir, x: Descriptors, weight: Descriptors) -> None:
         """One step."""
-        code, form = self.pipeline.code, "transposed_wgmma" if self.panel_pitch else "wgmma"
+        code, transposed = self.pipeline.code, "transposed_b" if self.x_is_k_major else "transposed"
+        form = f"{transposed}_wgmma" if self.panel_pitch else "wgmma"
         with wgmma_group(code):
             for each in self.instructions:
                 into = tirx.address_of(accumulators[each.first_accumulator])
@@ -107,7 +114,7 @@ class WgmmaMainLoop(MainLoop[Work]):
     def run(self, work: Work, consumer: Consumer) -> Tir:
         code, pipeline = self.pipeline.code, self.pipeline
         count = max(each.first_accumulator + each.columns // 2 for each in self.instructions)
-        first_row = code.let(consumer.group * self.group_rows)
+        first_row, x_pitch = code.let(consumer.group * self.group_rows), 0 if self.x_is_k_major else self.panel_pitch
         accumulators = code.filled(count, 0, self.mma.accumulator)
         if self.order:
             self.order.wait(consumer.team, work.number)
@@ -115,8 +122,8 @@ class WgmmaMainLoop(MainLoop[Work]):
         with code.loop(work.steps) as step:
             stage = pipeline.stage(number := code.let(work.first_step + step))
             x, weight = (
-                descriptors(code, stage.address + start, self.row_bytes, self.panel_pitch)
-                for start in (first_row * self.row_bytes, self.weight_start)
+                descriptors(code, stage.address + start, self.row_bytes, pitch)
+                for start, pitch in ((first_row * self.row_bytes, x_pitch), (self.weight_start, self.panel_pitch))
             )
             pipeline.consumer_wait(number)
             self.multiply(accumulators, x, weight)

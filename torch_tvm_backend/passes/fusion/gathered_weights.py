@@ -15,10 +15,11 @@ from ...ir.expr import Expr
 from ...ir.graph import Graph
 from ...ir.size import highest, hint
 from ...ir.steps import Loop, Step
-from ...ir.view import FLOAT_TYPES, View, allocate
+from ...ir.view import FLOAT_TYPES, Buffer, View, allocate
 from ...ops.contraction import Matmul
 from ...ops.grouped_matmul import GroupedMatmul
 from ..simplify.definitions import Definitions
+from .loops import MAX_NODES
 
 _MIN_WEIGHT = 2**10  # elements; a smaller one costs little to copy
 _MAX_SORTED = 2**15  # rows, each of which is compared with all others
@@ -49,9 +50,12 @@ def _sorted(group: Expr, rows: int, groups: int, steps: list[Step]) -> _Sorting:
     return _Sorting(order, rank, ends)
 
 
+def _places(places: View, view: View) -> Expr:
+    return E.checked(E.load(places.unsqueeze(1).expand(view.shape)), view.shape[0])
+
+
 def _rows_at(view: View, places: View) -> Expr:
-    place = E.load(places.unsqueeze(1).expand(view.shape))
-    return E.gather(view, view.shape, {0: E.checked(place, view.shape[0])})
+    return E.gather(view, view.shape, {0: _places(places, view)})
 
 
 def _is_gather_of_matrices(node: Expr) -> bool:
@@ -62,16 +66,35 @@ def _is_gather_of_matrices(node: Expr) -> bool:
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._definitions, self._sortings = Definitions(graph), dict[tuple[Expr, int], _Sorting]()
+        self._sorted_sums: dict[Buffer, tuple[View, View, _Sorting]] = {}  # a product's result, and its sums in order
 
-    def _inlined(self, value: Expr) -> Expr:
+    def _inlined(self, value: Expr, *, rounds: bool = True) -> Expr:
         """Only so far, since the state of an unrolled recurrence has a chain of any length behind it."""
 
         def rule(node: Expr) -> Expr:
-            return E.cast(found, node.attr.dtype) if (found := self._definitions.of(node)) else node
+            found = self._definitions.of(node)
+            return E.cast(found, node.attr.dtype) if found and rounds else found or node
 
         for _ in range(_MAX_OPS):
             value = E.rewrite(value, rule)
         return value
+
+    def _from_sorted_sums(self, x: View, sorting: _Sorting) -> Expr | None:
+        """x in order, if its rows follow from those of an earlier product in that order, as between two layers."""
+        shape = (*x.shape, x.shape[0])
+        value = domain.remap_value(
+            self._inlined(E.load(x), rounds=False), domain.Mapping(shape, (None, (1, 1), (0, 1)), (0, 0))
+        )
+        in_order = {}
+        for node in E.loads(value):
+            out, sums, own = self._sorted_sums.get(node.attr.buffer, (x, x, None))
+            at = domain.locate(node.attr, out) if own is sorting and not node.args else None
+            if at and at.moves[2] == (0, 1) and at.moves[1] and at.moves[1][0] == 1:
+                (_, across, down), offset = at.carry(sums.strides, 0)
+                in_order[node] = E.load(View(sums.buffer, shape, (down, across, 0), offset))
+        if not in_order or len(E.walk(value)) > MAX_NODES:
+            return None
+        return domain.at_indices(E.substitute(value, in_order), 2, [_places(sorting.order, x)])
 
     def _grouped(self, x: View, gather: Expr, epilogue: Loop) -> list[Step]:
         (rows, _), source, steps = x.shape, gather.attr, list[Step]()
@@ -80,13 +103,16 @@ class _Rewriter:
         if (key := (self._inlined(group), rows)) not in self._sortings:
             self._sortings[key] = _sorted(group, rows, pool.shape[0], steps)
         sorting = self._sortings[key]
-        ordered, sums = allocate(x.dtype, x.shape), allocate("float32", epilogue.shape)
-        return [
-            *steps,
-            Loop(ordered, _rows_at(x, sorting.order)),
-            GroupedMatmul(ordered, pool, sorting.ends, Loop(sums, E.ACCUMULATOR), capturable=True),
-            replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: _rows_at(sums, sorting.rank)})),
-        ]
+        sums = allocate("float32", epilogue.shape)
+        product = GroupedMatmul(x, pool, sorting.ends, Loop(sums, E.ACCUMULATOR), capturable=True)
+        if value := self._from_sorted_sums(x, sorting):
+            steps += [Loop(ordered := allocate(x.dtype, x.shape), value), replace(product, x=ordered)]
+        else:
+            steps.append(replace(product, x=_rows_at(x, sorting.order).attr, rows=sorting.order))
+        if epilogue.value is E.ACCUMULATOR and epilogue.out.covers_buffer:
+            self._sorted_sums[epilogue.out.buffer] = epilogue.out, sums, sorting
+        results = {E.ACCUMULATOR: _rows_at(sums, sorting.rank)}
+        return [*steps, replace(epilogue, value=E.substitute(epilogue.value, results))]
 
     def rewritten(self, step: Matmul) -> list[Step] | None:
         if step.x.shape[1] == 1:

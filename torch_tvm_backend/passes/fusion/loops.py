@@ -18,10 +18,10 @@ from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import View
 from ...ops.contraction import Contraction
-from ...ops.grouped_matmul import GroupedMatmul
+from ...ops.grouped_matmul import GroupedGradient, GroupedMatmul
 from ...ops.weight_gradient import WeightGradient
 
-Product = Contraction | GroupedMatmul
+Product = Contraction | GroupedMatmul | GroupedGradient
 MAX_NODES = 200  # in one fused expression
 _MAX_EPILOGUE_NODES = 80  # an epilogue is unrolled over many accumulators
 _CHEAP_NODES = 16  # a loop this small is worth recomputing for each reader
@@ -132,7 +132,7 @@ def absorbed(producer: Step, consumer: Loop) -> Step | None:
     if isinstance(producer, WeightGradient):  # it has no epilogue, but may store in any layout and float type
         moved = _over_points_of(producer.out, consumer) if consumer.value.plain_view else None
         return replace(producer, out=moved.out, origins=origins) if moved else None
-    if isinstance(producer, GroupedMatmul) and consumer.place:  # its kernels store whole tiles
+    if isinstance(producer, GroupedMatmul | GroupedGradient) and consumer.place:  # their kernels store whole tiles
         return None
     host = producer.epilogue if isinstance(producer, Product) else producer
     if not isinstance(host, Loop) or (host is producer and not host.reduced) or not host.out.covers_buffer:

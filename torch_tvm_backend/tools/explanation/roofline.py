@@ -16,7 +16,7 @@ from ...ops.attention import Attention
 from ...ops.attention_gradient import AttentionGradient
 from ...ops.contraction import Contraction
 from ...ops.float8_attention import Float8Attention
-from ...ops.grouped_matmul import GroupedMatmul
+from ...ops.grouped_matmul import GroupedGradient, GroupedMatmul
 from ...ops.weight_gradient import WeightGradient
 from ...toolchain.machine import target_for
 from ..bench.timing import time_calls
@@ -46,7 +46,7 @@ def roofline_us(step: Step, device: torch.device) -> float | None:
         seconds = max(seconds, step.flops / _flops_per_second(device, step.grad_out.dtype))
     if isinstance(step, Float8Attention):
         seconds = max(seconds, step.attention.flops / (2 * _flops_per_second(device, "float16")))
-    if isinstance(step, WeightGradient | GroupedMatmul):
+    if isinstance(step, WeightGradient | GroupedMatmul | GroupedGradient):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.x.dtype))
     return seconds * 1e6
 

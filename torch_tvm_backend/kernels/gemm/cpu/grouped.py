@@ -13,6 +13,7 @@ from ....ir.steps import Launch, Step
 from ....ir.target import Target
 from ....ir.view import View, ceil_div
 from ....ops.grouped_matmul import GroupedMatmul
+from ....ops.grouped_matmul.forms import without_gather
 from ...codegen.code import Code, Tir, convert, div, equal, minimum
 from ...family import VENDOR, Config, Family
 from ..groups import as_gemm, group_end
@@ -65,11 +66,14 @@ def generate(op: PackedGroups, config: Config, target: Target) -> Code:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    return register_tiles(as_gemm(step), target) if isinstance(step, GroupedMatmul) and not target.is_gpu else []
+    if not isinstance(step, GroupedMatmul) or step.gate or target.is_gpu:
+        return []
+    return register_tiles(as_gemm(without_gather(step, [])), target)
 
 
 def expand(step: GroupedMatmul, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
+    step = without_gather(step, steps)
     op = packed(as_gemm(step), target.vector_bytes // 4, steps)
     x = op.x.expand((step.groups, *op.x.shape[1:]))
     grouped = PackedGroups(x, op.weight, op.epilogue, op.stride, op.dilation, op.origin, ends=step.ends)

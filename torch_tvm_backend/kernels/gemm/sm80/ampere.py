@@ -67,7 +67,7 @@ def _stages(room: int, rows: int, vectors: int) -> int:
     return min(room // (rows * vectors * ALIGNMENT), most)
 
 
-def _tap_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Target) -> Config | None:
+def tap_config(gemm: Gemm, tile: Shape, vectors: int, split: int, target: Target) -> Config | None:
     stages = _stages(target.shared_memory, tile[0] + tile[1], vectors)
     copy_rows = 32 * (tile[0] // tile[2]) * (tile[1] // tile[3]) // vectors  # which must all be of one weight
     fits = stages >= 3 and tile[1] // len(gemm.weights) % copy_rows == 0
@@ -103,7 +103,7 @@ def configs(step: Step, target: Target) -> list[Config]:
     if (gemm := gemms[0]).offsets or hint(gemm.channel_bytes) < 64:
         return []
     may_split = step is product and len(gemms) == 1 and gemm.groups == 1 and not gemm.epilogue.place
-    by_tap = _ranked(gemm, _tap_config, may_split, target)
+    by_tap = _ranked(gemm, tap_config, may_split, target)
     with_halo = _ranked(gemm, _halo_config, may_split, target) if by_tap and len(gemms) == 1 else []
     # The estimate leaves out the loads that a halo saves, so the two kinds take turns.
     likely = [c for c in with_halo if _estimate(gemm, c, target) <= _HALO_MARGIN * _estimate(gemm, by_tap[0], target)]

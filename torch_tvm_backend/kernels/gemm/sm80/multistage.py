@@ -50,9 +50,15 @@ class Multistage(Threadblock):
         self.copy_rows = code.threads // self.vectors  # that the block fills with one copy from each thread
         self.row, self.vector = code.unravel(code.thread, (self.copy_rows, self.vectors))
         self.destination, self.base = code.let(self._swizzled(self.row, self.vector)), code.shared_address()
+        self.copies = [] if self.tiling.persistent else self._tile_copies()
+
+    def _weight_copies(self) -> list[Copy]:
         tops = range(0, self.out_columns, self.copy_rows)
-        weights = [self._weight_copy(weight, self.row + top) for weight in gemm.weights for top in tops]
-        self.copies = [self._x_copy(self.row + top) for top in range(0, self.x_rows, self.copy_rows)] + weights
+        return [self._weight_copy(weight, self.row + top) for weight in self.gemm.weights for top in tops]
+
+    def _tile_copies(self) -> list[Copy]:
+        weights = self._weight_copies()
+        return [self._x_copy(self.row + top) for top in range(0, self.x_rows, self.copy_rows)] + weights
 
     def _tap_and_chunk(self, step: Tir) -> list[Tir]:
         """The (tap y, tap x, chunk) of a step of the whole sum."""
@@ -121,9 +127,12 @@ class Multistage(Threadblock):
         """The warp's fragments of x and then of the weight, for 32 bytes of the sum."""
         (x_row, x_vector), (weight_row, weight_vector) = self.ldmatrix_places(self.x_rows)
         x = self._x_addresses(step, x_row, depth * 2 + x_vector)
-        weight = self._stage_addresses(step, weight_row, depth * 2 + weight_vector, self.weight_rows)
-        for number, address in enumerate(x + weight):
-            self.code.call("ldmatrix", tirx.address_of(words[number * 4]), address)
+        weight = self._weight_loads(step, depth, weight_row, weight_vector)
+        for number, (instruction, address) in enumerate([("ldmatrix", each) for each in x] + weight):
+            self.code.call(instruction, tirx.address_of(words[number * 4]), address)
+
+    def _weight_loads(self, step: Tir, depth: int, row: Tir, vector: Tir) -> list[tuple[str, Tir]]:
+        return [("ldmatrix", each) for each in self._stage_addresses(step, row, depth * 2 + vector, self.weight_rows)]
 
     def _multiply(self, words: Tir, accumulators: Tir) -> None:
         code, slices, rounds = self.code, self.warp_rows // 16, self.gemm.x.dtype == "float32"
@@ -138,9 +147,12 @@ class Multistage(Threadblock):
         self.code.call("sync_block")
 
     def write(self) -> GpuCode:
+        prefetch_weights(self.code, *self.gemm.weights)
+        self.code.grid_dependency_sync()
+        return self._write_tile()
+
+    def _write_tile(self) -> GpuCode:
         code, depths = self.code, self.vectors // 2
-        prefetch_weights(code, *self.gemm.weights)
-        code.grid_dependency_sync()
         self._before_stages()
         for step in range(self.stages - 1):
             self._fetch(step, range(len(self.copies)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ....ir.size import highest
 from ....ir.target import Target
@@ -47,27 +47,31 @@ class Threadblock:
     """A stage holds one weight's `out_columns` rows after the other's. With split-K, the output's first axis is the
     part."""
 
+    tiling_kind: Callable[..., ThreadblockTiling] = ThreadblockTiling
+
     def __init__(self, gemm: Gemm, config: Config, target: Target, stage_bytes: int, min_blocks: int) -> None:
         self.gemm, self.vectors, self.stages = gemm, config["vectors"], config["stages"]
         self.rows, self.columns, self.warp_rows, self.warp_columns = config["tile"]
         self.out_columns, self.warp_out_columns = (n // len(gemm.weights) for n in (self.columns, self.warp_columns))
-        tiling = self.tiling = ThreadblockTiling(gemm, target, **config)
+        tiling = self.tiling = self.tiling_kind(gemm, target, **config)
         code = self.code = GpuCode(gemm, tiling.blocks, 32 * math.prod(tiling.warps), min_blocks=min_blocks)
         code.reserve_shared(tiling.scratch)
         self._epilogues = tile_epilogues(code, tiling)
         code.reserve_shared(max(stage_bytes - code.shared_bytes, 0))  # the stages overlay the epilogue's memory
-        grid = (gemm.groups, math.prod(tiling.grid[1:4]), tiling.grid[4], config.get("split", 1))
-        self.group, self.row_tile, column_tile, self.part = code.unravel(code.block, grid)
-        axes = zip(code.unravel(self.row_tile, tiling.grid[1:4]), tiling.pitch, tiling.origin, strict=False)
-        self.corner = [code.let(at * pitch + first) for at, pitch, first in axes]  # of its box, if it has one
-        self.first_column, (down, across) = (
-            code.let(column_tile * self.out_columns),
-            code.unravel(code.warp, tiling.warps),
-        )
+        self._place_block(config.get("split", 1))
+        down, across = code.unravel(code.warp, tiling.warps)
         self.warp_row, self.warp_column = code.let(down * self.warp_rows), code.let(across * self.warp_out_columns)
         # Where each 16 columns of the warp's accumulators lie among a stage's weights, from `warp_column` on.
         lefts = range(0, self.warp_out_columns, 16)
         self.weight_rows = [first + left for first in range(0, self.columns, self.out_columns) for left in lefts]
+
+    def _place_block(self, split: int) -> None:
+        code, tiling = self.code, self.tiling
+        grid = (self.gemm.groups, math.prod(tiling.grid[1:4]), tiling.grid[4], split)
+        self.group, self.row_tile, column_tile, self.part = code.unravel(code.block, grid)
+        axes = zip(code.unravel(self.row_tile, tiling.grid[1:4]), tiling.pitch, tiling.origin, strict=False)
+        self.corner = [code.let(at * pitch + first) for at, pitch, first in axes]  # of its box, if it has one
+        self.first_column = code.let(column_tile * self.out_columns)
 
     def pixel(self, row: Tir) -> Located:
         """The (image, y, x) of one of the tile's rows, clamped to the output."""

@@ -6,6 +6,7 @@ that stay in L2, and the epilogue stores straight from the registers.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Generic
 
@@ -15,8 +16,8 @@ from ....ir.view import View
 from ....ops.contraction import Conv
 from ...codegen.code import GpuCode, Tir, div, equal, mod
 from ...cuda.epilogue import Epilogue, Located, WarpTile
-from ...cuda.pipeline import OrderBarrier, Pipeline
-from ...cuda.register_epilogue import ColumnVectors, RegisterEpilogue, RotaryEpilogue, in_runs
+from ...cuda.pipeline import OrderBarrier, Pipeline, Stage
+from ...cuda.register_epilogue import ColumnVectors, RegisterEpilogue, RotaryEpilogue, ShuffledEpilogue, in_runs
 from ...cuda.schedulers import SwizzledScheduler, TileScheduler, W, Work
 from ...cuda.tma import TensorMap
 from ...cuda.warp_specialized import Consumer, Loader, MainLoop, warp_specialized
@@ -26,64 +27,82 @@ from ..fusions import fills_device, fused_gemms
 from ..implicit import Gemm
 from ..statistics import RegisterStatistics, zeroed_totals
 from .hopper import wgmma_gemms
-from .large_tiling import ROW_BYTES, LargeTiling, large_tilings
+from .large_tiling import PANEL_BYTES, ROW_BYTES, LargeTiling, large_tilings
 
 
-class _MulticastLoader(Loader[W]):
+class MulticastLoader(Loader[W]):
     """Each block of a cluster loads one half of the shared operand, for both."""
 
-    def __init__(self, kernel: LargeKernel[W], pipeline: Pipeline) -> None:
-        self._kernel, self._pipeline, self.pipelines = kernel, pipeline, [pipeline]
-        code, tiling = kernel.code, kernel.tiling
-        gemm, run, self._depth = tiling.gemm, tiling.run, ROW_BYTES // tiling.gemm.x.itemsize
-        x = TensorMap(code, gemm.x.permute(3, 4), (tiling.rows // tiling.cluster_shape[1], self._depth), (True,) * 2)
-        box = (tiling.columns // tiling.weight_boxes // (4 * run), run // 2, 4, 2, self._depth)
-        self.maps = [x, *(TensorMap(code, in_runs(w, run), box, (True,) * 5) for w in kernel.weights())]
+    def __init__(self, tiling: LargeTiling, pipeline: Pipeline) -> None:
+        self.code, self.tiling, self.pipeline, self.pipelines = pipeline.code, tiling, pipeline, [pipeline]
+        self.depth = ROW_BYTES // tiling.gemm.x.itemsize
+        self.x, self.weights = self.x_map(), self.weight_maps()
+        self.maps = [*filter(None, [self.x]), *self.weights]
+
+    def x_map(self) -> TensorMap | None:
+        box = (self.tiling.rows // self.tiling.cluster_shape[1], self.depth)
+        return TensorMap(self.code, self.tiling.gemm.x.permute(3, 4), box, (True,) * 2)
+
+    def weight_maps(self) -> list[TensorMap]:
+        return [self.permuting_map(weight.permute(1, 4)) for weight in self.tiling.gemm.weights]
+
+    def permuting_map(self, weight: View) -> TensorMap:
+        tiling, run = self.tiling, self.tiling.run
+        box = (tiling.columns // tiling.weight_boxes // (4 * run), run // 2, 4, 2, self.depth)
+        return TensorMap(self.code, in_runs(weight, run), box, (True,) * 5)
+
+    def weight_row(self, work: W) -> Tir:
+        return work.corner[1]
+
+    def load_weights(self, work: W, stage: Stage, column: Tir, at: Tir) -> None:
+        code, tiling, weights = self.code, self.tiling, self.weights
+        box_columns = tiling.columns // tiling.weight_boxes
+        for number in range(tiling.weight_boxes):
+            weight, left = (weights[number], 0) if len(weights) > 1 else (weights[0], number * box_columns)
+            start = stage.address + (tiling.rows + number * box_columns) * ROW_BYTES
+            with code.when(tiling.multicast != "weight" or equal(code.cluster_rank, number)):
+                corner = (div(column + left, 4 * tiling.run), 0, 0, 0, at)
+                weight.load(start, stage.full, corner, multicast=tiling.multicast == "weight")
 
     def load(self, work: W) -> None:
-        code, tiling, (x, *weights) = self._kernel.code, self._kernel.tiling, self.maps
-        row, column = work.corner[0], self._kernel.weight_row(work)
-        box_columns, shares_x = tiling.columns // tiling.weight_boxes, tiling.multicast == "x"
+        assert self.x is not None
+        code, tiling, column, shares_x = self.code, self.tiling, self.weight_row(work), self.tiling.multicast == "x"
         with code.loop(work.steps) as step:
-            stage, at = self._pipeline.producer_acquire(work.first_step + step), code.let(step * self._depth)
-            self._pipeline.producer_expect(stage, tiling.stage_bytes)
+            stage, at = self.pipeline.producer_acquire(work.first_step + step), code.let(step * self.depth)
+            self.pipeline.producer_expect(stage, tiling.stage_bytes)
             top = code.let(code.cluster_rank * (tiling.rows // 2)) if shares_x else 0
-            x.load(stage.address + top * ROW_BYTES, stage.full, (row + top, at), multicast=shares_x)
-            for number in range(tiling.weight_boxes):
-                weight, left = (weights[number], 0) if len(weights) > 1 else (weights[0], number * box_columns)
-                start = stage.address + (tiling.rows + number * box_columns) * ROW_BYTES
-                with code.when(tiling.multicast != "weight" or equal(code.cluster_rank, number)):
-                    corner = (div(column + left, 4 * tiling.run), 0, 0, 0, at)
-                    weight.load(start, stage.full, corner, multicast=tiling.multicast == "weight")
+            self.x.load(stage.address + top * ROW_BYTES, stage.full, (work.corner[0] + top, at), multicast=shares_x)
+            self.load_weights(work, stage, column, at)
 
 
 class LargeKernel(Generic[W]):
-    """A grouped product replaces the four methods before `build`."""
+    """Grouped products and their gradients replace what stands before `build`."""
+
+    arrivals = 1  # that fill a stage
+    x_has_panels = False  # as the weights then have
+    parities: Sequence[int] = ()  # as `ShuffledEpilogue` takes them
 
     def __init__(self, tiling: LargeTiling) -> None:
         self.tiling = tiling
         self.code = GpuCode(tiling.gemm, tiling.blocks, tiling.roles.threads, cluster=tiling.cluster, min_blocks=1)
 
-    def weights(self) -> list[View]:
-        return [weight.permute(1, 4) for weight in self.tiling.gemm.weights]
+    def loader(self, pipeline: Pipeline) -> Loader[W]:
+        return MulticastLoader(self.tiling, pipeline)
 
     def scheduler(self) -> TileScheduler[Any]:
         tiling = self.tiling
         tile = (tiling.rows, tiling.out_columns)
         return SwizzledScheduler(self.code, tiling.cluster_grid, tile, tiling.steps, tiling.cluster_shape, tiling.band)
 
-    def weight_row(self, work: W) -> Tir:
-        return work.corner[1]
-
-    def has_row(self, work: W, row: Tir) -> Tir:
+    def locate(self, work: W, row: Tir) -> Located:
         rows = self.tiling.gemm.pixels[2]
-        return rows % self.tiling.cluster_tile[0] == 0 or row < rows
+        return [0, 0, 0, row], rows % self.tiling.cluster_tile[0] == 0 or row < rows
 
     def build(self) -> GpuCode:
         code, tiling, gemm = self.code, self.tiling, self.tiling.gemm
         roles, warps = tiling.roles, 4 * tiling.groups
         stages = code.reserve_shared(tiling.stages * tiling.stage_bytes)
-        pipeline = Pipeline(code, stages, tiling.stages, tiling.stage_bytes, warps, multicast=tiling.cluster)
+        pipeline = Pipeline(code, stages, tiling.stages, tiling.stage_bytes, warps, self.arrivals, tiling.cluster)
         order = OrderBarrier(code, tiling.teams, warps)
         vectors_start = code.reserve_shared(tiling.vector_bytes * tiling.teams)
         totals = zeroed_totals(code, tiling) if gemm.statistics else None
@@ -92,8 +111,7 @@ class LargeKernel(Generic[W]):
             first_row = code.let(work.corner[0] + consumer.group * tiling.slices * 64 + mod(code.warp, 4) * 16)
 
             def locate_row(block: int, row: Tir) -> Located:
-                row = code.let(first_row + row + block * 64)
-                return [0, 0, 0, row], self.has_row(work, row)
+                return self.locate(work, code.let(first_row + row + block * 64))
 
             place = (tiling.slices, tiling.out_columns, work.corner[1], locate_row, tiling.cluster_tile[1])
             tile = WarpTile(*place, len(gemm.weights), spare_registers=tiling.holds_residuals)
@@ -103,15 +121,20 @@ class LargeKernel(Generic[W]):
             how = (code, gemm.epilogues, tile, tiling.run, vectors if tiling.vectors else None)
             if gemm.statistics:
                 return RegisterStatistics(tiling, totals, work, *how)
+            if tiling.has_panels:
+                return ShuffledEpilogue(self.parities, *how)
             return RotaryEpilogue(gemm.sections, *how) if gemm.sections else RegisterEpilogue(*how)
 
         scheduler = self.scheduler()
         # ptxas wants each instruction to fit the 128 registers that a thread of so large a block starts with.
-        width = tiling.columns // 2 if roles.consumers > 256 and tiling.columns > 192 else tiling.columns
+        width = tiling.columns // 2 if roles.threads > 384 and tiling.columns > 192 else tiling.columns
         instructions = k_major_instructions(ROW_BYTES, ROW_BYTES, tiling.slices, tiling.columns, width)
+        if tiling.has_panels:
+            instructions = [each.in_panels(self.x_has_panels) for each in instructions]
         operands = (ROW_BYTES, instructions, tiling.slices * 64, tiling.rows * ROW_BYTES)
-        main_loop: MainLoop[Any] = WgmmaMainLoop(pipeline, gemm.mma, *operands, persistent=True, order=order)
-        return warp_specialized(code, roles, scheduler, _MulticastLoader(self, pipeline), main_loop, epilogue)
+        panels = (PANEL_BYTES * tiling.has_panels, not self.x_has_panels)
+        main_loop: MainLoop[Any] = WgmmaMainLoop(pipeline, gemm.mma, *operands, True, order, *panels)
+        return warp_specialized(code, roles, scheduler, self.loader(pipeline), main_loop, epilogue)
 
 
 def generate(gemm: Gemm, config: Config, target: Target) -> GpuCode:

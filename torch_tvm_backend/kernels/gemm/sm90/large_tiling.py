@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ....ir import expr as E
 from ....ir.size import highest, smallest, surely_le
@@ -17,6 +18,8 @@ from ..ranges import mean_estimate
 from .tiling import MAX_STAGES, WgmmaTiling
 
 ROW_BYTES = 128  # of each operand's rows in one stage
+PANEL = 64  # columns in such a row, where the operand is MN-major
+PANEL_BYTES = PANEL * ROW_BYTES
 _WORKING_REGISTERS = 24  # for addresses and arithmetic
 _BAND_ROWS = 2048  # the rows of x that stay in L2 while the weights stream past
 # (warpgroups on a tile, 64-row slices in each, tiles in flight, the widths that fit the registers)
@@ -33,12 +36,14 @@ _ARRANGEMENTS = (
 @dataclass
 class LargeTiling(WgmmaTiling):
     multicast: str  # "x" or "weight": what a cluster of two blocks loads once for both; or "none"
+    producers: ClassVar[int] = 128  # threads
 
     def __post_init__(self) -> None:
         super().__post_init__()
         gemm = self.gemm
-        self.run = max(2, ALIGNMENT // gemm.epilogue.out.itemsize)  # neighbouring columns that a thread stores at once
-        by_column = (node for node in plain_loads(gemm.epilogues) if node.attr.strides[3:] == (0, 1))
+        # Neighbouring columns that a thread stores at once.
+        self.run = 8 if self.has_panels else max(2, ALIGNMENT // gemm.epilogue.out.itemsize)
+        by_column = (node for node in plain_loads(gemm.epilogues) if node.attr.strides == (0, 0, 0, 0, 1))
         self.vectors = [node for node in by_column if node.attr.rows_are_aligned() and node.attr.itemsize in (2, 4)]
         self.cluster_shape = (1 + (self.multicast == "weight"), 1 + (self.multicast == "x"))  # in tiles
         self.cluster = self.cluster_shape[0] * self.cluster_shape[1]
@@ -57,8 +62,8 @@ class LargeTiling(WgmmaTiling):
         self.vector_bytes = sum(node.attr.itemsize for node in self.vectors) * self.out_columns
         room = self.target.shared_memory - BARRIER_BYTES - self.vector_bytes * self.teams
         self.stages = min(room // self.stage_bytes, MAX_STAGES)
-        registers = (32, 160) if self.groups * self.teams > 2 else (24, 240)
-        self.roles = Roles(self.groups, self.teams, 128, registers)
+        registers = self.registers
+        self.roles = Roles(self.groups, self.teams, self.producers, registers)
         residual_bytes = sum(node.attr.itemsize for node in residuals(gemm.epilogues))
         residual_registers = self.slices * self.out_columns * residual_bytes // 8
         busy = self.accumulators + len(self.vectors) * self.run + _WORKING_REGISTERS
@@ -67,9 +72,20 @@ class LargeTiling(WgmmaTiling):
         self.holds_residuals = residual_registers <= max(self.spare_registers, 0)
         self.weight_boxes = max(len(gemm.weights), self.cluster_shape[0])
 
+    @property
+    def has_panels(self) -> bool:
+        """Whether the weights are MN-major, and come in panels of `PANEL` columns."""
+        return False
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For a producer and for a consumer."""
+        return (32, 160) if self.groups * self.teams > 2 else (40, 232) if self.has_panels else (24, 240)
+
     def is_valid(self) -> bool:
         quad = 4 * self.run
-        whole_runs = self.columns // self.weight_boxes % quad == 0 and self.gemm.columns % quad == 0
+        box_unit, unit = (PANEL, self.run) if self.has_panels else (quad, quad)
+        whole_runs = self.columns // self.weight_boxes % box_unit == 0 and self.gemm.columns % unit == 0
         heads = [section.head_width for section in self.gemm.sections]
         whole_heads = all(width % (2 * quad) == 0 and self.columns % width == 0 for width in heads)
         fits = self.spare_registers >= 0 and (self.holds_residuals or self.accumulators <= 128)
