@@ -64,7 +64,7 @@ def _passes(
         (partial(simplify_attention, find_band=find_band), True),
         (partial(read_pages, has_kernel=has_kernel), True),
         (partial(multiply_summed_products, has_kernel=has_kernel), True),
-        (read_weights_in_place, not training),  # a backward pass would need the gathered weights anyway
+        (partial(read_weights_in_place, on_gpu=gpu), not training),  # a backward pass needs the gathered weights
         (stack_filled_slices, not training),
         (remove_dead_steps, True),  # a dead reader would keep its producer from being fused
         (share_repeated_loops, True),

@@ -14,7 +14,6 @@ from ...ir.view import View, allocate, ceil_div
 from ...ops.contraction import Matmul
 from ...ops.grouped_matmul import GATE, GroupedMatmul
 from ...ops.grouped_matmul.forms import joined_weights, without_gather
-from ...ops.grouped_matmul.forms import row_by_row as row_by_row
 from ..codegen.code import GpuCode, Tir, convert, equal, maximum, minimum, select, within
 from ..codegen.emitter import Emitter, Tile
 from ..codegen.gpu_emitter import GpuEmitter

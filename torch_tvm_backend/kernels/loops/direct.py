@@ -13,9 +13,9 @@ from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ops.contraction import Contraction, Conv, Matmul
 from ...ops.grouped_matmul import GroupedMatmul
+from ...ops.grouped_matmul.forms import row_by_row
 from ..codegen.fma import add_product
 from ..family import FIRST, LAST, TEMPLATE, Config, Family
-from ..gemm.groups import row_by_row
 from ..gemm.implicit import copied, from_conv
 from . import cpu_loop, gpu_loop, gpu_reduce
 

@@ -18,6 +18,7 @@ from ...ir.steps import Loop, Step
 from ...ir.view import FLOAT_TYPES, Buffer, View, allocate
 from ...ops.contraction import Matmul
 from ...ops.grouped_matmul import GroupedMatmul
+from ...ops.sort import CountingSort
 from ..simplify.definitions import Definitions
 from .loops import MAX_NODES
 
@@ -33,9 +34,13 @@ class _Sorting:
     ends: View
 
 
-def _sorted(group: Expr, rows: int, groups: int, steps: list[Step]) -> _Sorting:
-    """A stable sort by counting, which gives the permutation, its inverse and the groups' ends with plain loops."""
+def _sorted(group: Expr, rows: int, groups: int, steps: list[Step], on_gpu: bool) -> _Sorting:
+    """A stable sort by counting, which gives the permutation, its inverse and the groups' ends."""
     steps.append(Loop(ids := allocate("int32", (rows,)), E.cast(group, "int32")))
+    if on_gpu and groups <= CountingSort.MAX_BOUND:
+        keys, order, rank, ends = (allocate("int32", (1, count)) for count in (rows, rows, rows, groups))
+        steps.append(CountingSort(ids.unsqueeze(0), keys, order, groups, rank, ends))
+        return _Sorting(*(view.select(0, 0) for view in (order, rank, ends)))
 
     def summed(count: int, term: Expr) -> View:
         out = allocate("int32", (count,))
@@ -64,7 +69,8 @@ def _is_gather_of_matrices(node: Expr) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._definitions, self._sortings = Definitions(graph), dict[tuple[Expr, int], _Sorting]()
         self._sorted_sums: dict[Buffer, tuple[View, View, _Sorting]] = {}  # a product's result, and its sums in order
 
@@ -101,7 +107,7 @@ class _Rewriter:
         pool = source.permute(3, 1, 2)
         group = domain.remap_value(gather.args[1], domain.Mapping((rows,), ((0, 1),), (0, 0, 0)))
         if (key := (self._inlined(group), rows)) not in self._sortings:
-            self._sortings[key] = _sorted(group, rows, pool.shape[0], steps)
+            self._sortings[key] = _sorted(group, rows, pool.shape[0], steps, self._on_gpu)
         sorting = self._sortings[key]
         sums = allocate("float32", epilogue.shape)
         product = GroupedMatmul(x, pool, sorting.ends, Loop(sums, E.ACCUMULATOR), capturable=True)
@@ -132,10 +138,10 @@ class _Rewriter:
         return [domain.dot_products(epilogue, x.unsqueeze(1), weights.permute(0, 2, 1))]
 
 
-def read_weights_in_place(graph: Graph) -> None:
+def read_weights_in_place(graph: Graph, on_gpu: bool) -> None:
     products = [step for step in graph.steps if isinstance(step, Matmul) and step.x.dtype in FLOAT_TYPES]
     if products := [step for step in products if 1 in step.epilogue.shape[1:] and step.x.dtype == step.weight.dtype]:
-        rewriter = _Rewriter(graph)
+        rewriter = _Rewriter(graph, on_gpu)
         changed: dict[Step, list[Step]] = {step: new for step in products if (new := rewriter.rewritten(step))}
         graph.steps = [
             replace(each, origins=step.origins) if step in changed else each

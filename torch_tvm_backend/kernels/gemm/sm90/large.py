@@ -62,7 +62,8 @@ class MulticastLoader(Loader[W]):
             start = stage.address + (tiling.rows + number * box_columns) * ROW_BYTES
             with code.when(tiling.multicast != "weight" or equal(code.cluster_rank, number)):
                 corner = (div(column + left, 4 * tiling.run), 0, 0, 0, at)
-                weight.load(start, stage.full, corner, multicast=tiling.multicast == "weight")
+                is_shared = tiling.multicast == "weight"
+                weight.load(start, stage.full, corner, multicast=is_shared, evict_first=tiling.streams_weights)
 
     def load(self, work: W) -> None:
         assert self.x is not None
