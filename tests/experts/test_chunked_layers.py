@@ -7,8 +7,12 @@ import torch
 from any_size import assert_like_eager
 from fused_steps import fused_steps
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow_after
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.frontend.substitution import solve_substitutions
 from torch_tvm_backend.ops.contraction import Matmul
+from torch_tvm_backend.ops.triangular_solve import TriangularSolve
 
 
 def matmuls(steps):
@@ -99,3 +103,66 @@ def test_random_triangular_systems(request, on_gpu, seed):
         run = compile_and_run(function, matrix, right, tune="off")
     assert run.kernels["triangular_solve"] == 1
     assert_as_accurate_as_eager(run.output, function, matrix, right)
+
+
+def substituted(rows, lower, update):
+    def function(x, decay):
+        a = lower(x * decay)
+        for i in rows:
+            a[..., i, :i] = update(a[..., i, :i].clone(), a[..., :i, :i].clone())
+        return a
+
+    return function
+
+
+LOWER = (
+    lambda x: -x.tril(-1),
+    lambda x: -x.masked_fill(torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(), 0),
+)
+UPDATES = (
+    lambda row, block: row + (row.unsqueeze(-1) * block).sum(-2),
+    lambda row, block: row - (block * -row[..., None]).sum(-2),
+)
+
+
+@pytest.mark.parametrize("seed", slow_after(2, range(8)))
+def test_forward_substitution_is_a_solve(device, seed):
+    rng = random.Random(seed)
+    size, batch = rng.randint(8, 20), [rng.randint(1, 5) for _ in range(seed % 4)]
+    function = substituted(range(1, size), LOWER[seed % 2], UPDATES[seed // 2 % 2])
+    args = torch.randn(*batch, size, size, device=device), torch.rand(size, device=device) / 3
+    run = compile_and_run(function, *args, tune="off")
+    steps = [part for choice in run.choices for part in choice.step.members]
+    assert sum(isinstance(step, TriangularSolve) for step in steps) == 1 and len(steps) <= 5 and not run.fallbacks
+    torch.testing.assert_close(run.output, function(*args))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        substituted(range(1, 9), lambda x: -x.tril(), UPDATES[0]),
+        substituted(range(8, 0, -1), LOWER[0], UPDATES[0]),
+        substituted([*range(1, 8), 7], LOWER[0], UPDATES[0]),
+        substituted(range(1, 9), LOWER[0], lambda row, block: row + (row.unsqueeze(-2) * block).sum(-1)),
+        substituted(range(1, 9), LOWER[0], lambda row, block: UPDATES[0](row, block) * 1.000001),
+        substituted(range(1, 9), LOWER[0], lambda row, block: UPDATES[0](row, block).clamp(max=1e3)),
+        substituted(range(1, 9), LOWER[0], lambda row, block: UPDATES[0](row, block.sum(0))),
+    ],
+    ids=["a diagonal", "upwards", "a row twice", "transposed", "scaled", "clamped", "across the batch"],
+)
+def test_near_misses_of_forward_substitution(function):
+    module = make_fx(torch.func.functionalize(function), tracing_mode="fake")(torch.randn(3, 9, 9), torch.rand(9))
+    before = module.code
+    solve_substitutions(module)
+    assert module.code == before and before.count("select_scatter.default") == 8
+
+
+@pytest.mark.slow
+def test_forward_substitution_at_any_batch():
+    function, decay = substituted(range(1, 8), LOWER[0], UPDATES[0]), torch.rand(8) / 3
+    compiled = torch.compile(function, backend="tvm", options={"strict": True, "tune": "off"})
+    with observe() as seen:
+        for batch in (3, 7):
+            torch._dynamo.mark_dynamic(x := torch.randn(batch, 8, 8), 0)
+            torch.testing.assert_close(compiled(x, decay), function(x, decay))
+    assert sum(isinstance(choice.step, TriangularSolve) for each in seen for choice in each.choices) == 1

@@ -396,7 +396,7 @@ def check_random_narrow_experts(device, seed, *, large=False):
     dtype, scales, spelling = rng.choice(NARROW)[0], list(SCALES)[seed % 3], ("grouped_mm", "bmm")[seed // 3 % 2]
     model, rows = NarrowExperts(dtype, scales, spelling, *sizes), rng.choice((31, 1999 if large else 300))
     calls = [(normal(device, rows, sizes[1]), picks, ends_of(picks, 6)) for picks in routings(rows, 6, device)]
-    with only_family("hopper_grouped_widening", lambda configs: [configs[seed // 2 % len(configs)]]):
+    with only_family("hopper_grouped_widening", lambda configs: [configs[seed // 2 % len(configs)]], ["radix_sort"]):
         run = compile_and_run(model.to(device), *calls[0], tune="off", freeze=True)
     assert run.kernels["hopper_grouped_widening"] == 1
     assert all(value.size != model.weight.numel() for each in run.choices for s in each.steps for value in s.writes())

@@ -315,3 +315,45 @@ def test_a_tied_embedding_adds_its_rows_to_the_other_gradient(graphs, monkeypatc
     tokens = torch.randint(5, (9,))
     assert_within_bound(lambda table: F.embedding(tokens, table).sin() @ table.t(), torch.randn(5, 4))
     assert "_unsafe_index_put" in ops(graphs) and "new_zeros" not in ops(graphs)
+
+
+def ranks_of(order, values=None):
+    ranks = torch.empty_like(order)
+    ranks[order] = torch.arange(len(order)) if values is None else values
+    return ranks
+
+
+def accumulating_puts(graphs):
+    puts = (node for graph in graphs for node in graph.nodes if "index_put." in str(node.target))
+    return sum(bool(argument(node, "accumulate")) for node in puts)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_gradient_of_a_gather_by_a_permutation_is_a_gather(graphs, seed):
+    repeats, rest = (3, 1, 2)[seed], ((5,), (), (2, 4))[seed]
+
+    def experts(x):
+        scores = (x.detach().reshape(len(x), -1)[:, :1] * torch.arange(1, repeats + 1)).sin()
+        order = scores.flatten().sort(stable=seed == 1, descending=seed == 2).indices
+        rows = x[order // repeats].sin().cumsum(0)
+        return rows if seed == 2 else rows[ranks_of(order)]
+
+    assert_like_eager_at_any_size(experts, *([(n, *rest)] for n in (6, 7, 11)))
+    assert len(graphs) >= 4 and accumulating_puts(graphs) == 0
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda order: order % 4,
+        lambda order: order // 3,
+        lambda order: order[:4] // 2,
+        lambda order: ranks_of(order, order // 2),
+        lambda order: order.view(2, 4).sort().indices.flatten(),
+        lambda order: (order // 2).sort().values,
+    ],
+    ids=["remainders", "unequal runs", "a part", "no inverse", "by rows", "values"],
+)
+def test_near_misses_of_a_permutation(graphs, index):
+    assert_within_bound(lambda x: x[index(x.detach().flatten().argsort())].sin(), torch.randn(4, 2))
+    assert accumulating_puts(graphs) == 1

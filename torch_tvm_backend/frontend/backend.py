@@ -160,6 +160,10 @@ def _traced(
     ordinary = ordinary and not returns_wrappers(module)
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        import_tvm()
+        from .substitution import solve_substitutions
+
+        solve_substitutions(graph)
         _mark_views_of_inputs(graph, inputs)
         written = _written(graph)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
@@ -168,7 +172,6 @@ def _traced(
         if not (ordinary and plain_outputs and same_signature and _needs_no_wrapper(len(inputs))):
             graphs.append(_compiled(graph, chosen))
             return graphs[0]
-        import_tvm()
         from .graph_cache.saved import Header, SavedGraph, unwrapped
         from .graph_info import graph_info
 

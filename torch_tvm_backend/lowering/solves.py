@@ -9,7 +9,7 @@ from ..ops.triangular_solve import TriangularSolve
 from .builder import Builder
 from .registry import lowers, require
 
-_MAX_ROWS = 128  # one thread works through them in turn
+MAX_ROWS = 128  # one thread works through them in turn
 
 
 @lowers("linalg_solve_triangular")
@@ -18,7 +18,7 @@ def solve_triangular(
 ) -> View:
     rows, batch = matrix.shape[-1], b.shape[:-2]
     require(matrix.dtype == right.dtype == "float32", "another type than float32")
-    require(isinstance(rows, int) and rows <= _MAX_ROWS, f"a system of over {_MAX_ROWS} rows, or of a varying size")
+    require(isinstance(rows, int) and rows <= MAX_ROWS, f"a system of over {MAX_ROWS} rows, or of a varying size")
     out = allocate("float32", b.shape)
     operands = (x.expand((*batch, *x.shape[-2:])) for x in (matrix, right, out))
     stacks = (b.reshape(x, (math.prod(batch), *x.shape[-2:])) for x in operands)
