@@ -149,8 +149,8 @@ def test_damaged_files(exported, tmp_path):
     path.write_bytes(b'"constant": 3.0'.join(content.rsplit(b'"constant": 1.0', 1)))
     with pytest.raises(ValueError, match="damaged: its manifest"):
         torch_tvm_backend.load(path)
-    path.write_bytes(b'"format": 3'.join(content.rsplit(b'"format": 1', 1)))
-    with pytest.raises(ValueError, match="has format 3, and this release reads up to 2"):
+    path.write_bytes(b'"format": 4'.join(content.rsplit(b'"format": 1', 1)))
+    with pytest.raises(ValueError, match="has format 4, and this release reads up to 3"):
         torch_tvm_backend.load(path)
 
 

@@ -106,6 +106,10 @@ def synchronize(device: Any) -> None:
         cuda.gpu(device.index).synchronize()
 
 
+def event_on(device: Any) -> cuda.Event | None:
+    return cuda.Event(cuda.gpu(device.index)) if device.type == "cuda" else None
+
+
 def copy_into(destination: Any, source: Any) -> None:
     """Between contiguous tensors on any devices, on the current stream. It returns when the copy is done."""
     from_gpu, to_gpu = _gpu_of(source), _gpu_of(destination)
@@ -129,11 +133,12 @@ def to_numpy(tensor: Any) -> Any:
 class Array:
     """A tensor on the model's device. NumPy, PyTorch and CuPy take it with their `from_dlpack`.
 
-    `written` is the end of the work that computes it, if that may still be running.
+    `written` is the end of the work that computes it, if that may still be running. `owner` frees the tensor.
     """
 
-    def __init__(self, tensor: Any, written: cuda.Event | None = None) -> None:
+    def __init__(self, tensor: Any, written: cuda.Event | None = None, owner: Buffer | None = None) -> None:
         self.tensor, self.shape, self.dtype, self._written = tensor, tuple(tensor.shape), str(tensor.dtype), written
+        self._owner = owner  # after `tensor`, since attributes are released in this order
 
     def numpy(self) -> Any:
         await_producer(self)

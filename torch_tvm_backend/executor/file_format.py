@@ -12,7 +12,8 @@ import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
-FIXED, WITH_RANGES = FORMATS = 1, 2  # a file of fixed shapes keeps the first, which earlier releases read too
+# A file has the first that can describe it, so that earlier releases read all that they can run.
+FIXED, WITH_RANGES, EXTENDED = FORMATS = 1, 2, 3
 WEIGHTS_SUFFIX = ".safetensors"
 _MAGIC = b"TORCHTVM"
 _FOOTER = struct.Struct("<QQQ8s")  # the library's size and CRC-32, the manifest's size, and the magic

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import platform
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ import numpy as np
 
 from . import arrays, trees
 from .libraries import open_library
-from .signatures import Kind, Signature, mismatch
+from .signatures import Kind, Signature, mismatch, spelled
 from .tvm_runtime import ffi, load_runtime
 
 _KNOWN_SIZES = 4096
@@ -93,10 +95,60 @@ class Model:
         self._on_gpu, index = self.manifest["device"] == "cuda", (device or "").partition(":")[2]
         self._device = ffi.device("cuda", int(index or 0)) if self._on_gpu else ffi.device("cpu", 0)
         self._vm, self._lock, self._held = self._library.start_vm(self._device), _locks.new(), _Held()
-        self._signatures = list(map(Signature, self.manifest["functions"]))
-        self._functions = {n: self._vm[n] for each in self._signatures for n in (each.name, f"{each.name}_into")}
+        self._methods: dict[str, list[Signature]] = {}
+        for each in (signatures := list(map(Signature, self.manifest["functions"]))):
+            self._methods.setdefault(each.method, []).append(each)
+        self._method, self._views = "main", dict[str, Model]()
+        self._functions = {n: self._vm[n] for each in signatures for n in (each.name, f"{each.name}_into")}
         self._known: dict[tuple[Any, ...], list[Kind]] = {}  # the outputs, by function and inputs
         self.reset()  # which loads the weights, and checks the CPU or the card
+
+    def __getitem__(self, name: str) -> Model:
+        """One of several functions, as a model that shares this one's weights and state."""
+        if name not in self._methods:
+            raise KeyError(f"the model has no function {name!r}; it has {', '.join(self._methods)}")
+        if name not in self._views:
+            view = copy.copy(self)
+            view._method, view._held, view._views = name, _Held(), {}
+            self._views.setdefault(name, view)
+        return self._views[name]
+
+    @property
+    def _signatures(self) -> list[Signature]:
+        if self._method not in self._methods:
+            raise TypeError(f"choose one of the model's functions: {', '.join(f'model[{n!r}]' for n in self._methods)}")
+        return self._methods[self._method]
+
+    def _state_kind(self, name: str) -> Kind:
+        if name not in self.manifest["state"]:
+            raise KeyError(f"the model has no state {name!r}; it has {', '.join(self.manifest['state']) or 'none'}")
+        if "state_tensors" not in self.manifest:
+            raise ValueError("this file is from a release that gave no access to state; export the model again")
+        entry = self.manifest["state_tensors"][self.manifest["state"].index(name)]
+        return entry["dtype"], tuple(entry["shape"])
+
+    def get_state(self, *names: str) -> dict[str, arrays.Array]:
+        """Copies of these state tensors, or of all, on the model's device."""
+        kinds = {name: self._state_kind(name) for name in names or self.manifest["state"]}
+        copies = {name: arrays.Buffer(shape, dtype, self._device) for name, (dtype, shape) in kinds.items()}
+        with self._lock:
+            for name, each in copies.items():
+                self._vm["get_state_into"](name, each.tensor)
+        written = arrays.event_on(self._device) if copies else None
+        return {name: arrays.Array(each.tensor, written, each) for name, each in copies.items()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Overwrites the state tensors that it names. After an error none has changed."""
+        copies = {}
+        for name, array in state.items():
+            kind, copies[name] = self._state_kind(name), self._uploaded(array, name, None)
+            if (given := (copies[name].tensor.dtype, copies[name].tensor.shape)) != kind:
+                raise ValueError(f"the state is ({spelled(name, *kind)}), and was given ({spelled(name, *given)})")
+        with self._lock:
+            for name, each in copies.items():
+                self._vm["set_state"](name, each.tensor)
+        if copies:
+            arrays.synchronize(self._device)  # before they are freed
 
     def reset(self) -> None:
         """Gives the state, such as a KV cache, the values that it had when the model was exported."""
@@ -186,6 +238,14 @@ class Model:
         arrays.copy_into(place.tensor, tensor)
         return place
 
+    def _uploaded(self, array: Any, name: str, place: arrays.Buffer | None) -> arrays.Buffer:
+        """The same for a caller's array."""
+        array = arrays.dense(array, name)
+        with arrays.on_stream_of(array):
+            if not arrays.is_torch(array):
+                arrays.await_producer(array)
+            return self._on_device(arrays.as_tensor(array), place)
+
     def set_input(self, key: str | int | None = None, value: Any = None, /, **inputs: Any) -> None:
         """Copies an input, given by its name or number, to the model's device. Keywords set several."""
         names = list(dict.fromkeys(name for signature in self._signatures for name in signature.inputs))
@@ -193,11 +253,7 @@ class Model:
             if name not in names and name not in range(len(names)):
                 raise ValueError(f"the model has no input {name!r}; its inputs are {', '.join(names)}")
             name = names[name] if isinstance(name, int) else name
-            array = arrays.dense(array, name)
-            with arrays.on_stream_of(array):
-                if not arrays.is_torch(array):
-                    arrays.await_producer(array)
-                self._held.inputs[name] = self._on_device(arrays.as_tensor(array), self._held.inputs.get(name))
+            self._held.inputs[name] = self._uploaded(array, name, self._held.inputs.get(name))
 
     def _held_call(self) -> tuple[Signature, list[Any], list[Kind]]:
         held, reasons = {name: buffer.tensor for name, buffer in self._held.inputs.items()}, []

@@ -14,7 +14,7 @@ def _axis(axis: Any) -> str:
     return "{min}..{max}/{step}".format(**axis).removesuffix("/1") if isinstance(axis, dict) else str(axis)
 
 
-def _spelled(name: str, dtype: Any, shape: Sequence[Any]) -> str:
+def spelled(name: str, dtype: Any, shape: Sequence[Any]) -> str:
     return f"{name}: {dtype}[{', '.join(map(_axis, shape))}]"
 
 
@@ -23,6 +23,7 @@ class Signature:
 
     def __init__(self, entry: Mapping[str, Any]) -> None:
         self.name, self.parameters, self.result = entry["name"], entry["parameters"], entry["result"]
+        self.method = entry.get("method", "main")
         self.inputs, self.outputs = (
             {each["name"]: (each["dtype"], tuple(each["shape"])) for each in entry[side]}
             for side in ("inputs", "outputs")
@@ -37,7 +38,7 @@ class Signature:
         self._defaults = {name: trees.fill(tree, {}) for name, tree in defaults.items() if name in self.parameters}
 
     def __str__(self) -> str:
-        tensors = (_spelled(name, *kind) for name, kind in self.inputs.items())
+        tensors = (spelled(name, *kind) for name, kind in self.inputs.items())
         return f"({', '.join([*tensors, *(f'{name}={value!r}' for name, value in self.constants.items())])})"
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -64,6 +65,6 @@ class Signature:
 
 
 def mismatch(signatures: Sequence[Signature], tensors: Mapping[str, Any], reasons: Sequence[str]) -> ValueError:
-    given = ", ".join(_spelled(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
+    given = ", ".join(spelled(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     why = "".join(f"; {reason}" for reason in dict.fromkeys(reasons) if reason)
     return ValueError(f"the model takes {' or '.join(map(str, signatures))}, and was given ({given}){why}")

@@ -10,14 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..deviations import relative_error
 from ..errors import ExportError
 from ..lowering.builder import dtype_name
 from ..toolchain.processes import spawn
-from .functions import function_name
 from .grid import Grid
 from .reference import Call, Outcome, Reference, Tensors, Trial
 from .regions import Region
@@ -59,9 +57,9 @@ def limit_beside(eager: torch.Tensor, exact: torch.Tensor, limit: float) -> floa
 
 def _tensors(outcome: Outcome) -> Tensors:
     named = []
-    for number, call in enumerate(outcome.calls, outcome.first):
-        named += [(f"{name} of {function_name(number)}", tensor) for name, tensor in call.outputs.items()]
-        named += [(f"the input {name} of {function_name(number)}", tensor) for name, tensor in call.inputs.items()]
+    for call in outcome.calls:
+        named += [(f"{name} of {call.function}", tensor) for name, tensor in call.outputs.items()]
+        named += [(f"the input {name} of {call.function}", tensor) for name, tensor in call.inputs.items()]
     named += [(f"the state {name}", tensor) for name, tensor in outcome.state.items()]
     return {where: each.half() if each.is_floating_point() and each.itemsize == 1 else each for where, each in named}
 
@@ -92,7 +90,7 @@ def agree(ours: Outcome, theirs: Outcome, limit: float) -> bool:
 
 
 @contextlib.contextmanager
-def _other_process(path: Path, device: torch.device, state_bytes: int) -> Iterator[Callable[[Any], Any]]:
+def _other_process(path: Path, device: torch.device) -> Iterator[Callable[[Any], Any]]:
     """Gives a function that has `executor/trial.py` run one trial."""
 
     def ask(request: Any) -> Any:
@@ -105,7 +103,7 @@ def _other_process(path: Path, device: torch.device, state_bytes: int) -> Iterat
         raise ExportError(f"the exported module failed in a new process, with status {status}:\n{reason}")
 
     with tempfile.TemporaryFile() as log:
-        process, connection = spawn(_TRIAL, str(path), str(device), str(state_bytes), stdout=log, stderr=log)
+        process, connection = spawn(_TRIAL, str(path), str(device), stdout=log, stderr=log)
         with process, connection:
             yield ask
 
@@ -116,23 +114,22 @@ def _like(tensor: torch.Tensor, content: Any) -> torch.Tensor:
 
 def _run_exported(ask: Callable[[Any], Any], storage: Storage, eager: Outcome, *, from_reset: bool) -> Outcome:
     """The trial that eager has run."""
-    start, states = eager.before, storage.states.items()
+    start = eager.before
     assert start is not None
-    given = None if from_reset else np.zeros(storage.state_bytes, np.uint8)
-    for name, place in () if from_reset else states:
-        place.view_in(given).copy_(start.state[name])
+    states = {name: start.state[name] for name in storage.states}
+    given = [] if from_reset else [bytes_of(each.contiguous()) for each in states.values()]
     requests = []
     for number, (before, call) in enumerate(zip(start.calls, eager.calls, strict=True), eager.first):
         kinds = [(dtype_name(x.dtype), tuple(x.shape)) for x in (*call.inputs.values(), *call.outputs.values())]
         requests.append((number, kinds, list(map(bytes_of, before.inputs.values()))))
-    answers, whole = ask((given, requests))
+    answers, after = ask((given, requests))
     calls = []
     for call, contents in zip(eager.calls, map(iter, answers), strict=True):
         inputs, outputs = (
             {name: _like(each, next(contents)) for name, each in side.items()} for side in (call.inputs, call.outputs)
         )
-        calls.append(Call(call.result, outputs, inputs))
-    state = {name: place.view_in(whole).to(start.state[name].device) for name, place in states}
+        calls.append(Call(call.function, call.result, outputs, inputs))
+    state = {name: _like(each, content) for (name, each), content in zip(states.items(), after, strict=True)}
     return Outcome(calls, start.state | state, first=eager.first)
 
 
@@ -161,7 +158,7 @@ def check(
         for what, when in itertools.islice((pair for pair in found if pair[0]), excuses, None):
             raise ExportError(f"the exported module differs from eager: {what}{when}")
 
-    with _other_process(path, device, storage.state_bytes) as ask:
+    with _other_process(path, device) as ask:
         first, when = reference.run(reference.example), ", on other inputs and state than the example's"
         results = [call.result for call in first.calls]
         refuse([(difference(reference.example, first, from_reset=True), "")], 0)

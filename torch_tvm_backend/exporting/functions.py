@@ -62,6 +62,7 @@ class Variant:
 @dataclass(frozen=True)
 class Function:
     name: str
+    method: str  # which it shares with the functions for other examples
     inputs: list[Operand]
     outputs: list[Operand]
     binding: dict[str, Any]  # the manifest's account of `forward`'s parameters
@@ -80,11 +81,8 @@ class Function:
     def signature(self) -> dict[str, Any]:
         tensors = {"inputs": list(map(Operand.entry, self.inputs)), "outputs": list(map(Operand.entry, self.outputs))}
         written = [each.name for each in self.inputs if each.is_written]
-        return {"name": self.name, **tensors, "writes": written, **self.binding, "result": self.result}
-
-
-def function_name(number: int) -> str:
-    return f"main_{number}" if number else "main"
+        names = {"name": self.name, "method": self.method}
+        return {**names, **tensors, "writes": written, **self.binding, "result": self.result}
 
 
 def _as_window(tensor: Whole | Window, plan: Plan) -> Window:
@@ -157,7 +155,6 @@ def _operand(name: str, tensor: torch.Tensor, shape: Sequence[Any], *, is_read: 
 
 
 def make_function(
-    name: str,
     grid: Grid,
     regions: Sequence[Region],
     variants: list[Variant],
@@ -180,4 +177,4 @@ def make_function(
         axes = zip(tensor.shape, *(each.output_shapes[number] for each in variants), strict=True)
         shape = [extents[0] if len(set(extents)) == 1 else None for extents in axes]
         outputs.append(_operand(own, tensor, shape, is_read=False, is_written=True))
-    return Function(name, inputs, outputs, binding, eager.result, variants, table)
+    return Function(grid.name, grid.method, inputs, outputs, binding, eager.result, variants, table)

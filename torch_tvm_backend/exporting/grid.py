@@ -35,8 +35,10 @@ class Grid:
     A function of fixed shapes has no sizes, and one point.
     """
 
+    method, name = "main", "main"  # what the user calls it, and the file's function for this one of its examples
+
     def __init__(self, model: nn.Module, example: Example, declared: Iterable[tuple[torch.Tensor, Axes]] = ()) -> None:
-        self._model, self.example, self.inputs = model, example, flat_inputs(model, example)[1]
+        self.model, self.example, self.inputs = model, example, flat_inputs(model, example)[1]
         self.axes: dict[str, dict[int, Varying]] = {name: {} for name in self.inputs}
         by_tensor = {id(tensor): axes for tensor, axes in declared if axes}
         firsts: dict[Any, tuple[int, range, int, str]] = {}  # for each size: its number, and its first axis
@@ -77,7 +79,7 @@ class Grid:
 
     def example_at(self, point: Point, example: Example | None = None) -> Example:
         example = example or self.example
-        extents = {id(x): self.extents(name, point) for name, x in flat_inputs(self._model, example)[1].items()}
+        extents = {id(x): self.extents(name, point) for name, x in flat_inputs(self.model, example)[1].items()}
         return tree_map_only(
             torch.Tensor, lambda x: resized(x, extents[id(x)]) if extents[id(x)] else x, example
         ).copy()

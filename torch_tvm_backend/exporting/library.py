@@ -78,6 +78,12 @@ def _link(module: Any, objects: list[str], header: str, path: Path, to: Destinat
     executable.export_library(str(path), fcompile=link_all)
 
 
+def _format(function: Function) -> int:
+    if function.method != "main":
+        return file_format.EXTENDED
+    return file_format.WITH_RANGES if function.varies else file_format.FIXED
+
+
 def write_library(
     path: Path,
     functions: Sequence[Function],
@@ -93,7 +99,7 @@ def write_library(
     named = {"ptx": to.has_ptx, "samples": len(samples), "ran_at_export": to.runs_here} if samples else {}
     manifest = json.dumps(
         {
-            "format": file_format.WITH_RANGES if any(each.varies for each in functions) else file_format.FIXED,
+            "format": max(map(_format, functions)),
             "exporter": f"torch-tvm-backend {__version__}",
             "tvm": tvm.__version__,
             "machine": to.machine,
@@ -104,7 +110,8 @@ def write_library(
             **named,
             "weights": "embedded" if embedded else "beside",
             "weights_checksum": storage.checksum,
-            "state": list(storage.states),
+            "state": [each.name for each in storage.states.values()],
+            "state_tensors": [each.entry() for each in storage.states.values()],
             "functions": [function.signature() for function in functions],
         }
     )

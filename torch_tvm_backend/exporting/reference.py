@@ -39,6 +39,7 @@ class Trial:
 class Call:
     """Its tensors when it has returned."""
 
+    function: str
     result: Tree
     outputs: Tensors
     inputs: Tensors
@@ -61,29 +62,31 @@ class Reference:
 
     def __init__(
         self,
-        model: nn.Module,
+        grids: Sequence[Grid],
         original: Snapshot,
-        examples: Sequence[Example],
         traces: Sequence[Traced],
         state: Tensors,
         mode: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._mode = mode  # in which the model is called
-        self._model, self._original, self.variations = model, original, Variations(traces)
+        self._grids, self._original, self.variations = grids, original, Variations(traces)
+        self._models, model = [grid.model for grid in grids], grids[0].model  # each holds all the weights and state
+        examples = [grid.example for grid in grids]
         self.example = Trial({name: tensor.clone() for name, tensor in state.items()}, examples)
         # A call may give a buffer's name to a new tensor, so state is found by its path, unless it is a global.
         held = {path: memory_of(item) for path, item in contents(model) if has_own_memory(item)}
         paths = {memory: path for path, memory in held.items()} | {held[name]: name for name in state if name in held}
         self._paths = {paths[memory_of(tensor)]: name for name, tensor in state.items() if memory_of(tensor) in paths}
+        self._state_paths = {path for path, memory in held.items() if paths[memory] in self._paths}  # with aliases
         self._globals = {name: tensor for name, tensor in state.items() if memory_of(tensor) not in paths}
 
-    def inputs_of(self, example: Example) -> Tensors:
-        return flat_inputs(self._model, example)[1]
+    def inputs_of(self, number: int, example: Example) -> Tensors:
+        return flat_inputs(self._models[number], example)[1]
 
     def _varied(self, trial: Trial) -> Trial:
         calls = [example.copy() for example in trial.calls]
-        for example in calls:
-            for name, tensor in self.inputs_of(example).items():
+        for call in enumerate(calls, trial.first):
+            for name, tensor in self.inputs_of(*call).items():
                 tensor.copy_(self.variations.input(name, tensor))
         state = {name: self.variations.state(name, each) for name, each in trial.state.items()}
         return Trial(state, calls, trial.first)
@@ -92,7 +95,7 @@ class Reference:
         held = dict(contents(model)) if self._paths else {}
         return self._globals | {name: held[path] for path, name in self._paths.items()}
 
-    def _call(self, model: nn.Module, example: Example) -> Call:
+    def _call(self, model: nn.Module, number: int, example: Example) -> Call:
         trees, inputs = flat_inputs(model, example := example.copy())
         with self._mode():
             result, outputs = flatten(model(*example.args, **example.kwargs), "output")
@@ -100,31 +103,34 @@ class Reference:
         if later_trees != trees or any(later[name] is not tensor for name, tensor in inputs.items()):
             cause = "it changes a list or a dict among its arguments"
             raise ExportError(f"cannot export the model, because {cause}; write tensors in place, or return new ones")
-        return Call(result, {name: tensor.clone() for name, tensor in outputs.items()}, inputs)
+        return Call(
+            self._grids[number].name, result, {name: tensor.clone() for name, tensor in outputs.items()}, inputs
+        )
 
-    def _continue(self, model: nn.Module, trial: Trial) -> Outcome:
-        for name, tensor in self._state_in(model).items():
+    def _continue(self, models: Sequence[nn.Module], trial: Trial) -> Outcome:
+        for name, tensor in self._state_in(models[0]).items():
             tensor.copy_(trial.state[name])
-        calls = [self._call(model, example) for example in trial.calls]
-        given = [Call({}, {}, flat_inputs(model, example)[1]) for example in trial.calls]
-        state = {name: tensor.clone() for name, tensor in self._state_in(model).items()}
+        numbered = list(enumerate(trial.calls, trial.first))
+        calls = [self._call(models[n], n, example) for n, example in numbered]
+        given = [Call(self._grids[n].name, {}, {}, self.inputs_of(n, example)) for n, example in numbered]
+        state = {name: tensor.clone() for name, tensor in self._state_in(models[0]).items()}
         return Outcome(calls, state, Outcome(given, trial.state, first=trial.first), trial.first)
 
     def _restore(self) -> None:
         self._original.restore(parameters=False)
-        for name, tensor in self._state_in(self._model).items():
+        for name, tensor in self._state_in(self._models[0]).items():
             tensor.copy_(self.example.state[name])
 
     def run(self, trial: Trial) -> Outcome:
         try:
-            return self._continue(self._model, trial)
+            return self._continue(self._models, trial)
         finally:
             self._restore()
 
     def run_in_float64(self, trial: Trial) -> Outcome | None:
         calls = tree_map_only(torch.Tensor, widened, trial.calls)
         try:
-            return self._continue(copy.deepcopy(self._model).double(), replace(trial, calls=calls))
+            return self._continue([each.double() for each in copy.deepcopy(self._models)], replace(trial, calls=calls))
         except Exception:  # eager's own results then decide
             return None
         finally:
@@ -163,21 +169,28 @@ class Reference:
             raise ExportError(f"cannot export the model, because {cause} ({summarize(error)})") from error
 
     def refuse_untraced_state(
-        self, agree: Callable[[Outcome, Outcome], bool], run: Callable[[], tuple[Trial, Outcome]]
+        self,
+        agree: Callable[[Outcome, Outcome], bool],
+        run: Callable[[], tuple[Trial, Outcome]],
+        first: Trial | None = None,
     ) -> None:
-        """A call may fill a table once, or keep a result to be looked at, as long as no later call depends on that."""
-        (first, _), (second, fresh) = run(), run()
+        """A call may fill a table once, or keep a result to be looked at, as long as no later call depends on that.
+
+        The earlier calls are `first`, or else another `run`.
+        """
+        first, (second, fresh) = first or run()[0], run()
         try:
-            self._continue(self._model, first)
+            self._continue(self._models, first)
             if not (changed := [path for path in self._original.changes() if path not in self._paths]):
                 return
-            parameters = {name for name, _ in self._model.named_parameters()}.difference(changed)
-            after_one = Snapshot(self._model, skipped=parameters)
-            self._continue(self._model, first)
+            parameters = {name for name, _ in self._models[0].named_parameters()}.difference(changed)
+            after_one = Snapshot(self._models[0], skipped=parameters)
+            self._continue(self._models, first)
             if again := [path for path in after_one.changes() if path not in self._paths]:
                 cause = f"each call changes {_listed(again)}"
-            elif not agree(self._continue(self._model, second), fresh):
-                cause = f"a call depends on what the one before left in {_listed(changed)}"
+            elif not agree(self._continue(self._models, second), fresh):
+                left = [path for path in changed if path not in self._state_paths] or changed
+                cause = f"a call depends on what the one before left in {_listed(left)}"
             else:
                 return
         finally:

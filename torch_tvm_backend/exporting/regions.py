@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import sympy
-from torch import nn
 
 from ..axes import Varying
 from ..compat.shape_env import as_python, conditions, env_of, expression, name_of, pinned_in_tracing, python_function
@@ -58,8 +57,8 @@ def _at_all(function: Callable[..., Any], values: Sequence[Any]) -> Any:
 
 
 class _Trace:
-    def __init__(self, model: nn.Module, grid: Grid, point: Point) -> None:
-        example, self._grid = grid.example_at(point), grid
+    def __init__(self, grid: Grid, point: Point) -> None:
+        model, example, self._grid = grid.model, grid.example_at(point), grid
         inputs = tracing.flat_inputs(model, example)[1]
         axes = [(x, {d: each for d, each in grid.axes[name].items() if x.shape[d] > 1}) for name, x in inputs.items()]
         symbolic = SymbolicAxes(axes) if any(each for _, each in axes) else None
@@ -179,14 +178,14 @@ def _too_many(what: str, traces: Sequence[_Trace]) -> ExportError:
     )
 
 
-def divide(model: nn.Module, grid: Grid, restore: Callable[[], None]) -> tuple[list[Region], Any]:
+def divide(grid: Grid, restore: Callable[[], None]) -> tuple[list[Region], Any]:
     """Also gives the number of each point's region. `restore` undoes what tracing does to the model."""
     table, point = np.full(grid.shape, _UNSERVED, np.uint8), _generic(grid)
     traces: list[_Trace] = []
     regions: list[Region] = []
     while True:
         if not (trace := next((each for each in traces if each.holds(point)), None)):
-            traces.append(trace := _Trace(model, grid, point))
+            traces.append(trace := _Trace(grid, point))
             restore()
             if max(len(traces), traces[0].pinned_points()) > _MAX_TRACES:
                 raise _too_many(f"{_MAX_TRACES} traces", traces)

@@ -87,7 +87,9 @@ def emit(
             module, (in_order,), (recorded,) = relax_form.emit(variant.plan, sections_of(variant.plan))
             module = transform(module) if transform else module
             names = dict.fromkeys((in_order.name, recorded.name))
-            defined = {name: define(f"{name.replace('main', 'launches')}_{len(slots)}", module[name]) for name in names}
+            defined = {
+                name: define(f"{name.replace('main', '_launches')}_{len(slots)}", module[name]) for name in names
+            }
             launches += defined[in_order.name], defined[recorded.name]
             slots.append(in_order.slots)
         intos.append(_define_typed(builder, function, number, launches))
@@ -98,9 +100,9 @@ def emit(
     with builder.function("reset", [], pure=False):
         _call_native(builder, "reset", _allocate(builder, Operand("on_device", "uint8", (1,), False, False)))
         builder.emit_func_output(relax.Tuple([]))
-    for name, into_model in (("_read_state", 0), ("_write_state", 1)):
-        with builder.function(name, [state := relax.Var("state", relax.AnyType())], pure=False):
-            _call_native(builder, "copy_state", state, into_model)
+    for name, into_model in (("get_state_into", 0), ("set_state", 1)):
+        with builder.function(name, given := [relax.Var(n, relax.AnyType()) for n in ("name", "tensor")], pure=False):
+            _call_native(builder, "copy_state", *given, into_model)
             builder.emit_func_output(relax.Tuple([]))
     with builder.function("manifest", []):
         builder.emit_func_output(tvm.ir.StringImm(manifest))

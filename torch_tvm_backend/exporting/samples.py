@@ -19,7 +19,6 @@ from ..errors import ExportError
 from ..ir.view import round_up
 from ..runtime.frame import flat
 from . import checking
-from .functions import function_name
 from .grid import Grid, Point
 from .reference import Outcome, Reference, Trial
 from .regions import Region
@@ -65,7 +64,7 @@ class Sampler:
         accepted = []
         for style in range(1 if self._keeps_inputs else _STYLES):
             example, blocks = grid.example_at(point), []
-            for place, (name, x) in enumerate(self._reference.inputs_of(example).items()):
+            for place, (name, x) in enumerate(self._reference.inputs_of(number, example).items()):
                 block = x.flatten().clone()
                 if not self._keeps_inputs and x.numel():
                     generator = torch.Generator().manual_seed(3 * place + seed)
@@ -115,7 +114,7 @@ class Sampler:
         trial, eager, blocks = self._run(number, grid, point, seed)
         tensors = [*eager.calls[0].inputs.values(), *eager.calls[0].outputs.values()]
         offsets = np.cumsum([0, *(round_up(x.nbytes, ALIGNMENT) for x in tensors)]).tolist()
-        description = f"{function_name(number)}({grid.describe(point)})".removesuffix("()")
+        description = f"{grid.name}({grid.describe(point)})".removesuffix("()")
         shapes = [tuple(x.shape) for x in tensors]
         return Sample(number, description, shapes, offsets, blocks, self._answers(trial, eager), is_one_of_three)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..ir.view import round_up
+from ..lowering.builder import dtype_name
 from ..runtime.frame import flat
 
 ALIGNMENT = 256  # bytes, of each tensor
@@ -28,10 +29,14 @@ _SAFETENSORS_TYPES = {
 
 @dataclass(frozen=True)
 class State:
+    name: str  # as the user knows it
     offset: int
     nbytes: int
     source: int | None  # where its first value is among the weights; None for zeros
     layout: torch.Tensor  # on the meta device
+
+    def entry(self) -> dict[str, Any]:
+        return {"name": self.name, "dtype": dtype_name(self.layout.dtype), "shape": list(self.layout.shape)}
 
     def view_in(self, whole: Any) -> torch.Tensor:
         """Its part of all the state's bytes."""
@@ -45,9 +50,13 @@ def bytes_of(tensor: torch.Tensor) -> Any:
 
 
 class Storage:
-    """Weights with the same bytes are stored once, so shapes share whichever they prepare in the same way."""
+    """Weights with the same bytes are stored once, so shapes share whichever they prepare in the same way.
 
-    def __init__(self) -> None:
+    `prefix` is what the traces have before the names that the user knows.
+    """
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self._weights: dict[str, tuple[int, str, torch.Tensor]] = {}  # by digest: the offset, a name and the values
         self.states: dict[str, State] = {}
         self.weights_bytes = self.state_bytes = self._sum = self._sum_of_sums = 0
@@ -78,7 +87,7 @@ class Storage:
             content = flat(tensor).view(torch.uint8)
             source = self.add_weight(name, tensor) if content.any() else None
             layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-            self.states[name] = State(self.state_bytes, len(content), source, layout)
+            self.states[name] = State(name.removeprefix(self._prefix), self.state_bytes, len(content), source, layout)
             self.state_bytes += round_up(len(content), ALIGNMENT)
         return self.states[name].offset
 

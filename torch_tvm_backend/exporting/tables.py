@@ -22,7 +22,7 @@ from ..runtime import formulas
 from ..toolchain.x86 import feature_test
 from .functions import Function, Operand, Variant
 from .samples import Sample
-from .storage import ALIGNMENT, Storage
+from .storage import ALIGNMENT, State, Storage
 
 MAX_NODES = 18_000  # in the CUDA graphs of all sizes that vary: about 125 MB, as under `torch.compile`
 _source = functools.partial(
@@ -65,6 +65,13 @@ def _operand(operand: Operand) -> str:
     axes = list(map(_axis, operand.shape))
     described = *_name_and_dtype(operand.name, operand.dtype), len(axes)
     return _braces((*described, _array("struct axis", axes), operand.is_read, operand.is_written))
+
+
+def _state(state: State) -> str:
+    layout, source = state.layout, "ZEROS" if state.source is None else state.source
+    operand = Operand(state.name, dtype_name(layout.dtype), tuple(layout.shape), True, True)
+    strides = _array("word", () if layout.is_contiguous() else layout.stride())
+    return _braces((state.offset, state.nbytes, source, _operand(operand), strides))
 
 
 def _locator(name: str, variant: Variant) -> str:
@@ -198,13 +205,10 @@ def model_header(
         **settings,
     }
     features = " ".join(f'F("{feature}", {feature_test(feature)})' for feature in macros.pop("features"))
-    states = [
-        (each.offset, each.nbytes, "ZEROS" if each.source is None else each.source) for each in storage.states.values()
-    ]
     lines = [
         *(f"#define {name} {json.dumps(value)}{'LL' * name.endswith('BYTES')}" for name, value in macros.items()),
         f"#define FOR_EACH_CPU_FEATURE(F) {features}",
-        f"static const struct state states[] = {_braces(map(_braces, [*states, (0, 0, 0)]))};",
+        f"static const struct state states[] = {_braces([*map(_state, storage.states.values()), _braces([0])])};",
         *(_locator(f"locate_{f.name}_at{n}", each) for f in functions for n, each in enumerate(f.variants)),
         f"static const struct function functions[] = {_braces(entries)};",
         *(_device_code(device_code) if target.is_gpu else ()),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -91,9 +91,9 @@ def flat_inputs(model: nn.Module, example: Example) -> tuple[dict[str, Tree], di
     return {name: tree for name, (tree, _) in flat.items()}, tensors
 
 
-def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, Any]]:
-    """For each example's entry in the manifest. A constant that has no default is its own, if all examples agree."""
-    trees = [flat_inputs(model, example)[0] for example in examples]
+def binding(model: nn.Module, example: Example, examples: Sequence[Example]) -> dict[str, Any]:
+    """For the example's entry in the manifest. A constant that has no default is its own, if all `examples` agree."""
+    trees = [flat_inputs(model, each)[0] for each in examples]
     agreed = {name: tree for name, tree in trees[0].items() if all(each.get(name) == tree for each in trees)}
     defaults = {name: tree for name, tree in agreed.items() if "constant" in tree}
     for name, parameter in _signature(model).items():
@@ -101,10 +101,8 @@ def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, An
             defaults.pop(name, None)
             with contextlib.suppress(TypeError):  # the manifest can hold only constants
                 defaults[name] = tree_of(parameter.default, name, lambda _: False)[0]
-    return [
-        {"parameters": each, "positional": _positional(model, example), "defaults": defaults}
-        for each, example in zip(trees, examples, strict=True)
-    ]
+    parameters = flat_inputs(model, example)[0]
+    return {"parameters": parameters, "positional": _positional(model, example), "defaults": defaults}
 
 
 def _as_dynamo_has_it(module: fx.GraphModule) -> None:
@@ -161,6 +159,22 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
         return [(name, value)]
     parts = value.__tensor_flatten__()[0]
     return [pair for part in parts for pair in _plain_tensors(f"{name}.{part}", getattr(value, part))]
+
+
+def name_alike(traces: Sequence[Traced]) -> None:
+    """Gives each of the model's tensors one name of its own in all traces. One trace numbers those that have none."""
+    names: dict[object, str] = {}
+    taken: set[str] = set()
+    for arguments in (traced.arguments for traced in traces):
+        for number, each in enumerate(arguments):
+            if each.is_input:
+                continue
+            if (memory := memory_of(each.value)) not in names:
+                name = each.name
+                while name in taken:
+                    name += "_"
+                taken.add(names.setdefault(memory, name))
+            arguments[number] = replace(each, name=names[memory])
 
 
 def trace(model: nn.Module, example: Example, symbolic: SymbolicAxes | None = None) -> Traced:

@@ -32,8 +32,8 @@ struct function {
   const unsigned char* table;
   const struct variant* variants;
 };
-/* `source` is the offset of its first value among the weights, or ZEROS. */
-struct state { word offset, bytes, source; };
+/* `source` is the offset of its first value among the weights, or ZEROS. `strides` is NULL if it is contiguous. */
+struct state { word offset, bytes, source; struct operand type; const word* strides; };
 /* As in samples.py. Blocks and probes lie in `sample_data`, and `extents` has those of all operands in a row. */
 struct block { word at, bytes; };
 struct answer { const char* name; DLDataType dtype; int operand; word offset, probes_at, count; double limit; };

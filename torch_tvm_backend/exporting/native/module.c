@@ -70,6 +70,17 @@ static struct instance* find_instance(void* vm) {
   return instance;
 }
 
+/* The first tensor that a VM sees says on which device its instance opens. */
+static int address_of(void* vm, const DLTensor* tensor, const char* name, struct instance** instance, word* address) {
+  if (!*instance) TRY(open_instance(vm, tensor->device, instance));
+  DLDevice device = (*instance)->device;
+  int pinned = device.device_type == kDLCPU && tensor->device.device_type == kDLCUDAHost;
+  if (!pinned && memcmp(&tensor->device, &device, sizeof device))
+    return fail("ValueError", "%s must be on %s:%d, as the model is", name, CAPABILITY ? "cuda" : "cpu", device.device_id);
+  *address = (word)tensor->data + tensor->byte_offset;
+  return 0;
+}
+
 /* The VM, a function's number, its inputs and outputs, and then each variant's two Relax functions of launches. */
 PACKED(run) {
   const struct function* function = &functions[args[1].v_int64];
@@ -81,13 +92,7 @@ PACKED(run) {
   for (int n = 0; n < function->operand_count; n++) {
     const DLTensor* tensor = tensor_of(&operands[n]);
     TRY(check_memory(tensor, function->operands[n].name, &call.bytes[n]));
-    if (!call.instance) TRY(open_instance(args[0].v_ptr, tensor->device, &call.instance));
-    DLDevice device = call.instance->device;
-    int pinned = device.device_type == kDLCPU && tensor->device.device_type == kDLCUDAHost;
-    if (!pinned && memcmp(&tensor->device, &device, sizeof device))
-      return fail("ValueError", "%s must be on %s:%d, as the model is", function->operands[n].name,
-                  CAPABILITY ? "cuda" : "cpu", device.device_id);
-    call.addresses[n] = (word)tensor->data + tensor->byte_offset;
+    TRY(address_of(args[0].v_ptr, tensor, function->operands[n].name, &call.instance, &call.addresses[n]));
   }
   TRY(check_apart(&call));
   return run_call(&call);
@@ -99,17 +104,7 @@ PACKED(reset) {
   return instance ? reset_state(instance) : open_instance(args[0].v_ptr, tensor_of(&args[1])->device, &instance);
 }
 
-/* For export's check: the VM, a tensor of STATE_BYTES or more on its device, and whether that is the source. */
-PACKED(copy_state) {
-  struct instance* instance = find_instance(args[0].v_ptr);
-  const DLTensor* tensor = tensor_of(&args[1]);
-  if (!instance || !tensor || memcmp(&tensor->device, &instance->device, sizeof(DLDevice)) || tensor->ndim != 1 ||
-      tensor->shape[0] < STATE_BYTES)
-    return fail("ValueError", "copying the state needs a model that has been reset, and a tensor on its device that holds it all");
-  word given = (word)tensor->data + tensor->byte_offset, own = instance->state;
-  return copy_on_device(instance, args[2].v_int64 ? own : given, args[2].v_int64 ? given : own, STATE_BYTES);
-}
-
+#include "state.h"
 #ifdef SAMPLE_BYTES
 #include "samples.h"
 #endif
