@@ -150,7 +150,8 @@ def test_each_of_our_forms_is_tested():
     tested = {str(call.op) for make in (_pools, _integers, _others) for call in _calls(make)}
     tested |= {f"aten.{op}" for op in _OPS.values()}
     elsewhere = {"prims.signbit.default", "aten._embedding_bag.default", "aten._embedding_bag_forward_only.default"}
-    assert {*DECOMPOSITIONS, *PLAIN_RULES} - tested == elsewhere  # by copysign, and by test_export_ops.py
+    elsewhere |= {"torch_tvm.survivors.default"}
+    assert {*DECOMPOSITIONS, *PLAIN_RULES} - tested == elsewhere  # by copysign, and in tests/exporting
 
 
 def test_what_has_no_form_stays_one_call():

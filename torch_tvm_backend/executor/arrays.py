@@ -130,6 +130,14 @@ def to_numpy(tensor: Any) -> Any:
     return array
 
 
+def head(array: Any, axis: int, length: int) -> Any:
+    """A view of its start along an axis, before which all have size 1."""
+    if not isinstance(array, ffi.Tensor):
+        return array[(*[slice(None)] * axis, slice(length))]
+    shape = ffi.Shape([length if n == axis else size for n, size in enumerate(array.shape)])
+    return builtin("runtime.TVMTensorCreateView")(array, shape, array.dtype, 0)
+
+
 class Array:
     """A tensor on the model's device. NumPy, PyTorch and CuPy take it with their `from_dlpack`.
 

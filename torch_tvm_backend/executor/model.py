@@ -87,6 +87,17 @@ def _prepare(path: Path, device: str | None, manifest: dict[str, Any]) -> None:
     load_runtime(kind)
 
 
+def _without_padding(signature: Signature, outputs: list[Any]) -> list[Any]:
+    """On a GPU it waits for any lengths."""
+    if not signature.padded:
+        return outputs
+    lengths = {each["length"]: outputs[each["length"]] for each in signature.padded.values()}
+    known = {n: int(arrays.to_numpy(x) if isinstance(x, ffi.Tensor) else x) for n, x in lengths.items()}
+    for number, each in signature.padded.items():
+        outputs[number] = arrays.head(outputs[number], each["axis"], known[each["length"]])
+    return outputs
+
+
 class Model:
     """An exported model. Threads may share it, and their calls take turns."""
 
@@ -225,12 +236,12 @@ class Model:
         tensors += map(arrays.as_tensor, outputs)
         with self._lock:
             self._functions[f"{signature.name}_into"](*tensors)
-        return outputs
+        return _without_padding(signature, outputs)
 
     def _run(self, signature: Signature, tensors: list[Any]) -> list[Any]:
         with self._lock, arrays.on_device(self._device):
             result = self._functions[signature.name](*tensors)
-        return [result] if len(signature.outputs) == 1 else list(result)
+        return _without_padding(signature, [result] if len(signature.outputs) == 1 else list(result))
 
     def _on_device(self, tensor: Any, place: arrays.Buffer | None) -> arrays.Buffer:
         """A copy, in `place` if that has room."""

@@ -29,6 +29,7 @@ class Signature:
             for side in ("inputs", "outputs")
         )
         self.varies = any(isinstance(axis, dict) for _, shape in self.inputs.values() for axis in shape)
+        self.padded = {n: each["padded"] for n, each in enumerate(entry["outputs"]) if "padded" in each}
         self.writes: list[str] = entry["writes"]
         self.constants = {name: tree["constant"] for name, tree in self.parameters.items() if "constant" in tree}
         # Files of release 0.1.0 know only the parameters that their example gave.

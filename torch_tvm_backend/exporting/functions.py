@@ -20,6 +20,7 @@ from ..lowering.indexing import INDEX_CHECK
 from ..plan.plan import FunctionCall, Instruction, KernelLaunch, Plan, Slot, Whole, Window
 from .compiling import Compiled
 from .grid import Grid
+from .padding import lengths_in
 from .reference import Call
 from .regions import Region
 from .storage import Storage
@@ -34,6 +35,7 @@ class Operand:
     shape: tuple[int | Varying | None, ...]  # None for an output's axis that varies
     is_read: bool
     is_written: bool
+    padded: dict[str, int] | None = None  # an output's `axis`, and the number of the one that holds its `length`
 
     @property
     def itemsize(self) -> int:
@@ -44,7 +46,9 @@ class Operand:
             return {"size": size, "min": extents[0], "max": extents[-1], "step": extents.step}
 
         shape = [listed(*axis) if isinstance(axis, Varying) else axis for axis in self.shape]
-        return {"name": self.name, "dtype": self.dtype, "shape": shape}
+        return {"name": self.name, "dtype": self.dtype, "shape": shape} | (
+            {"padded": self.padded} if self.padded else {}
+        )
 
 
 @dataclass(frozen=True)
@@ -177,4 +181,8 @@ def make_function(
         axes = zip(tensor.shape, *(each.output_shapes[number] for each in variants), strict=True)
         shape = [extents[0] if len(set(extents)) == 1 else None for extents in axes]
         outputs.append(_operand(own, tensor, shape, is_read=False, is_written=True))
+    lengths = lengths_in(grid.paddings)
+    for number, (axis, length) in grid.paddings.items():
+        padded = {"axis": axis, "length": len(outputs) - len(lengths) + lengths.index(length)}
+        outputs[number] = replace(outputs[number], padded=padded)
     return Function(grid.name, grid.method, inputs, outputs, binding, eager.result, variants, table)

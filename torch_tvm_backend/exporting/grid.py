@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import sympy
@@ -19,6 +20,7 @@ from ..compat.shape_env import expression
 from ..errors import ExportError
 from ..input_errors import InputError
 from ..ir.size import Symbol
+from .padding import Paddings
 from .tracing import Example, flat_inputs
 
 Point = tuple[int, ...]  # for each size, a place in its range
@@ -36,6 +38,7 @@ class Grid:
     """
 
     method, name = "main", "main"  # what the user calls it, and the file's function for this one of its examples
+    paddings: Paddings = MappingProxyType({})  # known once it is traced
 
     def __init__(self, model: nn.Module, example: Example, declared: Iterable[tuple[torch.Tensor, Axes]] = ()) -> None:
         self.model, self.example, self.inputs = model, example, flat_inputs(model, example)[1]

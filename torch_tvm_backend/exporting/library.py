@@ -79,7 +79,7 @@ def _link(module: Any, objects: list[str], header: str, path: Path, to: Destinat
 
 
 def _format(function: Function) -> int:
-    if function.method != "main":
+    if function.method != "main" or any(each.padded for each in function.outputs):
         return file_format.EXTENDED
     return file_format.WITH_RANGES if function.varies else file_format.FIXED
 

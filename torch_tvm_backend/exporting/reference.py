@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..errors import ExportError
 from ..executor.trees import Tree
 from ..input_errors import summarize
 from .grid import Grid, Point
+from .padding import BoxCounts, padded
 from .snapshots import Snapshot, contents, has_own_memory, memory_of
 from .tracing import Example, Traced, flat_inputs, flatten
 from .variations import Variations
@@ -55,6 +56,16 @@ class Outcome:
 
 def _listed(paths: Sequence[str]) -> str:
     return ", ".join(paths[:_LISTED]) + f" and {len(paths) - _LISTED} more" * (len(paths) > _LISTED)
+
+
+def _in_float64(models: Sequence[nn.Module]) -> Sequence[nn.Module]:
+    """Copies. `double` alone would part a buffer from another holder of it, such as transformers' static cache."""
+    models = copy.deepcopy(models)
+    for buffer in models[0].buffers():
+        if has_own_memory(buffer) and buffer.is_floating_point():
+            buffer.data = buffer.data.double()
+    models[0].double()
+    return models
 
 
 class Reference:
@@ -97,15 +108,15 @@ class Reference:
 
     def _call(self, model: nn.Module, number: int, example: Example) -> Call:
         trees, inputs = flat_inputs(model, example := example.copy())
-        with self._mode():
+        grid, boxes = self._grids[number], BoxCounts()
+        with self._mode(), boxes if grid.paddings else nullcontext():
             result, outputs = flatten(model(*example.args, **example.kwargs), "output")
         later_trees, later = flat_inputs(model, example)
         if later_trees != trees or any(later[name] is not tensor for name, tensor in inputs.items()):
             cause = "it changes a list or a dict among its arguments"
             raise ExportError(f"cannot export the model, because {cause}; write tensors in place, or return new ones")
-        return Call(
-            self._grids[number].name, result, {name: tensor.clone() for name, tensor in outputs.items()}, inputs
-        )
+        outputs = padded(outputs, grid.paddings, boxes.counts)
+        return Call(grid.name, result, {name: tensor.clone() for name, tensor in outputs.items()}, inputs)
 
     def _continue(self, models: Sequence[nn.Module], trial: Trial) -> Outcome:
         for name, tensor in self._state_in(models[0]).items():
@@ -130,7 +141,7 @@ class Reference:
     def run_in_float64(self, trial: Trial) -> Outcome | None:
         calls = tree_map_only(torch.Tensor, widened, trial.calls)
         try:
-            return self._continue([each.double() for each in copy.deepcopy(self._models)], replace(trial, calls=calls))
+            return self._continue(_in_float64(self._models), replace(trial, calls=calls))
         except Exception:  # eager's own results then decide
             return None
         finally:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..errors import ExportError
 from ..ir.steps import Call, Origin, Step
 from ..ir.view import Opaque
+from .padding import HINT, NMS
 
 
 def _causes(steps: Sequence[Step]) -> list[Step]:
@@ -34,4 +35,5 @@ def refusal(steps: Sequence[Step], hint: str) -> ExportError:
     for step in _causes(steps):
         by_op.setdefault(step.origins[0].op if step.origins else step.summary(), []).append(step)
     listed = "".join(f"\n  {_line(*pair)}" for pair in by_op.items())
+    hint += f"\n{HINT}" * any(op.startswith(NMS) for op in by_op)
     return ExportError(f"cannot export the model, because these ops need PyTorch:{listed}{hint}")

@@ -187,6 +187,9 @@ def divide(grid: Grid, restore: Callable[[], None]) -> tuple[list[Region], Any]:
         if not (trace := next((each for each in traces if each.holds(point)), None)):
             traces.append(trace := _Trace(grid, point))
             restore()
+            grid.paddings = traces[0].traced.paddings
+            if trace.traced.paddings != grid.paddings:
+                raise ExportError(f"cannot export the model, because it uses nms otherwise at {grid.describe(point)}")
             if max(len(traces), traces[0].pinned_points()) > _MAX_TRACES:
                 raise _too_many(f"{_MAX_TRACES} traces", traces)
             if not trace.holds(point):

@@ -21,6 +21,7 @@ from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
 from .capture import assert_on_tensors, captured
+from .padding import Paddings, pad_results
 from .snapshots import memory_of
 from .symbolic import SymbolicAxes
 
@@ -50,6 +51,7 @@ class Argument:
 class Traced:
     module: fx.GraphModule
     arguments: list[Argument]
+    paddings: Paddings
 
 
 def _signature(model: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -119,7 +121,10 @@ def _as_dynamo_has_it(module: fx.GraphModule) -> None:
     with graph.inserting_before(output):
         tensors = (node for node in results if isinstance(node, fx.Node) and torch.is_tensor(node.meta.get("val")))
         settings: dict[str, Any] = {"memory_format": torch.contiguous_format}
-        output.args = (tuple(graph.call_function(aten.clone.default, (node,), settings) for node in tensors),)
+        copies = {graph.call_function(aten.clone.default, (node,), settings): node for node in tensors}
+    for copy, node in copies.items():
+        copy.meta["val"] = node.meta["val"]
+    output.args = (tuple(copies),)
     unblock_fused_attention(module)
     module.recompile()
 
@@ -195,11 +200,13 @@ def trace(model: nn.Module, example: Example, symbolic: SymbolicAxes | None = No
             given.append((*next(inputs), True))
         else:  # its value is compiled in
             module.graph.erase_node(node)
+    returned = module.graph.output_node().all_input_nodes
     _as_dynamo_has_it(module)
+    paddings = pad_results(module, returned)
     module = _functional(module, symbolic.arguments(module) if symbolic else [value for _, value, _ in given])
     plain = [(*pair, is_input) for name, value, is_input in given for pair in _plain_tensors(name, value)]
     nodes, written = module.graph.find_nodes(op="placeholder"), {each.args[0] for each in updates_in(module.graph)}
     if len(nodes) != len(plain):
         raise ExportError("cannot export the model, because a buffer that it writes shares memory with another")
     arguments = [Argument(*each, node in written) for each, node in zip(plain, nodes, strict=True)]
-    return Traced(module, arguments)
+    return Traced(module, arguments, paddings)

@@ -10,7 +10,7 @@ from .attention import (
     warp_attention,
 )
 from .attention.gradient import family as hopper_attention_gradient
-from .detection import roi_align, suppression
+from .detection import cpu_suppression, roi_align, suppression
 from .gemm import any_template, conv_readers, packed, plain
 from .gemm.cpu import grouped as cpu_grouped
 from .gemm.cpu import microkernel
@@ -33,6 +33,7 @@ _FOR_ONE_STEP = (
     triangular_solve.FAMILY,
     gpu_sort.FAMILY,
     suppression.FAMILY,
+    cpu_suppression.FAMILY,
     roi_align.FAMILY,
     split_attention.FAMILY,
     hopper_attention.FAMILY,

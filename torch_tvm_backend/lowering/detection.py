@@ -11,7 +11,7 @@ from ..ir.view import FLOAT_TYPES, Opaque, View, allocate, channels_last
 from ..ops.detection import RoiAlign, Suppression
 from ..ops.sort import Sort
 from .builder import Builder
-from .registry import lowers, require
+from .registry import lowers, lowers_plainly, require
 
 _MOST_BOXES = 2**15  # their overlaps take a bit for each pair
 _LONGEST_SIDE = 2**24  # float32 holds every position up to it
@@ -32,6 +32,14 @@ def nms(b: Builder, boxes: View, scores: View, threshold: float) -> Opaque:
     b.emit(Suppression(ranked, kept, float(threshold)))
     b.emit(Call("masked_select", torch.masked_select, (order, kept), (indices := Opaque(),), capturable=False))
     return indices
+
+
+@lowers_plainly("torch_tvm::survivors")
+def survivors(b: Builder, boxes: View, threshold: float) -> View:
+    """The part of `nms` that export cannot spell in ATen's ops."""
+    require(not b.settings.on_gpu or highest(boxes.shape[0]) <= _MOST_BOXES, f"nms of over {_MOST_BOXES} boxes")
+    b.emit(Suppression(b.dense(boxes), kept := allocate("bool", b.shape), float(threshold)))
+    return kept
 
 
 @lowers("torchvision::roi_align")

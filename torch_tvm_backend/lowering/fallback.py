@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 
 _NORMS = ("aten._native_batch_norm", "aten.native_batch_norm", "aten.native_layer_norm", "aten.native_group_norm")
-_KNOWN = ("aten", "prims", "torchvision", "torch_tvm")  # the namespaces whose ops have no hidden effects
+_KNOWN = ("aten", "prims", "torchvision", "torch_tvm", "torch_tvm")  # the namespaces whose ops have no hidden effects
 
 
 def is_attention(node: fx.Node) -> bool:
