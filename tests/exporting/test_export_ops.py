@@ -113,16 +113,60 @@ def test_each_kind_of_assertion_still_fails(tmp_path):
     assert_close(torch.as_tensor(exported(x, classes)), x + F.one_hot(classes, 8))
 
 
-@pytest.mark.gpu
-def test_an_assertion_fails_on_the_device(tmp_path):
-    program = """
+CALLING_IN_VAIN = """
 import numpy as np, sys, torch_tvm_backend
+model = torch_tvm_backend.load(sys.argv[1])
 try:
-    np.asarray(torch_tvm_backend.load(sys.argv[1])(np.zeros((4, 8), np.float32), np.array([1, 7, 8, 0])))
+    model({})
 except Exception as error:
     print("failed:", error)
 """
+
+
+@pytest.mark.gpu
+def test_an_assertion_fails_on_the_device(tmp_path):
+    program = CALLING_IN_VAIN.format("np.zeros((4, 8), np.float32), np.array([1, 7, 8, 0])")
     assert "failed:" in run_python(program, export_assertions("cuda", tmp_path))
+
+
+def dividing(self, x, y, ids, offsets):
+    bags = F.embedding_bag(ids, self.linear.weight, offsets, mode="sum")
+    return x // y[0], x % y[1], x.fmod(y[2]), x // (self.order.to(x.device) + 1), bags
+
+
+def dividing_inputs(y=(3, -2, 5), offsets=(0, 2, 2, 5)):
+    return torch.tensor([7, -9]), torch.tensor(y), torch.arange(6), torch.tensor(offsets)
+
+
+def test_zero_divisors_and_bad_offsets(tmp_path):
+    assert_exports(dividing, dividing_inputs(), "cpu", tmp_path)
+    exported = torch_tvm_backend.load(tmp_path / "model.so")
+    for y in ((0, 1, 1), (1, 0, 1), (1, 1, 0)):
+        with pytest.raises(ValueError, match="an integer is divided by zero"):
+            exported(*dividing_inputs(y=y))
+    for offsets in ((0, 3, 2, 5), (0, 2, 5, 4), (1, 2, 2, 5), (0, -1, 2, 5)):
+        with pytest.raises(ValueError, match="offsets must start at 0 and never decrease"):
+            exported(*dividing_inputs(offsets=offsets))
+    with pytest.raises(IndexError, match="7 is out of bounds"):
+        exported(*dividing_inputs(offsets=(0, 2, 2, 7)))
+    assert exported(*dividing_inputs(offsets=(0, 0, 6, 6)))[0].tolist() == [2, -3]
+
+
+@pytest.mark.slow
+def test_a_size_that_may_be_a_zero_divisor(tmp_path):
+    model, ranges = Calling(lambda _, x: x // (x.shape[0] - 10)), [[{0: torch.export.Dim("n", min=5, max=16)}]]
+    path = torch_tvm_backend.export(model, torch.arange(6), tmp_path / "model.so", OPTIONS, dynamic_shapes=ranges)
+    assert torch_tvm_backend.load(path)(torch.arange(12))[-1] == 5
+    with pytest.raises(ValueError, match="an integer is divided by zero"):
+        torch_tvm_backend.load(path)(torch.arange(10))
+
+
+@pytest.mark.gpu
+def test_a_zero_divisor_and_bad_offsets_fail_on_the_device(tmp_path):
+    assert_exports(dividing, dividing_inputs(), "cuda", tmp_path)
+    for bad in ({"y": (1, 0, 1)}, {"offsets": (0, 3, 2, 5)}):
+        given = [x.tolist() for x in dividing_inputs(**bad)]
+        assert "failed:" in run_python(CALLING_IN_VAIN.format(f"*map(np.array, {given})"), tmp_path / "model.so")
 
 
 def test_factorized_weights_and_side_effects(tmp_path):
@@ -143,7 +187,10 @@ def test_no_inputs(device, tmp_path, unchecked):
     [
         (lambda x: x.lgamma() + (x + 1).lgamma().mvlgamma(1), [r"lgamma.* line \d+.*, and 1 more", "aten.mvlgamma"]),
         (lambda x: (x.double() * 2).exp().float(), ["_to_copy.*float64"]),
-        (lambda x: x[x > 0].exp().sum() + nms(x[:, :4], x[:, 4], 0.5), ["index.*on the data", "nms.*on the data"]),
+        (
+            lambda x: x[x > 0].exp().sum() + nms(x[:, :4], x[:, 4], 0.5).sum(),
+            ["index.*on the data", "nms.*on the data", "nms exports at the end of a model"],
+        ),
         slow(lambda x: x * x.max().item(), [r"item\(\)"]),
         (lambda x: torch.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (x,)), ["while_loop .control flow"]),
         (lambda x: x[: int(x.argmax())], [r"int\(x.argmax"]),

@@ -18,6 +18,7 @@ from ..ir.target import Target
 from ..ir.view import round_up
 from ..launcher import cubins
 from ..lowering.builder import dtype_name
+from ..lowering.indexing import FAILURES
 from ..runtime import formulas
 from ..toolchain.x86 import feature_test
 from .functions import Function, Operand, Variant
@@ -205,9 +206,11 @@ def model_header(
         **settings,
     }
     features = " ".join(f'F("{feature}", {feature_test(feature)})' for feature in macros.pop("features"))
+    failures = (_braces(map(json.dumps, (kind.__name__, message))) for message, kind in FAILURES.items())
     lines = [
         *(f"#define {name} {json.dumps(value)}{'LL' * name.endswith('BYTES')}" for name, value in macros.items()),
         f"#define FOR_EACH_CPU_FEATURE(F) {features}",
+        f"static const char* const failures[][2] = {_braces(failures)};",
         f"static const struct state states[] = {_braces([*map(_state, storage.states.values()), _braces([0])])};",
         *(_locator(f"locate_{f.name}_at{n}", each) for f in functions for n, each in enumerate(f.variants)),
         f"static const struct function functions[] = {_braces(entries)};",

@@ -19,6 +19,7 @@ _INDEX_TYPES = (torch.int32, torch.int64)
 _ANY_INTEGERS = {aten._to_copy, aten.clone, aten.copy, aten.copy_, aten.cat, aten.sum, aten.cumsum, aten._unsafe_view}
 _ANY_INTEGERS |= {aten.slice_scatter, aten.select_scatter}
 _RANKING = {aten.argmax, aten.argmin, aten.topk, aten.sort}  # their indices are in range whatever they are given
+_DIVISIONS = {aten.div, aten.floor_divide, aten.fmod, aten.remainder}
 _ROUNDING = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign}
 
 
@@ -38,6 +39,8 @@ def _indices_of(node: fx.Node) -> list[fx.Node]:
     """Any integer operand counts, unless the op is known to take every value."""
     if _packet(node) is aten._assert_async:  # which must go on holding
         return node.all_input_nodes
+    if _packet(node) in _DIVISIONS and not _tensors(node)[0].is_floating_point():  # by anything but zero
+        return [each for each in node.args[1:2] if isinstance(each, fx.Node)]
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     if _packet(node) is None or is_pointwise or _is_view(node) or _packet(node) in _ANY_INTEGERS:
         return []

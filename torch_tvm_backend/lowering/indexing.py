@@ -21,6 +21,16 @@ from .registry import lowers, require
 
 INDEX_CHECK = "check_indices"  # the one call that an exported module can make itself
 _INDEX_TYPES = ("int32", "int64")
+ZERO_DIVISOR, BAD_OFFSETS = (
+    "an integer is divided by zero",
+    "embedding_bag's offsets must start at 0 and never decrease",
+)
+# What an exported module raises for a condition that fails. The first is for any message that is not listed.
+FAILURES = {
+    "one of the model's assertions fails on these inputs": AssertionError,
+    ZERO_DIVISOR: ValueError,
+    BAD_OFFSETS: ValueError,
+}
 
 
 def _raise_if_outside(indices: torch.Tensor, low: int, size: int, error: type[Exception]) -> None:
@@ -57,17 +67,19 @@ def check_on_cpu(b: Builder, index: Expr, shape: Sequence[int]) -> None:
     b.emit(Call(INDEX_CHECK, _raise_if_outside, (ends, 0, index.attr, IndexError), (), pure=False))
 
 
-def check_truth(b: Builder, condition: View) -> None:
+def check_truth(b: Builder, condition: View, message: str = "") -> None:
     """An assertion fails as an index does: on the CPU with an error, and on a GPU on the device.
 
-    On a GPU the call only keeps both loops alive and apart, and export drops it.
+    On a GPU the call only keeps both loops alive and apart, and export drops it. Its lower bound is the
+    failure's place in FAILURES, from 1.
     """
-    holds = b.compute(b.read(condition, "bool", condition.shape), dtype="int32", shape=condition.shape)
-    checks = [holds]
+    code = list(FAILURES).index(message) + 1 if message in FAILURES else 1
+    truth = E.cast(b.read(condition, "bool", condition.shape), "int32")
+    checks = [holds := b.compute(truth * code, dtype="int32", shape=condition.shape)]
     if b.settings.on_gpu:
-        checks.append(b.compute(E.checked(1 - E.load(holds), 1), dtype="int32", shape=holds.shape))
+        checks.append(b.compute(E.checked(code - E.load(holds), 1), dtype="int32", shape=holds.shape))
     for each in checks:
-        b.emit(Call(INDEX_CHECK, _raise_if_outside, (each, 1, 2, AssertionError), (), pure=False))
+        b.emit(Call(INDEX_CHECK, _raise_if_outside, (each, code, code + 1, AssertionError), (), pure=False))
 
 
 def indexed_place(b: Builder, x: View, indices: Sequence[View | None], **how: Any) -> Expr:

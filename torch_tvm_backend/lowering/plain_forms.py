@@ -14,6 +14,7 @@ from ..ir import expr as E
 from ..ir.size import surely_le
 from ..ir.view import FLOAT_TYPES, View, dense_strides
 from .builder import Argument, Builder
+from .indexing import BAD_OFFSETS, ZERO_DIVISOR, check_truth
 from .pointwise import rounds_down
 from .registry import decomposes, lowers_plainly, require
 from .sizes import size_of, strides_of
@@ -25,6 +26,15 @@ def _integer_division(kind: str, b: Builder, x: Argument, y: Argument, rounding_
     """The hardware would trap on a divisor of 0, and on the smallest integer over -1."""
     require(b.dtype not in FLOAT_TYPES, "floats")
     above, below = b.read(x), b.read(y)
+    if isinstance(y, View):
+        divisors = y.without_repeats()
+        check_truth(
+            b,
+            b.compute(E.apply("ne", b.read(divisors, shape=divisors.shape), 0), dtype="bool", shape=divisors.shape),
+            ZERO_DIVISOR,
+        )
+    elif not (surely_le(1, y) or surely_le(y, -1)):
+        check_truth(b, b.compute(E.apply("ne", below, 0), dtype="bool", shape=()), ZERO_DIVISOR)
     negates = E.apply("eq", below, -1) & (below < 0)
     safe = E.where(E.apply("eq", below, 0) | negates, 1, below)
     quotient, rest = E.where(negates, -above, E.apply("div", above, safe)), E.apply("rem", above, safe)
@@ -169,6 +179,8 @@ def embedding_bag(
     """Sums and means. Each item finds its bag by counting the offsets up to it."""
     require(mode < 2, "the largest of each bag")
     items, count = indices.shape[0], offsets.shape[0]
+    before = torch.cat([offsets.new_zeros(1), offsets[:-1]])
+    aten._assert_async.msg((offsets >= before).all() & (offsets[0] == 0), BAD_OFFSETS)
     starts = offsets.new_zeros(items + 1).index_add(0, offsets, torch.ones_like(offsets))
     bags, skipped = starts[:items].cumsum(0) - 1, (indices == padding_idx)[:, None]
     rows = table.index_select(0, indices).float()

@@ -11,7 +11,7 @@ import torch
 
 from ..ir import expr as E
 from ..ir.expr import Expr, apply, where
-from ..ir.size import Size
+from ..ir.size import Size, surely_le
 from ..ir.view import FLOAT_TYPES, View
 from .builder import Argument, Builder, dtype_name
 from .registry import lowers, require
@@ -168,7 +168,8 @@ def _truncating(op: str, x: Expr, y: Expr) -> Expr:
     if _is_float(x):
         return apply("trunc", x / y) if op == "div" else apply("fmod", x, y)
     # Eager raises on a zero divisor where the hardware would trap, as it does on the smallest integer over -1.
-    require(y.op == "const" and y.attr not in (0, -1), "an integer divisor that is not a safe constant")
+    is_safe = y.op == "const" and (surely_le(1, y.attr) or surely_le(y.attr, -2))
+    require(is_safe, "an integer divisor that is not a safe constant")
     return apply(op, x, y)
 
 

@@ -49,7 +49,7 @@ class _StandaloneTranslator(Translator):
             return None
         if str(node.target).startswith("aten._assert_async."):
             with contextlib.suppress(Declined):
-                return check_truth(self.b, self._rule_argument(node.all_input_nodes[0]))
+                return check_truth(self.b, self._rule_argument(node.all_input_nodes[0]), str(node.args[-1]))
         if is_empty(meta) and not free_symbols(meta):
             self._fixed.add(node)
             return self.constant(torch.empty(meta.shape, dtype=meta.dtype, device=meta.device))

@@ -91,7 +91,7 @@ static int check_each(const char* at, word item_bytes, word low, word size, cons
   if (!rank) {
     long long index = item_bytes == 4 ? *(const int32_t*)at : *(const int64_t*)at;
     if (index >= low && index < size) return 0;
-    if (low > 0) return fail("AssertionError", "one of the model's assertions fails on these inputs"); /* a truth, not an index */
+    if (low > 0) return fail(failures[low - 1][0], "%s", failures[low - 1][1]);  /* a truth, not an index */
     return fail("IndexError", "index out of range: %lld is out of bounds for size %lld", index, (long long)size);
   }
   for (word n = 0; n < axes[0].v_int64; n++) TRY(check_each(at + n * axes[1].v_int64, item_bytes, low, size, axes + 2, rank - 1));
