@@ -1,7 +1,6 @@
 """Files for another machine. Arm's run under QEMU, and a GPU's in the emulator and on the fake driver.
 
-The tests for Arm need Debian's g++-aarch64-linux-gnu and qemu-user, and TVM's aarch64 wheels unpacked in the folder
-that TORCH_TVM_AARCH64_PACKAGES names.
+The tests for Arm need what scripts/setup-arm installs, and are skipped without it, except in CI.
 """
 
 import io
@@ -323,10 +322,10 @@ def test_a_real_card_runs_a_file_for_turing(tmp_path):
 
 @pytest.fixture(scope="module")
 def check_on_arm(tmp_path_factory):
-    packages = Path(os.environ.get("TORCH_TVM_AARCH64_PACKAGES", ""))
+    packages = Path(os.environ.get("TORCH_TVM_AARCH64_PACKAGES", ROOT / ".venv/aarch64"))
     libraries = packages / "tvm_ffi/lib/libtvm_ffi.so", packages / "tvm/lib/libtvm_runtime.so"
     if not all((*map(shutil.which, ("aarch64-linux-gnu-g++", "qemu-aarch64")), *map(Path.exists, libraries))):
-        pytest.skip("needs a cross-compiler, QEMU and TVM for aarch64")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs what scripts/setup-arm installs")
     folder = tmp_path_factory.mktemp("arm")
     flags = f"-DTVM_PACKAGES={packages}", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"
     subprocess.run(["cmake", "-S", ROOT / "examples/cpp", "-B", folder, *flags], check=True)
@@ -335,11 +334,12 @@ def check_on_arm(tmp_path_factory):
     return lambda path: subprocess.check_output([*command, path, "--check"], text=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet18", "deformable", "sizes"])
-def test_arm_runs_products_on_neon(name, check_on_arm, tmp_path):
+@pytest.mark.parametrize("name", ["resnet18", "deformable", pytest.param("sizes", marks=pytest.mark.slow)])
+def test_arm_runs_products_on_neon(name, check_on_arm, tmp_path, monkeypatch):
+    if name != "sizes":  # the file itself is run, so CI can do without a second build for this CPU
+        monkeypatch.setattr(destinations.Destination, "stand_in", lambda self: None)
     model, shape, ranges = {
-        "resnet18": lambda: (pytest.importorskip("torchvision.models").resnet18(), (1, 3, 224, 224), None),
+        "resnet18": lambda: (pytest.importorskip("torchvision.models").resnet18(), (1, 3, 64, 64), None),
         "deformable": lambda: (Deformable(), (1, 16, 12, 12), None),
         "sizes": lambda: (Mixed(), (20, 64), [{0: Dim("rows", min=2, max=64)}]),
     }[name]()
