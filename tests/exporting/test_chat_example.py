@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from exported_models import ROOT
 
 transformers = pytest.importorskip("transformers")

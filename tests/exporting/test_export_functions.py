@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import tvm
-from exported_models import build_cpp_example
+from exported_models import build_cpp_example, build_fake_driver, run_python
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
@@ -134,6 +134,26 @@ def test_the_cpp_example_calls_them(exported, tmp_path):
 def test_each_function_has_samples(tmp_path):
     path = export_memory(Memory(), tmp_path / "model.so", target="x86-64-v2")
     assert "matches eager on 3 sample calls" in torch_tvm_backend.load(path).check()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is here")
+@pytest.mark.filterwarnings("ignore:.*was not run")
+def test_state_is_copied_through_a_gpus_driver(tmp_path):
+    code = """
+import ctypes, numpy as np, torch_tvm_backend
+for name in ("libcudart.so.13", "libcuda.so.1"):
+    ctypes.CDLL(f"./{name}")
+model, other = (torch_tvm_backend.load("model.so", "cuda:1") for _ in range(2))
+model.set_state({"rows": np.arange(6, dtype=np.float32).reshape(2, 3), "count": np.int64(7)})
+other.set_state(model.get_state())
+print("state", *(each.numpy().tolist() for each in other.get_state("rows", "count").values()), flush=True)
+"""
+    build_fake_driver(tmp_path)
+    export_memory(Memory(), tmp_path / "model.so", target="sm_80")
+    lines = run_python(code, cwd=tmp_path).splitlines()
+    assert "state [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]] 7" in lines
+    assert not any(line.startswith("device") for line in lines)  # the caller's current one
 
 
 def test_bad_names_and_arguments(tmp_path):

@@ -250,7 +250,7 @@ BRANCHING_RANGES = [[Dim("rows", min=2, max=8), Dim("columns", min=2, max=10)]]
 def test_each_size_goes_to_a_trace_that_took_its_branch():
     model = Applying(branching)
     sizes = grid_for(model, torch.ones(2, 3), (BRANCHING_RANGES,))
-    found, table = regions.divide(model, sizes, lambda: None)
+    found, table = regions.divide(sizes, lambda: None)
     assert len(found) <= 8
     for point in np.ndindex(sizes.shape):
         (x,) = sizes.example_at(point).args

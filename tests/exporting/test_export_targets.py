@@ -250,8 +250,9 @@ def test_a_gpus_plan_and_weights_are_right(target, make, dtype, kernel, stored, 
 
 @without_gpu
 @pytest.mark.slow
-def test_a_gpu_file_keeps_the_models_assertions(stored, tmp_path, monkeypatch):
-    export(Calling(lambda x: asserting(x) + 1), torch.arange(16.0), tmp_path, "sm_75")
+@pytest.mark.parametrize("function", [lambda x: asserting(x) + 1, lambda x: 100 // (x.long() + 1)])
+def test_a_gpu_file_keeps_its_assertions(function, stored, tmp_path):
+    export(Calling(function), torch.arange(16.0), tmp_path, "sm_75")
     assert any("assert_index(" in emulator.cuda_source(job)[1] for job in stored[0][1].values())
 
 

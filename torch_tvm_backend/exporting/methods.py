@@ -16,7 +16,7 @@ _RESERVED = (
     "check get_state_into manifest reset set_state get_function_arity get_function_param_name get_output "
     "get_output_arity invoke_closure invoke_stateful save_function set_input set_input_with_param_module "
     "set_instrument vm_initialization"
-).split()
+)
 _SOLE_OWNER = "model"
 
 
@@ -64,6 +64,6 @@ def check_arguments(functions: Mapping[str, Any], inputs: Any, dynamic_shapes: A
 
 def check_names(names: Sequence[str]) -> None:
     """`names` has one for each example."""
-    taken = [*_RESERVED, *(name + suffix for name in names for suffix in ("", "_into", "_shapes"))]
+    taken = [*_RESERVED.split(), *(name + suffix for name in names for suffix in ("", "_into", "_shapes"))]
     if clash := next((name for name in names if taken.count(name) > 1), None):
         raise InputError(f"{clash!r} cannot name a function, since the file has another of that name")

@@ -116,7 +116,7 @@ def _is_tracings_own(node: fx.Node, lengths: Mapping[fx.Node, Length]) -> bool:
 
 
 def pad_results(module: fx.GraphModule, returned: Sequence[fx.Node]) -> Paddings:
-    """Rewrites the graph, unless the model uses a length. `returned` has its results, with those that are no tensors."""
+    """Rewrites the graph, unless the model uses a length. `returned` has all its results, sizes among them."""
     graph, output = module.graph, module.graph.output_node()
     calls = [node for node in graph.nodes if str(node.target) == f"{NMS}.default"]
     metas = [each.meta["val"] for node in calls for each in node.all_input_nodes]

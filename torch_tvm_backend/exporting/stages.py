@@ -76,12 +76,12 @@ def _module_and_inputs(model: Any, inputs: Any) -> tuple[Any, Any, bool]:
     return uncompiled(model), inputs, False
 
 
-def _source(module: nn.Module, inputs: Any, dynamic_shapes: Any, program: Any) -> _Source:
-    """`program` is an exported program's module, or False."""
+def _source(module: nn.Module, inputs: Any, dynamic_shapes: Any, program: nn.Module | None) -> _Source:
+    """`program` is an exported program's module, if it is one."""
     given = inputs if isinstance(inputs, list) else [inputs]
 
     def grid_for(number: int, example: tracing.Example) -> Grid:
-        if program is not False and dynamic_shapes is None and given is not inputs:
+        if program is not None and dynamic_shapes is None and given is not inputs:
             return grid_with(module, example, axes_of_program(program))
         return grid_of(module, example, spelled_out(dynamic_shapes, given[number]))
 
@@ -91,7 +91,7 @@ def _source(module: nn.Module, inputs: Any, dynamic_shapes: Any, program: Any) -
 def _sources(model: Any, inputs: Any, dynamic_shapes: Any) -> dict[str, _Source]:
     if not isinstance(model, Mapping):
         module, inputs, is_program = _module_and_inputs(model, inputs)
-        return {"main": _source(module, inputs, dynamic_shapes, is_program and module)}
+        return {"main": _source(module, inputs, dynamic_shapes, module if is_program else None)}
     methods.check_arguments(model, inputs, dynamic_shapes)
     found = {}
     for name, each in model.items():
@@ -99,7 +99,7 @@ def _sources(model: Any, inputs: Any, dynamic_shapes: Any) -> dict[str, _Source]
         found[name] = (each, inputs[name], False) if is_method else _module_and_inputs(each, inputs[name])
     modules = methods.as_methods({name: function for name, (function, _, _) in found.items()})
     return {
-        name: _source(modules[name], own, (dynamic_shapes or {}).get(name), is_program and function)
+        name: _source(modules[name], own, (dynamic_shapes or {}).get(name), function if is_program else None)
         for name, (function, own, is_program) in found.items()
     }
 

@@ -33,7 +33,7 @@ def _integer_division(kind: str, b: Builder, x: Argument, y: Argument, rounding_
             b.compute(E.apply("ne", b.read(divisors, shape=divisors.shape), 0), dtype="bool", shape=divisors.shape),
             ZERO_DIVISOR,
         )
-    elif not (surely_le(1, y) or surely_le(y, -1)):
+    elif not (surely_le(1, below.attr) or surely_le(below.attr, -1)):
         check_truth(b, b.compute(E.apply("ne", below, 0), dtype="bool", shape=()), ZERO_DIVISOR)
     negates = E.apply("eq", below, -1) & (below < 0)
     safe = E.where(E.apply("eq", below, 0) | negates, 1, below)

@@ -1,4 +1,4 @@
-"""Non-maximum suppression on the CPU, for an exported module. Each box that is kept drops the later ones it overlaps."""
+"""Non-maximum suppression on the CPU, for an exported module. Each kept box drops the later ones it overlaps."""
 
 from __future__ import annotations
 
