@@ -51,7 +51,8 @@ def main() -> None:
     if not tokenizer.chat_template:
         parser.error(f"{args.model} has no chat template")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).to(args.device)
-    generator, tokens = Generator(model, args.context).eval(), torch.arange(4, device=args.device)
+    generator = Generator(model, args.context).eval()
+    tokens = torch.tensor(tokenizer.encode("hello, how are you today?")[:4], device=args.device)
     args.folder.mkdir(parents=True, exist_ok=True)
     torch_tvm_backend.export(
         {"prefill": generator.prefill, "decode": generator.decode},

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import torch_tvm_backend
 from torch_tvm_backend.errors import ExportError
-from torch_tvm_backend.exporting import compiling, tracing
+from torch_tvm_backend.exporting import compiling, grid, reference, regions, tracing
 from torch_tvm_backend.exporting.variations import Variations
 
 OPTIONS = {"strict": True, "tune": "off"}
@@ -181,6 +181,20 @@ def test_the_check_sees_faults_that_the_example_hides(factor, where, tmp_path, m
     example = torch.zeros(1, 4), torch.tensor([9]), torch.zeros(1, 4)
     with pytest.raises(ExportError, match=f"differs from eager: {where} .* on other inputs and state"):
         torch_tvm_backend.export(Cache().eval(), example, tmp_path / "model.so", OPTIONS)
+
+
+def test_an_input_whose_size_gives_indices_is_varied():
+    model = Holder(lambda model, x: x * model.weight[torch.arange(x.shape[0]) % 3]).requires_grad_(False)
+    (example,) = tracing.examples_in(torch.ones(5), model)
+    (region, *_), _ = regions.divide(grid.grid_of(model, example, [{0: torch.export.Dim("n", min=5, max=8)}]), list)
+    assert not Variations([region.traced]).keeps("x")
+
+
+def test_the_float64_reference_keeps_a_buffer_that_another_object_holds():
+    model = Holder(lambda model, x: model.kept[0].index_copy_(0, torch.arange(3), x) + model.buffer)
+    model.kept = [model.buffer]
+    (wide,) = reference._in_float64([model])
+    assert wide(torch.ones(3).double()).tolist() == [2, 2, 2] and model.buffer.dtype == torch.float32
 
 
 def test_the_check_varies_all_but_what_indices_come_from():

@@ -29,7 +29,7 @@ def _bytes(tensor: Any) -> Any:
 
 
 def main() -> None:
-    """A trial has the bytes of each state tensor, or none for a reset, and calls. It gives their operands, and the state.
+    """A trial has each state tensor's bytes, or none for a reset, and calls. It gives their operands, and the state.
 
     A call has a function's number, its operands' dtypes and shapes, and its inputs' bytes. Its tensors stay at their
     addresses. So on a GPU a function's first call launches its kernels one by one, the second replays them on copies,

@@ -50,7 +50,7 @@ def _indices_of(node: fx.Node) -> list[fx.Node]:
 def _sources(nodes: Iterable[fx.Node], updates: dict[fx.Node, fx.Node]) -> set[fx.Node]:
     found, queue = set(), list(nodes)
     while queue:
-        if (node := queue.pop()) in found:
+        if (node := queue.pop()) in found or _packet(node) is aten.sym_size:  # which reads no values
             continue
         found.add(node)
         if _packet(node) not in _RANKING or not _tensors(node.all_input_nodes[0])[0].is_floating_point():
