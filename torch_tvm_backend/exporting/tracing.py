@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from ..executor.trees import Tree, tree_of
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
 from .capture import assert_on_tensors, captured
+from .padding import Paddings, pad_results
 from .snapshots import memory_of
 from .symbolic import SymbolicAxes
 
@@ -50,6 +51,7 @@ class Argument:
 class Traced:
     module: fx.GraphModule
     arguments: list[Argument]
+    paddings: Paddings
 
 
 def _signature(model: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -91,9 +93,9 @@ def flat_inputs(model: nn.Module, example: Example) -> tuple[dict[str, Tree], di
     return {name: tree for name, (tree, _) in flat.items()}, tensors
 
 
-def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, Any]]:
-    """For each example's entry in the manifest. A constant that has no default is its own, if all examples agree."""
-    trees = [flat_inputs(model, example)[0] for example in examples]
+def binding(model: nn.Module, example: Example, examples: Sequence[Example]) -> dict[str, Any]:
+    """For the example's entry in the manifest. A constant that has no default is its own, if all `examples` agree."""
+    trees = [flat_inputs(model, each)[0] for each in examples]
     agreed = {name: tree for name, tree in trees[0].items() if all(each.get(name) == tree for each in trees)}
     defaults = {name: tree for name, tree in agreed.items() if "constant" in tree}
     for name, parameter in _signature(model).items():
@@ -101,10 +103,8 @@ def bindings(model: nn.Module, examples: Sequence[Example]) -> list[dict[str, An
             defaults.pop(name, None)
             with contextlib.suppress(TypeError):  # the manifest can hold only constants
                 defaults[name] = tree_of(parameter.default, name, lambda _: False)[0]
-    return [
-        {"parameters": each, "positional": _positional(model, example), "defaults": defaults}
-        for each, example in zip(trees, examples, strict=True)
-    ]
+    parameters = flat_inputs(model, example)[0]
+    return {"parameters": parameters, "positional": _positional(model, example), "defaults": defaults}
 
 
 def _as_dynamo_has_it(module: fx.GraphModule) -> None:
@@ -121,7 +121,10 @@ def _as_dynamo_has_it(module: fx.GraphModule) -> None:
     with graph.inserting_before(output):
         tensors = (node for node in results if isinstance(node, fx.Node) and torch.is_tensor(node.meta.get("val")))
         settings: dict[str, Any] = {"memory_format": torch.contiguous_format}
-        output.args = (tuple(graph.call_function(aten.clone.default, (node,), settings) for node in tensors),)
+        copies = {graph.call_function(aten.clone.default, (node,), settings): node for node in tensors}
+    for copy, node in copies.items():
+        copy.meta["val"] = node.meta["val"]
+    output.args = (tuple(copies),)
     unblock_fused_attention(module)
     module.recompile()
 
@@ -163,6 +166,22 @@ def _plain_tensors(name: str, value: Any) -> list[tuple[str, Any]]:
     return [pair for part in parts for pair in _plain_tensors(f"{name}.{part}", getattr(value, part))]
 
 
+def name_alike(traces: Sequence[Traced]) -> None:
+    """Gives each of the model's tensors one name of its own in all traces. One trace numbers those that have none."""
+    names: dict[object, str] = {}
+    taken: set[str] = set()
+    for arguments in (traced.arguments for traced in traces):
+        for number, each in enumerate(arguments):
+            if each.is_input:
+                continue
+            if (memory := memory_of(each.value)) not in names:
+                name = each.name
+                while name in taken:
+                    name += "_"
+                taken.add(names.setdefault(memory, name))
+            arguments[number] = replace(each, name=names[memory])
+
+
 def trace(model: nn.Module, example: Example, symbolic: SymbolicAxes | None = None) -> Traced:
     inputs = iter(flat_inputs(model, example)[1].items())
     program = captured(partial(symbolic.export if symbolic else torch.export.export, model, *example, strict=False))
@@ -181,11 +200,13 @@ def trace(model: nn.Module, example: Example, symbolic: SymbolicAxes | None = No
             given.append((*next(inputs), True))
         else:  # its value is compiled in
             module.graph.erase_node(node)
+    returned = module.graph.output_node().all_input_nodes
     _as_dynamo_has_it(module)
+    paddings = pad_results(module, returned)
     module = _functional(module, symbolic.arguments(module) if symbolic else [value for _, value, _ in given])
     plain = [(*pair, is_input) for name, value, is_input in given for pair in _plain_tensors(name, value)]
     nodes, written = module.graph.find_nodes(op="placeholder"), {each.args[0] for each in updates_in(module.graph)}
     if len(nodes) != len(plain):
         raise ExportError("cannot export the model, because a buffer that it writes shares memory with another")
     arguments = [Argument(*each, node in written) for each, node in zip(plain, nodes, strict=True)]
-    return Traced(module, arguments)
+    return Traced(module, arguments, paddings)
