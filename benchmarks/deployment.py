@@ -1,13 +1,17 @@
-"""Measures exported models. Each figure comes from a process of its own.
+"""Measures exported models.
 
 python benchmarks/deployment.py cpu [--threads N]   # beside eager, ONNX Runtime and AOTInductor
+python benchmarks/deployment.py peers [--threads N] [--keep FOLDER]   # MiniLM's traffic and ResNet-50, in one process
 python benchmarks/deployment.py start [--device cuda]   # from a process's start to ResNet-50's first answer
 python benchmarks/deployment.py gpu [WORKLOAD ...]   # from C++, beside torch.compile with freeze
 """
 
 import argparse
+import copy
 import importlib.util
+import math
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -107,6 +111,108 @@ def on_cpu(folder, threads, runners):
             print(f"{name:20} {runner:14} {float(seconds) * 1e3:7.2f} ms, off by {error:.1e}", flush=True)
 
 
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        self.model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+
+    def forward(self, ids, mask):
+        return self.model(ids, attention_mask=mask).last_hidden_state
+
+
+def text_requests():
+    """Batches of 1 to 32 and lengths of 8 to 512, both log-uniform, with at most 2,048 tokens in a request."""
+    rng, generator = random.Random(0), torch.Generator().manual_seed(0)
+
+    def between(low, high):
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    def request(batch, length):
+        used = torch.randint(length // 2, length + 1, (batch, 1), generator=generator)
+        return torch.randint(1000, 20000, (batch, length), generator=generator), (torch.arange(length) < used).long()
+
+    sizes = [(between(1, 32), between(8, 512)) for _ in range(100)]
+    return [request(batch, length) for batch, length in sizes if batch * length <= 2048][:24]
+
+
+def peer_files(folder):
+    """For each case: the float32 model, its requests, our file and the peers'. Files in `folder` are used again."""
+    import timm
+    from onnxruntime.quantization import quantize_dynamic
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    def made(name, write):
+        if not (folder / name).exists():
+            write(folder / name)
+        return folder / name
+
+    def both(name, model, example, ranges=None):
+        how = {"dynamic_shapes": ranges}
+        ours = made(f"{name}.so", lambda path: torch_tvm_backend.export(model, example, path, {"strict": True}, **how))
+        return ours, made(f"{name}.onnx", lambda path: torch.onnx.export(model, example, path, verbose=False, **how))
+
+    def in_int8(path):
+        quantize_(model := copy.deepcopy(encoder), Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+        torch_tvm_backend.export(model, example, path, {"strict": True}, dynamic_shapes=ranges)
+
+    def onnx_in_int8(path):
+        import onnx
+
+        graph = onnx.load(theirs)
+        del graph.graph.value_info[:]  # the quantizer's own inference of shapes disagrees with the exporter's
+        quantize_dynamic(graph, path, op_types_to_quantize=["MatMul"], per_channel=True)
+
+    encoder, requests = Encoder().eval(), text_requests()
+    example = torch.randint(1000, 20000, (4, 64)), torch.ones(4, 64, dtype=torch.int64)
+    ranges = [{0: torch.export.Dim("batch", min=1, max=32), 1: torch.export.Dim("length", min=2, max=512)}] * 2
+    ours, theirs = both("minilm", encoder, example, ranges)
+    yield "MiniLM, float32", encoder, requests, ours, theirs
+    yield "MiniLM, int8", encoder, requests, made("minilm8.so", in_int8), made("minilm8.onnx", onnx_in_int8)
+    resnet, images = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), [(torch.randn(1, 3, 224, 224),)] * 8
+    yield "ResNet-50, float32", resnet, images, *both("resnet50", resnet, images[0])
+
+
+def peer_runners(ours, theirs, threads):
+    import onnxruntime
+    import openvino
+
+    options, exported = onnxruntime.SessionOptions(), torch_tvm_backend.load(ours)
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(theirs, options)
+    names = [each.name for each in session.get_inputs()]
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(theirs, "CPU", settings).create_infer_request()
+    return {
+        "exported": lambda arrays: exported(*arrays),
+        "ONNX Runtime": lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0],
+        "OpenVINO": lambda arrays: request.infer(arrays, share_inputs=True, share_outputs=True)[0],
+    }
+
+
+def beside_peers(folder, threads, rounds):
+    """In interleaved rounds. One thread is timed by the process's CPU time, which other work disturbs less."""
+    torch.set_num_threads(threads)
+    os.environ["TVM_NUM_THREADS"], clock = str(threads), time.process_time if threads == 1 else time.perf_counter
+    print(f"{threads} threads, {clock.__name__}; ms for a request: median of {rounds} rounds (least, most)")
+    for name, model, requests, *files in peer_files(folder):
+        runners, arrays = peer_runners(*files, threads), [[x.numpy() for x in each] for each in requests]
+        times, want = {runner: [] for runner in runners}, model(*requests[0]).numpy()
+        for _ in range(rounds + 1):
+            for runner, run in runners.items():
+                time.sleep(0.2)  # for the last runner's threads to stop spinning
+                start = clock()
+                for each in arrays:
+                    run(each)
+                times[runner].append((clock() - start) * 1e3 / len(arrays))
+        for runner, (_, *each) in times.items():
+            error = np.linalg.norm(runners[runner](arrays[0]) - want) / np.linalg.norm(want)
+            ratio = np.median(np.divide(each, times["exported"][1:]))
+            spread = f"{np.median(each):7.2f} ({min(each):.2f}, {max(each):.2f})"
+            print(f"{name:19} {runner:13} {spread}, {ratio:.2f} times ours, off by {error:.1e}", flush=True)
+
+
 def seconds_to_first_line(*arguments):
     def once():
         start = time.perf_counter()
@@ -185,15 +291,20 @@ def on_gpu(folder, workloads):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["cpu", "start", "gpu"])
+    parser.add_argument("what", choices=["cpu", "peers", "start", "gpu"])
     parser.add_argument("workloads", nargs="*", default=list(models.WORKLOADS))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--runners", nargs="+", choices=list(RUNNERS), default=list(RUNNERS))
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--keep", type=Path, help="a folder for the files of `peers`, which a later run uses again")
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         if given.what == "cpu":
             on_cpu(Path(scratch), given.threads, given.runners)
+        elif given.what == "peers":
+            (folder := given.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+            beside_peers(folder, given.threads, given.rounds)
         elif given.what == "start":
             first_answer(Path(scratch), given.device)
         else:

@@ -40,7 +40,7 @@ class Scheduled:
 
 def _settings(device: torch.device, target: Target, options: Options) -> Settings:
     if not target.is_gpu:
-        return Settings(device)
+        return Settings(device, int8_products=True)
     conv_tf32, matmul_tf32 = torch_internals.tf32_switches()
     conv_tf32 = conv_tf32 if torch.backends.cudnn.enabled else matmul_tf32  # eager's convs then use cuBLAS
     int8, float8 = target.has(Feature.MMA_INT8), target.has(Feature.MMA_FLOAT8)

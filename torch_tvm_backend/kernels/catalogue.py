@@ -13,7 +13,7 @@ from .attention.gradient import family as hopper_attention_gradient
 from .detection import roi_align, suppression
 from .gemm import any_template, conv_readers, packed, plain
 from .gemm.cpu import grouped as cpu_grouped
-from .gemm.cpu import microkernel
+from .gemm.cpu import microkernel, winograd
 from .gemm.sm80 import ampere, mma, stem
 from .gemm.sm80 import grouped as ampere_grouped
 from .gemm.sm90 import (
@@ -93,6 +93,7 @@ _FOR_ONE_STEP = (
     quantized.FAMILY,
     grouped_library.FAMILY,
     *microkernel.FAMILIES,
+    winograd.FAMILY,
     cpu_grouped.FAMILY,
     *cpu_attention.FAMILIES,
     cpu_sort.FAMILY,

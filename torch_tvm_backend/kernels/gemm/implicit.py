@@ -131,9 +131,9 @@ def check_conv_sizes(conv: Conv) -> None:
     check_sizes((conv.weight.shape, conv.stride, conv.padding, conv.dilation, conv.groups), conv.x, conv.epilogue.out)
 
 
-def scratch_for(source: View, shape: Shape, order: Sequence[int] | None = None) -> View:
+def scratch_for(source: View, shape: Shape, order: Sequence[int] | None = None, dtype: str = "") -> View:
     """For a rearranged form of `source`. A whole weight's is a weight too, which `freeze` prepares once."""
-    out = allocate(source.dtype, shape, order)
+    out = allocate(dtype or source.dtype, shape, order)
     out.buffer.role = Role.WEIGHT if source.buffer.static and not sizes_in(source) else Role.TEMPORARY
     return out
 

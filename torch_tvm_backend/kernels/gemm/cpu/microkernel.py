@@ -1,7 +1,7 @@
 """Convs and matmuls on the CPU: a register-blocked micro-kernel, with the epilogue applied to each tile in the cache.
 
 A tile is `rows` neighbouring pixels by `vectors` panels of columns. Each step of its sum loads the panels' vectors,
-and multiplies them by one broadcast value from each row.
+and multiplies them by one broadcast value from each row. For integers, that value is a run of channels (`dots.py`).
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ....ir import expr as E
 from ....ir.size import Size, highest, hint, largest, lowest
 from ....ir.steps import Launch, Step
 from ....ir.target import Target
-from ....ir.view import FLOAT_TYPES, ceil_div, dense_strides
+from ....ir.view import FLOAT_TYPES, View, ceil_div, dense_strides
 from ....ops.contraction import Contraction, Conv
 from ...codegen.code import Code, Tir, convert, equal, minimum, select, vector_type
 from ...codegen.cpu_emitter import CpuEmitter
@@ -25,8 +25,10 @@ from ...codegen.emitter import Tile, dot, storage_type, widen
 from ...family import VENDOR, Config, Family, distinct
 from ...loops.cpu_loop import peak
 from ..implicit import Gemm
+from .dots import add_dots, broadcast, dot_of
 from .packing import PackedGemm, packed, products
 
+_OPERANDS = {("int8", "int8"), ("uint8", "int8"), *zip(FLOAT_TYPES, FLOAT_TYPES, strict=True)}
 _RUN_TERMS = 384  # in one running sum; longer ones are added up from such runs, which keeps the rounding error down
 CACHED_BYTES = 2**18  # of x, which stay in the second-level cache while all the weights pass
 _PARALLEL_FLOPS = 2**19
@@ -40,9 +42,12 @@ class MicroKernel:
     A width that varies may be less than one tile. Its rows are shared out evenly, among tiles of several heights.
     """
 
+    accumulator = E.ACCUMULATOR
+
     def __init__(self, op: PackedGemm, config: Config) -> None:
-        self.op, self.code, self.lanes = op, Code(op), op.weight.shape[5]
-        self.emitter, self.vector = CpuEmitter(self.code), vector_type("float32", self.lanes)
+        self.op, self.code, (self.lanes, self.depth) = op, Code(op), op.weight.shape[5:]
+        self.emitter, self.vector = CpuEmitter(self.code), vector_type(self.accumulator.dtype, self.lanes)
+        self.run_terms = config.get("run", _RUN_TERMS)
         self.width, self.panels = op.epilogue.shape[3], op.weight.shape[1]
         self.rows, self.vectors = min(config["rows"], highest(self.width)), min(config["vectors"], lowest(self.panels))
         self.across = ceil_div(self.width, self.rows)
@@ -52,10 +57,10 @@ class MicroKernel:
         groups, images, height = op.epilogue.shape[:3]
         tiling, blocks = (images, height, self.across), ceil_div(self.panels, self.vectors)
         tiles = math.prod(tiling)
-        tile_bytes = 4 * self.rows * max(hint(op.x.shape[4]), 1) * math.prod(op.stride)
+        tile_bytes = op.x.itemsize * self.rows * max(hint(op.x.shape[4]), 1) * math.prod(op.stride)
         chunks = largest(ceil_div(tiles, max(CACHED_BYTES // tile_bytes, 16)), 1)
         counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
-        parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5])) >= _PARALLEL_FLOPS
+        parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5]) * self.depth) >= _PARALLEL_FLOPS
         # Beside a long epilogue such as GELU's, LLVM would spill the running sums, which halves the speed.
         apart = code.outlined if parallel and math.prod(counts) != 1 else nullcontext
         with code.loop(math.prod(counts), "parallel" if parallel else "serial") as task:
@@ -66,7 +71,7 @@ class MicroKernel:
                 image, y, across = code.unravel(tile, tiling)
                 x, rows = self._rows_of(across)
                 panel = code.let(minimum(block * self.vectors, self.panels - self.vectors))
-                sums = code.registers("float32", self.rows * self.vectors * self.lanes, "sums")
+                sums = code.registers(self.accumulator.dtype, self.rows * self.vectors * self.lanes, "sums")
                 for count in self._heights():
                     with code.when(isinstance(rows, int) or equal(rows, count)), apart():
                         self._multiply(sums, [group, image, y, x], panel, count)
@@ -94,10 +99,10 @@ class MicroKernel:
     def _multiply(self, sums: Tir, pixel: list[Tir], panel: Tir, rows: int) -> None:
         code, (taps_y, taps_x, channels) = self.code, self.op.weight.shape[2:5]
         cells = list(itertools.product(range(rows), range(self.vectors)))
-        runs, zero = largest(ceil_div(channels, _RUN_TERMS), 1), widen(tirx.const(0, "float32"), self.lanes)
+        runs, zero = largest(ceil_div(channels, self.run_terms), 1), widen(tirx.const(0, sums.dtype), self.lanes)
         run = ceil_div(channels, runs)
         counts = [taps_y, taps_x, runs, run]
-        outer = next((n for n in range(3) if highest(math.prod(counts[n:])) <= _RUN_TERMS), 3)
+        outer = next((n for n in range(3) if highest(math.prod(counts[n:])) <= self.run_terms), 3)
         for cell in cells if outer else ():
             code.store(sums, self._cell(*cell), zero)
         with ExitStack() as outer_loops:
@@ -118,27 +123,32 @@ class MicroKernel:
     def _add_products(self, running: Tir, pixel: list[Tir], panel: Tir, rows: int, term: list[Tir]) -> None:
         op, code, x, weight = self.op, self.code, self.op.x, self.op.weight
         window = [op.origin[d] + pixel[2 + d] * op.stride[d] + term[d] * op.dilation[d] for d in range(2)]
-        x_at = code.let(code.position(x, [*pixel[:2], *window, term[2]]))
+        x_at = code.let(code.position(x, [*pixel[:2], *window, term[2] * self.depth]))
         weight_at = code.let(code.position(weight, [pixel[0], panel, *term]))
         if weight.buffer.static:
             self._prefetch(pixel[0], panel, term)
         factors = []
         for vector in range(self.vectors):
-            place = tirx.Ramp(weight_at + vector * weight.strides[1], convert(1, code.index_type), self.lanes)
-            stored = code.memory[weight.buffer].load(storage_type(weight.dtype), place)
+            stored = self._load(weight, weight_at + vector * weight.strides[1], self.lanes * self.depth)
             factors.append(code.let(self.emitter.from_storage(stored, weight.dtype)))
         for row in range(rows):
-            scalar = code.memory[x.buffer].load("float32", x_at + row * op.stride[1] * x.strides[3])
-            value = code.let(widen(scalar, self.lanes))
+            value = code.let(broadcast(self._load(x, x_at + row * op.stride[1] * x.strides[3], self.depth), self.lanes))
             for number, factor in enumerate(factors, row * self.vectors):
-                code.store(running, number, self.emitter.fma(value, factor, running[number]))
+                code.store(running, number, self._added(value, factor, running[number]))
+
+    def _load(self, view: View, position: Tir, count: int) -> Tir:
+        place = tirx.Ramp(position, convert(1, self.code.index_type), count) if count > 1 else position
+        return self.code.memory[view.buffer].load(storage_type(view.dtype), place)
+
+    def _added(self, value: Tir, factor: Tir, total: Tir) -> Tir:
+        return self.emitter.fma(value, factor, total)
 
     def _prefetch(self, group: Tir, panel: Tir, term: list[Tir]) -> None:
         """The tiles that share these panels each fetch a part of the next ones, which lie in main memory."""
         code, weight, (tile, tiles) = self.code, self.op.weight, self.share
         terms = weight.shape[2:5]
         step = tile * math.prod(terms) + dot(term, dense_strides(terms))
-        ahead = step * ceil_div(self.vectors * self.lanes, largest(tiles, 1))
+        ahead = step * ceil_div(self.vectors * self.lanes * self.depth, largest(tiles, 1))
         position = code.position(weight, [group, panel + self.vectors]) + ahead
         code.prefetch(code.memory[weight.buffer].address(storage_type(weight.dtype), position))
 
@@ -148,7 +158,7 @@ class MicroKernel:
 
         def store(row: Tir, column: Tir, total: Tir, count: int) -> None:
             position = [*pixel[:3], code.let(pixel[3] + row), code.let(panel * lanes + column)]
-            tile = Tile(position, (1,) * 5, {E.ACCUMULATOR: [code.let(total)]}, 4, count)
+            tile = Tile(position, (1,) * 5, {self.accumulator: [code.let(total)]}, 4, count)
             self.emitter.store(epilogue.out, tile, self.emitter.values(value, tile))
 
         # Rows go innermost, so that what depends on the column alone is computed once.
@@ -164,12 +174,24 @@ class MicroKernel:
                 store(first_row + row, column, sums[(first_row + row) * self.vectors * lanes + column], 1)
 
 
+class _IntegerKernel(MicroKernel):
+    accumulator = E.INTEGER_ACCUMULATOR
+
+    def __init__(self, op: PackedGemm, config: Config, target: Target) -> None:
+        super().__init__(op, config)
+        self.target, self.run_terms = target, 2**31  # nothing is rounded
+
+    def _added(self, value: Tir, factor: Tir, total: Tir) -> Tir:
+        return add_dots(self.code, value, factor, total, self.target)
+
+
 def generate(op: PackedGemm, config: Config, target: Target) -> Code:
-    return MicroKernel(op, config).build()
+    return (MicroKernel(op, config) if op.x.dtype == "float32" else _IntegerKernel(op, config, target)).build()
 
 
 def register_tiles(gemm: Gemm, target: Target) -> list[Config]:
     registers = 32 if target.vector_bytes == 64 or "+neon" in target.features else 16
+    registers -= gemm.x.dtype not in FLOAT_TYPES  # pmaddwd's products wait in one
     width, panels = gemm.pixels[2], ceil_div(gemm.columns, target.vector_bytes // 4)
 
     def cost(tile: tuple[int, int]) -> float:
@@ -189,27 +211,35 @@ def register_tiles(gemm: Gemm, target: Target) -> list[Config]:
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if target.is_gpu or not isinstance(step, Contraction) or step.x.dtype not in FLOAT_TYPES:
+    if target.is_gpu or not isinstance(step, Contraction) or (step.x.dtype, step.weight.dtype) not in _OPERANDS:
         return []
     is_depthwise = isinstance(step, Conv) and step.columns == step.groups != 1 and highest(step.depth) <= 81
-    gemms = [] if is_depthwise or step.weight.dtype != step.x.dtype else products(step, [])
+    gemms = [] if is_depthwise else products(step, [])
     return register_tiles(gemms[0], target) if gemms else []
 
 
 def expand(step: Contraction, config: Config, target: Target) -> list[Step]:
     steps: list[Step] = []
     for gemm in products(step, steps):
-        op = packed(gemm, target.vector_bytes // 4, steps)
+        op = packed(gemm, target.vector_bytes // 4, steps, dot_of(target) if step.is_quantized else None)
         steps.append(Launch("cpu_gemm", generate, op, config))
     return steps
 
 
+def is_large(step: Step) -> bool:
+    return isinstance(step, Contraction) and peak(step.flops) >= _RACED_FLOPS
+
+
+def _priority(step: Contraction, target: Target) -> float:
+    """Without AVX-512 VNNI, PyTorch multiplies integers in a scalar loop."""
+    return VENDOR - 0.5 if step.is_quantized else VENDOR + 0.5
+
+
 def _family(name: str, *, large: bool) -> Family:
     def offered(step: Step, target: Target) -> list[Config]:
-        is_large = isinstance(step, Contraction) and peak(step.flops) >= _RACED_FLOPS
-        return configs(step, target) if is_large == large else []
+        return configs(step, target) if is_large(step) == large else []
 
-    return Family(name, offered, expand, 2, lambda step, target: VENDOR + 0.5, "" if large else "library")
+    return Family(name, offered, expand, 2, _priority, "" if large else "library")
 
 
 FAMILIES = (_family("cpu_gemm", large=True), _family("small_cpu_gemm", large=False))
