@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_tvm_backend.compiler import observe
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.dispatch.search.workbench import Workbench
+from torch_tvm_backend.ops.group import pattern_of
+from torch_tvm_backend.ops.group.decomposed import Decomposed
 
 
 @dataclass
@@ -30,11 +32,13 @@ class Run:
     @property
     def kernels(self):
         """How many fused ops each family of kernels ran."""
-        return Counter(choice.winner.family for choice in self.choices if choice.winner)
+        return Counter(c.winner.family for c in self.choices if c.winner and not pattern_of(c.step, Decomposed))
 
     @property
     def fallbacks(self):
-        return [choice.step.name for choice in self.choices if getattr(choice.step, "fallback_reason", "")]
+        """The ops that no rule took, even where a decomposition has won its race: that depends on the timing."""
+        steps = (c.step.pattern.call if pattern_of(c.step, Decomposed) else c.step for c in self.choices)
+        return [step.name for step in steps if getattr(step, "fallback_reason", "")]
 
 
 def compile_and_run(function, *args, grad=False, dynamic=False, **options):

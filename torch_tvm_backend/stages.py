@@ -9,16 +9,18 @@ from functools import partial
 import torch
 from torch import fx
 
+from .cache.records import UNFUSED
 from .checking.known_masks import find_band
 from .checking.rounding import follow_eager
 from .checking.verify import verified
 from .compat import torch_internals
-from .dispatch.candidates import has_fused_kernel
+from .dispatch.candidates import has_fused_kernel, offered
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.sharing import share_mask_work
 from .ir.graph import Graph
 from .ir.target import Feature, Target
-from .lowering import Settings, lower
+from .lowering import SIZES, Settings, lower
+from .lowering.raced import race_decompositions
 from .lowering.standalone import lower_standalone
 from .options import Options
 from .passes import optimize
@@ -78,9 +80,15 @@ def optimized(
     """The fused ops. `excluded` names ATen nodes that PyTorch runs, and passes that are skipped."""
     settings = replace(_settings(device, target, options), exports_for_gpu=standalone and target.is_gpu)
     graph = (lower_standalone if standalone else lower)(module, settings, weights, excluded)
-    run_passes(graph, device, target, freeze=options.freeze, excluded=excluded, float8=options.precision == "fp8")
-    if device.type == "cuda":
-        follow_eager(graph, device)
+
+    def fuse(each: Graph) -> None:
+        run_passes(each, device, target, freeze=options.freeze, excluded=excluded, float8=options.precision == "fp8")
+        if device.type == "cuda":
+            follow_eager(each, device)
+
+    fuse(graph)
+    if not standalone and SIZES not in module.meta and options.tune != "off":
+        race_decompositions(graph, module, settings, fuse, lambda group: UNFUSED in offered(group, target))
     return graph
 
 

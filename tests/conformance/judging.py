@@ -17,11 +17,13 @@ from torch_tvm_backend.ir.steps import Call, value_of
 from torch_tvm_backend.ir.view import Buffer, Opaque, View
 from torch_tvm_backend.lowering import Settings, lower
 from torch_tvm_backend.lowering.standalone import lower_standalone
+from torch_tvm_backend.ops.group import pattern_of
+from torch_tvm_backend.ops.group.decomposed import Decomposed
 from torch_tvm_backend.ops.reference import expected
 from torch_tvm_backend.options import parse_options
 from torch_tvm_backend.passes.memory.weights import is_weight_step, mark_static
 from torch_tvm_backend.runtime.frame import conforming, flat, torch_dtype, window
-from torch_tvm_backend.stages import run_passes
+from torch_tvm_backend.stages import optimized, run_passes
 
 # torch.testing.assert_close's own, as (relative, absolute)
 _TOLERANCES = {torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
@@ -66,6 +68,13 @@ def as_exported(module, inputs, device):
     mark_static(graph)
     calls = (step for step in graph.steps if getattr(step, "fallback_reason", "") and not is_weight_step(step))
     return interpret(graph, inputs, device)[0], {origin.node for step in calls for origin in step.origins}
+
+
+def as_decomposed(module, inputs, device):
+    """`interpreted`, as `torch.compile` runs it if every decomposition wins its race."""
+    graph = optimized(module, device, compiler.target_for(device), parse_options(None), [])
+    graph.steps = [part for step in graph.steps for part in (step.parts if pattern_of(step, Decomposed) else [step])]
+    return interpret(graph, inputs, device)
 
 
 def interpret(graph, inputs, device):

@@ -1,18 +1,22 @@
-"""What export makes of the calls that no rule takes, held to eager."""
+"""What export and `torch.compile` make of the calls that no rule takes, held to eager."""
 
 import math
+import operator
 import random
+from collections import defaultdict
 
 import pytest
 import torch
 import torchvision  # noqa: F401
 from aten_calls import AtenCall, all_infos, as_graph, record
-from judging import as_exported, check_calls
+from judging import as_decomposed, as_exported, check_calls
 from support import slow_after
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 
+from torch_tvm_backend.compat.decompositions import is_composite, pytorch_decomposition
 from torch_tvm_backend.ir.size import symbol
-from torch_tvm_backend.lowering import SIZES, Settings
+from torch_tvm_backend.lowering import RULES, SIZES, Settings
 from torch_tvm_backend.lowering.registry import DECOMPOSITIONS, PLAIN_RULES
 from torch_tvm_backend.lowering.standalone import lower_standalone
 from torch_tvm_backend.passes.memory.weights import is_weight_step, mark_static
@@ -61,6 +65,36 @@ def test_opinfo_samples(name):
     calls = [call for call in calls if all(x.numel() for x in call.tensors)]
     assert calls
     assert_exported(random.Random(0).sample(calls, min(len(calls), 4)))
+
+
+class _WithoutRule:
+    def __contains__(self, name):
+        op = operator.attrgetter(name)(torch.ops)
+        is_plain = not (op._schema.is_mutable or op.is_view or torch.Tag.nondeterministic_seeded in op.tags)
+        return is_plain and name not in RULES and not is_composite(op) and bool(pytorch_decomposition(op))
+
+
+def _with_edges(x):
+    if not x.is_floating_point() or 0 in x.stride():
+        return x
+    edges = torch.tensor([-math.inf, -1e30, -200, -1, -0.0, 0, 1e-30, 1, 200, 1e30, math.inf, math.nan])
+    return x.clone().copy_(x.where(torch.rand(x.shape) > 0.3, edges[torch.randint(len(edges), x.shape)]))
+
+
+@pytest.mark.slow
+def test_each_decomposition_that_races_is_like_eager_on_nan_and_infinity_too():
+    by_op, faults, raced = defaultdict(list), [], set()
+    infos = (info for info in all_infos() if not info.name.startswith(("jiterator", "linalg", "fft", "torch.ops")))
+    for call in (call for info in infos for call in record(info, torch.float32, "cpu", 8, _WithoutRule())):
+        if call.tensors and all(x.numel() for x in call.tensors):
+            by_op[call.op].append(call)
+    for call in (call for calls in by_op.values() for call in sorted(calls, key=lambda c: -c.tensors[0].numel())[:4]):
+        found, ours = check_calls([call], "cpu", run=as_decomposed)
+        if ours:
+            spoiled = AtenCall(call.op, *tree_map_only(torch.Tensor, _with_edges, (call.args, call.kwargs)))
+            faults += found + check_calls([spoiled], "cpu", run=as_decomposed)[0]
+            raced |= set(ours)
+    assert not faults and len(raced) > 50
 
 
 def _pools():

@@ -33,6 +33,7 @@ from torch_tvm_backend.exporting import samples, stages
 from torch_tvm_backend.exporting.wide_products import WideProducts
 from torch_tvm_backend.input_errors import InputError
 from torch_tvm_backend.ir.target import Target
+from torch_tvm_backend.kernels.gemm.cpu.dots import dot_of
 from torch_tvm_backend.kernels.searched import schedules
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.toolchain import destinations
@@ -331,8 +332,12 @@ def check_on_arm(tmp_path_factory):
     flags = f"-DTVM_PACKAGES={packages}", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"
     subprocess.run(["cmake", "-S", ROOT / "examples/cpp", "-B", folder, *flags], check=True)
     subprocess.run(["cmake", "--build", folder], check=True)
-    command = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu", folder / "run_model"]
-    return lambda path: subprocess.check_output([*command, path, "--check"], text=True)
+
+    def check(path, cpu="cortex-a53"):
+        command = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", folder / "run_model", path, "--check"]
+        return subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
+
+    return check
 
 
 @pytest.mark.slow
@@ -348,6 +353,42 @@ def test_arm_runs_products_on_neon(name, check_on_arm, tmp_path):
     code = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", path], text=True).splitlines()
     vector, scalar = (sum(all(x in line for x in words) for line in code) for words in (("fmla", ".4s"), ("fmadd",)))
     assert vector > max(scalar, 20) and b"tvm_cpu_gemm" in path.read_bytes().replace(b"small_", b"")
+
+
+class IntegerProducts(nn.Module):
+    """Of a signed and an unsigned x. Its results are floats, so that `check` reports their error."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.randint(-128, 128, (70, 40), dtype=torch.int8))
+
+    def forward(self, x):
+        pytest.importorskip("torch.ao.quantization.fx._decomposed")
+        ops, signed = torch.ops.quantized_decomposed, (x * 200).clamp(-128, 127).to(torch.int8)
+        unsigned = ops.dequantize_per_tensor((signed.int() + 128).to(torch.uint8), 1.0, 0, 0, 255, torch.uint8)
+        weight = ops.dequantize_per_tensor(self.weight, 1.0, 0, -128, 127, torch.int8)
+        return torch._int_mm(signed, self.weight).float(), unsigned @ weight
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "instruction"), [("aarch64", "smlal"), ("aarch64+dotprod", "sdot")])
+def test_arm_multiplies_integers_exactly(target, instruction, check_on_arm, tmp_path):
+    path = export(IntegerProducts(), torch.randn(29, 70), tmp_path, target)
+    assert subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", path], text=True).count(instruction) > 20
+    assert "the error is 0," in check_on_arm(path, "cortex-a76")
+    assert ("lacks dotprod" if instruction == "sdot" else "the error is 0,") in check_on_arm(path)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3+vnni", pytest.param("x86-64-v4+vnni", marks=pytest.mark.slow)])
+def test_only_a_file_that_asks_for_vnni_has_it(target, tmp_path, monkeypatch):
+    """On a CPU without it, export checks the same layouts in plain arithmetic."""
+    path = export(IntegerProducts(), torch.randn(29, 70), tmp_path, target)
+    assert "vpdpbusd" in subprocess.check_output(["objdump", "-d", path], text=True)
+    assert read_manifest(path)["cpu_features"][-1] == ("avxvnni" if "v3" in target else "avx512vnni")
+    here = Target("cpu", "", "znver5", 2, vector_bytes=64, features=("+avx512vnni", "+avxvnni"))
+    monkeypatch.setattr(destinations, "target_for", lambda device: here)
+    plain = destinations.Destination(here), destinations.parse_destination(target.removesuffix("+vnni"))
+    assert [dot_of(to.target).depth for to in (*plain, destinations.parse_destination(target))] == [2, 2, 4]
 
 
 @pytest.mark.slow

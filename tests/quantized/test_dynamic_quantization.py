@@ -21,6 +21,17 @@ def test_a_block_is_three_quantizations_and_three_products(cuda_like, kind):
     assert_as_accurate_as_quantized_eager(run.output, model, original, x)
 
 
+@pytest.mark.slow
+def test_the_cpu_multiplies_integers_at_any_size():
+    original, x = Block(), torch.randn(2, 19, 128)
+    model = quantized(original, "int8")
+    run = compile_and_run(model, x, tune="off", freeze=True, dynamic=True)
+    assert not run.fallbacks and run.kernels["cpu_gemm"] + run.kernels["small_cpu_gemm"] == 6
+    for each in (x, torch.randn(3, 23, 128)):
+        with torch.no_grad():
+            assert_as_accurate_as_quantized_eager(run.function(each), model, original, each)
+
+
 def test_the_scale_of_a_whole_tensor_needs_no_fallback(device):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs tensor cores for float8")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from dynamic_quantization import assert_as_accurate_as_quantized_eager
 from static_quantization import converted
-from support import compile_and_run
+from support import compile_and_run, slow
 from torch import nn
 
 from torch_tvm_backend.ops.contraction import Contraction
@@ -35,10 +35,11 @@ def products(run):
 
 
 @pytest.mark.parametrize(
-    ("arch", "activations"), [("sm_90", "int8"), pytest.param("sm_80", "uint8", marks=pytest.mark.gpu)]
+    ("arch", "activations"),
+    [("sm_90", "int8"), pytest.param("sm_80", "uint8", marks=pytest.mark.gpu), ("cpu", "uint8"), slow("cpu", "int8")],
 )
 def test_layers_run_on_the_integers(cuda_like, arch, activations):
-    device = cuda_like(arch)
+    device = "cpu" if arch == "cpu" else cuda_like(arch)
     original, x = Net().to(device).eval(), torch.randn(2, 3, 23, 24, device=device)
     model = converted(original, x, activations)
     run = compile_and_run(model, x, tune="off", freeze=True)
@@ -48,11 +49,11 @@ def test_layers_run_on_the_integers(cuda_like, arch, activations):
     assert_as_accurate_as_quantized_eager(run.output, model, original, x)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("arch", [slow("cpu"), pytest.param("sm_80", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", range(8))
-def test_random_integer_convs(cuda_like, seed):
+def test_random_integer_convs(cuda_like, seed, arch):
     pytest.importorskip("torch.ao.quantization.fx._decomposed")
-    rng, device = random.Random(seed), cuda_like("sm_80")
+    rng, device = random.Random(seed), "cpu" if arch == "cpu" else cuda_like(arch)
     channels, groups = rng.choice([(1, 1), (3, 1), (3, 1), (24, 1), (64, 1), (64, 2), (200, 1), (40, 40)])
     filters, taps = groups * (8 * rng.randint(1, 9) if groups < 40 else 1), [rng.choice([1, 2, 3, 5]) for _ in range(2)]
     stride, padding = [rng.randint(1, 3) for _ in range(2)], [rng.randint(0, size // 2) for size in taps]

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch._decomp import get_decompositions as get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
@@ -18,6 +19,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition as
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
 
 from .dynamo import tracing_context
@@ -62,6 +64,16 @@ def _marked_as_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def tracing_alone() -> Iterator[None]:
+    """For tracing outside Dynamo. FX patches `nn.Module` meanwhile, so two threads must not trace at once.
+
+    A graph's first call runs under a dispatch mode of AOTAutograd's, which functionalization cannot work beneath.
+    """
+    with compile_lock, _marked_as_compiling(), _disable_current_modes():
+        yield
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any], *, dense_tangents: bool, **how: Any) -> Callable[..., Any]:

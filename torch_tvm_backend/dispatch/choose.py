@@ -23,6 +23,7 @@ from ..ir.target import Target
 from ..ir.view import Opaque
 from ..kernels.family import Config
 from ..ops.group import Group, Tentative, pattern_of
+from ..ops.group.decomposed import Decomposed
 from ..passes.fusion.tentative import tentative_fusions
 from ..toolchain.builds import kernel_store
 from ..toolchain.built import NotCached, built_kernels
@@ -52,6 +53,11 @@ class Choice:
     @property
     def trials(self) -> tuple[Trial, ...]:
         return self.findings.trials
+
+    @property
+    def fallback(self) -> Call | None:
+        """The call that runs an op in PyTorch, for lack of a kernel or because it beat the op's decomposition."""
+        return next((step for step in self.steps if isinstance(step, Call) and step.fallback_reason), None)
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,9 @@ def _blaming(alike: Iterable[Step]) -> Iterator[None]:
         subject = steps[0].origins, steps[0].summary()
         failure = error if isinstance(error, CompileError) else CompileError.about(*subject, repr(error))
         failure = UncheckableError.of(*subject) if isinstance(error, NoIndexInRange) else failure
+        # The op refuses the sample, or does not even agree with itself on it, as when made-up indices repeat.
+        if pattern_of(steps[0], Decomposed) and isinstance(error, NoIndexInRange | CompileError):
+            failure = NoKernelError.about(*subject, "its decomposition cannot be checked")
         failure.nodes = tuple(origin.node for step in steps for origin in step.origins)
         raise failure from (error.__cause__ if failure is error else error)
 

@@ -47,7 +47,7 @@ from .searched import schedules
 from .sorting import cpu_sort, gpu_sort, radix, selection, top_rows
 from .streaming import family as streaming
 from .unfused import family_of_parts
-from .vendor import attention_training, library, quantized
+from .vendor import attention_training, fallback, library, quantized
 from .vendor import grouped as grouped_library
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
@@ -110,6 +110,7 @@ ALL_FAMILIES = (
     gpu_bundle.FAMILY,
     chain.FAMILY,
     state_update.FAMILY,
+    fallback.FAMILY,
     family_of_parts(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),
     *unfused.unfused_families([*microkernel.FAMILIES, mma.FAMILY, direct.FAMILY]),

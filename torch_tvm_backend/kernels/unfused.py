@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir.steps import Step
+from ..ir.steps import Call, Step
 from ..ir.target import Target
 from ..ops.group import Group
 from .family import LAST, Config, Family, configs_of
@@ -20,7 +20,8 @@ def family_of_parts(families: Sequence[Family]) -> Family:
     def configs(step: Step, target: Target) -> list[Config]:
         if not isinstance(step, Group):
             return []
-        ways = {vendor: [likeliest(part, vendor, target) for part in step.parts] for vendor in (True, False)}
+        parts = [part for part in step.parts if not isinstance(part, Call)]
+        ways = {vendor: [likeliest(part, vendor, target) for part in parts] for vendor in (True, False)}
         if None in ways[True]:
             return []
         return [{"vendor": False}] if ways[True] == ways[False] else [{"vendor": True}, {"vendor": False}]
@@ -29,8 +30,7 @@ def family_of_parts(families: Sequence[Family]) -> Family:
         steps: list[Step] = []
         for part in step.parts:
             choice = likeliest(part, config["vendor"], target)
-            assert choice is not None
-            steps += choice[0].expand(part, choice[1], target)
+            steps += choice[0].expand(part, choice[1], target) if choice else [part]
         return steps
 
     return Family("apart", configs, expand, quick=2, priority=lambda step, target: LAST, may_fail=True)

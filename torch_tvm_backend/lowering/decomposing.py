@@ -1,4 +1,4 @@
-"""An op that no rule takes, as a graph of other ops. Only export needs that, since it cannot call PyTorch."""
+"""An op that no rule takes, as a graph of other ops."""
 
 from __future__ import annotations
 
@@ -38,12 +38,14 @@ def _traced(node: fx.Node, function: Callable[..., Any], used: Collection[int], 
     return aten_graph(call, [source.meta["val"] for source in sources], REGISTERED, symbolic=symbolic)
 
 
-def decompositions_of(node: fx.Node, used: Collection[int]) -> Iterator[fx.GraphModule]:
+def decompositions_of(node: fx.Node, used: Collection[int], *, ours: bool) -> Iterator[fx.GraphModule]:
     """Ours, then PyTorch's. Each takes the node's inputs, and returns its flat results, of which only `used` count."""
     varies = any(free_symbols(each.meta["val"]) for each in node.all_input_nodes)
     env = env_of(node.graph.owning_module) if varies else None  # type: ignore[arg-type]
     given = _given_conditions.setdefault(env, set(conditions(env))) if env else set()
-    for function in filter(None, (DECOMPOSITIONS.get(rule_name(node.target)), pytorch_decomposition(node.target))):
+    for function in filter(
+        None, (DECOMPOSITIONS.get(rule_name(node.target)) if ours else None, pytorch_decomposition(node.target))
+    ):
         module = None
         with contextlib.suppress(Exception):  # a decomposition refuses a call with an error of any class
             module = _traced(node, function, used, symbolic=varies)

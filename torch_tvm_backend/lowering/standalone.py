@@ -31,7 +31,9 @@ from .translate import Translator, lower, operand_shapes
 _DEEPEST_DECOMPOSITION = 8
 
 
-class _StandaloneTranslator(Translator):
+class DecomposingTranslator(Translator):
+    """Unless it is `standalone`, it takes only PyTorch's decompositions: our plain forms are no match for a call."""
+
     def __init__(self, module: fx.GraphModule, settings: Settings, excluded: Collection[str]) -> None:
         super().__init__(module, settings, excluded)
         self._fixed: set[fx.Node] = set()  # those that follow from weights alone
@@ -82,19 +84,20 @@ class _StandaloneTranslator(Translator):
             is_primitive = str(node.target).startswith("prims.")  # some announce the wrong dtype
             if (node in self._fixed and not is_primitive) or not fallback.is_pure(node):
                 raise
-            if rule := PLAIN_RULES.get(rule_name(node.target)):
+            if self.b.settings.standalone and (rule := PLAIN_RULES.get(rule_name(node.target))):
                 with contextlib.suppress(Declined, SizeDependent):
                     return self._apply_rule(node, rule)
             call = f"{node.target}({operand_shapes(node)})"  # an op and its primitive are each other's decomposition
             if call not in self._within and len(self._within) < _DEEPEST_DECOMPOSITION:
-                for module in decompositions_of(node, self._used_results(node, len(tree_leaves(self.b.meta)))):
+                used = self._used_results(node, len(tree_leaves(self.b.meta)))
+                for module in decompositions_of(node, used, ours=self.b.settings.standalone):
                     with contextlib.suppress(Declined, SizeDependent):
                         return self._inlined(node, module, call)
             raise
 
     def _inlined(self, node: fx.Node, module: fx.GraphModule, call: str) -> Any:
         """It emits nothing unless the whole decomposition can be lowered, so that an error names the user's op."""
-        inner = _StandaloneTranslator(module, self.b.settings, ())
+        inner = DecomposingTranslator(module, self.b.settings, ())
         inner._within = (*self._within, call)
         for given, source in zip(module.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True):
             inner.values[given] = self.values[source]
@@ -121,4 +124,4 @@ class _StandaloneTranslator(Translator):
 def lower_standalone(
     module: fx.GraphModule, settings: Settings, static: Collection[int], excluded: Collection[str] = ()
 ) -> Graph:
-    return lower(module, replace(settings, standalone=True), static, excluded, _StandaloneTranslator)
+    return lower(module, replace(settings, standalone=True), static, excluded, DecomposingTranslator)

@@ -13,7 +13,7 @@ import tvm
 from .. import __version__
 from ..ir.target import Target
 from ..kernels.codegen import nvrtc
-from .x86 import processor_name
+from .x86 import cpu_info
 
 # By compute capability: a typical card's multiprocessors, and the bytes of shared memory for one block.
 GPUS = {75: (36, 65536), 80: (108, 166912), 86: (46, 101376), 87: (16, 166912), 89: (58, 101376), 90: (132, 232448)}
@@ -23,6 +23,8 @@ GPUS |= {100: (148, 232448), 103: (148, 232448), 110: (20, 232448), 120: (70, 10
 def _host_features() -> tuple[str, ...]:
     """LLVM's feature flags. Missing features come last, so that no feature that implies one can bring it back."""
     present = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    if "asimddp" in cpu_info("Features").split():  # Arm's dot products, which LLVM does not always report
+        present = {**present, "dotprod": True}
     return tuple(sorted(f"{'+' if int(has) else '-'}{name}" for name, has in present.items()))
 
 
@@ -30,7 +32,7 @@ def _host_features() -> tuple[str, ...]:
 def _cpu_target(threads: int) -> Target:
     arch = str(tvm.get_global_func("target.llvm_get_system_cpu")())
     vector_bytes = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
-    name = f"{processor_name(arch)} ({arch}, {threads} threads)"
+    name = f"{cpu_info('model name', arch)} ({arch}, {threads} threads)"
     return Target("cpu", name, arch, threads, vector_bytes=vector_bytes, features=_host_features())
 
 

@@ -19,16 +19,18 @@ _CPUID = {
 }
 
 
-def processor_name(default: str) -> str:
+def cpu_info(field: str, default: str = "") -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
+            if line.startswith(field):
                 return line.partition(":")[2].strip()
     return default
 
 
 def feature_test(feature: str) -> str:
     """A C expression that is true on a CPU with this feature."""
+    if feature == "dotprod":  # Arm's: HWCAP_ASIMDDP in AT_HWCAP
+        return "({ unsigned long getauxval(unsigned long); getauxval(16) >> 20 & 1; })"
     if feature not in _CPUID:
         return f'__builtin_cpu_supports("{feature}")'
     leaf, bit = _CPUID[feature]

@@ -1,19 +1,34 @@
-"""A group's reference is that of its parts, one after another."""
+"""A group's reference is that of its parts, one after another. A decomposition's is the op itself."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...ir.dtypes import QUANTIZED_TYPES
-from ...ir.steps import views_in
+from ...ir.steps import Call, map_nested, views_in
 from ...ir.view import HALF_TYPES, Buffer, View
 from ...runtime.frame import torch_dtype
 from ..comparison import compare, compare_elements, compare_in_turn, precisions
-from ..reference import Noise, Tensors, distinct, expected
+from ..reference import Noise, Tensors, distinct, expected, read
 from . import Group
 from .bundle import Bundle
+from .decomposed import Decomposed
+
+
+@expected.register
+def _(step: Call, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
+    """An op that refuses these values counts as an index out of range, for which others are tried."""
+    args, kwargs = map_nested((step.args, step.kwargs), lambda x: read(tensors, x) if isinstance(x, View) else x)
+    try:
+        results = tree_leaves(step.function(*args, **kwargs))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise IndexError(f"{step.name} refuses these operands") from error
+    return [result for result, view in zip(results, step.results, strict=False) if view]
 
 
 @expected.register
@@ -30,6 +45,8 @@ def _(step: Group, tensors: Tensors, noise: Noise = None) -> list[torch.Tensor]:
     for part in (each.map_views(widened) for each in step.parts):
         for view, values in zip(views_in(part.outputs()), expected(part, memory, noise), strict=True):
             distinct(memory, view).copy_(values)
+    if isinstance(step.pattern, Decomposed):  # the parts have shown that its indices are in range
+        return expected(step.pattern.call, tensors)
     return [distinct(memory, widened(view)).to(torch_dtype(view.dtype)) for view in step.results]
 
 

@@ -24,7 +24,7 @@ from torch_tvm_backend.axes import Axes
 from torch_tvm_backend.dispatch.background import background
 from torch_tvm_backend.dispatch.turns import alone_on
 from torch_tvm_backend.input_errors import InputError, summarize
-from torch_tvm_backend.toolchain.x86 import processor_name
+from torch_tvm_backend.toolchain.x86 import cpu_info
 from torch_tvm_backend.tools.bench import ahead_of_time, compiling, timing
 from torch_tvm_backend.tools.bench.accuracy import Reference
 from torch_tvm_backend.tools.bench.contenders import AHEAD_OF_TIME, Contender
@@ -190,7 +190,7 @@ class Race:
 
 def _environment(device: torch.device) -> dict[str, str]:
     """The hardware and versions that a result depends on."""
-    cpu, on_gpu = processor_name(platform.processor() or platform.machine()), device.type == "cuda"
+    cpu, on_gpu = cpu_info("model name", platform.processor() or platform.machine()), device.type == "cuda"
     return {
         "device": torch.cuda.get_device_name(device) if on_gpu else cpu,
         "cpu": cpu,

@@ -19,7 +19,10 @@ Examples:
   torch-tvm export model.pt2 --device cpu -o model.so
   torch-tvm export torchvision:resnet18 --dtype fp16 --target sm_87+aarch64 -o orin.so
 """
-_TARGET_HELP = "Another machine: x86-64-v2, -v3 or -v4, aarch64, a GPU such as sm_75, or a pair such as sm_87+aarch64."
+_TARGET_HELP = (
+    "Another machine: x86-64-v2, -v3 or -v4, aarch64, a GPU such as sm_75, or a pair such as sm_87+aarch64. "
+    "For int8 there are also x86-64-v3+vnni, x86-64-v4+vnni and aarch64+dotprod."
+)
 _KEEP_HELP = "With --target, store the example's own inputs for `check`, and not made-up ones."
 
 

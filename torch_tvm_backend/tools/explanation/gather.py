@@ -173,7 +173,7 @@ def _op(
             dict.fromkeys(filter(None, (users_name(each.module, modules) for each in step.origins if each.module)))
         ),
         summary=sized.summary(),
-        kernel=_kernel(winner) if winner else getattr(step, "name", ""),
+        kernel=_kernel(winner) if winner and not choice.fallback else getattr(choice.fallback or step, "name", ""),
         reason="support" if isinstance(step, Call) and not step.fallback_reason else choice.reason,
         us=us,
         calls=run.calls,
@@ -181,7 +181,7 @@ def _op(
         raced_at_this_size=not run.sizes or not symbols_of(step),
         runners_up=tuple(sorted(others, key=lambda other: other.us + other.weights_us)),
         roofline_us=roofline_us(sized, device),
-        fallback_reason=step.fallback_reason if isinstance(step, Call) else "",
+        fallback_reason=choice.fallback.fallback_reason if choice.fallback else "",
         source=next((origin.source for origin in step.origins if origin.source), ""),
         kernel_names=names,
         untuned=untimed and len(shortlist(offered(step, target_for(device)), "quick")) > 1,

@@ -14,13 +14,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ....ir import domain
 from ....ir import expr as E
 from ....ir.expr import Expr
-from ....ir.size import hint
 from ....ir.steps import Launch, Loop, Step
 from ....ir.target import Target
-from ....ir.view import Opaque, Shape, View, allocate, allocate_strided, ceil_div
+from ....ir.view import Opaque, Shape, View, allocate_strided, ceil_div
 from ....ops.contraction import Conv
 from ...codegen.code import Code, Tir, lane, minimum, vector_type
 from ...codegen.cpu_emitter import CpuEmitter
@@ -189,7 +187,9 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     conv = from_conv(step)
     sides = [side for side, fewest in _FEWEST_CHANNELS.items() if step.x.shape[1] >= fewest]
-    tiles = [[{"side": side} | each for each in microkernel.register_tiles(_product(conv, side), target)] for side in sides]
+    tiles = [
+        [{"side": side} | each for each in microkernel.register_tiles(_product(conv, side), target)] for side in sides
+    ]
     return [config for configs in zip(*tiles, strict=False) for config in configs]
 
 
