@@ -154,6 +154,8 @@ def peer_files(folder):
         return ours, made(f"{name}.onnx", lambda path: torch.onnx.export(model, example, path, verbose=False, **how))
 
     def in_int8(path):
+        aten = torch.library.Library("aten", "IMPL")  # export checks against eager, whose product may be a scalar loop
+        aten.impl("_int_mm", lambda x, weight: (x.double() @ weight.double()).int(), "CPU")
         quantize_(model := copy.deepcopy(encoder), Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
         torch_tvm_backend.export(model, example, path, {"strict": True}, dynamic_shapes=ranges)
 
@@ -167,11 +169,11 @@ def peer_files(folder):
     encoder, requests = Encoder().eval(), text_requests()
     example = torch.randint(1000, 20000, (4, 64)), torch.ones(4, 64, dtype=torch.int64)
     ranges = [{0: torch.export.Dim("batch", min=1, max=32), 1: torch.export.Dim("length", min=2, max=512)}] * 2
+    resnet, images = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), [(torch.randn(1, 3, 224, 224),)] * 8
+    yield "ResNet-50, float32", resnet, images, *both("resnet50", resnet, images[0])
     ours, theirs = both("minilm", encoder, example, ranges)
     yield "MiniLM, float32", encoder, requests, ours, theirs
     yield "MiniLM, int8", encoder, requests, made("minilm8.so", in_int8), made("minilm8.onnx", onnx_in_int8)
-    resnet, images = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), [(torch.randn(1, 3, 224, 224),)] * 8
-    yield "ResNet-50, float32", resnet, images, *both("resnet50", resnet, images[0])
 
 
 def peer_runners(ours, theirs, threads):

@@ -16,7 +16,7 @@ from ..compat.aot_autograd import tracing_alone
 from ..compat.decompositions import pytorch_decomposition
 from ..ir import expr as E
 from ..ir.graph import Graph
-from ..ir.steps import Call, Step, copy, value_of, views_in
+from ..ir.steps import Call, Step, copy, views_in
 from ..ir.view import Role, View, allocate_strided
 from ..ops.group import Group
 from ..ops.group.decomposed import Decomposed
@@ -74,8 +74,8 @@ def _lowered(node: fx.Node, call: Call, settings: Settings) -> Graph | None:
 
 
 def _group(form: Graph, node: fx.Node, call: Call) -> Group:
-    pairs = zip((*form.inputs, *form.outputs), (*_operands(node, call).values(), *call.outputs()), strict=True)
-    places = {value_of(own): real for own, real in pairs if own}
+    reals = views_in((*_operands(node, call).values(), *call.outputs()))
+    places = {own.buffer: real for own, real in zip(views_in((*form.inputs, *form.outputs)), reals, strict=True)}
 
     def placed(view: View) -> View:
         real = places.setdefault(view.buffer, replace(view, buffer=replace(view.buffer), offset=0))
@@ -101,7 +101,7 @@ def race_decompositions(
         if (node := nodes.get(call.origins[0].node)) is None or not _may_race(node, call):
             return call
         operands = _operands(node, call)
-        layouts = [view and _own(view, Role.INPUT) for view in (*operands.values(), *call.results)]
+        layouts = [isinstance(x, View) and (x.dtype, x.shape, x.strides) for x in (*operands.values(), *call.results)]
         key = repr((call.name, map_nodes((node.args, node.kwargs), list(operands).index), layouts))
         if key not in forms:
             forms[key] = _lowered(node, call, settings)

@@ -67,6 +67,18 @@ def _erf(x: Expr) -> Expr:
     return E.where(size >= _ERF_SERIES_END, E.where(x < 0.0, -far, far), x * _polynomial(x * x, _ERF_SERIES))
 
 
-def expand_math(value: Expr) -> Expr:
+def _is_bounded(x: Expr, op: str) -> bool:
+    return x.op == op and x.args[1].op == "const" and abs(x.args[1].attr) < 2**30
+
+
+def _expanded(node: Expr) -> Expr:
     rules = {"exp": _exp, "tanh": _tanh, "erf": _erf}
-    return E.rewrite(value, lambda node: rules[node.op](node.args[0]) if node.op in rules else node)
+    if node.op == "cast" and node.dtype == "int64" and (x := node.args[0]).dtype == "float32":
+        # AVX2 converts to 64 bits one element at a time. A quantized value is clamped, and needs only 32.
+        is_narrow = _is_bounded(x, "min") and _is_bounded(x.args[0], "max")
+        return E.cast(E.cast(x, "int32"), "int64") if is_narrow else node
+    return rules[node.op](node.args[0]) if node.op in rules else node
+
+
+def expand_math(value: Expr) -> Expr:
+    return E.rewrite(value, _expanded)

@@ -33,12 +33,16 @@ def dot_of(target: Target) -> Dot:
     return _VNNI if has_vnni else _PMADDWD
 
 
+def _element_type(value: Tir) -> str:
+    return type_of(value).partition("x")[0]
+
+
 def broadcast(channels: Tir, lanes: int) -> Tir:
     """One lane's channels of x, in every lane."""
     depth = lanes_of(channels)
     if depth == 1:
         return widen(channels, lanes)
-    dtype = vector_type(type_of(channels).partition("x")[0], depth * lanes)
+    dtype = vector_type(_element_type(channels), depth * lanes)
     return tirx.reinterpret(dtype, widen(tirx.reinterpret("int32", channels), lanes))
 
 
@@ -46,7 +50,7 @@ def add_dots(code: Code, x: Tir, weight: Tir, total: Tir, target: Target) -> Tir
     """In plain arithmetic where the target lacks the instruction, as when an export for another CPU is checked."""
     lanes, sums = lanes_of(total), type_of(total)
     depth = lanes_of(x) // lanes
-    dot = Dot(*(type_of(each).partition("x")[0] for each in (x, weight)), depth)
+    dot = Dot(_element_type(x), _element_type(weight), depth)
     if dot == dot_of(target) and 4 * lanes == target.vector_bytes:
         if dot == _VNNI:
             return tirx.call_llvm_pure_intrin(sums, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, x, weight)

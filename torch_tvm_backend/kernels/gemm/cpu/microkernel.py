@@ -31,6 +31,7 @@ from .packing import PackedGemm, packed, products
 _OPERANDS = {("int8", "int8"), ("uint8", "int8"), *zip(FLOAT_TYPES, FLOAT_TYPES, strict=True)}
 _RUN_TERMS = 384  # in one running sum; longer ones are added up from such runs, which keeps the rounding error down
 CACHED_BYTES = 2**18  # of x, which stay in the second-level cache while all the weights pass
+_LINE_BYTES = 64
 _PARALLEL_FLOPS = 2**19
 _FMAS_IN_FLIGHT = 10  # independent sums that keep two pipelines busy
 _RACED_FLOPS = 2**24  # a smaller product cannot gain enough on the libraries to repay its builds
@@ -59,6 +60,9 @@ class MicroKernel:
         tiles = math.prod(tiling)
         tile_bytes = op.x.itemsize * self.rows * max(hint(op.x.shape[4]), 1) * math.prod(op.stride)
         chunks = largest(ceil_div(tiles, max(CACHED_BYTES // tile_bytes, 16)), 1)
+        weight_bytes = highest(math.prod(op.weight.shape[1:])) * op.weight.itemsize
+        if weight_bytes <= CACHED_BYTES and hint(tiles) * self.rows >= hint(op.epilogue.shape[4]):
+            chunks = largest(tiles, 1)  # the weights stay in the cache instead, and results are stored in order
         counts = (groups, chunks, blocks, ceil_div(tiles, chunks))
         parallel = peak(2 * op.epilogue.out.numel * math.prod(op.weight.shape[2:5]) * self.depth) >= _PARALLEL_FLOPS
         # Beside a long epilogue such as GELU's, LLVM would spill the running sums, which halves the speed.
@@ -72,6 +76,7 @@ class MicroKernel:
                 x, rows = self._rows_of(across)
                 panel = code.let(minimum(block * self.vectors, self.panels - self.vectors))
                 sums = code.registers(self.accumulator.dtype, self.rows * self.vectors * self.lanes, "sums")
+                self._prefetch_epilogue([group, image, y, x], panel)
                 for count in self._heights():
                     with code.when(isinstance(rows, int) or equal(rows, count)), apart():
                         self._multiply(sums, [group, image, y, x], panel, count)
@@ -106,7 +111,8 @@ class MicroKernel:
         for cell in cells if outer else ():
             code.store(sums, self._cell(*cell), zero)
         with ExitStack() as outer_loops:
-            at = [outer_loops.enter_context(code.loop(count)) for count in counts[:outer]]
+            # As one loop. LLVM would unroll a short one, and then spill the running sums.
+            at = code.unravel(outer_loops.enter_context(code.loop(math.prod(counts[:outer]))), counts[:outer])
             running = code.registers(self.vector, len(cells))
             for number in range(len(cells)):
                 code.store(running, number, zero)
@@ -151,6 +157,17 @@ class MicroKernel:
         ahead = step * ceil_div(self.vectors * self.lanes * self.depth, largest(tiles, 1))
         position = code.position(weight, [group, panel + self.vectors]) + ahead
         code.prefetch(code.memory[weight.buffer].address(storage_type(weight.dtype), position))
+
+    def _prefetch_epilogue(self, pixel: list[Tir], panel: Tir) -> None:
+        """The tile's results and residuals lie a row apart, where the hardware does not look ahead."""
+        code, epilogue = self.code, self.op.epilogue
+        views = [epilogue.out, *filter(None, (node.plain_view for node in E.loads(epilogue.value)))]
+        for view in (view for view in views if view.strides[3] and view.strides[4] == 1):
+            first = code.let(code.position(view, [*pixel, panel * self.lanes]))
+            columns = range(0, self.vectors * self.lanes, _LINE_BYTES // view.itemsize)
+            for row, column in itertools.product(range(self.rows), columns):
+                position = first + row * view.strides[3] + column
+                code.prefetch(code.memory[view.buffer].address(storage_type(view.dtype), position))
 
     def _finish(self, sums: Tir, pixel: list[Tir], panel: Tir, rows: Tir, first_row: Tir, first_vector: Tir) -> None:
         code, lanes, epilogue = self.code, self.lanes, self.op.epilogue
@@ -231,7 +248,7 @@ def is_large(step: Step) -> bool:
 
 
 def _priority(step: Contraction, target: Target) -> float:
-    """Without AVX-512 VNNI, PyTorch multiplies integers in a scalar loop."""
+    """The library's integer product fuses no epilogue."""
     return VENDOR - 0.5 if step.is_quantized else VENDOR + 0.5
 
 
