@@ -108,6 +108,11 @@ def test_what_does_not_race(function, how):
     assert not raced(run) and len(run.fallbacks) == 1 and torch.equal(run.output, function(x))
 
 
+def test_a_cache_without_its_record_serves_with_the_call(tmp_path):
+    run = compile_and_run(torch.deg2rad, x := torch.randn(50), cache_only=True, cache_dir=tmp_path)
+    assert raced(run)[0].fallback and torch.equal(run.output, x.deg2rad())
+
+
 @pytest.mark.slow
 def test_a_search_races_them_in_its_worker(tmp_path):
     run = compile_and_run(torch.deg2rad, x := torch.randn(50), tune="full", cache_dir=tmp_path)

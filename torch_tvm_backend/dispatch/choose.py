@@ -22,6 +22,7 @@ from ..ir.steps import Call, Step
 from ..ir.target import Target
 from ..ir.view import Opaque
 from ..kernels.family import Config
+from ..kernels.vendor import fallback
 from ..ops.group import Group, Tentative, pattern_of
 from ..ops.group.decomposed import Decomposed
 from ..passes.fusion.tentative import tentative_fusions
@@ -149,8 +150,11 @@ class Dispatcher:
         )
 
     def _due_for_race(self, task: Task, saved: Record | None, hints: list[Option]) -> _Progress:
-        if pattern_of(task.step, Tentative) and self._effort == "off" and not self._setup:
-            return _Progress(Findings(), "heuristic")  # without a time it cannot win
+        if self._effort == "off" and not self._setup:
+            if pattern_of(task.step, Tentative):
+                return _Progress(Findings(), "heuristic")  # without a time it cannot win
+            if pattern_of(task.step, Decomposed):  # nor can a decomposition, and the call needs no check
+                return _Progress(Findings((Trial(fallback.FAMILY.name, {}),)), "heuristic")
         if self._cache_only:
             raise NotCached(f"a kernel for {task.step.summary()}")
         configs = dict(task.configs)
