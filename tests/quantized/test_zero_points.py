@@ -54,7 +54,7 @@ def test_other_zero_points_get_another_program(cuda_like, on_gpu, freeze):
             layer.load_state_dict(Layer(zero).state_dict())
             check(layer)
     on_integers = [c.step.is_quantized for each in seen for c in each.choices if isinstance(c.step, Contraction)]
-    assert len(seen) == 2 and on_integers == [on_gpu, False]
+    assert len(seen) == 2 and on_integers == [True, False]
 
 
 def test_zero_points_without_a_version_counter(device):

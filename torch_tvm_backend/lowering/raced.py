@@ -23,7 +23,7 @@ from ..ops.group.decomposed import Decomposed
 from .builder import Settings
 from .indexing import INDEX_CHECK
 from .nodes import map_nodes
-from .registry import NO_RULE
+from .registry import NO_RULE, Declined
 from .standalone import DecomposingTranslator
 
 _MOST_PARTS = 8  # each is a kernel to build, and more of them seldom beat PyTorch's one
@@ -58,8 +58,11 @@ def _lowered(node: fx.Node, call: Call, settings: Settings) -> Graph | None:
     translator = DecomposingTranslator(node.graph.owning_module, settings, ())  # type: ignore[arg-type]
     inputs = {source: _own(view, Role.INPUT) for source, view in _operands(node, call).items()}
     translator.values.update(inputs)
-    with tracing_alone():
-        results = tree_leaves(translator.translate(node))
+    try:
+        with tracing_alone():
+            results = tree_leaves(translator.decompose(node))
+    except Declined:
+        return None
     steps = translator.b.steps
     calls = [step for step in steps if isinstance(step, Call)]
     if translator.constants or any(settings.on_gpu or each.name != INDEX_CHECK for each in calls):

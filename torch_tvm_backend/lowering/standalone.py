@@ -59,6 +59,11 @@ class DecomposingTranslator(Translator):
             self._fixed.add(node)
         return super().translate(node)
 
+    def decompose(self, node: fx.Node) -> Any:
+        """Translates one node whose inputs have their values. It raises Declined where it would call PyTorch."""
+        self._within = (node.name,)
+        return self.translate(node)
+
     def _rule_argument(self, source: fx.Node) -> Any:
         """A constant on the CPU moves to the device, and a float64 scalar beside other floats becomes a float32 one."""
         try:
