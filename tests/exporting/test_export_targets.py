@@ -379,6 +379,13 @@ def test_arm_multiplies_integers_exactly(target, instruction, check_on_arm, tmp_
     assert ("lacks dotprod" if instruction == "sdot" else "the error is 0,") in check_on_arm(path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "register"), [("x86-64-v2", "xmm"), ("x86-64-v4", "zmm")])
+def test_each_level_multiplies_pairs_in_its_own_vectors(target, register, tmp_path):
+    code = subprocess.check_output(["objdump", "-d", export(IntegerProducts(), torch.randn(29, 70), tmp_path, target)])
+    assert sum("pmaddwd" in line and register in line for line in code.decode().splitlines()) > 10
+
+
 @pytest.mark.parametrize("target", ["x86-64-v3+vnni", pytest.param("x86-64-v4+vnni", marks=pytest.mark.slow)])
 def test_only_a_file_that_asks_for_vnni_has_it(target, tmp_path, monkeypatch):
     """On a CPU without it, export checks the same layouts in plain arithmetic."""
