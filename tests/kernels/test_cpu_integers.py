@@ -41,13 +41,13 @@ def test_no_sum_saturates(layout, dtype):
 
 
 @pytest.mark.slow
-def test_rows_that_vary_and_a_transposed_x(layout):
-    x, weight = extremes(torch.int8, 64, 21).T, extremes(torch.int8, 48, 64).T
-    torch._dynamo.mark_dynamic(x, 0)
-    done = run(torch._int_mm, x, weight, dynamic=None)
-    for each in (x, extremes(torch.int8, 64, 19).T):
+def test_sizes_that_vary_and_a_transposed_x(layout):
+    sizes = (21, 64, 48), (19, 61, 45)
+    calls = [(extremes(torch.int8, k, m).T, extremes(torch.int8, n, k).T) for m, k, n in sizes]
+    done = run(torch._int_mm, *calls[0], dynamic=True)
+    for x, weight in calls:
         with torch.no_grad():
-            assert torch.equal(done.function(each, weight), each.int() @ weight.int())
+            assert torch.equal(done.function(x, weight), x.int() @ weight.int())
 
 
 @pytest.mark.parametrize("seed", slow_after(1, range(6)))
