@@ -22,7 +22,9 @@ from ..ir.steps import Call, Step
 from ..ir.target import Target
 from ..ir.view import Opaque
 from ..kernels.family import Config
+from ..kernels.vendor import fallback
 from ..ops.group import Group, Tentative, pattern_of
+from ..ops.group.decomposed import Decomposed
 from ..passes.fusion.tentative import tentative_fusions
 from ..toolchain.builds import kernel_store
 from ..toolchain.built import NotCached, built_kernels
@@ -52,6 +54,11 @@ class Choice:
     @property
     def trials(self) -> tuple[Trial, ...]:
         return self.findings.trials
+
+    @property
+    def fallback(self) -> Call | None:
+        """The call that runs an op in PyTorch, for lack of a kernel or because it beat the op's decomposition."""
+        return next((step for step in self.steps if isinstance(step, Call) and step.fallback_reason), None)
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,9 @@ def _blaming(alike: Iterable[Step]) -> Iterator[None]:
         subject = steps[0].origins, steps[0].summary()
         failure = error if isinstance(error, CompileError) else CompileError.about(*subject, repr(error))
         failure = UncheckableError.of(*subject) if isinstance(error, NoIndexInRange) else failure
+        # The op refuses the sample, or does not even agree with itself on it, as when made-up indices repeat.
+        if pattern_of(steps[0], Decomposed) and isinstance(error, NoIndexInRange | CompileError):
+            failure = NoKernelError.about(*subject, "its decomposition cannot be checked")
         failure.nodes = tuple(origin.node for step in steps for origin in step.origins)
         raise failure from (error.__cause__ if failure is error else error)
 
@@ -140,8 +150,11 @@ class Dispatcher:
         )
 
     def _due_for_race(self, task: Task, saved: Record | None, hints: list[Option]) -> _Progress:
-        if pattern_of(task.step, Tentative) and self._effort == "off" and not self._setup:
-            return _Progress(Findings(), "heuristic")  # without a time it cannot win
+        if self._effort == "off" and not self._setup:
+            if pattern_of(task.step, Tentative):
+                return _Progress(Findings(), "heuristic")  # without a time it cannot win
+            if pattern_of(task.step, Decomposed):  # nor can a decomposition, and the call needs no check
+                return _Progress(Findings((Trial(fallback.FAMILY.name, {}),)), "heuristic")
         if self._cache_only:
             raise NotCached(f"a kernel for {task.step.summary()}")
         configs = dict(task.configs)

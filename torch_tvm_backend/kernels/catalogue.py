@@ -13,7 +13,7 @@ from .attention.gradient import family as hopper_attention_gradient
 from .detection import cpu_suppression, roi_align, suppression
 from .gemm import any_template, conv_readers, packed, plain
 from .gemm.cpu import grouped as cpu_grouped
-from .gemm.cpu import microkernel
+from .gemm.cpu import microkernel, winograd
 from .gemm.sm80 import ampere, mma, stem
 from .gemm.sm80 import grouped as ampere_grouped
 from .gemm.sm90 import (
@@ -47,7 +47,7 @@ from .searched import schedules
 from .sorting import cpu_sort, gpu_sort, radix, selection, top_rows
 from .streaming import family as streaming
 from .unfused import family_of_parts
-from .vendor import attention_training, library, quantized
+from .vendor import attention_training, fallback, library, quantized
 from .vendor import grouped as grouped_library
 
 LOOP_FAMILIES = direct.LOOP_FAMILIES
@@ -94,6 +94,7 @@ _FOR_ONE_STEP = (
     quantized.FAMILY,
     grouped_library.FAMILY,
     *microkernel.FAMILIES,
+    winograd.FAMILY,
     cpu_grouped.FAMILY,
     *cpu_attention.FAMILIES,
     cpu_sort.FAMILY,
@@ -110,6 +111,7 @@ ALL_FAMILIES = (
     gpu_bundle.FAMILY,
     chain.FAMILY,
     state_update.FAMILY,
+    fallback.FAMILY,
     family_of_parts(_FOR_ONE_STEP),
     streaming.unfused_family([library.FAMILY, direct.FAMILY, hopper.FAMILY]),
     *unfused.unfused_families([*microkernel.FAMILIES, mma.FAMILY, direct.FAMILY]),
