@@ -10,6 +10,7 @@ from support import assert_as_accurate_as_eager, compile_and_run, only_family, s
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.exporting import tracing
 from torch_tvm_backend.frontend.substitution import solve_substitutions
 from torch_tvm_backend.ops.contraction import Matmul
 from torch_tvm_backend.ops.triangular_solve import TriangularSolve
@@ -155,6 +156,14 @@ def test_near_misses_of_forward_substitution(function):
     before = module.code
     solve_substitutions(module)
     assert module.code == before and before.count("select_scatter.default") == 8
+
+
+def test_an_export_solves_too():
+    function = substituted(range(1, 8), LOWER[0], UPDATES[0])
+    model = type("Model", (torch.nn.Module,), {"forward": lambda _, x, decay: function(x, decay)})()
+    traced = tracing.trace(model, tracing.Example(args := (torch.randn(2, 8, 8), torch.rand(8) / 3), {}))
+    assert "linalg_solve_triangular" in traced.module.code and "select_scatter" not in traced.module.code
+    torch.testing.assert_close(traced.module(*args)[0], function(*args))
 
 
 @pytest.mark.slow

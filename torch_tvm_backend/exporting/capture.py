@@ -58,6 +58,10 @@ class _PassingAssertions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _assert_classes(classes: torch.Tensor, count: int) -> None:
+    _assert_later(((classes >= 0) & (classes < count)).all())
+
+
 def assert_on_tensors(module: fx.GraphModule) -> None:
     """`torch._check(x.item() > 0)` becomes an assertion on `x > 0`, which needs no value in Python."""
     for region in module.children():
@@ -70,6 +74,9 @@ def assert_on_tensors(module: fx.GraphModule) -> None:
             if isinstance(node.meta.get("val"), torch.SymInt):  # Python's integers do not wrap around as narrow ones do
                 with graph.inserting_before(node):
                     tensors[node] = graph.call_function(torch.ops.aten.to.dtype, (node.args[0], torch.int64))
+        elif node.target is torch.ops.aten.one_hot.default and len(node.args) > 1 and node.args[1] != -1:
+            with graph.inserting_before(node):  # torch 2.11 traces it without its check
+                graph.call_function(_assert_classes, node.args)
         elif node.all_input_nodes and set(node.all_input_nodes) <= tensors.keys():
             with graph.inserting_before(node):
                 operands = fx.map_arg(node.args, tensors.__getitem__)

@@ -18,6 +18,7 @@ from ..compat.aot_autograd import functional_graph
 from ..decompositions import REGISTERED
 from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
+from ..frontend.substitution import solve_substitutions
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
 from .capture import assert_on_tensors, captured
@@ -155,6 +156,7 @@ def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
     except Exception as error:
         raise ExportError(f"PyTorch cannot make a functional graph of the model: {error}") from error
     _drop_effects(module)
+    solve_substitutions(module)
     return module
 
 
