@@ -16,7 +16,7 @@ from .checking.verify import verified
 from .compat import torch_internals
 from .dispatch.candidates import has_fused_kernel, offered
 from .dispatch.choose import Choice, Dispatcher
-from .dispatch.sharing import share_mask_work
+from .dispatch.sharing import share_preparations
 from .ir.graph import Graph
 from .ir.target import Feature, Target
 from .lowering import SIZES, Settings, lower
@@ -49,7 +49,7 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
     float8 = float8 and options.precision == "fp8"
     precision = _PRECISIONS.get(options.precision)
     for_gpu_kernels = {"whole_norms": True, "column_sums": True, "raced_weight_gradients": True, "bundles": True}
-    for_gpu_kernels["trains_attention"] = target.has(Feature.WGMMA)
+    for_gpu_kernels |= {"planar_depthwise": True, "trains_attention": target.has(Feature.WGMMA)}
     return Settings(device, precision, conv_tf32, matmul_tf32, int8, float8, **for_gpu_kernels)
 
 
@@ -101,7 +101,7 @@ def scheduled(
     concurrent: bool,
 ) -> Scheduled:
     """A kernel for each fused op, and their order. With `freeze`, `split` takes out the work on weights."""
-    choices = share_mask_work(dispatcher.run(graph))
+    choices = share_preparations(dispatcher.run(graph))
     graph.validate(replace(graph, steps=[choice.step for choice in choices]))  # with the tentative groups that won
     checked = partial(verified, frozen=options.freeze) if options.verify else lambda _, steps: steps
     graph.steps = [step for choice in choices for step in checked(choice.step, choice.steps)]

@@ -26,7 +26,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # OpInfo's name, and the op that its samples reach.
 _OPS = {
-    "logsumexp": "logsumexp.default",
     "nn.functional.nll_loss": "nll_loss_forward.default",
     "nn.functional.unfold": "im2col.default",
     "nn.functional.pixel_unshuffle": "pixel_unshuffle.default",

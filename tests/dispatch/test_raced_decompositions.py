@@ -30,7 +30,7 @@ def assert_all_decomposed(run, count=1):
 
 def test_layers_of_one_shape_share_a_race_and_a_record(device, decomposition_wins, tmp_path):
     def function(x):
-        return (x * 2).logsumexp(1) + x[:, 8:].logsumexp(1) - x[:, :-8].logsumexp(1)
+        return (x * 2).nansum(1) + x[:, 8:].nansum(1) - x[:, :-8].nansum(1)
 
     x = torch.randn(9, 40, device=device)
     run = compile_and_run(function, x, cache_dir=tmp_path, verify=True)
@@ -64,7 +64,7 @@ def test_on_a_gpu(cuda_like, decomposition_wins, function):
 @pytest.mark.slow
 def test_training_and_writes_to_an_operand(device, decomposition_wins):
     def function(x, state):
-        loss = F.huber_loss(x, state * 2) + state.logsumexp(0).sum()
+        loss = F.huber_loss(x, state * 2) + state.nansum(0).sum()
         state.add_(1)
         return loss
 
@@ -97,8 +97,8 @@ def test_an_op_that_refuses_the_sample_stays_a_call(monkeypatch, tmp_path, recwa
 @pytest.mark.parametrize(
     ("function", "how"),
     [
-        (lambda x: x.logsumexp(0), {"tune": "off"}),
-        (lambda x: x.logsumexp(0), {"dynamic": True}),
+        (lambda x: x.nansum(0), {"tune": "off"}),
+        (lambda x: x.nansum(0), {"dynamic": True}),
         (lambda x: x.mvlgamma(1), {}),  # its decomposition ends in lgamma
         (lambda x: F.binary_cross_entropy(x, x), {}),
     ],

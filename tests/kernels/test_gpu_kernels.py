@@ -176,6 +176,18 @@ def test_random_depthwise_and_grouped_convs(cuda_like, seed):
     check(model, args, "direct", lambda configs: [configs[seed % len(configs)]])
 
 
+@pytest.mark.parametrize("seed", slow_after(1, range(8)))
+def test_a_depthwise_conv_reads_and_writes_planes_in_one_launch(cuda_like, seed):
+    rng, device, dtype = random.Random(seed), cuda_like(cores=1), DTYPES[seed % 3]
+    channels, taps = rng.choice((3, 8, 13)), (rng.choice((1, 3, 5)), rng.choice((1, 3, 7)))
+    conv = nn.Conv2d(channels, channels, taps, rng.choice((1, 2)), rng.randint(0, 2), groups=channels).to(device, dtype)
+    x = torch.randn(2, channels, rng.randint(5, 12), rng.randint(32, 70), device=device, dtype=dtype)
+    with only_family("direct", lambda configs: [configs[seed % len(configs)]]):
+        run = compile_and_run(conv, x, tune="off")
+    assert [type(choice.step).__name__ for choice in run.choices] == ["Conv"] and run.output.is_contiguous()
+    assert_as_accurate_as_eager(run.output, conv, x)
+
+
 @pytest.mark.parametrize(
     ("family", "channels", "groups", "offset_groups", "masked", "dtype"),
     [

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_as_accurate_as_eager, compile_and_run, relative_error
+from support import assert_as_accurate_as_eager, compile_and_run, relative_error, slow
 from torch import nn
 
 from torch_tvm_backend.dispatch import candidates
@@ -41,3 +41,15 @@ def test_a_channels_last_group_norm_takes_its_activation_and_reads_twice(device)
     readers = [step for step in choice.steps if any(value.size == x.numel() for value in step.reads())]
     assert choice.winner.family == "staged" and sum(step.op.out.numel >= x.numel() for step in readers) == 2
     assert relative_error(run.output, model.double()(x.double().contiguous())) < 2e-5
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((6, 7, 5), 1), slow((6, 1, 70_000), 2)])
+def test_logsumexp_is_one_reduction_and_keeps_infinities(device, shape, axis):
+    def function(x):
+        return (x * 30).logsumexp(axis).relu()
+
+    x = torch.randn(shape, device=device)
+    x[0], x[1, 0, 0], x[2, 0, 0], x[3, 0, 0] = -torch.inf, torch.inf, torch.nan, -torch.inf
+    run = compile_and_run(function, x, tune="off")
+    assert len(run.choices) == 1 and not run.fallbacks
+    torch.testing.assert_close(run.output, function(x), equal_nan=True)

@@ -44,7 +44,7 @@ from .loops import (
     triangular_solve,
 )
 from .searched import schedules
-from .sorting import cpu_sort, gpu_sort, radix, selection, top_rows
+from .sorting import cpu_sort, gpu_sort, radix, selection, sorted_scatter, top_rows
 from .streaming import family as streaming
 from .unfused import family_of_parts
 from .vendor import attention_training, fallback, library, quantized
@@ -62,6 +62,7 @@ _FOR_ONE_STEP = (
     top_rows.FAMILY,
     selection.FAMILY,
     radix.FAMILY,
+    sorted_scatter.FAMILY,
     suppression.FAMILY,
     cpu_suppression.FAMILY,
     roi_align.FAMILY,

@@ -8,7 +8,7 @@ from typing import Any
 from ..ir import expr as E
 from ..ir.size import hint
 from ..ir.steps import Loop
-from ..ir.view import FLOAT_TYPES, Shape, View, allocate, channels_last
+from ..ir.view import FLOAT_TYPES, Role, Shape, View, allocate, channels_last
 from ..ops.contraction import Conv, Matmul
 from .builder import Builder
 from .float8_precision import float8_sums, gains_from_float8
@@ -16,6 +16,7 @@ from .integer_products import integer_conv, integer_matmul
 from .registry import lowers, require
 
 _STEM_CHANNELS = 4  # an image with no more channels than this is read in whatever layout it has
+_LONG_ROW = 32  # pixels, which a warp reads together
 
 
 def _operand_type(b: Builder, *operands: View) -> str:
@@ -27,14 +28,23 @@ def _as(b: Builder, x: View, dtype: str) -> View:
     return x if x.dtype == dtype else b.dense(x, b.order_like([x], x.shape), dtype)
 
 
+def _stays_in_planes(b: Builder, x: View, columns: int, settings: dict[str, Any]) -> bool:
+    """A depthwise conv is bound by memory, so a copy of an NCHW input to channels-last would double its time."""
+    is_plain = x.rank == 4 and not (settings.get("transposed") or settings.get("offsets"))
+    if not (b.settings.planar_depthwise and is_plain and settings["groups"] == x.shape[1] == columns != 1):
+        return False
+    return x.buffer.role is Role.INPUT and x.strides[3] == 1 != x.strides[1] and hint(x.shape[3]) >= _LONG_ROW
+
+
 def _conv(
     b: Builder, x: View, weight: View, bias: View | None, shape: Sequence[int], tf32: bool, **settings: Any
 ) -> View:
     if x.rank == 4 and (out := integer_conv(b, x, weight, bias, shape, **settings)):
         return out
     dtype = b.dtype if settings.get("offsets") else _operand_type(b, x, weight)
-    x = b.dense(x, channels_last(x.rank), dtype) if hint(x.shape[1]) > _STEM_CHANNELS else _as(b, x, dtype)
-    out, value = allocate(b.dtype, shape, channels_last(x.rank)), E.ACCUMULATOR
+    order = None if _stays_in_planes(b, x, shape[1], settings) else channels_last(x.rank)
+    x = b.dense(x, order, dtype) if order and hint(x.shape[1]) > _STEM_CHANNELS else _as(b, x, dtype)
+    out, value = allocate(b.dtype, shape, order), E.ACCUMULATOR
     if bias is not None:
         value = value + b.read(bias.split(0, shape[1], *[1] * (x.rank - 2)), "float32", shape)
     b.emit(Conv(x, _as(b, weight, dtype), Loop(out, value), tf32 and dtype == "float32", **settings))

@@ -136,6 +136,14 @@ lowers("_safe_softmax")(partial(_softmax, "safe"))
 lowers("_log_softmax")(partial(_softmax, "log"))
 
 
+@lowers("logsumexp")
+def logsumexp(b: Builder, x: View, dim: Dims, keepdim: bool = False) -> View:
+    value = b.read(x, "float32", x.shape)
+    top = E.reduce("amax", value)
+    shift = E.where(E.apply("eq", E.apply("abs", top), math.inf), 0, top)  # inf - inf would be NaN
+    return _finish(b, E.apply("log", E.reduce("sum", E.apply("exp", value - shift))) + shift, x, axes_of(x, dim))
+
+
 def _sorted(b: Builder, x: View, dim: int, descending: bool, stable: bool) -> tuple[View, ...]:
     require(x.rank and x.dtype not in ("bool", *FP8_TYPES), "a 0-d, boolean or float8 tensor")
     axis = dim % x.rank

@@ -1,7 +1,7 @@
 """A stable radix sort on the GPU, least significant digit first, for rows of any length. A block takes a tile of a row.
 
 Each pass moves the keys by one digit. To place its tile, a block needs the counts of that digit in all the row's tiles.
-A kernel before it finds them, or in a short row each block counts for itself. A counting sort is a single such pass.
+A kernel before it finds them, or in a short row each block counts for itself. A counting sort is one or a few passes.
 """
 
 from __future__ import annotations
@@ -261,7 +261,8 @@ def configs(step: Step, target: Target) -> list[Config]:
 
 
 def _digit_bits(order: Order) -> int:
-    return order.bits if order.bound else _DIGIT_BITS
+    is_one_pass = 0 < order.bound <= CountingSort.MAX_BOUND
+    return order.bits if is_one_pass else ceil_div(order.bits, ceil_div(order.bits, _DIGIT_BITS))
 
 
 def _order(sort: Sort | CountingSort) -> Order:
@@ -291,7 +292,7 @@ def expand(sort: Sort | CountingSort, config: Config, target: Target) -> list[St
         counts = None if "recount" in config else _counted(digit, config, target, steps)
         keys, indices = (allocate(dtype, sort.x.shape) for dtype in (order.key_type[1:], "int32"))
         move, source, positions = MoveByDigit(digit, positions, counts, keys, indices), keys, indices
-        if shift + bits == order.bits:
+        if shift + bits >= order.bits:
             move = replace(move, keys=sort.values, indices=sort.indices, x=sort.x)
         if isinstance(sort, CountingSort):
             move = replace(move, ranks=sort.ranks, ends=sort.ends)

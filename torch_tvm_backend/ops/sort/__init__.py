@@ -30,7 +30,7 @@ class Sort(Step):
 class CountingSort(Step):
     """A stable ascending sort of rows of integers in [0, bound), with what it finds along the way."""
 
-    MAX_BOUND: ClassVar[int] = 512
+    MAX_BOUND: ClassVar[int] = 512  # for a single pass, which `ranks` and `ends` need
 
     x: View
     values: View
