@@ -60,7 +60,9 @@ def test_generation(device, without_tf32, kind):
     with observe() as seen:
         assert torch.equal(model.generate(prompt, **settings), want)
     steps = [choice.step for each in seen for choice in each.choices]
-    assert steps and not [step.name for step in steps if getattr(step, "fallback_reason", "")]
+    left = [step.name for step in steps if getattr(step, "fallback_reason", "")]
+    uploads = kind == "gpt_oss" and device == "cuda"  # its cache moves the window's size there, in the prefill
+    assert steps and left in ([], ["aten._to_copy.default"] * uploads)
 
 
 @pytest.mark.slow

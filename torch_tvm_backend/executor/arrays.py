@@ -82,12 +82,13 @@ class Buffer:
         self._device = device
         with on_device(device):
             self.whole = builtin("runtime.TVMTensorAllocWithScope")(ffi.Shape(shape), ffi.dtype(dtype), device, None)
-        # TVM aborts on freeing where CUDA is unusable, as after a fork. This reference outlives a `__del__` that fails.
+        # TVM aborts on freeing after a fork or a device-side fault. This reference outlives a `__del__` that fails.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.whole))
         self.tensor = self.whole  # or a view of its start
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception), on_device(self._device):
+            synchronize(self._device)  # which raises such a fault; freeing would wait too
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(self.whole))
             del self.tensor, self.whole
 

@@ -22,6 +22,10 @@ from .regions import Region
 from .storage import Storage, bytes_of
 
 _TRIAL = "torch_tvm_backend.executor.trial"
+_TIPPED = (
+    "\nThe model takes decisions on floats, such as a top-k, and rounding may have tipped one. "
+    "If so, try another example, or float32 with torch.backends.cudnn.allow_tf32 = False."
+)
 _VARIED_TRIALS = 3  # with the example's own, enough for a GPU to run each function in all of its ways
 # Of the relative error, by the coarsest type that the model computes in. These catch faults, and not rounding, which
 # the check of each kernel has bounded already.
@@ -156,7 +160,7 @@ def check(
 
     def refuse(found: Iterable[tuple[str | None, str]], excuses: int) -> None:
         for what, when in itertools.islice((pair for pair in found if pair[0]), excuses, None):
-            raise ExportError(f"the exported module differs from eager: {what}{when}")
+            raise ExportError(f"the exported module differs from eager: {what}{when}{_TIPPED * makes_decisions}")
 
     with _other_process(path, device) as ask:
         first, when = reference.run(reference.example), ", on other inputs and state than the example's"

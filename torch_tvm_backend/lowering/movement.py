@@ -111,6 +111,11 @@ def full(b: Builder, *args: Any, **_: Any) -> View:
     return _filled(b, args[-1], *args[:-1])
 
 
+@lowers("eye", "eye.m")
+def eye(b: Builder, *_: Any, **__: Any) -> View:
+    return b.compute(E.apply("eq", E.position(0, 2), E.position(1, 2)))
+
+
 @lowers("arange", "arange.start", "arange.start_step")
 def arange(b: Builder, *bounds: float, **_: Any) -> View:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1

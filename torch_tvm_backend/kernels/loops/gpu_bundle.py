@@ -44,7 +44,8 @@ def run_loop(code: GpuCode, loop: Loop, thread: Tir, threads: int, *, vectorized
         with code.strided(rows // shape[-1], thread, threads) as number:
             emitter.evaluate(loop, Tile(code.unravel(number * shape[-1], loop.shape), shape))
         return
-    team, counter = min(32, max(4, threads // power_of_two_above(_ample(rows)))), size_type(loop.out.numel)
+    team = next((lanes for lanes in (32, 16, 8) if lanes * _ample(rows) <= threads), 4)  # it must divide a warp
+    counter = size_type(loop.out.numel)
     shape, member = _tile_shape(loop, length, team, vectorized), code.let(mod(thread, team))
     width, results = shape[-1], dict[E.Expr, list[Tir]]()
     with code.loop(ceil_div(rows * team, threads), dtype=counter) as iteration:
