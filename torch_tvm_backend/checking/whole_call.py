@@ -19,6 +19,7 @@ from ..compat.torch_internals import tf32_switches
 from ..deviations import distances
 from ..errors import VerificationError
 from ..lowering import RULES, fallback
+from ..lowering.collectives import communicates
 from ..lowering.nodes import origin_of
 from ..lowering.registry import rule_name
 
@@ -88,6 +89,8 @@ def verified_call(
     run: Callable[[list[Any]], Sequence[Any]], module: fx.GraphModule, precision: str, args: list[Any]
 ) -> Sequence[Any]:
     """`run` stands for `module`. It may empty `args`, and overwrite those that were donated."""
+    if communicates(module):  # the other ranks would not answer the reference's collectives
+        return run(args)
     placeholders, updates = module.graph.find_nodes(op="placeholder"), fallback.updates_in(module.graph)
     written = {placeholders.index(update.args[0]): update for update in updates}
     gpus = {x.device for x in args if isinstance(x, torch.Tensor) and x.is_cuda}

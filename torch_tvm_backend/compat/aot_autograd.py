@@ -47,6 +47,11 @@ def without_tensorified_floats() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
 
 
+def merging_equal_nodes(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    """The partitioner's common subexpression elimination, which takes collectives for pure ops."""
+    return config.patch(cse=config.cse and wanted)
+
+
 def is_aot_compiling() -> bool:
     """Whether the caller is `torch.compile(...).aot_compile`, which sets both flags."""
     return config.bundled_autograd_cache and config.force_autograd_cache

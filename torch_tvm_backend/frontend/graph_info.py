@@ -12,6 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from ..errors import warn_once
+from ..lowering.collectives import is_point_to_point
 from ..lowering.fallback import is_attention, is_pure, updates_in
 from ..lowering.nodes import is_strided as is_strided
 from .ranges import Ranges
@@ -45,7 +46,7 @@ def _order_dependent_op(module: fx.GraphModule) -> torch._ops.OpOverload | None:
     """Our passes would reorder stream switches, and any in-place op but the closing copies into the inputs."""
     updates = [each for each in updates_in(module.graph) if all(user.op == "output" for user in each.users)]
     ops = (n.target for n in module.graph.nodes if isinstance(n.target, torch._ops.OpOverload) and n not in updates)
-    return next((op for op in ops if op._schema.is_mutable or op.namespace == "streams"), None)
+    return next((op for op in ops if op._schema.is_mutable or op.namespace == "streams" or is_point_to_point(op)), None)
 
 
 def _warn_if_unsupported(module: fx.GraphModule) -> None:

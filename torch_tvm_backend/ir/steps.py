@@ -193,6 +193,16 @@ class Call(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Collective(Call):
+    """The start of a collective, or its wait. Every rank has to run each once, and in the program's order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Collective):
+    """It reads the operands of its start too, which are in use until then."""
+
+
+@dataclass(frozen=True, eq=False)
 class Launch(Step):
     """One TVM kernel: `generate(op, config, target)` writes its code."""
 

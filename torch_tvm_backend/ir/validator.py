@@ -2,11 +2,12 @@
 
 Checks of single kernels cannot see a pass that connects right kernels wrongly. `Validator(graph)` notes which version
 of a buffer each step reads, while each version still has a buffer of its own. `check` then holds any later form of
-the graph to three rules:
+the graph to four rules:
 
 1. No step, and no output, reads memory that was not written.
 2. Each step finds its version in memory: not yet overwritten, and no longer waiting for a write.
 3. Each write to state reaches the caller's tensor.
+4. The collectives are all there, in their order.
 
 It shares no reasoning with the passes' hazard query, and reports only what is surely wrong.
 """
@@ -24,7 +25,7 @@ import numpy as np
 
 from .graph import Graph
 from .size import hint
-from .steps import Call, Commit, Inherit, Step, value_of, views_in
+from .steps import Call, Collective, Commit, Inherit, Step, value_of, views_in
 from .view import Buffer, Opaque, Value, View
 
 _MAX_WORK = 10**5  # for NumPy's exact test of overlap
@@ -68,6 +69,10 @@ def _least_elements(view: View) -> int:
 
 def _sources(step: Step) -> int:
     return functools.reduce(operator.or_, (1 << origin.step for origin in step.origins if origin.step >= 0), 0)
+
+
+def _collectives(steps: list[Step]) -> list[int]:
+    return [_sources(step) for step in steps if isinstance(step, Collective)]
 
 
 class _Memory:
@@ -130,7 +135,7 @@ class Validator:
             replace(step, origins=tuple(replace(origin, step=number) for origin in step.origins))
             for number, step in enumerate(graph.steps)
         ]
-        self._family = self._families(graph.steps)
+        self._family, self._collectives = self._families(graph.steps), _collectives(graph.steps)
         self._writers: dict[Value, int] = defaultdict(int)  # by family
         self._wanted: dict[int, list[tuple[Value, int]]] = defaultdict(list)  # by step: families and versions
         self._commits: list[tuple[Commit, int, int]] = []  # with the last writes, and with all partial ones
@@ -164,6 +169,8 @@ class Validator:
     def check(self, graph: Graph) -> None:
         _check_initialized(graph)
         steps = [part for step in graph.steps for part in step.members]
+        if _collectives(steps) != self._collectives:
+            raise InvalidGraph("a collective was dropped, repeated or moved past another")
         writes: dict[Buffer, list[_Write]] = defaultdict(list)
         for position, step in enumerate(steps):
             _check_own_writes(step)

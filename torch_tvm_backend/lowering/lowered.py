@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from ..ir.view import View
 from . import fallback
 from .builder import Builder, Settings
+from .collectives import InFlight
 from .fallback import needs_own_storage
 from .host_scalars import HostScalars
 from .nodes import storage_of
@@ -28,6 +29,7 @@ class Lowered:
         self.owners: dict[int | None, fx.Node] = {}  # for each of eager's storages, the node that made it
         self.restrided: set[int | None] = set()  # eager's storages for inputs that have other strides
         self.aliased: set[int | None] = set()  # those of inputs of which a fallback returns a view
+        self.in_flight = InFlight(module.graph)
         self.updates = fallback.updates_in(module.graph)
         self.mutated = {storage_of(update.all_input_nodes[0].meta.get("val")) for update in self.updates}
         ends = (n for n in module.graph.nodes if n.op == "output" or (n.op == "call_function" and needs_own_storage(n)))

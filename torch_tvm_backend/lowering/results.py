@@ -50,7 +50,8 @@ def _within_state(lowered: Lowered, node: fx.Node) -> View | None:
     if VIEW_OF_INPUT not in node.meta or not lowered.is_view(node):
         return None
     given, view = lowered.module.graph.find_nodes(op="placeholder")[node.meta[VIEW_OF_INPUT]], lowered.values[node]
-    state = lowered.values[given]
+    if not isinstance(state := lowered.values[given], View):
+        return None
     for update in lowered.updates:
         new = lowered.values[update.args[1]]  # type: ignore[index]
         if update.args[0] is given and isinstance(new, View) and new.is_laid_out_as(state):

@@ -16,9 +16,9 @@ from ..errors import CompileError, warn_once
 from ..ir.graph import Graph
 from ..ir.instances import sizes_in
 from ..ir.size import SizeDependent, lowest
-from ..ir.steps import Call, Step, value_of
+from ..ir.steps import Call, Collective, Step, value_of
 from ..ir.view import ITEM_SIZES, Layout, Opaque, Role, View, allocate_strided
-from . import fallback
+from . import collectives, fallback
 from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
@@ -46,10 +46,12 @@ class Translator(Lowered):
     def run(self, static: Collection[int]) -> Graph:
         inputs: list[View | Opaque | None] = []
         self._moved = movable_tables(self.module.graph, self.b.settings.device)
+        given: dict[fx.Node, Any] = {}
         *nodes, output = self.module.graph.nodes
         for node in nodes:
             if node.op == "placeholder":
-                value = self.values[node] = self.placeholder(node, Role.WEIGHT if len(inputs) in static else Role.INPUT)
+                role = Role.WEIGHT if len(inputs) in static else Role.INPUT
+                value = self.values[node] = given[node] = self.placeholder(node, role)
                 inputs.append(value if isinstance(value, View | Opaque) and node.users else None)
             else:
                 self._is_moving = node in self._moved
@@ -59,6 +61,8 @@ class Translator(Lowered):
                 self.b.zeros.add(value_of(self.values[node]))
             if (storage := storage_of(node.meta.get("val"))) is not None:
                 self.owners.setdefault(storage, node)
+                self.in_flight.note(node)
+        self.values |= given  # a wait gives an input a second value, which is only for reading
         results = outputs(self, output.args[0])
         commit(self)
         return Graph(inputs, self.constants, self.b.steps, results)
@@ -66,6 +70,9 @@ class Translator(Lowered):
     def placeholder(self, node: fx.Node, role: Role) -> View | Opaque | int:
         if (number := known_number(node.meta.get("val"))) is not None:
             return number
+        if self.in_flight.is_awaited(node.meta.get("val")):  # the caller started a collective on it
+            self.in_flight.begin(node.meta.get("val"))
+            role = Role.INPUT
         place = self.describe(node.meta.get("val"))
         if GIVEN_STRIDES in node.meta:
             assert isinstance(place, View)
@@ -76,7 +83,7 @@ class Translator(Lowered):
 
     def describe(self, meta: Any) -> View | Opaque:
         """A new buffer's view, or an opaque value, for what PyTorch provides."""
-        if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg():
+        if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg() or meta in self.in_flight:
             return Opaque()
         try:
             dtype, shape, strides = dtype_name(meta.dtype), shape_of(meta), strides_of(meta)
@@ -113,6 +120,9 @@ class Translator(Lowered):
             return self.values[node.all_input_nodes[0]]
         if node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list | tuple):
             return self.values[node.all_input_nodes[0]][node.args[1]]
+        if collectives.is_wait(node) and node.all_input_nodes[0].meta.get("val") in self.in_flight:
+            self.b.emit(self.in_flight.end(node, self.values, self.describe))
+            return self.values[node]
         self.scalars.note(node)
         if not self._is_moving and self._fold(node) and self.folded[node].device == self.b.settings.device:
             return self.constant(self.folded[node])
@@ -228,23 +238,30 @@ class Translator(Lowered):
             warn_once(
                 ("flex", reason), f"{node.target} runs in PyTorch, which stores every score, because of {reason}."
             )
-        argument = self._in_own_storage if needs_own_storage(node) else self.as_in_eager
+        is_start, is_wait = collectives.is_start(node), collectives.is_wait(node)
+        lets_go = is_wait or (is_start and self.in_flight.is_awaited(self.b.meta))  # of its operands, in this graph
+        argument = self._in_own_storage if needs_own_storage(node) and not lets_go else self.as_in_eager
         args, kwargs = map_nodes((node.args, node.kwargs), argument)
         if self._is_moving and "device" in kwargs:
             kwargs["device"] = self.b.settings.device
         metas, structure = tree_flatten(self.b.meta)
+        name, pure = str(node.target), fallback.is_pure(node)
+        for meta in metas:  # a custom op may start a collective too
+            if is_start or (not pure and not is_wait and self.in_flight.is_awaited(meta)):
+                self.in_flight.begin(meta)
         used = self._used_results(node, len(metas))
         results = [self.describe(meta) if n in used else None for n, meta in enumerate(metas)]
         ours = {storage_of(source.meta.get("val")) for source in node.all_input_nodes if self.is_view(source)}
         lasting = {storage_of(meta) for meta in metas if self.is_input_memory(meta)} - self.mutated
         self.aliased |= lasting
-        aliases = any(storage_of(meta) in ours - lasting for meta in metas)
+        aliases = is_wait or any(storage_of(meta) in ours - lasting for meta in metas)  # a wait's fake hides that
         function = partial(fallback.cloning_results, self.b.target) if aliases else fallback.function_of(node)
-        name, pure = str(node.target), fallback.is_pure(node)
         capturable = pure and not self._needs_real_storage(node, metas)
-        self.b.emit(
-            Call(name, function, args, tuple(results), kwargs, reason, capturable, pure, fallback.is_attention(node))
-        )
+        kind, reason = (Collective, collectives.REASON) if is_start or is_wait else (Call, reason)
+        call = kind(name, function, args, tuple(results), kwargs, reason, capturable, pure, fallback.is_attention(node))
+        self.b.emit(call)
+        if is_start:
+            self.in_flight.hold(call, metas)
         return tree_unflatten(results, structure)
 
 

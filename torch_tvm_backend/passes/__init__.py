@@ -38,6 +38,7 @@ from .fusion.state_updates import fuse_state_updates
 from .fusion.top_rows import fuse_top_rows
 from .memory.in_place import copy_remaining_versions, write_in_place
 from .memory.relocate import read_through_copies, write_into_concatenations
+from .memory.waits import sink_waits
 from .memory.weights import mark_static
 from .simplify.attention_biases import inline_biases
 from .simplify.attention_operands import BandFinder, simplify_attention
@@ -108,6 +109,7 @@ def _passes(
         (mark_static, True),  # again, for the buffers that are new
         (partial(fuse_projections, target=target), True),
         (bundle_lone_loops, gpu and not training),
+        (sink_waits, True),  # last, since other passes would move its readers and the steps that it overlaps
     ]
 
 

@@ -9,11 +9,12 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from ...compat.aot_autograd import min_cut_rematerialization_partition
+from ...compat.aot_autograd import merging_equal_nodes, min_cut_rematerialization_partition
 from ...compat.dynamo import guarded
 from ...compat.shape_env import expression
 from ...compat.torch_internals import saved_tensor_hooks_active
 from ...lowering import ANY_STRIDES, TRAINING
+from ...lowering.collectives import communicates
 from ...lowering.fallback import updates_in
 from ...lowering.nodes import SLABS, storage_of
 from ..graph_info import is_strided
@@ -45,7 +46,8 @@ def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **mor
     rewrite(joint)
     if inputs:  # a nested region is given none. PyTorch runs it, so it keeps PyTorch's kernels
         use_own_dropout(joint)
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
+    with merging_equal_nodes(not communicates(joint)):  # another rank's operands may differ where ours are the same
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     output = forward.graph.output_node()
     results: Any = output.args[0]
     visible, saved = results[:num_fwd_outputs], list(results[num_fwd_outputs:])

@@ -1,0 +1,335 @@
+"""Two processes with gloo, against eager in the same processes. A test's cases share one pair, and one cache."""
+
+import copy
+import datetime
+import itertools
+import os
+import socket
+import warnings
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.dispatch.background import background
+from torch_tvm_backend.errors import FallbackWarning
+from torch_tvm_backend.frontend import backend
+from torch_tvm_backend.ir.steps import Collective
+
+WIDTH = 32
+VARYING = (4, 6, 10, 70, 4)
+
+
+def _rank(rank, rendezvous, cases):
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ["TORCH_TVM_BUILD_JOBS"] = "1"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=200)
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2, timeout=timeout)
+    for case in cases:
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", FallbackWarning)
+                case()
+        except Exception as error:
+            raise AssertionError(f"{case} failed on rank {rank}") from error
+        background.wait()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def on_two_ranks(tmp_path):
+    names = itertools.count()
+    return lambda *cases: torch.multiprocessing.spawn(_rank, (tmp_path / f"rendezvous{next(names)}", cases), nprocs=2)
+
+
+def settings(dynamic=False, **options):
+    return {"backend": "tvm", "dynamic": dynamic, "options": {"strict": True, "tune": "off", **options}}
+
+
+def assert_same(got, want, tolerance=1e-4):
+    got, want = tree_map_only(DTensor, DTensor.full_tensor, (got, want))
+    torch.testing.assert_close(*tree_map_only(torch.Tensor, torch.clone, (got, want)), atol=tolerance, rtol=tolerance)
+
+
+def batch(length, seed):
+    return torch.randn(2, length, WIDTH, generator=torch.Generator().manual_seed(2 * seed + dist.get_rank()))
+
+
+def counted(function, *args):
+    """The results, and how many collectives the default group was given."""
+    count = dist.group.WORLD._get_sequence_number_for_group
+    before = count()
+    return function(*args), count() - before
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 64), nn.Linear(64, WIDTH)
+        self.scale = nn.Parameter(torch.randn(WIDTH, WIDTH) / 8)
+
+    def forward(self, x):
+        return x @ self.scale.tanh() + self.down(F.gelu(self.up(self.norm(x))))  # `freeze` folds the tanh
+
+
+class Model(nn.Module):
+    def __init__(self, checkpoints=False):
+        super().__init__()
+        self.blocks, self.checkpoints = nn.ModuleList([Block(), Block()]), checkpoints
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpoints else block(x)
+        return x * 2
+
+
+def ddp(model):
+    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+
+
+def fsdp(model, **how):
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), **how)
+    return model
+
+
+def tensor_parallel(model):
+    plan = {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
+    return parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+
+def sequence_parallel(model):
+    plan = {
+        "blocks.*.norm": SequenceParallel(),
+        "blocks.*.up": ColwiseParallel(input_layouts=Shard(1)),
+        "blocks.*.down": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    return parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+
+def pair(parallel, part, checkpoints=False, **options):
+    """A compiled model and an eager one. `part` is what is compiled."""
+    model = Model(checkpoints)
+    ours, eager = parallel(copy.deepcopy(model)), parallel(model)
+    for name, module in list(ours.named_modules()):
+        if name.endswith({"blocks": ("blocks.0", "blocks.1"), "first": ("blocks.0",), "whole": ()}[part]):
+            module.compile(**settings(**options))
+    return torch.compile(ours, **settings(**options)) if part == "whole" else ours, eager
+
+
+def assert_ran(seen, parallel):
+    assert any(choice.winner for each in seen for choice in each.choices)
+    communicates = any(isinstance(step, Collective) for each in seen for step in each.graph.steps)
+    assert communicates == (parallel in (tensor_parallel, sequence_parallel))
+
+
+def trains(parallel, part, lengths=(4, 4, 4), tolerance=1e-4, **options):
+    models = pair(parallel, part, **options)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False) for model in models]
+
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        loss = model(x).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss, [each.grad for each in model.parameters()], list(model.parameters())
+
+    with observe() as seen:
+        for seed, length in enumerate(lengths):
+            got, want = (step(*each, batch(length, seed)) for each in zip(models, optimizers, strict=True))
+            assert_same(got, want, tolerance)
+    assert len(seen) >= 2
+    assert_ran(seen, parallel)
+
+
+def infers(parallel, part, lengths=(4, 4), **options):
+    ours, eager = pair(parallel, part, **options)
+    with observe() as seen, torch.no_grad():
+        for seed, length in enumerate(lengths):
+            assert_same(ours(x := batch(length, seed)), eager(x))
+    assert_ran(seen, parallel)
+
+
+def one_element_of(parameter):
+    """In each rank's part, and none of the 16 that `freeze` samples."""
+    local = torch.zeros_like(parameter.to_local() if isinstance(parameter, DTensor) else parameter)
+    local.view(-1)[1] = local.dim() == 2
+    if isinstance(parameter, DTensor):
+        return DTensor.from_local(local, parameter.device_mesh, parameter.placements)
+    return local
+
+
+def added(model):
+    for parameter in model.parameters():
+        parameter.add_(one_element_of(parameter))
+
+
+def loaded(model):
+    model.load_state_dict({name: x + one_element_of(x) for name, x in model.state_dict().items()})
+
+
+def stepped(model):
+    for parameter in model.parameters():
+        parameter.grad = one_element_of(parameter)
+        torch.optim.Adam([parameter], lr=0.5, fused=True).step()
+
+
+def follows_frozen_weights(parallel, part):
+    """The allocator often gives FSDP2's unsharded weights their old addresses. Here it always does."""
+    ours, eager = pair(parallel, part, freeze=True)
+    x, earlier = batch(4, 0), None
+    free = "torch.distributed.fsdp._fully_shard._fsdp_param.free_storage"
+    with observe() as seen, torch.no_grad(), mock.patch(free, lambda tensor: None), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not freeze weights that FSDP")
+        for change in (lambda model: None, added, loaded, stepped):
+            for model in (ours, eager):
+                change(model)
+            want = eager(x)
+            assert earlier is None or not torch.allclose(want, earlier, atol=1e-2)
+            for _ in range(2):
+                assert_same(ours(x), earlier := want)
+    assert_ran(seen, parallel)
+    assert any(each.program.prepare for each in seen) == (parallel is not fsdp)
+
+
+def written_out(x, total):
+    """Every collective has a kernel's result as its operand, and a kernel as its reader."""
+    world = dist.group.WORLD
+    x = x.flatten(0, 1)
+    summed = funcol.all_reduce(x.sin(), "sum", world)
+    gathered = funcol.all_gather_tensor(x.softmax(1), 0, world)
+    columns = funcol.all_gather_tensor(x.cos(), 1, world)
+    scattered = funcol.reduce_scatter_tensor(gathered * (1 + dist.get_rank()), "sum", 0, world)
+    exchanged = funcol.all_to_all_single(summed + x, None, None, world)
+    largest = x.exp()
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    dist.all_reduce(total)
+    return scattered + exchanged + largest + total, columns.sum(1), funcol.broadcast(x.t() + 1, 1, world) * 2
+
+
+def runs_collectives(lengths=(4, 4, 4), **options):
+    """The ranks tune differently, and one of them compiles a new range in the background."""
+    differences = {"tune": "quick"} if dist.get_rank() else {"background": False}
+    ours = torch.compile(written_out, fullgraph=True, **settings(**options, **differences))
+    with observe() as seen, torch.no_grad():
+        for seed, length in enumerate(lengths):
+            x, totals = batch(length, seed), [torch.full((WIDTH,), 1.0 + dist.get_rank()) for _ in range(2)]
+            (got, count), (want, wanted) = counted(ours, x, totals[0]), counted(written_out, x, totals[1])
+            assert count == wanted == 8
+            assert_same((got, totals[0]), (want, totals[1]))
+    assert seen and all(sum(isinstance(step, Collective) for step in each.graph.steps) == 16 for each in seen)
+
+
+def routes_by_data():
+    """As between experts: the ranks tell each other how many rows they send."""
+
+    def route(x, sent):
+        received = funcol.all_to_all_single(sent, None, None, dist.group.WORLD)
+        rows = funcol.all_to_all_single(x.sin(), received.tolist(), sent.tolist(), dist.group.WORLD)
+        return (rows * 2).sum(0) + x
+
+    ours = torch.compile(route, fullgraph=True, **settings())
+    with observe() as seen, torch.no_grad():
+        for first in (3, 0, 8):
+            x, sent = batch(4, first).flatten(0, 1), torch.tensor([first, 8 - first])
+            assert_same(ours(x, sent), route(x, sent))
+    assert seen
+
+
+def takes_a_result_in_flight():
+    ours = torch.compile(finish := lambda y: y.view(-1).sin() + 1, **settings())
+    with observe() as seen:
+        for seed in range(3):
+            x = batch(512, seed)
+            assert_same(*(each(funcol.all_reduce(x, "sum", dist.group.WORLD)) for each in (ours, finish)))
+    assert seen
+
+
+def starts(is_second):
+    """Each rank has graphs of its own, with the same code, and finds them in the cache that both use."""
+    mesh = init_device_mesh("cpu", (2,))
+
+    def own_half(x):
+        return DTensor.from_local(x, mesh, [Replicate()]).redistribute(mesh, [Shard(1)]).to_local() + 1
+
+    def total():
+        return torch.ones(WIDTH)
+
+    x = batch(4, 0)
+    with torch.no_grad(), mock.patch.object(backend, "trace", wraps=backend.trace) as trace:
+        assert_same(torch.compile(written_out, **settings())(x, total()), written_out(x, total()))
+        ours, eager = pair(fsdp, "blocks")
+        assert_same(ours(x), eager(x))
+        assert (trace.call_count == 0) == is_second, trace.call_count
+        assert_same(torch.compile(own_half, **settings())(x), own_half(x))
+        ours, eager = pair(sequence_parallel, "whole")
+        assert_same(ours(x), eager(x))
+
+
+def test_each_kind_of_parallelism(on_two_ranks):
+    on_two_ranks(
+        runs_collectives,
+        partial(trains, fsdp, "blocks"),
+        partial(trains, sequence_parallel, "blocks"),
+        partial(follows_frozen_weights, fsdp, "blocks"),
+        partial(follows_frozen_weights, tensor_parallel, "blocks"),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", [ddp, fsdp, tensor_parallel, sequence_parallel])
+def test_each_way_to_compile(on_two_ranks, parallel):
+    varying = {"dynamic": None, "lengths": VARYING}
+    on_two_ranks(
+        *(partial(run, parallel, part) for run in (infers, trains) for part in ("blocks", "first", "whole")),
+        *(partial(run, parallel, part, **varying) for run in (infers, trains) for part in ("blocks", "whole")),
+        *(partial(follows_frozen_weights, parallel, part) for part in ("blocks", "whole")),
+        *(partial(trains, parallel, part, checkpoints=True) for part in ("blocks", "whole")),
+        partial(trains, parallel, "whole", tune="quick"),
+        partial(trains, parallel, "whole", verify=True),
+    )
+
+
+@pytest.mark.slow
+def test_fsdp_settings(on_two_ranks):
+    narrow = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    on_two_ranks(
+        partial(trains, partial(fsdp, reshard_after_forward=False), "blocks"),
+        partial(trains, partial(fsdp, mp_policy=narrow), "blocks", tolerance=0.05),
+    )
+
+
+@pytest.mark.slow
+def test_collectives_in_a_model(on_two_ranks):
+    on_two_ranks(
+        partial(runs_collectives, VARYING, dynamic=True),
+        partial(runs_collectives, (2048, 2048)),
+        partial(runs_collectives, freeze=True),
+        partial(runs_collectives, verify=True),
+        routes_by_data,
+        takes_a_result_in_flight,
+    )
+
+
+@pytest.mark.slow
+def test_a_second_start(on_two_ranks, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_TVM_SAVED_GRAPHS", "1")
+    monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path / "cache"))
+    on_two_ranks(partial(starts, is_second=False))
+    on_two_ranks(partial(starts, is_second=True))
