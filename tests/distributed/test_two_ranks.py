@@ -44,6 +44,7 @@ def _rank(rank, rendezvous, cases):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", FallbackWarning)
+                warnings.simplefilter("ignore", FutureWarning)  # newer releases rename the collectives
                 case()
         except Exception as error:
             raise AssertionError(f"{case} failed on rank {rank}") from error
@@ -78,14 +79,18 @@ def counted(function, *args):
     return function(*args), count() - before
 
 
+class Squashed(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.tanh(), self.bias)  # work for `freeze`, whichever kernel runs the product
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 64), nn.Linear(64, WIDTH)
-        self.scale = nn.Parameter(torch.randn(WIDTH, WIDTH) / 8)
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), Squashed(WIDTH, 64), nn.Linear(64, WIDTH)
 
     def forward(self, x):
-        return x @ self.scale.tanh() + self.down(F.gelu(self.up(self.norm(x))))  # `freeze` folds the tanh
+        return x + self.down(F.gelu(self.up(self.norm(x))))
 
 
 class Model(nn.Module):
@@ -169,25 +174,24 @@ def infers(parallel, part, lengths=(4, 4), **options):
 def one_element_of(parameter):
     """In each rank's part, and none of the 16 that `freeze` samples."""
     local = torch.zeros_like(parameter.to_local() if isinstance(parameter, DTensor) else parameter)
-    local.view(-1)[1] = local.dim() == 2
+    local.view(-1)[1] = 1
     if isinstance(parameter, DTensor):
         return DTensor.from_local(local, parameter.device_mesh, parameter.placements)
     return local
 
 
-def added(model):
-    for parameter in model.parameters():
-        parameter.add_(one_element_of(parameter))
+def added(model, weight):
+    weight.add_(one_element_of(weight))
 
 
-def loaded(model):
-    model.load_state_dict({name: x + one_element_of(x) for name, x in model.state_dict().items()})
+def loaded(model, weight):
+    name = next(name for name, each in model.named_parameters() if each is weight)
+    model.load_state_dict({name: weight + one_element_of(weight)}, strict=False)
 
 
-def stepped(model):
-    for parameter in model.parameters():
-        parameter.grad = one_element_of(parameter)
-        torch.optim.Adam([parameter], lr=0.5, fused=True).step()
+def stepped(model, weight, **how):
+    weight.grad = one_element_of(weight)
+    torch.optim.Adam([weight], lr=0.5, **how).step()
 
 
 def follows_frozen_weights(parallel, part):
@@ -195,11 +199,10 @@ def follows_frozen_weights(parallel, part):
     ours, eager = pair(parallel, part, freeze=True)
     x, earlier = batch(4, 0), None
     free = "torch.distributed.fsdp._fully_shard._fsdp_param.free_storage"
-    with observe() as seen, torch.no_grad(), mock.patch(free, lambda tensor: None), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*does not freeze weights that FSDP")
-        for change in (lambda model: None, added, loaded, stepped):
+    with observe() as seen, torch.no_grad(), mock.patch(free, lambda tensor: None):
+        for change in (lambda *_: None, added, loaded, partial(stepped, fused=True), partial(stepped, foreach=True)):
             for model in (ours, eager):
-                change(model)
+                change(model, next(each for name, each in model.named_parameters() if name.endswith("up.weight")))
             want = eager(x)
             assert earlier is None or not torch.allclose(want, earlier, atol=1e-2)
             for _ in range(2):

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_tvm_backend
 from torch_tvm_backend import compiler
 from torch_tvm_backend.frontend import zero_points
 from torch_tvm_backend.ops.contraction import Contraction
+from torch_tvm_backend.runtime.frozen import follow_wrappers
 
 pytest.importorskip("torch.ao.quantization.fx._decomposed")
 ops = torch.ops.quantized_decomposed
@@ -96,3 +98,14 @@ def test_a_gpus_zero_points_are_read_only_when_they_may_have_changed(device):
         assert guard.all_zeros(args) == (0,)
         args[0][3] = 1
         assert guard.all_zeros(args) == ()
+
+
+def test_a_write_through_a_wrapper_has_them_read_again(device):
+    guard = zero_points.ZeroPoints([0], None, on_gpu=True)
+    weight = TwoTensor(*(torch.zeros(8, dtype=torch.int64, device=device) for _ in range(2)))
+    follow_wrappers([weight])
+    assert guard.all_zeros([weight.a]) == (0,)
+    weight.add_(1)
+    assert guard.all_zeros([weight.a]) == (0,), "the inner tensor's version counter does not show that"
+    follow_wrappers([weight])
+    assert guard.all_zeros([weight.a]) == ()

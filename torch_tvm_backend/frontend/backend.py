@@ -19,7 +19,7 @@ from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
 from .aliasing import returns_overlapping_view, without_shared_storage
 from .eager import with_eager_fallback
-from .subclasses import PlainInputs, returns_wrappers
+from .subclasses import PlainInputs, following_wrappers, returns_wrappers
 
 if TYPE_CHECKING:
     from .graph_cache.saved import SavedGraph
@@ -211,6 +211,8 @@ def _traced(
         keep_inference_input_mutations=True,
     )
     run = direct[0] if direct else wrapped
+    if graphs and graphs[0].caches_weights:
+        run = following_wrappers(run, module, example_inputs)
     for graph in saved:
         graph.record_guards(module, earlier_guards)
     return next(iter(saved), None), with_eager_fallback(run, graphs[0], module) if graphs else run

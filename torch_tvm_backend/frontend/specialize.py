@@ -15,8 +15,9 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..checking.whole_call import verified_call
+from ..compat.fsdp import gathered_storages
 from ..compat.shape_env import python_function
-from ..compat.torch_internals import counts_writes
+from ..compat.torch_internals import counts_writes, has_storage, storage_id
 from ..compiler import compile_module, plain_pytorch, report_failure
 from ..dispatch.background import background, expecting, switches_held
 from ..errors import warn_once
@@ -42,6 +43,10 @@ _PINNED = 4  # a program with a pinned size counts as so many, since each new si
 _MAX_KNOWN_CALLS = 4096
 _WIDE_ON = ("cuda",)  # on a CPU, PyTorch stands in nearly as well, and checks at large sizes take long
 _IN_A_CAPTURE = "torch-tvm-backend cannot tune inside a CUDA graph capture; call the model once before capturing it."
+_UNCOUNTED = (
+    "torch-tvm-backend does not freeze weights that were made under torch.inference_mode(), because changes to "
+    "them cannot be seen. Build, load and convert the model outside it; calling it inside is fine."
+)
 
 Runner = Callable[..., Sequence[Any]]
 
@@ -93,6 +98,7 @@ class CompiledGraph:
         self._invalidated: set[Hashable] = set()  # keys that the background gave up on, because a switch changed
         self._lock, self._workspace = threading.Lock(), Workspace()
         self.writes_inputs, self.compiles_in_background = bool(info.written), bool(info.symbolic) and options.background
+        self.caches_weights = options.freeze or (self._on_gpu and bool(info.zero_points))
         self.stand_in: Runner | None = None  # for a call that has no program, in place of the ATen graph
 
     def __call__(self, args: list[Any], variant: Hashable = None) -> Sequence[Any]:
@@ -210,7 +216,7 @@ class CompiledGraph:
         at_once = options.cache_only or not options.background or torch.are_deterministic_algorithms_enabled()
         at_once = at_once or not self._symbolic or wanted.key in self._invalidated
         if options.freeze and (is_first or not self._symbolic):
-            self._unfreeze_inference_tensors(args)
+            self._unfreeze_unversioned(args)
         if is_first and (not at_once or (options.cache_only and is_launch_bound)):
             self._add_wide_program(wanted, point, args)
         if is_first and self._wide and is_launch_bound:
@@ -246,16 +252,14 @@ class CompiledGraph:
         if self._programs[key].pop(box, False) is not False:
             self._spent -= _cost(box)
 
-    def _unfreeze_inference_tensors(self, args: list[Any]) -> None:
-        """Weights whose changes no version counter would show are not frozen. Dynamo guards on which those are."""
-        read = (n for n in self._weights.difference(self._info.written) if isinstance(args[n], torch.Tensor))
-        if not (unversioned := {n for n in read if not counts_writes(args[n])}):
-            return
-        warn_once(
-            "uncounted",
-            "torch-tvm-backend does not freeze weights that were made under torch.inference_mode(), because changes to "
-            "them cannot be seen. Build, load and convert the model outside it; calling it inside is fine.",
-        )
+    def _unfreeze_unversioned(self, args: list[Any]) -> None:
+        """Weights whose changes no version counter would show are not frozen. Nor are FSDP's, which would stay
+        unsharded. A program that is given such weights later prepares them in every call."""
+        read = [n for n in self._weights.difference(self._info.written) if isinstance(args[n], torch.Tensor)]
+        if unversioned := {n for n in read if not counts_writes(args[n])}:
+            warn_once("uncounted", _UNCOUNTED)
+        gathered = gathered_storages()
+        unversioned |= {n for n in read if has_storage(args[n]) and storage_id(args[n]) in gathered}
         if 2 * len(unversioned) > len(self._weights):  # as plain inputs, so many would slow down each replay
             self._options = replace(self._options, freeze=False)
         else:

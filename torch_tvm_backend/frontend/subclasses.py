@@ -13,6 +13,8 @@ import torch
 from torch import fx
 
 from ..compat.aot_autograd import is_traceable_wrapper_subclass
+from ..compat.dynamo import static_input_type
+from ..runtime.frozen import follow_wrappers
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
 
@@ -31,6 +33,20 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 def returns_wrappers(module: fx.GraphModule) -> bool:
     results = module.graph.output_node().all_input_nodes
     return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in results)
+
+
+def following_wrappers(run: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For a graph that keeps what it derives from its weights, and sees only the inner tensors of these."""
+    pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    weights = ((n, x) for n, (node, x) in pairs if isinstance(x, torch.nn.Parameter) or static_input_type(node))
+    if not (wrappers := [n for n, x in weights if is_traceable_wrapper_subclass(x)]):
+        return run
+
+    def call(*args: Any) -> Any:
+        follow_wrappers(list(map(args.__getitem__, wrappers)))
+        return run(*args)
+
+    return call
 
 
 class PlainInputs:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.torch_internals import counts_writes
+from ..compat.torch_internals import counts_writes, storage_id
 from ..lowering import ALL_ZEROS
 from ..lowering.fallback import updates_in
 from ..runtime import frozen
@@ -64,7 +64,7 @@ class _CachedCheck:
     guard: WeightGuard
     all_zeros: tuple[int, ...]
     is_versioned: bool  # whether a write would show in the version counters
-    storages: list[weakref.ref[Any]]
+    storages: dict[int, weakref.ref[Any]]  # by `storage_id`
 
 
 class ZeroPoints:
@@ -92,8 +92,9 @@ class ZeroPoints:
         return self._read(args)
 
     def forget_weights(self, storages: Collection[int] | None = None) -> None:
-        if storages is None:  # no optimizer trains integers
-            self._checks.clear()
+        for key, check in tuple(self._checks.items()):
+            if storages is None or not check.storages.keys().isdisjoint(storages):
+                self._checks.pop(key, None)
 
     def _pattern(self, on_cpu: Sequence[torch.Tensor]) -> tuple[int, ...]:
         pattern = tuple(n for n, tensor in zip(self._positions, on_cpu, strict=True) if _is_all_zeros(tensor))
@@ -109,6 +110,6 @@ class ZeroPoints:
         if len(checks) >= _MAX_CHECKS:
             checks.clear()
         # Other tensors may later be allocated at the same addresses.
-        storages = [weakref.ref(each.untyped_storage(), lambda _: checks.pop(key, None)) for each in tensors]
+        storages = {storage_id(x): weakref.ref(x.untyped_storage(), lambda _: checks.pop(key, None)) for x in tensors}
         checks[key] = _CachedCheck(guard, pattern, all(map(counts_writes, tensors)), storages)
         return pattern

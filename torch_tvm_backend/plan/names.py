@@ -11,7 +11,7 @@ import torch
 from .plan import Named
 
 # The ops that come with PyTorch, torchvision and our lowering. Another process need not have registered any other.
-_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "quantized", "torchvision", "torch_tvm")
+_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "quantized", "torchvision", "torch_tvm", "_c10d_functional")
 _PACKAGES = ("torch", "builtins", "math", "_operator", __name__.partition(".")[0])
 
 

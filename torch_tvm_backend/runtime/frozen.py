@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
 import torch
+from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..compat.torch_internals import has_storage, storage_id
+from ..compat.torch_internals import has_storage, storage_id, versions
+
+_MOST_WRAPPERS = 2**16
 
 
 class WeightCache(Protocol):
@@ -19,6 +22,7 @@ class WeightCache(Protocol):
 
 
 weight_caches: weakref.WeakSet[WeightCache] = weakref.WeakSet()
+_wrapper_versions: dict[int, int] = {}  # by id, since a weak reference would keep `Module.to` from swapping a wrapper
 
 
 def refresh_weights() -> None:
@@ -31,14 +35,26 @@ def refresh_weights() -> None:
         holder.forget_weights()
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _forget(weights: Iterable[torch.Tensor]) -> None:
     if alive := list(weight_caches):
-        trained = (
-            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad or p.grad is not None
-        )
-        storages = {storage_id(p) for p in trained if has_storage(p)}
+        plain = (x for weight in weights for x in get_plain_tensors(weight, out=[]) if isinstance(x, torch.Tensor))
+        storages = {storage_id(x) for x in plain if has_storage(x)}
         for holder in alive:
             holder.forget_weights(storages)
+
+
+def follow_wrappers(wrappers: Sequence[torch.Tensor]) -> None:
+    """A write to a wrapper subclass, such as a DTensor, advances its own version counter and not its inner tensors'."""
+    now, before = versions(wrappers), list(map(_wrapper_versions.get, map(id, wrappers)))
+    if now != before:
+        _forget(each for each, new, old in zip(wrappers, now, before, strict=True) if new != old)
+        if len(_wrapper_versions) >= _MOST_WRAPPERS:
+            _wrapper_versions.clear()
+        _wrapper_versions.update(zip(map(id, wrappers), now, strict=True))
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    _forget(p for group in optimizer.param_groups for p in group["params"] if p.requires_grad or p.grad is not None)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..compat import torch_internals
+from ..compat import fsdp, torch_internals
 from ..errors import CompileError, warn_once
 from ..ir.view import Role
 from . import frozen
@@ -190,7 +190,9 @@ class Program:
                 binding.ready = torch.cuda.current_stream().record_event()
             # Other weights may later be allocated at the same addresses.
             binding.finalizers = [weakref.ref(args[n].untyped_storage(), forget) for n in self._static]
-            if all(torch_internals.counts_writes(args[n]) for n in self._folded):  # else a change could not be seen
+            is_gathered = binding.sources and not binding.sources.isdisjoint(fsdp.gathered_storages())
+            # Otherwise a change could not be seen.
+            if not is_gathered and all(torch_internals.counts_writes(args[n]) for n in self._folded):
                 self._bindings[key] = binding
         return binding
 

@@ -39,7 +39,7 @@ def _package_digest() -> str:
 def _is_builtin(target: Any) -> bool:
     """PyTorch's allow-list also passes custom ops and extensions, which could change and keep their names."""
     if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
-        return str(target).startswith(("aten.", "prims.")) or str(target) == "flex_attention"
+        return str(target).startswith(("aten.", "prims.", "_c10d_functional.")) or str(target) == "flex_attention"
     if code := getattr(target, "__code__", None):
         return Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
     return (getattr(target, "__module__", None) or "").partition(".")[0] in _PACKAGES
