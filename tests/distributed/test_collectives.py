@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-import torch.distributed._functional_collectives  # noqa: F401
+import torch.distributed._functional_collectives
 from support import compile_and_run, slow
 from torch import nn
 from torch.testing import assert_close

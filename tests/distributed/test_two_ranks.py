@@ -1,11 +1,6 @@
 """Two processes with gloo, against eager in the same processes. A test's cases share one pair, and one cache."""
 
 import copy
-import datetime
-import itertools
-import os
-import socket
-import warnings
 from functools import partial
 from unittest import mock
 
@@ -14,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
+from ranks import on_two_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -23,40 +19,11 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from torch_tvm_backend.compiler import observe
-from torch_tvm_backend.dispatch.background import background
-from torch_tvm_backend.errors import FallbackWarning
 from torch_tvm_backend.frontend import backend
 from torch_tvm_backend.ir.steps import Collective
 
 WIDTH = 32
 VARYING = (4, 6, 10, 70, 4)
-
-
-def _rank(rank, rendezvous, cases):
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ["TORCH_TVM_BUILD_JOBS"] = "1"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2, timeout=timeout)
-    for case in cases:
-        torch._dynamo.reset()
-        torch.manual_seed(0)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", FallbackWarning)
-                warnings.simplefilter("ignore", FutureWarning)  # newer releases rename the collectives
-                case()
-        except Exception as error:
-            raise AssertionError(f"{case} failed on rank {rank}") from error
-        background.wait()
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-@pytest.fixture
-def on_two_ranks(tmp_path):
-    names = itertools.count()
-    return lambda *cases: torch.multiprocessing.spawn(_rank, (tmp_path / f"rendezvous{next(names)}", cases), nprocs=2)
 
 
 def settings(dynamic=False, **options):
@@ -195,11 +162,27 @@ def stepped(model, weight, **how):
 
 
 def follows_frozen_weights(parallel, part):
-    """The allocator often gives FSDP2's unsharded weights their old addresses. Here it always does."""
-    ours, eager = pair(parallel, part, freeze=True)
+    with observe() as seen:
+        assert_sees_changes(*pair(parallel, part, freeze=True))
+    assert_ran(seen, parallel)
+    assert any(each.program.prepare for each in seen) == (parallel is not fsdp)
+
+
+def follows_weights_that_are_sharded_later():
+    models = Model(), Model()
+    models[1].load_state_dict(models[0].state_dict())
+    models[0].blocks[0].up.compile(**settings(freeze=True))
+    with observe() as seen, torch.no_grad():
+        assert_same(*(model(batch(4, 0)) for model in models))
+        assert_sees_changes(*map(fsdp, models))
+    assert [bool(each.program.prepare) for each in seen] == [True]
+
+
+def assert_sees_changes(ours, eager):
+    """The allocator may give FSDP2's unsharded weights their old addresses. Here it always does."""
     x, earlier = batch(4, 0), None
     free = "torch.distributed.fsdp._fully_shard._fsdp_param.free_storage"
-    with observe() as seen, torch.no_grad(), mock.patch(free, lambda tensor: None):
+    with torch.no_grad(), mock.patch(free, lambda tensor: None):
         for change in (lambda *_: None, added, loaded, partial(stepped, fused=True), partial(stepped, foreach=True)):
             for model in (ours, eager):
                 change(model, next(each for name, each in model.named_parameters() if name.endswith("up.weight")))
@@ -207,8 +190,6 @@ def follows_frozen_weights(parallel, part):
             assert earlier is None or not torch.allclose(want, earlier, atol=1e-2)
             for _ in range(2):
                 assert_same(ours(x), earlier := want)
-    assert_ran(seen, parallel)
-    assert any(each.program.prepare for each in seen) == (parallel is not fsdp)
 
 
 def written_out(x, total):
@@ -264,6 +245,37 @@ def takes_a_result_in_flight():
     assert seen
 
 
+def splits_a_language_model():
+    """Its heads and its vocabulary are sharded."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, use_cache=False, **sizes))
+    plan = {f"model.layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {f"model.layers.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+    plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
+    plan |= {"model.embed_tokens": RowwiseParallel(input_layouts=Replicate())}
+    plan |= {"lm_head": ColwiseParallel(output_layouts=Replicate())}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+    def loss(ids):
+        return F.cross_entropy(model(ids).logits.flatten(0, 1), ids.flatten())
+
+    def gradients(function, ids):
+        return torch.autograd.grad(value := function(ids), list(model.parameters())), value
+
+    ours = torch.compile(loss, fullgraph=True, **settings(freeze=True))
+    with observe() as seen:
+        for ids in torch.randint(50, (2, 2, 6)):
+            (got, count), (want, wanted) = counted(gradients, ours, ids), counted(gradients, loss, ids)
+            assert count == wanted
+            assert_same(got, want)
+            with torch.no_grad():
+                assert_same(ours(ids), want[1])
+    assert len(seen) == 3
+    assert_ran(seen, tensor_parallel)
+
+
 def starts(is_second):
     """Each rank has graphs of its own, with the same code, and finds them in the cache that both use."""
     mesh = init_device_mesh("cpu", (2,))
@@ -285,11 +297,10 @@ def starts(is_second):
         assert_same(ours(x), eager(x))
 
 
-def test_each_kind_of_parallelism(on_two_ranks):
+def test_fsdp_and_tensor_parallelism():
     on_two_ranks(
-        runs_collectives,
         partial(trains, fsdp, "blocks"),
-        partial(trains, sequence_parallel, "blocks"),
+        partial(trains, tensor_parallel, "blocks"),
         partial(follows_frozen_weights, fsdp, "blocks"),
         partial(follows_frozen_weights, tensor_parallel, "blocks"),
     )
@@ -297,30 +308,33 @@ def test_each_kind_of_parallelism(on_two_ranks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", [ddp, fsdp, tensor_parallel, sequence_parallel])
-def test_each_way_to_compile(on_two_ranks, parallel):
+def test_each_way_to_compile(parallel):
     varying = {"dynamic": None, "lengths": VARYING}
+    checkpointed = ("blocks",) if parallel is fsdp else ("blocks", "whole")  # Dynamo skips a checkpoint of FSDP's hooks
     on_two_ranks(
         *(partial(run, parallel, part) for run in (infers, trains) for part in ("blocks", "first", "whole")),
         *(partial(run, parallel, part, **varying) for run in (infers, trains) for part in ("blocks", "whole")),
         *(partial(follows_frozen_weights, parallel, part) for part in ("blocks", "whole")),
-        *(partial(trains, parallel, part, checkpoints=True) for part in ("blocks", "whole")),
+        *(partial(trains, parallel, part, checkpoints=True) for part in checkpointed),
         partial(trains, parallel, "whole", tune="quick"),
         partial(trains, parallel, "whole", verify=True),
     )
 
 
 @pytest.mark.slow
-def test_fsdp_settings(on_two_ranks):
+def test_fsdp_settings():
     narrow = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     on_two_ranks(
         partial(trains, partial(fsdp, reshard_after_forward=False), "blocks"),
         partial(trains, partial(fsdp, mp_policy=narrow), "blocks", tolerance=0.05),
+        follows_weights_that_are_sharded_later,
     )
 
 
 @pytest.mark.slow
-def test_collectives_in_a_model(on_two_ranks):
+def test_collectives_in_a_model():
     on_two_ranks(
+        runs_collectives,
         partial(runs_collectives, VARYING, dynamic=True),
         partial(runs_collectives, (2048, 2048)),
         partial(runs_collectives, freeze=True),
@@ -331,7 +345,13 @@ def test_collectives_in_a_model(on_two_ranks):
 
 
 @pytest.mark.slow
-def test_a_second_start(on_two_ranks, monkeypatch, tmp_path):
+def test_a_language_model():
+    pytest.importorskip("transformers")
+    on_two_ranks(splits_a_language_model)
+
+
+@pytest.mark.slow
+def test_a_second_start(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_TVM_SAVED_GRAPHS", "1")
     monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path / "cache"))
     on_two_ranks(partial(starts, is_second=False))

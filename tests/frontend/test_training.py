@@ -1,15 +1,13 @@
 """Gradients and losses against eager's."""
 
-import contextlib
 import copy
-import os
-import socket
 from statistics import median
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks import on_two_ranks
 from support import relative_error, relative_errors
 from torch import nn
 from torch.testing import assert_close
@@ -211,24 +209,17 @@ def test_checkpointing_recomputes_from_a_changed_inputs_old_value(device):
     assert x.grad.tolist() == [4] * 5 and factor.tolist() == [3] * 5
 
 
-def _one_rank(rank, rendezvous):
-    import torch_tvm_backend  # noqa: F401
-
+def _trains_in_buckets():
     def distributed(model):
         return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
 
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
-    with contextlib.ExitStack() as stack:
-        stack.callback(dist.destroy_process_group)
-        torch.manual_seed(rank)
-        seen = assert_trains_like_eager(lambda: transformer(4096), "cpu", wrap=distributed)
-        assert len(seen) > 2, "Dynamo should have split the graph at the buckets"
+    torch.manual_seed(dist.get_rank())
+    seen = assert_trains_like_eager(lambda: transformer(4096), "cpu", wrap=distributed)
+    assert len(seen) > 2, "Dynamo should have split the graph at the buckets"
 
 
-def test_distributed_data_parallel(tmp_path):
-    torch.multiprocessing.spawn(_one_rank, (tmp_path / "rendezvous",), nprocs=2)
+def test_distributed_data_parallel():
+    on_two_ranks(_trains_in_buckets)
 
 
 def small(device):

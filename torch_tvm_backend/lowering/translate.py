@@ -23,7 +23,18 @@ from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, map_nodes, origin_of, storage_of
+from .nodes import (
+    ALL_ZEROS,
+    GIVEN_STRIDES,
+    SIZES,
+    SLABS,
+    TRAINING,
+    UNREAD,
+    is_strided,
+    map_nodes,
+    origin_of,
+    storage_of,
+)
 from .registry import NO_RULE, RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
@@ -83,7 +94,7 @@ class Translator(Lowered):
 
     def describe(self, meta: Any) -> View | Opaque:
         """A new buffer's view, or an opaque value, for what PyTorch provides."""
-        if not isinstance(meta, torch.Tensor) or meta.layout != torch.strided or meta.is_neg() or meta in self.in_flight:
+        if not is_strided(meta) or meta.is_neg() or meta in self.in_flight:
             return Opaque()
         try:
             dtype, shape, strides = dtype_name(meta.dtype), shape_of(meta), strides_of(meta)
