@@ -45,6 +45,7 @@ class Compilation:
     module: fx.GraphModule  # the ATen graph
     graph: Graph  # of launches and calls; the program's plan has an instruction for each
     had_failures: bool = False  # whether PyTorch runs some ops because compiling them failed
+    training: bool = False
 
 
 _observers: list[list[Compilation]] = []
@@ -115,7 +116,8 @@ def _attempt(
         dispatcher.kernels.request(own.steps)
         library_free = link(own, load, device, transform=options.pipeline)
     program = program_of(main, prepare, library_free, weights, dispatcher.kernels, options, training=graph.training)
-    return Compilation(program, done.choices, options, time.perf_counter() - start, module, done.main, bool(excluded))
+    seconds = time.perf_counter() - start
+    return Compilation(program, done.choices, options, seconds, module, done.main, bool(excluded), graph.training)
 
 
 @contextlib.contextmanager

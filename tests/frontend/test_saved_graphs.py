@@ -1,6 +1,5 @@
 """A later process loads an inference graph from the cache. Resetting Dynamo stands in for a new process here."""
 
-import contextlib
 import functools
 import os
 import subprocess
@@ -9,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from saved_graphs import empty_cache, started, work_done  # noqa: F401
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -16,32 +16,8 @@ from torch.testing import assert_close
 from torch_tvm_backend import compiler
 from torch_tvm_backend.cache import inventory
 from torch_tvm_backend.errors import CompileError, FallbackWarning
-from torch_tvm_backend.frontend import backend
-from torch_tvm_backend.frontend.graph_cache import saved
+from torch_tvm_backend.frontend.graph_cache import archive
 from torch_tvm_backend.toolchain.built import BuiltKernels
-
-
-@pytest.fixture(autouse=True)
-def cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCH_TVM_SAVED_GRAPHS", "1")
-    monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path / "cache"))
-    with torch.no_grad():
-        yield tmp_path / "cache"
-
-
-def started(function, dynamic=False, **options):
-    torch._dynamo.reset()
-    return torch.compile(function, backend="tvm", dynamic=dynamic, options={"strict": True, "tune": "off", **options})
-
-
-@contextlib.contextmanager
-def work_done():
-    """How often AOTAutograd traces, and how often the compiler runs."""
-    with (
-        mock.patch.object(backend, "trace", wraps=backend.trace) as trace,
-        mock.patch.object(compiler, "_attempt", wraps=compiler._attempt) as attempt,
-    ):
-        yield lambda: (trace.call_count, attempt.call_count)
 
 
 class Counting(nn.Module):
@@ -84,7 +60,7 @@ def test_what_differs_is_compiled_again(cache):
             damaged = path.read_bytes()[:-9]
             path.unlink()
             path.write_bytes(damaged)
-        with mock.patch.object(saved, "built_kernels", BuiltKernels):  # which has loaded none
+        with mock.patch.object(archive, "built_kernels", BuiltKernels):  # which has loaded none
             assert compilations(lambda x: x * 3, x) == 1
 
 
@@ -109,6 +85,23 @@ def test_a_region_of_autocast_is_saved_with_its_dtype(request):
         with work_done() as counts:
             assert_close(started(function)(x), function(x), rtol=2e-2, atol=2e-2)
         assert counts()[0] == traces
+
+
+def test_inference_under_autocast_neither_traces_nor_compiles(device):
+    def function(x):
+        with torch.autocast(device, enabled=False):
+            exact = torch.addbmm(x, x[None], x[None])  # a call into PyTorch, which autocast would round
+        return x @ x, exact
+
+    x, cases = torch.randn(8, 8, device=device), [torch.bfloat16, torch.float16, None]
+    for dtype, work in [*((each, (1, 1)) for each in cases), *((each, (0, 0)) for each in cases)]:
+        with work_done() as counts, torch.autocast(device, dtype, enabled=dtype is not None):
+            run = started(function)
+            for _ in range(3):
+                (product, exact), want = run(x), function(x)
+                assert_close(product, want[0], rtol=2e-2, atol=2e-2)
+                assert_close(exact, want[1])
+        assert counts() == work
 
 
 @pytest.mark.parametrize("region", [torch.inference_mode, functools.partial(sdpa_kernel, SDPBackend.MATH)])
@@ -143,12 +136,14 @@ def under_a_name_of_pytorchs(body):
 
 
 @pytest.mark.parametrize("hide", [as_autograd_function, behind_a_decorator_of_pytorchs, under_a_name_of_pytorchs])
-def test_a_function_that_dynamo_does_not_look_into_is_not_saved(cache, hide):
+def test_a_function_that_dynamo_does_not_look_into_is_traced_again(hide):
     x = torch.randn(8)
     for body in (torch.sin, torch.cos):
         hidden = hide(body)
         assert_close(started(lambda x, hidden=hidden: hidden(x) + 1)(x), body(x) + 1)
-    assert not list((cache / "kernels").glob("*.graph"))
+        with work_done() as counts:
+            started(lambda x, hidden=hidden: hidden(x) + 1)(x)
+        assert counts() == (1, 0)
 
 
 def test_a_dynamic_graph_starts_warm_and_can_compile_another_range(device):

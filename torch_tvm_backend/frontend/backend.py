@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -64,10 +63,10 @@ def _outputs(module: fx.GraphModule) -> Any:
 
 
 def _needs_no_wrapper(inputs: int) -> bool:
-    """Whether AOTAutograd's runtime wrapper would only pass arguments through, and advance the version counters of
-    those that the graph writes, and mark the outputs' dynamic axes. It takes many microseconds a call."""
+    """Whether AOTAutograd's runtime wrapper would only pass arguments through, turn autocast off, advance the version
+    counters of those that the graph writes, and mark the outputs' dynamic axes. It takes many microseconds a call."""
     meta = forward_metadata()
-    if not meta or len(meta.input_info) != inputs or any_autocast_enabled():
+    if not meta or len(meta.input_info) != inputs:
         return False
     mutates = any(info.mutation_type.name == "MUTATED_OUT_GRAPH" or info.mutates_metadata for info in meta.input_info)
     plain_outputs = all(info.output_type.name == "non_alias" for info in meta.output_info)
@@ -120,15 +119,13 @@ def _merge_equal_sizes(module: fx.GraphModule) -> None:
 
 
 def _key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, ahead_of_time: bool) -> str | None:
-    """The graph cache's key. None bypasses the cache, as tools that observe the compiler need."""
-    wanted = ahead_of_time or os.environ.get("TORCH_TVM_SAVED_GRAPHS") != "0"
-    if not wanted or torch.is_grad_enabled() or not dynamo.tracing_context():
+    """The key under which AOTAutograd is skipped too."""
+    if torch.is_grad_enabled() or not dynamo.tracing_context():
         return None
     import_tvm()
-    from ..compiler import is_observed
-    from .graph_cache.keys import graph_key
+    from .graph_cache.keys import graph_key, is_wanted
 
-    return None if is_observed() and not ahead_of_time else graph_key(module, example_inputs, options)
+    return graph_key(module, example_inputs, options) if ahead_of_time or is_wanted() else None
 
 
 def _loaded(key: str | None, module: fx.GraphModule, options: Options) -> tuple[SavedGraph, Callable[..., Any]] | None:
@@ -155,7 +152,7 @@ def _traced(
     saved: list[SavedGraph] = []
     graphs: list[CompiledGraph] = []  # the inference graph, or the forward one
     earlier_guards = len(dynamo.shape_env().guards) if key else 0
-    plain_inputs = PlainInputs(example_inputs)
+    plain_inputs, under_autocast = PlainInputs(example_inputs), any_autocast_enabled()
     ordinary = not torch.is_grad_enabled() and not any(True for _ in (*module.parameters(), *module.buffers()))
     ordinary = ordinary and not returns_wrappers(module)
 
@@ -179,9 +176,9 @@ def _traced(
         version_bumps = list(meta.mutated_graph_handled_indices_seen_by_autograd)
         axes = {n: set(info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims}
         if key and (facts := graph_info(graph, meta.static_input_indices, written)).device:
-            saved.append(SavedGraph(key, Header(facts, version_bumps, axes), chosen, graph))
+            saved.append(SavedGraph(key, Header(facts, version_bumps, axes, under_autocast), chosen, graph))
         graphs.append(saved[0] if saved else _compiled(graph, chosen))
-        direct.append(plain_inputs.passed_to(unwrapped(graphs[0], version_bumps, axes)))
+        direct.append(plain_inputs.passed_to(unwrapped(graphs[0], version_bumps, axes, under_autocast)))
         return graphs[0]
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

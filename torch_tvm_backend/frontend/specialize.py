@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..checking.whole_call import verified_call
 from ..compat.shape_env import python_function
 from ..compat.torch_internals import counts_writes
-from ..compiler import compile_module, plain_pytorch, report_failure
+from ..compiler import compile_graph_at, compile_module, plain_pytorch, report_failure
 from ..dispatch.background import background, expecting, switches_held
 from ..errors import warn_once
 from ..lowering import SIZES
@@ -30,6 +30,9 @@ from ..toolchain.build_pool import in_background
 from ..toolchain.builds import kernel_store
 from ..toolchain.machine import target_for
 from ..toolchain.requirements import require_tvm_cuda
+from .graph_cache.archive import Archive, archive_for
+from .graph_cache.aten_keys import program_key
+from .graph_cache.programs import load_program, save_program
 from .graph_info import GraphInfo, graph_info
 from .metadata import at_shapes_of, copy_of, metadata_matches, with_dtypes_of
 from .ranges import Box, Point, contains, pins_a_size, values_in
@@ -216,7 +219,7 @@ class CompiledGraph:
         if is_first and self._wide and is_launch_bound:
             self._programs[wanted.key] = programs
             return self._wide[1:]
-        if at_once or (is_first and (not self._wide or self._has_saved_plan(wanted))):
+        if at_once or (is_first and (not self._wide or self._has_saved_plan(wanted, args))):
             with self._on_its_device():
                 programs[box] = self._program(wanted, args) or self._in_pytorch
             self._programs[wanted.key] = programs
@@ -233,14 +236,17 @@ class CompiledGraph:
         if self._device is None or self._device.type not in _WIDE_ON:
             return
         wide = wanted._replace(box=self._info.ranges.box_for(point, wide=True))
-        may_compile = not self._options.cache_only and not self._has_saved_plan(wanted)
-        if wide.box != wanted.box and (may_compile or self._has_saved_plan(wide)):
+        may_compile = not self._options.cache_only and not self._has_saved_plan(wanted, args)
+        if wide.box != wanted.box and (may_compile or self._has_saved_plan(wide, args)):
             with self._on_its_device(), contextlib.suppress(torch.OutOfMemoryError):  # at sizes that nobody asked for
                 if program := self._program(wide, args):
                     self._wide = wanted.key, wide.box, program
 
-    def _has_saved_plan(self, wanted: Specialization) -> bool:
-        return False
+    def _has_saved_plan(self, wanted: Specialization, args: list[Any]) -> bool:
+        assert self._device is not None
+        module = self._specialized(wanted, args)
+        entry = module and program_key(module, self._device, self._options, self._weights)
+        return bool(entry and archive_for(self._options, self._device).has(entry))
 
     def _forget(self, key: Hashable, box: Box) -> None:
         if self._programs[key].pop(box, False) is not False:
@@ -286,8 +292,20 @@ class CompiledGraph:
 
     def _program(self, wanted: Specialization, args: list[Any]) -> Runner | None:
         assert self._device is not None
-        module = self._specialized(wanted, args)
-        return compile_module(module, self._device, self._options, self._weights) if module else None
+        if (module := self._specialized(wanted, args)) is None:
+            return None
+        if (entry := program_key(module, self._device, self._options, self._weights)) is None:
+            return compile_module(module, self._device, self._options, self._weights)
+        archive = archive_for(self._options, self._device)
+        loaded = load_program(archive, entry, self._weights, self._options)
+        return loaded or self._compiled_and_saved(module, archive, entry)
+
+    def _compiled_and_saved(self, module: fx.GraphModule, archive: Archive, entry: str) -> Runner | None:
+        assert self._device is not None
+        if (compilation := compile_graph_at(module, self._device, self._options, self._weights)) is None:
+            return None
+        save_program(archive, entry, compilation)
+        return compilation.program
 
     def _described(self, args: list[Any]) -> fx.GraphModule:
         """The graph, with metadata that is true of the call."""

@@ -11,6 +11,7 @@ from torch import fx
 from ..compat.torch_internals import storage_id
 from ..ir.steps import Origin, map_nested
 
+MARK_PREFIX = "tvm_"  # of our keys in a node's meta, all of which are part of a saved program's key
 ANY_STRIDES = "tvm_any_strides"  # in an output node's meta: whoever reads it does not need eager's strides
 GIVEN_STRIDES = "tvm_given_strides"  # in a placeholder's meta: those of the argument, where they are not eager's
 VIEW_OF_INPUT = "tvm_view_of_input"  # in an output node's meta: the number of the mutated input that it is a view of
@@ -38,6 +39,11 @@ def is_empty(meta: Any) -> bool:
 
 def storage_of(meta: Any) -> int | None:
     return storage_id(meta) if is_strided(meta) else None
+
+
+def trains(node: fx.Node) -> bool:
+    """An optimizer's step is known by its foreach ops."""
+    return TRAINING in node.meta or str(node.meta.get("original_aten")).startswith("aten._foreach_")
 
 
 def origin_of(node: fx.Node) -> Origin:

@@ -23,7 +23,7 @@ from .builder import Settings, dtype_name
 from .fallback import needs_own_storage
 from .host_tables import is_foldable, is_on_host, movable_tables
 from .lowered import Lowered
-from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, TRAINING, UNREAD, map_nodes, origin_of, storage_of
+from .nodes import ALL_ZEROS, GIVEN_STRIDES, SIZES, SLABS, UNREAD, map_nodes, origin_of, storage_of, trains
 from .registry import NO_RULE, RULES, SIZED_BY_DATA, Declined, Rule, require, rule_name
 from .results import commit, donated, outputs
 from .sizes import known_number, shape_of, strides_of, with_sizes
@@ -253,11 +253,6 @@ def operand_shapes(node: fx.Node) -> str:
     return ", ".join(f"{dtype_name(m.dtype)}{list(m.shape)}" for m in metas if isinstance(m, torch.Tensor))
 
 
-def _trains(node: fx.Node) -> bool:
-    """An optimizer's step is known by its foreach ops."""
-    return TRAINING in node.meta or str(node.meta.get("original_aten")).startswith("aten._foreach_")
-
-
 def lower(
     module: fx.GraphModule,
     settings: Settings,
@@ -269,7 +264,7 @@ def lower(
 
     Nodes named in `excluded` are left to PyTorch.
     """
-    sizes, training = module.meta.get(SIZES, {}), any(map(_trains, module.graph.nodes))
+    sizes, training = module.meta.get(SIZES, {}), any(map(trains, module.graph.nodes))
     translator = kind(module, settings if training else replace(settings, column_sums=False), excluded)
     with with_sizes(sizes):
         graph = translator.run(static)

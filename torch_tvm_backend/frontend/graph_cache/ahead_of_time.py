@@ -63,6 +63,6 @@ def compiled_ahead_of_time(graph: Any, example_inputs: Sequence[Any], options: O
     if graph is None or not graph.is_saved:
         raise CompileError(
             "torch-tvm-backend cannot save this graph for aot_compile. It has to be compiled under torch.no_grad(), "
-            "without autocast, use only PyTorch's own ops and plain tensors, and return no view of an input."
+            "use only PyTorch's own ops and plain tensors, and return no view of an input."
         )
     return CompiledAheadOfTime(graph, options)

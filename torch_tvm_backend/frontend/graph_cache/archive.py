@@ -16,10 +16,12 @@ from torch import fx
 from ...cache import artifacts
 from ...cache.files import digest, write_atomically
 from ...lowering import VIEW_OF_INPUT
+from ...options import Options
 from ...plan.names import name_of, resolve
 from ...plan.plan import Named
 from ...toolchain.build_job import is_intact, seal
-from ...toolchain.built import BuiltKernels, NotCached
+from ...toolchain.built import BuiltKernels, NotCached, built_kernels
+from ...toolchain.machine import target_for
 
 _NAMED = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.memory_format, torch.layout)
 _KEPT_META = ("stack_trace", VIEW_OF_INPUT)
@@ -93,6 +95,10 @@ class Archive:
                     os.utime(path)  # the least recently used files are the first to go
                 return data
         return None
+
+
+def archive_for(options: Options, device: torch.device) -> Archive:
+    return Archive(options.cache_dir, built_kernels(options.cache_dir, target_for(device)))
 
 
 class _Result(str):

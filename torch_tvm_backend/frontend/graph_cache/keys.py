@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from ...cache.files import digest
 from ...compat.autograd_cache import autograd_key
 from ...compat.dynamo import static_input_type
 from ...compat.torch_internals import any_autocast_enabled, attention_priorities, tf32_switches
+from ...compiler import is_observed
 from ...decompositions import REGISTERED
 from ...options import Options
 from ...toolchain.machine import host_platform, target_for, versions
@@ -36,7 +37,7 @@ def _package_digest() -> str:
     return digest(*(path.read_text() for path in sorted([*files, *shipped])))
 
 
-def _is_builtin(target: Any) -> bool:
+def is_builtin(target: Any) -> bool:
     """PyTorch's allow-list also passes custom ops and extensions, which could change and keep their names."""
     if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(target).startswith(("aten.", "prims.")) or str(target) == "flex_attention"
@@ -49,7 +50,7 @@ def _is_cacheable(node: fx.Node) -> bool:
     if node.op == "get_attr":
         inner = getattr(node.graph.owning_module, str(node.target), None)
         return isinstance(inner, fx.GraphModule) and all(map(_is_cacheable, inner.graph.nodes))
-    if node.op == "call_module" or (node.op == "call_function" and not _is_builtin(node.target)):
+    if node.op == "call_module" or (node.op == "call_function" and not is_builtin(node.target)):
         return False
     known = (*_PLAIN, fx.Node, torch.memory_format)
     return all(isinstance(leaf, known) for leaf in tree_leaves((node.args, node.kwargs), lambda x: type(x) is slice))
@@ -61,14 +62,20 @@ def _input(node: fx.Node, given: Any) -> object:
     return type(given), is_inference, static_input_type(node)
 
 
-def _global_state() -> list[object]:
+def _switches() -> list[object]:
+    """What tracing and the compiler both read. All threads share it."""
     attention = [getattr(torch.backends.cuda, f"{name}_enabled")() for name in _ATTENTION_SWITCHES]
     attention += [attention_priorities(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()]
     libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, tf32_switches()
     shipped = os.environ.get("TORCH_TVM_SHIPPED_RECORDS")
-    defaults = torch.get_default_dtype(), torch.get_default_device(), torch.is_inference_mode_enabled()
-    autocast = map(torch.get_autocast_dtype, ("cpu", "cuda"))  # for a region inside the graph that names none
-    return [*attention, *libraries, *defaults, *autocast, shipped, torch.compiler.config.cache_key_tag]
+    return [*attention, *libraries, torch.get_default_dtype(), shipped, torch.compiler.config.cache_key_tag]
+
+
+def _thread_state() -> list[object]:
+    """What only tracing reads. Autocast's dtype counts while it is off too, for a region that names none."""
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    modes = any_autocast_enabled(), torch.is_autocast_cache_enabled(), torch.is_inference_mode_enabled()
+    return [*autocast, *modes, torch.get_default_device()]
 
 
 def _device(device: torch.device) -> object:
@@ -95,21 +102,33 @@ def takes_plain_inputs(example_inputs: Sequence[Any]) -> bool:
     return all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in tensors)
 
 
-def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> str | None:
-    """The key of an inference graph, or None if it is never saved."""
+def is_wanted() -> bool:
+    """Tools that observe the compiler need it to run."""
+    return os.environ.get("TORCH_TVM_SAVED_GRAPHS") != "0" and not is_observed()
+
+
+def may_save(options: Options) -> bool:
     unusual = options.verify or options.pipeline or torch.are_deterministic_algorithms_enabled()
-    if unusual or any_autocast_enabled():
-        return None
-    if any(map(_is_builtin, REGISTERED)):  # any graph may come to use it, and no key covers a user's function
-        return None
-    if not takes_plain_inputs(example_inputs) or not all(map(_is_cacheable, module.graph.nodes)):
-        return None
-    devices = devices_in(module)
+    # Any graph may come to use a decomposition of PyTorch's own op, and no key covers a user's function.
+    return not unusual and not any(map(is_builtin, REGISTERED))
+
+
+def settings_key(options: Options, devices: Collection[torch.device]) -> str | None:
+    """All of a key but the graph's part. None if no graph on these devices is saved."""
     if any(device.type not in ("cpu", "cuda") for device in devices) or len(devices) > 2 or torch.version.hip:
         return None
-    if (graph_part := autograd_key(module)) is None:
+    settings = replace(options, cache_dir=Path(), strict=False, cache_only=False, background=True)
+    return digest(settings, *_switches(), machine_key(devices))
+
+
+def graph_key(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> str | None:
+    """The key of Dynamo's graph for inference. With None, only its programs can be saved, under their ATen graphs."""
+    if not may_save(options) or not takes_plain_inputs(example_inputs):
+        return None
+    if not all(map(_is_cacheable, module.graph.nodes)):
+        return None
+    if not (settings := settings_key(options, devices_in(module))) or not (graph_part := autograd_key(module)):
         return None
     inputs = map(_input, module.graph.find_nodes(op="placeholder"), example_inputs)
-    settings = replace(options, cache_dir=Path(), strict=False, cache_only=False, background=True)
     subgraphs = (each.code for each in module.children() if isinstance(each, fx.GraphModule))
-    return digest(graph_part, *subgraphs, *inputs, settings, *_global_state(), machine_key(devices))
+    return digest(graph_part, *subgraphs, *inputs, *_thread_state(), settings)

@@ -11,20 +11,16 @@ import torch
 from torch import fx
 
 from ...cache.files import digest
-from ...cache.records import record_key
 from ...compat.aot_autograd import mark_dynamic
 from ...compat.dynamo import TensorifyScalarRestartAnalysis, TensorifyState, backed_symbols, shape_env
-from ...compiler import Compilation, compile_graph_at, program_of
-from ...dispatch.background import switches_held
+from ...compat.torch_internals import no_autocast
 from ...options import Options
-from ...runtime.executable import Executable
-from ...toolchain.built import built_kernels
-from ...toolchain.machine import target_for, toolchain
 from ..graph_info import GraphInfo
 from ..metadata import SavedInputs
 from ..specialize import CompiledGraph, Runner, Specialization
-from .archive import Archive, flattened, rebuilt
+from .archive import archive_for, flattened, rebuilt
 from .keys import main_device
+from .programs import load_program
 
 
 @dataclass(frozen=True)
@@ -34,13 +30,10 @@ class Header:
     info: GraphInfo
     version_bumps: Sequence[int]  # the inputs whose version counters advance
     dynamic_axes: dict[int, set[int]]  # of the outputs, for the graph that takes them next
+    under_autocast: bool
     guards: str | None = None  # on the symbolic sizes, as a Python expression
     nodes: list[tuple[Any, ...]] | None = None
     inputs: SavedInputs | None = None  # of a dynamic graph
-
-
-def _archive(options: Options, device: torch.device) -> Archive:
-    return Archive(options.cache_dir, built_kernels(options.cache_dir, target_for(device)))
 
 
 @dataclass(frozen=True)
@@ -52,16 +45,21 @@ class _Restart:
 
 def save_restart(key: str, dynamo_graph: fx.GraphModule, options: Options) -> None:
     restart = _Restart(frozenset(TensorifyState.force_specializations))
-    archive = _archive(options, main_device(dynamo_graph))
+    archive = archive_for(options, main_device(dynamo_graph))
     if archive.load(key) != restart:
         archive.save(key, restart, {}, [])
 
 
 def unwrapped(
-    graph: CompiledGraph, version_bumps: Sequence[int], dynamic_axes: dict[int, set[int]]
+    graph: CompiledGraph, version_bumps: Sequence[int], dynamic_axes: dict[int, set[int]], under_autocast: bool
 ) -> Callable[..., Any]:
     """What AOTAutograd's runtime wrapper would do for this graph."""
-    run = graph.call_unboxed
+
+    def without_autocast(*args: Any) -> Sequence[Any]:
+        with no_autocast():  # the casts are in the graph already
+            return graph.call_unboxed(*args)
+
+    run = without_autocast if under_autocast else graph.call_unboxed
 
     def call(*args: Any) -> Sequence[Any]:
         if version_bumps:
@@ -79,13 +77,13 @@ class SavedGraph(CompiledGraph):
         """`module` is None if the header was loaded from the cache."""
         device = header.info.device
         assert device is not None
-        self.key, self.header, self.archive = key, header, _archive(options, device)
+        self.key, self.header, self.archive = key, header, archive_for(options, device)
         self._traced, self.is_saved, self._may_be_saved = module, module is None, False
         self._start(header.info, options)
 
     @classmethod
     def load(cls, key: str, device: torch.device, options: Options) -> SavedGraph | None:
-        archive = _archive(options, device)
+        archive = archive_for(options, device)
         if (header := archive.load(key)) is None:
             return None
         if isinstance(header, _Restart):
@@ -117,7 +115,7 @@ class SavedGraph(CompiledGraph):
         return self._traced or rebuilt(self.header.nodes or [])
 
     def unwrapped(self) -> Callable[..., Sequence[Any]]:
-        return unwrapped(self, self.header.version_bumps, self.header.dynamic_axes)
+        return unwrapped(self, self.header.version_bumps, self.header.dynamic_axes, self.header.under_autocast)
 
     @functools.cached_property
     def _with_metadata(self) -> fx.GraphModule:
@@ -138,27 +136,12 @@ class SavedGraph(CompiledGraph):
     def _entry(self, wanted: Specialization) -> str:
         return digest(self.key, wanted.key, wanted.box, self._options.freeze, sorted(self._weights))
 
-    def _has_saved_plan(self, wanted: Specialization) -> bool:
+    def _has_saved_plan(self, wanted: Specialization, args: list[Any]) -> bool:
         return self.archive.has(self._entry(wanted))
 
     def _loaded_or_compiled(self, wanted: Specialization, args: list[Any]) -> Runner | None:
-        device, options, entry = self._device, self._options, self._entry(wanted)
-        assert device is not None
-        if parts := self.archive.load(entry):
-            main, prepare, library_free = (part and Executable(*part) for part in parts)
-            return program_of(main, prepare, library_free, self._weights, self.archive.kernels, options)
+        entry = self._entry(wanted)
+        if program := load_program(self.archive, entry, self._weights, self._options):
+            return program
         module = self._specialized(wanted, args)
-        compilation = module and compile_graph_at(module, device, options, self._weights)
-        if compilation and not compilation.had_failures and switches_held():
-            self._save(entry, compilation)
-        return compilation.program if compilation else None
-
-    def _save(self, entry: str, compilation: Compilation) -> None:
-        program = compilation.program
-        parts = [
-            each and (each.plan, dict(each.kernels)) for each in (program.main, program.prepare, program.library_free)
-        ]
-        kernels = {name: function for part in parts if part for name, function in part[1].items()}
-        tasks = {choice.task for choice in compilation.choices if choice.task}
-        keys = sorted({record_key(task.op, task.target.name, toolchain(task.target)) for task in tasks})
-        self.archive.save(entry, parts, kernels, [f"records/{key}.json" for key in keys])
+        return self._compiled_and_saved(module, self.archive, entry) if module else None

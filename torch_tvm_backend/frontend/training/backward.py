@@ -124,6 +124,10 @@ class BackwardGraph(CompiledGraph):
         self._restride(args, [n for n in self._eager if _is_unbatched(args[n])])
         return super()._in_pytorch(args)
 
+    def _has_saved_plan(self, wanted: Specialization, args: list[Any]) -> bool:
+        """Only wide plans need to know ahead, and training has none."""
+        return False
+
     def _program(self, wanted: Specialization, args: list[Any]) -> Runner | None:
         """The graph's views are valid for eager's strides only, so its metadata keeps those."""
         args, slabs = self._without_slabs(args), self._call.packing[0] if self._call.packing else _NO_SLABS
