@@ -27,8 +27,10 @@ svg { display: block; max-width: 100%; height: auto; margin-top: 1.5rem; }
 </style>"""
 
 
-def to_markdown(results: Results) -> str:
-    sections = [tables.summary_table(results), *tables.later_tables(results), *map(tables.model_table, results.models)]
+def to_markdown(results: Results, *, each_model: bool = True) -> str:
+    sections = [tables.summary_table(results), *tables.later_tables(results)]
+    if each_model:
+        sections += map(tables.model_table, results.models)
     return "\n\n".join([_introduction(results), *map(_section, sections)]) + "\n"
 
 
