@@ -143,7 +143,7 @@ def _write(rng, x, new, target=None):
     size = x.shape[axis]
     start, rows = rng.randrange(size), torch.tensor(rng.sample(range(size), rng.randint(1, size)), device=x.device)
     target = new(x.shape, reuse=True, written=True) if target is None else target
-    count, lead = len(rows), (slice(None),) * axis
+    count, lead, include_self = len(rows), (slice(None),) * axis, len(rows) % 2 == 0
     write, others = rng.choice(
         [
             (lambda v, t: t.copy_(v), []),
@@ -160,7 +160,7 @@ def _write(rng, x, new, target=None):
             (lambda v, t, at: t.__setitem__((*lead, at), t.narrow(axis, 0, count) + 1), [rows]),
             (lambda v, t, at: t.__setitem__((*lead, (at + 1) % size), v.mean(axis, True)), [rows]),
             (lambda v, t, at: t.index_add_(axis, at, v.softmax(-1).narrow(axis, 0, count)), [rows]),
-            (lambda v, t: t.scatter_reduce_(axis, (v > 0) * start, v, "amax", include_self=count % 2 == 0), []),
+            (lambda v, t: t.scatter_reduce_(axis, (v > 0) * start, v, "amax", include_self=include_self), []),
         ]
     )
     result = rng.choice([lambda old, t: old, lambda old, t: t, lambda old, t: old + t, lambda old, t: t[..., -1:]])

@@ -163,7 +163,7 @@ def test_a_long_recurrence_before_a_product():
     args = torch.randn(2, 32, 32), torch.randn(2, 32, 1)
     graph = lower(make_fx(function, tracing_mode="fake")(*args), Settings(args[0].device), [])
     before = list(graph.steps)
-    read_weights_in_place(graph)
+    read_weights_in_place(graph, on_gpu=False)
     assert graph.steps == before
 
 
@@ -181,7 +181,7 @@ def test_rows_that_vary(request, family):
     def make(rows):
         return torch.randn(rows, 40).half().to(device), pool, torch.randint(6, (rows,), device=device)
 
-    with only_family(family):
+    with only_family(family, beside=["radix_sort"]):
         run = assert_like_eager(SPELLINGS["weight first"], make, [(9, 150)], tolerance=1e-2)
     assert run.kernels[family] == 1
 

@@ -71,7 +71,7 @@ def test_prefix_sums(axis):
 
 
 def test_siblings_update_each_element_once(monkeypatch):
-    monkeypatch.setattr(translate, "_trains", lambda node: True)
+    monkeypatch.setattr(translate, "trains", lambda node: True)
 
     def update(weight, moment, gradient):
         moment.mul_(0.9).add_(gradient)

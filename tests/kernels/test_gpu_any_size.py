@@ -54,7 +54,7 @@ def check(cuda_like):
 
 @pytest.fixture
 def training(monkeypatch):
-    monkeypatch.setattr(translate, "_trains", lambda node: True)
+    monkeypatch.setattr(translate, "trains", lambda node: True)
 
 
 def tiled(*tile):

@@ -2,12 +2,14 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, in_float64, only_family, relative_error
 
+from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.ir import expr as E
 from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.target import Target
@@ -174,9 +176,13 @@ def test_wgmma_is_not_offered_where_float8_sums_must_be_exact(cuda_like):
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
-def test_the_vendors_8_bit_products(device, dtype):
+def test_the_vendors_8_bit_products(device, dtype, monkeypatch):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs tensor cores for float8")
+    if (device, dtype) == ("cpu", torch.int8):  # it is offered only with VNNI, but PyTorch runs it anywhere
+        family, vnni = candidates.FAMILIES["library_8bit"], {"features": ("+avx512vnni",)}
+        offered = replace(family, configs=lambda step, target: family.configs(step, replace(target, **vnni)))
+        monkeypatch.setitem(candidates.FAMILIES, "library_8bit", offered)
     run_product("library_8bit", random.Random(0), device, dtype, EPILOGUES[1], 40, 64, 48)
 
 

@@ -69,7 +69,7 @@ def test_a_plan_for_a_range_survives_pickling(ranged):
 
 
 def test_a_call_that_cannot_be_captured_splits_the_plan():
-    plan = compile_and_run(lambda x: x.sin().cumprod(0).cos().cumprod(0) * 2, torch.randn(9))
+    plan = compile_and_run(lambda x: x.sin().lgamma().cos().lgamma() * 2, torch.randn(9))
     plan = replace(plan.compilations[0].program.main.plan, device="cuda:0")
     (whole,) = sections_of(plan)
     assert whole.capturable and not whole.returned

@@ -57,10 +57,14 @@ def test_a_call_does_not_flatten_the_weights_and_still_follows_them(device):
 
     model, other, x = layers(), layers(), torch.randn(2, 64, device=device)
     run = compile_and_run(model, x, freeze=True, tune="off").function
-    with mock.patch.object(type(model[0].weight), "__tensor_flatten__", side_effect=AssertionError), observe() as seen:
-        before = run(x)
+    no_flattening = mock.patch.object(type(model[0].weight), "__tensor_flatten__", side_effect=AssertionError)
+    with observe() as seen:
+        with no_flattening:
+            before = run(x)
         model[0].weight, model[1].weight.qdata = other[0].weight, other[1].weight.qdata
-        after = run(x)
+        after = run(x)  # a new wrapper is flattened once, to drop what was derived from its storages
+        with no_flattening:
+            assert torch.equal(run(x), after)
     assert not seen and not torch.allclose(before, after)
     torch.testing.assert_close(after, model(x), rtol=1e-3, atol=1e-3)
 
