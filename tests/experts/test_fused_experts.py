@@ -236,7 +236,7 @@ def test_other_steps_between_gathered_weights(device, between):
 def test_rows_that_vary(cuda_like, family):
     device = cuda_like(ARCHITECTURES[family])
     pools = gathered_operands(1, device)[2:]
-    with only_family(family):
+    with only_family(family, beside=["radix_sort"]):
         run = assert_like_eager(
             gathered_experts, lambda n: (*gathered_operands(n, device)[:2], *pools), [(9, 150)], tolerance=0.1
         )

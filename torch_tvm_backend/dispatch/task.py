@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..cache.files import digest
 from ..cache.records import Record, Trial, label
@@ -46,12 +46,19 @@ class Task:
     count: int
     is_compared: bool = False  # it is a tentative fusion or a part of one, so even a lone candidate is timed
     limits_memory: bool = False  # it is in a training step, where a kernel's scratch memory adds to the activations'
+    _expanded: dict[str, list[Step]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def is_searchable(self) -> bool:
         return not symbols_of(self.step) and any(
             family.search_space and family.search_space.accepts(self.step) for family in FAMILIES.values()
         )
+
+    def _steps(self, option: Option) -> list[Step]:
+        """Each ranking asks for them again."""
+        if (key := label(*option)) not in self._expanded:
+            self._expanded[key] = expand(self.step, option, self.target)
+        return self._expanded[key]
 
     def offers(self, trial: Trial) -> bool:
         """A config that this release does not offer is never run, whoever wrote the record."""
@@ -74,9 +81,7 @@ class Task:
         """In microseconds. A transposed copy of a large weight has to win by more than a hair."""
         if not self.limits_memory:
             return 0
-        written = {
-            value for step in expand(self.step, (trial.family, trial.config), self.target) for value in step.writes()
-        }
+        written = {value for step in self._steps((trial.family, trial.config)) for value in step.writes()}
         nbytes = sum(
             highest(value.nbytes) for value in written.difference(self.step.writes()) if isinstance(value, Buffer)
         )
@@ -101,7 +106,7 @@ class Task:
             return []
 
         def calls_library(trial: Trial) -> bool:
-            return any(isinstance(step, Call) for step in expand(self.step, (trial.family, trial.config), self.target))
+            return any(isinstance(step, Call) for step in self._steps((trial.family, trial.config)))
 
         timed = [trial for trial in self.ranked(trials, freeze) if trial.us is not None]
         own = (trial for trial in self.ranked(timed, freeze=False) if not calls_library(trial))
@@ -110,7 +115,7 @@ class Task:
 
     def candidates(self, options: Iterable[Option]) -> list[Candidate]:
         unique = {label(*option): option for option in options}.values()
-        return [Candidate(*option, expand(self.step, option, self.target)) for option in unique]
+        return [Candidate(*option, self._steps(option)) for option in unique]
 
     def stamped(self, trial: Trial) -> Trial:
         """A trial that has just run. Its verdict holds until the kernels' source or the target changes."""

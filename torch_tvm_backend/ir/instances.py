@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
@@ -14,6 +15,14 @@ from .view import Buffer, Opaque
 
 T = TypeVar("T")
 _symbols: weakref.WeakKeyDictionary[Step, tuple[Symbol, ...]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _sized_fields(kind: type) -> tuple[str, ...]:
+    """Those that may hold a size."""
+    if not is_dataclass(kind) or issubclass(kind, Opaque | Origin | Symbol):
+        return ()
+    return tuple(each.name for each in fields(kind) if each.init)
 
 
 def map_sizes(item: T, change: Callable[[Size], Any], buffers: dict[Buffer, Buffer] | None = None) -> T:
@@ -33,10 +42,8 @@ def map_sizes(item: T, change: Callable[[Size], Any], buffers: dict[Buffer, Buff
             return stand_ins.get(part) or stand_ins.setdefault(part, replace(part, size=visit(part.size)))
         if isinstance(part, E.Expr):
             return E.rewrite(part, in_node)
-        if not is_dataclass(part) or isinstance(part, type | Opaque | Origin | Symbol):
-            return part
-        given = {each.name: getattr(part, each.name) for each in fields(part) if each.init}
-        return replace(part, **map_nested(given, visit))
+        given = {name: getattr(part, name) for name in _sized_fields(type(part))}
+        return replace(part, **map_nested(given, visit)) if given else part
 
     return map_nested(item, visit)
 
@@ -51,8 +58,21 @@ def typical(step: T) -> T:
 
 
 def sizes_in(item: Any) -> list[Size]:
-    found: dict[Size, Size] = {}
-    map_sizes(item, lambda size: found.setdefault(size, size))
+    """Those that `map_sizes` would change. This copies nothing, since every candidate's steps are asked."""
+    found: dict[Size, None] = {}
+    pending = [item]
+    while pending:
+        part = pending.pop()
+        if type(part) is int:
+            continue
+        if isinstance(part, Size):
+            found[part] = None
+        elif isinstance(part, list | tuple | dict):
+            pending += reversed(part.values() if isinstance(part, dict) else part)
+        elif isinstance(part, E.Expr):
+            pending += (node.attr for node in reversed(E.walk(part)) if node.attr is not None)
+        else:
+            pending += (getattr(part, name) for name in reversed(_sized_fields(type(part))))
     return list(found)
 
 
