@@ -90,7 +90,9 @@ def test_each_decomposition_that_races_is_like_eager_on_nan_and_infinity_too():
     for call in (call for calls in by_op.values() for call in sorted(calls, key=lambda c: -c.tensors[0].numel())[:4]):
         found, ours = check_calls([call], "cpu", run=as_decomposed)
         if ours:
-            spoiled = AtenCall(call.op, *tree_map_only(torch.Tensor, _with_edges, (call.args, call.kwargs)))
+            may_repeat = "max_unpool" in str(call.op)  # its indices, which is harmless only while their values agree
+            edges = tree_map_only(torch.Tensor, _with_edges, (call.args, call.kwargs))
+            spoiled = call if may_repeat else AtenCall(call.op, *edges)
             faults += found + check_calls([spoiled], "cpu", run=as_decomposed)[0]
             raced |= set(ours)
     assert not faults and len(raced) > 50

@@ -141,7 +141,6 @@ def test_captured_weights_and_masks_that_change(device, option):
         assert_close(run(x), layer(x), **CLOSE)
 
 
-@pytest.mark.slow
 def test_a_saved_graph_serves_only_its_own_score_and_mask(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_TVM_SAVED_GRAPHS", "1")
     monkeypatch.setenv("TORCH_TVM_CACHE_DIR", str(tmp_path))

@@ -186,6 +186,7 @@ def test_every_template_takes_the_statistics(cuda_like, racing, case, seed):
     """Several images need tiles that keep to one of them. A single one may have any size."""
     rng, (template, arch) = random.Random(f"{case} {seed}"), case.split()
     device, conv, images = cuda_like(arch, 4 if "large" in case else 2), random_conv(rng, template), (2, 1, 3)[seed % 3]
+    images += images == 2 and template == "hopper_deform"  # its only box would span both
     sides = (32, 32) if images > 1 else (rng.randint(23, 31), rng.randint(23, 31))
     model = Normed(conv, nn.GroupNorm(4, conv.out_channels)).to(device, torch.float16)
     x = image(device, torch.float16, images, conv.in_channels, *(side * conv.stride[0] for side in sides))
@@ -231,8 +232,7 @@ def test_a_batch_norm_and_its_gradient_take_their_sums_from_the_convs(cuda_like,
     with observe() as seen:
         got = results(model, racing(family, number, model, x, grad=True).output)
     families = [[choice.winner.family for choice in each.choices] for each in seen]
-    assert families[0].count(family) == 1
-    assert families[1].count(family) == (name != "volume"), "no template runs its transposed conv"
+    assert [each.count(family) for each in families] == [1, 1]
     want = results(exact, exact(x.double()))
     for ours, theirs in zip(relative_errors(got, want), relative_errors(results(eager, eager(x)), want), strict=True):
         assert ours <= 2 * theirs + 1e-6

@@ -38,6 +38,10 @@ class _Writer(pickle.Pickler):
         named = name_of(item) if isinstance(item, _NAMED) else None
         return ("named", named.name) if named else None
 
+    def reducer_override(self, item: Any) -> Any:
+        """FX's own pickle of a subgraph traces it again, which fails where `__torch_function__` is off."""
+        return (rebuilt, (flattened(item),)) if isinstance(item, fx.GraphModule) else NotImplemented
+
 
 class _Reader(pickle.Unpickler):
     def __init__(self, content: bytes, kernels: BuiltKernels) -> None:
