@@ -18,6 +18,8 @@ def test_a_block_is_three_quantizations_and_three_products(cuda_like, kind):
     assert not run.fallbacks
     assert run.kernels["rows"] == 3
     assert run.kernels["hopper_large"] + run.kernels["hopper"] == 3
+    if device == "cpu" and torch.__version__ < "2.14":
+        pytest.skip("eager has no scales for each row on the CPU")
     assert_as_accurate_as_quantized_eager(run.output, model, original, x)
 
 

@@ -18,6 +18,7 @@ from ..compat.aot_autograd import functional_graph
 from ..decompositions import REGISTERED
 from ..errors import ExportError
 from ..executor.trees import Tree, tree_of
+from ..frontend.bounds import OutOfBounds, guard_on_bounds
 from ..frontend.substitution import solve_substitutions
 from ..lowering.attention import unblock_fused_attention
 from ..lowering.fallback import updates_in
@@ -155,6 +156,10 @@ def _functional(module: fx.GraphModule, values: list[Any]) -> fx.GraphModule:
             module = functional_graph(module, values, REGISTERED)
     except Exception as error:
         raise ExportError(f"PyTorch cannot make a functional graph of the model: {error}") from error
+    try:
+        guard_on_bounds(module)
+    except OutOfBounds as error:
+        raise ExportError(f"cannot export the model, because {error}") from None
     _drop_effects(module)
     solve_substitutions(module)
     return module

@@ -17,6 +17,7 @@ from ..decompositions import REGISTERED
 from ..options import Options, parse_options
 from ..toolchain.requirements import import_tvm, require_tvm
 from .aliasing import returns_overlapping_view, without_shared_storage
+from .bounds import OutOfBounds, guard_on_bounds
 from .eager import with_eager_fallback
 from .subclasses import PlainInputs, following_wrappers, returns_wrappers
 
@@ -95,6 +96,8 @@ def compile_graph(
     key = _key(module, example_inputs, chosen, ahead_of_time)
     try:
         graph, run = _loaded(key, module, chosen) or _traced(key, module, example_inputs, chosen)
+    except OutOfBounds:
+        return module.forward  # which raises eager's own error
     except dynamo.TensorifyScalarRestartAnalysis:
         if key:
             from .graph_cache.saved import save_restart
@@ -160,6 +163,7 @@ def _traced(
         import_tvm()
         from .substitution import solve_substitutions
 
+        guard_on_bounds(graph)
         solve_substitutions(graph)
         _mark_views_of_inputs(graph, inputs)
         written = _written(graph)
@@ -184,6 +188,7 @@ def _traced(
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         from .training.handle import packing_forward, without_handle
 
+        guard_on_bounds(graph)
         graphs.append(_compiled(without_handle(graph), training))
         return packing_forward(graph, graphs[0])
 

@@ -1,0 +1,61 @@
+"""Python integers that leave a tensor raise eager's error, although fake tensors let some of them pass."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_tvm_backend
+from torch_tvm_backend.compiler import observe
+from torch_tvm_backend.errors import ExportError
+
+OPTIONS = {"strict": True, "tune": "off"}
+
+
+def written(x, n):
+    y = x * 1
+    y.select(1, n).add_(1)
+    return y
+
+
+FUNCTIONS = {
+    "select": lambda x, n: x.select(1, n) + 1,
+    "from the end": lambda x, n: x[:, -1 - n] + 1,
+    "written": written,
+    "select_scatter": lambda x, n: x.select_scatter(x[:, 0] * 2, 1, n),
+    "slice_scatter": lambda x, n: x.slice_scatter(x[:, :1] * 2, 1, n, n + 1),
+}
+
+
+@pytest.mark.parametrize("how", ["fixed", "symbolic", "training"])
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_the_last_index_is_compiled_and_the_next_one_raises(device, function, how):
+    x = torch.randn(9, 6, device=device, requires_grad=how == "training")
+    compiled = torch.compile(function, backend="tvm", dynamic=how == "symbolic", options=OPTIONS)
+    with observe() as seen:
+        assert_close(compiled(x, 5), function(x, 5))
+    assert seen and all(choice.winner for each in seen for choice in each.choices)
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)|size equal to the slice"):
+        compiled(x, 6)
+    assert_close(compiled(x, 5), function(x, 5))
+
+
+def test_a_source_of_another_shape_is_not_broadcast(device):
+    compiled = torch.compile(lambda x: x.select_scatter(x[:1, 0], 1, 2), backend="tvm", options=OPTIONS)
+    with pytest.raises(RuntimeError, match="size equal to the slice"):
+        compiled(torch.randn(9, 6, device=device))
+
+
+@pytest.mark.parametrize("name", ["select", "select_scatter"])
+def test_an_export_refuses_a_range_whose_smallest_sizes_lack_the_index(name, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return FUNCTIONS[name](x, 4)
+
+    def export(least):
+        ranges = [{1: torch.export.Dim("n", min=least, max=8)}]
+        return torch_tvm_backend.export(Model(), torch.randn(9, 6), tmp_path / "m.so", OPTIONS, dynamic_shapes=ranges)
+
+    x = torch.randn(9, 5)
+    assert_close(torch_tvm_backend.load(export(5))(x), Model()(x))
+    with pytest.raises(ExportError, match=r"out of (range|bounds)"):
+        export(4)
