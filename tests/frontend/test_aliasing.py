@@ -95,7 +95,7 @@ def test_a_buffer_that_is_written_may_come_back_as_an_input(device):
             self.register_buffer("total", torch.ones(8, device=device))
 
         def forward(self, x):
-            self.total += 1
+            self.total.add_(1)
             return x * self.total
 
     ours, theirs = Running(), Running()

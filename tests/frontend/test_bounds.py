@@ -1,4 +1,4 @@
-"""Python integers that leave a tensor raise eager's error, although fake tensors let some of them pass."""
+"""Integers that leave a tensor, and operands that do not fit, raise as in eager. Fake tensors let them pass."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def test_the_last_index_is_compiled_and_the_next_one_raises(device, function, ho
     compiled = torch.compile(function, backend="tvm", dynamic=how == "symbolic", options=OPTIONS)
     with observe() as seen:
         assert_close(compiled(x, 5), function(x, 5))
-    assert seen and all(choice.winner for each in seen for choice in each.choices)
+    assert seen and not any(choice.fallback for each in seen for choice in each.choices)
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)|size equal to the slice"):
         compiled(x, 6)
     assert_close(compiled(x, 5), function(x, 5))
@@ -43,6 +43,32 @@ def test_a_source_of_another_shape_is_not_broadcast(device):
     compiled = torch.compile(lambda x: x.select_scatter(x[:1, 0], 1, 2), backend="tvm", options=OPTIONS)
     with pytest.raises(RuntimeError, match="size equal to the slice"):
         compiled(torch.randn(9, 6, device=device))
+
+
+SOURCES = {
+    "index_add": lambda x, at, source: x.index_add(0, at, source),
+    "index_copy": lambda x, at, source: x.index_copy(0, at, source),
+    "index_put": lambda x, at, source: x.index_put((at,), source),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", SOURCES.values(), ids=SOURCES)
+def test_a_source_must_fit_its_indices(device, function, dynamic):
+    x, at = torch.randn(9, 6, device=device), torch.arange(4, device=device)
+    compiled = torch.compile(function, backend="tvm", dynamic=dynamic, options=OPTIONS)
+    with observe() as seen:
+        assert_close(compiled(x, at, source := torch.randn(4, 6, device=device)), function(x, at, source))
+    assert seen and not any(choice.fallback for each in seen for choice in each.choices)
+    for shape in ((3, 6), (4, 5)):
+        with pytest.raises((IndexError, RuntimeError), match=r"(?i)shape|size|indices"):
+            compiled(x, at, torch.randn(shape, device=device))
+
+
+def test_each_row_of_a_quantized_weight_needs_a_scale():
+    compiled = torch.compile(lambda *args: torch._weight_int8pack_mm(*args), backend="tvm", options=OPTIONS)
+    with pytest.raises(RuntimeError, match=r"(?i)scales"):
+        compiled(torch.randn(2, 16), torch.ones(6, 16, dtype=torch.int8), torch.ones(4))
 
 
 @pytest.mark.parametrize("name", ["select", "select_scatter"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,11 +36,35 @@ def _check_slice_scatter(x: torch.Tensor, source: torch.Tensor, *args: Any, **kw
     _check_source(source, aten.slice.Tensor(x, *args, **kwargs).shape)
 
 
+def _check_rows(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **_: Any) -> None:
+    if x.dim() and source.dim():
+        _check_source(source, [index.numel() if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)])
+
+
+def _check_index_put(x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, *_: Any, **__: Any) -> None:
+    """A mask's count depends on its data, so PyTorch runs that op."""
+    if any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
+        return
+    shape = aten.index.Tensor(x, indices).shape
+    pairs = itertools.zip_longest(reversed(values.shape), reversed(shape), fillvalue=1)
+    if any(guard_or_false(given != 1) and guard_or_false(given != wanted) for given, wanted in pairs):
+        raise OutOfBounds(f"values of shape {list(values.shape)} cannot be broadcast to {list(shape)}")
+
+
+def _check_scales(_: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> None:
+    if guard_or_false(scales.numel() != weight.shape[0]):
+        raise OutOfBounds(f"{scales.numel()} scales do not fit a weight of {weight.shape[0]} rows")
+
+
 _CHECKS: dict[Any, Callable[..., None]] = {
     aten.select.int: _check_index,  # torch 2.11 has no check of its own
     aten.select_copy.int: _check_index,
     aten.select_scatter.default: _check_select_scatter,
     aten.slice_scatter.default: _check_slice_scatter,
+    aten.index_add.default: _check_rows,
+    aten.index_copy.default: _check_rows,
+    aten.index_put.default: _check_index_put,
+    aten._weight_int8pack_mm.default: _check_scales,
 }
 
 

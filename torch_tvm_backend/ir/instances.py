@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
@@ -15,14 +14,15 @@ from .view import Buffer, Opaque
 
 T = TypeVar("T")
 _symbols: weakref.WeakKeyDictionary[Step, tuple[Symbol, ...]] = weakref.WeakKeyDictionary()
+_field_names: dict[type, tuple[str, ...]] = {}
 
 
-@functools.cache
-def _sized_fields(kind: type) -> tuple[str, ...]:
+def _sized_fields(item: Any) -> tuple[str, ...]:
     """Those that may hold a size."""
-    if not is_dataclass(kind) or issubclass(kind, Opaque | Origin | Symbol):
-        return ()
-    return tuple(each.name for each in fields(kind) if each.init)
+    if (kind := type(item)) not in _field_names:
+        is_leaf = isinstance(item, Opaque | Origin | Symbol) or not is_dataclass(kind)
+        _field_names[kind] = () if is_leaf else tuple(each.name for each in fields(item) if each.init)
+    return _field_names[kind]
 
 
 def map_sizes(item: T, change: Callable[[Size], Any], buffers: dict[Buffer, Buffer] | None = None) -> T:
@@ -42,7 +42,7 @@ def map_sizes(item: T, change: Callable[[Size], Any], buffers: dict[Buffer, Buff
             return stand_ins.get(part) or stand_ins.setdefault(part, replace(part, size=visit(part.size)))
         if isinstance(part, E.Expr):
             return E.rewrite(part, in_node)
-        given = {name: getattr(part, name) for name in _sized_fields(type(part))}
+        given = {name: getattr(part, name) for name in _sized_fields(part)}
         return replace(part, **map_nested(given, visit)) if given else part
 
     return map_nested(item, visit)
@@ -72,7 +72,7 @@ def sizes_in(item: Any) -> list[Size]:
         elif isinstance(part, E.Expr):
             pending += (node.attr for node in reversed(E.walk(part)) if node.attr is not None)
         else:
-            pending += (getattr(part, name) for name in reversed(_sized_fields(type(part))))
+            pending += (getattr(part, name) for name in reversed(_sized_fields(part)))
     return list(found)
 
 
