@@ -85,3 +85,19 @@ def test_an_export_refuses_a_range_whose_smallest_sizes_lack_the_index(name, tmp
     assert_close(torch_tvm_backend.load(export(5))(x), Model()(x))
     with pytest.raises(ExportError, match=r"out of (range|bounds)"):
         export(4)
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+def test_sizes_and_places_that_depend_on_data_are_left_to_pytorch():
+    def function(x, end, rows, columns):
+        y = x * 2
+        y[: end.item()] = 1
+        y[rows.nonzero()[:, 0], columns.nonzero()[:, 0]] = 3
+        return y + y.select(0, end.item())
+
+    x, mask = torch.randn(6, 6), torch.arange(6) % 2 == 0
+    compiled = torch.compile(function, backend="tvm", fullgraph=True, options=OPTIONS)
+    for args in ((x, torch.tensor(2), mask, ~mask), (x, torch.tensor(5), mask, torch.arange(6) == 1)):
+        assert_close(compiled(*args), function(*args))
+    with pytest.raises((IndexError, RuntimeError), match=r"out of range|Runtime assertion"):
+        compiled(x, torch.tensor(6), mask, mask)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
 
 aten = torch.ops.aten
 
@@ -73,4 +73,5 @@ def guard_on_bounds(module: fx.GraphModule) -> None:
     for target, check in _CHECKS.items():
         for node in module.graph.find_nodes(op="call_function", target=target):
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-            check(*args, **kwargs)
+            if not free_unbacked_symbols(args):  # PyTorch runs an op that is sized by data
+                check(*args, **kwargs)
