@@ -10,6 +10,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
 
+from ..ir.view import put
+
 aten = torch.ops.aten
 
 
@@ -29,7 +31,7 @@ def _check_source(source: torch.Tensor, shape: Sequence[Any]) -> None:
 
 def _check_select_scatter(x: torch.Tensor, source: torch.Tensor, dim: int, index: Any) -> None:
     _check_index(x, dim, index)
-    _check_source(source, [size for axis, size in enumerate(x.shape) if axis != dim % x.dim()])
+    _check_source(source, put(x.shape, dim % x.dim()))
 
 
 def _check_slice_scatter(x: torch.Tensor, source: torch.Tensor, *args: Any, **kwargs: Any) -> None:
@@ -38,7 +40,7 @@ def _check_slice_scatter(x: torch.Tensor, source: torch.Tensor, *args: Any, **kw
 
 def _check_rows(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **_: Any) -> None:
     if x.dim() and source.dim():
-        _check_source(source, [index.numel() if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)])
+        _check_source(source, put(x.shape, dim % x.dim(), index.numel()))
 
 
 def _check_index_put(x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, *_: Any, **__: Any) -> None:
