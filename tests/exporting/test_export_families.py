@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import torch_tvm_backend
 from torch_tvm_backend.executor.file_format import read_manifest
@@ -65,12 +66,17 @@ def from_transformers(name):
     return hf.T5ForConditionalGeneration(config), {"input_ids": torch.randint(100, (1, 12)), **text}
 
 
-@pytest.mark.parametrize("target", [None, "sm_80"])
+@pytest.mark.parametrize(
+    ("device", "target"), [("cpu", None), ("cpu", "sm_80"), pytest.param("cuda", None, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("name", [*TRANSFORMERS, *SEGMENTERS, *CLASSIFIERS])
-def test_the_family_exports(name, target, tmp_path):
-    """On the CPU, `export` itself holds the file to eager."""
+def test_the_family_exports(name, device, target, tmp_path, request):
+    """Without a target, `export` itself holds the file to eager."""
+    if (name, device) == ("rt_detr", "cuda"):  # with random weights its scores nearly tie, and TF32 reorders the top-k
+        request.getfixturevalue("without_tf32")
     model, inputs = (from_transformers if name in TRANSFORMERS else from_torchvision)(name)
+    model, inputs = model.eval().to(device), tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
     options = {"strict": True, "tune": "off"}
-    path = torch_tvm_backend.export(model.eval(), inputs, tmp_path / "model.so", options, target=target)
-    assert read_manifest(path)["device"] == ("cuda" if target else "cpu")
+    path = torch_tvm_backend.export(model, inputs, tmp_path / "model.so", options, target=target)
+    assert read_manifest(path)["device"] == ("cuda" if target else device)
     path.unlink()  # together they take several GB
