@@ -126,6 +126,33 @@ def test_a_checkpoint_around_a_compiled_function_recomputes_its_mask(reentrant):
         assert_close(x.grad, result)
 
 
+def checkpointed_dropout(x):
+    return checkpoint(lambda v: F.dropout(v.exp(), 0.5).relu(), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_nested_checkpoints_recompute_one_mask(device, reentrant):
+    run, x = compiled(checkpointed_dropout), torch.randn(256, device=device, requires_grad=True)
+    for _ in range(4):
+        x.grad, result = None, checkpoint(run, x, use_reentrant=reentrant)
+        result.sum().backward()
+        assert_close(x.grad, result)
+
+
+@pytest.mark.gpu
+def test_a_checkpointed_dropout_follows_the_seed():
+    def function(x):
+        return F.dropout(checkpointed_dropout(F.dropout(x * 2, 0.25)) + 1, 0.25)
+
+    def step(run, seed):
+        torch.manual_seed(seed)
+        return (result := run(x)), torch.autograd.grad(result.sum(), x), torch.rand(4, device="cuda")
+
+    run, x = compiled(function), torch.randn(256, device="cuda", requires_grad=True)
+    for seed in (0, 1, 0, 2):
+        assert_close(step(run, seed), step(function, seed))
+
+
 @pytest.mark.gpu
 def test_the_users_own_cuda_graph_draws_anew():
     run, x, graph = compiled(lambda x: F.dropout(x * 2, 0.5)), torch.ones(256, device="cuda"), torch.cuda.CUDAGraph()

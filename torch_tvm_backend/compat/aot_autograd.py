@@ -84,6 +84,8 @@ def tracing_alone() -> Iterator[None]:
 def trace(module: fx.GraphModule, inputs: Sequence[Any], *, dense_tangents: bool, **how: Any) -> Callable[..., Any]:
     """Without `dense_tangents`, the runtime wrapper copies each output's gradient to that output's strides."""
     settings = {"force_autograd_cache": False, "bundled_autograd_cache": False}  # that cache holds Inductor's results
+    # A checkpoint's random ops would get private CUDA generators, which no seed or outer checkpoint resets.
+    settings["graphsafe_rng_functionalization"] = False
     if dense_tangents:
         settings["guess_tangent_strides_as_outputs"] = False
     with _marked_as_compiling(), config.patch(settings):
