@@ -55,7 +55,8 @@ class CountDigits(Step):
 class MoveByDigit(Step):
     digit: Digit
     positions: View | None  # where the keys were before the first pass
-    counts: View | None  # (row, tile, digit): each tile's, or beyond _MAX_SUMMED_TILES their prefix sums
+    counts: View | None  # (row, tile, digit)
+    cumulative: bool  # whether the counts are prefix sums over the tiles
     keys: View
     indices: View
     x: View | None = None  # in the last pass, which stores values in place of keys
@@ -142,7 +143,8 @@ class _Pass:
         def count(tile: Tir) -> Tir:
             return code.let(convert(bits_at(code, counts, self.row, tile, self.own_digit), "int32"))
 
-        if (tiles := counts.shape[1]) > _MAX_SUMMED_TILES:
+        tiles = counts.shape[1]
+        if self.step.cumulative:
             return code.let(select(self.tile > 0, count(select(self.tile > 0, self.tile - 1, 0)), 0)), count(tiles - 1)
         sums = code.filled(2, 0, "int32")
         with code.when(self.has_digit), code.loop(tiles, "unrolled") as tile:
@@ -273,15 +275,16 @@ def _order(sort: Sort | CountingSort) -> Order:
     )
 
 
-def _counted(digit: Digit, config: Config, target: Target, steps: list[Step]) -> View:
+def _counted(digit: Digit, config: Config, target: Target, steps: list[Step]) -> tuple[View, bool]:
+    """The tiles' counts, and whether they are cumulative."""
     rows, length = digit.source.shape
     counts = allocate("int32", (rows, ceil_div(highest(length), config["threads"] * config["items"]), 2**digit.bits))
     steps.append(Launch("radix_count", generate_counts, CountDigits(digit, counts), config))
     if counts.shape[1] <= _MAX_SUMMED_TILES:
-        return counts
+        return counts, False
     sums = Scan(Loop(allocate("int32", counts.shape), prefix_sum(E.load(counts)), (1,)))
     steps += scan.expand(sums, scan.configs(sums, target)[0], target)
-    return sums.loop.out
+    return sums.loop.out, True
 
 
 def expand(sort: Sort | CountingSort, config: Config, target: Target) -> list[Step]:
@@ -289,9 +292,9 @@ def expand(sort: Sort | CountingSort, config: Config, target: Target) -> list[St
     bits = _digit_bits(order)
     for shift in range(0, order.bits, bits):
         digit = Digit(source, order, shift, bits)
-        counts = None if "recount" in config else _counted(digit, config, target, steps)
+        counts = (None, False) if "recount" in config else _counted(digit, config, target, steps)
         keys, indices = (allocate(dtype, sort.x.shape) for dtype in (order.key_type[1:], "int32"))
-        move, source, positions = MoveByDigit(digit, positions, counts, keys, indices), keys, indices
+        move, source, positions = MoveByDigit(digit, positions, *counts, keys, indices), keys, indices
         if shift + bits >= order.bits:
             move = replace(move, keys=sort.values, indices=sort.indices, x=sort.x)
         if isinstance(sort, CountingSort):
