@@ -41,6 +41,18 @@ def _fork(job: Any, path: Any, in_background: bool) -> tuple[Connection, int]:
     return receiver, child
 
 
+def _outcome(receiver: Connection, child: int) -> str:
+    """The build's error, or "" if it succeeded."""
+    error = None
+    with contextlib.suppress(EOFError):
+        error = receiver.recv()
+    status = os.waitpid(child, 0)[1]
+    if error is None:
+        cause = signal.Signals(os.WTERMSIG(status)).name if os.WIFSIGNALED(status) else f"status {status >> 8}"
+        return f"the compiler crashed or timed out ({cause})"
+    return error
+
+
 def serve(client: Connection, workers: int) -> None:
     queue: deque[tuple[int, Any, Any, bool]] = deque()
     running: dict[Any, tuple[int, int]] = {}
@@ -55,12 +67,7 @@ def serve(client: Connection, workers: int) -> None:
                 queue.append(pickle.loads(client.recv_bytes()))
                 continue
             ticket, child = running.pop(ready)
-            try:
-                error = ready.recv()
-            except EOFError:
-                error = "the compiler crashed or timed out"
-            os.waitpid(child, 0)
-            client.send((ticket, error))
+            client.send((ticket, _outcome(ready, child)))
 
 
 def main() -> None:
