@@ -292,9 +292,9 @@ def expand(sort: Sort | CountingSort, config: Config, target: Target) -> list[St
     bits = _digit_bits(order)
     for shift in range(0, order.bits, bits):
         digit = Digit(source, order, shift, bits)
-        counts = (None, False) if "recount" in config else _counted(digit, config, target, steps)
+        counts, cumulative = (None, False) if "recount" in config else _counted(digit, config, target, steps)
         keys, indices = (allocate(dtype, sort.x.shape) for dtype in (order.key_type[1:], "int32"))
-        move, source, positions = MoveByDigit(digit, positions, *counts, keys, indices), keys, indices
+        move, source, positions = MoveByDigit(digit, positions, counts, cumulative, keys, indices), keys, indices
         if shift + bits >= order.bits:
             move = replace(move, keys=sort.values, indices=sort.indices, x=sort.x)
         if isinstance(sort, CountingSort):
