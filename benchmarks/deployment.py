@@ -193,6 +193,18 @@ def peer_runners(ours, theirs, threads):
     }
 
 
+def compiled_runner(model):
+    compiled = torch.compile(model, backend="tvm", options={"freeze": True, "strict": True, "background": False})
+
+    def run(arrays):
+        tensors = [torch.from_numpy(array) for array in arrays]
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, (0, 1))
+        return compiled(*tensors).numpy()
+
+    return run
+
+
 def beside_peers(folder, threads, rounds):
     """In interleaved rounds. One thread is timed by the process's CPU time, which other work disturbs less."""
     torch.set_num_threads(threads)
@@ -200,6 +212,8 @@ def beside_peers(folder, threads, rounds):
     print(f"{threads} threads, {clock.__name__}; ms for a request: median of {rounds} rounds (least, most)")
     for name, model, requests, *files in peer_files(folder):
         runners, arrays = peer_runners(*files, threads), [[x.numpy() for x in each] for each in requests]
+        if name == "MiniLM, float32":
+            runners["torch.compile"] = compiled_runner(model)
         times, want = {runner: [] for runner in runners}, model(*requests[0]).numpy()
         for _ in range(rounds + 1):
             for runner, run in runners.items():
@@ -212,7 +226,7 @@ def beside_peers(folder, threads, rounds):
             error = np.linalg.norm(runners[runner](arrays[0]) - want) / np.linalg.norm(want)
             ratio = np.median(np.divide(each, times["exported"][1:]))
             spread = f"{np.median(each):7.2f} ({min(each):.2f}, {max(each):.2f})"
-            print(f"{name:19} {runner:13} {spread}, {ratio:.2f} times ours, off by {error:.1e}", flush=True)
+            print(f"{name:19} {runner:13} {spread}, {ratio:.2f} times the export's, off by {error:.1e}", flush=True)
 
 
 def seconds_to_first_line(*arguments):
