@@ -11,7 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..compat.torch_internals import has_storage, storage_id, versions
+from ..compat.torch_internals import has_storage, no_torch_function, storage_id, versions
 
 _MOST_WRAPPERS = 2**16
 
@@ -45,8 +45,9 @@ def _forget(weights: Iterable[torch.Tensor]) -> None:
 
 def follow_wrappers(wrappers: Sequence[torch.Tensor]) -> None:
     """A write to a wrapper subclass, such as a DTensor, advances its own version counter and not its inner tensors'."""
-    now, before = versions(wrappers), list(map(_wrapper_versions.get, map(id, wrappers)))
-    if now != before:
+    with no_torch_function():  # a subclass's handler would take microseconds for each counter
+        now = versions(wrappers)
+    if now != (before := list(map(_wrapper_versions.get, map(id, wrappers)))):
         _forget(each for each, new, old in zip(wrappers, now, before, strict=True) if new != old)
         if len(_wrapper_versions) >= _MOST_WRAPPERS:
             _wrapper_versions.clear()
