@@ -180,6 +180,17 @@ def test_graphs_and_sizes_are_bounded_and_an_idle_graph_gives_way(gpu, budget, m
     assert [model.elsewhere(n) for n in (200, 199, 198)] == [COPIED, PLAIN, COPIED] and len(gpu.graphs) == 20
 
 
+def test_calls_that_take_more_memory_may_have_more_graphs(gpu, budget, monkeypatch):
+    budget(nodes=0)
+    monkeypatch.setattr(replay, "_NODE_BYTES", 1)
+    model, nodes = Model(gpu), LAUNCHES + replay._NODES_OF_A_GRAPH
+    assert [model.elsewhere(n) for n in range(200, 160, -1) for _ in range(2)].count(CAPTURED) == 16
+    for n in range(2048, 1948, -1):
+        model.elsewhere(n), model.elsewhere(n)
+    call_bytes = model.program.main.at([2048]).arena_bytes + 2 * 4 * 2048
+    assert 16 < len(gpu.graphs) == call_bytes // 8 // nodes < 100
+
+
 def test_more_sizes_in_use_than_graphs_do_not_evict_each_other(gpu, budget):
     budget(nodes=0)
     model = Model(gpu)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import call
 from typing import Any
 
@@ -17,14 +18,21 @@ from ..plan.sections import pooled_at_peak
 from .executable import Executable
 from .frame import Frame
 from .recording import Recorder
-from .section_graphs import FIXED_SIZE, ONE_OF_MANY_SIZES, Key, SectionGraphs
+from .section_graphs import FIXED_SIZE, ONE_OF_MANY_SIZES, Budget, Key, SectionGraphs
 from .workspace import Workspace
 
 # A graph of 20 kernels took 400 KB on an H200: 3 KB for each node, and 128 nodes' worth besides.
-_NODES_OF_A_GRAPH, _LEAST_GRAPHS = 128, 16
+_NODE_BYTES, _NODES_OF_A_GRAPH, _LEAST_GRAPHS = 3 * 2**10, 128, 16
+_CALL_BYTES_PER_GRAPH_BYTE = 8
 _REMEMBERED_SIZES = 256  # of those without a graph; up to twice as many are kept
 
 _address = torch.Tensor.data_ptr
+
+
+def _most_graphs(sections: int, nodes: int, budget: Budget, call_bytes: int) -> int:
+    """For a plan of so many sections and nodes. A training step's graphs are large, but small beside its tensors."""
+    affordable = budget.nodes + call_bytes // _CALL_BYTES_PER_GRAPH_BYTE // _NODE_BYTES
+    return sections * max(affordable // nodes, _LEAST_GRAPHS)
 
 
 @dataclass(slots=True)
@@ -63,8 +71,7 @@ class Replay:
             for number, section in enumerate(executable.sections)
         ]
         count = sum(map(bool, self._sections))
-        nodes = len(plan.instructions) + count * _NODES_OF_A_GRAPH
-        self._limit = count * max(self._budget.nodes // nodes, _LEAST_GRAPHS)
+        self._limit = partial(_most_graphs, count, len(plan.instructions) + count * _NODES_OF_A_GRAPH, self._budget)
         self._pooled = pooled_at_peak(plan, executable.sections) if plan.symbols else []
         self.sizes: dict[tuple[int, ...], _AtSize] = {}
         self._most_sizes = 2 * _REMEMBERED_SIZES

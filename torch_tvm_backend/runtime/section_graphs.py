@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ class Budget(NamedTuple):
     counted_keys: int
     staged_bytes: int
     small_arena: int  # bytes; the workspace holds such a one even for training, so that its address cannot vary
-    nodes: int  # in all the graphs of a workspace
+    nodes: int  # in all the graphs of a workspace whose calls take little memory
 
 
 # fmt: off
@@ -76,9 +76,11 @@ def _evict(graphs: Iterable[_Graph], idle_since: int) -> bool:
 
 
 class SectionGraphs:
-    """The workspace may hold `limit` graphs."""
+    """`limit` gives the number of graphs that the workspace may hold, from its `call_bytes`."""
 
-    def __init__(self, section: Recorder, sized: Executable, workspace: Workspace, budget: Budget, limit: int) -> None:
+    def __init__(
+        self, section: Recorder, sized: Executable, workspace: Workspace, budget: Budget, limit: Callable[[int], int]
+    ) -> None:
         self.section, self._sized, self._workspace, self._budget, self._limit = section, sized, workspace, budget, limit
         self.allocators = [sized.allocator(slot) for slot in section.fresh]
         self.graphs: dict[Key, _Graph] = {}
@@ -93,6 +95,15 @@ class SectionGraphs:
         """Its stand-ins would keep the workspace's memory after that has been replaced."""
         if not any(graph.is_staged for graph in self.graphs.values()):
             vars(self).pop("staging", None)
+
+    @functools.cached_property
+    def _call_bytes(self) -> int:
+        return self._sized.arena_bytes + sum(map(self._sized.nbytes, (*self.section.copyable, *self.section.fresh)))
+
+    @property
+    def _most_graphs(self) -> int:
+        self._workspace.call_bytes = max(self._workspace.call_bytes, self._call_bytes)
+        return self._limit(self._workspace.call_bytes)
 
     @property
     def is_full(self) -> bool:
@@ -117,7 +128,7 @@ class SectionGraphs:
             return None
         if was_staged:
             has_own = not all(graph.is_staged for graph in self.graphs.values())
-            has_room = 2 * len(self._workspace.graphs) < self._limit  # other sizes may have no graph at all
+            has_room = 2 * len(self._workspace.graphs) < self._most_graphs  # other sizes may have no graph at all
             needed = self._budget.uses_to_spare_copies if has_own else _USES_TO_RECORD
             return key if has_room and self._is_due(key, needed) else None
         if len(self.graphs) < self._budget.at_once or self._is_due(key, _USES_TO_RECORD):
@@ -131,7 +142,7 @@ class SectionGraphs:
         """Where there is no room, a graph gives way only if it was idle while this key was being counted."""
         workspace, budget, counts, name = self._workspace, self._budget, self._counts, hash(key)
         uses, since = counts.pop(name, (1, workspace.clock))
-        if uses >= needed and not self.is_full and len(workspace.graphs) < self._limit:
+        if uses >= needed and not self.is_full and len(workspace.graphs) < self._most_graphs:
             return True
         if uses >= max(needed, self._uses_to_replace) and _evict(self.graphs.values(), since):
             self._uses_to_replace = min(2 * self._uses_to_replace, budget.uses_to_evict)
