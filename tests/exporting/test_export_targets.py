@@ -322,6 +322,21 @@ def test_a_real_card_runs_a_file_for_turing(tmp_path):
     assert "matches eager on" in run_python(CHECK_WITHOUT_PYTORCH, path)
 
 
+@pytest.mark.gpu
+def test_kernels_build_in_the_pool_beside_a_driver_that_sees_no_gpu(tmp_path, monkeypatch):
+    script = """
+import sys, torch, torch_tvm_backend
+from torch_tvm_backend.exporting import library
+library._BUILT_HERE = 0
+assert not torch.cuda.is_available()
+torch_tvm_backend.export(torch.nn.Linear(64, 64).half(), torch.randn(50, 64).half(), sys.argv[1], target="sm_75")
+"""
+    with monkeypatch.context() as hidden:
+        hidden.setenv("CUDA_VISIBLE_DEVICES", "")
+        run_python(script, path := tmp_path / "model.so")
+    assert "matches eager on" in run_python(CHECK_WITHOUT_PYTORCH, path)
+
+
 @pytest.fixture(scope="module")
 def check_on_arm(tmp_path_factory):
     packages = Path(os.environ.get("TORCH_TVM_AARCH64_PACKAGES", ROOT / ".venv/aarch64"))

@@ -11,6 +11,8 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from pathlib import Path
 
+import torch
+
 from ..ir.target import Target
 from .build_job import BuildJob
 from .processes import spawn
@@ -29,7 +31,7 @@ def worker_count() -> int:
 
 class BuildPool:
     def __init__(self, target: Target) -> None:
-        arguments = str(worker_count()), target.arch if target.is_gpu else "cpu"
+        arguments = str(worker_count()), target.arch if target.is_gpu else "cpu", str(torch.cuda.device_count())
         one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         # A group of its own, since Ctrl-C is for the client. In a new session, autogroups would undo SCHED_IDLE.
         self._server, self._connection = spawn(_SERVER, *arguments, variables=one_thread, process_group=0)

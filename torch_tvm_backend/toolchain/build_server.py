@@ -14,6 +14,8 @@ from collections import deque
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+from .processes import exit_cause
+
 _TIME_LIMIT = 60  # seconds for one build; in the background, of its own CPU time
 
 
@@ -46,11 +48,8 @@ def _outcome(receiver: Connection, child: int) -> str:
     error = None
     with contextlib.suppress(EOFError):
         error = receiver.recv()
-    status = os.waitpid(child, 0)[1]
-    if error is None:
-        cause = signal.Signals(os.WTERMSIG(status)).name if os.WIFSIGNALED(status) else f"status {status >> 8}"
-        return f"the compiler crashed or timed out ({cause})"
-    return error
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return f"the compiler crashed or timed out ({exit_cause(code)})" if error is None else error
 
 
 def serve(client: Connection, workers: int) -> None:
@@ -75,8 +74,11 @@ def main() -> None:
     from ..kernels.codegen import nvrtc
     from .requirements import load_cuda_runtime
 
-    if sys.argv[3] != "cpu":
+    descriptor, workers, arch, gpus = sys.argv[1:]
+    if arch != "cpu":  # each fork starts warm
         load_cuda_runtime()
-        nvrtc.compile_cubin('extern "C" __global__ void warm() {}', sys.argv[3])  # each fork starts warm
+        nvrtc.version()
+        if int(gpus):  # compiling initializes the driver, and where that finds no GPU, a fork crashes in it
+            nvrtc.compile_cubin('extern "C" __global__ void warm() {}', arch)
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+        serve(Connection(int(descriptor)), int(workers))
