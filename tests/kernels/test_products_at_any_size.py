@@ -327,7 +327,7 @@ def test_a_matmul_in_training_stores_several_results(cuda_like, always_faster):
     device = cuda_like(cores=2)
     model = nn.Sequential(nn.Linear(32, 160), nn.GELU(), nn.Linear(160, 32)).to(device, torch.float16)
     options = always_faster("hopper_sequels")
-    check_training("hopper_sequels", model, lambda n: integers(device, n, 32), [129, 512, 300], **options)
+    check_training("hopper_sequels", model, lambda n: integers(device, n, 32), [257, 512, 300], **options)
 
 
 @pytest.mark.slow
