@@ -44,6 +44,9 @@ def _teams(loop: Loop, target: Target, parts: int = 1) -> tuple[list[Config], in
     limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
     if axis in loop.reduced:
         wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 4 if paired else 128]
+        if stores_rows(loop) and loop.out.strides[axis] != 1:  # a warp needs many rows to fill the sectors it stores
+            least = power_of_two_above(ceil_div(depth, UNROLL))
+            wanted = [least, 2 * least, *wanted] if busy <= least else wanted
     elif _results_per_team(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
         ample = min(busy, power_of_two_above(ceil_div(depth, 8)))
         wanted = [min(ample, 32), busy, max(1, ample // 4)]
