@@ -49,7 +49,7 @@ def _settings(device: torch.device, target: Target, options: Options) -> Setting
     float8 = float8 and options.precision == "fp8"
     precision = _PRECISIONS.get(options.precision)
     for_gpu_kernels = {"whole_norms": True, "column_sums": True, "raced_weight_gradients": True, "bundles": True}
-    for_gpu_kernels |= {"planar_depthwise": True, "trains_attention": target.has(Feature.WGMMA)}
+    for_gpu_kernels |= {"planar_inputs": True, "trains_attention": target.has(Feature.WGMMA)}
     return Settings(device, precision, conv_tf32, matmul_tf32, int8, float8, **for_gpu_kernels)
 
 

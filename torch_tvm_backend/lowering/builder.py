@@ -36,7 +36,7 @@ class Settings:
     column_sums: bool = False  # whether column reductions are left unsplit, for horizontal fusion
     raced_weight_gradients: bool = False  # whether 16-bit convs' weight gradients are autotuned, not library calls
     bundles: bool = False  # whether small loops can share a launch
-    planar_depthwise: bool = False  # whether a depthwise conv reads an NCHW input as it lies
+    planar_inputs: bool = False  # whether a conv that is bound by memory may read an NCHW input as it lies
     trains_attention: bool = False  # whether 16-bit attention and its gradient are autotuned in training
     standalone: bool = False  # whether the graph cannot call PyTorch, so that a slow kernel is better than none
     exports_for_gpu: bool = False  # its tensors may be on the CPU even so

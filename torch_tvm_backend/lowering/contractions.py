@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from .integer_products import integer_conv, integer_matmul
 from .registry import lowers, require
 
 _STEM_CHANNELS = 4  # an image with no more channels than this is read in whatever layout it has
+_NARROW_GROUP, _LARGE_RESULT = 16, 2**22  # input channels, and elements
 _LONG_ROW = 32  # pixels, which a warp reads together
 
 
@@ -28,12 +30,21 @@ def _as(b: Builder, x: View, dtype: str) -> View:
     return x if x.dtype == dtype else b.dense(x, b.order_like([x], x.shape), dtype)
 
 
-def _stays_in_planes(b: Builder, x: View, columns: int, settings: dict[str, Any]) -> bool:
+def _is_planar_input(b: Builder, x: View) -> bool:
+    in_planes = x.buffer.role is Role.INPUT and x.strides[-1] == 1 != x.strides[1]
+    return b.settings.planar_inputs and in_planes and hint(x.shape[-1]) >= _LONG_ROW
+
+
+def _stays_in_planes(x: View, columns: int, settings: dict[str, Any]) -> bool:
     """A depthwise conv is bound by memory, so a copy of an NCHW input to channels-last would double its time."""
-    is_plain = x.rank == 4 and not (settings.get("transposed") or settings.get("offsets"))
-    if not (b.settings.planar_depthwise and is_plain and settings["groups"] == x.shape[1] == columns != 1):
-        return False
-    return x.buffer.role is Role.INPUT and x.strides[3] == 1 != x.strides[1] and hint(x.shape[3]) >= _LONG_ROW
+    return x.rank == 4 and not settings.get("transposed") and settings["groups"] == x.shape[1] == columns != 1
+
+
+def _races_its_copy(x: View, shape: Sequence[int], settings: dict[str, Any]) -> bool:
+    """Whether some kernel may win on an NCHW input. Those that need channels-last then pay for the copy in the race."""
+    is_narrow = hint(x.shape[1]) <= _NARROW_GROUP * settings["groups"]
+    is_sparse = bool(settings.get("transposed")) and max(settings["dilation"]) > 1
+    return (is_narrow or is_sparse) and hint(math.prod(shape)) >= _LARGE_RESULT
 
 
 def _conv(
@@ -42,8 +53,10 @@ def _conv(
     if x.rank == 4 and (out := integer_conv(b, x, weight, bias, shape, **settings)):
         return out
     dtype = b.dtype if settings.get("offsets") else _operand_type(b, x, weight)
-    order = None if _stays_in_planes(b, x, shape[1], settings) else channels_last(x.rank)
-    x = b.dense(x, order, dtype) if order and hint(x.shape[1]) > _STEM_CHANNELS else _as(b, x, dtype)
+    is_planar = _is_planar_input(b, x) and not settings.get("offsets")
+    order = None if is_planar and _stays_in_planes(x, shape[1], settings) else channels_last(x.rank)
+    as_it_lies = not order or hint(x.shape[1]) <= _STEM_CHANNELS or (is_planar and _races_its_copy(x, shape, settings))
+    x = _as(b, x, dtype) if as_it_lies else b.dense(x, order, dtype)
     out, value = allocate(b.dtype, shape, order), E.ACCUMULATOR
     if bias is not None:
         value = value + b.read(bias.split(0, shape[1], *[1] * (x.rank - 2)), "float32", shape)
