@@ -73,6 +73,6 @@ def test_no_family_takes_it_for_a_2d_conv(groups, taps):
     x, out = (allocate("float16", (1, 32, 8, 8, 8), channels_last(5)) for _ in range(2))
     weight = allocate("float16", (32, 32 // groups, taps, taps, taps))
     conv = Conv(x, weight, Loop(out, E.ACCUMULATOR), False, (1, 1, 1), (taps // 2,) * 3, (1, 1, 1), groups)
-    assert set(offered(conv, emulator.small_gpu())) == ({"library"} if groups > 1 else {"library", "hopper_volume"})
-    for target in (emulator.small_gpu("sm_86"), target_for(torch.device("cpu"))):
-        assert set(offered(conv, target)) == {"library"}
+    assert set(offered(conv, emulator.small_gpu())) == {"library", "simt_conv" if groups > 1 else "hopper_volume"}
+    assert set(offered(conv, emulator.small_gpu("sm_86"))) == ({"library", "simt_conv"} if groups > 1 else {"library"})
+    assert set(offered(conv, target_for(torch.device("cpu")))) == {"library"}
