@@ -1,8 +1,10 @@
 """Reductions that are split over blocks or threads."""
 
+from unittest import mock
+
 import pytest
 import torch
-from support import assert_as_accurate_as_eager, compile_and_run, relative_error, slow
+from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_error, slow
 from torch import nn
 
 from torch_tvm_backend.dispatch import candidates
@@ -53,3 +55,16 @@ def test_logsumexp_is_one_reduction_and_keeps_infinities(device, shape, axis):
     run = compile_and_run(function, x, tune="off")
     assert len(run.choices) == 1 and not run.fallbacks
     torch.testing.assert_close(run.output, function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(("channels", "team"), [(64, 2), slow(20, 1), slow(128, 4)])
+def test_a_softmax_over_channels_stores_planes_from_small_teams(cuda_like, channels, team):
+    def function(x):
+        return x.softmax(1).contiguous()
+
+    x = torch.randn(2, 47, 49, channels, device=cuda_like()).movedim(-1, 1)
+    with only_family("transposing_reduce"), mock.patch.dict(candidates.FAMILIES) as families:
+        del families["reduce"]
+        run = compile_and_run(function, x, tune="off")
+    assert [(each.winner.family, each.winner.config["team"]) for each in run.choices] == [("transposing_reduce", team)]
+    assert_as_accurate_as_eager(run.output, function, x)

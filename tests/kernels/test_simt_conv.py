@@ -114,13 +114,3 @@ def test_the_other_candidates_copy_it(cuda_like, family, layer):
         run = compile_and_run(model.to(device, torch.float16), x, tune="off")
     assert [each.winner.family for each in run.choices] == [family]
     assert_as_accurate_as_eager(run.output, model, x)
-
-
-def test_a_softmax_over_channels_stores_planes_from_small_teams(cuda_like):
-    def function(x):
-        return x.softmax(1).contiguous()
-
-    x = torch.randn(2, 48, 48, 64, device=cuda_like()).movedim(-1, 1)
-    run = compile_and_run(function, x, tune="off")
-    assert [(each.winner.family, each.winner.config["team"]) for each in run.choices] == [("reduce", 2)]
-    assert_as_accurate_as_eager(run.output, function, x)

@@ -56,6 +56,7 @@ _FOR_ONE_STEP = (
     *map(staged.unless_too_long, LOOP_FAMILIES),
     staged.FAMILY,
     gpu_reduce.CLUSTERED,
+    gpu_reduce.TRANSPOSING,
     scan.FAMILY,
     bags.FAMILY,
     triangular_solve.FAMILY,

@@ -18,6 +18,7 @@ from .gpu_loop import aligned_width, vector_width
 from .teams import UNROLL, RowTeam, paired_tile, reduction_levels
 
 _MAX_RESULTS_PER_TEAM = 8
+_LEAST_TEAM = 8  # along a row, if that is long enough
 _MAX_CLUSTER = 8  # the most that every card with clusters allows
 _MIN_CLUSTERED = 2**14  # points in a row; a shorter one gains less than the barriers cost
 _MAX_TERMS = 64  # for each thread of a cluster
@@ -43,10 +44,7 @@ def _teams(loop: Loop, target: Target, parts: int = 1) -> tuple[list[Config], in
     busy = power_of_two_above(ceil_div(target.cores * 1024, rows))  # threads to a row that would fill the device
     limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
     if axis in loop.reduced:
-        wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), 8), 32, 4 if paired else 128]
-        if stores_rows(loop) and loop.out.strides[axis] != 1:  # a warp needs many rows to fill the sectors it stores
-            least = power_of_two_above(ceil_div(depth, UNROLL))
-            wanted = [least, 2 * least, *wanted] if busy <= least else wanted
+        wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), _LEAST_TEAM), 32, 4 if paired else 128]
     elif _results_per_team(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
         ample = min(busy, power_of_two_above(ceil_div(depth, 8)))
         wanted = [min(ample, 32), busy, max(1, ample // 4)]
@@ -140,3 +138,21 @@ def _cluster_configs(step: Step, target: Target) -> list[Config]:
 
 
 CLUSTERED = Family("cluster_reduce", _cluster_configs, expand, quick=2, priority=lambda step, target: FIRST - 1)
+
+
+def _transposing_configs(step: Step, target: Target) -> list[Config]:
+    """For many rows that are stored across, as by a softmax over channels into NCHW. A warp then needs many rows to
+    fill the sectors that it stores, so a team is as small as keeps its row in registers."""
+    if not isinstance(step, Loop) or not target.is_gpu or not stores_rows(step):
+        return []
+    loop = domain.simplify(step)
+    length, axis = row_length(loop), domain.contiguous_axis(loop)
+    if loop.reduced != (axis,) or loop.out.strides[axis] == 1:
+        return []
+    width = vector_width(loop, axis)
+    least = power_of_two_above(ceil_div(highest(length), width * UNROLL))
+    fills_device = hint(loop.out.numel // length) * least >= target.cores * 1024
+    return [{"width": width, "team": team} for team in (least, 2 * least) if team < _LEAST_TEAM and fills_device]
+
+
+TRANSPOSING = Family("transposing_reduce", _transposing_configs, expand, 2, lambda step, target: FIRST + 0.1)
