@@ -137,7 +137,8 @@ def test_a_conv_takes_any_image(name):
 
 
 def padding(queries, keys):
-    return (torch.arange(keys) < torch.tensor([[keys - 1], [0]]))[:, None, None]
+    """The second key, which holds a NaN, stays visible: padding is not read."""
+    return (torch.arange(keys) < torch.tensor([[max(keys - 1, 2)], [0]]))[:, None, None]
 
 
 ATTENTION = {

@@ -56,7 +56,7 @@ class _Kernel:
         op, code, tiles = self.op, self.code, self.tiles
         parallel = peak(op.query.numel * op.scores[3]) >= PARALLEL_WORK
         with code.loop(tiles.total, "parallel" if parallel else "serial") as task, tiles.enter(code, task):
-            if op.mask and (op.pages or self.vectors == 1):
+            if op.mask and (op.pages or self.vectors == 1 or not op.mask.strides[tiles.axis]):
                 tiles.end = code.let(minimum(tiles.end, self._end_of_mask(op.mask)))
             self.scores = code.registers("float32", self.run * self.block, "scores")
             self.factors = code.registers("float32", self.block, "factors")
@@ -138,7 +138,7 @@ class _Kernel:
         return sums
 
     def _end_of_mask(self, mask: View) -> Tir:
-        """A cache is seldom full, and the keys after the last visible one are not read."""
+        """The keys after the last visible one are not read: a text's padding, or the empty part of a cache."""
         code, end = self.code, self.code.filled(1, 0, "int32")
         with code.loop(self.tiles.count if mask.strides[self.tiles.axis] else 1) as lane:
             row = self.tiles.row(lane)
