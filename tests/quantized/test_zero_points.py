@@ -100,6 +100,23 @@ def test_a_gpus_zero_points_are_read_only_when_they_may_have_changed(device):
         assert guard.all_zeros(args) == ()
 
 
+def test_following_a_wrapper_does_not_call_its_handler():
+    """torchao's takes microseconds, for each weight in each call."""
+    calls = []
+
+    class Handled(TwoTensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            calls.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    weight = Handled(torch.zeros(8), torch.zeros(8))
+    follow_wrappers([weight])
+    calls.clear()
+    follow_wrappers([weight])
+    assert not calls
+
+
 def test_a_write_through_a_wrapper_has_them_read_again(device):
     guard = zero_points.ZeroPoints([0], None, on_gpu=True)
     weight = TwoTensor(*(torch.zeros(8, dtype=torch.int64, device=device) for _ in range(2)))
