@@ -217,6 +217,15 @@ def test_addresses_that_settle_late_replace_the_stale_graphs_of_their_size(gpu, 
     assert waits == [2, 2, 2, 2, 2, 4, 8, 16, 16] and len(gpu.graphs) == 4
 
 
+def test_a_size_without_a_graph_takes_the_room_of_a_stale_one_at_once(gpu, budget):
+    budget(nodes=0, staged_bytes=0)
+    model, inputs = Model(gpu), {n: [torch.empty(n), torch.empty(n)] for n in range(60, 51, -1)}
+    for n in range(60, 52, -1):
+        assert [model(x) for x in inputs[n] for _ in range(3)] == [PLAIN, CAPTURED, REPLAYED] * 2
+    assert [model(inputs[52][0]) for _ in range(3)] == [PLAIN, CAPTURED, REPLAYED] and len(gpu.graphs) == 16
+    assert all(model(inputs[n][1]) == REPLAYED for n in range(60, 52, -1)) and model(inputs[60][0]) == PLAIN
+
+
 def test_a_small_training_step_is_replayed_whatever_its_addresses(gpu):
     model, issued = Model(gpu, keeps_arena=False), []
     for _ in range(5):

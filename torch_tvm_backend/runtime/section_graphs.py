@@ -61,6 +61,12 @@ class _Graph:
         self._owner, self._key = weakref.ref(owner), key
         workspace.graphs.add(self)
 
+    @property
+    def is_superseded(self) -> bool:
+        """Whether another graph has served its size since, as happens when the allocator's addresses change."""
+        owner = self._owner()
+        return owner is None or any(other.last_use > self.last_use for other in owner.graphs.values())
+
     def drop(self) -> None:
         if (owner := self._owner()) is not None:
             owner.graphs.pop(self._key, None)
@@ -146,6 +152,8 @@ class SectionGraphs:
             return True
         if uses >= max(needed, self._uses_to_replace) and _evict(self.graphs.values(), since):
             self._uses_to_replace = min(2 * self._uses_to_replace, budget.uses_to_evict)
+            return True
+        if uses >= needed and not self.graphs and _evict((g for g in workspace.graphs if g.is_superseded), since):
             return True
         if uses >= max(needed, budget.uses_to_evict):
             return not self.is_full and _evict(workspace.graphs, since)
