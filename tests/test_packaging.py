@@ -93,5 +93,5 @@ def test_build_workers_make_cubins_from_pip_packages_alone(tmp_path, monkeypatch
     target, loop = emulator.small_gpu(), copy(allocate("float16", (64,)), allocate("float32", (64,)))
     (launch,) = gpu_loop.FAMILY.expand(loop, gpu_loop.FAMILY.configs(loop, target)[0], target)
     job = KernelStore(tmp_path, target).job(launch)
-    assert BuildPool(target).submit(job, tmp_path / "kernel.so").result(timeout=120) == ""
+    assert BuildPool("cuda").submit(job, tmp_path / "kernel.so").result(timeout=120) == ""
     assert f".nv.info.{job.name}".encode() in (tmp_path / "kernel.so").read_bytes()

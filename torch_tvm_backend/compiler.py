@@ -23,10 +23,12 @@ from .ir.graph import Graph
 from .ir.target import Target
 from .ir.validator import InvalidGraph
 from .lowering import SIZES
+from .lowering.collectives import communicates
 from .options import Options
 from .passes.memory.slabs import fit_for_slabs
 from .runtime import weight_guard
 from .runtime.executable import Executable
+from .runtime.lockstep import collectives_of, with_collectives_captured
 from .runtime.program import Program
 from .stages import optimized, scheduled
 from .toolchain.builds import KernelStore
@@ -92,6 +94,8 @@ def program_of(
     *,
     training: bool = False,
 ) -> Program:
+    if options.capture_collectives and _replays(main.device, options) and not training and collectives_of(main.plan):
+        main = Executable(with_collectives_captured(main.plan, weights), main.kernels, main.transform)
     guard, on_cpu = kernels.c_library(weight_guard.SOURCE), not target_for(main.device).is_gpu
     how = {"cuda_graphs": _replays(main.device, options), "samples_weights": on_cpu, "keeps_arena": not training}
     return Program(main, prepare, weights, guard, strict=options.strict, library_free=library_free, **how)
@@ -104,9 +108,9 @@ def _attempt(
     graph = optimized(module, device, target, options, weights, excluded)
     shapes_vary = SIZES in module.meta  # other ranges of its graph may get programs too
     dispatcher = _dispatcher(device, target, options, shapes_vary)
-    replays = _replays(device, options)
+    concurrent = _replays(device, options) and not (options.capture_collectives and communicates(module))
     split = partial(freeze, target=target, shapes_vary=shapes_vary)
-    done, load = scheduled(graph, dispatcher, options, split, concurrent=replays), dispatcher.kernels.load
+    done, load = scheduled(graph, dispatcher, options, split, concurrent=concurrent), dispatcher.kernels.load
     done.main.activations = {} if options.verify else fit_for_slabs(done.main)  # `verify` compares each with PyTorch's
     prepare = link(done.prepare, load, device) if done.prepare and done.prepare.steps else None
     main = link(done.main, load, device, done.schedule, options.pipeline)

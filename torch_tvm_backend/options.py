@@ -15,6 +15,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "freeze": (False, True),
     "precision": ("torch", "fp16", "bf16", "fp8"),
     "cuda_graphs": (True, False),
+    "capture_collectives": (False, True),
     "strict": (False, True),
     "verify": (False, True),
     "background": (True, False),
@@ -48,6 +49,7 @@ class Options:
     pipeline: Callable[[Any], Any] | None = None  # the user's own Relax pass
     background: bool = True
     cache_only: bool = False
+    capture_collectives: bool = False
 
 
 def default_cache_dir() -> Path:

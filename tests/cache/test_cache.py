@@ -58,7 +58,7 @@ from support import compile_and_run
 from tuning_support import product
 from torch_tvm_backend.dispatch import race
 from torch_tvm_backend.toolchain import builds
-race.Race.run = builds.BuildJob.module = builds.BuildPool = None
+race.Race.run = builds.BuildJob.module = builds.start_pool = None
 function, x, w = product()
 run = compile_and_run(function, x, w, cache_dir=sys.argv[1])
 torch.testing.assert_close(run.output, x @ w)

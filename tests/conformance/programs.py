@@ -98,8 +98,17 @@ def _pointwise(rng, x, new):
 
 def _reduction(rng, x, new):
     axes, keep = rng.sample(range(x.dim()), rng.randint(1, min(2, x.dim()))), x.dim() < 3 or rng.random() < 0.5
+
+    def losses(v):
+        """Unless it is along the rows and has one reader, the log-softmax is stored."""
+        scores = v.reshape(-1, v.shape[-1]).log_softmax(int(axes[0] != 1))
+        labels = torch.arange(len(scores), device=v.device) % v.shape[-1]
+        each = F.nll_loss(scores, labels, reduction="none", ignore_index=1)
+        return each if keep else each + scores[:, 0]
+
     return rng.choice(
         [
+            losses,
             lambda v: v.mean(axes, keep),
             lambda v: v.amax(axes, keep),
             lambda v: v - v.mean(axes, True),

@@ -1,6 +1,7 @@
 """The order of collectives, and their memory, in one process. A fake peer answers each only when it is waited for."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch_tvm_backend.ir.steps import Collective, Wait
 from torch_tvm_backend.passes.memory.schedule import on_streams
 from torch_tvm_backend.plan.build import make_plan
 from torch_tvm_backend.plan.sections import sections_of
+from torch_tvm_backend.runtime import lockstep
 
 c10d = torch.ops._c10d_functional
 wait = c10d.wait_tensor
@@ -286,6 +288,26 @@ def test_on_a_gpu_they_stand_between_the_graphs(peer, cuda_like):
     for number in (n for n, step in enumerate(schedule.steps) if isinstance(step, Collective)):
         assert schedule.finished[number] == 2**number - 1
         assert all(finished >> number & 1 for finished in schedule.finished[number + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("program", "how", "is_captured"),
+    [
+        (lambda x: wait(reduce(x.sin(), "a")).cos(), {}, True),
+        (lambda x: wait(gather(x, "a")), {}, True),
+        (lambda x: reduce(x.sin(), "a"), {}, False),  # the caller waits for it
+        (lambda x: wait(reduce(x.sin_(), "a")).cos(), {}, False),  # an input is written where it lies
+        (lambda x: wait(reduce(x, "a")) + 0 * torch.rand_like(x), {}, False),
+        (lambda x: wait(reduce(x.sin(), "a")).cos(), {"dynamic": True}, False),
+    ],
+)
+def test_collectives_are_captured_only_if_the_whole_call_is_one_graph(peer, monkeypatch, program, how, is_captured):
+    (compilation,) = assert_like_eager(peer, program, **how)
+    plan = replace(compilation.program.main.plan, device="cuda:0")
+    assert not lockstep.is_in_lockstep(lockstep.with_collectives_captured(plan, []))
+    monkeypatch.setattr(lockstep, "_uses_nccl", lambda: True)
+    plan = lockstep.with_collectives_captured(plan, [])
+    assert lockstep.is_in_lockstep(plan) == is_captured and (len(sections_of(plan)) == 1 or not is_captured)
 
 
 @pytest.mark.parametrize("change", [lambda a, b: [*b, *a], lambda a, b: a, lambda a, b: [*a, *a, *b]])

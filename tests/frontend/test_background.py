@@ -20,7 +20,6 @@ from torch_tvm_backend.errors import CompileError
 from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.runtime.program import Program
 from torch_tvm_backend.toolchain.build_pool import BuildPool
-from torch_tvm_backend.toolchain.machine import target_for
 
 
 def function(x, weight):
@@ -259,7 +258,7 @@ def test_ranges_share_their_prepared_weights():
 
 
 def test_only_builds_in_the_background_wait_for_idle_cores(in_background, tmp_path):
-    pool, job = BuildPool(target_for(torch.device("cpu"))), PolicyReport()
+    pool, job = BuildPool("cpu"), PolicyReport()
     in_background.submit(lambda: pool.submit(job, tmp_path / "behind").result())
     in_background.wait()
     assert pool.submit(job, tmp_path / "front").result() == ""

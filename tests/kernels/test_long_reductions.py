@@ -1,13 +1,16 @@
 """Reductions that are split over blocks or threads."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_error, slow
 from torch import nn
 
 from torch_tvm_backend.dispatch import candidates
+from torch_tvm_backend.kernels.loops import staged
 
 
 @pytest.fixture(params=["cpu", "cuda_like"])
@@ -55,6 +58,22 @@ def test_logsumexp_is_one_reduction_and_keeps_infinities(device, shape, axis):
     run = compile_and_run(function, x, tune="off")
     assert len(run.choices) == 1 and not run.fallbacks
     torch.testing.assert_close(run.output, function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)])
+@pytest.mark.parametrize(
+    "normalize", [lambda x: x.softmax(1), lambda x: F.normalize(x.flatten(1)), slow(lambda x: F.group_norm(x, 1))]
+)
+def test_rows_that_are_stored_across_may_be_reduced_first(cuda_like, monkeypatch, normalize, dtype):
+    def function(x):
+        return normalize(x).contiguous()
+
+    monkeypatch.setattr(staged, "_LEAST_TRANSPOSED", 0)
+    monkeypatch.setitem(candidates.FAMILIES, "rows_first", replace(staged.ROWS_FIRST, priority=lambda *_: -9))
+    x = torch.randn(3, 7, 12, 20, device=cuda_like(), dtype=dtype).movedim(-1, 1)
+    run = compile_and_run(function, x, tune="off")
+    assert "rows_first" in [each.winner.family for each in run.choices] and not run.fallbacks
+    assert_as_accurate_as_eager(run.output, function, x)
 
 
 @pytest.mark.parametrize(("channels", "team"), [(64, 2), slow(20, 1), slow(128, 4)])

@@ -248,7 +248,7 @@ def always_faster(monkeypatch):
     """Makes a tentative fusion win its race."""
 
     def favour(family):
-        def time(self, executable, arguments):
+        def time(self, executable, *_):
             return 0.1 if any(family in each.name for each in executable.plan.instructions) else 1.0
 
         monkeypatch.setattr(Timer, "__call__", time)

@@ -32,7 +32,7 @@ def racing(monkeypatch, tmp_path):
         def pick(offer):
             return lambda step, target: (configs := offer(step, target)) and [configs[number % len(configs)]]
 
-        def time(self, executable, arguments):
+        def time(self, executable, *_):
             name = next(iter(any_template._TEMPLATES)) if family == "matmul_outputs" else family
             return fused_us if any(name in each.name for each in executable.plan.instructions) else 1.0
 

@@ -12,7 +12,7 @@ from torch_tvm_backend import errors
 from torch_tvm_backend.compat import torch_internals
 from torch_tvm_backend.ir.view import Layout, Role
 from torch_tvm_backend.plan.plan import Foreign, FunctionCall, KernelLaunch, Plan, Slot, Whole
-from torch_tvm_backend.runtime import capture
+from torch_tvm_backend.runtime import capture, lockstep
 from torch_tvm_backend.runtime.executable import Executable
 from torch_tvm_backend.runtime.program import Program
 
@@ -320,3 +320,12 @@ def test_a_call_that_cannot_be_captured_runs_between_two_graphs(gpu, monkeypatch
     issued = [model(x) for _ in range(5)]
     assert issued[1] == f"{CAPTURED} {CAPTURED}" and issued[-1] == f"{REPLAYED} {REPLAYED}"
     assert not model.program.capture_refusal
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_ranks_record_and_replay_a_collective_in_the_same_calls_whatever_their_addresses(gpu, monkeypatch, moves):
+    monkeypatch.setattr(lockstep, "_COLLECTIVE", "library")
+    model = Model(gpu, 4, library=torch.neg)
+    inputs = model.tensors(6)
+    issued = [model(inputs[n * moves]) for n in range(6)]
+    assert issued == [PLAIN, CAPTURED, *[COPIED] * 4] and len(gpu.graphs) == 1

@@ -78,7 +78,7 @@ def test_sizes_that_recur_are_replayed_whatever_their_addresses(device, launches
 @torch.no_grad()
 def test_our_own_kernels_stand_in_for_a_library_that_won(cuda_like, monkeypatch, freeze):
     device = cuda_like()
-    monkeypatch.setattr(Timer, "__call__", lambda timer, executable, _: 1.0 if executable.plan.calls() else 2.0)
+    monkeypatch.setattr(Timer, "__call__", lambda timer, executable, *_: 1.0 if executable.plan.calls() else 2.0)
     weights = [torch.randint(-1, 2, (WIDTH, WIDTH), device=device).half() for _ in range(2)]
 
     def function(x, first, second):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from torch_tvm_backend.options import default_cache_dir
 from torch_tvm_backend.runtime import weight_guard
@@ -54,3 +55,14 @@ def test_what_is_noticed(device, library, edit, noticed):
     assert watched.holds(args) and watched.holds(tuple(args))
     edit(args)
     assert watched.holds(args) == watched.holds(tuple(args)) != noticed
+
+
+def test_a_wrapper_is_told_by_its_identity_and_version(library):
+    first, second = (TwoTensor(torch.zeros(4), torch.zeros(4)) for _ in range(2))
+    holds = weight_guard.of_wrappers([1, first], [1], library)
+    if library is None:
+        assert holds is None
+        return
+    assert holds([2, first]) and not holds([1, second])
+    first.add_(1)
+    assert not holds([1, first])

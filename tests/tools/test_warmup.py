@@ -135,7 +135,7 @@ def test_after_a_warm_up_nothing_is_timed_or_built(tmp_path, monkeypatch, device
     assert report.ops == report.searched and not report.failures and 0 < report.after_us <= report.before_us
     store.record_store.cache_clear()
     builds.kernel_store.cache_clear()
-    for owner, name in ((Race, "run"), (builds.BuildJob, "module"), (builds.BuildPool, "submit")):
+    for owner, name in ((Race, "run"), (builds.BuildJob, "module"), (builds, "start_pool")):
         monkeypatch.setattr(owner, name, None)
     for x in inputs:
         run = compile_and_run(model, x, cache_dir=tmp_path)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import relative_errors
+from support import assert_as_accurate_as_eager, compile_and_run, relative_errors
 from torch.testing import assert_close
 
 from torch_tvm_backend.compiler import observe
@@ -11,6 +11,7 @@ from torch_tvm_backend.frontend import specialize
 from torch_tvm_backend.frontend.training import decompositions
 from torch_tvm_backend.frontend.training.joint import attention_dropout
 from torch_tvm_backend.frontend.training.joint.editing import argument
+from torch_tvm_backend.ir.size import hint
 from torch_tvm_backend.ir.steps import Call
 
 aten = torch.ops.aten
@@ -69,6 +70,24 @@ def test_cross_entropy_far_from_zero(graphs, reduction, weighted):
 
     assert_within_bound(loss, torch.randn(9, 7) + 1000)
     assert not any("softmax" in op or "nll" in op for op in ops(graphs))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("reduction", "weighted"), [("mean", True), ("sum", False), ("none", True)])
+def test_a_validation_loss_stores_no_log_probabilities(device, reduction, weighted, dynamic):
+    def loss(logits, target, weight):
+        return F.cross_entropy(logits, target, weight if weighted else None, reduction=reduction)
+
+    args = torch.randn(9, 70, device=device) + 1000, labels(9, 70, device), torch.rand(70, device=device)
+    run = compile_and_run(loss, *args, dynamic=dynamic)
+    results = (out for choice in run.choices for out in choice.step.outputs())
+    assert not run.fallbacks and all(hint(out.buffer.size) < 9 * 70 for out in results)
+    assert_as_accurate_as_eager(run.output, loss, *args)
+
+
+def test_a_validation_loss_refuses_a_label_out_of_range():
+    with pytest.raises(IndexError, match="out of bounds"):
+        compile_and_run(lambda x, y: F.cross_entropy(x, y), torch.randn(3, 4), torch.arange(2, 5))
 
 
 def test_label_smoothing_is_left_as_it_is(graphs):

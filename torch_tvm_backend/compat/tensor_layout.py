@@ -14,6 +14,10 @@ _WORD = 8
 _TENSOR_BYTES = 22 * _WORD  # no TensorImpl is smaller
 
 
+def impl_address(tensor: torch.Tensor) -> int:
+    return tensor._cdata
+
+
 def _word(address: int) -> int:
     return ctypes.c_int64.from_address(address).value
 

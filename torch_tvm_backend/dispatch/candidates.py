@@ -27,10 +27,15 @@ def has_fused_kernel(step: Step, target: Target) -> bool:
     return bool(offered(step, target).keys() - {UNFUSED})
 
 
-def shortlist(configs: dict[str, list[Config]], effort: str) -> list[Option]:
+def shortlist(configs: dict[str, list[Config]], effort: str, *, is_minor: bool = False) -> list[Option]:
+    """A minor op's quick race builds half as many kernels. Over 2,201 races on an H200 its winner was 1.2% slower."""
+    leader = next((name for name in configs if not FAMILIES[name].vendor), None)
+
     def limit(family: Family) -> int:
         if family.outclassed_by in configs:
             return _FULL_IF_OUTCLASSED if effort == "full" else 0
+        if effort == "quick" and is_minor and not family.vendor:
+            return min(family.quick, 2 if family.name == leader else 1)
         return family.quick if effort == "quick" else _FULL
 
     return [(name, config) for name, each in configs.items() for config in each[: limit(FAMILIES[name])]]

@@ -34,6 +34,7 @@ from .hints import Hints
 from .race import Candidate, Race
 from .search.budget import Search, extra_seconds, setup_for
 from .search.workbench import Setup
+from .shares import minor_ops
 from .task import Findings, Task
 
 log = logging.getLogger(__name__)
@@ -163,7 +164,7 @@ class Dispatcher:
             configs[name] = [first, *sorted(others, key=lambda other: other != config)]
         if hints and self._effort == "quick":  # a similar device has already tried the rest
             configs = {name: each if FAMILIES[name].vendor else each[:1] for name, each in configs.items()}
-        options = hints + shortlist(configs, self._effort)
+        options = hints + shortlist(configs, self._effort, is_minor=task.is_minor)
         # What crashed a worker here in an unfinished search must not get to crash this process.
         failed = {t.label for t in saved.trials if t.error and (saved.checked or t.checked_with)} if saved else set()
         pending = task.candidates([option for option in options if label(*option) not in failed] or options)
@@ -254,12 +255,14 @@ class Dispatcher:
         forms = {step: form for step, form in forms.items() if offers[form.text] or not pattern_of(step, Tentative)}
         compared = {forms[step].text for fusion in fusions if fusion in forms for step in (fusion, *fusion.parts)}
         counts = Counter(form.text for form in forms.values())
+        minor = minor_ops([forms[step] for step in graph.steps if step in forms]) if self.target.is_gpu else set()
+        minor |= {forms[f].text for f in fusions if f in forms and all(forms[part].text in minor for part in f.parts)}
         by_text: dict[str, Task] = {}
         for step, form in forms.items():
             if form.text not in by_text:
                 facts = offers[form.text], self.target, counts[form.text], form.text in compared
                 by_text[form.text] = Task(
-                    form.step, digest(form.text), step.origins, *facts, limits_memory=graph.training
+                    form.step, digest(form.text), step.origins, *facts, graph.training, form.text in minor
                 )
         return {step: by_text[form.text] for step, form in forms.items()}
 

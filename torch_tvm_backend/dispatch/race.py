@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -108,8 +109,10 @@ class Race:
                 for wanted, weight in points:  # one sample at a time is in memory
                     sample, point = _sample_near(step, wanted, self._device)
                     series = _series(sample) if timed else [list(sample.tensors.values())]
+                    best = inf
                     for n in (n for n in numbers if n not in trials or not trials[n].error):
-                        trials[n] = self._trial(candidates[n], partial(entrant, n), sample, point, series)
+                        trials[n] = self._trial(candidates[n], partial(entrant, n), sample, point, series, best)
+                        best = min(best, trials[n].us or inf)
                         times[n] += weight * (trials[n].us or 0)
                         if not timed and not trials[n].error:
                             break
@@ -122,6 +125,7 @@ class Race:
         sample: Sample,
         point: Point,
         series: list[list[torch.Tensor]],
+        best: float,
     ) -> Trial:
         """It is timed if there is a series of several runs."""
         try:
@@ -131,7 +135,7 @@ class Race:
             sample.check(main(entrant.arguments(series[0])))
             if len(series) == 1:
                 return Trial(candidate.family, candidate.config)
-            us = self._timer(main, [entrant.arguments(tensors) for tensors in series])
+            us = self._timer(main, [entrant.arguments(tensors) for tensors in series], best)
             return Trial(candidate.family, candidate.config, us, self._time_weights(entrant, series))
         except Exception as error:  # TVM raises many kinds
             if is_out_of_memory(error):  # which is not the candidate's fault, and must not be recorded against it

@@ -46,6 +46,7 @@ class Task:
     count: int
     is_compared: bool = False  # it is a tentative fusion or a part of one, so even a lone candidate is timed
     limits_memory: bool = False  # it is in a training step, where a kernel's scratch memory adds to the activations'
+    is_minor: bool = False  # all its occurrences take only a small share of the graph's time
     _expanded: dict[str, list[Step]] = field(default_factory=dict, init=False, repr=False)
 
     @property

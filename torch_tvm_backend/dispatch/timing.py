@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..toolchain.build_pool import in_background
 from .background import background
 
 _REPEATS = 5
+_HOPELESS, _LONG_US = 2, 5000  # a multiple of the best time; a first run is slow by far less than the latter
 _CPU_SECONDS = 0.01
 _LONGEST_LEAD = 0.002  # seconds
 _ATTEMPTS = 8  # at a measurement that requests in other threads leave alone
@@ -38,7 +40,8 @@ class Timer:
         self._device = device
         self._flush: torch.Tensor | None = None
 
-    def __call__(self, executable: Executable, argument_lists: Sequence[Sequence[Any]]) -> float:
+    def __call__(self, executable: Executable, argument_lists: Sequence[Sequence[Any]], best: float = inf) -> float:
+        """On a GPU, work that takes far longer than the `best` time of its rivals is measured only once."""
         if self._device.type == "cpu":
             return round(self._on_host([partial(executable, arguments) for arguments in argument_lists]), 2)
         arena = executable.new_arena()
@@ -60,7 +63,8 @@ class Timer:
             measure = partial(self._on_device, graph.launch)
         else:
             measure = partial(self._on_device, series, queued=captures)
-        return round(background.undisturbed(measure, _ATTEMPTS) / len(frames), 2)
+        hopeless = max(_HOPELESS * best * len(frames), _LONG_US)
+        return round(background.undisturbed(partial(measure, hopeless), _ATTEMPTS) / len(frames), 2)
 
     def _on_host(self, runs: Sequence[Callable[[], object]]) -> float:
         times: list[float] = []
@@ -68,7 +72,7 @@ class Timer:
             times.append(background.undisturbed(partial(_seconds, runs[len(times) % len(runs)]), _ATTEMPTS))
         return min(times) * 1e6
 
-    def _on_device(self, work: Callable[[], None], *, queued: bool = False) -> float:
+    def _on_device(self, work: Callable[[], None], hopeless: float, *, queued: bool = False) -> float:
         """`queued` holds the GPU up until the host has launched all the work, which then runs as a graph would."""
         if self._flush is None:
             size = 2 * torch.cuda.get_device_properties(self._device).L2_cache_size
@@ -82,5 +86,9 @@ class Timer:
             start.record()
             work()
             end.record()
+            if end is events[0][1] and hopeless < inf:
+                end.synchronize()
+                if (us := start.elapsed_time(end) * 1e3) > hopeless:
+                    return us
         events[-1][1].synchronize()
         return sorted(start.elapsed_time(end) for start, end in events)[1] * 1e3

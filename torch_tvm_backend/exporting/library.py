@@ -21,7 +21,8 @@ from ..launcher import cubins
 from ..options import Options
 from ..plan.relax_form import PREFIX
 from ..toolchain.build_job import BuildJob, DeviceJob, ObjectJob
-from ..toolchain.builds import KernelStore, ffi_includes, start_pool
+from ..toolchain.build_pool import start_pool
+from ..toolchain.builds import KernelStore, ffi_includes
 from ..toolchain.destinations import Destination
 from . import relax_module
 from .functions import Function
@@ -35,7 +36,7 @@ EMBEDDED_BYTES = 2**30  # larger weights go into a file of their own
 
 
 def _build(jobs: Mapping[Path, BuildJob], target: Target) -> None:
-    pool = start_pool(target) if len(jobs) > _BUILT_HERE else None
+    pool = start_pool(target.kind) if len(jobs) > _BUILT_HERE else None
     building = {path: pool and pool.submit(job, path) for path, job in jobs.items()}
     for path, future in building.items():
         error = future.result() if future else None

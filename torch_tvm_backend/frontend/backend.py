@@ -15,6 +15,7 @@ from ..compat.torch_internals import any_autocast_enabled, forward_mode_is_on
 from ..compat.torchao_guards import use_cheaper_guards
 from ..decompositions import REGISTERED
 from ..options import Options, parse_options
+from ..toolchain.build_pool import start_pool
 from ..toolchain.requirements import import_tvm, require_tvm
 from .aliasing import returns_overlapping_view, without_shared_storage
 from .bounds import OutOfBounds, guard_on_bounds
@@ -88,6 +89,8 @@ def compile_graph(
     if forward_mode_is_on():
         return module.forward
     require_tvm()
+    if not (chosen.cache_dir / "kernels").exists():
+        _expect_builds(example_inputs, chosen)
     use_cheaper_guards()
     dynamo.omit_profiler_marks()
     dynamo.read_sizes_directly()
@@ -109,6 +112,12 @@ def compile_graph(
 
         return compiled_ahead_of_time(graph, example_inputs, chosen)
     return run
+
+
+def _expect_builds(example_inputs: Sequence[Any], options: Options) -> None:
+    """The build server takes seconds to start, which can pass while TVM is imported and the graph is traced."""
+    if not options.cache_only and any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
+        start_pool("cuda")
 
 
 def _merge_equal_sizes(module: fx.GraphModule) -> None:
@@ -149,6 +158,7 @@ def _traced(
     from ..lowering.attention import unblock_fused_attention
     from .training.decompositions import training_decompositions
 
+    _expect_builds(example_inputs, chosen)
     unblock_fused_attention(module)
     training = replace(chosen, freeze=False, background=False)  # weights change at every step
     direct: list[Callable[..., Any]] = []  # the inference graph, if it can do without the runtime wrapper
@@ -162,9 +172,11 @@ def _traced(
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         import_tvm()
         from .substitution import solve_substitutions
+        from .training.joint.cross_entropy import fuse_validation_losses
 
         guard_on_bounds(graph)
         solve_substitutions(graph)
+        fuse_validation_losses(graph)
         _mark_views_of_inputs(graph, inputs)
         written = _written(graph)
         metas = [getattr(output, "meta", {}).get("val") for output in _outputs(graph)]
@@ -214,7 +226,7 @@ def _traced(
     )
     run = direct[0] if direct else wrapped
     if graphs and graphs[0].caches_weights:
-        run = following_wrappers(run, module, example_inputs)
+        run = following_wrappers(run, module, example_inputs, graphs[0].c_library)
     for graph in saved:
         graph.record_guards(module, earlier_guards)
     return next(iter(saved), None), with_eager_fallback(run, graphs[0], module) if graphs else run

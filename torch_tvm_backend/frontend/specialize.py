@@ -135,17 +135,15 @@ class CompiledGraph:
     def _verified(self, runner: Runner, args: list[Any]) -> Sequence[Any]:
         return verified_call(runner, self._module, self._options.precision, args)
 
-    def _c_library(self, source: Path) -> Path | None:
+    def c_library(self, source: Path) -> Path | None:
         return kernel_store(self._options.cache_dir, target_for(torch.device("cpu"))).c_library(source)
 
     def _guard_zero_points(self) -> ZeroPoints:
-        self._zero_points = ZeroPoints(
-            self._info.zero_points, self._c_library(weight_guard.SOURCE), on_gpu=self._on_gpu
-        )
+        self._zero_points = ZeroPoints(self._info.zero_points, self.c_library(weight_guard.SOURCE), on_gpu=self._on_gpu)
         return self._zero_points
 
     def _find_overlaps(self, args: list[Any]) -> overlap.Overlaps:
-        library = self._c_library(overlap.SOURCE)
+        library = self.c_library(overlap.SOURCE)
         written, by_storage = frozenset(self._info.written), self._info.written_afterwards
         self._overlaps = overlap.Overlaps(args, self._symbolic, written, library, by_storage=by_storage)
         return self._overlaps

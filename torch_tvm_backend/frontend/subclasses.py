@@ -7,6 +7,7 @@ kernels take. Dynamo's guards already pin their structure, so the way to each in
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import fx
 
 from ..compat.aot_autograd import is_traceable_wrapper_subclass
 from ..compat.dynamo import static_input_type
+from ..runtime import weight_guard
 from ..runtime.frozen import follow_wrappers
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
@@ -35,15 +37,23 @@ def returns_wrappers(module: fx.GraphModule) -> bool:
     return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in results)
 
 
-def following_wrappers(run: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def following_wrappers(
+    run: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any], library: Callable[[Path], Path | None]
+) -> Callable[..., Any]:
     """For a graph that keeps what it derives from its weights, and sees only the inner tensors of these."""
     pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     weights = ((n, x) for n, (node, x) in pairs if isinstance(x, torch.nn.Parameter) or static_input_type(node))
     if not (wrappers := [n for n, x in weights if is_traceable_wrapper_subclass(x)]):
         return run
 
+    unchanged: weight_guard.Check | None = None
+
     def call(*args: Any) -> Any:
-        follow_wrappers(list(map(args.__getitem__, wrappers)))
+        nonlocal unchanged
+        if not (unchanged and unchanged(args)):
+            guard = weight_guard.of_wrappers(args, wrappers, library(weight_guard.SOURCE))
+            follow_wrappers(list(map(args.__getitem__, wrappers)))
+            unchanged = guard  # only now, for the sake of other threads
         return run(*args)
 
     return call

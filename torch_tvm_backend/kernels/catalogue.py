@@ -11,7 +11,7 @@ from .attention import (
 )
 from .attention.gradient import family as hopper_attention_gradient
 from .detection import cpu_suppression, roi_align, suppression
-from .gemm import any_template, conv_readers, packed, plain
+from .gemm import any_template, conv_readers, packed, plain, split_epilogue
 from .gemm.cpu import grouped as cpu_grouped
 from .gemm.cpu import microkernel, winograd
 from .gemm.sm80 import ampere, mma, stem
@@ -57,6 +57,7 @@ _FOR_ONE_STEP = (
     staged.FAMILY,
     gpu_reduce.CLUSTERED,
     gpu_reduce.TRANSPOSING,
+    staged.ROWS_FIRST,
     scan.FAMILY,
     bags.FAMILY,
     triangular_solve.FAMILY,
@@ -93,6 +94,7 @@ _FOR_ONE_STEP = (
     padded.FAMILY,
     tf32x3.FAMILY,
     packed.FAMILY,
+    split_epilogue.FAMILY,
     library.FAMILY,
     attention_training.FAMILY,
     quantized.FAMILY,

@@ -16,6 +16,7 @@ from ..errors import CompileError, warn_once
 from ..ir.view import Role
 from . import frozen
 from .executable import Executable
+from .lockstep import collectives_of
 from .probe import Probe
 from .replay import Replay
 from .shared_groups import forget_groups
@@ -104,6 +105,7 @@ class Program:
         self._captures = cuda_graphs and _replay_pays(main)
         self._is_tiny = _is_short(main) and len(main.plan.instructions) <= _CHEAPER_THAN_A_MISS
         self._untried = {n for n, call in main.plan.calls().items() if call.capturable and self._captures}
+        self._untried -= collectives_of(main.plan).keys()  # a probe would run one a second time
         self._static = sorted(n for n in static if main.plan.slots[n].role in (Role.WEIGHT, Role.STATE))
         folded = {slot for section in prepare.sections for slot in section.given} if prepare else set()
         self._folded = [n for n in self._static if n in folded]
@@ -213,7 +215,8 @@ class Program:
                 refused = probe.refused
             results = main.run_all(frame)
             if refused:
-                self.main = Executable(main.plan.never_capturing(refused), main.kernels, main.transform)
+                plan = main.plan.never_capturing({*refused, *collectives_of(main.plan)})
+                self.main = Executable(plan, main.kernels, main.transform)
                 self._captures = _replay_pays(self.main)
             self._untried = set()
             return results

@@ -17,8 +17,9 @@ from ..ir.view import round_up
 from ..plan.sections import pooled_at_peak
 from .executable import Executable
 from .frame import Frame
+from .lockstep import is_in_lockstep
 from .recording import Recorder
-from .section_graphs import FIXED_SIZE, ONE_OF_MANY_SIZES, Budget, Key, SectionGraphs
+from .section_graphs import FIXED_SIZE, IN_LOCKSTEP, ONE_OF_MANY_SIZES, Budget, Key, SectionGraphs
 from .workspace import Workspace
 
 # A graph of 20 kernels took 400 KB on an H200: 3 KB for each node, and 128 nodes' worth besides.
@@ -65,7 +66,7 @@ class Replay:
     ) -> None:
         self._executable, self._library_free, self._prepared = executable, library_free, prepared
         self._workspace, self._keeps_arena, plan = workspace, keeps_arena, executable.plan
-        self._budget = ONE_OF_MANY_SIZES if plan.symbols else FIXED_SIZE
+        self._budget = ONE_OF_MANY_SIZES if plan.symbols else IN_LOCKSTEP if is_in_lockstep(plan) else FIXED_SIZE
         self._sections = [
             Recorder(executable, number, static, refuse) if section.capturable else None
             for number, section in enumerate(executable.sections)

@@ -41,6 +41,7 @@ class Budget(NamedTuple):
     staged_bytes: int
     small_arena: int  # bytes; the workspace holds such a one even for training, so that its address cannot vary
     nodes: int  # in all the graphs of a workspace whose calls take little memory
+    in_lockstep: bool = False  # the first call records the only graph, on copies of everything
 
 
 # fmt: off
@@ -53,6 +54,7 @@ ONE_OF_MANY_SIZES = Budget(
     staged_bytes=2**26, small_arena=2**24, nodes=40 * 2**10,  # about 125 MB
 )
 # fmt: on
+IN_LOCKSTEP = FIXED_SIZE._replace(staged_bytes=sys.maxsize, in_lockstep=True)
 
 
 class _Graph:
@@ -95,7 +97,7 @@ class SectionGraphs:
 
     @functools.cached_property
     def staging(self) -> Staging:
-        return Staging(self.section, self._sized, self._budget.staged_bytes)
+        return Staging(self.section, self._sized, self._budget.staged_bytes, always=self._budget.in_lockstep)
 
     def forget_idle_staging(self) -> None:
         """Its stand-ins would keep the workspace's memory after that has been replaced."""
@@ -132,6 +134,8 @@ class SectionGraphs:
         """Counts a call that had no graph of its own, and gives the key to record now, if any."""
         if self.section.has_given_up:
             return None
+        if self._budget.in_lockstep:
+            return None if self.graphs else self.staging.key(key)
         if was_staged:
             has_own = not all(graph.is_staged for graph in self.graphs.values())
             has_room = 2 * len(self._workspace.graphs) < self._most_graphs  # other sizes may have no graph at all

@@ -43,12 +43,13 @@ class Staging:
     `nbytes` is the memory that it needs. `key` leaves the staged tensors' addresses out of a call's key.
     """
 
-    def __init__(self, section: Recorder, sized: Executable, limit: int) -> None:
+    def __init__(self, section: Recorder, sized: Executable, limit: int, *, always: bool) -> None:
         sizes = {slot: sized.nbytes(slot) for slot in (*section.copyable, *section.fresh)}
         if sum(map(sizes.__getitem__, (*section.copyable, *section.written))) > limit:
             sizes = {slot: size for slot, size in sizes.items() if size <= _SMALL_BYTES}
         copied = sum(sizes.get(slot, 0) for slot in (*section.copyable, *section.written))
-        if not 0 < copied <= limit or section.launches <= _STAGING_LAUNCHES + copied // _BYTES_PER_LAUNCH:
+        pays = 0 < copied <= limit and section.launches > _STAGING_LAUNCHES + copied // _BYTES_PER_LAUNCH
+        if not (pays or always):
             sizes = {}
         *offsets, self.nbytes = itertools.accumulate((round_up(size, 256) for size in sizes.values()), initial=0)
         self._section, self._sized, self._sizes, self._offsets = section, sized, sizes, offsets

@@ -8,6 +8,7 @@ extern void *PyCFunction_NewEx(void* definition, void* self, void* module), Py_D
 
 struct fields { word items, tensor, storage, data, offset, counter, version; };
 struct weight { word position, data, offset, version; };  /* a negative version is not followed */
+#define WRAPPER -1  /* an offset: the tensor has no memory, and `data` is its own address */
 struct sample { const unsigned* address; word mask, bits; };
 struct watch { struct fields at; word count, samples; struct weight weights[]; };  /* the samples follow */
 
@@ -20,7 +21,11 @@ static int unchanged(char* arguments, const struct watch* watch) {
     if (was->position >= count) return 0;
     char* tensor = FIELD(char*, items[was->position], tensor);
     char* storage = FIELD(char*, tensor, storage);
-    if (!storage || FIELD(word, storage, data) != was->data || FIELD(word, tensor, offset) != was->offset) return 0;
+    if (was->offset == WRAPPER) {
+      if ((word)tensor != was->data) return 0;
+    } else if (!storage || FIELD(word, storage, data) != was->data || FIELD(word, tensor, offset) != was->offset) {
+      return 0;
+    }
     if (was->version < 0) continue;
     char* counter = FIELD(char*, tensor, counter);  /* a tensor made in inference mode has none */
     if ((counter ? FIELD(unsigned, counter, version) : 0) != was->version) return 0;

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from ..compat import torch_internals
-from ..compat.tensor_layout import field_offsets
+from ..compat.tensor_layout import field_offsets, impl_address
 from .fingerprints import samples_of
 
 SOURCE = Path(__file__).with_name("weight_guard.c")
+_WRAPPER = -1  # as in SOURCE
 
 Check = Callable[[Sequence[Any]], bool]
 
@@ -31,6 +32,17 @@ def _native(library: Path) -> tuple[Callable[[bytes], Check], list[int]] | None:
         return None
     checker.argtypes, checker.restype = [ctypes.py_object], ctypes.py_object
     return (checker, fields) if (fields := field_offsets()) else None
+
+
+def of_wrappers(args: Sequence[Any], positions: Sequence[int], library: Path | None) -> Check | None:
+    """Whether a later call has the same wrapper subclasses there, with the same versions. None without the C code."""
+    if not (native := library and _native(library)):
+        return None
+    (checker, fields), wrappers = native, [args[n] for n in positions]
+    with torch_internals.no_torch_function():
+        rows = zip(positions, wrappers, torch_internals.versions(wrappers), strict=True)
+        words = [word for n, each, version in rows for word in (n, impl_address(each), _WRAPPER, version)]
+    return checker(array("q", [*fields, len(positions), 0, *words]).tobytes())
 
 
 def _bits(address: int, mask: int) -> int:

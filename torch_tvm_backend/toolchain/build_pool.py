@@ -10,12 +10,12 @@ import threading
 from concurrent.futures import Future
 from contextvars import ContextVar
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from ..ir.target import Target
-from .build_job import BuildJob
 from .processes import spawn
+
+if TYPE_CHECKING:  # the server starts while this process has yet to import TVM
+    from .build_job import BuildJob
 
 _SERVER = f"{__package__}.build_server"
 in_background: ContextVar[bool] = ContextVar("in_background", default=False)  # its builds take only idle cores
@@ -30,8 +30,10 @@ def worker_count() -> int:
 
 
 class BuildPool:
-    def __init__(self, target: Target) -> None:
-        arguments = str(worker_count()), target.arch if target.is_gpu else "cpu", str(torch.cuda.device_count())
+    """For one kind of target: "cpu" or "cuda"."""
+
+    def __init__(self, kind: str) -> None:
+        arguments = str(worker_count()), kind
         one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         # A group of its own, since Ctrl-C is for the client. In a new session, autogroups would undo SCHED_IDLE.
         self._server, self._connection = spawn(_SERVER, *arguments, variables=one_thread, process_group=0)
@@ -67,3 +69,12 @@ class BuildPool:
             for future in self._pending.values():
                 future.set_result(None)
         self._server.wait()
+
+
+pools: dict[str, BuildPool] = {}
+
+
+def start_pool(kind: str) -> BuildPool:
+    if kind not in pools or not pools[kind].is_usable:
+        pools[kind] = BuildPool(kind)
+    return pools[kind]

@@ -6,6 +6,7 @@ Requests and replies are messages on the socket whose descriptor is the first ar
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ from typing import Any
 from .processes import exit_cause
 
 _TIME_LIMIT = 60  # seconds for one build; in the background, of its own CPU time
+_FIRST_JOB_WITHIN = 120  # seconds; the server starts ahead of a compilation, which may find all its kernels cached
 
 
 def _take_only_idle_cores() -> None:
@@ -74,11 +76,12 @@ def main() -> None:
     from ..kernels.codegen import nvrtc
     from .requirements import load_cuda_runtime
 
-    descriptor, workers, arch, gpus = sys.argv[1:]
-    if arch != "cpu":  # each fork starts warm
+    descriptor, workers, kind = sys.argv[1:]
+    if kind == "cuda":  # each fork starts warm
         load_cuda_runtime()
-        nvrtc.version()
-        if int(gpus):  # compiling initializes the driver, and where that finds no GPU, a fork crashes in it
-            nvrtc.compile_cubin('extern "C" __global__ void warm() {}', arch)
+        nvrtc.compile_cubin('extern "C" __global__ void warm() {}', "sm_80")
+    importlib.import_module(".build_job", __package__)
+    client = Connection(int(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(descriptor)), int(workers))
+        if client.poll(_FIRST_JOB_WITHIN):
+            serve(client, int(workers))

@@ -29,11 +29,10 @@ from ..ir.steps import Launch, Step
 from ..ir.target import Target
 from ..kernels.codegen.compile import c_compiler, link
 from .build_job import BuildJob, is_intact, publish
-from .build_pool import BuildPool
+from .build_pool import pools, start_pool
 from .machine import host_platform, versions
 
 _BUILT_HERE = 2  # for no more kernels than this, starting the pool takes longer than building them
-_pools: dict[str, BuildPool] = {}
 
 
 @functools.cache
@@ -80,13 +79,6 @@ def ffi_includes() -> list[str]:
     return [f"-I{tvm_ffi.libinfo.find_include_path()}", f"-I{tvm_ffi.libinfo.find_dlpack_include_path()}"]
 
 
-def start_pool(target: Target) -> BuildPool:
-    pool = _pools.get(target.arch)
-    if pool is None or not pool.is_usable:
-        pool = _pools[target.arch] = BuildPool(target)
-    return pool
-
-
 class KernelStore:
     def __init__(self, root: Path, target: Target) -> None:
         self._root, self._target, self._folder = root, target, _trusted_folder(root)
@@ -118,9 +110,9 @@ class KernelStore:
             jobs = {job.name: job for job in (self.job(step) for step in steps if isinstance(step, Launch))}
             known = self._loaded.keys() | self._building.keys()
             missing = [job for name, job in jobs.items() if name not in known and not is_intact(self._path(name))]
-            worthwhile = more_to_come or len(missing) > _BUILT_HERE or self._target.arch in _pools
+            worthwhile = more_to_come or len(missing) > _BUILT_HERE or self._target.kind in pools
             for job in missing if worthwhile and c_compiler() else ():
-                self._building[job.name] = start_pool(self._target).submit(job, self._path(job.name))
+                self._building[job.name] = start_pool(self._target.kind).submit(job, self._path(job.name))
                 self.built += 1
 
     def wait(self, steps: Iterable[Step]) -> None:
@@ -128,6 +120,8 @@ class KernelStore:
         names = (
             [self.job(s).name for s in steps if isinstance(s, Launch)] if self._target.is_gpu else list(self._building)
         )
+        if self._target.is_gpu and self._building:
+            self.c_library(launcher.SOURCE)  # meanwhile
         for future in filter(None, map(self._building.get, names)):
             future.result()
 

@@ -86,6 +86,8 @@ def compile_cuda(generated: str, arch: str) -> tuple[bytes, bytes]:
     nvrtc = _bindings()
     real_arch = "sm_90a" if arch == "sm_90" else arch  # wgmma exists only in the "a" variant
     options = [f"--gpu-architecture={real_arch}".encode(), b"--std=c++17", b"--disable-warnings"]
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):  # its cache initializes the driver, which is slow and can crash a fork
+        options += [b"--no-cache", b"--minimal"]
     _, program = nvrtc.nvrtcCreateProgram(full_source(generated).encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...ir import domain
+from ...ir import expr as E
 from ...ir.instances import typical
 from ...ir.size import gcd, hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
 from ...ir.view import HALF_TYPES, ceil_div
-from ...ops.loop.stages import Cut, channel_axis, fits_one_loop, in_stages
+from ...ops.loop.stages import Cut, channel_axis, fits_one_loop, in_stages, rows_then_points
 from ..cuda.fast_math import with_fast_activations
 from ..family import FIRST, Config, Family, distinct, power_of_two_above
-from . import gpu_reduce, row_length
+from . import gpu_reduce, row_length, stores_rows
 from .gpu_loop import vector_width
 
 _BLOCK = 256
@@ -21,6 +22,7 @@ _BLOCKS_PER_CORE = (4, 2, 8)
 _ROWS_SIDE_BY_SIDE = 64  # for a block to read whole cache lines, where neighbours in memory are in different rows
 _LEAST_ROUNDS = 2  # loads of a thread
 _SHORT_ROW = 2**13  # up to this length one launch is quicker
+_LEAST_TRANSPOSED = 2**13  # points for each multiprocessor
 _CPU_PART = 2**15  # elements, which stay in the cache from one sweep over them to the next
 _CPU_LEAST_TERMS = 64
 
@@ -94,3 +96,22 @@ def unless_too_long(family: Family) -> Family:
 
 
 FAMILY = Family("staged", configs, expand, quick=2, priority=priority)
+
+
+def _transposing_configs(step: Step, target: Target) -> list[Config]:
+    """For rows that are stored in another order than they are read in. A plain loop transposes in whole sectors."""
+    if not isinstance(step, Loop) or not target.is_gpu or not stores_rows(step) or step.place:
+        return []
+    loop = domain.simplify(step)
+    is_large = hint(loop.out.numel) >= _LEAST_TRANSPOSED * target.cores and fits_one_loop(loop.shape, loop.reduced)
+    in_floats = {node.dtype for node in E.reductions(loop.value)} == {"float32"}
+    return [{}] if is_large and in_floats and loop.out.strides[domain.contiguous_axis(loop)] != 1 else []
+
+
+ROWS_FIRST = Family(
+    "rows_first",
+    _transposing_configs,
+    lambda step, config, target: list(rows_then_points(domain.simplify(step))),
+    quick=1,
+    priority=lambda step, target: FIRST + 0.2,
+)

@@ -91,6 +91,15 @@ def _stacked(values: Sequence[Expr], out: View, reduced: Shape) -> Loop:
     return Loop(out, domain.stacked(values, out.shape[1:]), tuple(axis + 1 for axis in reduced))
 
 
+def rows_then_points(loop: Loop) -> list[Loop]:
+    """A loop that stores whole rows, as one for its reductions, which are of one type, and one over the points."""
+    totals = [node for node in E.walk(loop.value, stop=lambda node: node.op in E.REDUCTIONS) if node.op in E.REDUCTIONS]
+    shape = [1 if d in loop.reduced else n for d, n in enumerate(loop.shape)]
+    rows = allocate(totals[0].dtype, (len(totals), *shape)).expand((len(totals), *loop.shape))
+    stored = {node: E.load(rows.select(0, number)) for number, node in enumerate(totals)}
+    return [_stacked(totals, rows, loop.reduced), Loop(loop.out, _replaced(loop.value, stored))]
+
+
 class _Stages:
     """Emits the stages of a split reduction. `summary` is the loop's shape with one point for each part."""
 

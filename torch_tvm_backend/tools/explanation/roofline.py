@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import Counter
 from collections.abc import Callable
 
 import torch
 
-from ...ir.steps import Call, Loop, Step
+from ...dispatch.shares import bytes_moved
+from ...ir.steps import Call, Step
 from ...ir.target import Feature
-from ...ir.view import Buffer, View
 from ...ops.attention import Attention
 from ...ops.attention_gradient import AttentionGradient
 from ...ops.contraction import Contraction
@@ -49,16 +47,6 @@ def roofline_us(step: Step, device: torch.device) -> float | None:
     if isinstance(step, WeightGradient | GroupedMatmul | GroupedGradient):
         seconds = max(seconds, step.flops / _flops_per_second(device, step.x.dtype))
     return seconds * 1e6
-
-
-def bytes_moved(step: Step) -> int:
-    """Each element counts once. A loop that picks rows from a table reads no more elements than it has points."""
-    most = math.prod(step.shape) if isinstance(step, Loop) else math.inf
-    touched: Counter[Buffer] = Counter()
-    for view in (*step.inputs(), *step.outputs()):
-        if isinstance(view, View):
-            touched[view.buffer] += int(min(view.distinct, most)) * view.itemsize
-    return sum(min(size, buffer.nbytes) for buffer, size in touched.items())
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

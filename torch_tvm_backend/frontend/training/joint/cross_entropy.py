@@ -25,12 +25,12 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 @dataclass(frozen=True)
 class _Loss:
-    """The nodes of one cross-entropy."""
+    """The nodes of one cross-entropy. In inference it has no gradients."""
 
     log_softmax: fx.Node
     nll: fx.Node
-    nll_gradient: fx.Node
-    gradient: fx.Node
+    nll_gradient: fx.Node | None = None
+    gradient: fx.Node | None = None
 
 
 def _is_cast(node: Any) -> bool:
@@ -44,19 +44,23 @@ def _uncast(node: Any) -> Any:
     return node.args[0] if _is_cast(node) else node
 
 
+def _log_softmax_of(nll: Any) -> fx.Node | None:
+    """If the two make a cross-entropy of a matrix's rows."""
+    log_softmax = _uncast(nll.args[0]) if calls(nll, aten.nll_loss_forward.default) else None
+    if not calls(log_softmax, aten._log_softmax.default) or not is_contiguous(log_softmax):
+        return None
+    meta, is_along_rows = fake(log_softmax), log_softmax.args[1] in (1, -1)  # type: ignore[union-attr]
+    is_plain = meta.dim() == 2 and meta.dtype in _FLOATS and fake(nll.args[1]).dtype == torch.int64
+    return log_softmax if is_plain and is_along_rows and meta.numel() else None
+
+
 def _match(gradient: fx.Node) -> _Loss | None:
     nll_gradient, log_softmax = _uncast(gradient.args[0]), gradient.all_input_nodes[1]
-    if not calls(nll_gradient, aten.nll_loss_backward.default) or not calls(log_softmax, aten._log_softmax.default):
+    if not calls(nll_gradient, aten.nll_loss_backward.default) or not is_contiguous(gradient):
         return None
-    meta, total_weight = fake(log_softmax), nll_gradient.args[6]
-    if meta.dim() != 2 or not is_contiguous(gradient) or not meta.numel() or meta.dtype not in _FLOATS:
-        return None
-    if log_softmax.args[1] not in (1, -1) or not calls(total_weight, operator.getitem):
-        return None
-    nll = total_weight.args[0]
-    matches = calls(nll, aten.nll_loss_forward.default) and _uncast(nll.args[0]) is log_softmax
-    plain = matches and fake(nll.args[1]).dtype == torch.int64
-    return _Loss(log_softmax, nll, nll_gradient, gradient) if plain else None
+    total_weight = nll_gradient.args[6]
+    nll = total_weight.args[0] if calls(total_weight, operator.getitem) else None
+    return _Loss(log_softmax, nll, nll_gradient, gradient) if nll and _log_softmax_of(nll) is log_softmax else None
 
 
 def _chain_to_logits(log_softmax: fx.Node) -> list[fx.Node]:
@@ -97,7 +101,8 @@ def _rewrite(loss: _Loss) -> None:
     _, target, weight, reduction, ignored = loss.nll.args
     shape, device = fake(loss.log_softmax).shape, fake(loss.log_softmax).device
     op, chain = InsertBefore(loss.nll), _chain_to_logits(loss.log_softmax)
-    source, (dlogits, tangents) = chain[-1], _logits_gradient(loss.gradient, fake(chain[-1]))
+    source = chain[-1]
+    dlogits, tangents = _logits_gradient(loss.gradient, fake(source)) if loss.gradient else (None, [])
     has_other_readers = any(sum(user.op != "output" for user in node.users) > 1 for node in chain)
     dlogits = None if has_other_readers or not has_shape(source, shape) else dlogits
     padded = pad_columns(source, -math.inf) if dlogits else None  # a -inf logit changes no sum and gets no gradient
@@ -125,6 +130,8 @@ def _rewrite(loss: _Loss) -> None:
     for user in list(loss.nll.users):
         if user.args[1] == 0:
             user.replace_all_uses_with(_cast(op, result, fake(user).dtype))
+    if not (loss.gradient and loss.nll_gradient):
+        return
 
     op = InsertBefore(loss.gradient)
     factor = _cast(op, loss.nll_gradient.all_input_nodes[0])
@@ -148,3 +155,12 @@ def fuse_cross_entropy(graph: fx.Graph) -> None:
     for gradient in graph.find_nodes(op="call_function", target=aten._log_softmax_backward_data.default):
         if loss := _match(gradient):
             _rewrite(loss)
+
+
+def fuse_validation_losses(module: fx.GraphModule) -> None:
+    """For a graph without gradients, where nothing else reads the log-probabilities."""
+    for nll in module.graph.find_nodes(op="call_function", target=aten.nll_loss_forward.default):
+        if (log_softmax := _log_softmax_of(nll)) and sole_user(log_softmax) and sole_user(nll.all_input_nodes[0]):
+            _rewrite(_Loss(log_softmax, nll))
+            module.graph.eliminate_dead_code()
+            module.recompile()
