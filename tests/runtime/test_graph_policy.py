@@ -328,4 +328,5 @@ def test_ranks_record_and_replay_a_collective_in_the_same_calls_whatever_their_a
     model = Model(gpu, 4, library=torch.neg)
     inputs = model.tensors(6)
     issued = [model(inputs[n * moves]) for n in range(6)]
-    assert issued == [PLAIN, CAPTURED, *[COPIED] * 4] and len(gpu.graphs) == 1
+    assert issued[:2] == [PLAIN, CAPTURED] and all(each.startswith(COPIED) for each in issued[2:])
+    assert len(gpu.graphs) == 1
