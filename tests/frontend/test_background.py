@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from policy_report import PolicyReport
+from policy_report import DeviceReport, PolicyReport
 from torch.testing import assert_close
 
 from torch_tvm_backend import compiler
@@ -263,6 +263,12 @@ def test_only_builds_in_the_background_wait_for_idle_cores(in_background, tmp_pa
     in_background.wait()
     assert pool.submit(job, tmp_path / "front").result() == ""
     assert [int((tmp_path / name).read_text()) for name in ("behind", "front")] == [os.SCHED_IDLE, os.SCHED_OTHER]
+
+
+@pytest.mark.gpu
+def test_a_build_does_not_start_the_driver(tmp_path):
+    assert BuildPool("cuda").submit(DeviceReport(), tmp_path / "status").result() == ""
+    assert int((tmp_path / "status").read_text()) == 100  # cudaErrorNoDevice
 
 
 @pytest.mark.gpu

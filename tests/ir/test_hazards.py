@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torch_tvm_backend.ir.graph import Graph
-from torch_tvm_backend.ir.hazards import Uses, dependencies, disjoint
+from torch_tvm_backend.ir.hazards import StepSet, Uses, dependencies, disjoint
 from torch_tvm_backend.ir.steps import Call, Inherit, copy
 from torch_tvm_backend.ir.view import allocate
 
@@ -34,11 +34,15 @@ def test_a_step_crosses_only_what_it_does_not_conflict_with(other, may_move, may
         assert (uses.may_move(start, stop), uses.may_move(start, stop, as_copy=True)) == (may_move, may_repeat)
         assert uses.may_move(start, stop, along=[1])
     assert dependencies(steps[:2])[1] == ([] if may_move else [0])
+    (others := StepSet()).add(other)
+    assert others.conflicts_with(steps[0]) != may_move
 
 
 def test_side_effects_keep_their_order():
     steps = [Call("effect", print, (), (), pure=pure) for pure in (False, True, False, False)]
     assert dependencies(steps) == [[], [], [0], [2]]
+    (earlier := StepSet()).add(steps[0])
+    assert [earlier.conflicts_with(step) for step in steps[1:3]] == [False, True]
 
 
 def test_views_that_are_called_disjoint_share_no_element():

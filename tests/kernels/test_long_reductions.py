@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_error, slow
 from torch import nn
 
+from torch_tvm_backend import compiler
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.kernels.loops import staged
 
@@ -73,6 +74,17 @@ def test_rows_that_are_stored_across_may_be_reduced_first(cuda_like, monkeypatch
     x = torch.randn(3, 7, 12, 20, device=cuda_like(), dtype=dtype).movedim(-1, 1)
     run = compile_and_run(function, x, tune="off")
     assert "rows_first" in [each.winner.family for each in run.choices] and not run.fallbacks
+    assert_as_accurate_as_eager(run.output, function, x)
+
+
+@pytest.mark.parametrize("length", [32, slow(12), slow(64)])
+@pytest.mark.parametrize("function", [lambda x: (x * x[0]).sum(-1), slow(lambda x: x.softmax(-1))])
+def test_many_short_rows_may_have_small_teams(cuda_like, function, length):
+    device = torch.device(cuda_like())
+    x = torch.randn(512 * compiler.target_for(device).cores + 1, length, device=device)
+    with only_family("reduce", lambda configs: [min(configs, key=lambda config: config["team"])]):
+        run = compile_and_run(function, x, tune="off")
+    assert [each.winner.config["team"] for each in run.choices] == [max(2, length // 16)]
     assert_as_accurate_as_eager(run.output, function, x)
 
 

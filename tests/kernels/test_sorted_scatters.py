@@ -10,7 +10,8 @@ from support import compile_and_run, slow_after
 
 from torch_tvm_backend.dispatch import candidates
 from torch_tvm_backend.ir.steps import Launch
-from torch_tvm_backend.kernels.sorting import sorted_scatter
+from torch_tvm_backend.kernels.loops import scan
+from torch_tvm_backend.kernels.sorting import radix, sorted_scatter
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def prefer(cuda_like, monkeypatch):
 
     def choose(number=0):
         def configs(step, target):
-            return sorted_scatter.configs(step, target)[number % 3 :][:1]
+            return (offered := sorted_scatter.configs(step, target)) and [offered[number % len(offered)]]
 
         monkeypatch.setattr(sorted_scatter, "_LEAST_POINTS", 0)
         family = replace(sorted_scatter.FAMILY, configs=configs, priority=lambda *_: -1)
@@ -78,6 +79,21 @@ def test_layers_share_the_sort_of_equal_indices_only(prefer):
     names = [step.name for step in run.compilations[0].graph.steps if isinstance(step, Launch)]
     assert (names.count("sorted_scatter"), names.count("radix_sort")) == (3, 2)
     torch.testing.assert_close(run.output, layers(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_layers_share_a_sort_whose_counts_are_scanned_in_parts(prefer, monkeypatch):
+    def layers(x, weights, source, target):
+        return messages(messages(x, weights, source, target), weights, source, target)
+
+    monkeypatch.setattr(radix, "_MAX_SUMMED_TILES", 0)
+    monkeypatch.setattr(radix, "configs", lambda *_: [{"threads": 128, "items": 4}])
+    monkeypatch.setattr(scan, "configs", lambda *_: [{"team": 1, "part": 2}])
+    device = prefer()
+    args = torch.randint(-3, 3, (20, 1, 16)).float(), torch.ones(2100, 1), *torch.randint(20, (2, 2100))
+    run = compile_and_run(layers, *(args := [each.to(device) for each in args]), tune="off")
+    names = [step.name for step in run.compilations[0].graph.steps if isinstance(step, Launch)]
+    assert [names.count(name) for name in ("sorted_scatter", "radix_sort", "scan")] == [2, 1, 2]
+    assert torch.equal(run.output, layers(*args))
 
 
 @pytest.mark.slow

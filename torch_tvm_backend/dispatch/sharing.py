@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 from ..ir import expr as E
 from ..ir.canonical import launch_form
@@ -10,7 +12,7 @@ from ..ir.graph import Graph
 from ..ir.hazards import Uses
 from ..ir.size import highest
 from ..ir.steps import Launch, Loop, Step, views_in
-from ..ir.view import Buffer, Value
+from ..ir.view import Buffer, Role, Value
 from ..ops.attention import Attention
 from ..ops.attention_gradient import AttentionGradient
 from .choose import Choice
@@ -28,33 +30,46 @@ def _common_operands(step: Step) -> set[Value]:
     return {*step.reads()} - {forward.query.buffer, forward.key.buffer, forward.value.buffer}
 
 
-def _scratch_of(uses: Uses, number: int, whole: Step) -> list[Buffer]:
-    """What a part of `whole` writes, if all of that is small and serves only the later parts."""
-    buffers = [view.buffer for view in views_in(uses.steps[number].outputs())]
-    is_own = all(uses.sole_writer(each) == number and each not in whole.writes() for each in buffers)
-    return buffers if is_own and sum(highest(each.nbytes) for each in buffers) <= _MAX_BYTES else []
+def _preparation(uses: Uses, number: int, whole: Step, common: set[Value]) -> tuple[list[int], list[Buffer]] | None:
+    """If this part of `whole` is the last to write some small scratch memory, all of whose writers are launches that
+    read only `common` operands: their numbers, and the buffers."""
+    numbers = sorted({n for value in uses.steps[number].writes() for n in uses.writers[value]})
+    parts = [uses.steps[n] for n in numbers]
+    if numbers[-1:] != [number] or not all(
+        isinstance(p, Launch) and p.reads() and common >= {*p.reads()} for p in parts
+    ):
+        return None
+    buffers = list(dict.fromkeys(view.buffer for part in parts for view in views_in(part.outputs())))
+    is_own = all(
+        uses.writers[b] <= {*numbers} and b not in whole.writes() and b.role is not Role.STATE for b in buffers
+    )
+    return (numbers, buffers) if is_own and sum(highest(each.nbytes) for each in buffers) <= _MAX_BYTES else None
+
+
+def _key(launch: Any, scratch: list[Buffer]) -> Hashable:
+    form = launch_form(launch)
+    operands = ((scratch.index(each) if each in scratch else each, at) for each, at in form.sources)
+    return launch.name, form.text, repr(launch.config), *operands
 
 
 def share_preparations(choices: list[Choice]) -> list[Choice]:
     uses = Uses(Graph([], {}, [part for choice in choices for part in choice.steps], []))
-    numbers, first = {part: number for number, part in uses.steps.items()}, dict[object, tuple[int, list[Buffer]]]()
+    numbers = {part: number for number, part in uses.steps.items()}
+    first: dict[Hashable, tuple[list[int], list[Buffer]]] = {}
     for choice in choices:
         common = _common_operands(choice.step)
         for number in map(numbers.__getitem__, choice.steps if common else ()):
-            part = uses.steps[number]
-            if not (isinstance(part, Launch) and part.reads() and common.issuperset(part.reads())):
+            if not (found := _preparation(uses, number, choice.step, common)):
                 continue
-            if not (scratch := _scratch_of(uses, number, choice.step)):
-                continue
-            form = launch_form(part)
-            key = (part.name, form.text, *((None if each in scratch else each, at) for each, at in form.sources))
-            key += (repr(part.config),)
-            if key in first and uses.may_move(first[key][0], number, as_copy=True):
-                uses.remove(number)
+            writers, scratch = found
+            key = tuple(_key(uses.steps[n], scratch) for n in writers)
+            if key in first and all(uses.may_move(n, number, as_copy=True) for n in first[key][0]):
+                for n in writers:
+                    uses.remove(n)
                 for old, new in zip(scratch, first[key][1], strict=True):
                     uses.rename(old, new)
             else:
-                first[key] = number, scratch
+                first[key] = found
             common.update(first[key][1])
     return [
         replace(choice, steps=[uses.steps[numbers[part]] for part in choice.steps if numbers[part] in uses.steps])

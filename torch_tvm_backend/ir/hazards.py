@@ -72,6 +72,31 @@ def conflicts(a: Step, b: Step) -> bool:
     return overwrites(a, b) or overwrites(b, a) or write_alike(a, b) or not (is_pure(a) or is_pure(b))
 
 
+class StepSet:
+    """Steps, indexed so that finding a conflict looks only at those which share a value."""
+
+    def __init__(self) -> None:
+        self._readers: dict[Value, list[Step]] = defaultdict(list)
+        self._writers: dict[Value, list[Step]] = defaultdict(list)
+        self._steps: set[Step] = set()
+        self._impure: list[Step] = []
+
+    def __contains__(self, step: Step) -> bool:
+        return step in self._steps
+
+    def add(self, step: Step) -> None:
+        self._steps.add(step)
+        self._impure += [] if is_pure(step) else [step]
+        for table, values in zip((self._readers, self._writers), _footprint(step), strict=True):
+            for value in values:
+                table[value].append(step)
+
+    def conflicts_with(self, step: Step) -> bool:
+        reads, writes = _footprint(step)
+        rivals = *(self._writers[v] for v in (*reads, *writes)), *(self._readers[v] for v in writes), self._impure[-1:]
+        return any(conflicts(step, other) for each in rivals for other in reversed(each))
+
+
 def dependencies(steps: Sequence[Step]) -> list[list[int]]:
     """For each step, earlier ones that it must follow. With theirs, those are all that it conflicts with."""
     readers: dict[Value, list[int]] = defaultdict(list)

@@ -74,11 +74,12 @@ def serve(client: Connection, workers: int) -> None:
 def main() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds importing it
     from ..kernels.codegen import nvrtc
-    from .requirements import load_cuda_runtime
+    from .requirements import forgo_gpus, load_cuda_runtime
 
     descriptor, workers, kind = sys.argv[1:]
     if kind == "cuda":  # each fork starts warm
         load_cuda_runtime()
+        forgo_gpus()
         nvrtc.compile_cubin('extern "C" __global__ void warm() {}', "sm_80")
     importlib.import_module(".build_job", __package__)
     client = Connection(int(descriptor))

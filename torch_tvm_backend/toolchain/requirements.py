@@ -86,6 +86,17 @@ def load_cuda_runtime() -> None:
             return
 
 
+def forgo_gpus() -> None:
+    """For a process that only builds, once CUDA's runtime is loaded, and before it forks.
+
+    TVM's CUDA modules select a device when they are freed. In each fork that would start the driver, which takes a
+    third of a second and serves one process at a time. The runtime remembers a start that found no GPU.
+    """
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(_CUDA_RUNTIME).cudaGetDevice(ctypes.byref(ctypes.c_int()))
+
+
 def require_tvm_cuda() -> None:
     import tvm
 

@@ -44,7 +44,10 @@ def _teams(loop: Loop, target: Target, parts: int = 1) -> tuple[list[Config], in
     busy = power_of_two_above(ceil_div(target.cores * 1024, rows))  # threads to a row that would fill the device
     limit = min(power_of_two_above(depth), 1024 if axis in loop.reduced else 128)
     if axis in loop.reduced:
-        wanted = [max(busy, power_of_two_above(ceil_div(depth, 4)), _LEAST_TEAM), 32, 4 if paired else 128]
+        ample = max(busy, power_of_two_above(ceil_div(depth, 4)))
+        wanted = [max(ample, _LEAST_TEAM), 32, 4 if paired else 128]
+        if ample < _LEAST_TEAM and not paired and row_length(loop) % width == 0:
+            wanted.insert(1, max(ample, 2))  # for many short rows, a thread needs several loads in flight
     elif _results_per_team(loop) > 1 and busy <= limit:  # a team that is too large spends its time on combining
         ample = min(busy, power_of_two_above(ceil_div(depth, 8)))
         wanted = [min(ample, 32), busy, max(1, ample // 4)]

@@ -53,7 +53,10 @@ def generate(op: SortedScatter, config: Config, target: Target) -> GpuCode:
     number = code.let(convert(code.block, code.index_type) * _THREADS + convert(code.thread, code.index_type))
     code.grid_dependency_sync()
     with code.when(number < math.prod(counts)):
-        chunk, *outer, vector = code.unravel(number, counts)
+        if config.get("banded"):
+            *outer, chunk, vector = code.unravel(number, (*counts[1:-1], counts[0], counts[-1]))
+        else:
+            chunk, *outer, vector = code.unravel(number, counts)
         places, column = [code.let(chunk * count + n) for n in range(count)], code.let(vector * width)
         inside = [code.let(minimum(place, convert(length - 1, code.index_type))) for place in places]
         keys, rows = ([emitter.read(view, at) for at in inside] for view in (op.destinations, op.rows))
@@ -92,7 +95,10 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     if hint(loop.out.numel) < _LEAST_POINTS * target.cores or not 1 < highest(index.attr) < 2**30:
         return []
-    return [{"rows": rows} for rows in (8, 4, 16)] if radix.configs(_sort(loop), target) else []
+    offered: list[Config] = [{"rows": rows} for rows in (4, 8, 16)]
+    if loop.out.rank > 2:  # one head after another, so that the rows which are gathered may stay in L2
+        offered.insert(1, {"rows": 4, "banded": True})
+    return offered if radix.configs(_sort(loop), target) else []
 
 
 def expand(step: Loop, config: Config, target: Target) -> list[Step]:

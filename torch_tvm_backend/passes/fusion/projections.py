@@ -16,7 +16,7 @@ from ...ir import domain
 from ...ir import expr as E
 from ...ir.expr import Expr
 from ...ir.graph import Graph
-from ...ir.hazards import Uses, conflicts, overwrites, write_alike
+from ...ir.hazards import StepSet, Uses, conflicts, overwrites, write_alike
 from ...ir.size import hint
 from ...ir.steps import Loop, Step, origins_of, value_of
 from ...ir.target import Target
@@ -37,17 +37,13 @@ def _loaded(step: Step) -> set[Value]:
     return set(map(value_of, step.loaded()))
 
 
-def _any_conflict(step: Step, others: Iterable[Step]) -> bool:
-    return any(conflicts(step, other) for other in others)
-
-
 @dataclass
 class _Region:
     """Steps that can run as one, each as loops over the products' sums, and the steps that must then run later."""
 
     products: Products = field(default_factory=dict)
     members: dict[Step, list[Loop]] = field(default_factory=dict)
-    later: dict[Step, None] = field(default_factory=dict)
+    later: StepSet = field(default_factory=StepSet)
 
 
 def _kind(step: Projections) -> tuple[object, ...]:
@@ -102,12 +98,12 @@ class _Fusion:
         for step in self.steps[self.steps.index(first) :]:
             sibling = step in self.lone and isinstance(step, Projections) and _kind(step) == _kind(first)
             wanted = sibling or (isinstance(step, Loop) and not made.isdisjoint(self._loaded(step)))
-            must_wait = _any_conflict(step, reversed(region.later))
+            must_wait = region.later.conflicts_with(step)
             if wanted and step not in banned and not must_wait and (loops := self._absorbed(step, region)):
                 region.members[step] = loops
                 made.update(step.writes())
-            elif must_wait or _any_conflict(step, region.members):
-                region.later[step] = None
+            elif must_wait or any(conflicts(step, member) for member in region.members):
+                region.later.add(step)
         return region
 
     def _stores(self, region: _Region) -> Iterable[Loop]:
