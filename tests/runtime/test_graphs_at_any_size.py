@@ -191,6 +191,14 @@ def test_calls_that_take_more_memory_may_have_more_graphs(gpu, budget, monkeypat
     assert 16 < len(gpu.graphs) == call_bytes // 8 // nodes < 100
 
 
+def test_a_call_that_is_cut_in_two_counts_all_its_memory(gpu, monkeypatch):
+    monkeypatch.setattr(sections, "_LEAST_SAVING", 1)
+    model = Model(gpu, count=2, donates=True, keeps_arena=False)
+    model(torch.empty(100), torch.empty(100))
+    assert len(model.program.main.sections) == 2
+    assert model.program.workspace.call_bytes == model.program.main.at([100]).arena_bytes + 4 * 400
+
+
 def test_more_sizes_in_use_than_graphs_do_not_evict_each_other(gpu, budget):
     budget(nodes=0)
     model = Model(gpu)

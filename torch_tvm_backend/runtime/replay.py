@@ -73,6 +73,7 @@ class Replay:
         ]
         count = sum(map(bool, self._sections))
         self._limit = partial(_most_graphs, count, len(plan.instructions) + count * _NODES_OF_A_GRAPH, self._budget)
+        self._operands = {slot for each in self._sections if each for slot in (*each.copyable, *each.fresh)}
         self._pooled = pooled_at_peak(plan, executable.sections) if plan.symbols else []
         self.sizes: dict[tuple[int, ...], _AtSize] = {}
         self._most_sizes = 2 * _REMEMBERED_SIZES
@@ -120,6 +121,7 @@ class Replay:
         keeps_arena = self._keeps_arena or sized.arena_bytes <= budget.small_arena
         pool_bytes = sum(round_up(sized.nbytes(slot), 512) for slot in self._pooled)
         workspace.reserve(sized.arena_bytes if keeps_arena else 0, pool_bytes, sized.device)
+        workspace.call_bytes = max(workspace.call_bytes, sized.arena_bytes + sum(map(sized.nbytes, self._operands)))
         sections = [SectionGraphs(s, sized, workspace, budget, self._limit) if s else None for s in self._sections]
         only = sections[0] if len(sections) == 1 and self._keeps_arena else None
         size = self.sizes[sizes] = _AtSize(sized, sections, only, keeps_arena)

@@ -104,13 +104,8 @@ class SectionGraphs:
         if not any(graph.is_staged for graph in self.graphs.values()):
             vars(self).pop("staging", None)
 
-    @functools.cached_property
-    def _call_bytes(self) -> int:
-        return self._sized.arena_bytes + sum(map(self._sized.nbytes, (*self.section.copyable, *self.section.fresh)))
-
     @property
     def _most_graphs(self) -> int:
-        self._workspace.call_bytes = max(self._workspace.call_bytes, self._call_bytes)
         return self._limit(self._workspace.call_bytes)
 
     @property

@@ -29,7 +29,7 @@ class Workspace:
         self.staging: Any = None  # for copies of the tensors whose addresses do not recur
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # each can `drop` itself
         self.clock = 0  # counts calls
-        self.call_bytes = 0  # the arena, operands and results of the largest call that has asked for a graph
+        self.call_bytes = 0  # the arena, operands and results of the largest call
         self._stream: Any = None
         self._arena_bytes = self._pool_bytes = 0
         self._contexts: dict[int | None, CaptureContext] = {}
