@@ -31,6 +31,7 @@ class Family:
 
     `expand` gives the steps that do the work: launches, PyTorch calls, and loops for any change of layout.
     `priority` places the family among those that offer to run a step: the lowest is tried first, and wins untimed.
+    Configs are plain JSON, and each launch names the function that generates its code.
     """
 
     name: str
