@@ -1,5 +1,7 @@
 """Cross-entropy and attention, rewritten together with their gradients."""
 
+from math import inf, nan
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,9 +87,24 @@ def test_a_validation_loss_stores_no_log_probabilities(device, reduction, weight
     assert_as_accurate_as_eager(run.output, loss, *args)
 
 
-def test_a_validation_loss_refuses_a_label_out_of_range():
+def test_a_validation_loss_refuses_what_eager_does():
     with pytest.raises(IndexError, match="out of bounds"):
         compile_and_run(lambda x, y: F.cross_entropy(x, y), torch.randn(3, 4), torch.arange(2, 5))
+    with pytest.raises(RuntimeError, match="expected scalar type"):
+        args = torch.randn(3, 4), torch.arange(3), torch.ones(4).double()
+        compile_and_run(lambda x, y, weight: F.cross_entropy(x, y, weight), *args, tune="off")
+
+
+def test_a_validation_loss_has_eagers_nans_and_infinities():
+    def loss(logits, target):
+        return F.cross_entropy(logits, target, reduction="none")
+
+    logits, target = torch.randn(6, 5), torch.tensor([0, 1, 2, 3, 4, -100])
+    logits[0, 0], logits[1], logits[2, 0], logits[3, 1], logits[4, 0] = -inf, -inf, inf, nan, -inf
+    logits[5] = nan
+    run = compile_and_run(loss, logits, target)
+    assert not run.fallbacks
+    assert_close(run.output, loss(logits, target), equal_nan=True)
 
 
 def test_label_smoothing_is_left_as_it_is(graphs):

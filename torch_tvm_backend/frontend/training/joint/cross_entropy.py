@@ -51,7 +51,8 @@ def _log_softmax_of(nll: Any) -> fx.Node | None:
         return None
     meta, is_along_rows = fake(log_softmax), log_softmax.args[1] in (1, -1)  # type: ignore[union-attr]
     is_plain = meta.dim() == 2 and meta.dtype in _FLOATS and fake(nll.args[1]).dtype == torch.int64
-    return log_softmax if is_plain and is_along_rows and meta.numel() else None
+    eager_accepts = nll.args[2] is None or fake(nll.args[2]).dtype == fake(nll.args[0]).dtype
+    return log_softmax if is_plain and is_along_rows and eager_accepts and meta.numel() else None
 
 
 def _match(gradient: fx.Node) -> _Loss | None:
