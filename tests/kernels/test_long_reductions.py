@@ -63,7 +63,14 @@ def test_logsumexp_is_one_reduction_and_keeps_infinities(device, shape, axis):
 
 @pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)])
 @pytest.mark.parametrize(
-    "normalize", [lambda x: x.softmax(1), lambda x: F.normalize(x.flatten(1)), slow(lambda x: F.group_norm(x, 1))]
+    "normalize",
+    [
+        lambda x: x.softmax(1),
+        lambda x: F.normalize(x.flatten(1)),
+        slow(lambda x: F.group_norm(x, 5)),
+        slow(lambda x: F.group_norm(F.max_pool2d(x, 2), 2)),
+        slow(lambda x: x - x.mean((2, 3), keepdim=True)),
+    ],
 )
 def test_rows_that_are_stored_across_may_be_reduced_first(cuda_like, monkeypatch, normalize, dtype):
     def function(x):

@@ -31,7 +31,8 @@ def test_random_transposed_convs_whose_taps_leave_gaps(cuda_like, seed):
     rng.shuffle(gaps)
     stride, taps = [gap * rng.randint(1, 2) for gap in gaps], [rng.randint(2, 3) for _ in gaps]
     padding, extra = [rng.randint(0, 2) for _ in gaps], [rng.randrange(n) for n in stride]
-    layer = getattr(nn, f"ConvTranspose{axes}d")(32, 24, taps, stride, padding, extra, dilation=gaps)
+    groups = 4 if seed % 4 == 2 else 1
+    layer = getattr(nn, f"ConvTranspose{axes}d")(32, 24 * groups, taps, stride, padding, extra, groups, dilation=gaps)
     model = nn.Sequential(layer, nn.LeakyReLU()).to(device, torch.float16)
     x = torch.randn(2, 32, *(rng.randint(4, 6) for _ in gaps)).to(device, torch.float16)
     with only_family("split_epilogue"):
