@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
 from ..ir import expr as E
 from ..ir.canonical import launch_form
@@ -35,18 +34,18 @@ def _preparation(uses: Uses, number: int, whole: Step, common: set[Value]) -> tu
     read only `common` operands: their numbers, and the buffers."""
     numbers = sorted({n for value in uses.steps[number].writes() for n in uses.writers[value]})
     parts = [uses.steps[n] for n in numbers]
-    if numbers[-1:] != [number] or not all(
-        isinstance(p, Launch) and p.reads() and common >= {*p.reads()} for p in parts
-    ):
+    read_common = all(isinstance(part, Launch) and part.reads() and common.issuperset(part.reads()) for part in parts)
+    if numbers[-1:] != [number] or not read_common:
         return None
     buffers = list(dict.fromkeys(view.buffer for part in parts for view in views_in(part.outputs())))
-    is_own = all(
-        uses.writers[b] <= {*numbers} and b not in whole.writes() and b.role is not Role.STATE for b in buffers
-    )
-    return (numbers, buffers) if is_own and sum(highest(each.nbytes) for each in buffers) <= _MAX_BYTES else None
+    is_scratch = all(each not in whole.writes() and each.role is not Role.STATE for each in buffers)
+    is_small = sum(highest(each.nbytes) for each in buffers) <= _MAX_BYTES
+    has_no_other_writers = all(uses.writers[each].issubset(numbers) for each in buffers)
+    return (numbers, buffers) if is_scratch and is_small and has_no_other_writers else None
 
 
-def _key(launch: Any, scratch: list[Buffer]) -> Hashable:
+def _key(launch: Step, scratch: list[Buffer]) -> Hashable:
+    assert isinstance(launch, Launch)
     form = launch_form(launch)
     operands = ((scratch.index(each) if each in scratch else each, at) for each, at in form.sources)
     return launch.name, form.text, repr(launch.config), *operands

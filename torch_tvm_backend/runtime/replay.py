@@ -73,7 +73,8 @@ class Replay:
         ]
         count = sum(map(bool, self._sections))
         self._limit = partial(_most_graphs, count, len(plan.instructions) + count * _NODES_OF_A_GRAPH, self._budget)
-        self._operands = {slot for each in self._sections if each for slot in (*each.copyable, *each.fresh)}
+        bounded = filter(None, self._sections if plan.symbols else ())  # only a range's graphs share a bound
+        self._operands = {slot for each in bounded for slot in (*each.copyable, *each.fresh)}
         self._pooled = pooled_at_peak(plan, executable.sections) if plan.symbols else []
         self.sizes: dict[tuple[int, ...], _AtSize] = {}
         self._most_sizes = 2 * _REMEMBERED_SIZES

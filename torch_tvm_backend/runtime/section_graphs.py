@@ -41,7 +41,7 @@ class Budget(NamedTuple):
     staged_bytes: int
     small_arena: int  # bytes; the workspace holds such a one even for training, so that its address cannot vary
     nodes: int  # in all the graphs of a workspace whose calls take little memory
-    in_lockstep: bool = False  # the first call records the only graph, on copies of everything
+    in_lockstep: bool = False  # the first launch records the only graph, on copies of everything
 
 
 # fmt: off
