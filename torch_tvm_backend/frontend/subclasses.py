@@ -46,12 +46,13 @@ def following_wrappers(
     if not (wrappers := [n for n, x in weights if is_traceable_wrapper_subclass(x)]):
         return run
 
+    built = library(weight_guard.SOURCE)
     unchanged: weight_guard.Check | None = None
 
     def call(*args: Any) -> Any:
         nonlocal unchanged
         if not (unchanged and unchanged(args)):
-            guard = weight_guard.of_wrappers(args, wrappers, library(weight_guard.SOURCE))
+            guard = weight_guard.of_wrappers(args, wrappers, built)
             follow_wrappers(list(map(args.__getitem__, wrappers)))
             unchanged = guard  # only now, for the sake of other threads
         return run(*args)

@@ -219,6 +219,10 @@ def loads(root: Expr, buffer: Buffer | None = None) -> list[Expr]:
     return [node for node in walk(root) if node.op == "load" and (buffer is None or node.attr.buffer is buffer)]
 
 
+def outermost_reductions(value: Expr) -> list[Expr]:
+    return [node for node in walk(value, stop=lambda node: node.op in REDUCTIONS) if node.op in REDUCTIONS]
+
+
 def reductions(roots: Expr | Iterable[Expr]) -> list[Expr]:
     return [node for node in walk(roots) if node.op in REDUCTIONS]
 

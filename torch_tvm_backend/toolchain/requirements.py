@@ -89,8 +89,8 @@ def load_cuda_runtime() -> None:
 def forgo_gpus() -> None:
     """For a process that only builds, once CUDA's runtime is loaded, and before it forks.
 
-    TVM's CUDA modules select a device when they are freed. In each fork that would start the driver, which takes a
-    third of a second and serves one process at a time. The runtime remembers a start that found no GPU.
+    TVM's CUDA modules select a device when they are freed. In each fork that would start the driver, which is
+    slow and holds up the other forks. The runtime remembers a start that found no GPU.
     """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with contextlib.suppress(OSError):

@@ -120,5 +120,4 @@ def _merged(loops: list[Loop]) -> list[Loop] | None:
 
 def column_sums(loop: Loop) -> list[Expr]:
     """Of a loop over the matrix. Reductions within their terms run along the rows."""
-    outermost = E.walk(loop.value, stop=lambda node: node.op in E.REDUCTIONS)
-    return [node for node in outermost if node.op in E.REDUCTIONS] if loop.reduced == DOWN_COLUMNS else []
+    return E.outermost_reductions(loop.value) if loop.reduced == DOWN_COLUMNS else []

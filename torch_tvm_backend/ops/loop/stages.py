@@ -93,7 +93,7 @@ def _stacked(values: Sequence[Expr], out: View, reduced: Shape) -> Loop:
 
 def rows_then_points(loop: Loop) -> list[Loop]:
     """A loop that stores whole rows, as one for its reductions, which are of one type, and one over the points."""
-    totals = [node for node in E.walk(loop.value, stop=lambda node: node.op in E.REDUCTIONS) if node.op in E.REDUCTIONS]
+    totals = E.outermost_reductions(loop.value)
     shape = [1 if d in loop.reduced else n for d, n in enumerate(loop.shape)]
     rows = allocate(totals[0].dtype, (len(totals), *shape)).expand((len(totals), *loop.shape))
     stored = {node: E.load(rows.select(0, number)) for number, node in enumerate(totals)}
