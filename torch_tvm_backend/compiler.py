@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import fx
 
-from .compat.torch_internals import no_autocast, no_torch_function
+from .compat.torch_internals import no_autocast, no_dispatch_modes, no_torch_function
 from .dispatch.choose import Choice, Dispatcher
 from .dispatch.freezing import freeze
 from .dispatch.linking import link
@@ -126,8 +126,8 @@ def _attempt(
 
 @contextlib.contextmanager
 def plain_pytorch() -> Iterator[None]:
-    """Compiling happens inside the user's call, under their autocast, default device and grad mode."""
-    with no_torch_function(), torch.inference_mode(False), torch.no_grad(), no_autocast():
+    """Compiling happens inside the user's call, under their autocast, default device, grad and dispatch modes."""
+    with no_torch_function(), no_dispatch_modes(), torch.inference_mode(False), torch.no_grad(), no_autocast():
         yield
 
 

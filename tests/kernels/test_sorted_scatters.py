@@ -38,13 +38,14 @@ SPELLINGS = (
     messages,
     lambda x, w, source, target: x.index_put((target - len(x),), x[source] - w[..., None], accumulate=True),
     lambda x, w, source, target: x.scatter_add(0, target[:, None, None].expand(-1, *x.shape[1:]), x[source]),
+    lambda x, w, source, target: (x.flip(0).index_add(0, target, x[source]).flatten(1).relu() - x.flatten(1)).half(),
 )
 
 
-@pytest.mark.parametrize("seed", slow_after(1, range(1, 19)))
+@pytest.mark.parametrize("seed", slow_after(1, range(1, 25)))
 def test_random_graphs(prefer, seed):
     """Sums of small integers are exact in any order."""
-    rng, device = random.Random(seed), prefer(seed // 3)
+    rng, device = random.Random(seed), prefer(seed // 4)
     nodes, heads, width = rng.choice((2, 37, 513, 1100)), rng.randint(1, 3), rng.choice((16, 17, 18, 20))
     edges = 2 * nodes + rng.randint(0, 300)
     x, weights = (torch.randint(-9, 9, shape).float() for shape in ((nodes, heads, width), (edges, heads)))
@@ -52,9 +53,50 @@ def test_random_graphs(prefer, seed):
     target[torch.rand(edges) < rng.choice((0, 0.9))] = nodes - 1
     x[source[-1], 0, 1], x[source[0], 0, 2] = torch.inf, torch.nan
     args = [each.to(device) for each in (x, weights, source, target)]
-    run = compile_and_run(function := SPELLINGS[seed % 3], *args, tune="off")
+    run = compile_and_run(function := SPELLINGS[seed % 4], *args, tune="off")
     assert run.kernels["sorted_scatter"] == 1
     torch.testing.assert_close(run.output, function(*args), rtol=0, atol=0, equal_nan=True)
+
+
+def _overwriting(x, source, target):
+    return x.copy_(torch.zeros_like(x).index_add(0, target, x[source]).relu())
+
+
+def _starting_from_what_it_overwrites(x, source, target):
+    return x.copy_(x.flip(0).index_add(0, target, source[:, None].expand(-1, 16).float()).relu())
+
+
+def _read_twice(x, source, target):
+    sums = torch.zeros_like(x).index_add(0, target, x[source])
+    return sums.relu(), sums
+
+
+def _added_twice(x, source, target):
+    return (x * 2).index_add(0, target, x[source]).index_add(0, source, x[target]).relu()
+
+
+@pytest.mark.parametrize(
+    ("function", "parts"),
+    [
+        (lambda x, source, target: torch.zeros_like(x).index_add(0, target, x[source]).relu() + x, [3]),
+        (lambda x, source, target: x.index_add(0, target, x[source]).sum(0), [2]),
+        (lambda x, source, target: x.index_add_(0, target, source[:, None].expand(-1, 16).float()), [1]),
+        (_overwriting, [2]),
+        (_starting_from_what_it_overwrites, [2]),
+        (_read_twice, [2]),
+        (_added_twice, [1, 1]),
+    ],
+)
+def test_what_joins_the_sum(prefer, function, parts):
+    """Runs start and end on each side of a chunk's edges, and some destinations have none."""
+    device, runs = prefer(), torch.tensor([0, 64, 1, 63, 0, 0, 65, 127, 3, 200, 62, 128, 0])
+    target = torch.arange(len(runs)).repeat_interleave(runs)[torch.randperm(int(runs.sum()))].to(device)
+    x, source = torch.randint(-9, 9, (len(runs), 16)).float().to(device), torch.randint_like(target, len(runs))
+    wanted = function(expected_x := x.clone(), source, target)
+    run = compile_and_run(function, x, source, target, tune="off")
+    sums = [each for each in run.compilations[0].choices if each.winner and each.winner.family == "sorted_scatter"]
+    assert [len(each.step.members) for each in sums] == parts
+    torch.testing.assert_close((run.output, x), (wanted, expected_x), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -19,10 +19,10 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition as
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
 
 from .dynamo import tracing_context
+from .torch_internals import no_dispatch_modes
 
 # How the runtime wrapper tells the next graph which of an output's dimensions are dynamic. Releases name it otherwise.
 mark_dynamic: Any = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None) or getattr(
@@ -77,7 +77,7 @@ def tracing_alone() -> Iterator[None]:
 
     A graph's first call runs under a dispatch mode of AOTAutograd's, which functionalization cannot work beneath.
     """
-    with compile_lock, _marked_as_compiling(), _disable_current_modes():
+    with compile_lock, _marked_as_compiling(), no_dispatch_modes():
         yield
 
 

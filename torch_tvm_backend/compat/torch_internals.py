@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 _version_of = attrgetter("_version")
 _this_thread = threading.local()
@@ -26,7 +27,7 @@ empty_strided = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strid
 # These have no public form.
 has_storage, is_zero_tensor = torch._C._has_storage, torch.Tensor._is_zerotensor
 any_autocast_enabled, no_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
-no_torch_function = torch._C.DisableTorchFunction
+no_torch_function, no_dispatch_modes = torch._C.DisableTorchFunction, _disable_current_modes
 fills_empty_tensors = torch._C._get_deterministic_fill_uninitialized_memory
 attention_priorities, autoloads_backends = torch._C._get_sdp_priority_order, torch._is_device_backend_autoload_enabled
 

@@ -35,6 +35,8 @@ def shortlist(configs: dict[str, list[Config]], effort: str, *, is_minor: bool =
         if family.outclassed_by in configs:
             return _FULL_IF_OUTCLASSED if effort == "full" else 0
         if effort == "quick" and is_minor and not family.vendor:
+            if family.name == UNFUSED and any(FAMILIES[name].beats_parts for name in configs):
+                return 0
             return min(family.quick, 2 if family.name == leader else 1)
         return family.quick if effort == "quick" else _FULL
 

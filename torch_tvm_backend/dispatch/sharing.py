@@ -21,10 +21,9 @@ _MAX_BYTES = 2**26  # of a shared result, which stays in memory from the first l
 
 def _common_operands(step: Step) -> set[Value]:
     """Those that other layers are likely to read too."""
-    if isinstance(step, Loop) and step.place:
-        return {node.attr.buffer for index in step.place.args[1:] for node in E.loads(index)}
     if not isinstance(step, Attention | AttentionGradient):
-        return set()
+        indices = (at for part in step.members if isinstance(part, Loop) and part.place for at in part.place.args[1:])
+        return {node.attr.buffer for index in indices for node in E.loads(index)}
     forward = step if isinstance(step, Attention) else step.forward
     return {*step.reads()} - {forward.query.buffer, forward.key.buffer, forward.value.buffer}
 

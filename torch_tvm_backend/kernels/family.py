@@ -40,6 +40,7 @@ class Family:
     quick: int  # how many of the configs a quick race tries
     priority: Callable[[Any, Target], float] = lambda step, target: FIRST
     outclassed_by: str = ""  # a family that nearly always beats it; beside that one it enters only a full search
+    beats_parts: bool = False  # it nearly always beats a group's parts, so a minor op's quick race omits those
     vendor: bool = False  # its configs are different library calls, which no other device's record can rank
     may_fail: bool = False  # whether a wrong or refused candidate is to be expected, and is no bug of ours
     search_space: SearchSpace | None = None

@@ -32,6 +32,7 @@ from .fusion.projections import fuse_projections
 from .fusion.quantization import fuse_row_quantization, narrow_integer_sums, share_repeated_loops
 from .fusion.rotary import fuse_rotations
 from .fusion.scans import fuse_scans
+from .fusion.scattered_sums import fuse_scattered_sums
 from .fusion.sibling_matmuls import merge_sibling_matmuls
 from .fusion.siblings import fuse_siblings
 from .fusion.state_updates import fuse_state_updates
@@ -101,9 +102,10 @@ def _passes(
         # Up to here each element is written once. The fusions that follow write state in place themselves.
         (write_in_place, True),
         (copy_remaining_versions, True),
-        # These two come after that, since they keep state on chip and have to see where it is overwritten.
+        # These three come after that, since they keep state on chip and have to see where it is overwritten.
         (partial(chain_products, target=target, has_kernel=has_kernel), gpu and not training),
         (partial(fuse_state_updates, has_kernel=has_kernel), gpu and not training),
+        (partial(fuse_scattered_sums, has_kernel=has_kernel), gpu),
         (partial(fuse_siblings, target=target), training),
         (batch_loose_loops, training and gpu),
         (mark_static, True),  # again, for the buffers that are new

@@ -103,4 +103,4 @@ def expand(bundle: Group, config: Config, target: Target) -> list[Step]:
     return [Launch("bundle", generate, bundle, config)]
 
 
-FAMILY = Family("bundle", configs, expand, quick=1)
+FAMILY = Family("bundle", configs, expand, quick=1, beats_parts=True)

@@ -225,4 +225,4 @@ def expand(step: Step, config: Config, target: Target) -> list[Step]:
     return [Launch("sweep", generate, Sweep(tuple(first), sweep.shape), config), second_stage(sweep.loops, partials)]
 
 
-FAMILY = Family("sweep", configs, expand, quick=3)
+FAMILY = Family("sweep", configs, expand, quick=3, beats_parts=True)

@@ -1,114 +1,198 @@
-"""A sum of many rows into few on the GPU, as of a graph's edges into its nodes.
+"""A sum of many rows into few on the GPU, as of a graph's edges into its nodes. It needs no atomics.
 
-The rows are taken in the order of their destinations. A thread adds up a few neighbours in registers, and needs one
-atomic addition for each run of equal indices. All threads have as many rows, however uneven the runs are.
+The rows are sorted by destination, and a thread adds up one vector of one destination's run. Runs may be very uneven,
+so a launch before that sums each aligned chunk of rows that lies within one run.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from ...ir import domain
 from ...ir import expr as E
-from ...ir.size import highest, hint
+from ...ir.size import gcd, highest, hint
 from ...ir.steps import Launch, Loop, Step
 from ...ir.target import Target
-from ...ir.view import Opaque, View, allocate, ceil_div, put
+from ...ir.view import Opaque, Shape, View, allocate, ceil_div, put
+from ...ops.group import pattern_of
+from ...ops.group.scattered_sum import ScatteredSum, scattered_sum
 from ...ops.sort import CountingSort
-from ..codegen.code import GpuCode, Tir, convert, equal, minimum, select
-from ..codegen.emitter import Placed, Tile, constant
+from ..codegen.code import GpuCode, Tir, convert, div, equal, every, minimum, select, within
+from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import GpuEmitter
 from ..family import TEMPLATE, Config, Family
 from ..loops.gpu_loop import vector_width
 from . import radix
 
-_THREADS = 128
+_THREADS, _CHUNK = 128, 64
 _LEAST_RUN, _LEAST_ROW = 2, 16  # rows for each destination, and elements in a row
 _LEAST_POINTS = 2**16  # for each multiprocessor; fewer do not repay the sort's launches
 
 
 @dataclass(frozen=True, eq=False)
-class SortedScatter(Step):
-    loop: Loop  # whose index follows its first axis alone
-    destinations: View  # those indices, sorted
-    rows: View  # where each one came from
+class RunStarts(Step):
+    """out[d] is the number of sorted `destinations` below d."""
+
+    destinations: View
+    out: View
+
+
+@dataclass(frozen=True, eq=False)
+class _Sums(Step):
+    term: E.Expr  # over the rows as they are given, and the axes of a row
+    rows: View  # where each sorted row came from
+    chunks: View  # the sums of those that lie within a run
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkSums(_Sums):
+    destinations: View
 
     def outputs(self) -> list[View | Opaque]:
-        return self.loop.outputs()
+        return [self.chunks]
+
+
+@dataclass(frozen=True, eq=False)
+class RunSums(_Sums):
+    starts: View
+    initial: E.Expr
+    result: Loop
+
+    def outputs(self) -> list[View | Opaque]:
+        return self.result.outputs()
 
     def inner_loops(self) -> Sequence[Loop]:
-        return (self.loop,)
+        return (self.result,)
 
 
-def generate(op: SortedScatter, config: Config, target: Target) -> GpuCode:
-    loop, count, last = op.loop, config["rows"], op.loop.out.rank - 1
-    length, width, term = loop.shape[0], vector_width(loop, last), loop.value.args[0]
-    counts = (ceil_div(length, count), *loop.shape[1:last], loop.shape[last] // width)
-    code = GpuCode(op, ceil_div(math.prod(counts), _THREADS), _THREADS)
-    emitter = GpuEmitter(code)
-    number = code.let(convert(code.block, code.index_type) * _THREADS + convert(code.thread, code.index_type))
+def _thread_for_each(op: Step, count: int) -> tuple[GpuCode, Tir]:
+    code = GpuCode(op, ceil_div(count, _THREADS), _THREADS)
     code.grid_dependency_sync()
-    with code.when(number < math.prod(counts)):
-        if config.get("banded"):
-            *outer, chunk, vector = code.unravel(number, (*counts[1:-1], counts[0], counts[-1]))
-        else:
-            chunk, *outer, vector = code.unravel(number, counts)
-        places, column = [code.let(chunk * count + n) for n in range(count)], code.let(vector * width)
-        inside = [code.let(minimum(place, convert(length - 1, code.index_type))) for place in places]
-        keys, rows = ([emitter.read(view, at) for at in inside] for view in (op.destinations, op.rows))
-        tiles = [Tile([row, *outer, column], put((1,) * loop.out.rank, last, width)) for row in rows]
-        for node in E.loads(term):  # a row's loads depend on each other, so all rows take each step together
-            for tile in tiles:
-                emitter.start_load(node, tile)
-        sums: list[Tir] = []
-        for n, (tile, key) in enumerate(zip(tiles, keys, strict=True)):
-            terms = [select(places[n] < length, each, constant(-0.0, "float32")) for each in emitter.values(term, tile)]
-            if sums:
-                goes_on = equal(keys[n - 1], key)
-                terms = [select(goes_on, tirx.Add(total, each), each) for total, each in zip(sums, terms, strict=True)]
-            sums = list(map(code.let, terms))
-            with code.when(n == count - 1 or tirx.NE(keys[n + 1], key)):
-                emitter.store(loop.out, tile, [Placed(loop.value, total, (key,)) for total in sums])
+    return code, code.let(convert(code.block, code.index_type) * _THREADS + convert(code.thread, code.index_type))
+
+
+def generate_starts(op: RunStarts, config: Config, target: Target) -> GpuCode:
+    """A binary search, which takes as long whatever the gaps between destinations."""
+    (code, number), length = _thread_for_each(op, op.out.numel), op.destinations.numel
+    emitter, below = GpuEmitter(code), 0
+    with code.when(number < op.out.numel):
+        for bit in reversed(range(highest(length).bit_length())):
+            more = code.let(convert(below, "int32") + 2**bit)
+            last = emitter.read(op.destinations, minimum(more, length) - 1)
+            below = code.let(select(every(within(more - 1, length), last < convert(number, "int32")), more, below))
+        emitter.write(op.out, below, number)
     return code
 
 
-def _sort(loop: Loop) -> CountingSort:
+class _Accumulator:
+    """A thread's sums, for one vector of one row of `shape`."""
+
+    def __init__(self, op: _Sums, shape: Shape, at_once: int) -> None:
+        self._op, self._at_once = op, at_once
+        self._counts = (*shape[:-1], shape[-1] // op.width)
+        self.code, self._number = _thread_for_each(op, math.prod(self._counts))
+        self.emitter, self.is_inside = GpuEmitter(self.code), self._number < math.prod(self._counts)
+        self.row, *outer, vector = self.code.unravel(self._number, self._counts)
+        self._within = [*outer, self.code.let(vector * op.width)]
+        self._sums = self.code.filled(op.width, -0.0)
+
+    def tile(self, row: Tir) -> Tile:
+        return Tile([row, *self._within], put((1,) * len(self._counts), len(self._within), self._op.width))
+
+    @property
+    def totals(self) -> list[Tir]:
+        return [self.code.let(self._sums[n]) for n in range(self._op.width)]
+
+    def add(self, term: E.Expr, count: Tir, row_of: Callable[[Tir], Tir]) -> None:
+        code = self.code
+        with code.loop(code.let(div(count + (self._at_once - 1), self._at_once))) as turn:
+            numbers = [code.let(turn * self._at_once + n) for n in range(self._at_once)]
+            tiles = [self.tile(row_of(code.let(minimum(number, count - 1)))) for number in numbers]
+            for node in E.loads(term):  # a row's loads depend on each other, so all rows take each step together
+                for tile in tiles:
+                    self.emitter.start_load(node, tile)
+            for number, tile in zip(numbers, tiles, strict=True):
+                for n, value in enumerate(self.emitter.values(term, tile)):
+                    addend = select(number < count, value, constant(-0.0, "float32"))
+                    code.store(self._sums, n, tirx.Add(self._sums[n], addend))
+
+
+def generate_chunks(op: ChunkSums, config: Config, target: Target) -> GpuCode:
+    sums = _Accumulator(op, op.chunks.shape, config["rows"])
+    code, read = sums.code, sums.emitter.read
+    first = code.let(convert(sums.row, "int32") * _CHUNK)
+    with code.when(tirx.And(sums.is_inside, first + _CHUNK <= op.rows.numel)):
+        with code.when(equal(read(op.destinations, first), read(op.destinations, first + (_CHUNK - 1)))):
+            sums.add(op.term, _CHUNK, lambda n: read(op.rows, first + n))
+            sums.emitter.store(op.chunks, sums.tile(sums.row), sums.totals)
+    return code
+
+
+def generate(op: RunSums, config: Config, target: Target) -> GpuCode:
+    sums = _Accumulator(op, op.result.shape, config["rows"])
+    code, emitter = sums.code, sums.emitter
+    with code.when(sums.is_inside):
+        start, end = (emitter.read(op.starts, sums.row + n) for n in (0, 1))
+        first = code.let(div(start + (_CHUNK - 1), _CHUNK))
+        chunks = code.let(tirx.max(div(end, _CHUNK) - first, 0))
+
+        def loose_row(n: Tir) -> Tir:
+            return emitter.read(op.rows, start + n + select(start + n < first * _CHUNK, 0, chunks * _CHUNK))
+
+        sums.add(op.term, code.let(end - start - chunks * _CHUNK), loose_row)
+        sums.add(E.load(op.chunks), chunks, lambda n: code.let(first + n))
+        tile = sums.tile(sums.row)
+        pairs = zip(emitter.values(op.initial, tile), sums.totals, strict=True)
+        tile.given[E.ACCUMULATOR] = [code.let(tirx.Add(*pair)) for pair in pairs]
+        emitter.evaluate(op.result, tile)
+    return code
+
+
+def _pattern(step: Step) -> ScatteredSum | None:
+    return pattern_of(step, ScatteredSum) or scattered_sum(step)
+
+
+def _sort(pattern: ScatteredSum) -> CountingSort:
     """Of new buffers."""
-    assert loop.place is not None
-    keys, destinations, rows = (allocate("int32", (1, loop.shape[0])) for _ in range(3))
-    return CountingSort(keys, destinations, rows, highest(loop.place.attr.shape[-1]))
+    keys, destinations, rows = (allocate("int32", (1, pattern.scatter.shape[0])) for _ in range(3))
+    return CountingSort(keys, destinations, rows, highest(pattern.result.shape[0]))
 
 
 def configs(step: Step, target: Target) -> list[Config]:
-    if not (target.is_gpu and isinstance(step, Loop) and step.value.op == "add_at" and step.out.dtype == "float32"):
+    if not target.is_gpu or not (pattern := _pattern(step)):
         return []
-    loop = domain.simplify(step)
-    assert loop.place is not None
-    (index, *others), length = loop.place.args[1:], loop.shape[0]
-    if others or loop.reduced or loop.out.strides[0] or index.op != "checked" or E.varying_axes(index) != {0}:
+    (length, *row), destinations = pattern.scatter.shape, pattern.result.shape[0]
+    if hint(length) < _LEAST_RUN * hint(destinations) or hint(math.prod(row)) < _LEAST_ROW:
         return []
-    if hint(length) < _LEAST_RUN * hint(index.attr) or hint(loop.out.numel) < _LEAST_ROW * hint(length):
+    if hint(pattern.scatter.out.numel) < _LEAST_POINTS * target.cores:
         return []
-    if hint(loop.out.numel) < _LEAST_POINTS * target.cores or not 1 < highest(index.attr) < 2**30:
+    if highest(destinations) < 2 or max(highest(destinations), highest(length)) >= 2**30:
         return []
-    offered: list[Config] = [{"rows": rows} for rows in (4, 8, 16)]
-    if loop.out.rank > 2:  # one head after another, so that the rows which are gathered may stay in L2
-        offered.insert(1, {"rows": 4, "banded": True})
-    return offered if radix.configs(_sort(loop), target) else []
+    return [{"rows": rows} for rows in (4, 8, 2)] if radix.configs(_sort(pattern), target) else []
 
 
-def expand(step: Loop, config: Config, target: Target) -> list[Step]:
-    sort = _sort(loop := domain.simplify(step))
-    assert loop.place is not None
-    along_rows = domain.Mapping(loop.shape[:1], ((0, 1),), (0,) * loop.out.rank)
-    keys = Loop(sort.x.select(0, 0), E.cast(domain.remap_value(loop.place.args[1], along_rows), "int32"))
-    op = SortedScatter(loop, sort.values.select(0, 0), sort.indices.select(0, 0))
-    sorting = radix.expand(sort, radix.configs(sort, target)[0], target)
-    return [keys, *sorting, Launch("sorted_scatter", generate, op, config)]
+def expand(step: Step, config: Config, target: Target) -> list[Step]:
+    pattern = _pattern(step)
+    assert pattern and pattern.scatter.place
+    scatter, result, sort = pattern.scatter, pattern.result, _sort(pattern)
+    (length, *row), last = scatter.shape, scatter.out.rank - 1
+    along_rows = domain.Mapping((length,), ((0, 1),), (0,) * scatter.out.rank)
+    keys = Loop(sort.x.select(0, 0), E.cast(domain.remap_value(pattern.scatter.place.args[1], along_rows), "int32"))
+    destinations, starts = sort.values.select(0, 0), allocate("int32", (result.shape[0] + 1,))
+    chunks, width = allocate("float32", (ceil_div(length, _CHUNK), *row)), gcd(4, vector_width(scatter, last))
+    common = scatter.value.args[0], sort.indices.select(0, 0), chunks, width
+    return [
+        keys,
+        *radix.expand(sort, radix.configs(sort, target)[0], target),
+        Launch("run_starts", generate_starts, RunStarts(destinations, starts), {}),
+        Launch("chunk_sums", generate_chunks, ChunkSums(*common, destinations), {"rows": 4}),
+        Launch("sorted_scatter", generate, RunSums(*common, starts, pattern.initial, result), config),
+    ]
 
 
 FAMILY = Family("sorted_scatter", configs, expand, quick=3, priority=lambda step, target: TEMPLATE)

@@ -117,7 +117,7 @@ def inline_producers(graph: Graph, target: Target) -> None:
     uses.commit()
 
 
-def _over_points_of(out: View, consumer: Loop) -> Loop | None:
+def over_points_of(out: View, consumer: Loop) -> Loop | None:
     """The consumer over the points of `out`, if it reads each element of that buffer once."""
     reads = [node.plain_view for node in E.loads(consumer.value, out.buffer)]
     if len(reads) != 1 or not (read := reads[0]) or not read.covers_buffer or read.distinct != consumer.out.numel:
@@ -130,14 +130,14 @@ def absorbed(producer: Step, consumer: Loop) -> Step | None:
     """A product or a reduction with `consumer` as its epilogue."""
     origins = producer.origins + consumer.origins
     if isinstance(producer, WeightGradient):  # it has no epilogue, but may store in any layout and float type
-        moved = _over_points_of(producer.out, consumer) if consumer.value.plain_view else None
+        moved = over_points_of(producer.out, consumer) if consumer.value.plain_view else None
         return replace(producer, out=moved.out, origins=origins) if moved else None
     if isinstance(producer, GroupedMatmul | GroupedGradient) and consumer.place:  # their kernels store whole tiles
         return None
     host = producer.epilogue if isinstance(producer, Product) else producer
     if not isinstance(host, Loop) or (host is producer and not host.reduced) or not host.out.covers_buffer:
         return None
-    if (moved := _over_points_of(host.out, consumer)) is None:
+    if (moved := over_points_of(host.out, consumer)) is None:
         return None
     value = E.substitute(moved.value, dict.fromkeys(E.loads(moved.value, host.out.buffer), host.value))
     if len(E.walk(value)) > _MAX_EPILOGUE_NODES or _scatters_along(moved, host.reduced):
