@@ -294,11 +294,58 @@ def _gathered_product(rng, x, new):
     return step, [new((groups, columns + 1, depth), reuse=True, written=True), new(ids)]
 
 
+def _summed_convs(rng, x, new):
+    """A residual block's last conv and its shortcut, or nearly that."""
+    stride, write = rng.choice((1, 1, 2)), _meanwhile(rng)
+    join = rng.choice(
+        [
+            lambda a, b, scale: (a * scale + b).relu(),
+            lambda a, b, scale: (a + 1) * scale + b * scale.flip(0),
+            lambda a, b, scale: a + b,
+            lambda a, b, scale: a * b + scale,
+            lambda a, b, scale: a + b.abs(),
+            lambda a, b, scale: a * scale[:2].view(2, 1, 1, 1) + b,
+            lambda a, b, scale: (a + b).relu() - a,
+        ]
+    )
+
+    def step(v, image, weight, scale):
+        shortcut = F.conv2d(image, weight[0], stride=stride) * 0.25
+        write(image)
+        return join(F.conv2d(_filled(v, (2, 4, 4 // stride, 4 // stride)), weight[1]) * 0.25, shortcut, scale)
+
+    return step, [new((2, 4, 4, 4), reuse=True, written=True), new((2, 8, 4, 1, 1)), new((8, 1, 1))]
+
+
+def _scattered_rows(rng, x, new):
+    """A graph's messages summed into its nodes, whose features may be overwritten before or by the sum's reader."""
+    nodes, write = 5, _meanwhile(rng)
+    edges = torch.tensor([[rng.choice((0, rng.randrange(nodes))) for _ in range(150)] for _ in "st"], device=x.device)
+    start = rng.choice([lambda v, t: torch.zeros_like(t), lambda v, t: v * 2, lambda v, t: t.flip(0)])
+    finish = rng.choice(
+        [
+            lambda sums, t: (sums / 64).tanh() + t,
+            lambda sums, t: t.copy_(sums / 64),
+            lambda sums, t: (sums - sums.flip(0)) / 64,
+            lambda sums, t: sums.T.contiguous() / 64,
+            lambda sums, t: sums.mean(1) / 64,
+        ]
+    )
+
+    def step(v, features, edges):
+        sums = start(_filled(v, features.shape), features).index_add(0, edges[1], features[edges[0]])
+        write(features)
+        return finish(sums, features)
+
+    return step, [new((nodes, 16), reuse=True, written=True), new(edges)]
+
+
 PURE = [_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction]
 ATTENDING = [*PURE, *[_attention] * 5]
 WRITING = [*PURE, *[_write] * 5]
 STATEFUL = [*PURE, *[_write] * 2, *[_carry] * 5]
 MULTIPLYING = [*PURE, _write, _carry, *[_summed_product, _gathered_product] * 4]
+SUMMING = [*PURE, _write, *[_summed_convs, _scattered_rows] * 4]
 
 
 def random_program(seed, device, length=8, kinds=PURE):

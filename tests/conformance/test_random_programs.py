@@ -8,8 +8,12 @@ import pytest
 import torch
 from exact_programs import cancelling_program, integer_program
 from judging import interpreted, on_kernels
-from programs import ATTENDING, MULTIPLYING, STATEFUL, random_program, traced
+from programs import ATTENDING, MULTIPLYING, STATEFUL, SUMMING, random_program, traced
 from support import compile_and_run, slow_after
+
+from torch_tvm_backend.kernels.sorting import sorted_scatter
+from torch_tvm_backend.passes.fusion import summed_convs
+from torch_tvm_backend.runtime.frame import flat
 
 _SCALE = 20 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
 
@@ -84,6 +88,29 @@ def test_rewritten_products_through_the_passes(target):
 @pytest.mark.parametrize("seed", slow_after(_SCALE, range(80_000, 80_000 + 12 * _SCALE)))
 def test_rewritten_products_on_kernels(device, without_tf32, seed):
     assert_state_like_eager([seed], device, on_kernels, MULTIPLYING)
+
+
+@pytest.fixture
+def small_sums_are_joined(monkeypatch):
+    monkeypatch.setattr(summed_convs, "_LEAST_SAVED", -(2**20))
+    monkeypatch.setattr(sorted_scatter, "_LEAST_POINTS", 0)
+
+
+@pytest.mark.usefixtures("small_sums_are_joined")
+def test_joined_sums_through_the_passes():
+    run = partial(interpreted, target=emulator.small_gpu())
+    assert_state_like_eager(range(3 * 10**6, 3 * 10**6 + 12 * _SCALE), "cpu", run, SUMMING)
+
+
+@pytest.mark.usefixtures("small_sums_are_joined", "without_tf32")
+@pytest.mark.parametrize("seed", slow_after(0, range(90_000, 90_000 + 16 * _SCALE)))
+def test_joined_sums_on_kernels(cuda_like, seed):
+    def run(module, inputs, device):
+        for x in inputs:  # the runtime aligns only a real GPU's tensors
+            x.data = flat(x).clone().as_strided(x.shape, x.stride())
+        return on_kernels(module, inputs, device)
+
+    assert_state_like_eager([seed], cuda_like("sm_80"), run, SUMMING)
 
 
 def assert_identical_to_eager(make, seeds, device):

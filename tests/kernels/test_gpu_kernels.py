@@ -14,6 +14,7 @@ from torch_tvm_backend.ir.expr import ACCUMULATOR
 from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.gemm.implicit import as_gemms
+from torch_tvm_backend.kernels.gemm.sm90 import hopper
 from torch_tvm_backend.kernels.gemm.sm90.tiling import ConvTiling
 from torch_tvm_backend.ops.contraction import Matmul
 
@@ -104,6 +105,13 @@ def test_hopper_arrangements(cuda_like, wanted):
     assert any(wanted.items() <= choice.winner.config.items() for choice in run.choices)
 
 
+@pytest.mark.parametrize("kernel", slow_after(1, [3, 1]))
+def test_a_large_input_is_read_from_its_end(cuda_like, monkeypatch, kernel):
+    monkeypatch.setattr(hopper, "_BEYOND_L2", 0)
+    conv = nn.Conv2d(72, 40, kernel, padding=kernel // 2)
+    check(*conv_case(random.Random(1), cuda_like(cores=2), conv, (3, 72, 19, 17), torch.float16, True), "hopper")
+
+
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), slow((5, 2), 1, 0), slow(4, 2, 1), slow(3, 2, 0)])
 def test_a_transposed_conv_with_a_halo(cuda_like, kernel, stride, padding):
     conv = nn.ConvTranspose2d(72, 24, kernel, stride, padding)
@@ -165,6 +173,22 @@ def test_random_stems(cuda_like, seed):
         rng, cuda_like("sm_80", cores=1), conv, (2, channels, rng.randint(16, 30), rng.randint(16, 40)), dtype, seed % 2
     )
     check(model, args, "stem", lambda configs: [configs[seed % len(configs)]])
+
+
+@pytest.mark.parametrize("dtype", slow_after(1, DTYPES))
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"),
+    [(7, 2, 1), slow((2, 7), (1, 4), (2, 1)), slow(7, 1, 1), slow(7, 2, (1, 2)), slow((3, 8), 2, 1), slow(16, 16, 1)],
+)
+def test_a_stem_spreads_a_nan_only_to_the_windows_that_hold_it(cuda_like, dtype, kernel, stride, dilation):
+    device = cuda_like("sm_80", cores=1)
+    conv = nn.Conv2d(3, 16, kernel, stride, (1, 3), dilation).to(device, dtype)
+    x = torch.randn(2, 3, 33, 70).to(device, dtype)
+    run = check(conv, (x,), "stem", lambda configs: configs[:1])
+    x[0, 1, 5, 12], x[1, 2, 20, 41] = torch.nan, torch.nan
+    with torch.no_grad():
+        reached = F.conv2d(x.isnan().double(), torch.ones_like(conv.weight).double(), None, stride, (1, 3), dilation)
+        assert torch.equal(run.function(x).isnan(), reached > 0.5)
 
 
 @pytest.mark.parametrize("seed", range(4))

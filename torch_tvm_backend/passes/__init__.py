@@ -36,6 +36,7 @@ from .fusion.scattered_sums import fuse_scattered_sums
 from .fusion.sibling_matmuls import merge_sibling_matmuls
 from .fusion.siblings import fuse_siblings
 from .fusion.state_updates import fuse_state_updates
+from .fusion.summed_convs import join_summed_convs
 from .fusion.top_rows import fuse_top_rows
 from .memory.in_place import copy_remaining_versions, write_in_place
 from .memory.relocate import read_through_copies, write_into_concatenations
@@ -81,6 +82,7 @@ def _passes(
         (weigh_rows_in_their_sum, training),
         (inline, True),
         (fuse_scans, True),
+        (partial(join_summed_convs, target=target), gpu and not training),  # it leaves a concatenation
         # Only the copies that fusion has left are worth removing: a moved buffer has several writers, and cannot fuse.
         (read_through_copies, True),
         (write_into_concatenations, True),

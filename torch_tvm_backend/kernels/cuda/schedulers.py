@@ -59,7 +59,10 @@ class TileScheduler(ABC, Generic[W]):
 
 
 class RoundRobinScheduler(TileScheduler[Work]):
-    """Block b takes tiles b, b + blocks, ... of a row-major grid. `steps` may be a function of a tile's corner."""
+    """Block b takes tiles b, b + blocks, ... of a row-major grid, counted from its end if it goes `backwards`.
+
+    `steps` may be a function of a tile's corner.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,9 @@ class RoundRobinScheduler(TileScheduler[Work]):
         steps: Tir | Callable[[list[Tir]], Tir],
         origin: Sequence[int] = (),
         split_k: int = 1,
+        backwards: bool = False,
     ) -> None:
+        self._backwards = backwards
         self._grid, self._pitch, self._origin, self._steps = grid, pitch, origin or [0] * len(grid), steps
         self.split_k, self.persistent = split_k, split_k == 1 and not surely_le(math.prod(grid), code.blocks)
         count = div(math.prod(grid) + code.blocks - 1 - code.block, code.blocks) if self.persistent else 1
@@ -77,7 +82,8 @@ class RoundRobinScheduler(TileScheduler[Work]):
 
     def work(self, number: Tir, first_step: Tir) -> Work:
         code = self.code
-        place = code.unravel(div(code.block, self.split_k) + number * code.blocks, self._grid)
+        flat = div(code.block, self.split_k) + number * code.blocks
+        place = code.unravel(math.prod(self._grid) - 1 - flat if self._backwards else flat, self._grid)
         corner = [code.let(at * n + first) for at, n, first in zip(place, self._pitch, self._origin, strict=True)]
         return Work(number, corner, code.let(self._steps(corner)) if self.steps is None else self.steps, first_step)
 

@@ -126,10 +126,12 @@ def generate_chunks(op: ChunkSums, config: Config, target: Target) -> GpuCode:
     sums = _Accumulator(op, op.chunks.shape, config["rows"])
     code, read = sums.code, sums.emitter.read
     first = code.let(convert(sums.row, "int32") * _CHUNK)
-    with code.when(tirx.And(sums.is_inside, first + _CHUNK <= op.rows.numel)):
-        with code.when(equal(read(op.destinations, first), read(op.destinations, first + (_CHUNK - 1)))):
-            sums.add(op.term, _CHUNK, lambda n: read(op.rows, first + n))
-            sums.emitter.store(op.chunks, sums.tile(sums.row), sums.totals)
+    with (
+        code.when(tirx.And(sums.is_inside, first + _CHUNK <= op.rows.numel)),
+        code.when(equal(read(op.destinations, first), read(op.destinations, first + (_CHUNK - 1)))),
+    ):
+        sums.add(op.term, _CHUNK, lambda n: read(op.rows, first + n))
+        sums.emitter.store(op.chunks, sums.tile(sums.row), sums.totals)
     return code
 
 

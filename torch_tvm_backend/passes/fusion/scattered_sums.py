@@ -23,7 +23,7 @@ def _from_start(start: Step, alone: ScatteredSum) -> ScatteredSum | None:
     if not (isinstance(start, Loop) and start.is_elementwise and start.out.covers_buffer and sums.covers_buffer):
         return None
     value = None if sums.buffer in start.reads() else domain.value_at(sums, domain.simplify(start))
-    return value and replace(alone, initial=E.cast(value, "float32"))
+    return replace(alone, initial=E.cast(value, "float32")) if value else None
 
 
 def _into_reader(reader: Step, pattern: ScatteredSum) -> ScatteredSum | None:
@@ -46,9 +46,9 @@ def _group(uses: Uses, number: int, alone: ScatteredSum) -> tuple[list[int], int
     if not pattern or not uses.may_move(numbers[0], number):
         return None
     longer = [*numbers, last := max(uses.readers[buffer])]
-    if not uses.is_needed_beyond(buffer, longer) and all(uses.may_move(n, last, along=longer) for n in numbers):
-        if ended := _into_reader(uses.steps[last], pattern):
-            numbers, pattern = longer, ended
+    may_join = not uses.is_needed_beyond(buffer, longer) and all(uses.may_move(n, last, along=longer) for n in numbers)
+    if may_join and (ended := _into_reader(uses.steps[last], pattern)):
+        numbers, pattern = longer, ended
     parts = [uses.steps[n] for n in numbers]
     return numbers, numbers[-1], Group.of(pattern, parts, [pattern.result.out])
 

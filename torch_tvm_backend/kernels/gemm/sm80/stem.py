@@ -1,11 +1,13 @@
 """Convolutions of 1 to 4 input channels on tensor cores, reading the image in whatever layout it has.
 
 Each block keeps its weights in shared memory in the mma instruction's order, and walks over tiles of the output.
-For each it loads the patch of the image below, from which threads pick their operands by a table of offsets.
+For each it loads the patch of the image below, from which threads pick their operands: at constant offsets if a row of
+taps fills the instruction's runs of 8, and otherwise by a table.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -26,6 +28,7 @@ from ..implicit import Gemm, from_conv, has_tensor_cores, is_thin
 from ..ranges import mean_tiles
 from ..tiles import Place, Tiling
 
+_LOADS_IN_FLIGHT = 24  # of one thread
 _SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain product
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
 
@@ -39,15 +42,19 @@ class StemTiling(Tiling):
         boxes = [(1, self.rows // across, across) for across in (32, 16, 8)]
         self.cut(min(boxes, key=lambda box: mean_tiles(gemm.pixels[1:], box[1:])))
         reach = zip(self.box[1:], gemm.stride, gemm.taps, gemm.dilation, strict=True)
-        self.patch = (gemm.x.shape[4], *((n - 1) * stride + (taps - 1) * gap + 1 for n, stride, taps, gap in reach))
-        self.depth_shape = (gemm.x.shape[4], *gemm.taps)
+        height, width = ((n - 1) * stride + (taps - 1) * gap + 1 for n, stride, taps, gap in reach)
+        self.per_word, across = 4 // gemm.x.itemsize, gemm.taps[1]
+        is_dense = gemm.dilation[1] == 1 and gemm.stride[1] % self.per_word == 0
+        self.in_runs = is_dense and (across == 7 or across % 8 == 0)
+        padding = self.in_runs and across == 7  # an eighth tap, which is masked
+        self.patch = (gemm.x.shape[4], height, width + padding)
+        self.depth_shape = (gemm.x.shape[4], gemm.taps[0], across + padding)
         self.depth = math.prod(self.depth_shape)
-        self.per_word = 4 // gemm.x.itemsize
         self.steps = ceil_div(self.depth, 8 * self.per_word)
         self.warp_scratch = scratch_bytes(gemm.epilogue, columns)
         self.region_bytes = [
             self.steps * columns * 32,
-            self.steps * 32 * self.per_word,
+            0 if self.in_runs else self.steps * 32 * self.per_word,
             round_up(math.prod(self.patch) * gemm.x.itemsize, 16),
             self.warp_scratch * warps,
         ]
@@ -68,7 +75,7 @@ class _Kernel:
         code = self.code = GpuCode(gemm, layout.blocks, layout.warps[0] * 32, min_blocks=layout.resident)
         self.weights, self.table, self.patch, self.scratch = map(code.reserve_shared, layout.region_bytes)
         self.element = f"uint{gemm.x.itemsize * 8}"
-        flops = 2 * gemm.epilogue.out.numel * layout.depth
+        flops = 2 * gemm.epilogue.out.numel * gemm.x.shape[4] * math.prod(gemm.taps)
         self.exact = gemm.x.dtype == "float32" and (not gemm.tf32 or lowest(flops) < _EXACT_BELOW_FLOPS)
         self.first_column = code.let(mod(code.block, layout.grid[4]) * layout.out_columns, "first_column")
         self.warp, self.lane = code.let(code.warp, "warp"), code.let(code.lane, "lane")
@@ -93,24 +100,30 @@ class _Kernel:
         per_word = self.layout.per_word
         return [[(step * 8 + quad_lane + half) * per_word + n for n in range(per_word)] for half in (0, 4)]
 
-    def _fill_weights(self) -> None:
+    def _weight(self, column: Tir, start: Tir, distance: Tir) -> Tir:
+        """At `distance` into the run of the sum from `start`. Its load has no branch, which would hold up the next."""
         code, gemm, layout = self.code, self.gemm, self.layout
-        shape = (layout.steps, layout.out_columns // 16, 8, 4)
-        kind = "unrolled" if layout.steps <= 24 else "serial"
-        with code.loop(ceil_div(math.prod(shape), code.threads), kind) as turn:
-            slot = code.let(tirx.min(turn * code.threads + code.thread, math.prod(shape) - 1))
-            step, pair, row, quad_lane = code.unravel(slot, shape)
-            words = []
-            for half in (0, 8):
-                column = code.let(self.first_column + pair * 16 + half + row)
-                for depths in self._depths(step, quad_lane):
-                    elements = []
-                    for depth in map(code.let, depths):
-                        channel, tap_y, tap_x = code.unravel(depth, layout.depth_shape)
-                        wanted = every(depth < layout.depth, column < gemm.columns)
-                        elements.append(self._rounded(self._read(gemm.weight, [column, tap_y, tap_x, channel], wanted)))
-                    words.append(self._word(elements))
-            code.shared.store("uint32x4", self.weights // 16 + slot, pack(words))
+        depth = start if layout.in_runs else code.let(start + distance)
+        channel, tap_y, tap_x = code.unravel(tirx.min(depth, layout.depth - 1), layout.depth_shape)
+        tap_x = code.let(tap_x + distance) if layout.in_runs else tap_x
+        place = tirx.min(column, gemm.columns - 1), tap_y, tirx.min(tap_x, gemm.taps[1] - 1), channel
+        wanted = every(depth < layout.depth, tap_x < gemm.taps[1], column < gemm.columns)
+        return code.let(select(wanted, self._rounded(self._read(gemm.weight, place, True)), 0))
+
+    def _fill_weights(self) -> None:
+        code, layout, warps = self.code, self.layout, self.layout.warps[0]
+        shape, per_word = (layout.steps, layout.out_columns // 16), layout.per_word
+        with code.loop(ceil_div(math.prod(shape), warps), "unrolled" if layout.steps <= 24 else "serial") as turn:
+            slot = code.let(tirx.min(turn * warps + self.warp, math.prod(shape) - 1))
+            step, pair = code.unravel(slot, shape)
+            columns = [code.let(self.first_column + pair * 16 + half + div(self.lane, 4)) for half in (0, 8)]
+            distances = [code.let(mod(self.lane, 4) * per_word + n) for n in range(per_word)]
+            words = [
+                self._word([self._weight(column, start, distance) for distance in distances])
+                for column in columns
+                for start, *_ in self._depths(step, 0)
+            ]
+            code.shared.store("uint32x4", self.weights // 16 + slot * 32 + self.lane, pack(words))
 
     def _fill_table(self) -> None:
         code, gemm, layout = self.code, self.gemm, self.layout
@@ -128,37 +141,65 @@ class _Kernel:
             )
 
     def _fill_patch(self, image: Tir, top: Tir, left: Tir) -> None:
-        code, gemm, size = self.code, self.gemm, math.prod(self.layout.patch)
-        turns = ceil_div(size, code.threads)
-        batch = ceil_div(turns, ceil_div(turns, 24))  # loads in flight together
+        """A thread keeps to its columns, so that its addresses differ by constants."""
+        code, gemm, (channels, height, width) = self.code, self.gemm, self.layout.patch
+        across = ceil_div(width, ceil_div(width, code.threads))
+        down, starts = min(code.threads // across, height), range(0, width, across)
+        turns = ceil_div(height, down)
+        batch = ceil_div(turns, ceil_div(turns, max(1, _LOADS_IN_FLIGHT // (channels * len(starts)))))
+        first_row, first_column = code.unravel(code.thread, (max(down, 2), across))
         first_y, first_x = gemm.input_pixel((top, left), (0, 0))
-        with code.loop(ceil_div(turns, batch)) as outer:
+        with code.when(first_row < down), code.loop(ceil_div(turns, batch)) as outer:
             loaded = []
-            for turn in range(batch):
-                slot = code.let(tirx.min((outer * batch + turn) * code.threads + code.thread, size - 1))
-                channel, row, column = code.unravel(slot, self.layout.patch)
+            for turn, start in itertools.product(range(batch), starts):
+                row, column = code.let(first_row + (outer * batch + turn) * down), code.let(first_column + start)
                 y, x = code.let(first_y + row), code.let(first_x + column)
-                wanted = every(within(y, gemm.x.shape[2]), within(x, gemm.x.shape[3]))
-                loaded.append((slot, self._read(gemm.x, [image, y, x, channel], wanted)))
-            for slot, bits in loaded:
-                code.shared.store(self.element, self.patch // gemm.x.itemsize + slot, self._rounded(bits))
+                in_patch = code.let(every(row < height, column < width))
+                wanted = code.let(every(in_patch, within(y, gemm.x.shape[2]), within(x, gemm.x.shape[3])))
+                pixel = [self._read(gemm.x, [image, y, x, channel], wanted) for channel in range(channels)]
+                loaded.append((in_patch, self.patch // gemm.x.itemsize + row * width + column, pixel))
+            for in_patch, place, pixel in loaded:
+                with code.when(in_patch):
+                    for channel, bits in enumerate(pixel):
+                        code.shared.store(self.element, place + channel * height * width, self._rounded(bits))
 
-    def _multiply(self, accumulators: Tir, step: Tir, windows: list[Tir], last: bool) -> None:
+    def _words_by_table(self, step: Tir, windows: list[Tir], last: bool) -> list[list[Tir]]:
+        """For each half of the step's depth, each window's word."""
         code, layout = self.code, self.layout
         count, quad_lane = 2 * layout.per_word, mod(self.lane, 4)
         offsets = code.let(
             code.shared.load(vector_type("int32", count), self.table // (4 * count) + step * 4 + quad_lane)
         )
-        lefts = []
-        for block in range(layout.slices):
-            words = []
-            for half, depths in enumerate(self._depths(step, quad_lane)):
-                for window in windows[2 * block : 2 * block + 2]:
-                    places = enumerate(depths, half * layout.per_word)
-                    loads = ((code.shared.load(self.element, window + lane(offsets, n)), at) for n, at in places)
-                    elements = [select(not last or depth < layout.depth, value, 0) for value, depth in loads]
-                    words.append(self._word(elements))
-            lefts.append(Operand(code, words, round_to_tf32=self.exact, exact=self.exact))
+
+        def word(window: Tir, places: list[tuple[int, Tir]]) -> Tir:
+            loads = ((code.shared.load(self.element, window + lane(offsets, n)), at) for n, at in places)
+            return self._word([select(not last or depth < layout.depth, value, 0) for value, depth in loads])
+
+        halves = (list(enumerate(each, n * layout.per_word)) for n, each in enumerate(self._depths(step, quad_lane)))
+        return [[word(window, places) for window in windows] for places in halves]
+
+    def _words_in_runs(self, step: Tir, windows: list[Tir], last: bool) -> list[list[Tir]]:
+        """The same. The eighth of seven taps reads a real pixel, whose NaN a weight of zero would not cancel."""
+        code, layout, quad_lane, halves = self.code, self.layout, mod(self.lane, 4), []
+        for half, (depth, *_) in enumerate(self._depths(step, 0)):
+            channel, tap_y, tap_x = code.unravel(depth, layout.depth_shape)
+            offset = (channel * layout.patch[1] + tap_y * self.gemm.dilation[0]) * layout.patch[2] + tap_x
+            starts = (div(window, layout.per_word) + quad_lane for window in windows)
+            words = [code.shared.load("uint32", start + div(offset, layout.per_word)) for start in starts]
+            if last and depth >= layout.depth:
+                words = [convert(0, "uint32")] * len(words)
+            elif self.gemm.taps[1] == 7 and (half or layout.per_word == 2):
+                kept = (convert(2**bits - 1, "uint32") for bits in (32, 32 - 8 * self.gemm.x.itemsize))
+                mask = code.let(select(quad_lane < 3, *kept))
+                words = [each & mask for each in words]
+            halves.append(words)
+        return halves
+
+    def _multiply(self, accumulators: Tir, step: Tir, windows: list[Tir], last: bool) -> None:
+        code, layout = self.code, self.layout
+        low, high = (self._words_in_runs if layout.in_runs else self._words_by_table)(step, windows, last)
+        words = (low[n : n + 2] + high[n : n + 2] for n in range(0, len(windows), 2))
+        lefts = [Operand(code, each, round_to_tf32=self.exact, exact=self.exact) for each in words]
         weights = (self._weight_fragment(step, pair) for pair in range(layout.out_columns // 16))
         multiply_tile(code, self.gemm.x.dtype, accumulators, lefts, weights)
 
@@ -171,7 +212,8 @@ class _Kernel:
 
     def write(self) -> GpuCode:
         code, gemm, layout = self.code, self.gemm, self.layout
-        self._fill_table()
+        if not layout.in_runs:
+            self._fill_table()
         code.grid_dependency_sync()
         self._fill_weights()
         windows = []  # where the windows of this thread's pixels start
@@ -188,7 +230,8 @@ class _Kernel:
             self._fill_patch(*work.corner[1:4])
             code.call("sync_block")
             accumulators = code.filled(layout.slices * layout.out_columns // 2)
-            with code.loop(layout.steps - 1, "unrolled" if layout.steps <= 10 else "serial") as step:
+            most_unrolled = 24 if layout.in_runs and not self.exact else 10
+            with code.loop(layout.steps - 1, "unrolled" if layout.steps <= most_unrolled else "serial") as step:
                 self._multiply(accumulators, step, windows, last=False)
             self._multiply(accumulators, layout.steps - 1, windows, last=True)
             code.call("sync_block")

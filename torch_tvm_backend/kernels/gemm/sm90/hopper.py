@@ -31,6 +31,13 @@ from ..tiles import Place
 from .tiling import ConvTiling, live_taps, tilings
 
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
+_BEYOND_L2 = 2**24  # bytes
+
+
+def _goes_backwards(gemm: Gemm) -> bool:
+    """The end of a large input was written last, so it may still be in L2. Statistics need ascending tiles."""
+    read = hint(gemm.x.distinct)
+    return not gemm.statistics and read * gemm.x.itemsize > _BEYOND_L2 and read > hint(gemm.epilogue.out.numel)
 
 
 class ConvKernel:
@@ -106,7 +113,8 @@ class ConvKernel:
             return math.prod(count for _, count in self.taps(corner)) * tiling.chunks
 
         pitch, steps = (1, *tiling.pitch, tiling.out_columns), trimmed_steps if tiling.trim else tiling.steps
-        scheduler = RoundRobinScheduler(self.code, tiling.grid, pitch, steps, (0, *tiling.origin, 0), tiling.split)
+        order = tiling.split, _goes_backwards(self.gemm)
+        scheduler = RoundRobinScheduler(self.code, tiling.grid, pitch, steps, (0, *tiling.origin, 0), *order)
         operands = (row_bytes, instructions or self.instructions(), tiling.slices * 64, tiling.x_bytes)
         loop = main_loop(self.pipeline, self.gemm.mma, *operands, tiling.persistent, self._order)
         return warp_specialized(self.code, self.roles, scheduler, loader, loop, self._epilogue)
