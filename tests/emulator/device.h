@@ -49,6 +49,8 @@ static float tf32_tailf(float f) {
 }
 static float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 static float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+static uint max_pairs_float16(uint a, uint b) { return pair_float16(max_or_nan(low_float16(a), low_float16(b)), max_or_nan(high_float16(a), high_float16(b))); }
+static uint max_pairs_bfloat16(uint a, uint b) { return pair_bfloat16(max_or_nan(low_bfloat16(a), low_bfloat16(b)), max_or_nan(high_bfloat16(a), high_bfloat16(b))); }
 
 // Scheduling
 

@@ -7,14 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from any_size import assert_like_eager
 from support import assert_as_accurate_as_eager, compile_and_run, only_family, slow, slow_after
 from torch import nn
 
 from torch_tvm_backend.ir.expr import ACCUMULATOR
 from torch_tvm_backend.ir.steps import Loop
 from torch_tvm_backend.ir.view import allocate
+from torch_tvm_backend.kernels.cuda import locality
 from torch_tvm_backend.kernels.gemm.implicit import as_gemms
-from torch_tvm_backend.kernels.gemm.sm90 import hopper
 from torch_tvm_backend.kernels.gemm.sm90.tiling import ConvTiling
 from torch_tvm_backend.ops.contraction import Matmul
 
@@ -107,9 +108,18 @@ def test_hopper_arrangements(cuda_like, wanted):
 
 @pytest.mark.parametrize("kernel", slow_after(1, [3, 1]))
 def test_a_large_input_is_read_from_its_end(cuda_like, monkeypatch, kernel):
-    monkeypatch.setattr(hopper, "_BEYOND_L2", 0)
+    monkeypatch.setattr(locality, "_LEAST_BYTES", 0)
     conv = nn.Conv2d(72, 40, kernel, padding=kernel // 2)
     check(*conv_case(random.Random(1), cuda_like(cores=2), conv, (3, 72, 19, 17), torch.float16, True), "hopper")
+
+
+def test_large_loops_run_from_their_end_at_any_size(cuda_like, monkeypatch):
+    monkeypatch.setattr(locality, "_LEAST_BYTES", 0)
+    device = cuda_like()
+    run = assert_like_eager(
+        lambda x: (x.softmax(1), x.T.contiguous()), lambda rows: [torch.randn(rows, 20, device=device)], [(33, 128)]
+    )
+    assert run.kernels == {"reduce": 1, "loop": 1}
 
 
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), slow((5, 2), 1, 0), slow(4, 2, 1), slow(3, 2, 0)])

@@ -31,12 +31,16 @@ HELPER float tf32_tailf(float f) {
 }
 HELPER float max_or_nan(float a, float b) { float f; asm("max.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }
 HELPER float min_or_nan(float a, float b) { float f; asm("min.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f; }
+HELPER uint max_pairs_float16(uint a, uint b) { uint w; asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(w) : "r"(a), "r"(b)); return w; }
+HELPER uint max_pairs_bfloat16(uint a, uint b) { uint w; asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(w) : "r"(a), "r"(b)); return w; }
 #else
 HELPER ushort to_bfloat16(float f) { uint w = __float_as_uint(f); return f != f ? 0x7fc0 : (w + 0x7fff + (w >> 16 & 1)) >> 16; }
 HELPER uint pair_float16(float l, float h) { return to_float16(l) | (uint)to_float16(h) << 16; }
 HELPER uint pair_bfloat16(float l, float h) { return to_bfloat16(l) | (uint)to_bfloat16(h) << 16; }
 HELPER float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 HELPER float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+HELPER uint max_pairs_float16(uint a, uint b) { return pair_float16(max_or_nan(low_float16(a), low_float16(b)), max_or_nan(high_float16(a), high_float16(b))); }
+HELPER uint max_pairs_bfloat16(uint a, uint b) { return pair_bfloat16(max_or_nan(low_bfloat16(a), low_bfloat16(b)), max_or_nan(high_bfloat16(a), high_bfloat16(b))); }
 #endif
 
 // Threads

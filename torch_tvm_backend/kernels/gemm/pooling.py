@@ -5,12 +5,15 @@ A tile of the conv's results goes to shared memory, and the warps that made it w
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tvm import tirx
 
+from ...ir import expr as E
 from ...ir.steps import Loop
-from ..codegen.code import GpuCode, Tir, div, every, mod, select, within
+from ...ir.view import HALF_TYPES
+from ..codegen.code import GpuCode, Tir, div, every, extern, lane, mod, pack, select, within
 from ..codegen.emitter import Tile, constant
 from ..codegen.gpu_emitter import access_type
 from ..cuda.epilogue import Fragment, StagedEpilogue, WarpTile
@@ -49,6 +52,16 @@ class WindowEpilogue(StagedEpilogue):
         self._code.call("sync_team", *team)
         self._read_windows()
 
+    def _with_packed_maximum(self, taps: dict[E.Expr, Tir]) -> dict[E.Expr, Tir]:
+        """Max pooling compares 16-bit values in pairs, as they are stored."""
+        value, dtype = self._pooling.value, self._out.dtype
+        nodes = E.walk(value, stop=taps.__contains__)
+        if dtype not in HALF_TYPES or any(node.op != "max" and node not in taps for node in nodes):
+            return taps
+        larger = functools.partial(extern, "uint32", f"max_pairs_{dtype}")
+        words = (functools.reduce(larger, (lane(raw, n) for raw in taps.values())) for n in range(4))
+        return {value: self._code.let(pack([self._code.let(word) for word in words]))}
+
     def _read_windows(self) -> None:
         """A thread keeps to one vector of channels, so that it loads their weights once."""
         code, tiling, window, source, work = self._code, self._tiling, self._window, self._out, self._place.work
@@ -67,10 +80,12 @@ class WindowEpilogue(StagedEpilogue):
             valid = code.let(every(has_work, first + before < count, *map(within, pixel, loop.shape[1:3])))
             tile = Tile([work.corner[1], *(code.let(select(valid, at, 0)) for at in pixel), channel], (1, 1, 1, width))
             row = code.let(y * window.stride[0] * tiling.box[2] + x * window.stride[1])
-            for load, (down, across) in window.taps.items():
-                place = self._vector(row + (down * tiling.box[2] + across), vector)
-                raw = code.let(code.shared.load(access_type(source, width), place))
-                tile.given[load] = [code.let(emitter.unpack(raw, source, width, n)) for n in range(width)]
+            places = {
+                tap: self._vector(row + (dy * tiling.box[2] + dx), vector) for tap, (dy, dx) in window.taps.items()
+            }
+            packed = {tap: code.let(code.shared.load(access_type(source, width), at)) for tap, at in places.items()}
+            for node, raw in self._with_packed_maximum(packed).items():
+                tile.given[node] = [code.let(emitter.unpack(raw, source, width, n)) for n in range(width)]
             results = emitter.values(loop.value, tile)
             with code.when(valid):
                 emitter.store(loop.out, tile, results)

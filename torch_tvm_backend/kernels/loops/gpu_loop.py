@@ -16,6 +16,7 @@ from ..codegen.code import GpuCode, Tir, convert
 from ..codegen.emitter import Tile
 from ..codegen.gpu_emitter import GpuEmitter
 from ..cuda.fast_math import with_fast_bytes
+from ..cuda.locality import block_for
 from ..family import Config, Family, distinct, largest_divisor
 
 _MAX_WORK = 8000  # expression nodes in one thread; more only slows the build and spills registers
@@ -165,7 +166,8 @@ def generate(loop: Loop, config: Config, target: Target) -> GpuCode:
     threads = 256 if hint(total) >= target.cores * 1024 else 128 if hint(total) >= target.cores * 128 else 64
     code = GpuCode(loop, ceil_div(total, threads), threads)
     emitter = GpuEmitter(code)
-    number = code.let(convert(code.block, code.index_type) * threads + convert(code.thread, code.index_type), "number")
+    block = convert(block_for(loop, code.block, code.blocks), code.index_type)
+    number = code.let(block * threads + convert(code.thread, code.index_type), "number")
     code.grid_dependency_sync()
     with code.when(total % threads == 0 or number < total):
         *outer, beside = code.unravel(number, [*counts, abreast])

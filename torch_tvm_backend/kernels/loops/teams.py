@@ -17,6 +17,7 @@ from ...ir.view import Shape, ceil_div, put
 from ..codegen.code import GpuCode, Tir, convert, div, equal, every, mod, select, within
 from ..codegen.emitter import Tile, identity
 from ..codegen.gpu_emitter import GpuEmitter
+from ..cuda.locality import block_for
 from ..family import Config
 from . import stores_rows
 
@@ -136,7 +137,7 @@ class RowTeam(Team):
         cluster = config.get("cluster", 1)
         code = GpuCode(op, ceil_div(rows, threads // size) * cluster, threads, cluster=cluster)
         super().__init__(code, size, interleaved=not self.along_rows)  # neighbouring threads read neighbouring memory
-        block = div(code.block, cluster) if cluster > 1 else code.block
+        block = div(code.block, cluster) if cluster > 1 else block_for(loop, code.block, code.blocks)
         row = code.let(convert(block, code.index_type) * self.teams + convert(self.slot, code.index_type))
         self.active = rows % self.teams == 0 or code.let(row < rows)
         self.row = self._position(select(self.active, row, 0), range(self.kept))

@@ -18,6 +18,7 @@ from ....ir.view import View, ceil_div
 from ....ops.contraction import Contraction
 from ...codegen.code import GpuCode, Tir, div, mod
 from ...cuda.epilogue import Located, SplitKEpilogue, WarpTile
+from ...cuda.locality import outgrows_l2
 from ...cuda.mma_sync import prefetch_weights
 from ...cuda.pipeline import OrderBarrier, Pipeline
 from ...cuda.schedulers import RoundRobinScheduler, Work
@@ -31,13 +32,11 @@ from ..tiles import Place
 from .tiling import ConvTiling, live_taps, tilings
 
 _HEAVY_FLOPS = 1.5e11  # above this cuDNN and cuBLAS usually beat this template
-_BEYOND_L2 = 2**24  # bytes
 
 
 def _goes_backwards(gemm: Gemm) -> bool:
-    """The end of a large input was written last, so it may still be in L2. Statistics need ascending tiles."""
-    read = hint(gemm.x.distinct)
-    return not gemm.statistics and read * gemm.x.itemsize > _BEYOND_L2 and read > hint(gemm.epilogue.out.numel)
+    """A product that narrows often follows one that widens. Statistics need ascending tiles."""
+    return not gemm.statistics and outgrows_l2(gemm.x) and hint(gemm.x.distinct) > hint(gemm.epilogue.out.numel)
 
 
 class ConvKernel:
