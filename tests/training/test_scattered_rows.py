@@ -50,6 +50,22 @@ def test_extremes_and_sums_at_repeated_indices(cuda_like, kernels, seed):
     assert_close(run.output, both(table.cpu(), x.cpu(), rows.cpu()), atol=0, rtol=0, equal_nan=True, check_device=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_float32_extremes_of_every_sign_and_nan(reduce):
+    """Their atomics compare bits as integers, which the emulator does not."""
+    special = torch.tensor([math.nan, math.inf, 2.5, 1.0, 1e-30, 0.0])
+    table, *sources = torch.cartesian_prod(*[torch.cat([special, -special])] * 3).T.contiguous()
+    args = table, torch.arange(len(table)).repeat(2), torch.cat(sources)
+
+    def extremes(table, index, x):
+        return table.scatter_reduce(0, index, x, reduce)
+
+    run = compile_and_run(extremes, *(each.cuda() for each in args), tune="off")
+    assert not run.fallbacks
+    assert_close(run.output.cpu(), extremes(*args), atol=0, rtol=0, equal_nan=True)
+
+
 def test_a_large_scatter_is_checked_in_pieces(cuda_like, monkeypatch):
     def sums(x, rows):
         return x.new_zeros(9, 8).index_add(0, rows, x * 2)

@@ -81,24 +81,30 @@ HELPER void atomic_add_four(float* p, float a, float b, float c, float d) {
 DEFINE_INTEGER_ATOMICS(add, u64)
 DEFINE_INTEGER_ATOMICS(max, s64)
 DEFINE_INTEGER_ATOMICS(min, s64)
-// By compare-and-swap. A maximum only grows, so one that would not change a stale value needs no atomic at all.
-#define DEFINE_ATOMIC(name, Element, Bits, bits, constraint, combined, may_skip) \
-  HELPER void atomic_##name(Element* p, float v) { \
-    for (Bits seen = *(Bits*)p, assumed = ~seen; seen != assumed;) { \
-      Bits wanted = (assumed = seen, combined); \
+// 16-bit floats, by compare-and-swap. A maximum only grows, so one that would not change a stale value needs no atomic at all.
+#define DEFINE_ATOMIC(name, combined, may_skip) \
+  HELPER void atomic_##name(ushort* p, float v) { \
+    for (ushort seen = *p, assumed = ~seen; seen != assumed;) { \
+      ushort wanted = (assumed = seen, combined); \
       if (may_skip && wanted == assumed) return; \
-      asm volatile("atom.global.cas.b" #bits " %0, [%1], %2, %3;" \
-                   : "=" constraint(seen) : "l"(p), constraint(assumed), constraint(wanted) : "memory"); \
+      asm volatile("atom.global.cas.b16 %0, [%1], %2, %3;" : "=h"(seen) : "l"(p), "h"(assumed), "h"(wanted) : "memory"); \
     } \
   }
-#define DEFINE_EXTREME(op) \
-  DEFINE_ATOMIC(op##_float32, float, uint, 32, "r", __float_as_uint(op##_or_nan(__uint_as_float(assumed), v)), true) \
-  DEFINE_ATOMIC(op##_float16, ushort, ushort, 16, "h", to_float16(op##_or_nan(low_float16(assumed), v)), true) \
-  DEFINE_ATOMIC(op##_bfloat16, ushort, ushort, 16, "h", to_bfloat16(op##_or_nan(low_bfloat16(assumed), v)), true)
-DEFINE_EXTREME(max)
-DEFINE_EXTREME(min)
-DEFINE_ATOMIC(add_float16, ushort, ushort, 16, "h", to_float16(low_float16(assumed) + v), false)
-DEFINE_ATOMIC(add_bfloat16, ushort, ushort, 16, "h", to_bfloat16(low_bfloat16(assumed) + v), false)
+// Positive floats are ordered as their bits are, and negative ones in reverse. `nan` is the NaN that beats all others.
+#define DEFINE_EXTREME(op, reverse, beats, nan) \
+  HELPER void atomic_##op##_float32(float* p, float v) { \
+    float seen = *p; \
+    if (seen != seen || seen beats v) return; \
+    int bits = v != v ? nan : __float_as_int(v); \
+    if (bits >= 0) atomic_##op##_int32((int*)p, bits); \
+    else asm volatile("red.global." #reverse ".u32 [%0], %1;" :: "l"(p), "r"(bits) : "memory"); \
+  } \
+  DEFINE_ATOMIC(op##_float16, to_float16(op##_or_nan(low_float16(assumed), v)), true) \
+  DEFINE_ATOMIC(op##_bfloat16, to_bfloat16(op##_or_nan(low_bfloat16(assumed), v)), true)
+DEFINE_EXTREME(max, min, >=, 0x7fffffff)
+DEFINE_EXTREME(min, max, <=, -1)
+DEFINE_ATOMIC(add_float16, to_float16(low_float16(assumed) + v), false)
+DEFINE_ATOMIC(add_bfloat16, to_bfloat16(low_bfloat16(assumed) + v), false)
 // 16 bytes to shared memory, or zeros. They have arrived after cp_async_wait<n>() once n later groups are closed.
 #if __CUDA_ARCH__ >= 800
 HELPER void cp_async_zfill(void* to, const void* from, bool wanted) {

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.size import Size, gcd, hint
-from ...ir.steps import Launch, Loop, Step
+from ...ir.steps import SCATTERS, Launch, Loop, Step
 from ...ir.target import Target
 from ...ir.view import ALIGNMENT, Shape, View, ceil_div, put
 from ..codegen.code import GpuCode, Tir, convert
@@ -114,6 +114,8 @@ def _streaming(loop: Loop, target: Target) -> list[Config]:
             narrow = put(base, rank - 1, math.gcd(width, 4))
             tiles.append(put(narrow, rank - 2, _tile_length(loop.shape[rank - 2], 8)))
             tiles.append(put(put(narrow, rank - 2, rows[rank - 2]), rank - 3, _tile_length(loop.shape[rank - 3], 2)))
+    if SCATTERS.get(loop.value.op) and (loop.value.op, loop.out.dtype) != ("add_at", "float32"):
+        tiles.insert(0, (1,) * rank)  # these atomics take no vectors, but those of neighbouring lanes travel together
     return [{"tile": list(tile), "lane_axis": rank - 1} for tile in tiles]
 
 

@@ -70,8 +70,8 @@ class RunSums(_Sums):
         return (self.result,)
 
 
-def _thread_for_each(op: Step, count: int) -> tuple[GpuCode, Tir]:
-    code = GpuCode(op, ceil_div(count, _THREADS), _THREADS)
+def _thread_for_each(op: Step, count: int, resident: int = 0) -> tuple[GpuCode, Tir]:
+    code = GpuCode(op, ceil_div(count, _THREADS), _THREADS, min_blocks=resident)
     code.grid_dependency_sync()
     return code, code.let(convert(code.block, code.index_type) * _THREADS + convert(code.thread, code.index_type))
 
@@ -90,12 +90,12 @@ def generate_starts(op: RunStarts, config: Config, target: Target) -> GpuCode:
 
 
 class _Accumulator:
-    """A thread's sums, for one vector of one row of `shape`."""
+    """A thread's sums, for one vector of one row of `shape`. It has so many `rows` in flight."""
 
-    def __init__(self, op: _Sums, shape: Shape, at_once: int) -> None:
-        self._op, self._at_once = op, at_once
+    def __init__(self, op: _Sums, shape: Shape, rows: int, resident: int = 0) -> None:
+        self._op, self._at_once = op, rows
         self._counts = (*shape[:-1], shape[-1] // op.width)
-        self.code, self._number = _thread_for_each(op, math.prod(self._counts))
+        self.code, self._number = _thread_for_each(op, math.prod(self._counts), resident)
         self.emitter, self.is_inside = GpuEmitter(self.code), self._number < math.prod(self._counts)
         self.row, *outer, vector = self.code.unravel(self._number, self._counts)
         self._within = [*outer, self.code.let(vector * op.width)]
@@ -113,7 +113,8 @@ class _Accumulator:
         with code.loop(code.let(div(count + (self._at_once - 1), self._at_once))) as turn:
             numbers = [code.let(turn * self._at_once + n) for n in range(self._at_once)]
             tiles = [self.tile(row_of(code.let(minimum(number, count - 1)))) for number in numbers]
-            for node in E.loads(term):  # a row's loads depend on each other, so all rows take each step together
+            # A row's loads depend on each other, so all rows take each step together, and the gathers last.
+            for node in sorted(E.loads(term), key=lambda node: len(E.loads(node))):
                 for tile in tiles:
                     self.emitter.start_load(node, tile)
             for number, tile in zip(numbers, tiles, strict=True):
@@ -123,7 +124,7 @@ class _Accumulator:
 
 
 def generate_chunks(op: ChunkSums, config: Config, target: Target) -> GpuCode:
-    sums = _Accumulator(op, op.chunks.shape, config["rows"])
+    sums = _Accumulator(op, op.chunks.shape, **config)
     code, read = sums.code, sums.emitter.read
     first = code.let(convert(sums.row, "int32") * _CHUNK)
     with (
@@ -136,7 +137,7 @@ def generate_chunks(op: ChunkSums, config: Config, target: Target) -> GpuCode:
 
 
 def generate(op: RunSums, config: Config, target: Target) -> GpuCode:
-    sums = _Accumulator(op, op.result.shape, config["rows"])
+    sums = _Accumulator(op, op.result.shape, **config)
     code, emitter = sums.code, sums.emitter
     with code.when(sums.is_inside):
         start, end = (emitter.read(op.starts, sums.row + n) for n in (0, 1))
@@ -175,7 +176,8 @@ def configs(step: Step, target: Target) -> list[Config]:
         return []
     if highest(destinations) < 2 or max(highest(destinations), highest(length)) >= 2**30:
         return []
-    return [{"rows": rows} for rows in (4, 8, 2)] if radix.configs(_sort(pattern), target) else []
+    offered: list[Config] = [{"rows": 2, "resident": 12}, {"rows": 4}, {"rows": 1, "resident": 16}]
+    return offered if radix.configs(_sort(pattern), target) else []
 
 
 def expand(step: Step, config: Config, target: Target) -> list[Step]:

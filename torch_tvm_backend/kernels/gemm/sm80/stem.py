@@ -29,6 +29,7 @@ from ..ranges import mean_tiles
 from ..tiles import Place, Tiling
 
 _LOADS_IN_FLIGHT = 24  # of one thread
+_MOST_UNROLLED = 11  # steps of the sum: those of a 16-bit 7x7 filter
 _SHORT_SUM = 256  # a patch embedding with longer sums is better off as a plain product
 _EXACT_BELOW_FLOPS = 10**9  # cuDNN runs so small a conv in full float32 even where TF32 is allowed
 
@@ -45,8 +46,8 @@ class StemTiling(Tiling):
         height, width = ((n - 1) * stride + (taps - 1) * gap + 1 for n, stride, taps, gap in reach)
         self.per_word, across = 4 // gemm.x.itemsize, gemm.taps[1]
         is_dense = gemm.dilation[1] == 1 and gemm.stride[1] % self.per_word == 0
-        self.in_runs = is_dense and (across == 7 or across % 8 == 0)
-        padding = self.in_runs and across == 7  # an eighth tap, which is masked
+        padding = is_dense and across == 7 and self.per_word == 2  # an eighth tap; in TF32 it costs more than it saves
+        self.in_runs = is_dense and (across + padding) % 8 == 0
         self.patch = (gemm.x.shape[4], height, width + padding)
         self.depth_shape = (gemm.x.shape[4], gemm.taps[0], across + padding)
         self.depth = math.prod(self.depth_shape)
@@ -181,16 +182,15 @@ class _Kernel:
     def _words_in_runs(self, step: Tir, windows: list[Tir], last: bool) -> list[list[Tir]]:
         """The same. The eighth of seven taps reads a real pixel, whose NaN a weight of zero would not cancel."""
         code, layout, quad_lane, halves = self.code, self.layout, mod(self.lane, 4), []
-        for half, (depth, *_) in enumerate(self._depths(step, 0)):
+        for depth, *_ in self._depths(step, 0):
             channel, tap_y, tap_x = code.unravel(depth, layout.depth_shape)
             offset = (channel * layout.patch[1] + tap_y * self.gemm.dilation[0]) * layout.patch[2] + tap_x
             starts = (div(window, layout.per_word) + quad_lane for window in windows)
             words = [code.shared.load("uint32", start + div(offset, layout.per_word)) for start in starts]
             if last and depth >= layout.depth:
                 words = [convert(0, "uint32")] * len(words)
-            elif self.gemm.taps[1] == 7 and (half or layout.per_word == 2):
-                kept = (convert(2**bits - 1, "uint32") for bits in (32, 32 - 8 * self.gemm.x.itemsize))
-                mask = code.let(select(quad_lane < 3, *kept))
+            elif self.gemm.taps[1] == 7:
+                mask = code.let(select(quad_lane < 3, convert(2**32 - 1, "uint32"), 2**16 - 1))
                 words = [each & mask for each in words]
             halves.append(words)
         return halves
@@ -230,8 +230,7 @@ class _Kernel:
             self._fill_patch(*work.corner[1:4])
             code.call("sync_block")
             accumulators = code.filled(layout.slices * layout.out_columns // 2)
-            most_unrolled = 24 if layout.in_runs and not self.exact else 10
-            with code.loop(layout.steps - 1, "unrolled" if layout.steps <= most_unrolled else "serial") as step:
+            with code.loop(layout.steps - 1, "unrolled" if layout.steps <= _MOST_UNROLLED else "serial") as step:
                 self._multiply(accumulators, step, windows, last=False)
             self._multiply(accumulators, layout.steps - 1, windows, last=True)
             code.call("sync_block")
