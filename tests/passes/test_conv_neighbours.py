@@ -1,12 +1,17 @@
 """Upsampling and squeeze-and-excitation, folded into the convs beside them."""
 
+import emulator
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_as_accurate_as_eager, compile_and_run, only_family
 from torch import nn
 
+from torch_tvm_backend.ir import expr as E
+from torch_tvm_backend.ir.steps import Loop
+from torch_tvm_backend.ir.view import allocate
 from torch_tvm_backend.kernels.loops import depthwise
+from torch_tvm_backend.kernels.vendor import library
 from torch_tvm_backend.ops.contraction import Conv, Matmul
 from torch_tvm_backend.passes.fusion import conv_neighbours
 
@@ -55,7 +60,8 @@ def test_squeeze_and_excitation_has_no_pass_of_its_own(device, shares, monkeypat
     monkeypatch.setattr(depthwise, "_LEAST_LANES", 0)
     model, x = Excited(24).to(device, torch.float16), image(device, 2, 24, 7, 7)
     run = compile_and_run(model, x, tune="off")
-    assert run.kernels["depthwise"] == 1 and not run.kernels["reduce"]
+    reductions = [choice.step for choice in run.choices if getattr(choice.step, "reduced", ())]
+    assert run.kernels["depthwise"] == 1 and all(step.out.buffer.static for step in reductions)
     assert sum(isinstance(choice.step, Matmul) for choice in run.choices) == 1
     assert_as_accurate_as_eager(run.output, model, x)
 
@@ -77,3 +83,30 @@ def test_upsampling_folds_behind_a_conv_too(device):
         run = compile_and_run(model, x, tune="off")
     assert [choice.step.transposed for choice in run.choices if isinstance(choice.step, Conv)] == [False, True]
     assert_as_accurate_as_eager(run.output, model, x)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_float16_weights_keep_their_precision_under_a_small_scale(device, freeze):
+    conv = nn.Conv2d(64, 8, 1, bias=False).to(device, torch.float16)
+    conv.weight.data /= 16
+    conv.weight.data[0] = 0
+    x, scale = image(device, 2, 64, 5, 5) * 4000, (torch.rand(2, 64, 1, 1) / 2000).to(device, torch.float16)
+
+    def function(x, scale):
+        return F.conv2d(x * scale, conv.weight.to(x.dtype))
+
+    run = compile_and_run(function, x, scale, tune="off", freeze=freeze)
+    assert sum(isinstance(choice.step, Matmul) for choice in run.choices) == 1
+    assert_as_accurate_as_eager(run.output, function, x, scale)
+    with torch.no_grad():
+        conv.weight.data *= 2**-3
+        assert_as_accurate_as_eager(run.function(x, scale), function, x, scale)
+
+
+@pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="needs a CUDA build of PyTorch")
+@pytest.mark.parametrize(("dtype", "folds"), [("float16", False), ("bfloat16", True)])
+def test_the_library_gets_no_scale_in_float16_weights(dtype, folds):
+    x, weight, out, scale = (allocate(dtype, shape) for shape in ((2, 8, 4, 4), (8, 8, 1, 1), (2, 8, 4, 4), (8, 1, 1)))
+    epilogue = Loop(out, E.apply("max", E.ACCUMULATOR * E.load(scale.expand(out.shape)), 0))
+    conv = Conv(x, weight, epilogue, False, (1, 1), (0, 0), (1, 1), 1)
+    assert ({"kind": "cudnn_relu"} in library.configs(conv, emulator.small_gpu())) == folds

@@ -77,6 +77,16 @@ def test_random_blocks(device, without_tf32, seed):
     assert sum(not step.out.buffer.static for step in copies) == stride - 1
 
 
+def test_float16_weights_keep_their_precision_under_small_scales(device):
+    model = Block(JOINED[0])
+    model.first.weight.data *= 16000
+    for conv, norm in (model.main, model.shortcut):
+        conv.weight.data /= 8
+        norm.weight.data /= 2000
+        norm.running_mean.zero_(), norm.bias.data.zero_()
+    check(model, device, torch.float16, 5, 3)
+
+
 @pytest.mark.parametrize("join", slow_after(1, NEAR_MISSES))
 def test_near_misses(device, join):
     check(Block(join), device, torch.float16, 5, 4)

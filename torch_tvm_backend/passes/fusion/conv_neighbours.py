@@ -21,18 +21,19 @@ from ...ir.hazards import Uses
 from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ir.target import Target
-from ...ir.view import FLOAT_TYPES, allocate
+from ...ir.view import FLOAT_TYPES, View, allocate
 from ...ops.contraction import Conv, Matmul
 from ...ops.group import Group
 from ...ops.group.pooled import Pooled, is_depthwise, over_planes
 from ...ops.loop.repeats import repeated_image
+from .summed_convs import as_divisor
 
 _LEAST_PHASE_FLOPS = 2**23  # for each multiprocessor, in each of a transposed conv's launches
 _LEAST_PHASE_PIXELS = 512  # with fewer, reading the larger weight takes longer than the products
 _LEAST_SCALED = 2**15  # elements for each multiprocessor
 
 
-def _as_transposed(conv: Conv, upsampling: Loop, target: Target) -> tuple[Loop, Step] | None:
+def _as_transposed(conv: Conv, upsampling: Loop, target: Target) -> list[Step] | None:
     """A pixel that is repeated meets several taps, so their weights can be summed: a transposed conv, whose stride is
     the factor. For a 3x3 filter after doubling, that is 4 products for 9."""
     found = repeated_image(upsampling) if upsampling.out.is_laid_out_as(conv.x) else None
@@ -49,10 +50,16 @@ def _as_transposed(conv: Conv, upsampling: Loop, target: Target) -> tuple[Loop, 
     terms = [E.gather(conv.weight.permute(1, 0, 2, 3), shape, {2: i, 3: j}) for i, j in itertools.product(*flipped)]
     weight = allocate(conv.weight.dtype, shape, (1, 2, 3, 0))
     transposed = replace(conv, x=x, weight=weight, stride=factors, padding=padding, transposed=True)
-    return Loop(weight, sum(terms[1:], terms[0])), transposed
+    return [Loop(weight, sum(terms[1:], terms[0])), transposed]
 
 
-def _with_scaled_weights(conv: Conv, scaling: Loop, target: Target) -> tuple[Loop, Step] | None:
+def _largest_of_each_filter(weight: View) -> Loop:
+    """`weight` is (filter, channel)."""
+    largest = E.reduce("amax", E.apply("abs", E.load(weight)))
+    return Loop(allocate("float32", (weight.shape[0], 1)).expand(weight.shape), as_divisor(largest), (1,))
+
+
+def _with_scaled_weights(conv: Conv, scaling: Loop, target: Target) -> list[Step] | None:
     """A scale for each image and channel goes into a weight for each image, where that is much smaller than x."""
     (images, channels, *pixels), value = conv.x.shape, scaling.value
     if conv.weight.shape[2:] != (1, 1) or any(conv.padding) or not scaling.out.is_laid_out_as(conv.x):
@@ -70,8 +77,14 @@ def _with_scaled_weights(conv: Conv, scaling: Loop, target: Target) -> tuple[Loo
         return None
     weight = allocate(x.dtype, (images, channels, conv.columns), (0, 2, 1))
     scale = domain.remap_value(scale, domain.Mapping(weight.shape, ((0, 1), (1, 1), None), (0,) * 4))
-    scaled = E.load(conv.weight.permute(1, 0).expand(weight.shape)) * scale
-    return Loop(weight, scaled), Matmul(rows.permute(0, 2, 1), weight, domain.permute(epilogue, 0, 2, 1), conv.tf32)
+    filters, epilogue, steps = conv.weight.permute(0, 1), domain.permute(epilogue, 0, 2, 1), list[Step]()
+    unscaled = E.load(filters.permute(1, 0).expand(weight.shape))
+    if x.dtype == "float16":  # filters that reach 1 underflow no sooner than the scale itself
+        steps.append(largest := _largest_of_each_filter(filters))
+        unscaled *= 1 / E.load(largest.out.permute(0).expand(weight.shape))
+        restored = E.ACCUMULATOR * E.load(largest.out.permute(0).expand(epilogue.shape))
+        epilogue = replace(epilogue, value=E.substitute(epilogue.value, {E.ACCUMULATOR: restored}))
+    return [*steps, Loop(weight, unscaled * scale), Matmul(rows.permute(0, 2, 1), weight, epilogue, conv.tf32)]
 
 
 def fold_into_convs(graph: Graph, target: Target) -> None:
@@ -83,9 +96,8 @@ def fold_into_convs(graph: Graph, target: Target) -> None:
         for source, loop in uses.private_producers(number, Loop) if is_plain else ():
             makes_x = loop.out.buffer is conv.x.buffer and loop.is_elementwise and loop.out.covers_buffer
             if makes_x and (folded := _as_transposed(conv, loop, target) or _with_scaled_weights(conv, loop, target)):
-                weighting, product = (replace(step, origins=loop.origins + conv.origins) for step in folded)
+                *before[number], product = (replace(step, origins=loop.origins + conv.origins) for step in folded)
                 uses.fuse([source], number, product)
-                before[number] = [weighting]
     uses.commit(before)
 
 

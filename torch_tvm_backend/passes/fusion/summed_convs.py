@@ -5,6 +5,7 @@ t = conv(a, v); y = relu(conv(b, w) * s + t * r)  ->  y = relu(conv(cat(b, a), c
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ...ir import domain
@@ -38,6 +39,19 @@ def _linear(node: Expr) -> _Linear | None:
     if scale.keys() != {_ONE} or E.varying_axes(scale[_ONE]) - {1}:
         return None
     return {key: scale[_ONE] if each is _ONE else each * scale[_ONE] for key, each in terms.items()}
+
+
+def as_divisor(magnitude: Expr) -> Expr:
+    """1 in place of 0, infinity and NaN."""
+    return E.where((magnitude > 0) & (magnitude < math.inf), magnitude, 1)
+
+
+def _in_range(factors: list[Expr], dtype: str) -> tuple[list[Expr], Expr]:
+    """The weights' factors, and the sum. A scaled float16 weight could underflow, so the sum takes the larger scale."""
+    if dtype != "float16" or set(factors) == {_ONE}:
+        return factors, E.ACCUMULATOR
+    common = as_divisor(E.apply("max", *(E.apply("abs", each) for each in factors)))
+    return [each / common for each in factors], E.ACCUMULATOR * common
 
 
 def _pixels_read(conv: Conv) -> View | None:
@@ -74,15 +88,16 @@ def _joined(conv: Conv, other: Conv, target: Target) -> list[Step] | None:
     terms = _linear(total)
     if not terms or not _SUMS.issubset(terms) or not _SUMS.isdisjoint(E.walk(value, stop=lambda node: node is total)):
         return None
+    factors, joined = _in_range([terms[E.ACCUMULATOR], terms[_OTHER_SUM]], conv.x.dtype)
     channels = sum(each.shape[1] for each in inputs)
     x = allocate(conv.x.dtype, put(inputs[0].shape, 1, channels), _CHANNELS_LAST)
     weight = allocate(conv.x.dtype, put(conv.weight.shape, 1, channels), _CHANNELS_LAST)
     steps: list[Step] = []
-    for part, source, factor in zip((conv, other), inputs, (terms[E.ACCUMULATOR], terms[_OTHER_SUM]), strict=True):
+    for part, source, factor in zip((conv, other), inputs, factors, strict=True):
         span = 1, 0 if part is conv else inputs[0].shape[1], source.shape[1]
         by_filter = domain.remap_value(factor, domain.Mapping(part.weight.shape, ((1, 1), None, None, None), (0,) * 4))
         steps += [Loop(weight.narrow(*span), E.load(part.weight) * by_filter), copy(source, x.narrow(*span))]
-    shifted = E.ACCUMULATOR + terms[_ONE] if _ONE in terms else E.ACCUMULATOR
+    shifted = joined + terms[_ONE] if _ONE in terms else joined
     epilogue = replace(conv.epilogue, value=E.substitute(value, {total: shifted}))
     return [*steps, replace(conv, x=x, weight=weight, epilogue=epilogue, stride=(1, 1), dilation=(1, 1))]
 
