@@ -28,7 +28,7 @@ from torch_tvm_backend.ops.group import Group, Pattern
 from torch_tvm_backend.ops.group.bundle import Bundle
 from torch_tvm_backend.ops.group.gated import Gated
 from torch_tvm_backend.ops.group.pooled import Pooled
-from torch_tvm_backend.ops.group.readers import ExtraOutputs, WindowReader
+from torch_tvm_backend.ops.group.readers import ExtraOutputs, NormReader, WindowReader
 from torch_tvm_backend.ops.group.rotary import Rotary
 from torch_tvm_backend.ops.group.rows import RowWise
 from torch_tvm_backend.ops.group.siblings import Siblings
@@ -191,7 +191,9 @@ RELEASED_TERMS = {
     Bundle: "Bundle loops",
     Siblings: "Siblings parts results",
     **dict.fromkeys((Gated, Pooled, Rotary, RowWise), "Fused parts results"),
-    **dict.fromkeys((BatchStatistics, ExtraOutputs, NormStatistics, WindowReader), "Tentative parts results"),
+    **dict.fromkeys(
+        (BatchStatistics, ExtraOutputs, NormReader, NormStatistics, WindowReader), "Tentative parts results"
+    ),
 }
 
 

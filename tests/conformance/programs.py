@@ -340,12 +340,34 @@ def _scattered_rows(rng, x, new):
     return step, [new((nodes, 16), reuse=True, written=True), new(edges)]
 
 
+def _row_statistics(rng, x, new):
+    """Two reductions of one matrix, which may be overwritten between them."""
+    write = _meanwhile(rng)
+    second = rng.choice(
+        [
+            lambda t, top: (t - top).exp().sum(1, True) + top,
+            lambda t, top: t.mean(1, True) - top,
+            lambda t, top: t.argmax(1, True) * top,
+            lambda t, top: (t - top.flip(0)).mean(1, True),
+            lambda t, top: (t - top.T).mean(1, True),
+            lambda t, top: t.mean(0, True) + top,
+        ]
+    )
+
+    def step(v, matrix):
+        top = (matrix + _filled(v, (8, 1))).amax(1, True)
+        write(matrix)
+        return second(matrix, top)
+
+    return step, [new((8, 8), reuse=True, written=True)]
+
+
 PURE = [_view] * 3 + [_pointwise] * 3 + [_movement, _join, _reduction, _contraction]
 ATTENDING = [*PURE, *[_attention] * 5]
 WRITING = [*PURE, *[_write] * 5]
 STATEFUL = [*PURE, *[_write] * 2, *[_carry] * 5]
 MULTIPLYING = [*PURE, _write, _carry, *[_summed_product, _gathered_product] * 4]
-SUMMING = [*PURE, _write, *[_summed_convs, _scattered_rows] * 4]
+SUMMING = [*PURE, _write, *[_summed_convs, _scattered_rows, _row_statistics] * 4]
 
 
 def random_program(seed, device, length=8, kinds=PURE):

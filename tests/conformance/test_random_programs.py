@@ -12,7 +12,7 @@ from programs import ATTENDING, MULTIPLYING, STATEFUL, SUMMING, random_program, 
 from support import compile_and_run, slow_after
 
 from torch_tvm_backend.kernels.sorting import sorted_scatter
-from torch_tvm_backend.passes.fusion import summed_convs
+from torch_tvm_backend.passes.fusion import siblings, summed_convs
 from torch_tvm_backend.runtime.frame import flat
 
 _SCALE = 20 if os.environ.get("TORCH_TVM_CONFORMANCE") == "all" else 1
@@ -94,6 +94,7 @@ def test_rewritten_products_on_kernels(device, without_tf32, seed):
 def small_sums_are_joined(monkeypatch):
     monkeypatch.setattr(summed_convs, "_LEAST_SAVED", -(2**20))
     monkeypatch.setattr(sorted_scatter, "_LEAST_POINTS", 0)
+    monkeypatch.setattr(siblings, "_LEAST_BYTES_IN_INFERENCE", 0)
 
 
 @pytest.mark.usefixtures("small_sums_are_joined")

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import only_family, relative_errors
+from support import assert_as_accurate_as_eager, compile_and_run, only_family, relative_errors, slow_after
 from torch import nn
 
 from torch_tvm_backend.compiler import observe
@@ -117,3 +117,26 @@ def test_a_sibling_may_have_a_width_that_does_not_divide_the_others_size(cuda_li
     want = results_and_gradients(loss, tensors, torch.float64)
     for ours, theirs in zip(relative_errors(got, want), relative_errors(eager, want), strict=True):
         assert ours <= 2 * theirs + 1e-6
+
+
+ROW_STATISTICS = {
+    "cross_entropy": lambda x, labels: F.cross_entropy(x, labels),
+    "max": lambda x, labels: tuple(x.max(1)),
+    "var_mean": lambda x, labels: torch.var_mean(x, 1),
+}
+
+
+@pytest.mark.parametrize("dynamic", slow_after(1, (False, True)))
+@pytest.mark.parametrize("name", slow_after(1, ROW_STATISTICS))
+def test_inference_reads_a_large_matrix_once_for_its_rows_statistics(cuda_like, name, dynamic):
+    device = cuda_like(cores=1)
+    x, labels = torch.randn(70, 516, device=device) + 1000, torch.randint(516, (70,), device=device)
+    with only_family("sweep"):
+        run = compile_and_run(ROW_STATISTICS[name], x, labels, dynamic=dynamic, tune="off")
+    assert [(choice.winner.family, len(choice.step.results)) for choice in groups(run)] == [("sweep", 2)]
+    assert_as_accurate_as_eager(run.output, ROW_STATISTICS[name], x, labels)
+
+
+def test_inference_leaves_the_statistics_of_a_small_matrix_apart(cuda_like):
+    x = torch.randn(8, 64, device=cuda_like())
+    assert not groups(compile_and_run(lambda x: torch.var_mean(x, 1), x, tune="off"))

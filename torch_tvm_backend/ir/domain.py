@@ -112,6 +112,21 @@ def always_within(index: Expr, shape: Sequence[int], size: int) -> bool:
     return surely_le(0, first) and surely_le(last + 1, size)
 
 
+def as_strided_load(node: Expr) -> Expr:
+    """A gather whose indices follow the point and stay inside, as in pooling without padding, as a plain load."""
+    if node.op != "load" or not node.args:
+        return node
+    view, rank = node.attr, node.attr.rank - len(node.args[1:])
+    strides, offset = view.strides[:rank], view.offset
+    for index, size, stride in zip(node.args[1:], view.shape[rank:], view.strides[rank:], strict=True):
+        if index.op != "index" or not always_within(index, view.shape[:rank], size):
+            return node
+        strides = tuple(old + step * stride for old, step in zip(strides, index.attr[0], strict=True))
+        offset += index.attr[1] * stride
+    is_forward = all(surely_le(0, stride) for stride in strides)
+    return E.load(View(view.buffer, view.shape[:rank], strides, offset)) if is_forward else node
+
+
 def product(x: Expr, weight: Expr) -> Expr:
     """One term of a conv or a matmul, in the type of its sum."""
     dtype = DTYPES[x.dtype].accumulator
@@ -242,3 +257,16 @@ def split_to_fit(loop: Loop, layout: View) -> Loop:
     while found := find_split(loop.out, layout):
         loop = split(loop, found[0], loop.shape[found[0]] // found[1], found[1])
     return loop
+
+
+def inlined(consumer: Loop, producer: Loop) -> Loop | None:
+    producer = simplify(producer)
+    while reads := E.loads(consumer.value, producer.out.buffer):
+        if value := value_at(reads[0].attr, producer):
+            consumer = replace(consumer, value=E.substitute(consumer.value, {reads[0]: value}))
+        elif found := find_split(reads[0].attr, producer.out):
+            axis, inner = found
+            consumer = split(consumer, axis, consumer.shape[axis] // inner, inner)
+        else:
+            return None
+    return consumer

@@ -108,7 +108,7 @@ def _passes(
         (partial(chain_products, target=target, has_kernel=has_kernel), gpu and not training),
         (partial(fuse_state_updates, has_kernel=has_kernel), gpu and not training),
         (partial(fuse_scattered_sums, has_kernel=has_kernel), gpu),
-        (partial(fuse_siblings, target=target), training),
+        (partial(fuse_siblings, target=target), training or gpu),
         (batch_loose_loops, training and gpu),
         (mark_static, True),  # again, for the buffers that are new
         (partial(fuse_projections, target=target), True),

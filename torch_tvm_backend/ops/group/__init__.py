@@ -28,7 +28,7 @@ class Pattern(Node):
 
 
 class Tentative(Pattern):
-    """A product and a reader of its result. They stay in the graph, with races of their own, until dispatch has found
+    """A step and a reader of its result. They stay in the graph, with races of their own, until dispatch has found
     the group to be faster than their sum."""
 
     label, rounds = "Tentative", True

@@ -1,4 +1,4 @@
-"""Readers of a product's result that its epilogue may take in, beside those of `statistics.py`."""
+"""Readers of a result that the kernel which makes it may take in, beside those of `statistics.py`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ from .siblings import over_matrix
 
 class WindowReader(Tentative):
     """A conv, and pooling or a depthwise conv of its result."""
+
+
+class NormReader(Tentative):
+    """A norm or a softmax, and the only loop that reads its result, such as pooling."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from ...ops.chain import Chain, Chained, Link, Matrices, held
 from ...ops.contraction import Matmul
 from ...ops.group import Group
 from ...ops.triangular_solve import TriangularSolve
-from .loops import inlined, is_cheap
+from .loops import is_cheap
 
 _TYPES = ("float32", "bfloat16")  # float16 would overflow on the inputs that a check makes up for a long chain
 _MAX_LINKS = 32
@@ -194,7 +194,7 @@ def _inlined(operand: Matrices, producer: Loop) -> Matrices:
     view = operand.value.plain_view
     if view is None or view.buffer is not producer.out.buffer or not producer.out.covers_buffer:
         return operand
-    loop = inlined(copy(view, view), producer)
+    loop = domain.inlined(copy(view, view), producer)
     keeps_matrices = loop and loop.shape[-2:] == view.shape[-2:] and loop.value.dtype == "float32"
     return Matrices(loop.shape, loop.value) if loop and keeps_matrices else operand
 

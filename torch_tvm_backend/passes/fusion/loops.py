@@ -33,6 +33,11 @@ def is_cheap(loop: Loop, target: Target) -> bool:
     return len(nodes) <= _CHEAP_NODES and not any(n.op in costly or (n.op == "load" and n.args) for n in nodes)
 
 
+def rereads(consumer: Loop, producer: Loop) -> bool:
+    """Whether inlining would work out each of the producer's values more than twice."""
+    return hint(consumer.out.numel) * len(E.loads(consumer.value, producer.out.buffer)) > 2 * hint(producer.out.numel)
+
+
 def _scatters_along(loop: Loop, reduced: tuple[int, ...]) -> bool:
     """A scatter behind a reduction stores one result for each row, and not a whole row, as a norm would give it."""
     return loop.place is not None and not E.varying_axes(loop.place).isdisjoint(reduced)
@@ -46,19 +51,6 @@ def _with_row_results(consumer: Loop, producer: Loop) -> Loop | None:
     if _scatters_along(consumer, producer.reduced):
         return None
     return replace(consumer, value=E.substitute(consumer.value, {reads[0]: producer.value}), reduced=producer.reduced)
-
-
-def inlined(consumer: Loop, producer: Loop) -> Loop | None:
-    producer = domain.simplify(producer)
-    while reads := E.loads(consumer.value, producer.out.buffer):
-        if value := domain.value_at(reads[0].attr, producer):
-            consumer = replace(consumer, value=E.substitute(consumer.value, {reads[0]: value}))
-        elif split := domain.find_split(reads[0].attr, producer.out):
-            axis, inner = split
-            consumer = domain.split(consumer, axis, consumer.shape[axis] // inner, inner)
-        else:
-            return None
-    return consumer
 
 
 def _through_padding(consumer: Loop, producer: Loop) -> Loop | None:
@@ -86,7 +78,7 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
             continue
         reads = E.loads(consumer.value, producer.out.buffer)
         private = uses.is_private_to(buffer, number)
-        repeated = hint(consumer.out.numel) * len(reads) > 2 * hint(producer.out.numel)
+        repeated = rereads(consumer, producer)
         for_each_reader = not producer.reads() or (training and _costs_no_traffic(producer, target))
         is_gathered = any(read.args for read in reads)
         if not (private or (for_each_reader and not is_gathered)):
@@ -98,7 +90,8 @@ def _inline_one(uses: Uses, number: int, consumer: Loop, target: Target, trainin
         elif producer.reduced:
             fused = _with_row_results(consumer, producer) if private else None
         else:
-            fused = inlined(consumer, producer) if is_cheap(producer, target) or (private and not repeated) else None
+            is_worth_it = is_cheap(producer, target) or (private and not repeated)
+            fused = domain.inlined(consumer, producer) if is_worth_it else None
         if fused and len(E.walk(fused.value)) <= MAX_NODES:
             uses.put(number, replace(fused, origins=producer.origins + consumer.origins))
             if private:

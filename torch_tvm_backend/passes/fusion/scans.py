@@ -14,7 +14,7 @@ from ...ir.hazards import Uses
 from ...ir.size import hint
 from ...ir.steps import Loop, Step
 from ...ops.scan import Scan
-from .loops import absorbed, inlined
+from .loops import absorbed
 
 _MAX_NODES = 100
 
@@ -29,7 +29,7 @@ def _merged(uses: Uses, producer: Step, consumer: Step) -> Step | None:
         reads = E.loads(consumer.loop.value, producer.out.buffer)
         repeats = any(read.args or hint(read.attr.numel) > hint(producer.out.numel) for read in reads)
         if not repeats and not uses.is_versioned(producer.out.buffer):
-            return inlined(consumer.loop, producer)
+            return domain.inlined(consumer.loop, producer)
     if isinstance(producer, Scan) and isinstance(consumer, Loop) and _is_plain(uses, consumer):
         return absorbed(producer.loop, domain.simplify(consumer))
     return None

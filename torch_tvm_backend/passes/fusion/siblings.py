@@ -2,10 +2,13 @@
 
 m = mean(x); y = (x - m) * w                 ->  m, y = group(both)
 dx = f(dy, x); dw = column sums of (dy * x)  ->  dx, dw = group(both)
+
+In inference only reductions along rows are fused, and only of a matrix that would not stay in L2 between them.
 """
 
 from __future__ import annotations
 
+from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
 from ...ir.hazards import Uses
@@ -18,6 +21,7 @@ from ...ops.group.siblings import DOWN_COLUMNS, Siblings, column_sums, over_matr
 
 _MAX_NODES, _MAX_PARTS, _MAX_SUMS = 200, 10, 4
 _MANY_ROWS = 1024
+_LEAST_BYTES_IN_INFERENCE = 2**17  # for each multiprocessor
 
 
 def _group(uses: Uses, numbers: list[int], target: Target) -> Group | None:
@@ -39,20 +43,28 @@ def _shared(step: Loop) -> list[Value]:
     return [view.buffer for view in views_in(step.inputs()) if view.distinct == step.out.numel]
 
 
-def _is_candidate(uses: Uses, step: Step | None, target: Target) -> bool:
+def _reduces_large_rows(loop: Loop, target: Target) -> bool:
+    source = domain.largest_load(loop)
+    if not source or source.buffer.static or domain.contiguous_axis(loop) not in loop.reduced:
+        return False
+    return hint(source.distinct) * source.itemsize >= _LEAST_BYTES_IN_INFERENCE * target.cores
+
+
+def _is_candidate(uses: Uses, step: Step | None, target: Target, training: bool) -> bool:
     """The CPU's kernel has no reductions."""
     if isinstance(step, Loop):
         suits = not step.place and (target.is_gpu or not step.reduced)
+        suits = suits and (training or _reduces_large_rows(step, target))
         return suits and step.out.covers_buffer and len(uses.writers[step.out.buffer]) == 1
     return step is not None and pattern_of(step, Siblings) is not None
 
 
-def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int, target: Target) -> None:
+def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int, target: Target, training: bool) -> None:
     while True:
         sharers = {n for value in _shared(loop) for n in uses.readers[value] | uses.writers[value]}
         for earlier in sorted((n for n in sharers if barrier < n < number), reverse=True):
             places = (at for at, moved in ((earlier, number), (number, earlier)) if uses.may_move(moved, at))
-            place = next(places, None) if _is_candidate(uses, uses.steps[earlier], target) else None
+            place = next(places, None) if _is_candidate(uses, uses.steps[earlier], target, training) else None
             if place is not None and (group := _group(uses, [earlier, number], target)):
                 uses.fuse([earlier, number], place, group)
                 number = place
@@ -66,10 +78,10 @@ def fuse_siblings(graph: Graph, target: Target) -> None:
     for number, step in enumerate(graph.steps):
         if not is_pure(step):
             barrier = number
-        elif isinstance(step, Loop) and _is_candidate(uses, step, target):
-            _join_earlier(uses, number, step, barrier, target)
+        elif isinstance(step, Loop) and _is_candidate(uses, step, target, graph.training):
+            _join_earlier(uses, number, step, barrier, target, graph.training)
     for number, step in list(uses.steps.items()):  # the same kernel is the best for a long sum down the columns
-        is_sum = isinstance(step, Loop) and step.reduced and _is_candidate(uses, step, target)
+        is_sum = isinstance(step, Loop) and step.reduced and _is_candidate(uses, step, target, graph.training)
         if is_sum and (alone := _group(uses, [number], target)) and (pattern := pattern_of(alone, Siblings)):
             (loop,) = pattern.loops
             if loop.reduced == DOWN_COLUMNS and hint(loop.out.numel) >= _MANY_ROWS * hint(loop.shape[1]):
