@@ -15,6 +15,8 @@ from .size import hint, largest, smallest, surely_le
 from .steps import Loop
 from .view import Shape, View, put, reshape_strides
 
+INDEX_TYPES = ("int32", "int64")
+
 
 @dataclass(frozen=True)
 class Mapping:
@@ -112,19 +114,26 @@ def always_within(index: Expr, shape: Sequence[int], size: int) -> bool:
     return surely_le(0, first) and surely_le(last + 1, size)
 
 
-def as_strided_load(node: Expr) -> Expr:
-    """A gather whose indices follow the point and stay inside, as in pooling without padding, as a plain load."""
-    if node.op != "load" or not node.args:
-        return node
-    view, rank = node.attr, node.attr.rank - len(node.args[1:])
-    strides, offset = view.strides[:rank], view.offset
-    for index, size, stride in zip(node.args[1:], view.shape[rank:], view.strides[rank:], strict=True):
-        if index.op != "index" or not always_within(index, view.shape[:rank], size):
-            return node
-        strides = tuple(old + step * stride for old, step in zip(strides, index.attr[0], strict=True))
-        offset += index.attr[1] * stride
-    is_forward = all(surely_le(0, stride) for stride in strides)
-    return E.load(View(view.buffer, view.shape[:rank], strides, offset)) if is_forward else node
+def affine_terms(node: Expr, rank: int) -> list[int] | None:
+    """The strides and then the offset of an integer that is affine in the point."""
+    if node.op == "index":
+        return [*node.attr[0], node.attr[1]]
+    return [0] * rank + [node.attr] if node.op == "const" and node.dtype in INDEX_TYPES else None
+
+
+def strided_load(view: View, indices: Sequence[Expr], fill: E.Scalar = 0) -> Expr:
+    """As `E.load`, but an index that follows the point and stays inside becomes strides, which can be vectorized."""
+    rank = view.rank - len(indices)
+    shape, strides, offset, gathered = view.shape[:rank], view.strides[:rank], view.offset, []
+    for index, size, stride in zip(indices, view.shape[rank:], view.strides[rank:], strict=True):
+        terms = affine_terms(index, rank) if always_within(index, shape, size) else None
+        if terms and all(surely_le(0, term) for term in terms):
+            strides = tuple(old + term * stride for old, term in zip(strides, terms, strict=False))
+            offset += terms[-1] * stride
+        elif stride or index.op == "checked":
+            gathered.append((E.index(terms[:-1], terms[-1]) if terms else index, size, stride))
+    at, sizes, steps = zip(*gathered, strict=True) if gathered else ((), (), ())
+    return E.load(View(view.buffer, (*shape, *sizes), (*strides, *steps), offset), at, fill)
 
 
 def product(x: Expr, weight: Expr) -> Expr:

@@ -15,14 +15,12 @@ from torch import fx
 from ..ir import domain
 from ..ir import expr as E
 from ..ir.expr import Expr
-from ..ir.size import Size, surely_le
+from ..ir.size import Size
 from ..ir.steps import Call, Loop, Step
 from ..ir.view import HALF_TYPES, Buffer, Shape, View, allocate
 from .builder import Builder
 from .indexing import INDEX_CHECK, check_on_cpu
 from .registry import require
-
-_INDEX_TYPES = ("int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -34,16 +32,9 @@ class Subgraph:
     dtypes: Sequence[str]  # of the arguments
 
 
-def _terms(node: Expr, rank: int) -> list[int] | None:
-    """The strides and then the offset of an integer that is affine in the point."""
-    if node.op == "index":
-        return [*node.attr[0], node.attr[1]]
-    return [0] * rank + [node.attr] if node.op == "const" and node.dtype in _INDEX_TYPES else None
-
-
 def _affine(node: Expr, rank: int) -> list[int] | None:
-    operands = [terms for arg in node.args if (terms := _terms(arg, rank))]
-    if node.dtype not in _INDEX_TYPES or not operands or len(operands) < len(node.args):
+    operands = [terms for arg in node.args if (terms := domain.affine_terms(arg, rank))]
+    if node.dtype not in domain.INDEX_TYPES or not operands or len(operands) < len(node.args):
         return None
     if node.op in ("cast", "neg"):
         return [term if node.op == "cast" else -term for term in operands[0]]
@@ -77,17 +68,8 @@ class _Inliner:
         return E.rewrite(total, self._simplified)
 
     def _gather(self, view: View, indices: Sequence[Expr], fill: E.Scalar) -> Expr:
-        """An index that follows the point, and stays inside, becomes strides: such loads can be vectorized."""
-        strides, offset, gathered = [0] * len(self.shape), view.offset, []
-        for index, size, stride in zip(indices, view.shape, view.strides, strict=True):
-            terms = _terms(index, len(self.shape)) if domain.always_within(index, self.shape, size) else None
-            if terms and all(surely_le(0, term) for term in terms):
-                strides = [old + term * stride for old, term in zip(strides, terms, strict=False)]
-                offset += terms[-1] * stride
-            elif stride or index.op == "checked":
-                gathered.append((E.index(terms[:-1], terms[-1]) if terms else index, size, stride))
-        at, sizes, steps = zip(*gathered, strict=True) if gathered else ((), (), ())
-        return E.load(View(view.buffer, (*self.shape, *sizes), (*strides, *steps), offset), at, fill)
+        spread = View(view.buffer, (*self.shape, *view.shape), (0,) * len(self.shape) + view.strides, view.offset)
+        return domain.strided_load(spread, indices, fill)
 
     def element(self, view: View, indices: Sequence[Expr], fill: E.Scalar = 0) -> Expr:
         if view.buffer in self.arguments:

@@ -19,12 +19,17 @@ _MAX_NODES = 400
 _READERS = {f.name: f for f in (staged.FAMILY, *map(staged.unless_too_long, (gpu_loop.FAMILY, gpu_reduce.FAMILY)))}
 
 
+def _with_strides(node: E.Expr) -> E.Expr:
+    """Pooling gathers its taps, and only a plain load can be inlined."""
+    return domain.strided_load(node.attr, node.args[1:], node.args[0].attr) if node.op == "load" and node.args else node
+
+
 def _stages(pair: Group, parts: int, target: Target) -> tuple[list[Step], Loop | None]:
     """The steps for the statistics, and the reader that normalizes as it loads."""
     norm, reader = pair.parts
     assert isinstance(norm, Loop) and isinstance(reader, Loop)
     *statistics, points = staged.expand(norm, {"parts": parts}, target)
-    reader = replace(reader, value=E.rewrite(reader.value, domain.as_strided_load))
+    reader = replace(reader, value=E.rewrite(reader.value, _with_strides))
     gathers = any(read.args for read in E.loads(reader.value, norm.out.buffer))
     fused = domain.inlined(reader, points) if isinstance(points, Loop) and not gathers else None
     return statistics, fused if fused and len(E.walk(fused.value)) <= _MAX_NODES else None

@@ -8,6 +8,9 @@ In inference only reductions along rows are fused, and only of a matrix that wou
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from ...ir import domain
 from ...ir import expr as E
 from ...ir.graph import Graph
@@ -59,12 +62,14 @@ def _is_candidate(uses: Uses, step: Step | None, target: Target, training: bool)
     return step is not None and pattern_of(step, Siblings) is not None
 
 
-def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int, target: Target, training: bool) -> None:
+def _join_earlier(
+    uses: Uses, number: int, loop: Loop, barrier: int, target: Target, is_candidate: Callable[[Step | None], bool]
+) -> None:
     while True:
         sharers = {n for value in _shared(loop) for n in uses.readers[value] | uses.writers[value]}
         for earlier in sorted((n for n in sharers if barrier < n < number), reverse=True):
             places = (at for at, moved in ((earlier, number), (number, earlier)) if uses.may_move(moved, at))
-            place = next(places, None) if _is_candidate(uses, uses.steps[earlier], target, training) else None
+            place = next(places, None) if is_candidate(uses.steps[earlier]) else None
             if place is not None and (group := _group(uses, [earlier, number], target)):
                 uses.fuse([earlier, number], place, group)
                 number = place
@@ -75,13 +80,14 @@ def _join_earlier(uses: Uses, number: int, loop: Loop, barrier: int, target: Tar
 
 def fuse_siblings(graph: Graph, target: Target) -> None:
     uses, barrier = Uses(graph), -1
+    is_candidate = partial(_is_candidate, uses, target=target, training=graph.training)
     for number, step in enumerate(graph.steps):
         if not is_pure(step):
             barrier = number
-        elif isinstance(step, Loop) and _is_candidate(uses, step, target, graph.training):
-            _join_earlier(uses, number, step, barrier, target, graph.training)
+        elif isinstance(step, Loop) and is_candidate(step):
+            _join_earlier(uses, number, step, barrier, target, is_candidate)
     for number, step in list(uses.steps.items()):  # the same kernel is the best for a long sum down the columns
-        is_sum = isinstance(step, Loop) and step.reduced and _is_candidate(uses, step, target, graph.training)
+        is_sum = isinstance(step, Loop) and step.reduced and is_candidate(step)
         if is_sum and (alone := _group(uses, [number], target)) and (pattern := pattern_of(alone, Siblings)):
             (loop,) = pattern.loops
             if loop.reduced == DOWN_COLUMNS and hint(loop.out.numel) >= _MANY_ROWS * hint(loop.shape[1]):

@@ -52,12 +52,14 @@ def tentative_fusions(graph: Graph) -> list[Group]:
             continue
         for reader in sorted(reader for reader in uses.readers[out.buffer] if reader > number):
             step = uses.steps[reader]
+            in_place = any(v.role is Role.STATE or v in (*first.reads(), *step.reads()) for v in step.writes())
+            if in_place or not uses.may_move(reader, number):
+                continue
             is_private = uses.is_private_to(out.buffer, reader) and uses.sole_writer(out.buffer) == number
             if isinstance(first, Contraction):
                 pattern = _product_reader(first, step)
             else:
                 pattern = _norm_reader(last, step) if is_private else None
-            in_place = any(v.role is Role.STATE or v in (*first.reads(), *step.reads()) for v in step.writes())
-            if pattern and not in_place and uses.may_move(reader, number):
+            if pattern:
                 pairs.append(Group.of(pattern, (first, step), (*(() if is_private else (out,)), *step.outputs())))
     return pairs
